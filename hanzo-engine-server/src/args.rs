@@ -1,0 +1,174 @@
+//! The groups of flags that commands share.
+
+use std::path::Path;
+
+use anyhow::{Result, bail};
+use hanzo_engine::{GgufModelBuilder, IsqBits, IsqType, ModelDType, Request, StopTokens, TextModelBuilder};
+
+/// Which model.
+#[derive(clap::Args)]
+#[command(next_help_heading = "Model")]
+pub struct ModelArgs {
+    /// A Hub id (org/repo, or org/repo:Q4_K_M for a GGUF), a folder or a .gguf file
+    #[arg(value_name = "MODEL", conflicts_with = "model")]
+    positional: Option<String>,
+    /// The same as MODEL
+    #[arg(short, long, alias = "model-id")]
+    model: Option<String>,
+    /// A branch, tag or commit of the Hub repository
+    #[arg(long)]
+    revision: Option<String>,
+    /// A tokenizer.json to use instead of the model's own
+    #[arg(long, value_name = "FILE")]
+    tokenizer_json: Option<String>,
+    /// Print no progress or status
+    #[arg(short, long)]
+    pub quiet: bool,
+}
+
+/// Which model, for the commands in which `-f` names a GGUF file.
+#[derive(clap::Args)]
+pub struct FileArgs {
+    #[command(flatten)]
+    pub model: ModelArgs,
+    /// Say that the model is the GGUF file given by -f
+    #[arg(long, value_parser = ["gguf"], requires = "file")]
+    format: Option<String>,
+    /// A GGUF file: its path, or its name within MODEL
+    #[arg(short, long)]
+    file: Option<String>,
+}
+
+/// Which model, and how to load it.
+#[derive(clap::Args)]
+pub struct LoadArgs {
+    #[command(flatten)]
+    pub source: FileArgs,
+    /// Quantize while loading: a mix for 2, 3, 4, 5, 6 or 8 bits, or one type such as Q4K or Q8_0
+    #[arg(long, value_parser = parse_isq)]
+    isq: Option<Isq>,
+    /// auto (as stored), bf16, f16, or f32, which also keeps the cache in f32
+    #[arg(long, default_value = "auto")]
+    dtype: ModelDType,
+    /// Threads to compute with [default: the physical cores that this process may use]
+    #[arg(long)]
+    threads: Option<usize>,
+    /// The most tokens in a prompt and its answer [default: the model's own]
+    #[arg(long, value_name = "TOKENS")]
+    context_length: Option<usize>,
+}
+
+#[derive(Clone, Copy)]
+enum Isq {
+    Bits(IsqBits),
+    Type(IsqType),
+}
+
+fn parse_isq(text: &str) -> hanzo_engine::Result<Isq> {
+    if text.starts_with(|first: char| first.is_ascii_digit()) {
+        text.parse().map(Isq::Bits)
+    } else {
+        text.parse().map(Isq::Type)
+    }
+}
+
+impl ModelArgs {
+    pub fn builder(&self, gguf_file: Option<&str>) -> Result<TextModelBuilder> {
+        let mut builder = match (self.model.as_deref().or(self.positional.as_deref()), gguf_file) {
+            (Some(model), Some(file)) => GgufModelBuilder::new(model, vec![file.trim_start_matches("./")]),
+            (Some(model), None) | (None, Some(model)) => TextModelBuilder::new(model),
+            (None, None) => bail!("name a model, for example: -m HuggingFaceTB/SmolLM2-360M-Instruct"),
+        };
+        builder = set(builder, self.revision.as_ref(), TextModelBuilder::with_hf_revision);
+        builder = set(builder, self.tokenizer_json.as_ref(), TextModelBuilder::with_tokenizer_json);
+        Ok(if self.quiet { builder } else { builder.with_logging() })
+    }
+}
+
+impl FileArgs {
+    pub fn builder(&self) -> Result<TextModelBuilder> {
+        self.model.builder(self.file.as_deref())
+    }
+}
+
+impl LoadArgs {
+    pub fn builder(&self) -> Result<TextModelBuilder> {
+        let mut builder = self.source.builder()?.with_dtype(self.dtype);
+        builder = set(builder, self.threads, TextModelBuilder::with_threads);
+        builder = set(builder, self.context_length, TextModelBuilder::with_context_length);
+        Ok(set(builder, self.isq, |builder, isq| match isq {
+            Isq::Bits(bits) => builder.with_auto_isq(bits),
+            Isq::Type(isq) => builder.with_isq(isq),
+        }))
+    }
+}
+
+/// How to choose tokens. What is not given comes from the model's generation config.
+#[derive(clap::Args)]
+#[command(next_help_heading = "Sampling", allow_negative_numbers = true)]
+pub struct SamplingArgs {
+    /// The most tokens to generate
+    #[arg(long, default_value_t = 2048)]
+    max_tokens: usize,
+    /// Randomness; 0 always takes the likeliest token [default: the model's, or 0.7]
+    #[arg(long)]
+    pub temperature: Option<f64>,
+    /// Keep this many of the likeliest tokens; 0 keeps all [default: the model's, or 50]
+    #[arg(long)]
+    top_k: Option<usize>,
+    /// Keep the likeliest tokens up to this total probability [default: the model's, or 0.9]
+    #[arg(long)]
+    top_p: Option<f64>,
+    /// Drop tokens less than this share as likely as the best
+    #[arg(long)]
+    min_p: Option<f64>,
+    /// Above 1, discourage tokens that are in the prompt or the output
+    #[arg(long)]
+    repetition_penalty: Option<f32>,
+    /// Discourage a token by this much for each time that it was generated
+    #[arg(long)]
+    frequency_penalty: Option<f32>,
+    /// Discourage a token by this much once it was generated
+    #[arg(long)]
+    presence_penalty: Option<f32>,
+    /// Fix the random draws
+    #[arg(long)]
+    seed: Option<u64>,
+    /// End before this text; may be repeated
+    #[arg(long, value_name = "TEXT", allow_hyphen_values = true)]
+    stop: Vec<String>,
+}
+
+impl SamplingArgs {
+    pub fn apply<Input>(&self, request: Request<Input>) -> Request<Input> {
+        let mut request = request
+            .set_sampler_max_len(self.max_tokens)
+            .set_sampler_stop_toks(StopTokens::Seqs(self.stop.clone()));
+        request = set(request, self.temperature, Request::set_sampler_temperature);
+        request = set(request, self.top_k, Request::set_sampler_topk);
+        request = set(request, self.top_p, Request::set_sampler_topp);
+        request = set(request, self.min_p, Request::set_sampler_minp);
+        request = set(request, self.repetition_penalty, Request::set_sampler_repetition_penalty);
+        request = set(request, self.frequency_penalty, Request::set_sampler_frequency_penalty);
+        request = set(request, self.presence_penalty, Request::set_sampler_presence_penalty);
+        set(request, self.seed, Request::set_sampler_seed)
+    }
+}
+
+/// Calls a builder's method if its flag was given.
+pub fn set<B, T>(builder: B, value: Option<T>, method: impl FnOnce(B, T) -> B) -> B {
+    match value {
+        Some(value) => method(builder, value),
+        None => builder,
+    }
+}
+
+/// Reads a file exactly as it is, or standard input for `-`.
+pub fn read_input(path: &Path) -> Result<String> {
+    let text = if path == Path::new("-") {
+        std::io::read_to_string(std::io::stdin())
+    } else {
+        std::fs::read_to_string(path)
+    };
+    text.map_err(|error| anyhow::anyhow!("cannot read {}: {error}", path.display()))
+}

@@ -1,0 +1,41 @@
+//! `complete`: continues a raw prompt.
+
+use std::io::IsTerminal;
+
+use anyhow::{Result, bail};
+use hanzo_engine::CompletionRequest;
+
+use super::show;
+use crate::args::{LoadArgs, SamplingArgs, read_input};
+
+#[derive(clap::Args)]
+pub struct Args {
+    /// The text to continue [default: standard input]
+    #[arg(short, long, allow_hyphen_values = true)]
+    prompt: Option<String>,
+    #[command(flatten)]
+    load: LoadArgs,
+    #[command(flatten)]
+    sampling: SamplingArgs,
+}
+
+impl Args {
+    pub fn run(self) -> Result<()> {
+        let builder = self.load.builder()?;
+        let prompt = match self.prompt {
+            Some(prompt) => prompt,
+            None if std::io::stdin().is_terminal() => {
+                bail!("give the text to continue with -p, or on standard input")
+            }
+            None => read_input("-".as_ref())?,
+        };
+        let model = builder.build_blocking()?;
+        for piece in model.stream_completion_request(self.sampling.apply(CompletionRequest::new(prompt)))? {
+            show(piece.text()?)?;
+        }
+        if std::io::stdout().is_terminal() {
+            show("\n")?;
+        }
+        Ok(())
+    }
+}

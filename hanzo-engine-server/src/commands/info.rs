@@ -1,0 +1,43 @@
+//! `info`: describes a model.
+
+use anyhow::Result;
+
+use super::show;
+use crate::args::FileArgs;
+
+#[derive(clap::Args)]
+pub struct Args {
+    /// Print JSON instead of a table
+    #[arg(long)]
+    json: bool,
+    #[command(flatten)]
+    source: FileArgs,
+}
+
+impl Args {
+    pub fn run(self) -> Result<()> {
+        let info = self.source.builder()?.inspect_blocking()?;
+        if self.json {
+            return Ok(show(&format!("{}\n", serde_json::to_string_pretty(&info)?))?);
+        }
+        let size = |size: Option<usize>| size.map_or("unknown".into(), |size| size.to_string());
+        let total: f64 = info.parameters.values().map(|&count| count as f64).sum();
+        let share =
+            |(dtype, &count): (&String, &u64)| format!("{dtype} {:.1}%", 100.0 * count as f64 / total);
+        let parameters = match info.parameters.iter().map(share).collect::<Vec<_>>() {
+            shares if shares.is_empty() => "no weights here".into(),
+            shares => format!("{:.1} million ({})", total / 1e6, shares.join(", ")),
+        };
+        let rows = [
+            ("Format", info.format),
+            ("Architecture", info.architecture + if info.supported { "" } else { " (cannot be run)" }),
+            ("Parameters", parameters),
+            ("Context length", size(info.context_length)),
+            ("Layers", size(info.num_layers)),
+            ("Hidden size", size(info.hidden_size)),
+            ("Vocabulary", size(info.vocab_size)),
+            ("Chat template", if info.has_chat_template { "yes" } else { "no" }.into()),
+        ];
+        Ok(show(&rows.map(|(name, value)| format!("{name:<16}{value}\n")).concat())?)
+    }
+}

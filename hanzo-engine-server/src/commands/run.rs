@@ -1,0 +1,165 @@
+//! `run`: a chat in the terminal.
+
+use std::io::{IsTerminal, Write};
+use std::path::Path;
+use std::sync::atomic::{AtomicBool, Ordering};
+use std::task::Poll;
+use std::time::Duration;
+
+use anyhow::{Context, Result, bail};
+use hanzo_engine::{
+    BlockingModel, FinishReason, RequestBuilder, Response, TextMessageRole, TextModelBuilder,
+};
+use rustyline::DefaultEditor;
+use rustyline::error::ReadlineError;
+use serde_json::{Value, json};
+
+use super::show;
+use crate::args::{LoadArgs, SamplingArgs, set};
+
+const SAVED_CHAT_VERSION: u32 = 1;
+const SIGNAL_CHECK: Duration = Duration::from_millis(50);
+const HELP: &str = "\
+/clear          forget the conversation
+/system TEXT    set the system prompt, or remove it
+/temp VALUE     set the temperature, from 0 to 2
+/save FILE      save the conversation as JSON
+/quit           leave (or Ctrl-D); Ctrl-C stops an answer";
+
+static INTERRUPTED: AtomicBool = AtomicBool::new(false);
+
+#[derive(clap::Args)]
+pub struct Args {
+    /// The first message
+    #[arg(short, long, allow_hyphen_values = true)]
+    prompt: Option<String>,
+    /// The system prompt
+    #[arg(long, allow_hyphen_values = true)]
+    system: Option<String>,
+    /// A Jinja file, Jinja text, or one of chatml, llama, mistral, vicuna, alpaca and zephyr
+    #[arg(long, value_name = "TEMPLATE")]
+    chat_template: Option<String>,
+    #[command(flatten)]
+    load: LoadArgs,
+    #[command(flatten)]
+    sampling: SamplingArgs,
+}
+
+struct Chat {
+    model: BlockingModel,
+    sampling: SamplingArgs,
+    system: Option<String>,
+    turns: Vec<(TextMessageRole, String)>,
+}
+
+impl Args {
+    pub fn run(self) -> Result<()> {
+        let model = set(self.load.builder()?, self.chat_template, TextModelBuilder::with_chat_template)
+            .build_blocking()?;
+        let mut chat = Chat { model, sampling: self.sampling, system: self.system, turns: Vec::new() };
+        let mut editor = DefaultEditor::new()?;
+        let interactive = std::io::stdin().is_terminal();
+        ctrlc::set_handler(|| INTERRUPTED.store(true, Ordering::Relaxed))?;
+        if interactive && !self.load.source.model.quiet {
+            note("Type a message, or /help.");
+        }
+
+        let mut outcome = self.prompt.map_or(Ok(()), |prompt| chat.answer(prompt));
+        loop {
+            // A person can try again, but a script must hear of the failure.
+            match outcome {
+                Err(error) if interactive => note(&format!("error: {error:#}")),
+                outcome => outcome?,
+            }
+            let line = match editor.readline(if interactive { "> " } else { "" }) {
+                Ok(line) => line,
+                Err(ReadlineError::Interrupted) => String::new(),
+                Err(ReadlineError::Eof) => return Ok(()),
+                Err(error) => return Err(error).context("cannot read the next message"),
+            };
+            editor.add_history_entry(&line)?;
+            let (word, rest) = line.trim().split_once(char::is_whitespace).unwrap_or((line.trim(), ""));
+            outcome = match word.strip_prefix('/').filter(|name| name.chars().all(char::is_alphabetic)) {
+                Some("quit" | "exit") => return Ok(()),
+                Some(command) => chat.obey(command, rest.trim()),
+                None if word.is_empty() => Ok(()),
+                None => chat.answer(line),
+            };
+        }
+    }
+}
+
+impl Chat {
+    fn obey(&mut self, command: &str, argument: &str) -> Result<()> {
+        match command {
+            "clear" => self.turns.clear(),
+            "system" => self.system = Some(argument.to_owned()).filter(|text| !text.is_empty()),
+            "temp" => match argument.parse() {
+                Ok(temperature @ 0.0..=2.0) => self.sampling.temperature = Some(temperature),
+                _ => bail!("/temp takes a number from 0 to 2"),
+            },
+            "save" if argument.is_empty() => bail!("/save takes a file name"),
+            "save" => self.save(Path::new(argument))?,
+            "help" => note(HELP),
+            _ => bail!("there is no command /{command}; /help lists them"),
+        }
+        Ok(())
+    }
+
+    fn messages(&self) -> impl Iterator<Item = (TextMessageRole, &String)> {
+        let system = self.system.iter().map(|text| (TextMessageRole::System, text));
+        system.chain(self.turns.iter().map(|(role, text)| (role.clone(), text)))
+    }
+
+    /// An answer that is stopped stays in the conversation as far as it got.
+    fn answer(&mut self, message: String) -> Result<()> {
+        let history = self
+            .messages()
+            .fold(RequestBuilder::new(), |request, (role, text)| request.add_message(role, text));
+        let request = self.sampling.apply(history.add_message(TextMessageRole::User, &message));
+        let mut stream = match self.model.stream_chat_request(request) {
+            Err(error @ hanzo_engine::Error::PromptTooLong { .. }) if !self.turns.is_empty() => {
+                bail!("{error}, or use /clear")
+            }
+            stream => stream?,
+        };
+        let (mut answer, mut cut_off) = (String::new(), false);
+        INTERRUPTED.store(false, Ordering::Relaxed);
+        while !INTERRUPTED.load(Ordering::Relaxed) {
+            let Poll::Ready(piece) = stream.next_timeout(SIGNAL_CHECK) else { continue };
+            let Some(piece) = piece else { break };
+            show(piece.text()?)?;
+            answer += piece.text()?;
+            cut_off = matches!(piece, Response::Chunk(chunk) if chunk.choices[0].finish_reason == Some(FinishReason::Length));
+        }
+        show("\n")?;
+        if cut_off {
+            note("(the answer reached --max-tokens or the end of the context)");
+        }
+        self.turns.extend([(TextMessageRole::User, message), (TextMessageRole::Assistant, answer)]);
+        Ok(())
+    }
+
+    fn save(&self, path: &Path) -> Result<()> {
+        let is_saved_chat = |bytes: Vec<u8>| {
+            bytes.is_empty()
+                || serde_json::from_slice::<Value>(&bytes)
+                    .is_ok_and(|saved| saved["version"].is_u64() && saved["messages"].is_array())
+        };
+        if path.is_file() && !std::fs::read(path).is_ok_and(is_saved_chat) {
+            bail!("{} exists and is not a saved chat; choose another name", path.display());
+        }
+        let messages: Vec<_> =
+            self.messages().map(|(role, text)| json!({"role": role.to_string(), "content": text})).collect();
+        let text =
+            serde_json::to_string_pretty(&json!({"version": SAVED_CHAT_VERSION, "messages": messages}))?;
+        std::fs::write(path, text + "\n").with_context(|| format!("cannot write {}", path.display()))?;
+        note(&format!("saved {}", path.display()));
+        Ok(())
+    }
+}
+
+/// Says something that is not part of an answer.
+fn note(text: &str) {
+    let _ = writeln!(std::io::stderr(), "{text}");
+}

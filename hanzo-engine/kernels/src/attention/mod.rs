@@ -1,0 +1,210 @@
+//! Causal attention over a paged cache, with grouped queries and sliding windows.
+//!
+//! The context is cut into segments at fixed absolute positions. Each gives a softmax of its own, and
+//! those are merged in order. Prefill and decode share that one formula, so they agree to the bit.
+
+mod pages;
+mod segment;
+
+use std::ops::Range;
+
+use half::f16;
+
+pub use pages::{KvPages, PAGE_TOKENS};
+use segment::{Queries, SEGMENT};
+
+use crate::buffer::SharedSlice;
+use crate::float::PANEL;
+use crate::simd::dispatch;
+use crate::{Cpu, DType};
+
+/// About how many query rows share each read of a segment.
+const ROWS_PER_TILE: usize = 48;
+
+/// The consecutive new tokens of one sequence.
+#[derive(Clone, Copy, Debug)]
+pub struct Span<'a> {
+    /// The position of the first.
+    pub start: usize,
+    /// How many there are.
+    pub len: usize,
+    /// The sequence's pages, in order, covering all its positions.
+    pub pages: &'a [u32],
+}
+
+/// Some tokens of one span, with the query heads that share one key-value head.
+struct Tile<'a> {
+    span: Span<'a>,
+    head: usize,
+    /// Where the first token is among those of all the spans.
+    first_token: usize,
+    segments: Range<usize>,
+}
+
+/// One call's inputs.
+struct Attention<'a> {
+    cpu: &'a Cpu,
+    cache: &'a KvPages,
+    queries: &'a [f32],
+    /// Query heads for each key-value head.
+    group: usize,
+    scale: f32,
+    window: usize,
+}
+
+impl Cpu {
+    /// Attends from `queries`, a row for each of the spans' tokens, to keys and values already written.
+    ///
+    /// A token sees the last `window` positions, its own included.
+    pub fn attend(
+        &self,
+        cache: &KvPages,
+        spans: &[Span],
+        queries: &[f32],
+        scale: f32,
+        window: Option<usize>,
+    ) -> Vec<f32> {
+        let tokens: usize = spans.iter().map(|span| span.len).sum();
+        let group = queries.len() / (tokens * cache.heads * cache.head_dim);
+        assert_eq!(queries.len(), tokens * cache.heads * group * cache.head_dim);
+        let attention =
+            Attention { cpu: self, cache, queries, group, scale, window: window.unwrap_or(usize::MAX) };
+        let tiles = attention.tiles(spans);
+        let mut output = vec![0.0; queries.len()];
+        if tiles.len() < 4 * self.pool.threads() {
+            attention.run_by_segment(&tiles, &SharedSlice::new(&mut output));
+        } else {
+            attention.run_by_tile(&tiles, &SharedSlice::new(&mut output));
+        }
+        output
+    }
+}
+
+impl Attention<'_> {
+    fn tiles<'s>(&self, spans: &[Span<'s>]) -> Vec<Tile<'s>> {
+        let tokens_per_tile = ROWS_PER_TILE.div_ceil(self.group);
+        let mut tiles = Vec::new();
+        for head in 0..self.cache.heads {
+            let mut first_token = 0;
+            for span in spans {
+                for offset in (0..span.len).step_by(tokens_per_tile) {
+                    let (start, len) = (span.start + offset, tokens_per_tile.min(span.len - offset));
+                    let segments =
+                        (start + 1).saturating_sub(self.window) / SEGMENT..(start + len).div_ceil(SEGMENT);
+                    tiles.push(Tile { span: Span { start, len, ..*span }, head, first_token, segments });
+                    first_token += len;
+                }
+            }
+        }
+        tiles
+    }
+
+    fn run_by_tile(&self, tiles: &[Tile], output: &SharedSlice<f32>) {
+        self.cpu.pool.run(tiles.len(), &|index| {
+            let tile = &tiles[index];
+            let queries = self.gather(tile);
+            let (mut total, mut partial) = (self.empty_state(tile), self.empty_state(tile));
+            for segment in tile.segments.clone() {
+                self.attend_to_segment(tile, &queries, segment, &mut partial);
+                self.merge(&mut total, &partial);
+            }
+            // SAFETY: each tile is one task.
+            unsafe { self.finish(tile, &total, output) };
+        });
+    }
+
+    /// With few tiles, as when one stream decodes, the threads share out the context instead.
+    fn run_by_segment(&self, tiles: &[Tile], output: &SharedSlice<f32>) {
+        let queries: Vec<_> = tiles.iter().map(|tile| self.gather(tile)).collect();
+        let mut tasks = Vec::new();
+        for (tile, queries) in tiles.iter().zip(&queries) {
+            tasks.extend(
+                tile.segments.clone().map(|segment| (tile, queries, segment, self.empty_state(tile))),
+            );
+        }
+        self.cpu.pool.for_chunks(&mut tasks, 1, |_, task| {
+            let (tile, queries, segment, partial) = &mut task[0];
+            self.attend_to_segment(tile, queries, *segment, partial);
+        });
+        let mut partials = tasks.iter().map(|(.., partial)| partial);
+        for tile in tiles {
+            let mut total = self.empty_state(tile);
+            partials.by_ref().take(tile.segments.len()).for_each(|partial| self.merge(&mut total, partial));
+            // SAFETY: only this thread writes, one tile at a time.
+            unsafe { self.finish(tile, &total, output) };
+        }
+    }
+
+    /// Where a token's heads for this tile are, in the queries and in the output.
+    fn place(&self, tile: &Tile, token: usize) -> (usize, usize) {
+        let len = self.group * self.cache.head_dim;
+        (((tile.first_token + token) * self.cache.heads + tile.head) * len, len)
+    }
+
+    fn gather(&self, tile: &Tile) -> Vec<f32> {
+        let mut rows = Vec::with_capacity(tile.span.len * self.group * self.cache.head_dim);
+        for token in 0..tile.span.len {
+            let (start, len) = self.place(tile, token);
+            rows.extend(self.queries[start..start + len].iter().map(|query| query * self.scale));
+        }
+        rows
+    }
+
+    /// The floats of a query row's softmax state: its largest score, its sum of weights, then its
+    /// weighted sum of values.
+    fn state_len(&self) -> usize {
+        2 + self.cache.head_dim.next_multiple_of(PANEL)
+    }
+
+    fn empty_state(&self, tile: &Tile) -> Vec<f32> {
+        vec![0.0; tile.span.len * self.group * self.state_len()]
+    }
+
+    fn attend_to_segment(&self, tile: &Tile, rows: &[f32], segment: usize, states: &mut [f32]) {
+        let queries =
+            Queries { rows, span: tile.span, head: tile.head, group: self.group, window: self.window };
+        match self.cache.dtype {
+            DType::F16 => {
+                dispatch!(self.cpu.isa, |s| queries.attend::<_, f16>(s, self.cache, segment, states))
+            }
+            _ => dispatch!(self.cpu.isa, |s| queries.attend::<_, f32>(s, self.cache, segment, states)),
+        }
+    }
+
+    fn merge(&self, totals: &mut [f32], partials: &[f32]) {
+        let len = self.state_len();
+        for (total, partial) in totals.chunks_exact_mut(len).zip(partials.chunks_exact(len)) {
+            // A sum of zero marks a state that has seen no position.
+            if partial[1] == 0.0 {
+                continue;
+            }
+            if total[1] == 0.0 {
+                total.copy_from_slice(partial);
+                continue;
+            }
+            let shrink = (-(total[0] - partial[0]).abs()).exp();
+            let (old, new) = if total[0] >= partial[0] { (1.0, shrink) } else { (shrink, 1.0) };
+            total[0] = total[0].max(partial[0]);
+            for (total, partial) in total[1..].iter_mut().zip(&partial[1..]) {
+                *total = *total * old + partial * new;
+            }
+        }
+    }
+
+    /// # Safety
+    /// No other thread may be finishing the same tile.
+    unsafe fn finish(&self, tile: &Tile, totals: &[f32], output: &SharedSlice<f32>) {
+        let mut totals = totals.chunks_exact(self.state_len());
+        for token in 0..tile.span.len {
+            let (start, len) = self.place(tile, token);
+            // SAFETY: each token and key-value head belongs to one tile, which the caller has to itself.
+            let heads = unsafe { output.part(start, len) };
+            for (head, total) in heads.chunks_exact_mut(self.cache.head_dim).zip(&mut totals) {
+                let inverse = 1.0 / total[1];
+                for (out, value) in head.iter_mut().zip(&total[2..]) {
+                    *out = value * inverse;
+                }
+            }
+        }
+    }
+}

@@ -1,0 +1,141 @@
+//! The softmax of some query rows over one segment of the context.
+
+use std::ops::Range;
+
+use super::{KvPages, PAGE_TOKENS, Span};
+use crate::float::{Element, PANEL, TILE_ROWS, accumulate, store_panel, with_count};
+use crate::simd::Simd;
+
+/// Positions in a segment.
+pub(super) const SEGMENT: usize = 256;
+const PAGES: usize = SEGMENT / PAGE_TOKENS;
+
+/// Scaled queries: for each of the span's tokens, a row for each of `group` heads.
+pub(super) struct Queries<'a> {
+    pub rows: &'a [f32],
+    pub span: Span<'a>,
+    pub head: usize,
+    pub group: usize,
+    pub window: usize,
+}
+
+/// One head's part of each of a segment's pages.
+type Pages<'a, E> = [&'a [[E; PANEL]]; PAGES];
+
+impl Queries<'_> {
+    /// Writes each row's softmax state, whose sum is zero if the row sees nothing of this segment.
+    #[inline(always)]
+    pub fn attend<S: Simd, E: Element>(&self, s: S, cache: &KvPages, segment: usize, states: &mut [f32]) {
+        let mut pages: Pages<E> = [&[]; PAGES];
+        let in_use =
+            &self.span.pages[segment * PAGES..(self.span.start + self.span.len).div_ceil(PAGE_TOKENS)];
+        for (rows, &page) in pages.iter_mut().zip(in_use) {
+            *rows = cache.head(page, self.head);
+        }
+        let (dim, rows) = (cache.head_dim, self.span.len * self.group);
+        let state_len = states.len() / rows;
+        let mut scores = [[0.0; SEGMENT]; TILE_ROWS];
+        for first in (0..rows).step_by(TILE_ROWS) {
+            with_count!(TILE_ROWS.min(rows - first), N in [1, 2, 3, 4, 5, 6] => {
+                let mut visible = [const { 0..0 }; N];
+                for row in 0..N {
+                    visible[row] = self.visible(first + row, segment);
+                }
+                let queries = &self.rows[first * dim..][..N * dim];
+                let states = &mut states[first * state_len..][..N * state_len];
+                s.enable(
+                    #[inline(always)]
+                    || attend_rows(s, &pages, queries, &visible, &mut scores, states),
+                );
+            });
+        }
+    }
+
+    /// The positions that a row sees, counted from the start of the segment.
+    #[inline(always)]
+    fn visible(&self, row: usize, segment: usize) -> Range<usize> {
+        let end = self.span.start + row / self.group + 1;
+        let within = |position: usize| position.saturating_sub(segment * SEGMENT).min(SEGMENT);
+        within(end.saturating_sub(self.window))..within(end)
+    }
+}
+
+/// Rows share the positions that any of them sees. Those that a row does not see get a weight of exactly
+/// zero, which leaves its sums as they would be alone.
+#[inline(always)]
+fn attend_rows<S: Simd, E: Element, const N: usize>(
+    s: S,
+    pages: &Pages<E>,
+    queries: &[f32],
+    visible: &[Range<usize>; N],
+    scores: &mut [[f32; SEGMENT]; TILE_ROWS],
+    states: &mut [f32],
+) {
+    let (dim, state_len) = (queries.len() / N, states.len() / N);
+    let end = visible[N - 1].end;
+    let page_range = visible[0].start / PAGE_TOKENS..end.div_ceil(PAGE_TOKENS);
+
+    for page in page_range.clone() {
+        let (keys, values) = pages[page].split_at(dim);
+        let mut sums = [[s.splat(0.0); 2]; N];
+        if N < TILE_ROWS {
+            // Few rows means decoding, where the cache comes from memory: fetch what is needed next.
+            let next_keys = pages[(page + 1).min(page_range.end - 1)];
+            for offset in (0..size_of_val(keys)).step_by(64) {
+                s.prefetch(values.as_ptr().cast::<u8>().wrapping_add(offset));
+                s.prefetch(next_keys.as_ptr().cast::<u8>().wrapping_add(offset));
+            }
+        }
+        accumulate(s, &mut sums, keys, (queries, dim), None);
+        for row in 0..N {
+            scores[row].as_chunks_mut().0[page] = store_panel(s, sums[row]);
+        }
+    }
+
+    let shared = page_range.start * PAGE_TOKENS..page_range.end * PAGE_TOKENS;
+    for row in 0..N {
+        let (scores, visible) = (&mut scores[row], &visible[row]);
+        if visible.is_empty() {
+            scores.fill(0.0);
+            states[row * state_len + 1] = 0.0;
+            continue;
+        }
+        scores[shared.start..visible.start].fill(f32::NEG_INFINITY);
+        scores[visible.end..shared.end].fill(f32::NEG_INFINITY);
+        (states[row * state_len], states[row * state_len + 1]) = softmax(s, &mut scores[shared.clone()]);
+    }
+
+    for first in (0..dim).step_by(PANEL) {
+        let mut sums = [[s.splat(0.0); 2]; N];
+        for page in page_range.clone() {
+            let weights = (&scores.as_flattened()[page * PAGE_TOKENS..], SEGMENT);
+            let values = &pages[page][dim + first..][..PAGE_TOKENS];
+            // Slots past the end hold whatever the page's last owner left.
+            match end - page * PAGE_TOKENS {
+                PAGE_TOKENS.. => accumulate(s, &mut sums, values, weights, None),
+                filled => accumulate(s, &mut sums, &values[..filled], weights, None),
+            }
+        }
+        for row in 0..N {
+            states[row * state_len + 2 + first..][..PANEL].copy_from_slice(&store_panel(s, sums[row]));
+        }
+    }
+}
+
+/// Replaces scores with `exp(score − max)`, and returns the max and their sum.
+#[inline(always)]
+fn softmax<S: Simd>(s: S, scores: &mut [f32]) -> (f32, f32) {
+    let vectors = scores.as_chunks_mut().0;
+    let mut max = s.splat(f32::NEG_INFINITY);
+    for vector in vectors.iter() {
+        max = s.max(max, s.load(vector));
+    }
+    let max = s.largest(max);
+    let mut sum = s.splat(0.0);
+    for vector in vectors {
+        let weights = s.exp(s.sub(s.load(vector), s.splat(max)));
+        *vector = s.store(weights);
+        sum = s.add(sum, weights);
+    }
+    (max, s.sum(sum))
+}

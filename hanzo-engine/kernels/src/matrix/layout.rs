@@ -1,0 +1,165 @@
+//! How one block from each of a panel's sixteen rows is laid out. No bit of the stored block is lost.
+//!
+//! | Vectors | Contents |
+//! |---|---|
+//! | 1 | The rows' scales, as f16 |
+//! | 0 or 1 | Their minimum scales |
+//! | 1 for each 2 groups | Group scales: for each row, a byte for each of the two groups |
+//! | the same, or 0 | Group minimums, unless they fit in the scales' high nibbles |
+//! | 2 × bits for each run | Codes |
+//!
+//! A *run* is 32 columns, a *quad* is 4, and a *side* is the first or last 8 rows. A lane of a code
+//! vector belongs to one row, and its four bytes hold bits of one or more quads.
+
+use std::marker::PhantomData;
+
+use bytemuck::{cast_mut, cast_ref};
+use half::f16;
+
+use crate::float::{Element, PANEL};
+use crate::quant::{Block, GroupScales, Quantized, extract_bits, insert_bits};
+use crate::simd::{LANES, Simd, Words};
+
+pub(super) const RUN: usize = 32;
+pub(super) const QUADS: usize = RUN / 4;
+
+pub(super) struct Layout<Q>(PhantomData<Q>);
+
+impl<Q: Quantized> Layout<Q> {
+    pub const RUNS: usize = Q::SCHEME.block / RUN;
+    pub const GROUP_PAIRS: usize = Q::SCHEME.groups() / 2;
+    const BITS: usize = Q::SCHEME.bits();
+    const LOW_BITS: usize = Q::SCHEME.planes[0].bits;
+    const HIGH_BITS: usize = Self::BITS - Self::LOW_BITS;
+    const NIBBLES: bool = matches!(Q::SCHEME.group_scales, GroupScales::Nibbles { .. });
+    const SEPARATE_MINS: bool = Q::SCHEME.has_min() && !Self::NIBBLES;
+
+    const GROUP_SCALES_AT: usize = 1 + Q::SCHEME.has_min() as usize;
+    const GROUP_MINS_AT: usize = Self::GROUP_SCALES_AT + Self::GROUP_PAIRS;
+    const CODES_AT: usize = Self::GROUP_MINS_AT + Self::GROUP_PAIRS * Self::SEPARATE_MINS as usize;
+    pub const VECTORS: usize = Self::CODES_AT + Self::RUNS * Self::BITS * 2;
+
+    #[inline(always)]
+    fn code_vector(run: usize, word: usize, side: usize) -> usize {
+        Self::CODES_AT + (run * Self::BITS + word) * 2 + side
+    }
+
+    /// Stores one row's block.
+    #[inline(always)]
+    pub fn put(block: &Block, row: usize, packed: &mut [Words]) {
+        let (packed, row) = (&mut packed[..Self::VECTORS], row % PANEL);
+        cast_mut::<_, [f16; PANEL]>(&mut packed[0])[row] = block.scale;
+        if Q::SCHEME.has_min() {
+            cast_mut::<_, [f16; PANEL]>(&mut packed[1])[row] = block.min_scale;
+        }
+        for pair in 0..Self::GROUP_PAIRS {
+            let (mut scales, mins) =
+                (block.group_scales.as_chunks().0[pair], block.group_mins.as_chunks().0[pair]);
+            if Self::NIBBLES {
+                scales = [scales[0] | (mins[0] << 4), scales[1] | (mins[1] << 4)];
+            } else if Self::SEPARATE_MINS {
+                cast_mut::<_, [[i8; 2]; PANEL]>(&mut packed[Self::GROUP_MINS_AT + pair])[row] = mins;
+            }
+            cast_mut::<_, [[i8; 2]; PANEL]>(&mut packed[Self::GROUP_SCALES_AT + pair])[row] = scales;
+        }
+        for run in 0..Self::RUNS {
+            let (codes, mut words) = (&block.codes[run * RUN..][..RUN], [0u32; QUADS]);
+            let (low, high) = cast_mut::<_, [u8; RUN]>(&mut words).split_at_mut(4 * Self::LOW_BITS);
+            insert_bits(codes, 0, low, Self::LOW_BITS, 4 * Self::LOW_BITS);
+            if Self::HIGH_BITS > 0 {
+                insert_bits(codes, Self::LOW_BITS, high, Self::HIGH_BITS, 4 * Self::HIGH_BITS);
+            }
+            for word in 0..Self::BITS {
+                packed[Self::code_vector(run, word, row / LANES)][row % LANES] = words[word];
+            }
+        }
+    }
+
+    /// Reads back one row's block.
+    pub fn get(packed: &[Words], row: usize) -> Block {
+        let mut block = Block::new();
+        block.scale = cast_ref::<_, [f16; PANEL]>(&packed[0])[row];
+        if Q::SCHEME.has_min() {
+            block.min_scale = cast_ref::<_, [f16; PANEL]>(&packed[1])[row];
+        }
+        for group in 0..2 * Self::GROUP_PAIRS {
+            let byte = |at: usize| cast_ref::<_, [[i8; 2]; PANEL]>(&packed[at + group / 2])[row][group % 2];
+            let scale = byte(Self::GROUP_SCALES_AT);
+            (block.group_scales[group], block.group_mins[group]) = match (Self::NIBBLES, Self::SEPARATE_MINS)
+            {
+                (true, _) => (scale & 15, scale >> 4 & 15),
+                (_, true) => (scale, byte(Self::GROUP_MINS_AT)),
+                _ => (scale, 0),
+            };
+        }
+        for (run, codes) in block.codes.chunks_exact_mut(RUN).take(Self::RUNS).enumerate() {
+            let mut words = [0u32; QUADS];
+            for word in 0..Self::BITS {
+                words[word] = packed[Self::code_vector(run, word, row / LANES)][row % LANES];
+            }
+            let (low, high) = cast_ref::<_, [u8; RUN]>(&words).split_at(4 * Self::LOW_BITS);
+            extract_bits(low, Self::LOW_BITS, 4 * Self::LOW_BITS, codes, 0);
+            if Self::HIGH_BITS > 0 {
+                extract_bits(high, Self::HIGH_BITS, 4 * Self::HIGH_BITS, codes, Self::LOW_BITS);
+            }
+        }
+        block
+    }
+
+    #[inline(always)]
+    pub fn scales<S: Simd>(s: S, packed: &[Words]) -> [S::Float; 2] {
+        f16::load(s, cast_ref(&packed[0]))
+    }
+
+    #[inline(always)]
+    pub fn min_scales<S: Simd>(s: S, packed: &[Words]) -> [S::Float; 2] {
+        f16::load(s, cast_ref(&packed[1]))
+    }
+
+    /// A group's scale, in both halves of each row's lane.
+    #[inline(always)]
+    pub fn group_scale<S: Simd>(s: S, packed: &[Words], group: usize, side: usize) -> S::Int {
+        let pair = Self::widen(s, &packed[Self::GROUP_SCALES_AT + group / 2], side);
+        let scale = s.repeat_half(pair, group % 2);
+        if Self::NIBBLES { s.and(scale, s.splat_int(0x000f_000f)) } else { scale }
+    }
+
+    /// The minimums of two groups, in the halves of each row's lane.
+    #[inline(always)]
+    pub fn group_mins<S: Simd>(s: S, packed: &[Words], pair: usize, side: usize) -> S::Int {
+        if Self::NIBBLES {
+            let both = Self::widen(s, &packed[Self::GROUP_SCALES_AT + pair], side);
+            s.and(s.shift_right(both, 4), s.splat_int(0x000f_000f))
+        } else {
+            Self::widen(s, &packed[Self::GROUP_MINS_AT + pair], side)
+        }
+    }
+
+    /// A quad's codes, a byte each.
+    #[inline(always)]
+    pub fn codes<S: Simd>(s: S, packed: &[Words], run: usize, quad: usize, side: usize) -> S::Int {
+        let word = s.load_int(&packed[Self::code_vector(run, quad % Self::LOW_BITS, side)]);
+        if Q::SCHEME.is_signed() {
+            return word;
+        }
+        let low = move_field(s, word, Self::LOW_BITS, quad / Self::LOW_BITS, 0);
+        if Self::HIGH_BITS == 0 {
+            return low;
+        }
+        let word = s.load_int(&packed[Self::code_vector(run, Self::LOW_BITS + quad % Self::HIGH_BITS, side)]);
+        s.or(low, move_field(s, word, Self::HIGH_BITS, quad / Self::HIGH_BITS, Self::LOW_BITS))
+    }
+
+    #[inline(always)]
+    fn widen<S: Simd>(s: S, vector: &Words, side: usize) -> S::Int {
+        s.widen(&cast_ref::<_, [[i8; 16]; 2]>(vector)[side])
+    }
+}
+
+/// Keeps only field number `field`, of `bits` bits, from each byte, and moves it to bit `to`.
+#[inline(always)]
+fn move_field<S: Simd>(s: S, bytes: S::Int, bits: usize, field: usize, to: usize) -> S::Int {
+    let from = field * bits;
+    let moved = if from >= to { s.shift_right(bytes, from - to) } else { s.shift_left(bytes, to - from) };
+    s.and(moved, s.splat_int((((1 << bits) - 1) << to) * 0x0101_0101))
+}

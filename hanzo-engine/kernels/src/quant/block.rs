@@ -1,0 +1,150 @@
+//! One block with its fields unpacked, and its form in a file.
+
+use half::f16;
+
+use super::{GroupScales, MAX_BLOCK, MAX_GROUPS, Quantized};
+
+/// Formats with short blocks use the start of each array.
+pub(crate) struct Block {
+    pub scale: f16,
+    pub min_scale: f16,
+    pub group_scales: [i8; MAX_GROUPS],
+    pub group_mins: [i8; MAX_GROUPS],
+    pub codes: [u8; MAX_BLOCK],
+}
+
+impl Block {
+    pub fn new() -> Self {
+        Self {
+            scale: f16::ZERO,
+            min_scale: f16::ZERO,
+            group_scales: [1; MAX_GROUPS],
+            group_mins: [-1; MAX_GROUPS],
+            codes: [0; MAX_BLOCK],
+        }
+    }
+
+    #[inline(always)]
+    pub fn read<Q: Quantized>(&mut self, bytes: &[u8]) {
+        let q = Q::SCHEME;
+        let bytes = &bytes[..q.bytes];
+        self.scale = f16::from_le_bytes([bytes[q.scale_at], bytes[q.scale_at + 1]]);
+        if let Some(at) = q.min_scale_at {
+            self.min_scale = f16::from_le_bytes([bytes[at], bytes[at + 1]]);
+        }
+        let (codes, low) = (&mut self.codes[..q.block], q.planes[0]);
+        extract_bits(&bytes[low.at..], low.bits, low.span, codes, 0);
+        if let Some(high) = q.planes.get(1) {
+            extract_bits(&bytes[high.at..], high.bits, high.span, codes, low.bits);
+        }
+
+        let scales: &mut [u8; MAX_GROUPS] = bytemuck::cast_mut(&mut self.group_scales);
+        let mins: &mut [u8; MAX_GROUPS] = bytemuck::cast_mut(&mut self.group_mins);
+        match q.group_scales {
+            GroupScales::None => {}
+            GroupScales::Bytes { at } => scales.copy_from_slice(&bytes[at..at + MAX_GROUPS]),
+            GroupScales::Nibbles { at } => {
+                for (group, byte) in bytes[at..at + MAX_GROUPS].iter().enumerate() {
+                    (scales[group], mins[group]) = (byte & 15, byte >> 4);
+                }
+            }
+            GroupScales::SixBit { at } => {
+                extract_bits(&bytes[at..], 4, 8, scales, 0);
+                extract_bits(&bytes[at + 8..], 2, 4, scales, 4);
+                *scales = scales.map(|scale| scale.wrapping_sub(32));
+            }
+            GroupScales::SixBitWithMins { at } => {
+                for i in 0..4 {
+                    let (scale, min, nibbles) = (bytes[at + i], bytes[at + 4 + i], bytes[at + 8 + i]);
+                    (scales[i], mins[i]) = (scale & 63, min & 63);
+                    scales[i + 4] = (nibbles & 15) | (scale >> 6 << 4);
+                    mins[i + 4] = (nibbles >> 4) | (min >> 6 << 4);
+                }
+            }
+        }
+    }
+
+    #[inline(always)]
+    pub fn write<Q: Quantized>(&self, bytes: &mut [u8]) {
+        let q = Q::SCHEME;
+        bytes[q.scale_at..][..2].copy_from_slice(&self.scale.to_le_bytes());
+        if let Some(at) = q.min_scale_at {
+            bytes[at..][..2].copy_from_slice(&self.min_scale.to_le_bytes());
+        }
+        let (codes, low) = (&self.codes[..q.block], q.planes[0]);
+        insert_bits(codes, 0, &mut bytes[low.at..], low.bits, low.span);
+        if let Some(high) = q.planes.get(1) {
+            insert_bits(codes, low.bits, &mut bytes[high.at..], high.bits, high.span);
+        }
+
+        let scales: [u8; MAX_GROUPS] = bytemuck::cast(self.group_scales);
+        let mins: [u8; MAX_GROUPS] = bytemuck::cast(self.group_mins);
+        match q.group_scales {
+            GroupScales::None => {}
+            GroupScales::Bytes { at } => bytes[at..at + MAX_GROUPS].copy_from_slice(&scales),
+            GroupScales::Nibbles { at } => {
+                for group in 0..MAX_GROUPS {
+                    bytes[at + group] = scales[group] | (mins[group] << 4);
+                }
+            }
+            GroupScales::SixBit { at } => {
+                let scales = scales.map(|scale| scale.wrapping_add(32));
+                insert_bits(&scales, 0, &mut bytes[at..], 4, 8);
+                insert_bits(&scales, 4, &mut bytes[at + 8..], 2, 4);
+            }
+            GroupScales::SixBitWithMins { at } => {
+                for i in 0..4 {
+                    bytes[at + i] = scales[i] | (scales[i + 4] >> 4 << 6);
+                    bytes[at + 4 + i] = mins[i] | (mins[i + 4] >> 4 << 6);
+                    bytes[at + 8 + i] = (scales[i + 4] & 15) | (mins[i + 4] << 4);
+                }
+            }
+        }
+    }
+
+    /// Writes the weights that the block stands for.
+    pub fn expand<Q: Quantized>(&self, values: &mut [f32]) {
+        let q = Q::SCHEME;
+        let groups = values.chunks_exact_mut(q.group).zip(self.codes.chunks_exact(q.group));
+        for (group, (values, codes)) in groups.enumerate() {
+            let step = self.scale.to_f32() * f32::from(self.group_scales[group]);
+            let min = self.min_scale.to_f32() * f32::from(self.group_mins[group]);
+            for (value, &code) in values.iter_mut().zip(codes) {
+                let scaled = step * f32::from(code.wrapping_sub(q.zero) as i8);
+                *value = if q.has_min() { scaled - min } else { scaled };
+            }
+        }
+    }
+}
+
+/// Reads a [`Plane`](super::Plane) into the bits of `codes` from `shift` up, keeping those below.
+#[inline(always)]
+pub(crate) fn extract_bits(plane: &[u8], bits: usize, span: usize, codes: &mut [u8], shift: usize) {
+    let (fields, mask) = (8 / bits, u8::MAX >> (8 - bits));
+    for chunk in 0..codes.len() / (span * fields) {
+        let bytes = &plane[chunk * span..][..span];
+        for field in 0..fields {
+            let codes = &mut codes[(chunk * fields + field) * span..][..span];
+            for i in 0..span {
+                let below = if shift == 0 { 0 } else { codes[i] };
+                codes[i] = below | ((bytes[i] >> (field * bits) & mask) << shift);
+            }
+        }
+    }
+}
+
+/// Writes the bits of `codes` from `shift` up as a [`Plane`](super::Plane).
+#[inline(always)]
+pub(crate) fn insert_bits(codes: &[u8], shift: usize, plane: &mut [u8], bits: usize, span: usize) {
+    let (fields, mask) = (8 / bits, u8::MAX >> (8 - bits));
+    for chunk in 0..codes.len() / (span * fields) {
+        let bytes = &mut plane[chunk * span..][..span];
+        for field in 0..fields {
+            let codes = &codes[(chunk * fields + field) * span..][..span];
+            for i in 0..span {
+                let below = if field == 0 { 0 } else { bytes[i] };
+                bytes[i] = below | ((codes[i] >> shift & mask) << (field * bits));
+            }
+        }
+    }
+}

@@ -1,0 +1,146 @@
+//! ggml's block formats, each described as data so that one reader, writer and kernel serve them all.
+//!
+//! A block is split into groups, and in every format a weight is
+//! `scale × group_scale × (code − zero) − min_scale × group_min`.
+
+mod block;
+mod fit;
+
+pub(crate) use block::{Block, extract_bits, insert_bits};
+
+use crate::simd::{Isa, dispatch};
+
+pub(crate) const MAX_BLOCK: usize = 256;
+pub(crate) const MAX_GROUPS: usize = 16;
+
+#[derive(Clone, Copy)]
+pub(crate) struct Scheme {
+    /// Weights in a block.
+    pub block: usize,
+    /// Weights in a group.
+    pub group: usize,
+    /// The code that stands for zero.
+    pub zero: u8,
+    /// Bytes in a stored block. The fields below are positions among them.
+    pub bytes: usize,
+    pub scale_at: usize,
+    pub min_scale_at: Option<usize>,
+    pub group_scales: GroupScales,
+    /// Where the bits of the codes are, low bits first.
+    pub planes: &'static [Plane],
+}
+
+/// Some of the bits of every code. Each `span` bytes hold the next `span` codes in their lowest `bits`
+/// bits, the `span` codes after those in the bits above, and so on.
+#[derive(Clone, Copy)]
+pub(crate) struct Plane {
+    pub at: usize,
+    pub bits: usize,
+    pub span: usize,
+}
+
+#[derive(Clone, Copy)]
+pub(crate) enum GroupScales {
+    /// The block is one group, with a scale of 1 and a minimum of -1.
+    None,
+    /// A byte for each group: the scale in its low nibble, the minimum in its high one.
+    Nibbles { at: usize },
+    /// Sixteen 6-bit scales, offset by 32.
+    SixBit { at: usize },
+    /// Eight 6-bit scales and eight 6-bit minimums.
+    SixBitWithMins { at: usize },
+    /// A signed byte for each group.
+    Bytes { at: usize },
+}
+
+impl Scheme {
+    pub const fn groups(&self) -> usize {
+        self.block / self.group
+    }
+
+    pub const fn bits(&self) -> usize {
+        self.planes[0].bits + if self.planes.len() > 1 { self.planes[1].bits } else { 0 }
+    }
+
+    pub const fn has_min(&self) -> bool {
+        self.min_scale_at.is_some()
+    }
+
+    /// Whether the codes are whole signed bytes. All narrower codes are unsigned.
+    pub const fn is_signed(&self) -> bool {
+        self.bits() == 8
+    }
+}
+
+/// A block format as a type, so that code is compiled for each with the scheme as a constant.
+pub(crate) trait Quantized {
+    const SCHEME: Scheme;
+}
+
+macro_rules! formats {
+    ($($name:ident: $block:literal / $group:literal, zero $zero:literal, $bytes:literal bytes,
+        scale $scale:literal, min $min:expr, $groups:expr, $(($at:literal, $bits:literal, $span:literal)),+;)*) => {$(
+        pub(crate) struct $name;
+
+        impl Quantized for $name {
+            const SCHEME: Scheme = Scheme {
+                block: $block,
+                group: $group,
+                zero: $zero,
+                bytes: $bytes,
+                scale_at: $scale,
+                min_scale_at: $min,
+                group_scales: $groups,
+                planes: &[$(Plane { at: $at, bits: $bits, span: $span }),+],
+            };
+        }
+    )*};
+}
+
+// Each row ends with its planes as (at, bits, span).
+formats! {
+    Q4_0: 32 / 32, zero 8, 18 bytes, scale 0, min None, GroupScales::None, (2, 4, 16);
+    Q4_1: 32 / 32, zero 0, 20 bytes, scale 0, min Some(2), GroupScales::None, (4, 4, 16);
+    Q5_0: 32 / 32, zero 16, 22 bytes, scale 0, min None, GroupScales::None, (6, 4, 16), (2, 1, 1);
+    Q5_1: 32 / 32, zero 0, 24 bytes, scale 0, min Some(2), GroupScales::None, (8, 4, 16), (4, 1, 1);
+    Q8_0: 32 / 32, zero 0, 34 bytes, scale 0, min None, GroupScales::None, (2, 8, 32);
+    Q2K: 256 / 16, zero 0, 84 bytes, scale 80, min Some(82), GroupScales::Nibbles { at: 0 }, (16, 2, 32);
+    Q3K: 256 / 16, zero 4, 110 bytes, scale 108, min None, GroupScales::SixBit { at: 96 }, (32, 2, 32), (0, 1, 32);
+    Q4K: 256 / 32, zero 0, 144 bytes, scale 0, min Some(2), GroupScales::SixBitWithMins { at: 4 }, (16, 4, 32);
+    Q5K: 256 / 32, zero 0, 176 bytes, scale 0, min Some(2), GroupScales::SixBitWithMins { at: 4 }, (48, 4, 32), (16, 1, 32);
+    Q6K: 256 / 16, zero 32, 210 bytes, scale 208, min None, GroupScales::Bytes { at: 192 }, (0, 4, 64), (128, 2, 32);
+}
+
+/// Evaluates the first body with `$Q` naming a `DType`'s block format, or the second with `$E` naming
+/// its float type.
+macro_rules! with_format {
+    ($dtype:expr, |$Q:ident| $quantized:expr, |$E:ident| $float:expr) => {
+        $crate::quant::with_format!(@arms $dtype, $Q, $quantized, $E, $float,
+            [Q4_0 Q4_1 Q5_0 Q5_1 Q8_0 Q2K Q3K Q4K Q5K Q6K], [F32 f32, F16 half::f16, BF16 half::bf16])
+    };
+    (@arms $dtype:expr, $Q:ident, $quantized:expr, $E:ident, $float:expr,
+        [$($format:ident)*], [$($width:ident $element:ty),*]) => {
+        match $dtype {
+            $($crate::DType::$format => { type $Q = $crate::quant::$format; $quantized })*
+            $($crate::DType::$width => { type $E = $element; $float })*
+        }
+    };
+}
+pub(crate) use with_format;
+
+pub(crate) fn decode<Q: Quantized>(bytes: &[u8], values: &mut [f32]) {
+    let mut block = Block::new();
+    for (bytes, values) in bytes.chunks_exact(Q::SCHEME.bytes).zip(values.chunks_exact_mut(Q::SCHEME.block)) {
+        block.read::<Q>(bytes);
+        block.expand::<Q>(values);
+    }
+}
+
+pub(crate) fn encode<Q: Quantized>(isa: Isa, values: &[f32], bytes: &mut [u8]) {
+    let mut block = Block::new();
+    let blocks = values.chunks_exact(Q::SCHEME.block).zip(bytes.chunks_exact_mut(Q::SCHEME.bytes));
+    dispatch!(isa, |s| for (values, bytes) in blocks {
+        fit::fit::<_, Q>(s, values, &mut block);
+        block.write::<Q>(bytes);
+    });
+}

@@ -1,0 +1,123 @@
+//! Kernels that treat each row on its own: norms, rotations and activations.
+
+use crate::Cpu;
+use crate::simd::{Isa, LANES, Simd, dispatch};
+
+/// Fewer values than this are not worth handing to another thread.
+const VALUES_PER_TASK: usize = 16 << 10;
+
+impl Cpu {
+    /// Divides each row by its root mean square, and multiplies it by `weight`.
+    pub fn rms_norm(&self, x: &[f32], weight: &[f32], epsilon: f32) -> Vec<f32> {
+        let (width, mut out) = (weight.len(), vec![0.0; x.len()]);
+        self.for_rows(&mut out, width, |row, out| {
+            let x = &x[row * width..][..width];
+            dispatch!(self.isa, |s| {
+                let scale = 1.0 / (sum_of_squares(s, x) / width as f32 + epsilon).sqrt();
+                for ((out, x), weight) in out.iter_mut().zip(x).zip(weight) {
+                    *out = x * scale * weight;
+                }
+            });
+        });
+        out
+    }
+
+    /// Rotates element `i` of each head with element `i + head_dim / 2`.
+    ///
+    /// `x` has a row of `width` for each token. For each token, `angles` has `head_dim / 2` cosines and
+    /// then as many sines.
+    pub fn rotate(&self, x: &mut [f32], width: usize, angles: &[f32], head_dim: usize) {
+        let half = head_dim / 2;
+        self.for_rows(x, width, |token, heads| {
+            let (cos, sin) = angles[token * head_dim..][..head_dim].split_at(half);
+            dispatch!(self.isa, |_s| for head in heads.chunks_exact_mut(head_dim) {
+                let (first, second) = head.split_at_mut(half);
+                for ((a, b), (cos, sin)) in first.iter_mut().zip(second).zip(cos.iter().zip(sin)) {
+                    (*a, *b) = (*a * cos - *b * sin, *b * cos + *a * sin);
+                }
+            });
+        });
+    }
+
+    /// Replaces `gate` with `silu(gate) × up`.
+    pub fn silu_gate(&self, gate: &mut [f32], up: &[f32]) {
+        assert_eq!(gate.len(), up.len());
+        self.pool.for_chunks(gate, VALUES_PER_TASK, |index, gate| {
+            let (up, up_rest) = up[index * VALUES_PER_TASK..][..gate.len()].as_chunks();
+            let (gate, gate_rest) = gate.as_chunks_mut();
+            dispatch!(self.isa, |s| {
+                for (gate, up) in gate.iter_mut().zip(up) {
+                    *gate = silu_gate(s, gate, up);
+                }
+                let rest = silu_gate(s, &padded(gate_rest, 0.0), &padded(up_rest, 0.0));
+                gate_rest.copy_from_slice(&rest[..up_rest.len()]);
+            });
+        });
+    }
+
+    fn for_rows(&self, rows: &mut [f32], width: usize, task: impl Fn(usize, &mut [f32]) + Sync) {
+        assert!(rows.len().is_multiple_of(width));
+        let rows_per_task = VALUES_PER_TASK.div_ceil(width);
+        self.pool.for_chunks(rows, rows_per_task * width, |index, rows| {
+            for (row, values) in (index * rows_per_task..).zip(rows.chunks_exact_mut(width)) {
+                task(row, values);
+            }
+        });
+    }
+}
+
+impl Isa {
+    /// The largest value, or NaN if any value is NaN or positive infinity.
+    pub fn checked_max(self, values: &[f32]) -> f32 {
+        let (vectors, rest) = values.as_chunks();
+        dispatch!(self, |s| {
+            let rest = s.load(&padded(rest, f32::NEG_INFINITY));
+            // Multiplying by zero turns infinity into NaN, and a NaN stays in the sum.
+            let zero = s.splat(0.0);
+            let (mut max, mut poison) = (rest, s.mul(s.max(zero, rest), zero));
+            for vector in vectors {
+                max = s.max(max, s.load(vector));
+                poison = s.mul_add(s.max(zero, s.load(vector)), zero, poison);
+            }
+            s.largest(max) + s.sum(poison)
+        })
+    }
+
+    /// The sum of `exp((value − max) × scale)`.
+    pub fn sum_exp(self, values: &[f32], max: f32, scale: f32) -> f32 {
+        let (vectors, rest) = values.as_chunks();
+        dispatch!(self, |s| {
+            let mut sum = s.splat(0.0);
+            for vector in vectors.iter().chain([&padded(rest, f32::NEG_INFINITY)]) {
+                sum = s.add(sum, s.exp(s.mul(s.sub(s.load(vector), s.splat(max)), s.splat(scale))));
+            }
+            s.sum(sum)
+        })
+    }
+}
+
+/// The end of a row goes through the same vector code as the rest, so that it rounds the same way.
+#[inline(always)]
+pub(crate) fn padded(values: &[f32], filler: f32) -> [f32; LANES] {
+    let mut vector = [filler; LANES];
+    vector[..values.len()].copy_from_slice(values);
+    vector
+}
+
+#[inline(always)]
+fn sum_of_squares<S: Simd>(s: S, values: &[f32]) -> f32 {
+    let (vectors, rest) = values.as_chunks();
+    let rest = s.load(&padded(rest, 0.0));
+    let mut sum = s.mul(rest, rest);
+    for vector in vectors {
+        sum = s.mul_add(s.load(vector), s.load(vector), sum);
+    }
+    s.sum(sum)
+}
+
+#[inline(always)]
+fn silu_gate<S: Simd>(s: S, gate: &[f32; LANES], up: &[f32; LANES]) -> [f32; LANES] {
+    let gate = s.load(gate);
+    let denominator = s.add(s.splat(1.0), s.exp(s.sub(s.splat(0.0), gate)));
+    s.store(s.mul(s.div(gate, denominator), s.load(up)))
+}

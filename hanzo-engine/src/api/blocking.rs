@@ -1,0 +1,117 @@
+//! The same calls for code that is not async.
+
+use std::task::{Context, Poll, Wake, Waker};
+use std::time::{Duration, Instant};
+
+use pollster::block_on;
+
+use super::{Model, Stream};
+use crate::{
+    ChatCompletionResponse, CompletionRequest, CompletionResponse, RequestBuilder, Response, Result,
+};
+
+/// A [`Model`] whose calls block the thread. They never panic inside an async runtime, though they stall it.
+///
+/// It dereferences to the model, for the calls that never wait.
+#[derive(Clone, Debug)]
+pub struct BlockingModel(Model);
+
+/// The pieces of an answer, as an iterator. Dropping it cancels the request.
+#[derive(Debug)]
+#[must_use = "dropping a stream cancels its request"]
+pub struct BlockingStream(Stream);
+
+impl BlockingModel {
+    /// See [`Model::chat`].
+    pub fn chat(&self, message: impl ToString) -> Result<String> {
+        block_on(self.0.chat(message))
+    }
+
+    /// See [`Model::send_chat_request`].
+    pub fn send_chat_request(&self, request: impl Into<RequestBuilder>) -> Result<ChatCompletionResponse> {
+        block_on(self.0.send_chat_request(request))
+    }
+
+    /// See [`Model::stream_chat_request`].
+    pub fn stream_chat_request(&self, request: impl Into<RequestBuilder>) -> Result<BlockingStream> {
+        block_on(self.0.stream_chat_request(request)).map(BlockingStream)
+    }
+
+    /// See [`Model::send_chat_batch`].
+    pub fn send_chat_batch(
+        &self,
+        requests: impl IntoIterator<Item = impl Into<RequestBuilder>>,
+    ) -> Vec<Result<ChatCompletionResponse>> {
+        block_on(self.0.send_chat_batch(requests))
+    }
+
+    /// See [`Model::send_completion_request`].
+    pub fn send_completion_request(
+        &self,
+        request: impl Into<CompletionRequest>,
+    ) -> Result<CompletionResponse> {
+        block_on(self.0.send_completion_request(request))
+    }
+
+    /// See [`Model::stream_completion_request`].
+    pub fn stream_completion_request(&self, request: impl Into<CompletionRequest>) -> Result<BlockingStream> {
+        block_on(self.0.stream_completion_request(request)).map(BlockingStream)
+    }
+
+    /// See [`Model::send_completion_batch`].
+    pub fn send_completion_batch(
+        &self,
+        requests: impl IntoIterator<Item = impl Into<CompletionRequest>>,
+    ) -> Vec<Result<CompletionResponse>> {
+        block_on(self.0.send_completion_batch(requests))
+    }
+}
+
+impl From<Model> for BlockingModel {
+    fn from(model: Model) -> Self {
+        Self(model)
+    }
+}
+
+impl From<BlockingModel> for Model {
+    fn from(model: BlockingModel) -> Self {
+        model.0
+    }
+}
+
+impl std::ops::Deref for BlockingModel {
+    type Target = Model;
+
+    fn deref(&self) -> &Model {
+        &self.0
+    }
+}
+
+impl BlockingStream {
+    /// Like `next`, but gives `Poll::Pending` after `timeout`, so that the caller can look for a signal.
+    pub fn next_timeout(&mut self, timeout: Duration) -> Poll<Option<Response>> {
+        struct Unpark(std::thread::Thread);
+        impl Wake for Unpark {
+            fn wake(self: std::sync::Arc<Self>) {
+                self.0.unpark();
+            }
+        }
+        let (waker, started) =
+            (Waker::from(std::sync::Arc::new(Unpark(std::thread::current()))), Instant::now());
+        loop {
+            let item = std::pin::pin!(self.0.next()).poll(&mut Context::from_waker(&waker));
+            match timeout.checked_sub(started.elapsed()) {
+                Some(left) if item.is_pending() => std::thread::park_timeout(left),
+                _ => return item,
+            }
+        }
+    }
+}
+
+impl Iterator for BlockingStream {
+    type Item = Response;
+
+    fn next(&mut self) -> Option<Response> {
+        block_on(self.0.next())
+    }
+}

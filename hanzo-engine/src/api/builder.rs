@@ -1,0 +1,179 @@
+//! Choosing a model and how to load it.
+
+use std::path::PathBuf;
+
+use super::{BlockingModel, Model};
+use crate::engine::STACK_BYTES;
+use crate::error::contain;
+use crate::runner::{self, Options};
+use crate::{Error, IsqBits, IsqType, ModelDType, ModelInfo, Result, TokenSource, Tokenizer};
+
+/// Loads a text model. Its architecture, quantization and chat template are detected.
+#[derive(Clone, Debug)]
+#[must_use]
+pub struct TextModelBuilder {
+    pub(crate) options: Options,
+}
+
+impl TextModelBuilder {
+    /// Names the model: a Hub id such as `org/repo`, a folder, or a `.gguf` file.
+    ///
+    /// For a repository or folder of GGUF files, a suffix picks one: `org/repo:Q8_0`.
+    pub fn new(model_id: impl ToString) -> Self {
+        Self { options: Options::new(model_id.to_string()) }
+    }
+
+    /// Quantizes the layers' weights to one type while they load.
+    ///
+    /// Embeddings and the output head get at least six bits. Rows whose length the type's blocks do not
+    /// divide get a nearby type.
+    pub fn with_isq(mut self, isq: IsqType) -> Self {
+        self.options.isq = Some(isq.into());
+        self
+    }
+
+    /// Like [`with_isq`](Self::with_isq), with more bits for the weights that matter most.
+    pub fn with_auto_isq(mut self, bits: IsqBits) -> Self {
+        self.options.isq = Some(bits.into());
+        self
+    }
+
+    /// Converts the weights to a float type. By default they stay as stored.
+    pub fn with_dtype(mut self, dtype: ModelDType) -> Self {
+        self.options.dtype = dtype;
+        self
+    }
+
+    /// Shows download progress on standard error, and messages too if there is no `tracing` subscriber.
+    ///
+    /// A subscriber gets the messages with or without this. None is ever installed.
+    pub fn with_logging(mut self) -> Self {
+        self.options.log.print = true;
+        self
+    }
+
+    /// Replaces the model's chat template with Jinja text, a Jinja or JSON file, or one of `chatml`,
+    /// `llama`, `mistral`, `vicuna`, `alpaca` and `zephyr`.
+    pub fn with_chat_template(mut self, template: impl ToString) -> Self {
+        self.options.chat_template = Some(template.to_string());
+        self
+    }
+
+    /// Replaces the model's tokenizer with the `tokenizer.json` at this path.
+    pub fn with_tokenizer_json(mut self, path: impl ToString) -> Self {
+        self.options.tokenizer_json = Some(path.to_string().into());
+        self
+    }
+
+    /// Uses this branch, tag or commit of a Hub repository instead of `main`.
+    pub fn with_hf_revision(mut self, revision: impl ToString) -> Self {
+        self.options.locator.hub.revision = Some(revision.to_string());
+        self
+    }
+
+    /// Says where the Hub token comes from.
+    pub fn with_token_source(mut self, source: TokenSource) -> Self {
+        self.options.locator.hub.token = source;
+        self
+    }
+
+    /// Uses this folder as the Hub cache, instead of the one that `HF_HUB_CACHE` or `HF_HOME` gives.
+    pub fn from_hf_cache_path(mut self, path: PathBuf) -> Self {
+        self.options.locator.hub.cache = Some(path);
+        self
+    }
+
+    /// Sets the number of threads. By default there is one for each physical core that the process may use.
+    pub fn with_threads(mut self, threads: usize) -> Self {
+        self.options.threads = Some(threads);
+        self
+    }
+
+    /// Limits a prompt and its answer to this many tokens, instead of the model's own context.
+    pub fn with_context_length(mut self, tokens: usize) -> Self {
+        self.options.context_length = Some(tokens);
+        self
+    }
+
+    /// Limits the memory that the cache may grow to. The default is three quarters of what is available
+    /// after loading. Requests that do not fit together take turns.
+    pub fn with_max_cache_bytes(mut self, bytes: u64) -> Self {
+        self.options.cache_bytes = Some(bytes);
+        self
+    }
+
+    /// Sets how many requests run at once; others wait. The default is 32.
+    pub fn with_max_num_seqs(mut self, sequences: usize) -> Self {
+        self.options.max_sequences = sequences;
+        self
+    }
+
+    /// Keeps the cache of about this many finished requests, for later prompts that start the same way.
+    /// The default is 16, and `None` turns prefix caching off.
+    pub fn with_prefix_cache_n(mut self, sequences: Option<usize>) -> Self {
+        self.options.cached_sequences = sequences.unwrap_or(0);
+        self
+    }
+
+    /// Sets the most prompt tokens computed in one step. Smaller steps keep running streams smoother
+    /// while a long prompt arrives. The output does not depend on it.
+    pub fn with_prefill_chunk(mut self, tokens: usize) -> Self {
+        self.options.prefill_chunk = tokens;
+        self
+    }
+
+    /// Downloads and loads the model on a thread of its own, so that any executor can wait for it.
+    pub async fn build(self) -> Result<Model> {
+        in_background(move || Model::start(runner::load(&self.options)?)).await
+    }
+
+    /// The blocking form of [`build`](Self::build).
+    pub fn build_blocking(self) -> Result<BlockingModel> {
+        pollster::block_on(self.build()).map(BlockingModel::from)
+    }
+
+    /// Describes the model without loading it, even if its architecture is not supported.
+    pub async fn inspect(self) -> Result<ModelInfo> {
+        in_background(move || ModelInfo::inspect(&self.options)).await
+    }
+
+    /// The blocking form of [`inspect`](Self::inspect).
+    pub fn inspect_blocking(self) -> Result<ModelInfo> {
+        pollster::block_on(self.inspect())
+    }
+
+    /// Loads only the tokenizer, which needs no weights.
+    pub async fn build_tokenizer(self) -> Result<Tokenizer> {
+        let options = self.options;
+        in_background(move || runner::load_tokenizer(&options.locator.open(options.log)?, &options)).await
+    }
+
+    /// The blocking form of [`build_tokenizer`](Self::build_tokenizer).
+    pub fn build_tokenizer_blocking(self) -> Result<Tokenizer> {
+        pollster::block_on(self.build_tokenizer())
+    }
+}
+
+/// Starts a [`TextModelBuilder`] from a GGUF file's exact name.
+#[derive(Debug)]
+#[non_exhaustive]
+pub struct GgufModelBuilder;
+
+impl GgufModelBuilder {
+    /// `files` is one file in the Hub repository or folder `model_id`, or shards of one model.
+    #[expect(clippy::new_ret_no_self, reason = "the options are the same as for any text model")]
+    pub fn new(model_id: impl ToString, files: Vec<impl ToString>) -> TextModelBuilder {
+        let mut builder = TextModelBuilder::new(model_id);
+        builder.options.locator.gguf_files = files.iter().map(ToString::to_string).collect();
+        builder
+    }
+}
+
+async fn in_background<T: Send + 'static>(work: impl FnOnce() -> Result<T> + Send + 'static) -> Result<T> {
+    let (sender, result) = flume::bounded(1);
+    let thread = std::thread::Builder::new().name("hanzo-load".into()).stack_size(STACK_BYTES);
+    thread
+        .spawn(move || sender.send(contain(Error::Internal, work)).is_ok())
+        .map_err(|error| Error::OutOfMemory(format!("cannot start a thread: {error}")))?;
+    result.into_recv_async().await.unwrap_or_else(|_| Err(Error::Internal("the loader stopped".into())))
+}

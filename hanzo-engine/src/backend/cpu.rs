@@ -1,0 +1,130 @@
+//! The operations on our SIMD kernels, which work directly on the memory of Burn's CPU tensors.
+
+use std::sync::Arc;
+
+use burn::backend::Flex;
+use burn::backend::tensor::FloatTensor;
+use burn::tensor::{Device, Tensor};
+use hanzo_engine_kernels::{Cpu, DType, Isa, KvPages, Matrix, Source, Span};
+
+use super::{Backend, KvCache, Matrices};
+use crate::step::Step;
+use crate::{Error, Result};
+
+#[derive(Clone)]
+pub(super) struct CpuBackend(Arc<Cpu>);
+
+impl CpuBackend {
+    pub fn new(isa: Isa, threads: usize) -> Result<Self> {
+        let cpu = Cpu::new(isa, threads)
+            .map_err(|error| Error::argument("threads", format!("cannot start {threads}: {error}")))?;
+        Ok(Self(Arc::new(cpu)))
+    }
+}
+
+/// A tensor as a slice. Nothing is copied unless it is a strided view, or is written while shared.
+struct Floats(FloatTensor<Flex>);
+
+impl Floats {
+    fn of<const D: usize>(tensor: Tensor<D>) -> Self {
+        Self(tensor.try_into_primitive::<Flex>().expect("the tensor is on the CPU").to_contiguous())
+    }
+
+    fn get(&self) -> &[f32] {
+        self.0.as_slice().expect("activations are contiguous f32")
+    }
+
+    fn get_mut(&mut self) -> &mut [f32] {
+        let len = self.0.layout().num_elements();
+        &mut self.0.storage_mut()[..len]
+    }
+
+    fn into_tensor(self) -> Tensor<2> {
+        Tensor::from_primitive::<Flex>(self.0)
+    }
+}
+
+impl Backend for CpuBackend {
+    fn device(&self) -> Device {
+        Device::flex()
+    }
+
+    fn matrices(&self, sources: &[(Source, DType)]) -> Result<Box<dyn Matrices>> {
+        let matrices =
+            sources.iter().map(|&(source, dtype)| self.0.pack(source, dtype)).collect::<Result<_, _>>();
+        let matrices =
+            matrices.map_err(|error| Error::OutOfMemory(format!("{error}; use a smaller quantization")))?;
+        Ok(Box::new(Packed { backend: self.clone(), matrices }))
+    }
+
+    fn kv_cache(&self, dtype: DType, heads: usize, head_dim: usize) -> Box<dyn KvCache> {
+        Box::new(Paged { backend: self.clone(), pages: KvPages::new(dtype, heads, head_dim) })
+    }
+
+    fn rms_norm(&self, x: Tensor<2>, weight: Tensor<1>, epsilon: f32) -> Tensor<2> {
+        let [_, width] = x.dims();
+        self.upload(self.0.rms_norm(Floats::of(x).get(), Floats::of(weight).get(), epsilon), width)
+    }
+
+    fn rotate(&self, x: Tensor<2>, angles: Tensor<2>) -> Tensor<2> {
+        let ([_, width], [_, head_dim], mut x) = (x.dims(), angles.dims(), Floats::of(x));
+        self.0.rotate(x.get_mut(), width, Floats::of(angles).get(), head_dim);
+        x.into_tensor()
+    }
+
+    fn silu_gate(&self, gate: Tensor<2>, up: Tensor<2>) -> Tensor<2> {
+        let mut gate = Floats::of(gate);
+        self.0.silu_gate(gate.get_mut(), Floats::of(up).get());
+        gate.into_tensor()
+    }
+}
+
+struct Packed {
+    backend: CpuBackend,
+    matrices: Vec<Matrix>,
+}
+
+impl Matrices for Packed {
+    fn multiply(&self, x: Tensor<2>) -> Vec<Tensor<2>> {
+        let outputs =
+            self.backend.0.multiply(Floats::of(x).get(), &self.matrices).into_iter().zip(&self.matrices);
+        outputs.map(|(values, matrix)| self.backend.upload(values, matrix.rows())).collect()
+    }
+
+    fn rows(&self, rows: &[u32]) -> Tensor<2> {
+        let matrix = &self.matrices[0];
+        let mut values = vec![0.0; rows.len() * matrix.columns()];
+        for (&row, values) in rows.iter().zip(values.chunks_exact_mut(matrix.columns())) {
+            matrix.read_row(row as usize, values);
+        }
+        self.backend.upload(values, matrix.columns())
+    }
+}
+
+struct Paged {
+    backend: CpuBackend,
+    pages: KvPages,
+}
+
+impl KvCache for Paged {
+    fn page_bytes(&self) -> usize {
+        self.pages.page_bytes()
+    }
+
+    fn grow(&mut self, pages: usize) -> Result<()> {
+        self.pages
+            .grow(pages)
+            .map_err(|error| Error::OutOfMemory(format!("the cache cannot grow: {error}; limit its size")))
+    }
+
+    fn attend(&mut self, step: &Step, qkv: [Tensor<2>; 3], scale: f32, window: Option<usize>) -> Tensor<2> {
+        let ([_, width], [queries, keys, values]) = (qkv[0].dims(), qkv.map(Floats::of));
+        let spans: Vec<_> = step
+            .spans
+            .iter()
+            .map(|span| Span { start: span.start, len: span.len, pages: &span.pages })
+            .collect();
+        self.backend.0.write_cache(&mut self.pages, &spans, keys.get(), values.get());
+        self.backend.upload(self.backend.0.attend(&self.pages, &spans, queries.get(), scale, window), width)
+    }
+}

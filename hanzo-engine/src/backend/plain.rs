@@ -1,0 +1,132 @@
+//! Each operation in Burn's own terms, written to be plainly right. It is what the kernels are held to.
+
+use burn::tensor::activation::{silu, softmax};
+use burn::tensor::{Device, Tensor};
+use hanzo_engine_kernels::{DType, Isa, PAGE_TOKENS, Source};
+
+use super::{Backend, KvCache, Matrices};
+use crate::Result;
+use crate::step::{Span, Step};
+
+#[derive(Clone)]
+pub(super) struct PlainBackend(pub Device);
+
+impl Backend for PlainBackend {
+    fn device(&self) -> Device {
+        self.0.clone()
+    }
+
+    fn matrices(&self, sources: &[(Source, DType)]) -> Result<Box<dyn Matrices>> {
+        let dense = |&(source, dtype): &(Source, DType)| {
+            let mut values = vec![0.0; source.rows() * source.columns];
+            let mut converted = vec![0; dtype.bytes_for(source.columns)];
+            for (row, values) in values.chunks_exact_mut(source.columns).enumerate() {
+                source.dtype.decode(source.row(row), values);
+                if dtype != source.dtype {
+                    dtype.encode(Isa::best(), values, &mut converted);
+                    dtype.decode(&converted, values);
+                }
+            }
+            self.upload(values, source.columns)
+        };
+        Ok(Box::new(Dense(sources.iter().map(dense).collect())))
+    }
+
+    /// The cache is always f32 here.
+    fn kv_cache(&self, _: DType, heads: usize, head_dim: usize) -> Box<dyn KvCache> {
+        Box::new(Slots { backend: self.clone(), heads, head_dim, slots: Vec::new() })
+    }
+
+    fn rms_norm(&self, x: Tensor<2>, weight: Tensor<1>, epsilon: f32) -> Tensor<2> {
+        let ([tokens, width], [len]) = (x.dims(), weight.dims());
+        let x = x.reshape([tokens * width / len, len]);
+        let root = (x.clone() * x.clone()).mean_dim(1).add_scalar(epsilon).sqrt();
+        (x / root * weight.unsqueeze()).reshape([tokens, width])
+    }
+
+    fn rotate(&self, x: Tensor<2>, angles: Tensor<2>) -> Tensor<2> {
+        let ([tokens, width], [_, head_dim]) = (x.dims(), angles.dims());
+        let halves =
+            |tensor: Tensor<3>| [0, head_dim / 2].map(|start| tensor.clone().narrow(2, start, head_dim / 2));
+        let [a, b] = halves(x.reshape([tokens, width / head_dim, head_dim]));
+        let [cos, sin] = halves(angles.reshape([tokens, 1, head_dim]));
+        let first = a.clone() * cos.clone() - b.clone() * sin.clone();
+        Tensor::cat(vec![first, b * cos + a * sin], 2).reshape([tokens, width])
+    }
+
+    fn silu_gate(&self, gate: Tensor<2>, up: Tensor<2>) -> Tensor<2> {
+        silu(gate) * up
+    }
+}
+
+struct Dense(Vec<Tensor<2>>);
+
+impl Matrices for Dense {
+    fn multiply(&self, x: Tensor<2>) -> Vec<Tensor<2>> {
+        self.0.iter().map(|matrix| x.clone().matmul(matrix.clone().transpose())).collect()
+    }
+
+    fn rows(&self, rows: &[u32]) -> Tensor<2> {
+        Tensor::cat(rows.iter().map(|&row| self.0[0].clone().narrow(0, row as usize, 1)).collect(), 0)
+    }
+}
+
+struct Slots {
+    backend: PlainBackend,
+    heads: usize,
+    head_dim: usize,
+    /// For each position of each page, a key and a value.
+    slots: Vec<Option<[Tensor<2>; 2]>>,
+}
+
+impl KvCache for Slots {
+    fn page_bytes(&self) -> usize {
+        2 * PAGE_TOKENS * self.heads * self.head_dim * size_of::<f32>()
+    }
+
+    fn grow(&mut self, pages: usize) -> Result<()> {
+        self.slots.resize(self.slots.len().max(pages * PAGE_TOKENS), None);
+        Ok(())
+    }
+
+    fn attend(&mut self, step: &Step, qkv: [Tensor<2>; 3], scale: f32, window: Option<usize>) -> Tensor<2> {
+        let (mut outputs, mut first) = (Vec::new(), 0);
+        for span in &step.spans {
+            let [queries, keys, values] = qkv.clone().map(|tensor| tensor.narrow(0, first, span.len));
+            for token in 0..span.len {
+                self.slots[slot(span, span.start + token)] =
+                    Some([&keys, &values].map(|all| all.clone().narrow(0, token, 1)));
+            }
+            outputs.push(self.attend_span(span, queries.mul_scalar(scale), window.unwrap_or(usize::MAX)));
+            first += span.len;
+        }
+        Tensor::cat(outputs, 0)
+    }
+}
+
+impl Slots {
+    fn attend_span(&self, span: &Span, queries: Tensor<2>, window: usize) -> Tensor<2> {
+        let (end, [_, width], dim) = (span.start + span.len, queries.dims(), self.head_dim);
+        let group = width / dim / self.heads;
+        let [keys, values] = [0, 1].map(|part| {
+            let rows = (0..end)
+                .flat_map(|position| &self.slots[slot(span, position)])
+                .map(|pair| pair[part].clone());
+            let shared =
+                Tensor::cat(rows.collect(), 0).reshape([end, self.heads, 1, dim]).repeat_dim(2, group);
+            shared.reshape([end, self.heads * group, dim]).swap_dims(0, 1)
+        });
+        let sees = |token: usize, position: usize| position <= token && token - position < window;
+        let mask = (span.start..end).flat_map(|token| {
+            (0..end).map(move |position| if sees(token, position) { 0.0 } else { f32::MIN })
+        });
+        let queries = queries.reshape([span.len, self.heads * group, dim]).swap_dims(0, 1);
+        let scores =
+            queries.matmul(keys.swap_dims(1, 2)) + self.backend.upload(mask.collect(), end).unsqueeze();
+        softmax(scores, 2).matmul(values).swap_dims(0, 1).reshape([span.len, width])
+    }
+}
+
+fn slot(span: &Span, position: usize) -> usize {
+    span.pages[position / PAGE_TOKENS] as usize * PAGE_TOKENS + position % PAGE_TOKENS
+}

@@ -1,0 +1,165 @@
+//! The one error type.
+
+use std::any::Any;
+use std::fmt::Display;
+use std::io;
+use std::path::{Path, PathBuf};
+use std::sync::Arc;
+
+/// A result whose error is this crate's.
+pub type Result<T, E = Error> = std::result::Result<T, E>;
+
+/// Everything that can go wrong. Each message names the cause and, where there is one, the remedy.
+#[derive(Clone, Debug, thiserror::Error)]
+#[non_exhaustive]
+pub enum Error {
+    /// The name matches no file, folder or Hub repository, or no model in it.
+    #[error("cannot find the model `{model}`: {reason}")]
+    #[non_exhaustive]
+    ModelNotFound {
+        /// The name that was given.
+        model: String,
+        /// Where it was looked for, and what to try.
+        reason: String,
+    },
+
+    /// The Hub refused access to a gated or private repository.
+    #[error(
+        "`{model}` is gated or private: accept its terms at https://huggingface.co/{model}, \
+         then set HF_TOKEN to a token that can read it"
+    )]
+    #[non_exhaustive]
+    AccessDenied {
+        /// The repository.
+        model: String,
+    },
+
+    /// The Hub could not be reached, or a transfer broke off.
+    #[error(
+        "cannot download `{model}`: {reason}. Check the connection and try again; finished files are kept"
+    )]
+    #[non_exhaustive]
+    Download {
+        /// The repository.
+        model: String,
+        /// What failed.
+        reason: String,
+    },
+
+    /// A file could not be read.
+    #[error("cannot read {}: {cause}", path.display())]
+    #[non_exhaustive]
+    Io {
+        /// The file.
+        path: PathBuf,
+        /// The system's error.
+        cause: Arc<io::Error>,
+    },
+
+    /// A file is damaged, or is not what its name says.
+    #[error("cannot load {}: {reason}", path.display())]
+    #[non_exhaustive]
+    InvalidFile {
+        /// The file.
+        path: PathBuf,
+        /// What is wrong with it.
+        reason: String,
+    },
+
+    /// The model's config, weights and tokenizer do not fit together.
+    #[error("the model is inconsistent: {0}. Download or convert it again")]
+    InvalidModel(String),
+
+    /// The model is of an architecture that this engine does not have.
+    #[error("the architecture `{name}` is not supported; use a model of one of these: {supported}")]
+    #[non_exhaustive]
+    UnsupportedArchitecture {
+        /// The name in the model's files.
+        name: String,
+        /// The names that are supported, separated by commas.
+        supported: String,
+    },
+
+    /// A weight is stored in a type that this engine does not have.
+    #[error(
+        "the tensor `{tensor}` has type {name}, which is not supported; use a file made of \
+         F32, F16, BF16, Q4_0, Q4_1, Q5_0, Q5_1, Q8_0 or Q2_K to Q6_K"
+    )]
+    #[non_exhaustive]
+    UnsupportedTensorType {
+        /// The tensor.
+        tensor: String,
+        /// The type's name, or its number.
+        name: String,
+    },
+
+    /// The model needs some other feature that this engine does not have.
+    #[error("{0}")]
+    Unsupported(String),
+
+    /// The model or its cache does not fit in memory.
+    #[error("not enough memory: {0}")]
+    OutOfMemory(String),
+
+    /// The chat template is missing, does not parse, or refused the messages.
+    #[error("chat template: {0}")]
+    Template(String),
+
+    /// An option of a builder or a request has a value that cannot be used.
+    #[error("invalid `{name}`: {reason}")]
+    #[non_exhaustive]
+    InvalidArgument {
+        /// The option.
+        name: &'static str,
+        /// What it must be.
+        reason: String,
+    },
+
+    /// The prompt leaves no room in the context for an answer.
+    #[error("the prompt has {tokens} tokens, and must have fewer than the context's {context}; shorten it")]
+    #[non_exhaustive]
+    PromptTooLong {
+        /// The length of the prompt.
+        tokens: usize,
+        /// The length of the context.
+        context: usize,
+    },
+
+    /// A logits processor returned an error or panicked.
+    #[error("the logits processor failed: {0}")]
+    LogitsProcessor(String),
+
+    /// A fault in the engine. The model can still be used.
+    #[error("internal error: {0}. Please report this")]
+    Internal(String),
+}
+
+impl Error {
+    pub(crate) fn io(path: &Path) -> impl FnOnce(io::Error) -> Self {
+        move |cause| Self::Io { path: path.into(), cause: Arc::new(cause) }
+    }
+
+    pub(crate) fn file(path: &Path, reason: impl Display) -> Self {
+        Self::InvalidFile { path: path.into(), reason: reason.to_string() }
+    }
+
+    pub(crate) fn argument(name: &'static str, reason: impl Display) -> Self {
+        Self::InvalidArgument { name, reason: reason.to_string() }
+    }
+
+    pub(crate) fn not_found(model: impl Display, reason: impl Display) -> Self {
+        Self::ModelNotFound { model: model.to_string(), reason: reason.to_string() }
+    }
+}
+
+/// Runs `work`, turning a panic into the error that `describe` makes of its message.
+pub(crate) fn contain<T>(describe: fn(String) -> Error, work: impl FnOnce() -> Result<T>) -> Result<T> {
+    std::panic::catch_unwind(std::panic::AssertUnwindSafe(work))
+        .unwrap_or_else(|panic| Err(describe(message(&*panic))))
+}
+
+fn message(panic: &(dyn Any + Send)) -> String {
+    let text =
+        panic.downcast_ref::<&str>().copied().or_else(|| panic.downcast_ref::<String>().map(String::as_str));
+    text.unwrap_or("a panic").to_owned()
+}

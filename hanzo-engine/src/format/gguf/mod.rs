@@ -1,0 +1,110 @@
+//! GGUF files, versions 2 and 3, whole or split.
+
+mod header;
+mod metadata;
+
+use std::path::{Path, PathBuf};
+use std::sync::Arc;
+
+use hanzo_engine_kernels::DType;
+pub(crate) use metadata::{Metadata, Value};
+
+use super::file::ModelFile;
+use super::{StoredTensor, Tensors};
+use crate::{Error, Result};
+
+#[derive(Debug)]
+pub(crate) struct Gguf {
+    /// The file, or the first shard.
+    pub path: PathBuf,
+    pub metadata: Metadata,
+    pub tensors: Tensors,
+}
+
+impl Gguf {
+    /// Reads the header of a file. Given any shard of a split model, it reads them all.
+    pub fn open(path: &Path) -> Result<Self> {
+        let name = path.file_name().unwrap_or_default().to_string_lossy();
+        let shards = match shard_names(&name) {
+            Some(names) => names.into_iter().map(|name| path.with_file_name(name)).collect(),
+            None => vec![path.to_owned()],
+        };
+        if let Some(missing) = shards.iter().find(|shard| shards.len() > 1 && !shard.exists()) {
+            return Err(Error::file(
+                missing,
+                format!("this shard is missing; put all {} in one folder", shards.len()),
+            ));
+        }
+        let mut model = Self::open_one(&shards[0])?;
+        for shard in &shards[1..] {
+            model.tensors.append(&mut Self::open_one(shard)?.tensors);
+        }
+        let declared = |key| model.metadata.get(key).and_then(Value::as_usize);
+        if let Some(count) = declared("split.count").filter(|&count| count > shards.len()) {
+            let rule =
+                format!("it is one of {count} shards, whose names must end like `-00001-of-{count:05}.gguf`");
+            return Err(Error::file(path, rule));
+        }
+        if let Some(count) = declared("split.tensors.count").filter(|&count| count != model.tensors.len()) {
+            let found = model.tensors.len();
+            return Err(Error::file(
+                path,
+                format!("its shards hold {found} tensors, not {count}; get them again"),
+            ));
+        }
+        Ok(model)
+    }
+
+    fn open_one(path: &Path) -> Result<Self> {
+        let file = Arc::new(ModelFile::open(path)?);
+        let bytes = file.map(0, file.len.min(header::MAX_BYTES as u64) as usize)?;
+        let header = header::parse(&bytes).map_err(|reason| Error::file(path, reason))?;
+        let mut tensors = Tensors::new();
+        for entry in header.tensors {
+            let dtype = DType::from_ggml_id(entry.type_id).ok_or_else(|| type_name(entry.type_id));
+            let offset = header.data_start.saturating_add(entry.offset);
+            let tensor = StoredTensor::new(&file, entry.name, entry.shape, dtype, offset)?;
+            if let Some(twin) = tensors.insert(tensor.name.clone(), tensor) {
+                return Err(Error::file(path, format!("it has two tensors named `{}`", twin.name)));
+            }
+        }
+        Ok(Self { path: path.into(), metadata: header.metadata, tensors })
+    }
+
+    pub fn architecture(&self) -> Result<&str> {
+        let name = self.metadata.get("general.architecture").and_then(Value::as_str);
+        name.ok_or_else(|| Error::file(&self.path, "it has no `general.architecture`, so it is not a model"))
+    }
+
+    /// A value under the architecture's own prefix, such as `llama.block_count`.
+    pub fn setting(&self, key: &str) -> Option<&Value> {
+        self.metadata.get(&format!("{}.{key}", self.architecture().ok()?))
+    }
+}
+
+/// If `name` is like `model-00002-of-00003.gguf`, the names of all the shards.
+pub(super) fn shard_names(name: &str) -> Option<Vec<String>> {
+    let (rest, count) = name.strip_suffix(".gguf")?.rsplit_once("-of-")?;
+    let (stem, index) = rest.rsplit_once('-')?;
+    let number = |digits: &str| digits.parse::<u32>().ok().filter(|&number| digits.len() == 5 && number > 0);
+    let count = number(index).and(number(count))?;
+    Some((1..=count).map(|index| format!("{stem}-{index:05}-of-{count:05}.gguf")).collect())
+}
+
+/// Names a type that this engine does not read.
+fn type_name(id: u32) -> String {
+    let name = match id {
+        9 => "Q8_1",
+        15 => "Q8_K",
+        16..=23 => {
+            ["IQ2_XXS", "IQ2_XS", "IQ3_XXS", "IQ1_S", "IQ4_NL", "IQ3_S", "IQ2_S", "IQ4_XS"][id as usize - 16]
+        }
+        24..=29 => ["I8", "I16", "I32", "I64", "F64", "IQ1_M"][id as usize - 24],
+        34 => "TQ1_0",
+        35 => "TQ2_0",
+        39 => "MXFP4",
+        40 => "NVFP4",
+        _ => return id.to_string(),
+    };
+    name.to_owned()
+}

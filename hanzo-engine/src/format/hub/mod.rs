@@ -1,0 +1,112 @@
+//! Models on the Hugging Face Hub, in the cache that its Python client uses.
+
+#[cfg(feature = "hub")]
+mod download;
+
+use std::env;
+use std::path::{Path, PathBuf};
+
+use super::repository::Repository;
+use crate::log::Log;
+use crate::{Error, Result};
+
+/// Where the token for gated and private repositories comes from.
+#[derive(Clone, Default)]
+#[non_exhaustive]
+pub enum TokenSource {
+    /// `HF_TOKEN`, or else the token that `hf auth login` saved.
+    #[default]
+    CacheToken,
+    /// This token.
+    Literal(String),
+    /// The environment variable of this name.
+    EnvVar(String),
+    /// The file at this path.
+    Path(String),
+}
+
+impl std::fmt::Debug for TokenSource {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        match self {
+            Self::CacheToken => f.write_str("CacheToken"),
+            Self::Literal(_) => f.write_str("Literal(..)"),
+            Self::EnvVar(name) => write!(f, "EnvVar({name:?})"),
+            Self::Path(path) => write!(f, "Path({path:?})"),
+        }
+    }
+}
+
+#[derive(Clone, Debug, Default)]
+pub(crate) struct Settings {
+    pub revision: Option<String>,
+    pub cache: Option<PathBuf>,
+    pub token: TokenSource,
+}
+
+/// One revision of a repository, and its place in the cache.
+struct CacheEntry {
+    id: String,
+    revision: String,
+    root: PathBuf,
+}
+
+pub(super) fn is_id(name: &str) -> bool {
+    name.split('/').count() == 2 && name.split('/').all(is_plain_name) && !name.ends_with(".gguf")
+}
+
+fn is_plain_name(part: &str) -> bool {
+    let allowed = |c: char| c.is_ascii_alphanumeric() || "-_.+".contains(c);
+    !part.is_empty() && !part.starts_with('.') && part.chars().all(allowed)
+}
+
+#[cfg_attr(not(feature = "hub"), expect(unused_variables))]
+pub(super) fn open(id: &str, settings: &Settings, log: Log) -> Result<Repository> {
+    let revision = settings.revision.clone().unwrap_or_else(|| "main".into());
+    if !revision.split('/').all(is_plain_name) {
+        return Err(Error::argument("revision", format!("`{revision}` is not a branch, a tag or a commit")));
+    }
+    let entry =
+        CacheEntry { id: id.into(), revision, root: settings.cache.clone().unwrap_or_else(default_cache) };
+    let offline = env::var("HF_HUB_OFFLINE")
+        .is_ok_and(|value| ["1", "on", "yes", "true"].contains(&&*value.to_lowercase()));
+    #[cfg(feature = "hub")]
+    if !offline {
+        return download::open(entry, &settings.token, log);
+    }
+    entry.snapshot().unwrap_or_else(|| {
+        let why = if offline { "HF_HUB_OFFLINE is set" } else { "this build lacks the `hub` feature" };
+        Err(Error::not_found(
+            id,
+            format!("it is not a folder or in the cache at {}, and {why}", entry.root.display()),
+        ))
+    })
+}
+
+fn default_cache() -> PathBuf {
+    let home = || env::home_dir().unwrap_or_else(env::temp_dir);
+    let variable = |name| {
+        let path = PathBuf::from(env::var_os(name).filter(|value| !value.is_empty())?);
+        Some(path.strip_prefix("~").map(|rest| home().join(rest)).unwrap_or(path))
+    };
+    variable("HF_HUB_CACHE")
+        .or_else(|| variable("HUGGINGFACE_HUB_CACHE"))
+        .or_else(|| variable("HF_HOME").map(|path| path.join("hub")))
+        .unwrap_or_else(|| {
+            variable("XDG_CACHE_HOME").unwrap_or_else(|| home().join(".cache")).join("huggingface/hub")
+        })
+}
+
+impl CacheEntry {
+    fn path(&self, kind: &str, name: impl AsRef<Path>) -> PathBuf {
+        self.root.join(format!("models--{}", self.id.replace('/', "--"))).join(kind).join(name)
+    }
+
+    /// What is cached of the revision, if anything.
+    fn snapshot(&self) -> Option<Result<Repository>> {
+        let commit = std::fs::read_to_string(self.path("refs", &self.revision))
+            .unwrap_or_else(|_| self.revision.clone());
+        let folder = self.path("snapshots", commit.trim());
+        (is_plain_name(commit.trim()) && folder.is_dir())
+            .then(|| Repository::folder(self.id.clone(), &folder))
+    }
+}

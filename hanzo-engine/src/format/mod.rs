@@ -1,0 +1,13 @@
+//! Finding a model's files, and reading names and bytes from them.
+
+mod checkpoint;
+pub(crate) mod file;
+pub(crate) mod gguf;
+mod hub;
+mod repository;
+mod safetensors;
+mod tensor;
+
+pub(crate) use checkpoint::{Checkpoint, Folder, Locator};
+pub use hub::TokenSource;
+pub(crate) use tensor::{StoredTensor, Tensors};

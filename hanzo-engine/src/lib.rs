@@ -1,0 +1,67 @@
+//! Runs open language models inside your own process.
+//!
+//! ```no_run
+//! use hanzo_engine::{IsqType, TextMessageRole, TextMessages, TextModelBuilder};
+//!
+//! # async fn example() -> hanzo_engine::Result<()> {
+//! let model = TextModelBuilder::new("HuggingFaceTB/SmolLM2-360M-Instruct").with_isq(IsqType::Q4K).build().await?;
+//! let messages = TextMessages::new().add_message(TextMessageRole::User, "Hello!");
+//! let response = model.send_chat_request(messages).await?;
+//! println!("{}", response.choices[0].message.content.as_deref().unwrap_or_default());
+//! # Ok(())
+//! # }
+//! ```
+//!
+//! [`TextModelBuilder`] loads a [`Model`], or a [`BlockingModel`] for code that is not async.
+//! [`RequestBuilder`] and [`CompletionRequest`] carry the sampling options.
+//!
+//! The engine is a guest in its host. No panic crosses the API, nothing is printed unless asked for, no
+//! particular async runtime is needed, and an idle model uses no CPU. A request gives the same bits
+//! alone or among others, and whether or not its prompt was cached.
+
+// Each group of modules imports only from the groups above it.
+mod error;
+mod log;
+mod machine;
+mod request;
+mod response;
+mod step;
+
+mod format;
+mod sample;
+mod schedule;
+mod text;
+
+mod backend;
+
+mod cache;
+mod weights;
+
+mod nn;
+
+mod models;
+
+mod runner;
+
+mod engine;
+
+mod api;
+
+#[cfg(test)]
+mod tests;
+
+pub use api::{BlockingModel, BlockingStream, GgufModelBuilder, Model, Stream, TextModelBuilder};
+pub use error::{Error, Result};
+pub use format::TokenSource;
+pub use request::{
+    CompletionRequest, LogitsProcessor, Prompt, Request, RequestBuilder, StopTokens, TextMessageRole,
+    TextMessages,
+};
+pub use response::{
+    ChatCompletionChunkResponse, ChatCompletionResponse, Choice, ChunkChoice, CompletionChoice,
+    CompletionChunkChoice, CompletionChunkResponse, CompletionResponse, Delta, FinishReason, Logprob,
+    Response, ResponseMessage, TokenLogprobs, Usage,
+};
+pub use runner::ModelInfo;
+pub use text::Tokenizer;
+pub use weights::{IsqBits, IsqType, ModelDType};

@@ -1,0 +1,50 @@
+//! Reading a config in transformers' form.
+
+use serde::de::DeserializeOwned;
+use serde::{Deserialize, Deserializer};
+use serde_json::Value;
+
+use crate::{Error, Result};
+
+/// No real size comes near this, and the product of two cannot overflow.
+const MAX_SIZE: u64 = 1 << 24;
+
+/// A count of heads, layers or the like, known to be neither zero nor absurd.
+#[derive(Clone, Copy, Debug)]
+pub(super) struct Size(pub usize);
+
+impl<'de> Deserialize<'de> for Size {
+    fn deserialize<D: Deserializer<'de>>(deserializer: D) -> Result<Self, D::Error> {
+        match u64::deserialize(deserializer)? {
+            size @ 1..=MAX_SIZE => Ok(Self(size as usize)),
+            size => Err(serde::de::Error::custom(format!("{size} is not between 1 and {MAX_SIZE}"))),
+        }
+    }
+}
+
+pub(crate) fn architecture_name(config: &Value) -> Result<&str> {
+    let name = config["model_type"].as_str().or(config["architectures"][0].as_str());
+    name.ok_or_else(|| Error::InvalidModel("its config has no `model_type`".into()))
+}
+
+/// Lifts the settings under `text_config` to the top, where they override all but the model's names.
+pub(crate) fn flatten(config: &Value) -> Value {
+    let mut flat = config.clone();
+    for (key, value) in config["text_config"].as_object().into_iter().flatten() {
+        let keeps_outer = match key.as_str() {
+            "model_type" | "architectures" => !config[key].is_null(),
+            // Exporters set this at either level and leave the other at its default.
+            "tie_word_embeddings" => config[key] == true,
+            _ => value.is_null(),
+        };
+        if !keeps_outer {
+            flat[key] = value.clone();
+        }
+    }
+    flat
+}
+
+pub(super) fn parse<T: DeserializeOwned>(config: &Value) -> Result<T> {
+    serde_path_to_error::deserialize(config)
+        .map_err(|error| Error::InvalidModel(format!("in its config, {error}")))
+}

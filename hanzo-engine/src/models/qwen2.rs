@@ -1,0 +1,37 @@
+//! Qwen 2 and 2.5: Llama with biases on the queries, keys and values, and windows on chosen layers.
+
+use serde::Deserialize;
+
+use super::config::{Size, parse};
+use super::llama::Llama;
+use super::{Architecture, gguf};
+
+pub(super) const ARCHITECTURE: Architecture = Architecture {
+    name: "qwen2",
+    class: "Qwen2ForCausalLM",
+    gguf: gguf::Mapping { name: "qwen2", interleaves_rope: false },
+    configure: |config| {
+        let windows: Windows = parse(config)?;
+        Ok(Llama::new(config)?
+            .assemble(move |attention, _, layer| Ok(attention.with_window(windows.of(layer)))))
+    },
+};
+
+#[derive(Deserialize)]
+pub(super) struct Windows {
+    use_sliding_window: Option<bool>,
+    sliding_window: Option<Size>,
+    /// Despite its name, the number of layers that come before those with a window.
+    max_window_layers: Option<usize>,
+    layer_types: Option<Vec<String>>,
+}
+
+impl Windows {
+    pub fn of(&self, layer: usize) -> Option<usize> {
+        let slides = match &self.layer_types {
+            Some(types) => types.get(layer).is_some_and(|kind| kind == "sliding_attention"),
+            None => layer >= self.max_window_layers.unwrap_or(28),
+        };
+        self.sliding_window.filter(|_| slides && self.use_sliding_window == Some(true)).map(|window| window.0)
+    }
+}

@@ -1,0 +1,134 @@
+//! Rotary position embeddings, and the scalings that stretch them over longer contexts.
+
+use std::f32::consts::TAU;
+
+use serde::Deserialize;
+
+use crate::{Error, Result};
+
+/// transformers' `rope_parameters`, or its older `rope_scaling`.
+#[derive(Clone, Debug, Default, Deserialize)]
+pub(crate) struct RopeConfig {
+    pub rope_theta: Option<f32>,
+    rope_type: Option<String>,
+    #[serde(rename = "type")]
+    older_type: Option<String>,
+    factor: Option<f32>,
+    original_max_position_embeddings: Option<f32>,
+    low_freq_factor: Option<f32>,
+    high_freq_factor: Option<f32>,
+    attention_factor: Option<f32>,
+    beta_fast: Option<f32>,
+    beta_slow: Option<f32>,
+    mscale: Option<f32>,
+    mscale_all_dim: Option<f32>,
+    truncate: Option<bool>,
+    /// A divisor for each frequency, which is how GGUF stores Llama 3's scaling.
+    frequency_divisors: Option<Vec<f32>>,
+}
+
+pub(crate) struct Rope {
+    /// Radians per position, for each pair of a head's elements.
+    frequencies: Vec<f32>,
+    amplitude: f32,
+    /// The number of positions that the scaling reaches.
+    pub context_length: usize,
+}
+
+impl Rope {
+    /// The arithmetic is f32 throughout, as in transformers: far positions magnify any difference.
+    pub fn new(config: &RopeConfig, theta: f32, head_dim: usize, context_length: usize) -> Result<Self> {
+        let frequency = |pair: usize| 1.0 / theta.powf((2 * pair) as f32 / head_dim as f32);
+        let mut rope =
+            Self { frequencies: (0..head_dim / 2).map(frequency).collect(), amplitude: 1.0, context_length };
+        let original = config.original_max_position_embeddings.unwrap_or(context_length as f32);
+        match config.rope_type.as_deref().or(config.older_type.as_deref()).unwrap_or("default") {
+            // Dynamic scaling starts only beyond the trained context, which is never passed.
+            "default" | "none" | "dynamic" => {}
+            "linear" => rope.slow_down(required(config.factor, "factor")?, |_, _| 1.0),
+            "llama3" => {
+                let (low, high) = (
+                    required(config.low_freq_factor, "low_freq_factor")?,
+                    required(config.high_freq_factor, "high_freq_factor")?,
+                );
+                rope.slow_down(required(config.factor, "factor")?, |_, frequency| {
+                    match original * frequency / TAU {
+                        turns if turns <= low => 1.0,
+                        turns => (high - turns) / (high - low),
+                    }
+                });
+            }
+            "yarn" => rope.yarn(config, theta, original),
+            other => {
+                return Err(Error::Unsupported(format!(
+                    "the rope scaling `{other}` is not supported; use a model with linear, dynamic, yarn or llama3"
+                )));
+            }
+        }
+        if let Some(divisors) = &config.frequency_divisors {
+            if divisors.len() != rope.frequencies.len() {
+                return Err(Error::InvalidModel("its rope frequencies do not match its head size".into()));
+            }
+            rope.frequencies.iter_mut().zip(divisors).for_each(|(frequency, divisor)| *frequency /= divisor);
+        }
+        if !rope.frequencies.iter().chain([&rope.amplitude]).all(|value| value.is_finite() && *value > 0.0) {
+            return Err(Error::InvalidModel(
+                "its rope settings give frequencies that are not positive numbers".into(),
+            ));
+        }
+        Ok(rope)
+    }
+
+    /// Blends each frequency with itself over `factor`. `share` is the slower one's part, clamped to 0..=1.
+    fn slow_down(&mut self, factor: f32, share: impl Fn(f32, f32) -> f32) {
+        for (pair, frequency) in self.frequencies.iter_mut().enumerate() {
+            let share = share(pair as f32, *frequency).clamp(0.0, 1.0);
+            *frequency = *frequency / factor * share + *frequency * (1.0 - share);
+        }
+    }
+
+    fn yarn(&mut self, config: &RopeConfig, theta: f32, original: f32) {
+        let factor = config.factor.unwrap_or(self.context_length as f32 / original);
+        let dim = self.head_dim() as f32;
+        let pair_that_turns = |turns: f32| dim * (original / (turns * TAU)).ln() / (2.0 * theta.ln());
+        let (mut low, mut high) = (
+            pair_that_turns(config.beta_fast.unwrap_or(32.0)),
+            pair_that_turns(config.beta_slow.unwrap_or(1.0)),
+        );
+        if config.truncate.unwrap_or(true) {
+            (low, high) = (low.floor(), high.ceil());
+        }
+        let (low, high) = (low.max(0.0), high.min(dim - 1.0));
+        self.slow_down(factor, |pair, _| (pair - low) / (high - low).max(0.001));
+
+        let gain = |weight: f32| 1.0 + 0.1 * weight * factor.max(1.0).ln();
+        self.amplitude = config.attention_factor.unwrap_or(match (config.mscale, config.mscale_all_dim) {
+            (Some(rotary), Some(all)) if rotary != 0.0 && all != 0.0 => gain(rotary) / gain(all),
+            _ => gain(1.0),
+        });
+        self.context_length = self.context_length.max((original * factor) as usize);
+    }
+
+    pub fn head_dim(&self) -> usize {
+        2 * self.frequencies.len()
+    }
+
+    /// For each position, the cosine of each pair's angle and then the sine of each.
+    pub fn angles(&self, positions: impl Iterator<Item = usize>) -> Vec<f32> {
+        let mut table = Vec::new();
+        for position in positions {
+            for function in [f32::cos, f32::sin] {
+                table.extend(
+                    self.frequencies
+                        .iter()
+                        .map(|frequency| function(position as f32 * frequency) * self.amplitude),
+                );
+            }
+        }
+        table
+    }
+}
+
+fn required(value: Option<f32>, name: &str) -> Result<f32> {
+    value.ok_or_else(|| Error::InvalidModel(format!("its rope scaling has no `{name}`")))
+}

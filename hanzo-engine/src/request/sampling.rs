@@ -1,0 +1,120 @@
+//! Sampling options and their limits.
+
+use std::collections::HashMap;
+use std::sync::Arc;
+
+use crate::{Error, Result};
+
+const MAX_STOP_STRINGS: usize = 256;
+const MAX_STOP_BYTES: usize = 1024;
+const MAX_TOP_LOGPROBS: usize = 1000;
+
+/// What ends an output early. The stop itself is left out of the text.
+#[derive(Clone, Debug)]
+#[non_exhaustive]
+pub enum StopTokens {
+    /// Up to 256 strings of up to 1,024 bytes.
+    Seqs(Vec<String>),
+    /// Token ids.
+    Ids(Vec<u32>),
+}
+
+/// A hook that changes the logits before each token is drawn. Closures of the same shape implement it.
+///
+/// It runs after penalties and biases and before temperature, on the engine's thread: it should be
+/// quick, and must not wait for the same model.
+pub trait LogitsProcessor: Send + Sync {
+    /// Changes `logits`, which has an entry for each token id. `tokens` is the prompt and the output so far.
+    ///
+    /// # Errors
+    /// An error, or a panic, fails this request and no other.
+    fn apply(
+        &self,
+        logits: &mut [f32],
+        tokens: &[u32],
+    ) -> Result<(), Box<dyn std::error::Error + Send + Sync>>;
+}
+
+impl<F> LogitsProcessor for F
+where
+    F: Fn(&mut [f32], &[u32]) -> Result<(), Box<dyn std::error::Error + Send + Sync>> + Send + Sync,
+{
+    fn apply(
+        &self,
+        logits: &mut [f32],
+        tokens: &[u32],
+    ) -> Result<(), Box<dyn std::error::Error + Send + Sync>> {
+        self(logits, tokens)
+    }
+}
+
+impl std::fmt::Debug for dyn LogitsProcessor {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        f.write_str("LogitsProcessor")
+    }
+}
+
+#[derive(Clone, Debug, Default)]
+pub(crate) struct Sampling {
+    pub temperature: Option<f64>,
+    pub top_k: Option<usize>,
+    pub top_p: Option<f64>,
+    pub min_p: Option<f64>,
+    pub repetition_penalty: Option<f32>,
+    pub frequency_penalty: f32,
+    pub presence_penalty: f32,
+    pub logit_bias: HashMap<u32, f32>,
+    pub seed: Option<u64>,
+    pub max_tokens: Option<usize>,
+    pub stop_strings: Vec<String>,
+    pub stop_tokens: Vec<u32>,
+    pub ignore_eos: bool,
+    /// `None` if no logprobs are wanted.
+    pub top_logprobs: Option<usize>,
+    pub processors: Vec<Arc<dyn LogitsProcessor>>,
+}
+
+impl Sampling {
+    /// Fills in what a model's generation config can say.
+    pub fn or(self, defaults: &Self) -> Self {
+        Self {
+            temperature: self.temperature.or(defaults.temperature),
+            top_k: self.top_k.or(defaults.top_k),
+            top_p: self.top_p.or(defaults.top_p),
+            min_p: self.min_p.or(defaults.min_p),
+            repetition_penalty: self.repetition_penalty.or(defaults.repetition_penalty),
+            ..self
+        }
+    }
+
+    pub fn validate(&self, vocab_size: usize) -> Result<()> {
+        let require =
+            |holds: bool, name, rule: &str| if holds { Ok(()) } else { Err(Error::argument(name, rule)) };
+        let share = |p: Option<f64>| p.is_none_or(|p| (0.0..=1.0).contains(&p));
+        let known = |token: &u32| (*token as usize) < vocab_size;
+        let token_rule = format!("token ids must be below {vocab_size}");
+
+        let temperature = self.temperature.is_none_or(|t| (0.0..=1e6).contains(&t));
+        require(temperature, "temperature", "it must be between 0 and 1,000,000")?;
+        require(share(self.top_p), "top_p", "it must be between 0 and 1")?;
+        require(share(self.min_p), "min_p", "it must be between 0 and 1")?;
+        let repetition = self.repetition_penalty.is_none_or(|penalty| penalty.is_normal() && penalty > 0.0);
+        require(repetition, "repetition_penalty", "it must be a finite number above 0")?;
+        require(self.frequency_penalty.is_finite(), "frequency_penalty", "it must be a finite number")?;
+        require(self.presence_penalty.is_finite(), "presence_penalty", "it must be a finite number")?;
+        require(self.logit_bias.keys().all(known), "logit_bias", &token_rule)?;
+        let biases = self.logit_bias.values().all(|&bias| bias < f32::INFINITY);
+        require(biases, "logit_bias", "each bias must be finite, or negative infinity")?;
+        require(self.max_tokens != Some(0), "max_tokens", "it must be at least 1")?;
+        require(self.stop_tokens.iter().all(known), "stop", &token_rule)?;
+        let stops = self.stop_strings.len() <= MAX_STOP_STRINGS
+            && self.stop_strings.iter().all(|stop| (1..=MAX_STOP_BYTES).contains(&stop.len()));
+        require(
+            stops,
+            "stop",
+            &format!("give at most {MAX_STOP_STRINGS} strings of 1 to {MAX_STOP_BYTES} bytes"),
+        )?;
+        let top_logprobs = self.top_logprobs.unwrap_or(0) <= MAX_TOP_LOGPROBS;
+        require(top_logprobs, "top_logprobs", &format!("it must be at most {MAX_TOP_LOGPROBS}"))
+    }
+}

@@ -1,0 +1,202 @@
+//! From a builder's options to a model that is ready to run.
+
+use std::path::PathBuf;
+use std::time::Instant;
+
+use hanzo_engine_kernels::{Isa, PAGE_TOKENS};
+use serde_json::Value;
+
+use super::{ModelInfo, Runner, TextSetup};
+use crate::backend::Kernels;
+use crate::cache::Cache;
+use crate::format::{Checkpoint, Locator};
+use crate::log::{Log, Size};
+use crate::models::{self, Architecture};
+use crate::schedule::{Limits, PageLimits};
+use crate::weights::{Isq, ModelDType, Precision, Weights};
+use crate::{Error, Result, machine};
+
+const MAX_THREADS: usize = 1024;
+/// Larger steps are no faster, and make running streams and cancellations wait longer.
+const DEFAULT_PREFILL_CHUNK: usize = 144;
+/// Finished sequences' pages beyond this much are reused before the cache grows.
+const IDLE_CACHE_BYTES: usize = 1 << 30;
+/// The cache's limit where the system does not say how much memory there is.
+const FALLBACK_CACHE_BYTES: u64 = 4 << 30;
+
+#[derive(Clone, Debug)]
+pub(crate) struct Options {
+    pub locator: Locator,
+    pub dtype: ModelDType,
+    pub isq: Option<Isq>,
+    pub chat_template: Option<String>,
+    pub tokenizer_json: Option<PathBuf>,
+    pub kernels: Option<Kernels>,
+    pub threads: Option<usize>,
+    pub context_length: Option<usize>,
+    pub cache_bytes: Option<u64>,
+    pub max_sequences: usize,
+    pub cached_sequences: usize,
+    pub prefill_chunk: usize,
+    pub log: Log,
+}
+
+pub(crate) struct Loaded {
+    pub runner: Runner,
+    pub limits: Limits,
+    pub text: TextSetup,
+    pub info: ModelInfo,
+    pub context_length: usize,
+    pub threads: usize,
+    pub isa: Isa,
+}
+
+impl Options {
+    pub fn new(model: String) -> Self {
+        Self {
+            locator: Locator { model, ..Locator::default() },
+            dtype: ModelDType::Auto,
+            isq: None,
+            chat_template: None,
+            tokenizer_json: None,
+            kernels: None,
+            threads: None,
+            context_length: None,
+            cache_bytes: None,
+            max_sequences: 32,
+            cached_sequences: 16,
+            prefill_chunk: DEFAULT_PREFILL_CHUNK,
+            log: Log::default(),
+        }
+    }
+
+    fn validate(&self) -> Result<()> {
+        if self.threads.is_some_and(|threads| !(1..=MAX_THREADS).contains(&threads)) {
+            return Err(Error::argument("threads", format!("it must be between 1 and {MAX_THREADS}")));
+        }
+        let minimums = [
+            ("max_num_seqs", Some(self.max_sequences), 1),
+            ("prefill_chunk", Some(self.prefill_chunk), 1),
+            ("context_length", self.context_length, 2),
+        ];
+        match minimums.into_iter().find(|&(_, value, least)| value.is_some_and(|value| value < least)) {
+            Some((name, _, least)) => Err(Error::argument(name, format!("it must be at least {least}"))),
+            None => Ok(()),
+        }
+    }
+}
+
+pub(crate) fn load(options: &Options) -> Result<Loaded> {
+    options.validate()?;
+    let kernels = options.kernels.map_or_else(Kernels::choose, Ok)?;
+    let checkpoint = options.locator.open(options.log)?;
+    let (config, architecture) = (config_of(&checkpoint)?, architecture_of(&checkpoint)?);
+    let assemble = (architecture.configure)(&config)?;
+    let text = TextSetup::load(&checkpoint, &config, options)?;
+    let tensors = match &checkpoint {
+        Checkpoint::Folder(folder) => folder.tensors()?,
+        Checkpoint::Gguf(file) => architecture.gguf.tensors(file)?,
+    };
+    let info = ModelInfo::new(&checkpoint, &config, Some(&tensors))?;
+    drop(checkpoint);
+
+    let started = Instant::now();
+    let precision = Precision::new(options.dtype, options.isq, &tensors);
+    let weight_bytes = precision.bytes(&tensors);
+    let spare_bytes = spare_memory(weight_bytes)?;
+    let threads = options.threads.unwrap_or_else(|| machine::default_threads().min(MAX_THREADS));
+    let backend = kernels.start(threads)?;
+    let model = assemble(&Weights::new(&tensors, &precision, &*backend))?;
+    let cache = Cache::new(&*backend, &model.states(), precision.cache());
+
+    let cache_bytes =
+        options.cache_bytes.or(spare_bytes.map(|bytes| bytes / 4 * 3)).unwrap_or(FALLBACK_CACHE_BYTES);
+    let pages = PageLimits {
+        capacity: (cache_bytes / cache.page_bytes() as u64).min(u64::from(u32::MAX) / PAGE_TOKENS as u64)
+            as usize,
+        cached_sequences: options.cached_sequences,
+        cached_pages: IDLE_CACHE_BYTES / cache.page_bytes(),
+    };
+    let context_length =
+        fit_context(options, model.context_length, pages.capacity * PAGE_TOKENS, cache_bytes)?;
+    options.log.info(format_args!(
+        "loaded {} ({}, {}) in {:.1} s: context {context_length}, {threads} threads, {} kernels",
+        options.locator.model,
+        architecture.name,
+        Size(weight_bytes),
+        started.elapsed().as_secs_f32(),
+        kernels.name(),
+    ));
+    let limits = Limits { sequences: options.max_sequences, prefill_chunk: options.prefill_chunk, pages };
+    Ok(Loaded {
+        runner: Runner { backend, model, cache },
+        limits,
+        text,
+        info,
+        context_length,
+        threads,
+        isa: kernels.isa(),
+    })
+}
+
+pub(super) fn config_of(checkpoint: &Checkpoint) -> Result<Value> {
+    match checkpoint {
+        Checkpoint::Folder(folder) => Ok(models::config::flatten(&folder.config)),
+        Checkpoint::Gguf(file) => models::gguf::config(file),
+    }
+}
+
+pub(super) fn architecture_of(checkpoint: &Checkpoint) -> Result<&'static Architecture> {
+    let config = match checkpoint {
+        Checkpoint::Gguf(file) => return Architecture::for_gguf(file.architecture()?),
+        Checkpoint::Folder(folder) => models::config::flatten(&folder.config),
+    };
+    let architecture = Architecture::for_config(&config)?;
+    if let Some(quantization) =
+        ["quantization_config", "quantization"].iter().find_map(|key| config[key].as_object())
+    {
+        let method = quantization.get("quant_method").and_then(Value::as_str).unwrap_or("an unnamed method");
+        return Err(Error::Unsupported(format!(
+            "weights quantized with {method} are not supported; use a GGUF file, or the original model with ISQ"
+        )));
+    }
+    Ok(architecture)
+}
+
+/// The memory that will be left once the weights are loaded, if the system says.
+fn spare_memory(weight_bytes: u64) -> Result<Option<u64>> {
+    let spare = machine::available_memory().map(|available| {
+        available.checked_sub(weight_bytes).ok_or_else(|| {
+            Error::OutOfMemory(format!(
+                "the weights need {} and {} is available; quantize them (`--isq 4`, `with_isq`) or use a smaller model",
+                Size(weight_bytes),
+                Size(available),
+            ))
+        })
+    });
+    spare.transpose()
+}
+
+/// One sequence must fit in the cache by itself, or preemption could never make room for it.
+fn fit_context(options: &Options, trained: usize, cache_tokens: usize, cache_bytes: u64) -> Result<usize> {
+    let wanted = options.context_length.unwrap_or(trained);
+    if wanted > trained {
+        return Err(Error::argument(
+            "context_length",
+            format!("the model's own is {trained}, and it cannot be longer"),
+        ));
+    }
+    if wanted > cache_tokens {
+        let shortfall = format!(
+            "a cache of {} holds {cache_tokens} tokens, not a context of {wanted}",
+            Size(cache_bytes)
+        );
+        if options.context_length.is_some() || cache_tokens == 0 {
+            return Err(Error::OutOfMemory(format!(
+                "{shortfall}; ask for a shorter context or allow a larger cache"
+            )));
+        }
+        options.log.warn(format_args!("{shortfall}, so the context is shortened"));
+    }
+    Ok(wanted.min(cache_tokens))
+}

@@ -1,0 +1,151 @@
+//! Gathers what a checkpoint says about text: its tokenizer, template, end tokens and sampling defaults.
+
+use serde_json::{Map, Value, json};
+
+use super::Options;
+use crate::format::file::read_text;
+use crate::format::gguf::Gguf;
+use crate::format::{Checkpoint, Folder};
+use crate::request::Sampling;
+use crate::text::template::{self, ChatTemplate};
+use crate::text::tokenizer::gguf::Vocabulary;
+use crate::text::{ChatFormat, Tokenizer};
+use crate::{Error, Result};
+
+/// The names that templates use, each with its role in GGUF.
+const NAMED_TOKENS: [(&str, &str); 4] =
+    [("bos_token", "bos"), ("eos_token", "eos"), ("unk_token", "unknown"), ("pad_token", "padding")];
+
+/// GGUF has no list of end tokens, so these count if they are control tokens.
+const USUAL_END_TOKENS: [&str; 8] = [
+    "</s>",
+    "<|im_end|>",
+    "<|endoftext|>",
+    "<|end_of_text|>",
+    "<|eot_id|>",
+    "<|eom_id|>",
+    "<|end|>",
+    "<end_of_turn>",
+];
+
+pub(crate) struct TextSetup {
+    pub tokenizer: Tokenizer,
+    pub chat: ChatFormat,
+    pub end_tokens: Vec<u32>,
+    pub defaults: Sampling,
+}
+
+impl TextSetup {
+    pub(super) fn load(checkpoint: &Checkpoint, config: &Value, options: &Options) -> Result<Self> {
+        let tokenizer = load_tokenizer(checkpoint, options)?;
+        let (names, generation) = (tokenizer_config(checkpoint)?, generation_config(checkpoint)?);
+        let template = match &options.chat_template {
+            Some(choice) => Ok(ChatTemplate::choose(choice, |token| tokenizer.id(token).is_some())?),
+            None => template_source(checkpoint)?
+                .ok_or_else(ChatTemplate::missing)
+                .and_then(|source| ChatTemplate::new(&source)),
+        };
+        let named = |name: &str| Some((name.to_owned(), Tokenizer::named_token(&names, name)?.into()));
+        let variables: Map<_, _> = NAMED_TOKENS.iter().filter_map(|(name, _)| named(name)).collect();
+
+        // Each source may know of an end token that the others lack.
+        let mut end_tokens = [ids(&config["eos_token_id"]), ids(&generation["eos_token_id"])].concat();
+        end_tokens.extend(Tokenizer::named_token(&names, "eos_token").and_then(|token| tokenizer.id(token)));
+        if matches!(checkpoint, Checkpoint::Gguf(_)) || options.chat_template.is_some() {
+            let usual = USUAL_END_TOKENS.iter().filter_map(|token| tokenizer.id(token));
+            end_tokens.extend(usual.filter(|&token| tokenizer.is_control(token)));
+        }
+
+        let mut defaults = sampling_defaults(&generation);
+        if let Err(error) = defaults.validate(0) {
+            options.log.warn(format_args!("ignoring the model's sampling defaults: {error}"));
+            defaults = Sampling::default();
+        }
+        Ok(Self { tokenizer, chat: ChatFormat { template, variables }, end_tokens, defaults })
+    }
+}
+
+pub(crate) fn load_tokenizer(checkpoint: &Checkpoint, options: &Options) -> Result<Tokenizer> {
+    let path = match (&options.tokenizer_json, checkpoint) {
+        (Some(path), _) => path.clone(),
+        (None, Checkpoint::Gguf(file)) => return Vocabulary(file).tokenizer(),
+        (None, Checkpoint::Folder(folder)) => folder.file("tokenizer.json")?.ok_or_else(|| {
+            let remedy = "save one with transformers, and put it there or name it (`--tokenizer-json`, `with_tokenizer_json`)";
+            Error::not_found(folder.name(), format!("it has no tokenizer.json; {remedy}"))
+        })?,
+    };
+    Tokenizer::from_json(&path, &tokenizer_config(checkpoint)?)
+}
+
+pub(super) fn template_source(checkpoint: &Checkpoint) -> Result<Option<String>> {
+    let in_folder = |folder: &Folder| match folder.file("chat_template.jinja")? {
+        Some(path) => read_text(&path).map(Some),
+        None => Ok(template::source_in(&folder.json("tokenizer_config.json")?)
+            .or(template::source_in(&folder.json("chat_template.json")?))),
+    };
+    match checkpoint {
+        Checkpoint::Folder(folder) => in_folder(folder),
+        Checkpoint::Gguf(file) => Ok(metadata(file, "tokenizer.chat_template").as_str().map(String::from)),
+    }
+}
+
+fn tokenizer_config(checkpoint: &Checkpoint) -> Result<Value> {
+    match checkpoint {
+        Checkpoint::Folder(folder) => {
+            let (mut config, older) =
+                (folder.json("tokenizer_config.json")?, folder.json("special_tokens_map.json")?);
+            for (name, _) in NAMED_TOKENS {
+                if config[name].is_null() {
+                    config[name] = older[name].clone();
+                }
+            }
+            Ok(config)
+        }
+        Checkpoint::Gguf(file) => {
+            let mut config = json!({"add_bos_token": metadata(file, "tokenizer.ggml.add_bos_token")});
+            for (name, role) in NAMED_TOKENS {
+                config[name] = json!(Vocabulary(file).special(role).map(|(_, text)| text));
+            }
+            Ok(config)
+        }
+    }
+}
+
+fn generation_config(checkpoint: &Checkpoint) -> Result<Value> {
+    match checkpoint {
+        Checkpoint::Folder(folder) => folder.json("generation_config.json"),
+        Checkpoint::Gguf(file) => Ok(json!({
+            "eos_token_id": (["eos", "eot", "eom"].map(|role| Vocabulary(file).special(role).map(|(id, _)| id))),
+            "temperature": metadata(file, "general.sampling.temp"),
+            "top_k": metadata(file, "general.sampling.top_k"),
+            "top_p": metadata(file, "general.sampling.top_p"),
+            "min_p": metadata(file, "general.sampling.min_p"),
+            "repetition_penalty": metadata(file, "general.sampling.penalty_repeat"),
+        })),
+    }
+}
+
+fn sampling_defaults(generation: &Value) -> Sampling {
+    Sampling {
+        temperature: if generation["do_sample"] == false {
+            Some(0.0)
+        } else {
+            generation["temperature"].as_f64()
+        },
+        top_k: generation["top_k"].as_i64().map(|k| k.max(0) as usize),
+        top_p: generation["top_p"].as_f64(),
+        min_p: generation["min_p"].as_f64(),
+        repetition_penalty: generation["repetition_penalty"].as_f64().map(|penalty| penalty as f32),
+        ..Sampling::default()
+    }
+}
+
+fn metadata(file: &Gguf, key: &str) -> Value {
+    file.metadata.get(key).map_or(Value::Null, |value| value.to_json())
+}
+
+/// One id, or a list of them.
+fn ids(value: &Value) -> Vec<u32> {
+    let values = value.as_array().map_or(std::slice::from_ref(value), Vec::as_slice);
+    values.iter().filter_map(|id| u32::try_from(id.as_u64()?).ok()).collect()
+}

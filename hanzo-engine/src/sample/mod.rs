@@ -1,0 +1,179 @@
+//! From logits to a token.
+
+mod candidates;
+
+use std::collections::{HashMap, HashSet};
+use std::hash::{BuildHasher, RandomState};
+
+use candidates::{Candidate, above, best};
+use hanzo_engine_kernels::Isa;
+
+use crate::error::contain;
+use crate::request::Sampling;
+use crate::{Error, Result};
+
+const DEFAULT_TEMPERATURE: f64 = 0.7;
+const DEFAULT_TOP_P: f64 = 0.9;
+const DEFAULT_TOP_K: usize = 50;
+/// Below this, sampling cannot be told from taking the best token, and dividing by it overflows.
+const MIN_TEMPERATURE: f64 = 1e-6;
+/// The noise in `gumbel` spans less than this, so a token that far behind can never be drawn.
+const NOISE_RANGE: f32 = 27.0;
+
+/// One request's sampling, with what its penalties remember.
+pub(crate) struct Sampler {
+    options: Sampling,
+    isa: Isa,
+    seed: u64,
+    tokens: Vec<u32>,
+    seen: HashSet<u32>,
+    times_generated: HashMap<u32, u32>,
+}
+
+pub(crate) struct Sample {
+    pub token: u32,
+    /// The token's logprob, and the likeliest tokens with theirs.
+    pub logprobs: Option<(f32, Vec<(u32, f32)>)>,
+}
+
+impl Sampler {
+    pub fn new(options: Sampling, isa: Isa, prompt: Vec<u32>) -> Self {
+        let seed = options.seed.unwrap_or_else(|| RandomState::new().hash_one(0));
+        let seen = prompt.iter().copied().collect();
+        Self { options, isa, seed, tokens: prompt, seen, times_generated: HashMap::new() }
+    }
+
+    /// The prompt and the output so far.
+    pub fn tokens(&self) -> &[u32] {
+        &self.tokens
+    }
+
+    /// Draws the next token and adds it to the history. `logits` is used as scratch space.
+    pub fn sample(&mut self, logits: &mut [f32]) -> Result<Sample> {
+        let model_max = self.isa.checked_max(logits);
+        if !model_max.is_finite() {
+            return Err(Error::InvalidModel(
+                "its logits are not numbers, so some weights are damaged".into(),
+            ));
+        }
+        let unchanged = self.options.top_logprobs.map(|count| (count, logits.to_vec()));
+        self.adjust(logits)?;
+        let token = self.draw(logits)?;
+        self.tokens.push(token);
+        self.seen.insert(token);
+        *self.times_generated.entry(token).or_default() += 1;
+
+        let logprobs = unchanged.map(|(count, logits)| {
+            let log_total = self.isa.sum_exp(&logits, model_max, 1.0).ln();
+            let logprob = |logit: f32| logit - model_max - log_total;
+            let top = best(&logits, count, f32::MIN).into_iter().map(|top| (top.token, logprob(top.logit)));
+            (logprob(logits[token as usize]), top.collect())
+        });
+        Ok(Sample { token, logprobs })
+    }
+
+    fn adjust(&self, logits: &mut [f32]) -> Result<()> {
+        let options = &self.options;
+        if let Some(penalty) = options.repetition_penalty.filter(|&penalty| penalty != 1.0) {
+            for &token in &self.seen {
+                let logit = &mut logits[token as usize];
+                *logit = if *logit > 0.0 { *logit / penalty } else { *logit * penalty };
+            }
+        }
+        if options.frequency_penalty != 0.0 || options.presence_penalty != 0.0 {
+            for (&token, &times) in &self.times_generated {
+                logits[token as usize] -= times as f32 * options.frequency_penalty + options.presence_penalty;
+            }
+        }
+        for (&token, bias) in &options.logit_bias {
+            logits[token as usize] += bias;
+        }
+        options.processors.iter().try_for_each(|processor| {
+            contain(Error::LogitsProcessor, || {
+                processor
+                    .apply(logits, &self.tokens)
+                    .map_err(|error| Error::LogitsProcessor(error.to_string()))
+            })
+        })
+    }
+
+    /// Adds Gumbel noise to each candidate and takes the best, which samples their softmax. The noise
+    /// depends only on the seed, the position and the token, never on what else was computed.
+    fn draw(&self, logits: &[f32]) -> Result<u32> {
+        let max = self.isa.checked_max(logits);
+        if !max.is_finite() {
+            let reason = "biases, penalties and processors must leave a finite logit, and none that is NaN or infinite";
+            return Err(Error::argument("logit_bias", reason));
+        }
+        let temperature = self.options.temperature.unwrap_or(DEFAULT_TEMPERATURE);
+        if temperature < MIN_TEMPERATURE {
+            return Ok(above(logits, max)[0].token);
+        }
+        let key = mix(mix(self.seed).wrapping_add(self.tokens.len() as u64));
+        let score = |candidate: Candidate| {
+            f64::from(candidate.logit - max) / temperature + gumbel(key, candidate.token)
+        };
+        let scores = self
+            .candidates(logits, max, temperature as f32)
+            .into_iter()
+            .map(|each| (score(each), each.token));
+        let winner = scores.max_by(|a, b| a.0.total_cmp(&b.0));
+        winner.map(|(_, token)| token).ok_or_else(|| Error::Internal("no token to sample".into()))
+    }
+
+    /// What is left by top-k, top-p and min-p, applied in that order as in transformers.
+    fn candidates(&self, logits: &[f32], max: f32, temperature: f32) -> Vec<Candidate> {
+        let top_k =
+            Some(self.options.top_k.unwrap_or(DEFAULT_TOP_K)).filter(|k| (1..logits.len()).contains(k));
+        let top_p = self.options.top_p.unwrap_or(DEFAULT_TOP_P) as f32;
+        // Weights are probabilities relative to the best token's.
+        let weight = |candidate: &Candidate| ((candidate.logit - max) / temperature).exp();
+        let logit_for = |weight: f32| max + temperature * weight.ln().clamp(-NOISE_RANGE, 0.0);
+        let floor = logit_for(self.options.min_p.unwrap_or(0.0) as f32);
+
+        let (mut kept, total) = match top_k {
+            None if top_p >= 1.0 => return above(logits, floor),
+            Some(k) => {
+                let kept = best(logits, k, logit_for(0.0));
+                let total = kept.iter().map(weight).sum();
+                (kept, total)
+            }
+            None => {
+                // Lower the bar until what clears it covers top-p, so that the long tail is never sorted.
+                let total = self.isa.sum_exp(logits, max, 1.0 / temperature);
+                let (mut bar, mut kept) = (1.0, Vec::new());
+                while logit_for(bar) > floor && kept.iter().map(weight).sum::<f32>() <= top_p * total
+                    || kept.is_empty()
+                {
+                    bar /= 64.0;
+                    kept = above(logits, logit_for(bar));
+                }
+                kept.sort_unstable_by(Candidate::best_first);
+                (kept, total)
+            }
+        };
+        if top_p < 1.0 {
+            let mut sum = 0.0;
+            let last = kept.iter().position(|candidate| {
+                sum += weight(candidate);
+                sum >= top_p * total
+            });
+            kept.truncate(last.map_or(kept.len(), |last| last + 1));
+        }
+        kept.retain(|candidate| candidate.logit >= floor);
+        kept
+    }
+}
+
+/// SplitMix64's output function.
+pub(crate) fn mix(value: u64) -> u64 {
+    let value = value.wrapping_add(0x9e37_79b9_7f4a_7c15);
+    let value = (value ^ (value >> 30)).wrapping_mul(0xbf58_476d_1ce4_e5b9);
+    let value = (value ^ (value >> 27)).wrapping_mul(0x94d0_49bb_1331_11eb);
+    value ^ (value >> 31)
+}
+
+fn gumbel(key: u64, token: u32) -> f64 {
+    let uniform = ((mix(key ^ u64::from(token)) >> 32) as f64 + 0.5) / (1u64 << 32) as f64;
+    -(-uniform.ln()).ln()
+}

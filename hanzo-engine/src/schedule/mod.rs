@@ -1,0 +1,150 @@
+//! Continuous batching, on integers alone.
+//!
+//! A sequence has a count of tokens known and a count computed. Each step spends a budget closing the
+//! gaps, so decoding, chunked prefill, prefix hits and recovery from preemption are all one case.
+
+mod pages;
+#[cfg(test)]
+mod tests;
+
+use std::collections::VecDeque;
+
+use hanzo_engine_kernels::PAGE_TOKENS;
+pub(crate) use pages::PageLimits;
+use pages::{PagePool, PrefixId};
+
+use crate::step::{SequenceId, Span, Step};
+
+#[derive(Clone, Copy, Debug)]
+pub(crate) struct Limits {
+    pub sequences: usize,
+    /// The most prompt tokens in a step. Each decoding sequence gets its one token besides.
+    pub prefill_chunk: usize,
+    /// No sequence may need more pages than the capacity.
+    pub pages: PageLimits,
+}
+
+#[derive(Default)]
+struct Sequence {
+    id: SequenceId,
+    tokens: Vec<u32>,
+    computed: usize,
+    pages: Vec<u32>,
+    /// What its whole computed pages hold.
+    prefix: PrefixId,
+    /// How many tokens were already computed when it was first admitted.
+    cached: Option<usize>,
+}
+
+pub(crate) struct Scheduler {
+    limits: Limits,
+    pool: PagePool,
+    /// Oldest first, in both.
+    running: Vec<Sequence>,
+    waiting: VecDeque<Sequence>,
+}
+
+impl Scheduler {
+    pub fn new(limits: Limits) -> Self {
+        Self { limits, pool: PagePool::new(limits.pages), running: Vec::new(), waiting: VecDeque::new() }
+    }
+
+    pub fn add(&mut self, id: SequenceId, tokens: Vec<u32>) {
+        self.waiting.push_back(Sequence { id, tokens, ..Sequence::default() });
+    }
+
+    pub fn remove(&mut self, id: SequenceId) {
+        match self.running.iter().position(|sequence| sequence.id == id) {
+            Some(index) => self.pool.release(self.running.remove(index).pages),
+            None => self.waiting.retain(|sequence| sequence.id != id),
+        }
+    }
+
+    /// How many of a running sequence's prompt tokens came from the prefix cache.
+    pub fn cached_tokens(&self, id: SequenceId) -> usize {
+        self.running
+            .iter()
+            .find(|sequence| sequence.id == id)
+            .and_then(|sequence| sequence.cached)
+            .unwrap_or(0)
+    }
+
+    /// Gives a running sequence its next token.
+    pub fn append(&mut self, id: SequenceId, token: u32) {
+        if let Some(sequence) = self.running.iter_mut().find(|sequence| sequence.id == id) {
+            sequence.tokens.push(token);
+        }
+    }
+
+    /// The next step. It is empty only if there is no sequence.
+    pub fn plan(&mut self) -> Step {
+        self.extend_pages();
+        let (mut step, mut budget) = (Step::default(), self.limits.prefill_chunk);
+        let mut index = 0;
+        while index < self.running.len() || (budget > 0 && self.admit()) {
+            let sequence = &self.running[index];
+            let (start, gap) = (sequence.computed, sequence.tokens.len() - sequence.computed);
+            let len = if gap == 1 { 1 } else { gap.min(budget) };
+            if gap > 1 {
+                budget -= len;
+            }
+            if len > 0 {
+                step.tokens.extend(&sequence.tokens[start..start + len]);
+                step.spans.push(Span {
+                    sequence: sequence.id,
+                    start,
+                    len,
+                    pages: sequence.pages.clone(),
+                    samples: len == gap,
+                });
+            }
+            index += 1;
+        }
+        Step { page_count: self.pool.created(), ..step }
+    }
+
+    /// Records that `step`, the latest plan, was computed.
+    pub fn commit(&mut self, step: &Step) {
+        let mut running = self.running.iter_mut();
+        for span in &step.spans {
+            let Some(sequence) = running.find(|sequence| sequence.id == span.sequence) else { return };
+            sequence.computed = span.start + span.len;
+            for index in span.start / PAGE_TOKENS..sequence.computed / PAGE_TOKENS {
+                let tokens = sequence.tokens.as_chunks().0[index];
+                sequence.prefix = self.pool.publish(sequence.pages[index], sequence.prefix, tokens);
+            }
+        }
+    }
+
+    /// Gives each running sequence room for its new token. When there is none, the youngest goes back to
+    /// waiting, and later recomputes whatever the prefix cache has lost.
+    fn extend_pages(&mut self) {
+        let mut index = 0;
+        while let Some(sequence) = self.running.get_mut(index) {
+            if sequence.pages.len() * PAGE_TOKENS >= sequence.tokens.len() {
+                index += 1;
+            } else if let Some(page) = self.pool.allocate() {
+                sequence.pages.push(page);
+            } else if let Some(mut youngest) = self.running.pop() {
+                self.pool.release(std::mem::take(&mut youngest.pages));
+                self.waiting.push_front(youngest);
+            }
+        }
+    }
+
+    /// Starts the oldest waiting sequence, if all its known tokens fit.
+    fn admit(&mut self) -> bool {
+        let Some(sequence) = self.waiting.front_mut().filter(|_| self.running.len() < self.limits.sequences)
+        else {
+            return false;
+        };
+        // The last token is always computed, because its logits are needed.
+        let (reusable, needed) =
+            (&sequence.tokens[..sequence.tokens.len() - 1], sequence.tokens.len().div_ceil(PAGE_TOKENS));
+        let Some((pages, computed, prefix)) = self.pool.admit(reusable, needed) else { return false };
+        (sequence.pages, sequence.computed, sequence.prefix) = (pages, computed * PAGE_TOKENS, prefix);
+        sequence.cached.get_or_insert(sequence.computed);
+        self.running.extend(self.waiting.pop_front());
+        true
+    }
+}

@@ -1,0 +1,150 @@
+//! The pool of cache pages, and the index that finds a page by the tokens that it was computed from.
+
+use std::collections::{BTreeMap, HashMap};
+
+use hanzo_engine_kernels::PAGE_TOKENS;
+
+/// Names one exact run of whole pages from the start of a sequence. Ids are never reused.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash)]
+pub(super) struct PrefixId(u64);
+
+/// The tokens themselves are the key, so there is no hash to collide.
+type Key = (PrefixId, [u32; PAGE_TOKENS]);
+
+/// How many pages there may be, and how many are kept for their prefix when nothing uses them.
+#[derive(Clone, Copy, Debug)]
+pub(crate) struct PageLimits {
+    pub capacity: usize,
+    /// Idle pages are reused, before the cache grows, once this many later sequences have ended. Zero
+    /// turns prefix caching off.
+    pub cached_sequences: usize,
+    /// The same, once more than this many pages are idle.
+    pub cached_pages: usize,
+}
+
+#[derive(Default)]
+struct Page {
+    users: usize,
+    key: Option<Key>,
+    /// Its place in `PagePool::idle`, when it has a key and no user.
+    idle_since: (u64, usize),
+}
+
+pub(super) struct PagePool {
+    limits: PageLimits,
+    pages: Vec<Page>,
+    blank: Vec<u32>,
+    /// Oldest first, and within one sequence its last page first.
+    idle: BTreeMap<(u64, usize), u32>,
+    index: HashMap<Key, (u32, PrefixId)>,
+    releases: u64,
+    last_prefix: u64,
+}
+
+impl PagePool {
+    pub fn new(limits: PageLimits) -> Self {
+        let (idle, index) = Default::default();
+        Self { limits, pages: Vec::new(), blank: Vec::new(), idle, index, releases: 0, last_prefix: 0 }
+    }
+
+    /// How many pages have ever been handed out.
+    pub fn created(&self) -> usize {
+        self.pages.len()
+    }
+
+    fn available(&self) -> usize {
+        self.limits.capacity - self.pages.len() + self.blank.len() + self.idle.len()
+    }
+
+    /// Takes `count` pages for a new sequence, starting with those already computed for its `tokens`.
+    /// Returns the pages, how many were computed, and the prefix that those hold.
+    pub fn admit(&mut self, tokens: &[u32], count: usize) -> Option<(Vec<u32>, usize, PrefixId)> {
+        let (mut pages, mut prefix) = (Vec::new(), PrefixId::default());
+        for tokens in tokens.as_chunks().0 {
+            let Some(&(page, longer)) = self.index.get(&(prefix, *tokens)) else { break };
+            pages.push(page);
+            prefix = longer;
+        }
+        let shared = pages.iter().filter(|&&page| self.pages[page as usize].users > 0).count();
+        if count - shared > self.available() {
+            return None;
+        }
+        for &page in &pages {
+            let page = &mut self.pages[page as usize];
+            if page.users == 0 {
+                self.idle.remove(&page.idle_since);
+            }
+            page.users += 1;
+        }
+        let computed = pages.len();
+        pages.extend((computed..count).map_while(|_| self.allocate()));
+        Some((pages, computed, prefix))
+    }
+
+    pub fn allocate(&mut self) -> Option<u32> {
+        let page = match self.blank.pop() {
+            Some(page) => page,
+            None if self.pages.len() < self.limits.capacity && !self.has_stale_page() => {
+                self.pages.push(Page::default());
+                self.pages.len() as u32 - 1
+            }
+            None => self.idle.pop_first()?.1,
+        };
+        let old = std::mem::replace(&mut self.pages[page as usize], Page { users: 1, ..Page::default() });
+        if let Some(key) = old.key {
+            self.index.remove(&key);
+        }
+        Some(page)
+    }
+
+    fn has_stale_page(&self) -> bool {
+        self.idle.keys().next().is_some_and(|&(release, _)| {
+            self.releases - release >= self.limits.cached_sequences as u64
+                || self.idle.len() > self.limits.cached_pages
+        })
+    }
+
+    /// Records that `page` now holds `tokens`, which follow `prefix`. Returns the longer prefix.
+    pub fn publish(&mut self, page: u32, prefix: PrefixId, tokens: [u32; PAGE_TOKENS]) -> PrefixId {
+        if self.limits.cached_sequences == 0 {
+            return prefix;
+        }
+        // If another sequence computed the same page meanwhile, this one stays private.
+        let entry = self.index.entry((prefix, tokens)).or_insert_with(|| {
+            self.last_prefix += 1;
+            self.pages[page as usize].key = Some((prefix, tokens));
+            (page, PrefixId(self.last_prefix))
+        });
+        entry.1
+    }
+
+    /// Gives back all the pages of a sequence.
+    pub fn release(&mut self, pages: Vec<u32>) {
+        self.releases += 1;
+        for (order, number) in pages.into_iter().rev().enumerate() {
+            let page = &mut self.pages[number as usize];
+            page.users -= 1;
+            match (page.users, page.key) {
+                (0, None) => self.blank.push(number),
+                (0, Some(_)) => {
+                    page.idle_since = (self.releases, order);
+                    self.idle.insert(page.idle_since, number);
+                }
+                _ => {}
+            }
+        }
+    }
+
+    /// Checks the books against the pages that sequences hold.
+    #[cfg(test)]
+    pub fn audit(&self, held: &[u32]) {
+        assert!(self.pages.len() <= self.limits.capacity);
+        for (number, page) in (0..).zip(&self.pages) {
+            assert_eq!(page.users, held.iter().filter(|&&held| held == number).count());
+            let unused = self.blank.iter().chain(self.idle.values()).filter(|&&unused| unused == number);
+            assert_eq!(unused.count(), usize::from(page.users == 0));
+            assert!(page.key.is_none_or(|key| self.index[&key].0 == number));
+        }
+        assert_eq!(self.index.len(), self.pages.iter().filter(|page| page.key.is_some()).count());
+    }
+}

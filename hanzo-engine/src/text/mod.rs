@@ -1,0 +1,10 @@
+//! Between text and tokens: the tokenizer, chat templates, and text as it is generated.
+
+mod chat;
+mod stream;
+pub(crate) mod template;
+pub(crate) mod tokenizer;
+
+pub(crate) use chat::ChatFormat;
+pub(crate) use stream::TextStream;
+pub use tokenizer::Tokenizer;

@@ -1,0 +1,135 @@
+//! The parts of Python, and of transformers' Jinja setup, that templates rely on.
+
+use std::fmt::Write;
+
+use minijinja::value::{Kwargs, ValueKind};
+use minijinja::{Environment, Error, ErrorKind, Value};
+
+const MAX_JSON_DEPTH: usize = 128;
+const MAX_INDENT: usize = 1024;
+
+pub(super) fn install(environment: &mut Environment) {
+    environment.set_unknown_method_callback(minijinja_contrib::pycompat::unknown_method_callback);
+    environment.add_filter("tojson", to_json);
+    environment.add_test("iterable", |value: &Value| !value.is_none() && value.try_iter().is_ok());
+    environment.add_function("raise_exception", |message: String| Err::<Value, _>(invalid(message)));
+    environment.add_function("strftime_now", |format: &str| {
+        let mut text = String::new();
+        write!(text, "{}", chrono::Local::now().format(format)).map_err(|_| invalid("bad date format"))?;
+        Ok::<_, Error>(text)
+    });
+}
+
+fn invalid(message: impl Into<String>) -> Error {
+    Error::new(ErrorKind::InvalidOperation, message.into())
+}
+
+/// `json.dumps`, with transformers' default of `ensure_ascii=False`.
+fn to_json(value: &Value, ensure_ascii: Option<Value>, options: Kwargs) -> Result<String, Error> {
+    let option = |name| Ok::<_, Error>(options.get::<Option<Value>>(name)?.filter(|value| !value.is_none()));
+    let indent = option("indent")?.map(|indent| match indent.as_str() {
+        Some(text) => text.to_owned(),
+        None => " ".repeat(indent.as_usize().unwrap_or(0).min(MAX_INDENT)),
+    });
+    let (item_separator, key_separator) = match option("separators")? {
+        Some(pair) => (pair.get_item_by_index(0)?.to_string(), pair.get_item_by_index(1)?.to_string()),
+        None => (if indent.is_some() { "," } else { ", " }.into(), ": ".into()),
+    };
+    let mut json = Json {
+        out: String::new(),
+        ensure_ascii: option("ensure_ascii")?.or(ensure_ascii).is_some_and(|value| value.is_true()),
+        sort_keys: option("sort_keys")?.is_some_and(|value| value.is_true()),
+        indent,
+        item_separator,
+        key_separator,
+    };
+    options.assert_all_used()?;
+    json.value(value, 0)?;
+    Ok(json.out)
+}
+
+struct Json {
+    out: String,
+    ensure_ascii: bool,
+    sort_keys: bool,
+    indent: Option<String>,
+    item_separator: String,
+    key_separator: String,
+}
+
+impl Json {
+    fn value(&mut self, value: &Value, depth: usize) -> Result<(), Error> {
+        match value.kind() {
+            ValueKind::String => self.string(value.as_str().unwrap_or_default()),
+            ValueKind::Map | ValueKind::Seq | ValueKind::Iterable => return self.container(value, depth),
+            _ => self.out += &scalar(value)?,
+        }
+        Ok(())
+    }
+
+    fn container(&mut self, value: &Value, depth: usize) -> Result<(), Error> {
+        if depth == MAX_JSON_DEPTH {
+            return Err(invalid(format!("tojson: the value is nested more than {MAX_JSON_DEPTH} deep")));
+        }
+        let is_map = value.kind() == ValueKind::Map;
+        let mut items: Vec<_> = value.try_iter()?.collect();
+        if is_map && self.sort_keys {
+            items.sort();
+        }
+        self.out.push(if is_map { '{' } else { '[' });
+        for (index, item) in items.iter().enumerate() {
+            if index > 0 {
+                self.out += &self.item_separator;
+            }
+            self.new_line(depth + 1);
+            if is_map {
+                self.string(&item.as_str().map_or_else(|| scalar(item), |key| Ok(key.into()))?);
+                self.out += &self.key_separator;
+                self.value(&value.get_item(item)?, depth + 1)?;
+            } else {
+                self.value(item, depth + 1)?;
+            }
+        }
+        if !items.is_empty() {
+            self.new_line(depth);
+        }
+        self.out.push(if is_map { '}' } else { ']' });
+        Ok(())
+    }
+
+    fn new_line(&mut self, depth: usize) {
+        if let Some(indent) = &self.indent {
+            self.out += &format!("\n{}", indent.repeat(depth));
+        }
+    }
+
+    fn string(&mut self, text: &str) {
+        for character in serde_json::Value::from(text).to_string().chars() {
+            if self.ensure_ascii && character > '~' {
+                self.out
+                    .extend(character.encode_utf16(&mut [0; 2]).iter().map(|unit| format!("\\u{unit:04x}")));
+            } else {
+                self.out.push(character);
+            }
+        }
+    }
+}
+
+fn scalar(value: &Value) -> Result<String, Error> {
+    Ok(match value.kind() {
+        ValueKind::None => "null".into(),
+        ValueKind::Bool => value.is_true().to_string(),
+        ValueKind::Number if value.is_integer() => value.to_string(),
+        ValueKind::Number => float(f64::try_from(value.clone())?),
+        kind => return Err(invalid(format!("tojson: a value that is {kind} cannot be written"))),
+    })
+}
+
+/// Python switches to an exponent where Rust's `Debug` does, but gives it a sign and two digits.
+fn float(value: f64) -> String {
+    let text = format!("{value:?}").replace("inf", "Infinity");
+    match text.split_once('e').and_then(|(digits, exponent)| Some((digits, exponent.parse::<i32>().ok()?))) {
+        Some((digits, exponent)) => format!("{digits}e{exponent:+03}"),
+        None => text,
+    }
+}

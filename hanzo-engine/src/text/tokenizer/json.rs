@@ -1,0 +1,75 @@
+//! A tokenizer from `tokenizer.json`.
+
+use std::path::Path;
+
+use serde_json::Value;
+use tokenizers::{DecoderWrapper, Encoding, ModelWrapper, PostProcessor, Token};
+
+use super::{Parts, Spelling, Stage, Tokenizer};
+use crate::format::file::{bad_json, read_text};
+use crate::{Error, Result};
+
+impl Tokenizer {
+    /// `config` is the contents of `tokenizer_config.json`.
+    pub(crate) fn from_json(path: &Path, config: &Value) -> Result<Self> {
+        let text = read_text(path)?;
+        let mut library: tokenizers::Tokenizer =
+            text.parse().map_err(|error| bad_json(path, &text, error))?;
+        drop(text);
+        if let ModelWrapper::BPE(model) = library.get_model() {
+            // The cache lives in the caller's threads, where it would outlast the model.
+            let mut model = model.clone();
+            model.resize_cache(0);
+            library.with_model(model);
+        }
+        let (spelling, adds_space) = library.get_decoder().and_then(spelling_of).ok_or_else(|| {
+            Error::Unsupported(format!(
+                "{} is neither a byte-level nor a SentencePiece tokenizer",
+                path.display()
+            ))
+        })?;
+        let (mut start, end) = surrounding_tokens(&library).map_err(|error| Error::file(path, error))?;
+        if let Some(add) = config["add_bos_token"].as_bool() {
+            let bos = Self::named_token(config, "bos_token").and_then(|token| library.token_to_id(token));
+            start = if add { bos.map_or(start, |bos| vec![bos]) } else { Vec::new() };
+        }
+        let stages = library.get_pre_tokenizer().map(Stage::like).unwrap_or_default();
+        Self::new(Parts { library, stages, scores: None, spelling, adds_space, start, end })
+            .map_err(|error| Error::file(path, error))
+    }
+
+    /// A token that a tokenizer config names, either plainly or as an object.
+    pub(crate) fn named_token<'a>(config: &'a Value, name: &str) -> Option<&'a str> {
+        config[name].as_str().or(config[name]["content"].as_str())
+    }
+}
+
+/// The spelling that a decoder undoes, and whether it strips a leading space.
+fn spelling_of(decoder: &DecoderWrapper) -> Option<(Spelling, bool)> {
+    match decoder {
+        DecoderWrapper::ByteLevel(_) => Some((Spelling::ByteLevel, false)),
+        DecoderWrapper::ByteFallback(_) | DecoderWrapper::Replace(_) => {
+            Some((Spelling::SentencePiece, false))
+        }
+        DecoderWrapper::Strip(strip) => Some((Spelling::SentencePiece, strip.start > 0)),
+        DecoderWrapper::Metaspace(metaspace) => Some((
+            Spelling::SentencePiece,
+            metaspace.prepend_scheme != tokenizers::decoders::metaspace::PrependScheme::Never,
+        )),
+        DecoderWrapper::Sequence(steps) => steps
+            .get_decoders()
+            .iter()
+            .filter_map(spelling_of)
+            .reduce(|first, next| (first.0, first.1 || next.1)),
+        _ => None,
+    }
+}
+
+/// What the post-processor puts before and after a text, found by giving it a text of one token.
+fn surrounding_tokens(library: &tokenizers::Tokenizer) -> tokenizers::Result<(Vec<u32>, Vec<u32>)> {
+    let Some(processor) = library.get_post_processor() else { return Ok(Default::default()) };
+    let probe = Encoding::from_tokens(vec![Token::new(u32::MAX, "a".into(), (0, 1))], 0);
+    let processed = processor.process(probe, None, true)?;
+    let mut sides = processed.get_ids().split(|&id| id == u32::MAX).map(<[u32]>::to_vec);
+    Ok((sides.next().unwrap_or_default(), sides.next().unwrap_or_default()))
+}

@@ -1,0 +1,167 @@
+//! The tokenizer: the `tokenizers` crate's parts, driven so that long runs and quoted control tokens are safe.
+
+pub(crate) mod gguf;
+mod json;
+mod pieces;
+mod pre_tokenizers;
+mod sentencepiece;
+mod split;
+
+use std::sync::Arc;
+
+use aho_corasick::AhoCorasick;
+use pieces::{Pieces, Spelling};
+use split::Stage;
+use tokenizers::{Model as _, OffsetReferential, OffsetType};
+
+use crate::error::contain;
+use crate::{Error, Result};
+
+/// Converts between text and token ids. Clones share one vocabulary.
+#[derive(Clone)]
+pub struct Tokenizer(Arc<Inner>);
+
+struct Inner {
+    parts: Parts,
+    pieces: Pieces,
+    control_tokens: AhoCorasick,
+}
+
+/// What a file says about its tokenizer.
+struct Parts {
+    /// The added tokens, the normalizer and the vocabulary.
+    library: tokenizers::Tokenizer,
+    stages: Vec<Stage>,
+    /// If present, words are merged by these SentencePiece scores instead of the library's model.
+    scores: Option<Vec<f32>>,
+    spelling: Spelling,
+    /// Whether encoding puts a space before the text, which decoding removes.
+    adds_space: bool,
+    /// The special tokens that go before and after a text.
+    start: Vec<u32>,
+    end: Vec<u32>,
+}
+
+impl Tokenizer {
+    fn new(parts: Parts) -> Result<Self, tokenizers::Error> {
+        let added = parts.library.get_added_vocabulary().get_added_tokens_decoder().values();
+        let control_tokens =
+            AhoCorasick::new(added.filter(|token| token.special).map(|token| &token.content))?;
+        let pieces = Pieces::new(&parts.library, parts.spelling)?;
+        Ok(Self(Arc::new(Inner { parts, pieces, control_tokens })))
+    }
+
+    /// One more than the highest token id.
+    pub fn vocab_size(&self) -> usize {
+        self.0.pieces.len()
+    }
+
+    /// The ids of `text`, in which control tokens are parsed as transformers parses them.
+    ///
+    /// `add_special_tokens` adds those that the model expects around a text, such as a start token.
+    pub fn encode(&self, text: &str, add_special_tokens: bool) -> Result<Vec<u32>> {
+        let (tokens, parts) = (self.encode_marked(text, None)?, &self.0.parts);
+        Ok(if add_special_tokens { [&parts.start[..], &tokens, &parts.end].concat() } else { tokens })
+    }
+
+    /// The text of `tokens`. Bytes that are not UTF-8 become replacement marks.
+    ///
+    /// # Errors
+    /// If an id is not in the vocabulary.
+    pub fn decode(&self, tokens: &[u32], skip_special_tokens: bool) -> Result<String> {
+        if let Some(token) = tokens.iter().find(|&&token| token as usize >= self.vocab_size()) {
+            return Err(Error::argument(
+                "tokens",
+                format!("{token} is not below the vocabulary's {}", self.vocab_size()),
+            ));
+        }
+        let shown = tokens.iter().filter(|&&token| !(skip_special_tokens && self.is_control(token)));
+        let bytes: Vec<u8> = shown.flat_map(|&token| self.bytes(token)).copied().collect();
+        Ok(String::from_utf8_lossy(self.without_added_space(&bytes)).into_owned())
+    }
+
+    pub(crate) fn id(&self, token: &str) -> Option<u32> {
+        self.0.parts.library.token_to_id(token)
+    }
+
+    /// A token's text. It is empty for the unused ids that pad many models' vocabularies.
+    pub(crate) fn bytes(&self, token: u32) -> &[u8] {
+        self.0.pieces.bytes(token)
+    }
+
+    pub(crate) fn is_control(&self, token: u32) -> bool {
+        self.0.pieces.is_control(token)
+    }
+
+    /// The start of a text, less the space that SentencePiece puts before it.
+    pub(crate) fn without_added_space<'a>(&self, bytes: &'a [u8]) -> &'a [u8] {
+        bytes.strip_prefix(b" ").filter(|_| self.0.parts.adds_space).unwrap_or(bytes)
+    }
+
+    /// Adds the start token, if the model uses one and it is not there already.
+    pub(crate) fn ensure_start(&self, tokens: &mut Vec<u32>) {
+        if !tokens.starts_with(&self.0.parts.start) {
+            tokens.splice(..0, self.0.parts.start.iter().copied());
+        }
+    }
+
+    pub(crate) fn has_control_token(&self, text: &str) -> bool {
+        self.0.control_tokens.is_match(text)
+    }
+
+    /// Puts `marker` inside each control token in `text`, so that it is no longer recognized.
+    pub(crate) fn mark_control_tokens(&self, text: &str, marker: char) -> String {
+        let mut starts: Vec<_> =
+            self.0.control_tokens.find_overlapping_iter(text).map(|found| found.start()).collect();
+        starts.sort_unstable();
+        let mut marked = String::with_capacity(text.len());
+        for (at, character) in text.char_indices() {
+            marked.push(character);
+            marked.extend(starts.binary_search(&at).is_ok().then_some(marker));
+        }
+        marked
+    }
+
+    /// Encodes `text`, removing `marker` once the real control tokens have been found.
+    pub(crate) fn encode_marked(&self, text: &str, marker: Option<char>) -> Result<Vec<u32>> {
+        contain(Error::Internal, || {
+            self.0
+                .parts
+                .encode(text, marker)
+                .map_err(|error| Error::InvalidModel(format!("its tokenizer failed: {error}")))
+        })
+    }
+}
+
+impl Parts {
+    fn encode(&self, text: &str, marker: Option<char>) -> Result<Vec<u32>, tokenizers::Error> {
+        let (added, model) = (self.library.get_added_vocabulary(), self.library.get_model());
+        let mut words = added.extract_and_normalize(self.library.get_normalizer(), text);
+        if let Some(marker) = marker {
+            words.normalize(|text| {
+                text.filter(|character| character != marker);
+                Ok(())
+            })?;
+        }
+        for stage in &self.stages {
+            stage.apply(&mut words)?;
+        }
+        let mut ids = Vec::new();
+        for (word, _, added) in words.get_splits(OffsetReferential::Normalized, OffsetType::None) {
+            match (added, &self.scores) {
+                (Some(tokens), _) => ids.extend(tokens.iter().map(|token| token.id)),
+                (None, Some(scores)) => {
+                    sentencepiece::encode(word, |piece| model.token_to_id(piece), scores, &mut ids)
+                }
+                (None, None) => ids.extend(model.tokenize(word)?.iter().map(|token| token.id)),
+            }
+        }
+        Ok(ids)
+    }
+}
+
+impl std::fmt::Debug for Tokenizer {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        f.debug_struct("Tokenizer").field("vocab_size", &self.vocab_size()).finish_non_exhaustive()
+    }
+}
