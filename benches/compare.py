@@ -45,7 +45,9 @@ def run_llama_cpp(args: argparse.Namespace, model: Path) -> Run:
 
 
 def run_llama_bench(program: Path, args: argparse.Namespace, model: Path) -> Run:
-    rows = output_of(program, "-m", model, "-t", args.threads, "-p", args.prefill, "-n", args.decode, "-r", 1, "-o", "json")
+    rows = output_of(
+        program, "-m", model, "-t", args.threads, "-p", args.prefill, "-n", args.decode, "-r", 1, "-o", "json"
+    )
     return Run(rows[0]["avg_ts"], rows[1]["avg_ts"], None)
 
 
@@ -63,7 +65,9 @@ def report(label: str, runs: dict[str, list[Run]], target: float) -> None:
             cells.append(f"{statistics.median(rates):.1f} ({min(rates):.1f}-{max(rates):.1f})")
             cells.append("" if engine == OURS else f"{statistics.median(ours) / statistics.median(rates):.2f}x")
         peak = max(run.peak_memory or 0 for run in own)
-        cells.append((f"{peak / 1e6:.0f}" if peak else "") + (f" (target {target / 1e6:.0f})" if engine == OURS else ""))
+        cells.append(
+            (f"{peak / 1e6:.0f}" if peak else "") + (f" (target {target / 1e6:.0f})" if engine == OURS else "")
+        )
         print("|", " | ".join(cells), "|", flush=True)
 
 

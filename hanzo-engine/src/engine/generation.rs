@@ -106,6 +106,7 @@ impl Generation {
                 time_to_first_token: first_token - self.submitted,
                 decode_time: first_token.elapsed(),
             };
+            tracing::debug!(target: "hanzo_engine", %reason, ?usage, "request ended");
             (reason, usage)
         });
 

@@ -1,0 +1,119 @@
+//! The commands that load a model and exit.
+
+use std::io::{Read, Write};
+
+use serde_json::{Value, json};
+
+use crate::{MODEL, assert_fails, output_of, program};
+
+fn parse(text: &str) -> Value {
+    serde_json::from_str(text).unwrap()
+}
+
+#[test]
+fn run_answers_and_saves_the_chat_in_format_1() {
+    let folder = tempfile::tempdir().unwrap();
+    let path = folder.path().join("my chat.json");
+    let script = format!(
+        "/system Be brief.\n/temp 0\n/clear\nWhat is the capital of France?\n/save {}\n/quit\nunread",
+        path.display()
+    );
+    let answers =
+        output_of(&["chat", MODEL, "--system", "Ramble.", "-p", "Hi", "--max-tokens", "9"], &script);
+    assert!(answers.ends_with("\nThe capital of France is Paris.\n"), "{answers}");
+    assert_eq!(std::fs::read_to_string(&path).unwrap(), include_str!("../../../tests/samples/chat-v1.json"));
+
+    std::fs::write(&path, "a diary").unwrap();
+    assert_fails(&["run", MODEL], &format!("/save {}", path.display()), "is not a saved chat");
+    assert_eq!(std::fs::read_to_string(&path).unwrap(), "a diary");
+}
+
+#[cfg(unix)]
+#[test]
+fn an_interrupt_stops_the_answer_and_not_the_chat() {
+    let mut child =
+        program(&["run", MODEL, "--temperature=0", "--max-tokens=4000", "-p", "Count from 1 to 1000."])
+            .spawn()
+            .unwrap();
+    child.stdout.as_mut().unwrap().read_exact(&mut [0]).unwrap();
+    let interrupt = format!("kill -INT {}", child.id());
+    assert!(std::process::Command::new("sh").args(["-c", &interrupt]).status().unwrap().success());
+    child.stdin.take().unwrap().write_all(b"/clear\nWhat is the capital of France?\n").unwrap();
+    let output = child.wait_with_output().unwrap();
+    assert!(output.status.success() && String::from_utf8_lossy(&output.stdout).contains("Paris"));
+    assert!(!String::from_utf8_lossy(&output.stderr).contains("--max-tokens"));
+}
+
+#[test]
+fn complete_prints_only_the_text() {
+    let arguments =
+        ["complete", "-m", MODEL, "-p", "one, two, three,", "--max-tokens", "4", "--temperature", "0"];
+    assert_eq!(output_of(&arguments, ""), " four, five,");
+    assert_eq!(
+        output_of(&["infer", MODEL, "--temperature=0", "--stop=,", "--isq=8"], "one, two, three,"),
+        " four"
+    );
+}
+
+#[test]
+fn tokenize_gives_the_ids_of_transformers() {
+    let (expected, file) =
+        (parse(include_str!("../../../tests/expected/tokens.json")), tempfile::NamedTempFile::new().unwrap());
+    std::fs::write(&file, expected["texts"][1].as_str().unwrap()).unwrap();
+    assert_eq!(
+        parse(&output_of(&["tokenize", "-m", MODEL, "--file", file.path().to_str().unwrap()], "")),
+        expected["real"][1]
+    );
+}
+
+#[test]
+fn info_describes_the_model() {
+    let info = parse(&output_of(&["info", MODEL, "--json"], ""));
+    assert_eq!(
+        [&info["architecture"], &info["num_layers"], &info["context_length"]],
+        [&json!("llama"), &json!(30), &json!(8192)]
+    );
+    assert!(output_of(&["info", "-m", MODEL], "").contains("49152"));
+}
+
+#[test]
+fn bench_reports_each_test() {
+    let arguments = [
+        "bench",
+        MODEL,
+        "--prefill=8",
+        "--decode=2",
+        "--depth=0,20",
+        "--concurrency=1,2",
+        "--repetitions=1",
+        "--json",
+    ];
+    let report = parse(&output_of(&arguments, ""));
+    let rows = report["results"].as_array().unwrap();
+    let tests: Value =
+        rows.iter().map(|row| json!([row["test"], row["depth"], row["concurrency"]])).collect();
+    assert_eq!(
+        tests,
+        json!([["prefill", 0, 1], ["decode", 0, 1], ["decode", 0, 2], ["decode", 20, 1], ["decode", 20, 2]])
+    );
+    assert!(rows.iter().all(|row| row["tokens_per_second"].as_f64().unwrap() > 0.0));
+}
+
+#[test]
+fn bad_input_exits_with_status_1_and_names_the_cause() {
+    let folder = tempfile::tempdir().unwrap();
+    let path = folder.path().join("model.gguf");
+    let file = path.to_str().unwrap();
+    assert_fails(&["run", "--format", "gguf", "-f", file], "", "no such file");
+    for (bytes, words) in
+        [(&b"<html>"[..], "HTML page"), (b"GGUF\x03\0\0\0\x01", "cut short"), (b"", "empty")]
+    {
+        std::fs::write(&path, bytes).unwrap();
+        for command in ["run", "complete", "info", "tokenize", "bench"] {
+            assert_fails(&[command, "-m", file], "text", words);
+        }
+    }
+    assert_fails(&["run"], "", "name a model");
+    assert_fails(&["complete", MODEL, "--top-p", "7"], "text", "`top_p`");
+    assert_fails(&["run", MODEL], "/temp hot", "/temp takes a number");
+}

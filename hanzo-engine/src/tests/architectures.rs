@@ -1,0 +1,169 @@
+//! Every architecture against transformers, from every format and on every backend.
+
+use hanzo_engine_kernels::DType;
+
+use super::support::{Recording, Tiny, builder, far_logits, logits, reference_tokens};
+use crate::backend::Kernels;
+use crate::models::{Architecture, REGISTRY};
+use crate::{BlockingModel, IsqBits, IsqType, ModelDType, TextModelBuilder};
+
+const FULL_PRECISION: f32 = 1e-3;
+const WITH_F16_CACHE: f32 = 2e-2;
+
+fn on(kernels: Kernels, mut builder: TextModelBuilder) -> TextModelBuilder {
+    builder.options.kernels = Some(kernels);
+    builder
+}
+
+#[track_caller]
+fn assert_matches(tiny: &Tiny, builder: TextModelBuilder, tolerance: f32) {
+    let (description, model) =
+        (format!("{} with {:?}", tiny.name, builder.options), builder.build_blocking().unwrap());
+    for row in &tiny.rows {
+        let error = row.largest_error(&logits(&model, &reference_tokens(row.position + 1)));
+        assert!(error < tolerance, "off by {error} at position {}: {description}", row.position);
+    }
+}
+
+fn relative_error(tiny: &Tiny, builder: TextModelBuilder) -> f32 {
+    let (model, rows) = (builder.build_blocking().unwrap(), &tiny.rows[..4]);
+    let errors =
+        rows.iter().map(|row| row.relative_error(&logits(&model, &reference_tokens(row.position + 1))));
+    errors.sum::<f32>() / rows.len() as f32
+}
+
+#[test]
+fn every_architecture_has_a_checkpoint_in_both_formats() {
+    let covered: Vec<_> = Tiny::all()
+        .filter(|tiny| tiny.gguf(DType::F32).is_some())
+        .map(|tiny| Architecture::for_config(&tiny.config).unwrap().name)
+        .collect();
+    for architecture in REGISTRY {
+        assert!(
+            covered.contains(&architecture.name),
+            "add {} to tests/reference/models.py",
+            architecture.name
+        );
+    }
+}
+
+#[test]
+fn logits_match_transformers_on_every_backend() {
+    for tiny in Tiny::all() {
+        let folder = tiny.folder();
+        for kernels in Kernels::available() {
+            assert_matches(&tiny, on(kernels, builder(&folder)).with_dtype(ModelDType::F32), FULL_PRECISION);
+        }
+    }
+}
+
+#[test]
+fn safetensors_load_at_any_width_whole_or_sharded() {
+    for tiny in Tiny::all() {
+        for (dtype, shards) in [(DType::F32, 1), (DType::F16, 3), (DType::BF16, 2)] {
+            assert_matches(&tiny, builder(&tiny.folder_in(dtype, shards)), WITH_F16_CACHE);
+        }
+    }
+}
+
+#[test]
+fn gguf_files_match_transformers() {
+    let folder = tempfile::tempdir().unwrap();
+    for tiny in Tiny::all() {
+        if let Some(file) = tiny.gguf(DType::F16) {
+            assert_matches(
+                &tiny,
+                builder(file.save(&folder, "tiny.gguf")).with_dtype(ModelDType::F32),
+                FULL_PRECISION,
+            );
+        }
+    }
+}
+
+#[test]
+fn quantized_models_stay_near_transformers_on_every_backend() {
+    for tiny in Tiny::all() {
+        let folder = tiny.folder();
+        for kernels in Kernels::available() {
+            let eight = relative_error(&tiny, on(kernels, builder(&folder)).with_isq(IsqType::Q8_0));
+            let four = relative_error(&tiny, on(kernels, builder(&folder)).with_auto_isq(IsqBits::Four));
+            assert!(
+                0.001 < eight && eight < 0.04 && eight < four && four < 0.25,
+                "{}: {eight} and {four}",
+                tiny.name
+            );
+        }
+    }
+}
+
+#[test]
+fn each_bit_of_a_quantized_type_buys_accuracy() {
+    let (tiny, folder) = (Tiny::named("qwen3"), tempfile::tempdir().unwrap());
+    let original = tiny.folder();
+    for ladder in
+        [&["Q2_K", "Q3_K", "Q4_K", "Q5_K", "Q6_K", "Q8_0"][..], &["Q4_0", "Q5_0"], &["Q4_1", "Q5_1"]]
+    {
+        let errors = ladder.iter().map(|name| {
+            let dtype = DType::ALL.into_iter().find(|dtype| dtype.to_string() == *name).unwrap();
+            let file = tiny.gguf(dtype).unwrap().save(&folder, "tiny.gguf");
+            [
+                relative_error(&tiny, builder(file)),
+                relative_error(&tiny, builder(&original).with_isq(name.parse().unwrap())),
+            ]
+        });
+        let errors: Vec<_> = errors.collect();
+        assert!(
+            errors.is_sorted_by(|a, b| a[0] > b[0] && a[1] > b[1]) && errors[0][0] < 1.0,
+            "{ladder:?}: {errors:?}"
+        );
+    }
+}
+
+/// The logits of each position from 280 to 300, decoded after a prompt of the earlier ones.
+fn decoded(model: &BlockingModel, others: usize) -> Vec<Vec<f32>> {
+    let (tokens, recording) = (reference_tokens(301), Recording::default());
+    let other = |index: usize| Recording::default().request(&tokens[index..60 * index], 29 * index);
+    let mut requests: Vec<_> = (1..=others).map(other).collect();
+    requests.insert(others / 2, recording.request(&tokens, 281));
+    assert!(model.send_completion_batch(requests).iter().all(Result::is_ok));
+    recording.rows()
+}
+
+#[test]
+fn logits_have_the_same_bits_however_they_are_computed() {
+    for tiny in Tiny::all() {
+        let folder = tiny.folder();
+        for builder in [builder(&folder), builder(&folder).with_auto_isq(IsqBits::Four)] {
+            let build = |builder: TextModelBuilder| builder.build_blocking().unwrap();
+            let whole = build(builder.clone().with_prefill_chunk(1000).with_prefix_cache_n(None));
+            let expected = decoded(&whole, 0);
+            assert!(
+                expected[20] == logits(&whole, &reference_tokens(301)),
+                "{}: prefill and decode differ",
+                tiny.name
+            );
+            for (chunk, threads) in [(1, 1), (13, 3), (256, 2)] {
+                let model = build(builder.clone().with_prefill_chunk(chunk).with_threads(threads));
+                assert!(decoded(&model, 5) == expected, "{}: cold, in chunks of {chunk}", tiny.name);
+                assert!(decoded(&model, 0) == expected, "{}: warm, in chunks of {chunk}", tiny.name);
+            }
+        }
+    }
+}
+
+#[test]
+fn preempted_requests_give_the_same_bits() {
+    let folder = Tiny::named("llama").folder();
+    // Room for 320 tokens, where the six requests reach 1,186 together.
+    let cramped = builder(&folder).with_max_cache_bytes(320 * 2 * 2 * 64 * 2).build_blocking().unwrap();
+    assert_eq!(cramped.context_length(), 320);
+    assert!(decoded(&cramped, 5) == decoded(&builder(&folder).build_blocking().unwrap(), 0));
+}
+
+#[test]
+fn a_dtype_is_applied() {
+    let folder = Tiny::named("llama").folder();
+    let [auto, full] =
+        [ModelDType::Auto, ModelDType::F32].map(|dtype| far_logits(builder(&folder).with_dtype(dtype)));
+    assert!(auto != full, "the cache's precision should show");
+}

@@ -1,0 +1,139 @@
+//! Damaged and hostile files give a quick error that names the cause.
+
+use hanzo_engine_kernels::DType;
+use serde_json::json;
+
+use super::support::{GgufFile, Random, Tiny, assert_fails, builder, byte_vocabulary, bytes_allocated_by};
+use crate::format::gguf::Gguf;
+use crate::{CompletionRequest, Error};
+
+const HTML: &str = "\n<!DOCTYPE html><html><body>Sign in</body></html>";
+const LFS_POINTER: &str = "version https://git-lfs.github.com/spec/v1\noid sha256:0a1b\nsize 1000\n";
+
+#[test]
+fn cut_files_and_impostors_are_named_as_such() {
+    let tiny = Tiny::named("llama");
+    let folder = tiny.folder();
+    let gguf = tiny.gguf(DType::Q8_0).unwrap().save(&folder, "tiny.gguf");
+    let files = ["model.safetensors", "config.json", "tokenizer.json"].map(|name| folder.path().join(name));
+    for (file, model) in files.iter().map(|file| (file, folder.path())).chain([(&gguf, &*gguf)]) {
+        let whole = std::fs::read(file).unwrap();
+        let check = |bytes: &[u8], words: &str| {
+            std::fs::write(file, bytes).unwrap();
+            assert_fails(builder(model).build_blocking(), words);
+            assert_fails(builder(model).build_blocking(), file.file_name().unwrap().to_str().unwrap());
+        };
+        let is_json = file.extension().unwrap() == "json";
+        for len in
+            [3, 20, 200, 5000, whole.len() / 2, whole.len() - 1].into_iter().filter(|&len| len < whole.len())
+        {
+            check(&whole[..len], if is_json { "JSON is damaged" } else { "cut short" });
+        }
+        check(b"", "empty");
+        check(HTML.as_bytes(), "HTML page");
+        check(LFS_POINTER.as_bytes(), "Git LFS pointer");
+        std::fs::write(file, whole).unwrap();
+    }
+}
+
+#[test]
+fn what_is_missing_is_named() {
+    let folder = Tiny::named("llama").folder_in(DType::BF16, 3);
+    for name in ["model-00002-of-00003.safetensors", "tokenizer.json", "config.json"] {
+        std::fs::remove_file(folder.path().join(name)).unwrap();
+        assert_fails(builder(&folder).build_blocking(), name);
+    }
+    assert_fails(builder(folder.path().join("absent.gguf")).build_blocking(), "no such file");
+    let vocabulary = GgufFile::vocabulary(&byte_vocabulary()).save(&folder, "vocabulary.gguf");
+    assert_fails(builder(vocabulary).build_blocking(), "only a vocabulary");
+}
+
+#[test]
+fn huge_counts_in_a_header_allocate_nothing() {
+    let (huge, folder) = ((1u64 << 45).to_le_bytes(), tempfile::tempdir().unwrap());
+    let start = |tensors: u64, keys: u64| {
+        [&b"GGUF\x03\0\0\0"[..], &tensors.to_le_bytes(), &keys.to_le_bytes()].concat()
+    };
+    let name = b"\x01\0\0\0\0\0\0\0a";
+    let list_of_lists = b"\x09\0\0\0\x01\0\0\0\0\0\0\0".repeat(5);
+    for (mut bytes, words) in [
+        (start(1 << 45, 0), "tensors"),
+        (start(0, 1 << 45), "keys"),
+        ([&start(0, 1)[..], &huge].concat(), "bytes of text"),
+        ([&start(0, 1)[..], name, b"\x09\0\0\0\x04\0\0\0", &huge].concat(), "list items"),
+        ([&start(0, 1)[..], name, b"\x09\0\0\0", &list_of_lists].concat(), "nested"),
+        ([&start(1, 0)[..], name, b"\x03\0\0\0", &huge, &huge, &huge].concat(), "impossible shape"),
+        ([&start(1, 0)[..], name, b"\xff\xff\xff\xff"].concat(), "dimensions"),
+    ] {
+        let path = folder.path().join("hostile.gguf");
+        bytes.resize(100, 0);
+        std::fs::write(&path, bytes).unwrap();
+        let (outcome, allocated) = bytes_allocated_by(|| Gguf::open(&path));
+        assert_fails(outcome, words);
+        assert!(allocated < 1 << 16, "{allocated} bytes for {words}");
+    }
+}
+
+/// The weights are a hole in a sparse file, which takes no room.
+#[cfg(target_os = "linux")]
+#[test]
+fn a_model_too_big_for_memory_is_refused_before_it_is_read() {
+    let folder = Tiny::named("llama").folder();
+    let (path, len) = (folder.path().join("model.safetensors"), 1u64 << 43);
+    let header =
+        json!({"lm_head.weight": {"dtype": "F16", "shape": [1 << 21, 1 << 21], "data_offsets": [0, len]}})
+            .to_string();
+    std::fs::write(&path, [&(header.len() as u64).to_le_bytes(), header.as_bytes()].concat()).unwrap();
+    std::fs::File::options().write(true).open(path).unwrap().set_len(len + 1000).unwrap();
+    assert_fails(builder(&folder).build_blocking(), "not enough memory: the weights need 8192.0 GiB");
+}
+
+/// Set `HANZO_FUZZ_ROUNDS` for a longer run.
+#[test]
+fn a_fuzzed_gguf_file_runs_or_fails_cleanly() {
+    let rounds = std::env::var("HANZO_FUZZ_ROUNDS").map_or(3000, |rounds| rounds.parse().unwrap());
+    let files =
+        ["llama-llama3", "llama-yarn", "qwen2"].map(|name| Tiny::named(name).gguf(DType::Q4_0).unwrap());
+    let (folder, mut random, mut ran) = (tempfile::tempdir().unwrap(), Random::new("fuzz"), 0);
+    let path = folder.path().join("fuzzed.gguf");
+    for round in 0..rounds {
+        let mut file = files[round % files.len()].clone();
+        let numbers = [0, 1, 2, 3, 31, 255, 256, 65_536, 1 << 24, u64::from(u32::MAX), 1 << 45, u64::MAX];
+        let number = numbers[random.below(numbers.len())];
+        let metadata = file.metadata.as_object_mut().unwrap();
+        let (key, tensor) = (random.below(metadata.len()), random.below(file.tensors.len()));
+        let value = metadata.values_mut().nth(key).unwrap();
+        match random.below(8) {
+            0 => *value = json!(number as u32),
+            1 => {
+                *value =
+                    [json!(null), json!(""), json!(-1.5), json!(0.0), json!([]), json!([[1]]), json!(true)]
+                        [random.below(7)]
+                    .clone()
+            }
+            2 => file.tensors[tensor].shape[0] = number as usize,
+            3 => file.tensors[tensor].type_id = random.below(42) as u32,
+            _ => {}
+        }
+        let mut bytes = file.bytes();
+        let header = bytes.len() - file.tensors.iter().map(|tensor| tensor.bytes.len()).sum::<usize>();
+        for _ in 0..random.below(3) {
+            let (at, len) = (random.below(header), [1, 4, 8][random.below(3)]);
+            let noise = if random.below(2) == 0 { number } else { random.below(usize::MAX) as u64 };
+            bytes[at..at + len].copy_from_slice(&noise.to_le_bytes()[..len]);
+        }
+        std::fs::write(&path, bytes).unwrap();
+
+        let answer = || {
+            builder(&path)
+                .build_blocking()?
+                .send_completion_request(CompletionRequest::new("hé<s>").set_sampler_max_len(2))
+        };
+        let (answer, info) = (answer(), builder(&path).inspect_blocking());
+        ran += usize::from(answer.is_ok());
+        for error in [answer.err(), info.err()].into_iter().flatten() {
+            assert!(!matches!(error, Error::Internal(_)), "round {round}: {error}");
+        }
+    }
+    assert!(rounds / 10 < ran && ran < rounds * 9 / 10, "{ran} of {rounds} ran, so the fuzzing is one-sided");
+}

@@ -1,0 +1,153 @@
+//! Streams, stops, batches, cancellation and failures, on scripted output.
+
+use std::sync::Arc;
+use std::sync::atomic::{AtomicUsize, Ordering};
+
+use super::support::{Tiny, assert_fails, builder, reference_tokens, scripted};
+use crate::{
+    BlockingModel, CompletionRequest, FinishReason, Request, RequestBuilder, Response, StopTokens,
+    TextMessageRole,
+};
+
+fn chat() -> RequestBuilder {
+    RequestBuilder::new().add_message(TextMessageRole::User, "hello")
+}
+
+fn bytes(text: &str) -> Vec<u32> {
+    text.bytes().map(u32::from).collect()
+}
+
+/// The streamed pieces and the finish reason, once they are seen to agree with the whole answer.
+fn stream(model: &BlockingModel, request: RequestBuilder, script: &[u32]) -> (Vec<String>, FinishReason) {
+    let items: Vec<_> = model.stream_chat_request(scripted(request.clone(), script)).unwrap().collect();
+    let pieces: Vec<_> = items.iter().map(|item| item.text().unwrap().to_owned()).collect();
+    let Some(Response::Chunk(last)) = items.last() else { panic!("the stream ends with {:?}", items.last()) };
+    let whole = model.send_chat_request(scripted(request, script)).unwrap();
+    assert_eq!(whole.choices[0].message.content, Some(pieces.concat()));
+    assert_eq!(last.choices[0].finish_reason, Some(whole.choices[0].finish_reason));
+    assert_eq!(last.usage.unwrap().total_tokens, whole.usage.total_tokens);
+    (pieces, whole.choices[0].finish_reason)
+}
+
+#[test]
+fn a_character_is_streamed_only_when_whole() {
+    let (model, owl) = (Tiny::model(), bytes("🦉"));
+    assert_eq!(stream(&model, chat(), &owl).0, ["", "", "", "🦉"]);
+    assert_eq!(
+        stream(&model, chat(), &owl[..2]),
+        (vec![String::new(), "\u{fffd}".into()], FinishReason::Length)
+    );
+}
+
+#[test]
+fn a_stop_string_never_leaks_and_held_text_is_not_lost() {
+    let (model, request) =
+        (Tiny::model(), chat().set_sampler_stop_toks(StopTokens::Seqs(vec!["#END".into()])));
+    for (script, text) in
+        [(bytes("go #END x"), "go "), ([bytes("go #E"), vec![Tiny::END, 97]].concat(), "go #E")]
+    {
+        let (pieces, reason) = stream(&model, request.clone(), &script);
+        assert_eq!((pieces.concat().as_str(), reason), (text, FinishReason::Stop));
+    }
+}
+
+#[test]
+fn stop_tokens_end_the_output_and_end_tokens_can_be_ignored() {
+    let (model, script) = (Tiny::model(), [97, Tiny::PLAN, Tiny::END, 98, 99, 100]);
+    let text = |request| stream(&model, request, &script).0.concat();
+    assert_eq!(text(chat()), "a<plan>");
+    assert_eq!(text(chat().set_sampler_ignore_eos(true)), "a<plan>bcd");
+    assert_eq!(
+        text(chat().set_sampler_ignore_eos(true).set_sampler_stop_toks(StopTokens::Ids(vec![99]))),
+        "a<plan>b"
+    );
+}
+
+#[test]
+fn the_context_limits_the_prompt_and_the_output() {
+    let model = builder(&Tiny::named("llama").folder()).with_context_length(40).build_blocking().unwrap();
+    let send = |len| {
+        model.send_completion_request(
+            CompletionRequest::from_tokens(vec![7; len]).set_sampler_ignore_eos(true),
+        )
+    };
+    let response = send(33).unwrap();
+    assert_eq!(
+        (response.usage.completion_tokens, response.choices[0].finish_reason),
+        (7, FinishReason::Length)
+    );
+    assert_fails(send(40), "the prompt has 40 tokens");
+}
+
+#[test]
+fn a_repeated_prefix_is_reported_as_cached() {
+    let folder = Tiny::named("llama").folder();
+    for (sequences, cached) in [(Some(16), 96), (None, 0)] {
+        let model = builder(&folder).with_prefix_cache_n(sequences).build_blocking().unwrap();
+        let cached_tokens = [100, 120].map(|len| {
+            let request = CompletionRequest::from_tokens(reference_tokens(len)).set_sampler_max_len(1);
+            model.send_completion_request(request).unwrap().usage.cached_tokens
+        });
+        assert_eq!(cached_tokens, [0, cached]);
+    }
+}
+
+#[test]
+fn one_failure_in_a_batch_leaves_the_others_whole_and_in_order() {
+    let failing = |panics: bool| {
+        CompletionRequest::new("a").add_logits_processor(Arc::new(move |_: &mut [f32], _: &[u32]| {
+            assert!(!panics, "a bug in the hook");
+            Err("the hook gave up".into())
+        }))
+    };
+    let says = |text| scripted(CompletionRequest::new("a"), &bytes(text));
+    let requests =
+        [says("first"), failing(true), CompletionRequest::from_tokens([263]), failing(false), says("last")];
+    let [first, panicked, invalid, refused, last] =
+        Tiny::model().send_completion_batch(requests).try_into().unwrap();
+    assert_eq!([first, last].map(|response| response.unwrap().choices.remove(0).text), ["first", "last"]);
+    assert_fails(panicked, "a bug in the hook");
+    assert_fails(invalid, "263");
+    assert_fails(refused, "the hook gave up");
+}
+
+#[test]
+fn dropping_a_stream_cancels_its_request() {
+    let model = builder(&Tiny::named("llama").folder()).with_max_num_seqs(1).build_blocking().unwrap();
+    let (steps, (proceed, permits)) = (Arc::new(AtomicUsize::new(0)), flume::unbounded());
+    let counter = Arc::clone(&steps);
+    let request = chat().set_sampler_ignore_eos(true).add_logits_processor(Arc::new(
+        move |_: &mut [f32], _: &[u32]| {
+            counter.fetch_add(1, Ordering::Relaxed);
+            let _ = permits.recv();
+            Ok(())
+        },
+    ));
+    let mut stream = model.stream_chat_request(request).unwrap();
+    proceed.send(()).unwrap();
+    stream.next().unwrap();
+    drop((stream, proceed));
+    model.send_chat_request(chat().set_sampler_max_len(1)).unwrap();
+    assert!(steps.load(Ordering::Relaxed) <= 2);
+}
+
+#[test]
+fn options_out_of_range_are_refused_by_name() {
+    let model = Tiny::model();
+    for (request, name) in [
+        (chat().set_sampler_temperature(-1.0), "temperature"),
+        (chat().set_sampler_temperature(f64::NAN), "temperature"),
+        (chat().set_sampler_topp(1.5), "top_p"),
+        (chat().set_sampler_minp(-0.1), "min_p"),
+        (chat().set_sampler_repetition_penalty(0.0), "repetition_penalty"),
+        (chat().set_sampler_frequency_penalty(f32::INFINITY), "frequency_penalty"),
+        (chat().set_sampler_logits_bias([(263, 1.0)].into()), "logit_bias"),
+        (chat().set_sampler_logits_bias((0..263).map(|id| (id, f32::NEG_INFINITY)).collect()), "logit_bias"),
+        (chat().set_sampler_max_len(0), "max_tokens"),
+        (chat().set_sampler_stop_toks(StopTokens::Seqs(vec![String::new()])), "stop"),
+        (Request::default(), "messages"),
+    ] {
+        assert_fails(model.send_chat_request(request), &format!("`{name}`"));
+    }
+    assert_fails(model.send_completion_request(""), "`prompt`");
+}

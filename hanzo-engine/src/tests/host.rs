@@ -1,0 +1,134 @@
+//! The library as a guest: any runtime, the host's logger, and nothing left behind.
+
+use std::io::Write;
+
+use super::support::{Tiny, assert_fails, builder, in_own_process, printed_by, scripted};
+use crate::{BlockingModel, Model};
+
+fn says_b(model: &BlockingModel) {
+    assert_eq!(model.send_completion_request(scripted("a".into(), &[98])).unwrap().choices[0].text, "b");
+}
+
+#[test]
+fn threads_share_a_model() {
+    fn shareable<T: Clone + Send + Sync + 'static>(value: T) -> T {
+        value
+    }
+    let model = shareable(BlockingModel::from(shareable(Model::from(Tiny::model()))));
+    std::thread::scope(|scope| (0..6).for_each(|_| _ = scope.spawn(|| says_b(&model))));
+}
+
+#[test]
+fn any_executor_or_none_will_do() {
+    let scenario = || async {
+        let folder = Tiny::named("llama").folder();
+        let model = builder(&folder).build().await.unwrap();
+        let mut stream = model.stream_completion_request(scripted("a".into(), &[98])).await.unwrap();
+        assert_eq!(stream.next().await.unwrap().text().unwrap(), "b");
+        assert!(stream.next().await.is_none());
+        says_b(&builder(&folder).build_blocking().unwrap());
+    };
+    says_b(&Tiny::model());
+    futures::executor::block_on(scenario());
+    tokio::runtime::Builder::new_current_thread().build().unwrap().block_on(scenario());
+    let runtime = tokio::runtime::Builder::new_multi_thread().build().unwrap();
+    runtime.block_on(runtime.spawn(scenario())).unwrap();
+}
+
+#[test]
+fn nothing_is_printed_unless_asked_for() {
+    assert_eq!(printed_by(&[], || says_b(&Tiny::model())), "");
+}
+
+#[test]
+fn the_hosts_subscriber_gets_events_whenever_it_is_installed() {
+    let printed = printed_by(&[], || {
+        let load = || builder(&Tiny::named("llama").folder()).with_logging().build_blocking().unwrap();
+        let earlier = load();
+        tracing_subscriber::fmt().with_max_level(tracing::Level::DEBUG).try_init().unwrap();
+        says_b(&earlier);
+        load();
+        std::io::stdout().flush().unwrap();
+    });
+    for line in ["hanzo-engine: loaded", "hanzo_engine: request ended", "hanzo_engine: loaded"] {
+        assert_eq!(printed.matches(line).count(), 1, "{line} in {printed}");
+    }
+}
+
+#[test]
+fn a_variable_forces_lower_kernels() {
+    let printed = printed_by(&[("HANZO_ENGINE_KERNELS", "portable")], || {
+        says_b(&builder(&Tiny::named("llama").folder()).with_logging().build_blocking().unwrap());
+    });
+    assert!(printed.contains("portable kernels"), "{printed}");
+}
+
+#[test]
+fn unknown_kernels_are_refused() {
+    in_own_process(&[("HANZO_ENGINE_KERNELS", "mmx")], || {
+        assert_fails(builder(&Tiny::named("llama").folder()).build_blocking(), "one of burn, portable");
+    });
+}
+
+#[test]
+fn a_stream_outlives_its_model_and_a_model_its_twin() {
+    let (first, second) = (Tiny::model(), Tiny::model());
+    let stream = first.stream_completion_request(scripted("a".into(), &[98; 50])).unwrap();
+    drop(first);
+    assert_eq!(stream.map(|item| item.text().unwrap().len()).sum::<usize>(), 50);
+    says_b(&second);
+}
+
+#[cfg(target_os = "linux")]
+mod resources {
+    use std::time::Duration;
+
+    use super::*;
+
+    fn status(field: &str) -> usize {
+        let status = std::fs::read_to_string("/proc/self/status").unwrap();
+        status
+            .lines()
+            .find_map(|line| line.strip_prefix(field)?.split_whitespace().next()?.parse().ok())
+            .unwrap()
+    }
+
+    /// Waits for a state that is reached a moment after the last call returns.
+    fn eventually(mut holds: impl FnMut() -> bool) -> bool {
+        (0..200).any(|_| {
+            std::thread::sleep(Duration::from_millis(50));
+            holds()
+        })
+    }
+
+    #[test]
+    fn dropping_a_model_frees_its_threads_mappings_and_memory() {
+        in_own_process(&[], || {
+            let (folder, threads) = (Tiny::named("qwen3").folder(), status("Threads:"));
+            let mappings = || std::fs::read_to_string("/proc/self/maps").unwrap().lines().count();
+            let cycles = |count| {
+                (0..count).for_each(|_| says_b(&builder(&folder).with_threads(3).build_blocking().unwrap()));
+                assert!(eventually(|| status("Threads:") == threads));
+                (mappings(), status("VmRSS:"))
+            };
+            let (before, after) = (cycles(3), cycles(25));
+            // One model is 2,500 KiB in 16 mappings.
+            assert!(after.0 < before.0 + 16 && after.1 < before.1 + 5000, "{before:?} became {after:?}");
+        });
+    }
+
+    #[test]
+    fn an_idle_model_sleeps() {
+        in_own_process(&[], || {
+            let model = builder(&Tiny::named("llama").folder()).with_threads(4).build_blocking().unwrap();
+            says_b(&model);
+            let running = || {
+                let threads = std::fs::read_dir("/proc/self/task").unwrap();
+                let stats =
+                    threads.flat_map(|thread| std::fs::read_to_string(thread.unwrap().path().join("stat")));
+                stats.filter(|stat| stat.contains("(hanzo-") && !stat.contains(") S ")).count()
+            };
+            assert!(eventually(|| running() == 0));
+        });
+    }
+}

@@ -1,0 +1,72 @@
+//! The sampler against distributions worked out from the definitions.
+
+use hanzo_engine_kernels::Isa;
+
+use super::support::Recording;
+use crate::CompletionRequest;
+use crate::sample::Sampler;
+
+const PROBABILITIES: [f32; 5] = [0.1, 0.4, 0.05, 0.25, 0.2];
+
+fn unfiltered() -> CompletionRequest {
+    CompletionRequest::new("").set_sampler_temperature(1.0).set_sampler_topk(0).set_sampler_topp(1.0)
+}
+
+#[test]
+fn tokens_are_drawn_in_proportion_to_what_the_filters_leave() {
+    const DRAWS: usize = 20_000;
+    for (request, weights) in [
+        (unfiltered(), PROBABILITIES),
+        (unfiltered().set_sampler_temperature(0.5), PROBABILITIES.map(|p| p * p)),
+        (unfiltered().set_sampler_temperature(0.0), [0.0, 1.0, 0.0, 0.0, 0.0]),
+        (unfiltered().set_sampler_topk(2), [0.0, 0.4, 0.0, 0.25, 0.0]),
+        (unfiltered().set_sampler_topp(0.7), [0.0, 0.4, 0.0, 0.25, 0.2]),
+        (unfiltered().set_sampler_topp(0.0), [0.0, 1.0, 0.0, 0.0, 0.0]),
+        (unfiltered().set_sampler_topk(3).set_sampler_topp(0.7), [0.0, 0.4, 0.0, 0.25, 0.0]),
+        (unfiltered().set_sampler_minp(0.2), [0.1, 0.4, 0.0, 0.25, 0.2]),
+        (
+            unfiltered().set_sampler_logits_bias([(1, f32::NEG_INFINITY), (2, 2f32.ln())].into()),
+            [0.1, 0.0, 0.1, 0.25, 0.2],
+        ),
+    ] {
+        let mut sampler = Sampler::new(request.set_sampler_seed(5).sampling, Isa::best(), Vec::new());
+        let mut counts = [0.0; 5];
+        for _ in 0..DRAWS {
+            counts[sampler.sample(&mut PROBABILITIES.map(f32::ln)).unwrap().token as usize] += 1.0;
+        }
+        for (count, weight) in counts.iter().zip(weights) {
+            let expected = DRAWS as f32 * weight / weights.iter().sum::<f32>();
+            assert!((count - expected).abs() <= 4.0 * expected.sqrt(), "{counts:?} for {weights:?}");
+        }
+    }
+}
+
+#[test]
+fn a_seed_fixes_the_draws() {
+    let draws = |request: CompletionRequest| {
+        let mut sampler = Sampler::new(request.sampling, Isa::best(), Vec::new());
+        [(); 64].map(|()| sampler.sample(&mut [0.0; 100]).unwrap().token)
+    };
+    assert_eq!(draws(unfiltered().set_sampler_seed(1)), draws(unfiltered().set_sampler_seed(1)));
+    assert_ne!(draws(unfiltered().set_sampler_seed(1)), draws(unfiltered().set_sampler_seed(2)));
+    assert_ne!(draws(unfiltered()), draws(unfiltered()));
+}
+
+#[test]
+fn penalties_count_what_they_should_and_logprobs_ignore_them() {
+    let recording = Recording::default();
+    let request = unfiltered()
+        .set_deterministic_sampler()
+        .set_sampler_topn_logprobs(2)
+        .set_sampler_repetition_penalty(2.0);
+    let request = recording.of(request.set_sampler_frequency_penalty(0.5).set_sampler_presence_penalty(0.25));
+    let (mut sampler, logits) =
+        (Sampler::new(request.sampling, Isa::best(), vec![0, 1]), [2.0f32, -1.0, 8.0, 0.0]);
+    let samples = [(); 3].map(|()| sampler.sample(&mut { logits }).unwrap());
+    assert_eq!(recording.rows(), [[1.0, -2.0, 8.0, 0.0], [1.0, -2.0, 3.25, 0.0], [1.0, -2.0, 2.75, 0.0]]);
+
+    let (chosen, top) = samples[2].logprobs.clone().unwrap();
+    let log_total = logits.map(f32::exp).iter().sum::<f32>().ln();
+    assert!((chosen - (8.0 - log_total)).abs() < 1e-5 && (top[1].1 - (2.0 - log_total)).abs() < 1e-5);
+    assert_eq!([top[0].0, top[1].0], [2, 0]);
+}

@@ -1,0 +1,115 @@
+//! Writes GGUF files, sound or not.
+
+use std::path::{Path, PathBuf};
+
+use serde_json::{Value, json};
+
+#[derive(Clone)]
+pub struct GgufFile {
+    pub version: u32,
+    pub metadata: Value,
+    pub tensors: Vec<GgufTensor>,
+}
+
+#[derive(Clone)]
+pub struct GgufTensor {
+    pub name: String,
+    pub shape: Vec<usize>,
+    pub type_id: u32,
+    pub bytes: Vec<u8>,
+}
+
+impl GgufFile {
+    /// A file with these `tokenizer.ggml.` keys and no tensors.
+    pub fn vocabulary(keys: &Value) -> Self {
+        let mut metadata = json!({"general.architecture": "llama"});
+        for (key, value) in keys.as_object().unwrap() {
+            metadata[format!("tokenizer.ggml.{key}")] = value.clone();
+        }
+        Self { version: 3, metadata, tensors: Vec::new() }
+    }
+
+    pub fn with(mut self, key: &str, value: impl Into<Value>) -> Self {
+        self.metadata[key] = value.into();
+        self
+    }
+
+    /// The file, with no padding after its last tensor.
+    pub fn bytes(&self) -> Vec<u8> {
+        let alignment = self.metadata["general.alignment"].as_u64().unwrap_or(32).max(1) as usize;
+        let keys: Vec<_> =
+            self.metadata.as_object().unwrap().iter().filter(|(_, value)| !value.is_null()).collect();
+        let mut out = [*b"GGUF", self.version.to_le_bytes()].concat();
+        put_count(&mut out, self.tensors.len());
+        put_count(&mut out, keys.len());
+        for (key, value) in keys {
+            put_text(&mut out, key);
+            out.extend(type_of(value).to_le_bytes());
+            put_value(&mut out, value);
+        }
+        let mut data = Vec::new();
+        for tensor in &self.tensors {
+            data.resize(data.len().next_multiple_of(alignment), 0);
+            put_text(&mut out, &tensor.name);
+            out.extend((tensor.shape.len() as u32).to_le_bytes());
+            tensor.shape.iter().rev().for_each(|&len| put_count(&mut out, len));
+            out.extend(tensor.type_id.to_le_bytes());
+            put_count(&mut out, data.len());
+            data.extend(&tensor.bytes);
+        }
+        out.resize(out.len().next_multiple_of(alignment), 0);
+        [out, data].concat()
+    }
+
+    pub fn save(&self, folder: impl AsRef<Path>, name: &str) -> PathBuf {
+        let path = folder.as_ref().join(name);
+        std::fs::write(&path, self.bytes()).unwrap();
+        path
+    }
+
+    /// As `llama-gguf-split` cuts a file: only the first shard has the metadata.
+    pub fn shards(&self, count: usize) -> Vec<Self> {
+        let chunks = self.tensors.chunks(self.tensors.len().div_ceil(count)).enumerate();
+        let shards = chunks.map(|(index, tensors)| {
+            let metadata = if index == 0 { self.metadata.clone() } else { json!({}) };
+            Self { version: self.version, metadata, tensors: tensors.to_vec() }
+                .with("split.no", index)
+                .with("split.count", count)
+                .with("split.tensors.count", self.tensors.len())
+        });
+        shards.collect()
+    }
+}
+
+fn put_count(out: &mut Vec<u8>, count: usize) {
+    out.extend((count as u64).to_le_bytes());
+}
+
+fn put_text(out: &mut Vec<u8>, text: &str) {
+    put_count(out, text.len());
+    out.extend(text.bytes());
+}
+
+fn type_of(value: &Value) -> u32 {
+    match value {
+        Value::Bool(_) => 7,
+        Value::String(_) => 8,
+        Value::Array(_) => 9,
+        _ if value.is_f64() => 6,
+        _ => 4,
+    }
+}
+
+fn put_value(out: &mut Vec<u8>, value: &Value) {
+    match value {
+        Value::Bool(flag) => out.push(u8::from(*flag)),
+        Value::String(text) => put_text(out, text),
+        Value::Array(items) => {
+            out.extend(items.first().map_or(8, type_of).to_le_bytes());
+            put_count(out, items.len());
+            items.iter().for_each(|item| put_value(out, item));
+        }
+        _ if value.is_f64() => out.extend((value.as_f64().unwrap() as f32).to_le_bytes()),
+        _ => out.extend((value.as_u64().unwrap() as u32).to_le_bytes()),
+    }
+}

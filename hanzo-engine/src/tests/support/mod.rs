@@ -1,0 +1,114 @@
+//! What the tests share.
+
+mod allocations;
+mod gguf_file;
+mod process;
+mod tiny;
+
+use std::path::{Path, PathBuf};
+use std::sync::{Arc, Mutex};
+
+pub(super) use allocations::bytes_allocated_by;
+pub(super) use gguf_file::GgufFile;
+pub(super) use process::{in_own_process, printed_by};
+use serde_json::Value;
+pub(super) use tiny::{Tiny, byte_vocabulary};
+
+use crate::sample::mix;
+use crate::{BlockingModel, CompletionRequest, Request, Result, TextModelBuilder};
+
+pub(super) const REAL_MODEL: &str = "HuggingFaceTB/SmolLM2-135M-Instruct";
+
+/// Repeatable numbers. The reference scripts make the same ones from the same name.
+pub(crate) struct Random(u64);
+
+impl Random {
+    pub fn new(name: &str) -> Self {
+        Self(name.bytes().fold(0, |seed, byte| mix(seed ^ u64::from(byte))))
+    }
+
+    pub fn below(&mut self, limit: usize) -> usize {
+        self.0 = self.0.wrapping_add(1);
+        (mix(self.0) % limit as u64) as usize
+    }
+}
+
+pub(super) fn expected_folder() -> PathBuf {
+    Path::new(env!("CARGO_MANIFEST_DIR")).join("../tests/expected")
+}
+
+pub(super) fn expected(name: &str) -> Value {
+    serde_json::from_slice(&std::fs::read(expected_folder().join(format!("{name}.json"))).unwrap()).unwrap()
+}
+
+pub(super) fn items(list: &Value) -> &[Value] {
+    list.as_array().unwrap()
+}
+
+pub(super) fn typed<T: serde::de::DeserializeOwned>(value: &Value) -> T {
+    T::deserialize(value).unwrap()
+}
+
+/// One thread, because the tests themselves run side by side.
+pub(super) fn builder(path: impl AsRef<Path>) -> TextModelBuilder {
+    TextModelBuilder::new(path.as_ref().display()).with_threads(1)
+}
+
+#[track_caller]
+pub(super) fn assert_fails<T: std::fmt::Debug>(outcome: Result<T>, words: &str) {
+    let message = outcome.expect_err(words).to_string();
+    assert!(message.contains(words), "`{message}` does not say `{words}`");
+}
+
+/// The tokens that the reference logits were made from.
+pub(super) fn reference_tokens(count: usize) -> Vec<u32> {
+    let mut random = Random::new("tokens");
+    (0..count).map(|_| random.below(tiny::VOCAB_SIZE) as u32).collect()
+}
+
+/// Makes the model say `script`, whatever it would rather say.
+pub(super) fn scripted<Input>(request: Request<Input>, script: &[u32]) -> Request<Input> {
+    let request = request.set_sampler_max_len(script.len());
+    let script = Mutex::new(Vec::from(script).into_iter());
+    request.add_logits_processor(Arc::new(move |logits: &mut [f32], _: &[u32]| {
+        logits.fill(f32::NEG_INFINITY);
+        logits[script.lock().unwrap().next().unwrap() as usize] = 0.0;
+        Ok(())
+    }))
+}
+
+/// The rows of logits that a request was sampled from.
+#[derive(Clone, Default)]
+pub(super) struct Recording(Arc<Mutex<Vec<Vec<f32>>>>);
+
+impl Recording {
+    pub fn of<Input>(&self, request: Request<Input>) -> Request<Input> {
+        let rows = Arc::clone(&self.0);
+        request.add_logits_processor(Arc::new(move |logits: &mut [f32], _: &[u32]| {
+            rows.lock().unwrap().push(logits.to_vec());
+            Ok(())
+        }))
+    }
+
+    /// A request whose prompt is the first `prompt` of `tokens`, and which then decodes the others.
+    pub fn request(&self, tokens: &[u32], prompt: usize) -> CompletionRequest {
+        let request = CompletionRequest::from_tokens(&tokens[..prompt]).set_sampler_ignore_eos(true);
+        scripted(self.of(request), &[&tokens[prompt..], &[0]].concat())
+    }
+
+    pub fn rows(&self) -> Vec<Vec<f32>> {
+        self.0.lock().unwrap().clone()
+    }
+}
+
+/// The logits that follow a prompt.
+pub(super) fn logits(model: &BlockingModel, prompt: &[u32]) -> Vec<f32> {
+    let recording = Recording::default();
+    model.send_completion_request(recording.request(prompt, prompt.len())).unwrap();
+    recording.rows().remove(0)
+}
+
+/// The logits at position 900, where a wrong rotation shows.
+pub(super) fn far_logits(builder: TextModelBuilder) -> Vec<f32> {
+    logits(&builder.build_blocking().unwrap(), &reference_tokens(901))
+}
