@@ -3,12 +3,16 @@
 use bytemuck::Pod;
 use half::{bf16, f16};
 
-use crate::simd::{LANES, Simd};
+use crate::simd::{LANES, Simd, bf16_slot};
 
-/// Outputs computed side by side: two vectors, with one output in each lane.
-pub(crate) const PANEL: usize = 2 * LANES;
-/// Input rows computed at once. Their twelve sums and the operands fill sixteen registers.
-pub(crate) const TILE_ROWS: usize = 6;
+/// Outputs computed side by side, one in each lane.
+pub(crate) const PANEL: usize = LANES;
+pub(crate) const MAX_TILE_ROWS: usize = 8;
+
+/// Input rows computed at once: as many as leave registers for the operands.
+pub(crate) const fn tile_rows<S: Simd>() -> usize {
+    if S::REGISTERS > 8 { MAX_TILE_ROWS } else { 6 }
+}
 
 /// A float type that is stored at its own width and widened in registers.
 pub(crate) trait Element: Pod + Send + Sync {
@@ -18,15 +22,14 @@ pub(crate) trait Element: Pod + Send + Sync {
         output
     }
 
-    fn load<S: Simd>(s: S, elements: &[Self; PANEL]) -> [S::Float; 2];
+    fn load<S: Simd>(s: S, elements: &[Self; PANEL]) -> S::Float;
     fn widen(self) -> f32;
 }
 
 impl Element for f32 {
     #[inline(always)]
-    fn load<S: Simd>(s: S, elements: &[Self; PANEL]) -> [S::Float; 2] {
-        let halves = elements.as_chunks().0;
-        [s.load(&halves[0]), s.load(&halves[1])]
+    fn load<S: Simd>(s: S, elements: &[Self; PANEL]) -> S::Float {
+        s.load(elements)
     }
 
     fn widen(self) -> f32 {
@@ -36,9 +39,8 @@ impl Element for f32 {
 
 impl Element for f16 {
     #[inline(always)]
-    fn load<S: Simd>(s: S, elements: &[Self; PANEL]) -> [S::Float; 2] {
-        let halves = elements.as_chunks().0;
-        [s.load_f16(&halves[0]), s.load_f16(&halves[1])]
+    fn load<S: Simd>(s: S, elements: &[Self; PANEL]) -> S::Float {
+        s.load_f16(elements)
     }
 
     fn widen(self) -> f32 {
@@ -47,16 +49,14 @@ impl Element for f16 {
 }
 
 impl Element for bf16 {
-    /// Outputs `i` and `i + 8` share a lane, so that a shift and a mask widen all sixteen.
     #[inline(always)]
     fn slot(output: usize) -> usize {
-        output % LANES * 2 + output / LANES
+        bf16_slot(output)
     }
 
     #[inline(always)]
-    fn load<S: Simd>(s: S, elements: &[Self; PANEL]) -> [S::Float; 2] {
-        let pairs = s.load_int(&bytemuck::cast(*elements));
-        [s.reinterpret(s.shift_left(pairs, 16)), s.reinterpret(s.and(pairs, s.splat_int(0xffff_0000)))]
+    fn load<S: Simd>(s: S, elements: &[Self; PANEL]) -> S::Float {
+        s.load_bf16(elements)
     }
 
     fn widen(self) -> f32 {
@@ -70,7 +70,7 @@ impl Element for bf16 {
 #[inline(always)]
 pub(crate) fn accumulate<S: Simd, E: Element, const ROWS: usize>(
     s: S,
-    sums: &mut [[S::Float; 2]; ROWS],
+    sums: &mut [S::Float; ROWS],
     weights: &[[E; PANEL]],
     (x, stride): (&[f32], usize),
     ahead: Option<isize>,
@@ -85,22 +85,19 @@ pub(crate) fn accumulate<S: Simd, E: Element, const ROWS: usize>(
         }
         let w = E::load(s, &weights[k]);
         for row in 0..ROWS {
-            let x = s.splat(rows[row][k]);
-            sums[row] = [s.mul_add(w[0], x, sums[row][0]), s.mul_add(w[1], x, sums[row][1])];
+            sums[row] = s.mul_add(w, s.splat(rows[row][k]), sums[row]);
         }
     }
 }
 
-#[inline(always)]
-pub(crate) fn store_panel<S: Simd>(s: S, sums: [S::Float; 2]) -> [f32; PANEL] {
-    bytemuck::cast([s.store(sums[0]), s.store(sums[1])])
-}
-
-/// Evaluates the body with `$N` as a constant equal to `$count`, which must be one of those listed.
+/// Evaluates the body with `$N` as a constant equal to `$count`, which is from 1 to `$most`, at most 8.
 macro_rules! with_count {
-    ($count:expr, $N:ident in [$($n:literal),*] => $body:expr) => {
+    ($count:expr, $N:ident <= $most:expr => $body:expr) => {
+        $crate::float::with_count!(@each $count, $N, $most, $body, 1 2 3 4 5 6 7 8)
+    };
+    (@each $count:expr, $N:ident, $most:expr, $body:expr, $($n:literal)*) => {
         match $count {
-            $($n => { const $N: usize = $n; $body })*
+            $($n if const { $n <= $most } => { const $N: usize = $n; $body })*
             _ => unreachable!(),
         }
     };

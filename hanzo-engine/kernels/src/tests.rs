@@ -74,7 +74,7 @@ fn products_match_the_naive_form_at_ragged_sizes() {
         for dtype in DType::ALL {
             let columns = if dtype.is_quantized() { 3 * dtype.block_len() } else { 37 };
             let bytes = encode(dtype, &noise(1, 35 * columns));
-            for tokens in [1, 2, 3, 4, 5, 6, 7, 8, 75] {
+            for tokens in [1, 2, 3, 4, 5, 6, 7, 8, 13, 75] {
                 let mut x = noise(2, tokens * columns);
                 x[..dtype.block_len()].fill(0.0);
                 check_product(&cpu, dtype, columns, &bytes, &x);
@@ -180,7 +180,7 @@ fn flat_blocks_survive_quantization() {
 fn half_floats_widen_exactly() {
     for isa in Isa::available() {
         for half in (0..=u16::MAX).map(f16::from_bits) {
-            let actual = dispatch!(isa, |s| s.store(s.load_f16(&[half; 8]))[0]);
+            let actual = dispatch!(isa, |s| s.store(s.load_f16(&[half; 16]))[0]);
             assert!(actual.to_bits() == half.to_f32().to_bits() || (actual.is_nan() && half.is_nan()));
         }
     }

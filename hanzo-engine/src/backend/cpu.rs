@@ -18,7 +18,16 @@ impl CpuBackend {
     pub fn new(isa: Isa, threads: usize) -> Result<Self> {
         let cpu = Cpu::new(isa, threads)
             .map_err(|error| Error::argument("threads", format!("cannot start {threads}: {error}")))?;
+        keep_activations_on_the_heap();
         Ok(Self(Arc::new(cpu)))
+    }
+}
+
+/// glibc gives freed memory back to the system once there is twice as much as the largest block it has
+/// seen freed, so each layer would fault its activations in again. This shows it a block near its limit.
+fn keep_activations_on_the_heap() {
+    if cfg!(target_env = "gnu") {
+        drop(std::hint::black_box(Vec::<u8>::with_capacity(30 << 20)));
     }
 }
 

@@ -106,8 +106,7 @@ impl KvPages {
                             row[slot] = key;
                         }
                         let value = E::narrow(s, &vector_at(&values[at..at + dim], first));
-                        value_rows[first / PANEL * PAGE_TOKENS + slot][first % PANEL..][..LANES]
-                            .copy_from_slice(&value);
+                        value_rows[first + slot] = value;
                     }
                     at += width;
                 }

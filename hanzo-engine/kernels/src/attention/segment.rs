@@ -3,8 +3,8 @@
 use std::ops::Range;
 
 use super::{KvPages, PAGE_TOKENS, Span};
-use crate::float::{Element, PANEL, TILE_ROWS, accumulate, store_panel, with_count};
-use crate::simd::Simd;
+use crate::float::{Element, MAX_TILE_ROWS, PANEL, accumulate, tile_rows, with_count};
+use crate::simd::{Simd, enable};
 
 /// Positions in a segment.
 pub(super) const SEGMENT: usize = 256;
@@ -34,19 +34,16 @@ impl Queries<'_> {
         }
         let (dim, rows) = (cache.head_dim, self.span.len * self.group);
         let state_len = states.len() / rows;
-        let mut scores = [[0.0; SEGMENT]; TILE_ROWS];
-        for first in (0..rows).step_by(TILE_ROWS) {
-            with_count!(TILE_ROWS.min(rows - first), N in [1, 2, 3, 4, 5, 6] => {
+        let mut scores = [[0.0; SEGMENT]; MAX_TILE_ROWS];
+        for first in (0..rows).step_by(tile_rows::<S>()) {
+            with_count!(tile_rows::<S>().min(rows - first), N <= tile_rows::<S>() => {
                 let mut visible = [const { 0..0 }; N];
                 for row in 0..N {
                     visible[row] = self.visible(first + row, segment);
                 }
                 let queries = &self.rows[first * dim..][..N * dim];
                 let states = &mut states[first * state_len..][..N * state_len];
-                s.enable(
-                    #[inline(always)]
-                    || attend_rows(s, &pages, queries, &visible, &mut scores, states),
-                );
+                enable!(s, attend_rows(s, &pages, queries, &visible, &mut scores, states));
             });
         }
     }
@@ -68,7 +65,7 @@ fn attend_rows<S: Simd, E: Element, const N: usize>(
     pages: &Pages<E>,
     queries: &[f32],
     visible: &[Range<usize>; N],
-    scores: &mut [[f32; SEGMENT]; TILE_ROWS],
+    scores: &mut [[f32; SEGMENT]; MAX_TILE_ROWS],
     states: &mut [f32],
 ) {
     let (dim, state_len) = (queries.len() / N, states.len() / N);
@@ -77,8 +74,8 @@ fn attend_rows<S: Simd, E: Element, const N: usize>(
 
     for page in page_range.clone() {
         let (keys, values) = pages[page].split_at(dim);
-        let mut sums = [[s.splat(0.0); 2]; N];
-        if N < TILE_ROWS {
+        let mut sums = [s.splat(0.0); N];
+        if N < tile_rows::<S>() {
             // Few rows means decoding, where the cache comes from memory: fetch what is needed next.
             let next_keys = pages[(page + 1).min(page_range.end - 1)];
             for offset in (0..size_of_val(keys)).step_by(64) {
@@ -88,7 +85,7 @@ fn attend_rows<S: Simd, E: Element, const N: usize>(
         }
         accumulate(s, &mut sums, keys, (queries, dim), None);
         for row in 0..N {
-            scores[row].as_chunks_mut().0[page] = store_panel(s, sums[row]);
+            scores[row].as_chunks_mut().0[page] = s.store(sums[row]);
         }
     }
 
@@ -106,7 +103,7 @@ fn attend_rows<S: Simd, E: Element, const N: usize>(
     }
 
     for first in (0..dim).step_by(PANEL) {
-        let mut sums = [[s.splat(0.0); 2]; N];
+        let mut sums = [s.splat(0.0); N];
         for page in page_range.clone() {
             let weights = (&scores.as_flattened()[page * PAGE_TOKENS..], SEGMENT);
             let values = &pages[page][dim + first..][..PAGE_TOKENS];
@@ -117,7 +114,7 @@ fn attend_rows<S: Simd, E: Element, const N: usize>(
             }
         }
         for row in 0..N {
-            states[row * state_len + 2 + first..][..PANEL].copy_from_slice(&store_panel(s, sums[row]));
+            states[row * state_len + 2 + first..][..PANEL].copy_from_slice(&s.store(sums[row]));
         }
     }
 }

@@ -6,14 +6,15 @@
 use std::marker::PhantomData;
 
 use super::activations::Input;
-use super::layout::{Layout, QUADS, RUN};
+use super::layout::{Layout, QUADS, RUN, Unit};
 use super::product::{PREFETCH_BYTES, TOKENS_PER_TASK};
-use crate::float::{PANEL, store_panel, with_count};
+use crate::float::{PANEL, with_count};
 use crate::quant::{MAX_BLOCK, MAX_GROUPS, Quantized};
-use crate::simd::{Simd, Words, unroll};
+use crate::simd::{Simd, enable, unroll};
 
-/// Tokens computed at once. Their eight sums and the operands fit in sixteen registers.
-const TILE_TOKENS: usize = 4;
+/// Tokens computed at once, so that their sums and the operands fit in the registers.
+const TILE: usize = 4;
+const WIDE_TILE: usize = 8;
 
 /// Some consecutive tokens of a quantized input.
 #[derive(Clone, Copy)]
@@ -26,24 +27,18 @@ pub(super) struct Tokens<'a> {
 
 impl Tokens<'_> {
     #[inline(always)]
-    fn block<Q: Quantized>(&self, block: usize, count: usize) -> &[u32] {
-        &self.words[(block * self.total + self.first) * Input::<Q>::WORDS..][..count * Input::<Q>::WORDS]
+    fn block<S: Simd, Q: Quantized>(&self, block: usize, count: usize) -> &[u32] {
+        let words = Input::<S, Q>::WORDS;
+        &self.words[(block * self.total + self.first) * words..][..count * words]
     }
 }
 
 /// Fills `out` with the panel's outputs for each token.
-#[inline(always)]
-pub(super) fn multiply<S: Simd, Q: Quantized>(s: S, panel: &[Words], x: Tokens, out: &mut [[f32; PANEL]]) {
-    if out.len() > TILE_TOKENS {
-        s.enable(
-            #[inline(always)]
-            || many_tokens::<S, Q>(s, panel, x, out),
-        );
+pub(super) fn multiply<S: Simd, Q: Quantized>(s: S, panel: &[Unit], x: Tokens, out: &mut [[f32; PANEL]]) {
+    if out.len() > TILE {
+        enable!(s, many_tokens::<S, Q>(s, panel, x, out));
     } else {
-        with_count!(out.len(), N in [1, 2, 3, 4] => s.enable(
-            #[inline(always)]
-            || few_tokens::<S, Q, N>(s, panel, x, out),
-        ));
+        with_count!(out.len(), N <= TILE => enable!(s, few_tokens::<S, Q, N>(s, panel, x, out)));
     }
 }
 
@@ -51,101 +46,84 @@ pub(super) fn multiply<S: Simd, Q: Quantized>(s: S, panel: &[Words], x: Tokens, 
 #[inline(always)]
 fn few_tokens<S: Simd, Q: Quantized, const N: usize>(
     s: S,
-    panel: &[Words],
+    panel: &[Unit],
     x: Tokens,
     out: &mut [[f32; PANEL]],
 ) {
-    let mut sums = [[s.splat(0.0); 2]; N];
-    for (block, packed) in panel.chunks_exact(Layout::<Q>::VECTORS).enumerate() {
-        let weights = Packed::<Q>(packed, PhantomData);
-        Tile::<Q, N>::add(s, packed, &weights, x.block::<Q>(block, N), &mut sums);
+    let mut sums = [s.splat(0.0); N];
+    for (block, packed) in panel.chunks_exact(Layout::<Q>::UNITS).enumerate() {
+        let weights = Block { packed, operands: &Packed::<Q>(packed, PhantomData), prefetches: true };
+        Tile::<S, Q, N>::add(s, &weights, x.block::<S, Q>(block, N), &mut sums);
     }
     for token in 0..N {
-        out[token] = store_panel(s, sums[token]);
+        out[token] = s.store(sums[token]);
     }
 }
 
 /// Several tiles: each block is unpacked once, into memory that stays in the first-level cache.
 #[inline(always)]
-fn many_tokens<S: Simd, Q: Quantized>(s: S, panel: &[Words], x: Tokens, out: &mut [[f32; PANEL]]) {
-    let mut sums = [[s.splat(0.0); 2]; TOKENS_PER_TASK];
-    let sums = &mut sums[..out.len()];
-    let mut weights = Unpacked::<S, Q>::new(s);
-    for (block, packed) in panel.chunks_exact(Layout::<Q>::VECTORS).enumerate() {
-        weights.fill(s, Packed(packed, PhantomData));
-        let mut x = x.block::<Q>(block, sums.len());
-        let (tiles, rest) = sums.as_chunks_mut::<TILE_TOKENS>();
-        for sums in tiles {
-            Tile::<Q, TILE_TOKENS>::add(s, packed, &weights, x, sums);
-            x = &x[TILE_TOKENS * Input::<Q>::WORDS..];
+fn many_tokens<S: Simd, Q: Quantized>(s: S, panel: &[Unit], x: Tokens, out: &mut [[f32; PANEL]]) {
+    let mut sums = [s.splat(0.0); TOKENS_PER_TASK];
+    let mut operands = Unpacked::<S, Q>::new(s);
+    for (block, packed) in panel.chunks_exact(Layout::<Q>::UNITS).enumerate() {
+        operands.fill(s, Packed(packed, PhantomData));
+        let mut weights = Block { packed, operands: &operands, prefetches: true };
+        let mut rest = (x.block::<S, Q>(block, out.len()), &mut sums[..out.len()]);
+        if S::REGISTERS >= 3 * WIDE_TILE {
+            rest = Tile::<S, Q, WIDE_TILE>::add_all(s, &mut weights, rest);
         }
-        if !rest.is_empty() {
-            with_count!(rest.len(), N in [1, 2, 3] => {
-                Tile::<Q, N>::add(s, packed, &weights, x, &mut rest.as_chunks_mut().0[0]);
+        let (x, sums) = Tile::<S, Q, TILE>::add_all(s, &mut weights, rest);
+        if !sums.is_empty() {
+            with_count!(sums.len(), N <= TILE - 1 => {
+                Tile::<S, Q, N>::add(s, &weights, x, &mut sums.as_chunks_mut().0[0]);
             });
         }
     }
     for token in 0..out.len() {
-        out[token] = store_panel(s, sums[token]);
+        out[token] = s.store(sums[token]);
     }
 }
 
 /// A block's weights as operands, each of which multiplies one word of the input.
 trait Operands<S: Simd> {
-    /// Called before the operands of each run are asked for.
-    fn start_run(&self, s: S, run: usize);
-    fn operand(&self, s: S, run: usize, word: usize) -> [S::Int; 2];
-    fn group_scale(&self, s: S, group: usize) -> [S::Int; 2];
+    fn operand(&self, s: S, run: usize, word: usize) -> S::Int;
+    fn group_scale(&self, s: S, group: usize) -> S::Int;
 }
 
-struct Packed<'a, Q>(&'a [Words], PhantomData<Q>);
+struct Packed<'a, Q>(&'a [Unit], PhantomData<Q>);
 
 impl<S: Simd, Q: Quantized> Operands<S> for Packed<'_, Q> {
-    /// Prefetches a run's share of a later block. A whole block at once would stall on the miss queue.
     #[inline(always)]
-    fn start_run(&self, s: S, run: usize) {
-        let lines = Layout::<Q>::VECTORS.div_ceil(2 * Layout::<Q>::RUNS);
-        for line in 0..lines {
-            s.prefetch(self.0.as_ptr().cast::<u8>().wrapping_add(PREFETCH_BYTES + 64 * (run * lines + line)));
+    fn operand(&self, s: S, run: usize, word: usize) -> S::Int {
+        if Input::<S, Q>::WIDENED {
+            return s.extend_byte(Layout::<Q>::codes(s, self.0, run, word / 2), word % 2);
         }
+        let codes = Layout::<Q>::codes(s, self.0, run, word);
+        if Q::SCHEME.is_signed() { s.xor(codes, s.splat_int(0x8080_8080)) } else { codes }
     }
 
     #[inline(always)]
-    fn operand(&self, s: S, run: usize, word: usize) -> [S::Int; 2] {
-        let quad = if Q::SCHEME.is_signed() { word / 2 } else { word };
-        let codes =
-            [Layout::<Q>::codes(s, self.0, run, quad, 0), Layout::<Q>::codes(s, self.0, run, quad, 1)];
-        if Q::SCHEME.is_signed() {
-            [s.extend_byte(codes[0], word % 2), s.extend_byte(codes[1], word % 2)]
-        } else {
-            codes
-        }
-    }
-
-    #[inline(always)]
-    fn group_scale(&self, s: S, group: usize) -> [S::Int; 2] {
-        [Layout::<Q>::group_scale(s, self.0, group, 0), Layout::<Q>::group_scale(s, self.0, group, 1)]
+    fn group_scale(&self, s: S, group: usize) -> S::Int {
+        Layout::<Q>::group_scale(s, self.0, group)
     }
 }
 
 struct Unpacked<S: Simd, Q> {
-    operands: [[S::Int; 2]; MAX_BLOCK / 4],
-    group_scales: [[S::Int; 2]; MAX_GROUPS],
+    operands: [S::Int; MAX_BLOCK / 4],
+    group_scales: [S::Int; MAX_GROUPS],
     format: PhantomData<Q>,
 }
 
 impl<S: Simd, Q: Quantized> Unpacked<S, Q> {
     #[inline(always)]
     fn new(s: S) -> Self {
-        let zero = [s.splat_int(0); 2];
-        Self { operands: [zero; _], group_scales: [zero; _], format: PhantomData }
+        Self { operands: [s.splat_int(0); _], group_scales: [s.splat_int(0); _], format: PhantomData }
     }
 
     #[inline(always)]
     fn fill(&mut self, s: S, packed: Packed<Q>) {
-        let words = Input::<Q>::RUN_WORDS;
+        let words = Input::<S, Q>::RUN_WORDS;
         for run in 0..Layout::<Q>::RUNS {
-            packed.start_run(s, run);
             unroll!(quad < QUADS => {
                 for word in quad * words / QUADS..(quad + 1) * words / QUADS {
                     self.operands[run * words + word] = packed.operand(s, run, word);
@@ -160,91 +138,116 @@ impl<S: Simd, Q: Quantized> Unpacked<S, Q> {
 
 impl<S: Simd, Q: Quantized> Operands<S> for Unpacked<S, Q> {
     #[inline(always)]
-    fn start_run(&self, _: S, _: usize) {}
-
-    #[inline(always)]
-    fn operand(&self, _: S, run: usize, word: usize) -> [S::Int; 2] {
-        self.operands[run * Input::<Q>::RUN_WORDS + word]
+    fn operand(&self, _: S, run: usize, word: usize) -> S::Int {
+        self.operands[run * Input::<S, Q>::RUN_WORDS + word]
     }
 
     #[inline(always)]
-    fn group_scale(&self, _: S, group: usize) -> [S::Int; 2] {
+    fn group_scale(&self, _: S, group: usize) -> S::Int {
         self.group_scales[group]
     }
 }
 
-/// One block of a panel times `N` tokens.
-struct Tile<Q, const N: usize>(PhantomData<Q>);
+/// One block of a panel, as a tile sees it.
+struct Block<'a, W> {
+    packed: &'a [Unit],
+    operands: &'a W,
+    /// Whether this is the first tile to use the block, which prefetches a later one.
+    prefetches: bool,
+}
 
-impl<Q: Quantized, const N: usize> Tile<Q, N> {
-    /// How many quads are summed in 16-bit halves before they are widened: a whole group if that cannot
-    /// overflow. With a zero code the sum may wrap on the way, but it starts from the correction and
-    /// so ends in range.
+/// Some tokens' words for one block, and their sums.
+type Work<'a, S> = (&'a [u32], &'a mut [<S as Simd>::Float]);
+
+/// One block of a panel times `N` tokens.
+struct Tile<S, Q, const N: usize>(PhantomData<(S, Q)>);
+
+impl<S: Simd, Q: Quantized, const N: usize> Tile<S, Q, N> {
+    /// How many quads are summed before they are scaled: a whole group, unless that could overflow 16-bit
+    /// sums. With a zero code the sum may wrap on the way, but it starts from the correction and so ends
+    /// in range.
     const STRETCH: usize = {
         let q = Q::SCHEME;
         let largest_level = if q.zero == 0 { (1 << q.bits()) - 1 } else { q.zero as usize };
-        if largest_level * 127 * (q.group / 2) <= i16::MAX as usize { q.group / 4 } else { q.group / 8 }
+        let fits = S::DOTS_QUADS || largest_level * 127 * (q.group / 2) <= i16::MAX as usize;
+        if fits { q.group / 4 } else { q.group / 8 }
     };
 
+    /// Does all the whole tiles, and returns what is left.
     #[inline(always)]
-    fn add<S: Simd>(
-        s: S,
-        packed: &[Words],
-        weights: &impl Operands<S>,
-        x: &[u32],
-        sums: &mut [[S::Float; 2]; N],
-    ) {
-        let (packed, x) = (&packed[..Layout::<Q>::VECTORS], &x[..N * Input::<Q>::WORDS]);
-        let dots =
-            if Q::SCHEME.is_signed() { Self::signed_dots(s, weights, x) } else { Self::dots(s, weights, x) };
+    fn add_all<'a>(s: S, weights: &mut Block<impl Operands<S>>, (mut x, sums): Work<'a, S>) -> Work<'a, S> {
+        let (tiles, rest) = sums.as_chunks_mut();
+        for sums in tiles {
+            Self::add(s, weights, x, sums);
+            weights.prefetches = false;
+            x = &x[N * Input::<S, Q>::WORDS..];
+        }
+        (x, rest)
+    }
+
+    #[inline(always)]
+    fn add(s: S, weights: &Block<impl Operands<S>>, x: &[u32], sums: &mut [S::Float; N]) {
+        let (packed, x) = (&weights.packed[..Layout::<Q>::UNITS], &x[..N * Input::<S, Q>::WORDS]);
+        let dots = if Input::<S, Q>::WIDENED {
+            Self::widened_dots(s, weights, x)
+        } else {
+            Self::dots(s, weights, x)
+        };
         let scales = Layout::<Q>::scales(s, packed);
         for token in 0..N {
-            let input_scale = s.reinterpret(Self::word(s, x, token, Input::<Q>::SCALE_AT));
-            for side in 0..2 {
-                let scale = s.mul(scales[side], input_scale);
-                sums[token][side] = s.mul_add(s.convert(dots[token][side]), scale, sums[token][side]);
-            }
+            let scale = s.mul(scales, s.reinterpret(Self::word(s, x, token, Input::<S, Q>::SCALE_AT)));
+            sums[token] = s.mul_add(s.convert(dots[token]), scale, sums[token]);
         }
         if Q::SCHEME.has_min() {
             Self::add_minimums(s, packed, x, sums);
         }
     }
 
+    /// Prefetches a run's share of a later block. A whole block at once would stall on the miss queue.
     #[inline(always)]
-    fn word<S: Simd>(s: S, x: &[u32], token: usize, index: usize) -> S::Int {
-        s.splat_int(x[token * Input::<Q>::WORDS + index])
+    fn prefetch<W>(s: S, weights: &Block<W>, run: usize) {
+        let lines = Layout::<Q>::UNITS.div_ceil(2 * Layout::<Q>::RUNS);
+        if weights.prefetches {
+            for line in run * lines..(run + 1) * lines {
+                s.prefetch(weights.packed.as_ptr().cast::<u8>().wrapping_add(PREFETCH_BYTES + 64 * line));
+            }
+        }
+    }
+
+    #[inline(always)]
+    fn word(s: S, x: &[u32], token: usize, index: usize) -> S::Int {
+        s.splat_int(x[token * Input::<S, Q>::WORDS + index])
     }
 
     /// For each output, the sum of `group_scale × (code − zero) × input`.
     #[inline(always)]
-    fn dots<S: Simd>(s: S, weights: &impl Operands<S>, x: &[u32]) -> [[S::Int; 2]; N] {
+    fn dots(s: S, weights: &Block<impl Operands<S>>, x: &[u32]) -> [S::Int; N] {
         let q = Q::SCHEME;
-        let mut dots = [[s.splat_int(0); 2]; N];
+        let mut dots = [s.splat_int(0); N];
         for run in 0..Layout::<Q>::RUNS {
-            weights.start_run(s, run);
-            let mut halves = [[s.splat_int(0); 2]; N];
+            Self::prefetch(s, weights, run);
+            let mut partial = [s.splat_int(0); N];
             unroll!(quad < QUADS => {
                 let group = run * (RUN / q.group) + 4 * quad / q.group;
-                let starts = quad.is_multiple_of(Self::STRETCH);
-                let codes = weights.operand(s, run, quad);
+                let codes = weights.operands.operand(s, run, quad);
                 for token in 0..N {
-                    if starts && q.zero != 0 {
-                        halves[token] = [Self::word(s, x, token, Input::<Q>::SUMS_AT + group); 2];
-                    }
                     let input = Self::word(s, x, token, run * QUADS + quad);
-                    for side in 0..2 {
-                        let (sum, product) = (halves[token][side], s.dot_bytes(codes[side], input));
-                        halves[token][side] = if starts && q.zero == 0 { product } else { s.add_halves(sum, product) };
-                    }
+                    partial[token] = match (quad.is_multiple_of(Self::STRETCH), Input::<S, Q>::ZERO) {
+                        (true, 0) => s.dot_bytes(codes, input),
+                        (true, _) => s.add_dot_bytes(Self::word(s, x, token, Input::<S, Q>::SUMS_AT + group), codes, input),
+                        _ => s.add_dot_bytes(partial[token], codes, input),
+                    };
                 }
                 if (quad + 1).is_multiple_of(Self::STRETCH) {
-                    let scale = if q.groups() == 1 { [s.splat_int(0x1_0001); 2] } else { weights.group_scale(s, group) };
+                    let scale = if q.groups() == 1 { s.splat_int(0x1_0001) } else { weights.operands.group_scale(s, group) };
                     for token in 0..N {
-                        for side in 0..2 {
-                            let scaled = s.dot_halves(halves[token][side], scale[side]);
-                            let first = q.block == RUN && quad < Self::STRETCH;
-                            dots[token][side] = if first { scaled } else { s.add_int(dots[token][side], scaled) };
-                        }
+                        let scaled = match (S::DOTS_QUADS, q.groups()) {
+                            (true, 1) => partial[token],
+                            (true, _) => s.mul_int(partial[token], scale),
+                            (false, _) => s.dot_halves(partial[token], scale),
+                        };
+                        let first = q.block == RUN && quad < Self::STRETCH;
+                        dots[token] = if first { scaled } else { s.add_int(dots[token], scaled) };
                     }
                 }
             });
@@ -252,20 +255,16 @@ impl<Q: Quantized, const N: usize> Tile<Q, N> {
         dots
     }
 
-    /// Eight-bit codes would saturate a byte multiply, so they are multiplied as halves.
     #[inline(always)]
-    fn signed_dots<S: Simd>(s: S, weights: &impl Operands<S>, x: &[u32]) -> [[S::Int; 2]; N] {
-        let mut dots = [[s.splat_int(0); 2]; N];
-        weights.start_run(s, 0);
+    fn widened_dots(s: S, weights: &Block<impl Operands<S>>, x: &[u32]) -> [S::Int; N] {
+        let mut dots = [s.splat_int(0); N];
+        Self::prefetch(s, weights, 0);
         unroll!(quad < QUADS => {
             for word in [2 * quad, 2 * quad + 1] {
-                let codes = weights.operand(s, 0, word);
+                let codes = weights.operands.operand(s, 0, word);
                 for token in 0..N {
                     let input = Self::word(s, x, token, word);
-                    for side in 0..2 {
-                        let product = s.dot_halves(codes[side], input);
-                        dots[token][side] = if word == 0 { product } else { s.add_int(dots[token][side], product) };
-                    }
+                    dots[token] = if word == 0 { s.dot_halves(codes, input) } else { s.add_dot_halves(dots[token], codes, input) };
                 }
             }
         });
@@ -273,26 +272,28 @@ impl<Q: Quantized, const N: usize> Tile<Q, N> {
     }
 
     #[inline(always)]
-    fn add_minimums<S: Simd>(s: S, packed: &[Words], x: &[u32], sums: &mut [[S::Float; 2]; N]) {
-        let min_scales = Layout::<Q>::min_scales(s, packed);
-        for side in 0..2 {
-            let mut dots = [s.splat_int(0); N];
-            for pair in 0..Layout::<Q>::GROUP_PAIRS {
-                let mins = Layout::<Q>::group_mins(s, packed, pair, side);
-                for token in 0..N {
-                    let product = s.dot_halves(mins, Self::word(s, x, token, Input::<Q>::SUMS_AT + pair));
-                    dots[token] = if pair == 0 { product } else { s.add_int(dots[token], product) };
-                }
-            }
+    fn add_minimums(s: S, packed: &[Unit], x: &[u32], sums: &mut [S::Float; N]) {
+        let mut dots = [s.splat_int(0); N];
+        for pair in 0..Layout::<Q>::GROUP_PAIRS {
+            let mins = Layout::<Q>::group_mins(s, packed, pair);
             for token in 0..N {
-                let amount = if Q::SCHEME.groups() == 1 {
-                    s.reinterpret(Self::word(s, x, token, Input::<Q>::SUMS_AT))
+                let input = Self::word(s, x, token, Input::<S, Q>::SUMS_AT + pair);
+                dots[token] = if pair == 0 {
+                    s.dot_halves(mins, input)
                 } else {
-                    let input_scale = f32::from_bits(x[token * Input::<Q>::WORDS + Input::<Q>::SCALE_AT]);
-                    s.mul(s.convert(dots[token]), s.splat(-input_scale))
+                    s.add_dot_halves(dots[token], mins, input)
                 };
-                sums[token][side] = s.mul_add(amount, min_scales[side], sums[token][side]);
             }
+        }
+        let min_scales = Layout::<Q>::min_scales(s, packed);
+        for token in 0..N {
+            let amount = if Q::SCHEME.groups() == 1 {
+                s.reinterpret(Self::word(s, x, token, Input::<S, Q>::SUMS_AT))
+            } else {
+                let input_scale = f32::from_bits(x[token * Input::<S, Q>::WORDS + Input::<S, Q>::SCALE_AT]);
+                s.mul(s.convert(dots[token]), s.splat(-input_scale))
+            };
+            sums[token] = s.mul_add(amount, min_scales, sums[token]);
         }
     }
 }

@@ -1,6 +1,6 @@
 //! How one block from each of a panel's sixteen rows is laid out. No bit of the stored block is lost.
 //!
-//! | Vectors | Contents |
+//! | Units of 32 bytes | Contents |
 //! |---|---|
 //! | 1 | The rows' scales, as f16 |
 //! | 0 or 1 | Their minimum scales |
@@ -8,20 +8,23 @@
 //! | the same, or 0 | Group minimums, unless they fit in the scales' high nibbles |
 //! | 2 × bits for each run | Codes |
 //!
-//! A *run* is 32 columns, a *quad* is 4, and a *side* is the first or last 8 rows. A lane of a code
-//! vector belongs to one row, and its four bytes hold bits of one or more quads.
+//! A *run* is 32 columns, and a *quad* is 4. Two units of codes are a vector, in which a lane belongs to
+//! one row and its four bytes hold bits of one or more quads.
 
 use std::marker::PhantomData;
 
 use bytemuck::{cast_mut, cast_ref};
 use half::f16;
 
-use crate::float::{Element, PANEL};
+use crate::float::PANEL;
 use crate::quant::{Block, GroupScales, Quantized, extract_bits, insert_bits};
-use crate::simd::{LANES, Simd, Words};
+use crate::simd::{Simd, Words};
 
 pub(super) const RUN: usize = 32;
 pub(super) const QUADS: usize = RUN / 4;
+
+/// Sixteen bits for each row.
+pub(super) type Unit = [u32; PANEL / 2];
 
 pub(super) struct Layout<Q>(PhantomData<Q>);
 
@@ -37,17 +40,17 @@ impl<Q: Quantized> Layout<Q> {
     const GROUP_SCALES_AT: usize = 1 + Q::SCHEME.has_min() as usize;
     const GROUP_MINS_AT: usize = Self::GROUP_SCALES_AT + Self::GROUP_PAIRS;
     const CODES_AT: usize = Self::GROUP_MINS_AT + Self::GROUP_PAIRS * Self::SEPARATE_MINS as usize;
-    pub const VECTORS: usize = Self::CODES_AT + Self::RUNS * Self::BITS * 2;
+    pub const UNITS: usize = Self::CODES_AT + Self::RUNS * Self::BITS * 2;
 
     #[inline(always)]
-    fn code_vector(run: usize, word: usize, side: usize) -> usize {
-        Self::CODES_AT + (run * Self::BITS + word) * 2 + side
+    fn code_vector(packed: &[Unit], run: usize, word: usize) -> &Words {
+        cast_ref(&packed[Self::CODES_AT..].as_chunks::<2>().0[run * Self::BITS + word])
     }
 
     /// Stores one row's block.
     #[inline(always)]
-    pub fn put(block: &Block, row: usize, packed: &mut [Words]) {
-        let (packed, row) = (&mut packed[..Self::VECTORS], row % PANEL);
+    pub fn put(block: &Block, row: usize, packed: &mut [Unit]) {
+        let (packed, row) = (&mut packed[..Self::UNITS], row % PANEL);
         cast_mut::<_, [f16; PANEL]>(&mut packed[0])[row] = block.scale;
         if Q::SCHEME.has_min() {
             cast_mut::<_, [f16; PANEL]>(&mut packed[1])[row] = block.min_scale;
@@ -70,13 +73,14 @@ impl<Q: Quantized> Layout<Q> {
                 insert_bits(codes, Self::LOW_BITS, high, Self::HIGH_BITS, 4 * Self::HIGH_BITS);
             }
             for word in 0..Self::BITS {
-                packed[Self::code_vector(run, word, row / LANES)][row % LANES] = words[word];
+                packed[Self::CODES_AT..].as_flattened_mut()[(run * Self::BITS + word) * PANEL + row] =
+                    words[word];
             }
         }
     }
 
     /// Reads back one row's block.
-    pub fn get(packed: &[Words], row: usize) -> Block {
+    pub fn get(packed: &[Unit], row: usize) -> Block {
         let mut block = Block::new();
         block.scale = cast_ref::<_, [f16; PANEL]>(&packed[0])[row];
         if Q::SCHEME.has_min() {
@@ -95,7 +99,7 @@ impl<Q: Quantized> Layout<Q> {
         for (run, codes) in block.codes.chunks_exact_mut(RUN).take(Self::RUNS).enumerate() {
             let mut words = [0u32; QUADS];
             for word in 0..Self::BITS {
-                words[word] = packed[Self::code_vector(run, word, row / LANES)][row % LANES];
+                words[word] = Self::code_vector(packed, run, word)[row];
             }
             let (low, high) = cast_ref::<_, [u8; RUN]>(&words).split_at(4 * Self::LOW_BITS);
             extract_bits(low, Self::LOW_BITS, 4 * Self::LOW_BITS, codes, 0);
@@ -107,38 +111,41 @@ impl<Q: Quantized> Layout<Q> {
     }
 
     #[inline(always)]
-    pub fn scales<S: Simd>(s: S, packed: &[Words]) -> [S::Float; 2] {
-        f16::load(s, cast_ref(&packed[0]))
+    pub fn scales<S: Simd>(s: S, packed: &[Unit]) -> S::Float {
+        s.load_f16(cast_ref(&packed[0]))
     }
 
     #[inline(always)]
-    pub fn min_scales<S: Simd>(s: S, packed: &[Words]) -> [S::Float; 2] {
-        f16::load(s, cast_ref(&packed[1]))
+    pub fn min_scales<S: Simd>(s: S, packed: &[Unit]) -> S::Float {
+        s.load_f16(cast_ref(&packed[1]))
     }
 
-    /// A group's scale, in both halves of each row's lane.
+    /// A group's scale, at the width of the sums that `dot_bytes` makes.
     #[inline(always)]
-    pub fn group_scale<S: Simd>(s: S, packed: &[Words], group: usize, side: usize) -> S::Int {
-        let pair = Self::widen(s, &packed[Self::GROUP_SCALES_AT + group / 2], side);
-        let scale = s.repeat_half(pair, group % 2);
-        if Self::NIBBLES { s.and(scale, s.splat_int(0x000f_000f)) } else { scale }
+    pub fn group_scale<S: Simd>(s: S, packed: &[Unit], group: usize) -> S::Int {
+        let pair = s.widen(cast_ref(&packed[Self::GROUP_SCALES_AT + group / 2]));
+        let (scale, nibbles) = match S::DOTS_QUADS {
+            true => (s.shift_right_signed(s.shift_left(pair, 16 - group % 2 * 16), 16), 0xf),
+            false => (s.repeat_half(pair, group % 2), 0x000f_000f),
+        };
+        if Self::NIBBLES { s.and(scale, s.splat_int(nibbles)) } else { scale }
     }
 
     /// The minimums of two groups, in the halves of each row's lane.
     #[inline(always)]
-    pub fn group_mins<S: Simd>(s: S, packed: &[Words], pair: usize, side: usize) -> S::Int {
+    pub fn group_mins<S: Simd>(s: S, packed: &[Unit], pair: usize) -> S::Int {
         if Self::NIBBLES {
-            let both = Self::widen(s, &packed[Self::GROUP_SCALES_AT + pair], side);
+            let both = s.widen(cast_ref(&packed[Self::GROUP_SCALES_AT + pair]));
             s.and(s.shift_right(both, 4), s.splat_int(0x000f_000f))
         } else {
-            Self::widen(s, &packed[Self::GROUP_MINS_AT + pair], side)
+            s.widen(cast_ref(&packed[Self::GROUP_MINS_AT + pair]))
         }
     }
 
     /// A quad's codes, a byte each.
     #[inline(always)]
-    pub fn codes<S: Simd>(s: S, packed: &[Words], run: usize, quad: usize, side: usize) -> S::Int {
-        let word = s.load_int(&packed[Self::code_vector(run, quad % Self::LOW_BITS, side)]);
+    pub fn codes<S: Simd>(s: S, packed: &[Unit], run: usize, quad: usize) -> S::Int {
+        let word = s.load_int(Self::code_vector(packed, run, quad % Self::LOW_BITS));
         if Q::SCHEME.is_signed() {
             return word;
         }
@@ -146,13 +153,8 @@ impl<Q: Quantized> Layout<Q> {
         if Self::HIGH_BITS == 0 {
             return low;
         }
-        let word = s.load_int(&packed[Self::code_vector(run, Self::LOW_BITS + quad % Self::HIGH_BITS, side)]);
-        s.or(low, move_field(s, word, Self::HIGH_BITS, quad / Self::HIGH_BITS, Self::LOW_BITS))
-    }
-
-    #[inline(always)]
-    fn widen<S: Simd>(s: S, vector: &Words, side: usize) -> S::Int {
-        s.widen(&cast_ref::<_, [[i8; 16]; 2]>(vector)[side])
+        let word = s.load_int(Self::code_vector(packed, run, Self::LOW_BITS + quad % Self::HIGH_BITS));
+        s.xor(low, move_field(s, word, Self::HIGH_BITS, quad / Self::HIGH_BITS, Self::LOW_BITS))
     }
 }
 

@@ -13,9 +13,9 @@ use std::io;
 use crate::buffer::Buffer;
 use crate::float::{Element, PANEL};
 use crate::quant::{Block, Quantized, with_format};
-use crate::simd::{Isa, Words, dispatch};
+use crate::simd::{Isa, dispatch};
 use crate::{Cpu, DType};
-use layout::Layout;
+use layout::{Layout, Unit};
 
 /// A matrix as a file stores it: row after row.
 #[derive(Clone, Copy)]
@@ -107,11 +107,8 @@ impl Matrix {
 }
 
 fn panel_bytes(dtype: DType, columns: usize) -> usize {
-    with_format!(
-        dtype,
-        |Q| columns / Q::SCHEME.block * Layout::<Q>::VECTORS * size_of::<Words>(),
-        |E| columns * size_of::<[E; PANEL]>()
-    )
+    with_format!(dtype, |Q| columns / Q::SCHEME.block * Layout::<Q>::UNITS * size_of::<Unit>(), |E| columns
+        * size_of::<[E; PANEL]>())
 }
 
 fn pack_floats<E: Element>(bytes: &[u8], row: usize, panel: &mut [u8]) {
@@ -123,7 +120,7 @@ fn pack_floats<E: Element>(bytes: &[u8], row: usize, panel: &mut [u8]) {
 
 fn pack_blocks<Q: Quantized>(isa: Isa, bytes: &[u8], row: usize, panel: &mut [u8]) {
     let mut block = Block::new();
-    let packed = bytemuck::cast_slice_mut(panel).chunks_exact_mut(Layout::<Q>::VECTORS);
+    let packed = bytemuck::cast_slice_mut(panel).chunks_exact_mut(Layout::<Q>::UNITS);
     dispatch!(isa, |_s| for (packed, bytes) in packed.zip(bytes.chunks_exact(Q::SCHEME.bytes)) {
         block.read::<Q>(bytes);
         Layout::<Q>::put(&block, row, packed);
@@ -131,7 +128,7 @@ fn pack_blocks<Q: Quantized>(isa: Isa, bytes: &[u8], row: usize, panel: &mut [u8
 }
 
 fn read_blocks<Q: Quantized>(panel: &[u8], row: usize, values: &mut [f32]) {
-    let packed = bytemuck::cast_slice(panel).chunks_exact(Layout::<Q>::VECTORS);
+    let packed = bytemuck::cast_slice(panel).chunks_exact(Layout::<Q>::UNITS);
     for (packed, values) in packed.zip(values.chunks_exact_mut(Q::SCHEME.block)) {
         Layout::<Q>::get(packed, row).expand::<Q>(values);
     }

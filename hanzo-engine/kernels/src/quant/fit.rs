@@ -26,7 +26,7 @@ struct Moments {
 struct Group<'a> {
     values: &'a [[f32; LANES]],
     /// How much each value's error counts. Large weights matter more to a model.
-    importance: [[f32; LANES]; 4],
+    importance: [[f32; LANES]; 2],
     total_importance: f32,
     weighted_sum: f32,
     levels: (f32, f32),
@@ -90,7 +90,7 @@ impl<'a> Group<'a> {
             squares = s.mul_add(s.load(x), s.load(x), squares);
         }
         let typical = s.splat((s.sum(squares) / q.group as f32).sqrt());
-        let (mut importance, mut total, mut weighted) = ([[0.0; LANES]; 4], s.splat(0.0), s.splat(0.0));
+        let (mut importance, mut total, mut weighted) = ([[0.0; LANES]; 2], s.splat(0.0), s.splat(0.0));
         for (importance, x) in importance.iter_mut().zip(values) {
             let x = s.load(x);
             let weight = s.add(typical, s.max(x, s.sub(s.splat(0.0), x)));

@@ -1,12 +1,12 @@
-//! AVX2 with FMA and F16C.
+//! AVX2 with FMA and F16C. A vector is two registers.
 
 use std::arch::asm;
 use std::arch::x86_64::*;
 
 use bytemuck::cast;
-use half::f16;
+use half::{bf16, f16};
 
-use super::{LANES, Simd, Words};
+use super::{LANES, Simd, operations};
 
 /// Proof that the processor has AVX2, FMA and F16C.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -21,15 +21,14 @@ impl Avx2 {
     }
 }
 
-/// Defines methods whose only unsafety is that they need the instruction set.
-macro_rules! operations {
-    ($(fn $name:ident($($arg:ident: $type:ty),*) -> $result:ty $body:block)*) => {$(
-        #[inline(always)]
-        fn $name(self, $($arg: $type),*) -> $result {
-            // SAFETY: `self` comes only from `detect`, which saw the instructions. None dereferences a pointer.
-            unsafe { $body }
-        }
-    )*};
+type Floats = [__m256; 2];
+type Ints = [__m256i; 2];
+
+/// Evaluates the body for the first register of each vector, and then for the second.
+macro_rules! both {
+    ($($v:ident),+ => $body:expr) => {
+        [{ $(let $v = $v[0];)+ $body }, { $(let $v = $v[1];)+ $body }]
+    };
 }
 
 /// Hides a sum from the optimizer, which would otherwise regroup a chain of integer additions so that
@@ -38,19 +37,21 @@ macro_rules! operations {
 #[target_feature(enable = "avx2,fma,f16c")]
 fn in_order(mut sum: __m256i) -> __m256i {
     // SAFETY: the template is only a comment.
-    unsafe { asm!("/* {0} */", inout(ymm_reg) sum, options(pure, nomem, nostack, preserves_flags)) };
+    unsafe { asm!("/* {0} */", inout(ymm_reg) sum, options(nomem, nostack, preserves_flags)) };
     sum
 }
 
 /// Byte shuffles that repeat the low or the high half of each lane.
-static REPEAT_HALF: [[u32; 4]; 2] = [
+pub(super) static REPEAT_HALF: [[u32; 4]; 2] = [
     [0x0100_0100, 0x0504_0504, 0x0908_0908, 0x0d0c_0d0c],
     [0x0302_0302, 0x0706_0706, 0x0b0a_0b0a, 0x0f0e_0f0e],
 ];
 
 impl Simd for Avx2 {
-    type Float = __m256;
-    type Int = __m256i;
+    type Float = Floats;
+    type Int = Ints;
+    const REGISTERS: usize = 8;
+    const DOTS_QUADS: bool = false;
 
     #[inline(always)]
     fn enable<R>(self, body: impl FnOnce() -> R) -> R {
@@ -63,64 +64,65 @@ impl Simd for Avx2 {
         unsafe { call(body) }
     }
 
-    #[inline(always)]
-    fn load(self, values: &[f32; LANES]) -> __m256 {
-        cast(*values)
-    }
-
-    #[inline(always)]
-    fn store(self, v: __m256) -> [f32; LANES] {
-        cast(v)
-    }
-
-    #[inline(always)]
-    fn load_int(self, words: &Words) -> __m256i {
-        cast(*words)
-    }
-
-    #[inline(always)]
-    fn store_int(self, v: __m256i) -> Words {
-        cast(v)
-    }
-
     operations! {
         fn prefetch(address: *const u8) -> () { _mm_prefetch::<_MM_HINT_T0>(address.cast()) }
-        fn splat(value: f32) -> __m256 { _mm256_set1_ps(value) }
-        fn load_f16(values: &[f16; LANES]) -> __m256 { _mm256_cvtph_ps(cast(*values)) }
-        fn store_f16(v: __m256) -> [f16; LANES] { cast(_mm256_cvtps_ph::<_MM_FROUND_TO_NEAREST_INT>(v)) }
-        fn add(a: __m256, b: __m256) -> __m256 { _mm256_add_ps(a, b) }
-        fn sub(a: __m256, b: __m256) -> __m256 { _mm256_sub_ps(a, b) }
-        fn mul(a: __m256, b: __m256) -> __m256 { _mm256_mul_ps(a, b) }
-        fn div(a: __m256, b: __m256) -> __m256 { _mm256_div_ps(a, b) }
-        fn mul_add(a: __m256, b: __m256, c: __m256) -> __m256 { _mm256_fmadd_ps(a, b, c) }
-        fn max(a: __m256, b: __m256) -> __m256 { _mm256_max_ps(a, b) }
-        fn min(a: __m256, b: __m256) -> __m256 { _mm256_min_ps(a, b) }
-        fn round(v: __m256) -> __m256i { _mm256_cvtps_epi32(v) }
-        fn convert(v: __m256i) -> __m256 { _mm256_cvtepi32_ps(v) }
-        fn reinterpret(bits: __m256i) -> __m256 { _mm256_castsi256_ps(bits) }
+        fn splat(value: f32) -> Floats { [_mm256_set1_ps(value); 2] }
+        fn store_f16(v: Floats) -> [f16; LANES] { cast(both!(v => _mm256_cvtps_ph::<_MM_FROUND_TO_NEAREST_INT>(v))) }
+        fn add(a: Floats, b: Floats) -> Floats { both!(a, b => _mm256_add_ps(a, b)) }
+        fn sub(a: Floats, b: Floats) -> Floats { both!(a, b => _mm256_sub_ps(a, b)) }
+        fn mul(a: Floats, b: Floats) -> Floats { both!(a, b => _mm256_mul_ps(a, b)) }
+        fn div(a: Floats, b: Floats) -> Floats { both!(a, b => _mm256_div_ps(a, b)) }
+        fn mul_add(a: Floats, b: Floats, c: Floats) -> Floats { both!(a, b, c => _mm256_fmadd_ps(a, b, c)) }
+        fn max(a: Floats, b: Floats) -> Floats { both!(a, b => _mm256_max_ps(a, b)) }
+        fn min(a: Floats, b: Floats) -> Floats { both!(a, b => _mm256_min_ps(a, b)) }
+        fn round(v: Floats) -> Ints { both!(v => _mm256_cvtps_epi32(v)) }
+        fn convert(v: Ints) -> Floats { both!(v => _mm256_cvtepi32_ps(v)) }
 
-        fn splat_int(word: u32) -> __m256i { _mm256_set1_epi32(word as i32) }
-        fn and(a: __m256i, b: __m256i) -> __m256i { _mm256_and_si256(a, b) }
-        fn or(a: __m256i, b: __m256i) -> __m256i { _mm256_or_si256(a, b) }
-        fn shift_left(v: __m256i, bits: usize) -> __m256i { _mm256_sll_epi32(v, _mm_cvtsi32_si128(bits as i32)) }
-        fn shift_right(v: __m256i, bits: usize) -> __m256i { _mm256_srl_epi32(v, _mm_cvtsi32_si128(bits as i32)) }
-        fn add_int(a: __m256i, b: __m256i) -> __m256i { in_order(_mm256_add_epi32(a, b)) }
-        fn add_halves(a: __m256i, b: __m256i) -> __m256i { in_order(_mm256_add_epi16(a, b)) }
-        fn dot_bytes(unsigned: __m256i, signed: __m256i) -> __m256i { _mm256_maddubs_epi16(unsigned, signed) }
-        fn dot_halves(a: __m256i, b: __m256i) -> __m256i { _mm256_madd_epi16(a, b) }
-        fn widen(bytes: &[i8; 16]) -> __m256i { _mm256_cvtepi8_epi16(cast(*bytes)) }
-
-        fn extend_byte(v: __m256i, which: usize) -> __m256i {
-            _mm256_srai_epi16::<8>(if which == 0 { _mm256_slli_epi16::<8>(v) } else { v })
+        fn load_f16(values: &[f16; LANES]) -> Floats {
+            let values: [__m128i; 2] = cast(*values);
+            both!(values => _mm256_cvtph_ps(values))
         }
 
-        fn repeat_half(v: __m256i, which: usize) -> __m256i {
-            _mm256_shuffle_epi8(v, _mm256_broadcastsi128_si256(cast(REPEAT_HALF[which])))
+        fn load_bf16(values: &[bf16; LANES]) -> Floats {
+            let pairs = cast(*values);
+            cast([_mm256_slli_epi32::<16>(pairs), _mm256_and_si256(pairs, _mm256_set1_epi32(-0x1_0000))])
         }
 
-        fn narrow(v: [__m256i; 4]) -> __m256i {
-            let bytes = _mm256_packs_epi16(_mm256_packs_epi32(v[0], v[1]), _mm256_packs_epi32(v[2], v[3]));
-            _mm256_permutevar8x32_epi32(bytes, _mm256_setr_epi32(0, 4, 1, 5, 2, 6, 3, 7))
+        fn splat_int(word: u32) -> Ints { [_mm256_set1_epi32(word as i32); 2] }
+        fn and(a: Ints, b: Ints) -> Ints { both!(a, b => _mm256_and_si256(a, b)) }
+        fn xor(a: Ints, b: Ints) -> Ints { both!(a, b => _mm256_xor_si256(a, b)) }
+        fn shift_left(v: Ints, bits: usize) -> Ints { both!(v => _mm256_sll_epi32(v, _mm_cvtsi32_si128(bits as i32))) }
+        fn shift_right(v: Ints, bits: usize) -> Ints { both!(v => _mm256_srl_epi32(v, _mm_cvtsi32_si128(bits as i32))) }
+        fn shift_right_signed(v: Ints, bits: usize) -> Ints { both!(v => _mm256_sra_epi32(v, _mm_cvtsi32_si128(bits as i32))) }
+        fn add_int(a: Ints, b: Ints) -> Ints { both!(a, b => in_order(_mm256_add_epi32(a, b))) }
+        fn mul_int(a: Ints, b: Ints) -> Ints { both!(a, b => _mm256_mullo_epi32(a, b)) }
+        fn dot_bytes(unsigned: Ints, signed: Ints) -> Ints { both!(unsigned, signed => _mm256_maddubs_epi16(unsigned, signed)) }
+        fn dot_halves(a: Ints, b: Ints) -> Ints { both!(a, b => _mm256_madd_epi16(a, b)) }
+
+        fn add_dot_bytes(sum: Ints, unsigned: Ints, signed: Ints) -> Ints {
+            both!(sum, unsigned, signed => in_order(_mm256_add_epi16(sum, _mm256_maddubs_epi16(unsigned, signed))))
+        }
+
+        fn add_dot_halves(sum: Ints, a: Ints, b: Ints) -> Ints {
+            both!(sum, a, b => in_order(_mm256_add_epi32(sum, _mm256_madd_epi16(a, b))))
+        }
+
+        fn widen(bytes: &[i8; 2 * LANES]) -> Ints {
+            let bytes: [__m128i; 2] = cast(*bytes);
+            both!(bytes => _mm256_cvtepi8_epi16(bytes))
+        }
+
+        fn extend_byte(v: Ints, which: usize) -> Ints {
+            both!(v => _mm256_srai_epi16::<8>(if which == 0 { _mm256_slli_epi16::<8>(v) } else { v }))
+        }
+
+        fn repeat_half(v: Ints, which: usize) -> Ints {
+            both!(v => _mm256_shuffle_epi8(v, _mm256_broadcastsi128_si256(cast(REPEAT_HALF[which]))))
+        }
+
+        fn narrow(a: Ints, b: Ints) -> [i8; 2 * LANES] {
+            let bytes = _mm256_packs_epi16(_mm256_packs_epi32(a[0], a[1]), _mm256_packs_epi32(b[0], b[1]));
+            cast(_mm256_permutevar8x32_epi32(bytes, _mm256_setr_epi32(0, 4, 1, 5, 2, 6, 3, 7)))
         }
     }
 }

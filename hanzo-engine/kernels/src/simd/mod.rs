@@ -1,15 +1,18 @@
-//! Eight-lane vectors. Kernels are written once against [`Simd`] and compiled for each instruction set.
+//! Sixteen-lane vectors. Kernels are written once against [`Simd`] and compiled for each instruction set.
 //!
 //! Everything between [`dispatch!`] and a vector operation must be `#[inline(always)]`, or it is
 //! compiled without the instruction set. That is why kernels use index loops and no closures.
 
 #[cfg(target_arch = "x86_64")]
 pub(crate) mod avx2;
+#[cfg(target_arch = "x86_64")]
+pub(crate) mod avx512;
 pub(crate) mod portable;
 
-use half::f16;
+use bytemuck::{Pod, cast};
+use half::{bf16, f16};
 
-pub(crate) const LANES: usize = 8;
+pub(crate) const LANES: usize = 16;
 
 /// The contents of an integer vector.
 pub(crate) type Words = [u32; LANES];
@@ -23,6 +26,8 @@ pub(crate) enum Level {
     Portable,
     #[cfg(target_arch = "x86_64")]
     Avx2(avx2::Avx2),
+    #[cfg(target_arch = "x86_64")]
+    Avx512(avx512::Avx512),
 }
 
 impl Isa {
@@ -32,6 +37,8 @@ impl Isa {
             Some(Level::Portable),
             #[cfg(target_arch = "x86_64")]
             avx2::Avx2::detect().map(Level::Avx2),
+            #[cfg(target_arch = "x86_64")]
+            avx512::Avx512::detect().map(Level::Avx512),
         ];
         levels.into_iter().flatten().map(Self).collect()
     }
@@ -47,28 +54,68 @@ impl Isa {
             Level::Portable => "portable",
             #[cfg(target_arch = "x86_64")]
             Level::Avx2(_) => "avx2",
+            #[cfg(target_arch = "x86_64")]
+            Level::Avx512(_) => "avx512",
         }
     }
 }
 
-/// Evaluates the body with `$s` bound to the instruction set's [`Simd`] value.
-macro_rules! dispatch {
+/// Evaluates the body with `$s` bound to the instruction set's [`Simd`] value, which it must enable.
+macro_rules! select {
     ($isa:expr, |$s:ident| $body:expr) => {
         match $isa.0 {
             $crate::simd::Level::Portable => {
                 let $s = $crate::simd::portable::Portable;
-                $crate::simd::Simd::enable($s, || $body)
+                $body
             }
             #[cfg(target_arch = "x86_64")]
-            $crate::simd::Level::Avx2($s) => $crate::simd::Simd::enable(
-                $s,
-                #[inline(always)]
-                || $body,
-            ),
+            $crate::simd::Level::Avx2($s) => $body,
+            #[cfg(target_arch = "x86_64")]
+            $crate::simd::Level::Avx512($s) => $body,
         }
     };
 }
+pub(crate) use select;
+
+/// Evaluates the body in a function of its own, compiled for the instruction set of `$s`.
+macro_rules! enable {
+    ($s:expr, $body:expr) => {
+        $crate::simd::Simd::enable(
+            $s,
+            #[inline(always)]
+            || $body,
+        )
+    };
+}
+pub(crate) use enable;
+
+/// Selects an instruction set and enables it.
+macro_rules! dispatch {
+    ($isa:expr, |$s:ident| $body:expr) => {
+        $crate::simd::select!($isa, |$s| $crate::simd::enable!($s, $body))
+    };
+}
 pub(crate) use dispatch;
+
+/// Defines methods whose only unsafety is that they need the instruction set.
+#[cfg(target_arch = "x86_64")]
+macro_rules! operations {
+    ($(fn $name:ident($($arg:ident: $type:ty),*) -> $result:ty $body:block)*) => {$(
+        #[inline(always)]
+        fn $name(self, $($arg: $type),*) -> $result {
+            // SAFETY: `self` comes only from `detect`, which saw the instructions. None dereferences a pointer.
+            unsafe { $body }
+        }
+    )*};
+}
+#[cfg(target_arch = "x86_64")]
+use operations;
+
+/// Lanes `i` and `i + 8` share a word, so that on AVX2 a shift and a mask widen all sixteen.
+#[inline(always)]
+pub(crate) fn bf16_slot(lane: usize) -> usize {
+    lane % 8 * 2 + lane / 8
+}
 
 /// Repeats the body for `$i` in `0..$count` (at most 8), so that `$i` is a constant in each copy.
 macro_rules! unroll {
@@ -86,10 +133,15 @@ pub(crate) use unroll;
 
 /// Vector operations. A value of an implementing type proves that the processor has them.
 ///
-/// An `Int` is eight 32-bit lanes, each of which can also be read as two halves or four bytes.
-pub(crate) trait Simd: Copy {
-    type Float: Copy;
-    type Int: Copy;
+/// An `Int` is sixteen 32-bit lanes, each of which can also be read as two halves or four bytes.
+pub(crate) trait Simd: Copy + Sync {
+    type Float: Pod;
+    type Int: Pod;
+    /// How many vectors fit in the registers.
+    const REGISTERS: usize;
+    /// Whether [`dot_bytes`](Self::dot_bytes) sums a lane's four products into 32 bits. Otherwise each
+    /// half sums its two, which must fit in 16.
+    const DOTS_QUADS: bool;
 
     /// Calls `body` from a function that is compiled for this instruction set.
     fn enable<R>(self, body: impl FnOnce() -> R) -> R;
@@ -97,9 +149,9 @@ pub(crate) trait Simd: Copy {
     fn prefetch(self, address: *const u8);
 
     fn splat(self, value: f32) -> Self::Float;
-    fn load(self, values: &[f32; LANES]) -> Self::Float;
-    fn store(self, v: Self::Float) -> [f32; LANES];
     fn load_f16(self, values: &[f16; LANES]) -> Self::Float;
+    /// Lane `i` is read from [`bf16_slot`]`(i)`.
+    fn load_bf16(self, values: &[bf16; LANES]) -> Self::Float;
     fn store_f16(self, v: Self::Float) -> [f16; LANES];
     fn add(self, a: Self::Float, b: Self::Float) -> Self::Float;
     fn sub(self, a: Self::Float, b: Self::Float) -> Self::Float;
@@ -114,42 +166,64 @@ pub(crate) trait Simd: Copy {
     /// To the nearest integer, ties to even. Unspecified beyond 2^22.
     fn round(self, v: Self::Float) -> Self::Int;
     fn convert(self, v: Self::Int) -> Self::Float;
-    fn reinterpret(self, bits: Self::Int) -> Self::Float;
 
     fn splat_int(self, word: u32) -> Self::Int;
-    fn load_int(self, words: &Words) -> Self::Int;
-    fn store_int(self, v: Self::Int) -> Words;
     fn and(self, a: Self::Int, b: Self::Int) -> Self::Int;
-    fn or(self, a: Self::Int, b: Self::Int) -> Self::Int;
+    fn xor(self, a: Self::Int, b: Self::Int) -> Self::Int;
     fn shift_left(self, v: Self::Int, bits: usize) -> Self::Int;
     fn shift_right(self, v: Self::Int, bits: usize) -> Self::Int;
+    fn shift_right_signed(self, v: Self::Int, bits: usize) -> Self::Int;
     fn add_int(self, a: Self::Int, b: Self::Int) -> Self::Int;
-    /// Wrapping addition of halves.
-    fn add_halves(self, a: Self::Int, b: Self::Int) -> Self::Int;
-    /// Each half is the dot product of its two unsigned bytes and two signed ones. It must fit in 16 bits.
+    fn mul_int(self, a: Self::Int, b: Self::Int) -> Self::Int;
+    /// Multiplies bytes, and sums neighbouring products as [`DOTS_QUADS`](Self::DOTS_QUADS) says.
     fn dot_bytes(self, unsigned: Self::Int, signed: Self::Int) -> Self::Int;
+    /// Adds `dot_bytes` to sums of the same width, wrapping.
+    fn add_dot_bytes(self, sum: Self::Int, unsigned: Self::Int, signed: Self::Int) -> Self::Int;
     /// Each lane is the dot product of its two pairs of signed halves.
     fn dot_halves(self, a: Self::Int, b: Self::Int) -> Self::Int;
+    fn add_dot_halves(self, sum: Self::Int, a: Self::Int, b: Self::Int) -> Self::Int;
     /// Sign-extends byte `which` (0 or 1) of each half over that half.
     fn extend_byte(self, v: Self::Int, which: usize) -> Self::Int;
     /// Copies half `which` (0 or 1) of each lane to both halves.
     fn repeat_half(self, v: Self::Int, which: usize) -> Self::Int;
-    /// Sixteen signed bytes as halves.
-    fn widen(self, bytes: &[i8; 16]) -> Self::Int;
-    /// Thirty-two lanes, each in the range of an `i8`, as bytes.
-    fn narrow(self, v: [Self::Int; 4]) -> Self::Int;
+    /// Signed bytes as halves.
+    fn widen(self, bytes: &[i8; 2 * LANES]) -> Self::Int;
+    /// Lanes, each in the range of an `i8`, as bytes.
+    fn narrow(self, first: Self::Int, second: Self::Int) -> [i8; 2 * LANES];
+
+    #[inline(always)]
+    fn load(self, values: &[f32; LANES]) -> Self::Float {
+        cast(*values)
+    }
+
+    #[inline(always)]
+    fn store(self, v: Self::Float) -> [f32; LANES] {
+        cast(v)
+    }
+
+    #[inline(always)]
+    fn load_int(self, words: &Words) -> Self::Int {
+        cast(*words)
+    }
+
+    #[inline(always)]
+    fn store_int(self, v: Self::Int) -> Words {
+        cast(v)
+    }
+
+    #[inline(always)]
+    fn reinterpret(self, bits: Self::Int) -> Self::Float {
+        cast(bits)
+    }
 
     #[inline(always)]
     fn sum(self, v: Self::Float) -> f32 {
-        let v = self.store(v);
-        ((v[0] + v[4]) + (v[2] + v[6])) + ((v[1] + v[5]) + (v[3] + v[7]))
+        fold_in_half(self.store(v), |a, b| a + b)
     }
 
     #[inline(always)]
     fn largest(self, v: Self::Float) -> f32 {
-        let v = self.store(v);
-        let max = |a: f32, b: f32| if a > b { a } else { b };
-        max(max(max(v[0], v[4]), max(v[2], v[6])), max(max(v[1], v[5]), max(v[3], v[7])))
+        fold_in_half(self.store(v), |a, b| if a > b { a } else { b })
     }
 
     /// `e^x`, within a few units in the last place. Exactly zero below -88, and capped at `e^88`.
@@ -167,4 +241,14 @@ pub(crate) trait Simd: Copy {
         }
         self.mul(series, self.reinterpret(self.shift_left(self.add_int(power, self.splat_int(127)), 23)))
     }
+}
+
+#[inline(always)]
+fn fold_in_half(mut lanes: [f32; LANES], combine: impl Fn(f32, f32) -> f32) -> f32 {
+    for width in [8, 4, 2, 1] {
+        for i in 0..width {
+            lanes[i] = combine(lanes[i], lanes[i + width]);
+        }
+    }
+    lanes[0]
 }

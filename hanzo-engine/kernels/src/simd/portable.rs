@@ -3,9 +3,9 @@
 use std::array::from_fn;
 
 use bytemuck::cast;
-use half::f16;
+use half::{bf16, f16};
 
-use super::{LANES, Simd, Words};
+use super::{LANES, Simd, Words, bf16_slot};
 
 #[derive(Clone, Copy)]
 pub(crate) struct Portable;
@@ -26,6 +26,8 @@ macro_rules! operations {
 impl Simd for Portable {
     type Float = Floats;
     type Int = Words;
+    const REGISTERS: usize = 8;
+    const DOTS_QUADS: bool = false;
 
     #[inline(never)]
     fn enable<R>(self, body: impl FnOnce() -> R) -> R {
@@ -35,8 +37,7 @@ impl Simd for Portable {
     operations! {
         fn prefetch(_address: *const u8) -> () {}
         fn splat(value: f32) -> Floats { [value; LANES] }
-        fn load(values: &Floats) -> Floats { *values }
-        fn store(v: Floats) -> Floats { v }
+        fn load_bf16(values: &[bf16; LANES]) -> Floats { from_fn(|i| f32::from_bits(u32::from(values[bf16_slot(i)].to_bits()) << 16)) }
         fn load_f16(values: &[f16; LANES]) -> Floats { values.map(widen_f16) }
         fn store_f16(v: Floats) -> [f16; LANES] { v.map(f16::from_f32) }
         fn add(a: Floats, b: Floats) -> Floats { from_fn(|i| a[i] + b[i]) }
@@ -46,7 +47,6 @@ impl Simd for Portable {
         fn max(a: Floats, b: Floats) -> Floats { from_fn(|i| if a[i] > b[i] { a[i] } else { b[i] }) }
         fn min(a: Floats, b: Floats) -> Floats { from_fn(|i| if a[i] < b[i] { a[i] } else { b[i] }) }
         fn convert(v: Words) -> Floats { v.map(|word| word as i32 as f32) }
-        fn reinterpret(bits: Words) -> Floats { cast(bits) }
 
         fn mul_add(a: Floats, b: Floats, c: Floats) -> Floats {
             from_fn(|i| if HAS_FMA { a[i].mul_add(b[i], c[i]) } else { a[i] * b[i] + c[i] })
@@ -59,23 +59,24 @@ impl Simd for Portable {
         }
 
         fn splat_int(word: u32) -> Words { [word; LANES] }
-        fn load_int(words: &Words) -> Words { *words }
-        fn store_int(v: Words) -> Words { v }
         fn and(a: Words, b: Words) -> Words { from_fn(|i| a[i] & b[i]) }
-        fn or(a: Words, b: Words) -> Words { from_fn(|i| a[i] | b[i]) }
+        fn xor(a: Words, b: Words) -> Words { from_fn(|i| a[i] ^ b[i]) }
         fn shift_left(v: Words, bits: usize) -> Words { v.map(|word| word << bits) }
         fn shift_right(v: Words, bits: usize) -> Words { v.map(|word| word >> bits) }
         fn add_int(a: Words, b: Words) -> Words { from_fn(|i| a[i].wrapping_add(b[i])) }
-        fn widen(bytes: &[i8; 16]) -> Words { cast(bytes.map(i16::from)) }
-        fn narrow(v: [Words; 4]) -> Words { cast(cast::<_, [u32; 32]>(v).map(|word| word as u8)) }
+        fn mul_int(a: Words, b: Words) -> Words { from_fn(|i| a[i].wrapping_mul(b[i])) }
+        fn shift_right_signed(v: Words, bits: usize) -> Words { v.map(|word| (word as i32 >> bits) as u32) }
+        fn add_dot_halves(sum: Words, a: Words, b: Words) -> Words { Self.add_int(sum, Self.dot_halves(a, b)) }
+        fn widen(bytes: &[i8; 2 * LANES]) -> Words { cast(bytes.map(i16::from)) }
+        fn narrow(a: Words, b: Words) -> [i8; 2 * LANES] { cast::<_, [u32; 2 * LANES]>([a, b]).map(|word| word as i8) }
 
-        fn add_halves(a: Words, b: Words) -> Words {
-            let (a, b): (Halves, Halves) = (cast(a), cast(b));
+        fn add_dot_bytes(sum: Words, unsigned: Words, signed: Words) -> Words {
+            let (a, b): (Halves, Halves) = (cast(sum), cast(Self.dot_bytes(unsigned, signed)));
             cast::<Halves, _>(from_fn(|i| a[i].wrapping_add(b[i])))
         }
 
         fn dot_bytes(unsigned: Words, signed: Words) -> Words {
-            let (a, b): ([u16; 16], Halves) = (cast(unsigned), cast(signed));
+            let (a, b): ([u16; 2 * LANES], Halves) = (cast(unsigned), cast(signed));
             cast::<Halves, _>(from_fn(|i| (a[i] & 0xff) as i16 * (b[i] << 8 >> 8) + (a[i] >> 8) as i16 * (b[i] >> 8)))
         }
 
