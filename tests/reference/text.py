@@ -1,4 +1,4 @@
-"""Expected token ids from llama.cpp and SentencePiece, and rendered templates from transformers."""
+"""Expected token ids from llama.cpp, SentencePiece and tokenizers, and rendered templates from transformers."""
 
 import io
 import json
@@ -9,7 +9,7 @@ from typing import Any
 import llama_cpp
 import sentencepiece
 from huggingface_hub import hf_hub_download
-from transformers import AutoTokenizer
+from tokenizers import Tokenizer
 from transformers.utils.chat_template_utils import render_jinja_template
 
 from common import REAL_MODEL, save, write_gguf
@@ -101,6 +101,7 @@ def templates() -> None:
 
 
 if __name__ == "__main__":
-    real = AutoTokenizer.from_pretrained(REAL_MODEL)(TEXTS, add_special_tokens=False)["input_ids"]
+    # Not AutoTokenizer: since transformers 5 it drops the stage of this tokenizer.json that splits digits.
+    real = [Tokenizer.from_pretrained(REAL_MODEL).encode(text, add_special_tokens=False).ids for text in TEXTS]
     save("tokens", {"texts": TEXTS, "real": real, "byte_level": byte_level(), "sentencepiece": scored()})
     templates()

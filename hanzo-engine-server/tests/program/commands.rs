@@ -56,7 +56,7 @@ fn complete_prints_only_the_text() {
 }
 
 #[test]
-fn tokenize_gives_the_ids_of_transformers() {
+fn tokenize_gives_the_ids_of_the_tokenizers_package() {
     let (expected, file) =
         (parse(include_str!("../../../tests/expected/tokens.json")), tempfile::NamedTempFile::new().unwrap());
     std::fs::write(&file, expected["texts"][1].as_str().unwrap()).unwrap();

@@ -87,9 +87,6 @@ impl Mapping {
     /// The file's tensors under transformers' names. One that has no such name is an error, because the
     /// model would run without it and be wrong.
     pub fn tensors(&self, file: &Gguf) -> Result<Tensors> {
-        if file.tensors.is_empty() {
-            return Err(Error::file(&file.path, "it holds only a vocabulary, and no weights to run"));
-        }
         let heads = |key| file.setting(key).and_then(|count| count.as_usize());
         let query_heads = heads("attention.head_count");
         let mut tensors = Tensors::new();

@@ -90,6 +90,11 @@ pub(crate) fn load(options: &Options) -> Result<Loaded> {
     options.validate()?;
     let kernels = options.kernels.map_or_else(Kernels::choose, Ok)?;
     let checkpoint = options.locator.open(options.log)?;
+    if let Checkpoint::Gguf(file) = &checkpoint
+        && file.tensors.is_empty()
+    {
+        return Err(Error::file(&file.path, "it holds only a vocabulary, and no weights to run"));
+    }
     let (config, architecture) = (config_of(&checkpoint)?, architecture_of(&checkpoint)?);
     let assemble = (architecture.configure)(&config)?;
     let text = TextSetup::load(&checkpoint, &config, options)?;

@@ -45,7 +45,7 @@ fn the_hosts_subscriber_gets_events_whenever_it_is_installed() {
     let printed = printed_by(&[], || {
         let load = || builder(&Tiny::named("llama").folder()).with_logging().build_blocking().unwrap();
         let earlier = load();
-        tracing_subscriber::fmt().with_max_level(tracing::Level::DEBUG).try_init().unwrap();
+        tracing_subscriber::fmt().with_ansi(false).with_max_level(tracing::Level::DEBUG).try_init().unwrap();
         says_b(&earlier);
         load();
         std::io::stdout().flush().unwrap();

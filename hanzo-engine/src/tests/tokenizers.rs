@@ -26,7 +26,7 @@ fn assert_encodes(tokenizer: &Tokenizer, ids: &Value, name: &str) {
 }
 
 #[test]
-fn tokenizer_json_gives_the_ids_of_transformers() {
+fn tokenizer_json_gives_the_ids_of_the_tokenizers_package() {
     assert_encodes(
         &builder(REAL_MODEL).build_tokenizer_blocking().unwrap(),
         &expected("tokens")["real"],
