@@ -56,6 +56,20 @@ pub enum Error {
         cause: Arc<io::Error>,
     },
 
+    /// A file could not be written or deleted.
+    #[error("cannot change {}: {cause}", path.display())]
+    #[non_exhaustive]
+    Write {
+        /// The file.
+        path: PathBuf,
+        /// The system's error.
+        cause: Arc<io::Error>,
+    },
+
+    /// The Hub could not be asked about an account.
+    #[error("cannot reach the Hub: {0}")]
+    Hub(String),
+
     /// A file is damaged, or is not what its name says.
     #[error("cannot load {}: {reason}", path.display())]
     #[non_exhaustive]
@@ -125,6 +139,10 @@ pub enum Error {
         context: usize,
     },
 
+    /// The answer is not a value of the type that was asked for, usually because it was cut short.
+    #[error("the answer is not a whole value of the type: {0}")]
+    StructuredOutput(String),
+
     /// A logits processor returned an error or panicked.
     #[error("the logits processor failed: {0}")]
     LogitsProcessor(String),
@@ -137,6 +155,10 @@ pub enum Error {
 impl Error {
     pub(crate) fn io(path: &Path) -> impl FnOnce(io::Error) -> Self {
         move |cause| Self::Io { path: path.into(), cause: Arc::new(cause) }
+    }
+
+    pub(crate) fn write(path: &Path) -> impl FnOnce(io::Error) -> Self {
+        move |cause| Self::Write { path: path.into(), cause: Arc::new(cause) }
     }
 
     pub(crate) fn file(path: &Path, reason: impl Display) -> Self {

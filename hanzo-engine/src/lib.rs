@@ -28,9 +28,12 @@ mod response;
 mod step;
 
 mod format;
-mod sample;
 mod schedule;
 mod text;
+
+mod grammar;
+
+mod sample;
 
 mod backend;
 
@@ -50,17 +53,23 @@ mod api;
 #[cfg(test)]
 mod tests;
 
-pub use api::{BlockingModel, BlockingStream, GgufModelBuilder, Model, Stream, TextModelBuilder};
+#[cfg(feature = "hub")]
+pub use api::HubAccount;
+pub use api::{
+    BlockingModel, BlockingStream, GgufModelBuilder, Model, ModelRegistry, Stream, SystemInfo,
+    TextModelBuilder,
+};
 pub use error::{Error, Result};
-pub use format::TokenSource;
+pub use format::{CachedModel, HubCache, TokenSource};
 pub use request::{
-    CompletionRequest, LogitsProcessor, Prompt, Request, RequestBuilder, StopTokens, TextMessageRole,
-    TextMessages,
+    CompletionRequest, Constraint, LogitsProcessor, Message, Prompt, ReasoningEffort, Request,
+    RequestBuilder, StopTokens, TextMessageRole, TextMessages, Tool, ToolChoice,
 };
 pub use response::{
-    ChatCompletionChunkResponse, ChatCompletionResponse, Choice, ChunkChoice, CompletionChoice,
-    CompletionChunkChoice, CompletionChunkResponse, CompletionResponse, Delta, FinishReason, Logprob,
-    Response, ResponseMessage, TokenLogprobs, Usage,
+    CalledFunction, ChatCompletionChunkResponse, ChatCompletionResponse, Choice, ChunkChoice,
+    CompletionChoice, CompletionChunkChoice, CompletionChunkResponse, CompletionResponse, Delta,
+    FinishReason, Logprob, ModelStats, Response, ResponseMessage, TokenLogprobs, ToolCallDelta,
+    ToolCallResponse, Usage,
 };
 pub use runner::ModelInfo;
 pub use text::Tokenizer;

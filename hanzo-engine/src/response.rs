@@ -8,7 +8,7 @@ use crate::Error;
 #[derive(Clone, Debug)]
 #[non_exhaustive]
 pub struct ChatCompletionResponse {
-    /// The answers. There is one.
+    /// The answers, one unless more were asked for.
     pub choices: Vec<Choice>,
     /// Token counts and times.
     pub usage: Usage,
@@ -34,16 +34,54 @@ pub struct Choice {
 pub struct ResponseMessage {
     /// Always `assistant`.
     pub role: String,
-    /// The text, without control tokens or stop strings.
+    /// The text, without control tokens or stop strings. `None` only if there are tool calls and no text.
     pub content: Option<String>,
+    /// What a reasoning model thought before it answered.
+    pub reasoning_content: Option<String>,
+    /// The tools that the model wants run.
+    pub tool_calls: Option<Vec<ToolCallResponse>>,
+}
+
+/// A model's request to run a tool.
+#[derive(Clone, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct ToolCallResponse {
+    /// Names this call in the message that answers it.
+    pub id: String,
+    /// What to run.
+    pub function: CalledFunction,
+}
+
+/// A function and its arguments.
+#[derive(Clone, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct CalledFunction {
+    /// The tool's name. Unless the call was enforced, the model may have made it up.
+    pub name: String,
+    /// A JSON object as the model wrote it. It may be invalid unless the call was enforced and not cut short.
+    pub arguments: String,
+}
+
+impl ToolCallResponse {
+    /// A call for a chat's history. `arguments` is JSON text.
+    pub fn new(id: impl ToString, name: impl ToString, arguments: impl ToString) -> Self {
+        Self {
+            id: id.to_string(),
+            function: CalledFunction { name: name.to_string(), arguments: arguments.to_string() },
+        }
+    }
 }
 
 /// A whole continuation of a raw prompt.
 #[derive(Clone, Debug)]
 #[non_exhaustive]
 pub struct CompletionResponse {
-    /// The continuations. There is one.
+    /// The continuations, one unless more were asked for.
     pub choices: Vec<CompletionChoice>,
+    /// The tokens that the model was given.
+    pub prompt_token_ids: Vec<u32>,
+    /// An entry for each of those after the first, if the request asked for that.
+    pub prompt_logprobs: Option<Vec<TokenLogprobs>>,
     /// Token counts and times.
     pub usage: Usage,
 }
@@ -93,7 +131,7 @@ impl Response {
 #[derive(Clone, Debug)]
 #[non_exhaustive]
 pub struct ChatCompletionChunkResponse {
-    /// The pieces of each answer. There is one.
+    /// A piece of one of the answers.
     pub choices: Vec<ChunkChoice>,
     /// Present on the last chunk.
     pub usage: Option<Usage>,
@@ -103,6 +141,8 @@ pub struct ChatCompletionChunkResponse {
 #[derive(Clone, Debug)]
 #[non_exhaustive]
 pub struct ChunkChoice {
+    /// Which answer this belongs to.
+    pub index: usize,
     /// What is added to the message.
     pub delta: Delta,
     /// Present on the last chunk.
@@ -114,19 +154,39 @@ pub struct ChunkChoice {
 }
 
 /// An addition to a message.
-#[derive(Clone, Debug)]
+#[derive(Clone, Debug, Default)]
 #[non_exhaustive]
 pub struct Delta {
-    /// More text. It is empty while a character or a possible stop string is incomplete.
+    /// More text. There is none while a character, a tag or a possible stop string is incomplete.
     pub content: Option<String>,
+    /// More reasoning.
+    pub reasoning_content: Option<String>,
+    /// New calls, and more of their arguments.
+    pub tool_calls: Vec<ToolCallDelta>,
+}
+
+/// An addition to a tool call.
+#[derive(Clone, Debug)]
+#[non_exhaustive]
+pub struct ToolCallDelta {
+    /// Which of the answer's calls this belongs to.
+    pub index: usize,
+    /// Present when the call is new.
+    pub id: Option<String>,
+    /// Present when the call is new.
+    pub name: Option<String>,
+    /// More of the arguments' JSON.
+    pub arguments: String,
 }
 
 /// A piece of a raw completion.
 #[derive(Clone, Debug)]
 #[non_exhaustive]
 pub struct CompletionChunkResponse {
-    /// The pieces of each continuation. There is one.
+    /// A piece of one of the continuations.
     pub choices: Vec<CompletionChunkChoice>,
+    /// On each continuation's first chunk, if the request asked for them: the prompt's logprobs.
+    pub prompt_logprobs: Option<Vec<TokenLogprobs>>,
     /// Present on the last chunk.
     pub usage: Option<Usage>,
 }
@@ -135,6 +195,8 @@ pub struct CompletionChunkResponse {
 #[derive(Clone, Debug)]
 #[non_exhaustive]
 pub struct CompletionChunkChoice {
+    /// Which continuation this belongs to.
+    pub index: usize,
     /// More text. It is empty while a character or a possible stop string is incomplete.
     pub text: String,
     /// Present on the last chunk.
@@ -145,7 +207,7 @@ pub struct CompletionChunkChoice {
     pub logprobs: Option<Vec<TokenLogprobs>>,
 }
 
-/// Why generation ended. It displays as OpenAI's `stop` or `length`.
+/// Why generation ended. It displays as OpenAI's `stop`, `length` or `tool_calls`.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 #[non_exhaustive]
 pub enum FinishReason {
@@ -153,6 +215,8 @@ pub enum FinishReason {
     Stop,
     /// The request's token limit or the end of the context was reached.
     Length,
+    /// The model ended its turn after calling tools.
+    ToolCalls,
 }
 
 impl std::fmt::Display for FinishReason {
@@ -160,6 +224,7 @@ impl std::fmt::Display for FinishReason {
         f.pad(match self {
             Self::Stop => "stop",
             Self::Length => "length",
+            Self::ToolCalls => "tool_calls",
         })
     }
 }
@@ -194,7 +259,7 @@ pub struct Usage {
     pub prompt_tokens: usize,
     /// How many of those were found in the prefix cache.
     pub cached_tokens: usize,
-    /// Tokens generated.
+    /// Tokens generated, over all the answers.
     pub completion_tokens: usize,
     /// Prompt and generated tokens together.
     pub total_tokens: usize,
@@ -202,4 +267,41 @@ pub struct Usage {
     pub time_to_first_token: Duration,
     /// From the first token to the last.
     pub decode_time: Duration,
+}
+
+impl Usage {
+    /// Adds another answer to the same prompt, which is counted once.
+    pub(crate) fn with_sibling(self, other: Self) -> Self {
+        let first = self.time_to_first_token.min(other.time_to_first_token);
+        let last =
+            (self.time_to_first_token + self.decode_time).max(other.time_to_first_token + other.decode_time);
+        Self {
+            prompt_tokens: self.prompt_tokens,
+            cached_tokens: self.cached_tokens.min(other.cached_tokens),
+            completion_tokens: self.completion_tokens + other.completion_tokens,
+            total_tokens: self.total_tokens + other.completion_tokens,
+            time_to_first_token: first,
+            decode_time: last - first,
+        }
+    }
+}
+
+/// What a model is doing, as of its latest step.
+#[derive(Clone, Copy, Debug, Default)]
+#[non_exhaustive]
+pub struct ModelStats {
+    /// Answers that are being computed.
+    pub running: usize,
+    /// Answers that are waiting for their turn.
+    pub waiting: usize,
+    /// The part of the cache that running answers hold.
+    pub cache_used_bytes: u64,
+    /// The size that the cache has grown to. What is not in use keeps prefixes.
+    pub cache_allocated_bytes: u64,
+    /// The size that it may grow to.
+    pub cache_limit_bytes: u64,
+    /// Tokens put through the model since it was loaded.
+    pub computed_tokens: u64,
+    /// Tokens generated since it was loaded.
+    pub generated_tokens: u64,
 }

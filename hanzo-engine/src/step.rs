@@ -21,8 +21,8 @@ pub(crate) struct Span {
     pub len: usize,
     /// The sequence's cache pages, in order.
     pub pages: Vec<u32>,
-    /// Whether the span reaches the last known token, so that the next one can be sampled.
-    pub samples: bool,
+    /// How many of its last tokens need their logits.
+    pub outputs: usize,
 }
 
 impl Step {
@@ -34,9 +34,9 @@ impl Step {
     /// The indices of the tokens whose logits are needed.
     pub fn output_rows(&self) -> Vec<usize> {
         let mut end = 0;
-        let rows = self.spans.iter().filter_map(|span| {
+        let rows = self.spans.iter().flat_map(|span| {
             end += span.len;
-            span.samples.then(|| end - 1)
+            end - span.outputs..end
         });
         rows.collect()
     }

@@ -37,6 +37,15 @@ impl BlockingModel {
         block_on(self.0.stream_chat_request(request)).map(BlockingStream)
     }
 
+    /// See [`Model::generate_structured`].
+    #[cfg(feature = "grammar")]
+    pub fn generate_structured<T>(&self, request: impl Into<RequestBuilder>) -> Result<T>
+    where
+        T: serde::de::DeserializeOwned + schemars::JsonSchema,
+    {
+        block_on(self.0.generate_structured(request))
+    }
+
     /// See [`Model::send_chat_batch`].
     pub fn send_chat_batch(
         &self,

@@ -2,11 +2,9 @@
 
 use std::path::PathBuf;
 
-use super::{BlockingModel, Model};
-use crate::engine::STACK_BYTES;
-use crate::error::contain;
+use super::{BlockingModel, Model, in_background};
 use crate::runner::{self, Options};
-use crate::{Error, IsqBits, IsqType, ModelDType, ModelInfo, Result, TokenSource, Tokenizer};
+use crate::{IsqBits, IsqType, ModelDType, ModelInfo, Result, TokenSource, Tokenizer};
 
 /// Loads a text model. Its architecture, quantization and chat template are detected.
 #[derive(Clone, Debug)]
@@ -167,13 +165,4 @@ impl GgufModelBuilder {
         builder.options.locator.gguf_files = files.iter().map(ToString::to_string).collect();
         builder
     }
-}
-
-async fn in_background<T: Send + 'static>(work: impl FnOnce() -> Result<T> + Send + 'static) -> Result<T> {
-    let (sender, result) = flume::bounded(1);
-    let thread = std::thread::Builder::new().name("hanzo-load".into()).stack_size(STACK_BYTES);
-    thread
-        .spawn(move || sender.send(contain(Error::Internal, work)).is_ok())
-        .map_err(|error| Error::OutOfMemory(format!("cannot start a thread: {error}")))?;
-    result.into_recv_async().await.unwrap_or_else(|_| Err(Error::Internal("the loader stopped".into())))
 }

@@ -1,11 +1,20 @@
 //! The public entry points.
 
+mod background;
 mod blocking;
 mod builder;
 mod model;
+mod prepare;
+mod registry;
 mod stream;
+mod system;
 
+use background::in_background;
 pub use blocking::{BlockingModel, BlockingStream};
 pub use builder::{GgufModelBuilder, TextModelBuilder};
 pub use model::Model;
+pub use registry::ModelRegistry;
 pub use stream::Stream;
+#[cfg(feature = "hub")]
+pub use system::HubAccount;
+pub use system::SystemInfo;

@@ -2,16 +2,15 @@
 
 use std::sync::Arc;
 
-use hanzo_engine_kernels::Isa;
-
+use super::in_background;
+use super::prepare::{Prepared, Preparer};
 use super::stream::{Kind, Stream};
-use crate::engine::{Engine, Generation};
+use crate::engine::Engine;
 use crate::error::contain;
-use crate::request::Sampling;
-use crate::runner::{Loaded, TextSetup};
+use crate::runner::Loaded;
 use crate::{
-    ChatCompletionResponse, CompletionRequest, CompletionResponse, Error, ModelInfo, Prompt, RequestBuilder,
-    Result, TextMessageRole, TextMessages, Tokenizer,
+    ChatCompletionResponse, CompletionRequest, CompletionResponse, Error, ModelInfo, ModelStats,
+    RequestBuilder, Result, TextMessageRole, TextMessages, Tokenizer,
 };
 
 /// A loaded model. Requests from all its clones, on any thread, are batched together.
@@ -23,28 +22,20 @@ pub struct Model(Arc<Inner>);
 
 struct Inner {
     engine: Engine,
-    text: TextSetup,
+    preparer: Arc<Preparer>,
     info: ModelInfo,
-    vocab_size: usize,
-    context_length: usize,
     threads: usize,
-    isa: Isa,
-}
-
-/// A request as tokens.
-struct Prepared {
-    kind: Kind,
-    tokens: Vec<u32>,
-    sampling: Sampling,
+    /// Dropped last, which tells the receiver's clones that the model is gone.
+    alive: (flume::Sender<()>, flume::Receiver<()>),
 }
 
 impl Model {
     pub(super) fn start(
         Loaded { runner, limits, text, info, context_length, threads, isa }: Loaded,
     ) -> Result<Self> {
-        let vocab_size = runner.vocab_size();
+        let preparer = Arc::new(Preparer::new(text, runner.vocab_size(), context_length, isa));
         let engine = Engine::start(runner, limits)?;
-        Ok(Self(Arc::new(Inner { engine, text, info, vocab_size, context_length, threads, isa })))
+        Ok(Self(Arc::new(Inner { engine, preparer, info, threads, alive: flume::bounded(0) })))
     }
 
     /// Answers one user message, with the default options.
@@ -59,12 +50,27 @@ impl Model {
         &self,
         request: impl Into<RequestBuilder>,
     ) -> Result<ChatCompletionResponse> {
-        self.stream_chat_request(request).await?.into_chat().await
+        self.stream_chat_request(request).await?.into_chat_response().await
     }
 
     /// Answers a chat piece by piece. A bad request fails here, before the stream starts.
     pub async fn stream_chat_request(&self, request: impl Into<RequestBuilder>) -> Result<Stream> {
-        self.submit([self.prepare_chat(request.into())]).remove(0)
+        self.submit(vec![request.into()], Kind::Chat, Preparer::chat).await.remove(0)
+    }
+
+    /// Answers a chat with a value of `T`, whose JSON schema the output is held to.
+    ///
+    /// The model is not shown the schema, so the messages should say what is wanted.
+    #[cfg(feature = "grammar")]
+    pub async fn generate_structured<T>(&self, request: impl Into<RequestBuilder>) -> Result<T>
+    where
+        T: serde::de::DeserializeOwned + schemars::JsonSchema,
+    {
+        let request = request.into().set_constraint(crate::Constraint::json_schema_of::<T>());
+        let choice = self.send_chat_request(request).await?.choices.swap_remove(0);
+        serde_json::from_str(&choice.message.content.unwrap_or_default()).map_err(|error| {
+            Error::StructuredOutput(format!("{error}, and it ended with `{}`", choice.finish_reason))
+        })
     }
 
     /// Answers chats together. The results are in order, and one's failure does not affect the others.
@@ -72,10 +78,11 @@ impl Model {
         &self,
         requests: impl IntoIterator<Item = impl Into<RequestBuilder>>,
     ) -> Vec<Result<ChatCompletionResponse>> {
-        let streams = self.submit(requests.into_iter().map(|request| self.prepare_chat(request.into())));
+        let streams =
+            self.submit(requests.into_iter().map(Into::into).collect(), Kind::Chat, Preparer::chat).await;
         let mut responses = Vec::new();
         for stream in streams {
-            responses.push(async { stream?.into_chat().await }.await);
+            responses.push(async { stream?.into_chat_response().await }.await);
         }
         responses
     }
@@ -85,12 +92,12 @@ impl Model {
         &self,
         request: impl Into<CompletionRequest>,
     ) -> Result<CompletionResponse> {
-        self.stream_completion_request(request).await?.into_completion().await
+        self.stream_completion_request(request).await?.into_completion_response().await
     }
 
     /// Continues a raw prompt piece by piece. A bad request fails here, before the stream starts.
     pub async fn stream_completion_request(&self, request: impl Into<CompletionRequest>) -> Result<Stream> {
-        self.submit([self.prepare_completion(request.into())]).remove(0)
+        self.submit(vec![request.into()], Kind::Completion, Preparer::completion).await.remove(0)
     }
 
     /// Continues prompts together. The results are in order, and one's failure does not affect the others.
@@ -98,18 +105,19 @@ impl Model {
         &self,
         requests: impl IntoIterator<Item = impl Into<CompletionRequest>>,
     ) -> Vec<Result<CompletionResponse>> {
-        let streams =
-            self.submit(requests.into_iter().map(|request| self.prepare_completion(request.into())));
+        let streams = self
+            .submit(requests.into_iter().map(Into::into).collect(), Kind::Completion, Preparer::completion)
+            .await;
         let mut responses = Vec::new();
         for stream in streams {
-            responses.push(async { stream?.into_completion().await }.await);
+            responses.push(async { stream?.into_completion_response().await }.await);
         }
         responses
     }
 
     /// The model's tokenizer.
     pub fn tokenizer(&self) -> &Tokenizer {
-        &self.0.text.tokenizer
+        &self.0.preparer.text.tokenizer
     }
 
     /// See [`Tokenizer::encode`].
@@ -125,12 +133,13 @@ impl Model {
     /// The text of the prompt that the chat template makes of a chat.
     pub fn apply_chat_template(&self, chat: impl Into<RequestBuilder>) -> Result<String> {
         let chat = chat.into().input;
-        contain(Error::Template, || self.0.text.chat.render(&chat))
+        contain(Error::Template, || Ok(self.0.preparer.text.chat.render(&chat)?.text))
     }
 
     /// The exact tokens that the model is given for a chat.
     pub fn tokenize_chat(&self, chat: impl Into<RequestBuilder>) -> Result<Vec<u32>> {
-        Ok(self.prepare_chat(chat.into())?.tokens)
+        let chat = chat.into().input;
+        contain(Error::Template, || Ok(self.0.preparer.render(&chat)?.1))
     }
 
     /// A description of the files that the model was loaded from.
@@ -140,7 +149,7 @@ impl Model {
 
     /// The most tokens that a prompt and its answer can have together.
     pub fn context_length(&self) -> usize {
-        self.0.context_length
+        self.0.preparer.context_length
     }
 
     /// The number of threads that compute.
@@ -148,60 +157,45 @@ impl Model {
         self.0.threads
     }
 
-    fn prepare_chat(&self, request: RequestBuilder) -> Result<Prepared> {
-        let tokens = contain(Error::Template, || self.0.text.chat.encode(&request.input, self.tokenizer()))?;
-        Ok(Prepared { kind: Kind::Chat, tokens, sampling: request.sampling })
+    /// Its queue, its cache and its token counts.
+    pub fn stats(&self) -> ModelStats {
+        self.0.engine.stats()
     }
 
-    fn prepare_completion(&self, request: CompletionRequest) -> Result<Prepared> {
-        let tokens = match request.input {
-            Prompt::Tokens(tokens) => tokens,
-            Prompt::Text(text) => {
-                let mut tokens = self.tokenize(&text, false)?;
-                self.tokenizer().ensure_start(&mut tokens);
-                tokens
-            }
-        };
-        Ok(Prepared { kind: Kind::Completion, tokens, sampling: request.sampling })
+    /// Drops this handle, and waits until all the others are gone.
+    pub(super) async fn release(self) {
+        let gone = self.0.alive.1.clone();
+        drop(self);
+        let _ = gone.into_recv_async().await;
     }
 
     /// Hands the valid requests to the engine at once, so that they share their first step.
-    fn submit(&self, requests: impl IntoIterator<Item = Result<Prepared>>) -> Vec<Result<Stream>> {
-        let mut generations = Vec::new();
-        let streams = requests.into_iter().map(|request| {
-            let Prepared { kind, tokens, sampling } = request?;
-            let sampling = self.check(&tokens, sampling)?;
-            let (generation, pieces) =
-                Generation::new(tokens, sampling, kind == Kind::Chat, &self.0.text, self.0.isa);
-            generations.push(generation);
-            Ok(Stream::new(kind, pieces, self.clone()))
-        });
+    async fn submit<R: Send + 'static>(
+        &self,
+        requests: Vec<R>,
+        kind: Kind,
+        prepare: fn(&Preparer, R) -> Result<Prepared>,
+    ) -> Vec<Result<Stream>> {
+        let (preparer, count) = (Arc::clone(&self.0.preparer), requests.len());
+        let prepare_one = move |request| {
+            let (prepared, (sender, pieces)) =
+                (contain(Error::Internal, || prepare(&preparer, request))?, flume::unbounded());
+            Ok((prepared.generations(&sender), prepared.prompt, pieces))
+        };
+        let prepared = in_background(move || Ok(Vec::from_iter(requests.into_iter().map(prepare_one)))).await;
+        let mut all = Vec::new();
+        let streams = prepared
+            .unwrap_or_else(|error| (0..count).map(|_| Err(error.clone())).collect())
+            .into_iter()
+            .map(|prepared| {
+                let (generations, prompt, pieces) = prepared?;
+                let stream = Stream::new(kind, prompt, generations.len(), pieces, self.clone());
+                all.extend(generations);
+                Ok(stream)
+            });
         let streams = streams.collect();
-        self.0.engine.submit(generations);
+        self.0.engine.submit(all);
         streams
-    }
-
-    /// Refuses what the engine cannot run, and fills in the defaults.
-    fn check(&self, prompt: &[u32], sampling: Sampling) -> Result<Sampling> {
-        let (vocab_size, context) = (self.0.vocab_size, self.0.context_length);
-        sampling.validate(vocab_size)?;
-        if prompt.is_empty() {
-            return Err(Error::argument(
-                "prompt",
-                "it is empty, and this model has no start token to begin from",
-            ));
-        }
-        if prompt.len() >= context {
-            return Err(Error::PromptTooLong { tokens: prompt.len(), context });
-        }
-        if let Some(token) = prompt.iter().find(|&&token| token as usize >= vocab_size) {
-            return Err(Error::argument(
-                "prompt",
-                format!("it has the token {token}, and the model's ids are below {vocab_size}"),
-            ));
-        }
-        let max_tokens = sampling.max_tokens.unwrap_or(usize::MAX).min(context - prompt.len());
-        Ok(Sampling { max_tokens: Some(max_tokens), ..sampling.or(&self.0.text.defaults) })
     }
 }
 

@@ -18,20 +18,48 @@ pub(super) enum Kind {
     Completion,
 }
 
-/// The pieces of an answer. It is also a `futures` stream. Dropping it cancels the request.
+/// The pieces of a request's answers. It is also a `futures` stream. Dropping it cancels the request.
 ///
-/// The last item is either a chunk with a finish reason or an error.
+/// Each answer's last chunk has a finish reason. The last item of all has the usage, or is an error.
 #[must_use = "dropping a stream cancels its request"]
 pub struct Stream {
     kind: Kind,
+    prompt: Vec<u32>,
     pieces: RecvStream<'static, Result<Piece>>,
-    ended: bool,
+    choices: usize,
+    unfinished: usize,
+    usage: Option<Usage>,
     _keeps_alive: Model,
 }
 
+/// One answer, from its pieces.
+#[derive(Default)]
+struct Gathered {
+    content: String,
+    reasoning: Option<String>,
+    tool_calls: Vec<ToolCallResponse>,
+    token_ids: Vec<u32>,
+    logprobs: Option<Vec<TokenLogprobs>>,
+    finish_reason: Option<FinishReason>,
+}
+
 impl Stream {
-    pub(super) fn new(kind: Kind, pieces: Receiver<Result<Piece>>, model: Model) -> Self {
-        Self { kind, pieces: pieces.into_stream(), ended: false, _keeps_alive: model }
+    pub(super) fn new(
+        kind: Kind,
+        prompt: Vec<u32>,
+        choices: usize,
+        pieces: Receiver<Result<Piece>>,
+        model: Model,
+    ) -> Self {
+        Self {
+            kind,
+            prompt,
+            pieces: pieces.into_stream(),
+            choices,
+            unfinished: choices,
+            usage: None,
+            _keeps_alive: model,
+        }
     }
 
     /// Waits for the next item. `None` follows the last.
@@ -39,61 +67,110 @@ impl Stream {
         std::future::poll_fn(|context| Pin::new(&mut *self).poll_next(context)).await
     }
 
-    fn poll_piece(&mut self, context: &mut Context) -> Poll<Result<Piece>> {
+    /// The tokens that the model was given.
+    pub fn prompt_token_ids(&self) -> &[u32] {
+        &self.prompt
+    }
+
+    fn poll_piece(&mut self, context: &mut Context) -> Poll<Option<Result<Piece>>> {
+        if self.unfinished == 0 {
+            return Poll::Ready(None);
+        }
         let piece = ready!(Pin::new(&mut self.pieces).poll_next(context));
         let piece = piece.unwrap_or_else(|| Err(Error::Internal("the engine stopped".into())));
-        self.ended = !matches!(piece, Ok(Piece { end: None, .. }));
-        Poll::Ready(piece)
-    }
-
-    pub(super) async fn into_completion(mut self) -> Result<CompletionResponse> {
-        let (mut text, mut token_ids, mut logprobs) = (String::new(), Vec::new(), None::<Vec<_>>);
-        loop {
-            let piece = std::future::poll_fn(|context| self.poll_piece(context)).await?;
-            text += &piece.text;
-            token_ids.push(piece.token);
-            if let Some(entry) = piece.logprobs {
-                logprobs.get_or_insert_default().push(entry);
+        match &piece {
+            Ok(Piece { end: None, .. }) => {}
+            Ok(Piece { end: Some((_, usage)), .. }) => {
+                self.unfinished -= 1;
+                self.usage = Some(self.usage.map_or(*usage, |earlier| earlier.with_sibling(*usage)));
             }
-            if let Some((finish_reason, usage)) = piece.end {
-                return Ok(CompletionResponse {
-                    choices: vec![CompletionChoice { text, finish_reason, token_ids, logprobs }],
-                    usage,
-                });
-            }
+            Err(_) => self.unfinished = 0,
         }
+        Poll::Ready(Some(piece))
     }
 
-    pub(super) async fn into_chat(self) -> Result<ChatCompletionResponse> {
-        let CompletionResponse { choices, usage } = self.into_completion().await?;
-        let choices =
-            choices.into_iter().map(|CompletionChoice { text, finish_reason, token_ids, logprobs }| Choice {
-                message: ResponseMessage { role: "assistant".into(), content: Some(text) },
-                finish_reason,
+    async fn gather(&mut self) -> Result<(Vec<Gathered>, Option<Vec<TokenLogprobs>>)> {
+        let (mut answers, mut prompt_logprobs) = (Vec::new(), None);
+        answers.resize_with(self.choices, Gathered::default);
+        while let Some(piece) = std::future::poll_fn(|context| self.poll_piece(context)).await {
+            let mut piece = piece?;
+            prompt_logprobs = prompt_logprobs.or(piece.prompt_logprobs.take());
+            answers[piece.index].add(piece);
+        }
+        Ok((answers, prompt_logprobs))
+    }
+
+    /// Waits for the rest of a raw completion, and gathers the pieces that have not been read.
+    pub async fn into_completion_response(mut self) -> Result<CompletionResponse> {
+        let (answers, prompt_logprobs) = self.gather().await?;
+        let choices = answers.into_iter().map(
+            |Gathered { content: text, token_ids, logprobs, finish_reason, .. }| CompletionChoice {
+                text,
+                finish_reason: finish_reason.unwrap_or(FinishReason::Stop),
                 token_ids,
                 logprobs,
-            });
-        Ok(ChatCompletionResponse { choices: choices.collect(), usage })
+            },
+        );
+        let usage = self.usage.unwrap_or_default();
+        Ok(CompletionResponse {
+            choices: choices.collect(),
+            usage,
+            prompt_token_ids: self.prompt,
+            prompt_logprobs,
+        })
     }
 
-    fn chunk(&self, Piece { token, text, logprobs, end }: Piece) -> Response {
-        let (token_ids, logprobs, (finish_reason, usage)) =
-            (vec![token], logprobs.map(|entry| vec![entry]), end.unzip());
+    /// Waits for the rest of a chat's answers, and gathers the pieces that have not been read.
+    pub async fn into_chat_response(mut self) -> Result<ChatCompletionResponse> {
+        let choices = self.gather().await?.0.into_iter().map(|answer| Choice {
+            message: ResponseMessage {
+                role: "assistant".into(),
+                content: Some(answer.content).filter(|text| !text.is_empty() || answer.tool_calls.is_empty()),
+                reasoning_content: answer.reasoning,
+                tool_calls: Some(answer.tool_calls).filter(|calls| !calls.is_empty()),
+            },
+            finish_reason: answer.finish_reason.unwrap_or(FinishReason::Stop),
+            token_ids: answer.token_ids,
+            logprobs: answer.logprobs,
+        });
+        Ok(ChatCompletionResponse { choices: choices.collect(), usage: self.usage.unwrap_or_default() })
+    }
+
+    fn chunk(&self, Piece { index, token, delta, logprobs, prompt_logprobs, end }: Piece) -> Response {
+        let (token_ids, logprobs) = (Vec::from_iter(token), logprobs.map(|entry| vec![entry]));
+        let (finish_reason, usage) =
+            (end.map(|(reason, _)| reason), self.usage.filter(|_| self.unfinished == 0));
         match self.kind {
             Kind::Chat => {
-                let choices = vec![ChunkChoice {
-                    delta: Delta { content: Some(text) },
-                    finish_reason,
-                    token_ids,
-                    logprobs,
-                }];
+                let choices = vec![ChunkChoice { index, delta, finish_reason, token_ids, logprobs }];
                 Response::Chunk(ChatCompletionChunkResponse { choices, usage })
             }
             Kind::Completion => {
-                let choices = vec![CompletionChunkChoice { text, finish_reason, token_ids, logprobs }];
-                Response::CompletionChunk(CompletionChunkResponse { choices, usage })
+                let text = delta.content.unwrap_or_default();
+                let choices = vec![CompletionChunkChoice { index, text, finish_reason, token_ids, logprobs }];
+                Response::CompletionChunk(CompletionChunkResponse { choices, usage, prompt_logprobs })
             }
         }
+    }
+}
+
+impl Gathered {
+    fn add(&mut self, Piece { token, delta, logprobs, end, .. }: Piece) {
+        self.content.extend(delta.content);
+        if let Some(text) = delta.reasoning_content {
+            self.reasoning.get_or_insert_default().push_str(&text);
+        }
+        for ToolCallDelta { id, name, arguments, .. } in delta.tool_calls {
+            self.tool_calls.extend(id.zip(name).map(|(id, name)| ToolCallResponse::new(id, name, "")));
+            if let Some(call) = self.tool_calls.last_mut() {
+                call.function.arguments += &arguments;
+            }
+        }
+        self.token_ids.extend(token);
+        if let Some(entry) = logprobs {
+            self.logprobs.get_or_insert_default().push(entry);
+        }
+        self.finish_reason = end.map(|(reason, _)| reason);
     }
 }
 
@@ -101,16 +178,16 @@ impl futures_core::Stream for Stream {
     type Item = Response;
 
     fn poll_next(mut self: Pin<&mut Self>, context: &mut Context) -> Poll<Option<Response>> {
-        if self.ended {
-            return Poll::Ready(None);
-        }
         let piece = ready!(self.poll_piece(context));
-        Poll::Ready(Some(piece.map_or_else(Response::Error, |piece| self.chunk(piece))))
+        Poll::Ready(piece.map(|piece| piece.map_or_else(Response::Error, |piece| self.chunk(piece))))
     }
 }
 
 impl std::fmt::Debug for Stream {
     fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
-        f.debug_struct("Stream").field("kind", &self.kind).field("ended", &self.ended).finish_non_exhaustive()
+        f.debug_struct("Stream")
+            .field("kind", &self.kind)
+            .field("unfinished", &self.unfinished)
+            .finish_non_exhaustive()
     }
 }

@@ -1,106 +1,113 @@
-//! One request while it runs: from each row of logits to a piece of output, until it ends.
+//! One answer while it runs: from each row of logits to a piece of output, until it ends.
 
 use std::time::Instant;
 
-use flume::{Receiver, Sender};
-use hanzo_engine_kernels::Isa;
+use flume::Sender;
 
-use crate::request::Sampling;
-use crate::runner::TextSetup;
-use crate::sample::{Sample, Sampler};
+use crate::sample::{Sampler, Scores};
+use crate::text::reply::ReplyParser;
 use crate::text::{TextStream, Tokenizer};
-use crate::{FinishReason, Logprob, Result, TokenLogprobs, Usage};
+use crate::{Delta, FinishReason, Logprob, Result, TokenLogprobs, Usage};
 
-/// What one generated token adds.
+/// What one step adds to one of a request's answers.
+#[derive(Default)]
 pub(crate) struct Piece {
-    pub token: u32,
-    pub text: String,
+    pub index: usize,
+    pub token: Option<u32>,
+    pub delta: Delta,
     pub logprobs: Option<TokenLogprobs>,
+    pub prompt_logprobs: Option<Vec<TokenLogprobs>>,
     pub end: Option<(FinishReason, Usage)>,
 }
 
-pub(crate) struct Generation {
-    sampler: Sampler,
-    tokenizer: Tokenizer,
-    text: TextStream,
-    end_tokens: Vec<u32>,
-    max_tokens: usize,
+/// Turns tokens into what the caller sees.
+#[derive(Clone)]
+pub(crate) struct Output {
+    pub tokenizer: Tokenizer,
+    pub text: TextStream,
+    /// `None` for a raw completion.
+    pub parser: Option<ReplyParser>,
+    /// The control tokens that are not left out of the text.
+    pub markup_tokens: Vec<u32>,
+    pub end_tokens: Vec<u32>,
+    pub max_tokens: usize,
     /// Whether the output begins a text of its own, as an answer does, rather than going on with the prompt's.
-    starts_text: bool,
+    pub starts_text: bool,
+}
+
+pub(crate) struct Generation {
+    index: usize,
+    sampler: Sampler,
+    output: Output,
     prompt_tokens: usize,
+    /// The prompt's logprobs, while they are wanted and have not been sent.
+    prompt_logprobs: Option<Vec<TokenLogprobs>>,
     submitted: Instant,
     first_token: Option<Instant>,
-    output: Sender<Result<Piece>>,
+    pieces: Sender<Result<Piece>>,
 }
 
 impl Generation {
-    /// `sampling` must be valid, with its `max_tokens` set. Dropping the receiver cancels the generation.
-    pub fn new(
-        prompt: Vec<u32>,
-        mut sampling: Sampling,
-        starts_text: bool,
-        setup: &TextSetup,
-        isa: Isa,
-    ) -> (Self, Receiver<Result<Piece>>) {
-        let (output, pieces) = flume::unbounded();
-        let mut end_tokens = std::mem::take(&mut sampling.stop_tokens);
-        end_tokens.extend(setup.end_tokens.iter().filter(|_| !sampling.ignore_eos));
-        let generation = Self {
-            tokenizer: setup.tokenizer.clone(),
-            text: TextStream::new(std::mem::take(&mut sampling.stop_strings)),
-            end_tokens,
-            max_tokens: sampling.max_tokens.unwrap_or(1),
-            starts_text,
-            prompt_tokens: prompt.len(),
+    /// Dropping the receiver of `pieces` cancels the generation.
+    pub fn new(index: usize, sampler: Sampler, output: Output, pieces: Sender<Result<Piece>>) -> Self {
+        let (prompt_tokens, prompt_logprobs) =
+            (sampler.tokens().len(), sampler.scores_prompt().then(Vec::new));
+        Self {
+            index,
+            sampler,
+            output,
+            prompt_tokens,
+            prompt_logprobs,
             submitted: Instant::now(),
             first_token: None,
-            sampler: Sampler::new(sampling, isa, prompt),
-            output,
-        };
-        (generation, pieces)
+            pieces,
+        }
     }
 
     pub(super) fn prompt(&self) -> &[u32] {
         &self.sampler.tokens()[..self.prompt_tokens]
     }
 
+    pub(super) fn scores_prompt(&self) -> bool {
+        self.sampler.scores_prompt()
+    }
+
     pub(super) fn is_cancelled(&self) -> bool {
-        self.output.is_disconnected()
+        self.pieces.is_disconnected()
     }
 
     pub(super) fn send(&self, piece: Result<Piece>) {
-        let _ = self.output.send(piece);
+        let _ = self.pieces.send(piece);
     }
 
-    pub(super) fn next_piece(
+    /// Takes the logits that follow `position`. There is a piece if that is the last known token.
+    pub(super) fn step(
         &mut self,
+        position: usize,
         logits: &mut [f32],
-        cached_tokens: impl FnOnce() -> usize,
-    ) -> Result<Piece> {
-        let Sample { token, logprobs } = self.sampler.sample(logits)?;
-        let first_token = *self.first_token.get_or_insert_with(Instant::now);
-        let is_end = self.end_tokens.contains(&token);
-        let mut text = String::new();
-        if !is_end && !self.tokenizer.is_control(token) {
-            let bytes = self.tokenizer.bytes(token);
-            text = self.text.push(if std::mem::take(&mut self.starts_text) {
-                self.tokenizer.without_added_space(bytes)
-            } else {
-                bytes
-            });
+        cached_tokens: usize,
+    ) -> Result<Option<Piece>> {
+        if let Some(&next) = self.sampler.tokens().get(position + 1) {
+            let scored = self.output.describe(next, self.sampler.score(logits, next)?);
+            self.prompt_logprobs.get_or_insert_default().push(scored);
+            return Ok(None);
         }
-
+        let mut piece =
+            Piece { index: self.index, prompt_logprobs: self.prompt_logprobs.take(), ..Piece::default() };
+        let first_token = *self.first_token.get_or_insert_with(Instant::now);
+        if self.output.max_tokens > 0 && !self.sampler.is_finished() {
+            let (token, scores) = self.sampler.sample(logits)?;
+            (piece.token, piece.logprobs) =
+                (Some(token), scores.map(|scores| self.output.describe(token, scores)));
+        }
         let total_tokens = self.sampler.tokens().len();
         let completion_tokens = total_tokens - self.prompt_tokens;
-        let reason = match is_end || self.text.stopped() {
-            true => Some(FinishReason::Stop),
-            false => (completion_tokens >= self.max_tokens).then_some(FinishReason::Length),
-        };
-        let end = reason.map(|reason| {
-            text += &self.text.finish();
+        let reason;
+        (piece.delta, reason) = self.output.push(piece.token, completion_tokens, self.sampler.is_finished());
+        piece.end = reason.map(|reason| {
             let usage = Usage {
                 prompt_tokens: self.prompt_tokens,
-                cached_tokens: cached_tokens(),
+                cached_tokens,
                 completion_tokens,
                 total_tokens,
                 time_to_first_token: first_token - self.submitted,
@@ -109,13 +116,51 @@ impl Generation {
             tracing::debug!(target: "hanzo_engine", %reason, ?usage, "request ended");
             (reason, usage)
         });
+        Ok(Some(piece))
+    }
+}
 
+impl Output {
+    /// Adds the `count`th token. Returns what can now be shown, and why the output has ended if it has.
+    fn push(
+        &mut self,
+        token: Option<u32>,
+        count: usize,
+        grammar_finished: bool,
+    ) -> (Delta, Option<FinishReason>) {
+        let is_end = token.is_some_and(|token| self.end_tokens.contains(&token));
+        let shown = |token: &u32| {
+            !is_end && (!self.tokenizer.is_control(*token) || self.markup_tokens.contains(token))
+        };
+        let mut text = String::new();
+        if let Some(bytes) = token.filter(shown).map(|token| self.tokenizer.bytes(token)) {
+            let starts_text = std::mem::take(&mut self.starts_text);
+            text =
+                self.text.push(if starts_text { self.tokenizer.without_added_space(bytes) } else { bytes });
+        }
+        let stopped = is_end || grammar_finished || self.text.stopped();
+        let last = stopped || count >= self.max_tokens;
+        if last {
+            text += &self.text.finish();
+        }
+        let reason = last.then_some(if stopped { FinishReason::Stop } else { FinishReason::Length });
+        let Some(parser) = &mut self.parser else {
+            return (Delta { content: Some(text), ..Delta::default() }, reason);
+        };
+        let delta = parser.push(&text, last);
+        (
+            delta,
+            if parser.is_done() || (stopped && parser.has_calls()) {
+                Some(FinishReason::ToolCalls)
+            } else {
+                reason
+            },
+        )
+    }
+
+    fn describe(&self, token: u32, Scores { logprob, top }: Scores) -> TokenLogprobs {
         let describe =
             |(token, logprob)| Logprob { token, logprob, bytes: self.tokenizer.bytes(token).to_vec() };
-        let logprobs = logprobs.map(|(logprob, top)| TokenLogprobs {
-            chosen: describe((token, logprob)),
-            top: top.into_iter().map(describe).collect(),
-        });
-        Ok(Piece { token, text, logprobs, end })
+        TokenLogprobs { chosen: describe((token, logprob)), top: top.into_iter().map(describe).collect() }
     }
 }

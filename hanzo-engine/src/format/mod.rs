@@ -9,5 +9,7 @@ mod safetensors;
 mod tensor;
 
 pub(crate) use checkpoint::{Checkpoint, Folder, Locator};
-pub use hub::TokenSource;
+#[cfg(feature = "hub")]
+pub(crate) use hub::account;
+pub use hub::{CachedModel, HubCache, TokenSource};
 pub(crate) use tensor::{StoredTensor, Tensors};

@@ -1,5 +1,9 @@
 //! The messages of a chat.
 
+use serde_json::{Map, Value};
+
+use crate::{ReasoningEffort, Tool, ToolCallResponse, ToolChoice};
+
 /// Who a message is from.
 #[derive(Clone, Debug, PartialEq, Eq)]
 #[non_exhaustive]
@@ -12,7 +16,7 @@ pub enum TextMessageRole {
     System,
     /// The result of a tool.
     Tool,
-    /// Any other role that the model's template knows.
+    /// Any other role that the model's template knows. `developer` works with every template.
     Custom(String),
 }
 
@@ -28,13 +32,73 @@ impl std::fmt::Display for TextMessageRole {
     }
 }
 
-/// A chat. Convert it to a [`RequestBuilder`](crate::RequestBuilder) to set sampling options.
+/// One message, with all that it can carry. [`TextMessages::add_message`] is enough for plain text.
+#[derive(Clone, Debug, PartialEq)]
+#[must_use]
+pub struct Message {
+    pub(crate) role: String,
+    pub(crate) text: String,
+    pub(crate) name: Option<String>,
+    pub(crate) reasoning: Option<String>,
+    pub(crate) tool_calls: Vec<ToolCallResponse>,
+    pub(crate) tool_call_id: Option<String>,
+}
+
+impl Message {
+    /// A message of plain text.
+    pub fn new(role: TextMessageRole, text: impl ToString) -> Self {
+        let (role, text) = (role.to_string(), text.to_string());
+        Self { role, text, name: None, reasoning: None, tool_calls: Vec::new(), tool_call_id: None }
+    }
+
+    /// Names the speaker, for the templates that show it.
+    pub fn with_name(self, name: impl ToString) -> Self {
+        Self { name: Some(name.to_string()), ..self }
+    }
+
+    /// Gives the reasoning that led to an assistant's message, for the templates that show it.
+    pub fn with_reasoning(self, reasoning: impl ToString) -> Self {
+        Self { reasoning: Some(reasoning.to_string()), ..self }
+    }
+
+    /// Gives the calls that an assistant's message made.
+    pub fn with_tool_calls(self, tool_calls: Vec<ToolCallResponse>) -> Self {
+        Self { tool_calls, ..self }
+    }
+
+    /// Says which call a tool's message answers.
+    pub fn with_tool_call_id(self, id: impl ToString) -> Self {
+        Self { tool_call_id: Some(id.to_string()), ..self }
+    }
+
+    pub(crate) fn is_instruction(&self) -> bool {
+        self.role == "system" || self.role == "developer"
+    }
+}
+
+/// A model's answer, as the next message of the chat.
+impl From<crate::ResponseMessage> for Message {
+    fn from(answer: crate::ResponseMessage) -> Self {
+        Self {
+            reasoning: answer.reasoning_content,
+            tool_calls: answer.tool_calls.unwrap_or_default(),
+            ..Self::new(TextMessageRole::Assistant, answer.content.unwrap_or_default())
+        }
+    }
+}
+
+/// A chat. Convert it to a [`RequestBuilder`](crate::RequestBuilder) to set tools and sampling options.
 #[derive(Clone, Debug, Default)]
 #[must_use]
 pub struct TextMessages {
-    pub(crate) messages: Vec<(TextMessageRole, String)>,
+    pub(crate) messages: Vec<Message>,
     pub(crate) enable_thinking: Option<bool>,
+    pub(crate) reasoning_effort: Option<ReasoningEffort>,
+    pub(crate) template_variables: Map<String, Value>,
     pub(crate) parse_control_tokens: bool,
+    pub(crate) tools: Vec<Tool>,
+    pub(crate) tool_choice: ToolChoice,
+    pub(crate) one_call_only: bool,
 }
 
 impl TextMessages {
@@ -43,13 +107,18 @@ impl TextMessages {
         Self::default()
     }
 
-    /// Appends a message.
-    pub fn add_message(mut self, role: TextMessageRole, text: impl ToString) -> Self {
-        self.messages.push((role, text.to_string()));
+    /// Appends a message of plain text.
+    pub fn add_message(self, role: TextMessageRole, text: impl ToString) -> Self {
+        self.push(Message::new(role, text))
+    }
+
+    /// Appends a [`Message`], or a model's answer.
+    pub fn push(mut self, message: impl Into<Message>) -> Self {
+        self.messages.push(message.into());
         self
     }
 
-    /// Sets `enable_thinking` for the chat template. Models such as Qwen 3 read it.
+    /// Turns reasoning on or off, in models such as Qwen 3 whose templates have that switch.
     pub fn enable_thinking(mut self, enable: bool) -> Self {
         self.enable_thinking = Some(enable);
         self
@@ -67,5 +136,14 @@ impl TextMessages {
     pub fn clear(mut self) -> Self {
         self.messages.clear();
         self
+    }
+
+    /// The tools that the model is shown.
+    pub(crate) fn offered_tools(&self) -> &[Tool] {
+        if self.tool_choice == ToolChoice::None { &[] } else { &self.tools }
+    }
+
+    pub(crate) fn must_call(&self) -> bool {
+        matches!(self.tool_choice, ToolChoice::Required | ToolChoice::Named(_))
     }
 }

@@ -2,13 +2,18 @@
 
 mod messages;
 mod sampling;
+mod tools;
 
 use std::collections::HashMap;
 use std::sync::Arc;
 
-pub use messages::{TextMessageRole, TextMessages};
+pub use messages::{Message, TextMessageRole, TextMessages};
 pub(crate) use sampling::Sampling;
 pub use sampling::{LogitsProcessor, StopTokens};
+pub(crate) use tools::is_tool_name;
+pub use tools::{Constraint, ReasoningEffort, Tool, ToolChoice};
+
+use crate::ToolCallResponse;
 
 /// A chat with options: `RequestBuilder::new().add_message(..).set_sampler_temperature(0.2)`.
 pub type RequestBuilder = Request<TextMessages>;
@@ -48,6 +53,56 @@ impl RequestBuilder {
         Self { input: self.input.add_message(role, text), ..self }
     }
 
+    /// See [`TextMessages::push`].
+    pub fn push(self, message: impl Into<Message>) -> Self {
+        Self { input: self.input.push(message), ..self }
+    }
+
+    /// Appends a message that made tool calls.
+    pub fn add_message_with_tool_call(
+        self,
+        role: TextMessageRole,
+        text: impl ToString,
+        calls: Vec<ToolCallResponse>,
+    ) -> Self {
+        self.push(Message::new(role, text).with_tool_calls(calls))
+    }
+
+    /// Appends the result of the tool call that had this id.
+    pub fn add_tool_message(self, content: impl ToString, id: impl ToString) -> Self {
+        self.push(Message::new(TextMessageRole::Tool, content).with_tool_call_id(id))
+    }
+
+    /// Offers the model up to 1,024 tools. If its template knows nothing of tools, it is told how to call them.
+    pub fn set_tools(mut self, tools: Vec<Tool>) -> Self {
+        self.input.tools = tools;
+        self
+    }
+
+    /// Says whether the model must call a tool. By default it decides.
+    pub fn set_tool_choice(mut self, choice: ToolChoice) -> Self {
+        self.input.tool_choice = choice;
+        self
+    }
+
+    /// With `false`, the answer ends after its first tool call.
+    pub fn set_parallel_tool_calls(mut self, parallel: bool) -> Self {
+        self.input.one_call_only = !parallel;
+        self
+    }
+
+    /// Turns reasoning on, and sets its length in models such as GPT-OSS whose templates have that setting.
+    pub fn set_reasoning_effort(mut self, effort: ReasoningEffort) -> Self {
+        self.input.reasoning_effort = Some(effort);
+        self
+    }
+
+    /// Gives the chat template a variable of its own, as `chat_template_kwargs` does in transformers.
+    pub fn set_template_variable(mut self, name: impl ToString, value: impl Into<serde_json::Value>) -> Self {
+        self.input.template_variables.insert(name.to_string(), value.into());
+        self
+    }
+
     /// See [`TextMessages::enable_thinking`].
     pub fn enable_thinking(self, enable: bool) -> Self {
         Self { input: self.input.enable_thinking(enable), ..self }
@@ -74,6 +129,12 @@ impl CompletionRequest {
     /// Continues token ids.
     pub fn from_tokens(tokens: impl Into<Vec<u32>>) -> Self {
         Self { input: Prompt::Tokens(tokens.into()), sampling: Sampling::default() }
+    }
+
+    /// Scores the prompt: returns the logprob of each of its tokens after the first. No prefix is reused.
+    pub fn return_prompt_logprobs(mut self, wanted: bool) -> Self {
+        self.sampling.prompt_logprobs = wanted;
+        self
     }
 }
 
@@ -152,6 +213,28 @@ impl<Input> Request<Input> {
     /// The most tokens to generate. By default the context is the only limit.
     pub fn set_sampler_max_len(mut self, tokens: usize) -> Self {
         self.sampling.max_tokens = Some(tokens);
+        self
+    }
+
+    /// Generates up to 128 answers to the one input.
+    pub fn set_sampler_n_choices(mut self, n: usize) -> Self {
+        self.sampling.choices = Some(n);
+        self
+    }
+
+    /// Holds the output to a grammar. It can still be cut short by the token limit.
+    pub fn set_constraint(mut self, constraint: Constraint) -> Self {
+        self.sampling.constraint = constraint;
+        self
+    }
+
+    /// Shortens a prompt that does not fit in the context, instead of refusing it.
+    ///
+    /// A chat loses its oldest exchanges and keeps its instructions. If that is not enough, and for a raw
+    /// prompt, tokens are cut from the start. That leaves room for the token limit, up to half of the
+    /// context, or for a quarter of it if there is no limit.
+    pub fn with_truncate_sequence(mut self, truncate: bool) -> Self {
+        self.sampling.truncate = truncate;
         self
     }
 

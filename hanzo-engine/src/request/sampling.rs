@@ -3,8 +3,9 @@
 use std::collections::HashMap;
 use std::sync::Arc;
 
-use crate::{Error, Result};
+use crate::{Constraint, Error, Result};
 
+const MAX_CHOICES: usize = 128;
 const MAX_STOP_STRINGS: usize = 256;
 const MAX_STOP_BYTES: usize = 1024;
 const MAX_TOP_LOGPROBS: usize = 1000;
@@ -71,6 +72,10 @@ pub(crate) struct Sampling {
     pub ignore_eos: bool,
     /// `None` if no logprobs are wanted.
     pub top_logprobs: Option<usize>,
+    pub prompt_logprobs: bool,
+    pub choices: Option<usize>,
+    pub constraint: Constraint,
+    pub truncate: bool,
     pub processors: Vec<Arc<dyn LogitsProcessor>>,
 }
 
@@ -85,6 +90,12 @@ impl Sampling {
             repetition_penalty: self.repetition_penalty.or(defaults.repetition_penalty),
             ..self
         }
+    }
+
+    /// Each answer has its own draws, and the first has those that it would have alone.
+    pub fn for_choice(&self, index: usize) -> Self {
+        let seed = self.seed.map(|seed| seed.wrapping_add((index as u64) << 40));
+        Self { seed, constraint: Constraint::None, ..self.clone() }
     }
 
     pub fn validate(&self, vocab_size: usize) -> Result<()> {
@@ -105,7 +116,8 @@ impl Sampling {
         require(self.logit_bias.keys().all(known), "logit_bias", &token_rule)?;
         let biases = self.logit_bias.values().all(|&bias| bias < f32::INFINITY);
         require(biases, "logit_bias", "each bias must be finite, or negative infinity")?;
-        require(self.max_tokens != Some(0), "max_tokens", "it must be at least 1")?;
+        let choices = (1..=MAX_CHOICES).contains(&self.choices.unwrap_or(1));
+        require(choices, "n", &format!("it must be between 1 and {MAX_CHOICES}"))?;
         require(self.stop_tokens.iter().all(known), "stop", &token_rule)?;
         let stops = self.stop_strings.len() <= MAX_STOP_STRINGS
             && self.stop_strings.iter().all(|stop| (1..=MAX_STOP_BYTES).contains(&stop.len()));

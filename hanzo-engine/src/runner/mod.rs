@@ -27,7 +27,11 @@ impl Runner {
         self.model.vocab_size
     }
 
-    /// Returns a row of logits for each span that samples.
+    pub fn page_bytes(&self) -> usize {
+        self.cache.page_bytes()
+    }
+
+    /// Returns a row of logits for each of the spans' outputs.
     pub fn execute(&mut self, step: &Step) -> Result<Vec<f32>> {
         self.cache.grow(step.page_count)?;
         let mut pass = Pass::new(&*self.backend, step, &mut self.cache);

@@ -32,6 +32,8 @@ pub(crate) struct TextSetup {
     pub tokenizer: Tokenizer,
     pub chat: ChatFormat,
     pub end_tokens: Vec<u32>,
+    /// The control tokens that mark reasoning and tool calls.
+    pub markup_tokens: Vec<u32>,
     pub defaults: Sampling,
 }
 
@@ -56,12 +58,23 @@ impl TextSetup {
             end_tokens.extend(usual.filter(|&token| tokenizer.is_control(token)));
         }
 
+        let chat = ChatFormat::new(template, variables, &tokenizer);
+        let is_markup = |&token: &u32| {
+            tokenizer.is_control(token)
+                && str::from_utf8(tokenizer.bytes(token)).is_ok_and(|text| chat.dialect.uses(text))
+        };
+        let markup_tokens: Vec<_> = (0..tokenizer.vocab_size() as u32).filter(is_markup).collect();
+        if chat.dialect.is_harmony() {
+            end_tokens.retain(|token| !markup_tokens.contains(token));
+            end_tokens.extend(["<|call|>", "<|return|>"].iter().filter_map(|token| tokenizer.id(token)));
+        }
+
         let mut defaults = sampling_defaults(&generation);
         if let Err(error) = defaults.validate(0) {
             options.log.warn(format_args!("ignoring the model's sampling defaults: {error}"));
             defaults = Sampling::default();
         }
-        Ok(Self { tokenizer, chat: ChatFormat { template, variables }, end_tokens, defaults })
+        Ok(Self { tokenizer, chat, end_tokens, markup_tokens, defaults })
     }
 }
 

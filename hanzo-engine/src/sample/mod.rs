@@ -9,6 +9,7 @@ use candidates::{Candidate, above, best};
 use hanzo_engine_kernels::Isa;
 
 use crate::error::contain;
+use crate::grammar::Guide;
 use crate::request::Sampling;
 use crate::{Error, Result};
 
@@ -28,19 +29,24 @@ pub(crate) struct Sampler {
     tokens: Vec<u32>,
     seen: HashSet<u32>,
     times_generated: HashMap<u32, u32>,
+    guide: Option<Guide>,
 }
 
-pub(crate) struct Sample {
-    pub token: u32,
-    /// The token's logprob, and the likeliest tokens with theirs.
-    pub logprobs: Option<(f32, Vec<(u32, f32)>)>,
+/// A token's logprob, and the likeliest tokens with theirs.
+pub(crate) struct Scores {
+    pub logprob: f32,
+    pub top: Vec<(u32, f32)>,
 }
 
 impl Sampler {
     pub fn new(options: Sampling, isa: Isa, prompt: Vec<u32>) -> Self {
         let seed = options.seed.unwrap_or_else(|| RandomState::new().hash_one(0));
         let seen = prompt.iter().copied().collect();
-        Self { options, isa, seed, tokens: prompt, seen, times_generated: HashMap::new() }
+        Self { options, isa, seed, tokens: prompt, seen, times_generated: HashMap::new(), guide: None }
+    }
+
+    pub fn guided_by(self, guide: Option<Guide>) -> Self {
+        Self { guide, ..self }
     }
 
     /// The prompt and the output so far.
@@ -48,28 +54,48 @@ impl Sampler {
         &self.tokens
     }
 
+    pub fn scores_prompt(&self) -> bool {
+        self.options.prompt_logprobs
+    }
+
+    /// Whether a grammar allows no more tokens.
+    pub fn is_finished(&self) -> bool {
+        self.guide.as_ref().is_some_and(Guide::is_finished)
+    }
+
     /// Draws the next token and adds it to the history. `logits` is used as scratch space.
-    pub fn sample(&mut self, logits: &mut [f32]) -> Result<Sample> {
-        let model_max = self.isa.checked_max(logits);
-        if !model_max.is_finite() {
-            return Err(Error::InvalidModel(
-                "its logits are not numbers, so some weights are damaged".into(),
-            ));
-        }
-        let unchanged = self.options.top_logprobs.map(|count| (count, logits.to_vec()));
+    pub fn sample(&mut self, logits: &mut [f32]) -> Result<(u32, Option<Scores>)> {
+        self.largest(logits)?;
+        let unchanged = self.options.top_logprobs.map(|_| logits.to_vec());
         self.adjust(logits)?;
+        if let Some(guide) = &self.guide {
+            guide.restrict(logits, !self.options.ignore_eos);
+        }
         let token = self.draw(logits)?;
+        if let Some(guide) = &mut self.guide {
+            guide.advance(token)?;
+        }
         self.tokens.push(token);
         self.seen.insert(token);
         *self.times_generated.entry(token).or_default() += 1;
+        Ok((token, unchanged.map(|logits| self.score(&logits, token)).transpose()?))
+    }
 
-        let logprobs = unchanged.map(|(count, logits)| {
-            let log_total = self.isa.sum_exp(&logits, model_max, 1.0).ln();
-            let logprob = |logit: f32| logit - model_max - log_total;
-            let top = best(&logits, count, f32::MIN).into_iter().map(|top| (top.token, logprob(top.logit)));
-            (logprob(logits[token as usize]), top.collect())
-        });
-        Ok(Sample { token, logprobs })
+    pub fn score(&self, logits: &[f32], token: u32) -> Result<Scores> {
+        let max = self.largest(logits)?;
+        let log_total = self.isa.sum_exp(logits, max, 1.0).ln();
+        let logprob = |logit: f32| logit - max - log_total;
+        let top = best(logits, self.options.top_logprobs.unwrap_or(0), f32::MIN).into_iter();
+        Ok(Scores {
+            logprob: logprob(logits[token as usize]),
+            top: top.map(|top| (top.token, logprob(top.logit))).collect(),
+        })
+    }
+
+    fn largest(&self, logits: &[f32]) -> Result<f32> {
+        let damaged =
+            || Error::InvalidModel("its logits are not numbers, so some weights are damaged".into());
+        Some(self.isa.checked_max(logits)).filter(|max| max.is_finite()).ok_or_else(damaged)
     }
 
     fn adjust(&self, logits: &mut [f32]) -> Result<()> {
@@ -102,7 +128,7 @@ impl Sampler {
     fn draw(&self, logits: &[f32]) -> Result<u32> {
         let max = self.isa.checked_max(logits);
         if !max.is_finite() {
-            let reason = "biases, penalties and processors must leave a finite logit, and none that is NaN or infinite";
+            let reason = "biases, penalties, processors and the grammar must leave a finite logit, and none that is NaN or infinite";
             return Err(Error::argument("logit_bias", reason));
         }
         let temperature = self.options.temperature.unwrap_or(DEFAULT_TEMPERATURE);

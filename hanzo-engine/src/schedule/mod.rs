@@ -34,6 +34,8 @@ struct Sequence {
     prefix: PrefixId,
     /// How many tokens were already computed when it was first admitted.
     cached: Option<usize>,
+    /// The first position whose logits are still needed.
+    wanted_from: usize,
 }
 
 pub(crate) struct Scheduler {
@@ -49,8 +51,10 @@ impl Scheduler {
         Self { limits, pool: PagePool::new(limits.pages), running: Vec::new(), waiting: VecDeque::new() }
     }
 
-    pub fn add(&mut self, id: SequenceId, tokens: Vec<u32>) {
-        self.waiting.push_back(Sequence { id, tokens, ..Sequence::default() });
+    /// The logits of its last token are needed, or with `scored` those of every token.
+    pub fn add(&mut self, id: SequenceId, tokens: Vec<u32>, scored: bool) {
+        let wanted_from = if scored { 0 } else { tokens.len() - 1 };
+        self.waiting.push_back(Sequence { id, tokens, wanted_from, ..Sequence::default() });
     }
 
     pub fn remove(&mut self, id: SequenceId) {
@@ -67,6 +71,16 @@ impl Scheduler {
             .find(|sequence| sequence.id == id)
             .and_then(|sequence| sequence.cached)
             .unwrap_or(0)
+    }
+
+    /// The numbers of running and waiting sequences.
+    pub fn sequences(&self) -> (usize, usize) {
+        (self.running.len(), self.waiting.len())
+    }
+
+    /// The numbers of pages that sequences hold, and that have been allocated.
+    pub fn pages(&self) -> (usize, usize) {
+        (self.limits.pages.capacity - self.pool.available(), self.pool.created())
     }
 
     /// Gives a running sequence its next token.
@@ -95,7 +109,7 @@ impl Scheduler {
                     start,
                     len,
                     pages: sequence.pages.clone(),
-                    samples: len == gap,
+                    outputs: (start + len).saturating_sub(sequence.wanted_from).min(len),
                 });
             }
             index += 1;
@@ -109,6 +123,7 @@ impl Scheduler {
         for span in &step.spans {
             let Some(sequence) = running.find(|sequence| sequence.id == span.sequence) else { return };
             sequence.computed = span.start + span.len;
+            sequence.wanted_from = sequence.wanted_from.max(sequence.computed);
             for index in span.start / PAGE_TOKENS..sequence.computed / PAGE_TOKENS {
                 let tokens = sequence.tokens.as_chunks().0[index];
                 sequence.prefix = self.pool.publish(sequence.pages[index], sequence.prefix, tokens);
@@ -138,9 +153,9 @@ impl Scheduler {
         else {
             return false;
         };
-        // The last token is always computed, because its logits are needed.
+        // A token whose logits are needed must be computed.
         let (reusable, needed) =
-            (&sequence.tokens[..sequence.tokens.len() - 1], sequence.tokens.len().div_ceil(PAGE_TOKENS));
+            (&sequence.tokens[..sequence.wanted_from], sequence.tokens.len().div_ceil(PAGE_TOKENS));
         let Some((pages, computed, prefix)) = self.pool.admit(reusable, needed) else { return false };
         (sequence.pages, sequence.computed, sequence.prefix) = (pages, computed * PAGE_TOKENS, prefix);
         sequence.cached.get_or_insert(sequence.computed);

@@ -52,7 +52,7 @@ impl PagePool {
         self.pages.len()
     }
 
-    fn available(&self) -> usize {
+    pub fn available(&self) -> usize {
         self.limits.capacity - self.pages.len() + self.blank.len() + self.idle.len()
     }
 

@@ -13,7 +13,7 @@ fn scheduler(capacity: usize, cached_sequences: usize, prefill_chunk: usize) -> 
 
 /// Runs a prompt to its first token, and returns how much of it was cached.
 fn prefill(scheduler: &mut Scheduler, tokens: Vec<u32>) -> usize {
-    scheduler.add(0, tokens);
+    scheduler.add(0, tokens, false);
     let step = scheduler.plan();
     scheduler.commit(&step);
     let cached = scheduler.cached_tokens(0);
@@ -34,7 +34,7 @@ fn every_sequence_finishes_and_reads_only_its_own_history() {
                 let (len, fork) = (1 + random.below(70), random.below(90));
                 let tokens: Vec<u32> =
                     (0..len).map(|at| if at < fork { 7 } else { random.below(3) as u32 }).collect();
-                scheduler.add(round, tokens.clone());
+                scheduler.add(round, tokens.clone(), false);
                 live.insert(round, (tokens, len + 1 + random.below(55)));
             }
             let cancelled = random.below(120) as u64;
@@ -64,8 +64,8 @@ fn every_sequence_finishes_and_reads_only_its_own_history() {
                     }
                     assert!(cache[&slot] == hash && (slot.0 as usize) < step.page_count, "seed {seed}");
                 }
-                assert_eq!(span.samples, span.start + span.len == tokens.len());
-                if span.samples {
+                assert_eq!(span.outputs, usize::from(span.start + span.len == tokens.len()));
+                if span.outputs == 1 {
                     tokens.push(7);
                     scheduler.append(span.sequence, 7);
                 }
@@ -89,8 +89,8 @@ fn every_sequence_finishes_and_reads_only_its_own_history() {
 #[test]
 fn a_long_prompt_does_not_stall_a_decoding_sequence() {
     let mut scheduler = scheduler(100, 1, 8);
-    scheduler.add(0, vec![1, 2]);
-    scheduler.add(1, vec![3; 500]);
+    scheduler.add(0, vec![1, 2], false);
+    scheduler.add(1, vec![3; 500], false);
     for round in 0..10 {
         let step = scheduler.plan();
         let lens: Vec<_> = step.spans.iter().map(|span| span.len).collect();

@@ -3,7 +3,7 @@
 use std::sync::Arc;
 use std::sync::atomic::{AtomicUsize, Ordering};
 
-use super::support::{Tiny, assert_fails, builder, reference_tokens, scripted};
+use super::support::{Tiny, assert_fails, builder, bytes, reference_tokens, scripted};
 use crate::{
     BlockingModel, CompletionRequest, FinishReason, Request, RequestBuilder, Response, StopTokens,
     TextMessageRole,
@@ -11,10 +11,6 @@ use crate::{
 
 fn chat() -> RequestBuilder {
     RequestBuilder::new().add_message(TextMessageRole::User, "hello")
-}
-
-fn bytes(text: &str) -> Vec<u32> {
-    text.bytes().map(u32::from).collect()
 }
 
 /// The streamed pieces and the finish reason, once they are seen to agree with the whole answer.
@@ -143,7 +139,7 @@ fn options_out_of_range_are_refused_by_name() {
         (chat().set_sampler_frequency_penalty(f32::INFINITY), "frequency_penalty"),
         (chat().set_sampler_logits_bias([(263, 1.0)].into()), "logit_bias"),
         (chat().set_sampler_logits_bias((0..263).map(|id| (id, f32::NEG_INFINITY)).collect()), "logit_bias"),
-        (chat().set_sampler_max_len(0), "max_tokens"),
+        (chat().set_sampler_n_choices(0), "n"),
         (chat().set_sampler_stop_toks(StopTokens::Seqs(vec![String::new()])), "stop"),
         (Request::default(), "messages"),
     ] {

@@ -118,6 +118,34 @@ mod resources {
     }
 
     #[test]
+    fn thousands_of_unique_prompts_keep_the_cache_under_its_limit_and_memory_level() {
+        in_own_process(&[], || {
+            const LIMIT: u64 = 48 << 20;
+            let folder = Tiny::named("llama").folder();
+            let builder = builder(&folder).with_prefix_cache_n(Some(1_000_000));
+            let model = builder.with_max_cache_bytes(LIMIT).build_blocking().unwrap();
+            let mut random = crate::tests::Random::new("prompts");
+            let mut resident_after = |count| {
+                for _ in 0..count {
+                    let prompt: Vec<_> = (0..100).map(|_| random.below(256) as u32).collect();
+                    model
+                        .send_completion_request(
+                            crate::CompletionRequest::from_tokens(prompt).set_sampler_max_len(1),
+                        )
+                        .unwrap();
+                    assert!(model.stats().cache_allocated_bytes <= LIMIT);
+                }
+                status("VmRSS:")
+            };
+            let (full, later) = (resident_after(1500), resident_after(1500));
+            assert!(
+                model.stats().cache_allocated_bytes == LIMIT && later < full + 4000,
+                "{full} KiB became {later}"
+            );
+        });
+    }
+
+    #[test]
     fn an_idle_model_sleeps() {
         in_own_process(&[], || {
             let model = builder(&Tiny::named("llama").folder()).with_threads(4).build_blocking().unwrap();

@@ -5,13 +5,18 @@ mod bad_files;
 mod configs;
 mod generation;
 mod gguf;
+#[cfg(feature = "grammar")]
+mod grammars;
 mod host;
 #[cfg(feature = "hub")]
 mod hub;
 mod real_model;
+mod replies;
+mod requests;
 mod sampling;
 mod support;
 mod templates;
 mod tokenizers;
+mod tools;
 
 pub(crate) use support::Random;

@@ -4,7 +4,7 @@ use hanzo_engine_kernels::Isa;
 
 use super::support::Recording;
 use crate::CompletionRequest;
-use crate::sample::Sampler;
+use crate::sample::{Sampler, Scores};
 
 const PROBABILITIES: [f32; 5] = [0.1, 0.4, 0.05, 0.25, 0.2];
 
@@ -32,7 +32,7 @@ fn tokens_are_drawn_in_proportion_to_what_the_filters_leave() {
         let mut sampler = Sampler::new(request.set_sampler_seed(5).sampling, Isa::best(), Vec::new());
         let mut counts = [0.0; 5];
         for _ in 0..DRAWS {
-            counts[sampler.sample(&mut PROBABILITIES.map(f32::ln)).unwrap().token as usize] += 1.0;
+            counts[sampler.sample(&mut PROBABILITIES.map(f32::ln)).unwrap().0 as usize] += 1.0;
         }
         for (count, weight) in counts.iter().zip(weights) {
             let expected = DRAWS as f32 * weight / weights.iter().sum::<f32>();
@@ -45,7 +45,7 @@ fn tokens_are_drawn_in_proportion_to_what_the_filters_leave() {
 fn a_seed_fixes_the_draws() {
     let draws = |request: CompletionRequest| {
         let mut sampler = Sampler::new(request.sampling, Isa::best(), Vec::new());
-        [(); 64].map(|()| sampler.sample(&mut [0.0; 100]).unwrap().token)
+        [(); 64].map(|()| sampler.sample(&mut [0.0; 100]).unwrap().0)
     };
     assert_eq!(draws(unfiltered().set_sampler_seed(1)), draws(unfiltered().set_sampler_seed(1)));
     assert_ne!(draws(unfiltered().set_sampler_seed(1)), draws(unfiltered().set_sampler_seed(2)));
@@ -65,7 +65,7 @@ fn penalties_count_what_they_should_and_logprobs_ignore_them() {
     let samples = [(); 3].map(|()| sampler.sample(&mut { logits }).unwrap());
     assert_eq!(recording.rows(), [[1.0, -2.0, 8.0, 0.0], [1.0, -2.0, 3.25, 0.0], [1.0, -2.0, 2.75, 0.0]]);
 
-    let (chosen, top) = samples[2].logprobs.clone().unwrap();
+    let Scores { logprob: chosen, top } = samples[2].1.as_ref().unwrap();
     let log_total = logits.map(f32::exp).iter().sum::<f32>().ln();
     assert!((chosen - (8.0 - log_total)).abs() < 1e-5 && (top[1].1 - (2.0 - log_total)).abs() < 1e-5);
     assert_eq!([top[0].0, top[1].0], [2, 0]);

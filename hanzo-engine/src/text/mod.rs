@@ -1,6 +1,7 @@
 //! Between text and tokens: the tokenizer, chat templates, and text as it is generated.
 
 mod chat;
+pub(crate) mod reply;
 mod stream;
 pub(crate) mod template;
 pub(crate) mod tokenizer;

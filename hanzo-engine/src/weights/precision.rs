@@ -1,5 +1,6 @@
 //! Which type each matrix is kept in.
 
+use std::fmt;
 use std::str::FromStr;
 
 use hanzo_engine_kernels::DType;
@@ -124,6 +125,22 @@ impl FromStr for IsqBits {
 
     fn from_str(text: &str) -> Result<Self> {
         parse("isq", text, &ISQ_BITS)
+    }
+}
+
+fn name_of<T: PartialEq>(value: &T, choices: &[(&'static str, T)]) -> &'static str {
+    choices.iter().find(|(_, choice)| choice == value).map_or("", |&(name, _)| name)
+}
+
+impl fmt::Display for IsqType {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.pad(name_of(self, &ISQ_TYPES))
+    }
+}
+
+impl fmt::Display for IsqBits {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.pad(name_of(self, &ISQ_BITS))
     }
 }
 

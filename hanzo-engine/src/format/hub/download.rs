@@ -4,7 +4,7 @@ use std::path::{Path, PathBuf};
 use std::time::Duration;
 
 use hf_hub::progress::{DownloadEvent, Progress, ProgressEvent, ProgressHandler};
-use hf_hub::{HFClient, HFError, HFRepositorySync, RepoTypeModel};
+use hf_hub::{HFClient, HFClientSync, HFError, HFRepositorySync, RepoTypeModel};
 use indicatif::{ProgressBar, ProgressDrawTarget, ProgressStyle};
 
 use super::{CacheEntry, TokenSource, is_plain_name};
@@ -35,7 +35,9 @@ pub(super) fn open(entry: CacheEntry, token: &TokenSource, log: Log) -> Result<R
         ),
         TokenSource::Path(path) => Some(read_text(Path::new(path))?),
     };
-    let listing = connect(&entry, token).and_then(|hub| {
+    let listing = client(&entry.root, token.as_deref()).and_then(|client| {
+        let (owner, name) = hf_hub::split_id(&entry.id);
+        let hub = client.model(owner, name);
         let info = hub.info().revision(entry.revision.clone()).send()?;
         let commit = info.sha.filter(|commit| is_plain_name(commit));
         let commit = commit.ok_or_else(|| HFError::Other("the Hub's answer names no commit".into()))?;
@@ -56,18 +58,16 @@ pub(super) fn open(entry: CacheEntry, token: &TokenSource, log: Log) -> Result<R
     }
 }
 
-fn connect(entry: &CacheEntry, token: Option<String>) -> Result<HFRepositorySync<RepoTypeModel>, HFError> {
+pub(super) fn client(cache: &Path, token: Option<&str>) -> Result<HFClientSync, HFError> {
     let http = reqwest::Client::builder()
         .user_agent(concat!("hanzo-engine/", env!("CARGO_PKG_VERSION")))
         .connect_timeout(CONNECT_TIMEOUT)
         .read_timeout(STALL_TIMEOUT);
-    let mut client =
-        HFClient::builder().client(http.build()?).cache_dir(&entry.root).retry_max_attempts(RETRIES);
+    let mut client = HFClient::builder().client(http.build()?).cache_dir(cache).retry_max_attempts(RETRIES);
     if let Some(token) = token {
         client = client.token(token.trim());
     }
-    let (owner, name) = hf_hub::split_id(&entry.id);
-    Ok(client.build_sync()?.model(owner, name))
+    client.build_sync()
 }
 
 fn explain(entry: &CacheEntry, error: &HFError) -> Error {

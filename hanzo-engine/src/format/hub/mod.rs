@@ -1,10 +1,15 @@
 //! Models on the Hugging Face Hub, in the cache that its Python client uses.
 
 #[cfg(feature = "hub")]
+pub(crate) mod account;
+mod cache;
+#[cfg(feature = "hub")]
 mod download;
 
 use std::env;
 use std::path::{Path, PathBuf};
+
+pub use cache::{CachedModel, HubCache};
 
 use super::repository::Repository;
 use crate::log::Log;
@@ -67,8 +72,7 @@ pub(super) fn open(id: &str, settings: &Settings, log: Log) -> Result<Repository
     }
     let entry =
         CacheEntry { id: id.into(), revision, root: settings.cache.clone().unwrap_or_else(default_cache) };
-    let offline = env::var("HF_HUB_OFFLINE")
-        .is_ok_and(|value| ["1", "on", "yes", "true"].contains(&&*value.to_lowercase()));
+    let offline = is_offline();
     #[cfg(feature = "hub")]
     if !offline {
         return download::open(entry, &settings.token, log);
@@ -82,18 +86,33 @@ pub(super) fn open(id: &str, settings: &Settings, log: Log) -> Result<Repository
     })
 }
 
+fn is_offline() -> bool {
+    env::var("HF_HUB_OFFLINE").is_ok_and(|value| ["1", "on", "yes", "true"].contains(&&*value.to_lowercase()))
+}
+
 fn default_cache() -> PathBuf {
-    let home = || env::home_dir().unwrap_or_else(env::temp_dir);
-    let variable = |name| {
-        let path = PathBuf::from(env::var_os(name).filter(|value| !value.is_empty())?);
-        Some(path.strip_prefix("~").map(|rest| home().join(rest)).unwrap_or(path))
-    };
-    variable("HF_HUB_CACHE")
-        .or_else(|| variable("HUGGINGFACE_HUB_CACHE"))
-        .or_else(|| variable("HF_HOME").map(|path| path.join("hub")))
-        .unwrap_or_else(|| {
-            variable("XDG_CACHE_HOME").unwrap_or_else(|| home().join(".cache")).join("huggingface/hub")
-        })
+    path_in("HF_HUB_CACHE")
+        .or_else(|| path_in("HUGGINGFACE_HUB_CACHE"))
+        .unwrap_or_else(|| hub_home().join("hub"))
+}
+
+#[cfg(feature = "hub")]
+fn token_path() -> PathBuf {
+    path_in("HF_TOKEN_PATH").unwrap_or_else(|| hub_home().join("token"))
+}
+
+fn hub_home() -> PathBuf {
+    let caches = || path_in("XDG_CACHE_HOME").unwrap_or_else(|| user_home().join(".cache"));
+    path_in("HF_HOME").unwrap_or_else(|| caches().join("huggingface"))
+}
+
+fn path_in(variable: &str) -> Option<PathBuf> {
+    let path = PathBuf::from(env::var_os(variable).filter(|value| !value.is_empty())?);
+    Some(path.strip_prefix("~").map(|rest| user_home().join(rest)).unwrap_or(path))
+}
+
+fn user_home() -> PathBuf {
+    env::home_dir().unwrap_or_else(env::temp_dir)
 }
 
 impl CacheEntry {

@@ -66,6 +66,11 @@ pub(super) fn reference_tokens(count: usize) -> Vec<u32> {
     (0..count).map(|_| random.below(tiny::VOCAB_SIZE) as u32).collect()
 }
 
+/// The tiny models' tokens for a text.
+pub(super) fn bytes(text: &str) -> Vec<u32> {
+    text.bytes().map(u32::from).collect()
+}
+
 /// Makes the model say `script`, whatever it would rather say.
 pub(super) fn scripted<Input>(request: Request<Input>, script: &[u32]) -> Request<Input> {
     let request = request.set_sampler_max_len(script.len());

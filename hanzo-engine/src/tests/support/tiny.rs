@@ -68,6 +68,10 @@ impl Tiny {
         builder(&Self::named("llama").folder()).build_blocking().unwrap()
     }
 
+    pub fn with_template(template: &str) -> BlockingModel {
+        builder(&Self::named("llama").folder()).with_chat_template(template).build_blocking().unwrap()
+    }
+
     pub fn with(mut self, key: &str, value: impl Into<Value>) -> Self {
         self.config[key] = value.into();
         self

@@ -30,6 +30,7 @@ const MAX_INSTRUCTIONS: u64 = 50_000_000;
 
 pub(crate) struct ChatTemplate {
     environment: Environment<'static>,
+    source: String,
     builtin: bool,
 }
 
@@ -44,8 +45,8 @@ impl ChatTemplate {
         python::install(&mut environment);
         // Jinja reads every kind of line ending as a newline.
         let source = without_generation_tags(&source.replace("\r\n", "\n").replace('\r', "\n"));
-        environment.add_template_owned(NAME, source).map_err(describe)?;
-        Ok(Self { environment, builtin: false })
+        environment.add_template_owned(NAME, source.clone()).map_err(describe)?;
+        Ok(Self { environment, source, builtin: false })
     }
 
     /// From what a user gave: a built-in name, the template itself, or a Jinja or JSON file.
@@ -70,6 +71,10 @@ impl ChatTemplate {
 
     pub fn missing() -> Error {
         Error::Template(format!("the model has none; complete raw text instead, or set one: {}", choices()))
+    }
+
+    pub fn source(&self) -> &str {
+        &self.source
     }
 
     /// Built-in templates serve any model, so they leave the start token to its tokenizer.

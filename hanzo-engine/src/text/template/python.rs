@@ -11,6 +11,9 @@ const MAX_INDENT: usize = 1024;
 pub(super) fn install(environment: &mut Environment) {
     environment.set_unknown_method_callback(minijinja_contrib::pycompat::unknown_method_callback);
     environment.add_filter("tojson", to_json);
+    for name in ["fromjson", "from_json"] {
+        environment.add_filter(name, from_json);
+    }
     environment.add_test("iterable", |value: &Value| !value.is_none() && value.try_iter().is_ok());
     environment.add_function("raise_exception", |message: String| Err::<Value, _>(invalid(message)));
     environment.add_function("strftime_now", |format: &str| {
@@ -22,6 +25,14 @@ pub(super) fn install(environment: &mut Environment) {
 
 fn invalid(message: impl Into<String>) -> Error {
     Error::new(ErrorKind::InvalidOperation, message.into())
+}
+
+/// What is not text has been parsed already.
+fn from_json(value: Value) -> Result<Value, Error> {
+    let Some(text) = value.as_str() else { return Ok(value) };
+    let parsed: serde_json::Value =
+        serde_json::from_str(text).map_err(|error| invalid(format!("fromjson: {error}")))?;
+    Ok(Value::from(minijinja::value::Serde(parsed)))
 }
 
 /// `json.dumps`, with transformers' default of `ensure_ascii=False`.

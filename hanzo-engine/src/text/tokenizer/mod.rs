@@ -17,6 +17,9 @@ use tokenizers::{Model as _, OffsetReferential, OffsetType};
 use crate::error::contain;
 use crate::{Error, Result};
 
+/// Tokenizing takes many times the size of its text in memory. This is about two million tokens.
+const MAX_TEXT_BYTES: usize = 8 << 20;
+
 /// Converts between text and token ids. Clones share one vocabulary.
 #[derive(Clone)]
 pub struct Tokenizer(Arc<Inner>);
@@ -59,6 +62,9 @@ impl Tokenizer {
     /// The ids of `text`, in which control tokens are parsed as transformers parses them.
     ///
     /// `add_special_tokens` adds those that the model expects around a text, such as a start token.
+    ///
+    /// # Errors
+    /// If the text is over 8 MiB.
     pub fn encode(&self, text: &str, add_special_tokens: bool) -> Result<Vec<u32>> {
         let (tokens, parts) = (self.encode_marked(text, None)?, &self.0.parts);
         Ok(if add_special_tokens { [&parts.start[..], &tokens, &parts.end].concat() } else { tokens })
@@ -78,6 +84,11 @@ impl Tokenizer {
         let shown = tokens.iter().filter(|&&token| !(skip_special_tokens && self.is_control(token)));
         let bytes: Vec<u8> = shown.flat_map(|&token| self.bytes(token)).copied().collect();
         Ok(String::from_utf8_lossy(self.without_added_space(&bytes)).into_owned())
+    }
+
+    /// One token's text, which may be only part of a UTF-8 character. It is empty for an unused id.
+    pub fn token_bytes(&self, token: u32) -> &[u8] {
+        self.bytes(token)
     }
 
     pub(crate) fn id(&self, token: &str) -> Option<u32> {
@@ -124,6 +135,11 @@ impl Tokenizer {
 
     /// Encodes `text`, removing `marker` once the real control tokens have been found.
     pub(crate) fn encode_marked(&self, text: &str, marker: Option<char>) -> Result<Vec<u32>> {
+        if text.len() > MAX_TEXT_BYTES {
+            let reason =
+                format!("it has {} bytes of text, and the limit is {} MiB", text.len(), MAX_TEXT_BYTES >> 20);
+            return Err(Error::argument("prompt", reason));
+        }
         contain(Error::Internal, || {
             self.0
                 .parts

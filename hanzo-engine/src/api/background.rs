@@ -1,0 +1,16 @@
+//! Slow work runs on a thread of its own, so that any executor can wait for it without being stalled.
+
+use crate::engine::STACK_BYTES;
+use crate::error::contain;
+use crate::{Error, Result};
+
+pub(super) async fn in_background<T: Send + 'static>(
+    work: impl FnOnce() -> Result<T> + Send + 'static,
+) -> Result<T> {
+    let (sender, result) = flume::bounded(1);
+    let thread = std::thread::Builder::new().name("hanzo-task".into()).stack_size(STACK_BYTES);
+    thread
+        .spawn(move || sender.send(contain(Error::Internal, work)).is_ok())
+        .map_err(|error| Error::OutOfMemory(format!("cannot start a thread: {error}")))?;
+    result.into_recv_async().await.unwrap_or_else(|_| Err(Error::Internal("a task stopped".into())))
+}

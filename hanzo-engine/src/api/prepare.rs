@@ -1,0 +1,166 @@
+//! From a request to generations that the engine can run. All that can be wrong with it is found here.
+
+use flume::Sender;
+use hanzo_engine_kernels::Isa;
+
+use crate::engine::{Generation, Output, Piece};
+use crate::grammar::{Grammars, Guide, Reply};
+use crate::request::Sampling;
+use crate::runner::TextSetup;
+use crate::sample::Sampler;
+use crate::text::TextStream;
+use crate::text::reply::ReplyParser;
+use crate::{CompletionRequest, Error, Prompt, RequestBuilder, Result, TextMessages};
+
+pub(super) struct Preparer {
+    pub text: TextSetup,
+    pub context_length: usize,
+    grammars: Grammars,
+    vocab_size: usize,
+    isa: Isa,
+}
+
+pub(super) struct Prepared {
+    pub prompt: Vec<u32>,
+    sampling: Sampling,
+    guide: Option<Guide>,
+    output: Output,
+    isa: Isa,
+}
+
+impl Preparer {
+    pub fn new(text: TextSetup, vocab_size: usize, context_length: usize, isa: Isa) -> Self {
+        let grammars =
+            Grammars::new(text.tokenizer.clone(), vocab_size, &text.end_tokens, &text.markup_tokens);
+        Self { text, context_length, grammars, vocab_size, isa }
+    }
+
+    pub fn chat(&self, RequestBuilder { input: chat, sampling }: RequestBuilder) -> Result<Prepared> {
+        sampling.validate(self.vocab_size)?;
+        let (text, mut prompt) = match sampling.truncate {
+            true => self.recent_turns(&chat, self.room(&sampling))?,
+            false => self.render(&chat)?,
+        };
+        self.fit(&mut prompt, &sampling)?;
+        let dialect = self.text.chat.dialect;
+        let parser = ReplyParser::new(dialect, &chat, &text);
+        let guide = self
+            .grammars
+            .guide(&sampling.constraint, Some(Reply { chat: &chat, dialect, thinking: parser.thinking() }))?;
+        Ok(self.assemble(prompt, sampling, guide, Some(parser)))
+    }
+
+    pub fn completion(&self, CompletionRequest { input, sampling }: CompletionRequest) -> Result<Prepared> {
+        sampling.validate(self.vocab_size)?;
+        let mut prompt = match input {
+            Prompt::Tokens(tokens) => tokens,
+            Prompt::Text(text) => {
+                let mut tokens = self.text.tokenizer.encode(&text, false)?;
+                self.text.tokenizer.ensure_start(&mut tokens);
+                tokens
+            }
+        };
+        self.fit(&mut prompt, &sampling)?;
+        let guide = self.grammars.guide(&sampling.constraint, None)?;
+        Ok(self.assemble(prompt, sampling, guide, None))
+    }
+
+    /// The prompt's text and its tokens.
+    pub fn render(&self, chat: &TextMessages) -> Result<(String, Vec<u32>)> {
+        let prompt = self.text.chat.render(chat)?;
+        let tokens = self.text.chat.encode(chat, &prompt, &self.text.tokenizer)?;
+        Ok((prompt.text, tokens))
+    }
+
+    /// The most tokens that a truncated prompt keeps.
+    fn room(&self, sampling: &Sampling) -> usize {
+        let context = self.context_length;
+        context - sampling.max_tokens.unwrap_or(context / 4).clamp(1, context / 2)
+    }
+
+    /// Drops as few of the oldest exchanges as it can, and no instruction.
+    fn recent_turns(&self, chat: &TextMessages, room: usize) -> Result<(String, Vec<u32>)> {
+        let whole = self.render(chat)?;
+        let starts: Vec<_> =
+            (0..chat.messages.len()).filter(|&index| chat.messages[index].role == "user").collect();
+        if whole.1.len() < self.context_length || starts.is_empty() {
+            return Ok(whole);
+        }
+        let from = |start: usize| {
+            let kept = chat
+                .messages
+                .iter()
+                .enumerate()
+                .filter(|(index, message)| *index >= start || message.is_instruction());
+            self.render(&TextMessages {
+                messages: kept.map(|(_, message)| message.clone()).collect(),
+                ..chat.clone()
+            })
+        };
+        let too_long =
+            starts.partition_point(|&start| from(start).is_ok_and(|(_, tokens)| tokens.len() > room));
+        from(starts[too_long.min(starts.len() - 1)])
+    }
+
+    fn fit(&self, prompt: &mut Vec<u32>, sampling: &Sampling) -> Result<()> {
+        let (vocab_size, context) = (self.vocab_size, self.context_length);
+        if prompt.is_empty() {
+            return Err(Error::argument(
+                "prompt",
+                "it is empty, and this model has no start token to begin from",
+            ));
+        }
+        if let Some(token) = prompt.iter().find(|&&token| token as usize >= vocab_size) {
+            return Err(Error::argument(
+                "prompt",
+                format!("it has the token {token}, and the model's ids are below {vocab_size}"),
+            ));
+        }
+        if prompt.len() >= context {
+            if !sampling.truncate {
+                return Err(Error::PromptTooLong { tokens: prompt.len(), context });
+            }
+            // Models lean on their first token, whatever it is.
+            prompt.drain(1..=prompt.len() - self.room(sampling));
+        }
+        Ok(())
+    }
+
+    fn assemble(
+        &self,
+        prompt: Vec<u32>,
+        mut sampling: Sampling,
+        guide: Option<Guide>,
+        parser: Option<ReplyParser>,
+    ) -> Prepared {
+        let mut end_tokens = std::mem::take(&mut sampling.stop_tokens);
+        end_tokens.extend(self.text.end_tokens.iter().filter(|_| !sampling.ignore_eos));
+        let has_markup = guide.is_some() || parser.as_ref().is_some_and(ReplyParser::expects_markup);
+        let output = Output {
+            tokenizer: self.text.tokenizer.clone(),
+            text: TextStream::new(std::mem::take(&mut sampling.stop_strings)),
+            markup_tokens: if has_markup { self.text.markup_tokens.clone() } else { Vec::new() },
+            end_tokens,
+            max_tokens: sampling.max_tokens.unwrap_or(usize::MAX).min(self.context_length - prompt.len()),
+            starts_text: parser.is_some() && guide.is_none(),
+            parser,
+        };
+        Prepared { prompt, sampling: sampling.or(&self.text.defaults), guide, output, isa: self.isa }
+    }
+}
+
+impl Prepared {
+    /// One for each answer.
+    pub fn generations(&self, pieces: &Sender<Result<Piece>>) -> Vec<Generation> {
+        let generation = |index| {
+            let sampler = Sampler::new(self.sampling.for_choice(index), self.isa, self.prompt.clone());
+            Generation::new(
+                index,
+                sampler.guided_by(self.guide.as_ref().map(Guide::fork)),
+                self.output.clone(),
+                pieces.clone(),
+            )
+        };
+        (0..self.sampling.choices.unwrap_or(1)).map(generation).collect()
+    }
+}

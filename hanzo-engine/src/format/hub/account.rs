@@ -1,0 +1,47 @@
+//! The user's account on the Hub.
+
+use std::io::Write;
+use std::path::Path;
+
+use hf_hub::HFError;
+
+use super::download::client;
+use crate::{Error, Result};
+
+/// Asks the Hub whose token this is, or the saved one if it is `None`. The answer is `None` if the Hub
+/// knows no such token.
+pub(crate) fn owner_of(token: Option<&str>) -> Result<Option<String>> {
+    if super::is_offline() {
+        return Err(Error::Hub("HF_HUB_OFFLINE is set".into()));
+    }
+    match client(&super::default_cache(), token).and_then(|client| client.whoami().send()) {
+        Ok(user) => Ok(Some(user.username)),
+        Err(HFError::AuthRequired { .. } | HFError::Forbidden { .. }) => Ok(None),
+        Err(error) => Err(Error::Hub(error.to_string())),
+    }
+}
+
+/// Checks a token with the Hub, saves it where Python's client does, and returns its owner's name.
+pub(crate) fn log_in(token: &str) -> Result<String> {
+    let token = token.trim();
+    if token.is_empty() || !token.bytes().all(|byte| byte.is_ascii_graphic()) {
+        return Err(Error::argument("token", "it must be one word, such as `hf_...`"));
+    }
+    let refused =
+        || Error::argument("token", "the Hub refused it; make one at https://huggingface.co/settings/tokens");
+    let owner = owner_of(Some(token))?.ok_or_else(refused)?;
+    let path = super::token_path();
+    save_privately(&path, token).map_err(Error::write(&path))?;
+    Ok(owner)
+}
+
+/// An earlier token is replaced only once the new one is whole.
+fn save_privately(path: &Path, text: &str) -> std::io::Result<()> {
+    path.parent().map_or(Ok(()), std::fs::create_dir_all)?;
+    let (draft, mut options) =
+        (path.with_extension(format!("{}.new", std::process::id())), std::fs::File::options());
+    #[cfg(unix)]
+    std::os::unix::fs::OpenOptionsExt::mode(&mut options, 0o600);
+    options.write(true).create_new(true).open(&draft)?.write_all(text.as_bytes())?;
+    std::fs::rename(draft, path)
+}

@@ -1,0 +1,34 @@
+//! Constrained decoding.
+
+#[cfg(not(feature = "grammar"))]
+mod absent;
+#[cfg(feature = "grammar")]
+mod compose;
+#[cfg(feature = "grammar")]
+mod guide;
+#[cfg(feature = "grammar")]
+mod schema;
+
+#[cfg(not(feature = "grammar"))]
+pub(crate) use absent::{Grammars, Guide};
+#[cfg(feature = "grammar")]
+pub(crate) use guide::{Grammars, Guide};
+
+use crate::text::reply::{Dialect, Thinking};
+use crate::{Constraint, TextMessages};
+
+/// What is known of the reply to a chat before it starts.
+#[derive(Clone, Copy)]
+#[cfg_attr(not(feature = "grammar"), expect(dead_code))]
+pub(crate) struct Reply<'a> {
+    pub chat: &'a TextMessages,
+    pub dialect: Dialect,
+    /// The tags of any reasoning that is to come, and whether the prompt has opened it.
+    pub thinking: Option<(Thinking, bool)>,
+}
+
+fn is_needed(constraint: &Constraint, reply: Option<Reply>) -> bool {
+    let enforces_calls =
+        |chat: &TextMessages| chat.must_call() || chat.offered_tools().iter().any(|tool| tool.strict);
+    *constraint != Constraint::None || reply.is_some_and(|reply| enforces_calls(reply.chat))
+}

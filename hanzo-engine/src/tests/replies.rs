@@ -1,0 +1,219 @@
+//! Reasoning and tool calls, read from text in each model family's own format.
+
+use serde_json::{Value, json};
+
+use crate::text::reply::{CallFormat, Dialect, ReplyParser, Thinking};
+use crate::{RequestBuilder, Tool};
+
+#[derive(Debug, Default, PartialEq)]
+struct Reply {
+    reasoning: String,
+    content: String,
+    calls: Vec<(String, String)>,
+}
+
+pub(super) fn book() -> Tool {
+    let room = json!({"type": "string"});
+    let properties =
+        json!({"room": room, "guests": {"type": "integer"}, "extras": {"$ref": "#/$defs/extras"}});
+    let extras = json!({"type": "array", "items": {"enum": ["cot", "view"]}, "maxItems": 2});
+    Tool::new("book").with_parameters(json!({"type": "object", "properties": properties, "required": ["room", "guests"], "$defs": {"extras": extras}}))
+}
+
+/// For each format, what marks its template, and a call as its model writes one.
+pub(super) const CALLS: [(&str, &str); 12] = [
+    (
+        "<tool_call>",
+        "<tool_call>\n{\"name\": \"book\", \"arguments\": {\"room\": \"00750\", \"guests\": 12}}\n</tool_call>",
+    ),
+    (
+        "<tool_call><function=<parameter=",
+        "<tool_call>\n<function=book>\n<parameter=room>\n00750\n</parameter>\n<parameter=guests>\n12\n</parameter>\n</function>\n</tool_call>",
+    ),
+    (
+        "</arg_key>\n<arg_value>",
+        "<tool_call>book\n<arg_key>room</arg_key>\n<arg_value>00750</arg_value>\n<arg_key>guests</arg_key>\n<arg_value>12</arg_value>\n</tool_call>",
+    ),
+    (
+        "<arg_key>",
+        "<tool_call>book<arg_key>room</arg_key><arg_value>00750</arg_value><arg_key>guests</arg_key><arg_value>12</arg_value></tool_call>",
+    ),
+    ("[TOOL_CALLS][ARGS]", r#"[TOOL_CALLS]book[ARGS]{"room": "00750", "guests": 12}"#),
+    ("[TOOL_CALLS]", r#"[TOOL_CALLS][{"name": "book", "arguments": {"room": "00750", "guests": 12}}]"#),
+    (
+        "<｜tool▁sep｜>```json",
+        "<｜tool▁calls▁begin｜><｜tool▁call▁begin｜>function<｜tool▁sep｜>book\n```json\n{\"room\": \"00750\", \"guests\": 12}\n```<｜tool▁call▁end｜><｜tool▁calls▁end｜>",
+    ),
+    (
+        "<｜tool▁sep｜>",
+        r#"<｜tool▁calls▁begin｜><｜tool▁call▁begin｜>book<｜tool▁sep｜>{"room": "00750", "guests": 12}<｜tool▁call▁end｜><｜tool▁calls▁end｜>"#,
+    ),
+    (
+        "｜DSML｜function_calls>",
+        "<｜DSML｜function_calls>\n<｜DSML｜invoke name=\"book\">\n<｜DSML｜parameter name=\"room\" string=\"true\">00750</｜DSML｜parameter>\n\
+         <｜DSML｜parameter name=\"guests\" string=\"false\">12</｜DSML｜parameter>\n</｜DSML｜invoke>\n</｜DSML｜function_calls>",
+    ),
+    (
+        "｜DSML｜tool_calls>",
+        "<｜DSML｜tool_calls>\n<｜DSML｜invoke name=\"book\">\n<｜DSML｜parameter name=\"room\" string=\"true\">00750</｜DSML｜parameter>\n\
+         <｜DSML｜parameter name=\"guests\" string=\"false\">12</｜DSML｜parameter>\n</｜DSML｜invoke>\n</｜DSML｜tool_calls>",
+    ),
+    (
+        "<|start_header_id|>ipython\"parameters\": ",
+        r#"{"name": "book", "parameters": {"room": "00750", "guests": 12}}"#,
+    ),
+    (
+        HARMONY,
+        r#"<|channel|>commentary to=functions.book <|constrain|>json<|message|>{"room": "00750", "guests": 12}"#,
+    ),
+];
+const HARMONY: &str = "<|channel|><|message|><|call|>";
+const ARGUMENTS: &str = r#"{"room": "00750", "guests": 12}"#;
+const HERMES: usize = 0;
+const QWEN_XML: usize = 1;
+const LLAMA: usize = 10;
+
+/// Parses `text` whole, a character at a time, and cut in two at every place. They must all agree.
+#[track_caller]
+fn parse(signs: &str, prompt: &str, text: &str) -> Reply {
+    let dialect = Dialect {
+        thinking: Thinking::detect("<think>", |_| false),
+        calls: CallFormat::detect(signs).unwrap(),
+    };
+    let run = |pieces: Vec<&str>| {
+        let mut parser =
+            ReplyParser::new(dialect, &RequestBuilder::new().set_tools(vec![book()]).input, prompt);
+        let mut reply = Reply::default();
+        for (index, piece) in pieces.iter().enumerate() {
+            let delta = parser.push(piece, index + 1 == pieces.len());
+            reply.reasoning.extend(delta.reasoning_content);
+            reply.content.extend(delta.content);
+            for call in delta.tool_calls {
+                reply.calls.extend(call.name.map(|name| (name, String::new())));
+                reply.calls[call.index].1 += &call.arguments;
+            }
+        }
+        reply
+    };
+    let whole = run(vec![text]);
+    assert_eq!(run(text.split("").collect()), whole, "a character at a time: {text:?}");
+    for (first, second) in text.char_indices().map(|(at, _)| text.split_at(at)) {
+        assert_eq!(run(vec![first, second]), whole, "{first:?} then {second:?}");
+    }
+    whole
+}
+
+fn reply(reasoning: &str, content: &str, calls: &[&str]) -> Reply {
+    let calls = calls.iter().map(|&arguments| ("book".into(), arguments.into())).collect();
+    Reply { reasoning: reasoning.into(), content: content.into(), calls }
+}
+
+#[test]
+fn every_format_gives_the_same_call_however_it_is_laid_out() {
+    assert_eq!(CALLS.len(), crate::text::reply::FORMATS.len());
+    for (signs, call) in CALLS.into_iter().filter(|(signs, _)| *signs != HARMONY) {
+        assert_eq!(parse(signs, "", call), reply("", "", &[ARGUMENTS]));
+        assert_eq!(parse(signs, "", &call.replace('\n', "")), reply("", "", &[ARGUMENTS]));
+        assert_eq!(
+            parse(signs, "", &format!("One moment.\n\n{call}\n")),
+            reply("", "One moment.", &[ARGUMENTS])
+        );
+        assert_eq!(
+            parse(signs, "", &format!("{call}\n{call}{call} Done.")),
+            reply("", "Done.", &[ARGUMENTS; 3])
+        );
+        assert_eq!(
+            parse(signs, "", &format!("<think>\nhmm\n</think>\n\n{call}")),
+            reply("hmm", "", &[ARGUMENTS])
+        );
+        if signs != CALLS[LLAMA].0 {
+            assert_eq!(parse(signs, "<think>\n", &format!("hmm\n{call}")), reply("hmm", "", &[ARGUMENTS]));
+        }
+    }
+}
+
+#[test]
+fn the_variants_that_models_write_are_understood() {
+    let one = reply("", "", &[r#"{"a": "}\""}"#]);
+    for (signs, text) in [
+        (CALLS[HERMES].0, r#"<tool_call>{"arguments": {"a": "}\""}, "name": "book"}</tool_call>"#),
+        (CALLS[HERMES].0, r#"<tool_call>{"name": "book", "arguments": "{\"a\": \"}\\\"\"}"}"#),
+        ("[TOOL_CALLS]", r#"[TOOL_CALLS] [{"name": "book", "arguments": {"a": "}\""}, "id": "a1b2c3d4e"}]"#),
+        ("[TOOL_CALLS][ARGS]", r#"[TOOL_CALLS]book[CALL_ID]a1b2c3d4e[ARGS]{"a": "}\""}"#),
+        (CALLS[LLAMA].0, r#"<|python_tag|>{"type": "function", "name": "book", "parameters": {"a": "}\""}}"#),
+        (HARMONY, r#" to=functions.book<|channel|>commentary json<|message|>{"a": "}\""}"#),
+    ] {
+        assert_eq!(parse(signs, "", text), one);
+    }
+    let list = r#"[TOOL_CALLS][{"name": "book", "arguments": {}}, {"name": "book"}]"#;
+    assert_eq!(parse("[TOOL_CALLS]", "", list), reply("", "", &["{}", "{}"]));
+    assert_eq!(parse("<arg_key>", "", "<tool_call>book</tool_call>"), reply("", "", &["{}"]));
+}
+
+#[test]
+fn tagged_arguments_take_their_types_from_the_schema() {
+    for (key, text, value) in [
+        ("room", "00750", json!("00750")),
+        ("room", "12", json!("12")),
+        ("room", "  a \"b\"\n\n<c>\n", json!("  a \"b\"\n\n<c>\n")),
+        ("guests", "12", json!(12)),
+        ("guests", "a dozen", json!("a dozen")),
+        ("extras", r#"["cot"]"#, json!(["cot"])),
+        ("unlisted", "True", json!(true)),
+    ] {
+        let call = format!(
+            "<function=book><parameter={key}>\n{text}\n</parameter><parameter=last>\nx\n</parameter></function>"
+        );
+        let arguments: Value = serde_json::from_str(&parse(CALLS[QWEN_XML].0, "", &call).calls[0].1).unwrap();
+        assert_eq!(arguments, json!({key: value, "last": "x"}));
+    }
+}
+
+#[test]
+fn what_only_looks_like_a_call_stays_text() {
+    for (format, text) in [
+        (HERMES, "Write <tool_call> to call a tool, or <tool_ if a < b.  "),
+        (HERMES, "<thinking is fun"),
+        (HERMES, "It ends with <tool_call>{\"na"),
+        (LLAMA, r#"{"name": "Ada", "parameters": 3} and {"a": {}} fn f() { }"#),
+    ] {
+        assert_eq!(parse(CALLS[format].0, "", text), reply("", text, &[]));
+    }
+}
+
+#[test]
+fn arguments_are_streamed_and_a_cut_call_keeps_what_there_is() {
+    for format in [HERMES, QWEN_XML] {
+        let (signs, call) = CALLS[format];
+        assert_eq!(parse(signs, "", &call[..call.find("50").unwrap()]), reply("", "", &[r#"{"room": "007"#]));
+    }
+}
+
+#[test]
+fn reasoning_is_apart_from_the_answer_whoever_opens_it() {
+    let signs = CALLS[HERMES].0;
+    assert_eq!(parse(signs, "assistant\n<think>\n", "hmm</think>Nine"), reply("hmm", "Nine", &[]));
+    assert_eq!(
+        parse(signs, "", "\n<think> a\n\nb </think>\n\nNine </think>"),
+        reply("a\n\nb", "Nine </think>", &[])
+    );
+    assert_eq!(parse(signs, "", "<think>never ends</thi"), reply("never ends</thi", "", &[]));
+    assert_eq!(
+        parse(signs, "<think>\n\n</think>\n\n", "<think> is a tag"),
+        reply("", "<think> is a tag", &[])
+    );
+}
+
+#[test]
+fn harmony_channels_are_sorted() {
+    let thought = "<|channel|>analysis<|message|>hmm<|end|><|start|>assistant";
+    assert_eq!(
+        parse(HARMONY, "", &format!("{thought}<|channel|>final<|message|>Nine")),
+        reply("hmm", "Nine", &[])
+    );
+    let text = format!(
+        "{thought}<|channel|>commentary<|message|>One moment.<|end|><|start|>assistant{}",
+        CALLS[11].1
+    );
+    assert_eq!(parse(HARMONY, "", &text), reply("hmm", "One moment.", &[ARGUMENTS]));
+}

@@ -1,0 +1,167 @@
+//! Rewrites a chat's messages into what a template can take.
+
+use std::collections::HashMap;
+
+use serde_json::{Value, json};
+
+use super::ChatFormat;
+use crate::{Message, TextMessageRole, TextMessages, Tool, ToolCallResponse};
+
+/// Where a template allows instructions.
+#[derive(Clone, Copy, PartialEq)]
+pub(super) enum SystemTurns {
+    AsGiven,
+    OneLeading,
+    None,
+}
+
+/// How a template wants the arguments of earlier calls.
+#[derive(Clone, Copy)]
+pub(super) enum Arguments {
+    Parsed,
+    Text,
+}
+
+/// The messages, with whatever the template knows nothing of written out as text.
+pub(super) fn in_terms_of(format: &ChatFormat, chat: &TextMessages) -> Vec<Message> {
+    let (mut messages, calls) = (Vec::<Message>::new(), format.dialect.calls);
+    let mut names = HashMap::new();
+    for (index, original) in chat.messages.iter().enumerate() {
+        let mut message = original.clone();
+        if message.role == "developer" && !format.knows_developer {
+            message.role = "system".into();
+        }
+        names.extend(original.tool_calls.iter().map(|call| (&call.id, &call.function.name)));
+        if let Some(&name) = original.tool_call_id.as_ref().and_then(|id| names.get(id)) {
+            message.name.get_or_insert_with(|| name.clone());
+        }
+        if calls.opener == "[TOOL_CALLS]" {
+            let ids = message.tool_calls.iter_mut().map(|call| &mut call.id).chain(&mut message.tool_call_id);
+            ids.for_each(|id| *id = mistral_id(id));
+        }
+        if !format.shows_calls {
+            for call in std::mem::take(&mut message.tool_calls) {
+                join(&mut message.text, "\n", &calls.write(&call.function.name, &call.function.arguments));
+            }
+            if message.role == "tool" {
+                message = Message::new(
+                    TextMessageRole::User,
+                    format!("<tool_response>\n{}\n</tool_response>", message.text),
+                );
+                if let Some(previous) =
+                    messages.last_mut().filter(|_| chat.messages[index - 1].role == "tool")
+                {
+                    join(&mut previous.text, "\n", &message.text);
+                    continue;
+                }
+            }
+        }
+        if !calls.allows_several() && message.tool_calls.len() > 1 {
+            // Such a template shows one call a turn.
+            let later = message.tool_calls.split_off(1);
+            messages.push(message);
+            messages.extend(
+                later
+                    .into_iter()
+                    .map(|call| Message::new(TextMessageRole::Assistant, "").with_tool_calls(vec![call])),
+            );
+            continue;
+        }
+        messages.push(message);
+    }
+    if !format.lists_tools && !chat.offered_tools().is_empty() {
+        if !messages[0].is_instruction() {
+            messages.insert(0, Message::new(TextMessageRole::System, ""));
+        }
+        join(&mut messages[0].text, "\n\n", &describe(chat.offered_tools(), format));
+    }
+    messages
+}
+
+fn describe(tools: &[Tool], format: &ChatFormat) -> String {
+    let list: Vec<_> = tools.iter().map(|tool| tool.to_json()["function"].to_string()).collect();
+    let example = format.dialect.calls.write("the_name", r#"{"a_parameter": "its value"}"#);
+    format!(
+        "These functions are yours to use:\n{}\n\nWhen one of them would help, call it exactly like this, and \
+         wait for its result:\n{example}\nWhen none is needed, just answer.",
+        list.join("\n")
+    )
+}
+
+/// Mistral's templates refuse any id that is not nine letters and digits.
+fn mistral_id(id: &str) -> String {
+    if id.len() == 9 && id.bytes().all(|byte| byte.is_ascii_alphanumeric()) {
+        return id.into();
+    }
+    format!("{:09x}", id.bytes().fold(0, |hash, byte| crate::sample::mix(hash ^ u64::from(byte))) >> 28)
+}
+
+fn join(text: &mut String, separator: &str, more: &str) {
+    if !text.is_empty() && !more.is_empty() {
+        *text += separator;
+    }
+    *text += more;
+}
+
+impl SystemTurns {
+    /// Instructions that have no place become the user's words, and a role's neighbouring turns become one.
+    pub fn arrange(self, messages: &[Message]) -> Vec<Message> {
+        if self == Self::AsGiven {
+            return messages.to_vec();
+        }
+        let leading = messages
+            .iter()
+            .take_while(|message| self == Self::OneLeading && message.is_instruction())
+            .count();
+        let mut arranged = Vec::<Message>::new();
+        for (index, mut message) in messages.iter().cloned().enumerate() {
+            if message.is_instruction() {
+                message.role = if index < leading { "system" } else { "user" }.into();
+            }
+            match arranged.last_mut() {
+                Some(previous)
+                    if previous.role == message.role
+                        && message.role != "tool"
+                        && previous.tool_calls.is_empty() =>
+                {
+                    join(&mut previous.text, "\n\n", &message.text);
+                    previous.tool_calls = message.tool_calls;
+                }
+                _ => arranged.push(message),
+            }
+        }
+        arranged
+    }
+}
+
+pub(super) fn to_json(messages: &[Message], arguments: Arguments) -> Value {
+    let call = |ToolCallResponse { id, function }: &ToolCallResponse| {
+        let arguments = match (arguments, serde_json::from_str(&function.arguments)) {
+            (Arguments::Text, _) => json!(function.arguments),
+            (_, Ok(object @ Value::Object(_))) => object,
+            _ if function.arguments.trim().is_empty() => json!({}),
+            _ => json!({"input": function.arguments}),
+        };
+        json!({"id": id, "type": "function", "function": {"name": function.name, "arguments": arguments}})
+    };
+    let message = |message: &Message| {
+        let mut json = json!({"role": message.role, "content": message.text});
+        // Harmony's template has its own name for reasoning, and refuses it beside both text and calls.
+        let thinking =
+            message.reasoning.clone().filter(|_| message.text.is_empty() || message.tool_calls.is_empty());
+        let optional = [
+            ("name", &message.name),
+            ("tool_call_id", &message.tool_call_id),
+            ("reasoning_content", &message.reasoning),
+            ("thinking", &thinking),
+        ];
+        for (key, value) in optional.into_iter().filter(|(_, value)| value.is_some()) {
+            json[key] = json!(value);
+        }
+        if !message.tool_calls.is_empty() {
+            json["tool_calls"] = message.tool_calls.iter().map(call).collect();
+        }
+        json
+    };
+    messages.iter().map(message).collect()
+}

@@ -1,0 +1,195 @@
+//! From a chat to the text and the tokens of a prompt.
+
+mod history;
+
+use std::collections::HashSet;
+
+use history::{Arguments, SystemTurns};
+use serde_json::{Map, Value, json};
+
+use super::Tokenizer;
+use super::reply::{Body, CallFormat, Dialect, HERMES, Thinking};
+use super::template::ChatTemplate;
+use crate::request::is_tool_name;
+use crate::{Error, Message, Result, TextMessageRole, TextMessages, Tool, ToolCallResponse, ToolChoice};
+
+const MAX_TOOLS: usize = 1024;
+const RESERVED_VARIABLES: [&str; 3] = ["messages", "tools", "add_generation_prompt"];
+
+pub(crate) struct ChatFormat {
+    /// A model whose template is missing or broken can still complete raw text.
+    template: Result<ChatTemplate>,
+    /// `bos_token` and its like.
+    variables: Map<String, Value>,
+    pub dialect: Dialect,
+    /// What the template does for itself. The rest is written into the messages' text.
+    lists_tools: bool,
+    shows_calls: bool,
+    knows_developer: bool,
+}
+
+/// A rendered chat.
+pub(crate) struct Prompt {
+    pub text: String,
+    variables: Map<String, Value>,
+}
+
+impl ChatFormat {
+    pub fn new(template: Result<ChatTemplate>, variables: Map<String, Value>, tokenizer: &Tokenizer) -> Self {
+        let source = template.as_ref().map_or("", ChatTemplate::source);
+        let (thinking, native) =
+            (Thinking::detect(source, |tag| tokenizer.id(tag).is_some()), CallFormat::detect(source));
+        let knows_developer = ["'developer'", "\"developer\""].iter().any(|role| source.contains(role));
+        let dialect = Dialect { thinking, calls: native.unwrap_or(&HERMES) };
+        let mut format =
+            Self { template, variables, dialect, lists_tools: true, shows_calls: true, knows_developer };
+
+        let call = ToolCallResponse::new("call00001", "probe_tool", r#"{"probe_key": 1}"#);
+        let mut probe = TextMessages::new().add_message(TextMessageRole::User, "?");
+        probe.tools.push(Tool::new("probe_tool").with_description("probe_text"));
+        let shows =
+            |chat: &TextMessages, text| format.render(chat).is_ok_and(|prompt| prompt.text.contains(text));
+        let lists_tools = native.is_some() && shows(&probe, "probe_text");
+        let probe = probe.push(Message::new(TextMessageRole::Assistant, "").with_tool_calls(vec![call]));
+        let probe =
+            probe.push(Message::new(TextMessageRole::Tool, "probe_result").with_tool_call_id("call00001"));
+        let shows_calls = native.is_some() && shows(&probe, "probe_key") && shows(&probe, "probe_result");
+        (format.lists_tools, format.shows_calls) = (lists_tools, shows_calls);
+        if !(lists_tools && shows_calls) && matches!(dialect.calls.body, Body::Tagged(_)) {
+            (format.dialect.calls, format.lists_tools, format.shows_calls) = (&HERMES, false, false);
+        }
+        format
+    }
+
+    /// The prompt as transformers would write it. Where the template would refuse the chat or lose an
+    /// instruction, the nearest chat that it takes whole is rendered instead.
+    pub fn render(&self, chat: &TextMessages) -> Result<Prompt> {
+        validate(chat)?;
+        let template = self.template.as_ref().map_err(Error::clone)?;
+        let messages = history::in_terms_of(self, chat);
+        let instructions: Vec<_> = messages.iter().filter(|message| message.is_instruction()).collect();
+        let has_calls = messages.iter().any(|message| !message.tool_calls.is_empty());
+        let mut variables = self.variables_for(chat);
+        let (mut lossy, mut refusal) = (None, None);
+        for turns in [SystemTurns::AsGiven, SystemTurns::OneLeading, SystemTurns::None] {
+            for arguments in [Arguments::Parsed, Arguments::Text].into_iter().take(1 + usize::from(has_calls))
+            {
+                variables.insert("messages".into(), history::to_json(&turns.arrange(&messages), arguments));
+                match template.render(&variables) {
+                    Ok(text) if shows_all(&text, &instructions) => return Ok(Prompt { text, variables }),
+                    Ok(text) => {
+                        _ = lossy.get_or_insert_with(|| Prompt { text, variables: variables.clone() })
+                    }
+                    Err(error) => _ = refusal.get_or_insert(error),
+                }
+            }
+        }
+        lossy.ok_or_else(|| refusal.unwrap_or_else(ChatTemplate::missing))
+    }
+
+    /// Control tokens that the chat only quotes stay text, unless it asks otherwise.
+    pub fn encode(&self, chat: &TextMessages, prompt: &Prompt, tokenizer: &Tokenizer) -> Result<Vec<u32>> {
+        let (template, mut variables) =
+            (self.template.as_ref().map_err(Error::clone)?, prompt.variables.clone());
+        let (marker, mut quotes) = (unused_character(&prompt.text)?, false);
+        for (_, value) in variables.iter_mut().filter(|(name, _)| !self.variables.contains_key(*name)) {
+            for_each_string(value, &mut |text| {
+                if !chat.parse_control_tokens && tokenizer.has_control_token(text) {
+                    (*text, quotes) = (tokenizer.mark_control_tokens(text, marker), true);
+                }
+            });
+        }
+        let mut tokens = match quotes {
+            true => tokenizer.encode_marked(&template.render(&variables)?, Some(marker))?,
+            false => tokenizer.encode_marked(&prompt.text, None)?,
+        };
+        if template.is_builtin() {
+            tokenizer.ensure_start(&mut tokens);
+        }
+        Ok(tokens)
+    }
+
+    fn variables_for(&self, chat: &TextMessages) -> Map<String, Value> {
+        let tools = Some(chat.offered_tools()).filter(|tools| self.lists_tools && !tools.is_empty());
+        let mut variables = self.variables.clone();
+        variables.insert(
+            "tools".into(),
+            json!(tools.map(|tools| Vec::from_iter(tools.iter().map(Tool::to_json)))),
+        );
+        variables.insert("documents".into(), Value::Null);
+        variables.insert("add_generation_prompt".into(), true.into());
+        if let Some(effort) = chat.reasoning_effort {
+            variables.insert("reasoning_effort".into(), format!("{effort:?}").to_lowercase().into());
+        }
+        if let Some(enable) = chat.enable_thinking.or(chat.reasoning_effort.map(|_| true)) {
+            // DeepSeek's name for the same switch.
+            variables.extend(["enable_thinking", "thinking"].map(|name| (name.into(), enable.into())));
+        }
+        variables.extend(chat.template_variables.clone());
+        variables
+    }
+}
+
+fn validate(chat: &TextMessages) -> Result<()> {
+    if chat.messages.is_empty() {
+        return Err(Error::argument("messages", "there must be at least one"));
+    }
+    if let Some(name) = RESERVED_VARIABLES.iter().find(|&&name| chat.template_variables.contains_key(name)) {
+        return Err(Error::argument("chat_template_kwargs", format!("`{name}` is set by the engine")));
+    }
+    if chat.tools.len() > MAX_TOOLS {
+        return Err(Error::argument("tools", format!("there can be at most {MAX_TOOLS}")));
+    }
+    let mut names = HashSet::new();
+    for Tool { name, parameters, .. } in &chat.tools {
+        let fault = match parameters {
+            _ if !is_tool_name(name) => "needs a name of up to 128 letters, digits, `_`, `-`, `.` and `:`",
+            _ if !names.insert(name) => "is given twice",
+            Some(schema) if !schema.is_object() => "has `parameters` that are not a JSON schema object",
+            _ => continue,
+        };
+        return Err(Error::argument("tools", format!("the tool `{name:.200}` {fault}")));
+    }
+    match &chat.tool_choice {
+        ToolChoice::Required if names.is_empty() => {
+            Err(Error::argument("tool_choice", "there are no tools to call"))
+        }
+        ToolChoice::Named(name) if !names.contains(name) => {
+            Err(Error::argument("tool_choice", format!("`{name:.200}` is not one of the tools")))
+        }
+        _ => Ok(()),
+    }
+}
+
+/// Only the start of each is looked for, since templates trim instructions and take switches out of them.
+fn shows_all(prompt: &str, instructions: &[&Message]) -> bool {
+    const MAX_CHECKED: usize = 16;
+    let start =
+        |text: &'_ str| text.trim_start().split(['/', '\n']).next().unwrap_or_default().trim_end().to_owned();
+    instructions.iter().rev().take(MAX_CHECKED).all(|message| prompt.contains(&start(&message.text)))
+}
+
+/// Keys are visited as well as values.
+fn for_each_string(value: &mut Value, visit: &mut impl FnMut(&mut String)) {
+    match value {
+        Value::String(text) => visit(text),
+        Value::Array(items) => items.iter_mut().for_each(|item| for_each_string(item, visit)),
+        Value::Object(fields) => {
+            for (mut key, mut value) in std::mem::take(fields) {
+                visit(&mut key);
+                for_each_string(&mut value, visit);
+                fields.insert(key, value);
+            }
+        }
+        _ => {}
+    }
+}
+
+/// A noncharacter or private-use character that is not in `text`.
+fn unused_character(text: &str) -> Result<char> {
+    let used: HashSet<char> = text.chars().filter(|&character| character >= '\u{fdd0}').collect();
+    let mut spare = ('\u{fdd0}'..='\u{fdef}').chain('\u{f0000}'..=char::MAX);
+    spare
+        .find(|character| !used.contains(character))
+        .ok_or_else(|| Error::argument("messages", "they must not hold every private-use character"))
+}
