@@ -5,7 +5,7 @@ use std::path::PathBuf;
 use anyhow::Result;
 
 use super::show;
-use crate::args::{ModelArgs, read_input};
+use crate::cli::args::{ModelArgs, read_input};
 
 #[derive(clap::Args)]
 pub struct Args {
@@ -21,7 +21,7 @@ pub struct Args {
 
 impl Args {
     pub fn run(self) -> Result<()> {
-        let tokenizer = self.model.builder(None)?.build_tokenizer_blocking()?;
+        let tokenizer = self.model.builder()?.build_tokenizer_blocking()?;
         let text = self.prompt.map_or_else(|| read_input(&self.file), Ok)?;
         Ok(show(&format!("{}\n", serde_json::to_string(&tokenizer.encode(&text, false)?)?))?)
     }

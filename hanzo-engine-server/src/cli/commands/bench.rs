@@ -8,7 +8,7 @@ use hanzo_engine::{BlockingModel, CompletionRequest, Usage};
 use serde::Serialize;
 
 use super::show;
-use crate::args::LoadArgs;
+use crate::cli::args::LoadArgs;
 
 #[derive(clap::Args)]
 pub struct Args {
@@ -135,7 +135,12 @@ fn decode(model: &BlockingModel, depth: usize, tokens: usize, streams: usize) ->
     Ok(((tokens * streams) as f64 / (last - first).as_secs_f64(), first))
 }
 
-fn generate(model: &BlockingModel, prompt: usize, tokens: usize, streams: usize) -> Result<Vec<Usage>> {
+pub(super) fn generate(
+    model: &BlockingModel,
+    prompt: usize,
+    tokens: usize,
+    streams: usize,
+) -> Result<Vec<Usage>> {
     let vocab_size = model.info().vocab_size.unwrap_or(1);
     let requests = (0..streams).map(|stream| {
         let prompt: Vec<u32> = (0..prompt)

@@ -3,7 +3,7 @@
 use anyhow::Result;
 
 use super::show;
-use crate::args::FileArgs;
+use crate::cli::args::FileArgs;
 
 #[derive(clap::Args)]
 pub struct Args {

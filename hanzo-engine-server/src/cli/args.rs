@@ -3,7 +3,9 @@
 use std::path::Path;
 
 use anyhow::{Result, bail};
-use hanzo_engine::{GgufModelBuilder, IsqBits, IsqType, ModelDType, Request, StopTokens, TextModelBuilder};
+use hanzo_engine::{ModelDType, Request, StopTokens, TextModelBuilder};
+
+use crate::model_settings::{Isq, ModelSettings, set};
 
 /// Which model.
 #[derive(clap::Args)]
@@ -45,61 +47,60 @@ pub struct LoadArgs {
     #[command(flatten)]
     pub source: FileArgs,
     /// Quantize while loading: a mix for 2, 3, 4, 5, 6 or 8 bits, or one type such as Q4K or Q8_0
-    #[arg(long, value_parser = parse_isq)]
+    #[arg(long)]
     isq: Option<Isq>,
-    /// auto (as stored), bf16, f16, or f32, which also keeps the cache in f32
-    #[arg(long, default_value = "auto")]
-    dtype: ModelDType,
+    /// auto (as stored), bf16, f16, or f32, which also keeps the cache in f32 [default: auto]
+    #[arg(long)]
+    dtype: Option<ModelDType>,
     /// Threads to compute with [default: the physical cores that this process may use]
     #[arg(long)]
     threads: Option<usize>,
     /// The most tokens in a prompt and its answer [default: the model's own]
     #[arg(long, value_name = "TOKENS")]
     context_length: Option<usize>,
-}
-
-#[derive(Clone, Copy)]
-enum Isq {
-    Bits(IsqBits),
-    Type(IsqType),
-}
-
-fn parse_isq(text: &str) -> hanzo_engine::Result<Isq> {
-    if text.starts_with(|first: char| first.is_ascii_digit()) {
-        text.parse().map(Isq::Bits)
-    } else {
-        text.parse().map(Isq::Type)
-    }
+    /// The most prompt tokens computed in one step [default: 144]
+    #[arg(long, value_name = "TOKENS")]
+    prefill_chunk: Option<usize>,
 }
 
 impl ModelArgs {
-    pub fn builder(&self, gguf_file: Option<&str>) -> Result<TextModelBuilder> {
-        let mut builder = match (self.model.as_deref().or(self.positional.as_deref()), gguf_file) {
-            (Some(model), Some(file)) => GgufModelBuilder::new(model, vec![file.trim_start_matches("./")]),
-            (Some(model), None) | (None, Some(model)) => TextModelBuilder::new(model),
+    fn settings(&self, gguf_file: Option<&String>) -> Result<ModelSettings> {
+        let (model_id, file) = match (self.model.as_ref().or(self.positional.as_ref()), gguf_file) {
+            (Some(model), file) => (model.clone(), file.cloned()),
+            (None, Some(file)) => (file.clone(), None),
             (None, None) => bail!("name a model, for example: -m HuggingFaceTB/SmolLM2-360M-Instruct"),
         };
-        builder = set(builder, self.revision.as_ref(), TextModelBuilder::with_hf_revision);
-        builder = set(builder, self.tokenizer_json.as_ref(), TextModelBuilder::with_tokenizer_json);
-        Ok(if self.quiet { builder } else { builder.with_logging() })
+        let (revision, tokenizer_json) = (self.revision.clone(), self.tokenizer_json.clone());
+        Ok(ModelSettings { model_id, file, revision, tokenizer_json, ..ModelSettings::default() })
+    }
+
+    fn builder_of(&self, settings: &ModelSettings) -> TextModelBuilder {
+        if self.quiet { settings.builder() } else { settings.builder().with_logging() }
+    }
+
+    pub fn builder(&self) -> Result<TextModelBuilder> {
+        Ok(self.builder_of(&self.settings(None)?))
     }
 }
 
 impl FileArgs {
+    fn settings(&self) -> Result<ModelSettings> {
+        self.model.settings(self.file.as_ref())
+    }
+
     pub fn builder(&self) -> Result<TextModelBuilder> {
-        self.model.builder(self.file.as_deref())
+        Ok(self.model.builder_of(&self.settings()?))
     }
 }
 
 impl LoadArgs {
+    pub fn settings(&self) -> Result<ModelSettings> {
+        let Self { isq, dtype, threads, context_length, prefill_chunk, .. } = *self;
+        Ok(ModelSettings { isq, dtype, threads, context_length, prefill_chunk, ..self.source.settings()? })
+    }
+
     pub fn builder(&self) -> Result<TextModelBuilder> {
-        let mut builder = self.source.builder()?.with_dtype(self.dtype);
-        builder = set(builder, self.threads, TextModelBuilder::with_threads);
-        builder = set(builder, self.context_length, TextModelBuilder::with_context_length);
-        Ok(set(builder, self.isq, |builder, isq| match isq {
-            Isq::Bits(bits) => builder.with_auto_isq(bits),
-            Isq::Type(isq) => builder.with_isq(isq),
-        }))
+        Ok(self.source.model.builder_of(&self.settings()?))
     }
 }
 
@@ -152,14 +153,6 @@ impl SamplingArgs {
         request = set(request, self.frequency_penalty, Request::set_sampler_frequency_penalty);
         request = set(request, self.presence_penalty, Request::set_sampler_presence_penalty);
         set(request, self.seed, Request::set_sampler_seed)
-    }
-}
-
-/// Calls a builder's method if its flag was given.
-pub fn set<B, T>(builder: B, value: Option<T>, method: impl FnOnce(B, T) -> B) -> B {
-    match value {
-        Some(value) => method(builder, value),
-        None => builder,
     }
 }
 

@@ -14,8 +14,9 @@ use rustyline::DefaultEditor;
 use rustyline::error::ReadlineError;
 use serde_json::{Value, json};
 
-use super::show;
-use crate::args::{LoadArgs, SamplingArgs, set};
+use super::{note, show};
+use crate::cli::args::{LoadArgs, SamplingArgs};
+use crate::model_settings::set;
 
 const SAVED_CHAT_VERSION: u32 = 1;
 const SIGNAL_CHECK: Duration = Duration::from_millis(50);
@@ -123,11 +124,20 @@ impl Chat {
             }
             stream => stream?,
         };
-        let (mut answer, mut cut_off) = (String::new(), false);
+        let (mut answer, mut cut_off, mut reasoned) = (String::new(), false, false);
         INTERRUPTED.store(false, Ordering::Relaxed);
         while !INTERRUPTED.load(Ordering::Relaxed) {
             let Poll::Ready(piece) = stream.next_timeout(SIGNAL_CHECK) else { continue };
             let Some(piece) = piece else { break };
+            if let Response::Chunk(chunk) = &piece
+                && let Some(reasoning) = &chunk.choices[0].delta.reasoning_content
+            {
+                show_reasoning(reasoning);
+                reasoned = true;
+            }
+            if !piece.text()?.is_empty() && std::mem::take(&mut reasoned) {
+                show_reasoning("\n\n");
+            }
             show(piece.text()?)?;
             answer += piece.text()?;
             cut_off = matches!(piece, Response::Chunk(chunk) if chunk.choices[0].finish_reason == Some(FinishReason::Length));
@@ -159,7 +169,11 @@ impl Chat {
     }
 }
 
-/// Says something that is not part of an answer.
-fn note(text: &str) {
-    let _ = writeln!(std::io::stderr(), "{text}");
+/// Reasoning goes to standard error, dimmed on a terminal, so that only answers are piped on.
+fn show_reasoning(text: &str) {
+    let mut stderr = std::io::stderr();
+    let _ = match stderr.is_terminal() {
+        true => write!(stderr, "\x1b[2m{}\x1b[0m", super::printable(text)),
+        false => write!(stderr, "{text}"),
+    };
 }

@@ -6,7 +6,7 @@ use anyhow::{Result, bail};
 use hanzo_engine::CompletionRequest;
 
 use super::show;
-use crate::args::{LoadArgs, SamplingArgs, read_input};
+use crate::cli::args::{LoadArgs, SamplingArgs, read_input};
 
 #[derive(clap::Args)]
 pub struct Args {

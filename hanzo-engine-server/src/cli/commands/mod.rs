@@ -1,0 +1,38 @@
+//! One module for each command.
+
+pub mod bench;
+pub mod cache;
+pub mod complete;
+pub mod doctor;
+pub mod info;
+pub mod login;
+pub mod run;
+pub mod serve;
+pub mod tokenize;
+pub mod tune;
+
+use std::io::{IsTerminal, Write};
+
+/// Writes generated text at once.
+fn show(text: &str) -> std::io::Result<()> {
+    let mut stdout = std::io::stdout().lock();
+    match stdout.is_terminal() {
+        true => stdout.write_all(printable(text).as_bytes())?,
+        false => stdout.write_all(text.as_bytes())?,
+    }
+    stdout.flush()
+}
+
+/// Without control characters, so that a model cannot move a terminal's cursor or send it commands.
+fn printable(text: &str) -> String {
+    text.replace(|c: char| c.is_control() && c != '\n' && c != '\t', "")
+}
+
+/// Says something that is not part of the output.
+fn note(text: &str) {
+    let _ = writeln!(std::io::stderr(), "{text}");
+}
+
+fn wait_for<T>(future: impl Future<Output = T>) -> std::io::Result<T> {
+    Ok(tokio::runtime::Builder::new_current_thread().build()?.block_on(future))
+}

@@ -1,0 +1,236 @@
+//! `serve` and `from-config`.
+
+use std::env;
+use std::path::PathBuf;
+use std::time::Duration;
+
+use anyhow::{Context, Result, ensure};
+use clap::builder::NonEmptyStringValueParser;
+use hanzo_engine::ModelRegistry;
+use serde::Deserialize;
+use tokio::net::TcpListener;
+use tracing::level_filters::LevelFilter;
+use tracing_subscriber::filter::Targets;
+use tracing_subscriber::prelude::*;
+
+use crate::Server;
+use crate::cli::args::LoadArgs;
+use crate::cli::config::Config;
+use crate::model_settings::{Bytes, ModelSettings, parsed, set};
+
+const DEFAULT_HOST: &str = "127.0.0.1";
+const DEFAULT_PORT: u16 = 36900;
+const KEY_VARIABLE: &str = "HANZO_ENGINE_API_KEY";
+
+#[derive(clap::Args)]
+pub struct Args {
+    #[command(flatten)]
+    load: LoadArgs,
+    /// The name that requests use [default: MODEL]
+    #[arg(long)]
+    name: Option<String>,
+    /// A Jinja file, Jinja text, or one of chatml, llama, mistral, vicuna, alpaca and zephyr
+    #[arg(long, value_name = "TEMPLATE")]
+    chat_template: Option<String>,
+    /// Answers computed at once; others wait [default: 32]
+    #[arg(long, value_name = "COUNT")]
+    max_seqs: Option<usize>,
+    /// The size that the cache may grow to, such as 512MiB [default: three quarters of the free memory]
+    #[arg(long, value_name = "SIZE")]
+    cache_size: Option<Bytes>,
+    /// Finished requests whose prefixes are kept; 0 turns prefix caching off [default: 16]
+    #[arg(long, value_name = "COUNT")]
+    prefix_cache_n: Option<usize>,
+    #[command(flatten)]
+    server: ServerSettings,
+}
+
+#[derive(clap::Args)]
+pub struct FromConfig {
+    /// The TOML file
+    #[arg(short, long)]
+    file: PathBuf,
+}
+
+/// Both the flags and the `[server]` table.
+#[derive(clap::Args, Default, Deserialize)]
+#[command(next_help_heading = "Server")]
+#[serde(default, deny_unknown_fields)]
+pub struct ServerSettings {
+    /// The address to listen on; 0.0.0.0 for all [default: 127.0.0.1]
+    #[arg(long)]
+    host: Option<String>,
+    /// The port to listen on; 0 for any free one [default: 36900]
+    #[arg(long)]
+    port: Option<u16>,
+    /// Serve a chat page at /ui
+    #[arg(long)]
+    ui: bool,
+    /// Require this key from clients [default: $HANZO_ENGINE_API_KEY, or none]
+    #[arg(long, value_name = "KEY", value_parser = NonEmptyStringValueParser::new())]
+    api_key: Option<String>,
+    /// Let web pages from this origin call the server, or * for any; may be repeated
+    #[arg(long = "cors-origin", value_name = "ORIGIN")]
+    cors_origins: Vec<String>,
+    /// Answer to this host name too, as behind a proxy; may be repeated
+    #[arg(long = "allowed-host", value_name = "NAME")]
+    allowed_hosts: Vec<String>,
+    /// Answers running or waiting before requests get 429 [default: 256]
+    #[arg(long, value_name = "COUNT")]
+    max_requests: Option<usize>,
+    /// Seconds that a client has to send its headers, and again its body [default: 30]
+    #[arg(long, value_name = "SECONDS")]
+    request_timeout: Option<f64>,
+    /// off, error, warn, info or debug [default: info]
+    #[arg(long, value_name = "LEVEL")]
+    #[serde(deserialize_with = "parsed")]
+    log: Option<LevelFilter>,
+}
+
+impl Args {
+    pub fn run(self) -> Result<()> {
+        let Self { load, name, chat_template, max_seqs, cache_size, prefix_cache_n, mut server } = self;
+        let model =
+            ModelSettings { name, chat_template, max_seqs, cache_size, prefix_cache_n, ..load.settings()? };
+        server.log = server.log.or(load.source.model.quiet.then_some(LevelFilter::WARN));
+        server.serve(&[model])
+    }
+}
+
+impl FromConfig {
+    pub fn run(self) -> Result<()> {
+        let config = Config::read(&self.file)?;
+        config.server.serve(&config.models)
+    }
+}
+
+impl ServerSettings {
+    fn serve(&self, models: &[ModelSettings]) -> Result<()> {
+        let (registry, level) = (ModelRegistry::new(), self.log.unwrap_or(LevelFilter::INFO));
+        let server = self.server(registry.clone())?;
+        let format =
+            tracing_subscriber::fmt::layer().with_writer(std::io::stderr).with_target(false).with_ansi(false);
+        let _ = tracing_subscriber::registry()
+            .with(format)
+            .with(Targets::new().with_target("hanzo_engine", level))
+            .try_init();
+
+        let runtime = tokio::runtime::Builder::new_multi_thread().worker_threads(2).enable_all().build()?;
+        let outcome = runtime.block_on(async {
+            let mut signals = Signals::new()?;
+            let (host, port) =
+                (self.host.as_deref().unwrap_or(DEFAULT_HOST), self.port.unwrap_or(DEFAULT_PORT));
+            let listener = TcpListener::bind((host, port)).await;
+            let listener = listener.with_context(|| {
+                format!("cannot listen on {host}:{port}; choose another --host or --port")
+            })?;
+            let address = listener.local_addr()?;
+            tracing::info!("listening on http://{address}");
+
+            let (stop, stopped) = tokio::sync::oneshot::channel::<()>();
+            let serving = tokio::spawn(server.serve(listener, async { _ = stopped.await }));
+            tokio::select! {
+                loaded = load(models, &registry, level >= LevelFilter::INFO) => loaded?,
+                () = signals.next() => return Ok(()),
+            }
+            let page = if self.ui { "ui" } else { "docs" };
+            tracing::info!("ready: the API is at http://{address}/v1, and see http://{address}/{page}");
+            signals.next().await;
+            tracing::info!("finishing the running requests; signal again to stop at once");
+            drop(stop);
+            tokio::select! {
+                served = serving => Ok(served?),
+                () = signals.next() => anyhow::bail!("stopped with requests still running"),
+            }
+        });
+        runtime.shutdown_background();
+        outcome
+    }
+
+    fn server(&self, models: ModelRegistry) -> Result<Server> {
+        let key = self.api_key.clone().or(env::var(KEY_VARIABLE).ok());
+        ensure!(
+            key.as_ref().is_none_or(|key| !key.is_empty() && key.trim() == key),
+            "the API key is empty, or has spaces around it"
+        );
+        ensure!(self.max_requests != Some(0), "max_requests must be at least 1");
+        let timeout = self.request_timeout;
+        ensure!(
+            timeout.is_none_or(|seconds| seconds > 0.0 && seconds <= 86_400.0),
+            "request_timeout must be above 0 and at most a day"
+        );
+        for origin in &self.cors_origins {
+            let is_origin =
+                origin.trim_end_matches('/').split_once("://").is_some_and(|(_, host)| !host.contains('/'));
+            ensure!(
+                is_origin || origin == "*",
+                "`{origin}` is not an origin such as https://example.com, or *"
+            );
+        }
+        let interval = env::var("KEEP_ALIVE_INTERVAL").ok().filter(|text| !text.is_empty()).map(|text| {
+            let milliseconds = text.trim().parse::<std::num::NonZeroU32>();
+            milliseconds.with_context(|| {
+                format!("KEEP_ALIVE_INTERVAL must be a number of milliseconds, not `{text}`")
+            })
+        });
+
+        let mut server = set(Server::new(models), key, Server::with_api_key);
+        server = self.cors_origins.iter().fold(server, Server::with_cors_origin);
+        server = self.allowed_hosts.iter().fold(server, Server::with_allowed_host);
+        server = set(server, self.max_requests, Server::with_max_requests);
+        server = set(server, timeout.map(Duration::from_secs_f64), Server::with_request_timeout);
+        let interval =
+            interval.transpose()?.map(|milliseconds| Duration::from_millis(milliseconds.get().into()));
+        server = set(server, interval, Server::with_keep_alive_interval);
+        Ok(if self.ui { server.with_ui() } else { server })
+    }
+}
+
+/// They are offered only once all have loaded, so that a healthy server has them all.
+async fn load(models: &[ModelSettings], registry: &ModelRegistry, show_progress: bool) -> Result<()> {
+    let mut loaded = Vec::new();
+    for (index, settings) in models.iter().enumerate() {
+        let name = settings.name();
+        ensure!(
+            models[..index].iter().all(|earlier| earlier.name() != name),
+            "two models are named `{name}`; give one a `name`"
+        );
+        let builder = if show_progress { settings.builder().with_logging() } else { settings.builder() };
+        loaded.push((name, builder.build().await?));
+    }
+    Ok(loaded.into_iter().try_for_each(|(name, model)| registry.insert(name, model))?)
+}
+
+/// Ctrl-C, and on Unix SIGTERM.
+#[cfg(unix)]
+struct Signals([tokio::signal::unix::Signal; 2]);
+
+#[cfg(unix)]
+impl Signals {
+    fn new() -> std::io::Result<Self> {
+        use tokio::signal::unix::{SignalKind, signal};
+        Ok(Self([signal(SignalKind::interrupt())?, signal(SignalKind::terminate())?]))
+    }
+
+    async fn next(&mut self) {
+        let [interrupt, terminate] = &mut self.0;
+        tokio::select! {
+            _ = interrupt.recv() => {}
+            _ = terminate.recv() => {}
+        }
+    }
+}
+
+#[cfg(windows)]
+struct Signals(tokio::signal::windows::CtrlC);
+
+#[cfg(windows)]
+impl Signals {
+    fn new() -> std::io::Result<Self> {
+        tokio::signal::windows::ctrl_c().map(Self)
+    }
+
+    async fn next(&mut self) {
+        self.0.recv().await;
+    }
+}

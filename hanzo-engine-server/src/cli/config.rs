@@ -1,0 +1,78 @@
+//! The TOML file of `from-config`.
+
+use std::path::Path;
+
+use anyhow::{Context, Result, anyhow, bail, ensure};
+use serde::Deserialize;
+
+use super::commands::serve::ServerSettings;
+use crate::model_settings::ModelSettings;
+
+pub(super) const VERSION: u32 = 1;
+const MAX_BYTES: u64 = 1 << 20;
+
+#[derive(Deserialize)]
+#[serde(deny_unknown_fields)]
+pub(super) struct Config {
+    #[expect(dead_code, reason = "it is checked before the rest is read")]
+    version: Option<u32>,
+    model: Option<ModelSettings>,
+    /// More models, after `model`.
+    #[serde(default)]
+    pub models: Vec<ModelSettings>,
+    #[serde(default)]
+    pub server: ServerSettings,
+}
+
+impl Config {
+    pub fn read(path: &Path) -> Result<Self> {
+        let mut config = Self::parse(&read_text(path)?).with_context(|| format!("in {}", path.display()))?;
+        for model in &mut config.models {
+            // Named before its path changes.
+            model.name = Some(model.name().into());
+            let paths =
+                [model.tokenizer_json.as_mut(), model.chat_template.as_mut(), Some(&mut model.model_id)];
+            for own in paths.into_iter().flatten() {
+                let beside = path.with_file_name(&*own);
+                if !own.is_empty() && beside.exists() {
+                    *own = beside.display().to_string();
+                }
+            }
+        }
+        Ok(config)
+    }
+
+    fn parse(text: &str) -> Result<Self> {
+        let version = toml::from_str::<toml::Table>(text)?.get("version").and_then(toml::Value::as_integer);
+        if let Some(version) = version.filter(|&version| version != i64::from(VERSION)) {
+            bail!("it has version {version}, and this hanzo-engine reads version {VERSION}");
+        }
+        let mut config: Self = toml::from_str(text).map_err(|error| match nearest_key(error.message()) {
+            Some(key) => anyhow!("{error}did you mean `{key}`?"),
+            None => anyhow!(error),
+        })?;
+        config.models.splice(..0, config.model.take());
+        ensure!(!config.models.is_empty(), "there is no model; add a [model] table with a `model_id`");
+        Ok(config)
+    }
+}
+
+/// Given serde's "unknown field `a`, expected one of `b`, `c`", the expected name that is most like `a`.
+fn nearest_key(message: &str) -> Option<&str> {
+    let mut names = message.split('`').skip(1).step_by(2).filter(|_| message.starts_with("unknown "));
+    let given = names.next()?.to_lowercase();
+    let scored = names.map(|name| (strsim::jaro_winkler(&given, name), name));
+    scored.filter(|(likeness, _)| *likeness > 0.7).max_by(|a, b| a.0.total_cmp(&b.0)).map(|(_, name)| name)
+}
+
+/// Windows editors and PowerShell add a byte order mark, and may write UTF-16.
+fn read_text(path: &Path) -> Result<String> {
+    let unreadable = || format!("cannot read {}", path.display());
+    let mut bytes = Vec::new();
+    let file = std::fs::File::open(path).with_context(unreadable)?;
+    std::io::copy(&mut std::io::Read::take(file, MAX_BYTES + 1), &mut bytes).with_context(unreadable)?;
+    ensure!(bytes.len() as u64 <= MAX_BYTES, "{} is over 1 MiB, so it is not a config file", path.display());
+    let (text, _, damaged) = encoding_rs::UTF_8.decode(&bytes);
+    ensure!(!damaged, "{} is not UTF-8 text; save it as UTF-8", path.display());
+    Ok(text.into())
+}

@@ -1,0 +1,91 @@
+//! The `hanzo-engine` command: a thin layer over the library.
+
+mod args;
+mod commands;
+mod config;
+
+use std::ffi::OsString;
+use std::io::{ErrorKind, Write};
+
+use clap::{CommandFactory, Parser, Subcommand};
+use commands::{bench, cache, complete, doctor, info, login, run, serve, tokenize, tune};
+
+/// Runs open language models on this machine.
+#[derive(Parser)]
+#[command(name = "hanzo-engine", version)]
+struct Cli {
+    #[command(subcommand)]
+    command: Command,
+}
+
+#[derive(Subcommand)]
+enum Command {
+    /// Chat with a model
+    #[command(visible_alias = "chat")]
+    Run(run::Args),
+    /// Serve a model over OpenAI's HTTP API
+    Serve(serve::Args),
+    /// Serve the models of a TOML file
+    FromConfig(serve::FromConfig),
+    /// Continue a text, and print only what the model adds
+    #[command(visible_alias = "infer")]
+    Complete(complete::Args),
+    /// Describe a model without loading it
+    Info(info::Args),
+    /// Print a text's token ids as a JSON array, with no special tokens added
+    Tokenize(tokenize::Args),
+    /// Measure speed and memory
+    Bench(bench::Args),
+    /// Time a model under several settings, and recommend the best for this machine
+    Tune(tune::Args),
+    /// Check the processor, the memory, the model cache and the Hub
+    Doctor,
+    /// Save a Hugging Face token, for gated and private models
+    Login(login::Args),
+    /// List or delete downloaded models
+    #[command(subcommand)]
+    Cache(cache::Action),
+    /// Print a shell's completion script
+    Completions { shell: clap_complete::Shell },
+}
+
+/// Runs the `hanzo-engine` command on these arguments, the first of which is its name. Returns the exit status.
+pub fn run_command(arguments: impl IntoIterator<Item = impl Into<OsString> + Clone>) -> u8 {
+    let command = match Cli::try_parse_from(arguments) {
+        Ok(cli) => cli.command,
+        Err(error) => {
+            let _ = error.print();
+            return error.exit_code() as u8;
+        }
+    };
+    let Err(error) = command.run() else { return 0 };
+    // The reader has all it wants, as with `| head`.
+    if error.downcast_ref::<std::io::Error>().is_some_and(|error| error.kind() == ErrorKind::BrokenPipe) {
+        return 0;
+    }
+    let _ = writeln!(std::io::stderr(), "error: {error:#}");
+    1
+}
+
+impl Command {
+    fn run(self) -> anyhow::Result<()> {
+        match self {
+            Self::Run(args) => args.run(),
+            Self::Serve(args) => args.run(),
+            Self::FromConfig(args) => args.run(),
+            Self::Complete(args) => args.run(),
+            Self::Info(args) => args.run(),
+            Self::Tokenize(args) => args.run(),
+            Self::Bench(args) => args.run(),
+            Self::Tune(args) => args.run(),
+            Self::Doctor => doctor::run(),
+            Self::Login(args) => args.run(),
+            Self::Cache(action) => action.run(),
+            Self::Completions { shell } => {
+                let mut script = Vec::new();
+                clap_complete::generate(shell, &mut Cli::command(), "hanzo-engine", &mut script);
+                Ok(std::io::stdout().write_all(&script)?)
+            }
+        }
+    }
+}

@@ -1,0 +1,50 @@
+//! Bounds the work that the server has taken on.
+
+use std::sync::Arc;
+
+use axum::http::StatusCode;
+use tokio::sync::{OwnedSemaphorePermit, Semaphore};
+
+use super::ApiError;
+
+/// Parsing and tokenizing take many times a body's size, so only so many bytes are in hand at once.
+const BODY_BYTES_IN_HAND: usize = 2 * super::body::MAX_BYTES;
+
+pub(super) struct Admission {
+    answers: Arc<Semaphore>,
+    max_answers: usize,
+    body_bytes: Arc<Semaphore>,
+}
+
+impl Admission {
+    pub fn new(max_answers: usize) -> Self {
+        let max_answers = max_answers.min(u32::MAX as usize >> 3);
+        let semaphore = |permits| Arc::new(Semaphore::new(permits));
+        Self { answers: semaphore(max_answers), max_answers, body_bytes: semaphore(BODY_BYTES_IN_HAND) }
+    }
+
+    /// The answers that are running or waiting.
+    pub fn in_flight(&self) -> usize {
+        self.max_answers - self.answers.available_permits()
+    }
+
+    pub fn admit_answers(&self, count: usize) -> Result<OwnedSemaphorePermit, ApiError> {
+        if count > self.max_answers {
+            return Err(ApiError::invalid(
+                "n",
+                format!("this server takes at most {} answers at once", self.max_answers),
+            ));
+        }
+        take(&self.answers, count)
+    }
+
+    pub fn admit_bytes(&self, count: usize) -> Result<OwnedSemaphorePermit, ApiError> {
+        take(&self.body_bytes, count)
+    }
+}
+
+fn take(semaphore: &Arc<Semaphore>, count: usize) -> Result<OwnedSemaphorePermit, ApiError> {
+    let busy =
+        |_| ApiError::new(StatusCode::TOO_MANY_REQUESTS, "the server's queue is full; try again shortly");
+    Arc::clone(semaphore).try_acquire_many_owned(count as u32).map_err(busy)
+}

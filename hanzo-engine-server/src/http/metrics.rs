@@ -1,0 +1,115 @@
+//! `/metrics`, for Prometheus.
+
+use std::time::Instant;
+
+use axum::extract::{MatchedPath, Request};
+use axum::http::header;
+use axum::middleware::Next;
+use axum::response::{IntoResponse, Response};
+use hanzo_engine::{ModelStats, Usage};
+use prometheus_client::encoding::text::encode;
+use prometheus_client::metrics::counter::Counter;
+use prometheus_client::metrics::family::Family;
+use prometheus_client::metrics::gauge::{ConstGauge, Gauge};
+use prometheus_client::metrics::histogram::{Histogram, exponential_buckets};
+use prometheus_client::registry::Registry;
+
+use super::State;
+
+type Labels = Vec<(&'static str, String)>;
+type Reading = fn(&ModelStats) -> u64;
+
+const GAUGES: [(&str, &str, Reading); 5] = [
+    ("requests_running", "Answers being computed", |stats| stats.running as u64),
+    ("requests_waiting", "Answers queued for their turn", |stats| stats.waiting as u64),
+    ("cache_used_bytes", "The cache that running answers hold", |stats| stats.cache_used_bytes),
+    ("cache_allocated_bytes", "The size that the cache has grown to", |stats| stats.cache_allocated_bytes),
+    ("cache_limit_bytes", "The size that the cache may grow to", |stats| stats.cache_limit_bytes),
+];
+const COUNTERS: [(&str, &str, Reading); 2] = [
+    ("computed_tokens", "Tokens put through the model", |stats| stats.computed_tokens),
+    ("generated_tokens", "Tokens generated", |stats| stats.generated_tokens),
+];
+
+pub(super) struct Metrics {
+    responses: Family<Labels, Counter>,
+    prompt_tokens: Counter,
+    cached_tokens: Counter,
+    first_token: Histogram,
+    token_rate: Histogram,
+}
+
+impl Metrics {
+    pub fn new() -> Self {
+        Self {
+            responses: Family::default(),
+            prompt_tokens: Counter::default(),
+            cached_tokens: Counter::default(),
+            first_token: Histogram::new(exponential_buckets(0.01, 2.0, 15)),
+            token_rate: Histogram::new(exponential_buckets(1.0, 2.0, 12)),
+        }
+    }
+
+    pub fn record(&self, usage: &Usage) {
+        self.prompt_tokens.inc_by(usage.prompt_tokens as u64);
+        self.cached_tokens.inc_by(usage.cached_tokens as u64);
+        self.first_token.observe(usage.time_to_first_token.as_secs_f64());
+        if usage.completion_tokens > 1 && !usage.decode_time.is_zero() {
+            self.token_rate.observe((usage.completion_tokens - 1) as f64 / usage.decode_time.as_secs_f64());
+        }
+    }
+}
+
+pub(super) async fn count_responses(app: State, request: Request, next: Next) -> Response {
+    let route = request.extensions().get::<MatchedPath>().map_or("other", MatchedPath::as_str).to_owned();
+    let (method, started) = (request.method().clone(), Instant::now());
+    let response = next.run(request).await;
+    tracing::debug!("{method} {route}: {} after {:.1?}", response.status(), started.elapsed());
+    app.metrics
+        .responses
+        .get_or_create(&vec![("route", route), ("status", response.status().as_str().into())])
+        .inc();
+    response
+}
+
+pub(super) async fn report(app: State) -> impl IntoResponse {
+    let (mut registry, metrics) = (Registry::with_prefix("engine"), &app.metrics);
+    let in_flight = ConstGauge::new(app.admission.in_flight() as i64);
+    registry.register("requests_in_flight", "Answers running or waiting", in_flight);
+    registry.register("responses", "HTTP responses", metrics.responses.clone());
+    registry.register("prompt_tokens", "Prompt tokens of finished requests", metrics.prompt_tokens.clone());
+    registry.register(
+        "cached_tokens",
+        "Prompt tokens found in the prefix cache",
+        metrics.cached_tokens.clone(),
+    );
+    registry.register(
+        "time_to_first_token_seconds",
+        "From submission, waiting included",
+        metrics.first_token.clone(),
+    );
+    registry.register(
+        "tokens_per_second",
+        "A request's rate after its first token",
+        metrics.token_rate.clone(),
+    );
+
+    // The encoder writes label values as they are.
+    let escaped = |name: &str| name.replace('\\', "\\\\").replace('"', "\\\"").replace('\n', "\\n");
+    let models = app.options.models.list().into_iter();
+    let models: Vec<(Labels, _)> =
+        models.map(|(name, model)| (vec![("model", escaped(&name))], model.stats())).collect();
+    for (name, help, read) in GAUGES {
+        let family = Family::<Labels, Gauge>::default();
+        models.iter().for_each(|(labels, stats)| _ = family.get_or_create(labels).set(read(stats) as i64));
+        registry.register(name, help, family);
+    }
+    for (name, help, read) in COUNTERS {
+        let family = Family::<Labels, Counter>::default();
+        models.iter().for_each(|(labels, stats)| _ = family.get_or_create(labels).inc_by(read(stats)));
+        registry.register(name, help, family);
+    }
+    let mut text = String::new();
+    encode(&mut text, &registry).expect("writing to a string cannot fail");
+    ([(header::CONTENT_TYPE, "application/openmetrics-text; version=1.0.0; charset=utf-8")], text)
+}

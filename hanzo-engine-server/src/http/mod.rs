@@ -1,0 +1,164 @@
+//! The server: its options and its routes.
+
+mod access;
+mod admission;
+mod body;
+mod connections;
+mod docs;
+mod error;
+mod metrics;
+mod models;
+mod openai;
+mod text;
+mod ui;
+
+use std::sync::Arc;
+use std::time::Duration;
+
+use admission::Admission;
+use axum::Router;
+use axum::http::StatusCode;
+use axum::middleware::from_fn_with_state;
+use axum::routing::{get, post};
+use error::ApiError;
+use hanzo_engine::ModelRegistry;
+use metrics::Metrics;
+use tokio::net::TcpListener;
+use tower_http::catch_panic::CatchPanicLayer;
+
+/// An OpenAI-compatible server over a set of models.
+#[derive(Clone)]
+#[must_use]
+pub struct Server {
+    models: ModelRegistry,
+    api_key: Option<String>,
+    origins: Vec<String>,
+    hosts: Vec<String>,
+    exposed: bool,
+    ui: bool,
+    max_requests: usize,
+    keep_alive: Duration,
+    request_timeout: Duration,
+}
+
+/// What the handlers share.
+struct App {
+    options: Server,
+    admission: Admission,
+    metrics: Metrics,
+}
+
+type State = axum::extract::State<Arc<App>>;
+
+impl Server {
+    /// Serves `models`, which may still change. Until there is one, `/health` answers 503.
+    pub fn new(models: ModelRegistry) -> Self {
+        Self {
+            models,
+            api_key: None,
+            origins: Vec::new(),
+            hosts: Vec::new(),
+            exposed: true,
+            ui: false,
+            max_requests: 256,
+            keep_alive: Duration::from_secs(10),
+            request_timeout: Duration::from_secs(30),
+        }
+    }
+
+    /// Requires this key, as a bearer token or in `x-api-key`, for all but `/health`, `/docs` and the chat page.
+    pub fn with_api_key(self, key: impl ToString) -> Self {
+        Self { api_key: Some(key.to_string()), ..self }
+    }
+
+    /// Lets pages from an origin such as `https://example.com` call the server. `*` lets any.
+    pub fn with_cors_origin(mut self, origin: impl ToString) -> Self {
+        self.origins.push(origin.to_string().trim_end_matches('/').to_ascii_lowercase());
+        self
+    }
+
+    /// Lets a loopback server be reached by this host name too, as through a proxy.
+    pub fn with_allowed_host(mut self, name: impl ToString) -> Self {
+        self.hosts.push(name.to_string());
+        self
+    }
+
+    /// Says that only this machine can connect, which [`serve`](Self::serve) finds out for itself.
+    ///
+    /// Models can then be loaded and unloaded without an API key, and requests for a foreign host name
+    /// are refused, since that is how a web page would reach the server.
+    pub fn with_loopback_only(self) -> Self {
+        Self { exposed: false, ..self }
+    }
+
+    /// Serves a chat page at `/ui`.
+    pub fn with_ui(self) -> Self {
+        Self { ui: true, ..self }
+    }
+
+    /// Answers 429 while this many answers are running or waiting. The default is 256.
+    pub fn with_max_requests(self, answers: usize) -> Self {
+        Self { max_requests: answers, ..self }
+    }
+
+    /// Sets how long a stream may be silent before a comment is sent. The default is 10 seconds.
+    pub fn with_keep_alive_interval(self, interval: Duration) -> Self {
+        Self { keep_alive: interval.max(Duration::from_millis(1)), ..self }
+    }
+
+    /// Sets how long a client has to send its headers, and again its body. The default is 30 seconds.
+    pub fn with_request_timeout(self, timeout: Duration) -> Self {
+        Self { request_timeout: timeout, ..self }
+    }
+
+    /// The routes, to be served by the caller or nested in a larger application.
+    pub fn router(self) -> Router {
+        let (cors, has_ui) = (access::cors(&self.origins), self.ui);
+        let app = Arc::new(App {
+            admission: Admission::new(self.max_requests),
+            metrics: Metrics::new(),
+            options: self,
+        });
+        let guarded = Router::new()
+            .route("/v1/chat/completions", post(openai::chat))
+            .route("/v1/completions", post(openai::completions))
+            .route("/v1/models", get(models::list))
+            .route("/v1/models/load", post(models::load))
+            .route("/v1/models/unload", post(models::unload))
+            .route("/v1/models/{*name}", get(models::describe))
+            .route("/tokenize", post(text::tokenize))
+            .route("/detokenize", post(text::detokenize))
+            .route("/apply-template", post(text::apply_template))
+            .route("/metrics", get(metrics::report))
+            .route_layer(from_fn_with_state(Arc::clone(&app), access::require_key));
+        let mut router = guarded.route("/health", get(models::health)).merge(docs::routes());
+        if has_ui {
+            router = router.merge(ui::routes());
+        }
+        router = router
+            .fallback(async || {
+                ApiError::new(StatusCode::NOT_FOUND, "there is no such route; /docs lists them")
+            })
+            .method_not_allowed_fallback(async || {
+                ApiError::new(StatusCode::METHOD_NOT_ALLOWED, "this route takes another method; see /docs")
+            })
+            .layer(CatchPanicLayer::custom(error::after_panic));
+        crate::model_settings::set(router, cors, Router::layer)
+            .layer(from_fn_with_state(Arc::clone(&app), access::refuse_foreign_pages))
+            .layer(from_fn_with_state(Arc::clone(&app), metrics::count_responses))
+            .with_state(app)
+    }
+
+    /// Serves until `shutdown` completes, and then until the running requests have.
+    pub async fn serve(mut self, listener: TcpListener, shutdown: impl Future<Output = ()>) {
+        self.exposed &= !listener.local_addr().is_ok_and(|address| address.ip().to_canonical().is_loopback());
+        let timeout = self.request_timeout;
+        connections::serve(listener, self.router(), timeout, shutdown).await;
+    }
+}
+
+impl std::fmt::Debug for Server {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        f.debug_struct("Server").field("models", &self.models).finish_non_exhaustive()
+    }
+}

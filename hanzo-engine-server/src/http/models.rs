@@ -1,0 +1,125 @@
+//! Listing, loading and unloading models.
+
+use axum::Json;
+use axum::extract::Path;
+use axum::extract::rejection::PathRejection;
+use axum::http::StatusCode;
+use hanzo_engine::Model;
+use schemars::JsonSchema;
+use serde::{Deserialize, Serialize};
+use tokio::sync::Mutex;
+
+use super::body::Body;
+use super::{ApiError, App, State};
+use crate::model_settings::ModelSettings;
+
+#[derive(Serialize, JsonSchema)]
+pub(super) struct ModelList {
+    object: &'static str,
+    data: Vec<ModelEntry>,
+}
+
+#[derive(Serialize, JsonSchema)]
+pub(super) struct ModelEntry {
+    id: String,
+    object: &'static str,
+    /// Always 0.
+    created: u64,
+    owned_by: &'static str,
+    /// The most tokens in a prompt and its answer.
+    context_length: usize,
+}
+
+#[derive(Deserialize, JsonSchema)]
+pub(super) struct UnloadRequest {
+    /// Its name.
+    #[serde(alias = "model_id")]
+    model: String,
+}
+
+#[derive(Serialize, JsonSchema)]
+pub(super) struct Unloaded {
+    id: String,
+    object: &'static str,
+    deleted: bool,
+}
+
+#[derive(Serialize, JsonSchema)]
+pub(super) struct Health {
+    status: &'static str,
+}
+
+impl ModelEntry {
+    fn new((id, model): (String, Model)) -> Self {
+        Self { id, object: "model", created: 0, owned_by: "local", context_length: model.context_length() }
+    }
+}
+
+impl App {
+    /// The model that a request names, with its own name.
+    pub(super) fn model(&self, name: Option<&str>) -> Result<(String, Model), ApiError> {
+        if self.options.models.list().is_empty() {
+            return Err(ApiError::new(StatusCode::SERVICE_UNAVAILABLE, "no model is loaded yet"));
+        }
+        Ok(self.options.models.get(name.filter(|name| !name.is_empty()).unwrap_or("default"))?)
+    }
+
+    fn allow_changes(&self) -> Result<(), ApiError> {
+        if self.options.exposed && self.options.api_key.is_none() {
+            let rule = "models can be loaded and unloaded only on a loopback address or with an API key";
+            return Err(ApiError::new(StatusCode::FORBIDDEN, rule));
+        }
+        Ok(())
+    }
+}
+
+pub(super) async fn health(app: State) -> Result<Json<Health>, ApiError> {
+    app.model(None).map(|_| Json(Health { status: "ok" }))
+}
+
+pub(super) async fn list(app: State) -> Json<ModelList> {
+    Json(ModelList {
+        object: "list",
+        data: app.options.models.list().into_iter().map(ModelEntry::new).collect(),
+    })
+}
+
+pub(super) async fn describe(
+    app: State,
+    name: Result<Path<String>, PathRejection>,
+) -> Result<Json<ModelEntry>, ApiError> {
+    let name = name.map_err(|error| ApiError::invalid("model", error.body_text()))?;
+    Ok(Json(ModelEntry::new(app.model(Some(&name))?)))
+}
+
+pub(super) async fn load(
+    app: State,
+    Body(settings, _): Body<ModelSettings>,
+) -> Result<Json<ModelEntry>, ApiError> {
+    /// Two loads at once would each count on the same free memory.
+    static LOADING: Mutex<()> = Mutex::const_new(());
+    app.allow_changes()?;
+    // A task of its own, so that a client that tires of waiting does not throw the work away.
+    let loading = tokio::spawn(async move {
+        let (_turn, name) = (LOADING.lock().await, settings.name());
+        if app.options.models.list().iter().any(|(taken, _)| taken == name) {
+            let message =
+                format!("a model named `{name}` is loaded already; unload it, or give this one a `name`");
+            return Err(ApiError::new(StatusCode::CONFLICT, message).with_param("name"));
+        }
+        let model = settings.builder().build().await.map_err(ApiError::from_loading)?;
+        app.options.models.insert(name, model.clone())?;
+        Ok(Json(ModelEntry::new((name.into(), model))))
+    });
+    loading.await?
+}
+
+pub(super) async fn unload(
+    app: State,
+    Body(request, _): Body<UnloadRequest>,
+) -> Result<Json<Unloaded>, ApiError> {
+    app.allow_changes()?;
+    let id = app.options.models.unload(&request.model).await?;
+    tracing::info!("unloaded {id}");
+    Ok(Json(Unloaded { id, object: "model", deleted: true }))
+}

@@ -1,0 +1,169 @@
+//! The choices of a chat's response, whole and streamed.
+
+use hanzo_engine::{Logprob, TokenLogprobs, ToolCallDelta, ToolCallResponse};
+use schemars::JsonSchema;
+use serde::Serialize;
+
+use super::Envelope;
+
+pub(in crate::http) type ChatResponse = Envelope<ChatChoice>;
+pub(in crate::http) type ChatChunk = Envelope<ChunkChoice>;
+
+#[derive(Serialize, JsonSchema)]
+pub(in crate::http) struct ChatChoice {
+    index: usize,
+    message: Answer,
+    logprobs: Option<Logprobs>,
+    /// `stop`, `length` or `tool_calls`.
+    finish_reason: String,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    token_ids: Option<Vec<u32>>,
+}
+
+#[derive(Serialize, JsonSchema)]
+struct Answer {
+    role: String,
+    content: Option<String>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    reasoning_content: Option<String>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    tool_calls: Option<Vec<Call>>,
+}
+
+#[derive(Default, Serialize, JsonSchema)]
+pub(in crate::http) struct ChunkChoice {
+    index: usize,
+    delta: Delta,
+    logprobs: Option<Logprobs>,
+    finish_reason: Option<String>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    token_ids: Option<Vec<u32>>,
+}
+
+#[derive(Default, Serialize, JsonSchema)]
+struct Delta {
+    #[serde(skip_serializing_if = "Option::is_none")]
+    role: Option<&'static str>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    content: Option<String>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    reasoning_content: Option<String>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    tool_calls: Option<Vec<Call>>,
+}
+
+/// A tool call, or in a stream a piece of one.
+#[derive(Serialize, JsonSchema)]
+struct Call {
+    #[serde(skip_serializing_if = "Option::is_none")]
+    index: Option<usize>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    id: Option<String>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    r#type: Option<&'static str>,
+    function: CalledFunction,
+}
+
+#[derive(Serialize, JsonSchema)]
+struct CalledFunction {
+    #[serde(skip_serializing_if = "Option::is_none")]
+    name: Option<String>,
+    arguments: String,
+}
+
+#[derive(Serialize, JsonSchema)]
+struct Logprobs {
+    content: Vec<Scored>,
+}
+
+#[derive(Serialize, JsonSchema)]
+struct Scored {
+    token: String,
+    logprob: f32,
+    bytes: Vec<u8>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    top_logprobs: Option<Vec<Scored>>,
+}
+
+impl ChatChoice {
+    pub(super) fn new(index: usize, choice: hanzo_engine::Choice, with_ids: bool) -> Self {
+        let hanzo_engine::ResponseMessage { role, content, reasoning_content, tool_calls, .. } =
+            choice.message;
+        let call = |ToolCallResponse { id, function, .. }| {
+            Call::new(None, Some(id), Some(function.name), function.arguments)
+        };
+        Self {
+            index,
+            message: Answer {
+                role,
+                content,
+                reasoning_content,
+                tool_calls: tool_calls.map(|calls| calls.into_iter().map(call).collect()),
+            },
+            logprobs: choice.logprobs.map(Logprobs::new),
+            finish_reason: choice.finish_reason.to_string(),
+            token_ids: with_ids.then_some(choice.token_ids),
+        }
+    }
+}
+
+impl ChunkChoice {
+    pub(super) fn opening(index: usize) -> Self {
+        let delta = Delta { role: Some("assistant"), content: Some(String::new()), ..Delta::default() };
+        Self { index, delta, ..Self::default() }
+    }
+
+    /// As in OpenAI's streams, a chunk holds at most one call, and the finish reason has a chunk to itself.
+    pub(super) fn all_of(choice: hanzo_engine::ChunkChoice, with_ids: bool) -> Vec<Self> {
+        let (index, hanzo_engine::Delta { content, reasoning_content, tool_calls, .. }) =
+            (choice.index, choice.delta);
+        let mut chunks = Vec::new();
+        if content.is_some() || reasoning_content.is_some() || choice.logprobs.is_some() || with_ids {
+            chunks.push(Self {
+                index,
+                delta: Delta { content, reasoning_content, ..Delta::default() },
+                logprobs: choice.logprobs.map(Logprobs::new),
+                finish_reason: None,
+                token_ids: with_ids.then_some(choice.token_ids),
+            });
+        }
+        chunks.extend(tool_calls.into_iter().map(
+            |ToolCallDelta { index: call, id, name, arguments, .. }| {
+                let tool_calls = Some(vec![Call::new(Some(call), id, name, arguments)]);
+                Self { index, delta: Delta { tool_calls, ..Delta::default() }, ..Self::default() }
+            },
+        ));
+        chunks.extend(choice.finish_reason.map(|reason| Self {
+            index,
+            finish_reason: Some(reason.to_string()),
+            ..Self::default()
+        }));
+        chunks
+    }
+}
+
+impl Call {
+    fn new(index: Option<usize>, id: Option<String>, name: Option<String>, arguments: String) -> Self {
+        Self {
+            index,
+            r#type: id.as_ref().map(|_| "function"),
+            id,
+            function: CalledFunction { name, arguments },
+        }
+    }
+}
+
+impl Logprobs {
+    fn new(entries: Vec<TokenLogprobs>) -> Self {
+        let scored = |Logprob { logprob, bytes, .. }, top_logprobs| Scored {
+            token: super::legacy_logprobs::spelling(&bytes),
+            logprob,
+            bytes,
+            top_logprobs,
+        };
+        let entry = |entry: TokenLogprobs| {
+            scored(entry.chosen, Some(entry.top.into_iter().map(|top| scored(top, None)).collect()))
+        };
+        Self { content: entries.into_iter().map(entry).collect() }
+    }
+}

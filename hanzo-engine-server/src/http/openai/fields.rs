@@ -1,0 +1,242 @@
+//! The fields that chat and completion requests share.
+
+use std::collections::HashMap;
+use std::ops::RangeInclusive;
+
+use hanzo_engine::{Constraint, Request, StopTokens};
+use schemars::JsonSchema;
+use serde::Deserialize;
+use serde_json::Value;
+
+use crate::http::ApiError;
+use crate::model_settings::set;
+
+pub(super) const MAX_TOP_LOGPROBS: usize = 20;
+pub(super) const MAX_ANSWERS: usize = 128;
+
+/// Defines a request with the shared fields after its own. `serde(flatten)` would do it, but would lose
+/// the name of a field that is wrong.
+macro_rules! request {
+    ($(#[$about:meta])* struct $name:ident { $($own:tt)* }) => {
+        $(#[$about])*
+        #[derive(serde::Deserialize, schemars::JsonSchema)]
+        pub(in crate::http) struct $name {
+            /// `default`, or a name from `/v1/models`. A lone model answers to any name.
+            pub model: Option<String>,
+            $($own)*
+            /// The most tokens in each answer.
+            max_tokens: Option<usize>,
+            /// The number of answers, up to 128.
+            n: Option<usize>,
+            /// From 0 to 2.
+            temperature: Option<f64>,
+            top_p: Option<f64>,
+            /// 0 or -1 keeps all tokens.
+            top_k: Option<i64>,
+            min_p: Option<f64>,
+            /// From -2 to 2.
+            frequency_penalty: Option<f32>,
+            /// From -2 to 2.
+            presence_penalty: Option<f32>,
+            /// Above 0; 1 changes nothing.
+            repetition_penalty: Option<f32>,
+            /// From token ids to biases between -100 and 100. -100 forbids a token.
+            logit_bias: Option<std::collections::HashMap<String, f32>>,
+            seed: Option<i128>,
+            stop: Option<super::fields::Stop>,
+            /// Go on past the model's end tokens.
+            ignore_eos: Option<bool>,
+            grammar: Option<super::fields::Grammar>,
+            response_format: Option<super::fields::ResponseFormat>,
+            /// Drop the start of a prompt that is too long, instead of refusing it.
+            truncate_sequence: Option<bool>,
+            /// Add `token_ids` to each choice.
+            return_token_ids: Option<bool>,
+            stream: Option<bool>,
+            stream_options: Option<super::fields::StreamOptions>,
+        }
+
+        impl $name {
+            fn sampling(&self) -> super::fields::Sampling<'_> {
+                super::fields::Sampling {
+                    temperature: self.temperature,
+                    top_p: self.top_p,
+                    top_k: self.top_k,
+                    min_p: self.min_p,
+                    frequency_penalty: self.frequency_penalty,
+                    presence_penalty: self.presence_penalty,
+                    repetition_penalty: self.repetition_penalty,
+                    logit_bias: self.logit_bias.as_ref(),
+                    seed: self.seed,
+                    stop: self.stop.as_ref(),
+                    ignore_eos: self.ignore_eos,
+                    grammar: self.grammar.as_ref(),
+                    response_format: self.response_format.as_ref(),
+                    truncate_sequence: self.truncate_sequence,
+                }
+            }
+
+            fn wants_usage_chunk(&self) -> bool {
+                self.stream_options.as_ref().is_some_and(|options| options.include_usage == Some(true))
+            }
+
+            /// The library has one name for both ways to give a grammar.
+            fn explain(&self, error: hanzo_engine::Error) -> crate::http::ApiError {
+                crate::http::ApiError::from(error).renaming("grammar", if self.grammar.is_some() { "grammar" } else { "response_format" })
+            }
+        }
+    };
+}
+pub(super) use request;
+
+#[derive(Deserialize, JsonSchema)]
+#[serde(untagged, expecting = "it must be a string or a list of strings")]
+pub(super) enum Stop {
+    One(String),
+    Several(Vec<String>),
+}
+
+/// A form that the output must have. It cannot be given with `response_format`.
+#[derive(Deserialize, JsonSchema)]
+#[serde(
+    tag = "type",
+    content = "value",
+    rename_all = "snake_case",
+    expecting = "an object with `type` and `value`"
+)]
+pub(super) enum Grammar {
+    Regex(String),
+    Lark(String),
+    JsonSchema(Value),
+    Llguidance(Value),
+}
+
+#[derive(Deserialize, JsonSchema)]
+#[serde(tag = "type", rename_all = "snake_case", expecting = "an object with a `type`")]
+pub(super) enum ResponseFormat {
+    Text,
+    JsonObject,
+    JsonSchema { json_schema: NamedSchema },
+}
+
+#[derive(Deserialize, JsonSchema)]
+pub(super) struct NamedSchema {
+    /// It is always enforced, whatever `strict` says.
+    schema: Value,
+}
+
+#[derive(Deserialize, JsonSchema)]
+#[serde(expecting = "an object")]
+pub(super) struct StreamOptions {
+    /// End with a chunk that has no choices and holds the usage.
+    pub include_usage: Option<bool>,
+}
+
+pub(super) struct Sampling<'a> {
+    pub temperature: Option<f64>,
+    pub top_p: Option<f64>,
+    pub top_k: Option<i64>,
+    pub min_p: Option<f64>,
+    pub frequency_penalty: Option<f32>,
+    pub presence_penalty: Option<f32>,
+    pub repetition_penalty: Option<f32>,
+    pub logit_bias: Option<&'a HashMap<String, f32>>,
+    pub seed: Option<i128>,
+    pub stop: Option<&'a Stop>,
+    pub ignore_eos: Option<bool>,
+    pub grammar: Option<&'a Grammar>,
+    pub response_format: Option<&'a ResponseFormat>,
+    pub truncate_sequence: Option<bool>,
+}
+
+impl Sampling<'_> {
+    /// Checks OpenAI's ranges. The library checks the rest.
+    pub fn apply<Input>(&self, mut request: Request<Input>) -> Result<Request<Input>, ApiError> {
+        request = set(
+            request,
+            within("temperature", self.temperature, 0.0..=2.0)?,
+            Request::set_sampler_temperature,
+        );
+        request = set(request, self.top_p, Request::set_sampler_topp);
+        request = set(request, self.min_p, Request::set_sampler_minp);
+        let top_k = within("top_k", self.top_k, -1..=i32::MAX.into())?;
+        request = set(request, top_k.map(|k| k.max(0) as usize), Request::set_sampler_topk);
+        let frequency = within("frequency_penalty", self.frequency_penalty, -2.0..=2.0)?;
+        request = set(request, frequency, Request::set_sampler_frequency_penalty);
+        let presence = within("presence_penalty", self.presence_penalty, -2.0..=2.0)?;
+        request = set(request, presence, Request::set_sampler_presence_penalty);
+        request = set(request, self.repetition_penalty, Request::set_sampler_repetition_penalty);
+        let seed = within("seed", self.seed, i64::MIN.into()..=u64::MAX.into())?;
+        request = set(request, seed.map(|seed| seed as u64), Request::set_sampler_seed);
+        request = set(request, self.ignore_eos, Request::set_sampler_ignore_eos);
+        request = set(request, self.truncate_sequence, Request::with_truncate_sequence);
+        let stops = match self.stop {
+            Some(Stop::One(stop)) => std::slice::from_ref(stop),
+            Some(Stop::Several(stops)) => stops,
+            None => &[],
+        };
+        // Some clients send an empty string to mean no stop.
+        let stops = StopTokens::Seqs(stops.iter().filter(|stop| !stop.is_empty()).cloned().collect());
+        Ok(request
+            .set_sampler_stop_toks(stops)
+            .set_sampler_logits_bias(self.biases()?)
+            .set_constraint(self.constraint()?))
+    }
+
+    fn biases(&self) -> Result<HashMap<u32, f32>, ApiError> {
+        let bias = |(token, &bias): (&String, &f32)| {
+            let token = token
+                .parse()
+                .map_err(|_| ApiError::invalid("logit_bias", format!("`{token:.50}` is not a token id")))?;
+            within("logit_bias", Some(bias), -100.0..=100.0)?;
+            Ok((token, if bias == -100.0 { f32::NEG_INFINITY } else { bias }))
+        };
+        self.logit_bias.into_iter().flatten().map(bias).collect()
+    }
+
+    fn constraint(&self) -> Result<Constraint, ApiError> {
+        Ok(match (self.grammar, self.response_format) {
+            (None, None | Some(ResponseFormat::Text)) => Constraint::None,
+            (None, Some(ResponseFormat::JsonObject)) => {
+                Constraint::JsonSchema(serde_json::json!({"type": "object"}))
+            }
+            (None, Some(ResponseFormat::JsonSchema { json_schema })) => {
+                Constraint::JsonSchema(json_schema.schema.clone())
+            }
+            (Some(grammar), None | Some(ResponseFormat::Text)) => match grammar {
+                Grammar::Regex(pattern) => Constraint::Regex(pattern.clone()),
+                Grammar::Lark(source) => Constraint::Lark(source.clone()),
+                Grammar::JsonSchema(schema) => Constraint::JsonSchema(schema.clone()),
+                Grammar::Llguidance(grammars) => Constraint::Llguidance(grammars.clone()),
+            },
+            (Some(_), Some(_)) => {
+                return Err(ApiError::invalid("grammar", "it cannot be given with `response_format`"));
+            }
+        })
+    }
+}
+
+pub(super) fn within<T: PartialOrd + std::fmt::Display>(
+    field: &str,
+    value: Option<T>,
+    range: RangeInclusive<T>,
+) -> Result<Option<T>, ApiError> {
+    match value {
+        Some(value) if !range.contains(&value) => {
+            Err(ApiError::invalid(field, format!("it must be between {} and {}", range.start(), range.end())))
+        }
+        value => Ok(value),
+    }
+}
+
+pub(super) fn at_least_one(field: &str, value: Option<usize>) -> Result<Option<usize>, ApiError> {
+    if value == Some(0) { Err(ApiError::invalid(field, "it must be at least 1")) } else { Ok(value) }
+}
+
+/// Refuses the first of these fields that was given, rather than seem to honour it.
+pub(super) fn unsupported<const N: usize>(fields: [(&str, bool, &str); N]) -> Result<(), ApiError> {
+    let given = fields.into_iter().find(|&(_, given, _)| given);
+    given.map_or(Ok(()), |(field, _, why)| {
+        Err(ApiError::invalid(field, why).with_code("unsupported_parameter"))
+    })
+}

@@ -1,0 +1,180 @@
+//! Messages and tools, as OpenAI's clients write them.
+
+use hanzo_engine::{Message, TextMessageRole, Tool, ToolCallResponse, ToolChoice};
+use schemars::JsonSchema;
+use serde::Deserialize;
+use serde_json::Value;
+
+use crate::http::ApiError;
+use crate::model_settings::set;
+
+#[derive(Deserialize, JsonSchema)]
+#[serde(expecting = "a message with `role` and `content`")]
+pub(super) struct ChatMessage {
+    role: Role,
+    /// Only an assistant's message may leave it out.
+    content: Option<Content>,
+    name: Option<String>,
+    reasoning_content: Option<String>,
+    /// Another name for `reasoning_content`.
+    reasoning: Option<String>,
+    tool_calls: Option<Vec<EarlierCall>>,
+    tool_call_id: Option<String>,
+}
+
+#[derive(Clone, Copy, Deserialize, JsonSchema, PartialEq)]
+#[serde(rename_all = "snake_case")]
+enum Role {
+    System,
+    Developer,
+    User,
+    Assistant,
+    #[serde(alias = "function")]
+    Tool,
+}
+
+#[derive(Deserialize, JsonSchema)]
+#[serde(untagged, expecting = "it must be a string, or a list of parts that each have a `type`")]
+enum Content {
+    Text(String),
+    Parts(Vec<Part>),
+}
+
+#[derive(Deserialize, JsonSchema)]
+struct Part {
+    /// `text`, or `refusal`.
+    r#type: String,
+    #[serde(alias = "refusal")]
+    text: Option<String>,
+}
+
+#[derive(Deserialize, JsonSchema)]
+#[serde(expecting = "a call with `id` and `function`")]
+struct EarlierCall {
+    id: Option<String>,
+    function: EarlierFunction,
+}
+
+#[derive(Deserialize, JsonSchema)]
+#[serde(expecting = "an object with `name` and `arguments`")]
+struct EarlierFunction {
+    name: String,
+    /// JSON text, or the object itself.
+    #[serde(default)]
+    arguments: Value,
+}
+
+impl ChatMessage {
+    /// `index` is its place in the request, for errors.
+    pub fn to_message(&self, index: usize) -> Result<Message, ApiError> {
+        let invalid = |field: &str, reason: &str| {
+            ApiError::invalid(&format!("messages[{index}].content{field}"), reason)
+        };
+        let text_of = |(at, part): (usize, &Part)| match (part.r#type.as_str(), &part.text) {
+            ("text" | "refusal", Some(text)) => Ok(text.clone()),
+            ("text" | "refusal", None) => Err(invalid(&format!("[{at}].text"), "it is required")),
+            (other, _) => Err(invalid(
+                &format!("[{at}].type"),
+                &format!("this model reads only `text`, not `{other:.50}`"),
+            )),
+        };
+        let text = match &self.content {
+            Some(Content::Text(text)) => text.clone(),
+            Some(Content::Parts(parts)) => {
+                parts.iter().enumerate().map(text_of).collect::<Result<Vec<_>, _>>()?.join("\n")
+            }
+            None if matches!(self.role, Role::Assistant | Role::Tool) => String::new(),
+            None => return Err(invalid("", "it is required")),
+        };
+        let role = match self.role {
+            Role::System => TextMessageRole::System,
+            Role::Developer => TextMessageRole::Custom("developer".into()),
+            Role::User => TextMessageRole::User,
+            Role::Assistant => TextMessageRole::Assistant,
+            Role::Tool => TextMessageRole::Tool,
+        };
+        let calls = self.tool_calls.iter().flatten().map(|EarlierCall { id, function }| {
+            let arguments = match &function.arguments {
+                Value::String(text) => text.clone(),
+                Value::Null => "{}".into(),
+                value => value.to_string(),
+            };
+            ToolCallResponse::new(id.as_deref().unwrap_or_default(), &function.name, arguments)
+        });
+        let mut message = Message::new(role, text).with_tool_calls(calls.collect());
+        message = set(message, self.name.as_ref(), Message::with_name);
+        message = set(
+            message,
+            self.reasoning_content.as_ref().or(self.reasoning.as_ref()),
+            Message::with_reasoning,
+        );
+        Ok(set(message, self.tool_call_id.as_ref(), Message::with_tool_call_id))
+    }
+}
+
+#[derive(Deserialize, JsonSchema)]
+#[serde(expecting = "a tool with `type` and `function`")]
+pub(super) struct ChatTool {
+    #[expect(dead_code, reason = "reading it is the check")]
+    r#type: Option<ToolType>,
+    function: Function,
+}
+
+#[derive(Deserialize, JsonSchema)]
+#[serde(rename_all = "snake_case")]
+enum ToolType {
+    Function,
+}
+
+#[derive(Deserialize, JsonSchema)]
+#[serde(expecting = "a function with a `name`")]
+struct Function {
+    name: String,
+    description: Option<String>,
+    /// A JSON schema.
+    parameters: Option<Value>,
+    /// Hold the arguments to the schema even when `tool_choice` is `auto`.
+    strict: Option<bool>,
+}
+
+impl ChatTool {
+    pub fn to_tool(&self) -> Tool {
+        let Function { name, description, parameters, strict } = &self.function;
+        let tool = set(Tool::new(name), description.as_ref(), Tool::with_description);
+        set(tool, parameters.clone(), Tool::with_parameters).with_strict(*strict == Some(true))
+    }
+}
+
+#[derive(Deserialize, JsonSchema)]
+#[serde(
+    untagged,
+    expecting = r#"it must be "auto", "none", "required" or {"type": "function", "function": {"name": ...}}"#
+)]
+pub(super) enum ChatToolChoice {
+    Mode(Mode),
+    Named { function: FunctionName },
+}
+
+#[derive(Deserialize, JsonSchema)]
+#[serde(rename_all = "snake_case")]
+pub(super) enum Mode {
+    Auto,
+    None,
+    Required,
+}
+
+#[derive(Deserialize, JsonSchema)]
+pub(super) struct FunctionName {
+    name: String,
+}
+
+impl ChatToolChoice {
+    pub fn to_choice(&self) -> ToolChoice {
+        match self {
+            Self::Mode(Mode::Auto) => ToolChoice::Auto,
+            Self::Mode(Mode::None) => ToolChoice::None,
+            Self::Mode(Mode::Required) => ToolChoice::Required,
+            Self::Named { function } => ToolChoice::Named(function.name.clone()),
+        }
+    }
+}

@@ -1,0 +1,39 @@
+//! `/ui`: the chat page, whose files are compiled in.
+
+use std::sync::Arc;
+
+use axum::Router;
+use axum::http::header;
+use axum::response::Redirect;
+use axum::routing::get;
+
+use super::App;
+
+/// A second line of defence: even if a model's text became markup, it could run and load nothing.
+const POLICY: &str = "default-src 'none'; script-src 'self'; style-src 'self'; connect-src 'self'; \
+    img-src 'self'; base-uri 'none'; form-action 'none'; frame-ancestors 'none'";
+
+const FILES: [(&str, &str, &str); 8] = [
+    ("/ui/", "text/html; charset=utf-8", include_str!("index.html")),
+    ("/ui/icon.svg", "image/svg+xml", include_str!("icon.svg")),
+    ("/ui/style.css", "text/css; charset=utf-8", include_str!("style.css")),
+    ("/ui/app.js", "text/javascript; charset=utf-8", include_str!("app.js")),
+    ("/ui/api.js", "text/javascript; charset=utf-8", include_str!("api.js")),
+    ("/ui/markdown.js", "text/javascript; charset=utf-8", include_str!("markdown.js")),
+    ("/ui/messages.js", "text/javascript; charset=utf-8", include_str!("messages.js")),
+    ("/ui/store.js", "text/javascript; charset=utf-8", include_str!("store.js")),
+];
+
+/// Links are relative, so that the router can be nested.
+pub(super) fn routes() -> Router<Arc<App>> {
+    let redirect = Router::new().route("/ui", get(async || Redirect::temporary("ui/")));
+    FILES.into_iter().fold(redirect, |router, (path, kind, text)| {
+        let headers = [
+            (header::CONTENT_TYPE, kind),
+            (header::CONTENT_SECURITY_POLICY, POLICY),
+            (header::X_CONTENT_TYPE_OPTIONS, "nosniff"),
+            (header::CACHE_CONTROL, "no-cache"),
+        ];
+        router.route(path, get(move || std::future::ready((headers.clone(), text))))
+    })
+}

@@ -1,0 +1,141 @@
+//! How to load a model, as flags, as a table of the config file, and as the body of a request.
+
+use std::fmt::Display;
+use std::str::FromStr;
+
+use hanzo_engine::{GgufModelBuilder, IsqBits, IsqType, ModelDType, TextModelBuilder};
+use schemars::JsonSchema;
+use serde::{Deserialize, Deserializer};
+
+/// A model to load.
+#[derive(Clone, Debug, Default, Deserialize, JsonSchema)]
+#[serde(deny_unknown_fields)]
+pub(crate) struct ModelSettings {
+    /// A Hub id (`org/repo`, or `org/repo:Q4_K_M` for a GGUF), a folder or a `.gguf` file.
+    #[serde(alias = "model")]
+    pub model_id: String,
+    /// The name that requests use. By default it is `model_id`.
+    pub name: Option<String>,
+    /// The name of a GGUF file within the repository or folder.
+    pub file: Option<String>,
+    /// A branch, tag or commit of the Hub repository.
+    pub revision: Option<String>,
+    /// A `tokenizer.json` to use instead of the model's own.
+    pub tokenizer_json: Option<String>,
+    /// A Jinja file, Jinja text, or one of chatml, llama, mistral, vicuna, alpaca and zephyr.
+    pub chat_template: Option<String>,
+    /// Quantize while loading: a mix for 2, 3, 4, 5, 6 or 8 bits, or one type such as `Q4K`.
+    #[serde(default, deserialize_with = "parsed")]
+    #[schemars(with = "Option<String>")]
+    pub isq: Option<Isq>,
+    /// `auto`, `bf16`, `f16` or `f32`.
+    #[serde(default, deserialize_with = "parsed")]
+    #[schemars(with = "Option<String>")]
+    pub dtype: Option<ModelDType>,
+    /// Threads to compute with.
+    pub threads: Option<usize>,
+    /// The most tokens in a prompt and its answer.
+    pub context_length: Option<usize>,
+    /// How many answers are computed at once.
+    pub max_seqs: Option<usize>,
+    /// The size that the cache may grow to, such as `512MiB`.
+    #[serde(default, deserialize_with = "parsed")]
+    #[schemars(with = "Option<String>")]
+    pub cache_size: Option<Bytes>,
+    /// How many finished requests' prefixes are kept. 0 turns prefix caching off.
+    pub prefix_cache_n: Option<usize>,
+    /// The most prompt tokens computed in one step.
+    pub prefill_chunk: Option<usize>,
+}
+
+impl ModelSettings {
+    pub fn name(&self) -> &str {
+        self.name.as_deref().unwrap_or(&self.model_id)
+    }
+
+    pub fn builder(&self) -> TextModelBuilder {
+        let mut builder = match &self.file {
+            Some(file) => GgufModelBuilder::new(&self.model_id, vec![file.trim_start_matches("./")]),
+            None => TextModelBuilder::new(&self.model_id),
+        };
+        builder = set(builder, self.revision.as_ref(), TextModelBuilder::with_hf_revision);
+        builder = set(builder, self.tokenizer_json.as_ref(), TextModelBuilder::with_tokenizer_json);
+        builder = set(builder, self.chat_template.as_ref(), TextModelBuilder::with_chat_template);
+        builder = set(builder, self.dtype, TextModelBuilder::with_dtype);
+        builder = set(builder, self.threads, TextModelBuilder::with_threads);
+        builder = set(builder, self.context_length, TextModelBuilder::with_context_length);
+        builder = set(builder, self.max_seqs, TextModelBuilder::with_max_num_seqs);
+        builder = set(builder, self.cache_size.map(|size| size.0), TextModelBuilder::with_max_cache_bytes);
+        builder = set(builder, self.prefix_cache_n.map(Some), TextModelBuilder::with_prefix_cache_n);
+        builder = set(builder, self.prefill_chunk, TextModelBuilder::with_prefill_chunk);
+        set(builder, self.isq, |builder, isq| match isq {
+            Isq::Bits(bits) => builder.with_auto_isq(bits),
+            Isq::Type(isq) => builder.with_isq(isq),
+        })
+    }
+}
+
+/// Calls a builder's method if its option was given.
+pub(crate) fn set<B, T>(builder: B, value: Option<T>, method: impl FnOnce(B, T) -> B) -> B {
+    match value {
+        Some(value) => method(builder, value),
+        None => builder,
+    }
+}
+
+/// Reads a string or a number as its flag would be read.
+pub(crate) fn parsed<'de, D: Deserializer<'de>, T: FromStr<Err: Display>>(
+    deserializer: D,
+) -> Result<Option<T>, D::Error> {
+    let text = match serde_json::Value::deserialize(deserializer)? {
+        serde_json::Value::Null => return Ok(None),
+        serde_json::Value::String(text) => text,
+        other => other.to_string(),
+    };
+    text.parse().map(Some).map_err(serde::de::Error::custom)
+}
+
+#[derive(Clone, Copy, Debug)]
+pub(crate) enum Isq {
+    Bits(IsqBits),
+    Type(IsqType),
+}
+
+impl FromStr for Isq {
+    type Err = hanzo_engine::Error;
+
+    fn from_str(text: &str) -> hanzo_engine::Result<Self> {
+        match text.starts_with(|first: char| first.is_ascii_digit()) {
+            true => text.parse().map(Self::Bits),
+            false => text.parse().map(Self::Type),
+        }
+    }
+}
+
+impl Display for Isq {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        match self {
+            Self::Bits(bits) => bits.fmt(f),
+            Self::Type(isq) => isq.fmt(f),
+        }
+    }
+}
+
+/// A size such as `48MiB` or `1.5 GB`.
+#[derive(Clone, Copy, Debug)]
+pub(crate) struct Bytes(pub u64);
+
+impl FromStr for Bytes {
+    type Err = String;
+
+    fn from_str(text: &str) -> Result<Self, String> {
+        let size = text.trim().parse::<bytesize::ByteSize>();
+        size.map(|size| Self(size.0)).map_err(|_| format!("`{text}` is not a size such as 512MiB or 2GB"))
+    }
+}
+
+impl Display for Bytes {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        f.pad(&bytesize::ByteSize(self.0).to_string())
+    }
+}

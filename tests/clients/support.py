@@ -1,0 +1,118 @@
+"""Starts servers, and talks to them below the level of the SDK."""
+
+import http.client
+import json
+import os
+import re
+import socket
+import subprocess
+import tempfile
+import time
+from pathlib import Path
+
+import openai
+from prometheus_client.openmetrics.parser import text_string_to_metric_families
+
+PROGRAM = os.environ["HANZO_ENGINE"]
+MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+TESTS = Path(__file__).parent.parent
+CHAT, COMPLETIONS = "/v1/chat/completions", "/v1/completions"
+
+
+def user(text):
+    return [{"role": "user", "content": text}]
+
+
+def eventually(condition, seconds=120):
+    deadline = time.monotonic() + seconds
+    while not (value := condition()):
+        assert time.monotonic() < deadline, "it never happened"
+        time.sleep(0.02)
+    return value
+
+
+def run(*arguments, stdin="", **variables):
+    command = [PROGRAM, *map(str, arguments)]
+    return subprocess.run(command, input=stdin, capture_output=True, text=True, env=os.environ | variables, timeout=300)
+
+
+class Server:
+    def __init__(self, *arguments, key=None, **variables):
+        self.key, self.folder = key, tempfile.TemporaryDirectory()
+        self.log = Path(self.folder.name) / "log"
+        with self.log.open("w") as log:
+            self.process = subprocess.Popen([PROGRAM, *map(str, arguments)], stderr=log, env=os.environ | variables)
+        eventually(lambda: "ready:" in self.log.read_text() or self.process.poll() is not None, 600)
+        assert self.process.poll() is None, self.log.read_text()
+        self.port = int(re.search(r"listening on http://\S+:(\d+)", self.log.read_text())[1])
+        self.url = f"http://127.0.0.1:{self.port}"
+        self.client = openai.OpenAI(base_url=f"{self.url}/v1", api_key=key or "EMPTY", max_retries=0)
+
+    @classmethod
+    def of_model(cls, *flags, **options):
+        return cls("serve", "-m", MODEL, "--port=0", *flags, **options)
+
+    def __enter__(self):
+        return self
+
+    def __exit__(self, *_):
+        self.process.kill()
+        self.process.wait()
+        assert "panicked" not in self.log.read_text()
+        self.folder.cleanup()
+
+    def send(self, path, body=None, headers=None, method=None):
+        """Returns the response with its body read, as `text`, and parsed if it is JSON, as `json`."""
+        connection = http.client.HTTPConnection("127.0.0.1", self.port, timeout=300)
+        if headers is None:
+            headers = {"x-api-key": self.key} if self.key else {}
+        data = body if isinstance(body, bytes | None) else json.dumps(body).encode()
+        connection.request(method or ("GET" if body is None else "POST"), path, data, headers)
+        response = connection.getresponse()
+        response.text = response.read().decode()
+        response.json = json.loads(response.text) if response.getheader("content-type") == "application/json" else None
+        connection.close()
+        return response
+
+    def chat(self, text="Hello", **fields):
+        return self.send(CHAT, {"messages": user(text), "max_tokens": 8, "temperature": 0} | fields)
+
+    def scripted(self, text):
+        """Fields that make the model say exactly this. The bias keeps it from reasoning or calling a tool instead."""
+        first = self.send("/tokenize", {"content": text}).json["tokens"][0]
+        pattern = re.sub(r"[][\\.+*?(){}|^$]", r"\\\g<0>", text)
+        return {"grammar": {"type": "regex", "value": pattern}, "logit_bias": {first: 100}}
+
+    def events(self, path, body):
+        lines = self.send(path, body | {"stream": True}).text.splitlines()
+        *events, last = (line.removeprefix("data: ") for line in lines if line.startswith("data: "))
+        assert last == "[DONE]"
+        return [json.loads(event) for event in events]
+
+    def connect(self):
+        return socket.create_connection(("127.0.0.1", self.port), timeout=120)
+
+    def begin(self, path, body):
+        """Sends a request, and returns the socket without waiting for an answer."""
+        data, connection = json.dumps(body).encode(), self.connect()
+        connection.sendall(
+            f"POST {path} HTTP/1.1\r\nHost: localhost\r\nContent-Length: {len(data)}\r\n\r\n".encode() + data
+        )
+        return connection
+
+    def metric(self, name):
+        families = text_string_to_metric_families(self.send("/metrics").text)
+        values = [sample.value for family in families for sample in family.samples if sample.name == f"engine_{name}"]
+        assert values, name
+        return sum(values)
+
+    def resident_mib(self):
+        return int(re.search(r"VmRSS:\s*(\d+)", Path(f"/proc/{self.process.pid}/status").read_text())[1]) / 1024
+
+
+def assert_error(response, status, words="", param=None):
+    assert response.status == status, response.text
+    error = response.json["error"]
+    assert set(error) == {"message", "type", "param", "code"}
+    assert words in error["message"], error
+    assert param is None or error["param"] == param, error
