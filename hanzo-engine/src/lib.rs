@@ -21,8 +21,8 @@
 
 // Each group of modules imports only from the groups above it.
 mod error;
-mod log;
 mod machine;
+mod monitor;
 mod request;
 mod response;
 mod step;
@@ -50,6 +50,9 @@ mod engine;
 
 mod api;
 
+#[cfg(feature = "openai")]
+pub mod openai;
+
 #[cfg(test)]
 mod tests;
 
@@ -60,7 +63,7 @@ pub use api::{
     TextModelBuilder,
 };
 pub use error::{Error, Result};
-pub use format::{CachedModel, HubCache, TokenSource};
+pub use format::{CachedModel, HubCache, TokenSource, read_gguf_metadata};
 pub use request::{
     CompletionRequest, Constraint, LogitsProcessor, Message, Prompt, ReasoningEffort, Request,
     RequestBuilder, StopTokens, TextMessageRole, TextMessages, Tool, ToolChoice,

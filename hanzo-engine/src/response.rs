@@ -287,7 +287,7 @@ impl Usage {
 }
 
 /// What a model is doing, as of its latest step.
-#[derive(Clone, Copy, Debug, Default)]
+#[derive(Clone, Copy, Debug, Default, serde::Serialize)]
 #[non_exhaustive]
 pub struct ModelStats {
     /// Answers that are being computed.

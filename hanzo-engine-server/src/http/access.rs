@@ -7,10 +7,11 @@ use axum::http::uri::Authority;
 use axum::http::{HeaderValue, Method, StatusCode, header};
 use axum::middleware::Next;
 use axum::response::{IntoResponse, Response};
+use hanzo_engine::openai::ApiError;
 use subtle::ConstantTimeEq;
 use tower_http::cors::{AllowHeaders, AllowOrigin, CorsLayer};
 
-use super::{ApiError, Server, State};
+use super::{Refusal, Server, State};
 
 pub(super) async fn require_key(app: State, request: Request, next: Next) -> Response {
     let Some(key) = &app.options.api_key else { return next.run(request).await };
@@ -27,7 +28,7 @@ pub(super) async fn require_key(app: State, request: Request, next: Next) -> Res
         StatusCode::UNAUTHORIZED,
         "send the API key as `Authorization: Bearer KEY` or in `x-api-key`",
     );
-    ([(header::WWW_AUTHENTICATE, "Bearer")], error.with_code("invalid_api_key")).into_response()
+    ([(header::WWW_AUTHENTICATE, "Bearer")], Refusal(error.with_code("invalid_api_key"))).into_response()
 }
 
 /// A page can send some requests to any address without asking, and can point its own name at this
@@ -45,7 +46,7 @@ pub(super) async fn refuse_foreign_pages(app: State, request: Request, next: Nex
         }
         _ => return next.run(request).await,
     };
-    ApiError::new(StatusCode::FORBIDDEN, refusal).into_response()
+    Refusal::new(StatusCode::FORBIDDEN, refusal).into_response()
 }
 
 impl Server {

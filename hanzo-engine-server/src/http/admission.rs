@@ -3,9 +3,10 @@
 use std::sync::Arc;
 
 use axum::http::StatusCode;
+use hanzo_engine::openai::ApiError;
 use tokio::sync::{OwnedSemaphorePermit, Semaphore};
 
-use super::ApiError;
+use super::Refusal;
 
 /// Parsing and tokenizing take many times a body's size, so only so many bytes are in hand at once.
 const BODY_BYTES_IN_HAND: usize = 2 * super::body::MAX_BYTES;
@@ -28,23 +29,21 @@ impl Admission {
         self.max_answers - self.answers.available_permits()
     }
 
-    pub fn admit_answers(&self, count: usize) -> Result<OwnedSemaphorePermit, ApiError> {
+    pub fn admit_answers(&self, count: usize) -> Result<OwnedSemaphorePermit, Refusal> {
         if count > self.max_answers {
-            return Err(ApiError::invalid(
-                "n",
-                format!("this server takes at most {} answers at once", self.max_answers),
-            ));
+            let limit = format!("this server takes at most {} answers at once", self.max_answers);
+            return Err(ApiError::invalid("n", limit).into());
         }
         take(&self.answers, count)
     }
 
-    pub fn admit_bytes(&self, count: usize) -> Result<OwnedSemaphorePermit, ApiError> {
+    pub fn admit_bytes(&self, count: usize) -> Result<OwnedSemaphorePermit, Refusal> {
         take(&self.body_bytes, count)
     }
 }
 
-fn take(semaphore: &Arc<Semaphore>, count: usize) -> Result<OwnedSemaphorePermit, ApiError> {
+fn take(semaphore: &Arc<Semaphore>, count: usize) -> Result<OwnedSemaphorePermit, Refusal> {
     let busy =
-        |_| ApiError::new(StatusCode::TOO_MANY_REQUESTS, "the server's queue is full; try again shortly");
+        |_| Refusal::new(StatusCode::TOO_MANY_REQUESTS, "the server's queue is full; try again shortly");
     Arc::clone(semaphore).try_acquire_many_owned(count as u32).map_err(busy)
 }

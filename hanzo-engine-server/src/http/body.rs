@@ -1,46 +1,43 @@
-//! Reads a JSON body within limits, and names the field that is wrong.
+//! Reads a JSON body within limits.
 
 use std::sync::Arc;
 
 use axum::extract::{FromRequest, Request};
 use axum::http::StatusCode;
 use futures_util::StreamExt;
+use hanzo_engine::openai::parse;
 use serde::de::DeserializeOwned;
 use tokio::sync::OwnedSemaphorePermit;
 
-use super::{ApiError, App};
+use super::{App, Refusal};
 
 pub(super) const MAX_BYTES: usize = 64 << 20;
-const MAX_NESTING: usize = 64;
-/// A value takes far more memory than the two bytes that it can be written in.
-const MAX_VALUES: usize = 2 << 20;
 
 /// The parsed body, and its share of the memory for bodies. The content type is not looked at.
 pub(super) struct Body<T>(pub T, pub OwnedSemaphorePermit);
 
 impl<T: DeserializeOwned + Send + 'static> FromRequest<Arc<App>> for Body<T> {
-    type Rejection = ApiError;
+    type Rejection = Refusal;
 
-    async fn from_request(request: Request, app: &Arc<App>) -> Result<Self, ApiError> {
-        let late = |_| ApiError::new(StatusCode::REQUEST_TIMEOUT, "the body did not arrive in time");
+    async fn from_request(request: Request, app: &Arc<App>) -> Result<Self, Refusal> {
+        let late = |_| Refusal::new(StatusCode::REQUEST_TIMEOUT, "the body did not arrive in time");
         let (bytes, share) =
             tokio::time::timeout(app.options.request_timeout, read(request, app)).await.map_err(late)??;
         tokio::task::spawn_blocking(move || Ok(Self(parse(&bytes)?, share))).await?
     }
 }
 
-async fn read(request: Request, app: &App) -> Result<(Vec<u8>, OwnedSemaphorePermit), ApiError> {
+async fn read(request: Request, app: &App) -> Result<(Vec<u8>, OwnedSemaphorePermit), Refusal> {
     let too_large =
-        || ApiError::new(StatusCode::PAYLOAD_TOO_LARGE, format!("the body is over {} MiB", MAX_BYTES >> 20));
+        || Refusal::new(StatusCode::PAYLOAD_TOO_LARGE, format!("the body is over {} MiB", MAX_BYTES >> 20));
     if axum::body::HttpBody::size_hint(request.body()).lower() > MAX_BYTES as u64 {
         return Err(too_large());
     }
     let (mut chunks, mut bytes, mut share) =
         (request.into_body().into_data_stream(), Vec::new(), app.admission.admit_bytes(0)?);
     while let Some(chunk) = chunks.next().await {
-        let chunk = chunk.map_err(|error| {
-            ApiError::new(StatusCode::BAD_REQUEST, format!("the body broke off: {error}"))
-        })?;
+        let chunk = chunk
+            .map_err(|error| Refusal::new(StatusCode::BAD_REQUEST, format!("the body broke off: {error}")))?;
         if bytes.len() + chunk.len() > MAX_BYTES {
             return Err(too_large());
         }
@@ -48,54 +45,4 @@ async fn read(request: Request, app: &App) -> Result<(Vec<u8>, OwnedSemaphorePer
         bytes.extend_from_slice(&chunk);
     }
     Ok((bytes, share))
-}
-
-fn parse<T: DeserializeOwned>(bytes: &[u8]) -> Result<T, ApiError> {
-    let bad = |message: String| ApiError::new(StatusCode::BAD_REQUEST, message);
-    let text = str::from_utf8(bytes).map_err(|error| bad(format!("the body is not UTF-8: {error}")))?;
-    let text = text.trim_start_matches('\u{feff}');
-    if !text.trim_start().starts_with('{') {
-        return Err(bad("the body must be a JSON object".into()));
-    }
-    check_shape(text).map_err(bad)?;
-    let mut json = serde_json::Deserializer::from_str(text);
-    let value = serde_path_to_error::deserialize(&mut json).map_err(|error| {
-        let (path, error) = (error.path().to_string(), error.into_inner());
-        let reason = error.to_string();
-        let reason = reason
-            .rsplit_once(" at line ")
-            .filter(|_| error.is_data())
-            .map_or(&*reason, |(reason, _)| reason);
-        match (reason.strip_prefix("missing field `").map(|rest| rest.trim_end_matches('`')), path.as_str()) {
-            (Some(field), ".") => ApiError::invalid(field, "it is required"),
-            (Some(field), path) => ApiError::invalid(&format!("{path}.{field}"), "it is required"),
-            (None, "." | "?") => bad(format!("the body is not valid JSON: {reason:.300}")),
-            (None, path) if error.is_data() => ApiError::invalid(path, format!("{reason:.600}")),
-            (None, path) => ApiError::invalid(path, format!("it is not valid JSON: {reason}")),
-        }
-    })?;
-    json.end().map_err(|error| bad(format!("the body is not valid JSON: {error}")))?;
-    Ok(value)
-}
-
-fn check_shape(json: &str) -> Result<(), String> {
-    let (mut depth, mut values, mut quoted, mut escaped) = (0usize, 0, false, false);
-    for byte in json.bytes() {
-        match byte {
-            _ if escaped => escaped = false,
-            b'"' => quoted = !quoted,
-            _ if quoted => escaped = byte == b'\\',
-            b'{' | b'[' => (depth, values) = (depth + 1, values + 1),
-            b'}' | b']' => depth = depth.saturating_sub(1),
-            b',' => values += 1,
-            _ => {}
-        }
-        if depth > MAX_NESTING {
-            return Err(format!("the body is nested more than {MAX_NESTING} deep"));
-        }
-        if values > MAX_VALUES {
-            return Err(format!("the body has more than {MAX_VALUES} values"));
-        }
-    }
-    Ok(())
 }

@@ -7,12 +7,13 @@ use axum::http::{StatusCode, header};
 use axum::response::{IntoResponse, Redirect, Response};
 use axum::routing::get;
 use axum::{Json, Router};
+use hanzo_engine::openai;
 use schemars::JsonSchema;
 use schemars::generate::{SchemaGenerator, SchemaSettings};
 use serde_json::{Value, json};
 use utoipa_swagger_ui::Config;
 
-use super::{ApiError, App, models, openai, text};
+use super::{App, Refusal, models, text};
 use crate::model_settings::ModelSettings;
 
 /// Links are relative, so that the router can be nested.
@@ -29,7 +30,7 @@ fn asset(file: &str) -> Response {
     let config = Config::from("../openapi.json").validator_url("none").use_base_layout();
     match utoipa_swagger_ui::serve(file, Arc::new(config)) {
         Ok(Some(file)) => ([(header::CONTENT_TYPE, file.content_type)], file.bytes).into_response(),
-        _ => ApiError::new(StatusCode::NOT_FOUND, "there is no such file").into_response(),
+        _ => Refusal::new(StatusCode::NOT_FOUND, "there is no such file").into_response(),
     }
 }
 
@@ -43,7 +44,7 @@ impl Operations {
     fn get<Answer: JsonSchema>(&mut self, summary: &str) -> Value {
         let responses = json!({
             "200": {"description": "Success", "content": self.json::<Answer>()},
-            "default": {"description": "An error", "content": self.json::<ApiError>()},
+            "default": {"description": "An error", "content": self.json::<openai::ApiError>()},
         });
         json!({"get": {"summary": summary, "responses": responses}})
     }

@@ -6,9 +6,9 @@ mod body;
 mod connections;
 mod docs;
 mod error;
+mod generate;
 mod metrics;
 mod models;
-mod openai;
 mod text;
 mod ui;
 
@@ -20,7 +20,7 @@ use axum::Router;
 use axum::http::StatusCode;
 use axum::middleware::from_fn_with_state;
 use axum::routing::{get, post};
-use error::ApiError;
+use error::Refusal;
 use hanzo_engine::ModelRegistry;
 use metrics::Metrics;
 use tokio::net::TcpListener;
@@ -120,8 +120,8 @@ impl Server {
             options: self,
         });
         let guarded = Router::new()
-            .route("/v1/chat/completions", post(openai::chat))
-            .route("/v1/completions", post(openai::completions))
+            .route("/v1/chat/completions", post(generate::chat))
+            .route("/v1/completions", post(generate::completions))
             .route("/v1/models", get(models::list))
             .route("/v1/models/load", post(models::load))
             .route("/v1/models/unload", post(models::unload))
@@ -137,10 +137,10 @@ impl Server {
         }
         router = router
             .fallback(async || {
-                ApiError::new(StatusCode::NOT_FOUND, "there is no such route; /docs lists them")
+                Refusal::new(StatusCode::NOT_FOUND, "there is no such route; /docs lists them")
             })
             .method_not_allowed_fallback(async || {
-                ApiError::new(StatusCode::METHOD_NOT_ALLOWED, "this route takes another method; see /docs")
+                Refusal::new(StatusCode::METHOD_NOT_ALLOWED, "this route takes another method; see /docs")
             })
             .layer(CatchPanicLayer::custom(error::after_panic));
         crate::model_settings::set(router, cors, Router::layer)

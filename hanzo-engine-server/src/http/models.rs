@@ -5,12 +5,13 @@ use axum::extract::Path;
 use axum::extract::rejection::PathRejection;
 use axum::http::StatusCode;
 use hanzo_engine::Model;
+use hanzo_engine::openai::ApiError;
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 use tokio::sync::Mutex;
 
 use super::body::Body;
-use super::{ApiError, App, State};
+use super::{App, Refusal, State};
 use crate::model_settings::ModelSettings;
 
 #[derive(Serialize, JsonSchema)]
@@ -57,23 +58,23 @@ impl ModelEntry {
 
 impl App {
     /// The model that a request names, with its own name.
-    pub(super) fn model(&self, name: Option<&str>) -> Result<(String, Model), ApiError> {
+    pub(super) fn model(&self, name: Option<&str>) -> Result<(String, Model), Refusal> {
         if self.options.models.list().is_empty() {
-            return Err(ApiError::new(StatusCode::SERVICE_UNAVAILABLE, "no model is loaded yet"));
+            return Err(Refusal::new(StatusCode::SERVICE_UNAVAILABLE, "no model is loaded yet"));
         }
         Ok(self.options.models.get(name.filter(|name| !name.is_empty()).unwrap_or("default"))?)
     }
 
-    fn allow_changes(&self) -> Result<(), ApiError> {
+    fn allow_changes(&self) -> Result<(), Refusal> {
         if self.options.exposed && self.options.api_key.is_none() {
             let rule = "models can be loaded and unloaded only on a loopback address or with an API key";
-            return Err(ApiError::new(StatusCode::FORBIDDEN, rule));
+            return Err(Refusal::new(StatusCode::FORBIDDEN, rule));
         }
         Ok(())
     }
 }
 
-pub(super) async fn health(app: State) -> Result<Json<Health>, ApiError> {
+pub(super) async fn health(app: State) -> Result<Json<Health>, Refusal> {
     app.model(None).map(|_| Json(Health { status: "ok" }))
 }
 
@@ -87,7 +88,7 @@ pub(super) async fn list(app: State) -> Json<ModelList> {
 pub(super) async fn describe(
     app: State,
     name: Result<Path<String>, PathRejection>,
-) -> Result<Json<ModelEntry>, ApiError> {
+) -> Result<Json<ModelEntry>, Refusal> {
     let name = name.map_err(|error| ApiError::invalid("model", error.body_text()))?;
     Ok(Json(ModelEntry::new(app.model(Some(&name))?)))
 }
@@ -95,7 +96,7 @@ pub(super) async fn describe(
 pub(super) async fn load(
     app: State,
     Body(settings, _): Body<ModelSettings>,
-) -> Result<Json<ModelEntry>, ApiError> {
+) -> Result<Json<ModelEntry>, Refusal> {
     /// Two loads at once would each count on the same free memory.
     static LOADING: Mutex<()> = Mutex::const_new(());
     app.allow_changes()?;
@@ -105,9 +106,9 @@ pub(super) async fn load(
         if app.options.models.list().iter().any(|(taken, _)| taken == name) {
             let message =
                 format!("a model named `{name}` is loaded already; unload it, or give this one a `name`");
-            return Err(ApiError::new(StatusCode::CONFLICT, message).with_param("name"));
+            return Err(Refusal(ApiError::new(StatusCode::CONFLICT, message).with_param("name")));
         }
-        let model = settings.builder().build().await.map_err(ApiError::from_loading)?;
+        let model = settings.builder().build().await.map_err(Refusal::from_loading)?;
         app.options.models.insert(name, model.clone())?;
         Ok(Json(ModelEntry::new((name.into(), model))))
     });
@@ -117,7 +118,7 @@ pub(super) async fn load(
 pub(super) async fn unload(
     app: State,
     Body(request, _): Body<UnloadRequest>,
-) -> Result<Json<Unloaded>, ApiError> {
+) -> Result<Json<Unloaded>, Refusal> {
     app.allow_changes()?;
     let id = app.options.models.unload(&request.model).await?;
     tracing::info!("unloaded {id}");

@@ -1,13 +1,13 @@
 //! Tokenizing and templating, without generating.
 
 use axum::Json;
+use hanzo_engine::openai::{ApiError, ChatRequest};
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 use tokio::task::spawn_blocking;
 
 use super::body::Body;
-use super::openai::ChatRequest;
-use super::{ApiError, State};
+use super::{Refusal, State};
 
 #[derive(Deserialize, JsonSchema)]
 pub(super) struct TokenizeRequest {
@@ -42,7 +42,7 @@ pub(super) struct RenderedPrompt {
 pub(super) async fn tokenize(
     app: State,
     Body(request, _share): Body<TokenizeRequest>,
-) -> Result<Json<Tokens>, ApiError> {
+) -> Result<Json<Tokens>, Refusal> {
     let (_, model) = app.model(request.model.as_deref())?;
     let tokens =
         spawn_blocking(move || model.tokenize(&request.content, request.add_special == Some(true))).await?;
@@ -52,7 +52,7 @@ pub(super) async fn tokenize(
 pub(super) async fn detokenize(
     app: State,
     Body(request, _share): Body<DetokenizeRequest>,
-) -> Result<Json<Text>, ApiError> {
+) -> Result<Json<Text>, Refusal> {
     let (_, model) = app.model(request.model.as_deref())?;
     Ok(Json(Text { content: spawn_blocking(move || model.detokenize(&request.tokens, false)).await?? }))
 }
@@ -60,7 +60,7 @@ pub(super) async fn detokenize(
 pub(super) async fn apply_template(
     app: State,
     Body(request, _share): Body<ChatRequest>,
-) -> Result<Json<RenderedPrompt>, ApiError> {
-    let ((_, model), chat) = (app.model(request.model.as_deref())?, request.to_chat()?);
+) -> Result<Json<RenderedPrompt>, Refusal> {
+    let ((_, model), chat) = (app.model(request.model())?, request.to_chat()?);
     Ok(Json(RenderedPrompt { prompt: spawn_blocking(move || model.apply_chat_template(chat)).await?? }))
 }

@@ -46,7 +46,13 @@ impl TextModelBuilder {
     ///
     /// A subscriber gets the messages with or without this. None is ever installed.
     pub fn with_logging(mut self) -> Self {
-        self.options.log.print = true;
+        self.options.monitor.print = true;
+        self
+    }
+
+    /// Calls `report` as each file downloads, with its name, its bytes so far and its size.
+    pub fn with_download_progress(mut self, report: impl Fn(&str, u64, u64) + Send + Sync + 'static) -> Self {
+        self.options.monitor.on_download = Some(std::sync::Arc::new(report));
         self
     }
 
@@ -121,8 +127,10 @@ impl TextModelBuilder {
     }
 
     /// Downloads and loads the model on a thread of its own, so that any executor can wait for it.
+    ///
+    /// Dropping the future stops the download or the load.
     pub async fn build(self) -> Result<Model> {
-        in_background(move || Model::start(runner::load(&self.options)?)).await
+        self.run(|options| Model::start(runner::load(options)?)).await
     }
 
     /// The blocking form of [`build`](Self::build).
@@ -132,7 +140,7 @@ impl TextModelBuilder {
 
     /// Describes the model without loading it, even if its architecture is not supported.
     pub async fn inspect(self) -> Result<ModelInfo> {
-        in_background(move || ModelInfo::inspect(&self.options)).await
+        self.run(ModelInfo::inspect).await
     }
 
     /// The blocking form of [`inspect`](Self::inspect).
@@ -142,13 +150,18 @@ impl TextModelBuilder {
 
     /// Loads only the tokenizer, which needs no weights.
     pub async fn build_tokenizer(self) -> Result<Tokenizer> {
-        let options = self.options;
-        in_background(move || runner::load_tokenizer(&options.locator.open(options.log)?, &options)).await
+        self.run(|options| runner::load_tokenizer(&options.locator.open(&options.monitor)?, options)).await
     }
 
     /// The blocking form of [`build_tokenizer`](Self::build_tokenizer).
     pub fn build_tokenizer_blocking(self) -> Result<Tokenizer> {
         pollster::block_on(self.build_tokenizer())
+    }
+
+    async fn run<T: Send + 'static>(mut self, work: fn(&Options) -> Result<T>) -> Result<T> {
+        let (_waiting, caller) = flume::bounded(0);
+        self.options.monitor.caller = Some(caller);
+        in_background(move || work(&self.options)).await
     }
 }
 

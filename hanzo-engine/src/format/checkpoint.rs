@@ -9,7 +9,7 @@ use super::file::read_json;
 use super::gguf::{Gguf, shard_names};
 use super::repository::Repository;
 use super::{Tensors, hub, safetensors};
-use crate::log::Log;
+use crate::monitor::Monitor;
 use crate::{Error, Result};
 
 const SHARD_INDEX: &str = "model.safetensors.index.json";
@@ -38,7 +38,7 @@ pub(crate) struct Folder {
 }
 
 impl Locator {
-    pub fn open(&self, log: Log) -> Result<Checkpoint> {
+    pub fn open(&self, monitor: &Monitor) -> Result<Checkpoint> {
         let path = Path::new(&self.model);
         if path.exists() && !path.is_dir() {
             return self.open_file(path);
@@ -51,7 +51,7 @@ impl Locator {
             self.refuse_revision()?;
             Repository::folder(name.into(), Path::new(name))?
         } else if hub::is_id(name) {
-            hub::open(name, &self.hub, log)?
+            hub::open(name, &self.hub, monitor)?
         } else {
             return Err(Error::not_found(
                 &self.model,

@@ -7,7 +7,7 @@ use std::path::{Path, PathBuf};
 use memmap2::{Mmap, MmapOptions};
 use serde_json::Value;
 
-use crate::log::Size;
+use crate::monitor::Size;
 use crate::{Error, Result};
 
 /// The largest config, tokenizer or template that is read.

@@ -9,6 +9,7 @@ mod safetensors;
 mod tensor;
 
 pub(crate) use checkpoint::{Checkpoint, Folder, Locator};
+pub use gguf::read_gguf_metadata;
 #[cfg(feature = "hub")]
 pub(crate) use hub::account;
 pub use hub::{CachedModel, HubCache, TokenSource};

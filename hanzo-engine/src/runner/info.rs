@@ -32,13 +32,15 @@ pub struct ModelInfo {
     pub vocab_size: Option<usize>,
     /// Whether the model comes with a chat template.
     pub has_chat_template: bool,
+    /// The name that a GGUF file gives its mix of types, such as `Q4_K_M`, or else the commonest type.
+    pub quantization_type: Option<String>,
     /// How many parameters are stored in each type. Empty if the weights are not on this machine.
     pub parameters: BTreeMap<String, u64>,
 }
 
 impl ModelInfo {
     pub(crate) fn inspect(options: &Options) -> Result<Self> {
-        let checkpoint = options.locator.open(options.log)?;
+        let checkpoint = options.locator.open(&options.monitor)?;
         let config = config_of(&checkpoint)?;
         match &checkpoint {
             Checkpoint::Folder(folder) => Self::new(&checkpoint, &config, folder.local_tensors()?.as_ref()),
@@ -54,6 +56,7 @@ impl ModelInfo {
                 .or_default();
             *count = count.saturating_add(tensor.elements() as u64);
         }
+        let commonest = parameters.iter().max_by_key(|(_, count)| **count).map(|(dtype, _)| dtype.clone());
         let size = |key: &str| config[key].as_u64().map(|size| size as usize);
         Ok(Self {
             format: if matches!(checkpoint, Checkpoint::Gguf(_)) { "gguf" } else { "safetensors" }.into(),
@@ -64,7 +67,17 @@ impl ModelInfo {
             hidden_size: size("hidden_size"),
             vocab_size: size("vocab_size"),
             has_chat_template: template_source(checkpoint)?.is_some(),
+            quantization_type: file_type(checkpoint).map(String::from).or(commonest),
             parameters,
         })
     }
+}
+
+/// Only the mixes of K-quants need a name: other files are called after their commonest type.
+fn file_type(checkpoint: &Checkpoint) -> Option<&'static str> {
+    const FIRST: usize = 10;
+    const NAMES: [&str; 9] =
+        ["Q2_K", "Q3_K_S", "Q3_K_M", "Q3_K_L", "Q4_K_S", "Q4_K_M", "Q5_K_S", "Q5_K_M", "Q6_K"];
+    let Checkpoint::Gguf(file) = checkpoint else { return None };
+    NAMES.get(file.metadata.get("general.file_type")?.as_usize()?.checked_sub(FIRST)?).copied()
 }

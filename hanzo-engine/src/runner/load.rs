@@ -10,8 +10,8 @@ use super::{ModelInfo, Runner, TextSetup};
 use crate::backend::Kernels;
 use crate::cache::Cache;
 use crate::format::{Checkpoint, Locator};
-use crate::log::{Log, Size};
 use crate::models::{self, Architecture};
+use crate::monitor::{Monitor, Size};
 use crate::schedule::{Limits, PageLimits};
 use crate::weights::{Isq, ModelDType, Precision, Weights};
 use crate::{Error, Result, machine};
@@ -38,7 +38,7 @@ pub(crate) struct Options {
     pub max_sequences: usize,
     pub cached_sequences: usize,
     pub prefill_chunk: usize,
-    pub log: Log,
+    pub monitor: Monitor,
 }
 
 pub(crate) struct Loaded {
@@ -66,7 +66,7 @@ impl Options {
             max_sequences: 32,
             cached_sequences: 16,
             prefill_chunk: DEFAULT_PREFILL_CHUNK,
-            log: Log::default(),
+            monitor: Monitor::default(),
         }
     }
 
@@ -89,7 +89,7 @@ impl Options {
 pub(crate) fn load(options: &Options) -> Result<Loaded> {
     options.validate()?;
     let kernels = options.kernels.map_or_else(Kernels::choose, Ok)?;
-    let checkpoint = options.locator.open(options.log)?;
+    let checkpoint = options.locator.open(&options.monitor)?;
     if let Checkpoint::Gguf(file) = &checkpoint
         && file.tensors.is_empty()
     {
@@ -111,7 +111,7 @@ pub(crate) fn load(options: &Options) -> Result<Loaded> {
     let spare_bytes = spare_memory(weight_bytes)?;
     let threads = options.threads.unwrap_or_else(|| machine::default_threads().min(MAX_THREADS));
     let backend = kernels.start(threads)?;
-    let model = assemble(&Weights::new(&tensors, &precision, &*backend))?;
+    let model = assemble(&Weights::new(&tensors, &precision, &*backend, &options.monitor))?;
     let cache = Cache::new(&*backend, &model.states(), precision.cache());
 
     let cache_bytes =
@@ -124,7 +124,7 @@ pub(crate) fn load(options: &Options) -> Result<Loaded> {
     };
     let context_length =
         fit_context(options, model.context_length, pages.capacity * PAGE_TOKENS, cache_bytes)?;
-    options.log.info(format_args!(
+    options.monitor.info(format_args!(
         "loaded {} ({}, {}) in {:.1} s: context {context_length}, {threads} threads, {} kernels",
         options.locator.model,
         architecture.name,
@@ -201,7 +201,7 @@ fn fit_context(options: &Options, trained: usize, cache_tokens: usize, cache_byt
                 "{shortfall}; ask for a shorter context or allow a larger cache"
             )));
         }
-        options.log.warn(format_args!("{shortfall}, so the context is shortened"));
+        options.monitor.warn(format_args!("{shortfall}, so the context is shortened"));
     }
     Ok(wanted.min(cache_tokens))
 }

@@ -71,7 +71,7 @@ impl TextSetup {
 
         let mut defaults = sampling_defaults(&generation);
         if let Err(error) = defaults.validate(0) {
-            options.log.warn(format_args!("ignoring the model's sampling defaults: {error}"));
+            options.monitor.warn(format_args!("ignoring the model's sampling defaults: {error}"));
             defaults = Sampling::default();
         }
         Ok(Self { tokenizer, chat, end_tokens, markup_tokens, defaults })

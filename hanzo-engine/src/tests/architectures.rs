@@ -73,7 +73,7 @@ fn gguf_files_match_transformers() {
         if let Some(file) = tiny.gguf(DType::F16) {
             assert_matches(
                 &tiny,
-                builder(file.save(&folder, "tiny.gguf")).with_dtype(ModelDType::F32),
+                builder(&file.save(&folder, "tiny.gguf")).with_dtype(ModelDType::F32),
                 FULL_PRECISION,
             );
         }
@@ -107,7 +107,7 @@ fn each_bit_of_a_quantized_type_buys_accuracy() {
             let dtype = DType::ALL.into_iter().find(|dtype| dtype.to_string() == *name).unwrap();
             let file = tiny.gguf(dtype).unwrap().save(&folder, "tiny.gguf");
             [
-                relative_error(&tiny, builder(file)),
+                relative_error(&tiny, builder(&file)),
                 relative_error(&tiny, builder(&original).with_isq(name.parse().unwrap())),
             ]
         });

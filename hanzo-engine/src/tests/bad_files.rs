@@ -43,9 +43,9 @@ fn what_is_missing_is_named() {
         std::fs::remove_file(folder.path().join(name)).unwrap();
         assert_fails(builder(&folder).build_blocking(), name);
     }
-    assert_fails(builder(folder.path().join("absent.gguf")).build_blocking(), "no such file");
+    assert_fails(builder(&folder.path().join("absent.gguf")).build_blocking(), "no such file");
     let vocabulary = GgufFile::vocabulary(&byte_vocabulary()).save(&folder, "vocabulary.gguf");
-    assert_fails(builder(vocabulary).build_blocking(), "only a vocabulary");
+    assert_fails(builder(&vocabulary).build_blocking(), "only a vocabulary");
 }
 
 #[test]

@@ -140,7 +140,7 @@ fn unknown_architectures_and_tensor_types_are_typed_errors() {
         assert!(!builder(path).inspect_blocking().unwrap().supported);
     }
     file.tensors[2].type_id = 250;
-    let error = builder(file.save(&folder, "b.gguf")).build_blocking().unwrap_err();
+    let error = builder(&file.save(&folder, "b.gguf")).build_blocking().unwrap_err();
     assert!(matches!(&error, Error::UnsupportedTensorType { name, .. } if name == "250"), "{error}");
 }
 

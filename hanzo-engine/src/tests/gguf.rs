@@ -34,7 +34,7 @@ fn a_split_model_loads_from_any_shard_and_names_a_missing_one() {
     let paths: Vec<_> =
         shards.map(|(index, shard)| shard.save(&folder, &format!("m-{index:05}-of-00004.gguf"))).collect();
     let elsewhere = tempfile::tempdir().unwrap();
-    let expected = far_logits(builder(file.save(&elsewhere, "whole.gguf")));
+    let expected = far_logits(builder(&file.save(&elsewhere, "whole.gguf")));
     for path in [&paths[0], &paths[3], folder.path()] {
         assert!(far_logits(builder(path)) == expected);
     }
@@ -43,7 +43,7 @@ fn a_split_model_loads_from_any_shard_and_names_a_missing_one() {
         assert_fails(builder(path).build_blocking(), "m-00003-of-00004.gguf");
     }
     std::fs::rename(&paths[0], folder.path().join("alone.gguf")).unwrap();
-    assert_fails(builder(folder.path().join("alone.gguf")).build_blocking(), "one of 4 shards");
+    assert_fails(builder(&folder.path().join("alone.gguf")).build_blocking(), "one of 4 shards");
 }
 
 #[test]
@@ -61,10 +61,10 @@ fn any_version_alignment_and_padding_gives_the_same_model() {
     }
     for alignment in [0, 20] {
         let path = file.clone().with("general.alignment", alignment).save(&folder, "bad.gguf");
-        assert_fails(builder(path).build_blocking(), "alignment");
+        assert_fails(builder(&path).build_blocking(), "alignment");
     }
     assert_fails(
-        builder(GgufFile { version: 1, ..file }.save(&folder, "old.gguf")).build_blocking(),
+        builder(&GgufFile { version: 1, ..file }.save(&folder, "old.gguf")).build_blocking(),
         "version 1",
     );
 }
@@ -77,7 +77,7 @@ fn a_suffix_or_a_file_name_picks_among_quantizations() {
     {
         llama(dtype).save(&folder, name);
     }
-    let named = |suffix: &str| builder(format!("{}{suffix}", folder.path().display()));
+    let named = |suffix: &str| builder(&format!("{}{suffix}", folder.path().display()));
     let by_file = GgufModelBuilder::new(folder.path().display(), vec!["m-BF16.gguf"]);
     for (builder, dtype) in
         [(named(""), "Q5_0"), (named(":F16"), "F16"), (named(":bf16"), "BF16"), (by_file, "BF16")]

@@ -12,7 +12,7 @@ use crate::{Result, Tokenizer};
 fn from_gguf(vocabulary: &Value, pre: impl Into<Value>) -> Result<Tokenizer> {
     let (file, folder) =
         (GgufFile::vocabulary(vocabulary).with("tokenizer.ggml.pre", pre), tempfile::tempdir().unwrap());
-    builder(file.save(&folder, "vocabulary.gguf")).build_tokenizer_blocking()
+    builder(&file.save(&folder, "vocabulary.gguf")).build_tokenizer_blocking()
 }
 
 #[track_caller]
@@ -37,7 +37,9 @@ fn tokenizer_json_gives_the_ids_of_the_tokenizers_package() {
 #[test]
 fn every_pre_tokenizer_gives_the_ids_of_llama_cpp() {
     let options = builder(REAL_MODEL).options;
-    let Checkpoint::Folder(real) = options.locator.open(options.log).unwrap() else { panic!("not a folder") };
+    let Checkpoint::Folder(real) = options.locator.open(&options.monitor).unwrap() else {
+        panic!("not a folder")
+    };
     let model = real.json("tokenizer.json").unwrap()["model"].take();
     let mut tokens: Vec<_> = model["vocab"].as_object().unwrap().keys().collect();
     tokens.sort_by_key(|token| model["vocab"][token].as_u64());

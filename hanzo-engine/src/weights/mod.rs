@@ -12,6 +12,7 @@ pub use precision::{IsqBits, IsqType, ModelDType};
 
 use crate::backend::{Backend, Matrices};
 use crate::format::{StoredTensor, Tensors};
+use crate::monitor::Monitor;
 use crate::{Error, Result};
 
 /// A place in a checkpoint's tree of names.
@@ -20,6 +21,7 @@ pub(crate) struct Weights<'a> {
     tensors: &'a Tensors,
     precision: &'a Precision,
     backend: &'a dyn Backend,
+    monitor: &'a Monitor,
     prefix: String,
 }
 
@@ -34,8 +36,13 @@ pub(crate) struct Linears<const N: usize> {
 pub(crate) struct Linear(Linears<1>);
 
 impl<'a> Weights<'a> {
-    pub fn new(tensors: &'a Tensors, precision: &'a Precision, backend: &'a dyn Backend) -> Self {
-        Self { tensors, precision, backend, prefix: String::new() }
+    pub fn new(
+        tensors: &'a Tensors,
+        precision: &'a Precision,
+        backend: &'a dyn Backend,
+        monitor: &'a Monitor,
+    ) -> Self {
+        Self { tensors, precision, backend, monitor, prefix: String::new() }
     }
 
     pub fn at(&self, name: impl Display) -> Self {
@@ -98,6 +105,7 @@ impl<'a> Weights<'a> {
     }
 
     fn find(&self, name: &str, shape: &[usize]) -> Result<&'a StoredTensor> {
+        self.monitor.check()?;
         let path = self.path(name);
         let tensor = self
             .tensors

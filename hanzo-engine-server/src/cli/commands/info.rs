@@ -32,6 +32,7 @@ impl Args {
             ("Format", info.format),
             ("Architecture", info.architecture + if info.supported { "" } else { " (cannot be run)" }),
             ("Parameters", parameters),
+            ("Quantization", info.quantization_type.unwrap_or_else(|| "unknown".into())),
             ("Context length", size(info.context_length)),
             ("Layers", size(info.num_layers)),
             ("Hidden size", size(info.hidden_size)),

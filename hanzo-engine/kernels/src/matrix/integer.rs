@@ -74,7 +74,7 @@ fn many_tokens<S: Simd, Q: Quantized>(s: S, panel: &[Unit], x: Tokens, out: &mut
         }
         let (x, sums) = Tile::<S, Q, TILE>::add_all(s, &mut weights, rest);
         if !sums.is_empty() {
-            with_count!(sums.len(), N <= TILE - 1 => {
+            with_count!(sums.len(), N <= const { TILE - 1 } => {
                 Tile::<S, Q, N>::add(s, &weights, x, &mut sums.as_chunks_mut().0[0]);
             });
         }

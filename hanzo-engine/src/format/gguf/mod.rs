@@ -82,6 +82,11 @@ impl Gguf {
     }
 }
 
+/// All the keys of a GGUF file's header, vocabulary included, as JSON values. No weights are read.
+pub fn read_gguf_metadata(path: impl AsRef<Path>) -> Result<serde_json::Map<String, serde_json::Value>> {
+    Ok(Gguf::open(path.as_ref())?.metadata.into_iter().map(|(key, value)| (key, value.to_json())).collect())
+}
+
 /// If `name` is like `model-00002-of-00003.gguf`, the names of all the shards.
 pub(super) fn shard_names(name: &str) -> Option<Vec<String>> {
     let (rest, count) = name.strip_suffix(".gguf")?.rsplit_once("-of-")?;

@@ -5,7 +5,8 @@ use std::path::Path;
 
 use hf_hub::HFError;
 
-use super::download::client;
+use super::client::Client;
+use crate::monitor::Monitor;
 use crate::{Error, Result};
 
 /// Asks the Hub whose token this is, or the saved one if it is `None`. The answer is `None` if the Hub
@@ -14,7 +15,9 @@ pub(crate) fn owner_of(token: Option<&str>) -> Result<Option<String>> {
     if super::is_offline() {
         return Err(Error::Hub("HF_HUB_OFFLINE is set".into()));
     }
-    match client(&super::default_cache(), token).and_then(|client| client.whoami().send()) {
+    match Client::new(&super::default_cache(), token, &Monitor::default())
+        .and_then(|client| client.wait_for(client.hub.whoami().send()))
+    {
         Ok(user) => Ok(Some(user.username)),
         Err(HFError::AuthRequired { .. } | HFError::Forbidden { .. }) => Ok(None),
         Err(error) => Err(Error::Hub(error.to_string())),

@@ -1,31 +1,27 @@
 //! Downloads into the cache, all from one commit.
 
 use std::path::{Path, PathBuf};
-use std::time::Duration;
 
+use hf_hub::HFError;
 use hf_hub::progress::{DownloadEvent, Progress, ProgressEvent, ProgressHandler};
-use hf_hub::{HFClient, HFClientSync, HFError, HFRepositorySync, RepoTypeModel};
 use indicatif::{ProgressBar, ProgressDrawTarget, ProgressStyle};
 
+use super::client::Client;
 use super::{CacheEntry, TokenSource, is_plain_name};
 use crate::format::file::read_text;
 use crate::format::repository::{Origin, Repository};
-use crate::log::Log;
+use crate::monitor::{DownloadHook, Monitor};
 use crate::{Error, Result};
-
-const CONNECT_TIMEOUT: Duration = Duration::from_secs(5);
-const STALL_TIMEOUT: Duration = Duration::from_secs(300);
-const RETRIES: usize = 2;
 
 struct Remote {
     entry: CacheEntry,
     commit: String,
-    hub: HFRepositorySync<RepoTypeModel>,
-    log: Log,
+    client: Client,
+    monitor: Monitor,
 }
 
 /// Asks the Hub what the revision holds, or else falls back to the cache.
-pub(super) fn open(entry: CacheEntry, token: &TokenSource, log: Log) -> Result<Repository> {
+pub(super) fn open(entry: CacheEntry, token: &TokenSource, monitor: &Monitor) -> Result<Repository> {
     let token = match token {
         TokenSource::CacheToken => None,
         TokenSource::Literal(token) => Some(token.clone()),
@@ -35,39 +31,31 @@ pub(super) fn open(entry: CacheEntry, token: &TokenSource, log: Log) -> Result<R
         ),
         TokenSource::Path(path) => Some(read_text(Path::new(path))?),
     };
-    let listing = client(&entry.root, token.as_deref()).and_then(|client| {
-        let (owner, name) = hf_hub::split_id(&entry.id);
-        let hub = client.model(owner, name);
-        let info = hub.info().revision(entry.revision.clone()).send()?;
-        let commit = info.sha.filter(|commit| is_plain_name(commit));
-        let commit = commit.ok_or_else(|| HFError::Other("the Hub's answer names no commit".into()))?;
-        Ok((hub, commit, info.siblings.into_iter().flatten().map(|file| file.rfilename).collect()))
-    });
+    let client =
+        Client::new(&entry.root, token.as_deref(), monitor).map_err(|error| explain(&entry, &error))?;
+    let listing = client
+        .wait_for(client.model(&entry.id).info().revision(entry.revision.clone()).send())
+        .and_then(|info| {
+            let commit = info.sha.filter(|commit| is_plain_name(commit));
+            let commit = commit.ok_or_else(|| HFError::Other("the Hub's answer names no commit".into()))?;
+            Ok((commit, info.siblings.into_iter().flatten().map(|file| file.rfilename).collect()))
+        });
+    monitor.check()?;
     match listing {
-        Ok((hub, commit, files)) => {
-            Ok(Repository::new(entry.id.clone(), files, Remote { entry, commit, hub, log }))
-        }
+        Ok((commit, files)) => Ok(Repository::new(
+            entry.id.clone(),
+            files,
+            Remote { entry, commit, client, monitor: monitor.clone() },
+        )),
         Err(error) => {
             let cached = entry.snapshot().ok_or_else(|| explain(&entry, &error))?;
-            log.warn(format_args!(
+            monitor.warn(format_args!(
                 "using the cached copy of {}, as the Hub did not list it: {error}",
                 entry.id
             ));
             cached
         }
     }
-}
-
-pub(super) fn client(cache: &Path, token: Option<&str>) -> Result<HFClientSync, HFError> {
-    let http = reqwest::Client::builder()
-        .user_agent(concat!("hanzo-engine/", env!("CARGO_PKG_VERSION")))
-        .connect_timeout(CONNECT_TIMEOUT)
-        .read_timeout(STALL_TIMEOUT);
-    let mut client = HFClient::builder().client(http.build()?).cache_dir(cache).retry_max_attempts(RETRIES);
-    if let Some(token) = token {
-        client = client.token(token.trim());
-    }
-    client.build_sync()
 }
 
 fn explain(entry: &CacheEntry, error: &HFError) -> Error {
@@ -99,16 +87,21 @@ impl Origin for Remote {
         if let Some(path) = self.local(file) {
             return Ok(path);
         }
-        let target = if self.log.print { ProgressDrawTarget::stderr() } else { ProgressDrawTarget::hidden() };
+        let target =
+            if self.monitor.print { ProgressDrawTarget::stderr() } else { ProgressDrawTarget::hidden() };
         let bar = ProgressBar::with_draw_target(None, target).with_message(file.to_owned());
         if let Ok(style) =
             ProgressStyle::with_template("{msg} {wide_bar} {bytes}/{total_bytes} {bytes_per_sec} {eta}")
         {
             bar.set_style(style);
         }
-        self.log.info(format_args!("downloading {}/{file}", self.entry.id));
-        let download = self.hub.download_file().filename(file).revision(self.commit.clone());
-        let path = download.progress(Progress::new(Bar(bar.clone()))).send();
+        self.monitor.info(format_args!("downloading {}/{file}", self.entry.id));
+        let (hub, report) = (
+            self.client.model(&self.entry.id),
+            Bar { bar: bar.clone(), hook: self.monitor.on_download.clone() },
+        );
+        let download = hub.download_file().filename(file).revision(self.commit.clone());
+        let path = self.client.wait_for(download.progress(Progress::new(report)).send());
         bar.finish_and_clear();
         let path = path.map_err(|error| explain(&self.entry, &error))?;
 
@@ -142,21 +135,26 @@ impl Origin for Remote {
     }
 }
 
-struct Bar(ProgressBar);
+struct Bar {
+    bar: ProgressBar,
+    hook: Option<DownloadHook>,
+}
 
 impl ProgressHandler for Bar {
     fn on_progress(&self, event: &ProgressEvent) {
+        let bar = &self.bar;
         match event {
-            ProgressEvent::Download(DownloadEvent::Start { total_bytes, .. }) => {
-                self.0.set_length(*total_bytes)
-            }
+            ProgressEvent::Download(DownloadEvent::Start { total_bytes, .. }) => bar.set_length(*total_bytes),
             ProgressEvent::Download(DownloadEvent::Progress { files }) => {
-                files.iter().for_each(|file| self.0.set_position(file.bytes_completed));
+                files.iter().for_each(|file| bar.set_position(file.bytes_completed));
             }
             ProgressEvent::Download(DownloadEvent::AggregateProgress { bytes_completed, .. }) => {
-                self.0.set_position(*bytes_completed);
+                bar.set_position(*bytes_completed)
             }
-            _ => {}
+            _ => return,
+        }
+        if let Some(hook) = &self.hook {
+            hook(&bar.message(), bar.position(), bar.length().unwrap_or(0));
         }
     }
 }

@@ -4,6 +4,8 @@
 pub(crate) mod account;
 mod cache;
 #[cfg(feature = "hub")]
+mod client;
+#[cfg(feature = "hub")]
 mod download;
 
 use std::env;
@@ -12,7 +14,7 @@ use std::path::{Path, PathBuf};
 pub use cache::{CachedModel, HubCache};
 
 use super::repository::Repository;
-use crate::log::Log;
+use crate::monitor::Monitor;
 use crate::{Error, Result};
 
 /// Where the token for gated and private repositories comes from.
@@ -65,7 +67,7 @@ fn is_plain_name(part: &str) -> bool {
 }
 
 #[cfg_attr(not(feature = "hub"), expect(unused_variables))]
-pub(super) fn open(id: &str, settings: &Settings, log: Log) -> Result<Repository> {
+pub(super) fn open(id: &str, settings: &Settings, monitor: &Monitor) -> Result<Repository> {
     let revision = settings.revision.clone().unwrap_or_else(|| "main".into());
     if !revision.split('/').all(is_plain_name) {
         return Err(Error::argument("revision", format!("`{revision}` is not a branch, a tag or a commit")));
@@ -75,7 +77,7 @@ pub(super) fn open(id: &str, settings: &Settings, log: Log) -> Result<Repository
     let offline = is_offline();
     #[cfg(feature = "hub")]
     if !offline {
-        return download::open(entry, &settings.token, log);
+        return download::open(entry, &settings.token, monitor);
     }
     entry.snapshot().unwrap_or_else(|| {
         let why = if offline { "HF_HUB_OFFLINE is set" } else { "this build lacks the `hub` feature" };

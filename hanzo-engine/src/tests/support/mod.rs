@@ -50,7 +50,7 @@ pub(super) fn typed<T: serde::de::DeserializeOwned>(value: &Value) -> T {
 }
 
 /// One thread, because the tests themselves run side by side.
-pub(super) fn builder(path: impl AsRef<Path>) -> TextModelBuilder {
+pub(super) fn builder(path: &(impl AsRef<Path> + ?Sized)) -> TextModelBuilder {
     TextModelBuilder::new(path.as_ref().display()).with_threads(1)
 }
 

@@ -1,16 +1,21 @@
 //! The choices of a chat's response, whole and streamed.
 
-use hanzo_engine::{Logprob, TokenLogprobs, ToolCallDelta, ToolCallResponse};
+use crate::{Logprob, TokenLogprobs, ToolCallDelta, ToolCallResponse};
 use schemars::JsonSchema;
 use serde::Serialize;
 
-use super::Envelope;
+use super::reply::Envelope;
 
-pub(in crate::http) type ChatResponse = Envelope<ChatChoice>;
-pub(in crate::http) type ChatChunk = Envelope<ChunkChoice>;
+/// The JSON schema of a chat's whole response.
+#[derive(Serialize, JsonSchema)]
+pub struct ChatResponse(Envelope<ChatChoice>);
+
+/// The JSON schema of a chunk of a chat's response.
+#[derive(Serialize, JsonSchema)]
+pub struct ChatChunk(Envelope<ChunkChoice>);
 
 #[derive(Serialize, JsonSchema)]
-pub(in crate::http) struct ChatChoice {
+pub(super) struct ChatChoice {
     index: usize,
     message: Answer,
     logprobs: Option<Logprobs>,
@@ -31,7 +36,7 @@ struct Answer {
 }
 
 #[derive(Default, Serialize, JsonSchema)]
-pub(in crate::http) struct ChunkChoice {
+pub(super) struct ChunkChoice {
     index: usize,
     delta: Delta,
     logprobs: Option<Logprobs>,
@@ -86,9 +91,8 @@ struct Scored {
 }
 
 impl ChatChoice {
-    pub(super) fn new(index: usize, choice: hanzo_engine::Choice, with_ids: bool) -> Self {
-        let hanzo_engine::ResponseMessage { role, content, reasoning_content, tool_calls, .. } =
-            choice.message;
+    pub(super) fn new(index: usize, choice: crate::Choice, with_ids: bool) -> Self {
+        let crate::ResponseMessage { role, content, reasoning_content, tool_calls, .. } = choice.message;
         let call = |ToolCallResponse { id, function, .. }| {
             Call::new(None, Some(id), Some(function.name), function.arguments)
         };
@@ -114,8 +118,8 @@ impl ChunkChoice {
     }
 
     /// As in OpenAI's streams, a chunk holds at most one call, and the finish reason has a chunk to itself.
-    pub(super) fn all_of(choice: hanzo_engine::ChunkChoice, with_ids: bool) -> Vec<Self> {
-        let (index, hanzo_engine::Delta { content, reasoning_content, tool_calls, .. }) =
+    pub(super) fn all_of(choice: crate::ChunkChoice, with_ids: bool) -> Vec<Self> {
+        let (index, crate::Delta { content, reasoning_content, tool_calls, .. }) =
             (choice.index, choice.delta);
         let mut chunks = Vec::new();
         if content.is_some() || reasoning_content.is_some() || choice.logprobs.is_some() || with_ids {

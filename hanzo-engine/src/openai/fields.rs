@@ -3,13 +3,13 @@
 use std::collections::HashMap;
 use std::ops::RangeInclusive;
 
-use hanzo_engine::{Constraint, Request, StopTokens};
+use crate::{Constraint, Request, StopTokens};
 use schemars::JsonSchema;
 use serde::Deserialize;
 use serde_json::Value;
 
-use crate::http::ApiError;
-use crate::model_settings::set;
+use super::ApiError;
+use super::set;
 
 pub(super) const MAX_TOP_LOGPROBS: usize = 20;
 pub(super) const MAX_ANSWERS: usize = 128;
@@ -20,9 +20,9 @@ macro_rules! request {
     ($(#[$about:meta])* struct $name:ident { $($own:tt)* }) => {
         $(#[$about])*
         #[derive(serde::Deserialize, schemars::JsonSchema)]
-        pub(in crate::http) struct $name {
+        pub struct $name {
             /// `default`, or a name from `/v1/models`. A lone model answers to any name.
-            pub model: Option<String>,
+            model: Option<String>,
             $($own)*
             /// The most tokens in each answer.
             max_tokens: Option<usize>,
@@ -57,6 +57,11 @@ macro_rules! request {
         }
 
         impl $name {
+            /// The model that it names.
+            pub fn model(&self) -> Option<&str> {
+                self.model.as_deref()
+            }
+
             fn sampling(&self) -> super::fields::Sampling<'_> {
                 super::fields::Sampling {
                     temperature: self.temperature,
@@ -76,13 +81,17 @@ macro_rules! request {
                 }
             }
 
-            fn wants_usage_chunk(&self) -> bool {
-                self.stream_options.as_ref().is_some_and(|options| options.include_usage == Some(true))
+            fn delivery(&self) -> super::reply::Delivery {
+                match (self.stream, self.stream_options.as_ref().and_then(|options| options.include_usage)) {
+                    (Some(true), Some(true)) => super::reply::Delivery::ChunksThenUsage,
+                    (Some(true), _) => super::reply::Delivery::Chunks,
+                    _ => super::reply::Delivery::Whole,
+                }
             }
 
             /// The library has one name for both ways to give a grammar.
-            fn explain(&self, error: hanzo_engine::Error) -> crate::http::ApiError {
-                crate::http::ApiError::from(error).renaming("grammar", if self.grammar.is_some() { "grammar" } else { "response_format" })
+            fn explain(&self, error: crate::Error) -> super::ApiError {
+                super::ApiError::from(error).renaming("grammar", if self.grammar.is_some() { "grammar" } else { "response_format" })
             }
         }
     };

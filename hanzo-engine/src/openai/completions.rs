@@ -1,28 +1,28 @@
 //! `/v1/completions`.
 
-use axum::Json;
-use axum::response::{IntoResponse, Response};
-use futures_util::{StreamExt, stream};
-use hanzo_engine::{
-    CompletionChoice, CompletionRequest, FinishReason, Model, Request, TokenLogprobs, Tokenizer,
+use crate::{
+    CompletionChoice, CompletionRequest, FinishReason, Model, Request, Response, Stream, TokenLogprobs,
+    Tokenizer,
 };
+use futures_util::{StreamExt, TryStreamExt, stream};
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
+use super::ApiError;
 use super::fields::{MAX_ANSWERS, MAX_TOP_LOGPROBS, request, unsupported, within};
 use super::legacy_logprobs::LegacyLogprobs;
-use super::{Envelope, Exchange, Item, unexpected};
-use crate::http::body::Body;
-use crate::http::{ApiError, State};
-use crate::model_settings::set;
+use super::reply::{Delivery, Envelope, Item, Reply, unexpected};
+use super::set;
 
 /// OpenAI's default, on this route only.
 const DEFAULT_MAX_TOKENS: usize = 16;
 
-pub(in crate::http) type TextResponse = Envelope<TextChoice>;
+/// The JSON schema of a completion's response, and of each of its chunks.
+#[derive(Serialize, JsonSchema)]
+pub struct TextResponse(Envelope<TextChoice>);
 
 request! {
-    /// `max_tokens` defaults to 16, and may be 0 to only score the prompt.
+    /// The body of `/v1/completions`. `max_tokens` defaults to 16, and may be 0 to only score the prompt.
     struct TextRequest {
         prompt: Prompts,
         /// Put the prompt before the text, and its logprobs before the text's.
@@ -46,7 +46,7 @@ enum Prompts {
 }
 
 #[derive(Serialize, JsonSchema)]
-pub(in crate::http) struct TextChoice {
+pub(super) struct TextChoice {
     index: usize,
     text: String,
     logprobs: Option<LegacyLogprobs>,
@@ -72,20 +72,55 @@ impl TextRequest {
         Ok((n, best_of))
     }
 
-    /// Each prompt's request, with its text if it was given as text.
-    fn to_requests(&self) -> Result<Vec<(CompletionRequest, Option<String>)>, ApiError> {
-        let count = match &self.prompt {
+    /// How many answers it would generate.
+    pub fn answers(&self) -> Result<usize, ApiError> {
+        let prompts = match &self.prompt {
             Prompts::Texts(texts) => texts.len(),
             Prompts::TokenLists(lists) => lists.len(),
             _ => 1,
         };
-        let (n, best_of) = self.counts()?;
-        if !(1..=MAX_ANSWERS).contains(&(count * best_of)) {
-            return Err(ApiError::invalid(
+        match prompts * self.counts()?.1 {
+            answers @ 1..=MAX_ANSWERS => Ok(answers),
+            _ => Err(ApiError::invalid(
                 "prompt",
                 format!("the prompts must have from 1 to {MAX_ANSWERS} answers in all"),
-            ));
+            )),
         }
+    }
+
+    /// Starts it on `model`, which the response calls `name`. A bad request fails here.
+    pub async fn send(mut self, model: &Model, name: &str) -> Result<Reply, ApiError> {
+        let ((n, _), delivery, mut running) = (self.counts()?, self.delivery(), Vec::new());
+        for (index, (request, text)) in self.to_requests()?.into_iter().enumerate() {
+            let chunks =
+                model.stream_completion_request(request).await.map_err(|error| self.explain(error))?;
+            running.push((Writer::new(&self, model, text, chunks.prompt_token_ids()), chunks, index * n));
+        }
+        self.prompt = Prompts::Texts(Vec::new());
+        let items = match delivery {
+            Delivery::Whole => stream::iter(running)
+                .then(move |(writer, chunks, first)| whole(writer, chunks, first, n))
+                .boxed(),
+            _ => {
+                let streams = running.into_iter().map(|(writer, chunks, first)| {
+                    let mut writers = vec![writer; n];
+                    chunks.map(move |item| piece(&mut writers, item, first))
+                });
+                stream::select_all(streams).boxed()
+            }
+        };
+        Ok(Reply::new(
+            ("cmpl", "text_completion"),
+            name,
+            delivery,
+            items.map_err(move |error| self.explain(error)).boxed(),
+        ))
+    }
+
+    /// Each prompt's request, with its text if that is to be echoed.
+    fn to_requests(&self) -> Result<Vec<(CompletionRequest, Option<String>)>, ApiError> {
+        self.answers()?;
+        let (n, best_of) = self.counts()?;
         let (top_logprobs, echo) =
             (within("logprobs", self.logprobs, 0..=MAX_TOP_LOGPROBS)?, self.echo == Some(true));
         let prepare = |request: CompletionRequest, text: Option<&String>| {
@@ -178,70 +213,30 @@ fn mean_logprob(choice: &CompletionChoice) -> f32 {
     logprobs.sum::<f32>() / choice.token_ids.len().max(1) as f32
 }
 
-pub(in crate::http) async fn completions(
-    app: State,
-    Body(mut request, share): Body<TextRequest>,
-) -> Result<Response, ApiError> {
-    let ((name, model), (n, best_of), requests) =
-        (app.model(request.model.as_deref())?, request.counts()?, request.to_requests()?);
-    let mut exchange = Exchange::admit(&app, "cmpl", name, requests.len() * best_of)?;
-    request.prompt = Prompts::Texts(Vec::new());
-    let mut running = Vec::new();
-    for (completion, text) in requests {
-        let chunks =
-            model.stream_completion_request(completion).await.map_err(|error| request.explain(error))?;
-        running.push((Writer::new(&request, &model, text, chunks.prompt_token_ids()), chunks));
+/// All of one prompt's choices, the first of which has index `first`.
+async fn whole(writer: Writer, chunks: Stream, first: usize, n: usize) -> crate::Result<Item<TextChoice>> {
+    let mut response = chunks.into_completion_response().await?;
+    if response.choices.len() > n {
+        response.choices.sort_by(|a, b| mean_logprob(b).total_cmp(&mean_logprob(a)));
     }
-    drop(share);
-
-    if request.stream != Some(true) {
-        let mut choices = Vec::new();
-        for (writer, chunks) in running {
-            let mut response =
-                chunks.into_completion_response().await.map_err(|error| request.explain(error))?;
-            exchange.count(&response.usage);
-            if best_of > n {
-                response.choices.sort_by(|a, b| mean_logprob(b).total_cmp(&mean_logprob(a)));
-            }
-            for CompletionChoice { text, token_ids, logprobs, finish_reason, .. } in
-                response.choices.into_iter().take(n)
-            {
-                let (prompt_logprobs, finish_reason) =
-                    (response.prompt_logprobs.as_deref(), Some(finish_reason));
-                choices.push(writer.clone().write(
-                    choices.len(),
-                    Written { prompt_logprobs, text, token_ids, logprobs, finish_reason },
-                ));
-            }
-        }
-        return Ok(Json(exchange.envelope("text_completion", choices, true)).into_response());
-    }
-    let streams = running.into_iter().enumerate().map(|(prompt, (writer, chunks))| {
-        let mut writers = vec![writer; n];
-        chunks.map(move |item| {
-            let hanzo_engine::Response::CompletionChunk(chunk) = item else { return Err(unexpected(item)) };
-            let prompt_logprobs = chunk.prompt_logprobs.as_deref();
-            let choices = chunk.choices.into_iter().map(|choice| {
-                let hanzo_engine::CompletionChunkChoice {
-                    index,
-                    text,
-                    token_ids,
-                    logprobs,
-                    finish_reason,
-                    ..
-                } = choice;
-                writers[index].write(
-                    prompt * n + index,
-                    Written { prompt_logprobs, text, token_ids, logprobs, finish_reason },
-                )
-            });
-            Ok(Item { choices: choices.collect(), usage: chunk.usage })
-        })
+    let prompt_logprobs = response.prompt_logprobs.as_deref();
+    let choices = (first..first + n).zip(response.choices).map(|(index, choice)| {
+        let CompletionChoice { text, token_ids, logprobs, finish_reason } = choice;
+        writer.clone().write(
+            index,
+            Written { prompt_logprobs, text, token_ids, logprobs, finish_reason: Some(finish_reason) },
+        )
     });
-    let (usage_chunk, items) = (request.wants_usage_chunk(), stream::select_all(streams));
-    Ok(exchange.stream(
-        "text_completion",
-        usage_chunk,
-        items.map(move |item| item.map_err(|error| request.explain(error))),
-    ))
+    Ok(Item { choices: choices.collect(), usage: Some(response.usage) })
+}
+
+fn piece(writers: &mut [Writer], item: Response, first: usize) -> crate::Result<Item<TextChoice>> {
+    let Response::CompletionChunk(chunk) = item else { return Err(unexpected(item)) };
+    let prompt_logprobs = chunk.prompt_logprobs.as_deref();
+    let choices = chunk.choices.into_iter().map(|choice| {
+        let crate::CompletionChunkChoice { index, text, token_ids, logprobs, finish_reason } = choice;
+        writers[index]
+            .write(first + index, Written { prompt_logprobs, text, token_ids, logprobs, finish_reason })
+    });
+    Ok(Item { choices: choices.collect(), usage: chunk.usage })
 }

@@ -1,23 +1,20 @@
 //! `/v1/chat/completions`.
 
-use axum::Json;
-use axum::response::{IntoResponse, Response};
+use crate::{Model, ReasoningEffort, Request, RequestBuilder, Response};
 use futures_util::{StreamExt, stream};
-use hanzo_engine::{ReasoningEffort, Request, RequestBuilder};
 use schemars::JsonSchema;
 use serde::Deserialize;
 use serde_json::{Map, Value};
 
+use super::ApiError;
 use super::chat_response::{ChatChoice, ChunkChoice};
 use super::fields::{MAX_ANSWERS, MAX_TOP_LOGPROBS, at_least_one, request, unsupported, within};
 use super::messages::{ChatMessage, ChatTool, ChatToolChoice};
-use super::{Exchange, Item, unexpected};
-use crate::http::body::Body;
-use crate::http::{ApiError, State};
-use crate::model_settings::set;
+use super::reply::{Delivery, Item, Reply, unexpected};
+use super::set;
 
 request! {
-    /// Fields that are not listed, such as `user` and `metadata`, are ignored.
+    /// The body of `/v1/chat/completions`. Unknown fields, such as `user` and `metadata`, are ignored.
     struct ChatRequest {
         messages: Vec<ChatMessage>,
         tools: Option<Vec<ChatTool>>,
@@ -56,6 +53,12 @@ enum Effort {
 }
 
 impl ChatRequest {
+    /// How many answers it would generate.
+    pub fn answers(&self) -> Result<usize, ApiError> {
+        Ok(within("n", self.n, 1..=MAX_ANSWERS)?.unwrap_or(1))
+    }
+
+    /// The same request in the library's own terms.
     pub fn to_chat(&self) -> Result<RequestBuilder, ApiError> {
         unsupported([
             ("functions", self.functions.as_ref().is_some_and(|all| !all.is_empty()), "give them as `tools`"),
@@ -65,7 +68,7 @@ impl ChatRequest {
                 "this model writes only text",
             ),
             ("audio", self.audio.is_some(), "this model writes only text"),
-            ("web_search_options", self.web_search_options.is_some(), "this server does not search the web"),
+            ("web_search_options", self.web_search_options.is_some(), "the engine does not search the web"),
         ])?;
         let mut chat =
             RequestBuilder::new().set_tools(self.tools.iter().flatten().map(ChatTool::to_tool).collect());
@@ -98,46 +101,42 @@ impl ChatRequest {
         } else if top_logprobs > 0 {
             return Err(ApiError::invalid("top_logprobs", "it needs `logprobs` to be true"));
         }
-        self.sampling().apply(set(
-            chat,
-            within("n", self.n, 1..=MAX_ANSWERS)?,
-            Request::set_sampler_n_choices,
-        ))
+        self.sampling().apply(chat.set_sampler_n_choices(self.answers()?))
     }
-}
 
-pub(in crate::http) async fn chat(
-    app: State,
-    Body(mut request, share): Body<ChatRequest>,
-) -> Result<Response, ApiError> {
-    let ((name, model), chat) = (app.model(request.model.as_deref())?, request.to_chat()?);
-    let (answers, with_ids) = (request.n.unwrap_or(1), request.return_token_ids == Some(true));
-    let mut exchange = Exchange::admit(&app, "chatcmpl", name, answers)?;
-    request.messages = Vec::new();
-    let chunks = model
-        .stream_chat_request(chat)
-        .await
-        .map_err(|error| request.explain(error).renaming("prompt", "messages"))?;
-    drop(share);
-
-    if request.stream != Some(true) {
-        let response = chunks.into_chat_response().await.map_err(|error| request.explain(error))?;
-        exchange.count(&response.usage);
-        let choices = response
-            .choices
-            .into_iter()
-            .enumerate()
-            .map(|(index, choice)| ChatChoice::new(index, choice, with_ids));
-        return Ok(Json(exchange.envelope("chat.completion", choices.collect(), true)).into_response());
-    }
-    let usage_chunk = request.wants_usage_chunk();
-    let openings = Item { choices: (0..answers).map(ChunkChoice::opening).collect(), usage: None };
-    let items = chunks.map(move |item| match item {
-        hanzo_engine::Response::Chunk(chunk) => {
+    /// Starts it on `model`, which the response calls `name`. A bad request fails here.
+    pub async fn send(mut self, model: &Model, name: &str) -> Result<Reply, ApiError> {
+        let (chat, delivery, with_ids) =
+            (self.to_chat()?, self.delivery(), self.return_token_ids == Some(true));
+        (self.messages, self.tools) = (Vec::new(), None);
+        let chunks = model
+            .stream_chat_request(chat)
+            .await
+            .map_err(|error| self.explain(error).renaming("prompt", "messages"))?;
+        if delivery == Delivery::Whole {
+            let whole = stream::once(async move {
+                let response = chunks.into_chat_response().await.map_err(|error| self.explain(error))?;
+                let choices = response
+                    .choices
+                    .into_iter()
+                    .enumerate()
+                    .map(|(index, choice)| ChatChoice::new(index, choice, with_ids));
+                Ok(Item { choices: choices.collect(), usage: Some(response.usage) })
+            });
+            return Ok(Reply::new(("chatcmpl", "chat.completion"), name, delivery, whole.boxed()));
+        }
+        let openings =
+            Item { choices: (0..self.answers()?).map(ChunkChoice::opening).collect(), usage: None };
+        let items = chunks.map(move |item| {
+            let Response::Chunk(chunk) = item else { return Err(self.explain(unexpected(item))) };
             let choices = chunk.choices.into_iter().flat_map(|choice| ChunkChoice::all_of(choice, with_ids));
             Ok(Item { choices: choices.collect(), usage: chunk.usage })
-        }
-        other => Err(request.explain(unexpected(other))),
-    });
-    Ok(exchange.stream("chat.completion.chunk", usage_chunk, stream::iter([Ok(openings)]).chain(items)))
+        });
+        Ok(Reply::new(
+            ("chatcmpl", "chat.completion.chunk"),
+            name,
+            delivery,
+            stream::iter([Ok(openings)]).chain(items).boxed(),
+        ))
+    }
 }

@@ -1,6 +1,6 @@
 //! Logprobs in the shape that `/v1/completions` has.
 
-use hanzo_engine::TokenLogprobs;
+use crate::TokenLogprobs;
 use schemars::JsonSchema;
 use serde::Serialize;
 use serde_json::{Map, Value};

@@ -1,12 +1,12 @@
 //! Messages and tools, as OpenAI's clients write them.
 
-use hanzo_engine::{Message, TextMessageRole, Tool, ToolCallResponse, ToolChoice};
+use crate::{Message, TextMessageRole, Tool, ToolCallResponse, ToolChoice};
 use schemars::JsonSchema;
 use serde::Deserialize;
 use serde_json::Value;
 
-use crate::http::ApiError;
-use crate::model_settings::set;
+use super::ApiError;
+use super::set;
 
 #[derive(Deserialize, JsonSchema)]
 #[serde(expecting = "a message with `role` and `content`")]

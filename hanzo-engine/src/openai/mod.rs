@@ -1,0 +1,39 @@
+//! OpenAI's JSON in and out, with no HTTP. The server and the Python package are both built on this.
+//!
+//! ```no_run
+//! use futures::StreamExt;
+//! use hanzo_engine::openai::{self, ChatRequest, Event};
+//!
+//! # async fn example(model: hanzo_engine::Model) -> Result<(), openai::ApiError> {
+//! let request: ChatRequest = openai::parse(br#"{"messages": [{"role": "user", "content": "Hello!"}]}"#)?;
+//! let mut reply = request.send(&model, "my-model").await?;
+//! while let Some(event) = reply.next().await {
+//!     if let Event::Json(response) = event? {
+//!         println!("{response}");
+//!     }
+//! }
+//! # Ok(())
+//! # }
+//! ```
+
+mod chat;
+mod chat_response;
+mod completions;
+mod error;
+mod fields;
+mod legacy_logprobs;
+mod messages;
+mod parse;
+mod reply;
+
+pub use chat::ChatRequest;
+pub use chat_response::{ChatChunk, ChatResponse};
+pub use completions::{TextRequest, TextResponse};
+pub use error::ApiError;
+pub use parse::parse;
+pub use reply::{Event, Reply};
+
+/// Calls a builder's method if its field was given.
+fn set<B, T>(builder: B, value: Option<T>, method: impl Fn(B, T) -> B) -> B {
+    value.into_iter().fold(builder, method)
+}
