@@ -53,6 +53,8 @@ def convert(folder: Path, target: Path) -> None:
     names = gguf.get_tensor_name_map(gguf.MODEL_ARCH.LLAMA, config["num_hidden_layers"])
     for name, bits in bf16_tensors(folder / "model.safetensors"):
         renamed = names.get_name(name, try_suffixes=[".weight"])
+        if renamed is None:
+            raise SystemExit(f"{name} is not a tensor of Llama")
         if bits.ndim == 1:
             writer.add_tensor(renamed, (bits.astype(np.uint32) << 16).view(np.float32))
             continue

@@ -1,6 +1,7 @@
 import pytest
 
-from support import Server
+from hanzo_engine import Runner
+from support import MODEL, Server
 
 
 @pytest.fixture(scope="session")
@@ -13,3 +14,9 @@ def server():
 @pytest.fixture
 def client(server):
     return server.client
+
+
+@pytest.fixture(scope="session")
+def runner():
+    with Runner(MODEL, in_situ_quant=8) as runner:
+        yield runner

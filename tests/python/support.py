@@ -1,19 +1,22 @@
-"""Starts servers, and talks to them below the level of the SDK."""
+"""Runs the installed command, and talks to its servers below the level of the SDK."""
 
 import http.client
 import json
 import os
 import re
+import shutil
 import socket
 import subprocess
+import sys
 import tempfile
 import time
 from pathlib import Path
 
 import openai
+import pytest
 from prometheus_client.openmetrics.parser import text_string_to_metric_families
 
-PROGRAM = os.environ["HANZO_ENGINE"]
+PROGRAM = Path(sys.executable).with_name("hanzo-engine")
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 TESTS = Path(__file__).parent.parent
 CHAT, COMPLETIONS = "/v1/chat/completions", "/v1/completions"
@@ -29,6 +32,13 @@ def eventually(condition, seconds=120):
         assert time.monotonic() < deadline, "it never happened"
         time.sleep(0.02)
     return value
+
+
+def program(*names):
+    """The first of these that is installed. Only CI must have them all."""
+    if found := next(filter(None, map(shutil.which, names)), None):
+        return found
+    (pytest.fail if os.environ.get("CI") else pytest.skip)(f"this needs {names[0]} on the PATH")
 
 
 def run(*arguments, stdin="", **variables):

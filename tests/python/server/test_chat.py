@@ -208,7 +208,9 @@ def test_reasoning_and_template_options():
         assert message["reasoning_content"] and message["content"] == ""
         deltas = [
             chunk.choices[0].delta
-            for chunk in ask(server.client, stream=True, extra_body=server.scripted("\n<think>hmm</think>Nine"))
+            for chunk in ask(
+                server.client, stream=True, max_tokens=40, extra_body=server.scripted("\n<think>hmm</think>Nine")
+            )
         ]
         assert "".join(getattr(delta, "reasoning_content", "") for delta in deltas) == "hmm"
         assert "".join(delta.content or "" for delta in deltas) == "Nine"

@@ -4,9 +4,9 @@ import http.server
 import re
 import subprocess
 import threading
-import tomllib
 
 import pytest
+import tomllib
 
 from support import MODEL, TESTS, Server, run, user
 

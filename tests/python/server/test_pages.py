@@ -3,12 +3,11 @@
 import json
 import os
 import re
-import shutil
 
 import pytest
 from playwright.sync_api import expect, sync_playwright
 
-from support import MODEL, TESTS, Server, eventually
+from support import MODEL, TESTS, Server, eventually, program
 
 RICH = """## Tides
 They come from the **Moon's** pull, *mostly*; see [a table](https://example.com/t) or `tide_times()`.
@@ -32,10 +31,9 @@ expect.set_options(timeout=60_000)
 
 @pytest.fixture(scope="module")
 def browser():
-    program = next(filter(None, map(shutil.which, ["chromium", "chromium-browser", "google-chrome"])), None)
-    assert program, "these tests need Chromium on the PATH"
+    chromium = program("chromium", "chromium-browser", "google-chrome")
     with sync_playwright() as playwright:
-        yield playwright.chromium.launch(executable_path=program, args=["--disable-quic"])
+        yield playwright.chromium.launch(executable_path=chromium, args=["--disable-quic"])
 
 
 @pytest.fixture

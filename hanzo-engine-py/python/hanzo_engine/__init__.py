@@ -1,0 +1,62 @@
+"""Runs open language models inside your own process.
+
+>>> from hanzo_engine import Runner
+>>> runner = Runner("HuggingFaceTB/SmolLM2-360M-Instruct")
+>>> print(runner.chat("Why is the sea salty?"))
+"""
+
+from ._async_runner import AsyncRunner
+from ._gguf import GGUFMetadata, GGUFReader, is_gguf_file
+from ._loading import LoadOptions, ModelDType, Which
+from ._native import VERSION as __version__
+from ._options import ChatOptions, Conversation, SamplingOptions
+from ._reply import Reply, Score, ToolCall
+from ._requests import ChatCompletionRequest, CompletionRequest, ToolChoice
+from ._responses import ChatCompletionChunkResponse, ChatCompletionResponse, CompletionResponse, Stats, Usage
+from ._runner import Runner
+from .errors import (
+    ClosedError,
+    ContextLengthError,
+    DownloadError,
+    EngineError,
+    InvalidRequestError,
+    ModelLoadError,
+    ModelNotFoundError,
+    OutOfMemoryError,
+    OutputError,
+)
+
+__all__ = [
+    "AsyncRunner",
+    "ChatCompletionChunkResponse",
+    "ChatCompletionRequest",
+    "ChatCompletionResponse",
+    "ChatOptions",
+    "ClosedError",
+    "CompletionRequest",
+    "CompletionResponse",
+    "ContextLengthError",
+    "Conversation",
+    "DownloadError",
+    "EngineError",
+    "GGUFMetadata",
+    "GGUFReader",
+    "InvalidRequestError",
+    "LoadOptions",
+    "ModelDType",
+    "ModelLoadError",
+    "ModelNotFoundError",
+    "OutOfMemoryError",
+    "OutputError",
+    "Reply",
+    "Runner",
+    "SamplingOptions",
+    "Score",
+    "Stats",
+    "ToolCall",
+    "ToolChoice",
+    "Usage",
+    "Which",
+    "__version__",
+    "is_gguf_file",
+]

@@ -1,0 +1,241 @@
+"""The runner for asyncio."""
+
+import asyncio
+import contextlib
+import functools
+from collections.abc import AsyncGenerator, Callable, Iterable
+from typing import Any, Literal, TypeVar, overload
+
+import pydantic
+from typing_extensions import Self, Unpack
+
+from ._base import BaseRunner, Job, batch_items, blame
+from ._loading import LoadOptions, Source
+from ._options import ChatOptions, Conversation, Format, Prompt, SamplingOptions, ToolOptions
+from ._progress import progress_bar
+from ._reply import Reply, Score
+from ._requests import ChatCompletionRequest, CompletionRequest
+from ._responses import ChatCompletionChunkResponse, ChatCompletionResponse, CompletionResponse, Stats
+from ._waiting import async_items, next_item
+from .errors import EngineError, InvalidRequestError
+
+Model = TypeVar("Model", bound=pydantic.BaseModel)
+
+
+class AsyncRunner(BaseRunner):
+    """`Runner` for asyncio. Concurrent calls are batched together, and cancelling a task cancels its request.
+
+    The model starts to load at once, in the background. The first call, `async with` or `ready` waits for it.
+    """
+
+    def __init__(self, which: Source, **options: Unpack[LoadOptions]) -> None:
+        super().__init__(which, **options)
+        self._one_waiter = asyncio.Lock()
+        self._failure: EngineError | None = None
+
+    async def ready(self) -> Self:
+        """Waits until the model has loaded, and raises if it could not."""
+        if self._loaded is None:
+            async with self._one_waiter:
+                if self._loaded is None and self._failure is None:
+                    await self._load()
+        if self._failure is not None:
+            raise self._failure
+        return self
+
+    async def __aenter__(self) -> Self:
+        try:
+            return await self.ready()
+        except BaseException:
+            self.close()
+            raise
+
+    async def __aexit__(self, *_: object) -> None:
+        await asyncio.to_thread(self.close)
+
+    @overload
+    async def chat(
+        self, messages: Conversation, *, response_format: type[Model], **options: Unpack[ToolOptions]
+    ) -> Reply[Model]: ...
+    @overload
+    async def chat(
+        self, messages: Conversation, *, response_format: Format = None, **options: Unpack[ToolOptions]
+    ) -> Reply[Any]: ...
+    async def chat(
+        self, messages: Conversation, *, response_format: Format = None, **options: Unpack[ToolOptions]
+    ) -> Reply[Any]:
+        """See `Runner.chat`."""
+        reply: Reply[Any] = await self._finish(lambda: self._chat_job(messages, response_format, options))
+        return reply
+
+    async def complete(
+        self, prompt: Prompt, *, response_format: Format = None, **options: Unpack[SamplingOptions]
+    ) -> Reply[Any]:
+        """See `Runner.complete`."""
+        reply: Reply[Any] = await self._finish(lambda: self._completion_job(prompt, response_format, options))
+        return reply
+
+    def chat_stream(
+        self, messages: Conversation, *, response_format: Format = None, **options: Unpack[ChatOptions]
+    ) -> AsyncGenerator[str, None]:
+        """See `Runner.chat_stream`."""
+        return self._stream(lambda: self._chat_stream_job(messages, response_format, options))
+
+    def complete_stream(
+        self, prompt: Prompt, *, response_format: Format = None, **options: Unpack[SamplingOptions]
+    ) -> AsyncGenerator[str, None]:
+        """See `Runner.complete_stream`."""
+        return self._stream(lambda: self._completion_stream_job(prompt, response_format, options))
+
+    @overload
+    async def chat_batch(
+        self,
+        conversations: Iterable[Conversation],
+        *,
+        response_format: Format = None,
+        return_exceptions: Literal[False] = False,
+        **options: Unpack[ToolOptions],
+    ) -> list[Reply[Any]]: ...
+    @overload
+    async def chat_batch(
+        self,
+        conversations: Iterable[Conversation],
+        *,
+        response_format: Format = None,
+        return_exceptions: bool,
+        **options: Unpack[ToolOptions],
+    ) -> list[Reply[Any] | EngineError]: ...
+    async def chat_batch(
+        self,
+        conversations: Iterable[Conversation],
+        *,
+        response_format: Format = None,
+        return_exceptions: bool = False,
+        **options: Unpack[ToolOptions],
+    ) -> list[Any]:
+        """See `Runner.chat_batch`."""
+        return await self._batch(
+            conversations, lambda chat: self._chat_job(chat, response_format, options), return_exceptions
+        )
+
+    @overload
+    async def complete_batch(
+        self,
+        prompts: Iterable[Prompt],
+        *,
+        response_format: Format = None,
+        return_exceptions: Literal[False] = False,
+        **options: Unpack[SamplingOptions],
+    ) -> list[Reply[Any]]: ...
+    @overload
+    async def complete_batch(
+        self,
+        prompts: Iterable[Prompt],
+        *,
+        response_format: Format = None,
+        return_exceptions: bool,
+        **options: Unpack[SamplingOptions],
+    ) -> list[Reply[Any] | EngineError]: ...
+    async def complete_batch(
+        self,
+        prompts: Iterable[Prompt],
+        *,
+        response_format: Format = None,
+        return_exceptions: bool = False,
+        **options: Unpack[SamplingOptions],
+    ) -> list[Any]:
+        """See `Runner.complete_batch`."""
+        return await self._batch(
+            prompts, lambda prompt: self._completion_job(prompt, response_format, options), return_exceptions
+        )
+
+    async def score(self, text: str, *, prefix: str = "") -> Score:
+        """See `Runner.score`."""
+        score: Score = await self._finish(lambda: self._score_job(text, prefix))
+        return score
+
+    async def send_chat_completion_request(
+        self, request: ChatCompletionRequest, model_id: str | None = None
+    ) -> ChatCompletionResponse | AsyncGenerator[ChatCompletionChunkResponse, None]:
+        """See `Runner.send_chat_completion_request`."""
+        if request.stream:
+            return self._stream(lambda: self._request_job(request, model_id))
+        response: ChatCompletionResponse = await self._finish(lambda: self._request_job(request, model_id))
+        return response
+
+    async def send_completion_request(
+        self, request: CompletionRequest, model_id: str | None = None
+    ) -> CompletionResponse:
+        """See `Runner.send_completion_request`."""
+        response: CompletionResponse = await self._finish(lambda: self._request_job(request, model_id))
+        return response
+
+    async def apply_chat_template(self, messages: Conversation, **options: Unpack[ToolOptions]) -> str:
+        """See `Runner.apply_chat_template`."""
+        return await asyncio.to_thread((await self.ready())._render, messages, options)
+
+    async def tokenize(self, text: str, add_special_tokens: bool = False) -> list[int]:
+        """See `Runner.tokenize`."""
+        return await asyncio.to_thread((await self.ready())._model.tokenize, text, add_special_tokens)
+
+    async def detokenize(self, tokens: Iterable[int], skip_special_tokens: bool = False) -> str:
+        """See `Runner.detokenize`."""
+        return (await self.ready())._detokenize(tokens, skip_special_tokens)
+
+    tokenize_text = tokenize
+    detokenize_text = detokenize
+
+    async def max_sequence_length(self) -> int:
+        """See `Runner.max_sequence_length`."""
+        return (await self.ready())._model.context_length()
+
+    async def stats(self) -> Stats:
+        """See `Runner.stats`."""
+        return (await self.ready())._stats()
+
+    async def _load(self) -> None:
+        """If the task that waits here is cancelled, the load goes on for the next one."""
+        try:
+            await next_item(self._loading.native.task, self._loading.show_progress)
+            self._loaded = self._loading.native.take_model()
+        except EngineError as error:
+            self._failure = error
+        self._loading.close()
+
+    async def _finish(self, job_of: Callable[[], Job]) -> Any:
+        await self.ready()
+        job = job_of()
+        _accepted, response = [item async for item in async_items(self._start(job))]
+        return job.read(response)
+
+    async def _stream(self, job_of: Callable[[], Job]) -> AsyncGenerator[Any, None]:
+        await self.ready()
+        job = job_of()
+        async with contextlib.aclosing(async_items(self._start(job))) as documents:
+            async for document in documents:
+                if piece := document and job.read(document):
+                    yield piece
+
+    async def _batch(self, inputs: Iterable[Any], job_of: Callable[[Any], Job], return_exceptions: bool) -> list[Any]:
+        results = batch_items(inputs)
+        unstarted = enumerate(results)
+
+        async def work(bar: Any) -> None:
+            for index, item in unstarted:
+                try:
+                    results[index] = await self._finish(functools.partial(job_of, item))
+                except InvalidRequestError as error:
+                    results[index] = blame(error, index)
+                    if not return_exceptions:
+                        raise
+                bar.update()
+
+        await self.ready()
+        with progress_bar(self._progress, total=len(results), unit="input") as bar:
+            workers = [asyncio.create_task(work(bar)) for _ in results[: self._batch_window]]
+            try:
+                await asyncio.gather(*workers)
+            finally:
+                for worker in workers:
+                    worker.cancel()
+        return results

@@ -1,0 +1,162 @@
+"""What `Runner` and `AsyncRunner` share: all but the waiting."""
+
+import json
+import weakref
+from collections.abc import Callable, Iterable, Mapping
+from typing import Any, NamedTuple
+
+from typing_extensions import Unpack
+
+from . import _native
+from ._loading import Loading, LoadOptions, Source, native_options
+from ._options import (
+    ChatOptions,
+    Conversation,
+    Format,
+    Prompt,
+    ToolOptions,
+    chat_fields,
+    check_keywords,
+    completion_fields,
+    to_json,
+)
+from ._reply import Reply, Score, reply_of
+from ._requests import ChatCompletionRequest, CompletionRequest
+from ._responses import ChatCompletionChunkResponse, ChatCompletionResponse, CompletionResponse, Stats
+from .errors import ClosedError, InvalidRequestError
+
+STREAM = {"stream": True}
+
+
+class Job(NamedTuple):
+    """A request that has not started, and what to make of each of its task's items after the first."""
+
+    is_chat: bool
+    fields: Mapping[str, Any]
+    read: Callable[[str], Any]
+
+
+class BaseRunner:
+    def __init__(self, which: Source, **options: Unpack[LoadOptions]) -> None:
+        fields = native_options(which, options)
+        self._name: str = fields["model_id"]
+        self._seed, self._progress = fields["seed"], fields["progress"]
+        # Enough in hand to keep every step full, without a whole data set's worth waiting in the engine.
+        self._batch_window: int = 2 * (fields["max_seqs"] or 32)
+        self._tasks: weakref.WeakSet[_native.Task] = weakref.WeakSet()
+        self._loaded: _native.Model | None = None
+        self._loading = Loading(fields)
+
+    def __repr__(self) -> str:
+        return f"{type(self).__name__}({self._name!r})"
+
+    def close(self) -> None:
+        """Cancels what is running, and frees the model. Later calls raise `ClosedError`."""
+        self._loading.close()
+        if self._loaded is not None:
+            self._loaded.close()
+        while self._tasks:
+            try:
+                self._tasks.pop().close()
+            except KeyError:  # Its thread dropped it meanwhile.
+                break
+
+    def list_models(self) -> list[str]:
+        """The name of its one model."""
+        return [self._name]
+
+    @property
+    def _model(self) -> _native.Model:
+        if self._loaded is None:
+            raise ClosedError("the model has not loaded")
+        return self._loaded
+
+    def _start(self, job: Job) -> _native.Task:
+        seed = job.fields.get("seed")
+        request = to_json({**job.fields, "seed": self._seed if seed is None else seed})
+        task = (self._model.chat if job.is_chat else self._model.complete)(self._name, request)
+        self._tasks.add(task)
+        return task
+
+    def _chat_job(self, messages: Conversation, response_format: Format, options: Mapping[str, Any]) -> Job:
+        check_keywords(options, ToolOptions)
+
+        def read(text: str) -> Reply[Any]:
+            return reply_of(
+                ChatCompletionResponse.model_validate_json(text), response_format, options.get("tools") or []
+            )
+
+        return Job(True, chat_fields(messages, response_format, options), read)
+
+    def _completion_job(self, prompt: Prompt, response_format: Format, options: Mapping[str, Any]) -> Job:
+        fields = completion_fields(prompt, response_format, options, self._model.context_length())
+        return Job(
+            False, fields, lambda text: reply_of(CompletionResponse.model_validate_json(text), response_format, [])
+        )
+
+    def _chat_stream_job(self, messages: Conversation, response_format: Format, options: Mapping[str, Any]) -> Job:
+        check_keywords(options, ChatOptions)
+        fields = chat_fields(messages, response_format, options) | STREAM
+        return Job(True, fields, lambda text: json.loads(text)["choices"][0]["delta"].get("content"))
+
+    def _completion_stream_job(self, prompt: Prompt, response_format: Format, options: Mapping[str, Any]) -> Job:
+        fields = completion_fields(prompt, response_format, options, self._model.context_length()) | STREAM
+        return Job(False, fields, lambda text: json.loads(text)["choices"][0]["text"])
+
+    def _request_job(self, request: ChatCompletionRequest | CompletionRequest, model_id: str | None) -> Job:
+        if model_id not in (None, "default", self._name):
+            raise InvalidRequestError(f"this runner has only the model `{self._name}`", "model_id")
+        fields = request._fields()
+        if isinstance(request, ChatCompletionRequest):
+            return Job(
+                True,
+                fields,
+                (ChatCompletionChunkResponse if request.stream else ChatCompletionResponse).model_validate_json,
+            )
+        if request.max_tokens is None:
+            fields["max_tokens"] = self._model.context_length()
+        return Job(False, fields, CompletionResponse.model_validate_json)
+
+    def _score_job(self, text: str, prefix: str) -> Job:
+        tokens, context = self._model.tokenize(prefix + text, True), self._model.tokenize(prefix, True)
+        # A token that spans the join belongs to the text. The very first has nothing to be predicted from.
+        first = max(
+            1,
+            next(
+                (at for at, pair in enumerate(zip(tokens, context, strict=False)) if pair[0] != pair[1]), len(context)
+            ),
+        )
+        if first >= len(tokens):
+            raise InvalidRequestError("there is no token to score; give a longer text, or a prefix", "text")
+
+        def read(response: str) -> Score:
+            scores = json.loads(response)["choices"][0]["logprobs"]
+            return Score(
+                tokens=scores["tokens"][first:], token_ids=tokens[first:], logprobs=scores["token_logprobs"][first:]
+            )
+
+        return Job(False, {"prompt": tokens, "echo": True, "logprobs": 0, "max_tokens": 0}, read)
+
+    def _render(self, messages: Conversation, options: Mapping[str, Any]) -> str:
+        return self._model.apply_template(to_json(self._chat_job(messages, None, options).fields))
+
+    def _detokenize(self, tokens: Iterable[int], skip_special_tokens: bool) -> str:
+        try:
+            return self._model.detokenize(list(tokens), skip_special_tokens)
+        except OverflowError:
+            raise InvalidRequestError("invalid `tokens`: an id is negative or too large", "tokens") from None
+
+    def _stats(self) -> Stats:
+        return Stats.model_validate_json(self._model.stats())
+
+
+def batch_items(items: Iterable[Any]) -> list[Any]:
+    if isinstance(items, str):
+        raise TypeError("a batch is a list of inputs, not one string")
+    return list(items)
+
+
+def blame(error: Exception, index: int) -> Exception:
+    """Says which input of a batch an error belongs to."""
+    error.args = (f"input {index}: {error}",)
+    return error

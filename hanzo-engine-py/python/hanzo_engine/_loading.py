@@ -1,0 +1,120 @@
+"""Choosing a model, and loading it."""
+
+import enum
+import os
+from collections.abc import Sequence
+from dataclasses import KW_ONLY, dataclass
+from typing import Any, TypedDict
+
+from . import _native
+from ._options import check_keywords
+from ._progress import progress_bar
+from ._waiting import poll
+from .errors import InvalidRequestError
+
+StrPath = str | os.PathLike[str]
+
+
+class ModelDType(str, enum.Enum):
+    """The float type of weights that are not quantized. `F32` also keeps the cache in full precision."""
+
+    Auto = "auto"
+    BF16 = "bf16"
+    F16 = "f16"
+    F32 = "f32"
+
+
+class Which:
+    """A model, for when its name alone is not enough."""
+
+    @dataclass(frozen=True)
+    class Plain:
+        """A Hub id or a folder, as transformers saves a model."""
+
+        model_id: StrPath
+        _: KW_ONLY
+        tokenizer_json: StrPath | None = None
+        dtype: ModelDType | str | None = None
+        hf_cache_path: StrPath | None = None
+
+    @dataclass(frozen=True)
+    class GGUF:
+        """A GGUF file, or the shards of one, in a Hub repository or a folder."""
+
+        quantized_model_id: StrPath
+        quantized_filename: str | Sequence[str]
+
+
+class LoadOptions(TypedDict, total=False):
+    """The keywords of `Runner` and `AsyncRunner`. None is the same as leaving one out."""
+
+    in_situ_quant: str | int | None
+    """Quantizes while loading: a mix for 2, 3, 4, 5, 6 or 8 bits, or one type such as "Q4K"."""
+    dtype: ModelDType | str | None
+    chat_template: StrPath | None
+    """Jinja text, a file, or one of chatml, llama, mistral, vicuna, alpaca and zephyr."""
+    tokenizer_json: StrPath | None
+    revision: str | None
+    token_source: str | None
+    """One of cache, literal:TOKEN, env:NAME and path:FILE."""
+    hf_cache_path: StrPath | None
+    threads: int | None
+    context_length: int | None
+    max_seqs: int | None
+    """How many answers are computed at once; others wait. The default is 32."""
+    max_cache_bytes: int | None
+    prefix_cache_n: int | None
+    """How many finished requests' prefixes are kept. The default is 16, and 0 keeps none."""
+    seed: int | None
+    """The seed of each request that has none of its own."""
+    progress: bool | None
+    """Whether downloads and batches show a bar. By default they do in a terminal or a notebook."""
+
+
+Source = StrPath | Which.Plain | Which.GGUF
+
+
+def native_options(which: Source, options: LoadOptions) -> dict[str, Any]:
+    check_keywords(options, LoadOptions)
+    fields: dict[str, Any] = dict.fromkeys(LoadOptions.__annotations__) | {"files": [], "token_source": "cache"}
+    given: dict[str, Any]
+    if isinstance(which, Which.GGUF):
+        names = which.quantized_filename
+        given = {"model_id": which.quantized_model_id, "files": [names] if isinstance(names, str) else list(names)}
+    else:
+        given = vars(which) if isinstance(which, Which.Plain) else {"model_id": os.fspath(which)}
+    for name, value in [*given.items(), *options.items()]:
+        if isinstance(value, os.PathLike) or (name == "model_id" and isinstance(value, str)):
+            value = os.path.expanduser(value)
+        elif isinstance(value, int) and name == "in_situ_quant":
+            value = str(value)
+        elif isinstance(value, int) and value < 0 and name != "seed":
+            raise InvalidRequestError(f"invalid `{name}`: it must not be negative", name)
+        if value is not None:
+            fields[name] = value
+    return fields
+
+
+class Loading:
+    """A load that is under way from the moment that it is made."""
+
+    def __init__(self, fields: dict[str, Any]) -> None:
+        self.native = _native.Load(fields)
+        self._wants_bars: bool | None = fields["progress"]
+        self._bar: Any = None
+        poll(self.native.task, _native.Doorbell(), 0)
+
+    def show_progress(self) -> None:
+        if download := self.native.download():
+            file, done, size = download
+            if self._bar is None and done < size:
+                self._bar = progress_bar(self._wants_bars, desc=file, total=size, unit="B", unit_scale=True)
+            if self._bar is not None:
+                self._bar.desc, self._bar.total = file, size
+                self._bar.update(done - self._bar.n)
+
+    def close(self) -> None:
+        self.native.task.close()
+        if self._bar is not None:
+            self.show_progress()
+            self._bar.close()

@@ -1,0 +1,145 @@
+"""The keywords of `chat` and `complete`, and the request that they make."""
+
+import difflib
+import inspect
+import json
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from typing import Any, Literal, TypedDict
+
+import pydantic
+
+from ._reply import Reply, arguments_of
+from .errors import InvalidRequestError
+
+DEFAULT_MAX_TOKENS = 2048
+
+Conversation = str | Sequence[Mapping[str, Any] | Reply[Any] | pydantic.BaseModel]
+"""One user message, or messages as OpenAI's API has them. An earlier reply can be one of them."""
+Prompt = str | Sequence[int]
+Tool = Callable[..., Any] | Mapping[str, Any]
+Format = type[pydantic.BaseModel] | Mapping[str, Any] | None
+
+
+class SamplingOptions(TypedDict, total=False):
+    """What is not given, or is None, comes from the model's generation config."""
+
+    max_tokens: int | None
+    """The default is 2,048. None lets the answer fill the context."""
+    temperature: float | None
+    """From 0 to 2. The fallback is 0.7."""
+    top_p: float | None
+    """The fallback is 0.9."""
+    top_k: int | None
+    """0 keeps all tokens. The fallback is 50."""
+    min_p: float | None
+    repetition_penalty: float | None
+    frequency_penalty: float | None
+    presence_penalty: float | None
+    logit_bias: Mapping[int, float] | None
+    seed: int | None
+    stop: str | Sequence[str] | None
+    ignore_eos: bool | None
+    truncate_sequence: bool | None
+    """Drops the start of a prompt that is too long, instead of raising."""
+    grammar: Mapping[str, Any] | None
+    """Such as `{"type": "regex", "value": "[0-9]+"}`. The other types are lark, json_schema and llguidance."""
+
+
+class ChatOptions(SamplingOptions, total=False):
+    """The sampling options, and those of the chat template."""
+
+    enable_thinking: bool | None
+    reasoning_effort: Literal["none", "low", "medium", "high"] | None
+    chat_template_kwargs: Mapping[str, Any] | None
+
+
+class ToolOptions(ChatOptions, total=False):
+    tools: Sequence[Tool] | None
+    """Functions, described by their signatures and docstrings, or tools as OpenAI's API has them."""
+    tool_choice: str | Tool | None
+    """One of auto, none and required, or one of the tools or its name."""
+    parallel_tool_calls: bool | None
+
+
+def check_keywords(given: Iterable[str], known: type) -> None:
+    for name in given:
+        if name not in known.__annotations__:
+            guesses = difflib.get_close_matches(name, known.__annotations__, 1)
+            raise TypeError(
+                f"unexpected keyword argument `{name}`" + "".join(f"; did you mean `{guess}`?" for guess in guesses)
+            )
+
+
+def chat_fields(messages: Conversation, response_format: Format, options: Mapping[str, Any]) -> dict[str, Any]:
+    if isinstance(messages, str):
+        messages = [{"role": "user", "content": messages}]
+    listed = [message.message if isinstance(message, Reply) else message for message in messages]
+    fields = {"max_tokens": DEFAULT_MAX_TOKENS, **options, "messages": listed}
+    fields["tools"] = [describe_tool(tool) for tool in fields.get("tools") or []]
+    choice = fields.get("tool_choice")
+    if callable(choice) or (isinstance(choice, str) and choice not in ("auto", "none", "required")):
+        fields["tool_choice"] = {"type": "function", "function": {"name": getattr(choice, "__name__", choice)}}
+    return fields | {"response_format": describe_format(response_format)}
+
+
+def completion_fields(
+    prompt: Prompt, response_format: Format, options: Mapping[str, Any], context: int
+) -> dict[str, Any]:
+    check_keywords(options, SamplingOptions)
+    if not isinstance(prompt, str) and any(isinstance(item, str | Sequence) for item in prompt):
+        raise InvalidRequestError("a prompt is a string or token ids; use `complete_batch` for several", "prompt")
+    limit = options.get("max_tokens", DEFAULT_MAX_TOKENS)
+    own = {"prompt": prompt, "max_tokens": context if limit is None else limit}
+    return {**options, **own, "response_format": describe_format(response_format)}
+
+
+def describe_tool(tool: Tool) -> Mapping[str, Any]:
+    if not callable(tool):
+        return tool
+    try:
+        name, parameters = tool.__name__, arguments_of(tool).json_schema()
+    except (AttributeError, pydantic.PydanticUserError) as error:
+        raise InvalidRequestError(f"cannot describe the tool {tool!r}: {error}", "tools") from error
+    if parameters.get("type") != "object":
+        raise InvalidRequestError(f"the tool `{name}` must take its arguments by keyword", "tools")
+    return {
+        "type": "function",
+        "function": {"name": name, "description": inspect.getdoc(tool), "parameters": parameters},
+    }
+
+
+def describe_format(response_format: Format) -> Mapping[str, Any] | None:
+    if not isinstance(response_format, type):
+        return response_format
+    if not issubclass(response_format, pydantic.BaseModel):
+        raise InvalidRequestError("`response_format` must be a Pydantic model or a dict", "response_format")
+    return {"type": "json_schema", "json_schema": {"schema": closed(response_format.model_json_schema())}}
+
+
+def closed(schema: dict[str, Any]) -> dict[str, Any]:
+    """Forbids the keys that a Pydantic model would only throw away."""
+    for part in [schema, *schema.get("$defs", {}).values()]:
+        if "properties" in part:
+            part.setdefault("additionalProperties", False)
+    return schema
+
+
+def to_json(fields: Mapping[str, Any]) -> str:
+    def plain(value: Any) -> Any:
+        if isinstance(value, pydantic.BaseModel):
+            return value.model_dump(exclude_none=True)
+        if hasattr(value, "tolist"):  # NumPy's arrays and numbers, and tensors.
+            return value.tolist()
+        if isinstance(value, Mapping):
+            return dict(value)
+        if isinstance(value, Sequence) and not isinstance(value, bytes):
+            return list(value)
+        raise TypeError(f"a {type(value).__name__} cannot be sent")
+
+    parts = []
+    for name, value in fields.items():
+        try:
+            parts.append(f'"{name}": {json.dumps(value, default=plain, allow_nan=False)}')
+        except (TypeError, ValueError, RecursionError) as error:
+            raise InvalidRequestError(f"invalid `{name}`: {error}", name) from None
+    return "{" + ", ".join(parts) + "}"

@@ -1,0 +1,123 @@
+"""What the short methods return."""
+
+import json
+import math
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass, field
+from typing import Any, Generic, TypeVar
+
+import pydantic
+import pydantic_core
+
+from ._responses import ChatCompletionResponse, CompletionResponse, Record, ResponseMessage, Usage
+from .errors import OutputError
+
+Parsed = TypeVar("Parsed", covariant=True)
+
+
+def arguments_of(function: Any) -> pydantic.TypeAdapter[Any]:
+    """Describes a function's arguments. Validating them with it calls the function."""
+    return pydantic.TypeAdapter(function)
+
+
+@dataclass(frozen=True)
+class ToolCall:
+    """The model's request to run a tool. Nothing runs until you call `run`."""
+
+    id: str
+    name: str
+    arguments_json: str
+    _function: Callable[..., Any] | None = field(default=None, repr=False, compare=False)
+
+    @property
+    def arguments(self) -> Any:
+        """The arguments as a dict."""
+        try:
+            return json.loads(self.arguments_json)
+        except (ValueError, RecursionError) as error:
+            raise OutputError(f"the arguments for `{self.name}` are not JSON: {error}", self.arguments_json) from None
+
+    def run(self) -> Any:
+        """Calls the function that was given as this tool, with its arguments checked against their types."""
+        if self._function is None:
+            raise OutputError(f"`{self.name}` is not one of the functions that were given", self.arguments_json)
+        try:
+            return arguments_of(self._function).validate_json(self.arguments_json)
+        except pydantic.ValidationError as error:
+            raise OutputError(f"the arguments do not fit `{self.name}`: {error}", self.arguments_json) from error
+
+    def result(self, value: object) -> dict[str, str]:
+        """The message that answers this call. What is not a string is written as JSON."""
+        content = value if isinstance(value, str) else pydantic_core.to_json(value, serialize_unknown=True).decode()
+        return {"role": "tool", "tool_call_id": self.id, "content": content}
+
+
+class Reply(str, Generic[Parsed]):
+    """An answer. It is a string, so it can be printed and compared, and it can go back into a chat as a message."""
+
+    finish_reason: str
+    """One of stop, length and tool_calls."""
+    usage: Usage
+    reasoning: str | None
+    tool_calls: list[ToolCall]
+    message: dict[str, Any]
+    """The answer as a message of OpenAI's API."""
+    _format: type[pydantic.BaseModel] | None
+
+    @property
+    def parsed(self) -> Parsed:
+        """The answer as an instance of the Pydantic response format, or else as plain JSON."""
+        try:
+            value: Any = self._format.model_validate_json(str(self)) if self._format else json.loads(self)
+        except (ValueError, RecursionError) as error:
+            advice = "; raise `max_tokens`" if self.finish_reason == "length" else ""
+            raise OutputError(f"the answer does not fit its format{advice}: {error}", str(self)) from error
+        parsed: Parsed = value
+        return parsed
+
+    def to_dict(self) -> dict[str, Any]:
+        """The message, with the finish reason and the usage."""
+        return self.message | {"finish_reason": self.finish_reason, "usage": self.usage.to_dict()}
+
+    def __repr__(self) -> str:
+        return f"Reply({str(self)!r}, tool_calls={self.tool_calls})" if self.tool_calls else super().__repr__()
+
+    def _repr_markdown_(self) -> str | None:
+        return str(self) or None
+
+
+def reply_of(
+    response: ChatCompletionResponse | CompletionResponse, response_format: object, tools: Iterable[Any]
+) -> Reply[Any]:
+    if isinstance(response, ChatCompletionResponse):
+        message = response.choices[0].message
+    else:
+        message = ResponseMessage(role="assistant", content=response.choices[0].text)
+    functions = {tool.__name__: tool for tool in tools if callable(tool)}
+    reply: Reply[Any] = Reply(message.content or "")
+    reply.finish_reason, reply.usage = response.choices[0].finish_reason, response.usage
+    reply.reasoning, reply.message = message.reasoning_content, message.to_dict()
+    reply.tool_calls = [
+        ToolCall(call.id, call.function.name, call.function.arguments, functions.get(call.function.name))
+        for call in message.tool_calls or []
+    ]
+    reply._format = response_format if isinstance(response_format, type) else None
+    return reply
+
+
+class Score(Record, frozen=True):
+    """How likely a text is to the model. The lists have an entry for each token that was scored."""
+
+    tokens: list[str]
+    token_ids: list[int]
+    logprobs: list[float]
+
+    @property
+    def total(self) -> float:
+        """The natural logarithm of the text's probability."""
+        return math.fsum(self.logprobs)
+
+    @property
+    def perplexity(self) -> float:
+        """The exponential of the mean negative logprob."""
+        return math.exp(-self.total / len(self.logprobs))

@@ -1,0 +1,94 @@
+"""Requests, with the names that mistral.rs gives them."""
+
+import enum
+import json
+from collections.abc import Mapping, Sequence
+from dataclasses import KW_ONLY, dataclass
+from typing import Any
+
+from ._options import Conversation, Format, Prompt, chat_fields
+from .errors import InvalidRequestError
+
+OPENAI_NAMES = {"n_choices": "n", "stop_seqs": "stop", "echo_prompt": "echo"}
+
+
+class ToolChoice(str, enum.Enum):
+    """Whether the model must call a tool. A tool's name may be given instead."""
+
+    NoTools = "none"
+    Auto = "auto"
+    Required = "required"
+
+
+@dataclass(kw_only=True)
+class Request:
+    max_tokens: int | None = None
+    """By default the context is the only limit."""
+    n_choices: int = 1
+    temperature: float | None = None
+    top_p: float | None = None
+    top_k: int | None = None
+    min_p: float | None = None
+    presence_penalty: float | None = None
+    frequency_penalty: float | None = None
+    repetition_penalty: float | None = None
+    logit_bias: Mapping[int, float] | None = None
+    seed: int | None = None
+    stop_seqs: Sequence[str] | None = None
+    grammar: str | None = None
+    grammar_type: str | None = None
+    """One of regex, lark, json_schema and llguidance. Give it with `grammar`."""
+    truncate_sequence: bool = False
+
+    def _fields(self) -> dict[str, Any]:
+        fields = {OPENAI_NAMES.get(name, name): value for name, value in vars(self).items()}
+        kind = fields.pop("grammar_type")
+        if (kind is None) != (self.grammar is None):
+            raise InvalidRequestError("give both `grammar` and `grammar_type`, or neither", "grammar")
+        if self.grammar is not None:
+            is_json = kind in ("json_schema", "llguidance")
+            fields["grammar"] = {"type": kind, "value": parsed(self.grammar, "grammar") if is_json else self.grammar}
+        return fields
+
+
+@dataclass
+class ChatCompletionRequest(Request):
+    """A chat, for `send_chat_completion_request`. A runner answers to any `model`."""
+
+    messages: Conversation
+    model: str = "default"
+    _: KW_ONLY
+    stream: bool = False
+    logprobs: bool = False
+    top_logprobs: int | None = None
+    response_format: Format = None
+    tool_schemas: Sequence[str | Mapping[str, Any]] | None = None
+    """Tools as OpenAI's API has them, or their JSON."""
+    tool_choice: ToolChoice | str | None = None
+    enable_thinking: bool | None = None
+    reasoning_effort: str | None = None
+
+    def _fields(self) -> dict[str, Any]:
+        fields = super()._fields()
+        fields["tools"] = [parsed(tool, "tool_schemas") for tool in fields.pop("tool_schemas") or []]
+        return chat_fields(self.messages, self.response_format, fields)
+
+
+@dataclass
+class CompletionRequest(Request):
+    """A raw prompt, for `send_completion_request`. A runner answers to any `model`."""
+
+    prompt: Prompt
+    model: str = "default"
+    _: KW_ONLY
+    echo_prompt: bool = False
+    best_of: int | None = None
+    logprobs: int | None = None
+    """Returns logprobs, with this many alternatives."""
+
+
+def parsed(value: object, name: str) -> Any:
+    try:
+        return json.loads(value) if isinstance(value, str) else value
+    except (ValueError, RecursionError) as error:
+        raise InvalidRequestError(f"invalid `{name}`: it is not JSON: {error}", name) from None

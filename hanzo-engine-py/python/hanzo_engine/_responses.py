@@ -1,0 +1,148 @@
+"""Responses, in the shapes of OpenAI's API."""
+
+from typing import Any
+
+import pydantic
+
+
+class Record(pydantic.BaseModel, frozen=True, defer_build=True):
+    def to_dict(self) -> dict[str, Any]:
+        """The fields that are not None, as plain dicts and lists."""
+        return self.model_dump(exclude_none=True)
+
+
+class PromptTokensDetails(Record, frozen=True):
+    cached_tokens: int
+
+
+class Usage(Record, frozen=True):
+    """What a request cost, in tokens."""
+
+    prompt_tokens: int
+    completion_tokens: int
+    total_tokens: int
+    prompt_tokens_details: PromptTokensDetails
+
+
+class Stats(Record, frozen=True):
+    """What a model is doing, as of its latest step."""
+
+    running: int
+    waiting: int
+    cache_used_bytes: int
+    cache_allocated_bytes: int
+    cache_limit_bytes: int
+    computed_tokens: int
+    generated_tokens: int
+
+
+class CalledFunction(Record, frozen=True):
+    name: str
+    arguments: str
+
+
+class ToolCallResponse(Record, frozen=True):
+    id: str
+    type: str
+    function: CalledFunction
+
+
+class ResponseMessage(Record, frozen=True):
+    role: str
+    content: str | None
+    reasoning_content: str | None = None
+    tool_calls: list[ToolCallResponse] | None = None
+
+
+class TopLogprob(Record, frozen=True):
+    token: str
+    logprob: float
+    bytes: list[int]
+
+
+class TokenLogprob(TopLogprob, frozen=True):
+    top_logprobs: list[TopLogprob]
+
+
+class Logprobs(Record, frozen=True):
+    content: list[TokenLogprob]
+
+
+class Choice(Record, frozen=True):
+    index: int
+    message: ResponseMessage
+    finish_reason: str
+    logprobs: Logprobs | None
+
+
+class Envelope(Record, frozen=True):
+    id: str
+    object: str
+    created: int
+    model: str
+
+
+class ChatCompletionResponse(Envelope, frozen=True):
+    """The whole response to a chat."""
+
+    choices: list[Choice]
+    usage: Usage
+
+    def _repr_markdown_(self) -> str | None:
+        return "\n\n---\n\n".join(choice.message.content or "" for choice in self.choices) or None
+
+
+class FunctionDelta(Record, frozen=True):
+    name: str | None = None
+    arguments: str
+
+
+class ToolCallDelta(Record, frozen=True):
+    index: int
+    id: str | None = None
+    type: str | None = None
+    function: FunctionDelta
+
+
+class Delta(Record, frozen=True):
+    role: str | None = None
+    content: str | None = None
+    reasoning_content: str | None = None
+    tool_calls: list[ToolCallDelta] | None = None
+
+
+class ChunkChoice(Record, frozen=True):
+    index: int
+    delta: Delta
+    finish_reason: str | None
+    logprobs: Logprobs | None
+
+
+class ChatCompletionChunkResponse(Envelope, frozen=True):
+    """A piece of a streamed response to a chat."""
+
+    choices: list[ChunkChoice]
+
+
+class CompletionLogprobs(Record, frozen=True):
+    tokens: list[str]
+    token_logprobs: list[float | None]
+    top_logprobs: list[dict[str, float] | None]
+    text_offset: list[int]
+
+
+class CompletionChoice(Record, frozen=True):
+    index: int
+    text: str
+    finish_reason: str
+    logprobs: CompletionLogprobs | None
+
+
+class CompletionResponse(Envelope, frozen=True):
+    """The whole response to a raw prompt."""
+
+    choices: list[CompletionChoice]
+    usage: Usage
+
+    def _repr_markdown_(self) -> str | None:
+        return "\n\n---\n\n".join(choice.text for choice in self.choices) or None

@@ -1,0 +1,227 @@
+"""The runner whose calls block."""
+
+import contextlib
+import itertools
+from collections.abc import Callable, Generator, Iterable
+from typing import Any, Literal, TypeVar, overload
+
+import pydantic
+from typing_extensions import Self, Unpack
+
+from ._base import BaseRunner, Job, batch_items, blame
+from ._loading import LoadOptions, Source
+from ._native import Doorbell, Task
+from ._options import ChatOptions, Conversation, Format, Prompt, SamplingOptions, ToolOptions
+from ._progress import progress_bar
+from ._reply import Reply, Score
+from ._requests import ChatCompletionRequest, CompletionRequest
+from ._responses import ChatCompletionChunkResponse, ChatCompletionResponse, CompletionResponse, Stats
+from ._waiting import TICK_MILLISECONDS, items, poll
+from .errors import EngineError, InvalidRequestError
+
+Model = TypeVar("Model", bound=pydantic.BaseModel)
+
+
+class Runner(BaseRunner):
+    """A loaded model: a Hub id, a folder, a GGUF file or a `Which`. See `LoadOptions` for the keywords.
+
+    Calls release the GIL, and those of several threads are batched together. Ctrl-C cancels a call.
+    """
+
+    def __init__(self, which: Source, **options: Unpack[LoadOptions]) -> None:
+        super().__init__(which, **options)
+        with contextlib.closing(self._loading) as loading:
+            for _ in items(loading.native.task, loading.show_progress):
+                pass
+            self._loaded = loading.native.take_model()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+    @overload
+    def chat(
+        self, messages: Conversation, *, response_format: type[Model], **options: Unpack[ToolOptions]
+    ) -> Reply[Model]: ...
+    @overload
+    def chat(
+        self, messages: Conversation, *, response_format: Format = None, **options: Unpack[ToolOptions]
+    ) -> Reply[Any]: ...
+    def chat(
+        self, messages: Conversation, *, response_format: Format = None, **options: Unpack[ToolOptions]
+    ) -> Reply[Any]:
+        """Answers a message or a list of them. With a `response_format`, the reply's `parsed` is the value."""
+        reply: Reply[Any] = self._finish(self._chat_job(messages, response_format, options))
+        return reply
+
+    def complete(
+        self, prompt: Prompt, *, response_format: Format = None, **options: Unpack[SamplingOptions]
+    ) -> Reply[Any]:
+        """Continues a text or token ids, with no chat template."""
+        reply: Reply[Any] = self._finish(self._completion_job(prompt, response_format, options))
+        return reply
+
+    def chat_stream(
+        self, messages: Conversation, *, response_format: Format = None, **options: Unpack[ChatOptions]
+    ) -> Generator[str, None, None]:
+        """Yields the answer's text as it comes. Leaving the loop cancels the rest."""
+        return self._stream(self._chat_stream_job(messages, response_format, options))
+
+    def complete_stream(
+        self, prompt: Prompt, *, response_format: Format = None, **options: Unpack[SamplingOptions]
+    ) -> Generator[str, None, None]:
+        """Yields the continuation as it comes. Leaving the loop cancels the rest."""
+        return self._stream(self._completion_stream_job(prompt, response_format, options))
+
+    @overload
+    def chat_batch(
+        self,
+        conversations: Iterable[Conversation],
+        *,
+        response_format: Format = None,
+        return_exceptions: Literal[False] = False,
+        **options: Unpack[ToolOptions],
+    ) -> list[Reply[Any]]: ...
+    @overload
+    def chat_batch(
+        self,
+        conversations: Iterable[Conversation],
+        *,
+        response_format: Format = None,
+        return_exceptions: bool,
+        **options: Unpack[ToolOptions],
+    ) -> list[Reply[Any] | EngineError]: ...
+    def chat_batch(
+        self,
+        conversations: Iterable[Conversation],
+        *,
+        response_format: Format = None,
+        return_exceptions: bool = False,
+        **options: Unpack[ToolOptions],
+    ) -> list[Any]:
+        """Answers chats together, in order. With `return_exceptions`, a bad one gives its error instead of raising."""
+        return self._batch(
+            conversations, lambda chat: self._chat_job(chat, response_format, options), return_exceptions
+        )
+
+    @overload
+    def complete_batch(
+        self,
+        prompts: Iterable[Prompt],
+        *,
+        response_format: Format = None,
+        return_exceptions: Literal[False] = False,
+        **options: Unpack[SamplingOptions],
+    ) -> list[Reply[Any]]: ...
+    @overload
+    def complete_batch(
+        self,
+        prompts: Iterable[Prompt],
+        *,
+        response_format: Format = None,
+        return_exceptions: bool,
+        **options: Unpack[SamplingOptions],
+    ) -> list[Reply[Any] | EngineError]: ...
+    def complete_batch(
+        self,
+        prompts: Iterable[Prompt],
+        *,
+        response_format: Format = None,
+        return_exceptions: bool = False,
+        **options: Unpack[SamplingOptions],
+    ) -> list[Any]:
+        """Continues prompts together, in order. `return_exceptions` is as for `chat_batch`."""
+        return self._batch(
+            prompts, lambda prompt: self._completion_job(prompt, response_format, options), return_exceptions
+        )
+
+    def score(self, text: str, *, prefix: str = "") -> Score:
+        """The logprob of each token of `text`, after `prefix`. With no prefix or start token, the first has none."""
+        score: Score = self._finish(self._score_job(text, prefix))
+        return score
+
+    def send_chat_completion_request(
+        self, request: ChatCompletionRequest, model_id: str | None = None
+    ) -> ChatCompletionResponse | Generator[ChatCompletionChunkResponse, None, None]:
+        """The whole response, or if the request has `stream` then its chunks."""
+        job = self._request_job(request, model_id)
+        return self._stream(job) if request.stream else self._finish(job)
+
+    def send_completion_request(self, request: CompletionRequest, model_id: str | None = None) -> CompletionResponse:
+        """The whole response to a raw prompt."""
+        response: CompletionResponse = self._finish(self._request_job(request, model_id))
+        return response
+
+    def apply_chat_template(self, messages: Conversation, **options: Unpack[ToolOptions]) -> str:
+        """The prompt that `chat` would give the model."""
+        return self._render(messages, options)
+
+    def tokenize(self, text: str, add_special_tokens: bool = False) -> list[int]:
+        """The ids of a text, in which control tokens are parsed. Special tokens are those such as a start token."""
+        return self._model.tokenize(text, add_special_tokens)
+
+    def detokenize(self, tokens: Iterable[int], skip_special_tokens: bool = False) -> str:
+        """The text of token ids."""
+        return self._detokenize(tokens, skip_special_tokens)
+
+    tokenize_text = tokenize
+    detokenize_text = detokenize
+
+    def max_sequence_length(self) -> int:
+        """The most tokens that a prompt and its answer can have together."""
+        return self._model.context_length()
+
+    def stats(self) -> Stats:
+        """Its queue, its cache and its token counts."""
+        return self._stats()
+
+    def _finish(self, job: Job) -> Any:
+        _accepted, response = items(self._start(job))
+        return job.read(response)
+
+    def _stream(self, job: Job) -> Generator[Any, None, None]:
+        def pieces() -> Generator[Any, None, None]:
+            with contextlib.closing(items(self._start(job))) as documents:
+                yield next(documents)
+                yield from filter(None, map(job.read, documents))
+
+        # Run up to the request's acceptance, so that a bad one raises here.
+        stream = pieces()
+        next(stream)
+        return stream
+
+    def _batch(self, inputs: Iterable[Any], job_of: Callable[[Any], Job], return_exceptions: bool) -> list[Any]:
+        inputs = batch_items(inputs)
+        results: list[Any] = [None] * len(inputs)
+        running: dict[int, tuple[Job, Task]] = {}
+        bell, unstarted = Doorbell(), iter(range(len(inputs)))
+
+        def advance(index: int) -> bool:
+            """Starts or polls one input, and returns whether it has its result."""
+            try:
+                if index not in running:
+                    job = job_of(inputs[index])
+                    running[index] = (job, self._start(job))
+                job, task = running[index]
+                while (item := poll(task, bell, index)[0]) == "":
+                    pass
+                results[index] = item and job.read(item)
+            except InvalidRequestError as error:
+                results[index] = blame(error, index)
+                if not return_exceptions:
+                    raise
+            return results[index] is not None
+
+        with progress_bar(self._progress, total=len(inputs), unit="input") as bar:
+            try:
+                while (new := list(itertools.islice(unstarted, self._batch_window - len(running)))) or running:
+                    for index in new or set(bell.wait(TICK_MILLISECONDS) or running).intersection(running):
+                        if advance(index):
+                            running.pop(index, None)
+                            bar.update()
+            finally:
+                for _, task in running.values():
+                    task.close()
+        return results

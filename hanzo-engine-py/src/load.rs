@@ -1,0 +1,116 @@
+//! Loading a model.
+
+use std::path::PathBuf;
+use std::sync::{Arc, Mutex, PoisonError};
+
+use futures_util::stream;
+use hanzo_engine::{Error, GgufModelBuilder, TextModelBuilder, TokenSource};
+use pyo3::prelude::*;
+
+use crate::errors::{ClosedError, InvalidRequestError, from_loading};
+use crate::model::Model;
+use crate::task::Task;
+
+#[derive(FromPyObject)]
+#[pyo3(from_item_all)]
+struct Options {
+    model_id: String,
+    files: Vec<String>,
+    revision: Option<String>,
+    token_source: String,
+    hf_cache_path: Option<PathBuf>,
+    tokenizer_json: Option<String>,
+    chat_template: Option<String>,
+    in_situ_quant: Option<String>,
+    dtype: Option<String>,
+    threads: Option<usize>,
+    context_length: Option<usize>,
+    max_seqs: Option<usize>,
+    max_cache_bytes: Option<u64>,
+    prefix_cache_n: Option<usize>,
+}
+
+/// What the loading thread has to report.
+#[derive(Default)]
+struct Outcome {
+    download: Option<(String, u64, u64)>,
+    model: Option<hanzo_engine::Model>,
+}
+
+#[pyclass(frozen, module = "hanzo_engine._native")]
+pub(crate) struct Load {
+    /// Gives one empty item when the model is ready.
+    #[pyo3(get)]
+    task: Py<Task>,
+    outcome: Arc<Mutex<Outcome>>,
+}
+
+#[pymethods]
+impl Load {
+    #[new]
+    fn new(py: Python, options: Options) -> PyResult<Self> {
+        crate::logs::start_collecting();
+        let outcome = Arc::<Mutex<Outcome>>::default();
+        let (for_progress, for_model) = (Arc::clone(&outcome), Arc::clone(&outcome));
+        let builder = options.builder()?.with_download_progress(move |file, done, size| {
+            for_progress.lock().unwrap_or_else(PoisonError::into_inner).download =
+                Some((file.into(), done, size));
+        });
+        let task = Task::new(stream::once(async move {
+            let model = builder.build().await.map_err(from_loading)?;
+            for_model.lock().unwrap_or_else(PoisonError::into_inner).model = Some(model);
+            Ok(String::new())
+        }));
+        Ok(Self { task: Py::new(py, task)?, outcome })
+    }
+
+    /// The latest file, its bytes so far, and its size.
+    fn download(&self) -> Option<(String, u64, u64)> {
+        self.outcome.lock().unwrap_or_else(PoisonError::into_inner).download.clone()
+    }
+
+    fn take_model(&self) -> PyResult<Model> {
+        let model = self.outcome.lock().unwrap_or_else(PoisonError::into_inner).model.take();
+        model.map(Model::new).ok_or_else(|| ClosedError::new_err("the model did not load"))
+    }
+}
+
+impl Options {
+    fn builder(self) -> PyResult<TextModelBuilder> {
+        let token = match self.token_source.split_once(':').map(|(kind, rest)| (kind, rest.to_owned())) {
+            None if self.token_source == "cache" => TokenSource::CacheToken,
+            Some(("literal", token)) => TokenSource::Literal(token),
+            Some(("env", name)) => TokenSource::EnvVar(name),
+            Some(("path", path)) => TokenSource::Path(path),
+            _ => {
+                let rule =
+                    "invalid `token_source`: it must be `cache`, `literal:TOKEN`, `env:NAME` or `path:FILE`";
+                return Err(InvalidRequestError::new_err((rule, "token_source")));
+            }
+        };
+        self.configure(token).map_err(from_loading)
+    }
+
+    fn configure(self, token: TokenSource) -> Result<TextModelBuilder, Error> {
+        type Builder = TextModelBuilder;
+        let mut builder = GgufModelBuilder::new(self.model_id, self.files).with_token_source(token);
+        builder = self.revision.into_iter().fold(builder, Builder::with_hf_revision);
+        builder = self.hf_cache_path.into_iter().fold(builder, Builder::from_hf_cache_path);
+        builder = self.tokenizer_json.into_iter().fold(builder, Builder::with_tokenizer_json);
+        builder = self.chat_template.into_iter().fold(builder, Builder::with_chat_template);
+        builder =
+            self.dtype.map(|name| name.parse()).transpose()?.into_iter().fold(builder, Builder::with_dtype);
+        builder = self.threads.into_iter().fold(builder, Builder::with_threads);
+        builder = self.context_length.into_iter().fold(builder, Builder::with_context_length);
+        builder = self.max_seqs.into_iter().fold(builder, Builder::with_max_num_seqs);
+        builder = self.max_cache_bytes.into_iter().fold(builder, Builder::with_max_cache_bytes);
+        builder = self.prefix_cache_n.map(Some).into_iter().fold(builder, Builder::with_prefix_cache_n);
+        Ok(match self.in_situ_quant {
+            Some(bits) if bits.starts_with(|first: char| first.is_ascii_digit()) => {
+                builder.with_auto_isq(bits.parse()?)
+            }
+            Some(name) => builder.with_isq(name.parse()?),
+            None => builder,
+        })
+    }
+}

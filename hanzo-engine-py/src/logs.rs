@@ -1,0 +1,59 @@
+//! Queues the engine's messages for Python's `logging`.
+
+use std::fmt::{Debug, Write};
+use std::sync::mpsc::{Receiver, SyncSender, sync_channel};
+use std::sync::{Mutex, OnceLock};
+
+use pyo3::prelude::*;
+use tracing::field::Field;
+use tracing::{Event, Level, Subscriber};
+use tracing_subscriber::Layer;
+use tracing_subscriber::filter::Targets;
+use tracing_subscriber::layer::Context;
+use tracing_subscriber::prelude::*;
+
+const MAX_QUEUED: usize = 1024;
+
+/// A level of `logging`, and a message.
+type Record = (u8, String);
+
+static RECORDS: OnceLock<Mutex<Receiver<Record>>> = OnceLock::new();
+
+struct Queue(SyncSender<Record>);
+
+impl<S: Subscriber> Layer<S> for Queue {
+    fn on_event(&self, event: &Event, _: Context<S>) {
+        let mut message = String::new();
+        event.record(&mut |field: &Field, value: &dyn Debug| {
+            let _ = if field.name() == "message" {
+                write!(message, "{value:?}")
+            } else {
+                write!(message, " {field}={value:?}")
+            };
+        });
+        let level = match *event.metadata().level() {
+            Level::ERROR => 40,
+            Level::WARN => 30,
+            Level::INFO => 20,
+            _ => 10,
+        };
+        let _ = self.0.try_send((level, message));
+    }
+}
+
+/// The subscriber is global only within this module's own copy of `tracing`.
+pub(crate) fn start_collecting() {
+    RECORDS.get_or_init(|| {
+        let (sender, records) = sync_channel(MAX_QUEUED);
+        let ours = Targets::new().with_target("hanzo_engine", Level::DEBUG);
+        let _ = tracing::subscriber::set_global_default(
+            tracing_subscriber::registry().with(Queue(sender)).with(ours),
+        );
+        Mutex::new(records)
+    });
+}
+
+#[pyfunction]
+pub(crate) fn take_logs() -> Vec<Record> {
+    RECORDS.get().and_then(|records| Some(records.try_lock().ok()?.try_iter().collect())).unwrap_or_default()
+}
