@@ -63,7 +63,7 @@ def main() -> None:
     parser.add_argument("--rounds", type=int, default=15, help="alternating runs of each side; a fifth for batches")
     args = parser.parse_args()
 
-    runner = Runner(args.model, in_situ_quant=args.isq, progress=False)
+    runner = Runner(args.model, in_situ_quant=args.isq, speculative="off", progress=False)
     stream_rate(runner, PEOPLE)
     print("| From, to | Tokens/s before | After | Ratio |\n|---|---|---|---|")
     compare("Rust, Python", args.rounds, lambda: rust_rate(args.model, args.isq), lambda: stream_rate(runner))

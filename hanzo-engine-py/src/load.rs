@@ -28,6 +28,9 @@ struct Options {
     max_seqs: Option<usize>,
     max_cache_bytes: Option<u64>,
     prefix_cache_n: Option<usize>,
+    speculative: Option<String>,
+    draft_model: Option<String>,
+    speculative_gamma: Option<usize>,
 }
 
 /// What the loading thread has to report.
@@ -105,6 +108,14 @@ impl Options {
         builder = self.max_seqs.into_iter().fold(builder, Builder::with_max_num_seqs);
         builder = self.max_cache_bytes.into_iter().fold(builder, Builder::with_max_cache_bytes);
         builder = self.prefix_cache_n.map(Some).into_iter().fold(builder, Builder::with_prefix_cache_n);
+        builder = self
+            .speculative
+            .map(|name| name.parse())
+            .transpose()?
+            .into_iter()
+            .fold(builder, Builder::with_speculation);
+        builder = self.draft_model.into_iter().fold(builder, Builder::with_draft_model);
+        builder = self.speculative_gamma.into_iter().fold(builder, Builder::with_speculative_gamma);
         Ok(match self.in_situ_quant {
             Some(bits) if bits.starts_with(|first: char| first.is_ascii_digit()) => {
                 builder.with_auto_isq(bits.parse()?)

@@ -3,7 +3,7 @@
 use std::fmt::Display;
 use std::str::FromStr;
 
-use hanzo_engine::{GgufModelBuilder, IsqBits, IsqType, ModelDType, TextModelBuilder};
+use hanzo_engine::{GgufModelBuilder, IsqBits, IsqType, ModelDType, Speculation, TextModelBuilder};
 use schemars::JsonSchema;
 use serde::{Deserialize, Deserializer};
 
@@ -46,6 +46,14 @@ pub(crate) struct ModelSettings {
     pub prefix_cache_n: Option<usize>,
     /// The most prompt tokens computed in one step.
     pub prefill_chunk: Option<usize>,
+    /// How the next tokens are guessed: `auto`, `ngram` or `off`.
+    #[serde(default, deserialize_with = "parsed")]
+    #[schemars(with = "Option<String>")]
+    pub speculative: Option<Speculation>,
+    /// A much smaller model with the same vocabulary, to guess with.
+    pub draft_model: Option<String>,
+    /// The most tokens guessed in a step.
+    pub gamma: Option<usize>,
 }
 
 impl ModelSettings {
@@ -68,10 +76,21 @@ impl ModelSettings {
         builder = set(builder, self.cache_size.map(|size| size.0), TextModelBuilder::with_max_cache_bytes);
         builder = set(builder, self.prefix_cache_n.map(Some), TextModelBuilder::with_prefix_cache_n);
         builder = set(builder, self.prefill_chunk, TextModelBuilder::with_prefill_chunk);
+        builder = set(builder, self.speculative, TextModelBuilder::with_speculation);
+        builder = set(builder, self.draft_model.as_ref(), TextModelBuilder::with_draft_model);
+        builder = set(builder, self.gamma, TextModelBuilder::with_speculative_gamma);
         set(builder, self.isq, |builder, isq| match isq {
             Isq::Bits(bits) => builder.with_auto_isq(bits),
             Isq::Type(isq) => builder.with_isq(isq),
         })
+    }
+
+    /// For timing on made-up prompts, whose output is too easy to guess: speculation is off unless it was asked for.
+    pub fn for_timing(mut self) -> Self {
+        if self.draft_model.is_none() && self.gamma.is_none() {
+            self.speculative.get_or_insert(Speculation::Off);
+        }
+        Self { prefix_cache_n: Some(0), ..self }
     }
 }
 

@@ -46,6 +46,8 @@ mod models;
 
 mod runner;
 
+mod speculate;
+
 mod engine;
 
 mod api;
@@ -74,6 +76,6 @@ pub use response::{
     FinishReason, Logprob, ModelStats, Response, ResponseMessage, TokenLogprobs, ToolCallDelta,
     ToolCallResponse, Usage,
 };
-pub use runner::ModelInfo;
+pub use runner::{ModelInfo, Speculation};
 pub use text::Tokenizer;
 pub use weights::{IsqBits, IsqType, ModelDType};

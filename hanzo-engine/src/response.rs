@@ -304,4 +304,8 @@ pub struct ModelStats {
     pub computed_tokens: u64,
     /// Tokens generated since it was loaded.
     pub generated_tokens: u64,
+    /// Tokens that were guessed ahead and checked.
+    pub guessed_tokens: u64,
+    /// How many of those were right, and each saved a step.
+    pub accepted_guesses: u64,
 }

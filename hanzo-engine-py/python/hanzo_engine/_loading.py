@@ -4,7 +4,7 @@ import enum
 import os
 from collections.abc import Sequence
 from dataclasses import KW_ONLY, dataclass
-from typing import Any, TypedDict
+from typing import Any, Literal, TypedDict
 
 from . import _native
 from ._options import check_keywords
@@ -65,6 +65,12 @@ class LoadOptions(TypedDict, total=False):
     max_cache_bytes: int | None
     prefix_cache_n: int | None
     """How many finished requests' prefixes are kept. The default is 16, and 0 keeps none."""
+    speculative: Literal["auto", "ngram", "off"] | None
+    """How the next tokens are guessed, which changes only the speed."""
+    draft_model: StrPath | None
+    """A much smaller model with the same vocabulary, to guess with."""
+    speculative_gamma: int | None
+    """The most tokens guessed in a step. The default is 16."""
     seed: int | None
     """The seed of each request that has none of its own."""
     progress: bool | None

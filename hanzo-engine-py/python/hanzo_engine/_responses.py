@@ -34,6 +34,8 @@ class Stats(Record, frozen=True):
     cache_limit_bytes: int
     computed_tokens: int
     generated_tokens: int
+    guessed_tokens: int
+    accepted_guesses: int
 
 
 class CalledFunction(Record, frozen=True):

@@ -3,7 +3,7 @@
 use std::path::Path;
 
 use anyhow::{Result, bail};
-use hanzo_engine::{ModelDType, Request, StopTokens, TextModelBuilder};
+use hanzo_engine::{ModelDType, Request, Speculation, StopTokens, TextModelBuilder};
 
 use crate::model_settings::{Isq, ModelSettings, set};
 
@@ -61,6 +61,15 @@ pub struct LoadArgs {
     /// The most prompt tokens computed in one step [default: 144]
     #[arg(long, value_name = "TOKENS")]
     prefill_chunk: Option<usize>,
+    /// How the next tokens are guessed, which changes only the speed: auto, ngram or off [default: auto]
+    #[arg(long, value_name = "MODE")]
+    speculative: Option<Speculation>,
+    /// A much smaller model with the same vocabulary, to guess with
+    #[arg(long, value_name = "MODEL")]
+    draft_model: Option<String>,
+    /// The most tokens guessed in a step [default: 16]
+    #[arg(long, value_name = "TOKENS")]
+    gamma: Option<usize>,
 }
 
 impl ModelArgs {
@@ -74,7 +83,7 @@ impl ModelArgs {
         Ok(ModelSettings { model_id, file, revision, tokenizer_json, ..ModelSettings::default() })
     }
 
-    fn builder_of(&self, settings: &ModelSettings) -> TextModelBuilder {
+    pub fn builder_of(&self, settings: &ModelSettings) -> TextModelBuilder {
         if self.quiet { settings.builder() } else { settings.builder().with_logging() }
     }
 
@@ -95,8 +104,19 @@ impl FileArgs {
 
 impl LoadArgs {
     pub fn settings(&self) -> Result<ModelSettings> {
-        let Self { isq, dtype, threads, context_length, prefill_chunk, .. } = *self;
-        Ok(ModelSettings { isq, dtype, threads, context_length, prefill_chunk, ..self.source.settings()? })
+        let Self { isq, dtype, threads, context_length, prefill_chunk, speculative, gamma, .. } = *self;
+        let (draft_model, source) = (self.draft_model.clone(), self.source.settings()?);
+        Ok(ModelSettings {
+            isq,
+            dtype,
+            threads,
+            context_length,
+            prefill_chunk,
+            speculative,
+            draft_model,
+            gamma,
+            ..source
+        })
     }
 
     pub fn builder(&self) -> Result<TextModelBuilder> {

@@ -22,6 +22,15 @@ pub(super) struct Config {
     pub models: Vec<ModelSettings>,
     #[serde(default)]
     pub server: ServerSettings,
+    speculative: Option<Speculative>,
+}
+
+/// Another way to write these keys of the first model.
+#[derive(Deserialize)]
+#[serde(deny_unknown_fields)]
+struct Speculative {
+    draft_model: Option<String>,
+    gamma: Option<usize>,
 }
 
 impl Config {
@@ -30,8 +39,12 @@ impl Config {
         for model in &mut config.models {
             // Named before its path changes.
             model.name = Some(model.name().into());
-            let paths =
-                [model.tokenizer_json.as_mut(), model.chat_template.as_mut(), Some(&mut model.model_id)];
+            let paths = [
+                model.draft_model.as_mut(),
+                model.tokenizer_json.as_mut(),
+                model.chat_template.as_mut(),
+                Some(&mut model.model_id),
+            ];
             for own in paths.into_iter().flatten() {
                 let beside = path.with_file_name(&*own);
                 if !own.is_empty() && beside.exists() {
@@ -53,6 +66,14 @@ impl Config {
         })?;
         config.models.splice(..0, config.model.take());
         ensure!(!config.models.is_empty(), "there is no model; add a [model] table with a `model_id`");
+        if let Some(Speculative { draft_model, gamma }) = config.speculative.take() {
+            let first = &mut config.models[0];
+            ensure!(
+                first.draft_model.is_none() && first.gamma.is_none(),
+                "give `draft_model` and `gamma` in [speculative] or in the model's table, not both"
+            );
+            (first.draft_model, first.gamma) = (draft_model, gamma);
+        }
         Ok(config)
     }
 }

@@ -4,7 +4,7 @@ use std::path::PathBuf;
 
 use super::{BlockingModel, Model, in_background};
 use crate::runner::{self, Options};
-use crate::{IsqBits, IsqType, ModelDType, ModelInfo, Result, TokenSource, Tokenizer};
+use crate::{IsqBits, IsqType, ModelDType, ModelInfo, Result, Speculation, TokenSource, Tokenizer};
 
 /// Loads a text model. Its architecture, quantization and chat template are detected.
 #[derive(Clone, Debug)]
@@ -123,6 +123,24 @@ impl TextModelBuilder {
     /// while a long prompt arrives. The output does not depend on it.
     pub fn with_prefill_chunk(mut self, tokens: usize) -> Self {
         self.options.prefill_chunk = tokens;
+        self
+    }
+
+    /// Chooses how the next tokens are guessed, so that one step can yield several. The default is `Auto`.
+    pub fn with_speculation(mut self, speculation: Speculation) -> Self {
+        self.options.speculation = speculation;
+        self
+    }
+
+    /// Names a much smaller model with the same vocabulary, to guess the next tokens. It is loaded at eight bits.
+    pub fn with_draft_model(mut self, model_id: impl ToString) -> Self {
+        self.options.draft_model = Some(model_id.to_string());
+        self
+    }
+
+    /// Sets the most tokens guessed in a step, up to 64. The default is 16, and fewer are used when more would not pay.
+    pub fn with_speculative_gamma(mut self, tokens: usize) -> Self {
+        self.options.gamma = Some(tokens);
         self
     }
 

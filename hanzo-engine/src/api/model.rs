@@ -31,10 +31,10 @@ struct Inner {
 
 impl Model {
     pub(super) fn start(
-        Loaded { runner, limits, text, info, context_length, threads, isa }: Loaded,
+        Loaded { runner, guessing, limits, text, info, context_length, threads, isa }: Loaded,
     ) -> Result<Self> {
         let preparer = Arc::new(Preparer::new(text, runner.vocab_size(), context_length, isa));
-        let engine = Engine::start(runner, limits)?;
+        let engine = Engine::start(runner, guessing, limits)?;
         Ok(Self(Arc::new(Inner { engine, preparer, info, threads, alive: flume::bounded(0) })))
     }
 

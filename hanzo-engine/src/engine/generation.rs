@@ -5,6 +5,8 @@ use std::time::Instant;
 use flume::Sender;
 
 use crate::sample::{Sampler, Scores};
+use crate::speculate::Decoding;
+use crate::step::SequenceId;
 use crate::text::reply::ReplyParser;
 use crate::text::{TextStream, Tokenizer};
 use crate::{Delta, FinishReason, Logprob, Result, TokenLogprobs, Usage};
@@ -70,6 +72,16 @@ impl Generation {
 
     pub(super) fn scores_prompt(&self) -> bool {
         self.sampler.scores_prompt()
+    }
+
+    /// `None` until the first token, which should not wait for any guessing.
+    pub(super) fn decoding(&self, id: SequenceId) -> Option<Decoding<'_>> {
+        let generated = self.sampler.tokens().len() - self.prompt_tokens;
+        (generated > 0).then(|| Decoding {
+            id,
+            sampler: &self.sampler,
+            remaining: self.output.max_tokens - generated,
+        })
     }
 
     pub(super) fn is_cancelled(&self) -> bool {

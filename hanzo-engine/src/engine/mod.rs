@@ -5,13 +5,15 @@ mod generation;
 use std::collections::BTreeMap;
 use std::sync::{Arc, Mutex, PoisonError};
 use std::thread::{self, JoinHandle};
+use std::time::Instant;
 
 use flume::{Receiver, Sender, TryRecvError};
 pub(crate) use generation::{Generation, Output, Piece};
 
 use crate::error::contain;
-use crate::runner::Runner;
+use crate::runner::{Guessing, Runner};
 use crate::schedule::{Limits, Scheduler};
+use crate::speculate::Speculator;
 use crate::step::{SequenceId, Step};
 use crate::{Error, ModelStats, Result};
 
@@ -26,12 +28,24 @@ pub(crate) struct Engine {
 }
 
 impl Engine {
-    pub fn start(runner: Runner, limits: Limits) -> Result<Self> {
+    pub fn start(runner: Runner, guessing: Option<Guessing>, limits: Limits) -> Result<Self> {
         let (inbox, requests) = flume::unbounded();
-        let cache_limit_bytes = (limits.pages.capacity * runner.page_bytes()) as u64;
-        let stats = Arc::new(Mutex::new(ModelStats { cache_limit_bytes, ..ModelStats::default() }));
-        let (scheduler, generations) = (Scheduler::new(limits), BTreeMap::new());
-        let worker = Worker { runner, scheduler, generations, next_id: 0, stats: Arc::clone(&stats) };
+        let page_bytes = runner.page_bytes_with(guessing.as_ref()) as u64;
+        let first = ModelStats {
+            cache_limit_bytes: limits.pages.capacity as u64 * page_bytes,
+            ..ModelStats::default()
+        };
+        let stats = Arc::new(Mutex::new(first));
+        let worker = Worker {
+            speculator: guessing.map(|guessing| Speculator::new(guessing, runner.vocab_size())),
+            runner,
+            scheduler: Scheduler::new(limits),
+            generations: BTreeMap::new(),
+            next_id: 0,
+            page_bytes,
+            stats: first,
+            published: Arc::clone(&stats),
+        };
         let thread = thread::Builder::new()
             .name("hanzo-engine".into())
             .stack_size(STACK_BYTES)
@@ -69,7 +83,10 @@ struct Worker {
     scheduler: Scheduler,
     generations: BTreeMap<SequenceId, Generation>,
     next_id: SequenceId,
-    stats: Arc<Mutex<ModelStats>>,
+    speculator: Option<Speculator>,
+    page_bytes: u64,
+    stats: ModelStats,
+    published: Arc<Mutex<ModelStats>>,
 }
 
 impl Worker {
@@ -94,58 +111,91 @@ impl Worker {
     }
 
     fn step(&mut self) {
-        for (id, _) in self.generations.extract_if(.., |_, generation| generation.is_cancelled()) {
-            self.scheduler.remove(id);
+        let cancelled = self.generations.iter().filter(|(_, generation)| generation.is_cancelled());
+        for id in Vec::from_iter(cancelled.map(|(&id, _)| id)) {
+            self.remove(id);
         }
-        let step = self.scheduler.plan();
-        self.publish(0, 0);
+        let started = Instant::now();
+        let decoding: Vec<_> =
+            self.scheduler.decoding().filter_map(|id| self.generations.get(&id)?.decoding(id)).collect();
+        if let Some(speculator) = &mut self.speculator {
+            speculator.propose(&decoding, &mut self.scheduler);
+        }
+        let decoding = decoding.len();
+        let (step, generated, planned) = (self.scheduler.plan(), self.stats.generated_tokens, Instant::now());
+        self.publish();
         if step.spans.is_empty() {
             return;
         }
-        if let Err(error) = contain(Error::Internal, || self.advance(&step)) {
-            for span in &step.spans {
-                self.end(span.sequence, Err(error.clone()));
+        let only_decodes = step.spans.len() == decoding;
+        match contain(Error::Internal, || self.advance(&step)) {
+            Err(error) => step.spans.iter().for_each(|span| self.end(span.sequence, Err(error.clone()))),
+            Ok(()) => {
+                if let Some(speculator) = self.speculator.as_mut().filter(|_| only_decodes) {
+                    let yielded = (self.stats.generated_tokens - generated) as usize;
+                    speculator.record_step(&step, yielded, planned.elapsed(), started.elapsed());
+                }
             }
         }
+        self.publish();
     }
 
     fn advance(&mut self, step: &Step) -> Result<()> {
-        let mut logits = self.runner.execute(step)?;
+        let (mut logits, vocab_size) = (self.runner.execute(step)?, self.runner.vocab_size());
+        self.stats.computed_tokens += step.tokens.len() as u64;
+        self.stats.guessed_tokens += self.scheduler.guesses() as u64;
         self.scheduler.commit(step);
-        self.publish(step.tokens.len(), 0);
-        let ends = step.spans.iter().map(|span| (span, span.start + span.len));
-        let rows =
-            ends.flat_map(|(span, end)| (end - span.outputs..end).map(|position| (span.sequence, position)));
-        for ((id, position), logits) in rows.zip(logits.chunks_exact_mut(self.runner.vocab_size())) {
-            let Some(generation) = self.generations.get_mut(&id) else { continue };
-            match generation.step(position, logits, self.scheduler.cached_tokens(id)).transpose() {
-                None => {}
-                Some(Ok(piece @ Piece { token: Some(token), end: None, .. })) => {
-                    self.scheduler.append(id, token);
-                    generation.send(Ok(piece));
-                    self.publish(0, 1);
+        let mut rest = logits.as_mut_slice();
+        for span in &step.spans {
+            let rows;
+            (rows, rest) = rest.split_at_mut(span.outputs * vocab_size);
+            for (position, logits) in
+                (span.start + span.len - span.outputs..).zip(rows.chunks_exact_mut(vocab_size))
+            {
+                if !self.take_row(span.sequence, position, logits) {
+                    break;
                 }
-                Some(last) => self.end(id, last),
             }
         }
         Ok(())
     }
 
+    /// Returns whether the sequence's next row of logits is of any use.
+    fn take_row(&mut self, id: SequenceId, position: usize, logits: &mut [f32]) -> bool {
+        let Some(generation) = self.generations.get_mut(&id) else { return false };
+        let Some(piece) = generation.step(position, logits, self.scheduler.cached_tokens(id)).transpose()
+        else {
+            return true;
+        };
+        self.stats.generated_tokens += piece.iter().filter_map(|piece| piece.token).count() as u64;
+        let Ok(Piece { token: Some(token), end: None, .. }) = piece else {
+            self.end(id, piece);
+            return false;
+        };
+        generation.send(piece);
+        let was_guessed = self.scheduler.append(id, token);
+        self.stats.accepted_guesses += u64::from(was_guessed);
+        was_guessed
+    }
+
     fn end(&mut self, id: SequenceId, last: Result<Piece>) {
-        self.scheduler.remove(id);
-        self.publish(0, last.iter().filter_map(|piece| piece.token).count());
-        if let Some(generation) = self.generations.remove(&id) {
+        if let Some(generation) = self.remove(id) {
+            self.publish();
             generation.send(last);
         }
     }
 
-    fn publish(&self, computed_tokens: usize, generated_tokens: usize) {
-        let mut stats = self.stats.lock().unwrap_or_else(PoisonError::into_inner);
-        let ((held, allocated), bytes) =
-            (self.scheduler.pages(), |pages| (pages * self.runner.page_bytes()) as u64);
+    fn remove(&mut self, id: SequenceId) -> Option<Generation> {
+        self.scheduler.remove(id);
+        self.speculator.iter_mut().for_each(|speculator| speculator.forget(id));
+        self.generations.remove(&id)
+    }
+
+    fn publish(&mut self) {
+        let ((held, allocated), stats) = (self.scheduler.pages(), &mut self.stats);
         (stats.running, stats.waiting) = self.scheduler.sequences();
-        (stats.cache_used_bytes, stats.cache_allocated_bytes) = (bytes(held), bytes(allocated));
-        stats.computed_tokens += computed_tokens as u64;
-        stats.generated_tokens += generated_tokens as u64;
+        (stats.cache_used_bytes, stats.cache_allocated_bytes) =
+            (held as u64 * self.page_bytes, allocated as u64 * self.page_bytes);
+        *self.published.lock().unwrap_or_else(PoisonError::into_inner) = *stats;
     }
 }

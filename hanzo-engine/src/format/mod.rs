@@ -10,6 +10,7 @@ mod tensor;
 
 pub(crate) use checkpoint::{Checkpoint, Folder, Locator};
 pub use gguf::read_gguf_metadata;
+pub(crate) use hub::Settings as HubSettings;
 #[cfg(feature = "hub")]
 pub(crate) use hub::account;
 pub use hub::{CachedModel, HubCache, TokenSource};

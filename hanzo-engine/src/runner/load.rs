@@ -1,48 +1,30 @@
 //! From a builder's options to a model that is ready to run.
 
-use std::path::PathBuf;
+use std::sync::Arc;
 use std::time::Instant;
 
 use hanzo_engine_kernels::{Isa, PAGE_TOKENS};
 use serde_json::Value;
 
-use super::{ModelInfo, Runner, TextSetup};
-use crate::backend::Kernels;
+use super::options::{DEFAULT_GAMMA, MAX_THREADS};
+use super::{Guessing, ModelInfo, Options, Runner, Speculation, TextSetup, draft};
+use crate::backend::{Backend, Kernels};
 use crate::cache::Cache;
-use crate::format::{Checkpoint, Locator};
-use crate::models::{self, Architecture};
-use crate::monitor::{Monitor, Size};
+use crate::format::{Checkpoint, Tensors};
+use crate::models::{self, Architecture, Assemble};
+use crate::monitor::Size;
 use crate::schedule::{Limits, PageLimits};
-use crate::weights::{Isq, ModelDType, Precision, Weights};
+use crate::weights::{Precision, Weights};
 use crate::{Error, Result, machine};
 
-const MAX_THREADS: usize = 1024;
-/// Larger steps are no faster, and make running streams and cancellations wait longer.
-const DEFAULT_PREFILL_CHUNK: usize = 144;
 /// Finished sequences' pages beyond this much are reused before the cache grows.
 const IDLE_CACHE_BYTES: usize = 1 << 30;
 /// The cache's limit where the system does not say how much memory there is.
 const FALLBACK_CACHE_BYTES: u64 = 4 << 30;
 
-#[derive(Clone, Debug)]
-pub(crate) struct Options {
-    pub locator: Locator,
-    pub dtype: ModelDType,
-    pub isq: Option<Isq>,
-    pub chat_template: Option<String>,
-    pub tokenizer_json: Option<PathBuf>,
-    pub kernels: Option<Kernels>,
-    pub threads: Option<usize>,
-    pub context_length: Option<usize>,
-    pub cache_bytes: Option<u64>,
-    pub max_sequences: usize,
-    pub cached_sequences: usize,
-    pub prefill_chunk: usize,
-    pub monitor: Monitor,
-}
-
 pub(crate) struct Loaded {
     pub runner: Runner,
+    pub guessing: Option<Guessing>,
     pub limits: Limits,
     pub text: TextSetup,
     pub info: ModelInfo,
@@ -51,97 +33,89 @@ pub(crate) struct Loaded {
     pub isa: Isa,
 }
 
-impl Options {
-    pub fn new(model: String) -> Self {
-        Self {
-            locator: Locator { model, ..Locator::default() },
-            dtype: ModelDType::Auto,
-            isq: None,
-            chat_template: None,
-            tokenizer_json: None,
-            kernels: None,
-            threads: None,
-            context_length: None,
-            cache_bytes: None,
-            max_sequences: 32,
-            cached_sequences: 16,
-            prefill_chunk: DEFAULT_PREFILL_CHUNK,
-            monitor: Monitor::default(),
+/// A model whose files are here and have been checked, and whose weights have not been read.
+pub(super) struct Opened {
+    assemble: Assemble,
+    tensors: Tensors,
+    precision: Precision,
+    pub text: TextSetup,
+    info: ModelInfo,
+}
+
+impl Opened {
+    pub fn new(options: &Options) -> Result<Self> {
+        let checkpoint = options.locator.open(&options.monitor)?;
+        if let Checkpoint::Gguf(file) = &checkpoint
+            && file.tensors.is_empty()
+        {
+            return Err(Error::file(&file.path, "it holds only a vocabulary, and no weights to run"));
         }
+        let (config, architecture) = (config_of(&checkpoint)?, architecture_of(&checkpoint)?);
+        let assemble = (architecture.configure)(&config)?;
+        let text = TextSetup::load(&checkpoint, &config, options)?;
+        let tensors = match &checkpoint {
+            Checkpoint::Folder(folder) => folder.tensors()?,
+            Checkpoint::Gguf(file) => architecture.gguf.tensors(file)?,
+        };
+        let info = ModelInfo::new(&checkpoint, &config, Some(&tensors))?;
+        let precision = Precision::new(options.dtype, options.isq, &tensors);
+        Ok(Self { assemble, tensors, precision, text, info })
     }
 
-    fn validate(&self) -> Result<()> {
-        if self.threads.is_some_and(|threads| !(1..=MAX_THREADS).contains(&threads)) {
-            return Err(Error::argument("threads", format!("it must be between 1 and {MAX_THREADS}")));
-        }
-        let minimums = [
-            ("max_num_seqs", Some(self.max_sequences), 1),
-            ("prefill_chunk", Some(self.prefill_chunk), 1),
-            ("context_length", self.context_length, 2),
-        ];
-        match minimums.into_iter().find(|&(_, value, least)| value.is_some_and(|value| value < least)) {
-            Some((name, _, least)) => Err(Error::argument(name, format!("it must be at least {least}"))),
-            None => Ok(()),
-        }
+    fn weight_bytes(&self) -> u64 {
+        self.precision.bytes(&self.tensors)
+    }
+
+    pub fn load(
+        self,
+        backend: &Arc<dyn Backend>,
+        options: &Options,
+    ) -> Result<(Runner, TextSetup, ModelInfo)> {
+        let model =
+            (self.assemble)(&Weights::new(&self.tensors, &self.precision, &**backend, &options.monitor))?;
+        let cache = Cache::new(&**backend, &model.states(), self.precision.cache());
+        Ok((Runner { backend: Arc::clone(backend), model, cache }, self.text, self.info))
     }
 }
 
 pub(crate) fn load(options: &Options) -> Result<Loaded> {
     options.validate()?;
     let kernels = options.kernels.map_or_else(Kernels::choose, Ok)?;
-    let checkpoint = options.locator.open(&options.monitor)?;
-    if let Checkpoint::Gguf(file) = &checkpoint
-        && file.tensors.is_empty()
-    {
-        return Err(Error::file(&file.path, "it holds only a vocabulary, and no weights to run"));
-    }
-    let (config, architecture) = (config_of(&checkpoint)?, architecture_of(&checkpoint)?);
-    let assemble = (architecture.configure)(&config)?;
-    let text = TextSetup::load(&checkpoint, &config, options)?;
-    let tensors = match &checkpoint {
-        Checkpoint::Folder(folder) => folder.tensors()?,
-        Checkpoint::Gguf(file) => architecture.gguf.tensors(file)?,
-    };
-    let info = ModelInfo::new(&checkpoint, &config, Some(&tensors))?;
-    drop(checkpoint);
+    let opened = Opened::new(options)?;
+    let draft = draft::open(options, &opened.text.tokenizer)?;
 
     let started = Instant::now();
-    let precision = Precision::new(options.dtype, options.isq, &tensors);
-    let weight_bytes = precision.bytes(&tensors);
+    let weight_bytes =
+        opened.weight_bytes().saturating_add(draft.as_ref().map_or(0, |draft| draft.opened.weight_bytes()));
     let spare_bytes = spare_memory(weight_bytes)?;
     let threads = options.threads.unwrap_or_else(|| machine::default_threads().min(MAX_THREADS));
     let backend = kernels.start(threads)?;
-    let model = assemble(&Weights::new(&tensors, &precision, &*backend, &options.monitor))?;
-    let cache = Cache::new(&*backend, &model.states(), precision.cache());
+    let (runner, text, info) = opened.load(&backend, options)?;
+    let draft_model = draft.map(|draft| draft.load(&backend)).transpose()?;
+    let (gamma, at_any_cost) = (options.gamma.unwrap_or(DEFAULT_GAMMA), options.guess_at_any_cost);
+    let guessing =
+        (options.speculation != Speculation::Off).then_some(Guessing { gamma, draft_model, at_any_cost });
 
+    let page_bytes = runner.page_bytes_with(guessing.as_ref());
     let cache_bytes =
         options.cache_bytes.or(spare_bytes.map(|bytes| bytes / 4 * 3)).unwrap_or(FALLBACK_CACHE_BYTES);
     let pages = PageLimits {
-        capacity: (cache_bytes / cache.page_bytes() as u64).min(u64::from(u32::MAX) / PAGE_TOKENS as u64)
-            as usize,
+        capacity: (cache_bytes / page_bytes as u64).min(u64::from(u32::MAX) / PAGE_TOKENS as u64) as usize,
         cached_sequences: options.cached_sequences,
-        cached_pages: IDLE_CACHE_BYTES / cache.page_bytes(),
+        cached_pages: IDLE_CACHE_BYTES / page_bytes,
     };
     let context_length =
-        fit_context(options, model.context_length, pages.capacity * PAGE_TOKENS, cache_bytes)?;
+        fit_context(options, runner.model.context_length, pages.capacity * PAGE_TOKENS, cache_bytes)?;
     options.monitor.info(format_args!(
         "loaded {} ({}, {}) in {:.1} s: context {context_length}, {threads} threads, {} kernels",
         options.locator.model,
-        architecture.name,
+        info.architecture,
         Size(weight_bytes),
         started.elapsed().as_secs_f32(),
         kernels.name(),
     ));
     let limits = Limits { sequences: options.max_sequences, prefill_chunk: options.prefill_chunk, pages };
-    Ok(Loaded {
-        runner: Runner { backend, model, cache },
-        limits,
-        text,
-        info,
-        context_length,
-        threads,
-        isa: kernels.isa(),
-    })
+    Ok(Loaded { runner, guessing, limits, text, info, context_length, threads, isa: kernels.isa() })
 }
 
 pub(super) fn config_of(checkpoint: &Checkpoint) -> Result<Value> {

@@ -1,13 +1,17 @@
 //! Loads a model, sizes its cache, and executes steps.
 
+mod draft;
 mod info;
 mod load;
+mod options;
 mod text;
 
 use std::sync::Arc;
 
 pub use info::ModelInfo;
-pub(crate) use load::{Loaded, Options, load};
+pub(crate) use load::{Loaded, load};
+pub(crate) use options::Options;
+pub use options::Speculation;
 pub(crate) use text::{TextSetup, load_tokenizer};
 
 use crate::Result;
@@ -22,13 +26,22 @@ pub(crate) struct Runner {
     cache: Cache,
 }
 
+/// What speculative decoding has to work with.
+pub(crate) struct Guessing {
+    pub gamma: usize,
+    pub draft_model: Option<Runner>,
+    pub at_any_cost: bool,
+}
+
 impl Runner {
     pub fn vocab_size(&self) -> usize {
         self.model.vocab_size
     }
 
-    pub fn page_bytes(&self) -> usize {
-        self.cache.page_bytes()
+    /// The memory of one page, in its cache and in any draft model's.
+    pub fn page_bytes_with(&self, guessing: Option<&Guessing>) -> usize {
+        let draft = guessing.and_then(|guessing| guessing.draft_model.as_ref());
+        self.cache.page_bytes() + draft.map_or(0, |draft| draft.cache.page_bytes())
     }
 
     /// Returns a row of logits for each of the spans' outputs.

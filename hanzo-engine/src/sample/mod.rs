@@ -67,11 +67,13 @@ impl Sampler {
     pub fn sample(&mut self, logits: &mut [f32]) -> Result<(u32, Option<Scores>)> {
         self.largest(logits)?;
         let unchanged = self.options.top_logprobs.map(|_| logits.to_vec());
-        self.adjust(logits)?;
+        self.penalize(logits);
+        self.process(logits)?;
         if let Some(guide) = &self.guide {
             guide.restrict(logits, !self.options.ignore_eos);
         }
-        let token = self.draw(logits)?;
+        let reason = "biases, penalties, processors and the grammar must leave a finite logit, and none that is NaN or infinite";
+        let (token, _) = self.draw(logits, 0).ok_or_else(|| Error::argument("logit_bias", reason))?;
         if let Some(guide) = &mut self.guide {
             guide.advance(token)?;
         }
@@ -79,6 +81,16 @@ impl Sampler {
         self.seen.insert(token);
         *self.times_generated.entry(token).or_default() += 1;
         Ok((token, unchanged.map(|logits| self.score(&logits, token)).transpose()?))
+    }
+
+    /// What these logits of a draft model's would draw `ahead` tokens from now, and by what lead. It is
+    /// the same draw as the real one will be, so similar logits give the same token.
+    pub fn guess(&self, logits: &mut [f32], ahead: usize) -> Option<(u32, f64)> {
+        self.penalize(logits);
+        if let Some(guide) = self.guide.as_ref().filter(|_| ahead == 0) {
+            guide.restrict(logits, !self.options.ignore_eos);
+        }
+        self.draw(logits, ahead)
     }
 
     pub fn score(&self, logits: &[f32], token: u32) -> Result<Scores> {
@@ -98,7 +110,7 @@ impl Sampler {
         Some(self.isa.checked_max(logits)).filter(|max| max.is_finite()).ok_or_else(damaged)
     }
 
-    fn adjust(&self, logits: &mut [f32]) -> Result<()> {
+    fn penalize(&self, logits: &mut [f32]) {
         let options = &self.options;
         if let Some(penalty) = options.repetition_penalty.filter(|&penalty| penalty != 1.0) {
             for &token in &self.seen {
@@ -114,7 +126,10 @@ impl Sampler {
         for (&token, bias) in &options.logit_bias {
             logits[token as usize] += bias;
         }
-        options.processors.iter().try_for_each(|processor| {
+    }
+
+    fn process(&self, logits: &mut [f32]) -> Result<()> {
+        self.options.processors.iter().try_for_each(|processor| {
             contain(Error::LogitsProcessor, || {
                 processor
                     .apply(logits, &self.tokens)
@@ -125,26 +140,29 @@ impl Sampler {
 
     /// Adds Gumbel noise to each candidate and takes the best, which samples their softmax. The noise
     /// depends only on the seed, the position and the token, never on what else was computed.
-    fn draw(&self, logits: &[f32]) -> Result<u32> {
-        let max = self.isa.checked_max(logits);
-        if !max.is_finite() {
-            let reason = "biases, penalties, processors and the grammar must leave a finite logit, and none that is NaN or infinite";
-            return Err(Error::argument("logit_bias", reason));
-        }
+    ///
+    /// Returns the token and its lead over the runner-up, unless no logit is usable.
+    fn draw(&self, logits: &[f32], ahead: usize) -> Option<(u32, f64)> {
+        let max = Some(self.isa.checked_max(logits)).filter(|max| max.is_finite())?;
         let temperature = self.options.temperature.unwrap_or(DEFAULT_TEMPERATURE);
-        if temperature < MIN_TEMPERATURE {
-            return Ok(above(logits, max)[0].token);
-        }
-        let key = mix(mix(self.seed).wrapping_add(self.tokens.len() as u64));
-        let score = |candidate: Candidate| {
-            f64::from(candidate.logit - max) / temperature + gumbel(key, candidate.token)
+        let key = mix(mix(self.seed).wrapping_add((self.tokens.len() + ahead) as u64));
+        let is_greedy = temperature < MIN_TEMPERATURE;
+        let candidates = if is_greedy {
+            best(logits, 2, max - NOISE_RANGE)
+        } else {
+            self.candidates(logits, max, temperature as f32)
         };
-        let scores = self
-            .candidates(logits, max, temperature as f32)
-            .into_iter()
-            .map(|each| (score(each), each.token));
-        let winner = scores.max_by(|a, b| a.0.total_cmp(&b.0));
-        winner.map(|(_, token)| token).ok_or_else(|| Error::Internal("no token to sample".into()))
+        let (mut winner, mut scores) = (None, [f64::NEG_INFINITY; 2]);
+        for Candidate { token, logit } in candidates {
+            let behind = f64::from(logit - max);
+            let score = if is_greedy { behind } else { behind / temperature + gumbel(key, token) };
+            if score > scores[0] {
+                (winner, scores) = (Some(token), [score, scores[0]]);
+            } else {
+                scores[1] = scores[1].max(score);
+            }
+        }
+        Some((winner?, scores[0] - scores[1]))
     }
 
     /// What is left by top-k, top-p and min-p, applied in that order as in transformers.

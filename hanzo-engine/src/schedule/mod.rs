@@ -3,6 +3,7 @@
 //! A sequence has a count of tokens known and a count computed. Each step spends a budget closing the
 //! gaps, so decoding, chunked prefill, prefix hits and recovery from preemption are all one case.
 
+mod guesses;
 mod pages;
 #[cfg(test)]
 mod tests;
@@ -36,6 +37,24 @@ struct Sequence {
     cached: Option<usize>,
     /// The first position whose logits are still needed.
     wanted_from: usize,
+    guesses: VecDeque<u32>,
+    /// How many of its tokens and guesses the draft model has computed.
+    drafted: usize,
+}
+
+impl Sequence {
+    fn advance_to(&mut self, computed: usize, pool: &mut PagePool) {
+        for index in self.computed / PAGE_TOKENS..computed / PAGE_TOKENS {
+            self.prefix = pool.publish(self.pages[index], self.prefix, self.tokens.as_chunks().0[index]);
+        }
+        (self.computed, self.wanted_from) = (computed, self.wanted_from.max(computed));
+    }
+
+    fn release(&mut self, pool: &mut PagePool) {
+        pool.mark_drafted(&self.pages[..self.drafted.min(self.computed) / PAGE_TOKENS]);
+        pool.release(std::mem::take(&mut self.pages));
+        self.guesses.clear();
+    }
 }
 
 pub(crate) struct Scheduler {
@@ -59,7 +78,7 @@ impl Scheduler {
 
     pub fn remove(&mut self, id: SequenceId) {
         match self.running.iter().position(|sequence| sequence.id == id) {
-            Some(index) => self.pool.release(self.running.remove(index).pages),
+            Some(index) => self.running.remove(index).release(&mut self.pool),
             None => self.waiting.retain(|sequence| sequence.id != id),
         }
     }
@@ -83,11 +102,19 @@ impl Scheduler {
         (self.limits.pages.capacity - self.pool.available(), self.pool.created())
     }
 
-    /// Gives a running sequence its next token.
-    pub fn append(&mut self, id: SequenceId, token: u32) {
-        if let Some(sequence) = self.running.iter_mut().find(|sequence| sequence.id == id) {
-            sequence.tokens.push(token);
+    /// Gives a running sequence its next token. Returns whether that was guessed, and so is computed already.
+    pub fn append(&mut self, id: SequenceId, token: u32) -> bool {
+        let Some(sequence) = self.running.iter_mut().find(|sequence| sequence.id == id) else { return false };
+        let was_guessed = sequence.guesses.pop_front() == Some(token);
+        if !was_guessed {
+            sequence.guesses.clear();
+            sequence.drafted = sequence.drafted.min(sequence.tokens.len());
         }
+        sequence.tokens.push(token);
+        if was_guessed {
+            sequence.advance_to(sequence.tokens.len(), &mut self.pool);
+        }
+        was_guessed
     }
 
     /// The next step. It is empty only if there is no sequence.
@@ -98,12 +125,12 @@ impl Scheduler {
         while index < self.running.len() || (budget > 0 && self.admit()) {
             let sequence = &self.running[index];
             let (start, gap) = (sequence.computed, sequence.tokens.len() - sequence.computed);
-            let len = if gap == 1 { 1 } else { gap.min(budget) };
+            let len = if gap == 1 { 1 + sequence.guesses.len() } else { gap.min(budget) };
             if gap > 1 {
                 budget -= len;
             }
             if len > 0 {
-                step.tokens.extend(&sequence.tokens[start..start + len]);
+                step.tokens.extend(sequence.tokens[start..].iter().chain(&sequence.guesses).take(len));
                 step.spans.push(Span {
                     sequence: sequence.id,
                     start,
@@ -122,12 +149,7 @@ impl Scheduler {
         let mut running = self.running.iter_mut();
         for span in &step.spans {
             let Some(sequence) = running.find(|sequence| sequence.id == span.sequence) else { return };
-            sequence.computed = span.start + span.len;
-            sequence.wanted_from = sequence.wanted_from.max(sequence.computed);
-            for index in span.start / PAGE_TOKENS..sequence.computed / PAGE_TOKENS {
-                let tokens = sequence.tokens.as_chunks().0[index];
-                sequence.prefix = self.pool.publish(sequence.pages[index], sequence.prefix, tokens);
-            }
+            sequence.advance_to(span.start + span.len - sequence.guesses.len(), &mut self.pool);
         }
     }
 
@@ -141,7 +163,7 @@ impl Scheduler {
             } else if let Some(page) = self.pool.allocate() {
                 sequence.pages.push(page);
             } else if let Some(mut youngest) = self.running.pop() {
-                self.pool.release(std::mem::take(&mut youngest.pages));
+                youngest.release(&mut self.pool);
                 self.waiting.push_front(youngest);
             }
         }
@@ -158,6 +180,7 @@ impl Scheduler {
             (&sequence.tokens[..sequence.wanted_from], sequence.tokens.len().div_ceil(PAGE_TOKENS));
         let Some((pages, computed, prefix)) = self.pool.admit(reusable, needed) else { return false };
         (sequence.pages, sequence.computed, sequence.prefix) = (pages, computed * PAGE_TOKENS, prefix);
+        sequence.drafted = self.pool.count_drafted(&sequence.pages) * PAGE_TOKENS;
         sequence.cached.get_or_insert(sequence.computed);
         self.running.extend(self.waiting.pop_front());
         true

@@ -26,6 +26,8 @@ pub(crate) struct PageLimits {
 struct Page {
     users: usize,
     key: Option<Key>,
+    /// Whether the draft model has computed it too.
+    drafted: bool,
     /// Its place in `PagePool::idle`, when it has a key and no user.
     idle_since: (u64, usize),
 }
@@ -116,6 +118,15 @@ impl PagePool {
             (page, PrefixId(self.last_prefix))
         });
         entry.1
+    }
+
+    pub fn mark_drafted(&mut self, pages: &[u32]) {
+        pages.iter().for_each(|&page| self.pages[page as usize].drafted = true);
+    }
+
+    /// How many of the first of `pages` the draft model has computed.
+    pub fn count_drafted(&self, pages: &[u32]) -> usize {
+        pages.iter().take_while(|&&page| self.pages[page as usize].drafted).count()
     }
 
     /// Gives back all the pages of a sequence.

@@ -14,6 +14,7 @@ mod real_model;
 mod replies;
 mod requests;
 mod sampling;
+mod speculation;
 mod support;
 mod templates;
 mod tokenizers;

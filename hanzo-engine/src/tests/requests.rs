@@ -108,6 +108,7 @@ fn a_registry_finds_models_and_unloading_waits_for_their_requests() {
 #[test]
 fn a_request_that_is_dropped_while_queued_or_in_prefill_stops_within_a_step() {
     let model = builder(&Tiny::named("llama").folder())
+        .with_speculation(crate::Speculation::Off)
         .with_max_num_seqs(2)
         .with_prefill_chunk(10)
         .build_blocking()

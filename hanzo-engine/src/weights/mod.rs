@@ -7,7 +7,7 @@ use std::sync::Arc;
 
 use burn::tensor::Tensor;
 use hanzo_engine_kernels::Source;
-pub(crate) use precision::{Isq, Precision};
+pub(crate) use precision::{Isq, Precision, parse as parse_choice};
 pub use precision::{IsqBits, IsqType, ModelDType};
 
 use crate::backend::{Backend, Matrices};

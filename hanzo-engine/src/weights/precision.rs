@@ -96,7 +96,7 @@ const ISQ_BITS: [(&str, IsqBits); 6] = {
 };
 
 /// Case and underscores do not matter, so `q4_k` is `Q4K`.
-fn parse<T: Copy>(option: &'static str, text: &str, choices: &[(&str, T)]) -> Result<T> {
+pub(crate) fn parse<T: Copy>(option: &'static str, text: &str, choices: &[(&str, T)]) -> Result<T> {
     let plain = |text: &str| text.trim().replace('_', "").to_ascii_lowercase();
     choices.iter().find(|(name, _)| plain(name) == plain(text)).map(|&(_, value)| value).ok_or_else(|| {
         let names: Vec<_> = choices.iter().map(|&(name, _)| name).collect();

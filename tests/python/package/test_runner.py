@@ -184,3 +184,13 @@ def test_a_gguf_file_is_described_even_if_it_cannot_run(tmp_path):
         Runner(Which.GGUF(tmp_path, "model.bin"))
     with pytest.raises(hanzo_engine.ModelLoadError, match="not a GGUF file"):
         GGUFReader(__file__).read_metadata()
+
+
+def test_guessing_is_on_by_default_and_changes_no_text(runner):
+    prompt, options = "The tide comes in and the tide goes out. " * 5, {"seed": 1, "max_tokens": 60}
+    plain, before = Runner(MODEL, in_situ_quant=8, speculative="off"), runner.stats().accepted_guesses
+    drafted = Runner(MODEL, in_situ_quant=8, draft_model=MODEL, speculative_gamma=3)
+    assert (
+        runner.complete(prompt, **options) == plain.complete(prompt, **options) == drafted.complete(prompt, **options)
+    )
+    assert runner.stats().accepted_guesses > before and plain.stats().guessed_tokens == 0

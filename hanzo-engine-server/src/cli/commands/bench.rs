@@ -1,4 +1,4 @@
-//! `bench`: times the model through the public API, with the prefix cache off.
+//! `bench`: times the model through the public API, with the prefix cache off, and speculation too unless asked for.
 
 use std::time::{Duration, Instant};
 
@@ -62,12 +62,8 @@ impl Args {
     pub fn run(self) -> Result<()> {
         let most_streams = self.concurrency.iter().copied().max().unwrap_or(1);
         let started = Instant::now();
-        let model = self
-            .load
-            .builder()?
-            .with_prefix_cache_n(None)
-            .with_max_num_seqs(most_streams)
-            .build_blocking()?;
+        let builder = self.load.source.model.builder_of(&self.load.settings()?.for_timing());
+        let model = builder.with_max_num_seqs(most_streams).build_blocking()?;
         let load_seconds = started.elapsed().as_secs_f64();
         let depths = self.depth.iter().filter(|_| self.decode > 0);
         let needs = self

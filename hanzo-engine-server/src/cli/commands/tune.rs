@@ -102,7 +102,7 @@ impl Args {
             (settings.isq.map_or("none".into(), |isq| isq.to_string()), settings.prefill_chunk);
         let threads = or_default(settings.threads.map(|count| count.to_string()));
         show(&format!("{isq:<8} {threads:>7} {:>8} ", or_default(chunk.map(|tokens| tokens.to_string()))))?;
-        let model = match settings.builder().with_prefix_cache_n(None).build_blocking() {
+        let model = match settings.clone().for_timing().builder().build_blocking() {
             Err(Error::OutOfMemory(_)) => return Ok(show(" does not fit in memory\n").map(|()| None)?),
             model => model?,
         };
@@ -132,10 +132,13 @@ fn to_config(settings: &ModelSettings) -> String {
         ("file", settings.file.clone()),
         ("revision", settings.revision.clone()),
         ("tokenizer_json", settings.tokenizer_json.as_ref().map(located)),
+        ("draft_model", settings.draft_model.as_ref().map(located)),
+        ("speculative", settings.speculative.map(|mode| format!("{mode:?}").to_lowercase())),
         ("isq", settings.isq.map(|isq| isq.to_string())),
         ("dtype", settings.dtype.map(|dtype| format!("{dtype:?}").to_lowercase())),
     ];
     let numbers = [
+        ("gamma", settings.gamma),
         ("threads", settings.threads),
         ("context_length", settings.context_length),
         ("prefill_chunk", settings.prefill_chunk),

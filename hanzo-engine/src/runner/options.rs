@@ -1,0 +1,110 @@
+//! What a builder has been told.
+
+use std::path::PathBuf;
+use std::str::FromStr;
+
+use crate::backend::Kernels;
+use crate::format::Locator;
+use crate::monitor::Monitor;
+use crate::weights::{Isq, ModelDType, parse_choice};
+use crate::{Error, Result};
+
+pub(super) const MAX_THREADS: usize = 1024;
+/// Larger steps are no faster, and make running streams and cancellations wait longer.
+const DEFAULT_PREFILL_CHUNK: usize = 144;
+pub(super) const DEFAULT_GAMMA: usize = 16;
+const MAX_GAMMA: usize = 64;
+
+/// Where guesses at the next tokens come from. The output is the same with each; only the speed differs.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+#[non_exhaustive]
+pub enum Speculation {
+    /// Prompt lookup, and the draft model if there is one.
+    #[default]
+    Auto,
+    /// Only prompt lookup, which guesses that the text will repeat itself.
+    Ngram,
+    /// No guessing.
+    Off,
+}
+
+impl FromStr for Speculation {
+    type Err = Error;
+
+    fn from_str(text: &str) -> Result<Self> {
+        parse_choice("speculative", text, &[("auto", Self::Auto), ("ngram", Self::Ngram), ("off", Self::Off)])
+    }
+}
+
+#[derive(Clone, Debug)]
+pub(crate) struct Options {
+    pub locator: Locator,
+    pub dtype: ModelDType,
+    pub isq: Option<Isq>,
+    pub chat_template: Option<String>,
+    pub tokenizer_json: Option<PathBuf>,
+    pub kernels: Option<Kernels>,
+    pub threads: Option<usize>,
+    pub context_length: Option<usize>,
+    pub cache_bytes: Option<u64>,
+    pub max_sequences: usize,
+    pub cached_sequences: usize,
+    pub prefill_chunk: usize,
+    pub speculation: Speculation,
+    pub draft_model: Option<String>,
+    pub gamma: Option<usize>,
+    /// For tests, whose models are too small for guessing to pay.
+    pub guess_at_any_cost: bool,
+    pub monitor: Monitor,
+}
+
+impl Options {
+    pub fn new(model: String) -> Self {
+        Self {
+            locator: Locator { model, ..Locator::default() },
+            dtype: ModelDType::Auto,
+            isq: None,
+            chat_template: None,
+            tokenizer_json: None,
+            kernels: None,
+            threads: None,
+            context_length: None,
+            cache_bytes: None,
+            max_sequences: 32,
+            cached_sequences: 16,
+            prefill_chunk: DEFAULT_PREFILL_CHUNK,
+            speculation: Speculation::Auto,
+            draft_model: None,
+            gamma: None,
+            guess_at_any_cost: false,
+            monitor: Monitor::default(),
+        }
+    }
+
+    pub(super) fn validate(&self) -> Result<()> {
+        if self.draft_model.is_some() && self.speculation != Speculation::Auto {
+            return Err(Error::argument("draft_model", "it is used only when speculation is `auto`"));
+        }
+        if self
+            .gamma
+            .is_some_and(|gamma| !(1..=MAX_GAMMA).contains(&gamma) || self.speculation == Speculation::Off)
+        {
+            return Err(Error::argument(
+                "gamma",
+                format!("it must be between 1 and {MAX_GAMMA}, with speculation on"),
+            ));
+        }
+        if self.threads.is_some_and(|threads| !(1..=MAX_THREADS).contains(&threads)) {
+            return Err(Error::argument("threads", format!("it must be between 1 and {MAX_THREADS}")));
+        }
+        let minimums = [
+            ("max_num_seqs", Some(self.max_sequences), 1),
+            ("prefill_chunk", Some(self.prefill_chunk), 1),
+            ("context_length", self.context_length, 2),
+        ];
+        match minimums.into_iter().find(|&(_, value, least)| value.is_some_and(|value| value < least)) {
+            Some((name, _, least)) => Err(Error::argument(name, format!("it must be at least {least}"))),
+            None => Ok(()),
+        }
+    }
+}
