@@ -25,6 +25,9 @@ pub use dtype::DType;
 pub use matrix::{Matrix, Source};
 pub use simd::Isa;
 
+/// Without optimization the kernels are too slow to use.
+pub const IS_OPTIMIZED: bool = !matches!(env!("OPT_LEVEL").as_bytes(), b"0");
+
 /// An instruction set and the threads that run it. The kernels are its methods.
 pub struct Cpu {
     isa: Isa,

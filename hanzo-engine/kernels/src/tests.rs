@@ -320,3 +320,9 @@ fn the_pool_runs_each_task_once_and_outlives_a_panic() {
         assert!(runs.iter().all(|runs| runs.load(Ordering::Relaxed) == 1));
     }
 }
+
+#[cfg(target_arch = "aarch64")]
+#[test]
+fn neon_is_chosen_where_there_are_dot_products() {
+    assert_eq!(Isa::best().name() == "neon", std::arch::is_aarch64_feature_detected!("dotprod"));
+}

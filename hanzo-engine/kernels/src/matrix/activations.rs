@@ -20,8 +20,10 @@ impl<S: Simd, Q: Quantized> Input<S, Q> {
     /// Eight-bit codes would overflow 16-bit sums of bytes, so there both sides are widened to halves:
     /// for each quad, a word with its first and third values, and one with its second and fourth.
     pub const WIDENED: bool = Q::SCHEME.is_signed() && !S::DOTS_QUADS;
-    /// The code that stands for zero, once signed codes have been made unsigned.
-    pub const ZERO: i32 = if Q::SCHEME.is_signed() && S::DOTS_QUADS { 128 } else { Q::SCHEME.zero as i32 };
+    /// Whether signed codes are made unsigned, by adding 128.
+    pub const OFFSET: bool = Q::SCHEME.is_signed() && S::DOTS_QUADS && !S::SIGNED_CODES;
+    /// The code that stands for zero.
+    pub const ZERO: i32 = if Self::OFFSET { 128 } else { Q::SCHEME.zero as i32 };
     pub const RUN_WORDS: usize = if Self::WIDENED { 2 * QUADS } else { QUADS };
     /// Sums of the values, which turn products with codes into products with weights:
     /// - with a zero code, a word for each group: `−zero × sum`, in the form that `dot_bytes` gives;

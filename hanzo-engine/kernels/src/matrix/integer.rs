@@ -99,7 +99,7 @@ impl<S: Simd, Q: Quantized> Operands<S> for Packed<'_, Q> {
             return s.extend_byte(Layout::<Q>::codes(s, self.0, run, word / 2), word % 2);
         }
         let codes = Layout::<Q>::codes(s, self.0, run, word);
-        if Q::SCHEME.is_signed() { s.xor(codes, s.splat_int(0x8080_8080)) } else { codes }
+        if Input::<S, Q>::OFFSET { s.xor(codes, s.splat_int(0x8080_8080)) } else { codes }
     }
 
     #[inline(always)]

@@ -7,6 +7,8 @@
 pub(crate) mod avx2;
 #[cfg(target_arch = "x86_64")]
 pub(crate) mod avx512;
+#[cfg(target_arch = "aarch64")]
+pub(crate) mod neon;
 pub(crate) mod portable;
 
 use bytemuck::{Pod, cast};
@@ -28,6 +30,8 @@ pub(crate) enum Level {
     Avx2(avx2::Avx2),
     #[cfg(target_arch = "x86_64")]
     Avx512(avx512::Avx512),
+    #[cfg(target_arch = "aarch64")]
+    Neon(neon::Neon),
 }
 
 impl Isa {
@@ -39,6 +43,8 @@ impl Isa {
             avx2::Avx2::detect().map(Level::Avx2),
             #[cfg(target_arch = "x86_64")]
             avx512::Avx512::detect().map(Level::Avx512),
+            #[cfg(target_arch = "aarch64")]
+            neon::Neon::detect().map(Level::Neon),
         ];
         levels.into_iter().flatten().map(Self).collect()
     }
@@ -56,6 +62,8 @@ impl Isa {
             Level::Avx2(_) => "avx2",
             #[cfg(target_arch = "x86_64")]
             Level::Avx512(_) => "avx512",
+            #[cfg(target_arch = "aarch64")]
+            Level::Neon(_) => "neon",
         }
     }
 }
@@ -72,6 +80,8 @@ macro_rules! select {
             $crate::simd::Level::Avx2($s) => $body,
             #[cfg(target_arch = "x86_64")]
             $crate::simd::Level::Avx512($s) => $body,
+            #[cfg(target_arch = "aarch64")]
+            $crate::simd::Level::Neon($s) => $body,
         }
     };
 }
@@ -98,7 +108,7 @@ macro_rules! dispatch {
 pub(crate) use dispatch;
 
 /// Defines methods whose only unsafety is that they need the instruction set.
-#[cfg(target_arch = "x86_64")]
+#[cfg(any(target_arch = "x86_64", target_arch = "aarch64"))]
 macro_rules! operations {
     ($(fn $name:ident($($arg:ident: $type:ty),*) -> $result:ty $body:block)*) => {$(
         #[inline(always)]
@@ -108,7 +118,7 @@ macro_rules! operations {
         }
     )*};
 }
-#[cfg(target_arch = "x86_64")]
+#[cfg(any(target_arch = "x86_64", target_arch = "aarch64"))]
 use operations;
 
 /// Lanes `i` and `i + 8` share a word, so that on AVX2 a shift and a mask widen all sixteen.
@@ -142,6 +152,8 @@ pub(crate) trait Simd: Copy + Sync {
     /// Whether [`dot_bytes`](Self::dot_bytes) sums a lane's four products into 32 bits. Otherwise each
     /// half sums its two, which must fit in 16.
     const DOTS_QUADS: bool;
+    /// Whether `dot_bytes` reads its first operand as signed too. Codes below 128 are the same either way.
+    const SIGNED_CODES: bool = false;
 
     /// Calls `body` from a function that is compiled for this instruction set.
     fn enable<R>(self, body: impl FnOnce() -> R) -> R;

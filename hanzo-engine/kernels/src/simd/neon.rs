@@ -1,0 +1,151 @@
+//! NEON with the dot-product extension. A vector is four registers.
+
+use std::arch::aarch64::*;
+use std::arch::asm;
+
+use bytemuck::cast;
+use half::{bf16, f16};
+
+use super::{LANES, Simd, operations};
+
+/// Proof that the processor has the dot-product extension.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) struct Neon(());
+
+impl Neon {
+    pub(super) fn detect() -> Option<Self> {
+        std::arch::is_aarch64_feature_detected!("dotprod").then_some(Self(()))
+    }
+}
+
+type Floats = [float32x4_t; 4];
+type Ints = [int32x4_t; 4];
+
+/// Evaluates the body for each register of the vectors in turn.
+macro_rules! each {
+    ($($v:ident),+ => $body:expr) => {[
+        { $(let $v = $v[0];)+ $body },
+        { $(let $v = $v[1];)+ $body },
+        { $(let $v = $v[2];)+ $body },
+        { $(let $v = $v[3];)+ $body },
+    ]};
+}
+
+/// Not `pure`, so that the steps of several sums stay interleaved as they were written.
+#[inline]
+#[target_feature(enable = "dotprod")]
+fn add_dot(mut sum: int32x4_t, a: int32x4_t, b: int32x4_t) -> int32x4_t {
+    // SAFETY: the instruction touches only these registers.
+    unsafe {
+        asm!("sdot {:v}.4s, {:v}.16b, {:v}.16b", inout(vreg) sum, in(vreg) a, in(vreg) b, options(nomem, nostack, preserves_flags));
+    }
+    sum
+}
+
+#[inline(always)]
+fn widen_f16(halves: uint16x4_t) -> float32x4_t {
+    let floats;
+    // SAFETY: every AArch64 processor has the instruction, and it touches only these registers.
+    unsafe {
+        asm!("fcvtl {:v}.4s, {:v}.4h", lateout(vreg) floats, in(vreg) halves, options(pure, nomem, nostack))
+    };
+    floats
+}
+
+#[inline(always)]
+fn narrow_f16(floats: float32x4_t) -> uint16x4_t {
+    let halves;
+    // SAFETY: every AArch64 processor has the instruction, and it touches only these registers.
+    unsafe {
+        asm!("fcvtn {:v}.4h, {:v}.4s", lateout(vreg) halves, in(vreg) floats, options(pure, nomem, nostack))
+    };
+    halves
+}
+
+impl Simd for Neon {
+    type Float = Floats;
+    type Int = Ints;
+    const REGISTERS: usize = 8;
+    const DOTS_QUADS: bool = true;
+    const SIGNED_CODES: bool = true;
+
+    #[inline(always)]
+    fn enable<R>(self, body: impl FnOnce() -> R) -> R {
+        #[inline(never)]
+        #[target_feature(enable = "dotprod")]
+        fn call<R>(body: impl FnOnce() -> R) -> R {
+            body()
+        }
+        // SAFETY: `self` comes only from `detect`, which saw this feature.
+        unsafe { call(body) }
+    }
+
+    operations! {
+        fn prefetch(address: *const u8) -> () { asm!("prfm pldl1keep, [{}]", in(reg) address, options(readonly, nostack, preserves_flags)) }
+        fn splat(value: f32) -> Floats { [vdupq_n_f32(value); 4] }
+        fn add(a: Floats, b: Floats) -> Floats { each!(a, b => vaddq_f32(a, b)) }
+        fn sub(a: Floats, b: Floats) -> Floats { each!(a, b => vsubq_f32(a, b)) }
+        fn mul(a: Floats, b: Floats) -> Floats { each!(a, b => vmulq_f32(a, b)) }
+        fn div(a: Floats, b: Floats) -> Floats { each!(a, b => vdivq_f32(a, b)) }
+        fn mul_add(a: Floats, b: Floats, c: Floats) -> Floats { each!(a, b, c => vfmaq_f32(c, a, b)) }
+        fn max(a: Floats, b: Floats) -> Floats { each!(a, b => vbslq_f32(vcgtq_f32(a, b), a, b)) }
+        fn min(a: Floats, b: Floats) -> Floats { each!(a, b => vbslq_f32(vcltq_f32(a, b), a, b)) }
+        fn round(v: Floats) -> Ints { each!(v => vcvtnq_s32_f32(v)) }
+        fn convert(v: Ints) -> Floats { each!(v => vcvtq_f32_s32(v)) }
+
+        fn load_bf16(values: &[bf16; LANES]) -> Floats {
+            let ([a, b], top): ([int32x4_t; 2], _) = (cast(*values), vdupq_n_s32(-0x1_0000));
+            cast([vshlq_n_s32::<16>(a), vshlq_n_s32::<16>(b), vandq_s32(a, top), vandq_s32(b, top)])
+        }
+
+        fn splat_int(word: u32) -> Ints { [vdupq_n_s32(word as i32); 4] }
+        fn and(a: Ints, b: Ints) -> Ints { each!(a, b => vandq_s32(a, b)) }
+        fn xor(a: Ints, b: Ints) -> Ints { each!(a, b => veorq_s32(a, b)) }
+        fn shift_left(v: Ints, bits: usize) -> Ints { each!(v => vshlq_s32(v, vdupq_n_s32(bits as i32))) }
+        fn shift_right(v: Ints, bits: usize) -> Ints { each!(v => cast(vshlq_u32(cast(v), vdupq_n_s32(-(bits as i32))))) }
+        fn shift_right_signed(v: Ints, bits: usize) -> Ints { each!(v => vshlq_s32(v, vdupq_n_s32(-(bits as i32)))) }
+        fn add_int(a: Ints, b: Ints) -> Ints { each!(a, b => vaddq_s32(a, b)) }
+        fn mul_int(a: Ints, b: Ints) -> Ints { each!(a, b => vmulq_s32(a, b)) }
+        fn dot_bytes(codes: Ints, signed: Ints) -> Ints { each!(codes, signed => add_dot(vdupq_n_s32(0), codes, signed)) }
+        fn add_dot_bytes(sum: Ints, codes: Ints, signed: Ints) -> Ints { each!(sum, codes, signed => add_dot(sum, codes, signed)) }
+
+        fn dot_halves(a: Ints, b: Ints) -> Ints {
+            let (a, b): ([int16x8_t; 4], [int16x8_t; 4]) = (cast(a), cast(b));
+            each!(a, b => vpaddq_s32(vmull_s16(vget_low_s16(a), vget_low_s16(b)), vmull_high_s16(a, b)))
+        }
+
+        fn widen(bytes: &[i8; 2 * LANES]) -> Ints {
+            let bytes: [int8x8_t; 4] = cast(*bytes);
+            cast(each!(bytes => vmovl_s8(bytes)))
+        }
+
+        fn extend_byte(v: Ints, which: usize) -> Ints {
+            cast(each!(v => vshrq_n_s16::<8>(if which == 0 { vshlq_n_s16::<8>(cast(v)) } else { cast(v) })))
+        }
+
+        fn repeat_half(v: Ints, which: usize) -> Ints {
+            cast(each!(v => if which == 0 { vtrn1q_s16(cast(v), cast(v)) } else { vtrn2q_s16(cast(v), cast(v)) }))
+        }
+
+        fn narrow(a: Ints, b: Ints) -> [i8; 2 * LANES] {
+            let pairs: [[int16x8_t; 2]; 4] = cast([a, b]);
+            cast(each!(pairs => vmovn_s16(vuzp1q_s16(pairs[0], pairs[1]))))
+        }
+    }
+
+    #[inline(always)]
+    fn load_f16(self, values: &[f16; LANES]) -> Floats {
+        let values: [uint16x4_t; 4] = cast(*values);
+        each!(values => widen_f16(values))
+    }
+
+    #[inline(always)]
+    fn store_f16(self, v: Floats) -> [f16; LANES] {
+        cast(each!(v => narrow_f16(v)))
+    }
+
+    #[inline(always)]
+    fn add_dot_halves(self, sum: Ints, a: Ints, b: Ints) -> Ints {
+        self.add_int(sum, self.dot_halves(a, b))
+    }
+}
