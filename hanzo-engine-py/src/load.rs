@@ -20,6 +20,7 @@ struct Options {
     token_source: String,
     hf_cache_path: Option<PathBuf>,
     tokenizer_json: Option<String>,
+    tok_model_id: Option<String>,
     chat_template: Option<String>,
     in_situ_quant: Option<String>,
     dtype: Option<String>,
@@ -100,6 +101,7 @@ impl Options {
         builder = self.revision.into_iter().fold(builder, Builder::with_hf_revision);
         builder = self.hf_cache_path.into_iter().fold(builder, Builder::from_hf_cache_path);
         builder = self.tokenizer_json.into_iter().fold(builder, Builder::with_tokenizer_json);
+        builder = self.tok_model_id.into_iter().fold(builder, Builder::with_tok_model_id);
         builder = self.chat_template.into_iter().fold(builder, Builder::with_chat_template);
         builder =
             self.dtype.map(|name| name.parse()).transpose()?.into_iter().fold(builder, Builder::with_dtype);

@@ -48,11 +48,23 @@ impl Doorbell {
 
 /// A stream of strings.
 #[pyclass(frozen, weakref, module = "hanzo_engine._native")]
-pub(crate) struct Task(Owned<BoxStream<'static, PyResult<String>>>);
+pub(crate) struct Task(Owned<Polled>);
+
+struct Polled {
+    items: BoxStream<'static, PyResult<String>>,
+    waker: Waker,
+}
+
+impl Drop for Polled {
+    /// Whoever is waiting polls again, and finds the task closed.
+    fn drop(&mut self) {
+        self.waker.wake_by_ref();
+    }
+}
 
 impl Task {
     pub fn new(items: impl Stream<Item = PyResult<String>> + Send + 'static) -> Self {
-        Self(Owned::new(items.fuse().boxed()))
+        Self(Owned::new(Polled { items: items.fuse().boxed(), waker: Waker::noop().clone() }))
     }
 }
 
@@ -62,10 +74,13 @@ impl Task {
     fn poll(&self, py: Python, bell: &Doorbell, ticket: u64) -> PyResult<(Option<String>, bool)> {
         let waker = Waker::from(Arc::new(Ticket { number: ticket, bell: Doorbell(Arc::clone(&bell.0)) }));
         py.detach(|| {
-            self.0.with(|stream| match stream.poll_next_unpin(&mut Context::from_waker(&waker)) {
-                Poll::Ready(Some(item)) => Ok((Some(item?), false)),
-                Poll::Ready(None) => Ok((None, true)),
-                Poll::Pending => Ok((None, false)),
+            self.0.with(|task| {
+                task.waker = waker;
+                match task.items.poll_next_unpin(&mut Context::from_waker(&task.waker)) {
+                    Poll::Ready(Some(item)) => Ok((Some(item?), false)),
+                    Poll::Ready(None) => Ok((None, true)),
+                    Poll::Pending => Ok((None, false)),
+                }
             })
         })
     }

@@ -31,16 +31,15 @@ class AsyncRunner(BaseRunner):
     def __init__(self, which: Source, **options: Unpack[LoadOptions]) -> None:
         super().__init__(which, **options)
         self._one_waiter = asyncio.Lock()
-        self._failure: EngineError | None = None
 
     async def ready(self) -> Self:
         """Waits until the model has loaded, and raises if it could not."""
         if self._loaded is None:
             async with self._one_waiter:
-                if self._loaded is None and self._failure is None:
+                if self._loaded is None and self._loading.failure is None:
                     await self._load()
-        if self._failure is not None:
-            raise self._failure
+        if self._loading.failure is not None:
+            raise self._loading.failure
         return self
 
     async def __aenter__(self) -> Self:
@@ -197,9 +196,9 @@ class AsyncRunner(BaseRunner):
         """If the task that waits here is cancelled, the load goes on for the next one."""
         try:
             await next_item(self._loading.native.task, self._loading.show_progress)
-            self._loaded = self._loading.native.take_model()
+            self._loaded = self._loading.take_model()
         except EngineError as error:
-            self._failure = error
+            self._loading.failure = error
         self._loading.close()
 
     async def _finish(self, job_of: Callable[[], Job]) -> Any:

@@ -10,7 +10,7 @@ from . import _native
 from ._options import check_keywords
 from ._progress import progress_bar
 from ._waiting import poll
-from .errors import InvalidRequestError
+from .errors import EngineError, InvalidRequestError
 
 StrPath = str | os.PathLike[str]
 
@@ -43,6 +43,9 @@ class Which:
 
         quantized_model_id: StrPath
         quantized_filename: str | Sequence[str]
+        _: KW_ONLY
+        tok_model_id: StrPath | None = None
+        """Another model, whose tokenizer and chat template are used instead of the file's."""
 
 
 class LoadOptions(TypedDict, total=False):
@@ -82,11 +85,12 @@ Source = StrPath | Which.Plain | Which.GGUF
 
 def native_options(which: Source, options: LoadOptions) -> dict[str, Any]:
     check_keywords(options, LoadOptions)
-    fields: dict[str, Any] = dict.fromkeys(LoadOptions.__annotations__) | {"files": [], "token_source": "cache"}
+    fields: dict[str, Any] = dict.fromkeys(LoadOptions.__annotations__) | {"files": [], "tok_model_id": None, "token_source": "cache"}
     given: dict[str, Any]
     if isinstance(which, Which.GGUF):
         names = which.quantized_filename
-        given = {"model_id": which.quantized_model_id, "files": [names] if isinstance(names, str) else list(names)}
+        files = [names] if isinstance(names, str) else list(names)
+        given = {"model_id": which.quantized_model_id, "files": files, "tok_model_id": which.tok_model_id}
     else:
         given = vars(which) if isinstance(which, Which.Plain) else {"model_id": os.fspath(which)}
     for name, value in [*given.items(), *options.items()]:
@@ -108,7 +112,16 @@ class Loading:
         self.native = _native.Load(fields)
         self._wants_bars: bool | None = fields["progress"]
         self._bar: Any = None
-        poll(self.native.task, _native.Doorbell(), 0)
+        self.failure: EngineError | None = None
+        try:
+            poll(self.native.task, _native.Doorbell(), 0)
+        except EngineError as error:
+            self.failure = error
+
+    def take_model(self) -> _native.Model:
+        if self.failure is not None:
+            raise self.failure
+        return self.native.take_model()
 
     def show_progress(self) -> None:
         if download := self.native.download():

@@ -33,7 +33,7 @@ class Runner(BaseRunner):
         with contextlib.closing(self._loading) as loading:
             for _ in items(loading.native.task, loading.show_progress):
                 pass
-            self._loaded = loading.native.take_model()
+            self._loaded = loading.take_model()
 
     def __enter__(self) -> Self:
         return self
@@ -217,7 +217,7 @@ class Runner(BaseRunner):
         with progress_bar(self._progress, total=len(inputs), unit="input") as bar:
             try:
                 while (new := list(itertools.islice(unstarted, self._batch_window - len(running)))) or running:
-                    for index in new or set(bell.wait(TICK_MILLISECONDS) or running).intersection(running):
+                    for index in new or set(bell.wait(TICK_MILLISECONDS)).intersection(running):
                         if advance(index):
                             running.pop(index, None)
                             bar.update()

@@ -11,7 +11,7 @@ from collections.abc import AsyncGenerator, Callable, Generator
 from ._native import Doorbell, Task, take_logs
 
 TICK_MILLISECONDS = 50
-"""The longest that Ctrl-C, `close()` or a progress bar has to wait."""
+"""The longest that Ctrl-C or a progress bar has to wait."""
 
 logger = logging.getLogger("hanzo_engine")
 logger.addHandler(logging.NullHandler())
@@ -69,9 +69,7 @@ class Relay:
 
     def _relay(self) -> None:
         while True:
-            # When all is quiet everyone is woken, which is how they see progress and `close()`.
-            tickets = self.bell.wait(TICK_MILLISECONDS) or list(self._waiters)
-            for loop, rung in filter(None, map(self._waiters.get, tickets)):
+            for loop, rung in filter(None, map(self._waiters.get, self.bell.wait(TICK_MILLISECONDS))):
                 with contextlib.suppress(RuntimeError):  # The loop has closed.
                     loop.call_soon_threadsafe(rung.set)
             with self._lock:
@@ -85,7 +83,7 @@ if hasattr(os, "register_at_fork"):
     os.register_at_fork(after_in_child=relay.reset)
 
 
-async def next_item(task: Task, on_tick: Callable[[], None] = lambda: None) -> str | None:
+async def next_item(task: Task, on_tick: Callable[[], None] | None = None) -> str | None:
     """The task's next item, or None after its last."""
     with relay.listening() as (ticket, rung):
         while True:
@@ -93,8 +91,10 @@ async def next_item(task: Task, on_tick: Callable[[], None] = lambda: None) -> s
             item, ended = poll(task, relay.bell, ticket)
             if ended or item is not None:
                 return item
+            if on_tick is not None:
+                on_tick()
+                asyncio.get_running_loop().call_later(TICK_MILLISECONDS / 1000, rung.set)
             await rung.wait()
-            on_tick()
 
 
 async def async_items(task: Task) -> AsyncGenerator[str, None]:

@@ -1,8 +1,9 @@
 //! The groups of flags that commands share.
 
+use std::io::Read;
 use std::path::Path;
 
-use anyhow::{Result, bail};
+use anyhow::{Context, Result, bail, ensure};
 use hanzo_engine::{ModelDType, Request, Speculation, StopTokens, TextModelBuilder};
 
 use crate::model_settings::{Isq, ModelSettings, set};
@@ -176,12 +177,19 @@ impl SamplingArgs {
     }
 }
 
-/// Reads a file exactly as it is, or standard input for `-`.
-pub fn read_input(path: &Path) -> Result<String> {
-    let text = if path == Path::new("-") {
-        std::io::read_to_string(std::io::stdin())
-    } else {
-        std::fs::read_to_string(path)
+/// The most that the library tokenizes at once.
+pub const MAX_PROMPT_MIB: u64 = 8;
+
+/// Reads a file, or standard input for `-`. Windows programs may add a byte order mark, and write UTF-16.
+pub fn read_input(path: &Path, max_mib: u64) -> Result<String> {
+    let (unreadable, mut bytes) = (|| format!("cannot read {}", path.display()), Vec::new());
+    let source: Box<dyn Read> = match path == Path::new("-") {
+        true => Box::new(std::io::stdin()),
+        false => Box::new(std::fs::File::open(path).with_context(unreadable)?),
     };
-    text.map_err(|error| anyhow::anyhow!("cannot read {}: {error}", path.display()))
+    source.take((max_mib << 20) + 1).read_to_end(&mut bytes).with_context(unreadable)?;
+    ensure!(bytes.len() as u64 <= max_mib << 20, "{}: it is over the limit of {max_mib} MiB", unreadable());
+    let (text, _, damaged) = encoding_rs::UTF_8.decode(&bytes);
+    ensure!(!damaged, "{}: it is not UTF-8 text; save it as UTF-8", unreadable());
+    Ok(text.into())
 }

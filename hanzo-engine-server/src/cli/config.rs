@@ -5,11 +5,12 @@ use std::path::Path;
 use anyhow::{Context, Result, anyhow, bail, ensure};
 use serde::Deserialize;
 
+use super::args::read_input;
 use super::commands::serve::ServerSettings;
 use crate::model_settings::ModelSettings;
 
 pub(super) const VERSION: u32 = 1;
-const MAX_BYTES: u64 = 1 << 20;
+const MAX_MIB: u64 = 1;
 
 #[derive(Deserialize)]
 #[serde(deny_unknown_fields)]
@@ -35,7 +36,8 @@ struct Speculative {
 
 impl Config {
     pub fn read(path: &Path) -> Result<Self> {
-        let mut config = Self::parse(&read_text(path)?).with_context(|| format!("in {}", path.display()))?;
+        let mut config =
+            Self::parse(&read_input(path, MAX_MIB)?).with_context(|| format!("in {}", path.display()))?;
         for model in &mut config.models {
             // Named before its path changes.
             model.name = Some(model.name().into());
@@ -84,16 +86,4 @@ fn nearest_key(message: &str) -> Option<&str> {
     let given = names.next()?.to_lowercase();
     let scored = names.map(|name| (strsim::jaro_winkler(&given, name), name));
     scored.filter(|(likeness, _)| *likeness > 0.7).max_by(|a, b| a.0.total_cmp(&b.0)).map(|(_, name)| name)
-}
-
-/// Windows editors and PowerShell add a byte order mark, and may write UTF-16.
-fn read_text(path: &Path) -> Result<String> {
-    let unreadable = || format!("cannot read {}", path.display());
-    let mut bytes = Vec::new();
-    let file = std::fs::File::open(path).with_context(unreadable)?;
-    std::io::copy(&mut std::io::Read::take(file, MAX_BYTES + 1), &mut bytes).with_context(unreadable)?;
-    ensure!(bytes.len() as u64 <= MAX_BYTES, "{} is over 1 MiB, so it is not a config file", path.display());
-    let (text, _, damaged) = encoding_rs::UTF_8.decode(&bytes);
-    ensure!(!damaged, "{} is not UTF-8 text; save it as UTF-8", path.display());
-    Ok(text.into())
 }

@@ -69,6 +69,12 @@ impl TextModelBuilder {
         self
     }
 
+    /// Takes the tokenizer, chat template and generation config from another model, such as a GGUF file's original.
+    pub fn with_tok_model_id(mut self, model_id: impl ToString) -> Self {
+        self.options.tokenizer_model = Some(model_id.to_string());
+        self
+    }
+
     /// Uses this branch, tag or commit of a Hub repository instead of `main`.
     pub fn with_hf_revision(mut self, revision: impl ToString) -> Self {
         self.options.locator.hub.revision = Some(revision.to_string());
@@ -168,7 +174,7 @@ impl TextModelBuilder {
 
     /// Loads only the tokenizer, which needs no weights.
     pub async fn build_tokenizer(self) -> Result<Tokenizer> {
-        self.run(|options| runner::load_tokenizer(&options.locator.open(&options.monitor)?, options)).await
+        self.run(runner::load_tokenizer).await
     }
 
     /// The blocking form of [`build_tokenizer`](Self::build_tokenizer).

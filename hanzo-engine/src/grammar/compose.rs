@@ -7,7 +7,6 @@ use super::{Reply, schema};
 use crate::text::reply::{Body, HARMONY_END, Tags, types_of};
 use crate::{Constraint, Tool, ToolChoice};
 
-const MAX_GRAMMAR_BYTES: usize = 256 << 10;
 const MAX_TOOLS_BYTES: usize = 4 << 20;
 /// A small model that must call a tool can go on doing so for ever.
 const MAX_CALLS: usize = 32;
@@ -26,13 +25,10 @@ pub(super) fn answer(constraint: &Constraint) -> Result<Option<TopLevelGrammar>,
             serde_json::from_value(json.clone()).map_err(|error| error.to_string())?
         }
     };
-    match grammar.grammars.as_slice() {
-        [] => Err("it has no grammars".into()),
-        all if size(all) > MAX_GRAMMAR_BYTES => {
-            Err(format!("it is over the limit of {} KiB", MAX_GRAMMAR_BYTES >> 10))
-        }
-        _ => Ok(Some(grammar)),
+    if grammar.grammars.is_empty() {
+        return Err("it has no grammars".into());
     }
+    schema::check_size(size(&grammar.grammars)).map(|()| Some(grammar))
 }
 
 fn size(grammars: &[GrammarWithLexer]) -> usize {

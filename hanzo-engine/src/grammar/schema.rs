@@ -8,7 +8,13 @@ use crate::Tool;
 
 /// Enough for any layout of JSON, but never so much that a model can pad its way to the token limit.
 const WHITESPACE: &str = r"( |\n[ \t]{0,20})";
+const MAX_BYTES: usize = 256 << 10;
 const MAX_REFERENCES: usize = 1000;
+
+/// For a schema, and for any other grammar.
+pub(super) fn check_size(bytes: usize) -> Result<(), String> {
+    if bytes > MAX_BYTES { Err(format!("it is over the limit of {} KiB", MAX_BYTES >> 10)) } else { Ok(()) }
+}
 
 /// A lenient schema may use keywords that cannot be enforced, which are then ignored.
 pub(super) fn prepared(schema: &Value, lenient: bool) -> Result<Value, String> {
@@ -17,6 +23,7 @@ pub(super) fn prepared(schema: &Value, lenient: bool) -> Result<Value, String> {
         Value::Object(_) => schema.clone(),
         _ => return Err("a JSON schema must be an object".into()),
     };
+    check_size(schema.to_string().len())?;
     check_references(&schema)?;
     if !schema["x-guidance"].is_object() {
         schema["x-guidance"] =

@@ -5,15 +5,13 @@ use std::sync::Arc;
 use super::load::Opened;
 use super::{Options, Runner};
 use crate::backend::Backend;
-use crate::format::Locator;
 use crate::text::Tokenizer;
 use crate::{Error, IsqBits, Result};
 
 /// Opens the draft model that `options` names, if its tokens are those of `tokenizer`.
 pub(super) fn open(options: &Options, tokenizer: &Tokenizer) -> Result<Option<Draft>> {
     let Some(model) = &options.draft_model else { return Ok(None) };
-    let hub = crate::format::HubSettings { revision: None, ..options.locator.hub.clone() };
-    let locator = Locator { model: model.clone(), gguf_files: Vec::new(), hub };
+    let locator = options.locator_of(model);
     // It only guesses, so it may as well be fast.
     let own = Options {
         locator,

@@ -7,6 +7,7 @@ use hanzo_engine_kernels::{Isa, PAGE_TOKENS};
 use serde_json::Value;
 
 use super::options::{DEFAULT_GAMMA, MAX_THREADS};
+use super::text::tokenizer_of;
 use super::{Guessing, ModelInfo, Options, Runner, Speculation, TextSetup, draft};
 use crate::backend::{Backend, Kernels};
 use crate::cache::Cache;
@@ -15,7 +16,7 @@ use crate::models::{self, Architecture, Assemble};
 use crate::monitor::Size;
 use crate::schedule::{Limits, PageLimits};
 use crate::weights::{Precision, Weights};
-use crate::{Error, Result, machine};
+use crate::{Error, Result, Tokenizer, machine};
 
 /// Finished sequences' pages beyond this much are reused before the cache grows.
 const IDLE_CACHE_BYTES: usize = 1 << 30;
@@ -52,7 +53,8 @@ impl Opened {
         }
         let (config, architecture) = (config_of(&checkpoint)?, architecture_of(&checkpoint)?);
         let assemble = (architecture.configure)(&config)?;
-        let text = TextSetup::load(&checkpoint, &config, options)?;
+        let lender = open_tokenizer_model(options)?;
+        let text = TextSetup::load(lender.as_ref().unwrap_or(&checkpoint), &config, options)?;
         let tensors = match &checkpoint {
             Checkpoint::Folder(folder) => folder.tensors()?,
             Checkpoint::Gguf(file) => architecture.gguf.tensors(file)?,
@@ -81,6 +83,11 @@ impl Opened {
 pub(crate) fn load(options: &Options) -> Result<Loaded> {
     options.validate()?;
     let kernels = options.kernels.map_or_else(Kernels::choose, Ok)?;
+    if !hanzo_engine_kernels::IS_OPTIMIZED {
+        options.monitor.warn(format_args!(
+            "the kernels were built without optimization and will be very slow; use --release"
+        ));
+    }
     let opened = Opened::new(options)?;
     let draft = draft::open(options, &opened.text.tokenizer)?;
 
@@ -116,6 +123,17 @@ pub(crate) fn load(options: &Options) -> Result<Loaded> {
     ));
     let limits = Limits { sequences: options.max_sequences, prefill_chunk: options.prefill_chunk, pages };
     Ok(Loaded { runner, guessing, limits, text, info, context_length, threads, isa: kernels.isa() })
+}
+
+fn open_tokenizer_model(options: &Options) -> Result<Option<Checkpoint>> {
+    options.tokenizer_model.as_ref().map(|model| options.locator_of(model).open(&options.monitor)).transpose()
+}
+
+/// Loads nothing else.
+pub(crate) fn load_tokenizer(options: &Options) -> Result<Tokenizer> {
+    let checkpoint =
+        open_tokenizer_model(options)?.map_or_else(|| options.locator.open(&options.monitor), Ok)?;
+    tokenizer_of(&checkpoint, options)
 }
 
 pub(super) fn config_of(checkpoint: &Checkpoint) -> Result<Value> {

@@ -9,10 +9,10 @@ mod text;
 use std::sync::Arc;
 
 pub use info::ModelInfo;
-pub(crate) use load::{Loaded, load};
+pub(crate) use load::{Loaded, load, load_tokenizer};
 pub(crate) use options::Options;
 pub use options::Speculation;
-pub(crate) use text::{TextSetup, load_tokenizer};
+pub(crate) use text::TextSetup;
 
 use crate::Result;
 use crate::backend::{Backend, download};

@@ -4,7 +4,7 @@ use std::path::PathBuf;
 use std::str::FromStr;
 
 use crate::backend::Kernels;
-use crate::format::Locator;
+use crate::format::{HubSettings, Locator};
 use crate::monitor::Monitor;
 use crate::weights::{Isq, ModelDType, parse_choice};
 use crate::{Error, Result};
@@ -43,6 +43,7 @@ pub(crate) struct Options {
     pub isq: Option<Isq>,
     pub chat_template: Option<String>,
     pub tokenizer_json: Option<PathBuf>,
+    pub tokenizer_model: Option<String>,
     pub kernels: Option<Kernels>,
     pub threads: Option<usize>,
     pub context_length: Option<usize>,
@@ -66,6 +67,7 @@ impl Options {
             isq: None,
             chat_template: None,
             tokenizer_json: None,
+            tokenizer_model: None,
             kernels: None,
             threads: None,
             context_length: None,
@@ -79,6 +81,12 @@ impl Options {
             guess_at_any_cost: false,
             monitor: Monitor::default(),
         }
+    }
+
+    /// Finds another model with the same cache and token.
+    pub(super) fn locator_of(&self, model: &str) -> Locator {
+        let hub = HubSettings { revision: None, ..self.locator.hub.clone() };
+        Locator { model: model.into(), gguf_files: Vec::new(), hub }
     }
 
     pub(super) fn validate(&self) -> Result<()> {

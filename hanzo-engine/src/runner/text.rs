@@ -39,7 +39,7 @@ pub(crate) struct TextSetup {
 
 impl TextSetup {
     pub(super) fn load(checkpoint: &Checkpoint, config: &Value, options: &Options) -> Result<Self> {
-        let tokenizer = load_tokenizer(checkpoint, options)?;
+        let tokenizer = tokenizer_of(checkpoint, options)?;
         let (names, generation) = (tokenizer_config(checkpoint)?, generation_config(checkpoint)?);
         let template = match &options.chat_template {
             Some(choice) => Ok(ChatTemplate::choose(choice, |token| tokenizer.id(token).is_some())?),
@@ -78,7 +78,7 @@ impl TextSetup {
     }
 }
 
-pub(crate) fn load_tokenizer(checkpoint: &Checkpoint, options: &Options) -> Result<Tokenizer> {
+pub(super) fn tokenizer_of(checkpoint: &Checkpoint, options: &Options) -> Result<Tokenizer> {
     let path = match (&options.tokenizer_json, checkpoint) {
         (Some(path), _) => path.clone(),
         (None, Checkpoint::Gguf(file)) => return Vocabulary(file).tokenizer(),

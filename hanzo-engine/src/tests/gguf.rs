@@ -86,3 +86,13 @@ fn a_suffix_or_a_file_name_picks_among_quantizations() {
     }
     assert_fails(named(":Q4_K").build_blocking(), "m-BF16.gguf, m-f16.gguf, m.Q4_K_M.gguf");
 }
+
+#[test]
+fn another_model_can_lend_its_tokenizer() {
+    let original = Tiny::named("llama").folder();
+    let path = llama(DType::F16).with("tokenizer.ggml.pre", "walrus").save(&original, "tiny.gguf");
+    assert_fails(builder(&path).build_blocking(), "`walrus`");
+    let lent = builder(&path).with_tok_model_id(original.path().display());
+    assert_eq!(lent.clone().build_tokenizer_blocking().unwrap().encode("a", false).unwrap(), [97]);
+    assert!(far_logits(lent) == far_logits(builder(&original)));
+}

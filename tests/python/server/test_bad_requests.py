@@ -115,6 +115,10 @@ def test_an_oversized_body_is_refused_before_it_is_sent(server):
     assert_error(server.send(CHAT, b"", {"Content-Length": str((64 << 20) + 1)}), 413, "64 MiB")
 
 
+def test_an_oversized_body_that_is_sent_anyway_gets_its_answer(server):
+    assert_error(server.send(CHAT, bytes(70 << 20)), 413, "64 MiB")
+
+
 def test_unknown_routes_and_methods(server):
     assert_error(server.send("/v2/chat"), 404, "/docs")
     assert_error(server.send(CHAT), 405)

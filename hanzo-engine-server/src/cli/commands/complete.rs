@@ -6,7 +6,7 @@ use anyhow::{Result, bail};
 use hanzo_engine::CompletionRequest;
 
 use super::show;
-use crate::cli::args::{LoadArgs, SamplingArgs, read_input};
+use crate::cli::args::{LoadArgs, MAX_PROMPT_MIB, SamplingArgs, read_input};
 
 #[derive(clap::Args)]
 pub struct Args {
@@ -27,7 +27,7 @@ impl Args {
             None if std::io::stdin().is_terminal() => {
                 bail!("give the text to continue with -p, or on standard input")
             }
-            None => read_input("-".as_ref())?,
+            None => read_input("-".as_ref(), MAX_PROMPT_MIB)?,
         };
         let model = builder.build_blocking()?;
         for piece in model.stream_completion_request(self.sampling.apply(CompletionRequest::new(prompt)))? {

@@ -13,7 +13,7 @@ pub fn run() -> Result<()> {
     row("Version", &format!("{} for {ARCH} {OS}", env!("CARGO_PKG_VERSION")))?;
     let system = SystemInfo::detect()?;
     let caution = match system.kernels.as_str() {
-        _ if cfg!(debug_assertions) => " (this is a debug build, and very slow; build with --release)",
+        _ if cfg!(debug_assertions) => " (this is a debug build; use --release)",
         "portable" | "burn" => " (slow: they are not tuned for this processor)",
         _ => "",
     };

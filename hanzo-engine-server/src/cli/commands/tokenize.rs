@@ -5,7 +5,7 @@ use std::path::PathBuf;
 use anyhow::Result;
 
 use super::show;
-use crate::cli::args::{ModelArgs, read_input};
+use crate::cli::args::{MAX_PROMPT_MIB, ModelArgs, read_input};
 
 #[derive(clap::Args)]
 pub struct Args {
@@ -22,7 +22,7 @@ pub struct Args {
 impl Args {
     pub fn run(self) -> Result<()> {
         let tokenizer = self.model.builder()?.build_tokenizer_blocking()?;
-        let text = self.prompt.map_or_else(|| read_input(&self.file), Ok)?;
+        let text = self.prompt.map_or_else(|| read_input(&self.file, MAX_PROMPT_MIB), Ok)?;
         Ok(show(&format!("{}\n", serde_json::to_string(&tokenizer.encode(&text, false)?)?))?)
     }
 }
