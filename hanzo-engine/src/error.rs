@@ -130,11 +130,16 @@ pub enum Error {
     },
 
     /// The prompt leaves no room in the context for an answer.
-    #[error("the prompt has {tokens} tokens, and must have fewer than the context's {context}; shorten it")]
+    #[error(
+        "the prompt has {}{tokens} tokens, and must have fewer than the context's {context}; shorten it",
+        if *counted_all { "" } else { "over " }
+    )]
     #[non_exhaustive]
     PromptTooLong {
         /// The length of the prompt.
         tokens: usize,
+        /// Whether that is all of it. Of a very long text, only the start is counted.
+        counted_all: bool,
         /// The length of the context.
         context: usize,
     },

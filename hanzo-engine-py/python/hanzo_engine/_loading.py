@@ -85,7 +85,11 @@ Source = StrPath | Which.Plain | Which.GGUF
 
 def native_options(which: Source, options: LoadOptions) -> dict[str, Any]:
     check_keywords(options, LoadOptions)
-    fields: dict[str, Any] = dict.fromkeys(LoadOptions.__annotations__) | {"files": [], "tok_model_id": None, "token_source": "cache"}
+    fields: dict[str, Any] = dict.fromkeys(LoadOptions.__annotations__) | {
+        "files": [],
+        "tok_model_id": None,
+        "token_source": "cache",
+    }
     given: dict[str, Any]
     if isinstance(which, Which.GGUF):
         names = which.quantized_filename

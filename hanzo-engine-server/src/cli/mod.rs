@@ -63,7 +63,7 @@ pub fn run_command(arguments: impl IntoIterator<Item = impl Into<OsString> + Clo
     if error.downcast_ref::<std::io::Error>().is_some_and(|error| error.kind() == ErrorKind::BrokenPipe) {
         return 0;
     }
-    let _ = writeln!(std::io::stderr(), "error: {error:#}");
+    let _ = writeln!(std::io::stderr(), "error: {}", format!("{error:#}").trim_end());
     1
 }
 

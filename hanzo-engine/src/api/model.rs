@@ -139,7 +139,7 @@ impl Model {
     /// The exact tokens that the model is given for a chat.
     pub fn tokenize_chat(&self, chat: impl Into<RequestBuilder>) -> Result<Vec<u32>> {
         let chat = chat.into().input;
-        contain(Error::Template, || Ok(self.0.preparer.render(&chat)?.1))
+        contain(Error::Template, || Ok(self.0.preparer.render(&chat, false)?.1))
     }
 
     /// A description of the files that the model was loaded from.

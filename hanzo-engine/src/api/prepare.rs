@@ -12,6 +12,9 @@ use crate::text::TextStream;
 use crate::text::reply::ReplyParser;
 use crate::{CompletionRequest, Error, Prompt, RequestBuilder, Result, TextMessages};
 
+/// More bytes than a token of ordinary text has.
+const GENEROUS_TOKEN_BYTES: usize = 8;
+
 pub(super) struct Preparer {
     pub text: TextSetup,
     pub context_length: usize,
@@ -39,7 +42,7 @@ impl Preparer {
         sampling.validate(self.vocab_size)?;
         let (text, mut prompt) = match sampling.truncate {
             true => self.recent_turns(&chat, self.room(&sampling))?,
-            false => self.render(&chat)?,
+            false => self.render(&chat, true)?,
         };
         self.fit(&mut prompt, &sampling)?;
         let dialect = self.text.chat.dialect;
@@ -55,6 +58,9 @@ impl Preparer {
         let mut prompt = match input {
             Prompt::Tokens(tokens) => tokens,
             Prompt::Text(text) => {
+                if !sampling.truncate {
+                    self.refuse_far_too_long(&text)?;
+                }
                 let mut tokens = self.text.tokenizer.encode(&text, false)?;
                 self.text.tokenizer.ensure_start(&mut tokens);
                 tokens
@@ -66,10 +72,26 @@ impl Preparer {
     }
 
     /// The prompt's text and its tokens.
-    pub fn render(&self, chat: &TextMessages) -> Result<(String, Vec<u32>)> {
+    pub fn render(&self, chat: &TextMessages, must_fit: bool) -> Result<(String, Vec<u32>)> {
         let prompt = self.text.chat.render(chat)?;
+        if must_fit {
+            self.refuse_far_too_long(&prompt.text)?;
+        }
         let tokens = self.text.chat.encode(chat, &prompt, &self.text.tokenizer)?;
         Ok((prompt.text, tokens))
+    }
+
+    /// Tokenizing a huge text is slow, so its start is tried first.
+    fn refuse_far_too_long(&self, text: &str) -> Result<()> {
+        let context = self.context_length;
+        let len = context.saturating_mul(GENEROUS_TOKEN_BYTES).max(1 << 16);
+        if text.len() / 2 > len {
+            let tokens = self.text.tokenizer.encode(&text[..text.floor_char_boundary(len)], false)?.len();
+            if tokens >= context {
+                return Err(Error::PromptTooLong { tokens, counted_all: false, context });
+            }
+        }
+        Ok(())
     }
 
     /// The most tokens that a truncated prompt keeps.
@@ -80,26 +102,30 @@ impl Preparer {
 
     /// Drops as few of the oldest exchanges as it can, and no instruction.
     fn recent_turns(&self, chat: &TextMessages, room: usize) -> Result<(String, Vec<u32>)> {
-        let whole = self.render(chat)?;
-        let starts: Vec<_> =
-            (0..chat.messages.len()).filter(|&index| chat.messages[index].role == "user").collect();
-        if whole.1.len() < self.context_length || starts.is_empty() {
-            return Ok(whole);
+        match self.render(chat, true) {
+            Ok((_, tokens)) if tokens.len() >= self.context_length => {}
+            Err(Error::PromptTooLong { .. }) => {}
+            whole => return whole,
         }
-        let from = |start: usize| {
+        let from = |start: usize, must_fit| {
             let kept = chat
                 .messages
                 .iter()
                 .enumerate()
                 .filter(|(index, message)| *index >= start || message.is_instruction());
-            self.render(&TextMessages {
-                messages: kept.map(|(_, message)| message.clone()).collect(),
-                ..chat.clone()
-            })
+            self.render(
+                &TextMessages {
+                    messages: kept.map(|(_, message)| message.clone()).collect(),
+                    ..chat.clone()
+                },
+                must_fit,
+            )
         };
+        let starts: Vec<_> =
+            (0..chat.messages.len()).filter(|&index| chat.messages[index].role == "user").collect();
         let too_long =
-            starts.partition_point(|&start| from(start).is_ok_and(|(_, tokens)| tokens.len() > room));
-        from(starts[too_long.min(starts.len() - 1)])
+            starts.partition_point(|&start| !from(start, true).is_ok_and(|(_, tokens)| tokens.len() <= room));
+        from(starts.get(too_long).or(starts.last()).copied().unwrap_or(0), false)
     }
 
     fn fit(&self, prompt: &mut Vec<u32>, sampling: &Sampling) -> Result<()> {
@@ -118,7 +144,7 @@ impl Preparer {
         }
         if prompt.len() >= context {
             if !sampling.truncate {
-                return Err(Error::PromptTooLong { tokens: prompt.len(), context });
+                return Err(Error::PromptTooLong { tokens: prompt.len(), counted_all: true, context });
             }
             // Models lean on their first token, whatever it is.
             prompt.drain(1..=prompt.len() - self.room(sampling));

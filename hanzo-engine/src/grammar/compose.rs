@@ -28,13 +28,10 @@ pub(super) fn answer(constraint: &Constraint) -> Result<Option<TopLevelGrammar>,
     if grammar.grammars.is_empty() {
         return Err("it has no grammars".into());
     }
-    schema::check_size(size(&grammar.grammars)).map(|()| Some(grammar))
-}
-
-fn size(grammars: &[GrammarWithLexer]) -> usize {
-    let schemas =
-        grammars.iter().flat_map(|grammar| &grammar.json_schema).map(|schema| schema.to_string().len());
-    schemas.chain(grammars.iter().flat_map(|grammar| &grammar.lark_grammar).map(String::len)).sum()
+    let schemas = grammar.grammars.iter().flat_map(|each| &each.json_schema).map(Value::to_string);
+    let text: String =
+        schemas.chain(grammar.grammars.iter().flat_map(|each| each.lark_grammar.clone())).collect();
+    schema::check_size(&text).map(|()| Some(grammar))
 }
 
 impl<'a> Reply<'a> {

@@ -113,10 +113,10 @@ impl Grammars {
 }
 
 impl Guide {
-    /// A copy that goes its own way.
+    /// A copy that goes its own way, and shares the compiled grammar.
     pub fn fork(&self) -> Self {
         let (allowed, end_tokens) = (self.allowed.clone(), Arc::clone(&self.end_tokens));
-        Self { matcher: self.matcher.deep_clone(), allowed, end_tokens, ..*self }
+        Self { matcher: self.matcher.clone(), allowed, end_tokens, ..*self }
     }
 
     /// Forbids the tokens that cannot come next. The model's end tokens are among them unless it `may_end`.

@@ -9,11 +9,27 @@ use crate::Tool;
 /// Enough for any layout of JSON, but never so much that a model can pad its way to the token limit.
 const WHITESPACE: &str = r"( |\n[ \t]{0,20})";
 const MAX_BYTES: usize = 256 << 10;
+/// Compiling a row of optional parts takes time and memory in the square of their number.
+const MAX_OPTIONAL: usize = 1000;
 const MAX_REFERENCES: usize = 1000;
 
 /// For a schema, and for any other grammar.
-pub(super) fn check_size(bytes: usize) -> Result<(), String> {
-    if bytes > MAX_BYTES { Err(format!("it is over the limit of {} KiB", MAX_BYTES >> 10)) } else { Ok(()) }
+pub(super) fn check_size(text: &str) -> Result<(), String> {
+    if text.len() > MAX_BYTES {
+        return Err(format!("it is over the limit of {} KiB", MAX_BYTES >> 10));
+    }
+    if ["?", "*", "{0", "|)", "(|"].iter().map(|mark| text.matches(mark).count()).sum::<usize>()
+        > MAX_OPTIONAL
+    {
+        return Err(format!("it has more than {MAX_OPTIONAL} optional parts, such as `?` and `*`"));
+    }
+    Ok(())
+}
+
+fn most_properties(schema: &Value) -> usize {
+    let own = schema["properties"].as_object().map_or(0, |properties| properties.len());
+    let fields = schema.as_object().into_iter().flat_map(|fields| fields.values());
+    fields.chain(schema.as_array().into_iter().flatten()).map(most_properties).fold(own, usize::max)
 }
 
 /// A lenient schema may use keywords that cannot be enforced, which are then ignored.
@@ -23,7 +39,10 @@ pub(super) fn prepared(schema: &Value, lenient: bool) -> Result<Value, String> {
         Value::Object(_) => schema.clone(),
         _ => return Err("a JSON schema must be an object".into()),
     };
-    check_size(schema.to_string().len())?;
+    check_size(&schema.to_string())?;
+    if most_properties(&schema) > MAX_OPTIONAL {
+        return Err(format!("an object has more than {MAX_OPTIONAL} `properties`"));
+    }
     check_references(&schema)?;
     if !schema["x-guidance"].is_object() {
         schema["x-guidance"] =

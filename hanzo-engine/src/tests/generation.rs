@@ -73,6 +73,7 @@ fn the_context_limits_the_prompt_and_the_output() {
         (7, FinishReason::Length)
     );
     assert_fails(send(40), "the prompt has 40 tokens");
+    assert_fails(model.send_completion_request("a".repeat(50 << 20)), "the prompt has over 65536 tokens");
 }
 
 #[test]

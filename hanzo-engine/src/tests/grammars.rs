@@ -241,6 +241,10 @@ fn a_broken_or_huge_grammar_is_an_error_and_never_a_crash() {
     let send = |constraint| model.send_chat_request(ask().set_sampler_max_len(2).set_constraint(constraint));
     for constraint in [
         Constraint::Regex("(".into()),
+        Constraint::Regex("a?".repeat(20_000)),
+        Constraint::JsonSchema(
+            json!({"properties": Value::from_iter((0..8000).map(|key| (key.to_string(), true)))}),
+        ),
         Constraint::Regex("(".repeat(50_000)),
         Constraint::Regex("a".repeat(300_000)),
         Constraint::Lark("start: missing".into()),

@@ -7,7 +7,7 @@ mod pre_tokenizers;
 mod sentencepiece;
 mod split;
 
-use std::sync::Arc;
+use std::sync::{Arc, Mutex};
 
 use aho_corasick::AhoCorasick;
 use pieces::{Pieces, Spelling};
@@ -19,6 +19,8 @@ use crate::{Error, Result};
 
 /// Tokenizing takes many times the size of its text in memory. This is about two million tokens.
 const MAX_TEXT_BYTES: usize = 8 << 20;
+/// Longer texts take turns, for the same reason.
+const LONG_TEXT_BYTES: usize = 256 << 10;
 
 /// Converts between text and token ids. Clones share one vocabulary.
 #[derive(Clone)]
@@ -28,6 +30,7 @@ struct Inner {
     parts: Parts,
     pieces: Pieces,
     control_tokens: AhoCorasick,
+    one_long_text: Mutex<()>,
 }
 
 /// What a file says about its tokenizer.
@@ -51,7 +54,7 @@ impl Tokenizer {
         let control_tokens =
             AhoCorasick::new(added.filter(|token| token.special).map(|token| &token.content))?;
         let pieces = Pieces::new(&parts.library, parts.spelling)?;
-        Ok(Self(Arc::new(Inner { parts, pieces, control_tokens })))
+        Ok(Self(Arc::new(Inner { parts, pieces, control_tokens, one_long_text: Mutex::new(()) })))
     }
 
     /// One more than the highest token id.
@@ -140,6 +143,7 @@ impl Tokenizer {
                 format!("it has {} bytes of text, and the limit is {} MiB", text.len(), MAX_TEXT_BYTES >> 20);
             return Err(Error::argument("prompt", reason));
         }
+        let _turn = (text.len() > LONG_TEXT_BYTES).then(|| self.0.one_long_text.lock());
         contain(Error::Internal, || {
             self.0
                 .parts
