@@ -15,7 +15,6 @@ pub(crate) type DownloadHook = Arc<dyn Fn(&str, u64, u64) + Send + Sync>;
 #[derive(Clone, Default)]
 pub(crate) struct Monitor {
     pub print: bool,
-    #[cfg_attr(not(feature = "hub"), expect(dead_code))]
     pub on_download: Option<DownloadHook>,
     /// Disconnects when the result is no longer wanted.
     pub caller: Option<flume::Receiver<()>>,

@@ -187,7 +187,7 @@ def test_a_gguf_file_is_described_even_if_it_cannot_run(tmp_path):
 
 
 def test_guessing_is_on_by_default_and_changes_no_text(runner):
-    prompt, options = "The tide comes in and the tide goes out. " * 5, {"seed": 1, "max_tokens": 60}
+    prompt, options = " The tide comes in and the tide goes out." * 5, {"seed": 1, "max_tokens": 60}
     plain, before = Runner(MODEL, in_situ_quant=8, speculative="off"), runner.stats().accepted_guesses
     drafted = Runner(MODEL, in_situ_quant=8, draft_model=MODEL, speculative_gamma=3)
     assert (
