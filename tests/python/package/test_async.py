@@ -51,7 +51,7 @@ def test_it_gives_the_same_answers_on_one_loop_after_another(runner):
 
 def test_cancelling_a_task_or_leaving_a_loop_frees_the_sequence():
     async def main():
-        async with AsyncRunner(MODEL) as model:
+        async with AsyncRunner(MODEL, speculative="off") as model:
             tasks = [asyncio.create_task(model.complete(prompt, **ENDLESS)) for prompt in ["a", [7] * 8000]]
             await until(model, 2)
             for task in tasks:

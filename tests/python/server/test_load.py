@@ -13,7 +13,7 @@ ENDLESS = {"prompt": "a", "max_tokens": 8000, "ignore_eos": True}
 @pytest.fixture(scope="module")
 def narrow():
     flags = ["--isq=8", "--max-seqs=2", "--max-requests=3", "--request-timeout=1", "--prefix-cache-n=0"]
-    with Server.of_model(*flags, KEEP_ALIVE_INTERVAL="20") as server:
+    with Server.of_model(*flags, "--speculative=off", KEEP_ALIVE_INTERVAL="20") as server:
         yield server
 
 
@@ -75,7 +75,7 @@ def test_a_slow_client_is_dropped(narrow):
 
 
 def test_sigterm_finishes_running_requests():
-    with Server.of_model() as server, server.connect(), ThreadPoolExecutor() as pool:
+    with Server.of_model("--speculative=off") as server, server.connect(), ThreadPoolExecutor() as pool:
         running = pool.submit(server.chat, max_tokens=100, ignore_eos=True)
         eventually(lambda: server.metric("requests_running"))
         server.process.send_signal(signal.SIGTERM)
@@ -88,7 +88,7 @@ def test_models_are_loaded_and_unloading_drains_then_frees():
         one = server.resident_mib()
         assert_error(server.send("/v1/models/load", {"model_id": MODEL, "name": "first"}), 409)
         assert_error(server.send("/v1/models/load", {"model_id": "/no/such/folder"}), 404, "no such file")
-        assert server.send("/v1/models/load", {"model": MODEL}).json["id"] == MODEL
+        assert server.send("/v1/models/load", {"model": MODEL, "speculative": "off"}).json["id"] == MODEL
         assert [model.id for model in server.client.models.list()] == ["first", MODEL]
         assert server.client.models.retrieve(MODEL).context_length == 8192
         assert server.chat(model="default").json["model"] == "first"

@@ -80,7 +80,12 @@ pub(super) fn in_terms_of(format: &ChatFormat, chat: &TextMessages) -> Vec<Messa
 
 fn describe(tools: &[Tool], format: &ChatFormat) -> String {
     let list: Vec<_> = tools.iter().map(|tool| tool.to_json()["function"].to_string()).collect();
-    let example = format.dialect.calls.write("the_name", r#"{"a_parameter": "its value"}"#);
+    // Small models copy a made-up name from the example, so it shows a real one.
+    let first = tools[0].to_json();
+    let names =
+        first["function"]["parameters"]["properties"].as_object().into_iter().flat_map(|all| all.keys());
+    let arguments: Vec<_> = names.take(2).map(|name| format!("{}: ...", json!(name))).collect();
+    let example = format.dialect.calls.write(&tools[0].name, &format!("{{{}}}", arguments.join(", ")));
     format!(
         "These functions are yours to use:\n{}\n\nWhen one of them would help, call it exactly like this, and \
          wait for its result:\n{example}\nWhen none is needed, just answer.",
