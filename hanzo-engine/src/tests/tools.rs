@@ -51,7 +51,7 @@ fn a_template_that_knows_nothing_of_tools_is_told_in_words() {
         "{prompt}"
     );
     let turns = "assistant\n<tool_call>\n{\"name\": \"book\", \"arguments\": {}}\n</tool_call><|im_end|>\n<|im_start|>user\n\
-                 <tool_response>\nbooked\n</tool_response>\n<tool_response>\ntwice\n</tool_response><|im_end|>";
+                 The function book returned:\nbooked\n\nThe function book returned:\ntwice\n\nGo on";
     assert!(prompt.contains(turns), "{prompt}");
     assert!(!model.apply_chat_template(ask().set_tool_choice(ToolChoice::None)).unwrap().contains("book"));
 }

@@ -7,6 +7,9 @@ use serde_json::{Value, json};
 use super::ChatFormat;
 use crate::{Message, TextMessageRole, TextMessages, Tool, ToolCallResponse};
 
+/// Without this, small models answer a result by repeating their call.
+const AFTER_RESULTS: &str = "Go on from there. If that answers my request, tell me in plain words.";
+
 /// Where a template allows instructions.
 #[derive(Clone, Copy, PartialEq)]
 pub(super) enum SystemTurns {
@@ -44,14 +47,16 @@ pub(super) fn in_terms_of(format: &ChatFormat, chat: &TextMessages) -> Vec<Messa
                 join(&mut message.text, "\n", &calls.write(&call.function.name, &call.function.arguments));
             }
             if message.role == "tool" {
-                message = Message::new(
-                    TextMessageRole::User,
-                    format!("<tool_response>\n{}\n</tool_response>", message.text),
-                );
+                let name = message.name.as_deref().unwrap_or("that you called");
+                let mut text = format!("The function {name} returned:\n{}", message.text);
+                if chat.messages.get(index + 1).is_none_or(|next| next.role != "tool") {
+                    join(&mut text, "\n\n", AFTER_RESULTS);
+                }
+                message = Message::new(TextMessageRole::User, text);
                 if let Some(previous) =
                     messages.last_mut().filter(|_| chat.messages[index - 1].role == "tool")
                 {
-                    join(&mut previous.text, "\n", &message.text);
+                    join(&mut previous.text, "\n\n", &message.text);
                     continue;
                 }
             }
