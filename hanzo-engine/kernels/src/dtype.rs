@@ -2,6 +2,7 @@
 
 use half::{bf16, f16};
 
+use crate::float::Element;
 use crate::quant::{self, Quantized, with_format};
 use crate::simd::Isa;
 
@@ -48,7 +49,7 @@ impl DType {
 
     /// The number of bytes that a block takes in a file.
     pub fn block_bytes(self) -> usize {
-        with_format!(self, |Q| Q::SCHEME.bytes, |E| size_of::<E>())
+        with_format!(self, |Q| Q::SCHEME.bytes, |E| size_of::<E>() / E::INPUTS)
     }
 
     /// The number of bytes that `weights` weights take in a file.

@@ -8,6 +8,7 @@
 
 #![expect(clippy::needless_range_loop, reason = "kernels index several arrays by constants")]
 
+mod activation;
 mod attention;
 mod buffer;
 mod dtype;
@@ -20,6 +21,7 @@ mod simd;
 #[cfg(test)]
 mod tests;
 
+pub use activation::Activation;
 pub use attention::{KvPages, PAGE_TOKENS, Span};
 pub use dtype::DType;
 pub use matrix::{Matrix, Source};

@@ -1,10 +1,10 @@
-//! Kernels that treat each row on its own: norms, rotations and activations.
+//! Kernels that treat each row on its own: norms and rotations.
 
 use crate::Cpu;
 use crate::simd::{Isa, LANES, Simd, dispatch};
 
 /// Fewer values than this are not worth handing to another thread.
-const VALUES_PER_TASK: usize = 16 << 10;
+pub(crate) const VALUES_PER_TASK: usize = 16 << 10;
 
 impl Cpu {
     /// Divides each row by its root mean square, and multiplies it by `weight`.
@@ -16,6 +16,25 @@ impl Cpu {
                 let scale = 1.0 / (sum_of_squares(s, x) / width as f32 + epsilon).sqrt();
                 for ((out, x), weight) in out.iter_mut().zip(x).zip(weight) {
                     *out = x * scale * weight;
+                }
+            });
+        });
+        out
+    }
+
+    /// Gives each row a mean of zero and a variance of one, multiplies it by `weight` and adds `bias`.
+    pub fn layer_norm(&self, x: &[f32], weight: &[f32], bias: &[f32], epsilon: f32) -> Vec<f32> {
+        let (width, mut out) = (weight.len(), vec![0.0; x.len()]);
+        self.for_rows(&mut out, width, |row, out| {
+            let x = &x[row * width..][..width];
+            dispatch!(self.isa, |s| {
+                let mean = sum(s, x) / width as f32;
+                for (out, x) in out.iter_mut().zip(x) {
+                    *out = x - mean;
+                }
+                let scale = 1.0 / (sum_of_squares(s, out) / width as f32 + epsilon).sqrt();
+                for ((out, weight), bias) in out.iter_mut().zip(weight).zip(bias) {
+                    *out = *out * scale * weight + bias;
                 }
             });
         });
@@ -35,22 +54,6 @@ impl Cpu {
                 for ((a, b), (cos, sin)) in first.iter_mut().zip(second).zip(cos.iter().zip(sin)) {
                     (*a, *b) = (*a * cos - *b * sin, *b * cos + *a * sin);
                 }
-            });
-        });
-    }
-
-    /// Replaces `gate` with `silu(gate) × up`.
-    pub fn silu_gate(&self, gate: &mut [f32], up: &[f32]) {
-        assert_eq!(gate.len(), up.len());
-        self.pool.for_chunks(gate, VALUES_PER_TASK, |index, gate| {
-            let (up, up_rest) = up[index * VALUES_PER_TASK..][..gate.len()].as_chunks();
-            let (gate, gate_rest) = gate.as_chunks_mut();
-            dispatch!(self.isa, |s| {
-                for (gate, up) in gate.iter_mut().zip(up) {
-                    *gate = silu_gate(s, gate, up);
-                }
-                let rest = silu_gate(s, &padded(gate_rest, 0.0), &padded(up_rest, 0.0));
-                gate_rest.copy_from_slice(&rest[..up_rest.len()]);
             });
         });
     }
@@ -116,8 +119,11 @@ fn sum_of_squares<S: Simd>(s: S, values: &[f32]) -> f32 {
 }
 
 #[inline(always)]
-fn silu_gate<S: Simd>(s: S, gate: &[f32; LANES], up: &[f32; LANES]) -> [f32; LANES] {
-    let gate = s.load(gate);
-    let denominator = s.add(s.splat(1.0), s.exp(s.sub(s.splat(0.0), gate)));
-    s.store(s.mul(s.div(gate, denominator), s.load(up)))
+fn sum<S: Simd>(s: S, values: &[f32]) -> f32 {
+    let (vectors, rest) = values.as_chunks();
+    let mut sum = s.load(&padded(rest, 0.0));
+    for vector in vectors {
+        sum = s.add(sum, s.load(vector));
+    }
+    s.sum(sum)
 }

@@ -6,7 +6,11 @@ use half::f16;
 
 use crate::quant::{Block, Quantized, with_format};
 use crate::simd::{Simd, dispatch};
-use crate::{Cpu, DType, Isa, KvPages, Matrix, PAGE_TOKENS, Source, Span};
+use crate::{Activation, Cpu, DType, Isa, KvPages, Matrix, PAGE_TOKENS, Source, Span};
+
+fn every_isa() -> Vec<Isa> {
+    Isa::available().into_iter().chain(Isa::best().rounding_to_bf16()).collect()
+}
 
 /// Repeatable, roughly normal values.
 fn noise(seed: u64, len: usize) -> Vec<f32> {
@@ -19,7 +23,7 @@ fn noise(seed: u64, len: usize) -> Vec<f32> {
 }
 
 fn cpus(threads: usize) -> impl Iterator<Item = Cpu> {
-    Isa::available().into_iter().map(move |isa| Cpu::new(isa, threads).unwrap())
+    every_isa().into_iter().map(move |isa| Cpu::new(isa, threads).unwrap())
 }
 
 fn encode(dtype: DType, values: &[f32]) -> Vec<u8> {
@@ -51,6 +55,9 @@ fn check_product(cpu: &Cpu, dtype: DType, columns: usize, bytes: &[u8], x: &[f32
             *value = (*value * (1.0 / scale)).round_ties_even() * scale;
         }
     }
+    if dtype == DType::BF16 && columns.is_multiple_of(2) && dispatch!(cpu.isa, |s| s.dots_bf16()) {
+        rounded = decode(dtype, &encode(dtype, x));
+    }
     let weights = decode(dtype, bytes);
     let actual = cpu.multiply(x, &pack(cpu, dtype, columns, bytes)).remove(0);
     let mut actual = actual.iter();
@@ -71,8 +78,9 @@ fn check_product(cpu: &Cpu, dtype: DType, columns: usize, bytes: &[u8], x: &[f32
 #[test]
 fn products_match_the_naive_form_at_ragged_sizes() {
     for cpu in cpus(2) {
-        for dtype in DType::ALL {
-            let columns = if dtype.is_quantized() { 3 * dtype.block_len() } else { 37 };
+        let blocks =
+            DType::ALL.map(|dtype| (dtype, if dtype.is_quantized() { 3 * dtype.block_len() } else { 37 }));
+        for (dtype, columns) in blocks.into_iter().chain([(DType::BF16, 38)]) {
             let bytes = encode(dtype, &noise(1, 35 * columns));
             for tokens in [1, 2, 3, 4, 5, 6, 7, 8, 13, 75] {
                 let mut x = noise(2, tokens * columns);
@@ -178,7 +186,7 @@ fn flat_blocks_survive_quantization() {
 
 #[test]
 fn half_floats_widen_exactly() {
-    for isa in Isa::available() {
+    for isa in every_isa() {
         for half in (0..=u16::MAX).map(f16::from_bits) {
             let actual = dispatch!(isa, |s| s.store(s.load_f16(&[half; 16]))[0]);
             assert!(actual.to_bits() == half.to_f32().to_bits() || (actual.is_nan() && half.is_nan()));
@@ -197,9 +205,18 @@ fn row_kernels_match_the_naive_forms() {
             assert!((0..22).all(|i| close(actual[i], f64::from(row[i] * weight[i]) / root)));
         }
 
+        let bias = noise(14, 22);
+        for (actual, row) in cpu.layer_norm(&x, &weight, &bias, 0.1).chunks(22).zip(x.chunks(22)) {
+            let mean = row.iter().map(|&v| f64::from(v)).sum::<f64>() / 22.0;
+            let root = (row.iter().map(|&v| (f64::from(v) - mean).powi(2)).sum::<f64>() / 22.0 + 0.1).sqrt();
+            let expected =
+                |i: usize| (f64::from(row[i]) - mean) / root * f64::from(weight[i]) + f64::from(bias[i]);
+            assert!((0..22).all(|i| close(actual[i], expected(i))));
+        }
+
         let gate: Vec<_> = x.iter().map(|v| v * 60.0).take(17_003).collect();
         let (up, mut actual) = (noise(9, gate.len()), gate.clone());
-        cpu.silu_gate(&mut actual, &up);
+        cpu.activate(Activation::Silu, &mut actual, Some(&up));
         for i in 0..gate.len() {
             assert!(close(actual[i], f64::from(gate[i] * up[i]) / (1.0 + f64::from(-gate[i]).exp())));
         }
@@ -224,6 +241,55 @@ fn row_kernels_match_the_naive_forms() {
     }
 }
 
+#[test]
+fn activations_match_their_definitions() {
+    let normal_integral = |x: f64| {
+        let density = |step: i32| (-0.5 * (x * (f64::from(step) + 0.5) / 4000.0).powi(2)).exp();
+        0.5 + (0..4000).map(density).sum::<f64>() * x / 4000.0 / std::f64::consts::TAU.sqrt()
+    };
+    let x: Vec<_> = noise(15, 99).iter().map(|v| v * 3.0).chain([0.0, 200.0, -200.0]).collect();
+    for cpu in cpus(1) {
+        for activation in [
+            Activation::Gelu,
+            Activation::GeluTanh,
+            Activation::QuickGelu,
+            Activation::Relu,
+            Activation::Tanh,
+        ] {
+            let mut actual = x.clone();
+            cpu.activate(activation, &mut actual, None);
+            for (x, actual) in x.iter().map(|&x| f64::from(x)).zip(actual) {
+                let expected = match activation {
+                    Activation::Gelu => x * normal_integral(x),
+                    Activation::GeluTanh => {
+                        0.5 * x * (1.0 + (0.797_884_560_8 * (x + 0.044_715 * x.powi(3))).tanh())
+                    }
+                    Activation::QuickGelu => x / (1.0 + (-1.702 * x).exp()),
+                    Activation::Relu => x.max(0.0),
+                    _ => x.tanh(),
+                };
+                assert!(
+                    (f64::from(actual) - expected).abs() < 1e-6 * (1.0 + expected.abs()),
+                    "{activation:?} of {x}"
+                );
+            }
+        }
+    }
+}
+
+#[test]
+fn a_bias_is_added_to_every_token() {
+    let (x, bias) = (noise(16, 11 * 32), noise(17, 35));
+    for cpu in cpus(2) {
+        for dtype in [DType::F32, DType::Q8_0] {
+            let plain = pack(&cpu, dtype, 32, &encode(dtype, &noise(18, 35 * 32)));
+            let products = cpu.multiply(&x, &plain).remove(0);
+            let expected: Vec<_> = products.iter().zip(bias.iter().cycle()).map(|(a, b)| a + b).collect();
+            assert_eq!(cpu.multiply(&x, &plain.map(|matrix| matrix.with_bias(&bias))), [expected]);
+        }
+    }
+}
+
 const CONTEXT: usize = 531;
 
 struct Heads {
@@ -231,6 +297,7 @@ struct Heads {
     group: usize,
     dim: usize,
     window: Option<usize>,
+    ahead: usize,
 }
 
 impl Heads {
@@ -250,13 +317,13 @@ impl Heads {
         let stale = vec![f32::NAN; pages.len() * PAGE_TOKENS * width];
         cpu.write_cache(
             &mut cache,
-            &[Span { start: 0, len: pages.len() * PAGE_TOKENS, pages: &pages }],
+            &[Span { start: 0, len: pages.len() * PAGE_TOKENS, ahead: 0, pages: &pages }],
             &stale,
             &stale,
         );
         let mut output = Vec::new();
         for start in (0..CONTEXT).step_by(chunk) {
-            let spans = [Span { start, len: chunk.min(CONTEXT - start), pages: &pages }];
+            let spans = [Span { start, len: chunk.min(CONTEXT - start), ahead: self.ahead, pages: &pages }];
             cpu.write_cache(&mut cache, &spans, &keys[start * width..], &values[start * width..]);
             let queries = &queries[start * width * self.group..][..spans[0].len * width * self.group];
             output.extend(cpu.attend(&cache, &spans, queries, 0.4, self.window));
@@ -269,7 +336,8 @@ impl Heads {
         let mut output = Vec::new();
         for (row, query) in queries.chunks(self.dim).enumerate() {
             let (token, head) = (row / (self.kv * self.group), row / self.group % self.kv);
-            let seen = (token + 1).saturating_sub(self.window.unwrap_or(CONTEXT))..=token;
+            let seen = (token + 1).saturating_sub(self.window.unwrap_or(CONTEXT))
+                ..CONTEXT.min(token + 1 + self.ahead);
             let at = |position: usize, i: usize| (position * self.kv + head) * self.dim + i;
             let score =
                 |position| (0..self.dim).map(|i| f64::from(query[i] * keys[at(position, i)])).sum::<f64>();
@@ -286,10 +354,12 @@ impl Heads {
 #[test]
 fn attention_matches_the_naive_form_with_the_same_bits_for_any_chunking() {
     for heads in [
-        Heads { kv: 2, group: 1, dim: 32, window: None },
-        Heads { kv: 1, group: 7, dim: 20, window: None },
-        Heads { kv: 3, group: 2, dim: 24, window: Some(37) },
-        Heads { kv: 1, group: 1, dim: 6, window: Some(2) },
+        Heads { kv: 2, group: 1, dim: 32, window: None, ahead: 0 },
+        Heads { kv: 1, group: 7, dim: 20, window: None, ahead: 0 },
+        Heads { kv: 3, group: 2, dim: 24, window: Some(37), ahead: 0 },
+        Heads { kv: 1, group: 1, dim: 6, window: Some(2), ahead: 0 },
+        Heads { kv: 2, group: 1, dim: 40, window: None, ahead: CONTEXT },
+        Heads { kv: 1, group: 3, dim: 16, window: Some(20), ahead: 19 },
     ] {
         let expected = heads.naive();
         for cpu in cpus(2) {
@@ -301,7 +371,7 @@ fn attention_matches_the_naive_form_with_the_same_bits_for_any_chunking() {
                         .zip(&expected)
                         .all(|(&actual, expected)| (f64::from(actual) - expected).abs() < 2e-5)
                 );
-                for chunk in [1, 13, 256] {
+                for chunk in [1, 13, 256].into_iter().filter(|_| heads.ahead == 0) {
                     assert!(bits(&heads.run(&cpu, dtype, chunk)) == bits(&whole), "chunks of {chunk}");
                 }
             }

@@ -1,4 +1,4 @@
-//! Causal attention over a paged cache, with grouped queries and sliding windows.
+//! Attention over a paged cache, causal or not, with grouped queries and sliding windows.
 //!
 //! The context is cut into segments at fixed absolute positions. Each gives a softmax of its own, and
 //! those are merged in order. Prefill and decode share that one formula, so they agree to the bit.
@@ -28,6 +28,8 @@ pub struct Span<'a> {
     pub start: usize,
     /// How many there are.
     pub len: usize,
+    /// How many later positions of this span each token sees: zero for causal attention.
+    pub ahead: usize,
     /// The sequence's pages, in order, covering all its positions.
     pub pages: &'a [u32],
 }
@@ -35,6 +37,8 @@ pub struct Span<'a> {
 /// Some tokens of one span, with the query heads that share one key-value head.
 struct Tile<'a> {
     span: Span<'a>,
+    /// The position after the last that any of them sees.
+    end: usize,
     head: usize,
     /// Where the first token is among those of all the spans.
     first_token: usize,
@@ -55,7 +59,7 @@ struct Attention<'a> {
 impl Cpu {
     /// Attends from `queries`, a row for each of the spans' tokens, to keys and values already written.
     ///
-    /// A token sees the last `window` positions, its own included.
+    /// A token sees back over `window` positions, its own included.
     pub fn attend(
         &self,
         cache: &KvPages,
@@ -89,9 +93,9 @@ impl Attention<'_> {
             for span in spans {
                 for offset in (0..span.len).step_by(tokens_per_tile) {
                     let (start, len) = (span.start + offset, tokens_per_tile.min(span.len - offset));
-                    let segments =
-                        (start + 1).saturating_sub(self.window) / SEGMENT..(start + len).div_ceil(SEGMENT);
-                    tiles.push(Tile { span: Span { start, len, ..*span }, head, first_token, segments });
+                    let end = (start + len).saturating_add(span.ahead).min(span.start + span.len);
+                    let segments = (start + 1).saturating_sub(self.window) / SEGMENT..end.div_ceil(SEGMENT);
+                    tiles.push(Tile { span: Span { start, len, ..*span }, end, head, first_token, segments });
                     first_token += len;
                 }
             }
@@ -161,8 +165,14 @@ impl Attention<'_> {
     }
 
     fn attend_to_segment(&self, tile: &Tile, rows: &[f32], segment: usize, states: &mut [f32]) {
-        let queries =
-            Queries { rows, span: tile.span, head: tile.head, group: self.group, window: self.window };
+        let queries = Queries {
+            rows,
+            span: tile.span,
+            end: tile.end,
+            head: tile.head,
+            group: self.group,
+            window: self.window,
+        };
         match self.cache.dtype {
             DType::F16 => {
                 dispatch!(self.cpu.isa, |s| queries.attend::<_, f16>(s, self.cache, segment, states))

@@ -5,7 +5,7 @@ use std::io;
 use half::f16;
 
 use super::Span;
-use crate::buffer::Buffer;
+use crate::buffer::{Buffer, SharedSlice};
 use crate::float::{Element, PANEL};
 use crate::rowwise::padded;
 use crate::simd::{LANES, Simd, dispatch};
@@ -75,43 +75,11 @@ impl KvPages {
         self.head_dim + self.head_dim.next_multiple_of(PANEL)
     }
 
-    #[inline(always)]
-    fn locate(&self, page: u32, head: usize) -> (usize, std::ops::Range<usize>) {
-        let (slab, page) = (page as usize / self.pages_per_slab, page as usize % self.pages_per_slab);
-        let start = (head * self.pages_per_slab + page) * self.rows_per_head();
-        (slab, start..start + self.rows_per_head())
-    }
-
     /// One head's keys and then its values, in one page.
     #[inline(always)]
     pub(super) fn head<E: Element>(&self, page: u32, head: usize) -> &[[E; PANEL]] {
-        let (slab, rows) = self.locate(page, head);
-        &self.slabs[slab].as_slice()[rows]
-    }
-
-    #[inline(always)]
-    fn write<S: Simd, E: CacheElement>(&mut self, s: S, spans: &[Span], keys: &[f32], values: &[f32]) {
-        let (dim, width) = (self.head_dim, self.heads * self.head_dim);
-        for head in 0..self.heads {
-            let mut at = head * dim;
-            for span in spans {
-                for position in span.start..span.start + span.len {
-                    let (slab, rows) = self.locate(span.pages[position / PAGE_TOKENS], head);
-                    let rows = &mut self.slabs[slab].as_mut_slice::<[E; PANEL]>()[rows];
-                    let (key_rows, value_rows) = rows.split_at_mut(dim);
-                    let slot = position % PAGE_TOKENS;
-                    for first in (0..dim).step_by(LANES) {
-                        let key = E::narrow(s, &vector_at(&keys[at..at + dim], first));
-                        for (row, key) in key_rows[first..].iter_mut().zip(key) {
-                            row[slot] = key;
-                        }
-                        let value = E::narrow(s, &vector_at(&values[at..at + dim], first));
-                        value_rows[first + slot] = value;
-                    }
-                    at += width;
-                }
-            }
-        }
+        let (slab, index) = locate(self.pages_per_slab, page, head);
+        &self.slabs[slab].as_slice()[index * self.rows_per_head()..][..self.rows_per_head()]
     }
 }
 
@@ -127,8 +95,62 @@ impl Cpu {
     /// Stores the spans' new keys and values, which have a row for each token.
     pub fn write_cache(&self, cache: &mut KvPages, spans: &[Span], keys: &[f32], values: &[f32]) {
         match cache.dtype {
-            DType::F16 => dispatch!(self.isa, |s| cache.write::<_, f16>(s, spans, keys, values)),
-            _ => dispatch!(self.isa, |s| cache.write::<_, f32>(s, spans, keys, values)),
+            DType::F16 => self.write_as::<f16>(cache, spans, keys, values),
+            _ => self.write_as::<f32>(cache, spans, keys, values),
         }
+    }
+
+    fn write_as<E: CacheElement>(&self, cache: &mut KvPages, spans: &[Span], keys: &[f32], values: &[f32]) {
+        let (heads, dim, rows) = (cache.heads, cache.head_dim, cache.rows_per_head());
+        let (pages_per_slab, tokens) =
+            (cache.pages_per_slab, spans.iter().map(|span| span.len).sum::<usize>());
+        let slabs: Vec<_> =
+            cache.slabs.iter_mut().map(|slab| SharedSlice::new(slab.as_mut_slice())).collect();
+        let write_head = |head: usize| {
+            let mut at = head * dim;
+            dispatch!(self.isa, |s| for span in spans {
+                for position in span.start..span.start + span.len {
+                    let (slab, index) = locate(pages_per_slab, span.pages[position / PAGE_TOKENS], head);
+                    // SAFETY: each head is one task, and has its own rows of each page.
+                    let page = unsafe { slabs[slab].part(index * rows, rows) };
+                    write_slot::<_, E>(
+                        s,
+                        page,
+                        position % PAGE_TOKENS,
+                        &keys[at..][..dim],
+                        &values[at..][..dim],
+                    );
+                    at += heads * dim;
+                }
+            });
+        };
+        if tokens < PAGE_TOKENS {
+            (0..heads).for_each(write_head);
+        } else {
+            self.pool.run(heads, &write_head);
+        }
+    }
+}
+
+/// The slab that has one head's part of a page, and that part's place in it.
+#[inline(always)]
+fn locate(pages_per_slab: usize, page: u32, head: usize) -> (usize, usize) {
+    (page as usize / pages_per_slab, head * pages_per_slab + page as usize % pages_per_slab)
+}
+
+#[inline(always)]
+fn write_slot<S: Simd, E: CacheElement>(
+    s: S,
+    page: &mut [[E; PANEL]],
+    slot: usize,
+    key: &[f32],
+    value: &[f32],
+) {
+    let (key_rows, value_rows) = page.split_at_mut(key.len());
+    for first in (0..key.len()).step_by(LANES) {
+        for (row, key) in key_rows[first..].iter_mut().zip(E::narrow(s, &vector_at(key, first))) {
+            row[slot] = key;
+        }
+        value_rows[first + slot] = E::narrow(s, &vector_at(value, first));
     }
 }

@@ -3,7 +3,9 @@
 use std::ops::Range;
 
 use super::{KvPages, PAGE_TOKENS, Span};
-use crate::float::{Element, MAX_TILE_ROWS, PANEL, accumulate, tile_rows, with_count};
+use crate::float::{
+    Element, MAX_TILE_PANELS, MAX_TILE_ROWS, PANEL, accumulate, tile_panels, tile_rows, with_count,
+};
 use crate::simd::{Simd, enable};
 
 /// Positions in a segment.
@@ -14,6 +16,8 @@ const PAGES: usize = SEGMENT / PAGE_TOKENS;
 pub(super) struct Queries<'a> {
     pub rows: &'a [f32],
     pub span: Span<'a>,
+    /// The position after the last that any row sees.
+    pub end: usize,
     pub head: usize,
     pub group: usize,
     pub window: usize,
@@ -27,8 +31,7 @@ impl Queries<'_> {
     #[inline(always)]
     pub fn attend<S: Simd, E: Element>(&self, s: S, cache: &KvPages, segment: usize, states: &mut [f32]) {
         let mut pages: Pages<E> = [&[]; PAGES];
-        let in_use =
-            &self.span.pages[segment * PAGES..(self.span.start + self.span.len).div_ceil(PAGE_TOKENS)];
+        let in_use = &self.span.pages[segment * PAGES..self.end.div_ceil(PAGE_TOKENS)];
         for (rows, &page) in pages.iter_mut().zip(in_use) {
             *rows = cache.head(page, self.head);
         }
@@ -51,9 +54,9 @@ impl Queries<'_> {
     /// The positions that a row sees, counted from the start of the segment.
     #[inline(always)]
     fn visible(&self, row: usize, segment: usize) -> Range<usize> {
-        let end = self.span.start + row / self.group + 1;
+        let next = self.span.start + row / self.group + 1;
         let within = |position: usize| position.saturating_sub(segment * SEGMENT).min(SEGMENT);
-        within(end.saturating_sub(self.window))..within(end)
+        within(next.saturating_sub(self.window))..within(next.saturating_add(self.span.ahead).min(self.end))
     }
 }
 
@@ -72,20 +75,26 @@ fn attend_rows<S: Simd, E: Element, const N: usize>(
     let end = visible[N - 1].end;
     let page_range = visible[0].start / PAGE_TOKENS..end.div_ceil(PAGE_TOKENS);
 
-    for page in page_range.clone() {
-        let (keys, values) = pages[page].split_at(dim);
-        let mut sums = [s.splat(0.0); N];
+    // A last page or panel that has no partner is computed twice.
+    for first in page_range.clone().step_by(tile_panels::<S>()) {
+        let pair = [first, (first + 1).min(page_range.end - 1)];
         if N < tile_rows::<S>() {
             // Few rows means decoding, where the cache comes from memory: fetch what is needed next.
-            let next_keys = pages[(page + 1).min(page_range.end - 1)];
-            for offset in (0..size_of_val(keys)).step_by(64) {
-                s.prefetch(values.as_ptr().cast::<u8>().wrapping_add(offset));
-                s.prefetch(next_keys.as_ptr().cast::<u8>().wrapping_add(offset));
+            for page in first..page_range.end.min(first + tile_panels::<S>()) {
+                let (values, next_keys) =
+                    (&pages[page][dim..], pages[(page + tile_panels::<S>()).min(page_range.end - 1)]);
+                for offset in (0..dim * size_of::<[E; PANEL]>()).step_by(64) {
+                    s.prefetch(values.as_ptr().cast::<u8>().wrapping_add(offset));
+                    s.prefetch(next_keys.as_ptr().cast::<u8>().wrapping_add(offset));
+                }
             }
         }
-        accumulate(s, &mut sums, keys, (queries, dim), None);
-        for row in 0..N {
-            scores[row].as_chunks_mut().0[page] = s.store(sums[row]);
+        let mut sums = [[s.splat(0.0); N]; MAX_TILE_PANELS];
+        accumulate(s, &mut sums, [&pages[pair[0]][..dim], &pages[pair[1]][..dim]], (queries, dim), None);
+        for panel in 0..tile_panels::<S>() {
+            for row in 0..N {
+                scores[row].as_chunks_mut().0[pair[panel]] = s.store(sums[panel][row]);
+            }
         }
     }
 
@@ -102,19 +111,23 @@ fn attend_rows<S: Simd, E: Element, const N: usize>(
         (states[row * state_len], states[row * state_len + 1]) = softmax(s, &mut scores[shared.clone()]);
     }
 
-    for first in (0..dim).step_by(PANEL) {
-        let mut sums = [s.splat(0.0); N];
+    for first in (0..dim).step_by(tile_panels::<S>() * PANEL) {
+        let pair = [first, if first + PANEL < dim { first + PANEL } else { first }];
+        let mut sums = [[s.splat(0.0); N]; MAX_TILE_PANELS];
         for page in page_range.clone() {
             let weights = (&scores.as_flattened()[page * PAGE_TOKENS..], SEGMENT);
-            let values = &pages[page][dim + first..][..PAGE_TOKENS];
+            let (a, b) = (&pages[page][dim + pair[0]..], &pages[page][dim + pair[1]..]);
             // Slots past the end hold whatever the page's last owner left.
             match end - page * PAGE_TOKENS {
-                PAGE_TOKENS.. => accumulate(s, &mut sums, values, weights, None),
-                filled => accumulate(s, &mut sums, &values[..filled], weights, None),
+                PAGE_TOKENS.. => accumulate(s, &mut sums, [&a[..PAGE_TOKENS], b], weights, None),
+                filled => accumulate(s, &mut sums, [&a[..filled], b], weights, None),
             }
         }
-        for row in 0..N {
-            states[row * state_len + 2 + first..][..PANEL].copy_from_slice(&s.store(sums[row]));
+        for panel in 0..tile_panels::<S>() {
+            for row in 0..N {
+                states[row * state_len + 2 + pair[panel]..][..PANEL]
+                    .copy_from_slice(&s.store(sums[panel][row]));
+            }
         }
     }
 }

@@ -7,8 +7,8 @@ use std::marker::PhantomData;
 
 use super::activations::Input;
 use super::layout::{Layout, QUADS, RUN, Unit};
-use super::product::{PREFETCH_BYTES, TOKENS_PER_TASK};
-use crate::float::{PANEL, with_count};
+use super::product::{Outputs, PREFETCH_BYTES, TOKENS_PER_TASK};
+use crate::float::with_count;
 use crate::quant::{MAX_BLOCK, MAX_GROUPS, Quantized};
 use crate::simd::{Simd, enable, unroll};
 
@@ -33,42 +33,40 @@ impl Tokens<'_> {
     }
 }
 
-/// Fills `out` with the panel's outputs for each token.
-pub(super) fn multiply<S: Simd, Q: Quantized>(s: S, panel: &[Unit], x: Tokens, out: &mut [[f32; PANEL]]) {
-    if out.len() > TILE {
-        enable!(s, many_tokens::<S, Q>(s, panel, x, out));
+/// Multiplies `count` tokens by the panel.
+pub(super) fn multiply<S: Simd, Q: Quantized>(
+    s: S,
+    panel: &[Unit],
+    (x, count): (Tokens, usize),
+    out: &Outputs,
+) {
+    if count > TILE {
+        enable!(s, many_tokens::<S, Q>(s, panel, x, count, out));
     } else {
-        with_count!(out.len(), N <= TILE => enable!(s, few_tokens::<S, Q, N>(s, panel, x, out)));
+        with_count!(count, N <= TILE => enable!(s, few_tokens::<S, Q, N>(s, panel, x, out)));
     }
 }
 
 /// One tile: the weights are used once, so they are unpacked in registers.
 #[inline(always)]
-fn few_tokens<S: Simd, Q: Quantized, const N: usize>(
-    s: S,
-    panel: &[Unit],
-    x: Tokens,
-    out: &mut [[f32; PANEL]],
-) {
+fn few_tokens<S: Simd, Q: Quantized, const N: usize>(s: S, panel: &[Unit], x: Tokens, out: &Outputs) {
     let mut sums = [s.splat(0.0); N];
     for (block, packed) in panel.chunks_exact(Layout::<Q>::UNITS).enumerate() {
         let weights = Block { packed, operands: &Packed::<Q>(packed, PhantomData), prefetches: true };
         Tile::<S, Q, N>::add(s, &weights, x.block::<S, Q>(block, N), &mut sums);
     }
-    for token in 0..N {
-        out[token] = s.store(sums[token]);
-    }
+    out.write(s, 0, 0, &sums);
 }
 
 /// Several tiles: each block is unpacked once, into memory that stays in the first-level cache.
 #[inline(always)]
-fn many_tokens<S: Simd, Q: Quantized>(s: S, panel: &[Unit], x: Tokens, out: &mut [[f32; PANEL]]) {
+fn many_tokens<S: Simd, Q: Quantized>(s: S, panel: &[Unit], x: Tokens, count: usize, out: &Outputs) {
     let mut sums = [s.splat(0.0); TOKENS_PER_TASK];
     let mut operands = Unpacked::<S, Q>::new(s);
     for (block, packed) in panel.chunks_exact(Layout::<Q>::UNITS).enumerate() {
         operands.fill(s, Packed(packed, PhantomData));
         let mut weights = Block { packed, operands: &operands, prefetches: true };
-        let mut rest = (x.block::<S, Q>(block, out.len()), &mut sums[..out.len()]);
+        let mut rest = (x.block::<S, Q>(block, count), &mut sums[..count]);
         if S::REGISTERS >= 3 * WIDE_TILE {
             rest = Tile::<S, Q, WIDE_TILE>::add_all(s, &mut weights, rest);
         }
@@ -79,9 +77,7 @@ fn many_tokens<S: Simd, Q: Quantized>(s: S, panel: &[Unit], x: Tokens, out: &mut
             });
         }
     }
-    for token in 0..out.len() {
-        out[token] = s.store(sums[token]);
-    }
+    out.write(s, 0, 0, &sums[..count]);
 }
 
 /// A block's weights as operands, each of which multiplies one word of the input.

@@ -4,6 +4,7 @@
 //! summed across lanes.
 
 mod activations;
+mod floats;
 mod integer;
 mod layout;
 mod product;
@@ -13,6 +14,7 @@ use std::io;
 use crate::buffer::Buffer;
 use crate::float::{Element, PANEL};
 use crate::quant::{Block, Quantized, with_format};
+use crate::rowwise::padded;
 use crate::simd::{Isa, dispatch};
 use crate::{Cpu, DType};
 use layout::{Layout, Unit};
@@ -49,6 +51,8 @@ pub struct Matrix {
     rows: usize,
     columns: usize,
     panels: Buffer,
+    /// For each panel, or empty.
+    bias: Vec<[f32; PANEL]>,
 }
 
 impl Cpu {
@@ -56,6 +60,8 @@ impl Cpu {
     pub fn pack(&self, source: Source, dtype: DType) -> io::Result<Matrix> {
         let (rows, columns) = (source.rows(), source.columns);
         assert!(rows > 0 && columns.is_multiple_of(dtype.block_len()));
+        // BF16 is kept in pairs of columns.
+        let dtype = if dtype == DType::BF16 && columns % 2 == 1 { DType::F32 } else { dtype };
         let panel_bytes = panel_bytes(dtype, columns);
         let mut panels = Buffer::with_huge_pages(rows.div_ceil(PANEL) * panel_bytes)?;
         self.pool.for_chunks(panels.as_mut_slice::<u8>(), panel_bytes, |index, panel| {
@@ -74,11 +80,17 @@ impl Cpu {
                 });
             }
         });
-        Ok(Matrix { dtype, rows, columns, panels })
+        Ok(Matrix { dtype, rows, columns, panels, bias: Vec::new() })
     }
 }
 
 impl Matrix {
+    /// Adds a value to each output of its products.
+    pub fn with_bias(self, bias: &[f32]) -> Self {
+        assert_eq!(bias.len(), self.rows);
+        Self { bias: bias.chunks(PANEL).map(|panel| padded(panel, 0.0)).collect(), ..self }
+    }
+
     /// The number of outputs.
     pub fn rows(&self) -> usize {
         self.rows
@@ -94,9 +106,9 @@ impl Matrix {
         assert!(row < self.rows && values.len() == self.columns);
         let (panel, row) = (self.panel(row / PANEL), row % PANEL);
         with_format!(self.dtype, |Q| read_blocks::<Q>(panel, row, values), |E| {
-            for (value, column) in values.iter_mut().zip(bytemuck::cast_slice::<_, [E; PANEL]>(panel)) {
-                *value = column[E::slot(row)].widen();
-            }
+            let stored: Vec<E> =
+                bytemuck::cast_slice::<_, [E; PANEL]>(panel).iter().map(|column| column[row]).collect();
+            self.dtype.decode(bytemuck::cast_slice(&stored), values);
         });
     }
 
@@ -107,14 +119,14 @@ impl Matrix {
 }
 
 fn panel_bytes(dtype: DType, columns: usize) -> usize {
-    with_format!(dtype, |Q| columns / Q::SCHEME.block * Layout::<Q>::UNITS * size_of::<Unit>(), |E| columns
-        * size_of::<[E; PANEL]>())
+    with_format!(dtype, |Q| columns / Q::SCHEME.block * Layout::<Q>::UNITS * size_of::<Unit>(), |_E| dtype
+        .bytes_for(columns * PANEL))
 }
 
 fn pack_floats<E: Element>(bytes: &[u8], row: usize, panel: &mut [u8]) {
     let columns = bytemuck::cast_slice_mut::<_, [E; PANEL]>(panel);
     for (column, bytes) in columns.iter_mut().zip(bytes.chunks_exact(size_of::<E>())) {
-        column[E::slot(row)] = bytemuck::pod_read_unaligned(bytes);
+        column[row] = bytemuck::pod_read_unaligned(bytes);
     }
 }
 

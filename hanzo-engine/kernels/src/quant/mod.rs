@@ -116,7 +116,7 @@ formats! {
 macro_rules! with_format {
     ($dtype:expr, |$Q:ident| $quantized:expr, |$E:ident| $float:expr) => {
         $crate::quant::with_format!(@arms $dtype, $Q, $quantized, $E, $float,
-            [Q4_0 Q4_1 Q5_0 Q5_1 Q8_0 Q2K Q3K Q4K Q5K Q6K], [F32 f32, F16 half::f16, BF16 half::bf16])
+            [Q4_0 Q4_1 Q5_0 Q5_1 Q8_0 Q2K Q3K Q4K Q5K Q6K], [F32 f32, F16 half::f16, BF16 $crate::float::Bf16Pair])
     };
     (@arms $dtype:expr, $Q:ident, $quantized:expr, $E:ident, $float:expr,
         [$($format:ident)*], [$($width:ident $element:ty),*]) => {

@@ -4,7 +4,7 @@ use std::arch::asm;
 use std::arch::x86_64::*;
 
 use bytemuck::cast;
-use half::{bf16, f16};
+use half::f16;
 
 use super::{LANES, Simd, operations};
 
@@ -81,11 +81,6 @@ impl Simd for Avx2 {
         fn load_f16(values: &[f16; LANES]) -> Floats {
             let values: [__m128i; 2] = cast(*values);
             both!(values => _mm256_cvtph_ps(values))
-        }
-
-        fn load_bf16(values: &[bf16; LANES]) -> Floats {
-            let pairs = cast(*values);
-            cast([_mm256_slli_epi32::<16>(pairs), _mm256_and_si256(pairs, _mm256_set1_epi32(-0x1_0000))])
         }
 
         fn splat_int(word: u32) -> Ints { [_mm256_set1_epi32(word as i32); 2] }

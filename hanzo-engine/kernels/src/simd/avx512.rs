@@ -4,14 +4,16 @@ use std::arch::asm;
 use std::arch::x86_64::*;
 
 use bytemuck::cast;
-use half::{bf16, f16};
+use half::f16;
 
 use super::avx2::{Avx2, REPEAT_HALF};
 use super::{LANES, Simd, operations};
 
-/// Proof that the processor has AVX-512 F, BW, DQ, VL and VNNI.
+/// Proof that the processor has AVX-512 F, BW, DQ, VL and VNNI, and perhaps BF16.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub(crate) struct Avx512(());
+pub(crate) struct Avx512 {
+    bf16: bool,
+}
 
 impl Avx512 {
     pub(super) fn detect() -> Option<Self> {
@@ -20,7 +22,11 @@ impl Avx512 {
             && is_x86_feature_detected!("avx512dq")
             && is_x86_feature_detected!("avx512vl")
             && is_x86_feature_detected!("avx512vnni");
-        Avx2::detect().filter(|_| present).map(|_| Self(()))
+        Avx2::detect().filter(|_| present).map(|_| Self { bf16: false })
+    }
+
+    pub(super) fn with_bf16(self) -> Option<Self> {
+        is_x86_feature_detected!("avx512bf16").then_some(Self { bf16: true })
     }
 }
 
@@ -34,11 +40,19 @@ fn in_order(mut sum: __m512i) -> __m512i {
     sum
 }
 
-/// A byte shuffle that moves the first or second half of each lane to its top, and clears the rest.
-const BF16_HALF: [[u32; 4]; 2] = [
-    [0x0100_8080, 0x0504_8080, 0x0908_8080, 0x0d0c_8080],
-    [0x0302_8080, 0x0706_8080, 0x0b0a_8080, 0x0f0e_8080],
-];
+/// Written by hand, so that the kernels need not be compiled a second time for this one instruction.
+///
+/// # Safety
+/// The processor must have AVX-512 BF16.
+#[inline]
+#[target_feature(enable = "avx512f")]
+unsafe fn add_dot_bf16(mut sum: __m512, a: __m512, b: __m512) -> __m512 {
+    // SAFETY: the caller knows of the instruction, and it touches only these registers.
+    unsafe {
+        asm!("vdpbf16ps {}, {}, {}", inout(zmm_reg) sum, in(zmm_reg) a, in(zmm_reg) b, options(nomem, nostack, preserves_flags));
+    }
+    sum
+}
 
 impl Simd for Avx512 {
     type Float = __m512;
@@ -57,6 +71,17 @@ impl Simd for Avx512 {
         unsafe { call(body) }
     }
 
+    #[inline(always)]
+    fn dots_bf16(self) -> bool {
+        self.bf16
+    }
+
+    #[inline(always)]
+    unsafe fn add_dot_bf16(self, sum: __m512, a: __m512, b: __m512) -> __m512 {
+        // SAFETY: the caller has checked `bf16`, which only `with_bf16` sets.
+        unsafe { add_dot_bf16(sum, a, b) }
+    }
+
     operations! {
         fn prefetch(address: *const u8) -> () { _mm_prefetch::<_MM_HINT_T0>(address.cast()) }
         fn splat(value: f32) -> __m512 { _mm512_set1_ps(value) }
@@ -71,11 +96,6 @@ impl Simd for Avx512 {
         fn min(a: __m512, b: __m512) -> __m512 { _mm512_min_ps(a, b) }
         fn round(v: __m512) -> __m512i { _mm512_cvtps_epi32(v) }
         fn convert(v: __m512i) -> __m512 { _mm512_cvtepi32_ps(v) }
-
-        fn load_bf16(values: &[bf16; LANES]) -> __m512 {
-            let shuffle = cast([BF16_HALF[0], BF16_HALF[0], BF16_HALF[1], BF16_HALF[1]]);
-            cast(_mm512_shuffle_epi8(_mm512_broadcast_i64x4(cast(*values)), shuffle))
-        }
 
         fn splat_int(word: u32) -> __m512i { _mm512_set1_epi32(word as i32) }
         fn and(a: __m512i, b: __m512i) -> __m512i { _mm512_and_si512(a, b) }

@@ -12,7 +12,7 @@ pub(crate) mod neon;
 pub(crate) mod portable;
 
 use bytemuck::{Pod, cast};
-use half::{bf16, f16};
+use half::f16;
 
 pub(crate) const LANES: usize = 16;
 
@@ -54,12 +54,23 @@ impl Isa {
         Self::available().pop().unwrap_or(Self(Level::Portable))
     }
 
+    /// The same set with the processor's BF16 products, if it has them. Those round their inputs to BF16.
+    pub fn rounding_to_bf16(self) -> Option<Self> {
+        #[cfg(target_arch = "x86_64")]
+        if let Level::Avx512(s) = self.0 {
+            return s.with_bf16().map(|s| Self(Level::Avx512(s)));
+        }
+        None
+    }
+
     /// A short lowercase name.
     pub fn name(self) -> &'static str {
         match self.0 {
             Level::Portable => "portable",
             #[cfg(target_arch = "x86_64")]
             Level::Avx2(_) => "avx2",
+            #[cfg(target_arch = "x86_64")]
+            Level::Avx512(s) if s.dots_bf16() => "avx512bf16",
             #[cfg(target_arch = "x86_64")]
             Level::Avx512(_) => "avx512",
             #[cfg(target_arch = "aarch64")]
@@ -121,12 +132,6 @@ macro_rules! operations {
 #[cfg(any(target_arch = "x86_64", target_arch = "aarch64"))]
 use operations;
 
-/// Lanes `i` and `i + 8` share a word, so that on AVX2 a shift and a mask widen all sixteen.
-#[inline(always)]
-pub(crate) fn bf16_slot(lane: usize) -> usize {
-    lane % 8 * 2 + lane / 8
-}
-
 /// Repeats the body for `$i` in `0..$count` (at most 8), so that `$i` is a constant in each copy.
 macro_rules! unroll {
     ($i:ident < $count:expr => $body:block) => {
@@ -162,8 +167,6 @@ pub(crate) trait Simd: Copy + Sync {
 
     fn splat(self, value: f32) -> Self::Float;
     fn load_f16(self, values: &[f16; LANES]) -> Self::Float;
-    /// Lane `i` is read from [`bf16_slot`]`(i)`.
-    fn load_bf16(self, values: &[bf16; LANES]) -> Self::Float;
     fn store_f16(self, v: Self::Float) -> [f16; LANES];
     fn add(self, a: Self::Float, b: Self::Float) -> Self::Float;
     fn sub(self, a: Self::Float, b: Self::Float) -> Self::Float;
@@ -202,6 +205,20 @@ pub(crate) trait Simd: Copy + Sync {
     fn widen(self, bytes: &[i8; 2 * LANES]) -> Self::Int;
     /// Lanes, each in the range of an `i8`, as bytes.
     fn narrow(self, first: Self::Int, second: Self::Int) -> [i8; 2 * LANES];
+
+    /// Whether the processor multiplies pairs of BF16.
+    #[inline(always)]
+    fn dots_bf16(self) -> bool {
+        false
+    }
+
+    /// Adds to each lane the dot product of the two pairs of BF16 that `a` and `b` hold there.
+    ///
+    /// # Safety
+    /// [`dots_bf16`](Self::dots_bf16) must be true.
+    unsafe fn add_dot_bf16(self, _sum: Self::Float, _a: Self::Float, _b: Self::Float) -> Self::Float {
+        unreachable!()
+    }
 
     #[inline(always)]
     fn load(self, values: &[f32; LANES]) -> Self::Float {

@@ -4,7 +4,7 @@ use std::arch::aarch64::*;
 use std::arch::asm;
 
 use bytemuck::cast;
-use half::{bf16, f16};
+use half::f16;
 
 use super::{LANES, Simd, operations};
 
@@ -92,11 +92,6 @@ impl Simd for Neon {
         fn min(a: Floats, b: Floats) -> Floats { each!(a, b => vbslq_f32(vcltq_f32(a, b), a, b)) }
         fn round(v: Floats) -> Ints { each!(v => vcvtnq_s32_f32(v)) }
         fn convert(v: Ints) -> Floats { each!(v => vcvtq_f32_s32(v)) }
-
-        fn load_bf16(values: &[bf16; LANES]) -> Floats {
-            let ([a, b], top): ([int32x4_t; 2], _) = (cast(*values), vdupq_n_s32(-0x1_0000));
-            cast([vshlq_n_s32::<16>(a), vshlq_n_s32::<16>(b), vandq_s32(a, top), vandq_s32(b, top)])
-        }
 
         fn splat_int(word: u32) -> Ints { [vdupq_n_s32(word as i32); 4] }
         fn and(a: Ints, b: Ints) -> Ints { each!(a, b => vandq_s32(a, b)) }

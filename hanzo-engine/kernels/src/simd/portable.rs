@@ -3,9 +3,9 @@
 use std::array::from_fn;
 
 use bytemuck::cast;
-use half::{bf16, f16};
+use half::f16;
 
-use super::{LANES, Simd, Words, bf16_slot};
+use super::{LANES, Simd, Words};
 
 #[derive(Clone, Copy)]
 pub(crate) struct Portable;
@@ -37,7 +37,6 @@ impl Simd for Portable {
     operations! {
         fn prefetch(_address: *const u8) -> () {}
         fn splat(value: f32) -> Floats { [value; LANES] }
-        fn load_bf16(values: &[bf16; LANES]) -> Floats { from_fn(|i| f32::from_bits(u32::from(values[bf16_slot(i)].to_bits()) << 16)) }
         fn load_f16(values: &[f16; LANES]) -> Floats { values.map(widen_f16) }
         fn store_f16(v: Floats) -> [f16; LANES] { v.map(f16::from_f32) }
         fn add(a: Floats, b: Floats) -> Floats { from_fn(|i| a[i] + b[i]) }

@@ -1,0 +1,48 @@
+//! The product of panels of float weights and float activations.
+
+use super::product::{Outputs, PREFETCH_BYTES};
+use crate::float::{Element, MAX_TILE_PANELS, PANEL, accumulate, tile_panels, tile_rows, with_count};
+use crate::pool::Pool;
+use crate::simd::{Simd, enable};
+
+const PAIRS_PER_TASK: usize = 8 << 10;
+
+/// Rounds activations to BF16, two to a word.
+pub(super) fn round_to_bf16<S: Simd>(s: S, pool: &Pool, x: &[f32]) -> Vec<u32> {
+    let mut words = vec![0; x.len() / 2];
+    pool.for_chunks(&mut words, PAIRS_PER_TASK, |index, words| {
+        let x = &x[2 * index * PAIRS_PER_TASK..];
+        enable!(s, {
+            for (half, value) in bytemuck::cast_slice_mut::<_, u16>(words).iter_mut().zip(x) {
+                let bits = value.to_bits();
+                *half = (bits.wrapping_add(0x7fff + (bits >> 16 & 1)) >> 16) as u16;
+            }
+        });
+    });
+    words
+}
+
+/// Multiplies the first `tokens` rows of `x` by each of a tile's panels.
+pub(super) fn multiply<S: Simd, E: Element>(
+    s: S,
+    panels: [&[u8]; MAX_TILE_PANELS],
+    (x, tokens): (&[f32], usize),
+    outputs: &Outputs,
+) {
+    let panels = panels.map(bytemuck::cast_slice::<_, [E; PANEL]>);
+    let stride = panels[0].len() * E::INPUTS;
+    for first in (0..tokens).step_by(tile_rows::<S>()) {
+        let x = (&x[first * stride..], stride);
+        with_count!(tile_rows::<S>().min(tokens - first), N <= tile_rows::<S>() => enable!(s, {
+            let mut sums = [[s.splat(0.0); N]; MAX_TILE_PANELS];
+            // Later tiles find the weights in the cache.
+            match first {
+                0 => accumulate(s, &mut sums, panels, x, Some(PREFETCH_BYTES)),
+                _ => accumulate(s, &mut sums, panels, x, None),
+            }
+            for panel in 0..tile_panels::<S>() {
+                outputs.write(s, panel, first, &sums[panel]);
+            }
+        }));
+    }
+}
