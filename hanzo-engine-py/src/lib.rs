@@ -36,7 +36,7 @@ fn describe_gguf(py: Python, path: PathBuf) -> PyResult<String> {
     let description = py.detach(|| {
         let metadata = hanzo_engine::read_gguf_metadata(&path)?;
         let mut description =
-            serde_json::json!(hanzo_engine::TextModelBuilder::new(path.display()).inspect_blocking()?);
+            serde_json::json!(hanzo_engine::ModelBuilder::new(path.display()).inspect_blocking()?);
         description["metadata"] = metadata.into();
         Ok(description.to_string())
     });

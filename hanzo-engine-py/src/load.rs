@@ -4,7 +4,7 @@ use std::path::PathBuf;
 use std::sync::{Arc, Mutex, PoisonError};
 
 use futures_util::stream;
-use hanzo_engine::{Error, GgufModelBuilder, TextModelBuilder, TokenSource};
+use hanzo_engine::{Error, ModelBuilder, ModelKind, TokenSource};
 use pyo3::prelude::*;
 
 use crate::errors::{ClosedError, InvalidRequestError, from_loading};
@@ -15,7 +15,11 @@ use crate::task::Task;
 #[pyo3(from_item_all)]
 struct Options {
     model_id: String,
+    /// The name of a class in `Which`.
+    which: Option<String>,
     files: Vec<String>,
+    mmproj: Option<String>,
+    max_edge: Option<u32>,
     revision: Option<String>,
     token_source: String,
     hf_cache_path: Option<PathBuf>,
@@ -80,7 +84,7 @@ impl Load {
 }
 
 impl Options {
-    fn builder(self) -> PyResult<TextModelBuilder> {
+    fn builder(self) -> PyResult<ModelBuilder> {
         let token = match self.token_source.split_once(':').map(|(kind, rest)| (kind, rest.to_owned())) {
             None if self.token_source == "cache" => TokenSource::CacheToken,
             Some(("literal", token)) => TokenSource::Literal(token),
@@ -95,9 +99,17 @@ impl Options {
         self.configure(token).map_err(from_loading)
     }
 
-    fn configure(self, token: TokenSource) -> Result<TextModelBuilder, Error> {
-        type Builder = TextModelBuilder;
-        let mut builder = GgufModelBuilder::new(self.model_id, self.files).with_token_source(token);
+    fn configure(self, token: TokenSource) -> Result<ModelBuilder, Error> {
+        type Builder = ModelBuilder;
+        let mut builder = Builder::new(self.model_id).with_gguf_files(self.files).with_token_source(token);
+        builder = match self.which.as_deref() {
+            Some("Plain") => builder.expecting(ModelKind::Text),
+            Some("VisionPlain") => builder.expecting(ModelKind::Vision),
+            Some("Embedding") => builder.expecting(ModelKind::Embedding),
+            _ => builder,
+        };
+        builder = self.mmproj.into_iter().fold(builder, Builder::with_mmproj);
+        builder = self.max_edge.into_iter().fold(builder, Builder::with_max_edge);
         builder = self.revision.into_iter().fold(builder, Builder::with_hf_revision);
         builder = self.hf_cache_path.into_iter().fold(builder, Builder::from_hf_cache_path);
         builder = self.tokenizer_json.into_iter().fold(builder, Builder::with_tokenizer_json);

@@ -3,7 +3,10 @@
 use std::future::ready;
 
 use futures_util::{StreamExt, TryFutureExt, TryStreamExt, stream};
-use hanzo_engine::openai::{ApiError, ChatRequest, Event, Reply, TextRequest, parse};
+use hanzo_engine::openai::{
+    ApiError, ChatRequest, ClassifyRequest, EmbeddingsRequest, Event, ImageAccess, Reply, RerankRequest,
+    TextRequest, parse,
+};
 use pyo3::prelude::*;
 
 use crate::errors::{contain, from_request};
@@ -41,26 +44,60 @@ fn task_of(sending: impl Future<Output = Result<Reply, ApiError>> + Send + 'stat
     Task::new(sending.map_ok(documents).try_flatten_stream().map_err(from_request))
 }
 
+/// The same items, for a response that never streams.
+fn task_of_one(
+    sending: impl Future<Output = Result<impl serde::Serialize, ApiError>> + Send + 'static,
+) -> Task {
+    let document = sending.map_ok(|response| serde_json::json!(response).to_string()).map_err(from_request);
+    Task::new(stream::iter([Ok(String::new())]).chain(stream::once(document)))
+}
+
+/// The program is its own client, so it may name any file or address.
+fn chat_of(request: &str) -> Result<ChatRequest, ApiError> {
+    Ok(parse::<ChatRequest>(request.as_bytes())?.with_image_access(ImageAccess::unrestricted()))
+}
+
 #[pymethods]
 impl Model {
-    fn chat(&self, py: Python, name: String, request: &str) -> PyResult<Task> {
+    fn start(&self, py: Python, route: &str, name: String, request: &str) -> PyResult<Task> {
         self.with(py, |model| {
-            let request: ChatRequest = parse(request.as_bytes())?;
-            Ok(task_of(async move { request.send(&model, &name).await }))
-        })
-    }
-
-    fn complete(&self, py: Python, name: String, request: &str) -> PyResult<Task> {
-        self.with(py, |model| {
-            let request: TextRequest = parse(request.as_bytes())?;
-            Ok(task_of(async move { request.send(&model, &name).await }))
+            let body = request.as_bytes();
+            Ok(match route {
+                "chat" => {
+                    let request = chat_of(request)?;
+                    task_of(async move { request.send(&model, &name).await })
+                }
+                "complete" => {
+                    let request: TextRequest = parse(body)?;
+                    task_of(async move { request.send(&model, &name).await })
+                }
+                "embed" => {
+                    let request: EmbeddingsRequest = parse(body)?;
+                    task_of_one(async move { request.send(&model, &name).await })
+                }
+                "rerank" => {
+                    let request: RerankRequest = parse(body)?;
+                    task_of_one(async move { request.send(&model, &name).await })
+                }
+                "classify" => {
+                    let request: ClassifyRequest = parse(body)?;
+                    task_of_one(async move { request.send(&model, &name).await })
+                }
+                _ => return Err(ApiError::invalid("route", "there is no such route")),
+            })
         })
     }
 
     fn apply_template(&self, py: Python, request: &str) -> PyResult<String> {
-        self.with(py, |model| {
-            Ok(model.apply_chat_template(parse::<ChatRequest>(request.as_bytes())?.to_chat()?)?)
-        })
+        self.with(py, |model| Ok(model.apply_chat_template(chat_of(request)?.to_chat()?)?))
+    }
+
+    fn kind(&self, py: Python) -> PyResult<String> {
+        self.with(py, |model| Ok(model.kind().to_string()))
+    }
+
+    fn embedding_dimensions(&self, py: Python) -> PyResult<Option<usize>> {
+        self.with(py, |model| Ok(model.embedding_dimensions()))
     }
 
     fn tokenize(&self, py: Python, text: &str, add_special_tokens: bool) -> PyResult<Vec<u32>> {

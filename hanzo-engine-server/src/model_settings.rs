@@ -3,7 +3,7 @@
 use std::fmt::Display;
 use std::str::FromStr;
 
-use hanzo_engine::{GgufModelBuilder, IsqBits, IsqType, ModelDType, Speculation, TextModelBuilder};
+use hanzo_engine::{IsqBits, IsqType, ModelBuilder, ModelDType, Speculation};
 use schemars::JsonSchema;
 use serde::{Deserialize, Deserializer};
 
@@ -18,6 +18,10 @@ pub(crate) struct ModelSettings {
     pub name: Option<String>,
     /// The name of a GGUF file within the repository or folder.
     pub file: Option<String>,
+    /// The file that has a GGUF model's image encoder, if it is not found beside the model.
+    pub mmproj: Option<String>,
+    /// Scale images down until their longer side is about this many pixels.
+    pub max_edge: Option<u32>,
     /// A branch, tag or commit of the Hub repository.
     pub revision: Option<String>,
     /// A `tokenizer.json` to use instead of the model's own.
@@ -61,24 +65,24 @@ impl ModelSettings {
         self.name.as_deref().unwrap_or(&self.model_id)
     }
 
-    pub fn builder(&self) -> TextModelBuilder {
-        let mut builder = match &self.file {
-            Some(file) => GgufModelBuilder::new(&self.model_id, vec![file.trim_start_matches("./")]),
-            None => TextModelBuilder::new(&self.model_id),
-        };
-        builder = set(builder, self.revision.as_ref(), TextModelBuilder::with_hf_revision);
-        builder = set(builder, self.tokenizer_json.as_ref(), TextModelBuilder::with_tokenizer_json);
-        builder = set(builder, self.chat_template.as_ref(), TextModelBuilder::with_chat_template);
-        builder = set(builder, self.dtype, TextModelBuilder::with_dtype);
-        builder = set(builder, self.threads, TextModelBuilder::with_threads);
-        builder = set(builder, self.context_length, TextModelBuilder::with_context_length);
-        builder = set(builder, self.max_seqs, TextModelBuilder::with_max_num_seqs);
-        builder = set(builder, self.cache_size.map(|size| size.0), TextModelBuilder::with_max_cache_bytes);
-        builder = set(builder, self.prefix_cache_n.map(Some), TextModelBuilder::with_prefix_cache_n);
-        builder = set(builder, self.prefill_chunk, TextModelBuilder::with_prefill_chunk);
-        builder = set(builder, self.speculative, TextModelBuilder::with_speculation);
-        builder = set(builder, self.draft_model.as_ref(), TextModelBuilder::with_draft_model);
-        builder = set(builder, self.gamma, TextModelBuilder::with_speculative_gamma);
+    pub fn builder(&self) -> ModelBuilder {
+        let file = self.file.as_ref().map(|file| file.trim_start_matches("./"));
+        let mut builder = ModelBuilder::new(&self.model_id).with_gguf_files(file);
+        builder = set(builder, self.mmproj.as_ref(), ModelBuilder::with_mmproj);
+        builder = set(builder, self.max_edge, ModelBuilder::with_max_edge);
+        builder = set(builder, self.revision.as_ref(), ModelBuilder::with_hf_revision);
+        builder = set(builder, self.tokenizer_json.as_ref(), ModelBuilder::with_tokenizer_json);
+        builder = set(builder, self.chat_template.as_ref(), ModelBuilder::with_chat_template);
+        builder = set(builder, self.dtype, ModelBuilder::with_dtype);
+        builder = set(builder, self.threads, ModelBuilder::with_threads);
+        builder = set(builder, self.context_length, ModelBuilder::with_context_length);
+        builder = set(builder, self.max_seqs, ModelBuilder::with_max_num_seqs);
+        builder = set(builder, self.cache_size.map(|size| size.0), ModelBuilder::with_max_cache_bytes);
+        builder = set(builder, self.prefix_cache_n.map(Some), ModelBuilder::with_prefix_cache_n);
+        builder = set(builder, self.prefill_chunk, ModelBuilder::with_prefill_chunk);
+        builder = set(builder, self.speculative, ModelBuilder::with_speculation);
+        builder = set(builder, self.draft_model.as_ref(), ModelBuilder::with_draft_model);
+        builder = set(builder, self.gamma, ModelBuilder::with_speculative_gamma);
         set(builder, self.isq, |builder, isq| match isq {
             Isq::Bits(bits) => builder.with_auto_isq(bits),
             Isq::Type(isq) => builder.with_isq(isq),

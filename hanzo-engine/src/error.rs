@@ -6,6 +6,8 @@ use std::io;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
+use crate::ModelKind;
+
 /// A result whose error is this crate's.
 pub type Result<T, E = Error> = std::result::Result<T, E>;
 
@@ -107,6 +109,16 @@ pub enum Error {
         name: String,
     },
 
+    /// The model was given to the wrong builder, or asked for what its kind cannot do.
+    #[error("this is {} {kind} model: {remedy}", if *kind == ModelKind::Embedding { "an" } else { "a" })]
+    #[non_exhaustive]
+    WrongKind {
+        /// The kind that it is.
+        kind: ModelKind,
+        /// What to do instead.
+        remedy: String,
+    },
+
     /// The model needs some other feature that this engine does not have.
     #[error("{0}")]
     Unsupported(String),
@@ -142,6 +154,23 @@ pub enum Error {
         counted_all: bool,
         /// The length of the context.
         context: usize,
+    },
+
+    /// A text to embed or score is longer than the model reads.
+    #[error(
+        "input {index} has {}{tokens} tokens, and the model reads at most {limit}; split it, or ask for truncation",
+        if *counted_all { "" } else { "over " }
+    )]
+    #[non_exhaustive]
+    InputTooLong {
+        /// Its place in the request, from zero.
+        index: usize,
+        /// Its length, special tokens included.
+        tokens: usize,
+        /// Whether that is all of it. Of a very long text, only the start is counted.
+        counted_all: bool,
+        /// The most that the model reads.
+        limit: usize,
     },
 
     /// The answer is not a value of the type that was asked for, usually because it was cut short.

@@ -14,6 +14,8 @@
 //!
 //! [`TextModelBuilder`] loads a [`Model`], or a [`BlockingModel`] for code that is not async.
 //! [`RequestBuilder`] and [`CompletionRequest`] carry the sampling options.
+//! [`VisionModelBuilder`] loads a model whose messages can hold an [`Image`], and [`EmbeddingModelBuilder`] one
+//! that takes an [`EmbeddingRequest`], a [`RerankRequest`] or a [`ClassificationRequest`].
 //!
 //! The engine is a guest in its host. No panic crosses the API, nothing is printed unless asked for, no
 //! particular async runtime is needed, and an idle model uses no CPU. A request gives the same bits
@@ -21,13 +23,16 @@
 
 // Each group of modules imports only from the groups above it.
 mod error;
+mod kind;
 mod machine;
 mod monitor;
+mod picture;
 mod request;
 mod response;
 mod step;
 
 mod format;
+mod media;
 mod schedule;
 mod text;
 
@@ -61,20 +66,26 @@ mod tests;
 #[cfg(feature = "hub")]
 pub use api::HubAccount;
 pub use api::{
-    BlockingModel, BlockingStream, GgufModelBuilder, Model, ModelRegistry, Stream, SystemInfo,
-    TextModelBuilder,
+    BlockingModel, BlockingStream, Builder, EmbeddingModelBuilder, GgufModelBuilder, Model, ModelBuilder,
+    ModelRegistry, Stream, SystemInfo, TextModelBuilder, VisionModelBuilder, expects,
 };
 pub use error::{Error, Result};
 pub use format::{CachedModel, HubCache, TokenSource, read_gguf_metadata};
+/// The crate that `DynamicImage` is from.
+#[cfg(feature = "vision")]
+pub use image;
+pub use kind::ModelKind;
 pub use request::{
-    CompletionRequest, Constraint, LogitsProcessor, Message, Prompt, ReasoningEffort, Request,
-    RequestBuilder, StopTokens, TextMessageRole, TextMessages, Tool, ToolChoice,
+    ClassificationRequest, CompletionRequest, Constraint, EmbeddingRequest, EmbeddingRequestBuilder, Image,
+    LogitsProcessor, Message, Prompt, ReasoningEffort, Request, RequestBuilder, RerankRequest, StopTokens,
+    TextMessageRole, TextMessages, Tool, ToolChoice, VisionMessages,
 };
 pub use response::{
     CalledFunction, ChatCompletionChunkResponse, ChatCompletionResponse, Choice, ChunkChoice,
-    CompletionChoice, CompletionChunkChoice, CompletionChunkResponse, CompletionResponse, Delta,
-    FinishReason, Logprob, ModelStats, Response, ResponseMessage, TokenLogprobs, ToolCallDelta,
-    ToolCallResponse, Usage,
+    ClassificationResponse, CompletionChoice, CompletionChunkChoice, CompletionChunkResponse,
+    CompletionResponse, Delta, EmbeddingResponse, FinishReason, InputUsage, LabelScore, Logprob, ModelStats,
+    Ranking, RerankResponse, Response, ResponseMessage, TokenLogprobs, ToolCallDelta, ToolCallResponse,
+    Usage,
 };
 pub use runner::{ModelInfo, Speculation};
 pub use text::Tokenizer;

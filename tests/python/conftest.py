@@ -1,13 +1,19 @@
 import pytest
 
 from hanzo_engine import Runner
-from support import MODEL, Server
+from support import MODEL, VISION_MODEL, Server
 
 
 @pytest.fixture(scope="session")
 def server():
     """One server for the tests that need no options of their own."""
     with Server.of_model("--ui", "--isq=8") as server:
+        yield server
+
+
+@pytest.fixture(scope="session")
+def vision_server():
+    with Server("serve", VISION_MODEL, "--port=0", "--ui", "--isq=8", "--max-edge=512") as server:
         yield server
 
 

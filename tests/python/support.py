@@ -1,6 +1,7 @@
 """Runs the installed command, and talks to its servers below the level of the SDK."""
 
 import http.client
+import io
 import json
 import os
 import re
@@ -14,16 +15,25 @@ from pathlib import Path
 
 import openai
 import pytest
+from PIL import Image
 from prometheus_client.openmetrics.parser import text_string_to_metric_families
 
 PROGRAM = Path(sys.executable).with_name("hanzo-engine")
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+VISION_MODEL = "HuggingFaceTB/SmolVLM-256M-Instruct"
+EMBEDDER, RERANKER = "sentence-transformers/all-MiniLM-L6-v2", "cross-encoder/ms-marco-MiniLM-L6-v2"
 TESTS = Path(__file__).parent.parent
+MINILM = json.loads((TESTS / "expected/minilm.json").read_text(encoding="utf-8"))
 CHAT, COMPLETIONS = "/v1/chat/completions", "/v1/completions"
 
 
 def user(text):
     return [{"role": "user", "content": text}]
+
+
+def png(colour, size=(64, 48)):
+    Image.new("RGB", size, colour).save(file := io.BytesIO(), "PNG")
+    return file.getvalue()
 
 
 def eventually(condition, seconds=120):

@@ -9,31 +9,18 @@ import tempfile
 from pathlib import Path
 from typing import Any
 
-import gguf
 import llama_cpp
 import numpy as np
 import torch
 from numpy.typing import NDArray
 from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer
 
-from common import REAL_MODEL, random_below, rounded, save, write_gguf
+import tiny
+from common import REAL_MODEL, random_below, rounded, save
 
 POSITIONS = [0, 1, 17, 40, 300, 900]
 KEPT_LOGITS = slice(None, None, 11)
 
-BASE: dict[str, Any] = {
-    "vocab_size": 263,
-    "hidden_size": 96,
-    "intermediate_size": 160,
-    "num_hidden_layers": 2,
-    "num_attention_heads": 4,
-    "num_key_value_heads": 2,
-    "head_dim": 32,
-    "max_position_embeddings": 1024,
-    "rms_norm_eps": 0.02,
-    "rope_theta": 750000.0,
-    "tie_word_embeddings": False,
-}
 SHORT = {"original_max_position_embeddings": 256}
 LLAMA3 = {"rope_type": "llama3", "factor": 8.0, "low_freq_factor": 1.0, "high_freq_factor": 4.0} | SHORT
 WINDOWS = {"use_sliding_window": True, "sliding_window": 33, "max_window_layers": 1}
@@ -51,93 +38,45 @@ CASES: dict[str, dict[str, Any]] = {
     "qwen2-window": WINDOWS,
     "qwen3": {"hidden_size": 256, "intermediate_size": 512, "head_dim": 64},
     "qwen3-window": WINDOWS,
+    "gemma3_text": tiny.GEMMA | {"rope_scaling": {"rope_type": "linear", "factor": 2.0}},
 }
 
 
-def weights(name: str, shape: list[int]) -> NDArray[np.float32]:
-    """Values of seven bits, which every float type holds exactly."""
-    levels = (random_below(name, int(np.prod(shape)), 128) - 64).reshape(shape).astype(np.float32)
-    if "norm" in name:
-        return 1 + levels / 128
-    return levels / np.float32(32 << (shape[-1].bit_length() - 1) // 2)
-
-
-def gguf_metadata(config: Any) -> dict[str, Any]:
-    rope = config.rope_parameters
-    settings = {
-        "block_count": config.num_hidden_layers,
-        "context_length": config.max_position_embeddings,
-        "embedding_length": config.hidden_size,
-        "feed_forward_length": config.intermediate_size,
-        "vocab_size": config.vocab_size,
-        "attention.head_count": config.num_attention_heads,
-        "attention.head_count_kv": config.num_key_value_heads,
-        "attention.key_length": config.head_dim,
-        "attention.value_length": config.head_dim,
-        "attention.layer_norm_rms_epsilon": config.rms_norm_eps,
-        "rope.freq_base": rope["rope_theta"],
-    }
-    if rope["rope_type"] in ("linear", "yarn"):
-        settings |= {"rope.scaling.type": rope["rope_type"], "rope.scaling.factor": rope["factor"]}
-    if rope["rope_type"] == "yarn":
-        settings["rope.scaling.original_context_length"] = rope["original_max_position_embeddings"]
-    name = "llama" if config.model_type == "mistral" else config.model_type
-    return {"general.architecture": name} | {f"{name}.{key}": value for key, value in settings.items()}
-
-
-def as_gguf(model: Any, tensors: list[dict[str, Any]]) -> dict[str, Any]:
+def as_gguf(model: Any, tensors: tiny.Tensors) -> dict[str, Any]:
     """Adds each tensor's GGUF name, and returns what else the file holds."""
-    config, metadata = model.config, gguf_metadata(model.config)
-    architecture = next(key for key, name in gguf.MODEL_ARCH_NAMES.items() if name == metadata["general.architecture"])
-    names = gguf.get_tensor_name_map(architecture, config.num_hidden_layers)
-    for tensor in tensors:
-        tensor["gguf"] = names.get_name(tensor["name"], try_suffixes=[".weight", ".bias"])
-        if architecture == gguf.MODEL_ARCH.LLAMA and tensor["name"].split(".")[-2] in ("q_proj", "k_proj"):
-            tensor["interleave"] = config.head_dim
-    vectors = {}
-    if config.rope_parameters["rope_type"] == "llama3":
+    config, vectors = model.config, {}
+    architecture = tiny.GGUF_NAMES.get(config.model_type, config.model_type)
+    tiny.name_for_gguf(tensors, architecture, config.head_dim)
+    if config.rope_parameters.get("rope_type") == "llama3":
         unscaled = config.rope_parameters["rope_theta"] ** -(np.arange(0, config.head_dim, 2) / config.head_dim)
         vectors["rope_freqs.weight"] = (unscaled / model.model.rotary_emb.inv_freq.numpy()).round(6).tolist()
-    return {"metadata": metadata, "vectors": vectors}
+    return {"metadata": tiny.decoder_metadata(config, architecture), "vectors": vectors}
 
 
-def llama_cpp_logits(recipe: dict[str, Any], tensors: list[dict[str, Any]], tokens: list[int]) -> NDArray[Any]:
+def llama_cpp_logits(recipe: dict[str, Any], tensors: tiny.Tensors, tokens: list[int]) -> NDArray[Any]:
     stored = {name: np.array(values, np.float32) for name, values in recipe["vectors"].items()}
-    for tensor in tensors:
-        values = weights(tensor["name"], tensor["shape"])
-        if head := tensor.get("interleave"):
-            values = values.reshape(len(values) // head, 2, head // 2, -1).swapaxes(1, 2).reshape(values.shape)
-        stored[tensor["gguf"]] = values
     with tempfile.TemporaryDirectory() as folder:
-        path = Path(folder) / "tiny.gguf"
-        write_gguf(path, recipe["metadata"] | {"tokenizer.ggml.model": "no_vocab"}, stored)
-        model = llama_cpp.llama_model_load_from_file(bytes(path), llama_cpp.llama_model_default_params())
-        options = llama_cpp.llama_context_default_params()
-        options.n_ctx, options.n_threads = 1024, 1
-        context = llama_cpp.llama_init_from_model(model, options)
-        rows = []
+        path, rows = Path(folder) / "tiny.gguf", []
+        _, context = tiny.open_in_llama_cpp(path, recipe["metadata"], stored | tiny.converted(tensors))
         for token in tokens:
-            llama_cpp.llama_decode(context, llama_cpp.llama_batch_get_one((llama_cpp.llama_token * 1)(token), 1))
-            rows.append(llama_cpp.llama_get_logits(context)[: BASE["vocab_size"]])
+            tiny.decode(context, [token])
+            rows.append(llama_cpp.llama_get_logits(context)[: tiny.DECODER["vocab_size"]])
     return np.array(rows)
 
 
-def tiny(case: str, changes: dict[str, Any]) -> None:
-    fields = {"model_type": case.split("-")[0]} | BASE | changes
+def tiny_model(case: str, changes: dict[str, Any]) -> None:
+    fields = {"model_type": case.split("-")[0]} | tiny.DECODER | changes
     model = AutoModelForCausalLM.from_config(AutoConfig.for_model(**copy.deepcopy(fields))).float().eval()
     tensors: list[dict[str, Any]] = []
     for name, parameter in model.named_parameters():
-        tensors.append({"name": name, "shape": list(parameter.shape)})
-        parameter.copy_(torch.from_numpy(weights(name, list(parameter.shape))))
-    tokens = random_below("tokens", POSITIONS[-1] + 1, BASE["vocab_size"]).tolist()
+        tensors.append(tiny.describe(name, list(parameter.shape), fields["model_type"]))
+        parameter.copy_(torch.from_numpy(tiny.stored(tensors[-1])))
+    tokens = random_below("tokens", POSITIONS[-1] + 1, fields["vocab_size"]).tolist()
     logits = model(torch.tensor([tokens])).logits[0].numpy()
 
-    recipe = None if fields.get("sliding_window") else as_gguf(model, tensors)
+    recipe = None if case.endswith("-window") else as_gguf(model, tensors)
     if recipe:
-        error = np.abs(llama_cpp_logits(recipe, tensors, tokens) - logits)[POSITIONS].max()
-        print(f"{case}: llama.cpp is within {error:.4f}, where the logits' deviation is {logits.std():.2f}")
-        if error > 0.05:
-            raise SystemExit("llama.cpp reads the GGUF file as another model")
+        tiny.require_agreement(case, llama_cpp_logits(recipe, tensors, tokens)[POSITIONS], logits[POSITIONS])
     rows = [{"position": position, "logits": rounded(logits[position, KEPT_LOGITS])} for position in POSITIONS]
     save(f"models/{case}", {"config": fields, "tensors": tensors, "gguf": recipe, "rows": rows})
 
@@ -170,5 +109,5 @@ def real() -> None:
 if __name__ == "__main__":
     torch.set_grad_enabled(False)
     for case, changes in CASES.items():
-        tiny(case, changes)
+        tiny_model(case, changes)
     real()

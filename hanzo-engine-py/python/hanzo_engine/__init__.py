@@ -10,6 +10,7 @@ from ._gguf import GGUFMetadata, GGUFReader, is_gguf_file
 from ._loading import LoadOptions, ModelDType, Which
 from ._native import VERSION as __version__
 from ._options import ChatOptions, Conversation, SamplingOptions
+from ._reading import Classification, EmbeddingOptions, EmbeddingRequest, Ranking
 from ._reply import Reply, Score, ToolCall
 from ._requests import ChatCompletionRequest, CompletionRequest, ToolChoice
 from ._responses import ChatCompletionChunkResponse, ChatCompletionResponse, CompletionResponse, Stats, Usage
@@ -32,12 +33,15 @@ __all__ = [
     "ChatCompletionRequest",
     "ChatCompletionResponse",
     "ChatOptions",
+    "Classification",
     "ClosedError",
     "CompletionRequest",
     "CompletionResponse",
     "ContextLengthError",
     "Conversation",
     "DownloadError",
+    "EmbeddingOptions",
+    "EmbeddingRequest",
     "EngineError",
     "GGUFMetadata",
     "GGUFReader",
@@ -48,6 +52,7 @@ __all__ = [
     "ModelNotFoundError",
     "OutOfMemoryError",
     "OutputError",
+    "Ranking",
     "Reply",
     "Runner",
     "SamplingOptions",

@@ -9,10 +9,21 @@ from typing import Any, Literal, TypeVar, overload
 import pydantic
 from typing_extensions import Self, Unpack
 
-from ._base import BaseRunner, Job, batch_items, blame
+from ._base import BaseRunner, batch_items, blame
 from ._loading import LoadOptions, Source
-from ._options import ChatOptions, Conversation, Format, Prompt, SamplingOptions, ToolOptions
+from ._options import ChatOptions, Conversation, Format, Job, Prompt, SamplingOptions, ToolOptions
 from ._progress import progress_bar
+from ._reading import (
+    Classifiable,
+    Classification,
+    Embeddable,
+    EmbeddingOptions,
+    EmbeddingRequest,
+    Ranking,
+    Vectors,
+    classification_job,
+    rerank_job,
+)
 from ._reply import Reply, Score
 from ._requests import ChatCompletionRequest, CompletionRequest
 from ._responses import ChatCompletionChunkResponse, ChatCompletionResponse, CompletionResponse, Stats
@@ -152,6 +163,35 @@ class AsyncRunner(BaseRunner):
         """See `Runner.score`."""
         score: Score = await self._finish(lambda: self._score_job(text, prefix))
         return score
+
+    async def embed(self, inputs: Embeddable, **options: Unpack[EmbeddingOptions]) -> Vectors:
+        """See `Runner.embed`."""
+        vectors: Vectors = await self._finish(lambda: self._embedding_job(inputs, options))
+        return vectors
+
+    async def rerank(
+        self, query: str, documents: Iterable[str], *, top_n: int | None = None, truncate_sequence: bool = False
+    ) -> list[Ranking]:
+        """See `Runner.rerank`."""
+        rankings: list[Ranking] = await self._finish(lambda: rerank_job(query, documents, top_n, truncate_sequence))
+        return rankings
+
+    @overload
+    async def classify(self, inputs: str, *, truncate_sequence: bool = False) -> Classification: ...  # type: ignore[overload-overlap]
+    @overload
+    async def classify(self, inputs: Classifiable, *, truncate_sequence: bool = False) -> list[Classification]: ...
+    async def classify(self, inputs: str | Classifiable, *, truncate_sequence: bool = False) -> Any:
+        """See `Runner.classify`."""
+        return await self._finish(lambda: classification_job(inputs, truncate_sequence))
+
+    async def send_embedding_request(self, request: EmbeddingRequest, model_id: str | None = None) -> list[list[float]]:
+        """See `Runner.send_embedding_request`."""
+        vectors: list[list[float]] = await self._finish(lambda: self._request_job(request, model_id))
+        return vectors
+
+    async def kind(self) -> str:
+        """See `Runner.kind`."""
+        return (await self.ready())._model.kind()
 
     async def send_chat_completion_request(
         self, request: ChatCompletionRequest, model_id: str | None = None

@@ -2,8 +2,8 @@
 
 import json
 import weakref
-from collections.abc import Callable, Iterable, Mapping
-from typing import Any, NamedTuple
+from collections.abc import Iterable, Mapping
+from typing import Any
 
 from typing_extensions import Unpack
 
@@ -13,6 +13,7 @@ from ._options import (
     ChatOptions,
     Conversation,
     Format,
+    Job,
     Prompt,
     ToolOptions,
     chat_fields,
@@ -20,20 +21,13 @@ from ._options import (
     completion_fields,
     to_json,
 )
+from ._reading import Embeddable, EmbeddingRequest, embedding_job
 from ._reply import Reply, Score, reply_of
 from ._requests import ChatCompletionRequest, CompletionRequest
 from ._responses import ChatCompletionChunkResponse, ChatCompletionResponse, CompletionResponse, Stats
 from .errors import ClosedError, InvalidRequestError
 
 STREAM = {"stream": True}
-
-
-class Job(NamedTuple):
-    """A request that has not started, and what to make of each of its task's items after the first."""
-
-    is_chat: bool
-    fields: Mapping[str, Any]
-    read: Callable[[str], Any]
 
 
 class BaseRunner:
@@ -74,7 +68,7 @@ class BaseRunner:
     def _start(self, job: Job) -> _native.Task:
         seed = job.fields.get("seed")
         request = to_json({**job.fields, "seed": self._seed if seed is None else seed})
-        task = (self._model.chat if job.is_chat else self._model.complete)(self._name, request)
+        task = self._model.start(job.route, self._name, request)
         self._tasks.add(task)
         return task
 
@@ -86,36 +80,46 @@ class BaseRunner:
                 ChatCompletionResponse.model_validate_json(text), response_format, options.get("tools") or []
             )
 
-        return Job(True, chat_fields(messages, response_format, options), read)
+        return Job("chat", chat_fields(messages, response_format, options), read)
 
     def _completion_job(self, prompt: Prompt, response_format: Format, options: Mapping[str, Any]) -> Job:
         fields = completion_fields(prompt, response_format, options, self._model.context_length())
         return Job(
-            False, fields, lambda text: reply_of(CompletionResponse.model_validate_json(text), response_format, [])
+            "complete", fields, lambda text: reply_of(CompletionResponse.model_validate_json(text), response_format, [])
         )
 
     def _chat_stream_job(self, messages: Conversation, response_format: Format, options: Mapping[str, Any]) -> Job:
         check_keywords(options, ChatOptions)
         fields = chat_fields(messages, response_format, options) | STREAM
-        return Job(True, fields, lambda text: json.loads(text)["choices"][0]["delta"].get("content"))
+        return Job("chat", fields, lambda text: json.loads(text)["choices"][0]["delta"].get("content"))
 
     def _completion_stream_job(self, prompt: Prompt, response_format: Format, options: Mapping[str, Any]) -> Job:
         fields = completion_fields(prompt, response_format, options, self._model.context_length()) | STREAM
-        return Job(False, fields, lambda text: json.loads(text)["choices"][0]["text"])
+        return Job("complete", fields, lambda text: json.loads(text)["choices"][0]["text"])
 
-    def _request_job(self, request: ChatCompletionRequest | CompletionRequest, model_id: str | None) -> Job:
+    def _embedding_job(self, inputs: Embeddable, options: Mapping[str, Any]) -> Job:
+        return embedding_job(inputs, options, self._model.embedding_dimensions())
+
+    def _request_job(
+        self, request: ChatCompletionRequest | CompletionRequest | EmbeddingRequest, model_id: str | None
+    ) -> Job:
         if model_id not in (None, "default", self._name):
             raise InvalidRequestError(f"this runner has only the model `{self._name}`", "model_id")
+        if isinstance(request, EmbeddingRequest):
+            job = self._embedding_job(request.input, {"truncate_sequence": request.truncate_sequence})
+            return job._replace(
+                read=lambda text: job.read(text).reshape(-1, self._model.embedding_dimensions()).tolist()
+            )
         fields = request._fields()
         if isinstance(request, ChatCompletionRequest):
             return Job(
-                True,
+                "chat",
                 fields,
                 (ChatCompletionChunkResponse if request.stream else ChatCompletionResponse).model_validate_json,
             )
         if request.max_tokens is None:
             fields["max_tokens"] = self._model.context_length()
-        return Job(False, fields, CompletionResponse.model_validate_json)
+        return Job("complete", fields, CompletionResponse.model_validate_json)
 
     def _score_job(self, text: str, prefix: str) -> Job:
         tokens, context = self._model.tokenize(prefix + text, True), self._model.tokenize(prefix, True)
@@ -135,7 +139,7 @@ class BaseRunner:
                 tokens=scores["tokens"][first:], token_ids=tokens[first:], logprobs=scores["token_logprobs"][first:]
             )
 
-        return Job(False, {"prompt": tokens, "echo": True, "logprobs": 0, "max_tokens": 0}, read)
+        return Job("complete", {"prompt": tokens, "echo": True, "logprobs": 0, "max_tokens": 0}, read)
 
     def _render(self, messages: Conversation, options: Mapping[str, Any]) -> str:
         return self._model.apply_template(to_json(self._chat_job(messages, None, options).fields))

@@ -24,18 +24,34 @@ class ModelDType(str, enum.Enum):
     F32 = "f32"
 
 
+@dataclass(frozen=True)
+class Saved:
+    """A Hub id or a folder, as transformers saves a model."""
+
+    model_id: StrPath
+    _: KW_ONLY
+    tokenizer_json: StrPath | None = None
+    dtype: ModelDType | str | None = None
+    hf_cache_path: StrPath | None = None
+
+
 class Which:
-    """A model, for when its name alone is not enough."""
+    """A model, for when its name alone is not enough, or it must be of one kind."""
 
     @dataclass(frozen=True)
-    class Plain:
-        """A Hub id or a folder, as transformers saves a model."""
+    class Plain(Saved):
+        """A model that continues text."""
 
-        model_id: StrPath
+    @dataclass(frozen=True)
+    class VisionPlain(Saved):
+        """A model that reads images as well as text."""
+
         _: KW_ONLY
-        tokenizer_json: StrPath | None = None
-        dtype: ModelDType | str | None = None
-        hf_cache_path: StrPath | None = None
+        max_edge: int | None = None
+
+    @dataclass(frozen=True)
+    class Embedding(Saved):
+        """A model that embeds, reranks or classifies."""
 
     @dataclass(frozen=True)
     class GGUF:
@@ -61,6 +77,10 @@ class LoadOptions(TypedDict, total=False):
     token_source: str | None
     """One of cache, literal:TOKEN, env:NAME and path:FILE."""
     hf_cache_path: StrPath | None
+    mmproj: StrPath | None
+    """The file that has a GGUF model's image encoder, if it is not found beside the model."""
+    max_edge: int | None
+    """Scales images down until their longer side is about this many pixels."""
     threads: int | None
     context_length: int | None
     max_seqs: int | None
@@ -80,12 +100,13 @@ class LoadOptions(TypedDict, total=False):
     """Whether downloads and batches show a bar. By default they do in a terminal or a notebook."""
 
 
-Source = StrPath | Which.Plain | Which.GGUF
+Source = StrPath | Which.Plain | Which.VisionPlain | Which.Embedding | Which.GGUF
 
 
 def native_options(which: Source, options: LoadOptions) -> dict[str, Any]:
     check_keywords(options, LoadOptions)
     fields: dict[str, Any] = dict.fromkeys(LoadOptions.__annotations__) | {
+        "which": type(which).__name__ if isinstance(which, Saved) else None,
         "files": [],
         "tok_model_id": None,
         "token_source": "cache",
@@ -96,7 +117,7 @@ def native_options(which: Source, options: LoadOptions) -> dict[str, Any]:
         files = [names] if isinstance(names, str) else list(names)
         given = {"model_id": which.quantized_model_id, "files": files, "tok_model_id": which.tok_model_id}
     else:
-        given = vars(which) if isinstance(which, Which.Plain) else {"model_id": os.fspath(which)}
+        given = vars(which) if isinstance(which, Saved) else {"model_id": os.fspath(which)}
     for name, value in [*given.items(), *options.items()]:
         if isinstance(value, os.PathLike) or (name == "model_id" and isinstance(value, str)):
             value = os.path.expanduser(value)

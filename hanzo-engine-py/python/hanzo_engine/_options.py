@@ -4,10 +4,11 @@ import difflib
 import inspect
 import json
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from typing import Any, Literal, TypedDict
+from typing import Any, Literal, NamedTuple, TypedDict
 
 import pydantic
 
+from ._images import Image, with_images
 from ._reply import Reply, arguments_of
 from .errors import InvalidRequestError
 
@@ -18,6 +19,14 @@ Conversation = str | Sequence[Mapping[str, Any] | Reply[Any] | pydantic.BaseMode
 Prompt = str | Sequence[int]
 Tool = Callable[..., Any] | Mapping[str, Any]
 Format = type[pydantic.BaseModel] | Mapping[str, Any] | None
+
+
+class Job(NamedTuple):
+    """A request that has not started, and what to make of each of its task's items after the first."""
+
+    route: Literal["chat", "complete", "embed", "rerank", "classify"]
+    fields: Mapping[str, Any]
+    read: Callable[[str], Any]
 
 
 class SamplingOptions(TypedDict, total=False):
@@ -48,6 +57,8 @@ class SamplingOptions(TypedDict, total=False):
 class ChatOptions(SamplingOptions, total=False):
     """The sampling options, and those of the chat template."""
 
+    images: Image | Sequence[Image] | None
+    """Paths, URLs, the contents of files, or Pillow images, to go before the text of the last message."""
     enable_thinking: bool | None
     reasoning_effort: Literal["none", "low", "medium", "high"] | None
     chat_template_kwargs: Mapping[str, Any] | None
@@ -74,7 +85,8 @@ def chat_fields(messages: Conversation, response_format: Format, options: Mappin
     if isinstance(messages, str):
         messages = [{"role": "user", "content": messages}]
     listed = [message.message if isinstance(message, Reply) else message for message in messages]
-    fields = {"max_tokens": DEFAULT_MAX_TOKENS, **options, "messages": listed}
+    fields = {"max_tokens": DEFAULT_MAX_TOKENS, **options}
+    fields["messages"] = with_images(listed, fields.pop("images", None))
     fields["tools"] = [describe_tool(tool) for tool in fields.get("tools") or []]
     choice = fields.get("tool_choice")
     if callable(choice) or (isinstance(choice, str) and choice not in ("auto", "none", "required")):

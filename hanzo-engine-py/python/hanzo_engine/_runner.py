@@ -8,11 +8,22 @@ from typing import Any, Literal, TypeVar, overload
 import pydantic
 from typing_extensions import Self, Unpack
 
-from ._base import BaseRunner, Job, batch_items, blame
+from ._base import BaseRunner, batch_items, blame
 from ._loading import LoadOptions, Source
 from ._native import Doorbell, Task
-from ._options import ChatOptions, Conversation, Format, Prompt, SamplingOptions, ToolOptions
+from ._options import ChatOptions, Conversation, Format, Job, Prompt, SamplingOptions, ToolOptions
 from ._progress import progress_bar
+from ._reading import (
+    Classifiable,
+    Classification,
+    Embeddable,
+    EmbeddingOptions,
+    EmbeddingRequest,
+    Ranking,
+    Vectors,
+    classification_job,
+    rerank_job,
+)
 from ._reply import Reply, Score
 from ._requests import ChatCompletionRequest, CompletionRequest
 from ._responses import ChatCompletionChunkResponse, ChatCompletionResponse, CompletionResponse, Stats
@@ -141,6 +152,35 @@ class Runner(BaseRunner):
         """The logprob of each token of `text`, after `prefix`. With no prefix or start token, the first has none."""
         score: Score = self._finish(self._score_job(text, prefix))
         return score
+
+    def embed(self, inputs: Embeddable, **options: Unpack[EmbeddingOptions]) -> Vectors:
+        """The vector of a text or of token ids, or for a list of either an array with a row for each."""
+        vectors: Vectors = self._finish(self._embedding_job(inputs, options))
+        return vectors
+
+    def rerank(
+        self, query: str, documents: Iterable[str], *, top_n: int | None = None, truncate_sequence: bool = False
+    ) -> list[Ranking]:
+        """Scores documents against a query with a cross-encoder, and returns the best first."""
+        rankings: list[Ranking] = self._finish(rerank_job(query, documents, top_n, truncate_sequence))
+        return rankings
+
+    @overload
+    def classify(self, inputs: str, *, truncate_sequence: bool = False) -> Classification: ...  # type: ignore[overload-overlap]
+    @overload
+    def classify(self, inputs: Classifiable, *, truncate_sequence: bool = False) -> list[Classification]: ...
+    def classify(self, inputs: str | Classifiable, *, truncate_sequence: bool = False) -> Any:
+        """Scores a text against a classifier's labels, or each of a list of texts or of pairs of texts."""
+        return self._finish(classification_job(inputs, truncate_sequence))
+
+    def send_embedding_request(self, request: EmbeddingRequest, model_id: str | None = None) -> list[list[float]]:
+        """A vector for each input, as plain lists."""
+        vectors: list[list[float]] = self._finish(self._request_job(request, model_id))
+        return vectors
+
+    def kind(self) -> str:
+        """What the model is for: text, vision, embedding or classification."""
+        return self._model.kind()
 
     def send_chat_completion_request(
         self, request: ChatCompletionRequest, model_id: str | None = None

@@ -6,7 +6,7 @@ class EngineError(Exception):
 
 
 class ModelLoadError(EngineError):
-    """A model's files are damaged, or are of a kind that is not supported."""
+    """A model's files are damaged, or are of a kind that is not supported or was not asked for."""
 
 
 class ModelNotFoundError(ModelLoadError):
@@ -27,7 +27,7 @@ class InvalidRequestError(EngineError, ValueError):
 
 
 class ContextLengthError(InvalidRequestError):
-    """The prompt leaves no room in the context for an answer."""
+    """The prompt leaves no room in the context for an answer, or a text to embed or score is too long."""
 
 
 class OutputError(EngineError):

@@ -4,7 +4,7 @@ use std::io::Read;
 use std::path::Path;
 
 use anyhow::{Context, Result, bail, ensure};
-use hanzo_engine::{ModelDType, Request, Speculation, StopTokens, TextModelBuilder};
+use hanzo_engine::{ModelBuilder, ModelDType, Request, Speculation, StopTokens};
 
 use crate::model_settings::{Isq, ModelSettings, set};
 
@@ -59,7 +59,7 @@ pub struct LoadArgs {
     /// The most tokens in a prompt and its answer [default: the model's own]
     #[arg(long, value_name = "TOKENS")]
     context_length: Option<usize>,
-    /// The most prompt tokens computed in one step [default: 144]
+    /// The most prompt tokens computed in one step [default: 144, or 288 to embed or score]
     #[arg(long, value_name = "TOKENS")]
     prefill_chunk: Option<usize>,
     /// How the next tokens are guessed, which changes only the speed: auto, ngram or off [default: auto]
@@ -71,6 +71,12 @@ pub struct LoadArgs {
     /// The most tokens guessed in a step [default: 16]
     #[arg(long, value_name = "TOKENS")]
     gamma: Option<usize>,
+    /// The file that has a GGUF model's image encoder [default: the mmproj file beside the model]
+    #[arg(long, value_name = "FILE")]
+    mmproj: Option<String>,
+    /// Scale images down until their longer side is about this long [default: as the model does]
+    #[arg(long, value_name = "PIXELS")]
+    max_edge: Option<u32>,
 }
 
 impl ModelArgs {
@@ -84,11 +90,11 @@ impl ModelArgs {
         Ok(ModelSettings { model_id, file, revision, tokenizer_json, ..ModelSettings::default() })
     }
 
-    pub fn builder_of(&self, settings: &ModelSettings) -> TextModelBuilder {
+    pub fn builder_of(&self, settings: &ModelSettings) -> ModelBuilder {
         if self.quiet { settings.builder() } else { settings.builder().with_logging() }
     }
 
-    pub fn builder(&self) -> Result<TextModelBuilder> {
+    pub fn builder(&self) -> Result<ModelBuilder> {
         Ok(self.builder_of(&self.settings(None)?))
     }
 }
@@ -98,14 +104,15 @@ impl FileArgs {
         self.model.settings(self.file.as_ref())
     }
 
-    pub fn builder(&self) -> Result<TextModelBuilder> {
+    pub fn builder(&self) -> Result<ModelBuilder> {
         Ok(self.model.builder_of(&self.settings()?))
     }
 }
 
 impl LoadArgs {
     pub fn settings(&self) -> Result<ModelSettings> {
-        let Self { isq, dtype, threads, context_length, prefill_chunk, speculative, gamma, .. } = *self;
+        let Self { isq, dtype, threads, context_length, prefill_chunk, speculative, gamma, max_edge, .. } =
+            *self;
         let (draft_model, source) = (self.draft_model.clone(), self.source.settings()?);
         Ok(ModelSettings {
             isq,
@@ -116,11 +123,13 @@ impl LoadArgs {
             speculative,
             draft_model,
             gamma,
+            max_edge,
+            mmproj: self.mmproj.clone(),
             ..source
         })
     }
 
-    pub fn builder(&self) -> Result<TextModelBuilder> {
+    pub fn builder(&self) -> Result<ModelBuilder> {
         Ok(self.source.model.builder_of(&self.settings()?))
     }
 }

@@ -43,6 +43,7 @@ impl Config {
             model.name = Some(model.name().into());
             let paths = [
                 model.draft_model.as_mut(),
+                model.mmproj.as_mut(),
                 model.tokenizer_json.as_mut(),
                 model.chat_template.as_mut(),
                 Some(&mut model.model_id),
@@ -53,6 +54,9 @@ impl Config {
                     *own = beside.display().to_string();
                 }
             }
+        }
+        for folder in &mut config.server.media_dirs {
+            *folder = path.parent().unwrap_or(path).join(&*folder);
         }
         Ok(config)
     }

@@ -1,6 +1,7 @@
 //! The `hanzo-engine` command: a thin layer over the library.
 
 mod args;
+mod attachment;
 mod commands;
 mod config;
 
@@ -8,7 +9,7 @@ use std::ffi::OsString;
 use std::io::{ErrorKind, Write};
 
 use clap::{CommandFactory, Parser, Subcommand};
-use commands::{bench, cache, complete, doctor, info, login, run, serve, tokenize, tune};
+use commands::{bench, cache, complete, doctor, info, login, read, run, serve, tokenize, tune};
 
 /// Runs open language models on this machine.
 #[derive(Parser)]
@@ -30,6 +31,12 @@ enum Command {
     /// Continue a text, and print only what the model adds
     #[command(visible_alias = "infer")]
     Complete(complete::Args),
+    /// Print a vector for each text
+    Embed(read::Embed),
+    /// Put texts in order of how well they answer a query
+    Rerank(read::Rerank),
+    /// Print the scores of a classifier's labels for each text
+    Classify(read::Texts),
     /// Describe a model without loading it
     Info(info::Args),
     /// Print a text's token ids as a JSON array, with no special tokens added
@@ -74,6 +81,9 @@ impl Command {
             Self::Serve(args) => args.run(),
             Self::FromConfig(args) => args.run(),
             Self::Complete(args) => args.run(),
+            Self::Embed(args) => args.run(),
+            Self::Rerank(args) => args.run(),
+            Self::Classify(texts) => texts.classify(),
             Self::Info(args) => args.run(),
             Self::Tokenize(args) => args.run(),
             Self::Bench(args) => args.run(),

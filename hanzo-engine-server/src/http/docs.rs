@@ -79,6 +79,9 @@ fn specification() -> Value {
     let paths = json!({
         "/v1/chat/completions": api.streamed::<openai::ChatChunk>(chat),
         "/v1/completions": api.streamed::<openai::TextResponse>(completion),
+        "/v1/embeddings": api.post::<openai::EmbeddingsRequest, openai::EmbeddingsResponse>("Turn texts into vectors", json!({"input": ["quiet harbour"]})),
+        "/v1/rerank": api.post::<openai::RerankRequest, openai::RerankResponse>("Put documents in order of relevance", json!({"query": "What makes tides?", "documents": ["Salt.", "The moon."]})),
+        "/v1/classify": api.post::<openai::ClassifyRequest, openai::ClassifyResponse>("Score texts against a classifier's labels", json!({"input": ["What a lovely day"]})),
         "/v1/models": api.get::<models::ModelList>("List the loaded models"),
         "/v1/models/{model}": describe,
         "/v1/models/load": api.post::<ModelSettings, models::ModelEntry>("Load a model", small),

@@ -9,6 +9,7 @@ mod error;
 mod generate;
 mod metrics;
 mod models;
+mod read;
 mod text;
 mod ui;
 
@@ -22,6 +23,7 @@ use axum::middleware::from_fn_with_state;
 use axum::routing::{get, post};
 use error::Refusal;
 use hanzo_engine::ModelRegistry;
+use hanzo_engine::openai::ImageAccess;
 use metrics::Metrics;
 use tokio::net::TcpListener;
 use tower_http::catch_panic::CatchPanicLayer;
@@ -34,6 +36,7 @@ pub struct Server {
     api_key: Option<String>,
     origins: Vec<String>,
     hosts: Vec<String>,
+    images: ImageAccess,
     exposed: bool,
     ui: bool,
     max_requests: usize,
@@ -58,6 +61,7 @@ impl Server {
             api_key: None,
             origins: Vec::new(),
             hosts: Vec::new(),
+            images: ImageAccess::default(),
             exposed: true,
             ui: false,
             max_requests: 256,
@@ -91,6 +95,11 @@ impl Server {
         Self { exposed: false, ..self }
     }
 
+    /// Says where requests' images may come from. By default no file is read, and no private address fetched.
+    pub fn with_image_access(self, images: ImageAccess) -> Self {
+        Self { images, ..self }
+    }
+
     /// Serves a chat page at `/ui`.
     pub fn with_ui(self) -> Self {
         Self { ui: true, ..self }
@@ -122,6 +131,9 @@ impl Server {
         let guarded = Router::new()
             .route("/v1/chat/completions", post(generate::chat))
             .route("/v1/completions", post(generate::completions))
+            .route("/v1/embeddings", post(read::embeddings))
+            .route("/v1/rerank", post(read::rerank))
+            .route("/v1/classify", post(read::classify))
             .route("/v1/models", get(models::list))
             .route("/v1/models/load", post(models::load))
             .route("/v1/models/unload", post(models::unload))

@@ -4,8 +4,8 @@ use axum::Json;
 use axum::extract::Path;
 use axum::extract::rejection::PathRejection;
 use axum::http::StatusCode;
-use hanzo_engine::Model;
 use hanzo_engine::openai::ApiError;
+use hanzo_engine::{Model, ModelKind};
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 use tokio::sync::Mutex;
@@ -27,6 +27,8 @@ pub(super) struct ModelEntry {
     /// Always 0.
     created: u64,
     owned_by: &'static str,
+    /// `text`, `vision`, `embedding` or `classification`.
+    kind: String,
     /// The most tokens in a prompt and its answer.
     context_length: usize,
 }
@@ -52,17 +54,36 @@ pub(super) struct Health {
 
 impl ModelEntry {
     fn new((id, model): (String, Model)) -> Self {
-        Self { id, object: "model", created: 0, owned_by: "local", context_length: model.context_length() }
+        Self {
+            id,
+            object: "model",
+            created: 0,
+            owned_by: "local",
+            kind: model.kind().to_string(),
+            context_length: model.context_length(),
+        }
     }
 }
 
 impl App {
     /// The model that a request names, with its own name.
     pub(super) fn model(&self, name: Option<&str>) -> Result<(String, Model), Refusal> {
+        self.suited_model(name, |_| true)
+    }
+
+    /// The same, where `default` is the first model of a kind that suits the route.
+    pub(super) fn suited_model(
+        &self,
+        name: Option<&str>,
+        suits: fn(ModelKind) -> bool,
+    ) -> Result<(String, Model), Refusal> {
         if self.options.models.list().is_empty() {
             return Err(Refusal::new(StatusCode::SERVICE_UNAVAILABLE, "no model is loaded yet"));
         }
-        Ok(self.options.models.get(name.filter(|name| !name.is_empty()).unwrap_or("default"))?)
+        Ok(self
+            .options
+            .models
+            .get_suited(name.filter(|name| !name.is_empty()).unwrap_or("default"), suits)?)
     }
 
     fn allow_changes(&self) -> Result<(), Refusal> {

@@ -1,6 +1,7 @@
 //! Tokenizing and templating, without generating.
 
 use axum::Json;
+use hanzo_engine::ModelKind;
 use hanzo_engine::openai::{ApiError, ChatRequest};
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
@@ -61,6 +62,7 @@ pub(super) async fn apply_template(
     app: State,
     Body(request, _share): Body<ChatRequest>,
 ) -> Result<Json<RenderedPrompt>, Refusal> {
-    let ((_, model), chat) = (app.model(request.model())?, request.to_chat()?);
+    let (_, model) = app.suited_model(request.model(), ModelKind::generates)?;
+    let chat = request.with_image_access(app.options.images.clone()).to_chat()?;
     Ok(Json(RenderedPrompt { prompt: spawn_blocking(move || model.apply_chat_template(chat)).await?? }))
 }

@@ -7,7 +7,9 @@ use pollster::block_on;
 
 use super::{Model, Stream};
 use crate::{
-    ChatCompletionResponse, CompletionRequest, CompletionResponse, RequestBuilder, Response, Result,
+    ChatCompletionResponse, ClassificationRequest, ClassificationResponse, CompletionRequest,
+    CompletionResponse, EmbeddingRequest, EmbeddingResponse, LabelScore, Ranking, RequestBuilder,
+    RerankRequest, RerankResponse, Response, Result,
 };
 
 /// A [`Model`] whose calls block the thread. They never panic inside an async runtime, though they stall it.
@@ -73,6 +75,48 @@ impl BlockingModel {
         requests: impl IntoIterator<Item = impl Into<CompletionRequest>>,
     ) -> Vec<Result<CompletionResponse>> {
         block_on(self.0.send_completion_batch(requests))
+    }
+
+    /// See [`Model::generate_embedding`].
+    pub fn generate_embedding(&self, text: impl ToString) -> Result<Vec<f32>> {
+        block_on(self.0.generate_embedding(text))
+    }
+
+    /// See [`Model::generate_embeddings`].
+    pub fn generate_embeddings(&self, request: EmbeddingRequest) -> Result<Vec<Vec<f32>>> {
+        block_on(self.0.generate_embeddings(request))
+    }
+
+    /// See [`Model::send_embedding_request`].
+    pub fn send_embedding_request(&self, request: EmbeddingRequest) -> Result<EmbeddingResponse> {
+        block_on(self.0.send_embedding_request(request))
+    }
+
+    /// See [`Model::rerank`].
+    pub fn rerank(
+        &self,
+        query: impl ToString,
+        documents: impl IntoIterator<Item = impl ToString>,
+    ) -> Result<Vec<Ranking>> {
+        block_on(self.0.rerank(query, documents))
+    }
+
+    /// See [`Model::send_rerank_request`].
+    pub fn send_rerank_request(&self, request: RerankRequest) -> Result<RerankResponse> {
+        block_on(self.0.send_rerank_request(request))
+    }
+
+    /// See [`Model::classify`].
+    pub fn classify(&self, text: impl ToString) -> Result<Vec<LabelScore>> {
+        block_on(self.0.classify(text))
+    }
+
+    /// See [`Model::send_classification_request`].
+    pub fn send_classification_request(
+        &self,
+        request: ClassificationRequest,
+    ) -> Result<ClassificationResponse> {
+        block_on(self.0.send_classification_request(request))
     }
 }
 

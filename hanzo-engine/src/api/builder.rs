@@ -1,24 +1,104 @@
 //! Choosing a model and how to load it.
 
+use std::marker::PhantomData;
 use std::path::PathBuf;
 
 use super::{BlockingModel, Model, in_background};
 use crate::runner::{self, Options};
-use crate::{IsqBits, IsqType, ModelDType, ModelInfo, Result, Speculation, TokenSource, Tokenizer};
+use crate::{
+    IsqBits, IsqType, ModelDType, ModelInfo, ModelKind, Result, Speculation, TokenSource, Tokenizer,
+};
 
-/// Loads a text model. Its architecture, quantization and chat template are detected.
-#[derive(Clone, Debug)]
-#[must_use]
-pub struct TextModelBuilder {
-    pub(crate) options: Options,
+/// Loads a model that continues text.
+pub type TextModelBuilder = Builder<expects::Text>;
+
+/// Loads a model that reads images as well as text.
+pub type VisionModelBuilder = Builder<expects::Vision>;
+
+/// Loads a model that embeds, reranks or classifies.
+pub type EmbeddingModelBuilder = Builder<expects::Embedding>;
+
+/// Loads a model of any kind. [`Model::kind`] then says which it is.
+pub type ModelBuilder = Builder<expects::Any>;
+
+/// The kinds of model that a [`Builder`] can insist on.
+pub mod expects {
+    use crate::ModelKind;
+
+    pub(super) mod sealed {
+        pub trait Expects {
+            const KIND: Option<crate::ModelKind>;
+        }
+    }
+
+    macro_rules! markers {
+        ($($name:ident = $kind:expr, $builder:literal;)+) => {$(
+            #[doc = concat!("Makes a [`", $builder, "`](crate::", $builder, ").")]
+            #[derive(Clone, Debug)]
+            pub enum $name {}
+
+            impl sealed::Expects for $name {
+                const KIND: Option<ModelKind> = $kind;
+            }
+        )+};
+    }
+
+    markers! {
+        Text = Some(ModelKind::Text), "TextModelBuilder";
+        Vision = Some(ModelKind::Vision), "VisionModelBuilder";
+        Embedding = Some(ModelKind::Embedding), "EmbeddingModelBuilder";
+        Any = None, "ModelBuilder";
+    }
 }
 
-impl TextModelBuilder {
+/// The options of [`TextModelBuilder`], [`VisionModelBuilder`], [`EmbeddingModelBuilder`] and [`ModelBuilder`].
+///
+/// The model's architecture, quantization and chat template are detected. A model of the wrong kind is an
+/// error, and so is an option that its kind has no use for.
+#[derive(Clone, Debug)]
+#[must_use]
+pub struct Builder<Kind> {
+    pub(crate) options: Options,
+    kind: PhantomData<Kind>,
+}
+
+impl ModelBuilder {
+    /// Refuses any model that the builder for this kind would refuse.
+    pub fn expecting(mut self, kind: ModelKind) -> Self {
+        self.options.expected = Some(kind);
+        self
+    }
+}
+
+impl<Kind: expects::sealed::Expects> Builder<Kind> {
     /// Names the model: a Hub id such as `org/repo`, a folder, or a `.gguf` file.
     ///
     /// For a repository or folder of GGUF files, a suffix picks one: `org/repo:Q8_0`.
     pub fn new(model_id: impl ToString) -> Self {
-        Self { options: Options::new(model_id.to_string()) }
+        Self {
+            options: Options { expected: Kind::KIND, ..Options::new(model_id.to_string()) },
+            kind: PhantomData,
+        }
+    }
+
+    /// Names one GGUF file in the repository or folder, or the shards of one model.
+    pub fn with_gguf_files(mut self, files: impl IntoIterator<Item = impl ToString>) -> Self {
+        self.options.locator.gguf_files = files.into_iter().map(|file| file.to_string()).collect();
+        self
+    }
+
+    /// Names the file that has a GGUF model's image encoder: one beside the model, or a path.
+    ///
+    /// By default it is the `mmproj` file beside the model that is named after it, or after no model.
+    pub fn with_mmproj(mut self, file: impl ToString) -> Self {
+        self.options.projector = Some(file.to_string());
+        self
+    }
+
+    /// Scales images down until their longer side is about this many pixels, which makes fewer tokens.
+    pub fn with_max_edge(mut self, pixels: u32) -> Self {
+        self.options.max_edge = Some(pixels as usize);
+        self
     }
 
     /// Quantizes the layers' weights to one type while they load.
@@ -100,6 +180,8 @@ impl TextModelBuilder {
     }
 
     /// Limits a prompt and its answer to this many tokens, instead of the model's own context.
+    ///
+    /// For an embedder it limits each input, and can be above the length in its sentence-transformers files.
     pub fn with_context_length(mut self, tokens: usize) -> Self {
         self.options.context_length = Some(tokens);
         self
@@ -128,7 +210,7 @@ impl TextModelBuilder {
     /// Sets the most prompt tokens computed in one step. Smaller steps keep running streams smoother
     /// while a long prompt arrives. The output does not depend on it.
     pub fn with_prefill_chunk(mut self, tokens: usize) -> Self {
-        self.options.prefill_chunk = tokens;
+        self.options.prefill_chunk = Some(tokens);
         self
     }
 
@@ -198,8 +280,6 @@ impl GgufModelBuilder {
     /// `files` is one file in the Hub repository or folder `model_id`, or shards of one model.
     #[expect(clippy::new_ret_no_self, reason = "the options are the same as for any text model")]
     pub fn new(model_id: impl ToString, files: Vec<impl ToString>) -> TextModelBuilder {
-        let mut builder = TextModelBuilder::new(model_id);
-        builder.options.locator.gguf_files = files.iter().map(ToString::to_string).collect();
-        builder
+        TextModelBuilder::new(model_id).with_gguf_files(files)
     }
 }

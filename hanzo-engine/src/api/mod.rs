@@ -3,15 +3,21 @@
 mod background;
 mod blocking;
 mod builder;
+mod images;
+mod inputs;
 mod model;
 mod prepare;
+mod reading;
 mod registry;
 mod stream;
 mod system;
 
 use background::in_background;
 pub use blocking::{BlockingModel, BlockingStream};
-pub use builder::{GgufModelBuilder, TextModelBuilder};
+pub use builder::{
+    Builder, EmbeddingModelBuilder, GgufModelBuilder, ModelBuilder, TextModelBuilder, VisionModelBuilder,
+    expects,
+};
 pub use model::Model;
 pub use registry::ModelRegistry;
 pub use stream::Stream;

@@ -3,13 +3,14 @@
 use std::sync::Arc;
 
 use super::in_background;
+use super::inputs::Reader;
 use super::prepare::{Prepared, Preparer};
 use super::stream::{Kind, Stream};
 use crate::engine::Engine;
 use crate::error::contain;
-use crate::runner::Loaded;
+use crate::runner::{Loaded, Setup};
 use crate::{
-    ChatCompletionResponse, CompletionRequest, CompletionResponse, Error, ModelInfo, ModelStats,
+    ChatCompletionResponse, CompletionRequest, CompletionResponse, Error, ModelInfo, ModelKind, ModelStats,
     RequestBuilder, Result, TextMessageRole, TextMessages, Tokenizer,
 };
 
@@ -18,10 +19,12 @@ use crate::{
 /// Dropping a request's future or stream cancels it. Dropping the last clone and stream frees the model.
 /// The futures need no particular runtime.
 #[derive(Clone)]
-pub struct Model(Arc<Inner>);
+pub struct Model(pub(super) Arc<Inner>);
 
-struct Inner {
-    engine: Engine,
+pub(super) struct Inner {
+    pub engine: Engine,
+    /// `None` if the model generates.
+    pub reader: Option<Arc<Reader>>,
     preparer: Arc<Preparer>,
     info: ModelInfo,
     threads: usize,
@@ -31,11 +34,23 @@ struct Inner {
 
 impl Model {
     pub(super) fn start(
-        Loaded { runner, guessing, limits, text, info, context_length, threads, isa }: Loaded,
+        Loaded { runner, guessing, limits, setup, context_length, threads, isa }: Loaded,
     ) -> Result<Self> {
-        let preparer = Arc::new(Preparer::new(text, runner.vocab_size(), context_length, isa));
+        let (Setup { text, sight, reading, info }, vocab_size) = (setup, runner.vocab_size());
+        let reader = reading.map(|reading| {
+            let (tokenizer, is_bidirectional) = (text.tokenizer.clone(), runner.is_bidirectional());
+            Arc::new(Reader {
+                reading,
+                tokenizer,
+                vocab_size,
+                limit: context_length,
+                is_bidirectional,
+                threads,
+            })
+        });
+        let preparer = Arc::new(Preparer::new(text, sight, vocab_size, context_length, isa));
         let engine = Engine::start(runner, guessing, limits)?;
-        Ok(Self(Arc::new(Inner { engine, preparer, info, threads, alive: flume::bounded(0) })))
+        Ok(Self(Arc::new(Inner { engine, reader, preparer, info, threads, alive: flume::bounded(0) })))
     }
 
     /// Answers one user message, with the default options.
@@ -130,16 +145,21 @@ impl Model {
         self.tokenizer().decode(tokens, skip_special_tokens)
     }
 
-    /// The text of the prompt that the chat template makes of a chat.
+    /// The text of the prompt that the chat template makes of a chat. Each image is one marker in it.
     pub fn apply_chat_template(&self, chat: impl Into<RequestBuilder>) -> Result<String> {
         let chat = chat.into().input;
         contain(Error::Template, || Ok(self.0.preparer.text.chat.render(&chat)?.text))
     }
 
-    /// The exact tokens that the model is given for a chat.
+    /// The exact tokens that the model is given for a chat. Its images are read, since their sizes decide that.
     pub fn tokenize_chat(&self, chat: impl Into<RequestBuilder>) -> Result<Vec<u32>> {
         let chat = chat.into().input;
-        contain(Error::Template, || Ok(self.0.preparer.render(&chat, false)?.1))
+        contain(Error::Template, || self.0.preparer.tokenize(&chat))
+    }
+
+    /// What the model is for.
+    pub fn kind(&self) -> ModelKind {
+        self.0.info.kind.unwrap_or(ModelKind::Text)
     }
 
     /// A description of the files that the model was loaded from.
@@ -147,7 +167,7 @@ impl Model {
         &self.0.info
     }
 
-    /// The most tokens that a prompt and its answer can have together.
+    /// The most tokens that a prompt and its answer can have together, or that an input to embed or score can have.
     pub fn context_length(&self) -> usize {
         self.0.preparer.context_length
     }
@@ -177,6 +197,9 @@ impl Model {
         prepare: fn(&Preparer, R) -> Result<Prepared>,
     ) -> Vec<Result<Stream>> {
         let (preparer, count) = (Arc::clone(&self.0.preparer), requests.len());
+        if !self.kind().generates() {
+            return (0..count).map(|_| Err(self.kind().cannot("generate text"))).collect();
+        }
         let prepare_one = move |request| {
             let (prepared, (sender, pieces)) =
                 (contain(Error::Internal, || prepare(&preparer, request))?, flume::unbounded());

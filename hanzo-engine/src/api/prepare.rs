@@ -1,23 +1,28 @@
 //! From a request to generations that the engine can run. All that can be wrong with it is found here.
 
+use std::sync::Arc;
+
 use flume::Sender;
 use hanzo_engine_kernels::Isa;
 
-use crate::engine::{Generation, Output, Piece};
+use super::images::Cuts;
+use crate::engine::{Generation, Job, Output, Piece};
 use crate::grammar::{Grammars, Guide, Reply};
 use crate::request::Sampling;
-use crate::runner::TextSetup;
+use crate::runner::{Sight, TextSetup};
 use crate::sample::Sampler;
+use crate::step::Outline;
 use crate::text::TextStream;
 use crate::text::reply::ReplyParser;
 use crate::{CompletionRequest, Error, Prompt, RequestBuilder, Result, TextMessages};
 
 /// More bytes than a token of ordinary text has.
-const GENEROUS_TOKEN_BYTES: usize = 8;
+pub(super) const GENEROUS_TOKEN_BYTES: usize = 8;
 
 pub(super) struct Preparer {
     pub text: TextSetup,
     pub context_length: usize,
+    sight: Option<Sight>,
     grammars: Grammars,
     vocab_size: usize,
     isa: Isa,
@@ -25,32 +30,47 @@ pub(super) struct Preparer {
 
 pub(super) struct Prepared {
     pub prompt: Vec<u32>,
+    outline: Arc<Outline>,
     sampling: Sampling,
     guide: Option<Guide>,
     output: Output,
     isa: Isa,
 }
 
+/// A chat as the model is given it.
+struct Rendered {
+    text: String,
+    tokens: Vec<u32>,
+    outline: Outline,
+}
+
 impl Preparer {
-    pub fn new(text: TextSetup, vocab_size: usize, context_length: usize, isa: Isa) -> Self {
+    pub fn new(
+        text: TextSetup,
+        sight: Option<Sight>,
+        vocab_size: usize,
+        context_length: usize,
+        isa: Isa,
+    ) -> Self {
         let grammars =
             Grammars::new(text.tokenizer.clone(), vocab_size, &text.end_tokens, &text.markup_tokens);
-        Self { text, context_length, grammars, vocab_size, isa }
+        Self { text, context_length, sight, grammars, vocab_size, isa }
     }
 
     pub fn chat(&self, RequestBuilder { input: chat, sampling }: RequestBuilder) -> Result<Prepared> {
         sampling.validate(self.vocab_size)?;
-        let (text, mut prompt) = match sampling.truncate {
-            true => self.recent_turns(&chat, self.room(&sampling))?,
-            false => self.render(&chat, true)?,
+        let cuts = Cuts::new(self.sight.as_ref());
+        let Rendered { text, tokens: mut prompt, outline } = match sampling.truncate {
+            true => self.recent_turns(&chat, &cuts, self.room(&sampling))?,
+            false => self.render(&chat, &cuts, true)?,
         };
-        self.fit(&mut prompt, &sampling)?;
+        self.fit(&mut prompt, &sampling, outline.tiles.is_empty())?;
         let dialect = self.text.chat.dialect;
         let parser = ReplyParser::new(dialect, &chat, &text);
         let guide = self
             .grammars
             .guide(&sampling.constraint, Some(Reply { chat: &chat, dialect, thinking: parser.thinking() }))?;
-        Ok(self.assemble(prompt, sampling, guide, Some(parser)))
+        Ok(self.assemble(prompt, outline, sampling, guide, Some(parser)))
     }
 
     pub fn completion(&self, CompletionRequest { input, sampling }: CompletionRequest) -> Result<Prepared> {
@@ -66,19 +86,27 @@ impl Preparer {
                 tokens
             }
         };
-        self.fit(&mut prompt, &sampling)?;
+        self.fit(&mut prompt, &sampling, true)?;
         let guide = self.grammars.guide(&sampling.constraint, None)?;
-        Ok(self.assemble(prompt, sampling, guide, None))
+        Ok(self.assemble(prompt, Outline::default(), sampling, guide, None))
     }
 
-    /// The prompt's text and its tokens.
-    pub fn render(&self, chat: &TextMessages, must_fit: bool) -> Result<(String, Vec<u32>)> {
+    pub fn tokenize(&self, chat: &TextMessages) -> Result<Vec<u32>> {
+        Ok(self.render(chat, &Cuts::new(self.sight.as_ref()), false)?.tokens)
+    }
+
+    fn render(&self, chat: &TextMessages, cuts: &Cuts, must_fit: bool) -> Result<Rendered> {
+        let images = cuts.of(chat, must_fit.then_some(self.context_length))?;
         let prompt = self.text.chat.render(chat)?;
         if must_fit {
             self.refuse_far_too_long(&prompt.text)?;
         }
-        let tokens = self.text.chat.encode(chat, &prompt, &self.text.tokenizer)?;
-        Ok((prompt.text, tokens))
+        let expansions =
+            images.as_ref().map(|images| images.expansions(&self.text.tokenizer, self.vocab_size));
+        let (tokens, placeholders) =
+            self.text.chat.encode(chat, &prompt, &self.text.tokenizer, expansions.as_ref())?;
+        let outline = images.map(|images| images.outline(&placeholders)).unwrap_or_default();
+        Ok(Rendered { text: prompt.text, tokens, outline })
     }
 
     /// Tokenizing a huge text is slow, so its start is tried first.
@@ -101,9 +129,9 @@ impl Preparer {
     }
 
     /// Drops as few of the oldest exchanges as it can, and no instruction.
-    fn recent_turns(&self, chat: &TextMessages, room: usize) -> Result<(String, Vec<u32>)> {
-        match self.render(chat, true) {
-            Ok((_, tokens)) if tokens.len() >= self.context_length => {}
+    fn recent_turns(&self, chat: &TextMessages, cuts: &Cuts, room: usize) -> Result<Rendered> {
+        match self.render(chat, cuts, true) {
+            Ok(whole) if whole.tokens.len() >= self.context_length => {}
             Err(Error::PromptTooLong { .. }) => {}
             whole => return whole,
         }
@@ -118,17 +146,19 @@ impl Preparer {
                     messages: kept.map(|(_, message)| message.clone()).collect(),
                     ..chat.clone()
                 },
+                cuts,
                 must_fit,
             )
         };
         let starts: Vec<_> =
             (0..chat.messages.len()).filter(|&index| chat.messages[index].role == "user").collect();
         let too_long =
-            starts.partition_point(|&start| !from(start, true).is_ok_and(|(_, tokens)| tokens.len() <= room));
-        from(starts.get(too_long).or(starts.last()).copied().unwrap_or(0), false)
+            starts.partition_point(|&start| !from(start, true).is_ok_and(|rest| rest.tokens.len() <= room));
+        let start = starts.get(too_long).or(starts.last()).copied().unwrap_or(0);
+        from(start, chat.messages[start..].iter().any(|message| !message.images.is_empty()))
     }
 
-    fn fit(&self, prompt: &mut Vec<u32>, sampling: &Sampling) -> Result<()> {
+    fn fit(&self, prompt: &mut Vec<u32>, sampling: &Sampling, can_be_cut: bool) -> Result<()> {
         let (vocab_size, context) = (self.vocab_size, self.context_length);
         if prompt.is_empty() {
             return Err(Error::argument(
@@ -143,7 +173,7 @@ impl Preparer {
             ));
         }
         if prompt.len() >= context {
-            if !sampling.truncate {
+            if !(sampling.truncate && can_be_cut) {
                 return Err(Error::PromptTooLong { tokens: prompt.len(), counted_all: true, context });
             }
             // Models lean on their first token, whatever it is.
@@ -155,6 +185,7 @@ impl Preparer {
     fn assemble(
         &self,
         prompt: Vec<u32>,
+        outline: Outline,
         mut sampling: Sampling,
         guide: Option<Guide>,
         parser: Option<ReplyParser>,
@@ -171,22 +202,32 @@ impl Preparer {
             starts_text: parser.is_some() && guide.is_none(),
             parser,
         };
-        Prepared { prompt, sampling: sampling.or(&self.text.defaults), guide, output, isa: self.isa }
+        Prepared {
+            prompt,
+            outline: Arc::new(outline),
+            sampling: sampling.or(&self.text.defaults),
+            guide,
+            output,
+            isa: self.isa,
+        }
     }
 }
 
 impl Prepared {
     /// One for each answer.
-    pub fn generations(&self, pieces: &Sender<Result<Piece>>) -> Vec<Generation> {
+    pub fn generations(&self, pieces: &Sender<Result<Piece>>) -> Vec<Job> {
         let generation = |index| {
             let sampler = Sampler::new(self.sampling.for_choice(index), self.isa, self.prompt.clone());
             Generation::new(
                 index,
                 sampler.guided_by(self.guide.as_ref().map(Guide::fork)),
+                Arc::clone(&self.outline),
                 self.output.clone(),
                 pieces.clone(),
             )
         };
-        (0..self.sampling.choices.unwrap_or(1)).map(generation).collect()
+        (0..self.sampling.choices.unwrap_or(1))
+            .map(|index| Job::Generation(Box::new(generation(index))))
+            .collect()
     }
 }

@@ -3,7 +3,7 @@
 use std::sync::{Arc, PoisonError, RwLock};
 
 use super::Model;
-use crate::{Error, Result};
+use crate::{Error, ModelKind, Result};
 
 const DEFAULT_NAME: &str = "default";
 
@@ -40,6 +40,16 @@ impl ModelRegistry {
         let models = self.0.read().unwrap_or_else(PoisonError::into_inner);
         let index = if models.len() == 1 { 0 } else { position(&models, name)? };
         Ok(models[index].clone())
+    }
+
+    /// Like [`get`](Self::get), but `default` is the oldest model that suits the caller, if any does.
+    pub fn get_suited(&self, name: &str, suits: impl Fn(ModelKind) -> bool) -> Result<(String, Model)> {
+        let models = self.list();
+        let is_default = name == DEFAULT_NAME && models.iter().all(|(own, _)| own != name);
+        models
+            .into_iter()
+            .find(|(_, model)| is_default && suits(model.kind()))
+            .map_or_else(|| self.get(name), Ok)
     }
 
     /// Removes a model, and returns its name once its requests have ended and its memory is free.

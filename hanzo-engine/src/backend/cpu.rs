@@ -5,10 +5,9 @@ use std::sync::Arc;
 use burn::backend::Flex;
 use burn::backend::tensor::FloatTensor;
 use burn::tensor::{Device, Tensor};
-use hanzo_engine_kernels::{Cpu, DType, Isa, KvPages, Matrix, Source, Span};
+use hanzo_engine_kernels::{Activation, Cpu, DType, Isa, KvPages, Matrix, Span};
 
-use super::{Backend, KvCache, Matrices};
-use crate::step::Step;
+use super::{Backend, KvCache, LinearSource, Matrices};
 use crate::{Error, Result};
 
 #[derive(Clone)]
@@ -58,9 +57,13 @@ impl Backend for CpuBackend {
         Device::flex()
     }
 
-    fn matrices(&self, sources: &[(Source, DType)]) -> Result<Box<dyn Matrices>> {
-        let matrices =
-            sources.iter().map(|&(source, dtype)| self.0.pack(source, dtype)).collect::<Result<_, _>>();
+    fn matrices(&self, layers: &[LinearSource]) -> Result<Box<dyn Matrices>> {
+        let pack = |layer: &LinearSource| {
+            self.0
+                .pack(layer.matrix, layer.dtype)
+                .map(|matrix| layer.bias.into_iter().fold(matrix, Matrix::with_bias))
+        };
+        let matrices = layers.iter().map(pack).collect::<Result<_, _>>();
         let matrices =
             matrices.map_err(|error| Error::OutOfMemory(format!("{error}; use a smaller quantization")))?;
         Ok(Box::new(Packed { backend: self.clone(), matrices }))
@@ -75,16 +78,21 @@ impl Backend for CpuBackend {
         self.upload(self.0.rms_norm(Floats::of(x).get(), Floats::of(weight).get(), epsilon), width)
     }
 
+    fn layer_norm(&self, x: Tensor<2>, weight: Tensor<1>, bias: Tensor<1>, epsilon: f32) -> Tensor<2> {
+        let ([_, width], [weight, bias]) = (x.dims(), [weight, bias].map(Floats::of));
+        self.upload(self.0.layer_norm(Floats::of(x).get(), weight.get(), bias.get(), epsilon), width)
+    }
+
     fn rotate(&self, x: Tensor<2>, angles: Tensor<2>) -> Tensor<2> {
         let ([_, width], [_, head_dim], mut x) = (x.dims(), angles.dims(), Floats::of(x));
         self.0.rotate(x.get_mut(), width, Floats::of(angles).get(), head_dim);
         x.into_tensor()
     }
 
-    fn silu_gate(&self, gate: Tensor<2>, up: Tensor<2>) -> Tensor<2> {
-        let mut gate = Floats::of(gate);
-        self.0.silu_gate(gate.get_mut(), Floats::of(up).get());
-        gate.into_tensor()
+    fn activate(&self, activation: Activation, x: Tensor<2>, factors: Option<Tensor<2>>) -> Tensor<2> {
+        let mut x = Floats::of(x);
+        self.0.activate(activation, x.get_mut(), factors.map(Floats::of).as_ref().map(Floats::get));
+        x.into_tensor()
     }
 }
 
@@ -126,14 +134,15 @@ impl KvCache for Paged {
             .map_err(|error| Error::OutOfMemory(format!("the cache cannot grow: {error}; limit its size")))
     }
 
-    fn attend(&mut self, step: &Step, qkv: [Tensor<2>; 3], scale: f32, window: Option<usize>) -> Tensor<2> {
+    fn attend(
+        &mut self,
+        spans: &[Span],
+        qkv: [Tensor<2>; 3],
+        scale: f32,
+        window: Option<usize>,
+    ) -> Tensor<2> {
         let ([_, width], [queries, keys, values]) = (qkv[0].dims(), qkv.map(Floats::of));
-        let spans: Vec<_> = step
-            .spans
-            .iter()
-            .map(|span| Span { start: span.start, len: span.len, pages: &span.pages })
-            .collect();
-        self.backend.0.write_cache(&mut self.pages, &spans, keys.get(), values.get());
-        self.backend.upload(self.backend.0.attend(&self.pages, &spans, queries.get(), scale, window), width)
+        self.backend.0.write_cache(&mut self.pages, spans, keys.get(), values.get());
+        self.backend.upload(self.backend.0.attend(&self.pages, spans, queries.get(), scale, window), width)
     }
 }

@@ -8,10 +8,9 @@ mod plain;
 
 use std::sync::Arc;
 
-use burn::tensor::{Device, Tensor, TensorData};
-use hanzo_engine_kernels::{DType, Isa, Source};
+use burn::tensor::{Device, Int, Tensor, TensorData};
+use hanzo_engine_kernels::{Activation, DType, Isa, Source, Span};
 
-use crate::step::Step;
 use crate::{Error, Result};
 
 const KERNELS_VARIABLE: &str = "HANZO_ENGINE_KERNELS";
@@ -19,8 +18,8 @@ const KERNELS_VARIABLE: &str = "HANZO_ENGINE_KERNELS";
 pub(crate) trait Backend: Send + Sync {
     fn device(&self) -> Device;
 
-    /// Loads matrices that take the same input, each converted to the type beside it.
-    fn matrices(&self, sources: &[(Source, DType)]) -> Result<Box<dyn Matrices>>;
+    /// Loads layers that take the same input.
+    fn matrices(&self, layers: &[LinearSource]) -> Result<Box<dyn Matrices>>;
 
     /// An empty cache for one attention layer.
     fn kv_cache(&self, dtype: DType, heads: usize, head_dim: usize) -> Box<dyn KvCache>;
@@ -28,11 +27,13 @@ pub(crate) trait Backend: Send + Sync {
     /// Normalizes each run of `weight`'s length: a whole row, or each head of it.
     fn rms_norm(&self, x: Tensor<2>, weight: Tensor<1>, epsilon: f32) -> Tensor<2>;
 
+    fn layer_norm(&self, x: Tensor<2>, weight: Tensor<1>, bias: Tensor<1>, epsilon: f32) -> Tensor<2>;
+
     /// Rotates the two halves of each head. A token's row of `angles` has the cosines, then the sines.
     fn rotate(&self, x: Tensor<2>, angles: Tensor<2>) -> Tensor<2>;
 
-    /// `silu(gate) × up`.
-    fn silu_gate(&self, gate: Tensor<2>, up: Tensor<2>) -> Tensor<2>;
+    /// `activation(x)`, times `factors` if there are any.
+    fn activate(&self, activation: Activation, x: Tensor<2>, factors: Option<Tensor<2>>) -> Tensor<2>;
 
     fn upload(&self, values: Vec<f32>, width: usize) -> Tensor<2> {
         let shape = [values.len() / width, width];
@@ -40,8 +41,24 @@ pub(crate) trait Backend: Send + Sync {
     }
 }
 
+impl dyn Backend + '_ {
+    /// These rows of a table.
+    pub fn gather(&self, table: &Tensor<2>, rows: impl Iterator<Item = usize>) -> Tensor<2> {
+        let rows: Vec<_> = rows.map(|row| row as i32).collect();
+        let shape = [rows.len()];
+        table.clone().select(0, Tensor::<1, Int>::from_data(TensorData::new(rows, shape), &self.device()))
+    }
+}
+
+pub(crate) struct LinearSource<'a> {
+    pub matrix: Source<'a>,
+    /// The type to keep the matrix in.
+    pub dtype: DType,
+    pub bias: Option<&'a [f32]>,
+}
+
 pub(crate) trait Matrices: Send + Sync {
-    /// `x` times the transpose of each matrix.
+    /// `x` times the transpose of each matrix, plus its bias.
     fn multiply(&self, x: Tensor<2>) -> Vec<Tensor<2>>;
 
     /// Rows of the first matrix.
@@ -54,8 +71,9 @@ pub(crate) trait KvCache: Send {
     /// Makes the pages below `pages` usable.
     fn grow(&mut self, pages: usize) -> Result<()>;
 
-    /// Stores the step's keys and values, then attends to all that each token can see.
-    fn attend(&mut self, step: &Step, qkv: [Tensor<2>; 3], scale: f32, window: Option<usize>) -> Tensor<2>;
+    /// Stores the spans' keys and values, then attends to all that each token can see.
+    fn attend(&mut self, spans: &[Span], qkv: [Tensor<2>; 3], scale: f32, window: Option<usize>)
+    -> Tensor<2>;
 }
 
 /// Which bodies of the operations run.

@@ -1,12 +1,11 @@
 //! Each operation in Burn's own terms, written to be plainly right. It is what the kernels are held to.
 
-use burn::tensor::activation::{silu, softmax};
+use burn::tensor::activation::{gelu, gelu_approximate, relu, sigmoid, silu, softmax};
 use burn::tensor::{Device, Tensor};
-use hanzo_engine_kernels::{DType, Isa, PAGE_TOKENS, Source};
+use hanzo_engine_kernels::{Activation, DType, Isa, PAGE_TOKENS, Span};
 
-use super::{Backend, KvCache, Matrices};
+use super::{Backend, KvCache, LinearSource, Matrices};
 use crate::Result;
-use crate::step::{Span, Step};
 
 #[derive(Clone)]
 pub(super) struct PlainBackend(pub Device);
@@ -16,8 +15,8 @@ impl Backend for PlainBackend {
         self.0.clone()
     }
 
-    fn matrices(&self, sources: &[(Source, DType)]) -> Result<Box<dyn Matrices>> {
-        let dense = |&(source, dtype): &(Source, DType)| {
+    fn matrices(&self, layers: &[LinearSource]) -> Result<Box<dyn Matrices>> {
+        let dense = |&LinearSource { matrix: source, dtype, bias }: &LinearSource| {
             let mut values = vec![0.0; source.rows() * source.columns];
             let mut converted = vec![0; dtype.bytes_for(source.columns)];
             for (row, values) in values.chunks_exact_mut(source.columns).enumerate() {
@@ -27,9 +26,10 @@ impl Backend for PlainBackend {
                     dtype.decode(&converted, values);
                 }
             }
-            self.upload(values, source.columns)
+            let bias = bias.map_or_else(|| vec![0.0; source.rows()], <[f32]>::to_vec);
+            (self.upload(values, source.columns), self.upload(bias, source.rows()))
         };
-        Ok(Box::new(Dense(sources.iter().map(dense).collect())))
+        Ok(Box::new(Dense(layers.iter().map(dense).collect())))
     }
 
     /// The cache is always f32 here.
@@ -44,6 +44,10 @@ impl Backend for PlainBackend {
         (x / root * weight.unsqueeze()).reshape([tokens, width])
     }
 
+    fn layer_norm(&self, x: Tensor<2>, weight: Tensor<1>, bias: Tensor<1>, epsilon: f32) -> Tensor<2> {
+        self.rms_norm(x.clone() - x.mean_dim(1), weight, epsilon) + bias.unsqueeze()
+    }
+
     fn rotate(&self, x: Tensor<2>, angles: Tensor<2>) -> Tensor<2> {
         let ([tokens, width], [_, head_dim]) = (x.dims(), angles.dims());
         let halves =
@@ -54,20 +58,32 @@ impl Backend for PlainBackend {
         Tensor::cat(vec![first, b * cos + a * sin], 2).reshape([tokens, width])
     }
 
-    fn silu_gate(&self, gate: Tensor<2>, up: Tensor<2>) -> Tensor<2> {
-        silu(gate) * up
+    fn activate(&self, activation: Activation, x: Tensor<2>, factors: Option<Tensor<2>>) -> Tensor<2> {
+        let activated = match activation {
+            Activation::Silu => silu(x),
+            Activation::Gelu => gelu(x),
+            Activation::GeluTanh => gelu_approximate(x),
+            Activation::QuickGelu => sigmoid(x.clone().mul_scalar(1.702)) * x,
+            Activation::Relu => relu(x),
+            Activation::Tanh => x.tanh(),
+        };
+        factors.into_iter().fold(activated, Tensor::mul)
     }
 }
 
-struct Dense(Vec<Tensor<2>>);
+/// Each matrix with its bias.
+struct Dense(Vec<(Tensor<2>, Tensor<2>)>);
 
 impl Matrices for Dense {
     fn multiply(&self, x: Tensor<2>) -> Vec<Tensor<2>> {
-        self.0.iter().map(|matrix| x.clone().matmul(matrix.clone().transpose())).collect()
+        self.0
+            .iter()
+            .map(|(matrix, bias)| x.clone().matmul(matrix.clone().transpose()) + bias.clone())
+            .collect()
     }
 
     fn rows(&self, rows: &[u32]) -> Tensor<2> {
-        Tensor::cat(rows.iter().map(|&row| self.0[0].clone().narrow(0, row as usize, 1)).collect(), 0)
+        Tensor::cat(rows.iter().map(|&row| self.0[0].0.clone().narrow(0, row as usize, 1)).collect(), 0)
     }
 }
 
@@ -89,9 +105,15 @@ impl KvCache for Slots {
         Ok(())
     }
 
-    fn attend(&mut self, step: &Step, qkv: [Tensor<2>; 3], scale: f32, window: Option<usize>) -> Tensor<2> {
+    fn attend(
+        &mut self,
+        spans: &[Span],
+        qkv: [Tensor<2>; 3],
+        scale: f32,
+        window: Option<usize>,
+    ) -> Tensor<2> {
         let (mut outputs, mut first) = (Vec::new(), 0);
-        for span in &step.spans {
+        for span in spans {
             let [queries, keys, values] = qkv.clone().map(|tensor| tensor.narrow(0, first, span.len));
             for token in 0..span.len {
                 self.slots[slot(span, span.start + token)] =
@@ -116,7 +138,9 @@ impl Slots {
                 Tensor::cat(rows.collect(), 0).reshape([end, self.heads, 1, dim]).repeat_dim(2, group);
             shared.reshape([end, self.heads * group, dim]).swap_dims(0, 1)
         });
-        let sees = |token: usize, position: usize| position <= token && token - position < window;
+        let sees = |token: usize, position: usize| {
+            position <= token.saturating_add(span.ahead) && token.saturating_sub(position) < window
+        };
         let mask = (span.start..end).flat_map(|token| {
             (0..end).map(move |position| if sees(token, position) { 0.0 } else { f32::MIN })
         });

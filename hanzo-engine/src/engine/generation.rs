@@ -1,12 +1,13 @@
 //! One answer while it runs: from each row of logits to a piece of output, until it ends.
 
+use std::sync::Arc;
 use std::time::Instant;
 
 use flume::Sender;
 
 use crate::sample::{Sampler, Scores};
 use crate::speculate::Decoding;
-use crate::step::SequenceId;
+use crate::step::{Outline, SequenceId};
 use crate::text::reply::ReplyParser;
 use crate::text::{TextStream, Tokenizer};
 use crate::{Delta, FinishReason, Logprob, Result, TokenLogprobs, Usage};
@@ -40,6 +41,7 @@ pub(crate) struct Output {
 pub(crate) struct Generation {
     index: usize,
     sampler: Sampler,
+    pub(super) outline: Arc<Outline>,
     output: Output,
     prompt_tokens: usize,
     /// The prompt's logprobs, while they are wanted and have not been sent.
@@ -51,12 +53,19 @@ pub(crate) struct Generation {
 
 impl Generation {
     /// Dropping the receiver of `pieces` cancels the generation.
-    pub fn new(index: usize, sampler: Sampler, output: Output, pieces: Sender<Result<Piece>>) -> Self {
+    pub fn new(
+        index: usize,
+        sampler: Sampler,
+        outline: Arc<Outline>,
+        output: Output,
+        pieces: Sender<Result<Piece>>,
+    ) -> Self {
         let (prompt_tokens, prompt_logprobs) =
             (sampler.tokens().len(), sampler.scores_prompt().then(Vec::new));
         Self {
             index,
             sampler,
+            outline,
             output,
             prompt_tokens,
             prompt_logprobs,

@@ -5,16 +5,17 @@ use std::path::{Path, PathBuf};
 
 use serde_json::{Value, json};
 
-use super::file::read_json;
+use super::file::{bad_json, read_json, read_text};
 use super::gguf::{Gguf, shard_names};
 use super::repository::Repository;
-use super::{Tensors, hub, safetensors};
+use super::{Projectors, Tensors, hub, safetensors};
 use crate::monitor::Monitor;
 use crate::{Error, Result};
 
 const SHARD_INDEX: &str = "model.safetensors.index.json";
 /// Taken from a repository of several GGUF files when none is named.
 const DEFAULT_QUANTIZATION: &str = "Q4_K_M";
+const PICKLES: &str = "its weights are PyTorch pickles, which are not read; convert them to safetensors";
 
 /// Says which model to open.
 #[derive(Clone, Debug, Default)]
@@ -39,9 +40,13 @@ pub(crate) struct Folder {
 
 impl Locator {
     pub fn open(&self, monitor: &Monitor) -> Result<Checkpoint> {
+        Ok(self.open_with_projectors(monitor)?.0)
+    }
+
+    pub fn open_with_projectors(&self, monitor: &Monitor) -> Result<(Checkpoint, Projectors)> {
         let path = Path::new(&self.model);
         if path.exists() && !path.is_dir() {
-            return self.open_file(path);
+            return Ok((self.open_file(path)?, Projectors { model: path.into(), repository: None }));
         }
         let (name, quantization) = match self.model.rsplit_once(':') {
             Some((name, tag)) if !path.exists() && !tag.contains(['/', '\\']) => (name, Some(tag)),
@@ -63,7 +68,7 @@ impl Locator {
         let wants_gguf =
             quantization.is_some() || !self.gguf_files.is_empty() || (has(".gguf") && !has(".safetensors"));
         if !wants_gguf {
-            return Folder::open(repository).map(Checkpoint::Folder);
+            return Ok((Checkpoint::Folder(Folder::open(repository)?), Projectors::default()));
         }
         let chosen = match self.gguf_files.first() {
             Some(file) => file,
@@ -78,7 +83,10 @@ impl Locator {
         }
         let paths = shards.iter().map(|shard| repository.required(shard)).collect::<Result<Vec<_>>>()?;
         repository.origin.complete();
-        Gguf::open(&paths[0]).map(Checkpoint::Gguf)
+        Ok((
+            Checkpoint::Gguf(Gguf::open(&paths[0])?),
+            Projectors { model: paths[0].clone(), repository: Some(repository) },
+        ))
     }
 
     fn open_file(&self, path: &Path) -> Result<Checkpoint> {
@@ -158,6 +166,22 @@ impl Folder {
         self.file(name)?.map_or_else(|| Ok(json!({})), |path| read_json(&path))
     }
 
+    /// A JSON file that holds a list, or an empty list if there is none.
+    pub fn json_list(&self, name: &str) -> Result<Vec<Value>> {
+        let Some(path) = self.file(name)? else { return Ok(Vec::new()) };
+        let text = read_text(&path)?;
+        serde_json::from_str(&text).map_err(|error| bad_json(&path, &text, error))
+    }
+
+    /// The weights in a subfolder.
+    pub fn tensors_in(&self, subfolder: &str) -> Result<Tensors> {
+        let file = format!("{subfolder}/model.safetensors");
+        if !self.repository.has(&file) && self.repository.has(&format!("{subfolder}/pytorch_model.bin")) {
+            return Err(Error::not_found(self.name(), format!("in {subfolder}, {PICKLES}")));
+        }
+        safetensors::read(&self.repository.required(&file)?)
+    }
+
     /// Fetches the weights and reads their headers.
     pub fn tensors(&self) -> Result<Tensors> {
         let paths = self
@@ -193,9 +217,7 @@ impl Folder {
         if files.is_empty() {
             let reason =
                 match self.repository.files().any(|file| file.ends_with(".bin") || file.ends_with(".pth")) {
-                    true => {
-                        "its weights are PyTorch pickles, which are not read; convert them to safetensors"
-                    }
+                    true => PICKLES,
                     false => "it has no safetensors or GGUF weights; download them",
                 };
             return Err(Error::not_found(self.name(), reason));

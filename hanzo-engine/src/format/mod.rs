@@ -4,6 +4,7 @@ mod checkpoint;
 pub(crate) mod file;
 pub(crate) mod gguf;
 mod hub;
+mod projectors;
 mod repository;
 mod safetensors;
 mod tensor;
@@ -14,4 +15,5 @@ pub(crate) use hub::Settings as HubSettings;
 #[cfg(feature = "hub")]
 pub(crate) use hub::account;
 pub use hub::{CachedModel, HubCache, TokenSource};
+pub(crate) use projectors::Projectors;
 pub(crate) use tensor::{StoredTensor, Tensors};

@@ -1,5 +1,6 @@
 //! Reading a config in transformers' form.
 
+use hanzo_engine_kernels::Activation;
 use serde::de::DeserializeOwned;
 use serde::{Deserialize, Deserializer};
 use serde_json::Value;
@@ -11,7 +12,7 @@ const MAX_SIZE: u64 = 1 << 24;
 
 /// A count of heads, layers or the like, known to be neither zero nor absurd.
 #[derive(Clone, Copy, Debug)]
-pub(super) struct Size(pub usize);
+pub(crate) struct Size(pub usize);
 
 impl<'de> Deserialize<'de> for Size {
     fn deserialize<D: Deserializer<'de>>(deserializer: D) -> Result<Self, D::Error> {
@@ -44,7 +45,26 @@ pub(crate) fn flatten(config: &Value) -> Value {
     flat
 }
 
-pub(super) fn parse<T: DeserializeOwned>(config: &Value) -> Result<T> {
+/// The config with these values wherever it has none. Exporters leave out those that are a class's defaults.
+pub(super) fn with_defaults(config: &Value, mut defaults: Value) -> Value {
+    for (key, value) in config.as_object().into_iter().flatten().filter(|(_, value)| !value.is_null()) {
+        defaults[key] = value.clone();
+    }
+    defaults
+}
+
+pub(super) fn activation(name: &str) -> Result<Activation> {
+    Ok(match name {
+        "silu" | "swish" => Activation::Silu,
+        "gelu" => Activation::Gelu,
+        "gelu_new" | "gelu_pytorch_tanh" | "gelu_fast" => Activation::GeluTanh,
+        "quick_gelu" => Activation::QuickGelu,
+        "relu" => Activation::Relu,
+        _ => return Err(Error::Unsupported(format!("the activation `{name}` is not supported"))),
+    })
+}
+
+pub(crate) fn parse<T: DeserializeOwned>(config: &Value) -> Result<T> {
     serde_path_to_error::deserialize(config)
         .map_err(|error| Error::InvalidModel(format!("in its config, {error}")))
 }

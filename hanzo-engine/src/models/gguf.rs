@@ -7,11 +7,18 @@ use crate::format::{StoredTensor, Tensors};
 use crate::text::tokenizer::gguf::Vocabulary;
 use crate::{Error, Result};
 
+/// GGUF's names for layers, each with transformers' own. `#` stands for a number.
+pub(super) type Names = [(&'static str, &'static str)];
+
 pub(crate) struct Mapping {
-    /// The value of `general.architecture`.
-    pub name: &'static str,
+    /// The values of `general.architecture`.
+    pub names: &'static [&'static str],
     /// Whether the converter reordered query and key rows, so that neighbours rotate together.
     pub interleaves_rope: bool,
+    /// The first match counts.
+    pub(super) tensors: &'static [&'static Names],
+    /// Adds the settings that only this architecture has.
+    pub settings: fn(&Gguf, &mut Value),
 }
 
 /// GGUF's names, then transformers'.
@@ -27,7 +34,8 @@ const SETTINGS: [(&str, &str); 9] = [
     ("rope.freq_base", "rope_theta"),
 ];
 
-const ROPE_SETTINGS: [(&str, &str); 6] = [
+const ROPE_SETTINGS: [(&str, &str); 7] = [
+    ("rope.dimension_sections", "mrope_section"),
     ("rope.scale_linear", "factor"),
     ("rope.scaling.type", "rope_type"),
     ("rope.scaling.factor", "factor"),
@@ -36,36 +44,34 @@ const ROPE_SETTINGS: [(&str, &str); 6] = [
     ("rope.scaling.yarn_beta_slow", "beta_slow"),
 ];
 
-const OUTER_TENSORS: [(&str, &str); 3] =
-    [("token_embd", "model.embed_tokens"), ("output_norm", "model.norm"), ("output", "lm_head")];
-
-const LAYER_TENSORS: [(&str, &str); 11] = [
-    ("attn_norm", "input_layernorm"),
-    ("attn_q", "self_attn.q_proj"),
-    ("attn_k", "self_attn.k_proj"),
-    ("attn_v", "self_attn.v_proj"),
-    ("attn_output", "self_attn.o_proj"),
-    ("attn_q_norm", "self_attn.q_norm"),
-    ("attn_k_norm", "self_attn.k_norm"),
-    ("ffn_norm", "post_attention_layernorm"),
-    ("ffn_gate", "mlp.gate_proj"),
-    ("ffn_up", "mlp.up_proj"),
-    ("ffn_down", "mlp.down_proj"),
+pub(super) const DECODER_TENSORS: [(&str, &str); 17] = [
+    ("token_embd", "model.embed_tokens"),
+    ("output_norm", "model.norm"),
+    ("output", "lm_head"),
+    ("cls.output", "score"),
+    ("dense_2", "2_Dense.linear"),
+    ("dense_3", "3_Dense.linear"),
+    ("blk.#.attn_norm", "model.layers.#.input_layernorm"),
+    ("blk.#.attn_q", "model.layers.#.self_attn.q_proj"),
+    ("blk.#.attn_k", "model.layers.#.self_attn.k_proj"),
+    ("blk.#.attn_v", "model.layers.#.self_attn.v_proj"),
+    ("blk.#.attn_output", "model.layers.#.self_attn.o_proj"),
+    ("blk.#.attn_q_norm", "model.layers.#.self_attn.q_norm"),
+    ("blk.#.attn_k_norm", "model.layers.#.self_attn.k_norm"),
+    ("blk.#.ffn_norm", "model.layers.#.post_attention_layernorm"),
+    ("blk.#.ffn_gate", "model.layers.#.mlp.gate_proj"),
+    ("blk.#.ffn_up", "model.layers.#.mlp.up_proj"),
+    ("blk.#.ffn_down", "model.layers.#.mlp.down_proj"),
 ];
 
 const ROPE_DIVISORS: &str = "rope_freqs.weight";
 
 /// The config that the file's metadata amounts to.
 pub(crate) fn config(file: &Gguf) -> Result<Value> {
-    let translate = |names: &[(&str, &str)]| {
-        Value::Object(
-            names
-                .iter()
-                .filter_map(|&(from, to)| Some((to.to_owned(), file.setting(from)?.to_json())))
-                .collect(),
-        )
-    };
-    let (mut config, mut rope) = (translate(&SETTINGS), translate(&ROPE_SETTINGS));
+    let (mut config, mut rope) = (json!({}), json!({}));
+    copy_settings(file, &SETTINGS, &mut config);
+    copy_settings(file, &ROPE_SETTINGS, &mut rope);
+    rope["mrope_interleaved"] = json!(file.architecture()? == "qwen3vl");
     if rope["rope_type"].is_null() && rope["factor"].as_f64().is_some_and(|factor| factor != 0.0) {
         rope["rope_type"] = json!("linear");
     }
@@ -80,10 +86,29 @@ pub(crate) fn config(file: &Gguf) -> Result<Value> {
     config["model_type"] = json!(file.architecture()?);
     config["rope_parameters"] = rope;
     config["rotary_dim"] = json!(file.setting("rope.dimension_count").map(|count| count.to_json()));
+    if let Ok(architecture) = super::Architecture::for_gguf(file.architecture()?) {
+        (architecture.gguf.settings)(file, &mut config);
+    }
     Ok(config)
 }
 
+/// Copies the settings that the file has, each from its first name to its second.
+pub(super) fn copy_settings(file: &Gguf, names: &[(&str, &str)], config: &mut Value) {
+    for (to, value) in names.iter().filter_map(|&(from, to)| Some((to, file.setting(from)?))) {
+        config[to] = value.to_json();
+    }
+}
+
+/// The number of rows of a matrix, which is stored as a vector if that is one.
+pub(crate) fn rows_of(file: &Gguf, tensor: &str) -> Option<usize> {
+    file.tensors.get(tensor).map(|tensor| tensor.shape.iter().rev().skip(1).product())
+}
+
 impl Mapping {
+    pub(super) const fn decoder(names: &'static [&'static str]) -> Self {
+        Self { names, interleaves_rope: false, tensors: &[&DECODER_TENSORS], settings: |_, _| {} }
+    }
+
     /// The file's tensors under transformers' names. One that has no such name is an error, because the
     /// model would run without it and be wrong.
     pub fn tensors(&self, file: &Gguf) -> Result<Tensors> {
@@ -92,10 +117,10 @@ impl Mapping {
         let mut tensors = Tensors::new();
         for (name, tensor) in file.tensors.iter().filter(|(name, _)| *name != ROPE_DIVISORS) {
             tensor.supported_dtype()?;
-            let renamed = rename(name).ok_or_else(|| {
+            let renamed = rename(name, self.tensors).ok_or_else(|| {
                 Error::Unsupported(format!(
                     "this `{}` model is a variant that is not supported: it has a tensor `{name}`",
-                    self.name
+                    file.architecture().unwrap_or_default()
                 ))
             })?;
             let rotated_heads = match name.split('.').nth(2).filter(|_| self.interleaves_rope) {
@@ -111,17 +136,17 @@ impl Mapping {
     }
 }
 
-fn rename(name: &str) -> Option<String> {
-    let lookup = |names: &[(&str, &'static str)], part: &str| {
-        names.iter().find(|(from, _)| *from == part).map(|(_, to)| *to)
-    };
-    match name.split('.').collect::<Vec<_>>()[..] {
-        [part, kind @ ("weight" | "bias")] => Some(format!("{}.{kind}", lookup(&OUTER_TENSORS, part)?)),
-        ["blk", layer, part, kind @ ("weight" | "bias")] => {
-            Some(format!("model.layers.{layer}.{}.{kind}", lookup(&LAYER_TENSORS, part)?))
+/// A tensor's name in the first table that has its layer.
+pub(super) fn rename(name: &str, tables: &[&Names]) -> Option<String> {
+    let (layer, kind) = name.split_at(name.rfind(".weight").or(name.rfind(".bias"))?);
+    let renamed = |(from, to): &(&str, &str)| match from.split_once('#') {
+        Some((before, after)) => {
+            let number: u32 = layer.strip_prefix(before)?.strip_suffix(after)?.parse().ok()?;
+            Some(to.replace('#', &number.to_string()))
         }
-        _ => None,
-    }
+        None => (*from == layer).then(|| to.to_string()),
+    };
+    Some(tables.iter().copied().flatten().find_map(renamed)? + kind)
 }
 
 /// Within each head, the even rows and then the odd ones. A tensor that cannot be so divided is left

@@ -2,20 +2,21 @@
 
 use std::sync::Arc;
 
+use hanzo_engine_kernels::Activation;
 use serde::Deserialize;
 use serde_json::Value;
 
-use super::config::{Size, parse};
-use super::{Architecture, Assemble, gguf};
-use crate::nn::{Attention, Decoder, GatedMlp, Heads, Layer, RmsNorm, Rope, RopeConfig};
+use super::config::{Size, activation, parse};
+use super::{Architecture, Assemble, Task, gguf};
+use crate::nn::{Attention, Decoder, GatedMlp, Heads, Layer, Mlp, Network, Norm, Rope, RopeConfig};
 use crate::weights::{Linear, Weights};
 use crate::{Error, Result};
 
 pub(super) const ARCHITECTURE: Architecture = Architecture {
     name: "llama",
     class: "LlamaForCausalLM",
-    gguf: gguf::Mapping { name: "llama", interleaves_rope: true },
-    configure: |config| Ok(Llama::new(config)?.assemble(|attention, _, _| Ok(attention))),
+    gguf: gguf::Mapping { interleaves_rope: true, ..gguf::Mapping::decoder(&["llama"]) },
+    configure: |config| Ok(Llama::new(config)?.assemble(|llama, layer, _| llama.attention(layer, false))),
 };
 
 #[derive(Deserialize)]
@@ -41,7 +42,18 @@ pub(super) struct Llama {
     config: Config,
     heads: Heads,
     rope: Arc<Rope>,
-    pub epsilon: f32,
+    activation: Activation,
+    pub variation: Variation,
+}
+
+/// What a relative may change outside its layers.
+#[derive(Clone, Copy, Default)]
+pub(super) struct Variation {
+    /// Is added to the stored weights of each norm.
+    pub norm_offset: f32,
+    /// Whether embeddings are multiplied by the root of their width.
+    pub scales_embedding: bool,
+    pub is_bidirectional: bool,
 }
 
 impl Llama {
@@ -60,13 +72,6 @@ impl Llama {
                 "this architecture is supported only with whole heads rotated".into(),
             ));
         }
-        if let Some(activation) =
-            config.hidden_act.as_deref().filter(|name| !["silu", "swish"].contains(name))
-        {
-            return Err(Error::Unsupported(format!(
-                "this architecture is supported with `silu`, not `{activation}`"
-            )));
-        }
         let scaling = config.rope_scaling.clone().or(config.rope_parameters.clone()).unwrap_or_default();
         let nested_theta =
             scaling.rope_theta.or(config.rope_parameters.as_ref().and_then(|rope| rope.rope_theta));
@@ -76,51 +81,94 @@ impl Llama {
         Ok(Self {
             heads: Heads { queries, keys, dim },
             rope: Arc::new(rope),
-            epsilon: config.rms_norm_eps.unwrap_or(1e-6),
+            activation: activation(config.hidden_act.as_deref().unwrap_or("silu"))?,
+            variation: Variation::default(),
             config,
         })
     }
 
-    /// `adapt` is given each layer's attention, with its weights and the layer's index.
+    pub fn width(&self) -> usize {
+        self.config.hidden_size.0
+    }
+
+    pub fn norm(&self, weights: &Weights, len: usize) -> Result<Norm> {
+        Ok(Norm::rms(weights, len, self.config.rms_norm_eps.unwrap_or(1e-6))?
+            .offset_by(self.variation.norm_offset))
+    }
+
+    /// The attention of a layer, with norms on its query and key heads if `normalized`.
+    pub fn attention(&self, layer: &Weights, normalized: bool) -> Result<Attention> {
+        let weights = layer.at("self_attn");
+        let attention = Attention::load(&weights, self.width(), self.heads, Arc::clone(&self.rope))?;
+        match normalized {
+            true => attention.with_qk_norms(&weights, |weights, len| self.norm(weights, len)),
+            false => Ok(attention),
+        }
+    }
+
+    pub fn mlp(&self, layer: &Weights) -> Result<GatedMlp> {
+        GatedMlp::load(&layer.at("mlp"), self.width(), self.config.intermediate_size.0, self.activation)
+    }
+
+    /// Llama's layers, each with the attention that is made from its weights and its index.
     pub fn assemble(
         self,
-        adapt: impl Fn(Attention, &Weights, usize) -> Result<Attention> + 'static,
+        attention: impl Fn(&Self, &Weights, usize) -> Result<Attention> + 'static,
     ) -> Assemble {
-        Box::new(move |root| {
-            let (model, hidden, vocab_size) =
-                (root.at("model"), self.config.hidden_size.0, self.config.vocab_size.0);
-            let norm = |weights: Weights| RmsNorm::load(&weights, hidden, self.epsilon);
-            let layer = |index| {
-                let weights = model.at("layers").at(index);
-                let attention =
-                    Attention::load(&weights.at("self_attn"), hidden, self.heads, Arc::clone(&self.rope))?;
-                Ok(Layer {
-                    mixer_norm: norm(weights.at("input_layernorm"))?,
-                    mixer: Box::new(adapt(attention, &weights.at("self_attn"), index)?),
-                    feed_forward_norm: norm(weights.at("post_attention_layernorm"))?,
-                    feed_forward: Box::new(GatedMlp::load(
-                        &weights.at("mlp"),
-                        hidden,
-                        self.config.intermediate_size.0,
-                    )?),
-                })
-            };
+        self.assemble_from(move |llama, weights, index| {
+            Ok(Layer {
+                mixer_norm: llama.norm(&weights.at("input_layernorm"), llama.width())?,
+                mixer: Box::new(attention(llama, weights, index)?),
+                feed_forward_norm: llama.norm(&weights.at("post_attention_layernorm"), llama.width())?,
+                feed_forward: Box::new(llama.mlp(weights)?),
+            })
+        })
+    }
+
+    pub fn assemble_from(
+        self,
+        layer: impl Fn(&Self, &Weights, usize) -> Result<Layer> + 'static,
+    ) -> Assemble {
+        Box::new(move |root, task| {
+            let (model, width) = (root.holding("embed_tokens.weight", "model"), self.width());
             // The largest matrices go first, while there is most room for their mapped originals.
-            let (embedding, head) = self.embedding_and_head(root)?;
-            let layers = (0..self.config.num_hidden_layers.0).map(layer).collect::<Result<_>>()?;
-            let context_length = self.rope.context_length;
-            Ok(Decoder { vocab_size, context_length, embedding, layers, norm: norm(model.at("norm"))?, head })
+            let embedding = model.linear("embed_tokens", width, self.config.vocab_size.0)?;
+            let head = match task {
+                Task::Generate => self.language_head(root, &model, &embedding)?.into(),
+                Task::Embed => Mlp::default(),
+                Task::Classify { labels } => root.linear("score", width, labels)?.into(),
+            };
+            let layers = (0..self.config.num_hidden_layers.0)
+                .map(|index| layer(&self, &model.at("layers").at(index), index));
+            let decoder = Decoder {
+                embedding,
+                embedding_scale: self.variation.scales_embedding.then(|| (width as f32).sqrt()),
+                layers: layers.collect::<Result<_>>()?,
+                norm: self.norm(&model.at("norm"), width)?,
+            };
+            Ok(Network {
+                stack: Box::new(decoder),
+                head,
+                vocab_size: self.config.vocab_size.0,
+                width,
+                context_length: self.rope.context_length,
+                is_bidirectional: self.variation.is_bidirectional,
+            })
         })
     }
 
     /// A stored head is used whatever the config says, unless it only repeats the embedding.
-    fn embedding_and_head(&self, root: &Weights) -> Result<(Linear, Linear)> {
-        let load = |name| root.linear(name, self.config.hidden_size.0, self.config.vocab_size.0);
-        let tied = match root.has("lm_head.weight") {
-            true => root.are_copies("lm_head.weight", "model.embed_tokens.weight")?,
+    fn language_head(&self, root: &Weights, model: &Weights, embedding: &Linear) -> Result<Linear> {
+        let outer =
+            if root.has("language_model.lm_head.weight") { root.at("language_model") } else { root.clone() };
+        let tied = match outer.has("lm_head.weight") {
+            true => outer.are_copies("lm_head.weight", model, "embed_tokens.weight")?,
             false => self.config.tie_word_embeddings != Some(false),
         };
-        let embedding = load("model.embed_tokens")?;
-        Ok((embedding.clone(), if tied { embedding } else { load("lm_head")? }))
+        if tied {
+            Ok(embedding.clone())
+        } else {
+            outer.linear("lm_head", self.width(), self.config.vocab_size.0)
+        }
     }
 }

@@ -13,7 +13,8 @@ pub(super) const ARCHITECTURE: Architecture = Architecture {
     gguf: llama::ARCHITECTURE.gguf,
     configure: |config| {
         let window = parse::<Config>(config)?.sliding_window.map(|window| window.0);
-        Ok(Llama::new(config)?.assemble(move |attention, _, _| Ok(attention.with_window(window))))
+        Ok(Llama::new(config)?
+            .assemble(move |llama, layer, _| Ok(llama.attention(layer, false)?.with_window(window))))
     },
 };
 

@@ -1,20 +1,31 @@
-//! The architectures. Adding one takes a file here and a line in [`REGISTRY`].
+//! The architectures. Adding one takes a file here and a line in [`REGISTRY`], or in that of [`vision`].
 
+mod bert;
 pub(crate) mod config;
+mod gemma3;
 pub(crate) mod gguf;
 mod llama;
 mod mistral;
 mod qwen2;
 mod qwen3;
+pub(crate) mod vision;
 
 use serde_json::Value;
 
-use crate::nn::Decoder;
+use crate::nn::Network;
 use crate::weights::Weights;
 use crate::{Error, Result};
 
-pub(crate) const REGISTRY: &[Architecture] =
-    &[llama::ARCHITECTURE, mistral::ARCHITECTURE, qwen2::ARCHITECTURE, qwen3::ARCHITECTURE];
+pub(crate) const REGISTRY: &[Architecture] = &[
+    llama::ARCHITECTURE,
+    mistral::ARCHITECTURE,
+    qwen2::ARCHITECTURE,
+    qwen3::ARCHITECTURE,
+    gemma3::ARCHITECTURE,
+    bert::BERT,
+    bert::ROBERTA,
+    bert::XLM_ROBERTA,
+];
 
 pub(crate) struct Architecture {
     /// Its `model_type` in transformers.
@@ -27,22 +38,43 @@ pub(crate) struct Architecture {
 }
 
 /// Builds a configured model from its weights.
-pub(crate) type Assemble = Box<dyn FnOnce(&Weights) -> Result<Decoder>>;
+pub(crate) type Assemble = Box<dyn FnOnce(&Weights, Task) -> Result<Network>>;
+
+/// Decides which head a model is given.
+#[derive(Clone, Copy)]
+pub(crate) enum Task {
+    Generate,
+    Embed,
+    Classify { labels: usize },
+}
 
 impl Architecture {
+    /// That of the model, or of a vision model's decoder.
     pub fn for_config(config: &Value) -> Result<&'static Self> {
-        let name = config::architecture_name(config)?;
+        let name = match vision::Architecture::for_config(config) {
+            Some(vision) => vision.decoder_in(config),
+            None => config::architecture_name(config)?,
+        };
         Self::find(name, |each| each.name == name || each.class == name)
     }
 
     pub fn for_gguf(name: &str) -> Result<&'static Self> {
-        Self::find(name, |each| each.gguf.name == name)
+        Self::find(name, |each| each.gguf.names.contains(&name))
+    }
+
+    /// Whether it can only read a text, and not continue it.
+    pub fn is_encoder(&self) -> bool {
+        self.gguf.names == bert::BERT.gguf.names
     }
 
     fn find(name: &str, matches: impl Fn(&&Self) -> bool) -> Result<&'static Self> {
-        REGISTRY.iter().find(matches).ok_or_else(|| Error::UnsupportedArchitecture {
-            name: name.into(),
-            supported: REGISTRY.iter().map(|each| each.name).collect::<Vec<_>>().join(", "),
+        REGISTRY.iter().find(matches).ok_or_else(|| {
+            let names =
+                REGISTRY.iter().map(|each| each.name).chain(vision::REGISTRY.iter().map(|each| each.name));
+            Error::UnsupportedArchitecture {
+                name: name.into(),
+                supported: names.collect::<Vec<_>>().join(", "),
+            }
         })
     }
 }

@@ -9,11 +9,12 @@ use super::{Architecture, gguf};
 pub(super) const ARCHITECTURE: Architecture = Architecture {
     name: "qwen2",
     class: "Qwen2ForCausalLM",
-    gguf: gguf::Mapping { name: "qwen2", interleaves_rope: false },
+    gguf: gguf::Mapping::decoder(&["qwen2", "qwen2vl"]),
     configure: |config| {
         let windows: Windows = parse(config)?;
-        Ok(Llama::new(config)?
-            .assemble(move |attention, _, layer| Ok(attention.with_window(windows.of(layer)))))
+        Ok(Llama::new(config)?.assemble(move |llama, layer, index| {
+            Ok(llama.attention(layer, false)?.with_window(windows.of(index)))
+        }))
     },
 };
 

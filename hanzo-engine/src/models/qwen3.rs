@@ -8,12 +8,11 @@ use super::{Architecture, gguf};
 pub(super) const ARCHITECTURE: Architecture = Architecture {
     name: "qwen3",
     class: "Qwen3ForCausalLM",
-    gguf: gguf::Mapping { name: "qwen3", interleaves_rope: false },
+    gguf: gguf::Mapping::decoder(&["qwen3", "qwen3vl"]),
     configure: |config| {
-        let (windows, llama) = (parse::<Windows>(config)?, Llama::new(config)?);
-        let epsilon = llama.epsilon;
-        Ok(llama.assemble(move |attention, weights, layer| {
-            attention.with_window(windows.of(layer)).with_qk_norms(weights, epsilon)
+        let windows: Windows = parse(config)?;
+        Ok(Llama::new(config)?.assemble(move |llama, layer, index| {
+            Ok(llama.attention(layer, true)?.with_window(windows.of(index)))
         }))
     },
 };

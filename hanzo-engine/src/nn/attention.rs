@@ -1,10 +1,11 @@
-//! Causal self-attention with grouped queries and rotary positions.
+//! A decoder's self-attention, with grouped queries and rotary positions.
 
 use std::sync::Arc;
 
 use burn::tensor::Tensor;
+use hanzo_engine_kernels::Span;
 
-use super::{Mixer, Pass, RmsNorm, Rope};
+use super::{Mixer, Norm, Pass, Rope};
 use crate::Result;
 use crate::cache::StateKind;
 use crate::weights::{Linear, Linears, Weights};
@@ -21,8 +22,11 @@ pub(crate) struct Attention {
     qkv: Linears<3>,
     output: Linear,
     rope: Arc<Rope>,
-    qk_norms: Option<[RmsNorm; 2]>,
+    qk_norms: Option<[Norm; 2]>,
+    scale: f32,
     window: Option<usize>,
+    /// The most later positions that a token sees, among those that see each other.
+    reach: usize,
 }
 
 impl Attention {
@@ -30,18 +34,33 @@ impl Attention {
         let (queries, keys) = (heads.queries * heads.dim, heads.keys * heads.dim);
         let qkv = weights.linears(hidden, [("q_proj", queries), ("k_proj", keys), ("v_proj", keys)])?;
         let output = weights.linear("o_proj", queries, hidden)?;
-        Ok(Self { heads, qkv, output, rope, qk_norms: None, window: None })
+        let scale = (heads.dim as f32).sqrt().recip();
+        Ok(Self { heads, qkv, output, rope, qk_norms: None, scale, window: None, reach: usize::MAX })
     }
 
     /// Normalizes each query and key head before it is rotated.
-    pub fn with_qk_norms(self, weights: &Weights, epsilon: f32) -> Result<Self> {
-        let norm = |name| RmsNorm::load(&weights.at(name), self.heads.dim, epsilon);
+    pub fn with_qk_norms(
+        self,
+        weights: &Weights,
+        load: impl Fn(&Weights, usize) -> Result<Norm>,
+    ) -> Result<Self> {
+        let norm = |name| load(&weights.at(name), self.heads.dim);
         Ok(Self { qk_norms: Some([norm("q_norm")?, norm("k_norm")?]), ..self })
     }
 
     /// Limits each token to the last `window` positions, its own included.
     pub fn with_window(self, window: Option<usize>) -> Self {
         Self { window, ..self }
+    }
+
+    /// Limits each token to `reach` positions on either side.
+    pub fn with_reach(self, reach: usize) -> Self {
+        Self { window: Some(reach + 1), reach, ..self }
+    }
+
+    /// Replaces the factor of the scores, which is usually one over the root of the head size.
+    pub fn with_scale(self, scale: f32) -> Self {
+        Self { scale, ..self }
     }
 }
 
@@ -53,10 +72,12 @@ impl Mixer for Attention {
     fn forward(&self, x: Tensor<2>, layer: usize, pass: &mut Pass) -> Tensor<2> {
         let [mut queries, mut keys, values] = self.qkv.forward(x);
         if let Some([query_norm, key_norm]) = &self.qk_norms {
-            (queries, keys) = (query_norm.forward(queries, pass), key_norm.forward(keys, pass));
+            (queries, keys) =
+                (query_norm.forward(queries, pass.backend), key_norm.forward(keys, pass.backend));
         }
         let qkv = [pass.rotate(queries, &self.rope), pass.rotate(keys, &self.rope), values];
-        let scale = (self.heads.dim as f32).sqrt().recip();
-        self.output.forward(pass.cache.attention(layer).attend(pass.step, qkv, scale, self.window))
+        let spans: Vec<_> =
+            pass.spans.iter().map(|span| Span { ahead: span.ahead.min(self.reach), ..*span }).collect();
+        self.output.forward(pass.cache.attention(layer).attend(&spans, qkv, self.scale, self.window))
     }
 }

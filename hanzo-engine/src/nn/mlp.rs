@@ -1,28 +1,69 @@
-//! The gated feed-forward block.
+//! Feed-forward blocks.
 
 use burn::tensor::Tensor;
+use hanzo_engine_kernels::Activation;
 
-use super::{FeedForward, Pass};
+use super::FeedForward;
 use crate::Result;
+use crate::backend::Backend;
 use crate::weights::{Linear, Linears, Weights};
 
 pub(crate) struct GatedMlp {
     gate_and_up: Linears<2>,
+    activation: Activation,
     down: Linear,
 }
 
+/// Linear layers one after another, each with or without an activation.
+#[derive(Default)]
+pub(crate) struct Mlp(Vec<(Linear, Option<Activation>)>);
+
 impl GatedMlp {
-    pub fn load(weights: &Weights, hidden: usize, inner: usize) -> Result<Self> {
+    pub fn load(weights: &Weights, hidden: usize, inner: usize, activation: Activation) -> Result<Self> {
         Ok(Self {
             gate_and_up: weights.linears(hidden, [("gate_proj", inner), ("up_proj", inner)])?,
+            activation,
             down: weights.linear("down_proj", inner, hidden)?,
         })
     }
 }
 
 impl FeedForward for GatedMlp {
-    fn forward(&self, x: Tensor<2>, pass: &Pass) -> Tensor<2> {
+    fn forward(&self, x: Tensor<2>, backend: &dyn Backend) -> Tensor<2> {
         let [gate, up] = self.gate_and_up.forward(x);
-        self.down.forward(pass.backend.silu_gate(gate, up))
+        self.down.forward(backend.activate(self.activation, gate, Some(up)))
+    }
+}
+
+impl Mlp {
+    /// Two layers with the activation between them, given the widths before, between and after.
+    pub fn load(
+        weights: &Weights,
+        names: [&str; 2],
+        widths: [usize; 3],
+        activation: Activation,
+    ) -> Result<Self> {
+        let layer = |index: usize| weights.linear(names[index], widths[index], widths[index + 1]);
+        Ok(Self::default().then(layer(0)?, Some(activation)).then(layer(1)?, None))
+    }
+
+    pub fn then(mut self, layer: Linear, activation: Option<Activation>) -> Self {
+        self.0.push((layer, activation));
+        self
+    }
+}
+
+impl From<Linear> for Mlp {
+    fn from(layer: Linear) -> Self {
+        Self::default().then(layer, None)
+    }
+}
+
+impl FeedForward for Mlp {
+    fn forward(&self, x: Tensor<2>, backend: &dyn Backend) -> Tensor<2> {
+        self.0.iter().fold(x, |x, (layer, activation)| match activation {
+            Some(activation) => backend.activate(*activation, layer.forward(x), None),
+            None => layer.forward(x),
+        })
     }
 }

@@ -2,22 +2,54 @@
 
 mod attention;
 mod decoder;
+mod encoder;
 mod mlp;
 mod norm;
+mod pass;
 mod rope;
-
-use std::sync::Arc;
+mod vit;
 
 pub(crate) use attention::{Attention, Heads};
 use burn::tensor::Tensor;
 pub(crate) use decoder::{Decoder, Layer};
-pub(crate) use mlp::GatedMlp;
-pub(crate) use norm::RmsNorm;
+pub(crate) use encoder::{EncoderLayer, View, head_dim};
+pub(crate) use mlp::{GatedMlp, Mlp};
+pub(crate) use norm::{Norm, Normalized};
+pub(crate) use pass::{ImageRows, Pass};
 pub(crate) use rope::{Rope, RopeConfig};
+pub(crate) use vit::{Patches, StillWanted, Vit, Windows};
 
+use crate::Result;
 use crate::backend::Backend;
-use crate::cache::{Cache, StateKind};
-use crate::step::Step;
+use crate::cache::StateKind;
+use crate::picture::Tile;
+
+/// A whole model of text.
+pub(crate) struct Network {
+    pub stack: Box<dyn Stack>,
+    /// From a token's hidden state to its logits, or from a text's pooled states to its scores or embedding.
+    pub head: Mlp,
+    pub vocab_size: usize,
+    pub width: usize,
+    /// The number of positions that it was trained for.
+    pub context_length: usize,
+    /// Whether tokens see those after them, so that a text must be computed in one step.
+    pub is_bidirectional: bool,
+}
+
+/// From tokens to their hidden states.
+pub(crate) trait Stack: Send {
+    fn states(&self) -> Vec<StateKind>;
+    /// Runs the step's tokens, and returns the final hidden state of those at `rows`, if there are any.
+    fn hidden(&self, rows: &[usize], pass: &mut Pass) -> Option<Tensor<2>>;
+}
+
+/// An image encoder, with its projection into a decoder.
+pub(crate) trait Tower: Send {
+    /// The rows that replace the tile's tokens, and then any that are added to them before each later layer.
+    fn encode(&self, tile: &Tile, backend: &dyn Backend, still_wanted: StillWanted)
+    -> Result<Vec<Tensor<2>>>;
+}
 
 /// The part of a layer that lets tokens see each other.
 pub(crate) trait Mixer: Send {
@@ -27,29 +59,14 @@ pub(crate) trait Mixer: Send {
 
 /// The part of a layer that treats each token alone.
 pub(crate) trait FeedForward: Send {
-    fn forward(&self, x: Tensor<2>, pass: &Pass) -> Tensor<2>;
+    fn forward(&self, x: Tensor<2>, backend: &dyn Backend) -> Tensor<2>;
 }
 
-/// One step on its way through a model, which itself never changes.
-pub(crate) struct Pass<'a> {
-    pub backend: &'a dyn Backend,
-    pub step: &'a Step,
-    pub cache: &'a mut Cache,
-    angles: Vec<(Arc<Rope>, Tensor<2>)>,
-}
-
-impl<'a> Pass<'a> {
-    pub fn new(backend: &'a dyn Backend, step: &'a Step, cache: &'a mut Cache) -> Self {
-        Self { backend, step, cache, angles: Vec::new() }
-    }
-
-    /// Rotates heads to their tokens' positions. The angles are made once, for all the layers that share `rope`.
-    fn rotate(&mut self, x: Tensor<2>, rope: &Arc<Rope>) -> Tensor<2> {
-        let index = self.angles.iter().position(|(known, _)| Arc::ptr_eq(known, rope)).unwrap_or_else(|| {
-            let angles = self.backend.upload(rope.angles(self.step.positions()), rope.head_dim());
-            self.angles.push((Arc::clone(rope), angles));
-            self.angles.len() - 1
-        });
-        self.backend.rotate(x, self.angles[index].1.clone())
+/// The `rows` of `x`, which are in order, if there are any.
+pub(crate) fn select(x: Tensor<2>, rows: &[usize]) -> Option<Tensor<2>> {
+    match rows.len() {
+        0 => None,
+        all if all == x.dims()[0] => Some(x),
+        _ => Some(Tensor::cat(rows.iter().map(|&row| x.clone().narrow(0, row, 1)).collect(), 0)),
     }
 }

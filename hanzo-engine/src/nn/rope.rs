@@ -4,6 +4,7 @@ use std::f32::consts::TAU;
 
 use serde::Deserialize;
 
+use crate::step::Step;
 use crate::{Error, Result};
 
 /// transformers' `rope_parameters`, or its older `rope_scaling`.
@@ -25,26 +26,53 @@ pub(crate) struct RopeConfig {
     truncate: Option<bool>,
     /// A divisor for each frequency, which is how GGUF stores Llama 3's scaling.
     frequency_divisors: Option<Vec<f32>>,
+    /// How many pairs turn with a token's time, with its row in an image, and with its column.
+    mrope_section: Option<Vec<u16>>,
+    mrope_interleaved: Option<bool>,
 }
 
 pub(crate) struct Rope {
     /// Radians per position, for each pair of a head's elements.
     frequencies: Vec<f32>,
+    /// For each pair, which of a token's time, row and column it turns with. Empty if there is only time.
+    axes: Vec<usize>,
     amplitude: f32,
     /// The number of positions that the scaling reaches.
     pub context_length: usize,
+}
+
+impl RopeConfig {
+    fn axes(&self, pairs: usize) -> Result<Vec<usize>> {
+        let Some(sections) = &self.mrope_section else { return Ok(Vec::new()) };
+        let sections: Vec<_> = sections.iter().take(3).map(|&len| usize::from(len)).collect();
+        if sections.len() != 3 || sections.iter().sum::<usize>() != pairs {
+            return Err(Error::InvalidModel(
+                "its rope sections do not add up to half of its head size".into(),
+            ));
+        }
+        Ok(match self.mrope_interleaved {
+            Some(true) => {
+                (0..pairs).map(|pair| if pair / 3 < sections[pair % 3] { pair % 3 } else { 0 }).collect()
+            }
+            _ => (0..3).flat_map(|axis| std::iter::repeat_n(axis, sections[axis])).collect(),
+        })
+    }
 }
 
 impl Rope {
     /// The arithmetic is f32 throughout, as in transformers: far positions magnify any difference.
     pub fn new(config: &RopeConfig, theta: f32, head_dim: usize, context_length: usize) -> Result<Self> {
         let frequency = |pair: usize| 1.0 / theta.powf((2 * pair) as f32 / head_dim as f32);
-        let mut rope =
-            Self { frequencies: (0..head_dim / 2).map(frequency).collect(), amplitude: 1.0, context_length };
+        let mut rope = Self {
+            frequencies: (0..head_dim / 2).map(frequency).collect(),
+            axes: config.axes(head_dim / 2)?,
+            amplitude: 1.0,
+            context_length,
+        };
         let original = config.original_max_position_embeddings.unwrap_or(context_length as f32);
         match config.rope_type.as_deref().or(config.older_type.as_deref()).unwrap_or("default") {
             // Dynamic scaling starts only beyond the trained context, which is never passed.
-            "default" | "none" | "dynamic" => {}
+            "default" | "none" | "mrope" | "dynamic" => {}
             "linear" => rope.slow_down(required(config.factor, "factor")?, |_, _| 1.0),
             "llama3" => {
                 let (low, high) = (
@@ -113,16 +141,19 @@ impl Rope {
         2 * self.frequencies.len()
     }
 
-    /// For each position, the cosine of each pair's angle and then the sine of each.
-    pub fn angles(&self, positions: impl Iterator<Item = usize>) -> Vec<f32> {
-        let mut table = Vec::new();
-        for position in positions {
+    /// For each token, the cosine of each pair's angle and then the sine of each.
+    pub fn angles(&self, step: &Step) -> Vec<f32> {
+        let places: Vec<_> = match self.axes.is_empty() {
+            true => step.positions().map(|position| [position; 3]).collect(),
+            false => step.places().collect(),
+        };
+        let mut table = Vec::with_capacity(places.len() * self.head_dim());
+        for place in places {
             for function in [f32::cos, f32::sin] {
-                table.extend(
-                    self.frequencies
-                        .iter()
-                        .map(|frequency| function(position as f32 * frequency) * self.amplitude),
-                );
+                table.extend(self.frequencies.iter().enumerate().map(|(pair, frequency)| {
+                    let position = place[self.axes.get(pair).copied().unwrap_or(0)];
+                    function(position as f32 * frequency) * self.amplitude
+                }));
             }
         }
         table

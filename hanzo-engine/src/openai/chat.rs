@@ -6,12 +6,12 @@ use schemars::JsonSchema;
 use serde::Deserialize;
 use serde_json::{Map, Value};
 
-use super::ApiError;
 use super::chat_response::{ChatChoice, ChunkChoice};
 use super::fields::{MAX_ANSWERS, MAX_TOP_LOGPROBS, at_least_one, request, unsupported, within};
 use super::messages::{ChatMessage, ChatTool, ChatToolChoice};
 use super::reply::{Delivery, Item, Reply, unexpected};
 use super::set;
+use super::{ApiError, ImageAccess};
 
 request! {
     /// The body of `/v1/chat/completions`. Unknown fields, such as `user` and `metadata`, are ignored.
@@ -38,6 +38,8 @@ request! {
         audio: Option<Value>,
         #[schemars(skip)]
         web_search_options: Option<Value>,
+        #[serde(skip)]
+        image_access: ImageAccess,
     }
 }
 
@@ -58,6 +60,12 @@ impl ChatRequest {
         Ok(within("n", self.n, 1..=MAX_ANSWERS)?.unwrap_or(1))
     }
 
+    /// Says where its images may come from. By default no file is read, and no private address fetched.
+    #[must_use]
+    pub fn with_image_access(self, image_access: ImageAccess) -> Self {
+        Self { image_access, ..self }
+    }
+
     /// The same request in the library's own terms.
     pub fn to_chat(&self) -> Result<RequestBuilder, ApiError> {
         unsupported([
@@ -73,7 +81,7 @@ impl ChatRequest {
         let mut chat =
             RequestBuilder::new().set_tools(self.tools.iter().flatten().map(ChatTool::to_tool).collect());
         for (index, message) in self.messages.iter().enumerate() {
-            chat = chat.push(message.to_message(index)?);
+            chat = chat.push(message.to_message(index, &self.image_access)?);
         }
         chat = set(
             chat,

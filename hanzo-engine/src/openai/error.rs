@@ -93,6 +93,10 @@ impl From<Error> for ApiError {
             Error::PromptTooLong { .. } => {
                 with_status(BAD_REQUEST).with_param("prompt").with_code("context_length_exceeded")
             }
+            Error::InputTooLong { .. } => {
+                with_status(BAD_REQUEST).with_param("input").with_code("context_length_exceeded")
+            }
+            Error::WrongKind { .. } => with_status(BAD_REQUEST).with_param("model"),
             Error::Template(_) => with_status(BAD_REQUEST).with_param("messages"),
             Error::Unsupported(_) => with_status(BAD_REQUEST),
             Error::ModelNotFound { .. } => with_status(404).with_param("model").with_code("model_not_found"),

@@ -5,8 +5,8 @@ use schemars::JsonSchema;
 use serde::Deserialize;
 use serde_json::Value;
 
-use super::ApiError;
 use super::set;
+use super::{ApiError, ImageAccess};
 
 #[derive(Deserialize, JsonSchema)]
 #[serde(expecting = "a message with `role` and `content`")]
@@ -42,10 +42,19 @@ enum Content {
 
 #[derive(Deserialize, JsonSchema)]
 struct Part {
-    /// `text`, or `refusal`.
+    /// `text`, `image_url` or `refusal`.
     r#type: String,
     #[serde(alias = "refusal")]
     text: Option<String>,
+    image_url: Option<ImageUrl>,
+}
+
+/// A `data:` URI or an HTTP URL.
+#[derive(Deserialize, JsonSchema)]
+#[serde(untagged)]
+enum ImageUrl {
+    Bare(String),
+    Object { url: String },
 }
 
 #[derive(Deserialize, JsonSchema)]
@@ -66,25 +75,9 @@ struct EarlierFunction {
 
 impl ChatMessage {
     /// `index` is its place in the request, for errors.
-    pub fn to_message(&self, index: usize) -> Result<Message, ApiError> {
+    pub fn to_message(&self, index: usize, access: &ImageAccess) -> Result<Message, ApiError> {
         let invalid = |field: &str, reason: &str| {
             ApiError::invalid(&format!("messages[{index}].content{field}"), reason)
-        };
-        let text_of = |(at, part): (usize, &Part)| match (part.r#type.as_str(), &part.text) {
-            ("text" | "refusal", Some(text)) => Ok(text.clone()),
-            ("text" | "refusal", None) => Err(invalid(&format!("[{at}].text"), "it is required")),
-            (other, _) => Err(invalid(
-                &format!("[{at}].type"),
-                &format!("this model reads only `text`, not `{other:.50}`"),
-            )),
-        };
-        let text = match &self.content {
-            Some(Content::Text(text)) => text.clone(),
-            Some(Content::Parts(parts)) => {
-                parts.iter().enumerate().map(text_of).collect::<Result<Vec<_>, _>>()?.join("\n")
-            }
-            None if matches!(self.role, Role::Assistant | Role::Tool) => String::new(),
-            None => return Err(invalid("", "it is required")),
         };
         let role = match self.role {
             Role::System => TextMessageRole::System,
@@ -101,7 +94,15 @@ impl ChatMessage {
             };
             ToolCallResponse::new(id.as_deref().unwrap_or_default(), &function.name, arguments)
         });
-        let mut message = Message::new(role, text).with_tool_calls(calls.collect());
+        let mut message = Message::new(role, "").with_tool_calls(calls.collect());
+        message = match &self.content {
+            Some(Content::Text(text)) => message.add_text(text),
+            Some(Content::Parts(parts)) => {
+                add_parts(message, parts, access).map_err(|(field, reason)| invalid(&field, &reason))?
+            }
+            None if matches!(self.role, Role::Assistant | Role::Tool) => message,
+            None => return Err(invalid("", "it is required")),
+        };
         message = set(message, self.name.as_ref(), Message::with_name);
         message = set(
             message,
@@ -110,6 +111,32 @@ impl ChatMessage {
         );
         Ok(set(message, self.tool_call_id.as_ref(), Message::with_tool_call_id))
     }
+}
+
+/// Neighbouring texts get a line each. An error has the field at fault, and the reason.
+fn add_parts(
+    mut message: Message,
+    parts: &[Part],
+    access: &ImageAccess,
+) -> Result<Message, (String, String)> {
+    for (at, part) in parts.iter().enumerate() {
+        let fault = |field: &str, reason: &str| (format!("[{at}].{field}"), reason.to_owned());
+        message = match (part.r#type.as_str(), &part.text, &part.image_url) {
+            ("text" | "refusal", Some(text), _) if at > 0 && parts[at - 1].r#type != "image_url" => {
+                message.add_text("\n").add_text(text)
+            }
+            ("text" | "refusal", Some(text), _) => message.add_text(text),
+            ("text" | "refusal", None, _) => return Err(fault("text", "it is required")),
+            ("image_url", _, Some(ImageUrl::Bare(url) | ImageUrl::Object { url })) => {
+                message.add_image(access.image(url).map_err(|reason| fault("image_url", reason))?)
+            }
+            ("image_url", _, None) => return Err(fault("image_url", "it is required")),
+            (other, ..) => {
+                return Err(fault("type", &format!("it must be `text` or `image_url`, not `{other:.50}`")));
+            }
+        };
+    }
+    Ok(message)
 }
 
 #[derive(Deserialize, JsonSchema)]

@@ -19,19 +19,25 @@
 mod chat;
 mod chat_response;
 mod completions;
+mod embeddings;
 mod error;
 mod fields;
+mod images;
 mod legacy_logprobs;
 mod messages;
 mod parse;
 mod reply;
+mod scores;
 
 pub use chat::ChatRequest;
 pub use chat_response::{ChatChunk, ChatResponse};
 pub use completions::{TextRequest, TextResponse};
+pub use embeddings::{EmbeddingsRequest, EmbeddingsResponse};
 pub use error::ApiError;
+pub use images::ImageAccess;
 pub use parse::parse;
 pub use reply::{Event, Reply};
+pub use scores::{ClassifyRequest, ClassifyResponse, RerankRequest, RerankResponse};
 
 /// Calls a builder's method if its field was given.
 fn set<B, T>(builder: B, value: Option<T>, method: impl Fn(B, T) -> B) -> B {

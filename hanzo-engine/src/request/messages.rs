@@ -2,7 +2,7 @@
 
 use serde_json::{Map, Value};
 
-use crate::{ReasoningEffort, Tool, ToolCallResponse, ToolChoice};
+use crate::{Image, ReasoningEffort, Tool, ToolCallResponse, ToolChoice};
 
 /// Who a message is from.
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -38,6 +38,8 @@ impl std::fmt::Display for TextMessageRole {
 pub struct Message {
     pub(crate) role: String,
     pub(crate) text: String,
+    /// In order, each with the byte of the text that it comes before.
+    pub(crate) images: Vec<(usize, Image)>,
     pub(crate) name: Option<String>,
     pub(crate) reasoning: Option<String>,
     pub(crate) tool_calls: Vec<ToolCallResponse>,
@@ -48,7 +50,27 @@ impl Message {
     /// A message of plain text.
     pub fn new(role: TextMessageRole, text: impl ToString) -> Self {
         let (role, text) = (role.to_string(), text.to_string());
-        Self { role, text, name: None, reasoning: None, tool_calls: Vec::new(), tool_call_id: None }
+        Self {
+            role,
+            text,
+            images: Vec::new(),
+            name: None,
+            reasoning: None,
+            tool_calls: Vec::new(),
+            tool_call_id: None,
+        }
+    }
+
+    /// Puts an image after what the message has so far.
+    pub fn add_image(mut self, image: impl Into<Image>) -> Self {
+        self.images.push((self.text.len(), image.into()));
+        self
+    }
+
+    /// Puts text after what the message has so far.
+    pub fn add_text(mut self, text: impl AsRef<str>) -> Self {
+        self.text += text.as_ref();
+        self
     }
 
     /// Names the speaker, for the templates that show it.
@@ -101,6 +123,9 @@ pub struct TextMessages {
     pub(crate) one_call_only: bool,
 }
 
+/// A chat with images is the same type as one without.
+pub type VisionMessages = TextMessages;
+
 impl TextMessages {
     /// A chat with no messages yet.
     pub fn new() -> Self {
@@ -110,6 +135,20 @@ impl TextMessages {
     /// Appends a message of plain text.
     pub fn add_message(self, role: TextMessageRole, text: impl ToString) -> Self {
         self.push(Message::new(role, text))
+    }
+
+    /// Appends a message of images, each an [`Image`] or a `DynamicImage`, and then text.
+    ///
+    /// A chat can have up to 128 images. [`Message::add_image`] puts one anywhere in a text.
+    pub fn add_image_message(
+        self,
+        role: TextMessageRole,
+        text: impl ToString,
+        images: impl IntoIterator<Item = impl Into<Image>>,
+    ) -> Self {
+        self.push(
+            images.into_iter().fold(Message::new(role, ""), Message::add_image).add_text(text.to_string()),
+        )
     }
 
     /// Appends a [`Message`], or a model's answer.
@@ -136,6 +175,10 @@ impl TextMessages {
     pub fn clear(mut self) -> Self {
         self.messages.clear();
         self
+    }
+
+    pub(crate) fn images(&self) -> impl DoubleEndedIterator<Item = &Image> {
+        self.messages.iter().flat_map(|message| &message.images).map(|(_, image)| image)
     }
 
     /// The tools that the model is shown.

@@ -1,13 +1,20 @@
 //! What is asked of a model.
 
+mod image;
 mod messages;
+mod reading;
 mod sampling;
 mod tools;
 
 use std::collections::HashMap;
 use std::sync::Arc;
 
-pub use messages::{Message, TextMessageRole, TextMessages};
+pub use self::image::Image;
+#[cfg(feature = "vision")]
+pub(crate) use self::image::ImageSource;
+pub use messages::{Message, TextMessageRole, TextMessages, VisionMessages};
+pub use reading::{ClassificationRequest, EmbeddingRequest, EmbeddingRequestBuilder, RerankRequest};
+pub(crate) use reading::{Input, Inputs};
 pub(crate) use sampling::Sampling;
 pub use sampling::{LogitsProcessor, StopTokens};
 pub(crate) use tools::is_tool_name;
@@ -51,6 +58,16 @@ impl RequestBuilder {
     /// See [`TextMessages::add_message`].
     pub fn add_message(self, role: TextMessageRole, text: impl ToString) -> Self {
         Self { input: self.input.add_message(role, text), ..self }
+    }
+
+    /// See [`TextMessages::add_image_message`].
+    pub fn add_image_message(
+        self,
+        role: TextMessageRole,
+        text: impl ToString,
+        images: impl IntoIterator<Item = impl Into<Image>>,
+    ) -> Self {
+        Self { input: self.input.add_image_message(role, text, images), ..self }
     }
 
     /// See [`TextMessages::push`].
@@ -231,7 +248,7 @@ impl<Input> Request<Input> {
     /// Shortens a prompt that does not fit in the context, instead of refusing it.
     ///
     /// A chat loses its oldest exchanges and keeps its instructions. If that is not enough, and for a raw
-    /// prompt, tokens are cut from the start. That leaves room for the token limit, up to half of the
+    /// prompt, tokens are cut from the start, unless there are images. That leaves room for the token limit, up to half of the
     /// context, or for a quarter of it if there is no limit.
     pub fn with_truncate_sequence(mut self, truncate: bool) -> Self {
         self.sampling.truncate = truncate;

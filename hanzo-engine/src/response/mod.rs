@@ -1,6 +1,12 @@
 //! What a model returns. The shapes follow OpenAI's API.
 
+mod reading;
+
 use std::time::Duration;
+
+pub use reading::{
+    ClassificationResponse, EmbeddingResponse, InputUsage, LabelScore, Ranking, RerankResponse,
+};
 
 use crate::Error;
 
@@ -308,4 +314,6 @@ pub struct ModelStats {
     pub guessed_tokens: u64,
     /// How many of those were right, and each saved a step.
     pub accepted_guesses: u64,
+    /// Tiles of images put through the image encoder. One that was seen lately is not encoded again.
+    pub encoded_tiles: u64,
 }

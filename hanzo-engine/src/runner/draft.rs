@@ -2,11 +2,11 @@
 
 use std::sync::Arc;
 
-use super::load::Opened;
+use super::open::Opened;
 use super::{Options, Runner};
 use crate::backend::Backend;
 use crate::text::Tokenizer;
-use crate::{Error, IsqBits, Result};
+use crate::{Error, IsqBits, ModelKind, Result};
 
 /// Opens the draft model that `options` names, if its tokens are those of `tokenizer`.
 pub(super) fn open(options: &Options, tokenizer: &Tokenizer) -> Result<Option<Draft>> {
@@ -15,12 +15,13 @@ pub(super) fn open(options: &Options, tokenizer: &Tokenizer) -> Result<Option<Dr
     // It only guesses, so it may as well be fast.
     let own = Options {
         locator,
+        expected: Some(ModelKind::Text),
         isq: Some(IsqBits::Eight.into()),
         monitor: options.monitor.clone(),
         ..Options::new(String::new())
     };
     let opened = Opened::new(&own)?;
-    let theirs = &opened.text.tokenizer;
+    let theirs = &opened.setup.text.tokenizer;
     let shared = 0..tokenizer.vocab_size().min(theirs.vocab_size()) as u32;
     // Relatives often differ in a few control tokens, which a draft merely fails to guess.
     let is_word = |&token: &u32| !tokenizer.is_control(token) && !theirs.is_control(token);

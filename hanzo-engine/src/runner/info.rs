@@ -5,12 +5,13 @@ use std::collections::BTreeMap;
 use serde::Serialize;
 use serde_json::Value;
 
-use super::Options;
-use super::load::{architecture_of, config_of};
+use super::open::{architecture_of, config_of, kind_of};
 use super::text::template_source;
-use crate::Result;
+use super::{Options, Reading};
 use crate::format::{Checkpoint, Tensors};
 use crate::models::config::architecture_name;
+use crate::models::vision;
+use crate::{ModelKind, Result};
 
 /// A description of a model's files. A size is `None` if they do not state it.
 #[derive(Clone, Debug, Serialize)]
@@ -22,6 +23,8 @@ pub struct ModelInfo {
     pub architecture: String,
     /// Whether this engine has that architecture.
     pub supported: bool,
+    /// What it is for, if it is supported.
+    pub kind: Option<ModelKind>,
     /// The number of positions that the model was trained for.
     pub context_length: Option<usize>,
     /// The number of layers.
@@ -40,15 +43,30 @@ pub struct ModelInfo {
 
 impl ModelInfo {
     pub(crate) fn inspect(options: &Options) -> Result<Self> {
-        let checkpoint = options.locator.open(&options.monitor)?;
+        let (checkpoint, projectors) = options.locator.open_with_projectors(&options.monitor)?;
         let config = config_of(&checkpoint)?;
+        let reading = architecture_of(&checkpoint)
+            .and_then(|architecture| Reading::detect(&checkpoint, &config, architecture));
+        let kind = |sees| reading.ok().map(|reading| kind_of(reading.as_ref(), sees));
         match &checkpoint {
-            Checkpoint::Folder(folder) => Self::new(&checkpoint, &config, folder.local_tensors()?.as_ref()),
-            Checkpoint::Gguf(file) => Self::new(&checkpoint, &config, Some(&file.tensors)),
+            Checkpoint::Folder(folder) => Self::new(
+                &checkpoint,
+                &config,
+                folder.local_tensors()?.as_ref(),
+                kind(vision::Architecture::for_config(&config).is_some()),
+            ),
+            Checkpoint::Gguf(file) => {
+                Self::new(&checkpoint, &config, Some(&file.tensors), kind(!projectors.likely().is_empty()))
+            }
         }
     }
 
-    pub(super) fn new(checkpoint: &Checkpoint, config: &Value, tensors: Option<&Tensors>) -> Result<Self> {
+    pub(super) fn new(
+        checkpoint: &Checkpoint,
+        config: &Value,
+        tensors: Option<&Tensors>,
+        kind: Option<ModelKind>,
+    ) -> Result<Self> {
         let mut parameters = BTreeMap::<String, u64>::new();
         for tensor in tensors.into_iter().flat_map(Tensors::values) {
             let count = parameters
@@ -61,7 +79,8 @@ impl ModelInfo {
         Ok(Self {
             format: if matches!(checkpoint, Checkpoint::Gguf(_)) { "gguf" } else { "safetensors" }.into(),
             architecture: architecture_name(config)?.into(),
-            supported: architecture_of(checkpoint).is_ok(),
+            supported: kind.is_some(),
+            kind,
             context_length: size("max_position_embeddings"),
             num_layers: size("num_hidden_layers"),
             hidden_size: size("hidden_size"),

@@ -1,23 +1,21 @@
 //! From a builder's options to a model that is ready to run.
 
-use std::sync::Arc;
 use std::time::Instant;
 
 use hanzo_engine_kernels::{Isa, PAGE_TOKENS};
-use serde_json::Value;
 
+use super::open::Opened;
 use super::options::{DEFAULT_GAMMA, MAX_THREADS};
-use super::text::tokenizer_of;
-use super::{Guessing, ModelInfo, Options, Runner, Speculation, TextSetup, draft};
-use crate::backend::{Backend, Kernels};
-use crate::cache::Cache;
-use crate::format::{Checkpoint, Tensors};
-use crate::models::{self, Architecture, Assemble};
+use super::{Guessing, Options, Runner, Setup, Speculation, draft};
+use crate::backend::Kernels;
 use crate::monitor::Size;
 use crate::schedule::{Limits, PageLimits};
-use crate::weights::{Precision, Weights};
-use crate::{Error, Result, Tokenizer, machine};
+use crate::{Error, ModelDType, Result, machine};
 
+/// Larger steps are no faster, and make running streams and cancellations wait longer.
+const DEFAULT_PREFILL_CHUNK: usize = 144;
+/// Nothing streams from a model that only reads, and those are small, so their steps are larger.
+const DEFAULT_READING_CHUNK: usize = 288;
 /// Finished sequences' pages beyond this much are reused before the cache grows.
 const IDLE_CACHE_BYTES: usize = 1 << 30;
 /// The cache's limit where the system does not say how much memory there is.
@@ -27,69 +25,27 @@ pub(crate) struct Loaded {
     pub runner: Runner,
     pub guessing: Option<Guessing>,
     pub limits: Limits,
-    pub text: TextSetup,
-    pub info: ModelInfo,
+    pub setup: Setup,
     pub context_length: usize,
     pub threads: usize,
     pub isa: Isa,
 }
 
-/// A model whose files are here and have been checked, and whose weights have not been read.
-pub(super) struct Opened {
-    assemble: Assemble,
-    tensors: Tensors,
-    precision: Precision,
-    pub text: TextSetup,
-    info: ModelInfo,
-}
-
-impl Opened {
-    pub fn new(options: &Options) -> Result<Self> {
-        let checkpoint = options.locator.open(&options.monitor)?;
-        if let Checkpoint::Gguf(file) = &checkpoint
-            && file.tensors.is_empty()
-        {
-            return Err(Error::file(&file.path, "it holds only a vocabulary, and no weights to run"));
-        }
-        let (config, architecture) = (config_of(&checkpoint)?, architecture_of(&checkpoint)?);
-        let assemble = (architecture.configure)(&config)?;
-        let lender = open_tokenizer_model(options)?;
-        let text = TextSetup::load(lender.as_ref().unwrap_or(&checkpoint), &config, options)?;
-        let tensors = match &checkpoint {
-            Checkpoint::Folder(folder) => folder.tensors()?,
-            Checkpoint::Gguf(file) => architecture.gguf.tensors(file)?,
-        };
-        let info = ModelInfo::new(&checkpoint, &config, Some(&tensors))?;
-        let precision = Precision::new(options.dtype, options.isq, &tensors);
-        Ok(Self { assemble, tensors, precision, text, info })
-    }
-
-    fn weight_bytes(&self) -> u64 {
-        self.precision.bytes(&self.tensors)
-    }
-
-    pub fn load(
-        self,
-        backend: &Arc<dyn Backend>,
-        options: &Options,
-    ) -> Result<(Runner, TextSetup, ModelInfo)> {
-        let model =
-            (self.assemble)(&Weights::new(&self.tensors, &self.precision, &**backend, &options.monitor))?;
-        let cache = Cache::new(&**backend, &model.states(), self.precision.cache());
-        Ok((Runner { backend: Arc::clone(backend), model, cache }, self.text, self.info))
-    }
-}
-
 pub(crate) fn load(options: &Options) -> Result<Loaded> {
     options.validate()?;
-    let kernels = options.kernels.map_or_else(Kernels::choose, Ok)?;
+    let kernels = match options.kernels.map_or_else(Kernels::choose, Ok)? {
+        Kernels::Cpu(isa) if options.dtype == ModelDType::BF16 => {
+            Kernels::Cpu(isa.rounding_to_bf16().unwrap_or(isa))
+        }
+        kernels => kernels,
+    };
     if !hanzo_engine_kernels::IS_OPTIMIZED {
         options.monitor.warn(format_args!(
             "the kernels were built without optimization and will be very slow; use --release"
         ));
     }
     let opened = Opened::new(options)?;
-    let draft = draft::open(options, &opened.text.tokenizer)?;
+    let draft = draft::open(options, &opened.setup.text.tokenizer)?;
 
     let started = Instant::now();
     let weight_bytes =
@@ -97,67 +53,43 @@ pub(crate) fn load(options: &Options) -> Result<Loaded> {
     let spare_bytes = spare_memory(weight_bytes)?;
     let threads = options.threads.unwrap_or_else(|| machine::default_threads().min(MAX_THREADS));
     let backend = kernels.start(threads)?;
-    let (runner, text, info) = opened.load(&backend, options)?;
+    let (runner, setup) = opened.load(&backend, options)?;
     let draft_model = draft.map(|draft| draft.load(&backend)).transpose()?;
     let (gamma, at_any_cost) = (options.gamma.unwrap_or(DEFAULT_GAMMA), options.guess_at_any_cost);
-    let guessing =
-        (options.speculation != Speculation::Off).then_some(Guessing { gamma, draft_model, at_any_cost });
+    let guessing = (runner.generates && options.speculation != Speculation::Off).then_some(Guessing {
+        gamma,
+        draft_model,
+        at_any_cost,
+    });
 
     let page_bytes = runner.page_bytes_with(guessing.as_ref());
     let cache_bytes =
         options.cache_bytes.or(spare_bytes.map(|bytes| bytes / 4 * 3)).unwrap_or(FALLBACK_CACHE_BYTES);
     let pages = PageLimits {
         capacity: (cache_bytes / page_bytes as u64).min(u64::from(u32::MAX) / PAGE_TOKENS as u64) as usize,
-        cached_sequences: options.cached_sequences,
+        // Where tokens see those after them, texts that start alike have nothing to share.
+        cached_sequences: if runner.model.is_bidirectional { 0 } else { options.cached_sequences },
         cached_pages: IDLE_CACHE_BYTES / page_bytes,
     };
-    let context_length =
-        fit_context(options, runner.model.context_length, pages.capacity * PAGE_TOKENS, cache_bytes)?;
+    let (trained, stated) =
+        (runner.model.context_length, setup.reading.as_ref().and_then(|reading| reading.max_length));
+    let usual = stated.map_or(trained, |stated| stated.clamp(1, trained));
+    let context_length = fit_context(options, [usual, trained], pages.capacity * PAGE_TOKENS, cache_bytes)?;
     options.monitor.info(format_args!(
         "loaded {} ({}, {}) in {:.1} s: context {context_length}, {threads} threads, {} kernels",
         options.locator.model,
-        info.architecture,
+        setup.info.architecture,
         Size(weight_bytes),
         started.elapsed().as_secs_f32(),
         kernels.name(),
     ));
-    let limits = Limits { sequences: options.max_sequences, prefill_chunk: options.prefill_chunk, pages };
-    Ok(Loaded { runner, guessing, limits, text, info, context_length, threads, isa: kernels.isa() })
-}
-
-fn open_tokenizer_model(options: &Options) -> Result<Option<Checkpoint>> {
-    options.tokenizer_model.as_ref().map(|model| options.locator_of(model).open(&options.monitor)).transpose()
-}
-
-/// Loads nothing else.
-pub(crate) fn load_tokenizer(options: &Options) -> Result<Tokenizer> {
-    let checkpoint =
-        open_tokenizer_model(options)?.map_or_else(|| options.locator.open(&options.monitor), Ok)?;
-    tokenizer_of(&checkpoint, options)
-}
-
-pub(super) fn config_of(checkpoint: &Checkpoint) -> Result<Value> {
-    match checkpoint {
-        Checkpoint::Folder(folder) => Ok(models::config::flatten(&folder.config)),
-        Checkpoint::Gguf(file) => models::gguf::config(file),
-    }
-}
-
-pub(super) fn architecture_of(checkpoint: &Checkpoint) -> Result<&'static Architecture> {
-    let config = match checkpoint {
-        Checkpoint::Gguf(file) => return Architecture::for_gguf(file.architecture()?),
-        Checkpoint::Folder(folder) => models::config::flatten(&folder.config),
-    };
-    let architecture = Architecture::for_config(&config)?;
-    if let Some(quantization) =
-        ["quantization_config", "quantization"].iter().find_map(|key| config[key].as_object())
-    {
-        let method = quantization.get("quant_method").and_then(Value::as_str).unwrap_or("an unnamed method");
-        return Err(Error::Unsupported(format!(
-            "weights quantized with {method} are not supported; use a GGUF file, or the original model with ISQ"
-        )));
-    }
-    Ok(architecture)
+    let prefill_chunk = options.prefill_chunk.unwrap_or(if runner.generates {
+        DEFAULT_PREFILL_CHUNK
+    } else {
+        DEFAULT_READING_CHUNK
+    });
+    let limits = Limits { sequences: options.max_sequences, prefill_chunk, pages };
+    Ok(Loaded { runner, guessing, limits, setup, context_length, threads, isa: kernels.isa() })
 }
 
 /// The memory that will be left once the weights are loaded, if the system says.
@@ -175,8 +107,13 @@ fn spare_memory(weight_bytes: u64) -> Result<Option<u64>> {
 }
 
 /// One sequence must fit in the cache by itself, or preemption could never make room for it.
-fn fit_context(options: &Options, trained: usize, cache_tokens: usize, cache_bytes: u64) -> Result<usize> {
-    let wanted = options.context_length.unwrap_or(trained);
+fn fit_context(
+    options: &Options,
+    [usual, trained]: [usize; 2],
+    cache_tokens: usize,
+    cache_bytes: u64,
+) -> Result<usize> {
+    let wanted = options.context_length.unwrap_or(usual);
     if wanted > trained {
         return Err(Error::argument(
             "context_length",

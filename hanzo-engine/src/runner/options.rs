@@ -7,11 +7,9 @@ use crate::backend::Kernels;
 use crate::format::{HubSettings, Locator};
 use crate::monitor::Monitor;
 use crate::weights::{Isq, ModelDType, parse_choice};
-use crate::{Error, Result};
+use crate::{Error, ModelKind, Result};
 
 pub(super) const MAX_THREADS: usize = 1024;
-/// Larger steps are no faster, and make running streams and cancellations wait longer.
-const DEFAULT_PREFILL_CHUNK: usize = 144;
 pub(super) const DEFAULT_GAMMA: usize = 16;
 const MAX_GAMMA: usize = 64;
 
@@ -39,6 +37,10 @@ impl FromStr for Speculation {
 #[derive(Clone, Debug)]
 pub(crate) struct Options {
     pub locator: Locator,
+    /// `None` takes any kind of model.
+    pub expected: Option<ModelKind>,
+    pub projector: Option<String>,
+    pub max_edge: Option<usize>,
     pub dtype: ModelDType,
     pub isq: Option<Isq>,
     pub chat_template: Option<String>,
@@ -50,7 +52,7 @@ pub(crate) struct Options {
     pub cache_bytes: Option<u64>,
     pub max_sequences: usize,
     pub cached_sequences: usize,
-    pub prefill_chunk: usize,
+    pub prefill_chunk: Option<usize>,
     pub speculation: Speculation,
     pub draft_model: Option<String>,
     pub gamma: Option<usize>,
@@ -63,6 +65,9 @@ impl Options {
     pub fn new(model: String) -> Self {
         Self {
             locator: Locator { model, ..Locator::default() },
+            expected: None,
+            projector: None,
+            max_edge: None,
             dtype: ModelDType::Auto,
             isq: None,
             chat_template: None,
@@ -74,7 +79,7 @@ impl Options {
             cache_bytes: None,
             max_sequences: 32,
             cached_sequences: 16,
-            prefill_chunk: DEFAULT_PREFILL_CHUNK,
+            prefill_chunk: None,
             speculation: Speculation::Auto,
             draft_model: None,
             gamma: None,
@@ -87,6 +92,30 @@ impl Options {
     pub(super) fn locator_of(&self, model: &str) -> Locator {
         let hub = HubSettings { revision: None, ..self.locator.hub.clone() };
         Locator { model: model.into(), gguf_files: Vec::new(), hub }
+    }
+
+    /// Refuses a model of the wrong kind, and options that its kind has no use for.
+    pub(super) fn validate_for(&self, kind: ModelKind, is_gguf: bool) -> Result<()> {
+        if let Some(expected) = self.expected.filter(|expected| expected.loaders() != kind.loaders()) {
+            let mut remedy = format!("load it with {}", kind.loaders());
+            if is_gguf && (expected, kind) == (ModelKind::Vision, ModelKind::Text) {
+                remedy += ", or put its mmproj file beside it, or name that file (`--mmproj`, `with_mmproj`)";
+            }
+            return Err(Error::WrongKind { kind, remedy });
+        }
+        let (sees, generates) = (kind == ModelKind::Vision, kind.generates());
+        let unused = [
+            ("max_edge", self.max_edge.is_some() && !sees),
+            ("mmproj", self.projector.is_some() && !sees),
+            ("chat_template", self.chat_template.is_some() && !generates),
+            ("draft_model", self.draft_model.is_some() && !generates),
+            ("gamma", self.gamma.is_some() && !generates),
+            ("speculative", self.speculation == Speculation::Ngram && !generates),
+        ];
+        match unused.into_iter().find(|(_, is_unused)| *is_unused) {
+            Some((name, _)) => Err(Error::argument(name, format!("{kind} models have no use for it"))),
+            None => Ok(()),
+        }
     }
 
     pub(super) fn validate(&self) -> Result<()> {
@@ -107,7 +136,8 @@ impl Options {
         }
         let minimums = [
             ("max_num_seqs", Some(self.max_sequences), 1),
-            ("prefill_chunk", Some(self.prefill_chunk), 1),
+            ("prefill_chunk", self.prefill_chunk, 1),
+            ("max_edge", self.max_edge, 1),
             ("context_length", self.context_length, 2),
         ];
         match minimums.into_iter().find(|&(_, value, least)| value.is_some_and(|value| value < least)) {

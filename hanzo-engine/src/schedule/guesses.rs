@@ -43,6 +43,7 @@ impl Scheduler {
                 len,
                 pages: sequence.pages.clone(),
                 outputs: usize::from(start + len == end),
+                outline: Default::default(),
             });
         }
         Step { page_count: self.pool.created(), ..step }

@@ -9,17 +9,18 @@ mod pages;
 mod tests;
 
 use std::collections::VecDeque;
+use std::sync::Arc;
 
 use hanzo_engine_kernels::PAGE_TOKENS;
 pub(crate) use pages::PageLimits;
-use pages::{PagePool, PrefixId};
+use pages::{Contents, PagePool, PrefixId};
 
-use crate::step::{SequenceId, Span, Step};
+use crate::step::{Outline, SequenceId, Span, Step};
 
 #[derive(Clone, Copy, Debug)]
 pub(crate) struct Limits {
     pub sequences: usize,
-    /// The most prompt tokens in a step. Each decoding sequence gets its one token besides.
+    /// The most prompt tokens in a step, unless the last of them see each other. Each decoding sequence gets its one token besides.
     pub prefill_chunk: usize,
     /// No sequence may need more pages than the capacity.
     pub pages: PageLimits,
@@ -29,6 +30,7 @@ pub(crate) struct Limits {
 struct Sequence {
     id: SequenceId,
     tokens: Vec<u32>,
+    outline: Arc<Outline>,
     computed: usize,
     pages: Vec<u32>,
     /// What its whole computed pages hold.
@@ -43,9 +45,17 @@ struct Sequence {
 }
 
 impl Sequence {
+    fn contents(&self, page: usize) -> Contents {
+        let tiles = self.outline.tiles_in(page * PAGE_TOKENS..(page + 1) * PAGE_TOKENS);
+        Contents {
+            tokens: self.tokens.as_chunks().0[page],
+            tiles: tiles.map(|(start, tile)| (*start, tile.digest)).collect(),
+        }
+    }
+
     fn advance_to(&mut self, computed: usize, pool: &mut PagePool) {
         for index in self.computed / PAGE_TOKENS..computed / PAGE_TOKENS {
-            self.prefix = pool.publish(self.pages[index], self.prefix, self.tokens.as_chunks().0[index]);
+            self.prefix = pool.publish(self.pages[index], self.prefix, self.contents(index));
         }
         (self.computed, self.wanted_from) = (computed, self.wanted_from.max(computed));
     }
@@ -71,9 +81,9 @@ impl Scheduler {
     }
 
     /// The logits of its last token are needed, or with `scored` those of every token.
-    pub fn add(&mut self, id: SequenceId, tokens: Vec<u32>, scored: bool) {
+    pub fn add(&mut self, id: SequenceId, tokens: Vec<u32>, outline: Arc<Outline>, scored: bool) {
         let wanted_from = if scored { 0 } else { tokens.len() - 1 };
-        self.waiting.push_back(Sequence { id, tokens, wanted_from, ..Sequence::default() });
+        self.waiting.push_back(Sequence { id, tokens, outline, wanted_from, ..Sequence::default() });
     }
 
     pub fn remove(&mut self, id: SequenceId) {
@@ -125,9 +135,13 @@ impl Scheduler {
         while index < self.running.len() || (budget > 0 && self.admit()) {
             let sequence = &self.running[index];
             let (start, gap) = (sequence.computed, sequence.tokens.len() - sequence.computed);
-            let len = if gap == 1 { 1 + sequence.guesses.len() } else { gap.min(budget) };
+            let len = match (gap, budget) {
+                (1, _) => 1 + sequence.guesses.len(),
+                (_, 0) => 0,
+                _ => sequence.outline.next_break(start + gap.min(budget)) - start,
+            };
             if gap > 1 {
-                budget -= len;
+                budget = budget.saturating_sub(len);
             }
             if len > 0 {
                 step.tokens.extend(sequence.tokens[start..].iter().chain(&sequence.guesses).take(len));
@@ -137,6 +151,7 @@ impl Scheduler {
                     len,
                     pages: sequence.pages.clone(),
                     outputs: (start + len).saturating_sub(sequence.wanted_from).min(len),
+                    outline: Arc::clone(&sequence.outline),
                 });
             }
             index += 1;
@@ -176,8 +191,8 @@ impl Scheduler {
             return false;
         };
         // A token whose logits are needed must be computed.
-        let (reusable, needed) =
-            (&sequence.tokens[..sequence.wanted_from], sequence.tokens.len().div_ceil(PAGE_TOKENS));
+        let reusable = (0..sequence.wanted_from / PAGE_TOKENS).map(|page| sequence.contents(page));
+        let needed = sequence.tokens.len().div_ceil(PAGE_TOKENS);
         let Some((pages, computed, prefix)) = self.pool.admit(reusable, needed) else { return false };
         (sequence.pages, sequence.computed, sequence.prefix) = (pages, computed * PAGE_TOKENS, prefix);
         sequence.drafted = self.pool.count_drafted(&sequence.pages) * PAGE_TOKENS;

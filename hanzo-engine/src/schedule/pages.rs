@@ -4,12 +4,21 @@ use std::collections::{BTreeMap, HashMap};
 
 use hanzo_engine_kernels::PAGE_TOKENS;
 
+use crate::picture::Digest;
+
 /// Names one exact run of whole pages from the start of a sequence. Ids are never reused.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash)]
 pub(super) struct PrefixId(u64);
 
-/// The tokens themselves are the key, so there is no hash to collide.
-type Key = (PrefixId, [u32; PAGE_TOKENS]);
+/// What a page was computed from. The tokens themselves are in the key, so text has no hash to collide.
+#[derive(Clone, PartialEq, Eq, Hash)]
+pub(super) struct Contents {
+    pub tokens: [u32; PAGE_TOKENS],
+    /// The tiles that replace any of those tokens, and where each starts.
+    pub tiles: Vec<(usize, Digest)>,
+}
+
+type Key = (PrefixId, Contents);
 
 /// How many pages there may be, and how many are kept for their prefix when nothing uses them.
 #[derive(Clone, Copy, Debug)]
@@ -58,12 +67,16 @@ impl PagePool {
         self.limits.capacity - self.pages.len() + self.blank.len() + self.idle.len()
     }
 
-    /// Takes `count` pages for a new sequence, starting with those already computed for its `tokens`.
+    /// Takes `count` pages for a new sequence, starting with those already computed for its contents.
     /// Returns the pages, how many were computed, and the prefix that those hold.
-    pub fn admit(&mut self, tokens: &[u32], count: usize) -> Option<(Vec<u32>, usize, PrefixId)> {
+    pub fn admit(
+        &mut self,
+        wanted: impl Iterator<Item = Contents>,
+        count: usize,
+    ) -> Option<(Vec<u32>, usize, PrefixId)> {
         let (mut pages, mut prefix) = (Vec::new(), PrefixId::default());
-        for tokens in tokens.as_chunks().0 {
-            let Some(&(page, longer)) = self.index.get(&(prefix, *tokens)) else { break };
+        for contents in wanted {
+            let Some(&(page, longer)) = self.index.get(&(prefix, contents)) else { break };
             pages.push(page);
             prefix = longer;
         }
@@ -106,15 +119,15 @@ impl PagePool {
         })
     }
 
-    /// Records that `page` now holds `tokens`, which follow `prefix`. Returns the longer prefix.
-    pub fn publish(&mut self, page: u32, prefix: PrefixId, tokens: [u32; PAGE_TOKENS]) -> PrefixId {
+    /// Records that `page` now holds `contents`, which follow `prefix`. Returns the longer prefix.
+    pub fn publish(&mut self, page: u32, prefix: PrefixId, contents: Contents) -> PrefixId {
         if self.limits.cached_sequences == 0 {
             return prefix;
         }
         // If another sequence computed the same page meanwhile, this one stays private.
-        let entry = self.index.entry((prefix, tokens)).or_insert_with(|| {
+        let entry = self.index.entry((prefix, contents)).or_insert_with_key(|key| {
             self.last_prefix += 1;
-            self.pages[page as usize].key = Some((prefix, tokens));
+            self.pages[page as usize].key = Some(key.clone());
             (page, PrefixId(self.last_prefix))
         });
         entry.1
@@ -135,7 +148,7 @@ impl PagePool {
         for (order, number) in pages.into_iter().rev().enumerate() {
             let page = &mut self.pages[number as usize];
             page.users -= 1;
-            match (page.users, page.key) {
+            match (page.users, &page.key) {
                 (0, None) => self.blank.push(number),
                 (0, Some(_)) => {
                     page.idle_since = (self.releases, order);
@@ -154,7 +167,7 @@ impl PagePool {
             assert_eq!(page.users, held.iter().filter(|&&held| held == number).count());
             let unused = self.blank.iter().chain(self.idle.values()).filter(|&&unused| unused == number);
             assert_eq!(unused.count(), usize::from(page.users == 0));
-            assert!(page.key.is_none_or(|key| self.index[&key].0 == number));
+            assert!(page.key.as_ref().is_none_or(|key| self.index[key].0 == number));
         }
         assert_eq!(self.index.len(), self.pages.iter().filter(|page| page.key.is_some()).count());
     }

@@ -13,7 +13,7 @@ fn scheduler(capacity: usize, cached_sequences: usize, prefill_chunk: usize) -> 
 
 /// Runs a prompt to its first token, and returns how much of it was cached.
 fn prefill(scheduler: &mut Scheduler, tokens: Vec<u32>) -> usize {
-    scheduler.add(0, tokens, false);
+    scheduler.add(0, tokens, Arc::default(), false);
     let step = scheduler.plan();
     scheduler.commit(&step);
     let cached = scheduler.cached_tokens(0);
@@ -34,7 +34,7 @@ fn every_sequence_finishes_and_reads_only_its_own_history() {
                 let (len, fork) = (1 + random.below(70), random.below(90));
                 let tokens: Vec<u32> =
                     (0..len).map(|at| if at < fork { 7 } else { random.below(3) as u32 }).collect();
-                scheduler.add(round, tokens.clone(), false);
+                scheduler.add(round, tokens.clone(), Arc::default(), false);
                 live.insert(round, (tokens, len + 1 + random.below(55)));
             }
             let cancelled = random.below(120) as u64;
@@ -89,8 +89,8 @@ fn every_sequence_finishes_and_reads_only_its_own_history() {
 #[test]
 fn a_long_prompt_does_not_stall_a_decoding_sequence() {
     let mut scheduler = scheduler(100, 1, 8);
-    scheduler.add(0, vec![1, 2], false);
-    scheduler.add(1, vec![3; 500], false);
+    scheduler.add(0, vec![1, 2], Arc::default(), false);
+    scheduler.add(1, vec![3; 500], Arc::default(), false);
     for round in 0..10 {
         let step = scheduler.plan();
         let lens: Vec<_> = step.spans.iter().map(|span| span.len).collect();
@@ -110,4 +110,21 @@ fn old_prefixes_are_reused_before_the_cache_grows() {
     assert_eq!(prefill(&mut scheduler, vec![97; 33]), 32);
     assert_eq!(prefill(&mut scheduler, vec![99; 32]), 16);
     assert_eq!(prefill(&mut scheduler, vec![5; 33]), 0);
+}
+
+#[test]
+fn a_step_never_ends_among_tokens_that_see_each_other() {
+    let mut scheduler = scheduler(100, 1, 8);
+    let outline = Outline { together: vec![5..30, 38..41], ..Outline::default() };
+    scheduler.add(0, vec![3; 50], Arc::new(outline), false);
+    let mut parts = Vec::new();
+    for _ in 0..4 {
+        let step = scheduler.plan();
+        parts.push(Vec::from_iter(step.attention_spans().iter().map(|part| (part.len, part.ahead > 0))));
+        scheduler.commit(&step);
+    }
+    assert_eq!(
+        parts,
+        [&[(5, false), (25, true)][..], &[(8, false)], &[(3, true), (5, false)], &[(4, false)]]
+    );
 }

@@ -2,18 +2,13 @@
 
 use hanzo_engine_kernels::DType;
 
-use super::support::{Recording, Tiny, builder, far_logits, logits, reference_tokens};
+use super::support::{Recording, Tiny, builder, far_logits, logits, on, reference_tokens};
 use crate::backend::Kernels;
 use crate::models::{Architecture, REGISTRY};
 use crate::{BlockingModel, IsqBits, IsqType, ModelDType, TextModelBuilder};
 
 const FULL_PRECISION: f32 = 1e-3;
 const WITH_F16_CACHE: f32 = 2e-2;
-
-fn on(kernels: Kernels, mut builder: TextModelBuilder) -> TextModelBuilder {
-    builder.options.kernels = Some(kernels);
-    builder
-}
 
 #[track_caller]
 fn assert_matches(tiny: &Tiny, builder: TextModelBuilder, tolerance: f32) {
@@ -35,13 +30,14 @@ fn relative_error(tiny: &Tiny, builder: TextModelBuilder) -> f32 {
 #[test]
 fn every_architecture_has_a_checkpoint_in_both_formats() {
     let covered: Vec<_> = Tiny::all()
+        .chain(Tiny::all_of("readers"))
         .filter(|tiny| tiny.gguf(DType::F32).is_some())
         .map(|tiny| Architecture::for_config(&tiny.config).unwrap().name)
         .collect();
     for architecture in REGISTRY {
         assert!(
             covered.contains(&architecture.name),
-            "add {} to tests/reference/models.py",
+            "add {} to models.py or readers.py in tests/reference",
             architecture.name
         );
     }
@@ -166,4 +162,6 @@ fn a_dtype_is_applied() {
     let [auto, full] =
         [ModelDType::Auto, ModelDType::F32].map(|dtype| far_logits(builder(&folder).with_dtype(dtype)));
     assert!(auto != full, "the cache's precision should show");
+    let rounded = relative_error(&Tiny::named("llama"), builder(&folder).with_dtype(ModelDType::BF16));
+    assert!(rounded < 0.01, "BF16 products are off by {rounded}");
 }

@@ -117,7 +117,7 @@ fn a_config_that_cannot_work_is_refused_by_name() {
         ("num_key_value_heads", json!(3), "3 key heads"),
         ("intermediate_size", json!(128), "[160, 96]"),
         ("rope_theta", json!(-1), "rope"),
-        ("hidden_act", json!("relu"), "`relu`"),
+        ("hidden_act", json!("mish"), "`mish`"),
         ("quantization_config", json!({"quant_method": "walrus"}), "walrus"),
     ] {
         assert_fails(builder(&Tiny::named("llama").with(key, value).folder()).build_blocking(), words);

@@ -10,6 +10,11 @@ mod grammars;
 mod host;
 #[cfg(feature = "hub")]
 mod hub;
+#[cfg(all(feature = "vision", feature = "hub"))]
+mod image_urls;
+#[cfg(feature = "vision")]
+mod images;
+mod readers;
 mod real_model;
 mod replies;
 mod requests;
@@ -19,5 +24,7 @@ mod support;
 mod templates;
 mod tokenizers;
 mod tools;
+#[cfg(feature = "vision")]
+mod vision;
 
 pub(crate) use support::Random;

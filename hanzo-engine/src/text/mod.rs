@@ -6,6 +6,6 @@ mod stream;
 pub(crate) mod template;
 pub(crate) mod tokenizer;
 
-pub(crate) use chat::ChatFormat;
+pub(crate) use chat::{ChatFormat, Expansions, validate as validate_chat};
 pub(crate) use stream::TextStream;
 pub use tokenizer::Tokenizer;

@@ -15,7 +15,7 @@ pub enum ModelDType {
     /// Keeps each weight as it is stored, with an F16 cache.
     #[default]
     Auto,
-    /// Converts weights to BF16, with an F16 cache.
+    /// Converts weights to BF16, with an F16 cache. A processor with BF16 products rounds their inputs too, and is faster.
     BF16,
     /// Converts weights to F16, with an F16 cache.
     F16,
@@ -191,7 +191,8 @@ pub(crate) struct Precision {
 
 impl Precision {
     pub fn new(dtype: ModelDType, isq: Option<Isq>, tensors: &Tensors) -> Self {
-        let last_layer = tensors.keys().filter_map(|name| layer_of(name)).max();
+        let last_layer =
+            tensors.keys().filter(|name| !is_for_images(name)).filter_map(|name| layer_of(name)).max();
         Self { dtype, isq, layers: last_layer.map_or(0, |last| last + 1) }
     }
 
@@ -201,7 +202,10 @@ impl Precision {
 
     /// The type to keep a matrix in.
     pub fn matrix(&self, name: &str, stored: DType, columns: usize) -> DType {
-        let quantized = self.isq.and_then(|isq| fitting(self.wanted(isq, name), columns));
+        let quantized = self
+            .isq
+            .filter(|_| !is_small_head(name))
+            .and_then(|isq| fitting(self.wanted(isq, name), columns));
         match (quantized, self.dtype) {
             // More bits cannot bring back what an earlier quantization lost.
             (Some(dtype), _) if dtype.bytes_for(columns) < stored.bytes_for(columns) => dtype,
@@ -222,14 +226,28 @@ impl Precision {
     }
 
     fn wanted(&self, isq: Isq, name: &str) -> DType {
+        // An image encoder is small beside its decoder, and loses much below eight bits.
+        if is_for_images(name) {
+            return DType::Q8_0;
+        }
         // Outside the layers are the embeddings and the head, whose error goes straight to the logits.
         let Some(layer) = layer_of(name) else {
             return if isq.ordinary == DType::Q8_0 { DType::Q8_0 } else { DType::Q6K };
         };
         let outer = layer < self.layers.div_ceil(8) || layer >= self.layers - self.layers / 8;
-        let sensitive = name.contains(".v_proj.") || (name.contains(".down_proj.") && outer);
+        let sensitive =
+            name.contains(".v_proj.") || name.contains(".value.") || (name.contains(".down_proj.") && outer);
         if sensitive { isq.sensitive } else { isq.ordinary }
     }
+}
+
+fn is_for_images(name: &str) -> bool {
+    name.split('.').any(|part| ["vision_model", "vision_tower", "visual", "connector"].contains(&part))
+}
+
+/// These run once for a whole text, so quantizing them would only lose accuracy.
+fn is_small_head(name: &str) -> bool {
+    name.split('.').any(|part| ["classifier", "pooler", "score"].contains(&part) || part.ends_with("_Dense"))
 }
 
 fn layer_of(name: &str) -> Option<usize> {

@@ -7,7 +7,7 @@ import re
 import pytest
 from playwright.sync_api import expect, sync_playwright
 
-from support import MODEL, TESTS, Server, eventually, program
+from support import MODEL, TESTS, Server, eventually, png, program
 
 RICH = """## Tides
 They come from the **Moon's** pull, *mostly*; see [a table](https://example.com/t) or `tide_times()`.
@@ -168,6 +168,8 @@ def test_storage_of_version_1_opens(page, server):
     page.get_by_role("button", name="How many legs has a crab?", exact=True).click()
     expect(page.locator(".assistant")).to_contain_text(re.compile("Count the claws.*Ten.*41.5 tokens/s"))
     expect(page.locator("html")).to_have_attribute("data-theme", "dark")
+    page.get_by_role("button", name="An image", exact=True).click()
+    expect(page.locator(".user img")).to_have_js_property("naturalWidth", 1)
 
 
 def test_a_refused_message_is_not_lost_and_a_key_and_a_model_can_be_chosen(page):
@@ -182,6 +184,38 @@ def test_a_refused_message_is_not_lost_and_a_key_and_a_model_can_be_chosen(page)
         page.get_by_role("button", name="Send").click()
         expect(page.locator(".assistant footer")).to_contain_text("2 tokens")
         eventually(lambda: "second: " in server.log.read_text())
+
+
+def test_images_are_uploaded_pasted_removed_and_kept(page, server, vision_server):
+    page.goto(f"{server.url}/ui/")
+    expect(page.get_by_label("Model", exact=True)).to_have_value(MODEL)
+    expect(page.get_by_role("button", name="Image")).to_be_hidden()
+
+    page.goto(f"{vision_server.url}/ui/")
+    configure(page, temperature="0", max_tokens="8")
+    with page.expect_file_chooser() as chooser:
+        page.get_by_role("button", name="Image").click()
+    files = {"red.png": png("red"), "notes.png": b"not an image"}
+    chooser.value.set_files([{"name": name, "mimeType": "image/png", "buffer": data} for name, data in files.items()])
+    expect(page.get_by_role("alert")).to_contain_text("notes.png")
+    paste = """(box, bytes) => {
+        const clipboardData = new DataTransfer();
+        const padded = [new Uint8Array(bytes), new Uint8Array(500000)];
+        clipboardData.items.add(new File(padded, "a.png", { type: "image/png" }));
+        box.dispatchEvent(new ClipboardEvent("paste", { clipboardData }));
+    }"""
+    page.get_by_label("Message").evaluate(paste, list(png("green", (3000, 2000))))
+    expect(page.locator("#attached img")).to_have_count(2)
+    picture(page, "attached")
+    page.get_by_role("button", name="Remove this image").first.click()
+    say(page, "What colour is this?")
+    expect(page.locator(".content")).to_contain_text(re.compile("green", re.IGNORECASE))
+    expect(page.get_by_role("button", name="Send")).to_be_visible()
+
+    page.reload()
+    page.get_by_role("button", name="What colour is this?", exact=True).click()
+    expect(page.locator(".user img")).to_have_js_property("naturalWidth", 2048)
+    picture(page, "image")
 
 
 def test_the_docs_can_send_a_request(page, server):

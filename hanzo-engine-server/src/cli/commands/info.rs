@@ -31,6 +31,7 @@ impl Args {
         let rows = [
             ("Format", info.format),
             ("Architecture", info.architecture + if info.supported { "" } else { " (cannot be run)" }),
+            ("Kind", info.kind.map_or("unknown".into(), |kind| kind.to_string())),
             ("Parameters", parameters),
             ("Quantization", info.quantization_type.unwrap_or_else(|| "unknown".into())),
             ("Context length", size(info.context_length)),

@@ -6,9 +6,9 @@ use std::sync::atomic::{AtomicBool, Ordering};
 use std::task::Poll;
 use std::time::Duration;
 
-use anyhow::{Context, Result, bail};
+use anyhow::{Context, Result, bail, ensure};
 use hanzo_engine::{
-    BlockingModel, FinishReason, RequestBuilder, Response, TextMessageRole, TextModelBuilder,
+    BlockingModel, FinishReason, Image, Message, ModelBuilder, RequestBuilder, Response, TextMessageRole,
 };
 use rustyline::DefaultEditor;
 use rustyline::error::ReadlineError;
@@ -16,12 +16,14 @@ use serde_json::{Value, json};
 
 use super::{note, show};
 use crate::cli::args::{LoadArgs, SamplingArgs};
+use crate::cli::attachment::attach;
 use crate::model_settings::set;
 
 const SAVED_CHAT_VERSION: u32 = 1;
 const SIGNAL_CHECK: Duration = Duration::from_millis(50);
 const HELP: &str = "\
 /clear          forget the conversation
+/image FILE     attach an image, or its URL, to the next message
 /system TEXT    set the system prompt, or remove it
 /temp VALUE     set the temperature, from 0 to 2
 /save FILE      save the conversation as JSON
@@ -34,6 +36,9 @@ pub struct Args {
     /// The first message
     #[arg(short, long, allow_hyphen_values = true)]
     prompt: Option<String>,
+    /// An image for the first message, as a file or a URL; may be repeated
+    #[arg(long, value_name = "FILE")]
+    image: Vec<String>,
     /// The system prompt
     #[arg(long, allow_hyphen_values = true)]
     system: Option<String>,
@@ -50,14 +55,30 @@ struct Chat {
     model: BlockingModel,
     sampling: SamplingArgs,
     system: Option<String>,
-    turns: Vec<(TextMessageRole, String)>,
+    turns: Vec<Turn>,
+    /// The URLs of the images for the next message.
+    attached: Vec<String>,
+}
+
+#[derive(Clone)]
+struct Turn {
+    role: TextMessageRole,
+    text: String,
+    images: Vec<String>,
 }
 
 impl Args {
     pub fn run(self) -> Result<()> {
-        let model = set(self.load.builder()?, self.chat_template, TextModelBuilder::with_chat_template)
+        let model = set(self.load.builder()?, self.chat_template, ModelBuilder::with_chat_template)
             .build_blocking()?;
-        let mut chat = Chat { model, sampling: self.sampling, system: self.system, turns: Vec::new() };
+        ensure!(
+            model.kind().generates(),
+            "{} models cannot chat; use `embed`, `rerank` or `classify`",
+            model.kind()
+        );
+        let attached = self.image.iter().map(|name| attach(name, &model)).collect::<Result<_>>()?;
+        let mut chat =
+            Chat { model, sampling: self.sampling, system: self.system, turns: Vec::new(), attached };
         let mut editor = DefaultEditor::new()?;
         let interactive = std::io::stdin().is_terminal();
         ctrlc::set_handler(|| INTERRUPTED.store(true, Ordering::Relaxed))?;
@@ -93,7 +114,9 @@ impl Args {
 impl Chat {
     fn obey(&mut self, command: &str, argument: &str) -> Result<()> {
         match command {
-            "clear" => self.turns.clear(),
+            "clear" => (self.turns, self.attached) = Default::default(),
+            "image" if argument.is_empty() => bail!("/image takes a file name or a URL"),
+            "image" => self.attached.push(attach(argument, &self.model)?),
             "system" => self.system = Some(argument.to_owned()).filter(|text| !text.is_empty()),
             "temp" => match argument.parse() {
                 Ok(temperature @ 0.0..=2.0) => self.sampling.temperature = Some(temperature),
@@ -107,19 +130,20 @@ impl Chat {
         Ok(())
     }
 
-    fn messages(&self) -> impl Iterator<Item = (TextMessageRole, &String)> {
-        let system = self.system.iter().map(|text| (TextMessageRole::System, text));
-        system.chain(self.turns.iter().map(|(role, text)| (role.clone(), text)))
+    fn messages(&self) -> impl Iterator<Item = Turn> {
+        let system = self.system.clone().map(|text| Turn::new(TextMessageRole::System, text));
+        system.into_iter().chain(self.turns.iter().cloned())
     }
 
     /// An answer that is stopped stays in the conversation as far as it got.
-    fn answer(&mut self, message: String) -> Result<()> {
-        let history = self
-            .messages()
-            .fold(RequestBuilder::new(), |request, (role, text)| request.add_message(role, text));
-        let request = self.sampling.apply(history.add_message(TextMessageRole::User, &message));
+    fn answer(&mut self, text: String) -> Result<()> {
+        let question = Turn { role: TextMessageRole::User, text, images: self.attached.clone() };
+        let messages = self.messages().chain([question.clone()]).map(Turn::into_message);
+        let request = self.sampling.apply(messages.fold(RequestBuilder::new(), RequestBuilder::push));
         let mut stream = match self.model.stream_chat_request(request) {
-            Err(error @ hanzo_engine::Error::PromptTooLong { .. }) if !self.turns.is_empty() => {
+            Err(error @ hanzo_engine::Error::PromptTooLong { .. })
+                if !self.turns.is_empty() || !self.attached.is_empty() =>
+            {
                 bail!("{error}, or use /clear")
             }
             stream => stream?,
@@ -146,7 +170,8 @@ impl Chat {
         if cut_off {
             note("(the answer reached --max-tokens or the end of the context)");
         }
-        self.turns.extend([(TextMessageRole::User, message), (TextMessageRole::Assistant, answer)]);
+        self.turns.extend([question, Turn::new(TextMessageRole::Assistant, answer)]);
+        self.attached.clear();
         Ok(())
     }
 
@@ -159,13 +184,36 @@ impl Chat {
         if path.is_file() && !std::fs::read(path).is_ok_and(is_saved_chat) {
             bail!("{} exists and is not a saved chat; choose another name", path.display());
         }
-        let messages: Vec<_> =
-            self.messages().map(|(role, text)| json!({"role": role.to_string(), "content": text})).collect();
+        let messages: Vec<_> = self.messages().map(Turn::into_json).collect();
         let text =
             serde_json::to_string_pretty(&json!({"version": SAVED_CHAT_VERSION, "messages": messages}))?;
         std::fs::write(path, text + "\n").with_context(|| format!("cannot write {}", path.display()))?;
         note(&format!("saved {}", path.display()));
         Ok(())
+    }
+}
+
+impl Turn {
+    fn new(role: TextMessageRole, text: String) -> Self {
+        Self { role, text, images: Vec::new() }
+    }
+
+    fn into_message(self) -> Message {
+        self.images
+            .into_iter()
+            .map(Image::from_url)
+            .fold(Message::new(self.role, ""), Message::add_image)
+            .add_text(self.text)
+    }
+
+    /// As OpenAI's API has it.
+    fn into_json(self) -> Value {
+        let images = self.images.iter().map(|url| json!({"type": "image_url", "image_url": {"url": url}}));
+        let content = match self.images.is_empty() {
+            true => json!(self.text),
+            false => images.chain([json!({"type": "text", "text": self.text})]).collect(),
+        };
+        json!({"role": self.role.to_string(), "content": content})
     }
 }
 

@@ -7,6 +7,7 @@ use std::time::Duration;
 use anyhow::{Context, Result, ensure};
 use clap::builder::NonEmptyStringValueParser;
 use hanzo_engine::ModelRegistry;
+use hanzo_engine::openai::ImageAccess;
 use serde::Deserialize;
 use tokio::net::TcpListener;
 use tracing::level_filters::LevelFilter;
@@ -75,6 +76,12 @@ pub struct ServerSettings {
     /// Answer to this host name too, as behind a proxy; may be repeated
     #[arg(long = "allowed-host", value_name = "NAME")]
     allowed_hosts: Vec<String>,
+    /// Let requests name images at addresses on this machine or on private networks
+    #[arg(long)]
+    allow_private_urls: bool,
+    /// Let requests name image files under this folder; may be repeated
+    #[arg(long = "media-dir", value_name = "FOLDER")]
+    pub media_dirs: Vec<PathBuf>,
     /// Answers running or waiting before requests get 429 [default: 256]
     #[arg(long, value_name = "COUNT")]
     max_requests: Option<usize>,
@@ -174,7 +181,13 @@ impl ServerSettings {
             })
         });
 
-        let mut server = set(Server::new(models), key, Server::with_api_key);
+        for folder in &self.media_dirs {
+            ensure!(folder.is_dir(), "the media folder {} is not a folder", folder.display());
+        }
+        let images = self.media_dirs.iter().fold(ImageAccess::default(), ImageAccess::with_folder);
+        let images = if self.allow_private_urls { images.with_private_urls() } else { images };
+
+        let mut server = set(Server::new(models).with_image_access(images), key, Server::with_api_key);
         server = self.cors_origins.iter().fold(server, Server::with_cors_origin);
         server = self.allowed_hosts.iter().fold(server, Server::with_allowed_host);
         server = set(server, self.max_requests, Server::with_max_requests);

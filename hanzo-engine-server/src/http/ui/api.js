@@ -11,9 +11,10 @@ async function call(path, key, options = {}) {
   throw new Error(body?.error?.message ?? `The server answered ${response.status}.`);
 }
 
+/** Those that can chat. */
 export async function listModels(key) {
   const { data } = await (await call("models", key)).json();
-  return data.map((model) => model.id);
+  return data.filter(({ kind }) => kind === "text" || kind === "vision");
 }
 
 /** Yields the chunks of an answer. */

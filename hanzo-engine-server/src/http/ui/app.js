@@ -1,6 +1,7 @@
 // The page's state, and what its controls do.
 
 import { listModels, streamChat } from "./api.js";
+import { contentOf, readImage, thumbnail } from "./images.js";
 import { element } from "./markdown.js";
 import { assistantMessage, userMessage } from "./messages.js";
 import * as store from "./store.js";
@@ -14,6 +15,9 @@ const settings = store.loadSettings();
 let chat = store.newChat();
 /** Cancels the answer that is arriving, if there is one. */
 let running = null;
+/** The images for the next message, as data URLs. */
+let attached = [];
+let visionModels = [];
 
 function notify(error) {
   $("notice").textContent = error?.message ?? "";
@@ -30,7 +34,7 @@ function attempt(action) {
 
 function showHistory() {
   const entry = (saved) => {
-    const title = saved.messages[0].content.slice(0, 80);
+    const title = saved.messages[0].content.slice(0, 80) || "An image";
     const remove = () => {
       if (!confirm(`Delete “${title}”?`)) return;
       if (saved.id === chat.id) {
@@ -69,7 +73,7 @@ function open(other) {
 
 function request() {
   const system = settings.system ? [{ role: "system", content: settings.system }] : [];
-  const messages = [...system, ...chat.messages.map(({ role, content }) => ({ role, content }))];
+  const messages = [...system, ...chat.messages.map((message) => ({ role: message.role, content: contentOf(message) }))];
   const numbers = NUMBERS.filter((name) => settings[name]).map((name) => [name, Number(settings[name])]);
   const enable_thinking = { on: true, off: false }[settings.thinking];
   // Token ids put each token in a chunk of its own, which is how they are counted.
@@ -126,13 +130,15 @@ function setRunning(controller) {
 
 /** A message that the server refuses goes back to the box, to be changed or sent again. */
 async function send(text) {
-  if (running || !text.trim()) return;
-  const own = chat;
+  if (running || !(text.trim() || attached.length)) return;
+  const [own, images] = [chat, attached];
   setPrompt("");
-  own.messages.push({ role: "user", content: text });
+  setAttached([]);
+  own.messages.push({ role: "user", content: text, ...(images.length && { images }) });
   if (await answer()) return;
   own.messages.pop();
   setPrompt($("prompt").value || text);
+  setAttached([...images, ...attached]);
   showChat();
 }
 
@@ -151,13 +157,34 @@ function setPrompt(text) {
   box.style.height = `${box.scrollHeight}px`;
 }
 
+function setAttached(images) {
+  attached = images;
+  const removable = (image, index) => {
+    const onclick = () => setAttached(attached.toSpliced(index, 1));
+    return element("button", { ariaLabel: "Remove this image", onclick }, thumbnail(image));
+  };
+  $("attached").replaceChildren(...images.map(removable));
+  $("attached").hidden = !images.length;
+}
+
+async function attach(files) {
+  notify($("attach").hidden ? new Error("This model reads only text. Choose a vision model.") : null);
+  if ($("attach").hidden) return;
+  for (const file of files) await readImage(file).then((image) => setAttached([...attached, image]), notify);
+}
+
+const offerImages = () => ($("attach").hidden = !visionModels.includes($("model").value));
+
 async function showModels() {
   try {
-    const names = await listModels(settings.key);
+    const models = await listModels(settings.key);
+    const names = models.map(({ id }) => id);
+    visionModels = models.filter(({ kind }) => kind === "vision").map(({ id }) => id);
     const option = (name) => element("option", { value: name, selected: name === settings.model }, name);
     $("model").replaceChildren(...names.map(option));
+    offerImages();
     if (names.length) return;
-    $("model").append(element("option", { value: "" }, "Waiting for a model…"));
+    $("model").append(element("option", { value: "" }, "Waiting for a chat model…"));
     setTimeout(showModels, RETRY_MODELS_MS);
   } catch (error) {
     notify(error);
@@ -180,13 +207,33 @@ $("prompt").onkeydown = (event) => {
   event.preventDefault();
   $("composer").requestSubmit();
 };
+$("attach").onclick = () => $("files").click();
+$("files").onchange = () => {
+  attach([...$("files").files]);
+  $("files").value = "";
+};
+$("prompt").onpaste = (event) => {
+  // Office programs put a picture of the text beside the text itself.
+  if (!event.clipboardData.files.length || event.clipboardData.types.includes("text/rtf")) return;
+  if (!event.clipboardData.getData("text/plain")) event.preventDefault();
+  attach([...event.clipboardData.files]);
+};
+document.ondragover = (event) => event.dataTransfer.types.includes("Files") ? event.preventDefault() : undefined;
+document.ondrop = (event) => {
+  if (!event.dataTransfer.files.length) return;
+  event.preventDefault();
+  attach([...event.dataTransfer.files]);
+};
 $("stop").onclick = () => running?.abort();
 $("new-chat").onclick = () => {
   open(store.newChat());
   $("prompt").focus();
 };
 $("menu").onclick = $("backdrop").onclick = () => document.body.classList.toggle("menu-open");
-$("model").onchange = () => change({ model: $("model").value });
+$("model").onchange = () => {
+  change({ model: $("model").value });
+  offerImages();
+};
 $("theme").onclick = () => {
   const current = settings.theme ?? (matchMedia("(prefers-color-scheme: dark)").matches ? "dark" : "light");
   change({ theme: current === "dark" ? "light" : "dark" });

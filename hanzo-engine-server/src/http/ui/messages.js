@@ -1,10 +1,14 @@
 // One message on the page.
 
+import { thumbnail } from "./images.js";
 import { copyButton, element, markdown } from "./markdown.js";
 
 const ENDINGS = { length: "cut off at the token limit", stopped: "stopped" };
 
-export const userMessage = ({ content }) => element("div", { className: "message user", dir: "auto" }, content);
+export function userMessage({ content, images = [] }) {
+  const shown = images.length ? [element("div", { className: "images" }, ...images.map(thumbnail))] : [];
+  return element("div", { className: "message user", dir: "auto" }, ...shown, content);
+}
 
 /** Returns the element, and a function that brings it up to date with `message`. */
 export function assistantMessage(message, retry) {

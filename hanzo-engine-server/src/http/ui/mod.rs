@@ -11,14 +11,15 @@ use super::App;
 
 /// A second line of defence: even if a model's text became markup, it could run and load nothing.
 const POLICY: &str = "default-src 'none'; script-src 'self'; style-src 'self'; connect-src 'self'; \
-    img-src 'self'; base-uri 'none'; form-action 'none'; frame-ancestors 'none'";
+    img-src 'self' data:; base-uri 'none'; form-action 'none'; frame-ancestors 'none'";
 
-const FILES: [(&str, &str, &str); 8] = [
+const FILES: [(&str, &str, &str); 9] = [
     ("/ui/", "text/html; charset=utf-8", include_str!("index.html")),
     ("/ui/icon.svg", "image/svg+xml", include_str!("icon.svg")),
     ("/ui/style.css", "text/css; charset=utf-8", include_str!("style.css")),
     ("/ui/app.js", "text/javascript; charset=utf-8", include_str!("app.js")),
     ("/ui/api.js", "text/javascript; charset=utf-8", include_str!("api.js")),
+    ("/ui/images.js", "text/javascript; charset=utf-8", include_str!("images.js")),
     ("/ui/markdown.js", "text/javascript; charset=utf-8", include_str!("markdown.js")),
     ("/ui/messages.js", "text/javascript; charset=utf-8", include_str!("messages.js")),
     ("/ui/store.js", "text/javascript; charset=utf-8", include_str!("store.js")),

@@ -3,6 +3,7 @@
 mod allocations;
 mod gguf_file;
 mod process;
+mod tensor;
 mod tiny;
 
 use std::path::{Path, PathBuf};
@@ -12,10 +13,11 @@ pub(super) use allocations::bytes_allocated_by;
 pub(super) use gguf_file::GgufFile;
 pub(super) use process::{in_own_process, printed_by};
 use serde_json::Value;
-pub(super) use tiny::{Tiny, byte_vocabulary};
+pub(super) use tiny::{KEPT_LOGITS, Tiny, byte_vocabulary};
 
+use crate::backend::Kernels;
 use crate::sample::mix;
-use crate::{BlockingModel, CompletionRequest, Request, Result, TextModelBuilder};
+use crate::{BlockingModel, Builder, CompletionRequest, Request, Result, TextModelBuilder};
 
 pub(super) const REAL_MODEL: &str = "HuggingFaceTB/SmolLM2-135M-Instruct";
 
@@ -58,6 +60,18 @@ pub(super) fn builder(path: &(impl AsRef<Path> + ?Sized)) -> TextModelBuilder {
 pub(super) fn assert_fails<T: std::fmt::Debug>(outcome: Result<T>, words: &str) {
     let message = outcome.expect_err(words).to_string();
     assert!(message.contains(words), "`{message}` does not say `{words}`");
+}
+
+#[track_caller]
+pub(super) fn largest_difference<'a>(ours: impl IntoIterator<Item = &'a f32>, theirs: &[f32]) -> f32 {
+    let ours: Vec<_> = ours.into_iter().collect();
+    assert_eq!(ours.len(), theirs.len());
+    ours.into_iter().zip(theirs).map(|(ours, theirs)| (ours - theirs).abs()).max_by(f32::total_cmp).unwrap()
+}
+
+pub(super) fn on<Kind>(kernels: Kernels, mut builder: Builder<Kind>) -> Builder<Kind> {
+    builder.options.kernels = Some(kernels);
+    builder
 }
 
 /// The tokens that the reference logits were made from.

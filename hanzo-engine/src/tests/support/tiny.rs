@@ -1,19 +1,20 @@
-//! Tiny checkpoints, whose weights come from their tensors' names as they do in the reference script.
+//! Tiny checkpoints, as the reference scripts describe them.
 
-use std::path::Path;
+use std::collections::BTreeMap;
 
-use hanzo_engine_kernels::{DType, Isa};
+use hanzo_engine_kernels::DType;
 use serde::Deserialize;
 use serde_json::{Map, Value, json};
 use tempfile::TempDir;
 
 use super::gguf_file::{GgufFile, GgufTensor};
-use super::{Random, builder, expected, expected_folder, typed};
+use super::tensor::{Tensor, gguf_tensor, write_safetensors};
+use super::{builder, expected, expected_folder, typed};
 use crate::BlockingModel;
 
 pub const VOCAB_SIZE: usize = 263;
 /// One logit in this many is kept in the expected values.
-const KEPT_LOGITS: usize = 11;
+pub const KEPT_LOGITS: usize = 11;
 const CONTROL_TOKENS: [&str; 3] = ["<s>", "<|im_start|>", "<|im_end|>"];
 const TEMPLATE: &str = include_str!("../../text/template/builtin/chatml.jinja");
 
@@ -24,22 +25,26 @@ pub struct Tiny {
     pub config: Value,
     pub tensors: Vec<Tensor>,
     gguf: Option<Recipe>,
+    #[serde(default)]
     pub rows: Vec<Row>,
-}
-
-#[derive(Clone, Deserialize)]
-pub struct Tensor {
-    pub name: String,
-    shape: Vec<usize>,
-    gguf: Option<String>,
-    /// The size of the heads whose halves GGUF interleaves.
-    interleave: Option<usize>,
+    /// More JSON files, or changes to the usual ones.
+    #[serde(default)]
+    pub files: Value,
+    /// Control tokens after the usual ones.
+    #[serde(default)]
+    more_tokens: Vec<String>,
+    /// What the reference gives for embedders, classifiers and vision models.
+    #[serde(flatten)]
+    pub expected: Value,
 }
 
 #[derive(Clone, Deserialize)]
 struct Recipe {
     metadata: Map<String, Value>,
-    vectors: Map<String, Value>,
+    #[serde(default)]
+    vectors: BTreeMap<String, Vec<f32>>,
+    #[serde(default)]
+    projector: Value,
 }
 
 /// What transformers gives at one position.
@@ -54,13 +59,23 @@ impl Tiny {
     pub const END: u32 = 258;
     pub const PLAN: u32 = 259;
 
+    /// One of the text models.
     pub fn named(name: &str) -> Self {
-        Self { name: name.into(), ..typed(&expected(&format!("models/{name}"))) }
+        Self::of("models", name)
     }
 
+    pub fn of(group: &str, name: &str) -> Self {
+        Self { name: name.into(), ..typed(&expected(&format!("{group}/{name}"))) }
+    }
+
+    /// The text models.
     pub fn all() -> impl Iterator<Item = Self> {
-        let files = expected_folder().join("models").read_dir().unwrap();
-        files.map(|file| Self::named(file.unwrap().path().file_stem().unwrap().to_str().unwrap()))
+        Self::all_of("models")
+    }
+
+    pub fn all_of(group: &str) -> impl Iterator<Item = Self> {
+        let files = expected_folder().join(group).read_dir().unwrap();
+        files.map(move |file| Self::of(group, file.unwrap().path().file_stem().unwrap().to_str().unwrap()))
     }
 
     /// A model for tests in which the architecture does not matter.
@@ -83,19 +98,39 @@ impl Tiny {
 
     pub fn folder_in(&self, dtype: DType, shards: usize) -> TempDir {
         let folder = tempfile::tempdir().unwrap();
-        let write =
-            |name: &str, json: &Value| std::fs::write(folder.path().join(name), json.to_string()).unwrap();
-        write("config.json", &self.config);
-        write("tokenizer.json", &tokenizer_json());
-        write(
-            "tokenizer_config.json",
-            &json!({"bos_token": "<s>", "eos_token": "<|im_end|>", "chat_template": TEMPLATE}),
-        );
+        let write = |name: &str, json: &Value| {
+            std::fs::create_dir_all(folder.path().join(name).parent().unwrap()).unwrap();
+            std::fs::write(folder.path().join(name), json.to_string()).unwrap();
+        };
+        let mut files = json!({
+            "config.json": self.config,
+            "tokenizer.json": tokenizer_json(&self.more_tokens),
+            "tokenizer_config.json": {"bos_token": "<s>", "eos_token": "<|im_end|>", "chat_template": self.template()},
+        });
+        for (name, own) in self.files.as_object().into_iter().flatten() {
+            match (files[name].as_object_mut(), own.as_object()) {
+                (Some(usual), Some(own)) => usual.extend(own.clone()),
+                _ => files[name] = own.clone(),
+            }
+        }
+        files.as_object().unwrap().iter().for_each(|(name, json)| write(name, json));
+
+        let (dense, main): (Vec<_>, Vec<_>) =
+            self.tensors.iter().cloned().partition(|tensor| tensor.name.contains("_Dense."));
+        for layer in dense.chunk_by(|a, b| a.name[..1] == b.name[..1]) {
+            let path = layer[0].name.split('.').next().unwrap();
+            write_safetensors(
+                &folder.path().join(path).join("model.safetensors"),
+                &format!("{path}."),
+                layer,
+                dtype,
+            );
+        }
         let mut weight_map = Map::new();
-        for (index, tensors) in (1..).zip(self.tensors.chunks(self.tensors.len().div_ceil(shards))) {
+        for (index, tensors) in (1..).zip(main.chunks(main.len().div_ceil(shards))) {
             let suffix = if shards == 1 { String::new() } else { format!("-{index:05}-of-{shards:05}") };
             let file = format!("model{suffix}.safetensors");
-            write_safetensors(&folder.path().join(&file), tensors, dtype);
+            write_safetensors(&folder.path().join(&file), "", tensors, dtype);
             weight_map.extend(tensors.iter().map(|tensor| (tensor.name.clone(), json!(file))));
         }
         if shards > 1 {
@@ -106,22 +141,35 @@ impl Tiny {
 
     /// The model with its matrices in `dtype` where that fits, unless GGUF cannot express it.
     pub fn gguf(&self, dtype: DType) -> Option<GgufFile> {
-        let recipe = self.gguf.as_ref()?;
-        let mut file = GgufFile::vocabulary(&byte_vocabulary()).with("tokenizer.chat_template", TEMPLATE);
+        let (recipe, mut vocabulary) = (self.gguf.as_ref()?, byte_vocabulary());
+        for token in &self.more_tokens {
+            vocabulary["tokens"].as_array_mut()?.push(json!(token));
+            vocabulary["token_type"].as_array_mut()?.push(json!(3));
+        }
+        let mut file = GgufFile::vocabulary(&vocabulary).with("tokenizer.chat_template", self.template());
         file.metadata.as_object_mut()?.extend(recipe.metadata.clone());
-        let mut add = |name: &String, shape: Vec<usize>, values: Vec<f32>| {
-            let fits = shape.len() > 1 && shape[shape.len() - 1].is_multiple_of(dtype.block_len());
-            let dtype = if fits { dtype } else { DType::F32 };
-            let bytes = encode(dtype, &values);
-            file.tensors.push(GgufTensor { name: name.clone(), shape, type_id: dtype as u32, bytes });
-        };
-        for (name, values) in &recipe.vectors {
-            add(name, vec![values.as_array()?.len()], typed(values));
-        }
-        for tensor in &self.tensors {
-            add(tensor.gguf.as_ref()?, tensor.shape.clone(), tensor.interleaved());
-        }
+        file.tensors.extend(
+            recipe.vectors.iter().map(|(name, values)| gguf_tensor(name, vec![values.len()], dtype, values)),
+        );
+        file.tensors.extend(self.gguf_tensors(dtype, false));
         Some(file)
+    }
+
+    /// A vision model's `mmproj` file.
+    pub fn projector(&self, dtype: DType) -> GgufFile {
+        let metadata = self.gguf.as_ref().unwrap().projector.clone();
+        GgufFile { version: 3, metadata, tensors: self.gguf_tensors(dtype, true).collect() }
+    }
+
+    fn gguf_tensors(&self, dtype: DType, in_projector: bool) -> impl Iterator<Item = GgufTensor> {
+        self.tensors
+            .iter()
+            .filter(move |tensor| tensor.in_projector == in_projector)
+            .flat_map(move |tensor| tensor.in_gguf(dtype))
+    }
+
+    fn template(&self) -> &str {
+        self.files["chat_template.json"]["chat_template"].as_str().unwrap_or(TEMPLATE)
     }
 }
 
@@ -140,43 +188,6 @@ impl Row {
         let error: f32 = self.differences(logits).map(|difference| difference.powi(2)).sum();
         (error / self.logits.iter().map(|logit| logit.powi(2)).sum::<f32>()).sqrt()
     }
-}
-
-impl Tensor {
-    fn values(&self) -> Vec<f32> {
-        let (mut random, columns) = (Random::new(&self.name), self.shape[self.shape.len() - 1]);
-        let (centre, divisor) =
-            if self.name.contains("norm") { (1.0, 128) } else { (0.0, 32 << (columns.ilog2() / 2)) };
-        (0..self.shape.iter().product())
-            .map(|_| centre + (random.below(128) as f32 - 64.0) / divisor as f32)
-            .collect()
-    }
-
-    fn interleaved(&self) -> Vec<f32> {
-        let values = self.values();
-        let Some(head) = self.interleave else { return values };
-        let rows: Vec<_> = values.chunks(values.len() / self.shape[0]).collect();
-        let pairs = rows.chunks(head).flat_map(|rows| rows.iter().zip(&rows[head / 2..]));
-        pairs.flat_map(|(first, second)| [*first, *second].concat()).collect()
-    }
-}
-
-fn encode(dtype: DType, values: &[f32]) -> Vec<u8> {
-    let mut bytes = vec![0; dtype.bytes_for(values.len())];
-    dtype.encode(Isa::best(), values, &mut bytes);
-    bytes
-}
-
-fn write_safetensors(path: &Path, tensors: &[Tensor], dtype: DType) {
-    let (mut header, mut data) = (json!({"__metadata__": {"format": "pt"}}), Vec::new());
-    for tensor in tensors {
-        let start = data.len();
-        data.extend(encode(dtype, &tensor.values()));
-        header[&tensor.name] =
-            json!({"dtype": dtype.to_string(), "shape": tensor.shape, "data_offsets": [start, data.len()]});
-    }
-    let header = header.to_string();
-    std::fs::write(path, [&(header.len() as u64).to_le_bytes(), header.as_bytes(), &data].concat()).unwrap();
 }
 
 /// Each byte is the token of the same number. Then come the control tokens, and one that is user-defined.
@@ -206,8 +217,8 @@ pub fn byte_vocabulary() -> Value {
     })
 }
 
-fn tokenizer_json() -> Value {
-    let tokens = tokens();
+fn tokenizer_json(more: &[String]) -> Value {
+    let tokens = [&tokens(), more].concat();
     let vocab: Map<_, _> = (0..256).map(|id| (tokens[id].clone(), json!(id))).collect();
     let added = (256..tokens.len()).map(|id| {
         json!({

@@ -48,15 +48,17 @@ pub(super) fn in_terms_of(format: &ChatFormat, chat: &TextMessages) -> Vec<Messa
             }
             if message.role == "tool" {
                 let name = message.name.as_deref().unwrap_or("that you called");
-                let mut text = format!("The function {name} returned:\n{}", message.text);
+                let mut told =
+                    Message::new(TextMessageRole::User, format!("The function {name} returned:\n"));
+                merge(&mut told, "", &message);
                 if chat.messages.get(index + 1).is_none_or(|next| next.role != "tool") {
-                    join(&mut text, "\n\n", AFTER_RESULTS);
+                    join(&mut told.text, "\n\n", AFTER_RESULTS);
                 }
-                message = Message::new(TextMessageRole::User, text);
+                message = told;
                 if let Some(previous) =
                     messages.last_mut().filter(|_| chat.messages[index - 1].role == "tool")
                 {
-                    join(&mut previous.text, "\n\n", &message.text);
+                    merge(previous, "\n\n", &message);
                     continue;
                 }
             }
@@ -113,6 +115,12 @@ fn join(text: &mut String, separator: &str, more: &str) {
     *text += more;
 }
 
+fn merge(message: &mut Message, separator: &str, more: &Message) {
+    join(&mut message.text, separator, &more.text);
+    let shift = message.text.len() - more.text.len();
+    message.images.extend(more.images.iter().map(|(at, image)| (at + shift, image.clone())));
+}
+
 impl SystemTurns {
     /// Instructions that have no place become the user's words, and a role's neighbouring turns become one.
     pub fn arrange(self, messages: &[Message]) -> Vec<Message> {
@@ -134,7 +142,7 @@ impl SystemTurns {
                         && message.role != "tool"
                         && previous.tool_calls.is_empty() =>
                 {
-                    join(&mut previous.text, "\n\n", &message.text);
+                    merge(previous, "\n\n", &message);
                     previous.tool_calls = message.tool_calls;
                 }
                 _ => arranged.push(message),
@@ -144,7 +152,20 @@ impl SystemTurns {
     }
 }
 
-pub(super) fn to_json(messages: &[Message], arguments: Arguments) -> Value {
+/// A message's text and images, in the form that vision models' templates take.
+fn parts(message: &Message) -> Value {
+    let text = |text: &str| json!({"type": "text", "text": text});
+    let (mut parts, mut done) = (Vec::new(), 0);
+    for &(at, _) in &message.images {
+        parts.extend((at > done).then(|| text(&message.text[done..at])));
+        parts.push(json!({"type": "image"}));
+        done = at;
+    }
+    parts.extend((done < message.text.len() || parts.is_empty()).then(|| text(&message.text[done..])));
+    parts.into()
+}
+
+pub(super) fn to_json(messages: &[Message], arguments: Arguments, always_parts: bool) -> Value {
     let call = |ToolCallResponse { id, function }: &ToolCallResponse| {
         let arguments = match (arguments, serde_json::from_str(&function.arguments)) {
             (Arguments::Text, _) => json!(function.arguments),
@@ -155,7 +176,9 @@ pub(super) fn to_json(messages: &[Message], arguments: Arguments) -> Value {
         json!({"id": id, "type": "function", "function": {"name": function.name, "arguments": arguments}})
     };
     let message = |message: &Message| {
-        let mut json = json!({"role": message.role, "content": message.text});
+        let content =
+            if always_parts || !message.images.is_empty() { parts(message) } else { json!(message.text) };
+        let mut json = json!({"role": message.role, "content": content});
         // Harmony's template has its own name for reasoning, and refuses it beside both text and calls.
         let thinking =
             message.reasoning.clone().filter(|_| message.text.is_empty() || message.tool_calls.is_empty());

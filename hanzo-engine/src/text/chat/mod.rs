@@ -1,18 +1,22 @@
 //! From a chat to the text and the tokens of a prompt.
 
 mod history;
+mod images;
 
 use std::collections::HashSet;
 
 use history::{Arguments, SystemTurns};
+pub(crate) use images::Expansions;
 use serde_json::{Map, Value, json};
 
 use super::Tokenizer;
 use super::reply::{Body, CallFormat, Dialect, HERMES, Thinking};
 use super::template::ChatTemplate;
+use super::tokenizer::unused_character;
 use crate::request::is_tool_name;
 use crate::{Error, Message, Result, TextMessageRole, TextMessages, Tool, ToolCallResponse, ToolChoice};
 
+const MAX_IMAGES: usize = 128;
 const MAX_TOOLS: usize = 1024;
 const RESERVED_VARIABLES: [&str; 3] = ["messages", "tools", "add_generation_prompt"];
 
@@ -26,6 +30,8 @@ pub(crate) struct ChatFormat {
     lists_tools: bool,
     shows_calls: bool,
     knows_developer: bool,
+    /// Whether it takes even plain text as a list of parts.
+    needs_parts: bool,
 }
 
 /// A rendered chat.
@@ -41,8 +47,23 @@ impl ChatFormat {
             (Thinking::detect(source, |tag| tokenizer.id(tag).is_some()), CallFormat::detect(source));
         let knows_developer = ["'developer'", "\"developer\""].iter().any(|role| source.contains(role));
         let dialect = Dialect { thinking, calls: native.unwrap_or(&HERMES) };
-        let mut format =
-            Self { template, variables, dialect, lists_tools: true, shows_calls: true, knows_developer };
+        let mut format = Self {
+            template,
+            variables,
+            dialect,
+            lists_tools: true,
+            shows_calls: true,
+            knows_developer,
+            needs_parts: false,
+        };
+
+        let greeting = TextMessages::new().add_message(TextMessageRole::User, "probe_text");
+        let greets =
+            |format: &Self| format.render(&greeting).is_ok_and(|prompt| prompt.text.contains("probe_text"));
+        if !greets(&format) {
+            format.needs_parts = true;
+            format.needs_parts = greets(&format);
+        }
 
         let call = ToolCallResponse::new("call00001", "probe_tool", r#"{"probe_key": 1}"#);
         let mut probe = TextMessages::new().add_message(TextMessageRole::User, "?");
@@ -74,7 +95,10 @@ impl ChatFormat {
         for turns in [SystemTurns::AsGiven, SystemTurns::OneLeading, SystemTurns::None] {
             for arguments in [Arguments::Parsed, Arguments::Text].into_iter().take(1 + usize::from(has_calls))
             {
-                variables.insert("messages".into(), history::to_json(&turns.arrange(&messages), arguments));
+                variables.insert(
+                    "messages".into(),
+                    history::to_json(&turns.arrange(&messages), arguments, self.needs_parts),
+                );
                 match template.render(&variables) {
                     Ok(text) if shows_all(&text, &instructions) => return Ok(Prompt { text, variables }),
                     Ok(text) => {
@@ -87,8 +111,16 @@ impl ChatFormat {
         lossy.ok_or_else(|| refusal.unwrap_or_else(ChatTemplate::missing))
     }
 
+    /// Returns the tokens, and the positions of those that stand in for images.
+    ///
     /// Control tokens that the chat only quotes stay text, unless it asks otherwise.
-    pub fn encode(&self, chat: &TextMessages, prompt: &Prompt, tokenizer: &Tokenizer) -> Result<Vec<u32>> {
+    pub fn encode(
+        &self,
+        chat: &TextMessages,
+        prompt: &Prompt,
+        tokenizer: &Tokenizer,
+        images: Option<&Expansions>,
+    ) -> Result<(Vec<u32>, Vec<usize>)> {
         let (template, mut variables) =
             (self.template.as_ref().map_err(Error::clone)?, prompt.variables.clone());
         let (marker, mut quotes) = (unused_character(&prompt.text)?, false);
@@ -97,16 +129,19 @@ impl ChatFormat {
                 if !chat.parse_control_tokens && tokenizer.has_control_token(text) {
                     (*text, quotes) = (tokenizer.mark_control_tokens(text, marker), true);
                 }
+                quotes |= images.is_some_and(|images| images.mark_quoted(text, marker));
             });
         }
-        let mut tokens = match quotes {
-            true => tokenizer.encode_marked(&template.render(&variables)?, Some(marker))?,
-            false => tokenizer.encode_marked(&prompt.text, None)?,
-        };
+        let marked = quotes.then(|| template.render(&variables)).transpose()?;
+        let (text, marker) = (marked.as_ref().unwrap_or(&prompt.text), quotes.then_some(marker));
+        if let Some(images) = images {
+            return images.encode(text, marker, tokenizer);
+        }
+        let mut tokens = tokenizer.encode_marked(text, marker)?;
         if template.is_builtin() {
             tokenizer.ensure_start(&mut tokens);
         }
-        Ok(tokens)
+        Ok((tokens, Vec::new()))
     }
 
     fn variables_for(&self, chat: &TextMessages) -> Map<String, Value> {
@@ -130,12 +165,15 @@ impl ChatFormat {
     }
 }
 
-fn validate(chat: &TextMessages) -> Result<()> {
+pub(crate) fn validate(chat: &TextMessages) -> Result<()> {
     if chat.messages.is_empty() {
         return Err(Error::argument("messages", "there must be at least one"));
     }
     if let Some(name) = RESERVED_VARIABLES.iter().find(|&&name| chat.template_variables.contains_key(name)) {
         return Err(Error::argument("chat_template_kwargs", format!("`{name}` is set by the engine")));
+    }
+    if chat.images().count() > MAX_IMAGES {
+        return Err(Error::argument("messages", format!("they can have at most {MAX_IMAGES} images")));
     }
     if chat.tools.len() > MAX_TOOLS {
         return Err(Error::argument("tools", format!("there can be at most {MAX_TOOLS}")));
@@ -183,13 +221,4 @@ fn for_each_string(value: &mut Value, visit: &mut impl FnMut(&mut String)) {
         }
         _ => {}
     }
-}
-
-/// A noncharacter or private-use character that is not in `text`.
-fn unused_character(text: &str) -> Result<char> {
-    let used: HashSet<char> = text.chars().filter(|&character| character >= '\u{fdd0}').collect();
-    let mut spare = ('\u{fdd0}'..='\u{fdef}').chain('\u{f0000}'..=char::MAX);
-    spare
-        .find(|character| !used.contains(character))
-        .ok_or_else(|| Error::argument("messages", "they must not hold every private-use character"))
 }

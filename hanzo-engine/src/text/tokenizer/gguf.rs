@@ -1,13 +1,18 @@
 //! A tokenizer rebuilt from a GGUF file's metadata.
 
-use tokenizers::AddedToken;
 use tokenizers::models::bpe::{BPE, Vocab};
-use tokenizers::normalizers::{Prepend, Replace, Sequence};
+use tokenizers::models::unigram::Unigram;
+use tokenizers::models::wordpiece::WordPiece;
+use tokenizers::normalizers::{BertNormalizer, Precompiled, Prepend, Replace, Sequence};
+use tokenizers::pre_tokenizers::bert::BertPreTokenizer;
+use tokenizers::pre_tokenizers::metaspace::{Metaspace, PrependScheme};
+use tokenizers::pre_tokenizers::whitespace::WhitespaceSplit;
+use tokenizers::{AddedToken, ModelWrapper};
 
 pub(crate) use super::pre_tokenizers::FAMILIES;
 use super::pre_tokenizers::Family;
 use super::split::Splitter;
-use super::{Parts, Spelling, Stage, Tokenizer};
+use super::{Frame, Parts, Spelling, Stage, Tokenizer};
 use crate::format::gguf::{Gguf, Value};
 use crate::{Error, Result};
 
@@ -52,6 +57,8 @@ impl<'a> Vocabulary<'a> {
     pub fn tokenizer(self) -> Result<Tokenizer> {
         let parts = match self.model() {
             Some("llama") => self.sentencepiece(),
+            Some("bert") => self.word_pieces(),
+            Some("t5") => self.unigram(),
             Some("gpt2") => self.byte_level(self.family()?),
             Some(other) => {
                 return Err(Error::Unsupported(format!(
@@ -79,7 +86,7 @@ impl<'a> Vocabulary<'a> {
     }
 
     fn sentencepiece(self) -> tokenizers::Result<Parts> {
-        let mut parts = self.parts(Spelling::SentencePiece, Vec::new(), false, true)?;
+        let mut parts = self.parts(self.merged(Vec::new(), false)?, Spelling::SentencePiece, true)?;
         parts.adds_space = self.flag("add_space_prefix").unwrap_or(true);
         let mut steps = vec![Replace::new(" ", "▁")?.into()];
         steps.extend(parts.adds_space.then(|| Prepend::new("▁".into()).into()));
@@ -101,7 +108,8 @@ impl<'a> Vocabulary<'a> {
             .map(pair)
             .collect::<Option<Vec<_>>>()
             .ok_or("a merge is not a pair")?;
-        let mut parts = self.parts(Spelling::ByteLevel, merges, family.whole_words, family.adds_start)?;
+        let mut parts =
+            self.parts(self.merged(merges, family.whole_words)?, Spelling::ByteLevel, family.adds_start)?;
         for pattern in family.patterns {
             parts.stages.push(Stage::Split(Splitter::new(pattern)?));
         }
@@ -109,29 +117,95 @@ impl<'a> Vocabulary<'a> {
         Ok(parts)
     }
 
-    fn parts(
-        self,
-        spelling: Spelling,
-        merges: Vec<(String, String)>,
-        whole_words: bool,
-        adds_start: bool,
-    ) -> tokenizers::Result<Parts> {
-        let tokens = self
+    /// The converter marks the tokens that start a word, where BERT marks those that do not.
+    fn word_pieces(self) -> tokenizers::Result<Parts> {
+        let (tokens, is_special) =
+            (self.tokens()?, |token: &str| token.starts_with('[') && token.ends_with(']'));
+        let original = |(&token, id): (&&str, u32)| match token.strip_prefix('▁') {
+            Some(word) => (word.to_owned(), id),
+            None if is_special(token)
+                || self.kind_of(id as usize).is_some_and(|kind| kind == CONTROL || kind == UNKNOWN) =>
+            {
+                (token.to_owned(), id)
+            }
+            None => (format!("##{token}"), id),
+        };
+        let unknown = self.special("unknown").map_or("[UNK]", |(_, text)| text);
+        let model = WordPiece::builder()
+            .vocab(tokens.iter().zip(0..).map(original).collect::<Vocab>())
+            .unk_token(unknown.into());
+        let mut parts = self.parts(model.build()?.into(), Spelling::WordPiece, true)?;
+        // Few files say, and only a model that keeps case has capitals in its words.
+        let has_capitals = tokens.contains(&"▁A");
+        let lowercases = self.flag("normalizer.lowercase").unwrap_or(!has_capitals);
+        parts.library.with_normalizer(Some(BertNormalizer::new(
+            true,
+            true,
+            self.flag("normalizer.strip_accents"),
+            lowercases,
+        )))?;
+        let id = |roles: [&str; 2], usual| {
+            roles.iter().find_map(|role| Some(self.special(role)?.0)).or(parts.library.token_to_id(usual))
+        };
+        let (start, end) =
+            (Vec::from_iter(id(["cls", "bos"], "[CLS]")), Vec::from_iter(id(["seperator", "eos"], "[SEP]")));
+        let frame = Frame { start, between: end.clone(), end, marks_second: true };
+        Ok(Parts { stages: vec![Stage::Library(BertPreTokenizer.into())], adds_space: true, frame, ..parts })
+    }
+
+    fn unigram(self) -> tokenizers::Result<Parts> {
+        let scores = self
+            .list("scores")
+            .iter()
+            .map(|score| score.as_f64().unwrap_or(0.0))
+            .chain(std::iter::repeat(0.0));
+        let scored = self.tokens()?.into_iter().map(String::from).zip(scores).collect();
+        let unknown = self
+            .special("unknown")
+            .map(|(id, _)| id as usize)
+            .or((0..self.len()).find(|&id| self.kind_of(id) == Some(UNKNOWN)));
+        let mut parts =
+            self.parts(Unigram::from(scored, unknown, false)?.into(), Spelling::SentencePiece, true)?;
+        let table =
+            self.list("precompiled_charsmap").iter().map(|byte| byte.as_f64().unwrap_or(0.0) as i64 as u8);
+        if table.len() > 0 {
+            parts.library.with_normalizer(Some(Precompiled::from(&table.collect::<Vec<_>>())?))?;
+        }
+        let stages = [WhitespaceSplit.into(), Metaspace::new('▁', PrependScheme::Always, true).into()];
+        Ok(Parts { stages: stages.into_iter().map(Stage::Library).collect(), adds_space: true, ..parts })
+    }
+
+    fn tokens(self) -> tokenizers::Result<Vec<&'a str>> {
+        Ok(self
             .list("tokens")
             .iter()
             .map(Value::as_str)
-            .collect::<Option<Vec<_>>>()
-            .ok_or("a token is not text")?;
-        let vocab: Vocab = tokens.iter().map(|&token| token.to_owned()).zip(0..).collect();
+            .collect::<Option<_>>()
+            .ok_or("a token is not text")?)
+    }
+
+    fn kind_of(self, token: usize) -> Option<usize> {
+        self.list("token_type").get(token)?.as_usize()
+    }
+
+    fn merged(self, merges: Vec<(String, String)>, whole_words: bool) -> tokenizers::Result<ModelWrapper> {
+        let vocab: Vocab = self.tokens()?.into_iter().map(String::from).zip(0..).collect();
         if let Some((left, right)) =
             merges.iter().find(|(left, right)| !vocab.contains_key(&format!("{left}{right}")))
         {
             return Err(format!("the merge of `{left}` and `{right}` is not a token").into());
         }
-        let model =
-            BPE::builder().vocab_and_merges(vocab, merges).ignore_merges(whole_words).cache_capacity(0);
-        let mut library = tokenizers::Tokenizer::new(model.build()?);
-        let added = tokens.iter().zip(self.list("token_type")).filter_map(|(&token, kind)| {
+        Ok(BPE::builder()
+            .vocab_and_merges(vocab, merges)
+            .ignore_merges(whole_words)
+            .cache_capacity(0)
+            .build()?
+            .into())
+    }
+
+    fn parts(self, model: ModelWrapper, spelling: Spelling, adds_start: bool) -> tokenizers::Result<Parts> {
+        let mut library = tokenizers::Tokenizer::new(model);
+        let added = self.tokens()?.into_iter().zip(self.list("token_type")).filter_map(|(token, kind)| {
             match kind.as_usize()? {
                 UNKNOWN | CONTROL => Some(AddedToken::from(token, true)),
                 USER_DEFINED => Some(AddedToken::from(token, false).normalized(false)),
@@ -139,12 +213,16 @@ impl<'a> Vocabulary<'a> {
             }
         });
         library.add_tokens(added)?;
+        // RoBERTa and XLM-R always have both, and two end tokens between texts.
+        let is_encoder = self.0.architecture().is_ok_and(|name| name == "bert");
         let marker = |role, default| {
-            let wanted = self.flag(&format!("add_{role}_token")).unwrap_or(default);
-            self.special(role).filter(|_| wanted).map(|(id, _)| id).into_iter().collect()
+            let wanted = self.flag(&format!("add_{role}_token")).unwrap_or(default || is_encoder);
+            Vec::from_iter(self.special(role).filter(|_| wanted).map(|(id, _)| id))
         };
         let (start, end) = (marker("bos", adds_start), marker("eos", false));
-        Ok(Parts { library, stages: Vec::new(), scores: None, spelling, adds_space: false, start, end })
+        let between = if is_encoder { end.repeat(2) } else { start.clone() };
+        let frame = Frame { start, between, end, marks_second: false };
+        Ok(Parts { library, stages: Vec::new(), scores: None, spelling, adds_space: false, frame })
     }
 }
 

@@ -5,7 +5,7 @@ use std::path::Path;
 use serde_json::Value;
 use tokenizers::{DecoderWrapper, Encoding, ModelWrapper, PostProcessor, Token};
 
-use super::{Parts, Spelling, Stage, Tokenizer};
+use super::{Frame, Parts, Spelling, Stage, Tokenizer};
 use crate::format::file::{bad_json, read_text};
 use crate::{Error, Result};
 
@@ -22,19 +22,22 @@ impl Tokenizer {
             model.resize_cache(0);
             library.with_model(model);
         }
-        let (spelling, adds_space) = library.get_decoder().and_then(spelling_of).ok_or_else(|| {
-            Error::Unsupported(format!(
-                "{} is neither a byte-level nor a SentencePiece tokenizer",
-                path.display()
-            ))
-        })?;
-        let (mut start, end) = surrounding_tokens(&library).map_err(|error| Error::file(path, error))?;
+        let word_pieces =
+            matches!(library.get_model(), ModelWrapper::WordPiece(_)).then_some((Spelling::WordPiece, true));
+        let (spelling, adds_space) =
+            word_pieces.or(library.get_decoder().and_then(spelling_of)).ok_or_else(|| {
+                Error::Unsupported(format!(
+                    "{} is not a byte-level, SentencePiece or WordPiece tokenizer",
+                    path.display()
+                ))
+            })?;
+        let mut frame = frame_of(&library).map_err(|error| Error::file(path, error))?;
         if let Some(add) = config["add_bos_token"].as_bool() {
             let bos = Self::named_token(config, "bos_token").and_then(|token| library.token_to_id(token));
-            start = if add { bos.map_or(start, |bos| vec![bos]) } else { Vec::new() };
+            frame.start = if add { bos.map_or(frame.start, |bos| vec![bos]) } else { Vec::new() };
         }
         let stages = library.get_pre_tokenizer().map(Stage::like).unwrap_or_default();
-        Self::new(Parts { library, stages, scores: None, spelling, adds_space, start, end })
+        Self::new(Parts { library, stages, scores: None, spelling, adds_space, frame })
             .map_err(|error| Error::file(path, error))
     }
 
@@ -65,11 +68,15 @@ fn spelling_of(decoder: &DecoderWrapper) -> Option<(Spelling, bool)> {
     }
 }
 
-/// What the post-processor puts before and after a text, found by giving it a text of one token.
-fn surrounding_tokens(library: &tokenizers::Tokenizer) -> tokenizers::Result<(Vec<u32>, Vec<u32>)> {
-    let Some(processor) = library.get_post_processor() else { return Ok(Default::default()) };
-    let probe = Encoding::from_tokens(vec![Token::new(u32::MAX, "a".into(), (0, 1))], 0);
-    let processed = processor.process(probe, None, true)?;
-    let mut sides = processed.get_ids().split(|&id| id == u32::MAX).map(<[u32]>::to_vec);
-    Ok((sides.next().unwrap_or_default(), sides.next().unwrap_or_default()))
+/// What the post-processor adds, found by giving it texts of one token.
+fn frame_of(library: &tokenizers::Tokenizer) -> tokenizers::Result<Frame> {
+    let Some(processor) = library.get_post_processor() else { return Ok(Frame::default()) };
+    let probe = |segment| Encoding::from_tokens(vec![Token::new(u32::MAX, "a".into(), (0, 1))], segment);
+    let side = |processed: &Encoding, index| {
+        processed.get_ids().split(|&id| id == u32::MAX).nth(index).unwrap_or_default().to_vec()
+    };
+    let (single, pair) =
+        (processor.process(probe(0), None, true)?, processor.process(probe(0), Some(probe(1)), true)?);
+    let marks_second = pair.get_type_ids().last().is_some_and(|&segment| segment > 0);
+    Ok(Frame { start: side(&single, 0), between: side(&pair, 1), end: side(&single, 1), marks_second })
 }

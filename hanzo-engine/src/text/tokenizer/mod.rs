@@ -7,6 +7,7 @@ mod pre_tokenizers;
 mod sentencepiece;
 mod split;
 
+use std::collections::HashSet;
 use std::sync::{Arc, Mutex};
 
 use aho_corasick::AhoCorasick;
@@ -43,9 +44,17 @@ struct Parts {
     spelling: Spelling,
     /// Whether encoding puts a space before the text, which decoding removes.
     adds_space: bool,
-    /// The special tokens that go before and after a text.
-    start: Vec<u32>,
-    end: Vec<u32>,
+    frame: Frame,
+}
+
+/// The special tokens that go around a text, or a pair of texts.
+#[derive(Default)]
+pub(crate) struct Frame {
+    pub start: Vec<u32>,
+    pub between: Vec<u32>,
+    pub end: Vec<u32>,
+    /// Whether the model is told which tokens are of the second text.
+    pub marks_second: bool,
 }
 
 impl Tokenizer {
@@ -69,8 +78,8 @@ impl Tokenizer {
     /// # Errors
     /// If the text is over 8 MiB.
     pub fn encode(&self, text: &str, add_special_tokens: bool) -> Result<Vec<u32>> {
-        let (tokens, parts) = (self.encode_marked(text, None)?, &self.0.parts);
-        Ok(if add_special_tokens { [&parts.start[..], &tokens, &parts.end].concat() } else { tokens })
+        let (tokens, frame) = (self.encode_marked(text, None)?, self.frame());
+        Ok(if add_special_tokens { [&frame.start[..], &tokens, &frame.end].concat() } else { tokens })
     }
 
     /// The text of `tokens`. Bytes that are not UTF-8 become replacement marks.
@@ -94,6 +103,19 @@ impl Tokenizer {
         self.bytes(token)
     }
 
+    pub(crate) fn frame(&self) -> &Frame {
+        &self.0.parts.frame
+    }
+
+    /// Encodes a text in which control tokens are only text.
+    pub(crate) fn encode_plain(&self, text: &str) -> Result<Vec<u32>> {
+        if text.len() > MAX_TEXT_BYTES || !self.has_control_token(text) {
+            return self.encode_marked(text, None);
+        }
+        let marker = unused_character(text)?;
+        self.encode_marked(&self.mark_control_tokens(text, marker), Some(marker))
+    }
+
     pub(crate) fn id(&self, token: &str) -> Option<u32> {
         self.0.parts.library.token_to_id(token)
     }
@@ -114,8 +136,8 @@ impl Tokenizer {
 
     /// Adds the start token, if the model uses one and it is not there already.
     pub(crate) fn ensure_start(&self, tokens: &mut Vec<u32>) {
-        if !tokens.starts_with(&self.0.parts.start) {
-            tokens.splice(..0, self.0.parts.start.iter().copied());
+        if !tokens.starts_with(&self.frame().start) {
+            tokens.splice(..0, self.frame().start.iter().copied());
         }
     }
 
@@ -184,4 +206,13 @@ impl std::fmt::Debug for Tokenizer {
     fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
         f.debug_struct("Tokenizer").field("vocab_size", &self.vocab_size()).finish_non_exhaustive()
     }
+}
+
+/// A noncharacter or private-use character that is not in `text`.
+pub(super) fn unused_character(text: &str) -> Result<char> {
+    let used: HashSet<char> = text.chars().filter(|&character| character >= '\u{fdd0}').collect();
+    let mut spare = ('\u{fdd0}'..='\u{fdef}').chain('\u{f0000}'..=char::MAX);
+    spare
+        .find(|character| !used.contains(character))
+        .ok_or_else(|| Error::argument("prompt", "it must not hold every private-use character"))
 }

@@ -9,6 +9,8 @@ pub(super) enum Spelling {
     ByteLevel,
     /// `▁` for a space, and `<0x0A>` for a byte.
     SentencePiece,
+    /// BERT's: a token starts a word unless it starts with `##`.
+    WordPiece,
 }
 
 /// An id far beyond the number of tokens is damage, and would size the table.
@@ -40,6 +42,9 @@ impl Pieces {
                 .or_else(|| library.id_to_token(id))
                 .unwrap_or_default();
             let spelled = match spelling {
+                Spelling::WordPiece => {
+                    Some(token.strip_prefix("##").map_or_else(|| format!(" {token}"), String::from).into())
+                }
                 Spelling::ByteLevel if added.is_some() => None,
                 Spelling::ByteLevel => {
                     token.chars().map(|character| alphabet.get(&character).copied()).collect()

@@ -75,7 +75,10 @@ pub(crate) const FAMILIES: &[Family] = &[
     family(&["qwen2", "deepseek-r1-qwen", "stablelm2", "megrez", "hunyuan"], &[QWEN2]),
     family(&["qwen35"], &[QWEN35]),
     family(&["gpt-4o", "llama4", "minimax-m2"], &[GPT4O]),
-    family(&["gpt-2", "phi-2", "mpt", "olmo", "jais", "exaone4", "trillion", "granite-docling"], &[GPT2]),
+    family(
+        &["gpt-2", "phi-2", "mpt", "olmo", "jais", "exaone4", "trillion", "granite-docling", "roberta-bpe"],
+        &[GPT2],
+    ),
     family(
         &["smollm", "starcoder", "refact", "command-r", "codeshell", "exaone", "minerva-7b"],
         &[r"\p{N}", GPT2],

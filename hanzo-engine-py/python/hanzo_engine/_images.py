@@ -1,0 +1,75 @@
+"""Images in messages, as the URLs and paths that the engine reads."""
+
+import base64
+import io
+import os
+from collections.abc import Mapping, Sequence
+from typing import Any, Protocol, runtime_checkable
+
+from .errors import InvalidRequestError
+
+EXIF_ORIENTATION = 0x0112
+PNG_MODES = ("1", "L", "LA", "P", "RGB", "RGBA", "I;16", "I;16B")
+
+
+@runtime_checkable
+class PillowImage(Protocol):
+    """Pillow is not needed unless its images are used."""
+
+    def getexif(self) -> Any: ...
+
+
+Image = str | bytes | bytearray | memoryview | os.PathLike[str] | PillowImage
+"""A path, a URL, a data URI, the contents of a file, or a Pillow image."""
+
+
+def with_images(messages: Sequence[Any], images: Image | Sequence[Image] | None) -> list[Any]:
+    """The messages with plain parts, and with `images` before the text of the last."""
+    messages = list(messages)
+    if images is not None and not (isinstance(images, list | tuple) and not images):
+        if not messages or not isinstance(messages[-1], Mapping):
+            raise InvalidRequestError("`images` go with the last message, which must be a string or a dict", "images")
+        content = messages[-1].get("content") or []
+        parts = [image_part(image) for image in (images if isinstance(images, list | tuple) else [images])]
+        messages[-1] = {**messages[-1], "content": [*parts, *([content] if isinstance(content, str) else content)]}
+    return [
+        {**message, "content": [plain_part(part) for part in message["content"]]}
+        if isinstance(message, Mapping) and isinstance(message.get("content"), list | tuple)
+        else message
+        for message in messages
+    ]
+
+
+def plain_part(part: Any) -> Any:
+    """A part may be a bare string or image, or have the form that transformers gives an image."""
+    if isinstance(part, str):
+        return {"type": "text", "text": part}
+    if isinstance(part, bytes | bytearray | memoryview | os.PathLike | PillowImage):
+        return image_part(part)
+    if isinstance(part, Mapping) and part.get("type") == "image":
+        return image_part(next((part[key] for key in ("image", "url", "path") if key in part), None))
+    return part
+
+
+def image_part(image: Any) -> dict[str, Any]:
+    if isinstance(image, PillowImage):
+        image = png_of(image)
+    if isinstance(image, bytes | bytearray | memoryview):
+        image = "data:;base64," + base64.b64encode(image).decode()
+    if not isinstance(image, str | os.PathLike):
+        kinds = "a path, a URL, bytes or a Pillow image"
+        raise InvalidRequestError(f"an image must be {kinds}, not {type(image).__name__}", "images")
+    return {"type": "image_url", "image_url": {"url": os.path.expanduser(image)}}
+
+
+def png_of(image: Any) -> bytes:
+    file, exif = io.BytesIO(), type(image.getexif())()
+    try:
+        # Some formats are turned upright as they load, so the orientation is read afterwards.
+        image.load()
+        exif[EXIF_ORIENTATION] = image.getexif().get(EXIF_ORIENTATION, 1)
+        plain = image if image.mode in PNG_MODES else image.convert("I;16" if image.mode == "I" else "RGBA")
+        plain.save(file, "PNG", compress_level=0, exif=exif, icc_profile=None)
+    except (OSError, ValueError) as error:
+        raise InvalidRequestError(f"the image cannot be read: {error}", "images") from error
+    return file.getvalue()

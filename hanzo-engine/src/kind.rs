@@ -1,0 +1,55 @@
+//! What a model is for.
+
+use std::fmt;
+
+/// What a model takes and gives. It is detected from the model's files.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, serde::Serialize)]
+#[serde(rename_all = "snake_case")]
+#[non_exhaustive]
+pub enum ModelKind {
+    /// Continues text.
+    Text,
+    /// Continues text, and reads images too.
+    Vision,
+    /// Turns a text into a vector.
+    Embedding,
+    /// Scores a text or a pair of texts: a reranker or a guard.
+    Classification,
+}
+
+impl ModelKind {
+    /// Whether it answers chats and continues prompts.
+    pub fn generates(self) -> bool {
+        matches!(self, Self::Text | Self::Vision)
+    }
+
+    /// How Rust and Python load it.
+    pub(crate) fn loaders(self) -> &'static str {
+        match self {
+            Self::Text => "`TextModelBuilder` (`Which.Plain` in Python)",
+            Self::Vision => "`VisionModelBuilder` (`Which.VisionPlain` in Python)",
+            Self::Embedding | Self::Classification => "`EmbeddingModelBuilder` (`Which.Embedding` in Python)",
+        }
+    }
+
+    /// The error for a request that needs another kind.
+    pub(crate) fn cannot(self, task: &str) -> crate::Error {
+        let own = match self {
+            Self::Text | Self::Vision => "chats and completions",
+            Self::Embedding => "embeddings",
+            Self::Classification => "reranking and classification",
+        };
+        crate::Error::WrongKind { kind: self, remedy: format!("it cannot {task}; use it for {own}") }
+    }
+}
+
+impl fmt::Display for ModelKind {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.pad(match self {
+            Self::Text => "text",
+            Self::Vision => "vision",
+            Self::Embedding => "embedding",
+            Self::Classification => "classification",
+        })
+    }
+}

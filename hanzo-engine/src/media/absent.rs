@@ -1,0 +1,13 @@
+//! Stands in for the image libraries in a build without them.
+
+use super::{Filter, unsupported};
+use crate::picture::Picture;
+use crate::{Image, Result};
+
+pub(crate) fn with_picture<T>(_: &Image, _: impl FnOnce(Picture) -> Result<T>) -> Result<T> {
+    Err(unsupported())
+}
+
+pub(crate) fn resize(_: Picture, _: usize, _: usize, _: Filter) -> Result<Picture> {
+    Err(unsupported())
+}

@@ -1,0 +1,198 @@
+//! BERT, and RoBERTa and XLM-R, which differ only in where their positions start.
+
+use burn::tensor::Tensor;
+use hanzo_engine_kernels::Activation;
+use serde::Deserialize;
+use serde_json::{Value, json};
+
+use super::config::{Size, activation, parse, with_defaults};
+use super::{Architecture, Assemble, Task, gguf};
+use crate::cache::StateKind;
+use crate::format::gguf::Gguf;
+use crate::nn::{EncoderLayer, Mlp, Network, Norm, Pass, Stack, View, head_dim, select};
+use crate::weights::{Linear, Weights};
+use crate::{Error, Result};
+
+pub(super) const BERT: Architecture = Architecture {
+    name: "bert",
+    class: "BertModel",
+    gguf: gguf::Mapping {
+        names: &["bert"],
+        interleaves_rope: false,
+        tensors: &[&GGUF_TENSORS],
+        settings: gguf_settings,
+    },
+    configure: |config| configure(config, 0),
+};
+
+pub(super) const ROBERTA: Architecture = Architecture {
+    name: "roberta",
+    class: "RobertaModel",
+    // Converters write it as BERT, without the positions that are never used.
+    gguf: BERT.gguf,
+    configure: |config| {
+        configure(config, usize::from(config["pad_token_id"].as_u64().unwrap_or(1) as u16) + 1)
+    },
+};
+
+pub(super) const XLM_ROBERTA: Architecture =
+    Architecture { name: "xlm-roberta", class: "XLMRobertaModel", ..ROBERTA };
+
+const GGUF_TENSORS: [(&str, &str); 14] = [
+    ("token_embd", "embeddings.word_embeddings"),
+    ("token_types", "embeddings.token_type_embeddings"),
+    ("position_embd", "embeddings.position_embeddings"),
+    ("token_embd_norm", "embeddings.LayerNorm"),
+    ("blk.#.attn_q", "encoder.layer.#.attention.self.query"),
+    ("blk.#.attn_k", "encoder.layer.#.attention.self.key"),
+    ("blk.#.attn_v", "encoder.layer.#.attention.self.value"),
+    ("blk.#.attn_output", "encoder.layer.#.attention.output.dense"),
+    ("blk.#.attn_output_norm", "encoder.layer.#.attention.output.LayerNorm"),
+    ("blk.#.ffn_up", "encoder.layer.#.intermediate.dense"),
+    ("blk.#.ffn_down", "encoder.layer.#.output.dense"),
+    ("blk.#.layer_output_norm", "encoder.layer.#.output.LayerNorm"),
+    ("cls", "classifier.dense"),
+    ("cls.output", "classifier.out_proj"),
+];
+
+#[derive(Deserialize)]
+struct Config {
+    vocab_size: Size,
+    hidden_size: Size,
+    intermediate_size: Size,
+    num_hidden_layers: Size,
+    num_attention_heads: Size,
+    max_position_embeddings: Size,
+    type_vocab_size: Size,
+    layer_norm_eps: f32,
+    hidden_act: String,
+    position_embedding_type: String,
+    is_decoder: bool,
+}
+
+struct Bert {
+    words: Linear,
+    positions: Tensor<2>,
+    /// A row for the first of a pair of texts, and perhaps one for the second.
+    segments: Tensor<2>,
+    norm: Norm,
+    heads: usize,
+    head_dim: usize,
+    layers: Vec<EncoderLayer>,
+}
+
+fn configure(config: &Value, first_position: usize) -> Result<Assemble> {
+    let defaults = json!({
+        "max_position_embeddings": 512, "type_vocab_size": 2, "layer_norm_eps": 1e-12, "hidden_act": "gelu",
+        "position_embedding_type": "absolute", "is_decoder": false,
+    });
+    let config: Config = parse(&with_defaults(config, defaults))?;
+    if config.position_embedding_type != "absolute" || config.is_decoder {
+        return Err(Error::Unsupported(
+            "BERT is supported only as an encoder with absolute positions".into(),
+        ));
+    }
+    let (width, heads, positions) =
+        (config.hidden_size.0, config.num_attention_heads.0, config.max_position_embeddings.0);
+    let (head_dim, activation) = (head_dim(width, heads)?, activation(&config.hidden_act)?);
+    if positions <= first_position {
+        return Err(Error::InvalidModel("it has no positions after that of its padding".into()));
+    }
+    Ok(Box::new(move |root, task| {
+        let model = root.holding("embeddings.word_embeddings.weight", "bert");
+        let norm = |weights: Weights| Norm::layer(&weights.at("LayerNorm"), width, config.layer_norm_eps);
+        let layer = |index| {
+            let weights = model.at("encoder.layer").at(index);
+            let (attention, widths) = (weights.at("attention"), [width, config.intermediate_size.0, width]);
+            Ok(EncoderLayer {
+                qkv: attention
+                    .at("self")
+                    .linears(width, ["query", "key", "value"].map(|name| (name, width)))?,
+                output: attention.linear("output.dense", width, width)?,
+                attention_norm: norm(attention.at("output"))?,
+                feed_forward: Box::new(Mlp::load(
+                    &weights,
+                    ["intermediate.dense", "output.dense"],
+                    widths,
+                    activation,
+                )?),
+                feed_forward_norm: norm(weights.at("output"))?,
+            })
+        };
+        let (embeddings, context_length) = (model.at("embeddings"), positions - first_position);
+        let bert = Bert {
+            words: embeddings.linear("word_embeddings", width, config.vocab_size.0)?,
+            positions: embeddings.table("position_embeddings.weight", positions, width)?.narrow(
+                0,
+                first_position,
+                context_length,
+            ),
+            segments: embeddings.table("token_type_embeddings.weight", config.type_vocab_size.0, width)?,
+            norm: norm(embeddings)?,
+            heads,
+            head_dim,
+            layers: (0..config.num_hidden_layers.0).map(layer).collect::<Result<_>>()?,
+        };
+        let head = match task {
+            Task::Classify { labels } => classifier(root, &model, width, labels)?,
+            Task::Embed | Task::Generate => Mlp::default(),
+        };
+        let vocab_size = config.vocab_size.0;
+        Ok(Network { stack: Box::new(bert), head, vocab_size, width, context_length, is_bidirectional: true })
+    }))
+}
+
+/// The same two layers, which BERT and RoBERTa name differently.
+fn classifier(root: &Weights, model: &Weights, width: usize, labels: usize) -> Result<Mlp> {
+    if root.has("classifier.dense.weight") {
+        return Mlp::load(
+            &root.at("classifier"),
+            ["dense", "out_proj"],
+            [width, width, labels],
+            Activation::Tanh,
+        );
+    }
+    let pooler = Mlp::default().then(model.linear("pooler.dense", width, width)?, Some(Activation::Tanh));
+    Ok(pooler.then(root.linear("classifier", width, labels)?, None))
+}
+
+impl Stack for Bert {
+    fn states(&self) -> Vec<StateKind> {
+        vec![StateKind::Attention { heads: self.heads, head_dim: self.head_dim }]
+    }
+
+    fn hidden(&self, rows: &[usize], pass: &mut Pass) -> Option<Tensor<2>> {
+        let (backend, step) = (pass.backend, pass.step);
+        let has_second = self.segments.dims()[0] > 1;
+        let segments = step.spans.iter().flat_map(|span| {
+            span.positions().map(|position| {
+                usize::from(has_second && span.outline.second_text.is_some_and(|start| position >= start))
+            })
+        });
+        let x = self.words.rows(&step.tokens)
+            + backend.gather(&self.segments, segments)
+            + backend.gather(&self.positions, step.positions());
+        let mut x = self.norm.forward(x, backend);
+        let mut view = View {
+            backend,
+            cache: pass.cache.attention(0),
+            spans: &pass.spans,
+            head_dim: self.head_dim,
+            angles: None,
+        };
+        for (index, layer) in self.layers.iter().enumerate() {
+            x = layer.attend(x.clone(), &mut view) + x;
+            if index + 1 == self.layers.len() {
+                x = select(x, rows)?;
+            }
+            x = layer.attention_norm.forward(x, backend);
+            x = layer.feed_forward_norm.forward(layer.feed_forward.forward(x.clone(), backend) + x, backend);
+        }
+        Some(x)
+    }
+}
+
+fn gguf_settings(file: &Gguf, config: &mut Value) {
+    gguf::copy_settings(file, &[("attention.layer_norm_epsilon", "layer_norm_eps")], config);
+    config["type_vocab_size"] = json!(gguf::rows_of(file, "token_types.weight"));
+}

@@ -1,0 +1,110 @@
+//! Presents an `mmproj` file, which holds a GGUF model's tower, as transformers would have saved it.
+
+use serde_json::{Value, json};
+
+use super::{Architecture, REGISTRY, Settings};
+use crate::format::Tensors;
+use crate::format::gguf::Gguf;
+use crate::models::gguf::{Names, rename, rows_of};
+use crate::{Error, Result};
+
+pub(crate) struct Mapping {
+    /// The value of `clip.projector_type`.
+    pub name: &'static str,
+    /// The first match counts.
+    pub(super) tensors: &'static [&'static Names],
+}
+
+pub(crate) struct Projector {
+    pub architecture: &'static Architecture,
+    file: Gguf,
+}
+
+impl Projector {
+    /// Checks that the file is a tower that can feed a decoder of this architecture and width.
+    pub fn new(file: Gguf, decoder: &crate::models::Architecture, width: &Value) -> Result<Self> {
+        let keys = ["clip.projector_type", "clip.vision.projector_type"];
+        let Some(name) = keys.iter().find_map(|key| file.metadata.get(*key)?.as_str()) else {
+            return Err(Error::file(
+                &file.path,
+                "it has no `clip.projector_type`, so it is not an mmproj file",
+            ));
+        };
+        let Some(architecture) = REGISTRY.iter().find(|each| each.projector.name == name) else {
+            return Err(Error::file(&file.path, format!("its projector `{name}` is not supported")));
+        };
+        let projector = Self { architecture, file };
+        if architecture.decoder != decoder.name || projector.setting("projection_dim") != *width {
+            return Err(Error::file(
+                &projector.file.path,
+                "it was made for another model; get this model's own mmproj file",
+            ));
+        }
+        Ok(projector)
+    }
+
+    fn setting(&self, key: &str) -> Value {
+        self.file.metadata.get(&format!("clip.vision.{key}")).map_or(Value::Null, |value| value.to_json())
+    }
+
+    /// Early converters exchanged the names of each feed-forward block's two layers.
+    fn has_swapped_names(&self) -> bool {
+        let (up, down) =
+            (rows_of(&self.file, "v.blk.0.ffn_up.weight"), rows_of(&self.file, "v.blk.0.ffn_down.weight"));
+        up != down && self.setting("embedding_length") == json!(up)
+    }
+
+    /// Each setting has all the names that any of the architectures gives it.
+    pub fn settings(&self, max_edge: Option<usize>) -> Settings {
+        let (width, layers, heads) = (
+            self.setting("embedding_length"),
+            self.setting("block_count"),
+            self.setting("attention.head_count"),
+        );
+        let up = if self.has_swapped_names() { "v.blk.0.ffn_down.weight" } else { "v.blk.0.ffn_up.weight" };
+        let all_layers = || 0..layers.as_u64().unwrap_or(0).min(self.file.tensors.len() as u64);
+        let period = self.setting("n_wa_pattern").as_u64().unwrap_or(1);
+        let is_tapped =
+            |layer: &u64| self.file.tensors.contains_key(&format!("v.deepstack.{layer}.norm.weight"));
+        let vision = json!({
+            "hidden_size": width, "embed_dim": width, "num_hidden_layers": layers, "depth": layers,
+            "num_attention_heads": heads, "num_heads": heads, "intermediate_size": rows_of(&self.file, up),
+            "image_size": self.setting("image_size"), "patch_size": self.setting("patch_size"),
+            "layer_norm_eps": self.setting("attention.layer_norm_epsilon"),
+            "spatial_merge_size": self.setting("spatial_merge_size"), "window_size": self.setting("window_size"),
+            "fullatt_block_indexes": all_layers().filter(|layer| (layer + 1).is_multiple_of(period)).collect::<Vec<_>>(),
+            "deepstack_visual_indexes": all_layers().filter(is_tapped).collect::<Vec<_>>(),
+            "num_position_embeddings": rows_of(&self.file, "v.position_embd.weight"),
+        });
+        let edge = self.setting("preproc_image_size");
+        Settings {
+            config: json!({"vision_config": vision, "scale_factor": self.setting("projector.scale_factor"), "norm_offset": 0}),
+            processor: json!({
+                "image_mean": self.setting("image_mean"), "image_std": self.setting("image_std"),
+                "min_pixels": self.setting("image_min_pixels"), "max_pixels": self.setting("image_max_pixels"),
+                "size": edge.is_u64().then(|| json!({"longest_edge": edge})),
+            }),
+            max_edge,
+        }
+    }
+
+    /// The tower's tensors under transformers' names. One that has no such name is an error, as in a decoder.
+    pub fn tensors(&self) -> Result<Tensors> {
+        let swapped = self.has_swapped_names();
+        let renamed = self.file.tensors.iter().map(|(name, tensor)| {
+            let meant = match swapped {
+                true if name.contains("ffn_up") => name.replace("ffn_up", "ffn_down"),
+                true => name.replace("ffn_down", "ffn_up"),
+                false => name.clone(),
+            };
+            let unknown = || {
+                Error::file(
+                    &self.file.path,
+                    format!("it is a variant that is not supported: it has a tensor `{name}`"),
+                )
+            };
+            Ok((rename(&meant, self.architecture.projector.tensors).ok_or_else(unknown)?, tensor.clone()))
+        });
+        renamed.collect()
+    }
+}

@@ -1,0 +1,312 @@
+//! Qwen 2-VL, 2.5-VL and 3-VL: an image keeps its shape, and is one tile of as many tokens as that takes.
+
+use burn::tensor::Tensor;
+use hanzo_engine_kernels::Activation;
+use serde::Deserialize;
+use serde_json::{Value, json};
+
+use super::pixels::Pixels;
+use super::{Architecture, Configured, Cut, Settings, projector};
+use crate::backend::Backend;
+use crate::models::config::{Size, activation, parse, with_defaults};
+use crate::models::gguf::Names;
+use crate::nn::{
+    EncoderLayer, FeedForward, GatedMlp, Mlp, Norm, Patches, StillWanted, Tower, Vit, Windows, head_dim,
+};
+use crate::picture::{Picture, Tile};
+use crate::weights::Weights;
+use crate::{Error, Result};
+
+const PLACEHOLDER: &str = "<|image_pad|>";
+const EPSILON: f32 = 1e-6;
+const MAX_ASPECT_RATIO: usize = 200;
+/// The largest patch or block that is believed, so that a damaged config cannot ask for a huge image.
+const MAX_CELL: usize = 256;
+
+pub(super) const QWEN2_VL: Architecture = Architecture {
+    name: "qwen2_vl",
+    decoder: "qwen2",
+    marker: PLACEHOLDER,
+    placeholder: PLACEHOLDER,
+    sees_whole_tiles: false,
+    projector: projector::Mapping { name: "qwen2vl_merger", tensors: &[GGUF_TENSORS] },
+    configure: |settings| configure(settings, Generation::Two),
+};
+
+pub(super) const QWEN2_5_VL: Architecture = Architecture {
+    name: "qwen2_5_vl",
+    projector: projector::Mapping { name: "qwen2.5vl_merger", tensors: &[GGUF_TENSORS_2_5, GGUF_TENSORS] },
+    configure: |settings| configure(settings, Generation::TwoAndAHalf),
+    ..QWEN2_VL
+};
+
+pub(super) const QWEN3_VL: Architecture = Architecture {
+    name: "qwen3_vl",
+    decoder: "qwen3",
+    projector: projector::Mapping { name: "qwen3vl_merger", tensors: &[GGUF_TENSORS_3, GGUF_TENSORS] },
+    configure: |settings| configure(settings, Generation::Three),
+    ..QWEN2_VL
+};
+
+const GGUF_TENSORS: &Names = &[
+    ("v.patch_embd", "visual.patch_embed.proj"),
+    ("v.blk.#.ln1", "visual.blocks.#.norm1"),
+    ("v.blk.#.attn_qkv", "visual.blocks.#.attn.qkv"),
+    ("v.blk.#.attn_q", "visual.blocks.#.attn.q"),
+    ("v.blk.#.attn_k", "visual.blocks.#.attn.k"),
+    ("v.blk.#.attn_v", "visual.blocks.#.attn.v"),
+    ("v.blk.#.attn_out", "visual.blocks.#.attn.proj"),
+    ("v.blk.#.ln2", "visual.blocks.#.norm2"),
+    ("v.blk.#.ffn_up", "visual.blocks.#.mlp.fc1"),
+    ("v.blk.#.ffn_down", "visual.blocks.#.mlp.fc2"),
+    ("v.post_ln", "visual.merger.ln_q"),
+    ("mm.#", "visual.merger.mlp.#"),
+];
+
+const GGUF_TENSORS_2_5: &Names = &[
+    ("v.blk.#.ffn_gate", "visual.blocks.#.mlp.gate_proj"),
+    ("v.blk.#.ffn_up", "visual.blocks.#.mlp.up_proj"),
+    ("v.blk.#.ffn_down", "visual.blocks.#.mlp.down_proj"),
+];
+
+const GGUF_TENSORS_3: &Names = &[
+    ("v.position_embd", "visual.pos_embed"),
+    ("v.blk.#.ffn_up", "visual.blocks.#.mlp.linear_fc1"),
+    ("v.blk.#.ffn_down", "visual.blocks.#.mlp.linear_fc2"),
+    ("v.post_ln", "visual.merger.norm"),
+    ("mm.0", "visual.merger.linear_fc1"),
+    ("mm.2", "visual.merger.linear_fc2"),
+    // These are numbered by the layer that they tap, and not from zero.
+    ("v.deepstack.#.norm", "visual.taps.#.norm"),
+    ("v.deepstack.#.fc1", "visual.taps.#.linear_fc1"),
+    ("v.deepstack.#.fc2", "visual.taps.#.linear_fc2"),
+];
+
+#[derive(Clone, Copy, PartialEq)]
+enum Generation {
+    Two,
+    /// Adds windows, and has a decoder's RMS norms and gated feed-forward.
+    TwoAndAHalf,
+    /// Adds learnt positions, and feeds some of its inner layers to the decoder's first ones.
+    Three,
+}
+
+#[derive(Deserialize)]
+struct Config {
+    depth: Size,
+    /// The width in Qwen 2-VL, whose `hidden_size` is the decoder's.
+    embed_dim: Option<Size>,
+    hidden_size: Size,
+    intermediate_size: Option<Size>,
+    mlp_ratio: f32,
+    num_heads: Size,
+    hidden_act: String,
+    patch_size: Size,
+    temporal_patch_size: Size,
+    spatial_merge_size: Size,
+    window_size: Size,
+    fullatt_block_indexes: Vec<usize>,
+    num_position_embeddings: Size,
+    deepstack_visual_indexes: Vec<usize>,
+}
+
+struct Qwen {
+    vit: Vit,
+    taps: Vec<usize>,
+    /// One for each tap, and then the last layer's.
+    mergers: Vec<Merger>,
+}
+
+/// From the patches of each block to one token.
+struct Merger {
+    norm: Norm,
+    /// That of a patch, or of a whole block.
+    norm_width: usize,
+    mlp: Mlp,
+}
+
+fn configure(settings: &Settings, generation: Generation) -> Result<Configured> {
+    let (mut defaults, mut usual_processor) = (
+        json!({
+            "depth": 32, "hidden_size": 1280, "mlp_ratio": 4, "num_heads": 16, "hidden_act": "quick_gelu", "patch_size": 14,
+            "temporal_patch_size": 2, "spatial_merge_size": 2, "window_size": 112, "fullatt_block_indexes": [7, 15, 23, 31],
+            "num_position_embeddings": 2304, "deepstack_visual_indexes": [],
+        }),
+        json!({"image_mean": [0.481_454_66, 0.457_827_5, 0.408_210_73], "image_std": [0.268_629_54, 0.261_302_58, 0.275_777_11]}),
+    );
+    let mut usual_areas = [4, 16_384];
+    match generation {
+        Generation::Two => defaults["embed_dim"] = json!(1280),
+        Generation::TwoAndAHalf => {
+            defaults = with_defaults(&json!({"hidden_act": "silu", "intermediate_size": 3420}), defaults)
+        }
+        Generation::Three => {
+            let own = json!({
+                "depth": 27, "hidden_size": 1152, "intermediate_size": 4304, "hidden_act": "gelu_pytorch_tanh",
+                "patch_size": 16, "deepstack_visual_indexes": [8, 16, 24],
+            });
+            (defaults, usual_processor, usual_areas[0]) = (with_defaults(&own, defaults), json!({}), 64);
+        }
+    }
+    let config: Config = parse(&with_defaults(&settings.config["vision_config"], defaults))?;
+    let processor = with_defaults(&settings.processor, usual_processor);
+    let (pixels, cell) = (Pixels::new(&processor, 3)?, config.patch_size.0 * config.spatial_merge_size.0);
+    if cell > MAX_CELL || !head_dim(config.width(), config.num_heads.0)?.is_multiple_of(4) {
+        return Err(Error::InvalidModel("its image encoder has an impossible patch or head size".into()));
+    }
+    activation(&config.hidden_act)?;
+    let area = |name: &str, edge: &str, tokens: usize| {
+        let stated = [&processor[name], &processor["size"][edge], &processor["size"][name]]
+            .into_iter()
+            .find_map(Value::as_u64);
+        stated.map_or(tokens * cell * cell, |pixels| pixels.clamp(1, 1 << 26) as usize)
+    };
+    let areas = [
+        area("min_pixels", "shortest_edge", usual_areas[0]),
+        area("max_pixels", "longest_edge", usual_areas[1]),
+    ];
+    let max_edge = settings.max_edge;
+    Ok(Configured {
+        cut: Box::new(move |picture| {
+            let [columns, rows] = grid(&picture, cell, areas, max_edge)?;
+            let tile = Tile::new(pixels.resize(picture, columns * cell, rows * cell)?, rows, columns);
+            Ok(Cut { text: PLACEHOLDER.repeat(tile.tokens()), tiles: vec![tile] })
+        }),
+        assemble: Box::new(move |root, width| {
+            Ok(Box::new(config.load(
+                &root.holding("patch_embed.proj.weight", "visual"),
+                generation,
+                &pixels,
+                width,
+            )?))
+        }),
+    })
+}
+
+/// The cells across and down that are nearest to the picture's shape, within the least and the most pixels.
+fn grid(
+    picture: &Picture,
+    cell: usize,
+    [least, most]: [usize; 2],
+    max_edge: Option<usize>,
+) -> Result<[usize; 2]> {
+    let longer = picture.width.max(picture.height);
+    if longer > MAX_ASPECT_RATIO * picture.width.min(picture.height) {
+        let reason = format!("for this model, one side can be at most {MAX_ASPECT_RATIO} times the other");
+        return Err(Error::argument("image", reason));
+    }
+    let shrink = max_edge.map_or(1.0, |edge| (edge as f64 / longer as f64).min(1.0));
+    let (sides, cell) = ([picture.width, picture.height].map(|len| len as f64 * shrink), cell as f64);
+    let (nearest, area) = (sides.map(|len| (len / cell).round_ties_even()), sides[0] * sides[1]);
+    let cells = match nearest[0] * nearest[1] * cell * cell {
+        pixels if pixels > most as f64 => sides.map(|len| (len / (area / most as f64).sqrt() / cell).floor()),
+        pixels if pixels < least as f64 => {
+            sides.map(|len| (len * (least as f64 / area).sqrt() / cell).ceil())
+        }
+        _ => nearest,
+    };
+    Ok(cells.map(|count| (count as usize).max(1)))
+}
+
+impl Config {
+    fn width(&self) -> usize {
+        self.embed_dim.unwrap_or(self.hidden_size).0
+    }
+
+    fn load(&self, model: &Weights, generation: Generation, pixels: &Pixels, outputs: usize) -> Result<Qwen> {
+        let (width, block, activation) =
+            (self.width(), self.spatial_merge_size.0, activation(&self.hidden_act)?);
+        let (inner, merged) = (
+            self.intermediate_size.map_or((width as f32 * self.mlp_ratio) as usize, |size| size.0),
+            width * block * block,
+        );
+        let norm = |weights: Weights, len| match generation {
+            Generation::TwoAndAHalf => Norm::rms(&weights, len, EPSILON),
+            _ => Norm::layer(&weights, len, EPSILON),
+        };
+        let layer = |index| {
+            let weights = model.at("blocks").at(index);
+            let (attention, mlp, widths) = (weights.at("attn"), weights.at("mlp"), [width, inner, width]);
+            Ok(EncoderLayer {
+                attention_norm: norm(weights.at("norm1"), width)?,
+                qkv: match attention.has("q.weight") {
+                    true => attention.linears(width, ["q", "k", "v"].map(|name| (name, width)))?,
+                    false => attention.fused_linears("qkv", width, width)?,
+                },
+                output: attention.linear("proj", width, width)?,
+                feed_forward_norm: norm(weights.at("norm2"), width)?,
+                feed_forward: match generation {
+                    Generation::Two => Box::new(Mlp::load(&mlp, ["fc1", "fc2"], widths, activation)?),
+                    Generation::TwoAndAHalf => Box::new(GatedMlp::load(&mlp, width, inner, activation)?),
+                    Generation::Three => {
+                        Box::new(Mlp::load(&mlp, ["linear_fc1", "linear_fc2"], widths, activation)?)
+                    }
+                },
+            })
+        };
+        let merger = |weights: Weights, norm_width| {
+            let (norm_name, names) = match generation {
+                Generation::Three => ("norm", ["linear_fc1", "linear_fc2"]),
+                _ => ("ln_q", ["mlp.0", "mlp.2"]),
+            };
+            let mlp = Mlp::load(&weights, names, [merged, merged, outputs], Activation::Gelu)?;
+            Ok(Merger { norm: norm(weights.at(norm_name), norm_width)?, norm_width, mlp })
+        };
+        let tap = |(index, layer): (usize, &usize)| match model.at("taps").at(layer) {
+            weights if weights.has("norm.weight") => merger(weights, merged),
+            _ => merger(model.at("deepstack_merger_list").at(index), merged),
+        };
+        let taps = self.deepstack_visual_indexes.clone();
+        if !taps.is_sorted_by(|a, b| a < b) || taps.iter().any(|&layer| layer >= self.depth.0) {
+            return Err(Error::InvalidModel("its `deepstack_visual_indexes` are not layers in order".into()));
+        }
+        let side = self.num_position_embeddings.0.isqrt();
+        let table = (generation == Generation::Three)
+            .then(|| model.values("pos_embed.weight", &[side * side, width]));
+        let vit = Vit {
+            patches: Patches::load(
+                &model.at("patch_embed.proj"),
+                width,
+                self.patch_size.0,
+                self.temporal_patch_size.0,
+                pixels.levels,
+            )?,
+            block,
+            positions: table.transpose()?.map(|table| (table, side)),
+            rotates: true,
+            windows: (generation == Generation::TwoAndAHalf).then(|| Windows {
+                side: (self.window_size.0 / block / self.patch_size.0).max(1),
+                full_layers: self.fullatt_block_indexes.clone(),
+            }),
+            heads: self.num_heads.0,
+            head_dim: width / self.num_heads.0,
+            layers: (0..self.depth.0).map(layer).collect::<Result<_>>()?,
+        };
+        let mergers = taps
+            .iter()
+            .enumerate()
+            .map(tap)
+            .chain([merger(model.at("merger"), width)])
+            .collect::<Result<_>>()?;
+        Ok(Qwen { vit, taps, mergers })
+    }
+}
+
+impl Tower for Qwen {
+    fn encode(
+        &self,
+        tile: &Tile,
+        backend: &dyn Backend,
+        still_wanted: StillWanted,
+    ) -> Result<Vec<Tensor<2>>> {
+        let merge = |(x, merger): (Tensor<2>, &Merger)| {
+            let len = x.dims().iter().product::<usize>();
+            let x = merger.norm.forward(x.reshape([len / merger.norm_width, merger.norm_width]), backend);
+            merger.mlp.forward(x.reshape([tile.tokens(), len / tile.tokens()]), backend)
+        };
+        let outputs = self.vit.forward(tile, &self.taps, backend, still_wanted)?;
+        let mut merged: Vec<_> = outputs.into_iter().zip(&self.mergers).map(merge).collect();
+        merged.rotate_right(1);
+        Ok(merged)
+    }
+}

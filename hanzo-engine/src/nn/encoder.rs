@@ -1,0 +1,48 @@
+//! The layer of text and image encoders, in which each token sees its whole input.
+
+use burn::tensor::Tensor;
+use hanzo_engine_kernels::Span;
+
+use super::{FeedForward, Norm};
+use crate::backend::{Backend, KvCache};
+use crate::weights::{Linear, Linears};
+use crate::{Error, Result};
+
+pub(crate) struct EncoderLayer {
+    pub attention_norm: Norm,
+    pub qkv: Linears<3>,
+    pub output: Linear,
+    pub feed_forward_norm: Norm,
+    pub feed_forward: Box<dyn FeedForward>,
+}
+
+/// What the tokens of an encoder's layer can see.
+pub(crate) struct View<'a> {
+    pub backend: &'a dyn Backend,
+    /// Nothing outlives a layer, so they can all use one.
+    pub cache: &'a mut dyn KvCache,
+    pub spans: &'a [Span<'a>],
+    pub head_dim: usize,
+    pub angles: Option<&'a Tensor<2>>,
+}
+
+impl EncoderLayer {
+    pub fn attend(&self, x: Tensor<2>, view: &mut View) -> Tensor<2> {
+        let [queries, keys, values] = self.qkv.forward(x);
+        let rotate = |x| view.angles.into_iter().fold(x, |x, angles| view.backend.rotate(x, angles.clone()));
+        let (qkv, scale) = ([rotate(queries), rotate(keys), values], (view.head_dim as f32).sqrt().recip());
+        self.output.forward(view.cache.attend(view.spans, qkv, scale, None))
+    }
+
+    /// Normalizes before each block.
+    pub fn forward(&self, x: Tensor<2>, view: &mut View) -> Tensor<2> {
+        let x = self.attend(self.attention_norm.forward(x.clone(), view.backend), view) + x;
+        self.feed_forward.forward(self.feed_forward_norm.forward(x.clone(), view.backend), view.backend) + x
+    }
+}
+
+pub(crate) fn head_dim(width: usize, heads: usize) -> Result<usize> {
+    let mismatch =
+        || Error::InvalidModel(format!("a width of {width} cannot be divided among {heads} heads"));
+    width.is_multiple_of(heads).then_some(width / heads).ok_or_else(mismatch)
+}

@@ -1,0 +1,106 @@
+//! Image files as people save them. The files, and Pillow's reading of them, are made by `images.py`.
+
+use base64::Engine;
+use base64::prelude::{BASE64_STANDARD, BASE64_URL_SAFE_NO_PAD};
+use image::{DynamicImage, GrayImage};
+
+use super::support::{Tiny, assert_fails, expected, items, typed};
+use super::vision::load;
+use crate::media::with_picture;
+use crate::picture::Picture;
+use crate::{Image, RequestBuilder, Result, TextMessageRole, VisionMessages};
+
+pub(super) fn read(image: Image) -> Result<Picture> {
+    with_picture(&image, Ok)
+}
+
+pub(super) fn sample(name: &str) -> Vec<u8> {
+    let files = expected("images");
+    let file = items(&files["files"]).iter().find(|file| file["name"] == name).unwrap();
+    BASE64_STANDARD.decode(file["data"].as_str().unwrap()).unwrap()
+}
+
+#[test]
+fn every_kind_of_file_gives_the_upright_picture_on_white() {
+    for file in items(&expected("images")["files"]) {
+        let name = file["name"].as_str().unwrap();
+        let picture = read(Image::from_bytes(sample(name))).unwrap_or_else(|error| panic!("{name}: {error}"));
+        assert_eq!((picture.width, picture.height), (60, 36), "{name}");
+        let centres = [(15, 9), (45, 9), (15, 27), (45, 27)]
+            .map(|(x, y)| &picture.pixels[3 * (60 * y + x)..][..3])
+            .concat();
+        let (theirs, tolerance) = (
+            typed::<Vec<u8>>(&file["quarters"]),
+            if name.contains("jpeg") || name.contains("lossy") { 4 } else { 1 },
+        );
+        assert!(
+            centres.iter().zip(&theirs).all(|(ours, theirs)| ours.abs_diff(*theirs) <= tolerance),
+            "{name}: {centres:?}, not {theirs:?}"
+        );
+    }
+}
+
+#[test]
+fn every_source_gives_the_same_picture() {
+    let (bytes, folder) = (sample("RGBA png"), tempfile::tempdir().unwrap());
+    let (path, text) = (folder.path().join("named wrongly.jpg"), BASE64_STANDARD.encode(&bytes));
+    std::fs::write(&path, &bytes).unwrap();
+    let sources = [
+        Image::from_path(path),
+        image::load_from_memory(&bytes).unwrap().into(),
+        Image::from_public_url(format!("data:image/jpeg;base64,{}\r\n{}\n", &text[..76], &text[76..])),
+        Image::from_url(format!("DATA:;base64,{}", BASE64_URL_SAFE_NO_PAD.encode(&bytes))),
+    ];
+    for source in sources {
+        assert_eq!(read(source).unwrap(), read(Image::from_bytes(&*bytes)).unwrap());
+    }
+}
+
+#[test]
+fn what_is_not_an_image_is_refused_with_the_reason() {
+    let folder = tempfile::tempdir().unwrap();
+    assert_fails(read(Image::from_bytes("<html>")), "not a PNG, JPEG, WebP, GIF, BMP or TIFF file");
+    assert_fails(read(Image::from_bytes(&sample("RGB png")[..70])), "damaged or cut short");
+    assert_fails(read(Image::from_path(folder.path())), "not a regular file");
+    assert_fails(read(Image::from_path(folder.path().join("absent.png"))), "absent.png");
+    assert_fails(read(Image::from_url("data:image/png;base64,@@")), "not base64");
+    assert_fails(read(Image::from_url("data:image/png,abc")), "must start like");
+    assert_fails(read(DynamicImage::new_rgb8(0, 5).into()), "0x5");
+    let bomb = BASE64_STANDARD.decode(expected("images")["bomb"].as_str().unwrap()).unwrap();
+    assert_fails(read(Image::from_bytes(bomb)), "134217728 pixels");
+}
+
+#[test]
+fn damaged_files_give_a_picture_or_an_error() {
+    let mut random = super::Random::new("damage");
+    for file in items(&expected("images")["files"]) {
+        let original = sample(file["name"].as_str().unwrap());
+        for _ in 0..30 {
+            let mut bytes = original.clone();
+            bytes[random.below(original.len())] ^= 1 << random.below(8);
+            match read(Image::from_bytes(bytes)) {
+                Ok(picture) => assert_eq!(picture.pixels.len(), 3 * picture.width * picture.height),
+                Err(error) => assert!(error.to_string().starts_with("invalid `image`"), "{error}"),
+            }
+        }
+    }
+}
+
+#[test]
+fn huge_and_tiny_images_are_scaled_or_refused() {
+    for tiny in Tiny::all_of("vision") {
+        let model = load(&tiny.name);
+        for (width, height) in [(7000, 5000), (1, 1), (3, 700), (700, 3), (1, 60_000)] {
+            let chat = VisionMessages::new().add_image_message(
+                TextMessageRole::User,
+                "",
+                [DynamicImage::from(GrayImage::new(width, height))],
+            );
+            let response = model.send_chat_request(RequestBuilder::from(chat).set_sampler_max_len(1));
+            match tiny.name.starts_with("qwen") && width.min(height) * 200 < width.max(height) {
+                true => assert_fails(response, "at most 200 times"),
+                false => assert!(response.unwrap().usage.prompt_tokens < 400),
+            }
+        }
+    }
+}

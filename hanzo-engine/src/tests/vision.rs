@@ -1,0 +1,287 @@
+//! Vision models against transformers, and what their caches may and may not reuse.
+
+use std::path::Path;
+
+use hanzo_engine_kernels::DType;
+use image::{DynamicImage, GrayImage, Rgb, RgbImage};
+use serde_json::Value;
+
+use super::support::{
+    KEPT_LOGITS, Random, Recording, Tiny, assert_fails, builder, expected, items, largest_difference, on,
+    scripted, typed,
+};
+use crate::TextMessageRole::{Assistant, Custom, User};
+use crate::backend::Kernels;
+use crate::models::vision::REGISTRY;
+use crate::{
+    BlockingModel, IsqType, Message, ModelBuilder, ModelDType, ModelKind, RequestBuilder, Usage,
+    VisionMessages, VisionModelBuilder,
+};
+
+const FULL_PRECISION: f32 = 1e-3;
+/// Resizing rounds some pixels the other way.
+const WITH_RESIZING: f32 = 2e-2;
+
+pub(super) fn viewer(path: &(impl AsRef<Path> + ?Sized)) -> VisionModelBuilder {
+    VisionModelBuilder::new(path.as_ref().display()).with_threads(1)
+}
+
+pub(super) fn load(name: &str) -> BlockingModel {
+    viewer(&Tiny::of("vision", name).folder()).build_blocking().unwrap()
+}
+
+fn noise(width: u32, height: u32) -> DynamicImage {
+    let mut random = Random::new(&format!("{width}x{height}"));
+    RgbImage::from_fn(width, height, |_, _| Rgb([(); 3].map(|()| random.below(256) as u8))).into()
+}
+
+fn chat_of(case: &Value) -> VisionMessages {
+    let message = |(role, parts): (String, Vec<Value>)| {
+        parts.iter().fold(Message::new(Custom(role), ""), |message, part| match part.as_str() {
+            Some(text) => message.add_text(text),
+            None => message.add_image(noise(typed(&part[0]), typed(&part[1]))),
+        })
+    };
+    typed::<Vec<_>>(&case["messages"])
+        .into_iter()
+        .map(message)
+        .fold(VisionMessages::new(), VisionMessages::push)
+}
+
+/// The logits before each token of `answer`.
+fn run(model: &BlockingModel, chat: VisionMessages, answer: &[u32]) -> (Vec<Vec<f32>>, Usage) {
+    let recording = Recording::default();
+    let request = scripted(recording.of(RequestBuilder::from(chat)), answer).set_sampler_ignore_eos(true);
+    let usage = model.send_chat_request(request).unwrap().usage;
+    (recording.rows(), usage)
+}
+
+/// For each chat. Its prompt must be exactly transformers'.
+fn errors(tiny: &Tiny, builder: VisionModelBuilder) -> Vec<f32> {
+    let model = builder.build_blocking().unwrap();
+    let error = |case: &Value| {
+        assert_eq!(
+            model.tokenize_chat(chat_of(case)).unwrap(),
+            typed::<Vec<u32>>(&case["prompt"]),
+            "{}",
+            tiny.name
+        );
+        let (rows, _) = run(&model, chat_of(case), &typed::<Vec<u32>>(&case["answer"]));
+        largest_difference(
+            rows.iter().flat_map(|row| row.iter().step_by(KEPT_LOGITS)),
+            &typed::<Vec<Vec<f32>>>(&case["logits"]).concat(),
+        )
+    };
+    items(&tiny.expected["chats"]).iter().map(error).collect()
+}
+
+#[track_caller]
+fn assert_matches(tiny: &Tiny, builder: VisionModelBuilder) {
+    let (kernels, errors) = (builder.options.kernels, errors(tiny, builder.with_dtype(ModelDType::F32)));
+    // Idefics 3 resizes even an image of the right size.
+    let unresized = if tiny.name == "idefics3" { WITH_RESIZING } else { FULL_PRECISION };
+    let bounds = [FULL_PRECISION, WITH_RESIZING, WITH_RESIZING, unresized];
+    assert!(
+        errors.iter().zip(bounds).all(|(error, bound)| *error < bound),
+        "{} on {kernels:?}: {errors:?}",
+        tiny.name
+    );
+}
+
+#[test]
+fn every_architecture_matches_transformers_on_every_backend() {
+    // SmolVLM is only another name for Idefics 3.
+    for architecture in REGISTRY {
+        let tiny = Tiny::of("vision", architecture.name.replace("smolvlm", "idefics3").as_str());
+        let folder = tiny.clone().with("model_type", architecture.name).folder();
+        for kernels in Kernels::available() {
+            assert_matches(&tiny, on(kernels, viewer(&folder)));
+        }
+    }
+}
+
+#[test]
+fn quantized_models_stay_near_transformers() {
+    for tiny in Tiny::all_of("vision") {
+        let errors = errors(&tiny, viewer(&tiny.folder()).with_isq(IsqType::Q8_0));
+        assert!(
+            errors.iter().all(|error| (FULL_PRECISION..0.25).contains(error)),
+            "{}: {errors:?}",
+            tiny.name
+        );
+    }
+}
+
+#[test]
+fn a_gguf_file_finds_its_mmproj_and_matches_transformers() {
+    for tiny in Tiny::all_of("vision") {
+        let folder = tempfile::tempdir().unwrap();
+        let file = tiny.gguf(DType::F16).unwrap().save(&folder, "Tiny-VL-Q4_K_M.gguf");
+        tiny.projector(DType::F16).save(&folder, "mmproj-tiny-vl-f16.gguf");
+        assert_matches(&tiny, viewer(&file));
+        assert_matches(&tiny, viewer(&folder));
+    }
+}
+
+#[test]
+fn another_models_mmproj_is_not_used() {
+    let (tiny, folder) = (Tiny::of("vision", "qwen2_vl"), tempfile::tempdir().unwrap());
+    let file = tiny.gguf(DType::F16).unwrap().save(&folder, "tiny.gguf");
+    let kind = || ModelBuilder::new(file.display()).build_blocking().unwrap().kind();
+    tiny.projector(DType::F16).save(&folder, "mmproj-other-f16.gguf");
+    assert_eq!(kind(), ModelKind::Text);
+    assert_fails(viewer(&file).build_blocking(), "put its mmproj file beside it");
+    assert_matches(&tiny, viewer(&file).with_mmproj("mmproj-other-f16.gguf"));
+
+    Tiny::of("vision", "gemma3").projector(DType::F16).save(&folder, "mmproj-F16.gguf");
+    assert_eq!(kind(), ModelKind::Text);
+    assert_fails(viewer(&file).build_blocking(), "made for another model");
+    tiny.projector(DType::F16).save(&folder, "mmproj-F16.gguf");
+    assert_eq!(kind(), ModelKind::Vision);
+    assert_eq!(builder(&file).build_blocking().unwrap().kind(), ModelKind::Text);
+    assert_fails(
+        builder(&tiny.folder()).build_blocking(),
+        "a vision model: load it with `VisionModelBuilder`",
+    );
+}
+
+#[test]
+fn logits_have_the_same_bits_however_they_are_computed() {
+    for tiny in Tiny::all_of("vision") {
+        let (folder, chats) =
+            (tiny.folder(), Vec::from_iter(items(&tiny.expected["chats"]).iter().map(chat_of)));
+        let whole =
+            viewer(&folder).with_prefill_chunk(2000).with_prefix_cache_n(None).build_blocking().unwrap();
+        let expected: Vec<_> = chats.iter().map(|chat| run(&whole, chat.clone(), &[1, 2]).0).collect();
+        for (chunk, threads) in [(1, 1), (13, 3)] {
+            let model =
+                viewer(&folder).with_prefill_chunk(chunk).with_threads(threads).build_blocking().unwrap();
+            std::thread::scope(|scope| {
+                for (chat, expected) in chats.iter().zip(&expected) {
+                    let (model, name) = (&model, &tiny.name);
+                    let check = move |state| {
+                        assert!(
+                            run(model, chat.clone(), &[1, 2]).0 == *expected,
+                            "{name}: {state}, in chunks of {chunk}"
+                        )
+                    };
+                    scope.spawn(move || ["cold", "warm"].map(check));
+                }
+            });
+        }
+    }
+}
+
+#[test]
+fn the_caches_are_keyed_on_what_an_image_shows() {
+    let ask = |colour| {
+        let message = Message::new(User, "Tell me, in a word or two, the colour of ");
+        VisionMessages::new().push(
+            message
+                .add_image(DynamicImage::from(RgbImage::from_pixel(64, 64, Rgb(colour))))
+                .add_text(", and no more than that."),
+        )
+    };
+    let (green, orange) = (ask([0, 160, 0]), ask([255, 140, 0]));
+    let later = green.clone().add_message(Assistant, "Green.").add_message(User, "Sure?");
+    for tiny in Tiny::all_of("vision") {
+        let model = load(&tiny.name);
+        let tokens = model.tokenize_chat(green.clone()).unwrap();
+        let image_start = tokens.iter().position(|&token| token == 260).unwrap();
+        let mut tiles = 0;
+        for (chat, is_new) in [(&green, true), (&orange, true), (&green, false), (&later, false)] {
+            let (rows, usage) = run(&model, chat.clone(), &[1, 2]);
+            assert!(rows == run(&load(&tiny.name), chat.clone(), &[1, 2]).0, "{}", tiny.name);
+            let encoded =
+                model.stats().encoded_tiles - std::mem::replace(&mut tiles, model.stats().encoded_tiles);
+            let reused = if is_new {
+                usage.cached_tokens <= image_start
+            } else {
+                usage.cached_tokens + 32 > tokens.len()
+            };
+            assert!(reused && is_new == (encoded > 0), "{}: {usage:?} and {encoded} tiles", tiny.name);
+        }
+        // With another text before it, the image's tokens are computed again, but its encoding is not.
+        let moved = VisionMessages::new().add_message(User, "Hello").push(green.messages[0].clone());
+        assert_eq!((run(&model, moved, &[1]).1.cached_tokens, model.stats().encoded_tiles), (0, tiles));
+    }
+}
+
+#[test]
+fn quoted_markers_stay_text_and_a_lost_image_is_an_error() {
+    let (model, chat) =
+        (load("idefics3"), |text| VisionMessages::new().add_image_message(User, text, [noise(8, 8)]));
+    let placeholders =
+        |chat| model.tokenize_chat(chat).unwrap().into_iter().filter(|&token| token == 260).count();
+    for parse in [false, true] {
+        assert_eq!(placeholders(chat("<image> <image>").parse_control_tokens(parse)), placeholders(chat("")));
+    }
+    let folder = Tiny::of("vision", "idefics3").folder();
+    let blind = viewer(&folder).with_chat_template("{{ messages[0].role }}");
+    assert_fails(blind.build_blocking().unwrap().send_chat_request(chat("")), "shows 0 of the 1 images");
+    assert_fails(Tiny::model().send_chat_request(chat("")), "reads only text");
+    let crowd = VisionMessages::new().add_image_message(User, "", vec![noise(1, 1); 129]);
+    assert_fails(model.send_chat_request(crowd), "at most 128 images");
+}
+
+#[test]
+fn truncation_drops_whole_exchanges_and_never_part_of_an_image() {
+    let (model, images) = (load("idefics3"), |count| vec![noise(96, 96); count]);
+    let request = |chat| RequestBuilder::from(chat).with_truncate_sequence(true).set_sampler_max_len(1);
+    let last = VisionMessages::new().add_image_message(User, "And this?", images(1));
+    let long = VisionMessages::new()
+        .add_image_message(User, "", images(9))
+        .add_message(Assistant, "Noise.")
+        .push(last.messages[0].clone());
+    assert_fails(model.send_chat_request(long.clone()), "must have fewer than the context's 1024");
+    assert_eq!(
+        model.send_chat_request(request(long)).unwrap().usage.prompt_tokens,
+        model.tokenize_chat(last).unwrap().len()
+    );
+    assert_fails(
+        model.send_chat_request(request(VisionMessages::new().add_image_message(User, "", images(4)))),
+        "fewer than",
+    );
+}
+
+#[test]
+fn a_limit_on_the_edge_makes_fewer_tokens() {
+    for (name, placeholders) in [("idefics3", 16), ("qwen2_vl", 4 * 2)] {
+        let model = viewer(&Tiny::of("vision", name).folder()).with_max_edge(32).build_blocking().unwrap();
+        let tokens = model
+            .tokenize_chat(VisionMessages::new().add_image_message(User, "", [noise(200, 100)]))
+            .unwrap();
+        assert_eq!(tokens.iter().filter(|&&token| token == 260).count(), placeholders);
+    }
+}
+
+#[test]
+fn smolvlm_reads_a_drawn_word_as_transformers_does() {
+    const CELL: u32 = 24;
+    let expected = expected("smolvlm");
+    let letters: Vec<String> = typed(&expected["letters"]);
+    let sign = GrayImage::from_fn((4 * letters.len() as u32 + 6) * CELL, 11 * CELL, |x, y| {
+        let [column, row] = [x, y].map(|at| ((at / CELL) as usize).wrapping_sub(3));
+        let is_ink = row < 5
+            && column % 4 < 3
+            && letters.get(column / 4).is_some_and(|cells| cells.as_bytes()[3 * row + column % 4] == b'1');
+        [if is_ink { 0 } else { 255 }].into()
+    });
+    let model = VisionModelBuilder::new("HuggingFaceTB/SmolVLM-256M-Instruct")
+        .with_dtype(ModelDType::F32)
+        .build_blocking()
+        .unwrap();
+    let chat = VisionMessages::new().add_image_message(
+        User,
+        expected["question"].as_str().unwrap(),
+        [DynamicImage::from(sign)],
+    );
+    assert_eq!(model.tokenize_chat(chat.clone()).unwrap(), typed::<Vec<u32>>(&expected["prompt"]));
+    let answer = model
+        .send_chat_request(RequestBuilder::from(chat).set_deterministic_sampler().set_sampler_max_len(20))
+        .unwrap()
+        .choices
+        .remove(0);
+    assert_eq!(answer.token_ids, typed::<Vec<u32>>(&expected["answer"]));
+    assert!(answer.message.content.unwrap().to_uppercase().contains("HOTEL"));
+}
