@@ -28,6 +28,11 @@ struct Options {
     chat_template: Option<String>,
     in_situ_quant: Option<String>,
     dtype: Option<String>,
+    device: Option<String>,
+    n_gpu_layers: Option<i64>,
+    device_layers: Option<Vec<(String, usize)>>,
+    max_gpu_bytes: Option<u64>,
+    cache_type: Option<String>,
     threads: Option<usize>,
     context_length: Option<usize>,
     max_seqs: Option<usize>,
@@ -115,19 +120,20 @@ impl Options {
         builder = self.tokenizer_json.into_iter().fold(builder, Builder::with_tokenizer_json);
         builder = self.tok_model_id.into_iter().fold(builder, Builder::with_tok_model_id);
         builder = self.chat_template.into_iter().fold(builder, Builder::with_chat_template);
-        builder =
-            self.dtype.map(|name| name.parse()).transpose()?.into_iter().fold(builder, Builder::with_dtype);
+        builder = parsed(self.dtype)?.fold(builder, Builder::with_dtype);
+        builder = parsed(self.device)?.fold(builder, Builder::with_device);
+        builder = self.n_gpu_layers.into_iter().fold(builder, Builder::with_n_gpu_layers);
+        let shares =
+            self.device_layers.into_iter().flatten().map(|(device, layers)| Ok((device.parse()?, layers)));
+        builder = builder.with_device_layers(shares.collect::<Result<Vec<_>, Error>>()?);
+        builder = self.max_gpu_bytes.into_iter().fold(builder, Builder::with_max_gpu_bytes);
+        builder = parsed(self.cache_type)?.fold(builder, Builder::with_cache_type);
         builder = self.threads.into_iter().fold(builder, Builder::with_threads);
         builder = self.context_length.into_iter().fold(builder, Builder::with_context_length);
         builder = self.max_seqs.into_iter().fold(builder, Builder::with_max_num_seqs);
         builder = self.max_cache_bytes.into_iter().fold(builder, Builder::with_max_cache_bytes);
         builder = self.prefix_cache_n.map(Some).into_iter().fold(builder, Builder::with_prefix_cache_n);
-        builder = self
-            .speculative
-            .map(|name| name.parse())
-            .transpose()?
-            .into_iter()
-            .fold(builder, Builder::with_speculation);
+        builder = parsed(self.speculative)?.fold(builder, Builder::with_speculation);
         builder = self.draft_model.into_iter().fold(builder, Builder::with_draft_model);
         builder = self.speculative_gamma.into_iter().fold(builder, Builder::with_speculative_gamma);
         Ok(match self.in_situ_quant {
@@ -138,4 +144,8 @@ impl Options {
             None => builder,
         })
     }
+}
+
+fn parsed<T: std::str::FromStr<Err = Error>>(name: Option<String>) -> Result<impl Iterator<Item = T>, Error> {
+    Ok(name.map(|name| name.parse()).transpose()?.into_iter())
 }

@@ -3,7 +3,7 @@
 use std::fmt::Display;
 use std::str::FromStr;
 
-use hanzo_engine::{IsqBits, IsqType, ModelBuilder, ModelDType, Speculation};
+use hanzo_engine::{Device, IsqBits, IsqType, ModelBuilder, ModelDType, PagedCacheType, Speculation};
 use schemars::JsonSchema;
 use serde::{Deserialize, Deserializer};
 
@@ -36,6 +36,28 @@ pub(crate) struct ModelSettings {
     #[serde(default, deserialize_with = "parsed")]
     #[schemars(with = "Option<String>")]
     pub dtype: Option<ModelDType>,
+    /// `auto`, `cpu`, `cuda:N`, `wgpu:N` or `metal`.
+    #[serde(default, deserialize_with = "parsed")]
+    #[schemars(with = "Option<String>")]
+    pub device: Option<Device>,
+    /// How many layers go on the GPU, or -1 for all. By default as many as fit.
+    pub n_gpu_layers: Option<i64>,
+    /// Layers for each device in turn, such as `cuda:0=16,cuda:1=16`.
+    #[serde(default, deserialize_with = "parsed")]
+    #[schemars(with = "Option<String>")]
+    pub device_layers: Option<DeviceLayers>,
+    /// The most that the weights and the cache take of each GPU, such as `6GiB`.
+    #[serde(default, deserialize_with = "parsed")]
+    #[schemars(with = "Option<String>")]
+    pub gpu_memory: Option<Bytes>,
+    /// The share of each device's free memory that the weights and the cache may take.
+    pub gpu_mem_fraction: Option<f64>,
+    /// `auto` or `f8e4m3`.
+    #[serde(default, deserialize_with = "parsed")]
+    #[schemars(with = "Option<String>")]
+    pub cache_type: Option<PagedCacheType>,
+    /// Prefixes are shared in whole blocks of this many tokens: a multiple of 16.
+    pub block_size: Option<usize>,
     /// Threads to compute with.
     pub threads: Option<usize>,
     /// The most tokens in a prompt and its answer.
@@ -74,6 +96,14 @@ impl ModelSettings {
         builder = set(builder, self.tokenizer_json.as_ref(), ModelBuilder::with_tokenizer_json);
         builder = set(builder, self.chat_template.as_ref(), ModelBuilder::with_chat_template);
         builder = set(builder, self.dtype, ModelBuilder::with_dtype);
+        builder = set(builder, self.device, ModelBuilder::with_device);
+        builder = set(builder, self.n_gpu_layers, ModelBuilder::with_n_gpu_layers);
+        builder =
+            set(builder, self.device_layers.clone().map(|layers| layers.0), ModelBuilder::with_device_layers);
+        builder = set(builder, self.gpu_memory.map(|size| size.0), ModelBuilder::with_max_gpu_bytes);
+        builder = set(builder, self.gpu_mem_fraction, ModelBuilder::with_memory_fraction);
+        builder = set(builder, self.cache_type, ModelBuilder::with_cache_type);
+        builder = set(builder, self.block_size, ModelBuilder::with_block_size);
         builder = set(builder, self.threads, ModelBuilder::with_threads);
         builder = set(builder, self.context_length, ModelBuilder::with_context_length);
         builder = set(builder, self.max_seqs, ModelBuilder::with_max_num_seqs);
@@ -141,6 +171,25 @@ impl Display for Isq {
             Self::Bits(bits) => bits.fmt(f),
             Self::Type(isq) => isq.fmt(f),
         }
+    }
+}
+
+#[derive(Clone, Debug)]
+pub(crate) struct DeviceLayers(Vec<(Device, usize)>);
+
+impl FromStr for DeviceLayers {
+    type Err = String;
+
+    fn from_str(text: &str) -> Result<Self, String> {
+        let share = |share: &str| {
+            let (device, layers) = share.split_once('=')?;
+            Some((device.parse().ok()?, layers.trim().parse().ok()?))
+        };
+        text.split(',')
+            .map(share)
+            .collect::<Option<_>>()
+            .map(Self)
+            .ok_or_else(|| format!("`{text}` is not like cuda:0=16,cpu=8"))
     }
 }
 

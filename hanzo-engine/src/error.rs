@@ -127,6 +127,10 @@ pub enum Error {
     #[error("not enough memory: {0}")]
     OutOfMemory(String),
 
+    /// A GPU or its driver failed.
+    #[error("the GPU failed: {0}. `--device cpu` does without it")]
+    Device(String),
+
     /// The chat template is missing, does not parse, or refused the messages.
     #[error("chat template: {0}")]
     Template(String),

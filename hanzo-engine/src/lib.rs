@@ -18,10 +18,11 @@
 //! that takes an [`EmbeddingRequest`], a [`RerankRequest`] or a [`ClassificationRequest`].
 //!
 //! The engine is a guest in its host. No panic crosses the API, nothing is printed unless asked for, no
-//! particular async runtime is needed, and an idle model uses no CPU. A request gives the same bits
+//! particular async runtime is needed, and an idle model uses no CPU. On the CPU, a request gives the same bits
 //! alone or among others, and whether or not its prompt was cached.
 
 // Each group of modules imports only from the groups above it.
+mod device;
 mod error;
 mod kind;
 mod machine;
@@ -69,6 +70,7 @@ pub use api::{
     BlockingModel, BlockingStream, Builder, EmbeddingModelBuilder, GgufModelBuilder, Model, ModelBuilder,
     ModelRegistry, Stream, SystemInfo, TextModelBuilder, VisionModelBuilder, expects,
 };
+pub use device::{Device, GpuInfo, KernelCheck};
 pub use error::{Error, Result};
 pub use format::{CachedModel, HubCache, TokenSource, read_gguf_metadata};
 /// The crate that `DynamicImage` is from.
@@ -89,4 +91,4 @@ pub use response::{
 };
 pub use runner::{ModelInfo, Speculation};
 pub use text::Tokenizer;
-pub use weights::{IsqBits, IsqType, ModelDType};
+pub use weights::{IsqBits, IsqType, ModelDType, PagedCacheType};

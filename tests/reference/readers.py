@@ -78,6 +78,7 @@ TOKENIZERS: dict[str, tuple[dict[str, Any], dict[str, Any], dict[str, Any]]] = {
         {
             "bos_token": None,
             "pad_token": "[PAD]",
+            "sep_token": "[SEP]",
             "model_input_names": ["input_ids", "token_type_ids", "attention_mask"],
         },
         {

@@ -81,6 +81,15 @@ class LoadOptions(TypedDict, total=False):
     """The file that has a GGUF model's image encoder, if it is not found beside the model."""
     max_edge: int | None
     """Scales images down until their longer side is about this many pixels."""
+    device: str | None
+    """One of auto, cpu, cuda:N, wgpu:N and metal. A GPU needs a build with its feature."""
+    n_gpu_layers: int | None
+    """How many layers go on the GPU, or -1 for all. By default as many as fit."""
+    device_layers: Sequence[tuple[str, int]] | None
+    """Layers for each device in turn, such as `[("cuda:0", 16), ("cuda:1", 16)]`. The CPU gets the rest."""
+    max_gpu_bytes: int | None
+    """The most that the weights and the cache take of each GPU."""
+    cache_type: Literal["auto", "f8e4m3"] | None
     threads: int | None
     context_length: int | None
     max_seqs: int | None
@@ -123,7 +132,7 @@ def native_options(which: Source, options: LoadOptions) -> dict[str, Any]:
             value = os.path.expanduser(value)
         elif isinstance(value, int) and name == "in_situ_quant":
             value = str(value)
-        elif isinstance(value, int) and value < 0 and name != "seed":
+        elif isinstance(value, int) and value < 0 and name not in ("seed", "n_gpu_layers"):
             raise InvalidRequestError(f"invalid `{name}`: it must not be negative", name)
         if value is not None:
             fields[name] = value

@@ -37,6 +37,7 @@ class Stats(Record, frozen=True):
     guessed_tokens: int
     accepted_guesses: int
     encoded_tiles: int
+    recorded_steps: int
 
 
 class CalledFunction(Record, frozen=True):

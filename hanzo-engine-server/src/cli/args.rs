@@ -4,9 +4,9 @@ use std::io::Read;
 use std::path::Path;
 
 use anyhow::{Context, Result, bail, ensure};
-use hanzo_engine::{ModelBuilder, ModelDType, Request, Speculation, StopTokens};
+use hanzo_engine::{Device, ModelBuilder, ModelDType, PagedCacheType, Request, Speculation, StopTokens};
 
-use crate::model_settings::{Isq, ModelSettings, set};
+use crate::model_settings::{Bytes, DeviceLayers, Isq, ModelSettings, set};
 
 /// Which model.
 #[derive(clap::Args)]
@@ -77,6 +77,35 @@ pub struct LoadArgs {
     /// Scale images down until their longer side is about this long [default: as the model does]
     #[arg(long, value_name = "PIXELS")]
     max_edge: Option<u32>,
+    #[command(flatten)]
+    devices: DeviceArgs,
+}
+
+/// Where the model and its cache go.
+#[derive(clap::Args)]
+#[command(next_help_heading = "Devices and memory")]
+struct DeviceArgs {
+    /// auto, cpu, cuda:N, wgpu:N or metal; `doctor` lists the GPUs [default: auto]
+    #[arg(long)]
+    device: Option<Device>,
+    /// Layers to put on the GPU, or -1 for all [default: as many as fit]
+    #[arg(long, value_name = "COUNT", allow_negative_numbers = true)]
+    n_gpu_layers: Option<i64>,
+    /// Layers for each device in turn, such as cuda:0=16,cuda:1=16; the CPU gets the rest
+    #[arg(long, value_name = "LIST")]
+    device_layers: Option<DeviceLayers>,
+    /// The most that the weights and the cache take of each GPU, such as 6GiB [default: 90% of what is free]
+    #[arg(long, value_name = "SIZE")]
+    gpu_memory: Option<Bytes>,
+    /// The size that the cache may grow to, such as 512MiB [default: most of what the weights leave]
+    #[arg(long, visible_alias = "paged-attn-gpu-memory", value_name = "SIZE")]
+    cache_size: Option<Bytes>,
+    /// auto (F16), or f8e4m3 for a cache of half the size [default: auto]
+    #[arg(long, value_name = "TYPE")]
+    paged_cache_type: Option<PagedCacheType>,
+    /// Use a paged cache, as is always done
+    #[arg(long)]
+    paged_attn: bool,
 }
 
 impl ModelArgs {
@@ -114,7 +143,15 @@ impl LoadArgs {
         let Self { isq, dtype, threads, context_length, prefill_chunk, speculative, gamma, max_edge, .. } =
             *self;
         let (draft_model, source) = (self.draft_model.clone(), self.source.settings()?);
+        let DeviceArgs { device, n_gpu_layers, gpu_memory, cache_size, paged_cache_type: cache_type, .. } =
+            self.devices;
         Ok(ModelSettings {
+            device,
+            n_gpu_layers,
+            gpu_memory,
+            cache_size,
+            cache_type,
+            device_layers: self.devices.device_layers.clone(),
             isq,
             dtype,
             threads,

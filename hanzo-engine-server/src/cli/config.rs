@@ -3,11 +3,12 @@
 use std::path::Path;
 
 use anyhow::{Context, Result, anyhow, bail, ensure};
+use hanzo_engine::PagedCacheType;
 use serde::Deserialize;
 
 use super::args::read_input;
 use super::commands::serve::ServerSettings;
-use crate::model_settings::ModelSettings;
+use crate::model_settings::{ModelSettings, parsed};
 
 pub(super) const VERSION: u32 = 1;
 const MAX_MIB: u64 = 1;
@@ -24,6 +25,18 @@ pub(super) struct Config {
     #[serde(default)]
     pub server: ServerSettings,
     speculative: Option<Speculative>,
+    #[serde(default)]
+    paged_attention: PagedAttention,
+}
+
+/// These keys for each model that does not have its own.
+#[derive(Default, Deserialize)]
+#[serde(default, deny_unknown_fields)]
+struct PagedAttention {
+    gpu_mem_fraction: Option<f64>,
+    block_size: Option<usize>,
+    #[serde(deserialize_with = "parsed")]
+    cache_type: Option<PagedCacheType>,
 }
 
 /// Another way to write these keys of the first model.
@@ -72,6 +85,11 @@ impl Config {
         })?;
         config.models.splice(..0, config.model.take());
         ensure!(!config.models.is_empty(), "there is no model; add a [model] table with a `model_id`");
+        for model in &mut config.models {
+            model.gpu_mem_fraction = model.gpu_mem_fraction.or(config.paged_attention.gpu_mem_fraction);
+            model.block_size = model.block_size.or(config.paged_attention.block_size);
+            model.cache_type = model.cache_type.or(config.paged_attention.cache_type);
+        }
         if let Some(Speculative { draft_model, gamma }) = config.speculative.take() {
             let first = &mut config.models[0];
             ensure!(

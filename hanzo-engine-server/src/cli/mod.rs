@@ -45,8 +45,8 @@ enum Command {
     Bench(bench::Args),
     /// Time a model under several settings, and recommend the best for this machine
     Tune(tune::Args),
-    /// Check the processor, the memory, the model cache and the Hub
-    Doctor,
+    /// Check the processor, the GPUs, the memory, the model cache and the Hub
+    Doctor(doctor::Args),
     /// Save a Hugging Face token, for gated and private models
     Login(login::Args),
     /// List or delete downloaded models
@@ -88,7 +88,7 @@ impl Command {
             Self::Tokenize(args) => args.run(),
             Self::Bench(args) => args.run(),
             Self::Tune(args) => args.run(),
-            Self::Doctor => doctor::run(),
+            Self::Doctor(args) => args.run(),
             Self::Login(args) => args.run(),
             Self::Cache(action) => action.run(),
             Self::Completions { shell } => {

@@ -7,7 +7,7 @@ use crate::rowwise::{VALUES_PER_TASK, padded};
 use crate::simd::{LANES, Simd, dispatch};
 
 /// A function of each value alone.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub enum Activation {
     /// `x × sigmoid(x)`.
     Silu,

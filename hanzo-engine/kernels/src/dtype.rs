@@ -3,7 +3,7 @@
 use half::{bf16, f16};
 
 use crate::float::Element;
-use crate::quant::{self, Quantized, with_format};
+use crate::quant::{self, Block, Quantized, with_format};
 use crate::simd::Isa;
 
 /// A float width or one of ggml's block formats. The discriminants are ggml's type ids.
@@ -23,6 +23,19 @@ pub enum DType {
     Q5K = 13,
     Q6K = 14,
     BF16 = 30,
+}
+
+/// What the fields of a format's [`Block`] mean.
+#[derive(Clone, Copy, Debug)]
+pub struct Coding {
+    /// Of a code. One of 8 bits is signed.
+    pub bits: usize,
+    /// The code that stands for zero.
+    pub zero: u8,
+    /// Weights in a group.
+    pub group: usize,
+    /// Whether it has minimums.
+    pub has_min: bool,
 }
 
 impl DType {
@@ -55,6 +68,29 @@ impl DType {
     /// The number of bytes that `weights` weights take in a file.
     pub fn bytes_for(self, weights: usize) -> usize {
         weights / self.block_len() * self.block_bytes()
+    }
+
+    /// `None` for a float type.
+    pub fn coding(self) -> Option<Coding> {
+        with_format!(
+            self,
+            |Q| Some(Coding {
+                bits: Q::SCHEME.bits(),
+                zero: Q::SCHEME.zero,
+                group: Q::SCHEME.group,
+                has_min: Q::SCHEME.has_min()
+            }),
+            |_E| None
+        )
+    }
+
+    /// Shows `visit` each stored block in turn. A float type has none.
+    pub fn read_blocks(self, bytes: &[u8], mut visit: impl FnMut(usize, &Block)) {
+        let mut block = Block::new();
+        for (index, bytes) in bytes.chunks_exact(self.block_bytes()).enumerate() {
+            with_format!(self, |Q| block.read::<Q>(bytes), |_E| return);
+            visit(index, &block);
+        }
     }
 
     /// Expands stored bytes, which need not be aligned, to floats.

@@ -22,9 +22,10 @@ mod simd;
 mod tests;
 
 pub use activation::Activation;
-pub use attention::{KvPages, PAGE_TOKENS, Span};
-pub use dtype::DType;
+pub use attention::{CacheType, KvPages, PAGE_TOKENS, Span};
+pub use dtype::{Coding, DType};
 pub use matrix::{Matrix, Source};
+pub use quant::Block;
 pub use simd::Isa;
 
 /// Without optimization the kernels are too slow to use.

@@ -6,7 +6,7 @@ use half::f16;
 
 use crate::quant::{Block, Quantized, with_format};
 use crate::simd::{Simd, dispatch};
-use crate::{Activation, Cpu, DType, Isa, KvPages, Matrix, PAGE_TOKENS, Source, Span};
+use crate::{Activation, CacheType, Cpu, DType, Isa, KvPages, Matrix, PAGE_TOKENS, Source, Span};
 
 fn every_isa() -> Vec<Isa> {
     Isa::available().into_iter().chain(Isa::best().rounding_to_bf16()).collect()
@@ -303,16 +303,20 @@ struct Heads {
 impl Heads {
     fn inputs(&self) -> [Vec<f32>; 3] {
         let width = self.kv * self.dim;
-        // Keys and values that f16 holds exactly, so that one reference serves both caches.
-        let exact =
-            |seed| noise(seed, CONTEXT * width).into_iter().map(|v| f16::from_f32(v).to_f32()).collect();
+        // Keys and values that FP8 holds exactly, so that one reference serves every cache.
+        let exact = |seed| {
+            noise(seed, CONTEXT * width)
+                .into_iter()
+                .map(|v| f32::from_bits(((v * 512.0).round() / 512.0).to_bits() & 0xfff0_0000))
+                .collect()
+        };
         [noise(11, CONTEXT * width * self.group), exact(12), exact(13)]
     }
 
-    fn run(&self, cpu: &Cpu, dtype: DType, chunk: usize) -> Vec<f32> {
+    fn run(&self, cpu: &Cpu, kind: CacheType, chunk: usize) -> Vec<f32> {
         let ([queries, keys, values], width) = (self.inputs(), self.kv * self.dim);
         let pages: Vec<u32> = (0..CONTEXT.div_ceil(PAGE_TOKENS) as u32).rev().collect();
-        let mut cache = KvPages::new(dtype, self.kv, self.dim);
+        let mut cache = KvPages::new(kind, self.kv, self.dim);
         cache.grow(pages.len()).unwrap();
         let stale = vec![f32::NAN; pages.len() * PAGE_TOKENS * width];
         cpu.write_cache(
@@ -363,8 +367,8 @@ fn attention_matches_the_naive_form_with_the_same_bits_for_any_chunking() {
     ] {
         let expected = heads.naive();
         for cpu in cpus(2) {
-            for dtype in [DType::F16, DType::F32] {
-                let whole = heads.run(&cpu, dtype, CONTEXT);
+            for kind in [CacheType::F8E4M3, CacheType::F16, CacheType::F32] {
+                let whole = heads.run(&cpu, kind, CONTEXT);
                 assert!(
                     whole
                         .iter()
@@ -372,7 +376,7 @@ fn attention_matches_the_naive_form_with_the_same_bits_for_any_chunking() {
                         .all(|(&actual, expected)| (f64::from(actual) - expected).abs() < 2e-5)
                 );
                 for chunk in [1, 13, 256].into_iter().filter(|_| heads.ahead == 0) {
-                    assert!(bits(&heads.run(&cpu, dtype, chunk)) == bits(&whole), "chunks of {chunk}");
+                    assert!(bits(&heads.run(&cpu, kind, chunk)) == bits(&whole), "chunks of {chunk}");
                 }
             }
         }

@@ -6,7 +6,8 @@ use std::path::PathBuf;
 use super::{BlockingModel, Model, in_background};
 use crate::runner::{self, Options};
 use crate::{
-    IsqBits, IsqType, ModelDType, ModelInfo, ModelKind, Result, Speculation, TokenSource, Tokenizer,
+    Device, IsqBits, IsqType, ModelDType, ModelInfo, ModelKind, PagedCacheType, Result, Speculation,
+    TokenSource, Tokenizer,
 };
 
 /// Loads a model that continues text.
@@ -170,6 +171,53 @@ impl<Kind: expects::sealed::Expects> Builder<Kind> {
     /// Uses this folder as the Hub cache, instead of the one that `HF_HUB_CACHE` or `HF_HOME` gives.
     pub fn from_hf_cache_path(mut self, path: PathBuf) -> Self {
         self.options.locator.hub.cache = Some(path);
+        self
+    }
+
+    /// Chooses where the model runs. The default is a GPU if the build and the machine have one.
+    pub fn with_device(mut self, device: Device) -> Self {
+        self.options.device = device;
+        self
+    }
+
+    /// Runs on the CPU, and opens no GPU.
+    pub fn with_force_cpu(self) -> Self {
+        self.with_device(Device::Cpu)
+    }
+
+    /// Puts the last `layers` layers on the GPU, or all if it is negative. By default as many as fit go there.
+    pub fn with_n_gpu_layers(mut self, layers: i64) -> Self {
+        self.options.gpu_layers = Some(layers.try_into().unwrap_or(usize::MAX));
+        self
+    }
+
+    /// Gives each device in turn so many layers, from the first. The CPU gets any that are left.
+    pub fn with_device_layers(mut self, layers: impl IntoIterator<Item = (Device, usize)>) -> Self {
+        self.options.device_layers = layers.into_iter().collect();
+        self
+    }
+
+    /// Limits what the weights and the cache take of each GPU's memory.
+    pub fn with_max_gpu_bytes(mut self, bytes: u64) -> Self {
+        self.options.gpu_bytes = Some(bytes);
+        self
+    }
+
+    /// Sets the share of each device's free memory that the weights and the cache may take. A GPU's default is 0.9.
+    pub fn with_memory_fraction(mut self, fraction: f64) -> Self {
+        self.options.memory_fraction = Some(fraction);
+        self
+    }
+
+    /// Chooses what keys and values are kept as.
+    pub fn with_cache_type(mut self, kind: PagedCacheType) -> Self {
+        self.options.cache_type = kind;
+        self
+    }
+
+    /// Shares prompts' prefixes in whole blocks of this many tokens: 16, the default, or a multiple of it.
+    pub fn with_block_size(mut self, tokens: usize) -> Self {
+        self.options.block_size = tokens;
         self
     }
 

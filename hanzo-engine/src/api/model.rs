@@ -10,8 +10,8 @@ use crate::engine::Engine;
 use crate::error::contain;
 use crate::runner::{Loaded, Setup};
 use crate::{
-    ChatCompletionResponse, CompletionRequest, CompletionResponse, Error, ModelInfo, ModelKind, ModelStats,
-    RequestBuilder, Result, TextMessageRole, TextMessages, Tokenizer,
+    ChatCompletionResponse, CompletionRequest, CompletionResponse, Device, Error, ModelInfo, ModelKind,
+    ModelStats, RequestBuilder, Result, TextMessageRole, TextMessages, Tokenizer,
 };
 
 /// A loaded model. Requests from all its clones, on any thread, are batched together.
@@ -28,13 +28,14 @@ pub(super) struct Inner {
     preparer: Arc<Preparer>,
     info: ModelInfo,
     threads: usize,
+    devices: Vec<Device>,
     /// Dropped last, which tells the receiver's clones that the model is gone.
     alive: (flume::Sender<()>, flume::Receiver<()>),
 }
 
 impl Model {
     pub(super) fn start(
-        Loaded { runner, guessing, limits, setup, context_length, threads, isa }: Loaded,
+        Loaded { runner, guessing, limits, setup, context_length, threads, devices, isa }: Loaded,
     ) -> Result<Self> {
         let (Setup { text, sight, reading, info }, vocab_size) = (setup, runner.vocab_size());
         let reader = reading.map(|reading| {
@@ -50,7 +51,15 @@ impl Model {
         });
         let preparer = Arc::new(Preparer::new(text, sight, vocab_size, context_length, isa));
         let engine = Engine::start(runner, guessing, limits)?;
-        Ok(Self(Arc::new(Inner { engine, reader, preparer, info, threads, alive: flume::bounded(0) })))
+        Ok(Self(Arc::new(Inner {
+            engine,
+            reader,
+            preparer,
+            info,
+            threads,
+            devices,
+            alive: flume::bounded(0),
+        })))
     }
 
     /// Answers one user message, with the default options.
@@ -175,6 +184,11 @@ impl Model {
     /// The number of threads that compute.
     pub fn threads(&self) -> usize {
         self.0.threads
+    }
+
+    /// The device of each layer.
+    pub fn layer_devices(&self) -> &[Device] {
+        &self.0.devices
     }
 
     /// Its queue, its cache and its token counts.

@@ -1,7 +1,8 @@
 //! What the engine finds on this machine, and the user's account on the Hub.
 
-use crate::backend::Kernels;
-use crate::{Result, machine};
+use crate::backend::{Kernels, check_kernels, gpu};
+use crate::error::contain;
+use crate::{Device, Error, GpuInfo, KernelCheck, Result, machine};
 
 /// What models would run on.
 #[derive(Clone, Debug)]
@@ -27,6 +28,16 @@ impl SystemInfo {
             threads: machine::default_threads(),
             available_memory: machine::available_memory(),
         })
+    }
+
+    /// Opens each GPU that this build can reach.
+    pub fn gpus() -> Vec<GpuInfo> {
+        gpu::list()
+    }
+
+    /// Runs each of a GPU's kernels beside the plain form of its operation. It takes about a minute.
+    pub fn check_kernels(device: Device) -> Result<Vec<KernelCheck>> {
+        contain(Error::Device, || check_kernels(&gpu::open(device, 1, None)?))
     }
 }
 

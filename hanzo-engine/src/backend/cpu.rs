@@ -5,9 +5,9 @@ use std::sync::Arc;
 use burn::backend::Flex;
 use burn::backend::tensor::FloatTensor;
 use burn::tensor::{Device, Tensor};
-use hanzo_engine_kernels::{Activation, Cpu, DType, Isa, KvPages, Matrix, Span};
+use hanzo_engine_kernels::{Activation, CacheType, Cpu, Isa, KvPages, Matrix, Span};
 
-use super::{Backend, KvCache, LinearSource, Matrices};
+use super::{Backend, HeadNorms, KvCache, LinearSource, Matrices};
 use crate::{Error, Result};
 
 #[derive(Clone)]
@@ -69,8 +69,8 @@ impl Backend for CpuBackend {
         Ok(Box::new(Packed { backend: self.clone(), matrices }))
     }
 
-    fn kv_cache(&self, dtype: DType, heads: usize, head_dim: usize) -> Box<dyn KvCache> {
-        Box::new(Paged { backend: self.clone(), pages: KvPages::new(dtype, heads, head_dim) })
+    fn kv_cache(&self, kind: CacheType, heads: usize, head_dim: usize) -> Box<dyn KvCache> {
+        Box::new(Paged { backend: self.clone(), pages: KvPages::new(kind, heads, head_dim) })
     }
 
     fn rms_norm(&self, x: Tensor<2>, weight: Tensor<1>, epsilon: f32) -> Tensor<2> {
@@ -83,10 +83,13 @@ impl Backend for CpuBackend {
         self.upload(self.0.layer_norm(Floats::of(x).get(), weight.get(), bias.get(), epsilon), width)
     }
 
-    fn rotate(&self, x: Tensor<2>, angles: Tensor<2>) -> Tensor<2> {
-        let ([_, width], [_, head_dim], mut x) = (x.dims(), angles.dims(), Floats::of(x));
-        self.0.rotate(x.get_mut(), width, Floats::of(angles).get(), head_dim);
-        x.into_tensor()
+    fn rotate(&self, heads: [Tensor<2>; 2], norms: Option<HeadNorms>, angles: Tensor<2>) -> [Tensor<2>; 2] {
+        let ([_, head_dim], angles) = (angles.dims(), Floats::of(angles));
+        <dyn Backend>::normalize_heads(self, heads, norms).map(|x| {
+            let ([_, width], mut x) = (x.dims(), Floats::of(x));
+            self.0.rotate(x.get_mut(), width, angles.get(), head_dim);
+            x.into_tensor()
+        })
     }
 
     fn activate(&self, activation: Activation, x: Tensor<2>, factors: Option<Tensor<2>>) -> Tensor<2> {
@@ -128,9 +131,10 @@ impl KvCache for Paged {
         self.pages.page_bytes()
     }
 
-    fn grow(&mut self, pages: usize) -> Result<()> {
+    fn grow(&mut self, pages: usize, _: usize) -> Result<bool> {
         self.pages
             .grow(pages)
+            .map(|()| false)
             .map_err(|error| Error::OutOfMemory(format!("the cache cannot grow: {error}; limit its size")))
     }
 

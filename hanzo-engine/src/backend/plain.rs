@@ -2,9 +2,9 @@
 
 use burn::tensor::activation::{gelu, gelu_approximate, relu, sigmoid, silu, softmax};
 use burn::tensor::{Device, Tensor};
-use hanzo_engine_kernels::{Activation, DType, Isa, PAGE_TOKENS, Span};
+use hanzo_engine_kernels::{Activation, CacheType, Isa, PAGE_TOKENS, Span};
 
-use super::{Backend, KvCache, LinearSource, Matrices};
+use super::{Backend, HeadNorms, KvCache, LinearSource, Matrices};
 use crate::Result;
 
 #[derive(Clone)]
@@ -33,7 +33,7 @@ impl Backend for PlainBackend {
     }
 
     /// The cache is always f32 here.
-    fn kv_cache(&self, _: DType, heads: usize, head_dim: usize) -> Box<dyn KvCache> {
+    fn kv_cache(&self, _: CacheType, heads: usize, head_dim: usize) -> Box<dyn KvCache> {
         Box::new(Slots { backend: self.clone(), heads, head_dim, slots: Vec::new() })
     }
 
@@ -48,14 +48,17 @@ impl Backend for PlainBackend {
         self.rms_norm(x.clone() - x.mean_dim(1), weight, epsilon) + bias.unsqueeze()
     }
 
-    fn rotate(&self, x: Tensor<2>, angles: Tensor<2>) -> Tensor<2> {
-        let ([tokens, width], [_, head_dim]) = (x.dims(), angles.dims());
+    fn rotate(&self, heads: [Tensor<2>; 2], norms: Option<HeadNorms>, angles: Tensor<2>) -> [Tensor<2>; 2] {
+        let [tokens, head_dim] = angles.dims();
         let halves =
             |tensor: Tensor<3>| [0, head_dim / 2].map(|start| tensor.clone().narrow(2, start, head_dim / 2));
-        let [a, b] = halves(x.reshape([tokens, width / head_dim, head_dim]));
         let [cos, sin] = halves(angles.reshape([tokens, 1, head_dim]));
-        let first = a.clone() * cos.clone() - b.clone() * sin.clone();
-        Tensor::cat(vec![first, b * cos + a * sin], 2).reshape([tokens, width])
+        <dyn Backend>::normalize_heads(self, heads, norms).map(|x| {
+            let [_, width] = x.dims();
+            let [a, b] = halves(x.reshape([tokens, width / head_dim, head_dim]));
+            let first = a.clone() * cos.clone() - b.clone() * sin.clone();
+            Tensor::cat(vec![first, b * cos.clone() + a * sin.clone()], 2).reshape([tokens, width])
+        })
     }
 
     fn activate(&self, activation: Activation, x: Tensor<2>, factors: Option<Tensor<2>>) -> Tensor<2> {
@@ -100,9 +103,9 @@ impl KvCache for Slots {
         2 * PAGE_TOKENS * self.heads * self.head_dim * size_of::<f32>()
     }
 
-    fn grow(&mut self, pages: usize) -> Result<()> {
+    fn grow(&mut self, pages: usize, _: usize) -> Result<bool> {
         self.slots.resize(self.slots.len().max(pages * PAGE_TOKENS), None);
-        Ok(())
+        Ok(false)
     }
 
     fn attend(

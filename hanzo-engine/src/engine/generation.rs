@@ -93,6 +93,10 @@ impl Generation {
         })
     }
 
+    pub(super) fn needs_only_best(&self, count: usize) -> bool {
+        self.sampler.needs_only_best(count)
+    }
+
     pub(super) fn is_cancelled(&self) -> bool {
         self.pieces.is_disconnected()
     }
@@ -101,11 +105,11 @@ impl Generation {
         let _ = self.pieces.send(piece);
     }
 
-    /// Takes the logits that follow `position`. There is a piece if that is the last known token.
+    /// Takes the logits that follow `position`, as a sampler does. There is a piece if that is the last known token.
     pub(super) fn step(
         &mut self,
         position: usize,
-        logits: &mut [f32],
+        (logits, tokens): (&mut [f32], &[u32]),
         cached_tokens: usize,
     ) -> Result<Option<Piece>> {
         if let Some(&next) = self.sampler.tokens().get(position + 1) {
@@ -117,7 +121,7 @@ impl Generation {
             Piece { index: self.index, prompt_logprobs: self.prompt_logprobs.take(), ..Piece::default() };
         let first_token = *self.first_token.get_or_insert_with(Instant::now);
         if self.output.max_tokens > 0 && !self.sampler.is_finished() {
-            let (token, scores) = self.sampler.sample(logits)?;
+            let (token, scores) = self.sampler.sample(logits, tokens)?;
             (piece.token, piece.logprobs) =
                 (Some(token), scores.map(|scores| self.output.describe(token, scores)));
         }

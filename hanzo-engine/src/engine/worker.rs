@@ -7,6 +7,7 @@ use std::time::Instant;
 use flume::{Receiver, TryRecvError};
 
 use super::{Generation, Job, Piece, Summary};
+use crate::backend::Outputs;
 use crate::error::contain;
 use crate::runner::{Guessing, Runner};
 use crate::schedule::{Limits, Scheduler};
@@ -134,18 +135,24 @@ impl Worker {
     }
 
     fn advance(&mut self, step: &Step) -> Result<()> {
-        let (mut outputs, row_len) = (self.runner.execute(step)?, self.runner.row_len());
+        let mut wanting = step
+            .spans
+            .iter()
+            .filter(|span| span.outputs > 0)
+            .map(|span| self.generations.get(&span.sequence));
+        let best_will_do = wanting
+            .all(|generation| generation.is_some_and(|generation| generation.needs_only_best(Outputs::BEST)));
+        let Outputs { mut values, tokens, row_len } = self.runner.execute(step, best_will_do)?;
         self.stats.computed_tokens += step.tokens.len() as u64;
         self.stats.guessed_tokens += self.scheduler.guesses() as u64;
         self.scheduler.commit(step);
-        let (mut rest, mut read) = (outputs.as_mut_slice(), Vec::new());
+        let tokens = tokens.chunks_exact(row_len).chain(std::iter::repeat(&[][..]));
+        let (mut all, mut read) = (values.chunks_exact_mut(row_len).zip(tokens), Vec::new());
         for span in &step.spans {
-            let rows;
-            (rows, rest) = rest.split_at_mut(span.outputs * row_len);
-            let mut rows = span.output_positions().zip(rows.chunks_exact_mut(row_len));
+            let mut rows = Vec::from_iter(span.output_positions().zip(all.by_ref())).into_iter();
             match self.summaries.get_mut(&span.sequence) {
                 Some(summary) => {
-                    rows.for_each(|(position, state)| summary.add(position, state));
+                    rows.for_each(|(position, (state, _))| summary.add(position, state));
                     read.extend((span.positions().end == summary.positions.end).then_some(span.sequence));
                 }
                 None => _ = rows.all(|(position, logits)| self.take_row(span.sequence, position, logits)),
@@ -171,7 +178,7 @@ impl Worker {
     }
 
     /// Returns whether the sequence's next row of logits is of any use.
-    fn take_row(&mut self, id: SequenceId, position: usize, logits: &mut [f32]) -> bool {
+    fn take_row(&mut self, id: SequenceId, position: usize, logits: (&mut [f32], &[u32])) -> bool {
         let Some(generation) = self.generations.get_mut(&id) else { return false };
         let Some(piece) = generation.step(position, logits, self.scheduler.cached_tokens(id)).transpose()
         else {
@@ -211,6 +218,7 @@ impl Worker {
 
     fn publish(&mut self) {
         let ((held, allocated), stats) = (self.scheduler.pages(), &mut self.stats);
+        stats.recorded_steps = self.runner.recorded_steps();
         stats.encoded_tiles = self.runner.encoded_tiles();
         (stats.running, stats.waiting) = self.scheduler.sequences();
         (stats.cache_used_bytes, stats.cache_allocated_bytes) =

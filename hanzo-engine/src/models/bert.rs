@@ -183,7 +183,7 @@ impl Stack for Bert {
         for (index, layer) in self.layers.iter().enumerate() {
             x = layer.attend(x.clone(), &mut view) + x;
             if index + 1 == self.layers.len() {
-                x = select(x, rows)?;
+                x = select(x, rows, backend)?;
             }
             x = layer.attention_norm.forward(x, backend);
             x = layer.feed_forward_norm.forward(layer.feed_forward.forward(x.clone(), backend) + x, backend);

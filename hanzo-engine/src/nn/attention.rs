@@ -7,6 +7,7 @@ use hanzo_engine_kernels::Span;
 
 use super::{Mixer, Norm, Pass, Rope};
 use crate::Result;
+use crate::backend::HeadNorms;
 use crate::cache::StateKind;
 use crate::weights::{Linear, Linears, Weights};
 
@@ -22,7 +23,7 @@ pub(crate) struct Attention {
     qkv: Linears<3>,
     output: Linear,
     rope: Arc<Rope>,
-    qk_norms: Option<[Norm; 2]>,
+    qk_norms: Option<HeadNorms>,
     scale: f32,
     window: Option<usize>,
     /// The most later positions that a token sees, among those that see each other.
@@ -45,7 +46,7 @@ impl Attention {
         load: impl Fn(&Weights, usize) -> Result<Norm>,
     ) -> Result<Self> {
         let norm = |name| load(&weights.at(name), self.heads.dim);
-        Ok(Self { qk_norms: Some([norm("q_norm")?, norm("k_norm")?]), ..self })
+        Ok(Self { qk_norms: Some(Norm::of_heads([norm("q_norm")?, norm("k_norm")?])), ..self })
     }
 
     /// Limits each token to the last `window` positions, its own included.
@@ -70,12 +71,10 @@ impl Mixer for Attention {
     }
 
     fn forward(&self, x: Tensor<2>, layer: usize, pass: &mut Pass) -> Tensor<2> {
-        let [mut queries, mut keys, values] = self.qkv.forward(x);
-        if let Some([query_norm, key_norm]) = &self.qk_norms {
-            (queries, keys) =
-                (query_norm.forward(queries, pass.backend), key_norm.forward(keys, pass.backend));
-        }
-        let qkv = [pass.rotate(queries, &self.rope), pass.rotate(keys, &self.rope), values];
+        let [queries, keys, values] = self.qkv.forward(x);
+        let [queries, keys] =
+            pass.backend.rotate([queries, keys], self.qk_norms.clone(), pass.angles_of(&self.rope));
+        let qkv = [queries, keys, values];
         let spans: Vec<_> =
             pass.spans.iter().map(|span| Span { ahead: span.ahead.min(self.reach), ..*span }).collect();
         self.output.forward(pass.cache.attention(layer).attend(&spans, qkv, self.scale, self.window))

@@ -26,23 +26,45 @@ impl Stack for Decoder {
     }
 
     fn hidden(&self, rows: &[usize], pass: &mut Pass) -> Option<Tensor<2>> {
-        let (mut x, backend) = (self.embedding.rows(&pass.step.tokens), pass.backend);
-        x = self.embedding_scale.into_iter().fold(x, Tensor::mul_scalar);
-        x = pass.merge_images(x, 0, |_, image| image);
+        let x =
+            self.embedding_scale.into_iter().fold(self.embedding.rows(&pass.step.tokens), Tensor::mul_scalar);
+        let mut residual = Residual { x: pass.merge_images(x, 0, |_, image| image), addend: None };
         for (index, layer) in self.layers.iter().enumerate() {
-            if index > 0 {
-                x = pass.merge_images(x, index, Tensor::add);
+            residual = residual.go_to(Some(index), pass);
+            if index > 0 && pass.has_images_for(index) {
+                residual = residual.map(|x| pass.merge_images(x, index, Tensor::add));
             }
-            let mixed = layer.mixer.forward(layer.mixer_norm.forward(x.clone(), backend), index, pass);
-            x = x + mixed;
+            let (x, normalized) = layer.mixer_norm.after_adding(residual.x, residual.addend, pass.backend);
+            residual = Residual { x, addend: Some(layer.mixer.forward(normalized, index, pass)) };
             // Nothing after the last mixer is cached, so only the wanted rows need to go on.
-            if index + 1 == self.layers.len() {
-                x = select(x, rows)?;
+            if index + 1 == self.layers.len() && rows.len() < pass.step.tokens.len() {
+                residual = Residual { x: select(residual.sum(), rows, pass.backend)?, addend: None };
             }
-            let fed =
-                layer.feed_forward.forward(layer.feed_forward_norm.forward(x.clone(), backend), backend);
-            x = x + fed;
+            let (x, normalized) =
+                layer.feed_forward_norm.after_adding(residual.x, residual.addend, pass.backend);
+            residual = Residual { x, addend: Some(layer.feed_forward.forward(normalized, pass.backend)) };
         }
-        Some(self.norm.forward(x, backend))
+        let Residual { x, addend } = residual.go_to(None, pass);
+        Some(self.norm.after_adding(x, addend, pass.backend).1)
+    }
+}
+
+/// The sum of the blocks' outputs so far. The latest is kept apart, so that the next norm can add it as it reads.
+struct Residual {
+    x: Tensor<2>,
+    addend: Option<Tensor<2>>,
+}
+
+impl Residual {
+    fn sum(self) -> Tensor<2> {
+        self.addend.into_iter().fold(self.x, Tensor::add)
+    }
+
+    fn map(self, change: impl FnOnce(Tensor<2>) -> Tensor<2>) -> Self {
+        Self { x: change(self.sum()), addend: None }
+    }
+
+    fn go_to(self, layer: Option<usize>, pass: &mut Pass) -> Self {
+        if pass.go_to(layer) { self.map(|x| x.to_device(&pass.backend.device())) } else { self }
     }
 }

@@ -29,8 +29,11 @@ pub(crate) struct View<'a> {
 impl EncoderLayer {
     pub fn attend(&self, x: Tensor<2>, view: &mut View) -> Tensor<2> {
         let [queries, keys, values] = self.qkv.forward(x);
-        let rotate = |x| view.angles.into_iter().fold(x, |x, angles| view.backend.rotate(x, angles.clone()));
-        let (qkv, scale) = ([rotate(queries), rotate(keys), values], (view.head_dim as f32).sqrt().recip());
+        let [queries, keys] = view
+            .angles
+            .into_iter()
+            .fold([queries, keys], |heads, angles| view.backend.rotate(heads, None, angles.clone()));
+        let (qkv, scale) = ([queries, keys, values], (view.head_dim as f32).sqrt().recip());
         self.output.forward(view.cache.attend(view.spans, qkv, scale, None))
     }
 

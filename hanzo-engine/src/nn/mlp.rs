@@ -31,7 +31,7 @@ impl GatedMlp {
 impl FeedForward for GatedMlp {
     fn forward(&self, x: Tensor<2>, backend: &dyn Backend) -> Tensor<2> {
         let [gate, up] = self.gate_and_up.forward(x);
-        self.down.forward(backend.activate(self.activation, gate, Some(up)))
+        self.down.after(self.activation, gate, Some(up), backend)
     }
 }
 
@@ -61,9 +61,10 @@ impl From<Linear> for Mlp {
 
 impl FeedForward for Mlp {
     fn forward(&self, x: Tensor<2>, backend: &dyn Backend) -> Tensor<2> {
-        self.0.iter().fold(x, |x, (layer, activation)| match activation {
-            Some(activation) => backend.activate(*activation, layer.forward(x), None),
-            None => layer.forward(x),
-        })
+        let (x, last) = self.0.iter().fold((x, None), |(x, before), (layer, activation)| match before {
+            Some(before) => (layer.after(before, x, None, backend), *activation),
+            None => (layer.forward(x), *activation),
+        });
+        last.into_iter().fold(x, |x, activation| backend.activate(activation, x, None))
     }
 }

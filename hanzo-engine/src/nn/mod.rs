@@ -63,10 +63,10 @@ pub(crate) trait FeedForward: Send {
 }
 
 /// The `rows` of `x`, which are in order, if there are any.
-pub(crate) fn select(x: Tensor<2>, rows: &[usize]) -> Option<Tensor<2>> {
+pub(crate) fn select(x: Tensor<2>, rows: &[usize], backend: &dyn Backend) -> Option<Tensor<2>> {
     match rows.len() {
         0 => None,
         all if all == x.dims()[0] => Some(x),
-        _ => Some(Tensor::cat(rows.iter().map(|&row| x.clone().narrow(0, row, 1)).collect(), 0)),
+        _ => Some(backend.gather(&x, rows.iter().copied())),
     }
 }

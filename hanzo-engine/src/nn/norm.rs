@@ -4,7 +4,7 @@ use burn::tensor::Tensor;
 
 use super::{FeedForward, Mixer, Pass};
 use crate::Result;
-use crate::backend::Backend;
+use crate::backend::{Backend, HeadNorms};
 use crate::cache::StateKind;
 use crate::weights::Weights;
 
@@ -32,6 +32,27 @@ impl Norm {
     /// For weights that are stored as their difference from `offset`.
     pub fn offset_by(self, offset: f32) -> Self {
         Self { weight: self.weight.add_scalar(offset), ..self }
+    }
+
+    /// Returns the sum, and its norm.
+    pub fn after_adding(
+        &self,
+        x: Tensor<2>,
+        addend: Option<Tensor<2>>,
+        backend: &dyn Backend,
+    ) -> (Tensor<2>, Tensor<2>) {
+        match (addend, &self.bias) {
+            (Some(addend), None) => backend.add_and_norm(x, addend, self.weight.clone(), self.epsilon).into(),
+            (addend, _) => {
+                let sum = addend.into_iter().fold(x, Tensor::add);
+                (sum.clone(), self.forward(sum, backend))
+            }
+        }
+    }
+
+    /// The RMS norms of query and key heads, as a rotation takes them.
+    pub fn of_heads([queries, keys]: [Self; 2]) -> HeadNorms {
+        ([queries.weight, keys.weight], queries.epsilon)
     }
 
     /// Rows wider than an RMS norm are normalized a head at a time.

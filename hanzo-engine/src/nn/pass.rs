@@ -6,18 +6,20 @@ use burn::tensor::Tensor;
 use hanzo_engine_kernels::Span;
 
 use super::Rope;
-use crate::backend::Backend;
+use crate::backend::{Backend, Backends};
 use crate::cache::Cache;
 use crate::step::Step;
 
 pub(crate) struct Pass<'a> {
+    backends: &'a Backends,
+    /// That of the part of the model which is running.
     pub backend: &'a dyn Backend,
     pub step: &'a Step,
     pub cache: &'a mut Cache,
     /// The step's spans as attention takes them.
     pub spans: Vec<Span<'a>>,
     images: Vec<ImageRows>,
-    angles: Vec<(Arc<Rope>, Tensor<2>)>,
+    pub angles: Vec<(Arc<Rope>, Tensor<2>)>,
 }
 
 /// A tower's outputs for consecutive tokens of a step.
@@ -27,23 +29,41 @@ pub(crate) struct ImageRows {
 }
 
 impl<'a> Pass<'a> {
-    pub fn new(
-        backend: &'a dyn Backend,
-        step: &'a Step,
-        cache: &'a mut Cache,
-        images: Vec<ImageRows>,
-    ) -> Self {
-        Self { backend, step, cache, spans: step.attention_spans(), images, angles: Vec::new() }
+    pub fn new(backends: &'a Backends, step: &'a Step, cache: &'a mut Cache, images: Vec<ImageRows>) -> Self {
+        Self {
+            backends,
+            backend: &*backends.outer,
+            step,
+            cache,
+            spans: step.attention_spans(),
+            images,
+            angles: Vec::new(),
+        }
     }
 
-    /// Rotates heads to their tokens' positions. The angles are made once, for all the layers that share `rope`.
-    pub(super) fn rotate(&mut self, x: Tensor<2>, rope: &Arc<Rope>) -> Tensor<2> {
+    /// The angles of the step's tokens, which are made once for all the layers that share `rope`.
+    pub(super) fn angles_of(&mut self, rope: &Arc<Rope>) -> Tensor<2> {
         let index = self.angles.iter().position(|(known, _)| Arc::ptr_eq(known, rope)).unwrap_or_else(|| {
             self.angles
                 .push((Arc::clone(rope), self.backend.upload(rope.angles(self.step), rope.head_dim())));
             self.angles.len() - 1
         });
-        self.backend.rotate(x, self.angles[index].1.clone())
+        self.angles[index].1.clone()
+    }
+
+    /// Goes to the backend of a layer, or with `None` to that outside the layers. Returns whether it is another.
+    pub(super) fn go_to(&mut self, layer: Option<usize>) -> bool {
+        let next = layer.map_or(&*self.backends.outer, |layer| self.backends.of_layer(layer));
+        let moves = !std::ptr::addr_eq(self.backend, next);
+        self.backend = next;
+        if moves {
+            self.angles.clear();
+        }
+        moves
+    }
+
+    pub(super) fn has_images_for(&self, layer: usize) -> bool {
+        self.images.iter().any(|image| layer < image.by_layer.len())
     }
 
     /// Combines the rows of image tokens with what their tower has for this layer, if anything.
@@ -56,7 +76,8 @@ impl<'a> Pass<'a> {
         for ImageRows { first_row, by_layer } in &self.images {
             if let Some(image) = by_layer.get(layer) {
                 let [len, width] = image.dims();
-                let rows = combine(x.clone().narrow(0, *first_row, len), image.clone());
+                let rows =
+                    combine(x.clone().narrow(0, *first_row, len), image.clone().to_device(&x.device()));
                 x = x.slice_assign([*first_row..first_row + len, 0..width], rows);
             }
         }

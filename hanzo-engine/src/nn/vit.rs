@@ -1,7 +1,7 @@
 //! The vision transformer that all the image encoders are made of.
 
 use burn::tensor::Tensor;
-use hanzo_engine_kernels::{DType, PAGE_TOKENS, Span};
+use hanzo_engine_kernels::{CacheType, PAGE_TOKENS, Span};
 
 use super::{EncoderLayer, View};
 use crate::Result;
@@ -20,6 +20,7 @@ pub(crate) struct Vit {
     /// Whether heads are rotated by their patch's row and column.
     pub rotates: bool,
     pub windows: Option<Windows>,
+    pub cache_type: CacheType,
     pub heads: usize,
     pub head_dim: usize,
     pub layers: Vec<EncoderLayer>,
@@ -119,8 +120,8 @@ impl Vit {
 
         let lens: Vec<_> = windows.iter().map(|window| window.len() * area).collect();
         let pages: Vec<u32> = (0..lens.iter().map(|len| len.div_ceil(PAGE_TOKENS) as u32).sum()).collect();
-        let mut cache = backend.kv_cache(DType::F32, self.heads, self.head_dim);
-        cache.grow(pages.len())?;
+        let mut cache = backend.kv_cache(self.cache_type, self.heads, self.head_dim);
+        cache.grow(pages.len(), pages.len())?;
         let (whole, windowed) = (spans(&[places.len()], &pages), spans(&lens, &pages));
 
         let mut outputs = Vec::new();
@@ -134,7 +135,7 @@ impl Vit {
             outputs.extend(taps.contains(&index).then(|| x.clone()));
         }
         outputs.push(x);
-        Ok(outputs.into_iter().map(|x| in_order(x, &blocks, area)).collect())
+        Ok(outputs.into_iter().map(|x| in_order(x, &blocks, area, backend)).collect())
     }
 
     /// The numbers of the blocks in each window.
@@ -197,11 +198,11 @@ fn stretch(table: &[f32], side: usize, grid: [usize; 2], places: &[[usize; 2]]) 
 }
 
 /// Puts the blocks, of `area` rows each, back in the order of their numbers.
-fn in_order(x: Tensor<2>, blocks: &[usize], area: usize) -> Tensor<2> {
+fn in_order(x: Tensor<2>, blocks: &[usize], area: usize, backend: &dyn Backend) -> Tensor<2> {
     if blocks.is_sorted() {
         return x;
     }
     let mut order: Vec<_> = (0..blocks.len()).collect();
     order.sort_unstable_by_key(|&at| blocks[at]);
-    Tensor::cat(order.into_iter().map(|at| x.clone().narrow(0, at * area, area)).collect(), 0)
+    backend.gather(&x, order.into_iter().flat_map(|at| at * area..(at + 1) * area))
 }

@@ -316,4 +316,6 @@ pub struct ModelStats {
     pub accepted_guesses: u64,
     /// Tiles of images put through the image encoder. One that was seen lately is not encoded again.
     pub encoded_tiles: u64,
+    /// How many shapes of step a GPU has recorded, to repeat each with one launch.
+    pub recorded_steps: usize,
 }

@@ -1,10 +1,8 @@
 //! Loading a draft model.
 
-use std::sync::Arc;
-
 use super::open::Opened;
 use super::{Options, Runner};
-use crate::backend::Backend;
+use crate::backend::Backends;
 use crate::text::Tokenizer;
 use crate::{Error, IsqBits, ModelKind, Result};
 
@@ -17,6 +15,7 @@ pub(super) fn open(options: &Options, tokenizer: &Tokenizer) -> Result<Option<Dr
         locator,
         expected: Some(ModelKind::Text),
         isq: Some(IsqBits::Eight.into()),
+        cache_type: options.cache_type,
         monitor: options.monitor.clone(),
         ..Options::new(String::new())
     };
@@ -43,7 +42,8 @@ pub(super) struct Draft {
 }
 
 impl Draft {
-    pub fn load(self, backend: &Arc<dyn Backend>) -> Result<Runner> {
-        Ok(self.opened.load(backend, &self.options)?.0)
+    /// All of it goes where the model's head is.
+    pub fn load(self, backends: &Backends) -> Result<Runner> {
+        Ok(self.opened.load(Backends { layers: Vec::new(), ..backends.clone() }, &self.options)?.0)
     }
 }

@@ -6,20 +6,21 @@ use hanzo_engine_kernels::{Isa, PAGE_TOKENS};
 
 use super::open::Opened;
 use super::options::{DEFAULT_GAMMA, MAX_THREADS};
+use super::placement::{Placement, place};
 use super::{Guessing, Options, Runner, Setup, Speculation, draft};
 use crate::backend::Kernels;
 use crate::monitor::Size;
 use crate::schedule::{Limits, PageLimits};
-use crate::{Error, ModelDType, Result, machine};
+use crate::{Device, Error, ModelDType, Result, machine};
 
 /// Larger steps are no faster, and make running streams and cancellations wait longer.
 const DEFAULT_PREFILL_CHUNK: usize = 144;
 /// Nothing streams from a model that only reads, and those are small, so their steps are larger.
 const DEFAULT_READING_CHUNK: usize = 288;
+const GPU_CHUNK: usize = 512;
+const MATRIX_UNIT_CHUNK: usize = 2048;
 /// Finished sequences' pages beyond this much are reused before the cache grows.
 const IDLE_CACHE_BYTES: usize = 1 << 30;
-/// The cache's limit where the system does not say how much memory there is.
-const FALLBACK_CACHE_BYTES: u64 = 4 << 30;
 
 pub(crate) struct Loaded {
     pub runner: Runner,
@@ -28,6 +29,7 @@ pub(crate) struct Loaded {
     pub setup: Setup,
     pub context_length: usize,
     pub threads: usize,
+    pub devices: Vec<Device>,
     pub isa: Isa,
 }
 
@@ -48,13 +50,15 @@ pub(crate) fn load(options: &Options) -> Result<Loaded> {
     let draft = draft::open(options, &opened.setup.text.tokenizer)?;
 
     let started = Instant::now();
-    let weight_bytes =
-        opened.weight_bytes().saturating_add(draft.as_ref().map_or(0, |draft| draft.opened.weight_bytes()));
-    let spare_bytes = spare_memory(weight_bytes)?;
+    let mut weights = opened.weight_bytes();
+    weights.outer =
+        weights.outer.saturating_add(draft.as_ref().map_or(0, |draft| draft.opened.weight_bytes().total()));
     let threads = options.threads.unwrap_or_else(|| machine::default_threads().min(MAX_THREADS));
-    let backend = kernels.start(threads)?;
-    let (runner, setup) = opened.load(&backend, options)?;
-    let draft_model = draft.map(|draft| draft.load(&backend)).transpose()?;
+    let placement = place(options, &weights, !opened.is_encoder, kernels, threads)?;
+    let (mut runner, setup) = opened.load(placement.backends.clone(), options)?;
+    let mut draft_model = draft.map(|draft| draft.load(&placement.backends)).transpose()?;
+    let capacity = capacity(options, &placement, &runner, draft_model.as_ref())?;
+    draft_model.iter_mut().chain([&mut runner]).for_each(|runner| runner.cache.capacity = capacity);
     let (gamma, at_any_cost) = (options.gamma.unwrap_or(DEFAULT_GAMMA), options.guess_at_any_cost);
     let guessing = (runner.generates && options.speculation != Speculation::Off).then_some(Guessing {
         gamma,
@@ -63,10 +67,10 @@ pub(crate) fn load(options: &Options) -> Result<Loaded> {
     });
 
     let page_bytes = runner.page_bytes_with(guessing.as_ref());
-    let cache_bytes =
-        options.cache_bytes.or(spare_bytes.map(|bytes| bytes / 4 * 3)).unwrap_or(FALLBACK_CACHE_BYTES);
+    let cache_bytes = options.cache_bytes.unwrap_or((capacity * page_bytes) as u64);
     let pages = PageLimits {
-        capacity: (cache_bytes / page_bytes as u64).min(u64::from(u32::MAX) / PAGE_TOKENS as u64) as usize,
+        capacity,
+        pages_per_block: options.block_size / PAGE_TOKENS,
         // Where tokens see those after them, texts that start alike have nothing to share.
         cached_sequences: if runner.model.is_bidirectional { 0 } else { options.cached_sequences },
         cached_pages: IDLE_CACHE_BYTES / page_bytes,
@@ -76,34 +80,64 @@ pub(crate) fn load(options: &Options) -> Result<Loaded> {
     let usual = stated.map_or(trained, |stated| stated.clamp(1, trained));
     let context_length = fit_context(options, [usual, trained], pages.capacity * PAGE_TOKENS, cache_bytes)?;
     options.monitor.info(format_args!(
-        "loaded {} ({}, {}) in {:.1} s: context {context_length}, {threads} threads, {} kernels",
+        "loaded {} ({}, {}) in {:.1} s: context {context_length}, {}",
         options.locator.model,
         setup.info.architecture,
-        Size(weight_bytes),
+        Size(weights.total()),
         started.elapsed().as_secs_f32(),
-        kernels.name(),
+        describe(&placement, threads, kernels),
     ));
-    let prefill_chunk = options.prefill_chunk.unwrap_or(if runner.generates {
-        DEFAULT_PREFILL_CHUNK
-    } else {
-        DEFAULT_READING_CHUNK
+    let prefill_chunk = options.prefill_chunk.unwrap_or(match placement.devices.contains(&Device::Cpu) {
+        true if runner.generates => DEFAULT_PREFILL_CHUNK,
+        true => DEFAULT_READING_CHUNK,
+        false if placement.gpus.iter().all(|(_, gpu)| gpu.has_matrix_units) => MATRIX_UNIT_CHUNK,
+        false => GPU_CHUNK,
     });
-    let limits = Limits { sequences: options.max_sequences, prefill_chunk, pages };
-    Ok(Loaded { runner, guessing, limits, setup, context_length, threads, isa: kernels.isa() })
+    let (limits, devices) =
+        (Limits { sequences: options.max_sequences, prefill_chunk, pages }, placement.devices);
+    Ok(Loaded { runner, guessing, limits, setup, context_length, threads, devices, isa: kernels.isa() })
 }
 
-/// The memory that will be left once the weights are loaded, if the system says.
-fn spare_memory(weight_bytes: u64) -> Result<Option<u64>> {
-    let spare = machine::available_memory().map(|available| {
-        available.checked_sub(weight_bytes).ok_or_else(|| {
-            Error::OutOfMemory(format!(
-                "the weights need {} and {} is available; quantize them (`--isq 4`, `with_isq`) or use a smaller model",
-                Size(weight_bytes),
-                Size(available),
-            ))
-        })
-    });
-    spare.transpose()
+fn describe(placement: &Placement, threads: usize, kernels: Kernels) -> String {
+    let layers_on = |device| placement.devices.iter().filter(|own| **own == device).count();
+    let gpus = placement
+        .gpus
+        .iter()
+        .map(|(device, gpu)| format!("{} layers on {device} ({})", layers_on(*device), gpu.name));
+    let cpu = (layers_on(Device::Cpu) > 0).then(|| format!("{threads} threads, {} kernels", kernels.name()));
+    gpus.chain(cpu).collect::<Vec<_>>().join(", ")
+}
+
+/// The most pages that the cache may have: as many as were asked for, or as the fullest device has room for.
+fn capacity(
+    options: &Options,
+    placement: &Placement,
+    runner: &Runner,
+    draft: Option<&Runner>,
+) -> Result<usize> {
+    let mut capacity = draft
+        .into_iter()
+        .chain([runner])
+        .map(|runner| runner.cache.capacity)
+        .fold(u32::MAX as usize / PAGE_TOKENS, usize::min);
+    let drafts =
+        draft.into_iter().flat_map(|draft| draft.cache.page_bytes()).map(|bytes| (&placement.outer, bytes));
+    let layers: Vec<_> = placement.devices.iter().zip(runner.cache.page_bytes()).chain(drafts).collect();
+    let total: u64 = layers.iter().map(|(_, bytes)| *bytes as u64).sum();
+    let asked = options.cache_bytes.map(|bytes| bytes / total.max(1));
+    for &(device, room) in &placement.rooms {
+        let page_bytes: u64 =
+            layers.iter().filter(|(own, _)| **own == device).map(|(_, bytes)| *bytes as u64).sum();
+        let fitting = room.checked_div(page_bytes).unwrap_or(u64::MAX);
+        if device != Device::Cpu && asked.is_some_and(|pages| pages > fitting) {
+            return Err(Error::OutOfMemory(format!(
+                "{device} has room for a cache of {}; ask for no more",
+                Size(fitting * total)
+            )));
+        }
+        capacity = capacity.min(asked.unwrap_or(fitting).try_into().unwrap_or(usize::MAX));
+    }
+    Ok(capacity)
 }
 
 /// One sequence must fit in the cache by itself, or preemption could never make room for it.

@@ -5,6 +5,7 @@ mod info;
 mod load;
 mod open;
 mod options;
+mod placement;
 mod reading;
 mod sight;
 mod text;
@@ -12,6 +13,7 @@ mod tiles;
 
 use std::sync::Arc;
 
+use burn::tensor::Tensor;
 pub use info::ModelInfo;
 pub(crate) use load::{Loaded, load};
 pub(crate) use open::{Setup, load_tokenizer};
@@ -23,17 +25,21 @@ pub(crate) use text::TextSetup;
 use tiles::TileEncoder;
 
 use crate::Result;
-use crate::backend::{Backend, download};
+use crate::backend::{Backends, Outputs, Replayer, session};
 use crate::cache::Cache;
-use crate::nn::{FeedForward, Network, Pass, StillWanted};
+use crate::nn::{FeedForward, Network, Pass, Rope, StillWanted};
 use crate::step::{Span, Step};
 
 pub(crate) struct Runner {
-    backend: Arc<dyn Backend>,
+    /// Dropped first, since what it has recorded uses the rest.
+    replayer: Option<Box<dyn Replayer>>,
+    /// Those that the last step used.
+    ropes: Vec<Arc<Rope>>,
     model: Network,
     cache: Cache,
     tiles: Option<TileEncoder>,
     generates: bool,
+    backends: Backends,
 }
 
 /// What speculative decoding has to work with.
@@ -51,7 +57,7 @@ impl Runner {
     /// The memory of one page, in its cache and in any draft model's.
     pub fn page_bytes_with(&self, guessing: Option<&Guessing>) -> usize {
         let draft = guessing.and_then(|guessing| guessing.draft_model.as_ref());
-        self.cache.page_bytes() + draft.map_or(0, |draft| draft.cache.page_bytes())
+        self.cache.page_bytes().chain(draft.into_iter().flat_map(|draft| draft.cache.page_bytes())).sum()
     }
 
     pub fn is_bidirectional(&self) -> bool {
@@ -65,31 +71,67 @@ impl Runner {
     /// Encodes the span's tiles, which must be done before its step is executed.
     pub fn look_at(&mut self, span: &Span, still_wanted: StillWanted) -> Result<()> {
         let Some(tiles) = &mut self.tiles else { return Ok(()) };
-        span.outline
-            .tiles_in(span.positions())
-            .try_for_each(|(_, tile)| tiles.prepare(tile, &*self.backend, still_wanted))
+        let prepare = |(_, tile): &(_, Arc<_>)| {
+            session(self.backends.uses_gpu, || tiles.prepare(tile, &*self.backends.outer, still_wanted))
+        };
+        span.outline.tiles_in(span.positions()).try_for_each(prepare)
     }
 
-    /// The length of the rows that `execute` returns.
-    pub fn row_len(&self) -> usize {
-        if self.generates { self.model.vocab_size } else { self.model.width }
+    pub fn recorded_steps(&self) -> usize {
+        self.replayer.as_ref().map_or(0, |replayer| replayer.recorded())
     }
 
     /// Returns a row for each of the spans' outputs: its logits, or its hidden state if the model only reads.
-    pub fn execute(&mut self, step: &Step) -> Result<Vec<f32>> {
-        self.cache.grow(step.page_count)?;
-        let images = self.tiles.as_mut().map(|tiles| tiles.rows_for(step)).unwrap_or_default();
-        let mut pass = Pass::new(&*self.backend, step, &mut self.cache, images);
-        match self.model.stack.hidden(&step.output_rows(), &mut pass) {
-            Some(hidden) if self.generates => download(self.model.head.forward(hidden, &*self.backend)),
-            Some(hidden) => download(hidden),
-            None => Ok(Vec::new()),
+    /// If `best_will_do`, a row may have only its best logits.
+    pub fn execute(&mut self, step: &Step, best_will_do: bool) -> Result<Outputs> {
+        session(self.backends.uses_gpu, || {
+            self.cache
+                .grow(step.page_count, || self.replayer.iter_mut().for_each(|replayer| replayer.forget()))?;
+            let Some(output) = self.forward(step)? else {
+                return Ok(Outputs { values: Vec::new(), tokens: Vec::new(), row_len: 1 });
+            };
+            let ([_, row_len], backend) = (output.dims(), &self.backends.outer);
+            if best_will_do {
+                backend.download_best(output)
+            } else {
+                Ok(Outputs { values: backend.download(output)?, tokens: Vec::new(), row_len })
+            }
+        })
+    }
+
+    fn forward(&mut self, step: &Step) -> Result<Option<Tensor<2>>> {
+        let Self { model, cache, backends, ropes, generates, .. } = self;
+        let (images, rows) =
+            (self.tiles.as_mut().map(|tiles| tiles.rows_for(step)).unwrap_or_default(), step.output_rows());
+        let run = |pass: &mut Pass| {
+            let hidden = model.stack.hidden(&rows, pass)?;
+            Some(if *generates { model.head.forward(hidden, pass.backend) } else { hidden })
+        };
+        let is_plain =
+            *generates && images.is_empty() && rows.len() == step.tokens.len() && !ropes.is_empty();
+        if let Some(replayer) = self.replayer.as_mut().filter(|_| is_plain) {
+            let mut run_with = |angles: Vec<_>| {
+                let mut pass = Pass::new(backends, step, cache, Vec::new());
+                pass.angles = ropes.iter().cloned().zip(angles).collect();
+                run(&mut pass)
+            };
+            if let Some(output) =
+                replayer.run(step, ropes.iter().map(|rope| rope.angles(step)).collect(), &mut run_with)?
+            {
+                return Ok(Some(output));
+            }
         }
+        let mut pass = Pass::new(backends, step, cache, images);
+        let output = run(&mut pass);
+        *ropes = pass.angles.into_iter().map(|(rope, _)| rope).collect();
+        Ok(output)
     }
 
     /// From the pooled states of `texts` texts to their embeddings or scores.
     pub fn conclude(&self, pooled: Vec<f32>, texts: usize) -> Result<Vec<f32>> {
-        let width = pooled.len() / texts;
-        download(self.model.head.forward(self.backend.upload(pooled, width), &*self.backend))
+        let (width, backend) = (pooled.len() / texts, &*self.backends.outer);
+        session(self.backends.uses_gpu, || {
+            backend.download(self.model.head.forward(backend.upload(pooled, width), backend))
+        })
     }
 }

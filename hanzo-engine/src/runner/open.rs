@@ -1,18 +1,16 @@
 //! Finds a model's files, checks them, and works out what kind of model they hold.
 
-use std::sync::Arc;
-
 use serde_json::Value;
 
 use super::sight::{self, Search};
 use super::text::tokenizer_of;
 use super::tiles::TileEncoder;
 use super::{ModelInfo, Options, Reading, Runner, Sight, TextSetup};
-use crate::backend::Backend;
+use crate::backend::{Backends, session};
 use crate::cache::Cache;
 use crate::format::{Checkpoint, Tensors};
 use crate::models::{self, Architecture, Assemble, Task, vision};
-use crate::weights::{Precision, Weights};
+use crate::weights::{Precision, WeightBytes, Weights};
 use crate::{Error, ModelKind, Result, Tokenizer};
 
 /// A model whose files are here and have been checked, and whose weights have not been read.
@@ -21,6 +19,7 @@ pub(super) struct Opened {
     assemble_tower: Option<vision::AssembleTower>,
     tensors: Tensors,
     precision: Precision,
+    pub is_encoder: bool,
     pub setup: Setup,
 }
 
@@ -62,30 +61,34 @@ impl Opened {
         let precision = Precision::new(options.dtype, options.isq, &tensors);
         let (sight, assemble_tower) =
             tower.map(|sight::Found { sight, assemble, .. }| (sight, assemble)).unzip();
-        Ok(Self { assemble, assemble_tower, tensors, precision, setup: Setup { text, sight, reading, info } })
+        Ok(Self {
+            assemble,
+            assemble_tower,
+            tensors,
+            precision,
+            is_encoder: architecture.is_encoder(),
+            setup: Setup { text, sight, reading, info },
+        })
     }
 
-    pub fn weight_bytes(&self) -> u64 {
+    pub fn weight_bytes(&self) -> WeightBytes {
         self.precision.bytes(&self.tensors)
     }
 
-    pub fn load(mut self, backend: &Arc<dyn Backend>, options: &Options) -> Result<(Runner, Setup)> {
-        let root = Weights::new(&self.tensors, &self.precision, &**backend, &options.monitor);
+    pub fn load(self, backends: Backends, options: &Options) -> Result<(Runner, Setup)> {
+        session(backends.uses_gpu, || self.read_weights(backends, options))
+    }
+
+    fn read_weights(mut self, backends: Backends, options: &Options) -> Result<(Runner, Setup)> {
+        let root = Weights::new(&self.tensors, &self.precision, &backends, &options.monitor);
         let reading = self.setup.reading.as_mut();
         let mut model = (self.assemble)(&root, reading.as_deref().map_or(Task::Generate, Reading::task))?;
         let generates = reading.map(|reading| reading.complete(&mut model, &root)).transpose()?.is_none();
         let tower = self.assemble_tower.map(|assemble| assemble(&root, model.width)).transpose()?;
-        let cache = Cache::new(&**backend, &model.stack.states(), self.precision.cache());
-        Ok((
-            Runner {
-                backend: Arc::clone(backend),
-                model,
-                cache,
-                tiles: tower.map(TileEncoder::new),
-                generates,
-            },
-            self.setup,
-        ))
+        let cache = Cache::new(&backends, &model.stack.states(), self.precision.cache(options.cache_type));
+        let (replayer, tiles) =
+            (backends.outer.replayer().filter(|_| backends.is_one()), tower.map(TileEncoder::new));
+        Ok((Runner { replayer, ropes: Vec::new(), model, cache, tiles, generates, backends }, self.setup))
     }
 }
 

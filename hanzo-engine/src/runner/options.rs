@@ -3,11 +3,13 @@
 use std::path::PathBuf;
 use std::str::FromStr;
 
+use hanzo_engine_kernels::PAGE_TOKENS;
+
 use crate::backend::Kernels;
 use crate::format::{HubSettings, Locator};
 use crate::monitor::Monitor;
-use crate::weights::{Isq, ModelDType, parse_choice};
-use crate::{Error, ModelKind, Result};
+use crate::weights::{Isq, ModelDType, PagedCacheType, parse_choice};
+use crate::{Device, Error, ModelKind, Result};
 
 pub(super) const MAX_THREADS: usize = 1024;
 pub(super) const DEFAULT_GAMMA: usize = 16;
@@ -47,6 +49,15 @@ pub(crate) struct Options {
     pub tokenizer_json: Option<PathBuf>,
     pub tokenizer_model: Option<String>,
     pub kernels: Option<Kernels>,
+    pub device: Device,
+    pub gpu_layers: Option<usize>,
+    pub device_layers: Vec<(Device, usize)>,
+    pub gpu_bytes: Option<u64>,
+    pub memory_fraction: Option<f64>,
+    /// For tests, whose weights are too small to be split.
+    pub gpu_buffer_limit: Option<usize>,
+    pub cache_type: PagedCacheType,
+    pub block_size: usize,
     pub threads: Option<usize>,
     pub context_length: Option<usize>,
     pub cache_bytes: Option<u64>,
@@ -74,6 +85,14 @@ impl Options {
             tokenizer_json: None,
             tokenizer_model: None,
             kernels: None,
+            device: Device::Auto,
+            gpu_layers: None,
+            device_layers: Vec::new(),
+            gpu_bytes: None,
+            memory_fraction: None,
+            gpu_buffer_limit: None,
+            cache_type: PagedCacheType::Auto,
+            block_size: PAGE_TOKENS,
             threads: None,
             context_length: None,
             cache_bytes: None,
@@ -118,7 +137,43 @@ impl Options {
         }
     }
 
+    fn validate_placement(&self) -> Result<()> {
+        let is_mapped = !self.device_layers.is_empty();
+        let faults = [
+            (
+                "device_layers",
+                "it cannot be given with `device` or `n_gpu_layers`",
+                is_mapped && (self.device != Device::Auto || self.gpu_layers.is_some()),
+            ),
+            (
+                "device_layers",
+                "it must name each device, and not `auto`",
+                self.device_layers.iter().any(|(device, _)| *device == Device::Auto),
+            ),
+            (
+                "n_gpu_layers",
+                "the device is the CPU",
+                self.device == Device::Cpu && self.gpu_layers.is_some_and(|layers| layers > 0),
+            ),
+            (
+                "memory_fraction",
+                "it must be above 0 and at most 1",
+                self.memory_fraction.is_some_and(|share| !(share > 0.0 && share <= 1.0)),
+            ),
+            (
+                "block_size",
+                "it must be a multiple of 16",
+                self.block_size == 0 || !self.block_size.is_multiple_of(PAGE_TOKENS),
+            ),
+        ];
+        faults
+            .into_iter()
+            .find(|(.., is_fault)| *is_fault)
+            .map_or(Ok(()), |(name, reason, _)| Err(Error::argument(name, reason)))
+    }
+
     pub(super) fn validate(&self) -> Result<()> {
+        self.validate_placement()?;
         if self.draft_model.is_some() && self.speculation != Speculation::Auto {
             return Err(Error::argument("draft_model", "it is used only when speculation is `auto`"));
         }

@@ -63,8 +63,27 @@ impl Sampler {
         self.guide.as_ref().is_some_and(Guide::is_finished)
     }
 
+    /// Whether it draws the same token from only the best `count` logits.
+    pub fn needs_only_best(&self, count: usize) -> bool {
+        let options = &self.options;
+        let reads_all = options.top_logprobs.is_some()
+            || options.prompt_logprobs
+            || !options.processors.is_empty()
+            || self.guide.is_some();
+        let penalizes = options.repetition_penalty.is_some_and(|penalty| penalty != 1.0)
+            || options.frequency_penalty != 0.0
+            || options.presence_penalty != 0.0;
+        let is_greedy = options.temperature.is_some_and(|temperature| temperature < MIN_TEMPERATURE);
+        !reads_all
+            && !penalizes
+            && options.logit_bias.is_empty()
+            && (is_greedy || (1..count).contains(&options.top_k.unwrap_or(DEFAULT_TOP_K)))
+    }
+
     /// Draws the next token and adds it to the history. `logits` is used as scratch space.
-    pub fn sample(&mut self, logits: &mut [f32]) -> Result<(u32, Option<Scores>)> {
+    ///
+    /// If they are only the best ones, `tokens` has the token of each, in order. Otherwise it is empty.
+    pub fn sample(&mut self, logits: &mut [f32], tokens: &[u32]) -> Result<(u32, Option<Scores>)> {
         self.largest(logits)?;
         let unchanged = self.options.top_logprobs.map(|_| logits.to_vec());
         self.penalize(logits);
@@ -73,7 +92,7 @@ impl Sampler {
             guide.restrict(logits, !self.options.ignore_eos);
         }
         let reason = "biases, penalties, processors and the grammar must leave a finite logit, and none that is NaN or infinite";
-        let (token, _) = self.draw(logits, 0).ok_or_else(|| Error::argument("logit_bias", reason))?;
+        let (token, _) = self.draw(logits, tokens, 0).ok_or_else(|| Error::argument("logit_bias", reason))?;
         if let Some(guide) = &mut self.guide {
             guide.advance(token)?;
         }
@@ -90,7 +109,7 @@ impl Sampler {
         if let Some(guide) = self.guide.as_ref().filter(|_| ahead == 0) {
             guide.restrict(logits, !self.options.ignore_eos);
         }
-        self.draw(logits, ahead)
+        self.draw(logits, &[], ahead)
     }
 
     pub fn score(&self, logits: &[f32], token: u32) -> Result<Scores> {
@@ -142,7 +161,7 @@ impl Sampler {
     /// depends only on the seed, the position and the token, never on what else was computed.
     ///
     /// Returns the token and its lead over the runner-up, unless no logit is usable.
-    fn draw(&self, logits: &[f32], ahead: usize) -> Option<(u32, f64)> {
+    fn draw(&self, logits: &[f32], tokens: &[u32], ahead: usize) -> Option<(u32, f64)> {
         let max = Some(self.isa.checked_max(logits)).filter(|max| max.is_finite())?;
         let temperature = self.options.temperature.unwrap_or(DEFAULT_TEMPERATURE);
         let key = mix(mix(self.seed).wrapping_add((self.tokens.len() + ahead) as u64));
@@ -154,6 +173,7 @@ impl Sampler {
         };
         let (mut winner, mut scores) = (None, [f64::NEG_INFINITY; 2]);
         for Candidate { token, logit } in candidates {
+            let token = tokens.get(token as usize).copied().unwrap_or(token);
             let behind = f64::from(logit - max);
             let score = if is_greedy { behind } else { behind / temperature + gumbel(key, token) };
             if score > scores[0] {

@@ -24,6 +24,8 @@ type Key = (PrefixId, Contents);
 #[derive(Clone, Copy, Debug)]
 pub(crate) struct PageLimits {
     pub capacity: usize,
+    /// Prefixes are shared in whole blocks of this many.
+    pub pages_per_block: usize,
     /// Idle pages are reused, before the cache grows, once this many later sequences have ended. Zero
     /// turns prefix caching off.
     pub cached_sequences: usize,
@@ -74,12 +76,13 @@ impl PagePool {
         wanted: impl Iterator<Item = Contents>,
         count: usize,
     ) -> Option<(Vec<u32>, usize, PrefixId)> {
-        let (mut pages, mut prefix) = (Vec::new(), PrefixId::default());
+        let (mut pages, mut prefixes) = (Vec::new(), vec![PrefixId::default()]);
         for contents in wanted {
-            let Some(&(page, longer)) = self.index.get(&(prefix, contents)) else { break };
+            let Some(&(page, longer)) = self.index.get(&(prefixes[pages.len()], contents)) else { break };
             pages.push(page);
-            prefix = longer;
+            prefixes.push(longer);
         }
+        pages.truncate(pages.len() - pages.len() % self.limits.pages_per_block);
         let shared = pages.iter().filter(|&&page| self.pages[page as usize].users > 0).count();
         if count - shared > self.available() {
             return None;
@@ -93,7 +96,7 @@ impl PagePool {
         }
         let computed = pages.len();
         pages.extend((computed..count).map_while(|_| self.allocate()));
-        Some((pages, computed, prefix))
+        Some((pages, computed, prefixes[computed]))
     }
 
     pub fn allocate(&mut self) -> Option<u32> {

@@ -7,7 +7,7 @@ use crate::sample::mix;
 use crate::tests::Random;
 
 fn scheduler(capacity: usize, cached_sequences: usize, prefill_chunk: usize) -> Scheduler {
-    let pages = PageLimits { capacity, cached_sequences, cached_pages: 1000 };
+    let pages = PageLimits { capacity, pages_per_block: 1, cached_sequences, cached_pages: 1000 };
     Scheduler::new(Limits { sequences: 4, prefill_chunk, pages })
 }
 

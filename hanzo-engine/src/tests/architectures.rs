@@ -2,16 +2,15 @@
 
 use hanzo_engine_kernels::DType;
 
-use super::support::{Recording, Tiny, builder, far_logits, logits, on, reference_tokens};
-use crate::backend::Kernels;
+use super::support::{Recording, Tiny, builder, far_logits, logits, on, reference_tokens, targets};
 use crate::models::{Architecture, REGISTRY};
 use crate::{BlockingModel, IsqBits, IsqType, ModelDType, TextModelBuilder};
 
-const FULL_PRECISION: f32 = 1e-3;
+pub(super) const FULL_PRECISION: f32 = 1e-3;
 const WITH_F16_CACHE: f32 = 2e-2;
 
 #[track_caller]
-fn assert_matches(tiny: &Tiny, builder: TextModelBuilder, tolerance: f32) {
+pub(super) fn assert_matches(tiny: &Tiny, builder: TextModelBuilder, tolerance: f32) {
     let (description, model) =
         (format!("{} with {:?}", tiny.name, builder.options), builder.build_blocking().unwrap());
     for row in &tiny.rows {
@@ -20,7 +19,7 @@ fn assert_matches(tiny: &Tiny, builder: TextModelBuilder, tolerance: f32) {
     }
 }
 
-fn relative_error(tiny: &Tiny, builder: TextModelBuilder) -> f32 {
+pub(super) fn relative_error(tiny: &Tiny, builder: TextModelBuilder) -> f32 {
     let (model, rows) = (builder.build_blocking().unwrap(), &tiny.rows[..4]);
     let errors =
         rows.iter().map(|row| row.relative_error(&logits(&model, &reference_tokens(row.position + 1))));
@@ -47,8 +46,8 @@ fn every_architecture_has_a_checkpoint_in_both_formats() {
 fn logits_match_transformers_on_every_backend() {
     for tiny in Tiny::all() {
         let folder = tiny.folder();
-        for kernels in Kernels::available() {
-            assert_matches(&tiny, on(kernels, builder(&folder)).with_dtype(ModelDType::F32), FULL_PRECISION);
+        for target in targets() {
+            assert_matches(&tiny, on(target, builder(&folder)).with_dtype(ModelDType::F32), FULL_PRECISION);
         }
     }
 }
@@ -80,9 +79,9 @@ fn gguf_files_match_transformers() {
 fn quantized_models_stay_near_transformers_on_every_backend() {
     for tiny in Tiny::all() {
         let folder = tiny.folder();
-        for kernels in Kernels::available() {
-            let eight = relative_error(&tiny, on(kernels, builder(&folder)).with_isq(IsqType::Q8_0));
-            let four = relative_error(&tiny, on(kernels, builder(&folder)).with_auto_isq(IsqBits::Four));
+        for target in targets() {
+            let eight = relative_error(&tiny, on(target, builder(&folder)).with_isq(IsqType::Q8_0));
+            let four = relative_error(&tiny, on(target, builder(&folder)).with_auto_isq(IsqBits::Four));
             assert!(
                 0.001 < eight && eight < 0.04 && eight < four && four < 0.25,
                 "{}: {eight} and {four}",
@@ -116,7 +115,7 @@ fn each_bit_of_a_quantized_type_buys_accuracy() {
 }
 
 /// The logits of each position from 280 to 300, decoded after a prompt of the earlier ones.
-fn decoded(model: &BlockingModel, others: usize) -> Vec<Vec<f32>> {
+pub(super) fn decoded(model: &BlockingModel, others: usize) -> Vec<Vec<f32>> {
     let (tokens, recording) = (reference_tokens(301), Recording::default());
     let other = |index: usize| Recording::default().request(&tokens[index..60 * index], 29 * index);
     let mut requests: Vec<_> = (1..=others).map(other).collect();

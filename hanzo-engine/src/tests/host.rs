@@ -66,7 +66,12 @@ fn a_variable_forces_lower_kernels() {
 #[test]
 fn unknown_kernels_are_refused() {
     in_own_process(&[("HANZO_ENGINE_KERNELS", "mmx")], || {
-        assert_fails(builder(&Tiny::named("llama").folder()).build_blocking(), "one of burn, portable");
+        let words = if cfg!(feature = "ndarray") {
+            "one of burn, ndarray, portable"
+        } else {
+            "one of burn, portable"
+        };
+        assert_fails(builder(&Tiny::named("llama").folder()).build_blocking(), words);
     });
 }
 

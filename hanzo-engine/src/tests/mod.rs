@@ -5,6 +5,8 @@ mod bad_files;
 mod configs;
 mod generation;
 mod gguf;
+#[cfg(feature = "gpu")]
+mod gpus;
 #[cfg(feature = "grammar")]
 mod grammars;
 mod host;
@@ -14,6 +16,7 @@ mod hub;
 mod image_urls;
 #[cfg(feature = "vision")]
 mod images;
+mod placement;
 mod readers;
 mod real_model;
 mod replies;

@@ -5,8 +5,7 @@ use std::path::Path;
 use hanzo_engine_kernels::DType;
 use serde_json::json;
 
-use super::support::{Tiny, assert_fails, builder, expected, items, largest_difference, on, typed};
-use crate::backend::Kernels;
+use super::support::{Tiny, assert_fails, builder, expected, items, largest_difference, on, targets, typed};
 use crate::{
     BlockingModel, ClassificationRequest, EmbeddingModelBuilder, EmbeddingRequest, IsqType, ModelBuilder,
     ModelDType, ModelKind, RerankRequest, VisionModelBuilder,
@@ -15,7 +14,7 @@ use crate::{
 const KEPT_VALUES: usize = 4;
 
 fn reader(path: &(impl AsRef<Path> + ?Sized)) -> EmbeddingModelBuilder {
-    EmbeddingModelBuilder::new(path.as_ref().display()).with_threads(1)
+    EmbeddingModelBuilder::new(path.as_ref().display()).with_threads(1).with_force_cpu()
 }
 
 fn load(name: &str) -> BlockingModel {
@@ -64,8 +63,8 @@ fn largest_error(tiny: &Tiny, model: &BlockingModel) -> f32 {
 fn outputs_match_the_reference_on_every_backend_whole_or_quantized() {
     for tiny in Tiny::all_of("readers") {
         let folder = tiny.folder();
-        for kernels in Kernels::available() {
-            let error = |builder| largest_error(&tiny, &on(kernels, builder).build_blocking().unwrap());
+        for target in targets() {
+            let error = |builder| largest_error(&tiny, &on(target, builder).build_blocking().unwrap());
             let (whole, eight) = (
                 error(reader(&folder).with_dtype(ModelDType::F32)),
                 error(reader(&folder).with_isq(IsqType::Q8_0)),
@@ -74,7 +73,7 @@ fn outputs_match_the_reference_on_every_backend_whole_or_quantized() {
             let bound = if tiny.name == "bert-modes" { 0.2 } else { 0.04 };
             assert!(
                 whole < 1e-4 && whole < eight && eight < bound,
-                "{} on {kernels:?}: {whole} and {eight}",
+                "{} on {target:?}: {whole} and {eight}",
                 tiny.name
             );
         }

@@ -1,7 +1,9 @@
 //! SmolLM2-135M-Instruct, which is downloaded on first use.
 
+use serde_json::Value;
+
 use super::support::{REAL_MODEL, builder, expected, items, typed};
-use crate::{IsqType, ModelDType, RequestBuilder, TextMessageRole};
+use crate::{IsqType, ModelDType, RequestBuilder, TextMessageRole, TextModelBuilder};
 
 fn ask(message: &str) -> RequestBuilder {
     RequestBuilder::new()
@@ -10,12 +12,12 @@ fn ask(message: &str) -> RequestBuilder {
         .set_sampler_max_len(12)
 }
 
-#[test]
-fn logprobs_match_transformers_in_short_and_long_chats() {
-    let model = builder(REAL_MODEL).with_dtype(ModelDType::F32).build_blocking().unwrap();
+fn assert_logprobs_match_transformers(builder: TextModelBuilder, longest_prompt: usize) {
+    let model = builder.with_dtype(ModelDType::F32).build_blocking().unwrap();
     let expected = expected("smollm2");
     assert!(items(&expected["chats"]).iter().any(|chat| typed::<usize>(&chat["prompt_tokens"]) > 1000));
-    for chat in items(&expected["chats"]) {
+    let fits = |chat: &&Value| typed::<usize>(&chat["prompt_tokens"]) <= longest_prompt;
+    for chat in items(&expected["chats"]).iter().filter(fits) {
         let mut response = model
             .send_chat_request(ask(chat["message"].as_str().unwrap()).set_sampler_topn_logprobs(3))
             .unwrap();
@@ -29,6 +31,24 @@ fn logprobs_match_transformers_in_short_and_long_chats() {
         let errors = ours.iter().zip(logprobs.concat()).map(|(top, theirs)| (top.logprob - theirs).abs());
         let error = errors.max_by(f32::total_cmp).unwrap();
         assert!(error < 1e-3, "off by {error}");
+    }
+}
+
+#[test]
+fn logprobs_match_transformers_in_short_and_long_chats() {
+    assert_logprobs_match_transformers(builder(REAL_MODEL), usize::MAX);
+}
+
+#[cfg(feature = "gpu")]
+#[test]
+fn logprobs_match_transformers_on_a_gpu_whole_or_half() {
+    for gpu in crate::SystemInfo::gpus().into_iter().filter(|gpu| gpu.name.is_ok()) {
+        // lavapipe reads two tokens a second.
+        let longest_prompt = if gpu.is_software { 100 } else { usize::MAX };
+        for layers in [-1, 15] {
+            let builder = builder(REAL_MODEL).with_device(gpu.device).with_n_gpu_layers(layers);
+            assert_logprobs_match_transformers(builder, longest_prompt);
+        }
     }
 }
 

@@ -32,7 +32,7 @@ fn tokens_are_drawn_in_proportion_to_what_the_filters_leave() {
         let mut sampler = Sampler::new(request.set_sampler_seed(5).sampling, Isa::best(), Vec::new());
         let mut counts = [0.0; 5];
         for _ in 0..DRAWS {
-            counts[sampler.sample(&mut PROBABILITIES.map(f32::ln)).unwrap().0 as usize] += 1.0;
+            counts[sampler.sample(&mut PROBABILITIES.map(f32::ln), &[]).unwrap().0 as usize] += 1.0;
         }
         for (count, weight) in counts.iter().zip(weights) {
             let expected = DRAWS as f32 * weight / weights.iter().sum::<f32>();
@@ -45,7 +45,7 @@ fn tokens_are_drawn_in_proportion_to_what_the_filters_leave() {
 fn a_seed_fixes_the_draws() {
     let draws = |request: CompletionRequest| {
         let mut sampler = Sampler::new(request.sampling, Isa::best(), Vec::new());
-        [(); 64].map(|()| sampler.sample(&mut [0.0; 100]).unwrap().0)
+        [(); 64].map(|()| sampler.sample(&mut [0.0; 100], &[]).unwrap().0)
     };
     assert_eq!(draws(unfiltered().set_sampler_seed(1)), draws(unfiltered().set_sampler_seed(1)));
     assert_ne!(draws(unfiltered().set_sampler_seed(1)), draws(unfiltered().set_sampler_seed(2)));
@@ -62,7 +62,7 @@ fn penalties_count_what_they_should_and_logprobs_ignore_them() {
     let request = recording.of(request.set_sampler_frequency_penalty(0.5).set_sampler_presence_penalty(0.25));
     let (mut sampler, logits) =
         (Sampler::new(request.sampling, Isa::best(), vec![0, 1]), [2.0f32, -1.0, 8.0, 0.0]);
-    let samples = [(); 3].map(|()| sampler.sample(&mut { logits }).unwrap());
+    let samples = [(); 3].map(|()| sampler.sample(&mut { logits }, &[]).unwrap());
     assert_eq!(recording.rows(), [[1.0, -2.0, 8.0, 0.0], [1.0, -2.0, 3.25, 0.0], [1.0, -2.0, 2.75, 0.0]]);
 
     let Scores { logprob: chosen, top } = samples[2].1.as_ref().unwrap();

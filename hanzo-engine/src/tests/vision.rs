@@ -8,10 +8,9 @@ use serde_json::Value;
 
 use super::support::{
     KEPT_LOGITS, Random, Recording, Tiny, assert_fails, builder, expected, items, largest_difference, on,
-    scripted, typed,
+    scripted, targets, typed,
 };
 use crate::TextMessageRole::{Assistant, Custom, User};
-use crate::backend::Kernels;
 use crate::models::vision::REGISTRY;
 use crate::{
     BlockingModel, IsqType, Message, ModelBuilder, ModelDType, ModelKind, RequestBuilder, Usage,
@@ -23,7 +22,7 @@ const FULL_PRECISION: f32 = 1e-3;
 const WITH_RESIZING: f32 = 2e-2;
 
 pub(super) fn viewer(path: &(impl AsRef<Path> + ?Sized)) -> VisionModelBuilder {
-    VisionModelBuilder::new(path.as_ref().display()).with_threads(1)
+    VisionModelBuilder::new(path.as_ref().display()).with_threads(1).with_force_cpu()
 }
 
 pub(super) fn load(name: &str) -> BlockingModel {
@@ -77,13 +76,16 @@ fn errors(tiny: &Tiny, builder: VisionModelBuilder) -> Vec<f32> {
 
 #[track_caller]
 fn assert_matches(tiny: &Tiny, builder: VisionModelBuilder) {
-    let (kernels, errors) = (builder.options.kernels, errors(tiny, builder.with_dtype(ModelDType::F32)));
+    let (target, errors) = (
+        (builder.options.device, builder.options.kernels),
+        errors(tiny, builder.with_dtype(ModelDType::F32)),
+    );
     // Idefics 3 resizes even an image of the right size.
     let unresized = if tiny.name == "idefics3" { WITH_RESIZING } else { FULL_PRECISION };
     let bounds = [FULL_PRECISION, WITH_RESIZING, WITH_RESIZING, unresized];
     assert!(
         errors.iter().zip(bounds).all(|(error, bound)| *error < bound),
-        "{} on {kernels:?}: {errors:?}",
+        "{} on {target:?}: {errors:?}",
         tiny.name
     );
 }
@@ -94,8 +96,8 @@ fn every_architecture_matches_transformers_on_every_backend() {
     for architecture in REGISTRY {
         let tiny = Tiny::of("vision", architecture.name.replace("smolvlm", "idefics3").as_str());
         let folder = tiny.clone().with("model_type", architecture.name).folder();
-        for kernels in Kernels::available() {
-            assert_matches(&tiny, on(kernels, viewer(&folder)));
+        for target in targets() {
+            assert_matches(&tiny, on(target, viewer(&folder)));
         }
     }
 }

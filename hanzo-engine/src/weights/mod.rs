@@ -7,11 +7,11 @@ use std::ops::Range;
 use std::sync::Arc;
 
 use burn::tensor::Tensor;
-use hanzo_engine_kernels::{DType, Source};
-pub(crate) use precision::{Isq, Precision, parse as parse_choice};
-pub use precision::{IsqBits, IsqType, ModelDType};
+use hanzo_engine_kernels::{Activation, CacheType, DType, Source};
+pub(crate) use precision::{Isq, Precision, WeightBytes, parse as parse_choice};
+pub use precision::{IsqBits, IsqType, ModelDType, PagedCacheType};
 
-use crate::backend::{Backend, LinearSource, Matrices};
+use crate::backend::{Backend, Backends, LinearSource, Matrices};
 use crate::format::{StoredTensor, Tensors};
 use crate::monitor::Monitor;
 use crate::{Error, Result};
@@ -21,7 +21,7 @@ use crate::{Error, Result};
 pub(crate) struct Weights<'a> {
     tensors: &'a Tensors,
     precision: &'a Precision,
-    backend: &'a dyn Backend,
+    backends: &'a Backends,
     monitor: &'a Monitor,
     prefix: String,
 }
@@ -37,10 +37,10 @@ impl<'a> Weights<'a> {
     pub fn new(
         tensors: &'a Tensors,
         precision: &'a Precision,
-        backend: &'a dyn Backend,
+        backends: &'a Backends,
         monitor: &'a Monitor,
     ) -> Self {
-        Self { tensors, precision, backend, monitor, prefix: String::new() }
+        Self { tensors, precision, backends, monitor, prefix: String::new() }
     }
 
     pub fn at(&self, name: impl Display) -> Self {
@@ -54,6 +54,11 @@ impl<'a> Weights<'a> {
             .filter(|prefix| prefix.is_empty() || prefix.ends_with('.'))
             .min_by_key(|prefix| prefix.len());
         Self { prefix: found.map_or_else(|| self.at(usual).prefix, String::from), ..self.clone() }
+    }
+
+    /// For keys and values that last only a layer. F32 is the faster on a CPU, and F16 on a GPU.
+    pub fn scratch_cache_type(&self) -> CacheType {
+        if self.backends.uses_gpu { self.precision.cache(PagedCacheType::Auto) } else { CacheType::F32 }
     }
 
     pub fn has(&self, name: &str) -> bool {
@@ -96,7 +101,7 @@ impl<'a> Weights<'a> {
 
     /// A small matrix, which is never quantized.
     pub fn table(&self, name: &str, rows: usize, columns: usize) -> Result<Tensor<2>> {
-        Ok(self.backend.upload(self.values(name, &[rows, columns])?, columns))
+        Ok(self.backend().upload(self.values(name, &[rows, columns])?, columns))
     }
 
     /// A layer has a bias if the checkpoint has one.
@@ -131,7 +136,7 @@ impl<'a> Weights<'a> {
             row_order: None,
         };
         let layer = LinearSource { matrix, dtype: DType::F32, bias: bias.as_deref() };
-        Ok(Linear(Linears(self.backend.matrices(&[layer])?.into())))
+        Ok(Linear(Linears(self.backend().matrices(&[layer])?.into())))
     }
 
     /// Each part is a layer's name, its number of outputs, and which of them to take.
@@ -161,7 +166,12 @@ impl<'a> Weights<'a> {
                 bias: bias.as_ref().map(|bias| &bias[taken.start..taken.end]),
             }
         });
-        Ok(Linears(self.backend.matrices(&layers.collect::<Vec<_>>())?.into()))
+        Ok(Linears(self.backend().matrices(&layers.collect::<Vec<_>>())?.into()))
+    }
+
+    fn backend(&self) -> &dyn Backend {
+        precision::text_layer(&self.prefix)
+            .map_or(&*self.backends.outer, |layer| self.backends.of_layer(layer))
     }
 
     fn bias(&self, outputs: usize) -> Result<Option<Vec<f32>>> {
@@ -204,6 +214,17 @@ impl Linear {
     pub fn forward(&self, x: Tensor<2>) -> Tensor<2> {
         let [output] = self.0.forward(x);
         output
+    }
+
+    /// The same of `activation(x)`, times `factors` if there are any.
+    pub fn after(
+        &self,
+        activation: Activation,
+        x: Tensor<2>,
+        factors: Option<Tensor<2>>,
+        backend: &dyn Backend,
+    ) -> Tensor<2> {
+        self.0.0.multiply_activated(backend, activation, x, factors).remove(0)
     }
 
     /// Uses the matrix as an embedding table.

@@ -3,7 +3,7 @@
 use std::fmt;
 use std::str::FromStr;
 
-use hanzo_engine_kernels::DType;
+use hanzo_engine_kernels::{CacheType, DType};
 
 use crate::format::Tensors;
 use crate::{Error, Result};
@@ -21,6 +21,17 @@ pub enum ModelDType {
     F16,
     /// Full precision for both the weights and the cache.
     F32,
+}
+
+/// What the cache of keys and values is kept as.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+#[non_exhaustive]
+pub enum PagedCacheType {
+    /// F16, or F32 with [`ModelDType::F32`].
+    #[default]
+    Auto,
+    /// Half the size of F16, and less accurate.
+    F8E4M3,
 }
 
 /// A type to quantize weights to while they load. These are llama.cpp's block formats.
@@ -112,6 +123,14 @@ impl FromStr for ModelDType {
     }
 }
 
+impl FromStr for PagedCacheType {
+    type Err = Error;
+
+    fn from_str(text: &str) -> Result<Self> {
+        parse("cache_type", text, &[("auto", Self::Auto), ("f8e4m3", Self::F8E4M3)])
+    }
+}
+
 impl FromStr for IsqType {
     type Err = Error;
 
@@ -183,6 +202,18 @@ impl From<IsqBits> for Isq {
     }
 }
 
+/// About how much memory a model's weights will take once loaded.
+pub(crate) struct WeightBytes {
+    pub outer: u64,
+    pub layers: Vec<u64>,
+}
+
+impl WeightBytes {
+    pub fn total(&self) -> u64 {
+        self.layers.iter().copied().fold(self.outer, u64::saturating_add)
+    }
+}
+
 pub(crate) struct Precision {
     dtype: ModelDType,
     isq: Option<Isq>,
@@ -191,13 +222,16 @@ pub(crate) struct Precision {
 
 impl Precision {
     pub fn new(dtype: ModelDType, isq: Option<Isq>, tensors: &Tensors) -> Self {
-        let last_layer =
-            tensors.keys().filter(|name| !is_for_images(name)).filter_map(|name| layer_of(name)).max();
+        let last_layer = tensors.keys().filter_map(|name| text_layer(name)).max();
         Self { dtype, isq, layers: last_layer.map_or(0, |last| last + 1) }
     }
 
-    pub fn cache(&self) -> DType {
-        if self.dtype == ModelDType::F32 { DType::F32 } else { DType::F16 }
+    pub fn cache(&self, asked: PagedCacheType) -> CacheType {
+        match (asked, self.dtype) {
+            (PagedCacheType::F8E4M3, _) => CacheType::F8E4M3,
+            (_, ModelDType::F32) => CacheType::F32,
+            _ => CacheType::F16,
+        }
     }
 
     /// The type to keep a matrix in.
@@ -216,13 +250,20 @@ impl Precision {
         }
     }
 
-    /// About how much memory the tensors will take once loaded.
-    pub fn bytes(&self, tensors: &Tensors) -> u64 {
-        let sizes = tensors.iter().map(|(name, tensor)| match (&tensor.dtype, tensor.shape.as_slice()) {
-            (&Ok(stored), &[_, columns]) => self.matrix(name, stored, columns).bytes_for(tensor.elements()),
-            _ => DType::F32.bytes_for(tensor.elements()),
-        });
-        sizes.fold(0, |total, bytes| total.saturating_add(bytes as u64))
+    pub fn bytes(&self, tensors: &Tensors) -> WeightBytes {
+        let mut all = WeightBytes { outer: 0, layers: vec![0; self.layers.clamp(1, tensors.len().max(1))] };
+        for (name, tensor) in tensors {
+            let bytes = match (&tensor.dtype, tensor.shape.as_slice()) {
+                (&Ok(stored), &[_, columns]) => {
+                    self.matrix(name, stored, columns).bytes_for(tensor.elements())
+                }
+                _ => DType::F32.bytes_for(tensor.elements()),
+            };
+            let total =
+                text_layer(name).and_then(|layer| all.layers.get_mut(layer)).unwrap_or(&mut all.outer);
+            *total = total.saturating_add(bytes as u64);
+        }
+        all
     }
 
     fn wanted(&self, isq: Isq, name: &str) -> DType {
@@ -248,6 +289,11 @@ fn is_for_images(name: &str) -> bool {
 /// These run once for a whole text, so quantizing them would only lose accuracy.
 fn is_small_head(name: &str) -> bool {
     name.split('.').any(|part| ["classifier", "pooler", "score"].contains(&part) || part.ends_with("_Dense"))
+}
+
+/// The number of the layer that a tensor is in, unless it is in an image encoder.
+pub(super) fn text_layer(name: &str) -> Option<usize> {
+    layer_of(name).filter(|_| !is_for_images(name))
 }
 
 fn layer_of(name: &str) -> Option<usize> {

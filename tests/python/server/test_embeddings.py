@@ -25,7 +25,7 @@ def test_the_sdk_gets_vectors_from_the_default_model(client):
     response = client.embeddings.create(model="default", input=[HARBOUR["text"], "Document to embed"])
     assert [(item.index, len(item.embedding)) for item in response.data] == [(0, 384), (1, 384)]
     assert np.dot(response.data[0].embedding, HARBOUR["values"]) > 0.9999
-    assert (response.model, response.usage.prompt_tokens) == (EMBEDDER, 11)
+    assert (response.model, response.usage.prompt_tokens) == (EMBEDDER, 10)
 
 
 def test_default_is_the_first_model_that_suits_the_route(server):
@@ -86,7 +86,7 @@ def test_a_bad_field_is_named(server, path, body, param):
 
 def test_documents_are_ranked_and_pairs_classified_with_the_references_scores(server):
     query, (moon, soap), scores = MINILM["query"], MINILM["documents"][:2], MINILM["scores"]
-    body = {"query": query, "documents": [soap, {"text": moon}, "A"], "top_n": 2, "return_documents": True}
+    body = {"query": query, "documents": [soap, {"text": moon}, "quiet harbour"], "top_n": 2, "return_documents": True}
     results = server.send("/v1/rerank", body).json["results"]
     expected = sorted([(scores[1], 0, soap), (scores[0], 1, moon)], reverse=True)
     for result, (score, index, text) in zip(results, expected, strict=True):
@@ -101,7 +101,9 @@ def test_the_commands_print_a_line_for_each_text():
 
     first, _ = lines("embed", EMBEDDER, stdin="\ufeffquiet harbour\r\nanother\r\n")
     assert np.dot(first, HARBOUR["values"]) > 0.9999
-    (best,) = lines("rerank", RERANKER, "--query", MINILM["query"], "--top-n=1", "-tA", "-t", MINILM["documents"][0])
+    (best,) = lines(
+        "rerank", RERANKER, "--query", MINILM["query"], "--top-n=1", "-tquiet harbour", "-t", MINILM["documents"][0]
+    )
     assert (best["index"], best["score"]) == (1, pytest.approx(MINILM["scores"][0], abs=0.02))
     assert lines("classify", RERANKER, "-t", "a")[0][0]["label"] == "LABEL_0"
     assert "cannot chat; use `embed`" in run("run", EMBEDDER).stderr

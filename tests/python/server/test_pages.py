@@ -208,12 +208,12 @@ def test_images_are_uploaded_pasted_removed_and_kept(page, server, vision_server
     expect(page.locator("#attached img")).to_have_count(2)
     picture(page, "attached")
     page.get_by_role("button", name="Remove this image").first.click()
-    say(page, "What colour is this?")
+    say(page, "What colour is this? Answer in one word.")
     expect(page.locator(".content")).to_contain_text(re.compile("green", re.IGNORECASE))
     expect(page.get_by_role("button", name="Send")).to_be_visible()
 
     page.reload()
-    page.get_by_role("button", name="What colour is this?", exact=True).click()
+    page.get_by_role("button", name=re.compile("^What colour")).click()
     expect(page.locator(".user img")).to_have_js_property("naturalWidth", 2048)
     picture(page, "image")
 

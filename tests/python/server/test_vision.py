@@ -45,7 +45,7 @@ def answer(response):
 
 
 def test_the_sdk_sends_an_image_and_a_follow_up_is_not_encoded_again(server, client):
-    for colour in ["green", "orange"]:
+    for colour in ["green", "red"]:
         messages = [
             {"role": "user", "content": content(f"data:image/png;base64,{base64.b64encode(png(colour)).decode()}")}
         ]

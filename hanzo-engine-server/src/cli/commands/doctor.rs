@@ -2,13 +2,36 @@
 
 use std::env::consts::{ARCH, OS};
 
-use anyhow::Result;
-use hanzo_engine::{HubAccount, HubCache, SystemInfo};
+use anyhow::{Result, ensure};
+use hanzo_engine::{Device, HubAccount, HubCache, SystemInfo};
 
 use super::{show, wait_for};
 use crate::model_settings::Bytes;
 
-pub fn run() -> Result<()> {
+#[derive(clap::Args)]
+pub struct Args {
+    /// Instead, check each kernel of a GPU such as cuda:0 against the plain form of its operation
+    #[arg(long, value_name = "DEVICE")]
+    check: Option<Device>,
+}
+
+impl Args {
+    pub fn run(self) -> Result<()> {
+        self.check.map_or_else(describe, check)
+    }
+}
+
+fn check(device: Device) -> Result<()> {
+    let checks = SystemInfo::check_kernels(device)?;
+    for check in &checks {
+        let verdict = if check.passed() { "ok" } else { "WRONG" };
+        show(&format!("{verdict:<6}{:<45}{:.1e}, within {:.0e}\n", check.name, check.error, check.bound))?;
+    }
+    ensure!(checks.iter().all(|check| check.passed()), "{device} gives wrong results; please report this");
+    Ok(())
+}
+
+fn describe() -> Result<()> {
     let row = |name: &str, value: &str| show(&format!("{name:<13}{value}\n"));
     row("Version", &format!("{} for {ARCH} {OS}", env!("CARGO_PKG_VERSION")))?;
     let system = SystemInfo::detect()?;
@@ -20,6 +43,30 @@ pub fn run() -> Result<()> {
     row("Kernels", &format!("{}{caution}", system.kernels))?;
     row("Threads", &system.threads.to_string())?;
     row("Free memory", &system.available_memory.map_or("unknown".into(), |bytes| Bytes(bytes).to_string()))?;
+    let gpus = SystemInfo::gpus();
+    if gpus.is_empty() {
+        let is_built = cfg!(any(feature = "cuda", feature = "wgpu", feature = "metal"));
+        row(
+            "GPU",
+            if is_built {
+                "none that has a driver"
+            } else {
+                "none; that needs a build with the `cuda`, `wgpu` or `metal` feature"
+            },
+        )?;
+    }
+    for gpu in gpus {
+        let memory = gpu.free_memory.map(|bytes| format!(", {} free", Bytes(bytes))).unwrap_or_default();
+        let caution = if gpu.is_software { " (software, so `auto` does not take it)" } else { "" };
+        row(
+            "GPU",
+            &format!(
+                "{}: {}{memory}{caution}",
+                gpu.device,
+                gpu.name.unwrap_or_else(|error| error.to_string())
+            ),
+        )?;
+    }
 
     let cache = HubCache::default();
     let contents = match cache.list() {

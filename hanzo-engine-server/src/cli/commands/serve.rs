@@ -17,7 +17,7 @@ use tracing_subscriber::prelude::*;
 use crate::Server;
 use crate::cli::args::LoadArgs;
 use crate::cli::config::Config;
-use crate::model_settings::{Bytes, ModelSettings, parsed, set};
+use crate::model_settings::{ModelSettings, parsed, set};
 
 const DEFAULT_HOST: &str = "127.0.0.1";
 const DEFAULT_PORT: u16 = 36900;
@@ -36,9 +36,6 @@ pub struct Args {
     /// Answers computed at once; others wait [default: 32]
     #[arg(long, value_name = "COUNT")]
     max_seqs: Option<usize>,
-    /// The size that the cache may grow to, such as 512MiB [default: three quarters of the free memory]
-    #[arg(long, value_name = "SIZE")]
-    cache_size: Option<Bytes>,
     /// Finished requests whose prefixes are kept; 0 turns prefix caching off [default: 16]
     #[arg(long, value_name = "COUNT")]
     prefix_cache_n: Option<usize>,
@@ -96,9 +93,8 @@ pub struct ServerSettings {
 
 impl Args {
     pub fn run(self) -> Result<()> {
-        let Self { load, name, chat_template, max_seqs, cache_size, prefix_cache_n, mut server } = self;
-        let model =
-            ModelSettings { name, chat_template, max_seqs, cache_size, prefix_cache_n, ..load.settings()? };
+        let Self { load, name, chat_template, max_seqs, prefix_cache_n, mut server } = self;
+        let model = ModelSettings { name, chat_template, max_seqs, prefix_cache_n, ..load.settings()? };
         server.log = server.log.or(load.source.model.quiet.then_some(LevelFilter::WARN));
         server.serve(&[model])
     }

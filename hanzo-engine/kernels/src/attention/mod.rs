@@ -10,13 +10,14 @@ use std::ops::Range;
 
 use half::f16;
 
-pub use pages::{KvPages, PAGE_TOKENS};
+use pages::F8;
+pub use pages::{CacheType, KvPages, PAGE_TOKENS};
 use segment::{Queries, SEGMENT};
 
+use crate::Cpu;
 use crate::buffer::SharedSlice;
 use crate::float::PANEL;
 use crate::simd::dispatch;
-use crate::{Cpu, DType};
 
 /// About how many query rows share each read of a segment.
 const ROWS_PER_TILE: usize = 48;
@@ -173,11 +174,16 @@ impl Attention<'_> {
             group: self.group,
             window: self.window,
         };
-        match self.cache.dtype {
-            DType::F16 => {
+        match self.cache.kind {
+            CacheType::F8E4M3 => {
+                dispatch!(self.cpu.isa, |s| queries.attend::<_, F8>(s, self.cache, segment, states))
+            }
+            CacheType::F16 => {
                 dispatch!(self.cpu.isa, |s| queries.attend::<_, f16>(s, self.cache, segment, states))
             }
-            _ => dispatch!(self.cpu.isa, |s| queries.attend::<_, f32>(s, self.cache, segment, states)),
+            CacheType::F32 => {
+                dispatch!(self.cpu.isa, |s| queries.attend::<_, f32>(s, self.cache, segment, states))
+            }
         }
     }
 

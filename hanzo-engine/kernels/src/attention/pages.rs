@@ -2,25 +2,40 @@
 
 use std::io;
 
+use bytemuck::{Pod, Zeroable};
 use half::f16;
 
 use super::Span;
+use crate::Cpu;
 use crate::buffer::{Buffer, SharedSlice};
 use crate::float::{Element, PANEL};
 use crate::rowwise::padded;
 use crate::simd::{LANES, Simd, dispatch};
-use crate::{Cpu, DType};
 
 /// The number of positions in a page.
 pub const PAGE_TOKENS: usize = PANEL;
 const SLAB_BYTES: usize = 4 << 20;
+
+/// What keys and values are kept as.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+#[expect(missing_docs, reason = "the names are the types'")]
+pub enum CacheType {
+    F32 = 4,
+    F16 = 2,
+    F8E4M3 = 1,
+}
+
+/// Its bits, moved up to where F16 has them, stand for a 256th of it.
+#[derive(Clone, Copy, Pod, Zeroable)]
+#[repr(transparent)]
+pub(super) struct F8(u8);
 
 /// One layer's cache.
 ///
 /// Within a page, each head has its keys as `[dimension][position]`, then its values as
 /// `[16 dimensions][position][dimension]`. Both are panels for the float microkernel.
 pub struct KvPages {
-    pub(super) dtype: DType,
+    pub(super) kind: CacheType,
     pub(super) heads: usize,
     pub(super) head_dim: usize,
     pages_per_slab: usize,
@@ -48,18 +63,44 @@ impl CacheElement for f16 {
     }
 }
 
+impl Element for F8 {
+    #[inline(always)]
+    fn load<S: Simd>(s: S, elements: &[Self; PANEL], _: usize) -> S::Float {
+        let mut halves = [0_u16; PANEL];
+        for lane in 0..PANEL {
+            halves[lane] = (i16::from(elements[lane].0 as i8) << 7) as u16 & 0xbf80;
+        }
+        s.mul(s.load_f16(&bytemuck::cast(halves)), s.splat(256.0))
+    }
+}
+
+impl CacheElement for F8 {
+    #[inline(always)]
+    fn narrow<S: Simd>(s: S, values: &[f32; LANES]) -> [Self; LANES] {
+        const LARGEST: u16 = 0x7e;
+        let (halves, mut bytes) =
+            (f16::narrow(s, &s.store(s.mul(s.load(values), s.splat(1.0 / 256.0)))), [Self(0); LANES]);
+        for lane in 0..LANES {
+            let bits = halves[lane].to_bits();
+            let magnitude = ((bits & 0x7fff) + 0x3f + (bits >> 7 & 1)) >> 7;
+            bytes[lane] = Self((magnitude.min(LARGEST) | (bits >> 8 & 0x80)) as u8);
+        }
+        bytes
+    }
+}
+
 impl KvPages {
-    /// An empty cache of `F16` or `F32`, for `heads` key-value heads.
-    pub fn new(dtype: DType, heads: usize, head_dim: usize) -> Self {
-        assert!(matches!(dtype, DType::F16 | DType::F32) && heads > 0 && head_dim > 0);
-        let mut pages = Self { dtype, heads, head_dim, pages_per_slab: 0, slabs: Vec::new() };
+    /// An empty cache for `heads` key-value heads.
+    pub fn new(kind: CacheType, heads: usize, head_dim: usize) -> Self {
+        assert!(heads > 0 && head_dim > 0);
+        let mut pages = Self { kind, heads, head_dim, pages_per_slab: 0, slabs: Vec::new() };
         pages.pages_per_slab = SLAB_BYTES.div_ceil(pages.page_bytes());
         pages
     }
 
     /// The memory that one page takes.
     pub fn page_bytes(&self) -> usize {
-        self.dtype.bytes_for(self.heads * self.rows_per_head() * PANEL)
+        self.kind as usize * self.heads * self.rows_per_head() * PANEL
     }
 
     /// Makes pages `0..pages` usable. Existing pages never move.
@@ -94,9 +135,10 @@ fn vector_at(values: &[f32], first: usize) -> [f32; LANES] {
 impl Cpu {
     /// Stores the spans' new keys and values, which have a row for each token.
     pub fn write_cache(&self, cache: &mut KvPages, spans: &[Span], keys: &[f32], values: &[f32]) {
-        match cache.dtype {
-            DType::F16 => self.write_as::<f16>(cache, spans, keys, values),
-            _ => self.write_as::<f32>(cache, spans, keys, values),
+        match cache.kind {
+            CacheType::F8E4M3 => self.write_as::<F8>(cache, spans, keys, values),
+            CacheType::F16 => self.write_as::<f16>(cache, spans, keys, values),
+            CacheType::F32 => self.write_as::<f32>(cache, spans, keys, values),
         }
     }
 

@@ -4,8 +4,11 @@ use half::f16;
 
 use super::{GroupScales, MAX_BLOCK, MAX_GROUPS, Quantized};
 
+/// A weight is `scale × group_scale × (code − zero) − min_scale × group_min`.
+///
 /// Formats with short blocks use the start of each array.
-pub(crate) struct Block {
+#[expect(missing_docs, reason = "the formula explains them")]
+pub struct Block {
     pub scale: f16,
     pub min_scale: f16,
     pub group_scales: [i8; MAX_GROUPS],
@@ -14,7 +17,7 @@ pub(crate) struct Block {
 }
 
 impl Block {
-    pub fn new() -> Self {
+    pub(crate) fn new() -> Self {
         Self {
             scale: f16::ZERO,
             min_scale: f16::ZERO,
@@ -25,7 +28,7 @@ impl Block {
     }
 
     #[inline(always)]
-    pub fn read<Q: Quantized>(&mut self, bytes: &[u8]) {
+    pub(crate) fn read<Q: Quantized>(&mut self, bytes: &[u8]) {
         let q = Q::SCHEME;
         let bytes = &bytes[..q.bytes];
         self.scale = f16::from_le_bytes([bytes[q.scale_at], bytes[q.scale_at + 1]]);
@@ -65,7 +68,7 @@ impl Block {
     }
 
     #[inline(always)]
-    pub fn write<Q: Quantized>(&self, bytes: &mut [u8]) {
+    pub(crate) fn write<Q: Quantized>(&self, bytes: &mut [u8]) {
         let q = Q::SCHEME;
         bytes[q.scale_at..][..2].copy_from_slice(&self.scale.to_le_bytes());
         if let Some(at) = q.min_scale_at {
@@ -103,7 +106,7 @@ impl Block {
     }
 
     /// Writes the weights that the block stands for.
-    pub fn expand<Q: Quantized>(&self, values: &mut [f32]) {
+    pub(crate) fn expand<Q: Quantized>(&self, values: &mut [f32]) {
         let q = Q::SCHEME;
         let groups = values.chunks_exact_mut(q.group).zip(self.codes.chunks_exact(q.group));
         for (group, (values, codes)) in groups.enumerate() {

@@ -6,7 +6,8 @@
 mod block;
 mod fit;
 
-pub(crate) use block::{Block, extract_bits, insert_bits};
+pub use block::Block;
+pub(crate) use block::{extract_bits, insert_bits};
 
 use crate::simd::{Isa, dispatch};
 

@@ -278,6 +278,7 @@ impl Config {
                 side: (self.window_size.0 / block / self.patch_size.0).max(1),
                 full_layers: self.fullatt_block_indexes.clone(),
             }),
+            cache_type: model.scratch_cache_type(),
             heads: self.num_heads.0,
             head_dim: width / self.num_heads.0,
             layers: (0..self.depth.0).map(layer).collect::<Result<_>>()?,

@@ -103,6 +103,7 @@ impl Siglip {
             positions: Some((embeddings.values("position_embedding.weight", &[side * side, width])?, side)),
             rotates: false,
             windows: None,
+            cache_type: root.scratch_cache_type(),
             heads: config.num_attention_heads.0,
             head_dim,
             layers: (0..config.num_hidden_layers.0).map(layer).collect::<Result<_>>()?,

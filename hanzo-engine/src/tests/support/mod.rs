@@ -17,7 +17,9 @@ pub(super) use tiny::{KEPT_LOGITS, Tiny, byte_vocabulary};
 
 use crate::backend::Kernels;
 use crate::sample::mix;
-use crate::{BlockingModel, Builder, CompletionRequest, Request, Result, TextModelBuilder};
+use crate::{
+    BlockingModel, Builder, CompletionRequest, Device, Request, Result, SystemInfo, TextModelBuilder,
+};
 
 pub(super) const REAL_MODEL: &str = "HuggingFaceTB/SmolLM2-135M-Instruct";
 
@@ -53,7 +55,7 @@ pub(super) fn typed<T: serde::de::DeserializeOwned>(value: &Value) -> T {
 
 /// One thread, because the tests themselves run side by side.
 pub(super) fn builder(path: &(impl AsRef<Path> + ?Sized)) -> TextModelBuilder {
-    TextModelBuilder::new(path.as_ref().display()).with_threads(1)
+    TextModelBuilder::new(path.as_ref().display()).with_threads(1).with_force_cpu()
 }
 
 #[track_caller]
@@ -69,8 +71,31 @@ pub(super) fn largest_difference<'a>(ours: impl IntoIterator<Item = &'a f32>, th
     ours.into_iter().zip(theirs).map(|(ours, theirs)| (ours - theirs).abs()).max_by(f32::total_cmp).unwrap()
 }
 
-pub(super) fn on<Kind>(kernels: Kernels, mut builder: Builder<Kind>) -> Builder<Kind> {
-    builder.options.kernels = Some(kernels);
+/// Somewhere that a model can run.
+#[derive(Clone, Copy, Debug)]
+pub(super) enum Target {
+    Cpu(Kernels),
+    Gpu(Device),
+}
+
+/// Every GPU that works, software ones included. Only CI must have one.
+pub(super) fn gpus() -> Vec<Device> {
+    let found: Vec<_> =
+        SystemInfo::gpus().into_iter().filter(|gpu| gpu.name.is_ok()).map(|gpu| gpu.device).collect();
+    let is_needed = cfg!(feature = "wgpu") && std::env::var_os("CI").is_some();
+    assert!(!(is_needed && found.is_empty()), "there is no GPU; install lavapipe");
+    found
+}
+
+pub(super) fn targets() -> impl Iterator<Item = Target> {
+    Kernels::available().into_iter().map(Target::Cpu).chain(gpus().into_iter().map(Target::Gpu))
+}
+
+pub(super) fn on<Kind>(target: Target, mut builder: Builder<Kind>) -> Builder<Kind> {
+    match target {
+        Target::Cpu(kernels) => builder.options.kernels = Some(kernels),
+        Target::Gpu(device) => builder.options.device = device,
+    }
     builder
 }
 

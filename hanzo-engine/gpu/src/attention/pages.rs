@@ -1,0 +1,175 @@
+//! One layer's cache: for each page and head, the keys of its positions and then their values.
+
+use cubecl::prelude::*;
+use cubecl::server::Handle;
+use hanzo_engine_kernels::{CacheType, PAGE_TOKENS};
+
+use crate::device::{arg, cubes, units, words};
+use crate::floats::{E4M3, F16, Small, narrow};
+use crate::{Error, Gpu};
+
+const UNITS: usize = 128;
+/// With longer heads, the matrix-unit kernel would run out of registers.
+const MAX_WARP_DIM: usize = 256;
+
+/// The shape of a key or a value.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub(crate) struct Head {
+    /// `None` for F32.
+    pub small: Option<Small>,
+    pub dim: usize,
+    /// With its padding.
+    pub words: usize,
+    pub per_word: usize,
+}
+
+/// A layer's keys and values.
+pub struct KvPages {
+    pub(super) head: Head,
+    pub(super) heads: usize,
+    pub(super) uses_matrix_units: bool,
+    pub(super) buffer: Option<Handle>,
+}
+
+impl Head {
+    pub fn new(kind: CacheType, dim: usize, multiple: usize) -> Self {
+        let small = match kind {
+            CacheType::F32 => None,
+            CacheType::F16 => Some(F16),
+            CacheType::F8E4M3 => Some(E4M3),
+        };
+        let per_word = 4 / kind as usize;
+        Self { small, dim, words: dim.next_multiple_of(multiple) / per_word, per_word }
+    }
+}
+
+impl KvPages {
+    /// The memory of a page.
+    pub fn page_bytes(&self) -> usize {
+        4 * 2 * PAGE_TOKENS * self.heads * self.head.words
+    }
+
+    /// How many pages it has room for now.
+    pub fn pages(&self) -> usize {
+        self.buffer.as_ref().map_or(0, |buffer| 4 * words(buffer) / self.page_bytes())
+    }
+}
+
+impl Gpu {
+    /// An empty cache.
+    pub fn kv_pages(&self, kind: CacheType, heads: usize, dim: usize) -> KvPages {
+        let uses_matrix_units = self.has_matrix_units() && kind != CacheType::F32 && dim <= MAX_WARP_DIM;
+        KvPages {
+            head: Head::new(kind, dim, if uses_matrix_units { 64 } else { 16 }),
+            heads,
+            uses_matrix_units,
+            buffer: None,
+        }
+    }
+
+    /// The most pages that its one buffer can hold.
+    pub fn max_pages(&self, cache: &KvPages) -> usize {
+        self.buffer_limit / cache.page_bytes()
+    }
+
+    /// Moves the cache to a buffer of `pages` pages. New ones are zeros, since masked values are still multiplied.
+    pub fn grow(&self, cache: &mut KvPages, pages: usize) -> Result<(), Error> {
+        let len = pages * cache.page_bytes() / 4;
+        let new = self.keep(|| self.empty(len))?;
+        let (old, kept) =
+            cache.buffer.take().map_or_else(|| (self.empty(1), 0), |old| (old.clone(), words(&old)));
+        // SAFETY: the kernel reads the old buffer's own length, and writes the new one's.
+        unsafe {
+            extend::launch_unchecked(
+                &self.client,
+                cubes(len.div_ceil(UNITS)),
+                units(UNITS),
+                arg(&old),
+                arg(&new),
+                kept,
+                len,
+            )
+        };
+        cache.buffer = Some(new);
+        Ok(())
+    }
+
+    pub(super) fn write_cache(
+        &self,
+        cache: &KvPages,
+        buffer: &Handle,
+        table: &Handle,
+        [keys, values]: [&Handle; 2],
+    ) {
+        let count = words(keys) / cache.head.dim * cache.head.words;
+        let [keys, values, table, buffer] = [keys, values, table, buffer].map(arg);
+        // SAFETY: the table has a slot for each token, and the caller has grown the cache to hold them.
+        unsafe {
+            write::launch_unchecked(
+                &self.client,
+                cubes(count.div_ceil(UNITS)),
+                units(UNITS),
+                keys,
+                values,
+                table,
+                buffer,
+                count,
+                cache.heads,
+                cache.head,
+            )
+        };
+    }
+}
+
+/// Which key this is, among all the keys and values. Its value is `PAGE_TOKENS` later.
+#[cube]
+pub(super) fn key_index(page: usize, heads: usize, head: usize, offset: usize) -> usize {
+    (page * heads + head) * 2 * PAGE_TOKENS + offset
+}
+
+#[cube(launch_unchecked)]
+fn extend(old: &[u32], new: &mut [u32], kept: usize, len: usize) {
+    let index = CUBE_POS * UNITS + UNIT_POS as usize;
+    if index < kept {
+        new[index] = old[index];
+    } else if index < len {
+        new[index] = 0;
+    }
+}
+
+#[cube(launch_unchecked)]
+pub(crate) fn write(
+    keys: &[f32],
+    values: &[f32],
+    slots: &[u32],
+    cache: &mut [u32],
+    count: usize,
+    heads: usize,
+    #[comptime] head: Head,
+) {
+    let index = CUBE_POS * UNITS + UNIT_POS as usize;
+    if index < count {
+        let (row, word) = (index / head.words, index % head.words);
+        let slot = slots[row / heads] as usize;
+        let key = key_index(slot / PAGE_TOKENS, heads, row % heads, slot % PAGE_TOKENS);
+        cache[key * head.words + word] = word_of(keys, row, word, head);
+        cache[(key + PAGE_TOKENS) * head.words + word] = word_of(values, row, word, head);
+    }
+}
+
+#[cube]
+fn word_of(x: &[f32], row: usize, word: usize, #[comptime] head: Head) -> u32 {
+    let mut packed = 0u32;
+    #[unroll]
+    for part in 0..head.per_word {
+        let at = word * head.per_word + part;
+        let value = select(at < head.dim, x[row * head.dim + min(at, head.dim - 1)], 0.0);
+        let bits = if comptime![head.small.is_some()] {
+            narrow(value, comptime![head.small.unwrap_or(F16)])
+        } else {
+            u32::reinterpret(value)
+        };
+        packed |= bits << comptime![(32 * part / head.per_word) as u32];
+    }
+    packed
+}

@@ -1,0 +1,25 @@
+//! The GPU kernels of hanzo-engine: buffers in and out, written once in CubeCL for CUDA, Vulkan and Metal.
+//!
+//! Each kernel has a portable form that needs only 32-bit arithmetic and shared memory. Products and
+//! attention have a second form for NVIDIA's matrix units, over the same data.
+//!
+//! This crate is internal to hanzo-engine and has no stable API. Shapes are the caller's to check.
+
+#![expect(clippy::needless_range_loop, reason = "kernels index several arrays by constants")]
+#![expect(clippy::too_many_arguments, reason = "a kernel takes each buffer and constant by itself")]
+
+mod attention;
+mod best;
+mod device;
+mod floats;
+mod matrix;
+mod ptx;
+mod rowwise;
+
+pub use attention::{Attend, KvPages, Spans};
+pub use best::best_of;
+pub use cubecl::client::Graph;
+pub use cubecl::server::Handle;
+pub use device::{Adapter, Error, Gpu, session};
+pub use matrix::{Before, Layer, Matrices};
+pub use rowwise::{Heads, Norm};

@@ -1,0 +1,154 @@
+//! Launches the kernel that suits a product.
+
+use cubecl::server::Handle;
+use hanzo_engine_kernels::{Activation, DType};
+
+use super::format::CHUNK;
+use super::portable::{self, MANY_TOKENS, TEAMS};
+use super::rounding::{OCTET_VECTORS, round_inputs};
+use super::tiling::{Inputs, OCTET, Tiling};
+use super::unpack::ShapeLaunch;
+use super::{Matrices, Merged, Piece, warpgroups, warps};
+use crate::Gpu;
+use crate::device::{arg, cubes, units, words};
+use crate::ptx::LANES;
+
+const UNITS: usize = 128;
+
+/// What to do to a product's inputs first: an activation, and then perhaps a factor for each.
+pub type Before<'a> = Option<(Activation, Option<&'a Handle>)>;
+
+impl Gpu {
+    /// `x` times the transpose of each matrix, plus its bias. Each comes with its number of rows.
+    pub fn multiply(&self, x: &Handle, before: Before, matrices: &Matrices) -> Vec<(Handle, usize)> {
+        let outputs = matrices.0.iter().flat_map(|merged| {
+            let Merged { format, columns, .. } = *merged;
+            let (tokens, tiles) = (words(x) / columns, merged.pieces[0].tiles.len());
+            let units = self.matrix_units.filter(|_| format.dtype != DType::F32 && columns.is_multiple_of(4));
+            let tiling = units.map(|units| Tiling::choose(units, format, tokens, tiles, columns));
+            self.multiply_merged(x, before, merged, tiling)
+        });
+        outputs.collect()
+    }
+
+    pub(super) fn multiply_merged(
+        &self,
+        x: &Handle,
+        before: Before,
+        merged: &Merged,
+        mut tiling: Option<Tiling>,
+    ) -> Vec<(Handle, usize)> {
+        let tokens = words(x) / merged.columns;
+        let x = match (&mut tiling, before) {
+            (None | Some(Tiling { inputs: Inputs::Raw, .. }), None) => x.clone(),
+            (None, Some((activation, factors))) => self.activate(activation, x, factors),
+            (Some(tiling), _) => {
+                if tiling.inputs == Inputs::Raw {
+                    tiling.inputs = Inputs::Rounded;
+                }
+                self.round_inputs(x, before, merged, *tiling)
+            }
+        };
+        let (starts, len) = Self::aligned(merged.rows.iter().map(|rows| rows * tokens));
+        let out = self.empty(len);
+        for piece in &merged.pieces {
+            let [codes, extras, biases, x, out] =
+                [&piece.codes, &piece.extras, &merged.biases, &x, &out].map(arg);
+            let shape = merged.shape(piece, tokens, &starts);
+            macro_rules! launch {
+                ($kernel:path, $cube_tiles:expr, $cube_tokens:expr, $warps:expr $(, $option:expr)?) => {{
+                    let count = cubes(piece.tiles.len().div_ceil($cube_tiles) * tokens.div_ceil($cube_tokens));
+                    let (client, units) = (&self.client, units($warps * LANES));
+                    // SAFETY: the kernels check each tile and token against `shape`, which describes these buffers.
+                    unsafe { $kernel(client, count, units, codes, extras, biases, x, out, shape, merged.format $(, $option)?) }
+                }};
+            }
+            match (tiling, tokens) {
+                (Some(own @ Tiling { inputs: Inputs::Grouped, octets, warps, .. }), _) => {
+                    launch!(warpgroups::product::launch_unchecked, warps, octets * OCTET, warps, own)
+                }
+                (Some(own @ Tiling { octets, warps, .. }), _) => {
+                    launch!(warps::product::launch_unchecked, own.cube_tiles(), octets * OCTET, warps, own)
+                }
+                (None, 1) => launch!(portable::few_tokens::launch_unchecked, 1, 1, TEAMS, 1),
+                (None, ..=16) => launch!(portable::few_tokens::launch_unchecked, 1, 4, TEAMS, 4),
+                (None, _) => launch!(portable::many_tokens::launch_unchecked, TEAMS, MANY_TOKENS, TEAMS),
+            }
+        }
+        let outputs = merged.rows.iter().zip(starts);
+        outputs.map(|(&rows, start)| (Self::part(&out, start, rows * tokens), rows)).collect()
+    }
+
+    fn round_inputs(&self, x: &Handle, before: Before, merged: &Merged, tiling: Tiling) -> Handle {
+        let (columns, is_bf16) = (merged.columns, merged.format.dtype == DType::BF16);
+        let (tokens, chunks) =
+            (words(x) / columns, columns.div_ceil(CHUNK).next_multiple_of(tiling.chunks_at_once()));
+        let count = tokens.div_ceil(OCTET).next_multiple_of(tiling.octets) * chunks * OCTET_VECTORS;
+        let (out, (activation, factors)) = (self.empty(4 * count), before.unzip());
+        // SAFETY: the kernel writes `count` vectors, and reads only `tokens` rows of `columns`.
+        unsafe {
+            round_inputs::launch_unchecked(
+                &self.client,
+                cubes(count.div_ceil(UNITS)),
+                units(UNITS),
+                arg(x),
+                arg(factors.flatten().unwrap_or(x)),
+                arg(&out),
+                tokens,
+                columns,
+                count,
+                tiling,
+                activation,
+                factors.flatten().is_some(),
+                is_bf16,
+            )
+        };
+        out
+    }
+
+    /// These rows of the first matrix, and their length.
+    pub fn gather(&self, rows: &Handle, matrices: &Matrices) -> (Handle, usize) {
+        let (merged, tokens) = (&matrices.0[0], words(rows));
+        let (out, threads) =
+            (self.empty(tokens * merged.columns), tokens * merged.columns.div_ceil(CHUNK) * 4);
+        for piece in &merged.pieces {
+            let ([codes, extras, rows, out], shape) =
+                ([&piece.codes, &piece.extras, rows, &out].map(arg), merged.shape(piece, tokens, &[]));
+            // SAFETY: the kernel checks each row, token and column against `shape`.
+            unsafe {
+                portable::gather::launch_unchecked(
+                    &self.client,
+                    cubes(threads.div_ceil(UNITS)),
+                    units(UNITS),
+                    codes,
+                    extras,
+                    rows,
+                    out,
+                    shape,
+                    merged.format,
+                )
+            };
+        }
+        (out, merged.columns)
+    }
+}
+
+impl Merged {
+    fn shape(&self, piece: &Piece, tokens: usize, starts: &[usize]) -> ShapeLaunch {
+        let at = |values: &[usize], index: usize| values.get(index).copied().unwrap_or(0);
+        let ([first, second, third], chunks) =
+            ([0, 1, 2].map(|index| at(&self.rows, index)), self.columns.div_ceil(CHUNK));
+        ShapeLaunch::new(
+            tokens,
+            self.columns,
+            chunks,
+            piece.tiles.start,
+            piece.tiles.len(),
+            first,
+            second,
+            third,
+            at(starts, 1),
+            at(starts, 2),
+        )
+    }
+}

@@ -1,0 +1,171 @@
+//! Products in F32, for any GPU.
+
+use cubecl::prelude::*;
+
+use super::format::{CHUNK, Format, TILE_ROWS};
+use super::unpack::{Shape, bias_of, inputs_at, place_of, weights_of};
+use crate::floats::{Floats, Words, total};
+use crate::ptx::LANES;
+
+/// The sets of 32 units in a cube. They share a tile's chunks in `few_tokens`, and have a tile each in `many_tokens`.
+pub(super) const TEAMS: usize = 4;
+pub(super) const MANY_TOKENS: usize = 32;
+/// The vectors in a chunk's row, and one more so that neighbouring rows are in different banks.
+const STRIDE: usize = CHUNK / 4 + 1;
+
+/// A cube streams one tile past `batch` tokens.
+#[cube(launch_unchecked)]
+pub(super) fn few_tokens(
+    codes: &[Words],
+    extras: &[u32],
+    biases: &[f32],
+    x: &[f32],
+    out: &mut [f32],
+    shape: Shape,
+    #[comptime] format: Format,
+    #[comptime] batch: usize,
+) {
+    let (unit, tile, first_token) =
+        (UNIT_POS as usize, CUBE_POS % shape.tiles, CUBE_POS / shape.tiles * batch);
+    let (lane, mut chunk) = (unit % LANES, unit / LANES);
+    let mut sums = Array::<Floats>::new(2 * batch);
+    #[unroll]
+    for index in 0..2 * batch {
+        sums[index] = Floats::new(0.0);
+    }
+    while chunk < shape.chunks {
+        let weights = weights_of(codes, extras, shape.chunks, tile, chunk, lane, format);
+        #[unroll]
+        for token in 0..batch {
+            #[unroll]
+            for step in 0..4usize {
+                let inputs =
+                    inputs_at(x, shape, first_token + token, chunk * CHUNK + lane % 4 * 16 + 4 * step);
+                sums[2 * token] += weights[2 * step] * inputs;
+                sums[2 * token + 1] += weights[2 * step + 1] * inputs;
+            }
+        }
+        chunk += TEAMS;
+    }
+
+    let mut partial = Shared::<[f32]>::new_slice(comptime![2 * batch * TEAMS * LANES]);
+    #[unroll]
+    for index in 0..2 * batch {
+        partial[index * TEAMS * LANES + unit] = total(sums[index]);
+    }
+    sync_cube();
+    let (token, row) = (unit / TILE_ROWS, unit % TILE_ROWS);
+    let (place, stride) = place_of(shape, tile, row);
+    if token < batch && first_token + token < shape.tokens && stride > 0 {
+        let mut sum = bias_of(biases, shape, tile, row);
+        #[unroll]
+        for part in 0..4 * TEAMS {
+            sum += partial[((2 * token + row / 8) * TEAMS + part / 4) * LANES + row % 8 * 4 + part % 4];
+        }
+        out[place + (first_token + token) * stride] = sum;
+    }
+}
+
+/// A cube unpacks each chunk of four tiles once for 32 tokens. A unit has one row of each tile, for four tokens.
+#[cube(launch_unchecked)]
+pub(super) fn many_tokens(
+    codes: &[Words],
+    extras: &[u32],
+    biases: &[f32],
+    x: &[f32],
+    out: &mut [f32],
+    shape: Shape,
+    #[comptime] format: Format,
+) {
+    let (unit, across) = (UNIT_POS as usize, shape.tiles.div_ceil(TEAMS));
+    let (first_tile, first_token) = (CUBE_POS % across * TEAMS, CUBE_POS / across * MANY_TOKENS);
+    let (team, lane, row, tokens) = (unit / LANES, unit % LANES, unit % TILE_ROWS, unit / TILE_ROWS * 4);
+    let mut weights = Shared::<[Floats]>::new_slice(comptime![TEAMS * TILE_ROWS * STRIDE]);
+    let mut inputs = Shared::<[Floats]>::new_slice(comptime![MANY_TOKENS * STRIDE]);
+    let mut sums = Array::<f32>::new(comptime![4 * TEAMS]);
+    #[unroll]
+    for index in 0..4 * TEAMS {
+        sums[index] = 0.0;
+    }
+    for chunk in 0..shape.chunks {
+        let own = weights_of(
+            codes,
+            extras,
+            shape.chunks,
+            min(first_tile + team, shape.tiles - 1),
+            chunk,
+            lane,
+            format,
+        );
+        #[unroll]
+        for step in 0..4usize {
+            let vector = lane % 4 * 4 + step;
+            weights[(team * TILE_ROWS + lane / 4) * STRIDE + vector] = own[2 * step];
+            weights[(team * TILE_ROWS + lane / 4 + 8) * STRIDE + vector] = own[2 * step + 1];
+            inputs[unit / 4 * STRIDE + vector] =
+                inputs_at(x, shape, first_token + unit / 4, chunk * CHUNK + 4 * vector);
+        }
+        sync_cube();
+        for vector in 0..CHUNK / 4 {
+            #[unroll]
+            for tile in 0..TEAMS {
+                let weight = weights[(tile * TILE_ROWS + row) * STRIDE + vector];
+                #[unroll]
+                for token in 0..4usize {
+                    sums[4 * tile + token] += total(weight * inputs[(tokens + token) * STRIDE + vector]);
+                }
+            }
+        }
+        sync_cube();
+    }
+    #[unroll]
+    for tile in 0..TEAMS {
+        let (place, stride) = place_of(shape, first_tile + tile, row);
+        let bias = bias_of(biases, shape, first_tile + tile, row);
+        #[unroll]
+        for token in 0..4usize {
+            if stride > 0 && first_token + tokens + token < shape.tokens {
+                out[place + (first_token + tokens + token) * stride] = sums[4 * tile + token] + bias;
+            }
+        }
+    }
+}
+
+/// Copies out those of `rows` that are in this launch's tiles. A unit has 16 columns of one.
+#[cube(launch_unchecked)]
+pub(super) fn gather(
+    codes: &[Words],
+    extras: &[u32],
+    rows: &[u32],
+    out: &mut [f32],
+    shape: Shape,
+    #[comptime] format: Format,
+) {
+    let thread = CUBE_POS * CUBE_DIM as usize + UNIT_POS as usize;
+    let (token, run) = (thread / (4 * shape.chunks), thread % (4 * shape.chunks));
+    if token < shape.tokens {
+        let row = rows[token] as usize;
+        let tile = row / TILE_ROWS;
+        if tile >= shape.first_tile && tile < shape.first_tile + shape.tiles {
+            let weights = weights_of(
+                codes,
+                extras,
+                shape.chunks,
+                tile - shape.first_tile,
+                run / 4,
+                row % 8 * 4 + run % 4,
+                format,
+            );
+            #[unroll]
+            for index in 0..16usize {
+                let (low, high) = (
+                    weights[index / 4 * 2].extract(comptime![index % 4]),
+                    weights[index / 4 * 2 + 1].extract(comptime![index % 4]),
+                );
+                if 16 * run + index < shape.columns {
+                    out[token * shape.columns + 16 * run + index] = select(row % TILE_ROWS < 8, low, high);
+                }
+            }
+        }
+    }
+}

@@ -1,0 +1,213 @@
+//! Holds a GPU's kernels to the plain form of each operation, on ragged sizes and strided inputs.
+
+use burn::tensor::Tensor;
+use hanzo_engine_kernels::{Activation, CacheType, DType, Isa, Source, Span};
+
+use super::{Backend, Kernels, LinearSource, OpenGpu, Outputs};
+use crate::{KernelCheck, Result};
+
+const EXACT: f32 = 1e-4;
+/// With inputs that are rounded to F16, and to BF16.
+const ROUNDED: [f32; 2] = [4e-3, 2e-2];
+
+struct Checker<'a> {
+    ours: &'a dyn Backend,
+    plain: &'a dyn Backend,
+    has_matrix_units: bool,
+    checks: Vec<KernelCheck>,
+}
+
+pub(crate) fn check_kernels(gpu: &OpenGpu) -> Result<Vec<KernelCheck>> {
+    let plain = Kernels::Plain.start(1)?;
+    let mut checker = Checker {
+        ours: &*gpu.backend,
+        plain: &*plain,
+        has_matrix_units: gpu.has_matrix_units,
+        checks: Vec::new(),
+    };
+    super::gpu::session(|| {
+        checker.rows()?;
+        checker.best()?;
+        DType::ALL.into_iter().try_for_each(|dtype| checker.products(dtype))?;
+        checker.attention()
+    })?;
+    Ok(checker.checks)
+}
+
+fn noise(seed: usize, len: usize) -> Vec<f32> {
+    let mut state = (seed as u64 + 1).wrapping_mul(0x9e37_79b9_7f4a_7c15);
+    let mut uniform = move || {
+        state = state.wrapping_mul(6_364_136_223_846_793_005).wrapping_add(1);
+        (state >> 40) as f32 / (1 << 23) as f32 - 1.0
+    };
+    (0..len).map(|_| uniform() + uniform()).collect()
+}
+
+/// So that the plain form, whose cache is F32, is the reference for every type of cache.
+fn exact_in_fp8(seed: usize, len: usize) -> Vec<f32> {
+    noise(seed, len)
+        .into_iter()
+        .map(|value| f32::from_bits(((value * 512.0).round() / 512.0).to_bits() & 0xfff0_0000))
+        .collect()
+}
+
+/// A view into a wider tensor.
+fn strided(backend: &dyn Backend, seed: usize, rows: usize, width: usize) -> Tensor<2> {
+    backend.upload(noise(seed, rows * (width + 3)), width + 3).narrow(1, 0, width)
+}
+
+fn vector(backend: &dyn Backend, seed: usize, len: usize) -> Tensor<1> {
+    backend.upload(noise(seed, len), len).reshape([len])
+}
+
+impl Checker<'_> {
+    fn compare(
+        &mut self,
+        name: String,
+        bound: f32,
+        run: impl Fn(&dyn Backend) -> Result<Vec<Tensor<2>>>,
+    ) -> Result<()> {
+        let values = |backend: &dyn Backend| {
+            run(backend)?.into_iter().map(|x| backend.download(x)).collect::<Result<Vec<_>>>()
+        };
+        let (ours, plain) = (values(self.ours)?, values(self.plain)?);
+        let errors = ours.iter().zip(&plain).map(|(ours, plain)| {
+            let size = (plain.iter().map(|value| value * value).sum::<f32>() / plain.len() as f32).sqrt();
+            let largest =
+                ours.iter().zip(plain).map(|(ours, plain)| (ours - plain).abs()).max_by(f32::total_cmp);
+            largest.filter(|_| ours.len() == plain.len()).map_or(f32::INFINITY, |largest| largest / size)
+        });
+        self.checks.push(KernelCheck {
+            name,
+            error: errors.max_by(f32::total_cmp).unwrap_or(f32::INFINITY),
+            bound,
+        });
+        Ok(())
+    }
+
+    fn rows(&mut self) -> Result<()> {
+        for (rows, width) in [(1, 70), (33, 1030), (3, 5000)] {
+            self.compare(format!("norms of {rows}x{width}"), EXACT, |b| {
+                let (x, weight) = (strided(b, 1, rows, width), vector(b, 2, width));
+                let [sum, result] =
+                    b.add_and_norm(x.clone(), strided(b, 3, rows, width), weight.clone(), 0.01);
+                Ok(vec![
+                    sum,
+                    result,
+                    b.rms_norm(x.clone(), vector(b, 4, width / 10), 0.01),
+                    b.layer_norm(x, weight, vector(b, 5, width), 0.01),
+                ])
+            })?;
+        }
+        for (dim, normalizes) in [(10, false), (128, true), (200, true)] {
+            self.compare(format!("rotation of heads of {dim}"), EXACT, |b| {
+                let norms = normalizes.then(|| ([1, 2].map(|seed| vector(b, seed, dim)), 0.01));
+                Ok(b.rotate(
+                    [3, 1].map(|heads| strided(b, heads, 7, heads * dim)),
+                    norms,
+                    strided(b, 5, 7, dim),
+                )
+                .into())
+            })?;
+        }
+        use Activation::*;
+        for activation in [Silu, Gelu, GeluTanh, QuickGelu, Relu, Tanh] {
+            self.compare(format!("{activation:?}"), EXACT, |b| {
+                let x = |gain: f32| strided(b, 1, 5, 301).mul_scalar(gain);
+                Ok(vec![
+                    b.activate(activation, x(3.0), Some(strided(b, 2, 5, 301))),
+                    b.activate(activation, x(200.0), None),
+                ])
+            })?;
+        }
+        Ok(())
+    }
+
+    fn best(&mut self) -> Result<()> {
+        for len in [263, 50_001] {
+            self.compare(format!("the best of {len} logits"), 0.0, |b| {
+                let Outputs { values, tokens, row_len } = b.download_best(strided(b, 1, 3, len))?;
+                let rows = values.chunks(row_len).enumerate().flat_map(|(row, logits)| {
+                    let token =
+                        |at: usize| tokens.get(row * row_len + at).map_or(at, |&token| token as usize);
+                    let mut best: Vec<_> =
+                        logits.iter().enumerate().map(|(at, &logit)| [logit, token(at) as f32]).collect();
+                    best.sort_by(|a, b| b[0].total_cmp(&a[0]));
+                    best.into_iter().take(Outputs::BEST).flatten()
+                });
+                Ok(vec![b.upload(rows.collect(), 2)])
+            })?;
+        }
+        Ok(())
+    }
+
+    fn products(&mut self, dtype: DType) -> Result<()> {
+        let bound = if self.has_matrix_units && dtype != DType::F32 {
+            ROUNDED[usize::from(dtype == DType::BF16)]
+        } else {
+            EXACT
+        };
+        let (ragged, rows) =
+            ((if dtype.is_quantized() { 3 * dtype.block_len() } else { 76 }), [150, 16, 33, 5]);
+        for (columns, token_counts) in [(2304, &[1, 5, 70][..]), (ragged, &[3, 11, 30, 100, 301])] {
+            let stored = rows.map(|rows| {
+                let mut bytes = vec![0; dtype.bytes_for(rows * columns)];
+                dtype.encode(Isa::best(), &noise(rows, rows * columns), &mut bytes);
+                (bytes, noise(rows + 1, rows))
+            });
+            let layers = stored.each_ref().map(|(bytes, bias)| LinearSource {
+                matrix: Source { dtype, columns, bytes, row_order: None },
+                dtype,
+                bias: Some(bias),
+            });
+            self.compare(format!("products of {dtype}, {columns} wide"), bound, |b| {
+                let matrices = b.matrices(&layers)?;
+                let products = token_counts
+                    .iter()
+                    .flat_map(|&tokens| matrices.multiply(strided(b, tokens, tokens, columns)));
+                let gated = matrices.multiply_activated(
+                    b,
+                    Activation::Silu,
+                    strided(b, 1, token_counts[0], columns),
+                    Some(strided(b, 2, token_counts[0], columns)),
+                );
+                Ok(products.chain(gated).chain([matrices.rows(&[149, 0, 9, 64])]).collect())
+            })?;
+        }
+        Ok(())
+    }
+
+    fn attention(&mut self) -> Result<()> {
+        let pages: Vec<u32> = (0..60).rev().collect();
+        let span =
+            |start, len, ahead, first_page: usize| Span { start, len, ahead, pages: &pages[first_page..] };
+        let steps = [
+            vec![span(0, 37, usize::MAX, 55)],
+            vec![span(0, 700, 0, 0), span(37, 1, 0, 55), span(0, 50, 9, 50)],
+            vec![span(700, 1, 0, 0)],
+            vec![span(701, 3, 0, 0), span(38, 1, 0, 55)],
+        ];
+        for kind in [CacheType::F32, CacheType::F16, CacheType::F8E4M3] {
+            let bound =
+                if self.has_matrix_units && kind != CacheType::F32 { 2.0 * ROUNDED[0] } else { EXACT };
+            for (heads, group, dim, window) in [(2, 4, 128, None), (3, 1, 72, Some(45)), (1, 7, 256, None)] {
+                self.compare(format!("attention in {kind:?}, {heads}x{group} heads of {dim}"), bound, |b| {
+                    let mut cache = b.kv_cache(kind, heads, dim);
+                    let step = |(seed, spans): (usize, &Vec<Span>)| {
+                        // The second step moves the cache, which must keep what the first wrote.
+                        let room = if seed == 0 { pages.len() } else { 2 * pages.len() };
+                        cache.grow(room, room)?;
+                        let tokens = spans.iter().map(|span| span.len).sum();
+                        let [keys, values] = [1, 2].map(|part| {
+                            b.upload(exact_in_fp8(3 * seed + part, tokens * heads * dim), heads * dim)
+                        });
+                        let qkv = [strided(b, 3 * seed, tokens, heads * group * dim), keys, values];
+                        Ok(cache.attend(spans, qkv, 2.0 / (dim as f32).sqrt(), window))
+                    };
+                    steps.iter().enumerate().map(step).collect()
+                })?;
+            }
+        }
+        Ok(())
+    }
+}

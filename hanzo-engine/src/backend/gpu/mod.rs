@@ -1,0 +1,265 @@
+//! The operations on our CubeCL kernels, which work directly on the buffers of Burn's GPU tensors.
+
+mod find;
+mod replay;
+
+use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
+
+use burn::backend::Cube;
+use burn::tensor::{Device, Tensor};
+use burn_cubecl::tensor::CubeTensor;
+use burn_cubecl::{CubeDevice, kernel};
+pub(crate) use find::{choose, list, open};
+pub(crate) use hanzo_engine_gpu::session;
+use hanzo_engine_gpu::{self as kernels, Attend, Before, Gpu, Handle, Heads, KvPages, Norm, Spans};
+use hanzo_engine_kernels::{Activation, CacheType, Span};
+
+use super::{Backend, HeadNorms, KvCache, LinearSource, Matrices, Outputs, Replayer};
+use crate::{Error, Result};
+
+#[derive(Clone)]
+struct GpuBackend(Arc<Shared>);
+
+struct Shared {
+    gpu: Gpu,
+    device: CubeDevice,
+    /// For packing weights.
+    threads: usize,
+    sent: Mutex<Sent>,
+}
+
+/// The latest inputs that went to the GPU, which are not sent again while they stay the same.
+#[derive(Default)]
+struct Sent {
+    tokens: Option<(Vec<u32>, Handle)>,
+    spans: Option<(Spans, Handle)>,
+}
+
+impl Drop for Shared {
+    fn drop(&mut self) {
+        session(|| self.gpu.release_memory());
+    }
+}
+
+/// Nothing is copied unless the tensor is a strided view, or has padded rows.
+fn buffer<const D: usize>(tensor: Tensor<D>) -> Handle {
+    let len = tensor.dims().iter().product();
+    let tensor =
+        kernel::into_contiguous(tensor.try_into_primitive::<Cube>().expect("the tensor is on a GPU"));
+    Gpu::part(&tensor.handle, 0, len)
+}
+
+fn failure(kernels::Error(message): kernels::Error) -> Error {
+    let (lowercase, summary) = (message.to_lowercase(), format!("{:.2000}", message.trim()));
+    match ["out of memory", "outofmemory", "out_of_memory", "allocate"]
+        .iter()
+        .any(|words| lowercase.contains(words))
+    {
+        true => Error::OutOfMemory(format!(
+            "the GPU is full; limit what is put there (`--gpu-memory`, `--n-gpu-layers`), or quantize the model. It said: {summary:.200}"
+        )),
+        false => Error::Device(summary),
+    }
+}
+
+impl GpuBackend {
+    fn tensor(&self, buffer: Handle, width: usize) -> Tensor<2> {
+        let (shape, Shared { gpu, device, .. }) =
+            ([buffer.size_in_used() as usize / 4 / width, width], &*self.0);
+        Tensor::from_primitive::<Cube>(CubeTensor::new_contiguous(
+            gpu.client.clone(),
+            device.clone(),
+            shape.into(),
+            buffer,
+            burn::tensor::DType::F32,
+        ))
+    }
+
+    fn sent(&self) -> MutexGuard<'_, Sent> {
+        self.0.sent.lock().unwrap_or_else(PoisonError::into_inner)
+    }
+
+    fn normalize(
+        &self,
+        x: Tensor<2>,
+        addend: Option<Tensor<2>>,
+        weight: Tensor<1>,
+        bias: Option<Tensor<1>>,
+        epsilon: f32,
+    ) -> [Tensor<2>; 2] {
+        let ([_, width], weight, bias) = (x.dims(), buffer(weight), bias.map(buffer));
+        let (sum, result) = self.0.gpu.normalize(
+            &buffer(x),
+            addend.map(buffer).as_ref(),
+            Norm { weight: &weight, bias: bias.as_ref(), epsilon },
+        );
+        [sum, result].map(|buffer| self.tensor(buffer, width))
+    }
+}
+
+impl Backend for GpuBackend {
+    fn device(&self) -> Device {
+        Device::new(self.0.device.clone())
+    }
+
+    fn matrices(&self, layers: &[LinearSource]) -> Result<Box<dyn Matrices>> {
+        let layers: Vec<_> = layers
+            .iter()
+            .map(|&LinearSource { matrix, dtype, bias }| kernels::Layer { matrix, dtype, bias })
+            .collect();
+        Ok(Box::new(Packed {
+            matrices: self.0.gpu.load(&layers, self.0.threads).map_err(failure)?,
+            backend: self.clone(),
+        }))
+    }
+
+    fn kv_cache(&self, kind: CacheType, heads: usize, head_dim: usize) -> Box<dyn KvCache> {
+        Box::new(Paged { pages: self.0.gpu.kv_pages(kind, heads, head_dim), backend: self.clone() })
+    }
+
+    fn rms_norm(&self, x: Tensor<2>, weight: Tensor<1>, epsilon: f32) -> Tensor<2> {
+        let [_, result] = self.normalize(x, None, weight, None, epsilon);
+        result
+    }
+
+    fn add_and_norm(
+        &self,
+        x: Tensor<2>,
+        addend: Tensor<2>,
+        weight: Tensor<1>,
+        epsilon: f32,
+    ) -> [Tensor<2>; 2] {
+        self.normalize(x, Some(addend), weight, None, epsilon)
+    }
+
+    fn layer_norm(&self, x: Tensor<2>, weight: Tensor<1>, bias: Tensor<1>, epsilon: f32) -> Tensor<2> {
+        let [_, result] = self.normalize(x, None, weight, Some(bias), epsilon);
+        result
+    }
+
+    fn rotate(&self, heads: [Tensor<2>; 2], norms: Option<HeadNorms>, angles: Tensor<2>) -> [Tensor<2>; 2] {
+        let ([_, head_dim], widths, heads) =
+            (angles.dims(), heads.each_ref().map(|x| x.dims()[1]), heads.map(buffer));
+        let norms = norms.map(|(weights, epsilon)| (weights.map(buffer), epsilon));
+        let norm = |index: usize| {
+            norms.as_ref().map(|(weights, epsilon)| Norm {
+                weight: &weights[index],
+                bias: None,
+                epsilon: *epsilon,
+            })
+        };
+        let [queries, keys] = self.0.gpu.rotate(
+            [0, 1].map(|index| Heads(&heads[index], norm(index))),
+            &buffer(angles),
+            head_dim,
+        );
+        [self.tensor(queries, widths[0]), self.tensor(keys, widths[1])]
+    }
+
+    fn activate(&self, activation: Activation, x: Tensor<2>, factors: Option<Tensor<2>>) -> Tensor<2> {
+        let [_, width] = x.dims();
+        self.tensor(self.0.gpu.activate(activation, &buffer(x), factors.map(buffer).as_ref()), width)
+    }
+
+    fn upload(&self, values: Vec<f32>, width: usize) -> Tensor<2> {
+        self.tensor(self.0.gpu.upload(values), width)
+    }
+
+    fn download(&self, x: Tensor<2>) -> Result<Vec<f32>> {
+        self.0.gpu.download(buffer(x)).map_err(failure)
+    }
+
+    fn download_best(&self, logits: Tensor<2>) -> Result<Outputs> {
+        let (gpu, [_, row_len]) = (&self.0.gpu, logits.dims());
+        let selection = gpu.download(gpu.select_best(&buffer(logits.clone()), row_len)).map_err(failure)?;
+        match kernels::best_of(&selection, Outputs::BEST) {
+            Some((tokens, values)) => Ok(Outputs { values, tokens, row_len: Outputs::BEST }),
+            None => Ok(Outputs { values: self.download(logits)?, tokens: Vec::new(), row_len }),
+        }
+    }
+
+    fn replayer(&self) -> Option<Box<dyn Replayer>> {
+        Some(Box::new(replay::Graphs::new(self.clone())))
+    }
+}
+
+struct Packed {
+    matrices: kernels::Matrices,
+    backend: GpuBackend,
+}
+
+impl Packed {
+    fn product(&self, x: Tensor<2>, before: Before) -> Vec<Tensor<2>> {
+        let outputs = self.backend.0.gpu.multiply(&buffer(x), before, &self.matrices);
+        outputs.into_iter().map(|(output, width)| self.backend.tensor(output, width)).collect()
+    }
+}
+
+impl Matrices for Packed {
+    fn multiply(&self, x: Tensor<2>) -> Vec<Tensor<2>> {
+        self.product(x, None)
+    }
+
+    fn multiply_activated(
+        &self,
+        _: &dyn Backend,
+        activation: Activation,
+        x: Tensor<2>,
+        factors: Option<Tensor<2>>,
+    ) -> Vec<Tensor<2>> {
+        self.product(x, Some((activation, factors.map(buffer).as_ref())))
+    }
+
+    fn rows(&self, rows: &[u32]) -> Tensor<2> {
+        let (gpu, sent) = (&self.backend.0.gpu, &mut self.backend.sent().tokens);
+        sent.take_if(|(tokens, _)| tokens != rows);
+        let (_, rows) = sent.get_or_insert_with(|| (rows.to_vec(), gpu.upload(rows.to_vec())));
+        let (output, width) = gpu.gather(rows, &self.matrices);
+        self.backend.tensor(output, width)
+    }
+}
+
+struct Paged {
+    pages: KvPages,
+    backend: GpuBackend,
+}
+
+impl KvCache for Paged {
+    fn page_bytes(&self) -> usize {
+        self.pages.page_bytes()
+    }
+
+    fn max_pages(&self) -> usize {
+        self.backend.0.gpu.max_pages(&self.pages)
+    }
+
+    /// Growing moves every page, so it is done seldom.
+    fn grow(&mut self, pages: usize, limit: usize) -> Result<bool> {
+        const LEAST_PAGES: usize = 256;
+        let moves = pages > self.pages.pages();
+        if moves {
+            self.backend
+                .0
+                .gpu
+                .grow(&mut self.pages, (2 * pages).max(LEAST_PAGES).min(limit))
+                .map_err(failure)?;
+        }
+        Ok(moves)
+    }
+
+    fn attend(
+        &mut self,
+        spans: &[Span],
+        qkv: [Tensor<2>; 3],
+        scale: f32,
+        window: Option<usize>,
+    ) -> Tensor<2> {
+        let (gpu, sent, spans) = (&self.backend.0.gpu, &mut self.backend.sent().spans, Spans::new(spans));
+        sent.take_if(|(known, _)| *known != spans);
+        let (spans, table) = sent.get_or_insert_with(|| (spans.clone(), gpu.upload(spans.words)));
+        let ([_, width], qkv) = (qkv[0].dims(), qkv.map(buffer));
+        let call =
+            Attend { qkv: qkv.each_ref(), spans: (spans, table), scale, window, soft_cap: None, sinks: None };
+        self.backend.tensor(gpu.attend(&self.pages, call), width)
+    }
+}

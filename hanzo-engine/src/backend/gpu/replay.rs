@@ -1,0 +1,120 @@
+//! Steps of a shape that keeps coming are recorded as a graph, and then cost one upload and one launch.
+
+use std::collections::{HashMap, VecDeque};
+
+use burn::tensor::Tensor;
+use hanzo_engine_gpu::{Gpu, Graph, Handle, Spans};
+
+use super::{GpuBackend, Sent, failure};
+use crate::Result;
+use crate::backend::{Forward, Replayer};
+use crate::step::Step;
+
+/// Recording takes several steps' time, so a shape must first have been seen this often.
+const SIGHTINGS: u8 = 3;
+const MAX_SHAPES: usize = 4096;
+/// Each keeps its activations and its logits.
+const MAX_GRAPHS: usize = 16;
+/// In a larger step, launching is a small part of the time.
+const MAX_TOKENS: usize = 256;
+
+/// All that decides which kernels a step launches: the lengths of its spans, and a bound on their pages.
+type Shape = (Vec<usize>, usize);
+
+pub(super) struct Graphs {
+    /// The most recently used is last.
+    recorded: VecDeque<Recorded>,
+    sightings: HashMap<Shape, u8>,
+    has_failed: bool,
+    backend: GpuBackend,
+}
+
+struct Recorded {
+    shape: Shape,
+    graph: Graph,
+    inputs: Handle,
+    output: Tensor<2>,
+}
+
+impl Graphs {
+    pub fn new(backend: GpuBackend) -> Self {
+        Self { recorded: VecDeque::new(), sightings: HashMap::new(), has_failed: false, backend }
+    }
+
+    fn is_worth_recording(&mut self, shape: &Shape) -> bool {
+        if self.sightings.len() >= MAX_SHAPES {
+            self.sightings.clear();
+        }
+        let sightings = self.sightings.entry(shape.clone()).or_default();
+        *sightings = (*sightings + 1) % SIGHTINGS;
+        *sightings == 0
+    }
+}
+
+impl Replayer for Graphs {
+    fn run(&mut self, step: &Step, angles: Vec<Vec<f32>>, forward: Forward) -> Result<Option<Tensor<2>>> {
+        if self.has_failed || step.tokens.len() > MAX_TOKENS {
+            return Ok(None);
+        }
+        let (backend, spans) = (self.backend.clone(), Spans::new(&step.attention_spans()));
+        let (gpu, shape) =
+            (&backend.0.gpu, (step.spans.iter().map(|span| span.len).collect(), spans.page_bound));
+        let tables = [&step.tokens, &spans.words]
+            .map(Vec::as_slice)
+            .into_iter()
+            .chain(angles.iter().map(|angles| bytemuck::cast_slice(angles)));
+        let (tables, mut words) = (Vec::from_iter(tables), Vec::new());
+        let (starts, _) = Gpu::aligned(tables.iter().map(|table| table.len()));
+        for (table, &start) in tables.iter().zip(&starts) {
+            words.resize(start, 0);
+            words.extend_from_slice(table);
+        }
+
+        let known = self
+            .recorded
+            .iter()
+            .position(|recorded| recorded.shape == shape)
+            .and_then(|index| self.recorded.remove(index));
+        let recorded = match known {
+            Some(recorded) => {
+                gpu.overwrite(&recorded.inputs, words);
+                recorded
+            }
+            None if self.is_worth_recording(&shape) => {
+                let inputs = gpu.upload(words);
+                let part = |index: usize| Gpu::part(&inputs, starts[index], tables[index].len());
+                let angles =
+                    |index: usize| backend.tensor(part(index), tables[index].len() / step.tokens.len());
+                *backend.sent() = Sent {
+                    tokens: Some((step.tokens.clone(), part(0))),
+                    spans: Some((spans.clone(), part(1))),
+                };
+                let outcome = gpu.record(|| forward((2..tables.len()).map(angles).collect()));
+                // Those buffers will be overwritten.
+                *backend.sent() = Sent::default();
+                if let Err(error) = &outcome {
+                    tracing::warn!(target: "hanzo_engine", "steps cannot be recorded, and will be slower: {}", error.0);
+                    self.has_failed = true;
+                }
+                let Ok(Some((graph, Some(output)))) = outcome else { return Ok(None) };
+                self.recorded.drain(..self.recorded.len().saturating_sub(MAX_GRAPHS - 1));
+                Recorded { shape, graph, inputs, output }
+            }
+            None => return Ok(None),
+        };
+        // SAFETY: the graph keeps its activations, its inputs and output are here, the weights outlive it, and it is
+        // forgotten when the cache moves. All work is on one stream.
+        unsafe { recorded.graph.replay() }.map_err(|error| failure(error.into()))?;
+        let output = recorded.output.clone();
+        self.recorded.push_back(recorded);
+        Ok(Some(output))
+    }
+
+    fn forget(&mut self) {
+        self.recorded.clear();
+    }
+
+    fn recorded(&self) -> usize {
+        self.recorded.len()
+    }
+}

@@ -1,0 +1,173 @@
+//! Decides which device has each layer, and how much memory that leaves each for the cache.
+
+use std::sync::Arc;
+
+use super::Options;
+use crate::backend::{Backend, Backends, Kernels, OpenGpu, gpu};
+use crate::monitor::Size;
+use crate::weights::WeightBytes;
+use crate::{Device, Error, Result, machine};
+
+/// Of a GPU's free memory. The rest is for activations and the driver.
+const GPU_FRACTION: f64 = 0.9;
+/// When the engine chooses how many layers fit, it leaves this share for the cache.
+const CACHE_SHARE: f64 = 0.15;
+/// Weights take this much more on a GPU, where their scales are whole bytes and their rows are padded.
+const PACKING: f64 = 1.05;
+/// The cache's limit on a device that does not say how much memory it has.
+const FALLBACK_CACHE_BYTES: u64 = 4 << 30;
+
+pub(super) struct Placement {
+    pub backends: Backends,
+    /// For each layer.
+    pub devices: Vec<Device>,
+    pub outer: Device,
+    /// The memory that each device in use has for the cache.
+    pub rooms: Vec<(Device, u64)>,
+    pub gpus: Vec<(Device, OpenGpu)>,
+}
+
+struct Planner<'a> {
+    options: &'a Options,
+    weights: &'a WeightBytes,
+    threads: usize,
+    gpus: Vec<(Device, OpenGpu)>,
+}
+
+/// An encoder's layers share one cache, so it is not `divisible`.
+pub(super) fn place(
+    options: &Options,
+    weights: &WeightBytes,
+    divisible: bool,
+    kernels: Kernels,
+    threads: usize,
+) -> Result<Placement> {
+    let mut planner = Planner { options, weights, threads, gpus: Vec::new() };
+    let devices = planner.devices(divisible)?;
+    if !divisible && devices.iter().any(|device| *device != devices[0]) {
+        return Err(Error::argument("n_gpu_layers", "an encoder must be on one device"));
+    }
+    // The embeddings, the head and any image encoder go to a GPU only with all the layers.
+    let outer = devices.last().copied().filter(|_| !devices.contains(&Device::Cpu)).unwrap_or(Device::Cpu);
+    let mut rooms: Vec<(Device, u64)> = Vec::new();
+    for &device in devices.iter().chain([&outer]) {
+        if rooms.iter().all(|(known, _)| *known != device) {
+            let layers = devices.iter().zip(&weights.layers).filter(|(own, _)| **own == device);
+            let bytes = layers
+                .map(|(_, bytes)| *bytes)
+                .chain((device == outer).then_some(weights.outer))
+                .fold(0, u64::saturating_add);
+            rooms.push((device, planner.room(device, bytes)?));
+        }
+    }
+    planner.gpus.retain(|(device, _)| devices.contains(device));
+    let cpu = (outer == Device::Cpu).then(|| kernels.start(threads)).transpose()?;
+    let backend = |device: &Device| -> Arc<dyn Backend> {
+        let gpu = planner.gpus.iter().find(|(own, _)| own == device).map(|(_, gpu)| &gpu.backend);
+        Arc::clone(gpu.or(cpu.as_ref()).expect("each device in use has been opened"))
+    };
+    let backends = Backends {
+        outer: backend(&outer),
+        layers: devices.iter().map(backend).collect(),
+        uses_gpu: !planner.gpus.is_empty(),
+    };
+    Ok(Placement { backends, devices, outer, rooms, gpus: planner.gpus })
+}
+
+impl Planner<'_> {
+    fn devices(&mut self, divisible: bool) -> Result<Vec<Device>> {
+        let (options, count) = (self.options, self.weights.layers.len());
+        if !options.device_layers.is_empty() {
+            let named = options
+                .device_layers
+                .iter()
+                .flat_map(|&(device, layers)| std::iter::repeat_n(device, layers));
+            let mut devices: Vec<_> = named.take(count + 1).collect();
+            if devices.len() > count {
+                return Err(Error::argument("device_layers", format!("the model has only {count} layers")));
+            }
+            devices
+                .iter()
+                .filter(|device| **device != Device::Cpu)
+                .try_for_each(|&device| self.open(device))?;
+            devices.resize(count, Device::Cpu);
+            return Ok(devices);
+        }
+        let device = match (options.device, options.gpu_layers) {
+            (Device::Cpu, _) | (_, Some(0)) => None,
+            (Device::Auto, _) => gpu::choose(&options.monitor),
+            (device, _) => Some(device),
+        };
+        let Some(device) = device else {
+            if options.gpu_layers.is_some_and(|layers| layers > 0) {
+                options.monitor.warn(format_args!("there is no GPU to put layers on, so all are on the CPU"));
+            }
+            return Ok(vec![Device::Cpu; count]);
+        };
+        self.open(device)?;
+        let fitting =
+            Some(self.layers_that_fit(device)).filter(|&layers| divisible || layers == count).unwrap_or(0);
+        if options.gpu_layers.is_none() && fitting < count {
+            options.monitor.warn(format_args!(
+                "only {fitting} of the {count} layers fit on {device}; the rest are on the CPU"
+            ));
+        }
+        let on_cpu = count.saturating_sub(options.gpu_layers.unwrap_or(fitting));
+        Ok((0..count).map(|layer| if layer < on_cpu { Device::Cpu } else { device }).collect())
+    }
+
+    fn open(&mut self, device: Device) -> Result<()> {
+        if self.gpus.iter().all(|(known, _)| *known != device) {
+            self.gpus.push((device, gpu::open(device, self.threads, self.options.gpu_buffer_limit)?));
+        }
+        Ok(())
+    }
+
+    /// What the weights and the cache may take of a GPU, if that is known.
+    fn budget(&self, device: Device) -> Option<u64> {
+        let free = self.gpus.iter().find(|(own, _)| *own == device).and_then(|(_, gpu)| gpu.free_memory);
+        let share =
+            free.map(|free| (free as f64 * self.options.memory_fraction.unwrap_or(GPU_FRACTION)) as u64);
+        share.into_iter().chain(self.options.gpu_bytes).min()
+    }
+
+    /// How many of the last layers.
+    fn layers_that_fit(&self, device: Device) -> usize {
+        let (WeightBytes { outer, layers }, budget) = (self.weights, self.budget(device).unwrap_or(u64::MAX));
+        let fits = |&count: &usize| {
+            let bytes: f64 = layers
+                .iter()
+                .rev()
+                .take(count)
+                .chain((count == layers.len()).then_some(outer))
+                .map(|&bytes| bytes as f64)
+                .sum();
+            bytes * PACKING <= budget as f64 * (1.0 - CACHE_SHARE)
+        };
+        (1..=layers.len()).take_while(fits).count()
+    }
+
+    /// What a device has left for the cache after `bytes` of weights.
+    fn room(&self, device: Device, bytes: u64) -> Result<u64> {
+        let (available, needed) = match device {
+            Device::Cpu => (machine::available_memory(), bytes),
+            _ => (self.budget(device), (bytes as f64 * PACKING) as u64),
+        };
+        let Some(available) = available else { return Ok(FALLBACK_CACHE_BYTES) };
+        let shortfall = format!("the weights need {} and {} is available", Size(needed), Size(available));
+        let remedy = "quantize them (`--isq 4`, `with_isq`) or use a smaller model";
+        match (available.checked_sub(needed), device, self.options.memory_fraction) {
+            (Some(spare), Device::Cpu, None) => Ok(spare / 4 * 3),
+            (Some(_), Device::Cpu, Some(fraction)) => {
+                Ok(((available as f64 * fraction) as u64).saturating_sub(needed))
+            }
+            (Some(spare), ..) => Ok(spare),
+            (None, Device::Cpu, _) => Err(Error::OutOfMemory(format!("{shortfall}; {remedy}"))),
+            (None, ..) => Err(Error::OutOfMemory(format!(
+                "on {device} {shortfall}; {} of the {} layers would fit (`--n-gpu-layers`), or {remedy}",
+                self.layers_that_fit(device),
+                self.weights.layers.len(),
+            ))),
+        }
+    }
+}

@@ -1,0 +1,58 @@
+"""The device options, from Python, the command line and the config file."""
+
+import os
+
+import pytest
+
+from hanzo_engine import InvalidRequestError, Runner
+from support import MODEL, Server, run
+
+needs_wgpu = pytest.mark.skipif("wgpu" not in os.environ.get("FEATURES", ""), reason="this needs the wgpu feature")
+QUESTION = "What is the capital of France?"
+
+
+def test_a_missing_device_is_an_error():
+    with pytest.raises(InvalidRequestError, match="cuda:7"):
+        Runner(MODEL, device="cuda:7")
+    outcome = run("complete", "-m", MODEL, "--device=wgpu:7", "Hello")
+    assert outcome.returncode == 1 and "wgpu:7" in outcome.stderr and "panicked" not in outcome.stderr
+
+
+@needs_wgpu
+def test_doctor_lists_the_gpus():
+    assert "wgpu:0: " in run("doctor").stdout
+
+
+@needs_wgpu
+def test_python_offloads_layers():
+    with Runner(MODEL, device_layers=[("wgpu:0", 4)], cache_type="f8e4m3") as runner:
+        assert "Paris" in runner.chat(QUESTION, temperature=0, max_tokens=12)
+
+
+@needs_wgpu
+def test_the_server_takes_the_paged_attention_flags():
+    flags = ["--device=wgpu:0", "--n-gpu-layers=3", "--paged-attn", "--paged-attn-gpu-memory=90MiB"]
+    with Server.of_model(*flags, "--paged-cache-type=f8e4m3") as server:
+        assert "3 layers on wgpu:0" in server.log.read_text()
+        # 30 layers of 3 keys and 3 values of 64 bytes, for 8,192 tokens.
+        assert "context 8192" in server.log.read_text()
+        assert "Paris" in server.chat(QUESTION, max_tokens=12).json["choices"][0]["message"]["content"]
+
+
+def test_the_paged_attention_table_applies_to_each_model(tmp_path):
+    (tmp_path / "config.toml").write_text(f"""
+        [server]
+        port = 0
+        [model]
+        model_id = "{MODEL}"
+        device = "cpu"
+        cache_size = "45MiB"
+        [paged_attention]
+        gpu_mem_fraction = 0.9
+        block_size = 32
+        cache_type = "f8e4m3"
+    """)
+    with Server("from-config", tmp_path / "config.toml") as server:
+        assert "context 4096" in server.log.read_text()
+        usages = [server.chat("word " * 20).json["usage"] for _ in range(2)]
+        assert usages[1]["prompt_tokens_details"]["cached_tokens"] == usages[0]["prompt_tokens"] // 32 * 32
