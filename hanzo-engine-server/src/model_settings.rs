@@ -52,7 +52,7 @@ pub(crate) struct ModelSettings {
     pub gpu_memory: Option<Bytes>,
     /// The share of each device's free memory that the weights and the cache may take.
     pub gpu_mem_fraction: Option<f64>,
-    /// `auto` or `f8e4m3`.
+    /// `auto`, `f8e4m3` or `q8`.
     #[serde(default, deserialize_with = "parsed")]
     #[schemars(with = "Option<String>")]
     pub cache_type: Option<PagedCacheType>,

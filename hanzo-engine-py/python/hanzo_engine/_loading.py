@@ -89,7 +89,7 @@ class LoadOptions(TypedDict, total=False):
     """Layers for each device in turn, such as `[("cuda:0", 16), ("cuda:1", 16)]`. The CPU gets the rest."""
     max_gpu_bytes: int | None
     """The most that the weights and the cache take of each GPU."""
-    cache_type: Literal["auto", "f8e4m3"] | None
+    cache_type: Literal["auto", "f8e4m3", "q8"] | None
     threads: int | None
     context_length: int | None
     max_seqs: int | None

@@ -38,6 +38,9 @@ class Stats(Record, frozen=True):
     accepted_guesses: int
     encoded_tiles: int
     recorded_steps: int
+    computing_seconds: float
+    sampling_seconds: float
+    scheduling_seconds: float
 
 
 class CalledFunction(Record, frozen=True):

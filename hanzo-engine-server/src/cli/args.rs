@@ -59,7 +59,7 @@ pub struct LoadArgs {
     /// The most tokens in a prompt and its answer [default: the model's own]
     #[arg(long, value_name = "TOKENS")]
     context_length: Option<usize>,
-    /// The most prompt tokens computed in one step [default: 144, or 288 to embed or score]
+    /// The most prompt tokens computed in one step [default on a CPU: 144, fewer while answers stream, or 288 to embed or score]
     #[arg(long, value_name = "TOKENS")]
     prefill_chunk: Option<usize>,
     /// How the next tokens are guessed, which changes only the speed: auto, ngram or off [default: auto]
@@ -100,7 +100,7 @@ struct DeviceArgs {
     /// The size that the cache may grow to, such as 512MiB [default: most of what the weights leave]
     #[arg(long, visible_alias = "paged-attn-gpu-memory", value_name = "SIZE")]
     cache_size: Option<Bytes>,
-    /// auto (F16), or f8e4m3 for a cache of half the size [default: auto]
+    /// auto (F16), or for a cache of half the size f8e4m3, or on the CPU the more accurate q8 [default: auto]
     #[arg(long, value_name = "TYPE")]
     paged_cache_type: Option<PagedCacheType>,
     /// Use a paged cache, as is always done

@@ -1,5 +1,6 @@
 //! `/metrics`, for Prometheus.
 
+use std::sync::atomic::AtomicU64;
 use std::time::Instant;
 
 use axum::extract::{MatchedPath, Request};
@@ -112,6 +113,17 @@ pub(super) async fn report(app: State) -> impl IntoResponse {
         models.iter().for_each(|(labels, stats)| _ = family.get_or_create(labels).inc_by(read(stats)));
         registry.register(name, help, family);
     }
+    let steps = Family::<Labels, Counter<f64, AtomicU64>>::default();
+    for (labels, stats) in &models {
+        for (phase, seconds) in [
+            ("computing", stats.computing_seconds),
+            ("sampling", stats.sampling_seconds),
+            ("scheduling", stats.scheduling_seconds),
+        ] {
+            steps.get_or_create(&[&labels[..], &[("phase", phase.into())]].concat()).inc_by(seconds);
+        }
+    }
+    registry.register("step_seconds", "Where the engine's time has gone", steps);
     let mut text = String::new();
     encode(&mut text, &registry).expect("writing to a string cannot fail");
     ([(header::CONTENT_TYPE, "application/openmetrics-text; version=1.0.0; charset=utf-8")], text)

@@ -107,6 +107,18 @@ pub(crate) fn padded(values: &[f32], filler: f32) -> [f32; LANES] {
     vector
 }
 
+/// The scale at which the values fit in signed bytes, and its inverse.
+#[inline(always)]
+pub(crate) fn byte_scale(values: &[f32]) -> (f32, f32) {
+    // Magnitudes order like their bits, and a NaN wins, so that it reaches the output.
+    let mut largest = 0;
+    for value in values {
+        largest = largest.max(value.abs().to_bits());
+    }
+    let scale = f32::from_bits(largest) / 127.0;
+    (scale, if scale < f32::MIN_POSITIVE { 0.0 } else { 1.0 / scale })
+}
+
 #[inline(always)]
 fn sum_of_squares<S: Simd>(s: S, values: &[f32]) -> f32 {
     let (vectors, rest) = values.as_chunks();

@@ -301,20 +301,27 @@ struct Heads {
 }
 
 impl Heads {
-    fn inputs(&self) -> [Vec<f32>; 3] {
+    /// The cache holds these keys and values exactly, so that the reference need not round them.
+    fn inputs(&self, kind: CacheType) -> [Vec<f32>; 3] {
         let width = self.kv * self.dim;
-        // Keys and values that FP8 holds exactly, so that one reference serves every cache.
         let exact = |seed| {
-            noise(seed, CONTEXT * width)
-                .into_iter()
-                .map(|v| f32::from_bits(((v * 512.0).round() / 512.0).to_bits() & 0xfff0_0000))
-                .collect()
+            let mut values = noise(seed, CONTEXT * width);
+            for head in values.chunks_mut(self.dim) {
+                let step = head.iter().fold(0.0, |largest, v| v.abs().max(largest)) / 127.0;
+                for v in head {
+                    *v = match kind {
+                        CacheType::Q8 => (*v / step).round() * step,
+                        _ => f32::from_bits(((*v * 512.0).round() / 512.0).to_bits() & 0xfff0_0000),
+                    };
+                }
+            }
+            values
         };
         [noise(11, CONTEXT * width * self.group), exact(12), exact(13)]
     }
 
     fn run(&self, cpu: &Cpu, kind: CacheType, chunk: usize) -> Vec<f32> {
-        let ([queries, keys, values], width) = (self.inputs(), self.kv * self.dim);
+        let ([queries, keys, values], width) = (self.inputs(kind), self.kv * self.dim);
         let pages: Vec<u32> = (0..CONTEXT.div_ceil(PAGE_TOKENS) as u32).rev().collect();
         let mut cache = KvPages::new(kind, self.kv, self.dim);
         cache.grow(pages.len()).unwrap();
@@ -335,8 +342,8 @@ impl Heads {
         output
     }
 
-    fn naive(&self) -> Vec<f64> {
-        let [queries, keys, values] = self.inputs();
+    fn naive(&self, kind: CacheType) -> Vec<f64> {
+        let [queries, keys, values] = self.inputs(kind);
         let mut output = Vec::new();
         for (row, query) in queries.chunks(self.dim).enumerate() {
             let (token, head) = (row / (self.kv * self.group), row / self.group % self.kv);
@@ -365,9 +372,9 @@ fn attention_matches_the_naive_form_with_the_same_bits_for_any_chunking() {
         Heads { kv: 2, group: 1, dim: 40, window: None, ahead: CONTEXT },
         Heads { kv: 1, group: 3, dim: 16, window: Some(20), ahead: 19 },
     ] {
-        let expected = heads.naive();
-        for cpu in cpus(2) {
-            for kind in [CacheType::F8E4M3, CacheType::F16, CacheType::F32] {
+        for kind in [CacheType::Q8, CacheType::F8E4M3, CacheType::F16, CacheType::F32] {
+            let expected = heads.naive(kind);
+            for cpu in cpus(2) {
                 let whole = heads.run(&cpu, kind, CONTEXT);
                 assert!(
                     whole

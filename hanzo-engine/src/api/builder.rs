@@ -256,7 +256,8 @@ impl<Kind: expects::sealed::Expects> Builder<Kind> {
     }
 
     /// Sets the most prompt tokens computed in one step. Smaller steps keep running streams smoother
-    /// while a long prompt arrives. The output does not depend on it.
+    /// while a long prompt arrives, so by default a CPU takes fewer while there are any. The output does
+    /// not depend on it.
     pub fn with_prefill_chunk(mut self, tokens: usize) -> Self {
         self.options.prefill_chunk = Some(tokens);
         self

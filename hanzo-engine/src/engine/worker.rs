@@ -55,7 +55,7 @@ impl Worker {
             };
             match arrivals {
                 Ok(arrivals) => arrivals.into_iter().for_each(|job| self.admit(job)),
-                Err(TryRecvError::Empty) => self.step(),
+                Err(TryRecvError::Empty) => self.timed_step(),
                 Err(TryRecvError::Disconnected) => return,
             }
         }
@@ -81,6 +81,14 @@ impl Worker {
         self.next_id += 1;
     }
 
+    fn timed_step(&mut self) {
+        let working = |stats: &ModelStats| stats.computing_seconds + stats.sampling_seconds;
+        let (started, before) = (Instant::now(), working(&self.stats));
+        self.step();
+        self.stats.scheduling_seconds += started.elapsed().as_secs_f64() - (working(&self.stats) - before);
+        self.publish();
+    }
+
     fn step(&mut self) {
         let cancelled = self.generations.iter().filter(|(_, generation)| generation.is_cancelled());
         let unwanted = self.summaries.iter().filter(|(_, summary)| summary.is_cancelled());
@@ -91,7 +99,7 @@ impl Worker {
         let decoding: Vec<_> =
             self.scheduler.decoding().filter_map(|id| self.generations.get(&id)?.decoding(id)).collect();
         if let Some(speculator) = &mut self.speculator {
-            speculator.propose(&decoding, &mut self.scheduler);
+            timed(&mut self.stats.computing_seconds, || speculator.propose(&decoding, &mut self.scheduler));
         }
         let decoding = decoding.len();
         let (step, generated, planned) = (self.plan(), self.stats.generated_tokens, Instant::now());
@@ -108,7 +116,6 @@ impl Worker {
                 }
             }
         }
-        self.publish();
     }
 
     /// The next step, with its images encoded. A sequence whose image fails, or is no longer wanted, is left out.
@@ -122,10 +129,8 @@ impl Worker {
                         true => Err(Error::Internal("the request was cancelled".into())),
                         false => Ok(()),
                     };
-                Some((
-                    span.sequence,
-                    contain(Error::Internal, || self.runner.look_at(span, &still_wanted)).err()?,
-                ))
+                let look = || contain(Error::Internal, || self.runner.look_at(span, &still_wanted));
+                Some((span.sequence, timed(&mut self.stats.computing_seconds, look).err()?))
             });
             match failure {
                 Some((id, error)) => self.fail(id, error),
@@ -142,7 +147,8 @@ impl Worker {
             .map(|span| self.generations.get(&span.sequence));
         let best_will_do = wanting
             .all(|generation| generation.is_some_and(|generation| generation.needs_only_best(Outputs::BEST)));
-        let Outputs { mut values, tokens, row_len } = self.runner.execute(step, best_will_do)?;
+        let Outputs { mut values, tokens, row_len } =
+            timed(&mut self.stats.computing_seconds, || self.runner.execute(step, best_will_do))?;
         self.stats.computed_tokens += step.tokens.len() as u64;
         self.stats.guessed_tokens += self.scheduler.guesses() as u64;
         self.scheduler.commit(step);
@@ -167,7 +173,7 @@ impl Worker {
             return Ok(());
         }
         let pooled = ids.iter().flat_map(|id| self.summaries[id].pooled()).collect();
-        let outputs = self.runner.conclude(pooled, ids.len())?;
+        let outputs = timed(&mut self.stats.computing_seconds, || self.runner.conclude(pooled, ids.len()))?;
         let summaries: Vec<_> = ids.iter().filter_map(|id| self.summaries.remove(id)).collect();
         ids.iter().for_each(|&id| self.scheduler.remove(id));
         self.publish();
@@ -180,7 +186,9 @@ impl Worker {
     /// Returns whether the sequence's next row of logits is of any use.
     fn take_row(&mut self, id: SequenceId, position: usize, logits: (&mut [f32], &[u32])) -> bool {
         let Some(generation) = self.generations.get_mut(&id) else { return false };
-        let Some(piece) = generation.step(position, logits, self.scheduler.cached_tokens(id)).transpose()
+        let cached = self.scheduler.cached_tokens(id);
+        let Some(piece) =
+            timed(&mut self.stats.sampling_seconds, || generation.step(position, logits, cached)).transpose()
         else {
             return true;
         };
@@ -225,4 +233,10 @@ impl Worker {
             (held as u64 * self.page_bytes, allocated as u64 * self.page_bytes);
         *self.published.lock().unwrap_or_else(PoisonError::into_inner) = *stats;
     }
+}
+
+fn timed<T>(seconds: &mut f64, work: impl FnOnce() -> T) -> T {
+    let (started, outcome) = (Instant::now(), work());
+    *seconds += started.elapsed().as_secs_f64();
+    outcome
 }

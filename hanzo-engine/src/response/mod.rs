@@ -318,4 +318,10 @@ pub struct ModelStats {
     pub encoded_tiles: u64,
     /// How many shapes of step a GPU has recorded, to repeat each with one launch.
     pub recorded_steps: usize,
+    /// Time spent in the model since it was loaded, encoding images and guessing included.
+    pub computing_seconds: f64,
+    /// Time spent going from logits to text: penalties, grammars, the draw and stop strings.
+    pub sampling_seconds: f64,
+    /// The rest of the steps' time, which goes on planning them and on handing out their results.
+    pub scheduling_seconds: f64,
 }

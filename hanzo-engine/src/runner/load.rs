@@ -11,10 +11,12 @@ use super::{Guessing, Options, Runner, Setup, Speculation, draft};
 use crate::backend::Kernels;
 use crate::monitor::Size;
 use crate::schedule::{Limits, PageLimits};
-use crate::{Device, Error, ModelDType, Result, machine};
+use crate::{Device, Error, ModelDType, PagedCacheType, Result, machine};
 
 /// Larger steps are no faster, and make running streams and cancellations wait longer.
 const DEFAULT_PREFILL_CHUNK: usize = 144;
+/// While answers stream, a step takes this many prompt tokens for each thread: the fewest that keep it busy.
+const SHARED_CHUNK_PER_THREAD: usize = 16;
 /// Nothing streams from a model that only reads, and those are small, so their steps are larger.
 const DEFAULT_READING_CHUNK: usize = 288;
 const GPU_CHUNK: usize = 512;
@@ -55,6 +57,9 @@ pub(crate) fn load(options: &Options) -> Result<Loaded> {
         weights.outer.saturating_add(draft.as_ref().map_or(0, |draft| draft.opened.weight_bytes().total()));
     let threads = options.threads.unwrap_or_else(|| machine::default_threads().min(MAX_THREADS));
     let placement = place(options, &weights, !opened.is_encoder, kernels, threads)?;
+    if options.cache_type == PagedCacheType::Q8 && placement.backends.uses_gpu {
+        return Err(Error::argument("cache_type", "only the CPU has q8; on a GPU use f8e4m3"));
+    }
     let (mut runner, setup) = opened.load(placement.backends.clone(), options)?;
     let mut draft_model = draft.map(|draft| draft.load(&placement.backends)).transpose()?;
     let capacity = capacity(options, &placement, &runner, draft_model.as_ref())?;
@@ -93,8 +98,14 @@ pub(crate) fn load(options: &Options) -> Result<Loaded> {
         false if placement.gpus.iter().all(|(_, gpu)| gpu.has_matrix_units) => MATRIX_UNIT_CHUNK,
         false => GPU_CHUNK,
     });
+    let shared_chunk = match options.prefill_chunk {
+        None if placement.devices.contains(&Device::Cpu) => {
+            prefill_chunk.min(SHARED_CHUNK_PER_THREAD * threads)
+        }
+        _ => prefill_chunk,
+    };
     let (limits, devices) =
-        (Limits { sequences: options.max_sequences, prefill_chunk, pages }, placement.devices);
+        (Limits { sequences: options.max_sequences, prefill_chunk, shared_chunk, pages }, placement.devices);
     Ok(Loaded { runner, guessing, limits, setup, context_length, threads, devices, isa: kernels.isa() })
 }
 

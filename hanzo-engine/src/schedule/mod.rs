@@ -22,6 +22,8 @@ pub(crate) struct Limits {
     pub sequences: usize,
     /// The most prompt tokens in a step, unless the last of them see each other. Each decoding sequence gets its one token besides.
     pub prefill_chunk: usize,
+    /// The same for a step that decoding sequences have to wait for.
+    pub shared_chunk: usize,
     /// No sequence may need more pages than the capacity.
     pub pages: PageLimits,
 }
@@ -130,8 +132,9 @@ impl Scheduler {
     /// The next step. It is empty only if there is no sequence.
     pub fn plan(&mut self) -> Step {
         self.extend_pages();
-        let (mut step, mut budget) = (Step::default(), self.limits.prefill_chunk);
-        let mut index = 0;
+        let is_shared = self.decoding().next().is_some();
+        let mut budget = if is_shared { self.limits.shared_chunk } else { self.limits.prefill_chunk };
+        let (mut step, mut index) = (Step::default(), 0);
         while index < self.running.len() || (budget > 0 && self.admit()) {
             let sequence = &self.running[index];
             let (start, gap) = (sequence.computed, sequence.tokens.len() - sequence.computed);

@@ -8,7 +8,7 @@ use crate::tests::Random;
 
 fn scheduler(capacity: usize, cached_sequences: usize, prefill_chunk: usize) -> Scheduler {
     let pages = PageLimits { capacity, pages_per_block: 1, cached_sequences, cached_pages: 1000 };
-    Scheduler::new(Limits { sequences: 4, prefill_chunk, pages })
+    Scheduler::new(Limits { sequences: 4, prefill_chunk, shared_chunk: prefill_chunk.div_ceil(2), pages })
 }
 
 /// Runs a prompt to its first token, and returns how much of it was cached.
@@ -94,10 +94,12 @@ fn a_long_prompt_does_not_stall_a_decoding_sequence() {
     for round in 0..10 {
         let step = scheduler.plan();
         let lens: Vec<_> = step.spans.iter().map(|span| span.len).collect();
-        assert_eq!(lens, if round == 0 { [2, 6] } else { [1, 8] });
+        assert_eq!(lens, if round == 0 { [2, 6] } else { [1, 4] });
         scheduler.commit(&step);
         scheduler.append(0, 9);
     }
+    scheduler.remove(0);
+    assert_eq!(scheduler.plan().tokens.len(), 8);
 }
 
 #[test]

@@ -69,6 +69,24 @@ fn an_fp8_cache_is_half_the_size_and_stays_near_transformers() {
 }
 
 #[test]
+fn a_cache_of_scaled_bytes_is_nearer_than_fp8_and_only_for_the_cpu() {
+    let tiny = Tiny::named("qwen3");
+    let folder = tiny.folder();
+    for target in targets() {
+        let with = |kind| on(target, builder(&folder)).with_cache_type(kind);
+        match target {
+            Target::Cpu(Kernels::Cpu(_)) => {
+                let [half, bytes, fp8] = [PagedCacheType::Auto, PagedCacheType::Q8, PagedCacheType::F8E4M3]
+                    .map(|kind| relative_error(&tiny, with(kind)));
+                assert!(half < bytes && bytes < fp8, "{target:?}: {half}, {bytes} and {fp8}");
+            }
+            Target::Gpu(_) => assert_fails(with(PagedCacheType::Q8).build_blocking(), "only the CPU has q8"),
+            Target::Cpu(_) => {}
+        }
+    }
+}
+
+#[test]
 fn prefixes_are_shared_in_whole_blocks_with_the_same_bits() {
     let folder = Tiny::named("llama").folder();
     let [small, large] = [(16, 112), (48, 96)].map(|(block, shared)| {

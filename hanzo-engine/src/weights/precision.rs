@@ -32,6 +32,8 @@ pub enum PagedCacheType {
     Auto,
     /// Half the size of F16, and less accurate.
     F8E4M3,
+    /// Bytes with a scale: a little larger than `F8E4M3`, and more accurate. Only the CPU has it.
+    Q8,
 }
 
 /// A type to quantize weights to while they load. These are llama.cpp's block formats.
@@ -127,7 +129,7 @@ impl FromStr for PagedCacheType {
     type Err = Error;
 
     fn from_str(text: &str) -> Result<Self> {
-        parse("cache_type", text, &[("auto", Self::Auto), ("f8e4m3", Self::F8E4M3)])
+        parse("cache_type", text, &[("auto", Self::Auto), ("f8e4m3", Self::F8E4M3), ("q8", Self::Q8)])
     }
 }
 
@@ -229,6 +231,7 @@ impl Precision {
     pub fn cache(&self, asked: PagedCacheType) -> CacheType {
         match (asked, self.dtype) {
             (PagedCacheType::F8E4M3, _) => CacheType::F8E4M3,
+            (PagedCacheType::Q8, _) => CacheType::Q8,
             (_, ModelDType::F32) => CacheType::F32,
             _ => CacheType::F16,
         }

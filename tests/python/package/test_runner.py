@@ -6,6 +6,7 @@ import logging
 import math
 import pickle
 import struct
+import time
 from typing import Literal
 
 import numpy
@@ -184,6 +185,15 @@ def test_a_gguf_file_is_described_even_if_it_cannot_run(tmp_path):
         Runner(Which.GGUF(tmp_path, "model.bin"))
     with pytest.raises(hanzo_engine.ModelLoadError, match="not a GGUF file"):
         GGUFReader(__file__).read_metadata()
+
+
+def test_stats_share_out_no_more_time_than_has_passed():
+    started = time.perf_counter()
+    with Runner(MODEL, in_situ_quant=8, cache_type="q8") as own:
+        assert own.complete("The capital of France is", max_tokens=8, temperature=0).startswith(" Paris")
+        stats = own.stats()
+    phases = [stats.computing_seconds, stats.sampling_seconds, stats.scheduling_seconds]
+    assert min(phases) > 0 and sum(phases) < time.perf_counter() - started
 
 
 def test_guessing_is_on_by_default_and_changes_no_text(runner):

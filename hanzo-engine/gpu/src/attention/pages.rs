@@ -37,8 +37,9 @@ impl Head {
             CacheType::F32 => None,
             CacheType::F16 => Some(F16),
             CacheType::F8E4M3 => Some(E4M3),
+            CacheType::Q8 => unreachable!("a model that asks for this is not put on a GPU"),
         };
-        let per_word = 4 / kind as usize;
+        let per_word = 4 / kind.bytes();
         Self { small, dim, words: dim.next_multiple_of(multiple) / per_word, per_word }
     }
 }

@@ -3,15 +3,15 @@
 //! The context is cut into segments at fixed absolute positions. Each gives a softmax of its own, and
 //! those are merged in order. Prefill and decode share that one formula, so they agree to the bit.
 
+mod elements;
 mod pages;
 mod segment;
 
 use std::ops::Range;
 
-use half::f16;
-
-use pages::F8;
-pub use pages::{CacheType, KvPages, PAGE_TOKENS};
+pub use elements::CacheType;
+use elements::with_element;
+pub use pages::{KvPages, PAGE_TOKENS};
 use segment::{Queries, SEGMENT};
 
 use crate::Cpu;
@@ -174,17 +174,9 @@ impl Attention<'_> {
             group: self.group,
             window: self.window,
         };
-        match self.cache.kind {
-            CacheType::F8E4M3 => {
-                dispatch!(self.cpu.isa, |s| queries.attend::<_, F8>(s, self.cache, segment, states))
-            }
-            CacheType::F16 => {
-                dispatch!(self.cpu.isa, |s| queries.attend::<_, f16>(s, self.cache, segment, states))
-            }
-            CacheType::F32 => {
-                dispatch!(self.cpu.isa, |s| queries.attend::<_, f32>(s, self.cache, segment, states))
-            }
-        }
+        with_element!(self.cache.kind, |E| {
+            dispatch!(self.cpu.isa, |s| queries.attend::<_, E>(s, self.cache, segment, states))
+        });
     }
 
     fn merge(&self, totals: &mut [f32], partials: &[f32]) {

@@ -2,91 +2,31 @@
 
 use std::io;
 
-use bytemuck::{Pod, Zeroable};
-use half::f16;
+use bytemuck::cast_slice_mut;
 
 use super::Span;
+use super::elements::{CacheElement, CacheType, with_element};
 use crate::Cpu;
 use crate::buffer::{Buffer, SharedSlice};
 use crate::float::{Element, PANEL};
-use crate::rowwise::padded;
+use crate::rowwise::{byte_scale, padded};
 use crate::simd::{LANES, Simd, dispatch};
 
 /// The number of positions in a page.
 pub const PAGE_TOKENS: usize = PANEL;
 const SLAB_BYTES: usize = 4 << 20;
 
-/// What keys and values are kept as.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
-#[expect(missing_docs, reason = "the names are the types'")]
-pub enum CacheType {
-    F32 = 4,
-    F16 = 2,
-    F8E4M3 = 1,
-}
-
-/// Its bits, moved up to where F16 has them, stand for a 256th of it.
-#[derive(Clone, Copy, Pod, Zeroable)]
-#[repr(transparent)]
-pub(super) struct F8(u8);
-
 /// One layer's cache.
 ///
 /// Within a page, each head has its keys as `[dimension][position]`, then its values as
-/// `[16 dimensions][position][dimension]`. Both are panels for the float microkernel.
+/// `[16 dimensions][position][dimension]`. Both are panels for the float microkernel. A scaled type
+/// ends with the scales of the keys and of the values, as `[position]`.
 pub struct KvPages {
     pub(super) kind: CacheType,
     pub(super) heads: usize,
     pub(super) head_dim: usize,
     pages_per_slab: usize,
     slabs: Vec<Buffer>,
-}
-
-/// A type that the cache can be kept in.
-pub(super) trait CacheElement: Element {
-    fn narrow<S: Simd>(s: S, values: &[f32; LANES]) -> [Self; LANES];
-}
-
-impl CacheElement for f32 {
-    #[inline(always)]
-    fn narrow<S: Simd>(_: S, values: &[f32; LANES]) -> [Self; LANES] {
-        *values
-    }
-}
-
-impl CacheElement for f16 {
-    /// Saturates: an infinity would turn even a masked position into NaN.
-    #[inline(always)]
-    fn narrow<S: Simd>(s: S, values: &[f32; LANES]) -> [Self; LANES] {
-        let limit = f16::MAX.to_f32_const();
-        s.store_f16(s.min(s.splat(limit), s.max(s.splat(-limit), s.load(values))))
-    }
-}
-
-impl Element for F8 {
-    #[inline(always)]
-    fn load<S: Simd>(s: S, elements: &[Self; PANEL], _: usize) -> S::Float {
-        let mut halves = [0_u16; PANEL];
-        for lane in 0..PANEL {
-            halves[lane] = (i16::from(elements[lane].0 as i8) << 7) as u16 & 0xbf80;
-        }
-        s.mul(s.load_f16(&bytemuck::cast(halves)), s.splat(256.0))
-    }
-}
-
-impl CacheElement for F8 {
-    #[inline(always)]
-    fn narrow<S: Simd>(s: S, values: &[f32; LANES]) -> [Self; LANES] {
-        const LARGEST: u16 = 0x7e;
-        let (halves, mut bytes) =
-            (f16::narrow(s, &s.store(s.mul(s.load(values), s.splat(1.0 / 256.0)))), [Self(0); LANES]);
-        for lane in 0..LANES {
-            let bits = halves[lane].to_bits();
-            let magnitude = ((bits & 0x7fff) + 0x3f + (bits >> 7 & 1)) >> 7;
-            bytes[lane] = Self((magnitude.min(LARGEST) | (bits >> 8 & 0x80)) as u8);
-        }
-        bytes
-    }
 }
 
 impl KvPages {
@@ -100,7 +40,7 @@ impl KvPages {
 
     /// The memory that one page takes.
     pub fn page_bytes(&self) -> usize {
-        self.kind as usize * self.heads * self.rows_per_head() * PANEL
+        self.kind.bytes() * self.heads * self.rows_per_head() * PANEL
     }
 
     /// Makes pages `0..pages` usable. Existing pages never move.
@@ -113,7 +53,7 @@ impl KvPages {
 
     #[inline(always)]
     fn rows_per_head(&self) -> usize {
-        self.head_dim + self.head_dim.next_multiple_of(PANEL)
+        self.head_dim + self.head_dim.next_multiple_of(PANEL) + with_element!(self.kind, |E| E::SCALE_ROWS)
     }
 
     /// One head's keys and then its values, in one page.
@@ -124,22 +64,10 @@ impl KvPages {
     }
 }
 
-#[inline(always)]
-fn vector_at(values: &[f32], first: usize) -> [f32; LANES] {
-    match values[first..].first_chunk() {
-        Some(whole) => *whole,
-        None => padded(&values[first..], 0.0),
-    }
-}
-
 impl Cpu {
     /// Stores the spans' new keys and values, which have a row for each token.
     pub fn write_cache(&self, cache: &mut KvPages, spans: &[Span], keys: &[f32], values: &[f32]) {
-        match cache.kind {
-            CacheType::F8E4M3 => self.write_as::<F8>(cache, spans, keys, values),
-            CacheType::F16 => self.write_as::<f16>(cache, spans, keys, values),
-            CacheType::F32 => self.write_as::<f32>(cache, spans, keys, values),
-        }
+        with_element!(cache.kind, |E| self.write_as::<E>(cache, spans, keys, values));
     }
 
     fn write_as<E: CacheElement>(&self, cache: &mut KvPages, spans: &[Span], keys: &[f32], values: &[f32]) {
@@ -188,11 +116,30 @@ fn write_slot<S: Simd, E: CacheElement>(
     key: &[f32],
     value: &[f32],
 ) {
+    let (page, scales) = page.split_at_mut(page.len() - E::SCALE_ROWS);
+    let mut inverses = [1.0; 2];
+    if E::IS_SCALED {
+        for (side, values) in [key, value].into_iter().enumerate() {
+            let scale;
+            (scale, inverses[side]) = byte_scale(values);
+            cast_slice_mut::<_, f32>(scales)[side * PAGE_TOKENS + slot] = scale;
+        }
+    }
     let (key_rows, value_rows) = page.split_at_mut(key.len());
     for first in (0..key.len()).step_by(LANES) {
-        for (row, key) in key_rows[first..].iter_mut().zip(E::narrow(s, &vector_at(key, first))) {
+        for (row, key) in key_rows[first..].iter_mut().zip(narrowed::<S, E>(s, &key[first..], inverses[0])) {
             row[slot] = key;
         }
-        value_rows[first + slot] = E::narrow(s, &vector_at(value, first));
+        value_rows[first + slot] = narrowed(s, &value[first..], inverses[1]);
     }
+}
+
+/// The first vector of `values`, times `factor`.
+#[inline(always)]
+fn narrowed<S: Simd, E: CacheElement>(s: S, values: &[f32], factor: f32) -> [E; LANES] {
+    let vector = match values.first_chunk() {
+        Some(whole) => *whole,
+        None => padded(values, 0.0),
+    };
+    E::narrow(s, &s.store(s.mul(s.load(&vector), s.splat(factor))))
 }

@@ -2,15 +2,16 @@
 
 use std::ops::Range;
 
+use super::elements::CacheElement;
 use super::{KvPages, PAGE_TOKENS, Span};
-use crate::float::{
-    Element, MAX_TILE_PANELS, MAX_TILE_ROWS, PANEL, accumulate, tile_panels, tile_rows, with_count,
-};
+use crate::float::{MAX_TILE_PANELS, MAX_TILE_ROWS, PANEL, accumulate, tile_panels, tile_rows, with_count};
 use crate::simd::{Simd, enable};
 
 /// Positions in a segment.
 pub(super) const SEGMENT: usize = 256;
 const PAGES: usize = SEGMENT / PAGE_TOKENS;
+const KEYS: usize = 0;
+const VALUES: usize = 1;
 
 /// Scaled queries: for each of the span's tokens, a row for each of `group` heads.
 pub(super) struct Queries<'a> {
@@ -29,7 +30,13 @@ type Pages<'a, E> = [&'a [[E; PANEL]]; PAGES];
 impl Queries<'_> {
     /// Writes each row's softmax state, whose sum is zero if the row sees nothing of this segment.
     #[inline(always)]
-    pub fn attend<S: Simd, E: Element>(&self, s: S, cache: &KvPages, segment: usize, states: &mut [f32]) {
+    pub fn attend<S: Simd, E: CacheElement>(
+        &self,
+        s: S,
+        cache: &KvPages,
+        segment: usize,
+        states: &mut [f32],
+    ) {
         let mut pages: Pages<E> = [&[]; PAGES];
         let in_use = &self.span.pages[segment * PAGES..self.end.div_ceil(PAGE_TOKENS)];
         for (rows, &page) in pages.iter_mut().zip(in_use) {
@@ -63,7 +70,7 @@ impl Queries<'_> {
 /// Rows share the positions that any of them sees. Those that a row does not see get a weight of exactly
 /// zero, which leaves its sums as they would be alone.
 #[inline(always)]
-fn attend_rows<S: Simd, E: Element, const N: usize>(
+fn attend_rows<S: Simd, E: CacheElement, const N: usize>(
     s: S,
     pages: &Pages<E>,
     queries: &[f32],
@@ -93,7 +100,8 @@ fn attend_rows<S: Simd, E: Element, const N: usize>(
         accumulate(s, &mut sums, [&pages[pair[0]][..dim], &pages[pair[1]][..dim]], (queries, dim), None);
         for panel in 0..tile_panels::<S>() {
             for row in 0..N {
-                scores[row].as_chunks_mut().0[pair[panel]] = s.store(sums[panel][row]);
+                let products = scaled(s, sums[panel][row], pages[pair[panel]], KEYS);
+                scores[row].as_chunks_mut().0[pair[panel]] = s.store(products);
             }
         }
     }
@@ -109,6 +117,10 @@ fn attend_rows<S: Simd, E: Element, const N: usize>(
         scores[shared.start..visible.start].fill(f32::NEG_INFINITY);
         scores[visible.end..shared.end].fill(f32::NEG_INFINITY);
         (states[row * state_len], states[row * state_len + 1]) = softmax(s, &mut scores[shared.clone()]);
+        for page in page_range.clone().filter(|_| E::IS_SCALED) {
+            let weights = &mut scores.as_chunks_mut().0[page];
+            *weights = s.store(scaled(s, s.load(weights), pages[page], VALUES));
+        }
     }
 
     for first in (0..dim).step_by(tile_panels::<S>() * PANEL) {
@@ -130,6 +142,15 @@ fn attend_rows<S: Simd, E: Element, const N: usize>(
             }
         }
     }
+}
+
+/// A value for each of a page's positions, times the scales of their keys or their values, if the type has any.
+#[inline(always)]
+fn scaled<S: Simd, E: CacheElement>(s: S, values: S::Float, page: &[[E; PANEL]], side: usize) -> S::Float {
+    if !E::IS_SCALED {
+        return values;
+    }
+    s.mul(values, s.load(&bytemuck::cast_slice(&page[page.len() - E::SCALE_ROWS..])[side]))
 }
 
 /// Replaces scores with `exp(score − max)`, and returns the max and their sum.

@@ -9,6 +9,7 @@ use super::layout::{QUADS, RUN};
 use crate::buffer::SharedSlice;
 use crate::pool::Pool;
 use crate::quant::{MAX_GROUPS, Quantized};
+use crate::rowwise::byte_scale;
 use crate::simd::{LANES, Simd, enable};
 
 const TOKENS_PER_TASK: usize = 8;
@@ -64,13 +65,8 @@ impl<S: Simd, Q: Quantized> Input<S, Q> {
     #[inline(always)]
     fn quantize_block(s: S, values: &[f32], words: &mut [u32]) {
         let q = Q::SCHEME;
-        // Magnitudes order like their bits, and a NaN wins, so that it reaches the output.
-        let mut largest = 0;
-        for value in values {
-            largest = largest.max(value.abs().to_bits());
-        }
-        let scale = f32::from_bits(largest) / 127.0;
-        let inverse = s.splat(if scale < f32::MIN_POSITIVE { 0.0 } else { 1.0 / scale });
+        let (scale, inverse) = byte_scale(values);
+        let inverse = s.splat(inverse);
         words[Self::SCALE_AT] = scale.to_bits();
 
         // For each group, the sums over the first and the second pairs of its quads.

@@ -1,4 +1,4 @@
-//! AVX2 with FMA and F16C. A vector is two registers.
+//! AVX2 with FMA and F16C, and perhaps with the byte products of AVX-VNNI. A vector is two registers.
 
 use std::arch::asm;
 use std::arch::x86_64::*;
@@ -8,15 +8,16 @@ use half::f16;
 
 use super::{LANES, Simd, operations};
 
-/// Proof that the processor has AVX2, FMA and F16C.
+/// Proof that the processor has AVX2, FMA and F16C, and with `VNNI` AVX-VNNI too.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub(crate) struct Avx2(());
+pub(crate) struct Avx2<const VNNI: bool = false>(());
 
-impl Avx2 {
+impl<const VNNI: bool> Avx2<VNNI> {
     pub(super) fn detect() -> Option<Self> {
         let present = is_x86_feature_detected!("avx2")
             && is_x86_feature_detected!("fma")
-            && is_x86_feature_detected!("f16c");
+            && is_x86_feature_detected!("f16c")
+            && (!VNNI || is_x86_feature_detected!("avxvnni"));
         present.then_some(Self(()))
     }
 }
@@ -47,11 +48,11 @@ pub(super) static REPEAT_HALF: [[u32; 4]; 2] = [
     [0x0302_0302, 0x0706_0706, 0x0b0a_0b0a, 0x0f0e_0f0e],
 ];
 
-impl Simd for Avx2 {
+impl<const VNNI: bool> Simd for Avx2<VNNI> {
     type Float = Floats;
     type Int = Ints;
     const REGISTERS: usize = 8;
-    const DOTS_QUADS: bool = false;
+    const DOTS_QUADS: bool = VNNI;
 
     #[inline(always)]
     fn enable<R>(self, body: impl FnOnce() -> R) -> R {
@@ -60,8 +61,13 @@ impl Simd for Avx2 {
         fn call<R>(body: impl FnOnce() -> R) -> R {
             body()
         }
+        #[inline(never)]
+        #[target_feature(enable = "avx2,fma,f16c,avxvnni")]
+        fn call_with_vnni<R>(body: impl FnOnce() -> R) -> R {
+            body()
+        }
         // SAFETY: `self` comes only from `detect`, which saw these features.
-        unsafe { call(body) }
+        unsafe { if VNNI { call_with_vnni(body) } else { call(body) } }
     }
 
     operations! {
@@ -91,15 +97,27 @@ impl Simd for Avx2 {
         fn shift_right_signed(v: Ints, bits: usize) -> Ints { both!(v => _mm256_sra_epi32(v, _mm_cvtsi32_si128(bits as i32))) }
         fn add_int(a: Ints, b: Ints) -> Ints { both!(a, b => in_order(_mm256_add_epi32(a, b))) }
         fn mul_int(a: Ints, b: Ints) -> Ints { both!(a, b => _mm256_mullo_epi32(a, b)) }
-        fn dot_bytes(unsigned: Ints, signed: Ints) -> Ints { both!(unsigned, signed => _mm256_maddubs_epi16(unsigned, signed)) }
         fn dot_halves(a: Ints, b: Ints) -> Ints { both!(a, b => _mm256_madd_epi16(a, b)) }
 
+        fn dot_bytes(unsigned: Ints, signed: Ints) -> Ints {
+            both!(unsigned, signed => match VNNI {
+                true => in_order(_mm256_dpbusd_avx_epi32(_mm256_setzero_si256(), unsigned, signed)),
+                false => _mm256_maddubs_epi16(unsigned, signed),
+            })
+        }
+
         fn add_dot_bytes(sum: Ints, unsigned: Ints, signed: Ints) -> Ints {
-            both!(sum, unsigned, signed => in_order(_mm256_add_epi16(sum, _mm256_maddubs_epi16(unsigned, signed))))
+            both!(sum, unsigned, signed => in_order(match VNNI {
+                true => _mm256_dpbusd_avx_epi32(sum, unsigned, signed),
+                false => _mm256_add_epi16(sum, _mm256_maddubs_epi16(unsigned, signed)),
+            }))
         }
 
         fn add_dot_halves(sum: Ints, a: Ints, b: Ints) -> Ints {
-            both!(sum, a, b => in_order(_mm256_add_epi32(sum, _mm256_madd_epi16(a, b))))
+            both!(sum, a, b => in_order(match VNNI {
+                true => _mm256_dpwssd_avx_epi32(sum, a, b),
+                false => _mm256_add_epi32(sum, _mm256_madd_epi16(a, b)),
+            }))
         }
 
         fn widen(bytes: &[i8; 2 * LANES]) -> Ints {

@@ -22,7 +22,7 @@ impl Avx512 {
             && is_x86_feature_detected!("avx512dq")
             && is_x86_feature_detected!("avx512vl")
             && is_x86_feature_detected!("avx512vnni");
-        Avx2::detect().filter(|_| present).map(|_| Self { bf16: false })
+        <Avx2>::detect().filter(|_| present).map(|_| Self { bf16: false })
     }
 
     pub(super) fn with_bf16(self) -> Option<Self> {

@@ -29,16 +29,21 @@ pub(crate) enum Level {
     #[cfg(target_arch = "x86_64")]
     Avx2(avx2::Avx2),
     #[cfg(target_arch = "x86_64")]
+    AvxVnni(avx2::Avx2<true>),
+    #[cfg(target_arch = "x86_64")]
     Avx512(avx512::Avx512),
     #[cfg(target_arch = "aarch64")]
     Neon(neon::Neon),
 }
 
 impl Isa {
-    /// The sets that this processor can run, slowest first.
+    /// The sets that this processor can run. The last is the default.
     pub fn available() -> Vec<Self> {
         let levels = [
             Some(Level::Portable),
+            // It has never run on a processor, so it comes before AVX2 and has to be asked for.
+            #[cfg(target_arch = "x86_64")]
+            avx2::Avx2::detect().map(Level::AvxVnni),
             #[cfg(target_arch = "x86_64")]
             avx2::Avx2::detect().map(Level::Avx2),
             #[cfg(target_arch = "x86_64")]
@@ -49,7 +54,7 @@ impl Isa {
         levels.into_iter().flatten().map(Self).collect()
     }
 
-    /// The fastest set that this processor can run.
+    /// The fastest proven set that this processor can run.
     pub fn best() -> Self {
         Self::available().pop().unwrap_or(Self(Level::Portable))
     }
@@ -70,6 +75,8 @@ impl Isa {
             #[cfg(target_arch = "x86_64")]
             Level::Avx2(_) => "avx2",
             #[cfg(target_arch = "x86_64")]
+            Level::AvxVnni(_) => "avxvnni",
+            #[cfg(target_arch = "x86_64")]
             Level::Avx512(s) if s.dots_bf16() => "avx512bf16",
             #[cfg(target_arch = "x86_64")]
             Level::Avx512(_) => "avx512",
@@ -89,6 +96,8 @@ macro_rules! select {
             }
             #[cfg(target_arch = "x86_64")]
             $crate::simd::Level::Avx2($s) => $body,
+            #[cfg(target_arch = "x86_64")]
+            $crate::simd::Level::AvxVnni($s) => $body,
             #[cfg(target_arch = "x86_64")]
             $crate::simd::Level::Avx512($s) => $body,
             #[cfg(target_arch = "aarch64")]

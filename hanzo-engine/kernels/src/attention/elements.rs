@@ -1,0 +1,117 @@
+//! The types that keys and values are kept as.
+
+use bytemuck::{Pod, Zeroable, cast};
+use half::f16;
+
+use crate::float::{Element, PANEL};
+use crate::simd::{LANES, Simd};
+
+/// What keys and values are kept as.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+#[expect(missing_docs, reason = "the names are the types'")]
+pub enum CacheType {
+    F32,
+    F16,
+    F8E4M3,
+    /// Bytes, with a scale for each key and each value.
+    Q8,
+}
+
+/// Evaluates the body with `$E` as the [`CacheElement`] of a [`CacheType`].
+macro_rules! with_element {
+    ($kind:expr, |$E:ident| $body:expr) => {
+        $crate::attention::elements::with_element!(@each $kind, $E, $body,
+            F32 f32, F16 half::f16, F8E4M3 $crate::attention::elements::F8, Q8 i8)
+    };
+    (@each $kind:expr, $E:ident, $body:expr, $($name:ident $type:ty),*) => {
+        match $kind {
+            $($crate::CacheType::$name => { type $E = $type; $body })*
+        }
+    };
+}
+pub(super) use with_element;
+
+impl CacheType {
+    /// The size of an element.
+    pub fn bytes(self) -> usize {
+        with_element!(self, |E| size_of::<E>())
+    }
+}
+
+/// Its bits, moved up to where F16 has them, stand for a 256th of it.
+#[derive(Clone, Copy, Pod, Zeroable)]
+#[repr(transparent)]
+pub(super) struct F8(u8);
+
+/// A type that the cache can be kept in.
+pub(super) trait CacheElement: Element {
+    /// Whether each key and value is first scaled, so that its largest magnitude is 127.
+    const IS_SCALED: bool = false;
+    /// The rows that the scales of a page's keys and values take.
+    const SCALE_ROWS: usize = if Self::IS_SCALED { 2 * size_of::<f32>() / size_of::<Self>() } else { 0 };
+
+    fn narrow<S: Simd>(s: S, values: &[f32; LANES]) -> [Self; LANES];
+}
+
+impl CacheElement for f32 {
+    #[inline(always)]
+    fn narrow<S: Simd>(_: S, values: &[f32; LANES]) -> [Self; LANES] {
+        *values
+    }
+}
+
+impl CacheElement for f16 {
+    /// Saturates: an infinity would turn even a masked position into NaN.
+    #[inline(always)]
+    fn narrow<S: Simd>(s: S, values: &[f32; LANES]) -> [Self; LANES] {
+        let limit = f16::MAX.to_f32_const();
+        s.store_f16(s.min(s.splat(limit), s.max(s.splat(-limit), s.load(values))))
+    }
+}
+
+impl Element for F8 {
+    #[inline(always)]
+    fn load<S: Simd>(s: S, elements: &[Self; PANEL], _: usize) -> S::Float {
+        let mut halves = [0_u16; PANEL];
+        for lane in 0..PANEL {
+            halves[lane] = (i16::from(elements[lane].0 as i8) << 7) as u16 & 0xbf80;
+        }
+        s.mul(s.load_f16(&cast(halves)), s.splat(256.0))
+    }
+}
+
+impl CacheElement for F8 {
+    #[inline(always)]
+    fn narrow<S: Simd>(s: S, values: &[f32; LANES]) -> [Self; LANES] {
+        const LARGEST: u16 = 0x7e;
+        let (halves, mut bytes) =
+            (f16::narrow(s, &s.store(s.mul(s.load(values), s.splat(1.0 / 256.0)))), [Self(0); LANES]);
+        for lane in 0..LANES {
+            let bits = halves[lane].to_bits();
+            let magnitude = ((bits & 0x7fff) + 0x3f + (bits >> 7 & 1)) >> 7;
+            bytes[lane] = Self((magnitude.min(LARGEST) | (bits >> 8 & 0x80)) as u8);
+        }
+        bytes
+    }
+}
+
+impl Element for i8 {
+    #[inline(always)]
+    fn load<S: Simd>(s: S, elements: &[Self; PANEL], _: usize) -> S::Float {
+        let mut integers = [0; PANEL];
+        for lane in 0..PANEL {
+            integers[lane] = i32::from(elements[lane]);
+        }
+        s.convert(cast(integers))
+    }
+}
+
+impl CacheElement for i8 {
+    const IS_SCALED: bool = true;
+
+    #[inline(always)]
+    fn narrow<S: Simd>(s: S, values: &[f32; LANES]) -> [Self; LANES] {
+        let integers = s.round(s.load(values));
+        cast::<_, [[Self; LANES]; 2]>(s.narrow(integers, integers))[0]
+    }
+}
