@@ -1,107 +1,132 @@
-"""Times hanzo-engine beside llama.cpp: the same file, the same threads, alternating runs."""
+"""Times hanzo-engine beside its peers: the same file, the same threads, alternating runs."""
 
 import argparse
-import json
-import statistics
-import subprocess
-import sys
-from collections.abc import Callable
-from dataclasses import dataclass
+from collections.abc import Callable, Iterator
 from functools import partial
 from pathlib import Path
-from typing import Any
+from statistics import median
 
-import gguf
 import llama_cpp
 
+import chart
+import engines
 import make_gguf
+from alternate import spread
+from engines import Run, Work
+from limits import Limits
 
-OURS = "hanzo-engine"
+OURS, SERVER, LLAMA_CPP = "hanzo-engine", "Its server", "llama.cpp"
+TYPES = ["Q2_K", "Q3_K_M", "Q4_0", "Q4_1", "Q4_K_M", "Q5_0", "Q5_1", "Q5_K_M", "Q6_K", "Q8_0", "F16", "BF16"]
 
-
-@dataclass
-class Run:
-    prefill: float
-    decode: float
-    peak_memory: int | None
-
-
-def output_of(*command: object) -> Any:
-    return json.loads(subprocess.run([str(part) for part in command], check=True, stdout=subprocess.PIPE).stdout)
+Engines = dict[str, Callable[[Work], Run]]
+Runs = dict[str, list[Run]]
 
 
-def workload(args: argparse.Namespace) -> list[str]:
-    return [f"--{name}={getattr(args, name)}" for name in ["threads", "prefill", "decode", "depth"]]
+def headline(folder: Path, threads: int) -> Iterator[tuple[str, Work]]:
+    def work(size: str, kind: str) -> partial[Work]:
+        return partial(Work, make_gguf.smollm(size, kind, folder), threads)
+
+    yield "1.7B Q4_K_M", work("1.7B", "Q4_K_M")(512, 32, (1, 16))
+    yield "1.7B Q8_0", work("1.7B", "Q8_0")(512, 32)
+    yield "360M BF16", work("360M", "BF16")(512, 64)
+    yield "135M Q8_0", work("135M", "Q8_0")(4096, 64, after_prompt=True)
 
 
-def run_ours(args: argparse.Namespace, model: Path) -> Run:
-    report = output_of(args.engine, "bench", model, "--json", "--quiet", "--repetitions=1", *workload(args))
-    prefill, decode = (row["tokens_per_second"] for row in report["results"])
-    return Run(prefill, decode, report["peak_memory_bytes"])
+def breadth(folder: Path, threads: int) -> Iterator[tuple[str, Work]]:
+    for kind in TYPES:
+        yield kind, Work(make_gguf.random_llama(kind, folder), threads, 128, 12, (1, 2, 4, 8))
 
 
-def run_llama_cpp(args: argparse.Namespace, model: Path) -> Run:
-    return Run(**output_of(sys.executable, Path(__file__).with_name("llama_peer.py"), model, *workload(args)))
+def labels(work: Work) -> list[str]:
+    decode = f"decode after {work.depth:,}" if work.depth else "decode"
+    return [f"prefill {work.prefill:,}", *(decode + (f", {n} streams" if n > 1 else "") for n in work.streams)]
 
 
-def run_llama_bench(program: Path, args: argparse.Namespace, model: Path) -> Run:
-    rows = output_of(
-        program, "-m", model, "-t", args.threads, "-p", args.prefill, "-n", args.decode, "-r", 1, "-o", "json"
-    )
-    return Run(rows[0]["avg_ts"], rows[1]["avg_ts"], None)
+def rates_of(runs: Runs, index: int) -> dict[str, list[float]]:
+    return {name: [run.rates[index] for run in own] for name, own in runs.items() if index < len(own[0].rates)}
 
 
-def memory_target(model: Path, tokens: int) -> float:
-    """The file's size and 15%, the F16 cache in use, and 100 MB."""
-    keys = sum(int(tensor.shape[1]) for tensor in gguf.GGUFReader(model).tensors if ".attn_k." in tensor.name)
-    return model.stat().st_size * 1.15 + tokens * keys * 2 * 2 + 100e6
+def ratios(ours: list[float], theirs: list[float]) -> list[float]:
+    return [our / their for our, their in zip(ours, theirs, strict=True)]
 
 
-def report(label: str, runs: dict[str, list[Run]], target: float) -> None:
-    for engine, own in runs.items():
-        cells = [label, engine]
-        for phase in ["prefill", "decode"]:
-            rates, ours = ([getattr(run, phase) for run in each] for each in (own, runs[OURS]))
-            cells.append(f"{statistics.median(rates):.1f} ({min(rates):.1f}-{max(rates):.1f})")
-            cells.append("" if engine == OURS else f"{statistics.median(ours) / statistics.median(rates):.2f}x")
-        peak = max(run.peak_memory or 0 for run in own)
-        cells.append(
-            (f"{peak / 1e6:.0f}" if peak else "") + (f" (target {target / 1e6:.0f})" if engine == OURS else "")
-        )
-        print("|", " | ".join(cells), "|", flush=True)
+def row(*cells: object) -> None:
+    print("|", " | ".join(map(str, cells)), "|", flush=True)
+
+
+def header(*cells: str) -> None:
+    print()
+    row(*cells)
+    print("|---" * len(cells) + "|")
+
+
+def alternating(chosen: Engines, work: Work, rounds: int) -> Runs:
+    runs: Runs = {name: [] for name in chosen}
+    for _ in range(rounds):
+        for name, engine in chosen.items():
+            runs[name].append(engine(work))
+    return runs
+
+
+def print_headline(args: argparse.Namespace, peers: Engines) -> None:
+    works = dict(headline(args.work, args.threads))
+    limits = Limits.measure(args.engine, args.threads)
+    print(f"The limits, in a second: {limits}.")
+    ours: Engines = {OURS: partial(engines.library, args.engine), SERVER: partial(engines.server, args.engine)}
+    header("Work", "Ours", "Share of the limit", SERVER, *peers)
+    bars, results = {}, {}
+    for name, work in works.items():
+        results[name] = alternating(ours | peers, work, args.rounds)
+        for index, (label, limit) in enumerate(zip(labels(work), limits.rates(work), strict=True)):
+            rates = rates_of(results[name], index)
+            others = (
+                f"{median(rates[peer]):.1f}: {spread(ratios(rates[OURS], rates[peer]))}" if peer in rates else ""
+                for peer in peers
+            )
+            share = f"{median(rates[OURS]) / limit:.0%}"
+            row(f"{name}, {label}", spread(rates[OURS], 1), share, f"{median(rates[SERVER]):.1f}", *others)
+            bars[f"{name}, {label}"] = {
+                engine: median(ratios(own, rates[LLAMA_CPP])) for engine, own in rates.items() if engine != SERVER
+            }
+
+    header("Model", "Launch to first token, s", LLAMA_CPP, "Peak memory, MB", LLAMA_CPP)
+    for name, runs in results.items():
+        launches = (spread([run.launch_seconds or 0 for run in runs[engine]]) for engine in (OURS, LLAMA_CPP))
+        peaks = (f"{max(run.peak_memory or 0 for run in runs[engine]) / 1e6:,.0f}" for engine in (OURS, LLAMA_CPP))
+        row(name, *launches, *peaks)
+    if args.chart:
+        chart.draw(bars, f"Speed, as a multiple of {LLAMA_CPP}'s", args.chart)
+
+
+def print_breadth(args: argparse.Namespace, peers: Engines) -> None:
+    works = dict(breadth(args.work, args.threads))
+    chosen: Engines = {OURS: partial(engines.library, args.engine), LLAMA_CPP: peers[LLAMA_CPP]}
+    header("Type", *(label.capitalize() for label in labels(works[TYPES[0]])))
+    for name, work in works.items():
+        runs = alternating(chosen, work, args.rounds)
+        rates = (rates_of(runs, index) for index in range(len(labels(work))))
+        row(name, *(f"{median(ratios(each[OURS], each[LLAMA_CPP])):.2f}" for each in rates))
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.ArgumentDefaultsHelpFormatter)
     parser.add_argument("--engine", type=Path, required=True, help="the hanzo-engine binary")
     parser.add_argument("--work", type=Path, required=True, help="where the GGUF files are kept")
-    parser.add_argument("--size", choices=["135M", "360M", "1.7B"], default="1.7B", help="of SmolLM2")
-    parser.add_argument("--types", default="Q4_K_M,Q8_0", help="llama.cpp's file types, or BF16")
+    parser.add_argument("--breadth", action="store_true", help="every type and small batches, beside llama.cpp alone")
     parser.add_argument("--threads", type=int, default=2, help="for every engine")
-    parser.add_argument("--prefill", type=int, default=512, help="prompt tokens")
-    parser.add_argument("--decode", type=int, default=128, help="generated tokens")
-    parser.add_argument("--depth", type=int, default=0, help="tokens in the context before decoding")
     parser.add_argument("--rounds", type=int, default=3, help="runs of each engine")
-    parser.add_argument("--llama-bench", type=Path, help="a llama-bench program to time as well")
+    parser.add_argument("--llama-bench", metavar="COMMAND", help="ik_llama.cpp's or another's, with any flags")
+    parser.add_argument("--chart", type=Path, help="an SVG file to draw the results in")
     args = parser.parse_args()
-    if args.llama_bench and args.depth:
-        parser.error("--depth cannot be used with --llama-bench, whose builds differ in how they take it")
+    if args.breadth and (args.llama_bench or args.chart):
+        parser.error("--breadth has no other peer, and no chart")
 
-    engines: dict[str, Callable[[argparse.Namespace, Path], Run]] = {OURS: run_ours, "llama.cpp": run_llama_cpp}
-    if args.llama_bench:
-        engines["llama-bench"] = partial(run_llama_bench, args.llama_bench)
-    model = f"HuggingFaceTB/SmolLM2-{args.size}-Instruct"
-    files = {kind: make_gguf.ensure(model, kind, args.work) for kind in args.types.split(",")}
-
-    print(f"llama-cpp-python {llama_cpp.__version__}: {llama_cpp.llama_print_system_info().decode()}\n")
-    print("| File | Engine | Prefill, tokens/s | Our lead | Decode, tokens/s | Our lead | Peak memory, MB |")
-    print("|---|---|---|---|---|---|---|")
-    for kind, path in files.items():
-        runs: dict[str, list[Run]] = {engine: [] for engine in engines}
-        for _ in range(args.rounds):
-            for engine, run in engines.items():
-                runs[engine].append(run(args, path))
-        report(f"{args.size} {kind}", runs, memory_target(path, max(args.prefill, args.depth + args.decode)))
+    peers: Engines = {LLAMA_CPP: partial(engines.python_peer, "llama_peer.py")}
+    if command := args.llama_bench:
+        peers["ik_llama.cpp" if engines.is_ik(command) else "llama-bench"] = partial(engines.llama_bench, command)
+    peers["mistral.rs"] = partial(engines.python_peer, "mistralrs_peer.py")
+    print(f"llama-cpp-python {llama_cpp.__version__}: {llama_cpp.llama_print_system_info().decode()}")
+    (print_breadth if args.breadth else print_headline)(args, peers)
 
 
 if __name__ == "__main__":

@@ -3,7 +3,6 @@
 Prints JSON. It runs in a process of its own, so that its peak memory is its own.
 """
 
-import argparse
 import ctypes
 import json
 import re
@@ -11,6 +10,11 @@ import time
 from pathlib import Path
 
 import llama_cpp
+import numpy as np
+from numpy.typing import NDArray
+
+from peer import arguments
+from server import tokens_for
 
 IGNORE_LOG = llama_cpp.llama_log_callback(lambda _level, _text, _data: None)
 
@@ -20,31 +24,54 @@ def silence() -> None:
 
 
 class Peer:
-    def __init__(self, path: Path, threads: int, context_length: int) -> None:
+    def __init__(self, path: Path, threads: int) -> None:
         silence()
         llama_cpp.llama_backend_init()
-        model = llama_cpp.llama_model_load_from_file(bytes(path), llama_cpp.llama_model_default_params())
+        self.model = llama_cpp.llama_model_load_from_file(bytes(path), llama_cpp.llama_model_default_params())
+        self.vocab = llama_cpp.llama_model_get_vocab(self.model)
+        self.threads, self.context = threads, None
+
+    def start(self, length: int, streams: int = 1) -> None:
+        """Makes an empty context with room for so many tokens in each stream."""
+        if self.context:
+            llama_cpp.llama_free(self.context)
         options = llama_cpp.llama_context_default_params()
-        options.n_ctx = context_length
-        options.n_threads = options.n_threads_batch = threads
-        self.batch_size = options.n_batch
-        self.context = llama_cpp.llama_init_from_model(model, options)
-        self.vocab_size = llama_cpp.llama_vocab_n_tokens(llama_cpp.llama_model_get_vocab(model))
+        options.n_ctx, options.n_seq_max = length * streams, streams
+        options.n_threads = options.n_threads_batch = self.threads
+        self.batch_size, self.context = options.n_batch, llama_cpp.llama_init_from_model(self.model, options)
 
     def clear(self) -> None:
         llama_cpp.llama_memory_clear(llama_cpp.llama_get_memory(self.context), False)
 
-    def evaluate(self, count: int, batch_size: int) -> float:
-        """Adds `count` tokens to the context, and returns the seconds that it took."""
-        tokens = [(at + 1) * 7919 % self.vocab_size for at in range(count)]
+    def run(self, entries: list[tuple[int, int, int, bool]]) -> float:
+        """Each entry is a token, its position, its stream and whether its logits are wanted. Returns the seconds."""
+        batch = llama_cpp.llama_batch_init(len(entries), 0, 1)
+        batch.n_tokens = len(entries)
+        for at, entry in enumerate(entries):
+            batch.token[at], batch.pos[at], batch.seq_id[at][0], batch.logits[at] = entry
+            batch.n_seq_id[at] = 1
         started = time.perf_counter()
-        for first in range(0, count, batch_size):
-            batch = tokens[first : first + batch_size]
-            array = (llama_cpp.llama_token * len(batch))(*batch)
-            if llama_cpp.llama_decode(self.context, llama_cpp.llama_batch_get_one(array, len(batch))) != 0:
-                raise SystemExit("llama_decode failed")
-            llama_cpp.llama_synchronize(self.context)
-        return time.perf_counter() - started
+        if llama_cpp.llama_decode(self.context, batch) != 0:
+            raise SystemExit("llama_decode failed")
+        llama_cpp.llama_synchronize(self.context)
+        seconds = time.perf_counter() - started
+        llama_cpp.llama_batch_free(batch)
+        return seconds
+
+    def prefill(self, count: int) -> float:
+        entries = [(token, at, 0, at == count - 1) for at, token in enumerate(tokens_for(0, count))]
+        return count / sum(self.run(entries[at : at + self.batch_size]) for at in range(0, count, self.batch_size))
+
+    def decode(self, depth: int, count: int, streams: int) -> float:
+        steps = enumerate(tokens_for(1, count), depth)
+        seconds = sum(self.run([(token + n, at, n, True) for n in range(streams)]) for at, token in steps)
+        return count * streams / seconds
+
+    def logits(self, tokens: list[int]) -> NDArray[np.float32]:
+        self.start(len(tokens))
+        self.run([(token, at, 0, True) for at, token in enumerate(tokens)])
+        shape = len(tokens), llama_cpp.llama_vocab_n_tokens(self.vocab)
+        return np.array(np.ctypeslib.as_array(llama_cpp.llama_get_logits(self.context), shape), np.float32)
 
 
 def peak_memory() -> int | None:
@@ -54,22 +81,20 @@ def peak_memory() -> int | None:
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("model", type=Path)
-    for name in ["threads", "prefill", "decode", "depth"]:
-        parser.add_argument(f"--{name}", type=int, required=True)
-    args = parser.parse_args()
-
-    peer = Peer(args.model, args.threads, max(args.prefill, args.depth + args.decode))
-    peer.evaluate(8, peer.batch_size)
-    peer.evaluate(1, 1)
+    args, started = arguments(), time.perf_counter()
+    peer = Peer(args.model, args.threads)
+    peer.start(args.prefill + (args.decode if args.depth else 0))
+    peer.prefill(1)
+    launch = time.perf_counter() - started
+    peer.decode(1, 1, 1)
     peer.clear()
-    prefill = args.prefill / peer.evaluate(args.prefill, peer.batch_size)
-    if args.depth != args.prefill:
-        peer.clear()
-        peer.evaluate(args.depth, peer.batch_size)
-    decode = args.decode / peer.evaluate(args.decode, 1)
-    print(json.dumps({"prefill": prefill, "decode": decode, "peak_memory": peak_memory()}))
+    rates = [peer.prefill(args.prefill)]
+    for streams in args.concurrency:
+        if not args.depth:
+            peer.start(args.decode + 1, streams)
+            peer.decode(0, 1, streams)
+        rates.append(peer.decode(args.depth or 1, args.decode, streams))
+    print(json.dumps({"rates": rates, "peak_memory": peak_memory(), "launch_seconds": launch}))
 
 
 if __name__ == "__main__":

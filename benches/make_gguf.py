@@ -1,8 +1,8 @@
-"""Makes GGUF files of SmolLM2: the gguf package writes BF16, and llama.cpp quantizes that."""
+"""Makes GGUF files of Llama models: the gguf package writes BF16, and llama.cpp quantizes that."""
 
 import ctypes
 import json
-from collections.abc import Iterator
+from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
 from typing import Any
 
@@ -14,30 +14,76 @@ from numpy.typing import NDArray
 
 from llama_peer import silence
 
+# Two layers of Llama 3.2 3B.
+RANDOM_CONFIG = {
+    "num_hidden_layers": 2,
+    "hidden_size": 3072,
+    "intermediate_size": 8192,
+    "num_attention_heads": 24,
+    "num_key_value_heads": 8,
+    "max_position_embeddings": 8192,
+    "rope_theta": 500_000,
+    "rms_norm_eps": 1e-5,
+}
 
-def ensure(model: str, quantization: str, work: Path) -> Path:
-    """Returns the file for a Hub model and a type such as Q4_K_M, making it if need be."""
-    path = work / f"{model.split('/')[-1]}-{quantization}.gguf"
+
+def smollm(size: str, quantization: str, work: Path) -> Path:
+    """Returns the file for a size such as 1.7B and a type such as Q4_K_M, making it if need be."""
+    return ensure(work / f"SmolLM2-{size}-Instruct", quantization, lambda path: convert(download(size), path))
+
+
+def random_llama(quantization: str, work: Path) -> Path:
+    """The same for a model with random weights and SmolLM2's vocabulary."""
+    return ensure(work / "random", quantization, lambda path: write(RANDOM_CONFIG, noise(), download("135M"), path))
+
+
+def download(size: str) -> Path:
+    return Path(snapshot_download(f"HuggingFaceTB/SmolLM2-{size}-Instruct", allow_patterns=["*.json", "*.safetensors"]))
+
+
+def ensure(stem: Path, quantization: str, make_bf16: Callable[[Path], None]) -> Path:
+    path = Path(f"{stem}-{quantization}.gguf")
     if not path.exists():
         partial = path.with_suffix(".partial")
         if quantization == "BF16":
-            convert(Path(snapshot_download(model, allow_patterns=["*.json", "*.safetensors"])), partial)
+            make_bf16(partial)
         else:
-            quantize(ensure(model, "BF16", work), quantization, partial)
+            quantize(ensure(stem, "BF16", make_bf16), quantization, partial)
         partial.rename(path)
     return path
+
+
+def shapes(layers: int, vocab: int, hidden: int, keys: int, inner: int) -> dict[str, tuple[int, ...]]:
+    """A Llama's tensors, where the head is the embedding table."""
+    layer = {f"self_attn.{x}_proj": (keys if x in "kv" else hidden, hidden) for x in "qkvo"}
+    layer |= {"mlp.gate_proj": (inner, hidden), "mlp.up_proj": (inner, hidden), "mlp.down_proj": (hidden, inner)}
+    found: dict[str, tuple[int, ...]] = {"embed_tokens": (vocab, hidden), "norm": (hidden,)}
+    for index in range(layers):
+        found |= {f"layers.{index}.{name}": shape for name, shape in layer.items()}
+        found |= {f"layers.{index}.{name}_layernorm": (hidden,) for name in ["input", "post_attention"]}
+    return {f"model.{name}.weight": shape for name, shape in found.items()}
+
+
+def noise() -> Iterator[tuple[str, NDArray[Any]]]:
+    random = np.random.default_rng(0)
+    for name, shape in shapes(2, 49_152, 3072, 1024, 8192).items():
+        values = 0.02 * random.standard_normal(shape, np.float32) + np.float32(len(shape) == 1)
+        yield name, (values.view(np.uint32) >> 16).astype(np.uint16)
 
 
 def quantize(source: Path, quantization: str, target: Path) -> None:
     silence()
     options = llama_cpp.llama_model_quantize_default_params()
-    options.ftype = gguf.LlamaFileType[f"MOSTLY_{quantization}"]
+    options.ftype = gguf.LlamaFileType["ALL_F32" if quantization == "F32" else f"MOSTLY_{quantization}"]
     if llama_cpp.llama_model_quantize(bytes(source), bytes(target), ctypes.byref(options)) != 0:
         raise SystemExit(f"llama.cpp could not make {quantization} of {source}")
 
 
 def convert(folder: Path, target: Path) -> None:
-    config = json.loads((folder / "config.json").read_text())
+    write(json.loads((folder / "config.json").read_text()), bf16_tensors(folder / "model.safetensors"), folder, target)
+
+
+def write(config: dict[str, Any], tensors: Iterable[tuple[str, NDArray[Any]]], tokenizer: Path, target: Path) -> None:
     heads = {"q_proj": config["num_attention_heads"], "k_proj": config["num_key_value_heads"]}
     writer = gguf.GGUFWriter(target, "llama")
     writer.add_block_count(config["num_hidden_layers"])
@@ -48,10 +94,10 @@ def convert(folder: Path, target: Path) -> None:
     writer.add_head_count_kv(heads["k_proj"])
     writer.add_rope_freq_base(config["rope_theta"])
     writer.add_layer_norm_rms_eps(config["rms_norm_eps"])
-    add_vocabulary(writer, folder, "smollm")
+    add_vocabulary(writer, tokenizer, "smollm")
 
     names = gguf.get_tensor_name_map(gguf.MODEL_ARCH.LLAMA, config["num_hidden_layers"])
-    for name, bits in bf16_tensors(folder / "model.safetensors"):
+    for name, bits in tensors:
         renamed = names.get_name(name, try_suffixes=[".weight"])
         if renamed is None:
             raise SystemExit(f"{name} is not a tensor of Llama")

@@ -1,0 +1,80 @@
+"""What sampling and scheduling cost, by the engine's own clock, and how long a prompt makes a stream wait."""
+
+import argparse
+import json
+import tempfile
+import time
+from concurrent.futures import ThreadPoolExecutor
+from itertools import pairwise
+from pathlib import Path
+
+import numpy as np
+from safetensors.numpy import save_file
+
+import make_gguf
+from server import Server, tokens_for
+
+VOCAB, WIDTH, DRAWS = 250_000, 8, 500
+TOP_P = 0.9
+
+
+def write_fixed_model(folder: Path, logits: np.ndarray) -> None:
+    """A Llama whose layer adds nothing to its embeddings, which are all ones, so that it always gives these logits."""
+    shapes = make_gguf.shapes(1, VOCAB, WIDTH, WIDTH, WIDTH)
+    tensors = {name: np.full(shape, "proj" not in name, np.float32) for name, shape in shapes.items()}
+    tensors["lm_head.weight"] = np.outer(logits, np.ones(WIDTH) / WIDTH).astype(np.float32)
+    save_file(tensors, folder / "model.safetensors")
+    sizes = {"hidden_size": WIDTH, "intermediate_size": WIDTH, "num_attention_heads": 1, "num_hidden_layers": 1}
+    (folder / "config.json").write_text(json.dumps({"model_type": "llama", "vocab_size": VOCAB} | sizes))
+    words = {"type": "BPE", "vocab": {f"w{token}": token for token in range(VOCAB)}, "merges": []}
+    decoder = {"type": "ByteLevel", "add_prefix_space": False, "trim_offsets": False}
+    (folder / "tokenizer.json").write_text(json.dumps({"added_tokens": [], "decoder": decoder, "model": words}))
+
+
+def sampling(engine: Path, exponent: float) -> str:
+    """The probabilities fall as a power of their rank."""
+    weights = np.arange(1, VOCAB + 1) ** -exponent
+    nucleus = np.searchsorted(np.cumsum(weights), TOP_P * weights.sum()) + 1
+    with tempfile.TemporaryDirectory() as folder:
+        write_fixed_model(Path(folder), np.random.default_rng(0).permutation(np.log(weights)))
+        with Server(engine, Path(folder)) as server:
+            server.complete([1], DRAWS, temperature=1, top_p=TOP_P, top_k=0).read()
+            each = server.step_seconds()["sampling"] / DRAWS
+    return f"| Top-p over {VOCAB:,} tokens, of which it keeps {nucleus:,} | {1e3 * each:.2f} ms |"
+
+
+def scheduling(engine: Path, model: Path) -> str:
+    streams = 256
+    with Server(engine, model, f"--max-seqs={streams}") as server:
+        with ThreadPoolExecutor(streams) as pool:
+            list(pool.map(server.arrivals, [tokens_for(stream, 1) for stream in range(streams)], [32] * streams))
+        seconds = server.step_seconds()
+    return (
+        f"| Scheduling {streams} streams of the 135M | {seconds['scheduling'] / sum(seconds.values()):.2%} of a step |"
+    )
+
+
+def pause(engine: Path, model: Path) -> str:
+    with Server(engine, model) as server, ThreadPoolExecutor() as pool:
+        stream = pool.submit(server.arrivals, tokens_for(1, 1), 64)
+        time.sleep(0.5)
+        server.arrivals(tokens_for(0, 1024), 1)
+        longest = max(later - earlier for earlier, later in pairwise(stream.result()))
+    return f"| A stream's longest pause as a prompt of 1,024 tokens arrives, on the 1.7B | {longest:.2f} s |"
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--engine", type=Path, required=True, help="the hanzo-engine binary")
+    parser.add_argument("--work", type=Path, required=True, help="where the GGUF files are kept")
+    args = parser.parse_args()
+
+    print("| Work | Cost |\n|---|---|")
+    for exponent in [1.5, 1.3, 1.2]:
+        print(sampling(args.engine, exponent), flush=True)
+    print(scheduling(args.engine, make_gguf.smollm("135M", "Q8_0", args.work)), flush=True)
+    print(pause(args.engine, make_gguf.smollm("1.7B", "Q4_K_M", args.work)))
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,55 @@
+"""Starts `hanzo-engine serve` on a free port, on the CPU and with no speculation, and talks to it."""
+
+import http.client
+import json
+import re
+import subprocess
+import time
+from pathlib import Path
+from typing import Any
+
+
+def tokens_for(stream: int, count: int) -> list[int]:
+    return [((at + 1) * 7919 + stream * 104_729) % 49_000 for at in range(count)]
+
+
+class Server:
+    def __init__(self, engine: Path, model: Path, *flags: str) -> None:
+        command = [str(engine), "serve", f"--model-id={model}", "--port=0", "--device=cpu", "--speculative=off", *flags]
+        self.process, log = subprocess.Popen(command, stderr=subprocess.PIPE, text=True), ""
+        for line in self.process.stderr or []:
+            log += line
+            if "ready:" in line:
+                break
+        if "ready:" not in log:
+            raise SystemExit(f"the server did not start:\n{log}")
+        self.port = int(re.findall(r"listening on http://\S+:(\d+)", log)[0])
+
+    def __enter__(self) -> "Server":
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.process.kill()
+        self.process.communicate()
+
+    def send(self, path: str, body: dict[str, Any] | None = None) -> http.client.HTTPResponse:
+        connection = http.client.HTTPConnection("127.0.0.1", self.port)
+        connection.request("POST" if body else "GET", path, json.dumps(body) if body else None)
+        response = connection.getresponse()
+        if response.status != 200:
+            raise SystemExit(f"{path} failed: {response.read().decode()}")
+        return response
+
+    def complete(self, prompt: object, tokens: int, **fields: object) -> http.client.HTTPResponse:
+        body = {"prompt": prompt, "max_tokens": tokens, "ignore_eos": True, "seed": 0}
+        return self.send("/v1/completions", body | fields)
+
+    def arrivals(self, prompt: list[int], tokens: int) -> list[float]:
+        """When each piece of a streamed answer came."""
+        lines = self.complete(prompt, tokens, stream=True)
+        return [time.perf_counter() for line in lines if line.startswith(b"data: {")]
+
+    def step_seconds(self) -> dict[str, float]:
+        """The engine's time so far, by phase."""
+        found = re.findall(r'step_seconds_total\{.*phase="(\w+)"\} (\S+)', self.send("/metrics").read().decode())
+        return {phase: float(seconds) for phase, seconds in found}
