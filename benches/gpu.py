@@ -5,6 +5,7 @@ It needs only a `hanzo-engine` binary, PyTorch and transformers: no network and 
 
 import argparse
 import json
+import os
 import statistics
 import subprocess
 import tempfile
@@ -90,6 +91,7 @@ def main() -> None:
     parser.add_argument("--layers", type=int, default=36, help="fewer for a GPU with less than 24 GB")
     parser.add_argument("--no-check", action="store_true", help="do not check the kernels first")
     args = parser.parse_args()
+    os.environ.setdefault("HANZO_ENGINE_MATRIX_UNITS", "1")
     if not args.no_check:
         subprocess.run([args.engine, "doctor", "--check", args.device], check=True)
 

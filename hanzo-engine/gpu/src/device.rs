@@ -137,9 +137,14 @@ impl Gpu {
         self.matrix_units.is_some()
     }
 
-    /// The same GPU with only the portable kernels, and buffers of at most `bytes`, for checking those paths.
+    /// The same GPU with only the portable kernels.
+    pub fn portable(self) -> Self {
+        Self { matrix_units: None, ..self }
+    }
+
+    /// The same, with buffers of at most `bytes`, for checking that path.
     pub fn restricted(self, bytes: usize) -> Self {
-        Self { matrix_units: None, buffer_limit: bytes, ..self }
+        Self { buffer_limit: bytes, ..self.portable() }
     }
 
     /// Copies values to the GPU.

@@ -34,7 +34,7 @@ def on_stand_in(tmp_path):
 
 @pytest.mark.parametrize("arch", ["86", "90"])
 def test_every_kernel_compiles(on_stand_in, arch):
-    outcome, calls = on_stand_in("doctor", "--check=cuda:0", STAND_IN_ARCH=arch)
+    outcome, calls = on_stand_in("doctor", "--check=cuda:0", STAND_IN_ARCH=arch, HANZO_ENGINE_MATRIX_UNITS="1")
     # A kernel that does not compile ends the check with the compiler's words instead.
     assert outcome.stderr.endswith("cuda:0 gives wrong results; please report this\n"), outcome.stderr
     assert "attention in F8E4M3" in outcome.stdout
@@ -50,6 +50,14 @@ def test_a_decode_step_is_one_upload_one_graph_and_one_small_download(on_stand_i
     # The kernel selects the best logits.
     assert [what for what, _ in calls[-20:]] == ["upload", "graph", "kernel", "download"] * 5
     assert max(size for what, size in calls[-20:] if what != "kernel") <= 2048
+
+
+def test_matrix_units_are_used_only_when_asked_for(on_stand_in):
+    for asked in ["", "1"]:
+        _, calls = on_stand_in(*COMPLETE, HANZO_ENGINE_MATRIX_UNITS=asked)
+        assert (("compiled-for-warps", 0) in calls) == bool(asked)
+    outcome, _ = on_stand_in(*COMPLETE, HANZO_ENGINE_MATRIX_UNITS="yes")
+    assert outcome.returncode != 0 and "must be 0 or 1" in outcome.stderr, outcome.stderr
 
 
 def test_a_small_gpu_takes_the_layers_that_fit_or_says_how_many_would(on_stand_in):

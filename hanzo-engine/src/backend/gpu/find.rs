@@ -11,6 +11,8 @@ use crate::error::contain;
 use crate::monitor::Monitor;
 use crate::{Device, Error, GpuInfo, Result};
 
+const MATRIX_UNITS_VARIABLE: &str = "HANZO_ENGINE_MATRIX_UNITS";
+
 /// CUDA's, then wgpu's, whose drivers are not loaded until they are reached.
 fn adapters() -> impl Iterator<Item = (Device, Adapter)> {
     fn numbered(find: fn() -> Vec<Adapter>, name: fn(usize) -> Device) -> Vec<(Device, Adapter)> {
@@ -55,6 +57,15 @@ pub(crate) fn choose(monitor: &Monitor) -> Option<Device> {
     found.map(|(device, _)| device)
 }
 
+/// Their kernels have never run on a GPU, so they have to be asked for.
+fn wants_matrix_units() -> Result<bool> {
+    match std::env::var_os(MATRIX_UNITS_VARIABLE).unwrap_or_default().to_str() {
+        Some("1") => Ok(true),
+        Some("" | "0") => Ok(false),
+        _ => Err(Error::argument(MATRIX_UNITS_VARIABLE, "it must be 0 or 1")),
+    }
+}
+
 /// With a `buffer_limit`, only the portable kernels are used, and no buffer of weights is larger.
 pub(crate) fn open(device: Device, threads: usize, buffer_limit: Option<usize>) -> Result<OpenGpu> {
     let wanted =
@@ -63,6 +74,7 @@ pub(crate) fn open(device: Device, threads: usize, buffer_limit: Option<usize>) 
         return Err(crate::backend::missing_gpu(device, adapters().map(|(device, _)| device)));
     };
     let gpu = buffer_limit.into_iter().fold(start(&adapter)?, Gpu::restricted);
+    let gpu = if wants_matrix_units()? { gpu } else { gpu.portable() };
     let (name, has_matrix_units) = (gpu.name().to_owned(), gpu.has_matrix_units());
     let backend = GpuBackend(Arc::new(Shared {
         gpu,
