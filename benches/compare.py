@@ -2,6 +2,7 @@
 
 import argparse
 from collections.abc import Callable, Iterator
+from dataclasses import astuple
 from functools import partial
 from pathlib import Path
 from statistics import median
@@ -15,7 +16,7 @@ from alternate import spread
 from engines import Run, Work
 from limits import Limits
 
-OURS, SERVER, LLAMA_CPP = "hanzo-engine", "Its server", "llama.cpp"
+OURS, SERVER, LLAMA_CPP, LIMIT = "hanzo-engine", "Its server", "llama.cpp", "limit"
 TYPES = ["Q2_K", "Q3_K_M", "Q4_0", "Q4_1", "Q4_K_M", "Q5_0", "Q5_1", "Q5_K_M", "Q6_K", "Q8_0", "F16", "BF16"]
 
 Engines = dict[str, Callable[[Work], Run]]
@@ -70,25 +71,31 @@ def alternating(chosen: Engines, work: Work, rounds: int) -> Runs:
 
 def print_headline(args: argparse.Namespace, peers: Engines) -> None:
     works = dict(headline(args.work, args.threads))
-    limits = Limits.measure(args.engine, args.threads)
-    print(f"The limits, in a second: {limits}.")
+    measured: list[Limits] = []
+
+    def limit(work: Work) -> Run:
+        """Measured in each round, since a shared machine's limits drift."""
+        measured.append(Limits.measure(args.engine, args.threads))
+        return Run(measured[-1].rates(work))
+
     ours: Engines = {OURS: partial(engines.library, args.engine), SERVER: partial(engines.server, args.engine)}
     header("Work", "Ours", "Share of the limit", SERVER, *peers)
     bars, results = {}, {}
     for name, work in works.items():
-        results[name] = alternating(ours | peers, work, args.rounds)
-        for index, (label, limit) in enumerate(zip(labels(work), limits.rates(work), strict=True)):
+        results[name] = alternating({LIMIT: limit} | ours | peers, work, args.rounds)
+        for index, label in enumerate(labels(work)):
             rates = rates_of(results[name], index)
             others = (
                 f"{median(rates[peer]):.1f}: {spread(ratios(rates[OURS], rates[peer]))}" if peer in rates else ""
                 for peer in peers
             )
-            share = f"{median(rates[OURS]) / limit:.0%}"
+            share = f"{median(ratios(rates[OURS], rates.pop(LIMIT))):.0%}"
             row(f"{name}, {label}", spread(rates[OURS], 1), share, f"{median(rates[SERVER]):.1f}", *others)
             bars[f"{name}, {label}"] = {
                 engine: median(ratios(own, rates[LLAMA_CPP])) for engine, own in rates.items() if engine != SERVER
             }
 
+    print(f"\nThe limits, in a second: {Limits(*map(median, zip(*map(astuple, measured), strict=True)))}.")
     header("Model", "Launch to first token, s", LLAMA_CPP, "Peak memory, MB", LLAMA_CPP)
     for name, runs in results.items():
         launches = (spread([run.launch_seconds or 0 for run in runs[engine]]) for engine in (OURS, LLAMA_CPP))

@@ -64,10 +64,10 @@ def main() -> None:
         return divergence(reference, [{at: row[at] for at in np.argpartition(-row, TOP)[:TOP]} for row in rows])
 
     print("| Weights | Cache | Ours | llama.cpp |\n|---|---|---|---|")
-    for kind in ["Q4_K_M", "Q8_0"]:
+    for kind in ["Q4_K_M", "Q8_0", "BF16"]:
         print(f"| {kind} | F16 | {ours(kind):.5f} | {theirs(kind):.5f} |", flush=True)
     for cache in ["auto", "q8", "f8e4m3"]:
-        print(f"| BF16 | {'F16' if cache == 'auto' else f'`{cache}`'} | {ours('BF16', cache):.5f} | |", flush=True)
+        print(f"| F32 | {'F16' if cache == 'auto' else f'`{cache}`'} | {ours('F32', cache):.5f} | |", flush=True)
 
 
 if __name__ == "__main__":

@@ -11,19 +11,20 @@ from engines import Work, output_of
 
 @dataclass
 class Limits:
-    """In a second: bytes read from memory, and multiply-adds of bytes and of floats."""
+    """In a second: bytes read from memory, and multiply-adds of bytes, of floats and of BF16."""
 
     bytes: float
     integers: float
     floats: float
+    bf16: float
 
     @classmethod
     def measure(cls, engine: Path, threads: int) -> "Limits":
         return cls(**output_of(engine.parent / "examples/limits", threads))
 
     def __str__(self) -> str:
-        multiplies = f"{self.integers / 1e9:.0f} G multiply-adds of bytes, {self.floats / 1e9:.0f} G of floats"
-        return f"{self.bytes / 1e9:.1f} GB, {multiplies}"
+        floats = f"{self.floats / 1e9:.0f} G of floats, {self.bf16 / 1e9:.0f} G of BF16"
+        return f"{self.bytes / 1e9:.1f} GB, {self.integers / 1e9:.0f} G multiply-adds of bytes, {floats}"
 
     def rates(self, work: Work) -> list[float]:
         """In the order of a run's. The model's head is its embedding table, and its cache is F16."""
@@ -31,8 +32,8 @@ class Limits:
 
         def multiplying(prefix: str) -> float:
             chosen = (tensor for tensor in tensors if tensor.name.startswith(prefix))
-            rates = {True: self.integers, False: self.floats}
-            return math.fsum(each.n_elements / rates[each.tensor_type.name.startswith("Q")] for each in chosen)
+            rates = {"F32": self.floats, "F16": self.floats, "BF16": self.bf16}
+            return math.fsum(each.n_elements / rates.get(each.tensor_type.name, self.integers) for each in chosen)
 
         queries, keys = (sum(int(each.shape[1]) for each in tensors if f".attn_{x}." in each.name) for x in "qk")
         attending, depth = 2 * queries / self.floats, work.depth + work.decode / 2

@@ -1,5 +1,5 @@
 //! Prints, as JSON, what no kernel can beat on this processor with so many threads: bytes read from memory in a
-//! second, and multiply-adds of bytes and of floats.
+//! second, and multiply-adds of bytes, of floats and of BF16.
 
 #![expect(clippy::needless_range_loop, reason = "kernels index several arrays by constants")]
 
@@ -18,7 +18,7 @@ use simd::{Isa, LANES, Simd, Words, dispatch};
 
 /// Far more than any cache holds.
 const BYTES: usize = 1 << 30;
-const STEPS: usize = 20_000_000;
+const STEPS: usize = 10_000_000;
 const MAX_SUMS: usize = 12;
 
 fn main() -> std::io::Result<()> {
@@ -33,7 +33,11 @@ fn main() -> std::io::Result<()> {
         .fold(0.0, f64::max);
     let integers = best_rate(threads, |_| dispatch!(isa, |s| multiply_bytes(s)));
     let floats = best_rate(threads, |_| dispatch!(isa, |s| multiply_floats(s)));
-    println!(r#"{{"bytes": {bytes:.0}, "integers": {integers:.0}, "floats": {floats:.0}}}"#);
+    let rounding = isa.rounding_to_bf16().unwrap_or(isa);
+    let bf16 = best_rate(threads, |_| dispatch!(rounding, |s| multiply_floats(s)));
+    println!(
+        r#"{{"bytes": {bytes:.0}, "integers": {integers:.0}, "floats": {floats:.0}, "bf16": {bf16:.0}}}"#
+    );
     Ok(())
 }
 
@@ -73,13 +77,15 @@ const fn sums<S: Simd>() -> usize {
 fn multiply_bytes<S: Simd>(s: S) -> usize {
     let (mut totals, inputs) = ([s.splat_int(0); MAX_SUMS], black_box([1; 256]));
     let weights = s.load_int(&black_box([1; LANES]));
+    // Without VNNI each product needs a register of its own, but no sum waits long for the one before.
+    let count = if S::DOTS_QUADS { sums::<S>() } else { 4 };
     for step in 0..STEPS {
-        for index in 0..sums::<S>() {
+        for index in 0..count {
             totals[index] = s.add_dot_bytes(totals[index], weights, s.splat_int(inputs[step % 128 + index]));
         }
     }
     black_box(totals);
-    STEPS * sums::<S>() * 4 * LANES
+    STEPS * count * 4 * LANES
 }
 
 #[inline(always)]
@@ -87,9 +93,13 @@ fn multiply_floats<S: Simd>(s: S) -> usize {
     let (mut totals, factor) = (black_box([s.splat(0.0); MAX_SUMS]), s.splat(black_box(0.5)));
     for _ in 0..STEPS {
         for index in 0..sums::<S>() {
-            totals[index] = s.mul_add(factor, factor, totals[index]);
+            totals[index] = match s.dots_bf16() {
+                // SAFETY: that is what it needs.
+                true => unsafe { s.add_dot_bf16(totals[index], factor, factor) },
+                false => s.mul_add(factor, factor, totals[index]),
+            };
         }
     }
     black_box(totals);
-    STEPS * sums::<S>() * LANES
+    STEPS * sums::<S>() * LANES * if s.dots_bf16() { 2 } else { 1 }
 }

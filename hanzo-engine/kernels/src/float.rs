@@ -59,11 +59,10 @@ impl Element for Bf16Pair {
 
     #[inline(always)]
     fn load<S: Simd>(s: S, elements: &[Self; PANEL], input: usize) -> S::Float {
-        let pairs = cast(*elements);
         s.reinterpret(if input == 0 {
-            s.shift_left(pairs, 16)
+            s.shift_left(cast(*elements), 16)
         } else {
-            s.and(pairs, s.splat_int(0xffff_0000))
+            s.and(cast(*s.again(elements)), s.splat_int(0xffff_0000))
         })
     }
 }

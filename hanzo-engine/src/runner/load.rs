@@ -11,7 +11,7 @@ use super::{Guessing, Options, Runner, Setup, Speculation, draft};
 use crate::backend::Kernels;
 use crate::monitor::Size;
 use crate::schedule::{Limits, PageLimits};
-use crate::{Device, Error, ModelDType, PagedCacheType, Result, machine};
+use crate::{Device, Error, PagedCacheType, Result, machine};
 
 /// Larger steps are no faster, and make running streams and cancellations wait longer.
 const DEFAULT_PREFILL_CHUNK: usize = 144;
@@ -37,18 +37,17 @@ pub(crate) struct Loaded {
 
 pub(crate) fn load(options: &Options) -> Result<Loaded> {
     options.validate()?;
-    let kernels = match options.kernels.map_or_else(Kernels::choose, Ok)? {
-        Kernels::Cpu(isa) if options.dtype == ModelDType::BF16 => {
-            Kernels::Cpu(isa.rounding_to_bf16().unwrap_or(isa))
-        }
-        kernels => kernels,
-    };
+    let kernels = options.kernels.map_or_else(Kernels::choose, Ok)?;
     if !hanzo_engine_kernels::IS_OPTIMIZED {
         options.monitor.warn(format_args!(
             "the kernels were built without optimization and will be very slow; use --release"
         ));
     }
     let opened = Opened::new(options)?;
+    let kernels = match kernels {
+        Kernels::Cpu(isa) if opened.may_round_to_bf16 => Kernels::Cpu(isa.rounding_to_bf16().unwrap_or(isa)),
+        kernels => kernels,
+    };
     let draft = draft::open(options, &opened.setup.text.tokenizer)?;
 
     let started = Instant::now();

@@ -1,5 +1,6 @@
 //! Finds a model's files, checks them, and works out what kind of model they hold.
 
+use hanzo_engine_kernels::DType;
 use serde_json::Value;
 
 use super::sight::{self, Search};
@@ -11,7 +12,7 @@ use crate::cache::Cache;
 use crate::format::{Checkpoint, Tensors};
 use crate::models::{self, Architecture, Assemble, Task, vision};
 use crate::weights::{Precision, WeightBytes, Weights};
-use crate::{Error, ModelKind, Result, Tokenizer};
+use crate::{Error, ModelDType, ModelKind, Result, Tokenizer};
 
 /// A model whose files are here and have been checked, and whose weights have not been read.
 pub(super) struct Opened {
@@ -20,6 +21,8 @@ pub(super) struct Opened {
     tensors: Tensors,
     precision: Precision,
     pub is_encoder: bool,
+    /// Whether the inputs of BF16 weights may be rounded to BF16.
+    pub may_round_to_bf16: bool,
     pub setup: Setup,
 }
 
@@ -47,7 +50,8 @@ impl Opened {
         let search = Search { options, decoder: architecture, config: &config, tokenizer: &text.tokenizer };
         let mut tower = if reading.is_none() { search.run(&checkpoint, &projectors)? } else { None };
         let kind = kind_of(reading.as_ref(), tower.is_some());
-        options.validate_for(kind, matches!(checkpoint, Checkpoint::Gguf(_)))?;
+        let is_gguf = matches!(checkpoint, Checkpoint::Gguf(_));
+        options.validate_for(kind, is_gguf)?;
 
         let mut tensors = match &checkpoint {
             Checkpoint::Folder(folder) => folder.tensors()?,
@@ -59,6 +63,9 @@ impl Opened {
         tensors.extend(tower.iter_mut().filter_map(|tower| tower.tensors.take()).flatten());
         let info = ModelInfo::new(&checkpoint, &config, Some(&tensors), Some(kind))?;
         let precision = Precision::new(options.dtype, options.isq, &tensors);
+        // GGUF files are made for llama.cpp, which rounds too.
+        let may_round_to_bf16 = options.dtype == ModelDType::BF16
+            || is_gguf && tensors.values().any(|tensor| matches!(tensor.dtype, Ok(DType::BF16)));
         let (sight, assemble_tower) =
             tower.map(|sight::Found { sight, assemble, .. }| (sight, assemble)).unzip();
         Ok(Self {
@@ -67,6 +74,7 @@ impl Opened {
             tensors,
             precision,
             is_encoder: architecture.is_encoder(),
+            may_round_to_bf16,
             setup: Setup { text, sight, reading, info },
         })
     }

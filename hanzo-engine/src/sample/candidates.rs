@@ -21,9 +21,11 @@ impl Candidate {
 /// The tokens whose logit is at least `bar`, in order of id.
 pub(super) fn above(logits: &[f32], bar: f32) -> Vec<Candidate> {
     let mut kept = Vec::new();
-    for (index, logits) in logits.chunks(STRIDE).enumerate() {
+    let (strides, rest) = logits.as_chunks::<STRIDE>();
+    for (index, logits) in strides.iter().enumerate() {
         keep(index * STRIDE, logits, bar, &mut kept);
     }
+    keep(logits.len() - rest.len(), rest, bar, &mut kept);
     kept
 }
 
@@ -42,9 +44,32 @@ pub(super) fn best(logits: &[f32], count: usize, mut bar: f32) -> Vec<Candidate>
     kept
 }
 
+/// Keeps the fewest of the best candidates whose weights come to `wanted`, in no particular order.
+pub(super) fn cover(kept: &mut Vec<Candidate>, wanted: f32, weight: impl Fn(&Candidate) -> f32) {
+    let (mut undecided, mut wanted) = (0..kept.len(), f64::from(wanted));
+    while undecided.len() > 1 {
+        let half = undecided.len() / 2;
+        let (better, ..) = kept[undecided.clone()].select_nth_unstable_by(half, Candidate::best_first);
+        let sum: f64 = better.iter().map(|candidate| f64::from(weight(candidate))).sum();
+        if sum >= wanted {
+            undecided.end = undecided.start + half;
+        } else {
+            undecided.start += half;
+            wanted -= sum;
+        }
+    }
+    kept.truncate(undecided.end);
+}
+
+#[inline(always)]
 fn keep(first: usize, logits: &[f32], bar: f32, kept: &mut Vec<Candidate>) {
     if logits.iter().fold(false, |any, &logit| any | (logit >= bar)) {
-        let candidates = (first as u32..).zip(logits).map(|(token, &logit)| Candidate { token, logit });
-        kept.extend(candidates.filter(|candidate| candidate.logit >= bar));
+        // A mask, since a branch on each logit would often be mispredicted.
+        let mut mask = logits.iter().rfold(0_u32, |mask, &logit| mask << 1 | u32::from(logit >= bar));
+        while mask != 0 {
+            let at = mask.trailing_zeros() as usize;
+            kept.push(Candidate { token: (first + at) as u32, logit: logits[at] });
+            mask &= mask - 1;
+        }
     }
 }

@@ -5,7 +5,7 @@ mod candidates;
 use std::collections::{HashMap, HashSet};
 use std::hash::{BuildHasher, RandomState};
 
-use candidates::{Candidate, above, best};
+use candidates::{Candidate, above, best, cover};
 use hanzo_engine_kernels::Isa;
 
 use crate::error::contain;
@@ -18,7 +18,7 @@ const DEFAULT_TOP_P: f64 = 0.9;
 const DEFAULT_TOP_K: usize = 50;
 /// Below this, sampling cannot be told from taking the best token, and dividing by it overflows.
 const MIN_TEMPERATURE: f64 = 1e-6;
-/// The noise in `gumbel` spans less than this, so a token that far behind can never be drawn.
+/// [`Gumbel`] noise spans less than this, so a token that far behind can never be drawn.
 const NOISE_RANGE: f32 = 27.0;
 
 /// One request's sampling, with what its penalties remember.
@@ -175,7 +175,12 @@ impl Sampler {
         for Candidate { token, logit } in candidates {
             let token = tokens.get(token as usize).copied().unwrap_or(token);
             let behind = f64::from(logit - max);
-            let score = if is_greedy { behind } else { behind / temperature + gumbel(key, token) };
+            let noise = Gumbel::new(key, token);
+            let score = match is_greedy {
+                true => behind,
+                false if behind / temperature + noise.ceiling() < scores[1] => continue,
+                false => behind / temperature + noise.value(),
+            };
             if score > scores[0] {
                 (winner, scores) = (Some(token), [score, scores[0]]);
             } else {
@@ -203,26 +208,20 @@ impl Sampler {
                 (kept, total)
             }
             None => {
-                // Lower the bar until what clears it covers top-p, so that the long tail is never sorted.
+                // Lower the bar until what clears it covers top-p, so that the long tail is never gathered.
                 let total = self.isa.sum_exp(logits, max, 1.0 / temperature);
                 let (mut bar, mut kept) = (1.0, Vec::new());
                 while logit_for(bar) > floor && kept.iter().map(weight).sum::<f32>() <= top_p * total
                     || kept.is_empty()
                 {
-                    bar /= 64.0;
+                    bar /= 16.0;
                     kept = above(logits, logit_for(bar));
                 }
-                kept.sort_unstable_by(Candidate::best_first);
                 (kept, total)
             }
         };
         if top_p < 1.0 {
-            let mut sum = 0.0;
-            let last = kept.iter().position(|candidate| {
-                sum += weight(candidate);
-                sum >= top_p * total
-            });
-            kept.truncate(last.map_or(kept.len(), |last| last + 1));
+            cover(&mut kept, top_p * total, weight);
         }
         kept.retain(|candidate| candidate.logit >= floor);
         kept
@@ -237,7 +236,21 @@ pub(crate) fn mix(value: u64) -> u64 {
     value ^ (value >> 31)
 }
 
-fn gumbel(key: u64, token: u32) -> f64 {
-    let uniform = ((mix(key ^ u64::from(token)) >> 32) as f64 + 0.5) / (1u64 << 32) as f64;
-    -(-uniform.ln()).ln()
+/// One token's noise, held as uniform random bits.
+struct Gumbel(u32);
+
+impl Gumbel {
+    fn new(key: u64, token: u32) -> Self {
+        Self((mix(key ^ u64::from(token)) >> 32) as u32)
+    }
+
+    fn value(&self) -> f64 {
+        let uniform = (f64::from(self.0) + 0.5) / (1u64 << 32) as f64;
+        -(-uniform.ln()).ln()
+    }
+
+    /// A bound on the value that needs no logarithm, as `−ln u ≥ 1 − u`.
+    fn ceiling(&self) -> f64 {
+        f64::from(self.0.leading_ones() + 1) * std::f64::consts::LN_2
+    }
 }

@@ -164,3 +164,12 @@ fn a_dtype_is_applied() {
     let rounded = relative_error(&Tiny::named("llama"), builder(&folder).with_dtype(ModelDType::BF16));
     assert!(rounded < 0.01, "BF16 products are off by {rounded}");
 }
+
+#[test]
+fn a_bf16_gguf_file_has_bf16_products_by_default() {
+    let (tiny, folder) = (Tiny::named("llama"), tempfile::tempdir().unwrap());
+    let path = tiny.gguf(DType::BF16).unwrap().save(&folder, "tiny.gguf");
+    assert!(far_logits(builder(&path)) == far_logits(builder(&path).with_dtype(ModelDType::BF16)));
+    assert!(relative_error(&tiny, builder(&path)) < 0.01);
+    assert_matches(&tiny, builder(&path).with_dtype(ModelDType::F32), FULL_PRECISION);
+}

@@ -42,6 +42,25 @@ fn tokens_are_drawn_in_proportion_to_what_the_filters_leave() {
 }
 
 #[test]
+fn a_wide_nucleus_is_drawn_from_whole_and_in_proportion() {
+    const DRAWS: usize = 50_000;
+    // The harmonic series to 1,000 comes to 7.485, and passes 70% of that at its 106th term.
+    const NUCLEUS: usize = 106;
+    let rank = |token: usize| token * 337 % 1000 + 1;
+    let logits = Vec::from_iter((0..1000).map(|token| -(rank(token) as f32).ln()));
+    let request = unfiltered().set_sampler_topp(0.7).set_sampler_seed(5);
+    let (mut sampler, mut counts) = (Sampler::new(request.sampling, Isa::best(), Vec::new()), [0.0; 1000]);
+    for _ in 0..DRAWS {
+        counts[rank(sampler.sample(&mut logits.clone(), &[]).unwrap().0 as usize) - 1] += 1.0;
+    }
+    let total: f32 = (1..=NUCLEUS).map(|rank| 1.0 / rank as f32).sum();
+    for (rank, count) in (1..).zip(counts) {
+        let expected = if rank <= NUCLEUS { DRAWS as f32 / rank as f32 / total } else { 0.0 };
+        assert!((count - expected).abs() <= 4.0 * expected.sqrt(), "{count} of rank {rank}, not {expected}");
+    }
+}
+
+#[test]
 fn a_seed_fixes_the_draws() {
     let draws = |request: CompletionRequest| {
         let mut sampler = Sampler::new(request.sampling, Isa::best(), Vec::new());

@@ -24,8 +24,8 @@ pub(super) struct Queries<'a> {
     pub window: usize,
 }
 
-/// One head's part of each of a segment's pages.
-type Pages<'a, E> = [&'a [[E; PANEL]]; PAGES];
+/// One head's part of each page of a segment, and of the segment after it. Those that are not in use are empty.
+type Pages<'a, E> = [&'a [[E; PANEL]]; 2 * PAGES];
 
 impl Queries<'_> {
     /// Writes each row's softmax state, whose sum is zero if the row sees nothing of this segment.
@@ -37,7 +37,7 @@ impl Queries<'_> {
         segment: usize,
         states: &mut [f32],
     ) {
-        let mut pages: Pages<E> = [&[]; PAGES];
+        let mut pages: Pages<E> = [&[]; 2 * PAGES];
         let in_use = &self.span.pages[segment * PAGES..self.end.div_ceil(PAGE_TOKENS)];
         for (rows, &page) in pages.iter_mut().zip(in_use) {
             *rows = cache.head(page, self.head);
@@ -82,22 +82,16 @@ fn attend_rows<S: Simd, E: CacheElement, const N: usize>(
     let end = visible[N - 1].end;
     let page_range = visible[0].start / PAGE_TOKENS..end.div_ceil(PAGE_TOKENS);
 
+    // Few rows means decoding, where the cache comes from memory. To keep the memory busy, reading keys fetches their
+    // values, and reading values fetches the next segment's keys.
+    let prefetches = N < tile_rows::<S>();
+    let to_values = prefetches.then_some(dim * size_of::<[E; PANEL]>());
+
     // A last page or panel that has no partner is computed twice.
     for first in page_range.clone().step_by(tile_panels::<S>()) {
         let pair = [first, (first + 1).min(page_range.end - 1)];
-        if N < tile_rows::<S>() {
-            // Few rows means decoding, where the cache comes from memory: fetch what is needed next.
-            for page in first..page_range.end.min(first + tile_panels::<S>()) {
-                let (values, next_keys) =
-                    (&pages[page][dim..], pages[(page + tile_panels::<S>()).min(page_range.end - 1)]);
-                for offset in (0..dim * size_of::<[E; PANEL]>()).step_by(64) {
-                    s.prefetch(values.as_ptr().cast::<u8>().wrapping_add(offset));
-                    s.prefetch(next_keys.as_ptr().cast::<u8>().wrapping_add(offset));
-                }
-            }
-        }
         let mut sums = [[s.splat(0.0); N]; MAX_TILE_PANELS];
-        accumulate(s, &mut sums, [&pages[pair[0]][..dim], &pages[pair[1]][..dim]], (queries, dim), None);
+        accumulate(s, &mut sums, [&pages[pair[0]][..dim], &pages[pair[1]][..dim]], (queries, dim), to_values);
         for panel in 0..tile_panels::<S>() {
             for row in 0..N {
                 let products = scaled(s, sums[panel][row], pages[pair[panel]], KEYS);
@@ -129,9 +123,12 @@ fn attend_rows<S: Simd, E: CacheElement, const N: usize>(
         for page in page_range.clone() {
             let weights = (&scores.as_flattened()[page * PAGE_TOKENS..], SEGMENT);
             let (a, b) = (&pages[page][dim + pair[0]..], &pages[page][dim + pair[1]..]);
+            let next = if pages[page + PAGES].is_empty() { pages[page] } else { pages[page + PAGES] };
+            let to_keys =
+                prefetches.then_some(next.as_ptr().addr().wrapping_sub(pages[page][dim..].as_ptr().addr()));
             // Slots past the end hold whatever the page's last owner left.
             match end - page * PAGE_TOKENS {
-                PAGE_TOKENS.. => accumulate(s, &mut sums, [&a[..PAGE_TOKENS], b], weights, None),
+                PAGE_TOKENS.. => accumulate(s, &mut sums, [&a[..PAGE_TOKENS], b], weights, to_keys),
                 filled => accumulate(s, &mut sums, [&a[..filled], b], weights, None),
             }
         }

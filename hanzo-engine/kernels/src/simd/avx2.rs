@@ -70,6 +70,16 @@ impl<const VNNI: bool> Simd for Avx2<VNNI> {
         unsafe { if VNNI { call_with_vnni(body) } else { call(body) } }
     }
 
+    #[inline(always)]
+    fn again<T>(self, value: &T) -> &T {
+        let mut address = std::ptr::from_ref(value);
+        // SAFETY: the template is only a comment, so the address is still that of `value`.
+        unsafe {
+            asm!("/* {0} */", inout(reg) address, options(readonly, nostack, preserves_flags));
+            &*address
+        }
+    }
+
     operations! {
         fn prefetch(address: *const u8) -> () { _mm_prefetch::<_MM_HINT_T0>(address.cast()) }
         fn splat(value: f32) -> Floats { [_mm256_set1_ps(value); 2] }

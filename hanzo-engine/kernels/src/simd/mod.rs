@@ -41,11 +41,10 @@ impl Isa {
     pub fn available() -> Vec<Self> {
         let levels = [
             Some(Level::Portable),
-            // It has never run on a processor, so it comes before AVX2 and has to be asked for.
-            #[cfg(target_arch = "x86_64")]
-            avx2::Avx2::detect().map(Level::AvxVnni),
             #[cfg(target_arch = "x86_64")]
             avx2::Avx2::detect().map(Level::Avx2),
+            #[cfg(target_arch = "x86_64")]
+            avx2::Avx2::detect().map(Level::AvxVnni),
             #[cfg(target_arch = "x86_64")]
             avx512::Avx512::detect().map(Level::Avx512),
             #[cfg(target_arch = "aarch64")]
@@ -54,7 +53,7 @@ impl Isa {
         levels.into_iter().flatten().map(Self).collect()
     }
 
-    /// The fastest proven set that this processor can run.
+    /// The fastest set that this processor can run.
     pub fn best() -> Self {
         Self::available().pop().unwrap_or(Self(Level::Portable))
     }
@@ -214,6 +213,12 @@ pub(crate) trait Simd: Copy + Sync {
     fn widen(self, bytes: &[i8; 2 * LANES]) -> Self::Int;
     /// Lanes, each in the range of an `i8`, as bytes.
     fn narrow(self, first: Self::Int, second: Self::Int) -> [i8; 2 * LANES];
+
+    /// The same reference. Where registers are few, what it refers to is read again rather than kept in one.
+    #[inline(always)]
+    fn again<T>(self, value: &T) -> &T {
+        value
+    }
 
     /// Whether the processor multiplies pairs of BF16.
     #[inline(always)]
