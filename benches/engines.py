@@ -53,7 +53,7 @@ def library(engine: Path, work: Work) -> Run:
     options = [str(work.model), "--device=cpu", f"--threads={work.threads}", "--quiet"]
     started = time.perf_counter()
     subprocess.run(
-        [str(engine), "complete", "--max-tokens=1", "-m", *options, "Hello"], check=True, capture_output=True
+        [str(engine), "complete", "--max-tokens=1", "-m", *options, "-p", "Hello"], check=True, capture_output=True
     )
     launch = time.perf_counter() - started
     report = output_of(engine, "bench", *options[:2], "--json", "--quiet", "--repetitions=1", *work.flags())

@@ -14,6 +14,8 @@ class GGUFMetadata(TypedDict):
     architecture: str
     supported: bool
     """Whether this engine has that architecture."""
+    kind: str | None
+    """If it is supported: text, vision, embedding or classification."""
     context_length: int | None
     num_layers: int | None
     hidden_size: int | None

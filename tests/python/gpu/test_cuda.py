@@ -12,7 +12,7 @@ from support import MODEL, run
 pytestmark = pytest.mark.skipif("cuda" not in os.environ.get("FEATURES", ""), reason="this needs the cuda feature")
 
 TOOLKIT = Path(sysconfig.get_path("purelib")) / "nvidia/cu13"
-COMPLETE = ("complete", "-m", MODEL, "--temperature=0", "--speculative=off", "--max-tokens=12", "Hello")
+COMPLETE = ("complete", "-m", MODEL, "--temperature=0", "--speculative=off", "--max-tokens=12", "--prompt=Hello")
 
 
 @pytest.fixture

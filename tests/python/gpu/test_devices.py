@@ -14,7 +14,7 @@ QUESTION = "What is the capital of France?"
 def test_a_missing_device_is_an_error():
     with pytest.raises(InvalidRequestError, match="cuda:7"):
         Runner(MODEL, device="cuda:7")
-    outcome = run("complete", "-m", MODEL, "--device=wgpu:7", "Hello")
+    outcome = run("complete", "-m", MODEL, "--device=wgpu:7", "--prompt=Hello")
     assert outcome.returncode == 1 and "wgpu:7" in outcome.stderr and "panicked" not in outcome.stderr
 
 
@@ -52,7 +52,7 @@ def test_the_paged_attention_table_applies_to_each_model(tmp_path):
         block_size = 32
         cache_type = "f8e4m3"
     """)
-    with Server("from-config", tmp_path / "config.toml") as server:
+    with Server("from-config", "-f", tmp_path / "config.toml") as server:
         assert "context 4096" in server.log.read_text()
         usages = [server.chat("word " * 20).json["usage"] for _ in range(2)]
         assert usages[1]["prompt_tokens_details"]["cached_tokens"] == usages[0]["prompt_tokens"] // 32 * 32

@@ -219,12 +219,3 @@ def test_reasoning_and_template_options():
             ask(server.client, user("owl " * 100), stream=True)
         assert (refusal.value.code, refusal.value.param) == ("context_length_exceeded", "messages")
         assert server.chat("owl " * 100, truncate_sequence=True).json["usage"]["prompt_tokens"] == 56
-
-
-def test_responses_fit_the_generated_specification(server):
-    specification = server.send("/openapi.json").json
-    for path, operations in specification["paths"].items():
-        if "post" in operations and "/models/" not in path:
-            example = operations["post"]["requestBody"]["content"]["application/json"]["example"]
-            schema = operations["post"]["responses"]["200"]["content"]["application/json"]["schema"]
-            jsonschema.validate(server.send(path, example).json, schema | {"components": specification["components"]})

@@ -3,6 +3,7 @@
 import base64
 import json
 
+import jsonschema
 import numpy as np
 import openai
 import pytest
@@ -107,3 +108,12 @@ def test_the_commands_print_a_line_for_each_text():
     assert (best["index"], best["score"]) == (1, pytest.approx(MINILM["scores"][0], abs=0.02))
     assert lines("classify", RERANKER, "-t", "a")[0][0]["label"] == "LABEL_0"
     assert "cannot chat; use `embed`" in run("run", EMBEDDER).stderr
+
+
+def test_responses_fit_the_generated_specification(server):
+    specification = server.send("/openapi.json").json
+    for path, operations in specification["paths"].items():
+        if "post" in operations and "/models/" not in path:
+            example = operations["post"]["requestBody"]["content"]["application/json"]["example"]
+            schema = operations["post"]["responses"]["200"]["content"]["application/json"]["schema"]
+            jsonschema.validate(server.send(path, example).json, schema | {"components": specification["components"]})

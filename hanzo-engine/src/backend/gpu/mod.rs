@@ -50,15 +50,14 @@ fn buffer<const D: usize>(tensor: Tensor<D>) -> Handle {
 }
 
 fn failure(kernels::Error(message): kernels::Error) -> Error {
-    let (lowercase, summary) = (message.to_lowercase(), format!("{:.2000}", message.trim()));
-    match ["out of memory", "outofmemory", "out_of_memory", "allocate"]
-        .iter()
-        .any(|words| lowercase.contains(words))
-    {
-        true => Error::OutOfMemory(format!(
-            "the GPU is full; limit what is put there (`--gpu-memory`, `--n-gpu-layers`), or quantize the model. It said: {summary:.200}"
+    const FULL: [&str; 5] =
+        ["out of memory", "out of device memory", "outofmemory", "out_of_memory", "allocate"];
+    match message.lines().find(|line| FULL.iter().any(|words| line.to_lowercase().contains(words))) {
+        Some(line) => Error::OutOfMemory(format!(
+            "the GPU is full; limit what is put there (`--gpu-memory`, `--n-gpu-layers`), or quantize the model. It said: {:.200}",
+            line.trim()
         )),
-        false => Error::Device(summary),
+        None => Error::Device(format!("{:.2000}", message.trim())),
     }
 }
 
