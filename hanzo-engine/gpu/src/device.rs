@@ -95,8 +95,8 @@ impl Adapter {
     /// Panics if the driver does.
     pub fn open(&self) -> Result<Gpu, Error> {
         #[cfg(feature = "cuda")]
-        // SAFETY: this only tries to open the library.
         if self.is_cuda
+            // SAFETY: this only tries to open the library.
             && !(unsafe { cudarc::nvrtc::sys::is_culib_present() }
                 && cubecl::cuda::install::cuda_path().is_some())
         {

@@ -5,9 +5,6 @@
 //!
 //! This crate is internal to hanzo-engine and has no stable API. Shapes are the caller's to check.
 
-#![expect(clippy::needless_range_loop, reason = "kernels index several arrays by constants")]
-#![expect(clippy::too_many_arguments, reason = "a kernel takes each buffer and constant by itself")]
-
 mod attention;
 mod best;
 mod device;

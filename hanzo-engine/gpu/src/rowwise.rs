@@ -298,7 +298,7 @@ pub(crate) fn activated(value: f32, #[comptime] activation: Activation) -> f32 {
     match activation {
         Activation::Silu => value * sigmoid(value),
         Activation::Gelu => 0.5 * value * (1.0 + Erf::erf(value * std::f32::consts::FRAC_1_SQRT_2)),
-        Activation::GeluTanh => value * sigmoid(1.595_769_1 * value * (1.0 + 0.044_715 * value * value)),
+        Activation::GeluTanh => value * sigmoid(1.595_769 * value * (1.0 + 0.044_715 * value * value)),
         Activation::QuickGelu => value * sigmoid(1.702 * value),
         Activation::Relu => max(value, 0.0),
         Activation::Tanh => safe_tanh(value),

@@ -24,7 +24,7 @@ fn eight(cache: &[Words], key: usize, index: usize, #[comptime] head: Head) -> W
         #[unroll]
         for pair in 0..4usize {
             let word = select(
-                index % 2 == 0,
+                index & 1 == 0,
                 bytes.extract(comptime![pair / 2]),
                 bytes.extract(comptime![2 + pair / 2]),
             );
