@@ -122,15 +122,20 @@ def main() -> None:
     parser.add_argument("--breadth", action="store_true", help="every type and small batches, beside llama.cpp alone")
     parser.add_argument("--threads", type=int, default=2, help="for every engine")
     parser.add_argument("--rounds", type=int, default=3, help="runs of each engine")
-    parser.add_argument("--llama-bench", metavar="COMMAND", help="ik_llama.cpp's or another's, with any flags")
+    parser.add_argument(
+        "--llama-bench",
+        metavar="COMMAND",
+        action="append",
+        help="ik_llama.cpp's or another's. Repeat it with other flags, and the best counts in each row",
+    )
     parser.add_argument("--chart", type=Path, help="an SVG file to draw the results in")
     args = parser.parse_args()
     if args.breadth and (args.llama_bench or args.chart):
         parser.error("--breadth has no other peer, and no chart")
 
     peers: Engines = {LLAMA_CPP: partial(engines.python_peer, "llama_peer.py")}
-    if command := args.llama_bench:
-        peers["ik_llama.cpp" if engines.is_ik(command) else "llama-bench"] = partial(engines.llama_bench, command)
+    if commands := args.llama_bench:
+        peers["ik_llama.cpp" if engines.is_ik(commands[0]) else "llama-bench"] = partial(engines.best_of, commands)
     peers["mistral.rs"] = partial(engines.python_peer, "mistralrs_peer.py")
     print(f"llama-cpp-python {llama_cpp.__version__}: {llama_cpp.llama_print_system_info().decode()}")
     (print_breadth if args.breadth else print_headline)(args, peers)

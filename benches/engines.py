@@ -90,3 +90,8 @@ def llama_bench(command: str, work: Work) -> Run:
         decode = ["-n", 0, "-gp", f"{work.depth},{work.decode}"] if is_ik(command) else [*decode, "-d", work.depth]
     rows = output_of(*common, "-p", work.prefill, "-n", 0) + output_of(*common, "-p", 0, *decode)
     return Run([row["avg_ts"] for row in rows])
+
+
+def best_of(commands: list[str], work: Work) -> Run:
+    runs = [llama_bench(command, work).rates for command in commands]
+    return Run([max(rates) for rates in zip(*runs, strict=True)])
