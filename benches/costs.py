@@ -43,15 +43,15 @@ def sampling(engine: Path, exponent: float) -> str:
     return f"| Top-p over {VOCAB:,} tokens, of which it keeps {nucleus:,} | {1e3 * each:.2f} ms |"
 
 
-def scheduling(engine: Path, model: Path) -> str:
-    streams = 256
+def scheduling(engine: Path, size: str, work: Path) -> str:
+    """This is wall time, so it includes waiting for a core after a token wakes the server and this client."""
+    streams, model = 256, make_gguf.smollm(size, "Q8_0", work)
     with Server(engine, model, f"--max-seqs={streams}") as server:
         with ThreadPoolExecutor(streams) as pool:
             list(pool.map(server.arrivals, [tokens_for(stream, 1) for stream in range(streams)], [32] * streams))
         seconds = server.step_seconds()
-    return (
-        f"| Scheduling {streams} streams of the 135M | {seconds['scheduling'] / sum(seconds.values()):.2%} of a step |"
-    )
+    share = seconds["scheduling"] / sum(seconds.values())
+    return f"| Scheduling {streams} streams of the {size} | {share:.2%} of a step |"
 
 
 def pause(engine: Path, model: Path) -> str:
@@ -72,7 +72,8 @@ def main() -> None:
     print("| Work | Cost |\n|---|---|")
     for exponent in [1.5, 1.3, 1.2]:
         print(sampling(args.engine, exponent), flush=True)
-    print(scheduling(args.engine, make_gguf.smollm("135M", "Q8_0", args.work)), flush=True)
+    for size in ["1.7B", "135M"]:
+        print(scheduling(args.engine, size, args.work), flush=True)
     print(pause(args.engine, make_gguf.smollm("1.7B", "Q4_K_M", args.work)))
 
 

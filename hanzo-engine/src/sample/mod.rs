@@ -5,7 +5,7 @@ mod candidates;
 use std::collections::{HashMap, HashSet};
 use std::hash::{BuildHasher, RandomState};
 
-use candidates::{Candidate, above, best, cover};
+use candidates::{Candidate, Peaks, above, best, cover};
 use hanzo_engine_kernels::Isa;
 
 use crate::error::contain;
@@ -66,33 +66,40 @@ impl Sampler {
     /// Whether it draws the same token from only the best `count` logits.
     pub fn needs_only_best(&self, count: usize) -> bool {
         let options = &self.options;
-        let reads_all = options.top_logprobs.is_some()
-            || options.prompt_logprobs
-            || !options.processors.is_empty()
-            || self.guide.is_some();
-        let penalizes = options.repetition_penalty.is_some_and(|penalty| penalty != 1.0)
-            || options.frequency_penalty != 0.0
-            || options.presence_penalty != 0.0;
         let is_greedy = options.temperature.is_some_and(|temperature| temperature < MIN_TEMPERATURE);
-        !reads_all
-            && !penalizes
-            && options.logit_bias.is_empty()
+        options.top_logprobs.is_none()
+            && !options.prompt_logprobs
+            && !self.changes_logits()
             && (is_greedy || (1..count).contains(&options.top_k.unwrap_or(DEFAULT_TOP_K)))
+    }
+
+    fn changes_logits(&self) -> bool {
+        let options = &self.options;
+        options.repetition_penalty.is_some_and(|penalty| penalty != 1.0)
+            || options.frequency_penalty != 0.0
+            || options.presence_penalty != 0.0
+            || !options.logit_bias.is_empty()
+            || !options.processors.is_empty()
+            || self.guide.is_some()
     }
 
     /// Draws the next token and adds it to the history. `logits` is used as scratch space.
     ///
     /// If they are only the best ones, `tokens` has the token of each, in order. Otherwise it is empty.
     pub fn sample(&mut self, logits: &mut [f32], tokens: &[u32]) -> Result<(u32, Option<Scores>)> {
-        self.largest(logits)?;
+        let mut max = self.largest(logits)?;
         let unchanged = self.options.top_logprobs.map(|_| logits.to_vec());
-        self.penalize(logits);
-        self.process(logits)?;
-        if let Some(guide) = &self.guide {
-            guide.restrict(logits, !self.options.ignore_eos);
+        if self.changes_logits() {
+            self.penalize(logits);
+            self.process(logits)?;
+            if let Some(guide) = &self.guide {
+                guide.restrict(logits, !self.options.ignore_eos);
+            }
+            max = self.isa.checked_max(logits);
         }
         let reason = "biases, penalties, processors and the grammar must leave a finite logit, and none that is NaN or infinite";
-        let (token, _) = self.draw(logits, tokens, 0).ok_or_else(|| Error::argument("logit_bias", reason))?;
+        let (token, _) =
+            self.draw(logits, max, tokens, 0).ok_or_else(|| Error::argument("logit_bias", reason))?;
         if let Some(guide) = &mut self.guide {
             guide.advance(token)?;
         }
@@ -109,7 +116,7 @@ impl Sampler {
         if let Some(guide) = self.guide.as_ref().filter(|_| ahead == 0) {
             guide.restrict(logits, !self.options.ignore_eos);
         }
-        self.draw(logits, &[], ahead)
+        self.draw(logits, self.isa.checked_max(logits), &[], ahead)
     }
 
     pub fn score(&self, logits: &[f32], token: u32) -> Result<Scores> {
@@ -161,8 +168,10 @@ impl Sampler {
     /// depends only on the seed, the position and the token, never on what else was computed.
     ///
     /// Returns the token and its lead over the runner-up, unless no logit is usable.
-    fn draw(&self, logits: &[f32], tokens: &[u32], ahead: usize) -> Option<(u32, f64)> {
-        let max = Some(self.isa.checked_max(logits)).filter(|max| max.is_finite())?;
+    fn draw(&self, logits: &[f32], max: f32, tokens: &[u32], ahead: usize) -> Option<(u32, f64)> {
+        if !max.is_finite() {
+            return None;
+        }
         let temperature = self.options.temperature.unwrap_or(DEFAULT_TEMPERATURE);
         let key = mix(mix(self.seed).wrapping_add((self.tokens.len() + ahead) as u64));
         let is_greedy = temperature < MIN_TEMPERATURE;
@@ -210,12 +219,12 @@ impl Sampler {
             None => {
                 // Lower the bar until what clears it covers top-p, so that the long tail is never gathered.
                 let total = self.isa.sum_exp(logits, max, 1.0 / temperature);
-                let (mut bar, mut kept) = (1.0, Vec::new());
+                let (peaks, mut bar, mut kept) = (Peaks::of(logits), 1.0, Vec::new());
                 while logit_for(bar) > floor && kept.iter().map(weight).sum::<f32>() <= top_p * total
                     || kept.is_empty()
                 {
-                    bar /= 16.0;
-                    kept = above(logits, logit_for(bar));
+                    bar /= 8.0;
+                    kept = peaks.above(logit_for(bar));
                 }
                 (kept, total)
             }
