@@ -139,15 +139,18 @@ pub(crate) fn extract_bits(plane: &[u8], bits: usize, span: usize, codes: &mut [
 /// Writes the bits of `codes` from `shift` up as a [`Plane`](super::Plane).
 #[inline(always)]
 pub(crate) fn insert_bits(codes: &[u8], shift: usize, plane: &mut [u8], bits: usize, span: usize) {
-    let (fields, mask) = (8 / bits, u8::MAX >> (8 - bits));
+    // Four bytes at a time where it can, since the compiler does not vectorize short spans of single ones.
+    let width = if span.is_multiple_of(4) { 4 } else { 1 };
+    let (fields, mask) = (8 / bits, u32::from_le_bytes([u8::MAX >> (8 - bits); 4]));
     for chunk in 0..codes.len() / (span * fields) {
-        let bytes = &mut plane[chunk * span..][..span];
-        for field in 0..fields {
-            let codes = &codes[(chunk * fields + field) * span..][..span];
-            for i in 0..span {
-                let below = if field == 0 { 0 } else { bytes[i] };
-                bytes[i] = below | ((codes[i] >> shift & mask) << (field * bits));
+        for at in (0..span / width).map(|index| index * width) {
+            let mut word = 0;
+            for field in 0..fields {
+                let mut bytes = [0; 4];
+                bytes[..width].copy_from_slice(&codes[(chunk * fields + field) * span + at..][..width]);
+                word |= (u32::from_le_bytes(bytes) >> shift & mask) << (field * bits);
             }
+            plane[chunk * span + at..][..width].copy_from_slice(&word.to_le_bytes()[..width]);
         }
     }
 }
