@@ -19,6 +19,8 @@ pub enum Activation {
     QuickGelu,
     /// `max(x, 0)`.
     Relu,
+    /// `1 / (1 + exp(−x))`.
+    Sigmoid,
     /// The hyperbolic tangent.
     Tanh,
 }
@@ -45,7 +47,7 @@ impl Cpu {
 
 impl Activation {
     #[inline(always)]
-    fn apply<S: Simd>(self, s: S, x: S::Float) -> S::Float {
+    pub(crate) fn apply<S: Simd>(self, s: S, x: S::Float) -> S::Float {
         match self {
             Self::Silu => times_sigmoid(s, x, x),
             Self::Gelu => gelu(s, x),
@@ -59,6 +61,7 @@ impl Activation {
             }
             Self::QuickGelu => times_sigmoid(s, x, s.mul(x, s.splat(1.702))),
             Self::Relu => s.max(s.splat(0.0), x),
+            Self::Sigmoid => times_sigmoid(s, s.splat(1.0), x),
             Self::Tanh => s.sub(times_sigmoid(s, s.splat(2.0), s.add(x, x)), s.splat(1.0)),
         }
     }

@@ -3,7 +3,7 @@
 use half::{bf16, f16};
 
 use crate::float::Element;
-use crate::quant::{self, Block, Quantized, with_format};
+use crate::quant::{self, Block, Codes, Quantized, with_format};
 use crate::simd::Isa;
 
 /// A float width or one of ggml's block formats. The discriminants are ggml's type ids.
@@ -23,9 +23,16 @@ pub enum DType {
     Q5K = 13,
     Q6K = 14,
     BF16 = 30,
+    TQ1_0 = 34,
+    TQ2_0 = 35,
+    MXFP4 = 39,
+    Q1_0 = 41,
+    Q2_0 = 42,
+    PQ2_0 = 142,
+    PTQ1_0 = 143,
 }
 
-/// What the fields of a format's [`Block`] mean.
+/// What the fields of a [`Block`] mean, as [`DType::read_blocks`] shows it.
 #[derive(Clone, Copy, Debug)]
 pub struct Coding {
     /// Of a code. One of 8 bits is signed.
@@ -40,9 +47,12 @@ pub struct Coding {
 
 impl DType {
     /// Every type.
-    pub const ALL: [Self; 13] = {
+    pub const ALL: [Self; 20] = {
         use DType::*;
-        [F32, F16, BF16, Q4_0, Q4_1, Q5_0, Q5_1, Q8_0, Q2K, Q3K, Q4K, Q5K, Q6K]
+        [
+            F32, F16, BF16, Q4_0, Q4_1, Q5_0, Q5_1, Q8_0, Q2K, Q3K, Q4K, Q5K, Q6K, MXFP4, Q1_0, Q2_0, PQ2_0,
+            TQ2_0, PTQ1_0, TQ1_0,
+        ]
     };
 
     /// The type that has this id in a GGUF file.
@@ -75,7 +85,7 @@ impl DType {
         with_format!(
             self,
             |Q| Some(Coding {
-                bits: Q::SCHEME.bits(),
+                bits: Q::SCHEME.bits() + usize::from(matches!(Q::SCHEME.codes, Codes::Signs | Codes::Fp4)),
                 zero: Q::SCHEME.zero,
                 group: Q::SCHEME.group,
                 has_min: Q::SCHEME.has_min()
@@ -84,11 +94,18 @@ impl DType {
         )
     }
 
-    /// Shows `visit` each stored block in turn. A float type has none.
+    /// Shows `visit` each stored block in turn, with levels for codes. A float type has none.
     pub fn read_blocks(self, bytes: &[u8], mut visit: impl FnMut(usize, &Block)) {
         let mut block = Block::new();
         for (index, bytes) in bytes.chunks_exact(self.block_bytes()).enumerate() {
-            with_format!(self, |Q| block.read::<Q>(bytes), |_E| return);
+            with_format!(
+                self,
+                |Q| {
+                    block.read::<Q>(bytes);
+                    block.simplify::<Q>()
+                },
+                |_E| return
+            );
             visit(index, &block);
         }
     }

@@ -16,16 +16,18 @@ mod float;
 mod matrix;
 mod pool;
 mod quant;
+mod recurrent;
 mod rowwise;
 mod simd;
 #[cfg(test)]
 mod tests;
 
 pub use activation::Activation;
-pub use attention::{CacheType, KvPages, PAGE_TOKENS, Span};
+pub use attention::{CacheType, KvPages, LatentPages, PAGE_TOKENS, Reads, Scoring, Span};
 pub use dtype::{Coding, DType};
-pub use matrix::{Matrix, Source};
+pub use matrix::{Mapped, Matrix, Source};
 pub use quant::Block;
+pub use recurrent::{Leg, Recurrence, Slots, Update};
 pub use simd::Isa;
 
 /// Without optimization the kernels are too slow to use.

@@ -1,7 +1,7 @@
-//! Kernels that treat each row on its own: norms and rotations.
+//! Kernels that treat each row on its own: norms, rotations and sums.
 
 use crate::Cpu;
-use crate::simd::{Isa, LANES, Simd, dispatch};
+use crate::simd::{Isa, LANES, Simd, dispatch, unroll};
 
 /// Fewer values than this are not worth handing to another thread.
 pub(crate) const VALUES_PER_TASK: usize = 16 << 10;
@@ -41,18 +41,50 @@ impl Cpu {
         out
     }
 
-    /// Rotates element `i` of each head with element `i + head_dim / 2`.
+    /// Rotates the start of each head: element `i` with element `i + half`.
     ///
-    /// `x` has a row of `width` for each token. For each token, `angles` has `head_dim / 2` cosines and
-    /// then as many sines.
+    /// `x` has a row of `width` for each token. For each token, `angles` has `half` cosines and then as many sines.
     pub fn rotate(&self, x: &mut [f32], width: usize, angles: &[f32], head_dim: usize) {
-        let half = head_dim / 2;
+        let half = angles.len() / (x.len() / width) / 2;
         self.for_rows(x, width, |token, heads| {
-            let (cos, sin) = angles[token * head_dim..][..head_dim].split_at(half);
+            let (cos, sin) = angles[token * 2 * half..][..2 * half].split_at(half);
             dispatch!(self.isa, |_s| for head in heads.chunks_exact_mut(head_dim) {
                 let (first, second) = head.split_at_mut(half);
                 for ((a, b), (cos, sin)) in first.iter_mut().zip(second).zip(cos.iter().zip(sin)) {
                     (*a, *b) = (*a * cos - *b * sin, *b * cos + *a * sin);
+                }
+            });
+        });
+    }
+
+    /// Sums each `count` rows of `x` in order, each times its own weight.
+    pub fn mix(&self, x: &[f32], weights: &[f32], count: usize) -> Vec<f32> {
+        let (width, mut out) = (x.len() / weights.len(), vec![0.0; x.len() / count]);
+        self.for_rows(&mut out, width, |token, out| {
+            dispatch!(self.isa, |_s| for row in token * count..(token + 1) * count {
+                for (out, x) in out.iter_mut().zip(&x[row * width..][..width]) {
+                    *out += x * weights[row];
+                }
+            });
+        });
+        out
+    }
+
+    /// The orthonormal Walsh-Hadamard transform of each `block` values. Each row is first multiplied by `signs`,
+    /// or afterwards if this is the inverse.
+    pub fn hadamard(&self, x: &mut [f32], signs: &[f32], block: usize, is_inverse: bool) {
+        assert!(block.is_power_of_two() && signs.len().is_multiple_of(block));
+        let scale = (block as f32).sqrt().recip();
+        self.for_rows(x, signs.len(), |_, row| {
+            dispatch!(self.isa, |_s| for (values, signs) in
+                row.chunks_exact_mut(block).zip(signs.chunks_exact(block))
+            {
+                for (value, sign) in values.iter_mut().zip(signs).filter(|_| !is_inverse) {
+                    *value *= sign;
+                }
+                transform(values);
+                for (value, sign) in values.iter_mut().zip(signs) {
+                    *value *= if is_inverse { sign * scale } else { scale };
                 }
             });
         });
@@ -96,6 +128,31 @@ impl Isa {
             }
             s.sum(sum)
         })
+    }
+}
+
+/// The fast Walsh-Hadamard transform, unscaled.
+#[inline(always)]
+fn transform(values: &mut [f32]) {
+    let mut stride = 1;
+    // The strides within a vector, in a form that becomes shuffles.
+    for vector in values.as_chunks_mut::<LANES>().0 {
+        unroll!(level < 4 => {
+            let before = *vector;
+            for lane in 0..LANES {
+                vector[lane] = before[lane ^ 1 << level] + before[lane] * if lane >> level & 1 == 0 { 1.0 } else { -1.0 };
+            }
+        });
+        stride = LANES;
+    }
+    while stride < values.len() {
+        for pair in values.chunks_exact_mut(2 * stride) {
+            let (first, second) = pair.split_at_mut(stride);
+            for (a, b) in first.iter_mut().zip(second) {
+                (*a, *b) = (*a + *b, *a - *b);
+            }
+        }
+        stride *= 2;
     }
 }
 

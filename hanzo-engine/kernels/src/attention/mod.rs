@@ -4,6 +4,7 @@
 //! those are merged in order. Prefill and decode share that one formula, so they agree to the bit.
 
 mod elements;
+mod latent;
 mod pages;
 mod segment;
 
@@ -11,6 +12,7 @@ use std::ops::Range;
 
 pub use elements::CacheType;
 use elements::with_element;
+pub use latent::{LatentPages, Reads};
 pub use pages::{KvPages, PAGE_TOKENS};
 use segment::{Queries, SEGMENT};
 
@@ -35,6 +37,24 @@ pub struct Span<'a> {
     pub pages: &'a [u32],
 }
 
+/// How a query and a key make a score.
+#[derive(Clone, Copy, Debug)]
+pub struct Scoring {
+    /// The factor of their product.
+    pub scale: f32,
+    /// A token sees back over this many positions, its own included.
+    pub window: Option<usize>,
+    /// Squeezes the scores to within this of zero.
+    pub soft_cap: Option<f32>,
+}
+
+impl Scoring {
+    /// That of plain attention with heads of this size.
+    pub fn of_heads(dim: usize) -> Self {
+        Self { scale: (dim as f32).sqrt().recip(), window: None, soft_cap: None }
+    }
+}
+
 /// Some tokens of one span, with the query heads that share one key-value head.
 struct Tile<'a> {
     span: Span<'a>,
@@ -55,25 +75,35 @@ struct Attention<'a> {
     group: usize,
     scale: f32,
     window: usize,
+    soft_cap: Option<f32>,
+    sinks: Option<&'a [f32]>,
 }
 
 impl Cpu {
     /// Attends from `queries`, a row for each of the spans' tokens, to keys and values already written.
     ///
-    /// A token sees back over `window` positions, its own included.
+    /// `sinks` has, for each query head, the score of a position that has no value.
     pub fn attend(
         &self,
         cache: &KvPages,
         spans: &[Span],
         queries: &[f32],
-        scale: f32,
-        window: Option<usize>,
+        Scoring { scale, window, soft_cap }: Scoring,
+        sinks: Option<&[f32]>,
     ) -> Vec<f32> {
         let tokens: usize = spans.iter().map(|span| span.len).sum();
         let group = queries.len() / (tokens * cache.heads * cache.head_dim);
         assert_eq!(queries.len(), tokens * cache.heads * group * cache.head_dim);
-        let attention =
-            Attention { cpu: self, cache, queries, group, scale, window: window.unwrap_or(usize::MAX) };
+        let attention = Attention {
+            cpu: self,
+            cache,
+            queries,
+            group,
+            scale,
+            window: window.unwrap_or(usize::MAX),
+            soft_cap,
+            sinks,
+        };
         let tiles = attention.tiles(spans);
         let mut output = vec![0.0; queries.len()];
         if tiles.len() < 4 * self.pool.threads() {
@@ -111,7 +141,7 @@ impl Attention<'_> {
             let (mut total, mut partial) = (self.empty_state(tile), self.empty_state(tile));
             for segment in tile.segments.clone() {
                 self.attend_to_segment(tile, &queries, segment, &mut partial);
-                self.merge(&mut total, &partial);
+                merge(&mut total, &partial, self.state_len());
             }
             // SAFETY: each tile is one task.
             unsafe { self.finish(tile, &total, output) };
@@ -134,7 +164,10 @@ impl Attention<'_> {
         let mut partials = tasks.iter().map(|(.., partial)| partial);
         for tile in tiles {
             let mut total = self.empty_state(tile);
-            partials.by_ref().take(tile.segments.len()).for_each(|partial| self.merge(&mut total, partial));
+            partials
+                .by_ref()
+                .take(tile.segments.len())
+                .for_each(|partial| merge(&mut total, partial, self.state_len()));
             // SAFETY: only this thread writes, one tile at a time.
             unsafe { self.finish(tile, &total, output) };
         }
@@ -173,30 +206,11 @@ impl Attention<'_> {
             head: tile.head,
             group: self.group,
             window: self.window,
+            soft_cap: self.soft_cap,
         };
         with_element!(self.cache.kind, |E| {
             dispatch!(self.cpu.isa, |s| queries.attend::<_, E>(s, self.cache, segment, states))
         });
-    }
-
-    fn merge(&self, totals: &mut [f32], partials: &[f32]) {
-        let len = self.state_len();
-        for (total, partial) in totals.chunks_exact_mut(len).zip(partials.chunks_exact(len)) {
-            // A sum of zero marks a state that has seen no position.
-            if partial[1] == 0.0 {
-                continue;
-            }
-            if total[1] == 0.0 {
-                total.copy_from_slice(partial);
-                continue;
-            }
-            let shrink = (-(total[0] - partial[0]).abs()).exp();
-            let (old, new) = if total[0] >= partial[0] { (1.0, shrink) } else { (shrink, 1.0) };
-            total[0] = total[0].max(partial[0]);
-            for (total, partial) in total[1..].iter_mut().zip(&partial[1..]) {
-                *total = *total * old + partial * new;
-            }
-        }
     }
 
     /// # Safety
@@ -207,12 +221,36 @@ impl Attention<'_> {
             let (start, len) = self.place(tile, token);
             // SAFETY: each token and key-value head belongs to one tile, which the caller has to itself.
             let heads = unsafe { output.part(start, len) };
-            for (head, total) in heads.chunks_exact_mut(self.cache.head_dim).zip(&mut totals) {
-                let inverse = 1.0 / total[1];
+            for (index, (head, total)) in
+                heads.chunks_exact_mut(self.cache.head_dim).zip(&mut totals).enumerate()
+            {
+                let sunk =
+                    self.sinks.map_or(0.0, |sinks| (sinks[tile.head * self.group + index] - total[0]).exp());
+                let inverse = 1.0 / (total[1] + sunk);
                 for (out, value) in head.iter_mut().zip(&total[2..]) {
                     *out = value * inverse;
                 }
             }
+        }
+    }
+}
+
+/// Adds the softmax states of one segment to those of the earlier ones. Each has `len` floats.
+fn merge(totals: &mut [f32], partials: &[f32], len: usize) {
+    for (total, partial) in totals.chunks_exact_mut(len).zip(partials.chunks_exact(len)) {
+        // A sum of zero marks a state that has seen no position.
+        if partial[1] == 0.0 {
+            continue;
+        }
+        if total[1] == 0.0 {
+            total.copy_from_slice(partial);
+            continue;
+        }
+        let shrink = (-(total[0] - partial[0]).abs()).exp();
+        let (old, new) = if total[0] >= partial[0] { (1.0, shrink) } else { (shrink, 1.0) };
+        total[0] = total[0].max(partial[0]);
+        for (total, partial) in total[1..].iter_mut().zip(&partial[1..]) {
+            *total = *total * old + partial * new;
         }
     }
 }

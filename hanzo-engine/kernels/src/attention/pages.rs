@@ -14,7 +14,7 @@ use crate::simd::{LANES, Simd, dispatch};
 
 /// The number of positions in a page.
 pub const PAGE_TOKENS: usize = PANEL;
-const SLAB_BYTES: usize = 4 << 20;
+pub(super) const SLAB_BYTES: usize = 4 << 20;
 
 /// One layer's cache.
 ///
@@ -136,7 +136,7 @@ fn write_slot<S: Simd, E: CacheElement>(
 
 /// The first vector of `values`, times `factor`.
 #[inline(always)]
-fn narrowed<S: Simd, E: CacheElement>(s: S, values: &[f32], factor: f32) -> [E; LANES] {
+pub(super) fn narrowed<S: Simd, E: CacheElement>(s: S, values: &[f32], factor: f32) -> [E; LANES] {
     let vector = match values.first_chunk() {
         Some(whole) => *whole,
         None => padded(values, 0.0),

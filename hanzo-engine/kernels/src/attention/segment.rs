@@ -4,6 +4,7 @@ use std::ops::Range;
 
 use super::elements::CacheElement;
 use super::{KvPages, PAGE_TOKENS, Span};
+use crate::Activation;
 use crate::float::{MAX_TILE_PANELS, MAX_TILE_ROWS, PANEL, accumulate, tile_panels, tile_rows, with_count};
 use crate::simd::{Simd, enable};
 
@@ -22,6 +23,7 @@ pub(super) struct Queries<'a> {
     pub head: usize,
     pub group: usize,
     pub window: usize,
+    pub soft_cap: Option<f32>,
 }
 
 /// One head's part of each page of a segment, and of the segment after it. Those that are not in use are empty.
@@ -53,7 +55,7 @@ impl Queries<'_> {
                 }
                 let queries = &self.rows[first * dim..][..N * dim];
                 let states = &mut states[first * state_len..][..N * state_len];
-                enable!(s, attend_rows(s, &pages, queries, &visible, &mut scores, states));
+                enable!(s, attend_rows(s, &pages, queries, &visible, self.soft_cap, &mut scores, states));
             });
         }
     }
@@ -75,6 +77,7 @@ fn attend_rows<S: Simd, E: CacheElement, const N: usize>(
     pages: &Pages<E>,
     queries: &[f32],
     visible: &[Range<usize>; N],
+    soft_cap: Option<f32>,
     scores: &mut [[f32; SEGMENT]; MAX_TILE_ROWS],
     states: &mut [f32],
 ) {
@@ -107,6 +110,9 @@ fn attend_rows<S: Simd, E: CacheElement, const N: usize>(
             scores.fill(0.0);
             states[row * state_len + 1] = 0.0;
             continue;
+        }
+        if let Some(cap) = soft_cap {
+            squeeze(s, &mut scores[shared.clone()], cap);
         }
         scores[shared.start..visible.start].fill(f32::NEG_INFINITY);
         scores[visible.end..shared.end].fill(f32::NEG_INFINITY);
@@ -150,9 +156,21 @@ fn scaled<S: Simd, E: CacheElement>(s: S, values: S::Float, page: &[[E; PANEL]],
     s.mul(values, s.load(&bytemuck::cast_slice(&page[page.len() - E::SCALE_ROWS..])[side]))
 }
 
+/// Out of line, since few models need it.
+fn squeeze<S: Simd>(s: S, scores: &mut [f32], cap: f32) {
+    enable!(
+        s,
+        for vector in scores.as_chunks_mut().0 {
+            *vector = s.store(
+                s.mul(Activation::Tanh.apply(s, s.mul(s.load(vector), s.splat(1.0 / cap))), s.splat(cap)),
+            );
+        }
+    );
+}
+
 /// Replaces scores with `exp(score − max)`, and returns the max and their sum.
 #[inline(always)]
-fn softmax<S: Simd>(s: S, scores: &mut [f32]) -> (f32, f32) {
+pub(super) fn softmax<S: Simd>(s: S, scores: &mut [f32]) -> (f32, f32) {
     let vectors = scores.as_chunks_mut().0;
     let mut max = s.splat(f32::NEG_INFINITY);
     for vector in vectors.iter() {

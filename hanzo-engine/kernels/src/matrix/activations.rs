@@ -6,6 +6,7 @@ use std::marker::PhantomData;
 use bytemuck::cast;
 
 use super::layout::{QUADS, RUN};
+use super::product::Rows;
 use crate::buffer::SharedSlice;
 use crate::pool::Pool;
 use crate::quant::{MAX_GROUPS, Quantized};
@@ -39,9 +40,9 @@ impl<S: Simd, Q: Quantized> Input<S, Q> {
         };
     pub const WORDS: usize = Self::SCALE_AT + 1;
 
-    /// Quantizes rows of `columns` floats. The result is ordered by block, then by token.
-    pub fn quantize(s: S, pool: &Pool, x: &[f32], columns: usize) -> Vec<u32> {
-        let (tokens, blocks) = (x.len() / columns, columns / Q::SCHEME.block);
+    /// The result is ordered by block, then by token.
+    pub fn quantize(s: S, pool: &Pool, x: Rows) -> Vec<u32> {
+        let (tokens, blocks) = (x.len(), x.columns / Q::SCHEME.block);
         let mut words = vec![0; blocks * tokens * Self::WORDS];
         let shared = SharedSlice::new(&mut words);
         pool.run(tokens.div_ceil(TOKENS_PER_TASK), &|task| {
@@ -53,7 +54,7 @@ impl<S: Simd, Q: Quantized> Input<S, Q> {
                         // SAFETY: each token belongs to one task.
                         let words =
                             unsafe { shared.part((block * tokens + token) * Self::WORDS, Self::WORDS) };
-                        let values = &x[token * columns + block * Q::SCHEME.block..][..Q::SCHEME.block];
+                        let values = &x.row(token)[block * Q::SCHEME.block..][..Q::SCHEME.block];
                         Self::quantize_block(s, values, words);
                     }
                 }
@@ -87,7 +88,7 @@ impl<S: Simd, Q: Quantized> Input<S, Q> {
             let pairs: [i32; LANES] = cast(s.dot_halves(s.widen(&bytes), s.splat_int(0x1_0001)));
             for pair in 0..LANES {
                 let side = if Self::ZERO == 0 || S::DOTS_QUADS { 0 } else { pair % 2 };
-                sums[run * (RUN / q.group) + 2 * pair / q.group][side] += pairs[pair];
+                sums[(run * RUN + 2 * pair) / q.group][side] += pairs[pair];
             }
         }
 

@@ -111,6 +111,9 @@ struct Unpacked<S: Simd, Q> {
 }
 
 impl<S: Simd, Q: Quantized> Unpacked<S, Q> {
+    const QUAD_WORDS: usize = Input::<S, Q>::RUN_WORDS / QUADS;
+    const RUN_WORDS: usize = Layout::<Q>::RUN_QUADS * Self::QUAD_WORDS;
+
     #[inline(always)]
     fn new(s: S) -> Self {
         Self { operands: [s.splat_int(0); _], group_scales: [s.splat_int(0); _], format: PhantomData }
@@ -118,14 +121,17 @@ impl<S: Simd, Q: Quantized> Unpacked<S, Q> {
 
     #[inline(always)]
     fn fill(&mut self, s: S, packed: Packed<Q>) {
-        let words = Input::<S, Q>::RUN_WORDS;
-        for run in 0..Layout::<Q>::RUNS {
-            unroll!(quad < QUADS => {
-                for word in quad * words / QUADS..(quad + 1) * words / QUADS {
-                    self.operands[run * words + word] = packed.operand(s, run, word);
+        let runs = Layout::<Q>::RUNS;
+        for run in 0..runs {
+            unroll!(quad < Layout::<Q>::RUN_QUADS => {
+                for word in quad * Self::QUAD_WORDS..(quad + 1) * Self::QUAD_WORDS {
+                    self.operands[run * Self::RUN_WORDS + word] = packed.operand(s, run, word);
                 }
             });
         }
+        unroll!(quad < Layout::<Q>::LAST_QUADS => {
+            self.operands[runs * Self::RUN_WORDS + quad] = packed.operand(s, runs, quad);
+        });
         for group in 0..2 * Layout::<Q>::GROUP_PAIRS {
             self.group_scales[group] = packed.group_scale(s, group);
         }
@@ -135,7 +141,7 @@ impl<S: Simd, Q: Quantized> Unpacked<S, Q> {
 impl<S: Simd, Q: Quantized> Operands<S> for Unpacked<S, Q> {
     #[inline(always)]
     fn operand(&self, _: S, run: usize, word: usize) -> S::Int {
-        self.operands[run * Input::<S, Q>::RUN_WORDS + word]
+        self.operands[run * Self::RUN_WORDS + word]
     }
 
     #[inline(always)]
@@ -184,8 +190,10 @@ impl<S: Simd, Q: Quantized, const N: usize> Tile<S, Q, N> {
     #[inline(always)]
     fn add(s: S, weights: &Block<impl Operands<S>>, x: &[u32], sums: &mut [S::Float; N]) {
         let (packed, x) = (&weights.packed[..Layout::<Q>::UNITS], &x[..N * Input::<S, Q>::WORDS]);
-        let dots = if Input::<S, Q>::WIDENED {
+        let dots = if const { Input::<S, Q>::WIDENED } {
             Self::widened_dots(s, weights, x)
+        } else if const { Q::SCHEME.is_ternary() } {
+            Self::ternary_dots(s, weights, x)
         } else {
             Self::dots(s, weights, x)
         };
@@ -249,6 +257,43 @@ impl<S: Simd, Q: Quantized, const N: usize> Tile<S, Q, N> {
             });
         }
         dots
+    }
+
+    /// The levels are so small that a whole block is summed before it is scaled, even in 16 bits.
+    #[inline(always)]
+    fn ternary_dots(s: S, weights: &Block<impl Operands<S>>, x: &[u32]) -> [S::Int; N] {
+        let (runs, quads) = (Layout::<Q>::RUNS, Layout::<Q>::RUN_QUADS);
+        // A token or two would wait for each product before starting the next.
+        let chains = if S::DOTS_QUADS && N <= 2 { 2 } else { 1 };
+        let mut sums = [[s.splat_int(0); N]; 2];
+        for token in 0..N {
+            sums[0][token] = Self::word(s, x, token, Input::<S, Q>::SUMS_AT);
+        }
+        for run in 0..runs {
+            Self::prefetch(s, weights, run);
+            unroll!(quad < Layout::<Q>::RUN_QUADS => {
+                Self::add_quad(s, &mut sums[quad % chains], weights.operands.operand(s, run, quad), &x[run * quads + quad..]);
+            });
+        }
+        unroll!(quad < Layout::<Q>::LAST_QUADS => {
+            Self::add_quad(s, &mut sums[quad % chains], weights.operands.operand(s, runs, quad), &x[runs * quads + quad..]);
+        });
+        let [mut dots, others] = sums;
+        for token in 0..N {
+            if !S::DOTS_QUADS {
+                dots[token] = s.dot_halves(dots[token], s.splat_int(0x1_0001));
+            } else if chains == 2 {
+                dots[token] = s.add_int(dots[token], others[token]);
+            }
+        }
+        dots
+    }
+
+    #[inline(always)]
+    fn add_quad(s: S, sums: &mut [S::Int; N], levels: S::Int, x: &[u32]) {
+        for token in 0..N {
+            sums[token] = s.add_dot_bytes(sums[token], levels, Self::word(s, x, token, 0));
+        }
     }
 
     #[inline(always)]

@@ -10,6 +10,9 @@
 //!
 //! A *run* is 32 columns, and a *quad* is 4. Two units of codes are a vector, in which a lane belongs to
 //! one row and its four bytes hold bits of one or more quads.
+//!
+//! In base three a run is the five quads that one vector holds, with 128 taken off each byte. The block's last
+//! quads are left over, and each two of them have a unit of two-bit codes.
 
 use std::marker::PhantomData;
 
@@ -17,7 +20,9 @@ use bytemuck::{cast_mut, cast_ref};
 use half::f16;
 
 use crate::float::PANEL;
-use crate::quant::{Block, GroupScales, Quantized, extract_bits, insert_bits};
+use crate::quant::{
+    Block, Codes, FP4_LEVELS, GroupScales, Quantized, digit_of, digits_to_byte, extract_bits, insert_bits,
+};
 use crate::simd::{Simd, Words};
 
 pub(super) const RUN: usize = 32;
@@ -29,18 +34,25 @@ pub(super) type Unit = [u32; PANEL / 2];
 pub(super) struct Layout<Q>(PhantomData<Q>);
 
 impl<Q: Quantized> Layout<Q> {
-    pub const RUNS: usize = Q::SCHEME.block / RUN;
+    const DIGITS: bool = matches!(Q::SCHEME.codes, Codes::Digits(_));
+    const FP4: bool = matches!(Q::SCHEME.codes, Codes::Fp4);
+    pub const RUN_QUADS: usize = if Self::DIGITS { 5 } else { QUADS };
+    pub const RUNS: usize = Q::SCHEME.block / 4 / Self::RUN_QUADS;
+    /// They are numbered as one more run.
+    pub const LAST_QUADS: usize = Q::SCHEME.block / 4 % Self::RUN_QUADS;
     pub const GROUP_PAIRS: usize = Q::SCHEME.groups() / 2;
-    const BITS: usize = Q::SCHEME.bits();
+    /// The vectors in a run.
+    const BITS: usize = if Self::DIGITS { 1 } else { Q::SCHEME.bits() };
     const LOW_BITS: usize = Q::SCHEME.planes[0].bits;
-    const HIGH_BITS: usize = Self::BITS - Self::LOW_BITS;
+    const HIGH_BITS: usize = Q::SCHEME.bits() - Self::LOW_BITS;
     const NIBBLES: bool = matches!(Q::SCHEME.group_scales, GroupScales::Nibbles { .. });
     const SEPARATE_MINS: bool = Q::SCHEME.has_min() && !Self::NIBBLES;
 
     const GROUP_SCALES_AT: usize = 1 + Q::SCHEME.has_min() as usize;
     const GROUP_MINS_AT: usize = Self::GROUP_SCALES_AT + Self::GROUP_PAIRS;
     const CODES_AT: usize = Self::GROUP_MINS_AT + Self::GROUP_PAIRS * Self::SEPARATE_MINS as usize;
-    pub const UNITS: usize = Self::CODES_AT + Self::RUNS * Self::BITS * 2;
+    const LAST_AT: usize = Self::CODES_AT + Self::RUNS * Self::BITS * 2;
+    pub const UNITS: usize = Self::LAST_AT + Self::LAST_QUADS / 2;
 
     #[inline(always)]
     fn code_vector(packed: &[Unit], run: usize, word: usize) -> &Words {
@@ -51,7 +63,8 @@ impl<Q: Quantized> Layout<Q> {
     #[inline(always)]
     pub fn put(block: &Block, row: usize, packed: &mut [Unit]) {
         let (packed, row) = (&mut packed[..Self::UNITS], row % PANEL);
-        cast_mut::<_, [f16; PANEL]>(&mut packed[0])[row] = block.scale;
+        cast_mut::<_, [f16; PANEL]>(&mut packed[0])[row] =
+            if Self::FP4 { f16::from_bits(block.exponent.into()) } else { block.scale };
         if Q::SCHEME.has_min() {
             cast_mut::<_, [f16; PANEL]>(&mut packed[1])[row] = block.min_scale;
         }
@@ -64,6 +77,9 @@ impl<Q: Quantized> Layout<Q> {
                 cast_mut::<_, [[i8; 2]; PANEL]>(&mut packed[Self::GROUP_MINS_AT + pair])[row] = mins;
             }
             cast_mut::<_, [[i8; 2]; PANEL]>(&mut packed[Self::GROUP_SCALES_AT + pair])[row] = scales;
+        }
+        if Self::DIGITS {
+            return Self::put_digits(&block.codes, row, packed);
         }
         for run in 0..Self::RUNS {
             let (codes, mut words) = (&block.codes[run * RUN..][..RUN], [0u32; QUADS]);
@@ -79,10 +95,47 @@ impl<Q: Quantized> Layout<Q> {
         }
     }
 
+    #[inline(always)]
+    fn put_digits(codes: &[u8], row: usize, packed: &mut [Unit]) {
+        for run in 0..Self::RUNS {
+            let (codes, mut bytes) = (&codes[20 * run..][..20], [0; 4]);
+            for at in 0..4 {
+                bytes[at] =
+                    digits_to_byte([codes[at], codes[4 + at], codes[8 + at], codes[12 + at], codes[16 + at]])
+                        ^ 0x80;
+            }
+            packed[Self::CODES_AT..].as_flattened_mut()[run * PANEL + row] = u32::from_le_bytes(bytes);
+        }
+        for (unit, codes) in packed[Self::LAST_AT..].iter_mut().zip(codes[20 * Self::RUNS..].chunks_exact(8))
+        {
+            let byte = |at: usize| codes[at] | codes[at + 1] << 2 | codes[at + 4] << 4 | codes[at + 5] << 6;
+            cast_mut::<_, [[u8; 2]; PANEL]>(unit)[row] = [byte(0), byte(2)];
+        }
+    }
+
+    fn get_digit(packed: &[Unit], row: usize, column: usize) -> u8 {
+        match column.checked_sub(20 * Self::RUNS) {
+            None => digit_of(
+                Self::code_vector(packed, column / 20, 0)[row].to_le_bytes()[column % 4] ^ 0x80,
+                column % 20 / 4,
+            ),
+            Some(at) => {
+                let byte = cast_ref::<_, [[u8; 2]; PANEL]>(&packed[Self::LAST_AT + at / 8])[row][at / 2 % 2];
+                byte >> ((at & 4) + at % 2 * 2) & 3
+            }
+        }
+    }
+
     /// Reads back one row's block.
     pub fn get(packed: &[Unit], row: usize) -> Block {
         let mut block = Block::new();
         block.scale = cast_ref::<_, [f16; PANEL]>(&packed[0])[row];
+        block.exponent = block.scale.to_bits() as u8;
+        if Self::DIGITS {
+            (0..Q::SCHEME.block)
+                .for_each(|column| block.codes[column] = Self::get_digit(packed, row, column));
+            return block;
+        }
         if Q::SCHEME.has_min() {
             block.min_scale = cast_ref::<_, [f16; PANEL]>(&packed[1])[row];
         }
@@ -112,6 +165,10 @@ impl<Q: Quantized> Layout<Q> {
 
     #[inline(always)]
     pub fn scales<S: Simd>(s: S, packed: &[Unit]) -> S::Float {
+        if Self::FP4 {
+            let power = s.and(s.shift_left(s.widen(cast_ref(&packed[0])), 23), s.splat_int(0x7f80_0000));
+            return s.mul(s.reinterpret(power), s.splat(0.5));
+        }
         s.load_f16(cast_ref(&packed[0]))
     }
 
@@ -142,19 +199,40 @@ impl<Q: Quantized> Layout<Q> {
         }
     }
 
-    /// A quad's codes, a byte each.
+    /// A quad's levels, a byte each.
     #[inline(always)]
     pub fn codes<S: Simd>(s: S, packed: &[Unit], run: usize, quad: usize) -> S::Int {
+        if Self::DIGITS {
+            return Self::digits(s, packed, run, quad);
+        }
         let word = s.load_int(Self::code_vector(packed, run, quad % Self::LOW_BITS));
         if Q::SCHEME.is_signed() {
             return word;
         }
-        let low = move_field(s, word, Self::LOW_BITS, quad / Self::LOW_BITS, 0);
+        let lowest_bit = usize::from(matches!(Q::SCHEME.codes, Codes::Signs));
+        let low = move_field(s, word, Self::LOW_BITS, quad / Self::LOW_BITS, lowest_bit);
         if Self::HIGH_BITS == 0 {
-            return low;
+            return if Self::FP4 { s.look_up(FP4_LEVELS, low) } else { low };
         }
         let word = s.load_int(Self::code_vector(packed, run, Self::LOW_BITS + quad % Self::HIGH_BITS));
         s.xor(low, move_field(s, word, Self::HIGH_BITS, quad / Self::HIGH_BITS, Self::LOW_BITS))
+    }
+
+    /// The compiler shares each multiplication among a run's quads.
+    #[inline(always)]
+    fn digits<S: Simd>(s: S, packed: &[Unit], run: usize, quad: usize) -> S::Int {
+        if run == Self::RUNS {
+            let halves = s.shift_right(s.widen(cast_ref(&packed[Self::LAST_AT + quad / 2])), quad % 2 * 4);
+            return s.xor(
+                s.and(halves, s.splat_int(0x0003_0003)),
+                s.and(s.shift_left(halves, 6), s.splat_int(0x0300_0300)),
+            );
+        }
+        let mut fractions = s.load_int(Self::code_vector(packed, run, 0));
+        for _ in 0..quad {
+            fractions = s.triple_bytes(fractions);
+        }
+        s.thirds(fractions)
     }
 }
 

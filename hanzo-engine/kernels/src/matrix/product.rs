@@ -1,5 +1,6 @@
 //! Splits matrix products into tasks of one or two panels and some tokens.
 
+use std::borrow::Cow;
 use std::mem::MaybeUninit;
 use std::ops::Range;
 
@@ -19,18 +20,79 @@ pub(super) const TOKENS_PER_TASK: usize = 72;
 /// How far ahead of the kernels the weights are fetched.
 pub(super) const PREFETCH_BYTES: usize = 4096;
 
+/// The rows of an input, in the order in which they are multiplied.
+#[derive(Clone, Copy)]
+pub(super) struct Rows<'a> {
+    values: &'a [f32],
+    pub columns: usize,
+    /// For each product, its row of the output. Each row of the input has the same number of consecutive ones.
+    order: Option<&'a [u32]>,
+    fan_out: u32,
+}
+
+impl Rows<'_> {
+    pub fn len(&self) -> usize {
+        self.order.map_or(self.values.len() / self.columns, <[u32]>::len)
+    }
+
+    #[inline(always)]
+    pub fn row(&self, index: usize) -> &[f32] {
+        let row = if let Some(order) = self.order { (order[index] / self.fan_out) as usize } else { index };
+        &self.values[row * self.columns..][..self.columns]
+    }
+}
+
+/// Consecutive products, and which matrix of the stack they are with.
+type Batch = (usize, Range<usize>);
+
+/// Equal batches of whole tiles, for both kinds of kernel.
+fn batches(layer: usize, products: Range<usize>) -> impl Iterator<Item = Batch> {
+    let count = products.len().div_ceil(TOKENS_PER_TASK).max(1);
+    let (len, end) = (products.len().div_ceil(count).max(1).next_multiple_of(24), products.end);
+    products.step_by(len).map(move |first| (layer, first..end.min(first + len)))
+}
+
 impl Cpu {
     /// Multiplies the rows of `x` by each matrix, giving `[tokens, matrix.rows()]` for each.
     ///
     /// The products run as one job, and matrices of one type share the converted input.
     pub fn multiply(&self, x: &[f32], matrices: &[Matrix]) -> Vec<Vec<f32>> {
-        select!(self.isa, |s| self.multiply_with(s, x, matrices))
+        let x = Rows { values: x, columns: matrices[0].columns, order: None, fan_out: 1 };
+        let batches = Vec::from_iter(batches(0, 0..x.len()));
+        select!(self.isa, |s| self.multiply_with(s, x, &batches, matrices))
     }
 
-    fn multiply_with<S: Simd>(&self, s: S, x: &[f32], matrices: &[Matrix]) -> Vec<Vec<f32>> {
-        let columns = matrices[0].columns;
-        assert!(x.len().is_multiple_of(columns) && matrices.iter().all(|matrix| matrix.columns == columns));
-        let tokens = x.len() / columns;
+    /// The same with stacks, giving a row for each of `choices`. Each row of `x` has an equal share of them, in order.
+    ///
+    /// The rows are grouped by their choice, so that a matrix is read once, or not at all.
+    pub fn multiply_chosen(&self, x: &[f32], choices: &[u32], stacks: &[Matrix]) -> Vec<Vec<f32>> {
+        let (columns, mut order) = (stacks[0].columns, Vec::from_iter(0..choices.len() as u32));
+        assert!(choices.len().is_multiple_of(x.len() / columns));
+        order.sort_by_key(|&row| choices[row as usize]);
+        let mut end = 0;
+        let groups = order.chunk_by(|&a, &b| choices[a as usize] == choices[b as usize]).flat_map(|group| {
+            end += group.len();
+            batches(choices[group[0] as usize] as usize, end - group.len()..end)
+        });
+        let (batches, fan_out) = (Vec::from_iter(groups), (choices.len() * columns / x.len()) as u32);
+        select!(self.isa, |s| self.multiply_with(
+            s,
+            Rows { values: x, columns, order: Some(&order), fan_out },
+            &batches,
+            stacks
+        ))
+    }
+
+    fn multiply_with<S: Simd>(&self, s: S, x: Rows, batches: &[Batch], matrices: &[Matrix]) -> Vec<Vec<f32>> {
+        assert!(
+            x.values.len().is_multiple_of(x.columns)
+                && matrices.iter().all(|matrix| matrix.columns == x.columns)
+        );
+        let tokens = x.len();
+        let floats = match x.order.is_some() && matrices.iter().any(|matrix| !matrix.dtype.is_quantized()) {
+            true => Cow::Owned(Vec::from_iter((0..tokens).map(|index| x.row(index))).concat()),
+            false => Cow::Borrowed(x.values),
+        };
 
         let mut inputs: Vec<(DType, Vec<u32>)> = Vec::new();
         let mut outputs: Vec<_> =
@@ -38,7 +100,7 @@ impl Cpu {
         let (mut parts, mut strips) = (Vec::with_capacity(matrices.len()), 0);
         for (matrix, output) in matrices.iter().zip(&mut outputs) {
             let input = inputs.iter().position(|(dtype, _)| *dtype == matrix.dtype).unwrap_or_else(|| {
-                inputs.push((matrix.dtype, self.convert_input(s, x, matrix)));
+                inputs.push((matrix.dtype, self.convert_input(s, x, &floats, matrix.dtype)));
                 inputs.len() - 1
             });
             let strip = if matrix.dtype.is_quantized() { 1 } else { tile_panels::<S>() };
@@ -47,34 +109,26 @@ impl Cpu {
             strips += matrix.rows.div_ceil(strip * PANEL);
         }
 
-        let batches = tokens.div_ceil(TOKENS_PER_TASK);
-        // Equal batches of whole tiles, for both kinds of kernel.
-        let batch = tokens.div_ceil(batches.max(1)).next_multiple_of(24);
-        self.pool.run(tokens.div_ceil(batch.max(1)) * strips, &|task| {
-            let (first, strip) = (task / strips * batch, task % strips);
+        self.pool.run(batches.len() * strips, &|task| {
+            let ((layer, own), strip) = (batches[task / strips].clone(), task % strips);
             let part = &parts[parts.partition_point(|part| part.first_strip <= strip) - 1];
-            let outputs = Outputs {
-                part,
-                panel: (strip - part.first_strip) * part.strip,
-                tokens: first..tokens.min(first + batch),
-            };
-            outputs.compute(s, x, Tokens { words: &inputs[part.input].1, first, total: tokens });
+            let converted = Tokens { words: &inputs[part.input].1, first: own.start, total: tokens };
+            let panel = (strip - part.first_strip) * part.strip;
+            Outputs { part, layer, panel, tokens: own, order: x.order }.compute(s, &floats, converted);
         });
         for (output, matrix) in outputs.iter_mut().zip(matrices) {
-            // SAFETY: the tasks have written every panel of every token.
+            // SAFETY: the batches cover the tokens, so the tasks have written every panel of every one.
             unsafe { output.set_len(tokens * matrix.rows) };
         }
         outputs
     }
 
-    /// The input as the matrix's kernel wants it. It is empty if that is as it is.
-    fn convert_input<S: Simd>(&self, s: S, x: &[f32], matrix: &Matrix) -> Vec<u32> {
-        if matrix.dtype == DType::BF16 && s.dots_bf16() {
-            return floats::round_to_bf16(s, &self.pool, x);
+    /// The input as the type's kernel wants it. It is empty if that is `floats`.
+    fn convert_input<S: Simd>(&self, s: S, x: Rows, floats: &[f32], dtype: DType) -> Vec<u32> {
+        if dtype == DType::BF16 && s.dots_bf16() {
+            return floats::round_to_bf16(s, &self.pool, floats);
         }
-        with_format!(matrix.dtype, |Q| Input::<S, Q>::quantize(s, &self.pool, x, matrix.columns), |_E| {
-            Vec::new()
-        })
+        with_format!(dtype, |Q| Input::<S, Q>::quantize(s, &self.pool, x), |_E| Vec::new())
     }
 }
 
@@ -91,16 +145,21 @@ struct Part<'a> {
 /// The outputs that belong to one task, and to no other.
 pub(super) struct Outputs<'a> {
     part: &'a Part<'a>,
+    layer: usize,
     /// The first of its strip.
     panel: usize,
     tokens: Range<usize>,
+    order: Option<&'a [u32]>,
 }
 
 impl Outputs<'_> {
     fn compute<S: Simd>(&self, s: S, x: &[f32], converted: Tokens) {
         let (matrix, first, count) = (self.part.matrix, self.tokens.start, self.tokens.len());
         // A last panel that has no partner stands in for one, whose outputs are dropped.
-        let panels = [self.panel, (self.panel + 1).min((matrix.rows - 1) / PANEL)].map(|at| matrix.panel(at));
+        let (last, mut scratch) =
+            ((self.panel + self.part.strip - 1).min((matrix.rows - 1) / PANEL), Vec::new());
+        let strip = matrix.panels(self.layer, self.panel..last + 1, &mut scratch);
+        let panels = [&strip[..matrix.panel_bytes], &strip[strip.len() - matrix.panel_bytes..]];
         if matrix.dtype == DType::BF16 && s.dots_bf16() {
             let pairs = cast_slice(&converted.words[first * matrix.columns / 2..]);
             return floats::multiply::<S, Bf16Dot>(s, panels, (pairs, count), self);
@@ -120,11 +179,15 @@ impl Outputs<'_> {
         if panel * PANEL >= *rows {
             return;
         }
-        let (width, bias) =
-            (PANEL.min(rows - panel * PANEL), s.load(bias.get(panel).unwrap_or(&[0.0; PANEL])));
+        let (width, bias) = (
+            PANEL.min(rows - panel * PANEL),
+            s.load(bias.get(self.layer * rows.div_ceil(PANEL) + panel).unwrap_or(&[0.0; PANEL])),
+        );
         for token in 0..sums.len() {
             let values = s.store(s.add(sums[token], bias));
-            let start = (self.tokens.start + first + token) * rows + panel * PANEL;
+            let index = self.tokens.start + first + token;
+            let start = (if let Some(order) = self.order { order[index] as usize } else { index }) * rows
+                + panel * PANEL;
             // SAFETY: no other task has this token and this panel of this matrix.
             let output = unsafe { self.part.output.part(start, width) };
             match output.first_chunk_mut::<PANEL>() {

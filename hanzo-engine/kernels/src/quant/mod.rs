@@ -1,13 +1,14 @@
 //! ggml's block formats, each described as data so that one reader, writer and kernel serve them all.
 //!
 //! A block is split into groups, and in every format a weight is
-//! `scale × group_scale × (code − zero) − min_scale × group_min`.
+//! `scale × group_scale × (level − zero) − min_scale × group_min`, where the level is usually the code itself.
 
 mod block;
 mod fit;
+mod nearest;
 
 pub use block::Block;
-pub(crate) use block::{extract_bits, insert_bits};
+pub(crate) use block::{digit_of, digits_to_byte, extract_bits, insert_bits};
 
 use crate::simd::{Isa, dispatch};
 
@@ -20,7 +21,7 @@ pub(crate) struct Scheme {
     pub block: usize,
     /// Weights in a group.
     pub group: usize,
-    /// The code that stands for zero.
+    /// The level that stands for zero.
     pub zero: u8,
     /// Bytes in a stored block. The fields below are positions among them.
     pub bytes: usize,
@@ -29,7 +30,23 @@ pub(crate) struct Scheme {
     pub group_scales: GroupScales,
     /// Where the bits of the codes are, low bits first.
     pub planes: &'static [Plane],
+    pub codes: Codes,
 }
+
+#[derive(Clone, Copy)]
+pub(crate) enum Codes {
+    /// Each is its own level.
+    Plain,
+    /// A bit, which stands for level 0 or 2.
+    Signs,
+    /// Digits in base three, in the place of the plane. Each entry is some bytes, and how many digits each of them holds.
+    Digits(&'static [(usize, usize)]),
+    /// Floats of four bits, whose levels are [`FP4_LEVELS`]. The scale is a byte that holds a power of two.
+    Fp4,
+}
+
+/// Twice each value, plus 12.
+pub(crate) const FP4_LEVELS: [u8; 16] = [12, 13, 14, 15, 16, 18, 20, 24, 12, 11, 10, 9, 8, 6, 4, 0];
 
 /// Some of the bits of every code. Each `span` bytes hold the next `span` codes in their lowest `bits`
 /// bits, the `span` codes after those in the bits above, and so on.
@@ -71,6 +88,20 @@ impl Scheme {
     pub const fn is_signed(&self) -> bool {
         self.bits() == 8
     }
+
+    /// Whether its weights are ternary or binary, with one scale for a long block.
+    pub const fn is_ternary(&self) -> bool {
+        self.group > 32
+    }
+
+    #[inline(always)]
+    pub const fn level(&self, code: u8) -> u8 {
+        match self.codes {
+            Codes::Plain | Codes::Digits(_) => code,
+            Codes::Signs => 2 * code,
+            Codes::Fp4 => FP4_LEVELS[code as usize % 16],
+        }
+    }
 }
 
 /// A block format as a type, so that code is compiled for each with the scheme as a constant.
@@ -80,7 +111,7 @@ pub(crate) trait Quantized {
 
 macro_rules! formats {
     ($($name:ident: $block:literal / $group:literal, zero $zero:literal, $bytes:literal bytes,
-        scale $scale:literal, min $min:expr, $groups:expr, $(($at:literal, $bits:literal, $span:literal)),+;)*) => {$(
+        scale $scale:literal, min $min:expr, $groups:expr, $(($at:literal, $bits:literal, $span:literal)),+ $(as $codes:expr)?;)*) => {$(
         pub(crate) struct $name;
 
         impl Quantized for $name {
@@ -93,6 +124,7 @@ macro_rules! formats {
                 min_scale_at: $min,
                 group_scales: $groups,
                 planes: &[$(Plane { at: $at, bits: $bits, span: $span }),+],
+                codes: [$($codes,)? Codes::Plain][0],
             };
         }
     )*};
@@ -110,6 +142,13 @@ formats! {
     Q4K: 256 / 32, zero 0, 144 bytes, scale 0, min Some(2), GroupScales::SixBitWithMins { at: 4 }, (16, 4, 32);
     Q5K: 256 / 32, zero 0, 176 bytes, scale 0, min Some(2), GroupScales::SixBitWithMins { at: 4 }, (48, 4, 32), (16, 1, 32);
     Q6K: 256 / 16, zero 32, 210 bytes, scale 208, min None, GroupScales::Bytes { at: 192 }, (0, 4, 64), (128, 2, 32);
+    MXFP4: 32 / 32, zero 12, 17 bytes, scale 0, min None, GroupScales::None, (1, 4, 16) as Codes::Fp4;
+    Q1_0: 128 / 128, zero 1, 18 bytes, scale 0, min None, GroupScales::None, (2, 1, 1) as Codes::Signs;
+    Q2_0: 64 / 64, zero 1, 18 bytes, scale 0, min None, GroupScales::None, (2, 2, 1);
+    PQ2_0: 128 / 128, zero 1, 34 bytes, scale 0, min None, GroupScales::None, (2, 2, 1);
+    TQ2_0: 256 / 256, zero 1, 66 bytes, scale 64, min None, GroupScales::None, (0, 2, 32);
+    PTQ1_0: 128 / 128, zero 1, 28 bytes, scale 26, min None, GroupScales::None, (0, 2, 1) as Codes::Digits(&[(16, 5), (8, 5), (2, 4)]);
+    TQ1_0: 256 / 256, zero 1, 54 bytes, scale 52, min None, GroupScales::None, (0, 2, 1) as Codes::Digits(&[(32, 5), (16, 5), (4, 4)]);
 }
 
 /// Evaluates the first body with `$Q` naming a `DType`'s block format, or the second with `$E` naming
@@ -117,7 +156,8 @@ formats! {
 macro_rules! with_format {
     ($dtype:expr, |$Q:ident| $quantized:expr, |$E:ident| $float:expr) => {
         $crate::quant::with_format!(@arms $dtype, $Q, $quantized, $E, $float,
-            [Q4_0 Q4_1 Q5_0 Q5_1 Q8_0 Q2K Q3K Q4K Q5K Q6K], [F32 f32, F16 half::f16, BF16 $crate::float::Bf16Pair])
+            [Q4_0 Q4_1 Q5_0 Q5_1 Q8_0 Q2K Q3K Q4K Q5K Q6K MXFP4 Q1_0 Q2_0 PQ2_0 TQ2_0 PTQ1_0 TQ1_0],
+            [F32 f32, F16 half::f16, BF16 $crate::float::Bf16Pair])
     };
     (@arms $dtype:expr, $Q:ident, $quantized:expr, $E:ident, $float:expr,
         [$($format:ident)*], [$($width:ident $element:ty),*]) => {
@@ -141,7 +181,10 @@ pub(crate) fn encode<Q: Quantized>(isa: Isa, values: &[f32], bytes: &mut [u8]) {
     let mut block = Block::new();
     let blocks = values.chunks_exact(Q::SCHEME.block).zip(bytes.chunks_exact_mut(Q::SCHEME.bytes));
     dispatch!(isa, |s| for (values, bytes) in blocks {
-        fit::fit::<_, Q>(s, values, &mut block);
+        match const { (Q::SCHEME.codes, Q::SCHEME.is_ternary()) } {
+            (Codes::Plain, false) => fit::fit::<_, Q>(s, values, &mut block),
+            _ => nearest::round::<Q>(values, &mut block),
+        }
         block.write::<Q>(bytes);
     });
 }

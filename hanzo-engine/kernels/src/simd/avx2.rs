@@ -6,7 +6,7 @@ use std::arch::x86_64::*;
 use bytemuck::cast;
 use half::f16;
 
-use super::{LANES, Simd, operations};
+use super::{LANES, Simd, THIRDS, operations};
 
 /// Proof that the processor has AVX2, FMA and F16C, and with `VNNI` AVX-VNNI too.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -133,6 +133,14 @@ impl<const VNNI: bool> Simd for Avx2<VNNI> {
         fn widen(bytes: &[i8; 2 * LANES]) -> Ints {
             let bytes: [__m128i; 2] = cast(*bytes);
             both!(bytes => _mm256_cvtepi8_epi16(bytes))
+        }
+
+        fn look_up(table: [u8; 16], v: Ints) -> Ints { both!(v => _mm256_shuffle_epi8(_mm256_broadcastsi128_si256(cast(table)), v)) }
+        fn triple_bytes(v: Ints) -> Ints { both!(v => _mm256_add_epi8(_mm256_add_epi8(v, v), v)) }
+
+        fn thirds(v: Ints) -> Ints {
+            let (low, high) = (_mm256_set1_epi8(THIRDS[0]), _mm256_set1_epi8(THIRDS[1]));
+            both!(v => _mm256_abs_epi8(_mm256_add_epi8(_mm256_cmpgt_epi8(v, low), _mm256_cmpgt_epi8(v, high))))
         }
 
         fn extend_byte(v: Ints, which: usize) -> Ints {

@@ -7,7 +7,7 @@ use bytemuck::cast;
 use half::f16;
 
 use super::avx2::{Avx2, REPEAT_HALF};
-use super::{LANES, Simd, operations};
+use super::{LANES, Simd, THIRDS, operations};
 
 /// Proof that the processor has AVX-512 F, BW, DQ, VL and VNNI, and perhaps BF16.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -111,6 +111,14 @@ impl Simd for Avx512 {
         fn add_dot_halves(sum: __m512i, a: __m512i, b: __m512i) -> __m512i { _mm512_dpwssd_epi32(sum, a, b) }
         fn widen(bytes: &[i8; 2 * LANES]) -> __m512i { _mm512_cvtepi8_epi16(cast(*bytes)) }
         fn narrow(a: __m512i, b: __m512i) -> [i8; 2 * LANES] { cast([_mm512_cvtepi32_epi8(a), _mm512_cvtepi32_epi8(b)]) }
+
+        fn look_up(table: [u8; 16], v: __m512i) -> __m512i { _mm512_shuffle_epi8(_mm512_broadcast_i32x4(cast(table)), v) }
+        fn triple_bytes(v: __m512i) -> __m512i { _mm512_add_epi8(_mm512_add_epi8(v, v), v) }
+
+        fn thirds(v: __m512i) -> __m512i {
+            let upper = _mm512_maskz_mov_epi8(_mm512_cmpgt_epi8_mask(v, _mm512_set1_epi8(THIRDS[0])), _mm512_set1_epi8(1));
+            _mm512_mask_mov_epi8(upper, _mm512_cmpgt_epi8_mask(v, _mm512_set1_epi8(THIRDS[1])), _mm512_set1_epi8(2))
+        }
 
         fn extend_byte(v: __m512i, which: usize) -> __m512i {
             _mm512_srai_epi16::<8>(if which == 0 { _mm512_slli_epi16::<8>(v) } else { v })

@@ -16,6 +16,9 @@ use half::f16;
 
 pub(crate) const LANES: usize = 16;
 
+/// The last signed byte of the first third of them, and of the second.
+const THIRDS: [i8; 2] = [-43, 42];
+
 /// The contents of an integer vector.
 pub(crate) type Words = [u32; LANES];
 
@@ -209,6 +212,12 @@ pub(crate) trait Simd: Copy + Sync {
     fn extend_byte(self, v: Self::Int, which: usize) -> Self::Int;
     /// Copies half `which` (0 or 1) of each lane to both halves.
     fn repeat_half(self, v: Self::Int, which: usize) -> Self::Int;
+    /// Replaces each byte, which is below 16, with that entry of the table.
+    fn look_up(self, table: [u8; 16], v: Self::Int) -> Self::Int;
+    /// Multiplies each byte by three, wrapping.
+    fn triple_bytes(self, v: Self::Int) -> Self::Int;
+    /// Which third of its range each signed byte is in: 0, 1 or 2.
+    fn thirds(self, v: Self::Int) -> Self::Int;
     /// Signed bytes as halves.
     fn widen(self, bytes: &[i8; 2 * LANES]) -> Self::Int;
     /// Lanes, each in the range of an `i8`, as bytes.

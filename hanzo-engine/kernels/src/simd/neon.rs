@@ -6,7 +6,7 @@ use std::arch::asm;
 use bytemuck::cast;
 use half::f16;
 
-use super::{LANES, Simd, operations};
+use super::{LANES, Simd, THIRDS, operations};
 
 /// Proof that the processor has the dot-product extension.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -112,6 +112,14 @@ impl Simd for Neon {
         fn widen(bytes: &[i8; 2 * LANES]) -> Ints {
             let bytes: [int8x8_t; 4] = cast(*bytes);
             cast(each!(bytes => vmovl_s8(bytes)))
+        }
+
+        fn look_up(table: [u8; 16], v: Ints) -> Ints { each!(v => cast(vqtbl1q_u8(cast(table), cast(v)))) }
+        fn triple_bytes(v: Ints) -> Ints { each!(v => cast(vmulq_u8(cast(v), vdupq_n_u8(3)))) }
+
+        fn thirds(v: Ints) -> Ints {
+            let (low, high) = (vdupq_n_s8(THIRDS[0]), vdupq_n_s8(THIRDS[1]));
+            each!(v => cast(vsubq_u8(vshrq_n_u8::<7>(vcgtq_s8(cast(v), low)), vcgtq_s8(cast(v), high))))
         }
 
         fn extend_byte(v: Ints, which: usize) -> Ints {

@@ -5,13 +5,14 @@ use std::array::from_fn;
 use bytemuck::cast;
 use half::f16;
 
-use super::{LANES, Simd, Words};
+use super::{LANES, Simd, THIRDS, Words};
 
 #[derive(Clone, Copy)]
 pub(crate) struct Portable;
 
 type Floats = [f32; LANES];
 type Halves = [i16; 2 * LANES];
+type Bytes = [i8; 4 * LANES];
 
 /// Where the target has no such instruction, a fused multiply-add is a slow library call.
 const HAS_FMA: bool = cfg!(any(target_arch = "aarch64", target_feature = "fma"));
@@ -84,6 +85,10 @@ impl Simd for Portable {
             let product = |i: usize| i32::from(a[i]) * i32::from(b[i]);
             from_fn(|i| (product(2 * i) + product(2 * i + 1)) as u32)
         }
+
+        fn look_up(table: [u8; 16], v: Words) -> Words { cast(cast::<_, Bytes>(v).map(|byte| table[byte as usize % 16])) }
+        fn triple_bytes(v: Words) -> Words { cast(cast::<_, Bytes>(v).map(|byte| byte.wrapping_mul(3))) }
+        fn thirds(v: Words) -> Words { cast(cast::<_, Bytes>(v).map(|byte| u8::from(byte > THIRDS[0]) + u8::from(byte > THIRDS[1]))) }
 
         fn extend_byte(v: Words, which: usize) -> Words {
             cast(cast::<_, Halves>(v).map(|half| half << (8 - 8 * which) >> 8))
