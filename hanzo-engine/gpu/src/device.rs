@@ -147,6 +147,11 @@ impl Gpu {
         Self { buffer_limit: bytes, ..self.portable() }
     }
 
+    /// The most bytes that one buffer can hold.
+    pub fn buffer_limit(&self) -> usize {
+        self.buffer_limit
+    }
+
     /// Copies values to the GPU.
     pub fn upload<T: bytemuck::Pod + Send + Sync>(&self, values: Vec<T>) -> Handle {
         self.client.create(Bytes::from_elems(values))

@@ -10,13 +10,16 @@ mod best;
 mod device;
 mod floats;
 mod matrix;
+mod mixing;
 mod ptx;
+mod recurrent;
 mod rowwise;
 
-pub use attention::{Attend, KvPages, Spans};
+pub use attention::{Attend, KvPages, LatentPages, Spans};
 pub use best::best_of;
 pub use cubecl::client::Graph;
 pub use cubecl::server::Handle;
 pub use device::{Adapter, Error, Gpu, session};
-pub use matrix::{Before, Layer, Matrices};
+pub use matrix::{Before, Layer, Matrices, Stack};
+pub use recurrent::Slots;
 pub use rowwise::{Heads, Norm};

@@ -54,10 +54,16 @@ impl Gpu {
         (if addend.is_some() { sum } else { x.clone() }, out)
     }
 
-    /// Rotates the halves of each head of queries and keys. A token's `angles` are its cosines, then its sines.
-    pub fn rotate(&self, [queries, keys]: [Heads; 2], angles: &Handle, head_dim: usize) -> [Handle; 2] {
-        let (tokens, outs) = (words(angles) / head_dim, [queries.0, keys.0].map(|x| self.empty(words(x))));
-        let [query_heads, key_heads] = [queries.0, keys.0].map(|x| words(x) / words(angles));
+    /// Rotates the halves of the first `turned` values of each head. A token's `angles` are its cosines, then its sines.
+    pub fn rotate(
+        &self,
+        [queries, keys]: [Heads; 2],
+        angles: &Handle,
+        turned: usize,
+        head_dim: usize,
+    ) -> [Handle; 2] {
+        let (tokens, outs) = (words(angles) / turned, [queries.0, keys.0].map(|x| self.empty(words(x))));
+        let [query_heads, key_heads] = [queries.0, keys.0].map(|x| words(x) / tokens / head_dim);
         let [first, second] = [queries.1, keys.1].map(|norm| arg(norm.map_or(angles, |norm| norm.weight)));
         let (count, epsilon) =
             (cubes(tokens * (query_heads + key_heads)), queries.1.map_or(0.0, |norm| norm.epsilon));
@@ -80,6 +86,7 @@ impl Gpu {
                 key_heads,
                 epsilon,
                 head_dim,
+                turned,
                 queries.1.is_some(),
             );
         }
@@ -204,6 +211,7 @@ pub(crate) fn rotate(
     key_heads: usize,
     epsilon: f32,
     #[comptime] dim: usize,
+    #[comptime] turned: usize,
     #[comptime] normalizes: bool,
 ) {
     let (token, head) =
@@ -218,6 +226,7 @@ pub(crate) fn rotate(
             token * query_heads + head,
             epsilon,
             dim,
+            turned,
             normalizes,
         );
     } else {
@@ -230,6 +239,7 @@ pub(crate) fn rotate(
             token * key_heads + head - query_heads,
             epsilon,
             dim,
+            turned,
             normalizes,
         );
     }
@@ -245,23 +255,24 @@ fn rotate_head(
     head: usize,
     epsilon: f32,
     #[comptime] dim: usize,
+    #[comptime] turned: usize,
     #[comptime] normalizes: bool,
 ) {
-    let (half, rounds) = (comptime![dim / 2], comptime![(dim / 2).div_ceil(HEAD_UNITS)]);
-    let (mut rotated, mut squares) = (Array::<f32>::new(2 * rounds), 0.0f32);
+    let (half, rounds) = (comptime![turned / 2], comptime![dim.div_ceil(HEAD_UNITS)]);
+    let (mut rotated, mut squares) = (Array::<f32>::new(rounds), 0.0f32);
     #[unroll]
     for round in 0..rounds {
         let index = round * HEAD_UNITS + UNIT_POS as usize;
-        let at = min(index, half - 1);
-        let (mut a, mut b) = (x[head * dim + at], x[head * dim + half + at]);
-        let (cos, sin) = (angles[token * dim + at], angles[token * dim + half + at]);
-        squares += select(index < half, a * a + b * b, 0.0);
+        let at = min(index, dim - 1);
+        let partner = (at + half) % turned;
+        let (mut own, mut other) = (x[head * dim + at], x[head * dim + partner]);
+        let (cos, sin) = (angles[token * turned + at % half], angles[token * turned + half + at % half]);
+        squares += select(index < dim, own * own, 0.0);
         if normalizes {
-            a *= weight[at];
-            b *= weight[half + at];
+            own *= weight[at];
+            other *= weight[partner];
         }
-        rotated[2 * round] = a * cos - b * sin;
-        rotated[2 * round + 1] = b * cos + a * sin;
+        rotated[round] = select(at < turned, own * cos + select(at < half, -other, other) * sin, own);
     }
     let mut scale = 1.0f32;
     if normalizes {
@@ -270,9 +281,8 @@ fn rotate_head(
     #[unroll]
     for round in 0..rounds {
         let index = round * HEAD_UNITS + UNIT_POS as usize;
-        if index < half {
-            out[head * dim + index] = rotated[2 * round] * scale;
-            out[head * dim + half + index] = rotated[2 * round + 1] * scale;
+        if index < dim {
+            out[head * dim + index] = rotated[round] * scale;
         }
     }
 }
@@ -301,11 +311,12 @@ pub(crate) fn activated(value: f32, #[comptime] activation: Activation) -> f32 {
         Activation::GeluTanh => value * sigmoid(1.595_769 * value * (1.0 + 0.044_715 * value * value)),
         Activation::QuickGelu => value * sigmoid(1.702 * value),
         Activation::Relu => max(value, 0.0),
+        Activation::Sigmoid => sigmoid(value),
         Activation::Tanh => safe_tanh(value),
     }
 }
 
 #[cube]
-fn sigmoid(x: f32) -> f32 {
+pub(crate) fn sigmoid(x: f32) -> f32 {
     1.0 / (1.0 + min(-x, 80.0).exp())
 }

@@ -3,6 +3,7 @@
 //! When there are too few rows to fill the GPU, as in decoding, each row's context is split among several
 //! workers, and their partial results are merged.
 
+mod latent;
 pub(crate) mod pages;
 pub(crate) mod portable;
 mod spans;
@@ -10,6 +11,7 @@ pub(crate) mod warps;
 
 use cubecl::prelude::*;
 use cubecl::server::Handle;
+pub use latent::LatentPages;
 pub use pages::KvPages;
 pub use spans::Spans;
 use spans::{Sizes, SizesLaunch, Work};

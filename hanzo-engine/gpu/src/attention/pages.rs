@@ -68,17 +68,16 @@ impl Gpu {
         }
     }
 
-    /// The most pages that its one buffer can hold.
-    pub fn max_pages(&self, cache: &KvPages) -> usize {
-        self.buffer_limit / cache.page_bytes()
-    }
-
     /// Moves the cache to a buffer of `pages` pages. New ones are zeros, since masked values are still multiplied.
     pub fn grow(&self, cache: &mut KvPages, pages: usize) -> Result<(), Error> {
         let len = pages * cache.page_bytes() / 4;
+        self.extend(&mut cache.buffer, len)
+    }
+
+    /// Moves a buffer's words to the start of one of `len`, which ends with zeros.
+    pub(crate) fn extend(&self, buffer: &mut Option<Handle>, len: usize) -> Result<(), Error> {
         let new = self.keep(|| self.empty(len))?;
-        let (old, kept) =
-            cache.buffer.take().map_or_else(|| (self.empty(1), 0), |old| (old.clone(), words(&old)));
+        let (old, kept) = buffer.take().map_or_else(|| (self.empty(1), 0), |old| (old.clone(), words(&old)));
         // SAFETY: the kernel reads the old buffer's own length, and writes the new one's.
         unsafe {
             extend::launch_unchecked(
@@ -91,7 +90,7 @@ impl Gpu {
                 len,
             )
         };
-        cache.buffer = Some(new);
+        *buffer = Some(new);
         Ok(())
     }
 
@@ -159,7 +158,7 @@ pub(crate) fn write(
 }
 
 #[cube]
-fn word_of(x: &[f32], row: usize, word: usize, #[comptime] head: Head) -> u32 {
+pub(super) fn word_of(x: &[f32], row: usize, word: usize, #[comptime] head: Head) -> u32 {
     let mut packed = 0u32;
     #[unroll]
     for part in 0..head.per_word {

@@ -6,7 +6,7 @@
 //!
 //! A code's bits are split into planes, each of which keeps the two codes of a pair in the two halves of a word.
 //! The plane of whole nibbles is in `codes`, and is read four words at a time. The planes of two bits and of one, and
-//! the scales, are in `extras`. Nothing is lost.
+//! the scales, are in `extras`. A block of one group has its scale repeated for each 32 columns.
 
 use hanzo_engine_kernels::{Block, DType};
 
@@ -41,7 +41,8 @@ impl Format {
             return Self { dtype, bits, wide_bits: bits, zero: 0, scale_words: 0, group_words: 0 };
         };
         let (bits, scale_words) = (coding.bits, 1 + usize::from(coding.has_min));
-        let group_words = if dtype.block_len() > CHUNK { 4 * scale_words * CHUNK / coding.group } else { 0 };
+        let group_words =
+            if dtype.block_len() > coding.group { 4 * scale_words * CHUNK / coding.group } else { 0 };
         let zero = if bits == 8 { BYTE_ZERO } else { coding.zero.into() };
         Self { dtype, bits, wide_bits: bits & !3, zero, scale_words, group_words }
     }

@@ -134,7 +134,7 @@ impl Gpu {
 }
 
 impl Merged {
-    fn shape(&self, piece: &Piece, tokens: usize, starts: &[usize]) -> ShapeLaunch {
+    pub(super) fn shape(&self, piece: &Piece, tokens: usize, starts: &[usize]) -> ShapeLaunch {
         let at = |values: &[usize], index: usize| values.get(index).copied().unwrap_or(0);
         let ([first, second, third], chunks) =
             ([0, 1, 2].map(|index| at(&self.rows, index)), self.columns.div_ceil(CHUNK));

@@ -5,6 +5,7 @@ mod fragments;
 mod launch;
 mod portable;
 mod rounding;
+mod stack;
 mod tiling;
 mod unpack;
 mod warpgroups;
@@ -16,6 +17,7 @@ use cubecl::server::Handle;
 use format::{CHUNK, Format, TILE_ROWS, Tile};
 use hanzo_engine_kernels::{DType, Isa, Source};
 pub use launch::Before;
+pub use stack::Stack;
 
 use crate::{Error, Gpu};
 

@@ -48,22 +48,29 @@ pub(super) fn few_tokens(
         chunk += TEAMS;
     }
 
+    let (token, row, sum) = (unit / TILE_ROWS, unit % TILE_ROWS, sum_over_cube(&sums, batch));
+    let (place, stride) = place_of(shape, tile, row);
+    if token < batch && first_token + token < shape.tokens && stride > 0 {
+        out[place + (first_token + token) * stride] = sum + bias_of(biases, shape, tile, row);
+    }
+}
+
+/// Gathers the lanes' sums for `batch` tokens. Unit `16 × token + row` gets that output.
+#[cube]
+pub(super) fn sum_over_cube(sums: &Array<Floats>, #[comptime] batch: usize) -> f32 {
+    let unit = UNIT_POS as usize;
     let mut partial = Shared::<[f32]>::new_slice(comptime![2 * batch * TEAMS * LANES]);
     #[unroll]
     for index in 0..2 * batch {
         partial[index * TEAMS * LANES + unit] = total(sums[index]);
     }
     sync_cube();
-    let (token, row) = (unit / TILE_ROWS, unit % TILE_ROWS);
-    let (place, stride) = place_of(shape, tile, row);
-    if token < batch && first_token + token < shape.tokens && stride > 0 {
-        let mut sum = bias_of(biases, shape, tile, row);
-        #[unroll]
-        for part in 0..4 * TEAMS {
-            sum += partial[((2 * token + row / 8) * TEAMS + part / 4) * LANES + row % 8 * 4 + part % 4];
-        }
-        out[place + (first_token + token) * stride] = sum;
+    let (token, row, mut sum) = (unit / TILE_ROWS % batch, unit % TILE_ROWS, 0.0f32);
+    #[unroll]
+    for part in 0..4 * TEAMS {
+        sum += partial[((2 * token + row / 8) * TEAMS + part / 4) * LANES + row % 8 * 4 + part % 4];
     }
+    sum
 }
 
 /// A cube unpacks each chunk of four tiles once for 32 tokens. A unit has one row of each tile, for four tokens.

@@ -1,0 +1,251 @@
+//! Attention to a cache that has one row for each position. That row is the key of every head, and its start is
+//! their value.
+
+use cubecl::prelude::*;
+use cubecl::server::Handle;
+use hanzo_engine_kernels::{CacheType, PAGE_TOKENS, Reads};
+
+use super::pages::{Head, word_of};
+use crate::device::{arg, cubes, units, words};
+use crate::floats::{F16, LOWEST, widen};
+use crate::{Error, Gpu};
+
+const UNITS: usize = 64;
+/// Where its rows are in the table, how many they are, and how many the earlier tokens have.
+const TOKEN_WORDS: usize = 3;
+
+/// One layer's rows.
+pub struct LatentPages {
+    row: Head,
+    buffer: Option<Handle>,
+}
+
+impl LatentPages {
+    /// An empty cache of rows of `width`.
+    pub fn new(kind: CacheType, width: usize) -> Self {
+        Self { row: Head::new(kind, width, 4), buffer: None }
+    }
+
+    /// The memory of a page.
+    pub fn page_bytes(&self) -> usize {
+        4 * PAGE_TOKENS * self.row.words
+    }
+
+    /// How many pages it has room for now.
+    pub fn pages(&self) -> usize {
+        self.buffer.as_ref().map_or(0, |buffer| 4 * words(buffer) / self.page_bytes())
+    }
+
+    fn arg(&self) -> BufferArg {
+        arg(self.buffer.as_ref().expect("the cache has been grown"))
+    }
+}
+
+impl Gpu {
+    /// Moves the cache to a buffer of `pages` pages.
+    pub fn grow_latents(&self, cache: &mut LatentPages, pages: usize) -> Result<(), Error> {
+        let len = pages * cache.page_bytes() / 4;
+        self.extend(&mut cache.buffer, len)
+    }
+
+    /// Stores each row of `values` as the row of the cache that has its place in `rows`.
+    pub fn write_latents(&self, cache: &LatentPages, rows: &[u32], values: &Handle) {
+        let (count, rows) = (rows.len() * cache.row.words, self.upload(rows.to_vec()));
+        // SAFETY: there is a row number for each row of values, and the caller has grown the cache to hold them.
+        unsafe {
+            write::launch_unchecked(
+                &self.client,
+                cubes(count.div_ceil(UNITS)),
+                units(UNITS),
+                arg(values),
+                arg(&rows),
+                cache.arg(),
+                count,
+                cache.row,
+            )
+        };
+    }
+
+    /// For each of a token's queries, the mean of the first `value_len` of the rows that it reads, by their softmax.
+    pub fn attend_to_latents(
+        &self,
+        cache: &LatentPages,
+        reads: &Reads,
+        queries: &Handle,
+        value_len: usize,
+        scale: f32,
+    ) -> Handle {
+        let (count, table) = (words(queries) / cache.row.dim, self.upload_reads(reads));
+        let (out, heads) = (self.empty(count * value_len), count / reads.tokens.len());
+        // SAFETY: the kernel stays within `count` queries, and the rows that they read are in the cache.
+        unsafe {
+            attend::launch_unchecked(
+                &self.client,
+                cubes(count),
+                units(UNITS),
+                arg(queries),
+                cache.arg(),
+                arg(&table),
+                arg(&out),
+                count,
+                heads,
+                scale,
+                value_len,
+                cache.row,
+            )
+        };
+        out
+    }
+
+    /// For each token and each row that it reads: the sum over its queries of their positive products with the row,
+    /// each times its weight.
+    pub fn rank_latents(
+        &self,
+        cache: &LatentPages,
+        reads: &Reads,
+        queries: &Handle,
+        weights: &Handle,
+    ) -> Handle {
+        let (lens, tokens, table) =
+            (reads.tokens.iter().map(|own| own.len()), reads.tokens.len(), self.upload_reads(reads));
+        let (longest, out, heads) =
+            (lens.clone().max().unwrap_or(1), self.empty(lens.sum()), words(weights) / tokens);
+        let cubes = cubes((tokens * longest).div_ceil(UNITS));
+        // SAFETY: the kernel writes one value for each row that is read, and those are in the cache.
+        unsafe {
+            rank::launch_unchecked(
+                &self.client,
+                cubes,
+                units(UNITS),
+                arg(queries),
+                arg(weights),
+                cache.arg(),
+                arg(&table),
+                arg(&out),
+                tokens,
+                longest,
+                heads,
+                cache.row,
+            )
+        };
+        out
+    }
+
+    fn upload_reads(&self, Reads { rows, tokens }: &Reads) -> Handle {
+        let mut earlier = 0;
+        let heads = tokens.iter().flat_map(|own| {
+            earlier += own.len();
+            [TOKEN_WORDS * tokens.len() + own.start, own.len(), earlier - own.len()].map(|word| word as u32)
+        });
+        self.upload(Vec::from_iter(heads.chain(rows.iter().copied())))
+    }
+}
+
+#[cube(launch_unchecked)]
+fn write(values: &[f32], rows: &[u32], cache: &mut [u32], count: usize, #[comptime] row: Head) {
+    let index = CUBE_POS * UNITS + UNIT_POS as usize;
+    if index < count {
+        let (token, word) = (index / row.words, index % row.words);
+        cache[rows[token] as usize * row.words + word] = word_of(values, token, word, row);
+    }
+}
+
+#[cube]
+fn element(cache: &[u32], number: u32, at: usize, #[comptime] row: Head) -> f32 {
+    let word = cache[number as usize * row.words + at / row.per_word];
+    if comptime![row.small.is_some()] {
+        widen(
+            word >> (at % row.per_word * comptime![32 / row.per_word]) as u32,
+            comptime![row.small.unwrap_or(F16)],
+        )
+    } else {
+        f32::reinterpret(word)
+    }
+}
+
+#[cube]
+fn product(queries: &[f32], query: usize, cache: &[u32], number: u32, #[comptime] row: Head) -> f32 {
+    let mut sum = 0.0f32;
+    for at in 0..row.dim {
+        sum += queries[query * row.dim + at] * element(cache, number, at, row);
+    }
+    sum
+}
+
+/// A cube has one query. Its units score a row each, and then each sums some of the values.
+#[cube(launch_unchecked)]
+fn attend(
+    queries: &[f32],
+    cache: &[u32],
+    table: &[u32],
+    out: &mut [f32],
+    count: usize,
+    heads: usize,
+    scale: f32,
+    #[comptime] value_len: usize,
+    #[comptime] row: Head,
+) {
+    let (query, unit, rounds) =
+        (min(CUBE_POS, count - 1), UNIT_POS as usize, comptime![value_len.div_ceil(UNITS)]);
+    let (rows, len) =
+        (table[query / heads * TOKEN_WORDS] as usize, table[query / heads * TOKEN_WORDS + 1] as usize);
+    let (mut scores, mut sums) = (Shared::<[f32]>::new_slice(UNITS), Array::<f32>::new(rounds));
+    let (mut highest, mut total) = (LOWEST.runtime(), 0.0f32);
+    #[unroll]
+    for round in 0..rounds {
+        sums[round] = 0.0;
+    }
+    for first in range_stepped(0usize, len, UNITS) {
+        scores[unit] = scale * product(queries, query, cache, table[rows + min(first + unit, len - 1)], row);
+        sync_cube();
+        for index in 0..min(len - first, UNITS) {
+            let next = max(highest, scores[index]);
+            let (fade, weight) = (max(highest - next, -100.0).exp(), max(scores[index] - next, -100.0).exp());
+            highest = next;
+            total = total * fade + weight;
+            #[unroll]
+            for round in 0..rounds {
+                let value = element(
+                    cache,
+                    table[rows + first + index],
+                    min(round * UNITS + unit, value_len - 1),
+                    row,
+                );
+                sums[round] = sums[round] * fade + weight * value;
+            }
+        }
+        sync_cube();
+    }
+    #[unroll]
+    for round in 0..rounds {
+        if round * UNITS + unit < value_len {
+            out[query * value_len + round * UNITS + unit] = sums[round] / total;
+        }
+    }
+}
+
+#[cube(launch_unchecked)]
+fn rank(
+    queries: &[f32],
+    weights: &[f32],
+    cache: &[u32],
+    table: &[u32],
+    out: &mut [f32],
+    tokens: usize,
+    longest: usize,
+    heads: usize,
+    #[comptime] row: Head,
+) {
+    let thread = CUBE_POS * UNITS + UNIT_POS as usize;
+    let (token, index) = (thread / longest, thread % longest);
+    let own = min(token, tokens - 1) * TOKEN_WORDS;
+    if token < tokens && index < table[own + 1] as usize {
+        let mut sum = 0.0f32;
+        for head in 0..heads {
+            let query = token * heads + head;
+            sum += max(product(queries, query, cache, table[table[own] as usize + index], row), 0.0)
+                * weights[query];
+        }
+        out[table[own + 2] as usize + index] = sum;
+    }
+}
