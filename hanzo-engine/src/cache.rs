@@ -3,44 +3,118 @@
 use hanzo_engine_kernels::CacheType;
 
 use crate::Result;
-use crate::backend::{Backends, KvCache};
+use crate::backend::{Backends, KvCache, LatentCache, Slots, Store};
+use crate::step::Shares;
 
 /// What one layer needs to remember.
-#[derive(Clone, Copy, Debug)]
+#[derive(Clone, Debug)]
 pub(crate) enum StateKind {
     /// A key and a value for each position and head.
-    Attention { heads: usize, head_dim: usize },
+    Attention { heads: usize, head_dim: usize, window: Option<usize> },
+    /// For each position, a row of each of these widths.
+    Latent(Vec<usize>),
+    /// For each sequence, a state of each of these lengths.
+    Recurrent(Vec<usize>),
 }
 
-/// All the layers' state. A page number means the same positions in each.
+enum State {
+    Attention(Box<dyn KvCache>),
+    Window(Box<dyn KvCache>),
+    Latent(Vec<Box<dyn LatentCache>>),
+    Recurrent(Vec<Box<dyn Slots>>),
+}
+
+/// All the layers' state. The number of a page or a slot means the same in each.
 pub(crate) struct Cache {
-    layers: Vec<Box<dyn KvCache>>,
-    /// The most pages that it may grow to.
-    pub capacity: usize,
+    layers: Vec<State>,
+    /// The longest window of the layers that give their old pages back.
+    pub window: Option<usize>,
+    /// The most entries that it may grow to.
+    pub capacity: Shares,
+    /// The memory that an entry takes in each layer.
+    pub entry_bytes: Vec<Shares>,
+}
+
+impl State {
+    fn stores(&mut self) -> Vec<&mut dyn Store> {
+        match self {
+            Self::Attention(store) | Self::Window(store) => vec![&mut **store],
+            Self::Latent(stores) => stores.iter_mut().map(|store| &mut **store as _).collect(),
+            Self::Recurrent(stores) => stores.iter_mut().map(|store| &mut **store as _).collect(),
+        }
+    }
+
+    fn share<'a>(&self, all: &'a mut Shares) -> &'a mut usize {
+        match self {
+            Self::Attention(_) | Self::Latent(_) => &mut all.pages,
+            Self::Window(_) => &mut all.window_pages,
+            Self::Recurrent(_) => &mut all.states,
+        }
+    }
 }
 
 impl Cache {
-    pub fn new(backends: &Backends, layers: &[StateKind], kind: CacheType) -> Self {
-        let layer = |(index, &StateKind::Attention { heads, head_dim })| {
-            backends.of_layer(index).kv_cache(kind, heads, head_dim)
-        };
-        let layers: Vec<_> = layers.iter().enumerate().map(layer).collect();
-        Self { capacity: layers.iter().map(|layer| layer.max_pages()).min().unwrap_or(usize::MAX), layers }
+    /// Unless it `slides`, layers with a window keep every page, as the others do.
+    pub fn new(backends: &Backends, layers: &[StateKind], kind: CacheType, slides: bool) -> Self {
+        let capacity = Shares { pages: usize::MAX, window_pages: usize::MAX, states: usize::MAX };
+        let mut cache = Self { layers: Vec::new(), window: None, capacity, entry_bytes: Vec::new() };
+        for (index, layer) in layers.iter().enumerate() {
+            let backend = backends.of_layer(index);
+            let mut state = match layer {
+                &StateKind::Attention { heads, head_dim, window } if slides && window.is_some() => {
+                    cache.window = cache.window.max(window);
+                    State::Window(backend.kv_cache(kind, heads, head_dim))
+                }
+                &StateKind::Attention { heads, head_dim, .. } => {
+                    State::Attention(backend.kv_cache(kind, heads, head_dim))
+                }
+                StateKind::Latent(widths) => {
+                    State::Latent(widths.iter().map(|&width| backend.latent_cache(kind, width)).collect())
+                }
+                StateKind::Recurrent(lens) => {
+                    State::Recurrent(lens.iter().map(|&len| backend.slots(len)).collect())
+                }
+            };
+            let (mut bytes, limit) = (Shares::default(), state.share(&mut cache.capacity));
+            *limit = state.stores().iter().map(|store| store.max_entries()).fold(*limit, usize::min);
+            *state.share(&mut bytes) = state.stores().iter().map(|store| store.entry_bytes()).sum();
+            cache.entry_bytes.push(bytes);
+            cache.layers.push(state);
+        }
+        cache
     }
 
-    /// The memory that one page takes in each layer.
-    pub fn page_bytes(&self) -> impl Iterator<Item = usize> {
-        self.layers.iter().map(|layer| layer.page_bytes())
+    pub fn is_recurrent(&self) -> bool {
+        self.entry_bytes.iter().any(|bytes| bytes.states > 0)
     }
 
-    /// Calls `on_move` if any page moves.
-    pub fn grow(&mut self, pages: usize, mut on_move: impl FnMut()) -> Result<()> {
-        self.layers
-            .iter_mut()
-            .try_for_each(|layer| layer.grow(pages, self.capacity).map(|moved| _ = moved.then(&mut on_move)))
+    /// Calls `on_move` if any entry moves.
+    pub fn grow(&mut self, mut counts: Shares, mut on_move: impl FnMut()) -> Result<()> {
+        for layer in &mut self.layers {
+            let (count, limit) = (*layer.share(&mut counts), *layer.share(&mut self.capacity));
+            for store in layer.stores() {
+                store.grow(count, limit)?.then(&mut on_move);
+            }
+        }
+        Ok(())
     }
 
     pub fn attention(&mut self, layer: usize) -> &mut dyn KvCache {
-        &mut *self.layers[layer]
+        let (State::Attention(cache) | State::Window(cache)) = &mut self.layers[layer] else {
+            unreachable!("{DECLARED}")
+        };
+        &mut **cache
+    }
+
+    pub fn latents(&mut self, layer: usize, part: usize) -> &mut dyn LatentCache {
+        let State::Latent(caches) = &mut self.layers[layer] else { unreachable!("{DECLARED}") };
+        &mut *caches[part]
+    }
+
+    pub fn slots(&mut self, layer: usize, part: usize) -> &mut dyn Slots {
+        let State::Recurrent(slots) = &mut self.layers[layer] else { unreachable!("{DECLARED}") };
+        &mut *slots[part]
     }
 }
+
+const DECLARED: &str = "a layer uses the state that it declared";

@@ -3,7 +3,12 @@
 use std::ops::Range;
 use std::sync::Arc;
 
+use hanzo_engine_kernels::{Leg, PAGE_TOKENS, Reads};
+
 use crate::picture::Tile;
+
+/// The most tokens of an image that may all see each other, and so lengthen a step.
+pub(crate) const MAX_TOKENS_TOGETHER: usize = 4096;
 
 /// Names a sequence for as long as it is scheduled.
 pub(crate) type SequenceId = u64;
@@ -13,8 +18,40 @@ pub(crate) struct Step {
     /// The spans' tokens, one span after another.
     pub tokens: Vec<u32>,
     pub spans: Vec<Span>,
-    /// Every page number in the spans is below this.
-    pub page_count: usize,
+    /// The same tokens, as recurrent layers take them. Empty if there are no such layers.
+    pub legs: Vec<Leg>,
+    /// Every number of a page or a slot is below these.
+    pub counts: Shares,
+}
+
+/// A number for each of the kinds of entry that a cache has.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub(crate) struct Shares {
+    pub pages: usize,
+    /// The pages of layers with a window, which a sequence gives back as it goes.
+    pub window_pages: usize,
+    /// Slots for the state of recurrent layers.
+    pub states: usize,
+}
+
+impl Shares {
+    pub fn combine(self, other: Self, each: impl Fn(usize, usize) -> usize) -> Self {
+        Self {
+            pages: each(self.pages, other.pages),
+            window_pages: each(self.window_pages, other.window_pages),
+            states: each(self.states, other.states),
+        }
+    }
+
+    pub fn sum(all: impl IntoIterator<Item = Self>) -> Self {
+        all.into_iter().fold(Self::default(), |sum, next| sum.combine(next, usize::saturating_add))
+    }
+
+    /// The memory of this many entries, each of which takes `bytes`.
+    pub fn memory(self, bytes: Self) -> u64 {
+        let Self { pages, window_pages, states } = self.combine(bytes, usize::saturating_mul);
+        pages.saturating_add(window_pages).saturating_add(states) as u64
+    }
 }
 
 /// The consecutive tokens that one sequence computes in a step.
@@ -26,6 +63,10 @@ pub(crate) struct Span {
     pub len: usize,
     /// The sequence's cache pages, in order.
     pub pages: Vec<u32>,
+    /// The same for layers with a window, unless it is empty. Those before the window are no longer its own.
+    pub window_pages: Vec<u32>,
+    /// Whether the sequence has outgrown the model's rope for short ones.
+    pub is_long: bool,
     /// How many of its last tokens need their logits.
     pub outputs: usize,
     pub outline: Arc<Outline>,
@@ -40,6 +81,8 @@ pub(crate) struct Outline {
     pub together: Vec<Range<usize>>,
     /// Where the second of a pair of texts starts, for the models that mark it.
     pub second_text: Option<usize>,
+    /// Where its first turn ends. Other prompts are likely to share all before that.
+    pub preamble: usize,
 }
 
 impl Outline {
@@ -58,7 +101,7 @@ impl Outline {
     }
 
     /// A token's time, row and column, where a tile takes only as many positions as its longer side has tokens.
-    fn place(&self, position: usize) -> [usize; 3] {
+    pub fn place(&self, position: usize) -> [usize; 3] {
         let mut saved = 0;
         for (start, tile) in self.tiles.iter().take_while(|(start, _)| *start <= position) {
             let (origin, index) = (start - saved, position - start);
@@ -76,6 +119,10 @@ impl Span {
         self.start..self.start + self.len
     }
 
+    fn row_of(&self, position: usize) -> u32 {
+        self.pages[position / PAGE_TOKENS] * PAGE_TOKENS as u32 + (position % PAGE_TOKENS) as u32
+    }
+
     /// The positions whose output is needed.
     pub fn output_positions(&self) -> Range<usize> {
         self.start + self.len - self.outputs..self.start + self.len
@@ -88,24 +135,16 @@ impl Step {
         self.spans.iter().flat_map(Span::positions)
     }
 
-    /// The same in three dimensions, for the models that rotate an image's tokens by their row and column.
-    pub fn places(&self) -> impl Iterator<Item = [usize; 3]> {
-        self.spans.iter().flat_map(|span| span.positions().map(|position| span.outline.place(position)))
-    }
-
     /// The spans as attention takes them: cut so that each part is either causal or seen whole.
-    pub fn attention_spans(&self) -> Vec<hanzo_engine_kernels::Span<'_>> {
+    pub fn attention_spans(&self, has_window: bool) -> Vec<hanzo_engine_kernels::Span<'_>> {
         let mut parts = Vec::with_capacity(self.spans.len());
         for span in &self.spans {
             let Range { mut start, end } = span.positions();
+            let pages =
+                if has_window && !span.window_pages.is_empty() { &span.window_pages } else { &span.pages };
             let mut cut_at = |cut: usize, ahead| {
                 let len = cut.clamp(start, end) - start;
-                parts.extend((len > 0).then_some(hanzo_engine_kernels::Span {
-                    start,
-                    len,
-                    ahead,
-                    pages: &span.pages,
-                }));
+                parts.extend((len > 0).then_some(hanzo_engine_kernels::Span { start, len, ahead, pages }));
                 start += len;
             };
             for run in &span.outline.together {
@@ -115,6 +154,22 @@ impl Step {
             cut_at(end, 0);
         }
         parts
+    }
+
+    /// Each token's own row of a latent cache.
+    pub fn new_rows(&self) -> Vec<u32> {
+        self.spans.iter().flat_map(|span| span.positions().map(|position| span.row_of(position))).collect()
+    }
+
+    /// For each token, the rows of a latent cache up to its own.
+    pub fn reads(&self) -> Reads {
+        let mut reads = Reads::default();
+        for span in &self.spans {
+            let first = reads.rows.len();
+            reads.rows.extend((0..span.positions().end).map(|position| span.row_of(position)));
+            reads.tokens.extend(span.positions().map(|position| first..first + position + 1));
+        }
+        reads
     }
 
     /// The indices of the tokens whose logits are needed.

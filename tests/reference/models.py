@@ -2,83 +2,99 @@
 
 Weights come from each tensor's name, so only a config and some logits are kept. Where a checkpoint can be
 a GGUF file, its names there are kept too, once llama.cpp has run that file and agreed with transformers.
+Arguments name the only cases to make.
 """
 
 import copy
+import json
+import sys
 import tempfile
+from functools import partial
 from pathlib import Path
 from typing import Any
 
-import llama_cpp
 import numpy as np
 import torch
-from numpy.typing import NDArray
+from safetensors.numpy import save_file
 from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer
 
+import conversion
 import tiny
+from cases import CASES, GPT_OSS, YARN
 from common import REAL_MODEL, random_below, rounded, save
 
 POSITIONS = [0, 1, 17, 40, 300, 900]
+TOKENS = random_below("tokens", POSITIONS[-1] + 1, tiny.DECODER["vocab_size"]).tolist()
 KEPT_LOGITS = slice(None, None, 11)
-
-SHORT = {"original_max_position_embeddings": 256}
-LLAMA3 = {"rope_type": "llama3", "factor": 8.0, "low_freq_factor": 1.0, "high_freq_factor": 4.0} | SHORT
-WINDOWS = {"use_sliding_window": True, "sliding_window": 33, "max_window_layers": 1}
-
-# The part of a name before any hyphen is the model type.
-CASES: dict[str, dict[str, Any]] = {
-    "llama": {},
-    "llama-biases": {"head_dim": None, "attention_bias": True, "mlp_bias": True, "tie_word_embeddings": True},
-    "llama-linear": {"rope_scaling": {"type": "linear", "factor": 3.0}},
-    "llama-llama3": {"rope_scaling": LLAMA3},
-    "llama-yarn": {"rope_scaling": {"rope_type": "yarn", "factor": 4.0} | SHORT},
-    "mistral": {"sliding_window": None, "num_key_value_heads": 1},
-    "mistral-window": {"sliding_window": 21},
-    "qwen2": {"num_attention_heads": 6, "head_dim": 16, "tie_word_embeddings": True},
-    "qwen2-window": WINDOWS,
-    "qwen3": {"hidden_size": 256, "intermediate_size": 512, "head_dim": 64},
-    "qwen3-window": WINDOWS,
-    "gemma3_text": tiny.GEMMA | {"rope_scaling": {"rope_type": "linear", "factor": 2.0}},
-}
 
 
 def as_gguf(model: Any, tensors: tiny.Tensors) -> dict[str, Any]:
     """Adds each tensor's GGUF name, and returns what else the file holds."""
-    config, vectors = model.config, {}
-    architecture = tiny.GGUF_NAMES.get(config.model_type, config.model_type)
-    tiny.name_for_gguf(tensors, architecture, config.head_dim)
-    if config.rope_parameters.get("rope_type") == "llama3":
-        unscaled = config.rope_parameters["rope_theta"] ** -(np.arange(0, config.head_dim, 2) / config.head_dim)
+    config, architecture, rope = model.config, conversion.architecture_of(model.config), model.config.rope_parameters
+    conversion.name_tensors(tensors, architecture, config)
+    vectors = {f"rope_factors_{kind}.weight": rope[key] for kind in ("long", "short") if (key := f"{kind}_factor") in rope}
+    if rope.get("rope_type") == "llama3":
+        unscaled = rope["rope_theta"] ** -(np.arange(0, config.head_dim, 2) / config.head_dim)
         vectors["rope_freqs.weight"] = (unscaled / model.model.rotary_emb.inv_freq.numpy()).round(6).tolist()
-    return {"metadata": tiny.decoder_metadata(config, architecture), "vectors": vectors}
+    return {"metadata": conversion.metadata(config, architecture), "vectors": vectors}
 
 
-def llama_cpp_logits(recipe: dict[str, Any], tensors: tiny.Tensors, tokens: list[int]) -> NDArray[Any]:
+def check_in_llama_cpp(case: str, recipe: dict[str, Any], tensors: tiny.Tensors, rows: Any) -> None:
     stored = {name: np.array(values, np.float32) for name, values in recipe["vectors"].items()}
-    with tempfile.TemporaryDirectory() as folder:
-        path, rows = Path(folder) / "tiny.gguf", []
-        _, context = tiny.open_in_llama_cpp(path, recipe["metadata"], stored | tiny.converted(tensors))
-        for token in tokens:
-            tiny.decode(context, [token])
-            rows.append(llama_cpp.llama_get_logits(context)[: tiny.DECODER["vocab_size"]])
-    return np.array(rows)
+    theirs = tiny.llama_cpp_logits(recipe["metadata"], stored | conversion.converted(tensors), TOKENS)[POSITIONS]
+    # llama.cpp chooses LongRoPE's factors by the size of its context, and transformers by that of the sequence.
+    compared = slice(-2 if "rope_factors_long.weight" in stored else 0, None)
+    if case == "phimoe":
+        print(f"{case}: llama.cpp reads it, but has other norms and routing: {np.abs(theirs - rows).max():.2f} apart")
+    else:
+        tiny.require_agreement(case, theirs[compared], rows[compared])
 
 
-def tiny_model(case: str, changes: dict[str, Any]) -> None:
+def logits_of(folder: Path) -> tuple[Any, Any]:
+    """The model, and its logits after each prefix. A sequence's length can change its rope, so each is run alone."""
+    model = AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32, attn_implementation="eager").float()
+    return model, np.array([model(torch.tensor([TOKENS[: at + 1]])).logits[0, -1].numpy() for at in POSITIONS])
+
+
+def write_folder(folder: Path, fields: dict[str, Any], is_original: bool = True) -> tiny.Tensors:
+    model = AutoModelForCausalLM.from_config(AutoConfig.for_model(**copy.deepcopy(fields)))
+    return tiny.write_folder(folder, model, fields, {}, [], is_original)
+
+
+def kept(rows: Any) -> list[dict[str, Any]]:
+    return [{"position": at, "logits": rounded(row[KEPT_LOGITS])} for at, row in zip(POSITIONS, rows, strict=True)]
+
+
+def tiny_model(case: str, changes: dict[str, Any], folder: Path) -> None:
     fields = {"model_type": case.split("-")[0]} | tiny.DECODER | changes
-    model = AutoModelForCausalLM.from_config(AutoConfig.for_model(**copy.deepcopy(fields))).float().eval()
-    tensors: list[dict[str, Any]] = []
-    for name, parameter in model.named_parameters():
-        tensors.append(tiny.describe(name, list(parameter.shape), fields["model_type"]))
-        parameter.copy_(torch.from_numpy(tiny.stored(tensors[-1])))
-    tokens = random_below("tokens", POSITIONS[-1] + 1, fields["vocab_size"]).tolist()
-    logits = model(torch.tensor([tokens])).logits[0].numpy()
+    fields = {key: value for key, value in fields.items() if value is not ...}
+    tensors = write_folder(folder, fields, is_original=not case.endswith("-stacked"))
+    model, rows = logits_of(folder)
+    recipe = None if case.endswith(("-window", "-only")) else as_gguf(model, tensors)
+    if recipe and case == "gpt_oss":
+        # llama.cpp rounds the range of YaRN's blend to whole pairs, which this model does not.
+        (folder / "config.json").write_text(json.dumps(fields | {"rope_scaling": YARN}))
+        check_in_llama_cpp(case, recipe, tensors, logits_of(folder)[1])
+    elif recipe:
+        check_in_llama_cpp(case, recipe, tensors, rows)
+    save(f"models/{case}", {"config": fields, "tensors": tensors, "gguf": recipe, "rows": kept(rows)})
 
-    recipe = None if case.endswith("-window") else as_gguf(model, tensors)
-    if recipe:
-        tiny.require_agreement(case, llama_cpp_logits(recipe, tensors, tokens)[POSITIONS], logits[POSITIONS])
-    rows = [{"position": position, "logits": rounded(logits[position, KEPT_LOGITS])} for position in POSITIONS]
-    save(f"models/{case}", {"config": fields, "tensors": tensors, "gguf": recipe, "rows": rows})
+
+def mxfp4(folder: Path) -> None:
+    """GPT-OSS as it is published, with its experts as codes and scales."""
+    fields, tensors = {"model_type": "gpt_oss"} | tiny.DECODER | GPT_OSS, []
+    for tensor in write_folder(folder, fields):
+        if tensor["name"].endswith("_proj"):
+            experts, inputs, outputs = tensor["shape"]
+            blocks = [experts, outputs, inputs // 32]
+            tensors.append({"name": tensor["name"] + "_blocks", "shape": [*blocks, 16], "bytes": [0, 256]})
+            tensors.append({"name": tensor["name"] + "_scales", "shape": blocks, "bytes": [121, 3]})
+        else:
+            tensors.append(tensor)
+    save_file({tensor["name"]: tiny.stored(tensor) for tensor in tensors}, folder / "model.safetensors")
+    fields["quantization_config"] = {"quant_method": "mxfp4", "dequantize": True}
+    (folder / "config.json").write_text(json.dumps(fields))
+    save("formats/mxfp4", {"config": fields, "tensors": tensors, "rows": kept(logits_of(folder)[1])})
 
 
 def real() -> None:
@@ -108,6 +124,8 @@ def real() -> None:
 
 if __name__ == "__main__":
     torch.set_grad_enabled(False)
-    for case, changes in CASES.items():
-        tiny_model(case, changes)
-    real()
+    makers = {case: partial(tiny_model, case, changes) for case, changes in CASES.items()}
+    for name, make in (makers | {"mxfp4": mxfp4, "real": lambda _: real()}).items():
+        if name in sys.argv or len(sys.argv) == 1:
+            with tempfile.TemporaryDirectory() as scratch:
+                make(Path(scratch))

@@ -13,6 +13,7 @@ import transformers
 from safetensors.numpy import save_file
 from sentence_transformers import CrossEncoder, SentenceTransformer
 
+import conversion
 import tiny
 from common import rounded, save
 
@@ -168,7 +169,7 @@ def module_files(options: dict[str, Any]) -> tuple[dict[str, Any], tiny.Tensors]
 
 def as_gguf(config: Any, tensors: tiny.Tensors, options: dict[str, Any]) -> dict[str, Any]:
     name = {"qwen3": "qwen3", "gemma3_text": "gemma-embedding"}.get(config.model_type, "bert")
-    tiny.name_for_gguf(tensors, name)
+    conversion.name_tensors(tensors, name, config)
     own = {"pooling_type": {"mean_tokens": 1, "cls_token": 2, "lasttoken": 3}[options["modes"][0]] if options else 4}
     own |= {} if options else {"classifier.output_labels": list(config.id2label.values())}
     for tensor in tensors:
@@ -183,8 +184,9 @@ def as_gguf(config: Any, tensors: tiny.Tensors, options: dict[str, Any]) -> dict
         elif "position_embeddings" in tensor["name"]:
             unused = 0 if config.model_type == "bert" else config.pad_token_id + 1
             own["context_length"] = tensor["shape"][0] - unused
-            tensor["slices"] = [[tensor.pop("gguf"), 0, unused, own["context_length"]]]
-    metadata = {"general.architecture": name} if name == "bert" else tiny.decoder_metadata(config, name)
+            rows = conversion.places(tensor)[unused:][: own["context_length"]]
+            tensor["pieces"] = [conversion.piece(tensor.pop("gguf"), rows)]
+    metadata = {"general.architecture": name} if name == "bert" else conversion.metadata(config, name)
     if name == "bert":
         own |= {
             "vocab_size": config.vocab_size,
@@ -200,7 +202,7 @@ def as_gguf(config: Any, tensors: tiny.Tensors, options: dict[str, Any]) -> dict
 
 
 def check(case: str, folder: Path, metadata: dict[str, Any], tensors: tiny.Tensors, ids: list[int], ours: Any) -> None:
-    _, context = tiny.open_in_llama_cpp(folder / "tiny.gguf", metadata, tiny.converted(tensors), embeds=True)
+    _, context = tiny.open_in_llama_cpp(folder / "tiny.gguf", metadata, conversion.converted(tensors), embeds=True)
     tiny.decode(context, ids)
     theirs = np.array(llama_cpp.llama_get_embeddings_seq(context, 0)[: len(ours)])
     if len(ours) > 3:

@@ -22,7 +22,7 @@ TEXTS = [
 ]
 PRE_TOKENIZERS = [
     *["llama-bpe", "tekken", "dbrx", "qwen2", "qwen35", "gpt-4o", "gpt-2", "smollm", "command-r"],
-    *["falcon", "default", "deepseek-v3", "deepseek-coder", "deepseek-llm"],
+    *["falcon", "default", "deepseek-v3", "deepseek-coder", "deepseek-llm", "kimi-k2"],
 ]
 TEMPLATES = [
     "[{% generation %}ok{% endgeneration %}] [ {%- generation -%} ok {%- endgeneration -%} ]",

@@ -12,7 +12,9 @@ from llama_cpp import mtmd_cpp as mtmd
 from PIL import Image
 from transformers import AutoConfig, AutoModelForImageTextToText, AutoProcessor
 
+import conversion
 import tiny
+from cases import QWEN3_5, SHARED_EXPERT
 from common import IGNORE_LOG, random_below, rounded, save, write_gguf
 
 REAL_MODEL = "HuggingFaceTB/SmolVLM-256M-Instruct"
@@ -33,6 +35,15 @@ QWEN: dict[str, Any] = {
     "marker": "<|vision_start|><|image_pad|><|vision_end|>",
     "exact": [56, 40],
 }
+
+
+
+def qwen3_5(changes: dict[str, Any], architecture: str) -> dict[str, Any]:
+    tower = QWEN_TOWER | {"hidden_size": 64, "intermediate_size": 96, "out_hidden_size": 96}
+    parts = {"text_config": TEXT | QWEN3_5 | changes, "vision_config": tower | {"num_position_embeddings": 36}}
+    config = QWEN_IDS | parts | {"tie_word_embeddings": False}
+    return QWEN | {"config": config, "processor": QWEN_PROCESSOR, "gguf": (architecture, "qwen3vl_merger")}
+
 
 # `exact` is a size that the processor does not resize.
 CASES: dict[str, dict[str, Any]] = {
@@ -85,6 +96,8 @@ CASES: dict[str, dict[str, Any]] = {
         "processor": QWEN_PROCESSOR,
         "gguf": ("qwen3vl", "qwen3vl_merger"),
     },
+    "qwen3_5": qwen3_5({}, "qwen35"),
+    "qwen3_5_moe": qwen3_5(SHARED_EXPERT, "qwen35moe"),
     "gemma3": {
         "config": {
             "text_config": TEXT | tiny.GEMMA | {"model_type": "gemma3_text"},
@@ -149,7 +162,7 @@ def name_for_projector(tensors: tiny.Tensors, vision: Any) -> None:
         name = tensor["name"].replace("model.visual", "visual").replace("_weight", ".weight")
         name = name.replace(".vision_model", "") if "vision_tower" in name else name
         name = name.replace("vision_tower", "vision_tower.vision_model")
-        words, rows = name.split("."), tensor["shape"][0]
+        words, places = name.split("."), conversion.places(tensor)
         tensor["gguf"] = names.get_name(name, [".weight", ".bias"])
         if "deepstack" in name:
             layer = vision.deepstack_visual_indexes[int(words[2])]
@@ -157,13 +170,14 @@ def name_for_projector(tensors: tiny.Tensors, vision: Any) -> None:
         elif "merger" in name:
             layer = {"linear_fc1": "mm.0", "0": "mm.0", "linear_fc2": "mm.2", "2": "mm.2"}.get(words[-2], "v.post_ln")
             tensor["gguf"] = f"{layer}.{words[-1]}"
-        elif "qkv" in name and hasattr(vision, "deepstack_visual_indexes"):
+        elif "qkv" in name and hasattr(vision, "num_position_embeddings"):
             tensor["gguf"] = f"v.blk.{words[2]}.attn_qkv.{words[-1]}"
         elif "qkv" in name:
             parts = [f"v.blk.{words[2]}.attn_{part}.{words[-1]}" for part in "qkv"]
-            tensor |= {"gguf": None, "slices": [[part, 0, at * rows // 3, rows // 3] for at, part in enumerate(parts)]}
+            tensor |= {"gguf": None, "pieces": list(map(conversion.piece, parts, np.split(places, 3)))}
         elif len(tensor["shape"]) == 5:
-            tensor |= {"gguf": None, "slices": [["v.patch_embd.weight", 2, 0, 1], ["v.patch_embd.weight.1", 2, 1, 1]]}
+            parts = ["v.patch_embd.weight", "v.patch_embd.weight.1"]
+            tensor |= {"gguf": None, "pieces": list(map(conversion.piece, parts, np.moveaxis(places, 2, 0)))}
         tensor["in_projector"] = True
 
 
@@ -185,7 +199,7 @@ def projector_metadata(kind: str, vision: Any) -> dict[str, Any]:
         "idefics3": {"projector.scale_factor": 2, "preproc_image_size": 96},
         "gemma3": {"projector.scale_factor": 2},
         "qwen2.5vl_merger": {"n_wa_pattern": 2, "image_max_pixels": 20480},
-        "qwen3vl_merger": {"is_deepstack_layers": [True, True, False]},
+        "qwen3vl_merger": {"is_deepstack_layers": [at in getattr(vision, "deepstack_visual_indexes", []) for at in range(3)]},
     }.get(kind, {})
     activation = {"qwen2vl_merger": {}, "qwen2.5vl_merger": {"clip.use_silu": True}}.get(kind, {"clip.use_gelu": True})
     metadata = {"general.architecture": "clip", "clip.has_vision_encoder": True, "clip.projector_type": kind}
@@ -199,8 +213,8 @@ def llama_cpp_features(folder: Path, recipe: dict[str, Any], tensors: tiny.Tenso
     keys = {"model": "gpt2", "pre": "gpt-2", "tokens": tokens, "merges": ["\x01 \x02"]}
     metadata = recipe["metadata"] | {f"tokenizer.ggml.{key}": value for key, value in keys.items()}
     decoder, tower = ([each for each in tensors if each.get("in_projector", False) == side] for side in (False, True))
-    model, _ = tiny.open_in_llama_cpp(folder / "tiny.gguf", metadata, tiny.converted(decoder))
-    write_gguf(folder / "mmproj.gguf", recipe["projector"], tiny.converted(tower))
+    model, _ = tiny.open_in_llama_cpp(folder / "tiny.gguf", metadata, conversion.converted(decoder))
+    write_gguf(folder / "mmproj.gguf", recipe["projector"], conversion.converted(tower))
     options = mtmd.mtmd_context_params_default()
     options.warmup, options.n_threads, options.image_min_tokens, options.image_max_tokens = False, 1, 4, 320
     context = mtmd.mtmd_init_from_file(bytes(folder / "mmproj.gguf"), model, options)
@@ -240,9 +254,9 @@ def tiny_model(name: str, case: dict[str, Any], folder: Path) -> None:
     in_tower = [
         each for each in tensors if any(word in each["name"] for word in ("visi", "visu", "connector", "modal"))
     ]
-    tiny.name_for_gguf([each for each in tensors if each not in in_tower], architecture, TEXT["head_dim"])
+    conversion.name_tensors([each for each in tensors if each not in in_tower], architecture, text)
     name_for_projector(in_tower, model.config.vision_config)
-    metadata = tiny.decoder_metadata(text, architecture)
+    metadata = conversion.metadata(text, architecture)
     metadata |= {"qwen3vl.n_deepstack_layers": 2} if architecture == "qwen3vl" else {}
     recipe = {"metadata": metadata, "projector": projector_metadata(kind, model.config.vision_config)}
     pixels = processor.image_processor([noise(*case["exact"])], return_tensors="pt", do_resize=False)

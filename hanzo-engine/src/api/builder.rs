@@ -303,6 +303,16 @@ impl<Kind: expects::sealed::Expects> Builder<Kind> {
         pollster::block_on(self.inspect())
     }
 
+    /// Fetches and checks all the files that [`build`](Self::build) would, so that it needs no network. Nothing is loaded.
+    pub async fn download(self) -> Result<ModelInfo> {
+        self.run(runner::download).await
+    }
+
+    /// The blocking form of [`download`](Self::download).
+    pub fn download_blocking(self) -> Result<ModelInfo> {
+        pollster::block_on(self.download())
+    }
+
     /// Loads only the tokenizer, which needs no weights.
     pub async fn build_tokenizer(self) -> Result<Tokenizer> {
         self.run(runner::load_tokenizer).await

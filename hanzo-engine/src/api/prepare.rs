@@ -3,7 +3,7 @@
 use std::sync::Arc;
 
 use flume::Sender;
-use hanzo_engine_kernels::Isa;
+use hanzo_engine_kernels::{Isa, PAGE_TOKENS};
 
 use super::images::Cuts;
 use crate::engine::{Generation, Job, Output, Piece};
@@ -190,6 +190,8 @@ impl Preparer {
         guide: Option<Guide>,
         parser: Option<ReplyParser>,
     ) -> Prepared {
+        let is_control = |&at: &usize| self.text.tokenizer.is_control(prompt[at]);
+        let preamble = (PAGE_TOKENS..prompt.len()).find(is_control).unwrap_or(0);
         let mut end_tokens = std::mem::take(&mut sampling.stop_tokens);
         end_tokens.extend(self.text.end_tokens.iter().filter(|_| !sampling.ignore_eos));
         let has_markup = guide.is_some() || parser.as_ref().is_some_and(ReplyParser::expects_markup);
@@ -204,7 +206,7 @@ impl Preparer {
         };
         Prepared {
             prompt,
-            outline: Arc::new(outline),
+            outline: Arc::new(Outline { preamble, ..outline }),
             sampling: sampling.or(&self.text.defaults),
             guide,
             output,

@@ -9,13 +9,15 @@ mod cpu;
 pub(crate) mod gpu;
 mod kernels;
 mod plain;
+mod state;
 
 use std::sync::Arc;
 
 use burn::tensor::{Device, Int, Tensor, TensorData};
 pub(crate) use check::check_kernels;
-use hanzo_engine_kernels::{Activation, CacheType, DType, Source, Span};
+use hanzo_engine_kernels::{Activation, CacheType, DType, Mapped, Source};
 pub(crate) use kernels::Kernels;
+pub(crate) use state::{KvCache, LatentCache, Slots, Store};
 
 use crate::step::Step;
 use crate::{Error, Result};
@@ -29,8 +31,17 @@ pub(crate) trait Backend: Send + Sync {
     /// Loads layers that take the same input.
     fn matrices(&self, layers: &[LinearSource]) -> Result<Box<dyn Matrices>>;
 
+    /// Loads stacks of layers that take the same input.
+    fn stacks(&self, stacks: &[StackSource]) -> Result<Box<dyn Stacks>>;
+
     /// An empty cache for one attention layer.
     fn kv_cache(&self, kind: CacheType, heads: usize, head_dim: usize) -> Box<dyn KvCache>;
+
+    /// An empty cache with one row of `width` for each position.
+    fn latent_cache(&self, kind: CacheType, width: usize) -> Box<dyn LatentCache>;
+
+    /// Room for recurrent states of `len` floats.
+    fn slots(&self, len: usize) -> Box<dyn Slots>;
 
     /// Normalizes each run of `weight`'s length: a whole row, or each head of it.
     fn rms_norm(&self, x: Tensor<2>, weight: Tensor<1>, epsilon: f32) -> Tensor<2>;
@@ -49,12 +60,25 @@ pub(crate) trait Backend: Send + Sync {
 
     fn layer_norm(&self, x: Tensor<2>, weight: Tensor<1>, bias: Tensor<1>, epsilon: f32) -> Tensor<2>;
 
-    /// Rotates the two halves of each query and key head, after any norms. A token's row of `angles` has the cosines,
-    /// then the sines.
-    fn rotate(&self, heads: [Tensor<2>; 2], norms: Option<HeadNorms>, angles: Tensor<2>) -> [Tensor<2>; 2];
+    /// Rotates the start of each query and key head, after any norms. A token's row of `angles` is as long as that
+    /// part, and has the cosines for its two halves, then the sines.
+    fn rotate(
+        &self,
+        heads: [Tensor<2>; 2],
+        norms: Option<HeadNorms>,
+        angles: Tensor<2>,
+        head_dim: usize,
+    ) -> [Tensor<2>; 2];
 
     /// `activation(x)`, times `factors` if there are any.
     fn activate(&self, activation: Activation, x: Tensor<2>, factors: Option<Tensor<2>>) -> Tensor<2>;
+
+    /// Sums each `count` rows of `x`, each times its own weight.
+    fn mix(&self, x: Tensor<2>, weights: Vec<f32>, count: usize) -> Tensor<2>;
+
+    /// The orthonormal Walsh-Hadamard transform of each `block` values. Each row is first multiplied by `signs`,
+    /// or afterwards if this is the inverse.
+    fn hadamard(&self, x: Tensor<2>, signs: Tensor<1>, block: usize, is_inverse: bool) -> Tensor<2>;
 
     fn upload(&self, values: Vec<f32>, width: usize) -> Tensor<2> {
         let shape = [values.len() / width, width];
@@ -100,6 +124,33 @@ pub(crate) struct LinearSource<'a> {
     pub bias: Option<&'a [f32]>,
 }
 
+/// Layers of one shape, such as a mixture's experts.
+pub(crate) struct StackSource<'a> {
+    pub matrices: Vec<Source<'a>>,
+    pub dtype: DType,
+    /// Each layer's in turn.
+    pub bias: Option<&'a [f32]>,
+    /// The same matrices, if they are to be left in their files. Only our CPU kernels can do that.
+    pub mapped: Option<Vec<Mapped>>,
+}
+
+impl StackSource<'_> {
+    fn layers(&self) -> Vec<LinearSource<'_>> {
+        let (rows, dtype) = (self.matrices[0].rows(), self.dtype);
+        let bias = |index: usize| self.bias.map(|all| &all[index * rows..][..rows]);
+        self.matrices
+            .iter()
+            .enumerate()
+            .map(|(index, &matrix)| LinearSource { matrix, dtype, bias: bias(index) })
+            .collect()
+    }
+}
+
+pub(crate) trait Stacks: Send + Sync {
+    /// For each stack, a row for each of `choices`: that layer of a row of `x`. The rows have equal shares of them, in order.
+    fn multiply(&self, x: Tensor<2>, choices: &[u32]) -> Vec<Tensor<2>>;
+}
+
 pub(crate) trait Matrices: Send + Sync {
     /// `x` times the transpose of each matrix, plus its bias.
     fn multiply(&self, x: Tensor<2>) -> Vec<Tensor<2>>;
@@ -117,21 +168,6 @@ pub(crate) trait Matrices: Send + Sync {
 
     /// Rows of the first matrix.
     fn rows(&self, rows: &[u32]) -> Tensor<2>;
-}
-
-pub(crate) trait KvCache: Send {
-    fn page_bytes(&self) -> usize;
-
-    fn max_pages(&self) -> usize {
-        usize::MAX
-    }
-
-    /// Makes the pages below `pages` usable, and perhaps more, up to `limit`. Returns whether the old ones moved.
-    fn grow(&mut self, pages: usize, limit: usize) -> Result<bool>;
-
-    /// Stores the spans' keys and values, then attends to all that each token can see.
-    fn attend(&mut self, spans: &[Span], qkv: [Tensor<2>; 3], scale: f32, window: Option<usize>)
-    -> Tensor<2>;
 }
 
 /// The rows that a step gives.
@@ -169,11 +205,13 @@ pub(crate) struct Backends {
     pub outer: Arc<dyn Backend>,
     pub layers: Vec<Arc<dyn Backend>>,
     pub uses_gpu: bool,
+    /// The experts of the layers before this one stay in their files.
+    pub mapped_layers: usize,
 }
 
 impl Backends {
-    pub fn of_layer(&self, layer: usize) -> &dyn Backend {
-        &**self.layers.get(layer).unwrap_or(&self.outer)
+    pub fn of_layer(&self, layer: usize) -> &Arc<dyn Backend> {
+        self.layers.get(layer).unwrap_or(&self.outer)
     }
 
     pub fn is_one(&self) -> bool {

@@ -12,7 +12,7 @@ use crate::error::contain;
 use crate::runner::{Guessing, Runner};
 use crate::schedule::{Limits, Scheduler};
 use crate::speculate::Speculator;
-use crate::step::{SequenceId, Step};
+use crate::step::{SequenceId, Shares, Step};
 use crate::{Error, ModelStats, Result};
 
 pub(super) struct Worker {
@@ -22,18 +22,17 @@ pub(super) struct Worker {
     summaries: BTreeMap<SequenceId, Summary>,
     next_id: SequenceId,
     speculator: Option<Speculator>,
-    page_bytes: u64,
+    entry_bytes: Shares,
     stats: ModelStats,
     pub published: Arc<Mutex<ModelStats>>,
 }
 
 impl Worker {
     pub fn new(runner: Runner, guessing: Option<Guessing>, limits: Limits) -> Self {
-        let page_bytes = runner.page_bytes_with(guessing.as_ref()) as u64;
-        let stats = ModelStats {
-            cache_limit_bytes: limits.pages.capacity as u64 * page_bytes,
-            ..ModelStats::default()
-        };
+        let entry_bytes =
+            runner.entry_bytes_with(guessing.as_ref().and_then(|guessing| guessing.draft_model.as_ref()));
+        let stats =
+            ModelStats { cache_limit_bytes: limits.capacity.memory(entry_bytes), ..ModelStats::default() };
         Self {
             speculator: guessing.map(|guessing| Speculator::new(guessing, runner.vocab_size())),
             runner,
@@ -41,7 +40,7 @@ impl Worker {
             generations: BTreeMap::new(),
             summaries: BTreeMap::new(),
             next_id: 0,
-            page_bytes,
+            entry_bytes,
             stats,
             published: Arc::new(Mutex::new(stats)),
         }
@@ -225,12 +224,12 @@ impl Worker {
     }
 
     fn publish(&mut self) {
-        let ((held, allocated), stats) = (self.scheduler.pages(), &mut self.stats);
+        let ((held, allocated), stats) = (self.scheduler.entries(), &mut self.stats);
         stats.recorded_steps = self.runner.recorded_steps();
         stats.encoded_tiles = self.runner.encoded_tiles();
         (stats.running, stats.waiting) = self.scheduler.sequences();
         (stats.cache_used_bytes, stats.cache_allocated_bytes) =
-            (held as u64 * self.page_bytes, allocated as u64 * self.page_bytes);
+            (held.memory(self.entry_bytes), allocated.memory(self.entry_bytes));
         *self.published.lock().unwrap_or_else(PoisonError::into_inner) = *stats;
     }
 }

@@ -13,8 +13,8 @@ use crate::monitor::Monitor;
 use crate::{Error, Result};
 
 const SHARD_INDEX: &str = "model.safetensors.index.json";
-/// Taken from a repository of several GGUF files when none is named.
-const DEFAULT_QUANTIZATION: &str = "Q4_K_M";
+/// Tried in turn among several GGUF files when none is named. Ternary models have no Q4_K_M.
+const DEFAULT_QUANTIZATIONS: [&str; 2] = ["Q4_K_M", "PQ2_0"];
 const PICKLES: &str = "its weights are PyTorch pickles, which are not read; convert them to safetensors";
 
 /// Says which model to open.
@@ -120,9 +120,10 @@ fn choose_gguf<'a>(repository: &'a Repository, quantization: Option<&str>) -> Re
     let is_first_shard = |file: &&str| shard_names(file).is_none_or(|shards| shards[0] == *file);
     let files = repository.files().filter(|file| file.ends_with(".gguf") && !file.contains("mmproj"));
     let files: Vec<_> = files.filter(is_first_shard).collect();
-    let tag = quantization.unwrap_or(DEFAULT_QUANTIZATION);
-    let tagged = files.iter().filter(|file| has_tag(file, tag)).min_by_key(|file| file.len());
-    match (tagged, files.as_slice()) {
+    let tagged = |tag| files.iter().filter(|file| has_tag(file, tag)).min_by_key(|file| file.len());
+    let chosen = quantization.map_or_else(|| DEFAULT_QUANTIZATIONS.into_iter().find_map(tagged), tagged);
+    let tag = quantization.unwrap_or(DEFAULT_QUANTIZATIONS[0]);
+    match (chosen, files.as_slice()) {
         (Some(file), _) => Ok(file),
         (None, [only]) if quantization.is_none() => Ok(only),
         (None, []) => Err(Error::not_found(&repository.name, "it has no GGUF file")),

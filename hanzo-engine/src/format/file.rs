@@ -3,6 +3,7 @@
 use std::fs::File;
 use std::io::Read;
 use std::path::{Path, PathBuf};
+use std::sync::{Arc, OnceLock};
 
 use memmap2::{Mmap, MmapOptions};
 use serde_json::Value;
@@ -20,6 +21,7 @@ pub(crate) struct ModelFile {
     pub path: PathBuf,
     pub len: u64,
     file: File,
+    whole: OnceLock<Result<Arc<Mmap>>>,
 }
 
 impl ModelFile {
@@ -29,7 +31,17 @@ impl ModelFile {
         if !metadata.is_file() {
             return Err(Error::file(path, "it is not a regular file"));
         }
-        Ok(Self { path: path.into(), len: metadata.len(), file: File::open(path).map_err(Error::io(path))? })
+        Ok(Self {
+            path: path.into(),
+            len: metadata.len(),
+            file: File::open(path).map_err(Error::io(path))?,
+            whole: OnceLock::new(),
+        })
+    }
+
+    /// One map for all that stays in the file, since a process may have only so many.
+    pub fn map_whole(&self) -> Result<Arc<Mmap>> {
+        self.whole.get_or_init(|| self.map(0, self.len as usize).map(Arc::new)).clone()
     }
 
     /// Maps part of the file. Its pages stop counting against the process when the map is dropped.
@@ -38,8 +50,8 @@ impl ModelFile {
         if offset.saturating_add(len as u64) > len_now {
             return Err(Error::file(&self.path, CUT_SHORT));
         }
-        // SAFETY: the range is inside the file, and is mapped only while loading. As with any mapping,
-        // another process must not rewrite the file meanwhile.
+        // SAFETY: the range is inside the file. As with any mapping, another process must not rewrite the file
+        // meanwhile: while the model loads, or for as long as it leaves experts there.
         unsafe { MmapOptions::new().offset(offset).len(len).map(&self.file) }.map_err(Error::io(&self.path))
     }
 }

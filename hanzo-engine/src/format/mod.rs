@@ -10,6 +10,7 @@ mod safetensors;
 mod tensor;
 
 pub(crate) use checkpoint::{Checkpoint, Folder, Locator};
+pub(crate) use gguf::Fold;
 pub use gguf::read_gguf_metadata;
 pub(crate) use hub::Settings as HubSettings;
 #[cfg(feature = "hub")]

@@ -23,6 +23,7 @@ pub(super) const BERT: Architecture = Architecture {
         settings: gguf_settings,
     },
     configure: |config| configure(config, 0),
+    adapt: Ok,
 };
 
 pub(super) const ROBERTA: Architecture = Architecture {
@@ -33,6 +34,7 @@ pub(super) const ROBERTA: Architecture = Architecture {
     configure: |config| {
         configure(config, usize::from(config["pad_token_id"].as_u64().unwrap_or(1) as u16) + 1)
     },
+    adapt: Ok,
 };
 
 pub(super) const XLM_ROBERTA: Architecture =
@@ -138,7 +140,16 @@ fn configure(config: &Value, first_position: usize) -> Result<Assemble> {
             Task::Embed | Task::Generate => Mlp::default(),
         };
         let vocab_size = config.vocab_size.0;
-        Ok(Network { stack: Box::new(bert), head, vocab_size, width, context_length, is_bidirectional: true })
+        Ok(Network {
+            stack: Box::new(bert),
+            head,
+            vocab_size,
+            width,
+            context_length,
+            is_bidirectional: true,
+            long_after: usize::MAX,
+            logit_cap: None,
+        })
     }))
 }
 
@@ -158,10 +169,10 @@ fn classifier(root: &Weights, model: &Weights, width: usize, labels: usize) -> R
 
 impl Stack for Bert {
     fn states(&self) -> Vec<StateKind> {
-        vec![StateKind::Attention { heads: self.heads, head_dim: self.head_dim }]
+        vec![StateKind::Attention { heads: self.heads, head_dim: self.head_dim, window: None }]
     }
 
-    fn hidden(&self, rows: &[usize], pass: &mut Pass) -> Option<Tensor<2>> {
+    fn hidden(&self, rows: &[usize], pass: &mut Pass) -> Result<Option<Tensor<2>>> {
         let (backend, step) = (pass.backend, pass.step);
         let has_second = self.segments.dims()[0] > 1;
         let segments = step.spans.iter().flat_map(|span| {
@@ -173,26 +184,27 @@ impl Stack for Bert {
             + backend.gather(&self.segments, segments)
             + backend.gather(&self.positions, step.positions());
         let mut x = self.norm.forward(x, backend);
+        let spans = step.attention_spans(false);
         let mut view = View {
             backend,
             cache: pass.cache.attention(0),
-            spans: &pass.spans,
+            spans: &spans,
             head_dim: self.head_dim,
             angles: None,
         };
         for (index, layer) in self.layers.iter().enumerate() {
             x = layer.attend(x.clone(), &mut view) + x;
             if index + 1 == self.layers.len() {
-                x = select(x, rows, backend)?;
+                let Some(wanted) = select(x, rows, backend) else { return Ok(None) };
+                x = wanted;
             }
             x = layer.attention_norm.forward(x, backend);
-            x = layer.feed_forward_norm.forward(layer.feed_forward.forward(x.clone(), backend) + x, backend);
+            x = layer.feed_forward_norm.forward(layer.feed_forward.forward(x.clone(), backend)? + x, backend);
         }
-        Some(x)
+        Ok(Some(x))
     }
 }
 
 fn gguf_settings(file: &Gguf, config: &mut Value) {
-    gguf::copy_settings(file, &[("attention.layer_norm_epsilon", "layer_norm_eps")], config);
     config["type_vocab_size"] = json!(gguf::rows_of(file, "token_types.weight"));
 }

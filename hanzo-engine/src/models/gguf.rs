@@ -2,13 +2,12 @@
 
 use serde_json::{Value, json};
 
-use crate::format::gguf::Gguf;
+use super::names::{Names, rename};
+use crate::format::gguf::{self, Gguf};
 use crate::format::{StoredTensor, Tensors};
 use crate::text::tokenizer::gguf::Vocabulary;
+use crate::weights::{halves_order, is_used};
 use crate::{Error, Result};
-
-/// GGUF's names for layers, each with transformers' own. `#` stands for a number.
-pub(super) type Names = [(&'static str, &'static str)];
 
 pub(crate) struct Mapping {
     /// The values of `general.architecture`.
@@ -22,19 +21,26 @@ pub(crate) struct Mapping {
 }
 
 /// GGUF's names, then transformers'.
-const SETTINGS: [(&str, &str); 9] = [
+const SETTINGS: &Names = &[
     ("embedding_length", "hidden_size"),
     ("feed_forward_length", "intermediate_size"),
-    ("block_count", "num_hidden_layers"),
     ("context_length", "max_position_embeddings"),
     ("attention.head_count", "num_attention_heads"),
-    ("attention.head_count_kv", "num_key_value_heads"),
     ("attention.key_length", "head_dim"),
     ("attention.layer_norm_rms_epsilon", "rms_norm_eps"),
+    ("attention.layer_norm_epsilon", "layer_norm_eps"),
     ("rope.freq_base", "rope_theta"),
+    ("rope.dimension_count", "rotary_dim"),
+    ("expert_count", "num_experts"),
+    ("expert_used_count", "num_experts_per_tok"),
+    ("expert_feed_forward_length", "moe_intermediate_size"),
+    ("expert_weights_norm", "norm_topk_prob"),
+    ("expert_weights_scale", "routed_scaling_factor"),
+    ("expert_group_count", "n_group"),
+    ("expert_group_used_count", "topk_group"),
 ];
 
-const ROPE_SETTINGS: [(&str, &str); 7] = [
+const ROPE_SETTINGS: &Names = &[
     ("rope.dimension_sections", "mrope_section"),
     ("rope.scale_linear", "factor"),
     ("rope.scaling.type", "rope_type"),
@@ -44,7 +50,7 @@ const ROPE_SETTINGS: [(&str, &str); 7] = [
     ("rope.scaling.yarn_beta_slow", "beta_slow"),
 ];
 
-pub(super) const DECODER_TENSORS: [(&str, &str); 17] = [
+pub(super) const DECODER_TENSORS: &Names = &[
     ("token_embd", "model.embed_tokens"),
     ("output_norm", "model.norm"),
     ("output", "lm_head"),
@@ -62,34 +68,83 @@ pub(super) const DECODER_TENSORS: [(&str, &str); 17] = [
     ("blk.#.ffn_gate", "model.layers.#.mlp.gate_proj"),
     ("blk.#.ffn_up", "model.layers.#.mlp.up_proj"),
     ("blk.#.ffn_down", "model.layers.#.mlp.down_proj"),
+    ("blk.#.attn_qkv", "model.layers.#.self_attn.qkv_proj"),
+    ("blk.#.attn_sinks.weight", "model.layers.#.self_attn.sinks"),
+    ("blk.#.post_attention_norm", "model.layers.#.post_attention_layernorm"),
+    ("blk.#.ffn_gate_inp", "model.layers.#.mlp.gate"),
+    ("blk.#.exp_probs_b.bias", "model.layers.#.mlp.gate.e_score_correction_bias"),
+    ("blk.#.ffn_gate_exps", "model.layers.#.mlp.experts.gate_proj"),
+    ("blk.#.ffn_up_exps", "model.layers.#.mlp.experts.up_proj"),
+    ("blk.#.ffn_gate_up_exps", "model.layers.#.mlp.experts.gate_up_proj"),
+    ("blk.#.ffn_down_exps", "model.layers.#.mlp.experts.down_proj"),
+    ("blk.#.ffn_gate_shexp", "model.layers.#.mlp.shared_experts.gate_proj"),
+    ("blk.#.ffn_up_shexp", "model.layers.#.mlp.shared_experts.up_proj"),
+    ("blk.#.ffn_down_shexp", "model.layers.#.mlp.shared_experts.down_proj"),
+    ("blk.#.ffn_gate_inp_shexp", "model.layers.#.mlp.shared_expert_gate"),
 ];
 
-const ROPE_DIVISORS: &str = "rope_freqs.weight";
+/// For the files in which one layer has both halves of a gated block.
+pub(super) const FUSED_GATE: &Names = &[("blk.#.ffn_up", "model.layers.#.mlp.gate_up_proj")];
+
+/// Tensors that are settings of the rope.
+const ROPE_VECTORS: &Names = &[
+    ("rope_freqs.weight", "frequency_divisors"),
+    ("rope_factors_short.weight", "short_factor"),
+    ("rope_factors_long.weight", "long_factor"),
+];
 
 /// The config that the file's metadata amounts to.
 pub(crate) fn config(file: &Gguf) -> Result<Value> {
-    let (mut config, mut rope) = (json!({}), json!({}));
-    copy_settings(file, &SETTINGS, &mut config);
-    copy_settings(file, &ROPE_SETTINGS, &mut rope);
-    rope["mrope_interleaved"] = json!(file.architecture()? == "qwen3vl");
+    let (mut config, mut rope) = (json!({"norm_topk_prob": true}), json!({}));
+    copy_settings(file, SETTINGS, &mut config);
+    copy_settings(file, ROPE_SETTINGS, &mut rope);
+    rope["mrope_interleaved"] = json!(file.architecture()?.starts_with("qwen3"));
     if rope["rope_type"].is_null() && rope["factor"].as_f64().is_some_and(|factor| factor != 0.0) {
         rope["rope_type"] = json!("linear");
     }
     // A longer list could only be damage, which the check against the head size then reports.
-    if let Some(divisors) = file.tensors.get(ROPE_DIVISORS) {
+    for (divisors, key) in ROPE_VECTORS.iter().filter_map(|&(name, key)| Some((file.tensors.get(name)?, key)))
+    {
         let (dtype, mut values) = (divisors.supported_dtype()?, vec![0.0; divisors.elements().min(1 << 16)]);
         dtype.decode(&divisors.map()?[..dtype.bytes_for(values.len())], &mut values);
-        rope["frequency_divisors"] = json!(values);
+        rope[key] = json!(values);
     }
+    if rope["long_factor"].is_array() {
+        copy_settings(file, &[("rope.scaling.attn_factor", "attention_factor")], &mut rope);
+    }
+    for key in ["intermediate_size", "moe_intermediate_size", "routed_scaling_factor"] {
+        if config[key].as_f64() == Some(0.0) {
+            config[key] = Value::Null;
+        }
+    }
+    config["num_key_value_heads"] = json!(key_heads(file));
+    config["num_hidden_layers"] = json!(layers(file));
     let embedded = file.tensors.get("token_embd.weight").and_then(|tensor| tensor.shape.first().copied());
     config["vocab_size"] = json!(embedded.unwrap_or(Vocabulary(file).len()));
     config["model_type"] = json!(file.architecture()?);
     config["rope_parameters"] = rope;
-    config["rotary_dim"] = json!(file.setting("rope.dimension_count").map(|count| count.to_json()));
     if let Ok(architecture) = super::Architecture::for_gguf(file.architecture()?) {
         (architecture.gguf.settings)(file, &mut config);
     }
     Ok(config)
+}
+
+/// Less those at the end that predict later tokens.
+fn layers(file: &Gguf) -> Option<usize> {
+    let [all, predictors] = ["block_count", "nextn_predict_layers"].map(|key| file.setting(key)?.as_usize());
+    Some(all?.saturating_sub(predictors.unwrap_or(0)))
+}
+
+/// A hybrid has a count for each layer, which is zero where there is no attention.
+fn key_heads(file: &Gguf) -> Option<usize> {
+    let count = file.setting("attention.head_count_kv")?;
+    count
+        .as_list()
+        .unwrap_or(std::slice::from_ref(count))
+        .iter()
+        .filter_map(gguf::Value::as_usize)
+        .max()
+        .filter(|&heads| heads > 0 || count.as_list().is_none())
 }
 
 /// Copies the settings that the file has, each from its first name to its second.
@@ -106,16 +161,21 @@ pub(crate) fn rows_of(file: &Gguf, tensor: &str) -> Option<usize> {
 
 impl Mapping {
     pub(super) const fn decoder(names: &'static [&'static str]) -> Self {
-        Self { names, interleaves_rope: false, tensors: &[&DECODER_TENSORS], settings: |_, _| {} }
+        Self { names, interleaves_rope: false, tensors: &[DECODER_TENSORS], settings: |_, _| {} }
     }
 
     /// The file's tensors under transformers' names. One that has no such name is an error, because the
     /// model would run without it and be wrong.
     pub fn tensors(&self, file: &Gguf) -> Result<Tensors> {
-        let heads = |key| file.setting(key).and_then(|count| count.as_usize());
-        let query_heads = heads("attention.head_count");
-        let mut tensors = Tensors::new();
-        for (name, tensor) in file.tensors.iter().filter(|(name, _)| *name != ROPE_DIVISORS) {
+        let count = |key| file.setting(key).and_then(|count| count.as_usize());
+        let queries = count("attention.head_count").unwrap_or(0);
+        let keys = key_heads(file).unwrap_or(queries);
+        let (mut tensors, mut folds, layers) =
+            (Tensors::new(), file.folds()?, layers(file).unwrap_or(usize::MAX));
+        let is_weight = |name: &str| {
+            ROPE_VECTORS.iter().all(|(setting, _)| *setting != name) && is_used(name, layers, true)
+        };
+        for (name, tensor) in file.tensors.iter().filter(|(name, _)| is_weight(name)) {
             tensor.supported_dtype()?;
             let renamed = rename(name, self.tensors).ok_or_else(|| {
                 Error::Unsupported(format!(
@@ -123,37 +183,37 @@ impl Mapping {
                     file.architecture().unwrap_or_default()
                 ))
             })?;
-            let rotated_heads = match name.split('.').nth(2).filter(|_| self.interleaves_rope) {
-                Some("attn_q") => query_heads,
-                Some("attn_k") => heads("attention.head_count_kv").or(query_heads),
+            let mut tensor = tensor.clone();
+            let heads = match name.split('.').nth(2).filter(|_| self.interleaves_rope) {
+                Some("attn_q") => Some([queries, 0]),
+                Some("attn_k") => Some([keys, 0]),
+                Some("attn_qkv") => Some([queries.saturating_add(keys), keys]),
                 _ => None,
             };
-            let mut tensor = tensor.clone();
-            tensor.row_order = rotated_heads.and_then(|heads| halves_order(&tensor, heads));
+            tensor.row_order =
+                heads.and_then(|heads| rotation_order(&tensor, heads, count("rope.dimension_count")));
+            tensor.fold = folds.remove(name.as_str());
             tensors.insert(renamed, tensor);
         }
         Ok(tensors)
     }
 }
 
-/// A tensor's name in the first table that has its layer.
-pub(super) fn rename(name: &str, tables: &[&Names]) -> Option<String> {
-    let (layer, kind) = name.split_at(name.rfind(".weight").or(name.rfind(".bias"))?);
-    let renamed = |(from, to): &(&str, &str)| match from.split_once('#') {
-        Some((before, after)) => {
-            let number: u32 = layer.strip_prefix(before)?.strip_suffix(after)?.parse().ok()?;
-            Some(to.replace('#', &number.to_string()))
-        }
-        None => (*from == layer).then(|| to.to_string()),
-    };
-    Some(tables.iter().copied().flatten().find_map(renamed)? + kind)
-}
-
-/// Within each head, the even rows and then the odd ones. A tensor that cannot be so divided is left
-/// for the check of its shape to report.
-fn halves_order(tensor: &StoredTensor, heads: usize) -> Option<Vec<usize>> {
-    let rows = *tensor.shape.first().filter(|&&rows| rows <= 1 << 20)?;
-    let half = rows.checked_div(heads)? / 2;
-    let stored = |row: usize| row - row % (2 * half) + row % half * 2 + row / half % 2;
-    (half * 2 * heads == rows).then(|| (0..rows).map(stored).collect())
+/// Undoes the converter's order in the `rotated` heads, which others may follow. A tensor that cannot be so divided is
+/// left for the check of its shape to report.
+fn rotation_order(
+    tensor: &StoredTensor,
+    [rotated, others]: [usize; 2],
+    turned: Option<usize>,
+) -> Option<Vec<usize>> {
+    let (rows, heads) =
+        (*tensor.shape.first().filter(|&&rows| rows <= 1 << 20)?, rotated.checked_add(others)?);
+    let head_dim = rows.checked_div(heads).filter(|dim| dim * heads == rows)?;
+    let turned =
+        Some(turned.unwrap_or(head_dim)).filter(|&turned| turned <= head_dim && turned.is_multiple_of(2))?;
+    Some(
+        (0..rows)
+            .map(|row| if row < rotated * head_dim { halves_order(row, head_dim, turned) } else { row })
+            .collect(),
+    )
 }

@@ -7,8 +7,13 @@ use serde::Deserialize;
 use serde_json::Value;
 
 use super::config::{Size, activation, parse};
+use super::mixture::Mixture;
+use super::names::replacing;
 use super::{Architecture, Assemble, Task, gguf};
-use crate::nn::{Attention, Decoder, GatedMlp, Heads, Layer, Mlp, Network, Norm, Rope, RopeConfig};
+use crate::nn::{
+    Attention, Decoder, Experts, FeedForward, GatedMlp, Gating, Heads, Layer, Mixer, Mlp, Network, Norm,
+    Rope, RopeConfig,
+};
 use crate::weights::{Linear, Weights};
 use crate::{Error, Result};
 
@@ -17,21 +22,26 @@ pub(super) const ARCHITECTURE: Architecture = Architecture {
     class: "LlamaForCausalLM",
     gguf: gguf::Mapping { interleaves_rope: true, ..gguf::Mapping::decoder(&["llama"]) },
     configure: |config| Ok(Llama::new(config)?.assemble(|llama, layer, _| llama.attention(layer, false))),
+    adapt: |tensors| Ok(replacing(tensors, &[(".shared_expert.", ".shared_experts.")])),
 };
 
 #[derive(Deserialize)]
 struct Config {
     vocab_size: Size,
     hidden_size: Size,
-    intermediate_size: Size,
+    intermediate_size: Option<Size>,
     num_hidden_layers: Size,
     num_attention_heads: Size,
     num_key_value_heads: Option<Size>,
     head_dim: Option<Size>,
     rotary_dim: Option<Size>,
+    partial_rotary_factor: Option<f64>,
     max_position_embeddings: Option<Size>,
+    original_max_position_embeddings: Option<f32>,
     hidden_act: Option<String>,
     rms_norm_eps: Option<f32>,
+    layer_norm_eps: Option<f32>,
+    norm_epsilon: Option<f32>,
     rope_theta: Option<f32>,
     rope_scaling: Option<RopeConfig>,
     rope_parameters: Option<RopeConfig>,
@@ -40,25 +50,33 @@ struct Config {
 
 pub(super) struct Llama {
     config: Config,
-    heads: Heads,
-    rope: Arc<Rope>,
+    pub heads: Heads,
+    pub rope: Arc<Rope>,
     activation: Activation,
-    pub variation: Variation,
+    mixture: Option<Mixture>,
+    variation: Variation,
 }
 
-/// What a relative may change outside its layers.
+/// What a relative may change in the blocks that it shares.
 #[derive(Clone, Copy, Default)]
 pub(super) struct Variation {
     /// Is added to the stored weights of each norm.
     pub norm_offset: f32,
-    /// Whether embeddings are multiplied by the root of their width.
-    pub scales_embedding: bool,
+    pub has_layer_norms: bool,
+    /// Whether a head's neighbours rotate together, rather than its halves.
+    pub rotates_pairs: bool,
+    /// Whether a feed-forward block is two layers with no gate.
+    pub is_ungated: bool,
+    pub expert_gating: Option<Gating>,
+    pub embedding_scale: Option<f32>,
+    pub logit_scale: Option<f32>,
+    pub logit_cap: Option<f32>,
     pub is_bidirectional: bool,
 }
 
 impl Llama {
     pub fn new(config: &Value) -> Result<Self> {
-        let config: Config = parse(config)?;
+        let (mixture, config) = (Mixture::new(config), parse::<Config>(config)?);
         let queries = config.num_attention_heads.0;
         let keys = config.num_key_value_heads.map_or(queries, |keys| keys.0);
         let dim = config.head_dim.map_or(config.hidden_size.0 / queries, |dim| dim.0);
@@ -67,24 +85,45 @@ impl Llama {
                 "{queries} query and {keys} key heads of size {dim} cannot work together"
             )));
         }
-        if config.rotary_dim.is_some_and(|rotary| rotary.0 != dim) {
-            return Err(Error::Unsupported(
-                "this architecture is supported only with whole heads rotated".into(),
-            ));
+        let mut scaling = config.rope_scaling.clone().or(config.rope_parameters.clone()).unwrap_or_default();
+        let original = &mut scaling.original_max_position_embeddings;
+        *original = original.or(config.original_max_position_embeddings);
+        let share = scaling.partial_rotary_factor.or(config.partial_rotary_factor).unwrap_or(1.0);
+        let turned = config.rotary_dim.map_or((dim as f64 * share) as usize, |turned| turned.0);
+        if !turned.is_multiple_of(2) || !(2..=dim).contains(&turned) {
+            return Err(Error::InvalidModel(format!(
+                "its rope cannot turn {turned} values of heads of {dim}"
+            )));
         }
-        let scaling = config.rope_scaling.clone().or(config.rope_parameters.clone()).unwrap_or_default();
         let nested_theta =
             scaling.rope_theta.or(config.rope_parameters.as_ref().and_then(|rope| rope.rope_theta));
         let theta = nested_theta.or(config.rope_theta).unwrap_or(10_000.0);
-        let rope =
-            Rope::new(&scaling, theta, dim, config.max_position_embeddings.map_or(2048, |length| length.0))?;
+        let rope = Rope::new(
+            &scaling,
+            theta,
+            turned,
+            config.max_position_embeddings.map_or(2048, |length| length.0),
+        )?;
         Ok(Self {
             heads: Heads { queries, keys, dim },
             rope: Arc::new(rope),
             activation: activation(config.hidden_act.as_deref().unwrap_or("silu"))?,
+            mixture: mixture?,
             variation: Variation::default(),
             config,
         })
+    }
+
+    pub fn with(self, variation: Variation) -> Self {
+        Self { variation, ..self }
+    }
+
+    pub fn epsilon(&self) -> f32 {
+        self.config
+            .rms_norm_eps
+            .or(self.config.layer_norm_eps)
+            .or(self.config.norm_epsilon)
+            .unwrap_or(if self.variation.has_layer_norms { 1e-5 } else { 1e-6 })
     }
 
     pub fn width(&self) -> usize {
@@ -92,36 +131,74 @@ impl Llama {
     }
 
     pub fn norm(&self, weights: &Weights, len: usize) -> Result<Norm> {
-        Ok(Norm::rms(weights, len, self.config.rms_norm_eps.unwrap_or(1e-6))?
-            .offset_by(self.variation.norm_offset))
+        let load = if self.variation.has_layer_norms { Norm::layer } else { Norm::rms };
+        Ok(load(weights, len, self.epsilon())?.offset_by(self.variation.norm_offset))
     }
 
     /// The attention of a layer, with norms on its query and key heads if `normalized`.
     pub fn attention(&self, layer: &Weights, normalized: bool) -> Result<Attention> {
         let weights = layer.at("self_attn");
-        let attention = Attention::load(&weights, self.width(), self.heads, Arc::clone(&self.rope))?;
+        let mut qkv = self.heads.parts(&weights);
+        for part in qkv.iter_mut().take(2).filter(|_| self.variation.rotates_pairs) {
+            *part = part.rotating_pairs(self.heads.dim, self.rope.turned());
+        }
+        let attention = Attention::load(&weights, self.width(), self.heads, qkv, Arc::clone(&self.rope))?;
         match normalized {
             true => attention.with_qk_norms(&weights, |weights, len| self.norm(weights, len)),
             false => Ok(attention),
         }
     }
 
-    pub fn mlp(&self, layer: &Weights) -> Result<GatedMlp> {
-        GatedMlp::load(&layer.at("mlp"), self.width(), self.config.intermediate_size.0, self.activation)
+    /// A layer has experts if it has a router, and a shared expert if it has those weights.
+    pub fn feed_forward(&self, layer: &Weights) -> Result<Box<dyn FeedForward>> {
+        let (weights, width) = (layer.at("mlp"), self.width());
+        let shared = Some(weights.at("shared_experts")).filter(|shared| shared.has("down_proj.weight"));
+        let shared = shared
+            .map(|shared| {
+                GatedMlp::load(&shared, width, shared.columns_of("down_proj.weight")?, self.activation)
+            })
+            .transpose()?;
+        let missing = |key| Error::InvalidModel(format!("its config has no `{key}`"));
+        if weights.has("gate.weight") {
+            let Mixture { router, inner } = self.mixture.as_ref().ok_or_else(|| missing("num_experts"))?;
+            let gating = self.variation.expert_gating.unwrap_or(Gating::Plain(self.activation));
+            return Ok(Box::new(Experts::load(&weights, [width, *inner], router.clone(), gating, shared)?));
+        }
+        let inner = self.config.intermediate_size.ok_or_else(|| missing("intermediate_size"))?.0;
+        Ok(match shared.filter(|_| self.mixture.is_none()) {
+            Some(only) => Box::new(only),
+            None if self.variation.is_ungated => Box::new(Mlp::load(
+                &weights,
+                ["up_proj", "down_proj"],
+                [width, inner, width],
+                self.activation,
+            )?),
+            None => Box::new(GatedMlp::load(&weights, width, inner, self.activation)?),
+        })
     }
 
-    /// Llama's layers, each with the attention that is made from its weights and its index.
-    pub fn assemble(
+    /// Puts Llama's two norms before these blocks.
+    pub fn layer(
+        &self,
+        weights: &Weights,
+        mixer: Box<dyn Mixer>,
+        feed_forward: Box<dyn FeedForward>,
+    ) -> Result<Layer> {
+        let norm = |name| self.norm(&weights.at(name), self.width());
+        Ok(Layer {
+            mixer_norm: norm("input_layernorm")?,
+            mixer,
+            feed_forward: Some((norm("post_attention_layernorm")?, feed_forward)),
+        })
+    }
+
+    /// Llama's layers, each with the mixer that is made from its weights and its index.
+    pub fn assemble<Block: Mixer + 'static>(
         self,
-        attention: impl Fn(&Self, &Weights, usize) -> Result<Attention> + 'static,
+        mixer: impl Fn(&Self, &Weights, usize) -> Result<Block> + 'static,
     ) -> Assemble {
         self.assemble_from(move |llama, weights, index| {
-            Ok(Layer {
-                mixer_norm: llama.norm(&weights.at("input_layernorm"), llama.width())?,
-                mixer: Box::new(attention(llama, weights, index)?),
-                feed_forward_norm: llama.norm(&weights.at("post_attention_layernorm"), llama.width())?,
-                feed_forward: Box::new(llama.mlp(weights)?),
-            })
+            llama.layer(weights, Box::new(mixer(llama, weights, index)?), llama.feed_forward(weights)?)
         })
     }
 
@@ -140,11 +217,12 @@ impl Llama {
             };
             let layers = (0..self.config.num_hidden_layers.0)
                 .map(|index| layer(&self, &model.at("layers").at(index), index));
+            let logit_scale = self.variation.logit_scale.filter(|_| matches!(task, Task::Generate));
             let decoder = Decoder {
                 embedding,
-                embedding_scale: self.variation.scales_embedding.then(|| (width as f32).sqrt()),
+                embedding_scale: self.variation.embedding_scale,
                 layers: layers.collect::<Result<_>>()?,
-                norm: self.norm(&model.at("norm"), width)?,
+                norm: logit_scale.into_iter().fold(self.norm(&model.at("norm"), width)?, Norm::scaled_by),
             };
             Ok(Network {
                 stack: Box::new(decoder),
@@ -153,6 +231,8 @@ impl Llama {
                 width,
                 context_length: self.rope.context_length,
                 is_bidirectional: self.variation.is_bidirectional,
+                long_after: self.rope.long_after(),
+                logit_cap: self.variation.logit_cap,
             })
         })
     }
@@ -162,7 +242,10 @@ impl Llama {
         let outer =
             if root.has("language_model.lm_head.weight") { root.at("language_model") } else { root.clone() };
         let tied = match outer.has("lm_head.weight") {
-            true => outer.are_copies("lm_head.weight", model, "embed_tokens.weight")?,
+            true => {
+                !outer.has("lm_head.bias")
+                    && outer.are_copies("lm_head.weight", model, "embed_tokens.weight")?
+            }
             false => self.config.tie_word_embeddings != Some(false),
         };
         if tied {

@@ -1,30 +1,57 @@
-//! Mistral: Llama with an optional sliding window.
+//! Mistral: Llama with an optional sliding window. Mixtral has experts too.
 
 use serde::Deserialize;
+use serde_json::{Value, json};
 
-use super::Architecture;
-use super::config::{Size, parse};
+use super::config::{Size, parse, with_defaults};
 use super::llama::{self, Llama};
+use super::names::{Names, replacing};
+use super::{Architecture, Assemble};
+use crate::Result;
 
-pub(super) const ARCHITECTURE: Architecture = Architecture {
+// Converters write both as Llama, with no window.
+pub(super) const MISTRAL: Architecture = Architecture {
     name: "mistral",
     class: "MistralForCausalLM",
-    // Converters write it as Llama, with no window.
-    gguf: llama::ARCHITECTURE.gguf,
+    // Null means no window, but transformers gives one to a config that does not mention it.
     configure: |config| {
-        let window = parse::<Config>(config)?.sliding_window.map(|window| window.0);
-        Ok(Llama::new(config)?
-            .assemble(move |llama, layer, _| Ok(llama.attention(layer, false)?.with_window(window))))
+        Ok(windowed(
+            Llama::new(config)?,
+            config.get("sliding_window").map_or(Ok(Some(4096)), |_| window(config))?,
+        ))
     },
+    ..llama::ARCHITECTURE
 };
 
-#[derive(Deserialize)]
-struct Config {
-    /// Null means no window, but transformers gives one to a config that does not mention it.
-    #[serde(default = "default_window")]
-    sliding_window: Option<Size>,
+pub(super) const MIXTRAL: Architecture = Architecture {
+    name: "mixtral",
+    class: "MixtralForCausalLM",
+    configure: |config| {
+        let config =
+            with_defaults(config, json!({"norm_topk_prob": true, "rope_theta": 1e6, "rms_norm_eps": 1e-5}));
+        Ok(windowed(Llama::new(&config)?, window(&config)?))
+    },
+    adapt: |tensors| Ok(replacing(tensors, EXPERT_NAMES)),
+    ..llama::ARCHITECTURE
+};
+
+const EXPERT_NAMES: &Names = &[
+    (".block_sparse_moe.", ".mlp."),
+    (".router.", ".gate."),
+    (".w1.", ".gate_proj."),
+    (".w3.", ".up_proj."),
+    (".w2.", ".down_proj."),
+];
+
+pub(super) fn window(config: &Value) -> Result<Option<usize>> {
+    #[derive(Deserialize)]
+    struct Config {
+        sliding_window: Option<Size>,
+    }
+    Ok(parse::<Config>(config)?.sliding_window.map(|window| window.0))
 }
 
-fn default_window() -> Option<Size> {
-    Some(Size(4096))
+/// Every layer has the window.
+pub(super) fn windowed(llama: Llama, window: Option<usize>) -> Assemble {
+    llama.assemble(move |llama, layer, _| Ok(llama.attention(layer, false)?.with_window(window)))
 }

@@ -2,26 +2,63 @@
 
 mod bert;
 pub(crate) mod config;
-mod gemma3;
+mod deepseek;
+mod gemma;
 pub(crate) mod gguf;
+mod glm;
+mod gpt_oss;
+mod granite;
 mod llama;
 mod mistral;
+mod mixture;
+mod names;
+mod phi;
 mod qwen2;
 mod qwen3;
+mod qwen3_next;
+mod smollm3;
+mod starcoder2;
 pub(crate) mod vision;
 
 use serde_json::Value;
 
+use crate::format::Tensors;
 use crate::nn::Network;
 use crate::weights::Weights;
 use crate::{Error, Result};
 
 pub(crate) const REGISTRY: &[Architecture] = &[
     llama::ARCHITECTURE,
-    mistral::ARCHITECTURE,
+    mistral::MISTRAL,
+    mistral::MIXTRAL,
     qwen2::ARCHITECTURE,
-    qwen3::ARCHITECTURE,
-    gemma3::ARCHITECTURE,
+    qwen3::QWEN3,
+    qwen3::QWEN3_MOE,
+    qwen3_next::QWEN3_NEXT,
+    qwen3_next::QWEN3_5,
+    qwen3_next::QWEN3_5_MOE,
+    gemma::GEMMA,
+    gemma::GEMMA2,
+    gemma::GEMMA3,
+    phi::PHI2,
+    phi::PHI3,
+    phi::PHI_MOE,
+    starcoder2::ARCHITECTURE,
+    deepseek::V2,
+    deepseek::V3,
+    deepseek::V3_2,
+    deepseek::KIMI_K2,
+    glm::GLM,
+    glm::GLM4,
+    glm::GLM4_MOE,
+    glm::GLM4_MOE_LITE,
+    glm::GLM5,
+    smollm3::ARCHITECTURE,
+    granite::DENSE,
+    granite::MOE,
+    granite::MOE_SHARED,
+    granite::HYBRID,
+    gpt_oss::ARCHITECTURE,
     bert::BERT,
     bert::ROBERTA,
     bert::XLM_ROBERTA,
@@ -35,6 +72,8 @@ pub(crate) struct Architecture {
     pub gguf: gguf::Mapping,
     /// Checks a config in transformers' form. That comes first, so that no download is wasted.
     pub configure: fn(&Value) -> Result<Assemble>,
+    /// Gives a safetensors checkpoint's tensors the names and forms that the shared blocks know.
+    pub adapt: fn(Tensors) -> Result<Tensors>,
 }
 
 /// Builds a configured model from its weights.
@@ -55,7 +94,10 @@ impl Architecture {
             Some(vision) => vision.decoder_in(config),
             None => config::architecture_name(config)?,
         };
-        Self::find(name, |each| each.name == name || each.class == name)
+        // A fine-tune may have a `model_type` of its own, and keep its parent's class.
+        let by_class =
+            |error| REGISTRY.iter().find(|each| config["architectures"][0] == each.class).ok_or(error);
+        Self::find(name, |each| each.name == name || each.class == name).or_else(by_class)
     }
 
     pub fn for_gguf(name: &str) -> Result<&'static Self> {

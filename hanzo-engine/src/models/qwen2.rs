@@ -3,7 +3,7 @@
 use serde::Deserialize;
 
 use super::config::{Size, parse};
-use super::llama::Llama;
+use super::llama::{self, Llama};
 use super::{Architecture, gguf};
 
 pub(super) const ARCHITECTURE: Architecture = Architecture {
@@ -16,6 +16,7 @@ pub(super) const ARCHITECTURE: Architecture = Architecture {
             Ok(llama.attention(layer, false)?.with_window(windows.of(index)))
         }))
     },
+    ..llama::ARCHITECTURE
 };
 
 #[derive(Deserialize)]

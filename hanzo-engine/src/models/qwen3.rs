@@ -1,11 +1,13 @@
-//! Qwen 3: Qwen 2 with a norm on each query and key head.
+//! Qwen 3: Qwen 2 with a norm on each query and key head, and perhaps with experts.
 
-use super::config::parse;
-use super::llama::Llama;
+use serde_json::json;
+
+use super::config::{parse, with_defaults};
+use super::llama::{self, Llama};
 use super::qwen2::Windows;
 use super::{Architecture, gguf};
 
-pub(super) const ARCHITECTURE: Architecture = Architecture {
+pub(super) const QWEN3: Architecture = Architecture {
     name: "qwen3",
     class: "Qwen3ForCausalLM",
     gguf: gguf::Mapping::decoder(&["qwen3", "qwen3vl"]),
@@ -15,4 +17,14 @@ pub(super) const ARCHITECTURE: Architecture = Architecture {
             Ok(llama.attention(layer, true)?.with_window(windows.of(index)))
         }))
     },
+    ..llama::ARCHITECTURE
+};
+
+pub(super) const QWEN3_MOE: Architecture = Architecture {
+    name: "qwen3_moe",
+    class: "Qwen3MoeForCausalLM",
+    gguf: gguf::Mapping::decoder(&["qwen3moe"]),
+    // If any layer has a window, all have.
+    configure: |config| (QWEN3.configure)(&with_defaults(&json!({"max_window_layers": 0}), config.clone())),
+    ..QWEN3
 };

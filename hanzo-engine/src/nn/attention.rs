@@ -3,13 +3,13 @@
 use std::sync::Arc;
 
 use burn::tensor::Tensor;
-use hanzo_engine_kernels::Span;
+use hanzo_engine_kernels::{Activation, Scoring};
 
 use super::{Mixer, Norm, Pass, Rope};
 use crate::Result;
 use crate::backend::HeadNorms;
 use crate::cache::StateKind;
-use crate::weights::{Linear, Linears, Weights};
+use crate::weights::{Linear, Linears, Part, Weights};
 
 #[derive(Clone, Copy, Debug)]
 pub(crate) struct Heads {
@@ -21,22 +21,59 @@ pub(crate) struct Heads {
 pub(crate) struct Attention {
     heads: Heads,
     qkv: Linears<3>,
+    /// Its sigmoid multiplies the heads' outputs.
+    gate: Option<Linear>,
     output: Linear,
-    rope: Arc<Rope>,
+    rope: Option<Arc<Rope>>,
     qk_norms: Option<HeadNorms>,
-    scale: f32,
-    window: Option<usize>,
+    scoring: Scoring,
+    sinks: Option<Tensor<1>>,
     /// The most later positions that a token sees, among those that see each other.
     reach: usize,
 }
 
+impl Heads {
+    /// The layers that make the queries, keys and values, which may be stored as one.
+    pub fn parts(self, weights: &Weights) -> [Part<'static>; 3] {
+        let (queries, keys) = (self.queries * self.dim, self.keys * self.dim);
+        match weights.has("qkv_proj.weight") {
+            true => Part::split("qkv_proj", 1, [queries, keys, keys]),
+            false => {
+                [Part::whole("q_proj", queries), Part::whole("k_proj", keys), Part::whole("v_proj", keys)]
+            }
+        }
+    }
+}
+
 impl Attention {
-    pub fn load(weights: &Weights, hidden: usize, heads: Heads, rope: Arc<Rope>) -> Result<Self> {
-        let (queries, keys) = (heads.queries * heads.dim, heads.keys * heads.dim);
-        let qkv = weights.linears(hidden, [("q_proj", queries), ("k_proj", keys), ("v_proj", keys)])?;
-        let output = weights.linear("o_proj", queries, hidden)?;
-        let scale = (heads.dim as f32).sqrt().recip();
-        Ok(Self { heads, qkv, output, rope, qk_norms: None, scale, window: None, reach: usize::MAX })
+    /// It has sinks if the checkpoint has them.
+    pub fn load(
+        weights: &Weights,
+        hidden: usize,
+        heads: Heads,
+        qkv: [Part; 3],
+        rope: Arc<Rope>,
+    ) -> Result<Self> {
+        Ok(Self {
+            heads,
+            qkv: weights.parts(hidden, qkv)?,
+            gate: None,
+            output: weights.linear("o_proj", heads.queries * heads.dim, hidden)?,
+            rope: Some(rope),
+            qk_norms: None,
+            scoring: Scoring::of_heads(heads.dim),
+            sinks: weights.has("sinks").then(|| weights.vector("sinks", heads.queries)).transpose()?,
+            reach: usize::MAX,
+        })
+    }
+
+    pub fn with_gate(self, gate: Linear) -> Self {
+        Self { gate: Some(gate), ..self }
+    }
+
+    /// With `false`, its queries and keys go to the cache as they are, and it has no sense of position.
+    pub fn with_rope(self, rotates: bool) -> Self {
+        Self { rope: self.rope.filter(|_| rotates), ..self }
     }
 
     /// Normalizes each query and key head before it is rotated.
@@ -51,32 +88,45 @@ impl Attention {
 
     /// Limits each token to the last `window` positions, its own included.
     pub fn with_window(self, window: Option<usize>) -> Self {
-        Self { window, ..self }
+        Self { scoring: Scoring { window, ..self.scoring }, ..self }
     }
 
     /// Limits each token to `reach` positions on either side.
     pub fn with_reach(self, reach: usize) -> Self {
-        Self { window: Some(reach + 1), reach, ..self }
+        Self { reach, ..self.with_window(Some(reach + 1)) }
     }
 
     /// Replaces the factor of the scores, which is usually one over the root of the head size.
     pub fn with_scale(self, scale: f32) -> Self {
-        Self { scale, ..self }
+        Self { scoring: Scoring { scale, ..self.scoring }, ..self }
+    }
+
+    pub fn with_soft_cap(self, soft_cap: Option<f32>) -> Self {
+        Self { scoring: Scoring { soft_cap, ..self.scoring }, ..self }
     }
 }
 
 impl Mixer for Attention {
     fn state(&self) -> StateKind {
-        StateKind::Attention { heads: self.heads.keys, head_dim: self.heads.dim }
+        StateKind::Attention { heads: self.heads.keys, head_dim: self.heads.dim, window: self.scoring.window }
     }
 
-    fn forward(&self, x: Tensor<2>, layer: usize, pass: &mut Pass) -> Tensor<2> {
-        let [queries, keys, values] = self.qkv.forward(x);
-        let [queries, keys] =
-            pass.backend.rotate([queries, keys], self.qk_norms.clone(), pass.angles_of(&self.rope));
-        let qkv = [queries, keys, values];
-        let spans: Vec<_> =
-            pass.spans.iter().map(|span| Span { ahead: span.ahead.min(self.reach), ..*span }).collect();
-        self.output.forward(pass.cache.attention(layer).attend(&spans, qkv, self.scale, self.window))
+    fn forward(&self, x: Tensor<2>, layer: usize, pass: &mut Pass) -> Result<Tensor<2>> {
+        let [mut queries, mut keys, values] = self.qkv.forward_each(x.clone());
+        if let Some(rope) = &self.rope {
+            [queries, keys] = pass.rotate(rope, [queries, keys], self.qk_norms.clone(), self.heads.dim);
+        }
+        let mut spans = pass.step.attention_spans(self.scoring.window.is_some());
+        spans.iter_mut().for_each(|span| span.ahead = span.ahead.min(self.reach));
+        let heads = pass.cache.attention(layer).attend(
+            &spans,
+            [queries, keys, values],
+            self.scoring,
+            self.sinks.clone(),
+        );
+        Ok(match &self.gate {
+            Some(gate) => self.output.after(Activation::Sigmoid, gate.forward(x), Some(heads), pass.backend),
+            None => self.output.forward(heads),
+        })
     }
 }

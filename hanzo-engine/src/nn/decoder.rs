@@ -3,14 +3,15 @@
 use burn::tensor::Tensor;
 
 use super::{FeedForward, Mixer, Norm, Pass, Stack, select};
+use crate::Result;
 use crate::cache::StateKind;
 use crate::weights::Linear;
 
 pub(crate) struct Layer {
     pub mixer_norm: Norm,
     pub mixer: Box<dyn Mixer>,
-    pub feed_forward_norm: Norm,
-    pub feed_forward: Box<dyn FeedForward>,
+    /// With the norm before it.
+    pub feed_forward: Option<(Norm, Box<dyn FeedForward>)>,
 }
 
 pub(crate) struct Decoder {
@@ -25,7 +26,11 @@ impl Stack for Decoder {
         self.layers.iter().map(|layer| layer.mixer.state()).collect()
     }
 
-    fn hidden(&self, rows: &[usize], pass: &mut Pass) -> Option<Tensor<2>> {
+    fn has_experts(&self) -> bool {
+        self.layers.iter().flat_map(|layer| &layer.feed_forward).any(|(_, block)| block.has_experts())
+    }
+
+    fn hidden(&self, rows: &[usize], pass: &mut Pass) -> Result<Option<Tensor<2>>> {
         let x =
             self.embedding_scale.into_iter().fold(self.embedding.rows(&pass.step.tokens), Tensor::mul_scalar);
         let mut residual = Residual { x: pass.merge_images(x, 0, |_, image| image), addend: None };
@@ -35,17 +40,19 @@ impl Stack for Decoder {
                 residual = residual.map(|x| pass.merge_images(x, index, Tensor::add));
             }
             let (x, normalized) = layer.mixer_norm.after_adding(residual.x, residual.addend, pass.backend);
-            residual = Residual { x, addend: Some(layer.mixer.forward(normalized, index, pass)) };
+            residual = Residual { x, addend: Some(layer.mixer.forward(normalized, index, pass)?) };
             // Nothing after the last mixer is cached, so only the wanted rows need to go on.
             if index + 1 == self.layers.len() && rows.len() < pass.step.tokens.len() {
-                residual = Residual { x: select(residual.sum(), rows, pass.backend)?, addend: None };
+                let Some(x) = select(residual.sum(), rows, pass.backend) else { return Ok(None) };
+                residual = Residual { x, addend: None };
             }
-            let (x, normalized) =
-                layer.feed_forward_norm.after_adding(residual.x, residual.addend, pass.backend);
-            residual = Residual { x, addend: Some(layer.feed_forward.forward(normalized, pass.backend)) };
+            if let Some((norm, block)) = &layer.feed_forward {
+                let (x, normalized) = norm.after_adding(residual.x, residual.addend, pass.backend);
+                residual = Residual { x, addend: Some(block.forward(normalized, pass.backend)?) };
+            }
         }
         let Residual { x, addend } = residual.go_to(None, pass);
-        Some(self.norm.after_adding(x, addend, pass.backend).1)
+        Ok(Some(self.norm.after_adding(x, addend, pass.backend).1))
     }
 }
 

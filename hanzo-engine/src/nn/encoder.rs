@@ -1,7 +1,7 @@
 //! The layer of text and image encoders, in which each token sees its whole input.
 
 use burn::tensor::Tensor;
-use hanzo_engine_kernels::Span;
+use hanzo_engine_kernels::{Scoring, Span};
 
 use super::{FeedForward, Norm};
 use crate::backend::{Backend, KvCache};
@@ -28,19 +28,25 @@ pub(crate) struct View<'a> {
 
 impl EncoderLayer {
     pub fn attend(&self, x: Tensor<2>, view: &mut View) -> Tensor<2> {
-        let [queries, keys, values] = self.qkv.forward(x);
-        let [queries, keys] = view
-            .angles
-            .into_iter()
-            .fold([queries, keys], |heads, angles| view.backend.rotate(heads, None, angles.clone()));
-        let (qkv, scale) = ([queries, keys, values], (view.head_dim as f32).sqrt().recip());
-        self.output.forward(view.cache.attend(view.spans, qkv, scale, None))
+        let [queries, keys, values] = self.qkv.forward_each(x);
+        let [queries, keys] = view.angles.into_iter().fold([queries, keys], |heads, angles| {
+            view.backend.rotate(heads, None, angles.clone(), view.head_dim)
+        });
+        self.output.forward(view.cache.attend(
+            view.spans,
+            [queries, keys, values],
+            Scoring::of_heads(view.head_dim),
+            None,
+        ))
     }
 
     /// Normalizes before each block.
-    pub fn forward(&self, x: Tensor<2>, view: &mut View) -> Tensor<2> {
+    pub fn forward(&self, x: Tensor<2>, view: &mut View) -> Result<Tensor<2>> {
         let x = self.attend(self.attention_norm.forward(x.clone(), view.backend), view) + x;
-        self.feed_forward.forward(self.feed_forward_norm.forward(x.clone(), view.backend), view.backend) + x
+        Ok(self
+            .feed_forward
+            .forward(self.feed_forward_norm.forward(x.clone(), view.backend), view.backend)?
+            + x)
     }
 }
 

@@ -6,7 +6,7 @@ use hanzo_engine_kernels::Activation;
 use super::FeedForward;
 use crate::Result;
 use crate::backend::Backend;
-use crate::weights::{Linear, Linears, Weights};
+use crate::weights::{Linear, Linears, Part, Weights};
 
 pub(crate) struct GatedMlp {
     gate_and_up: Linears<2>,
@@ -18,10 +18,18 @@ pub(crate) struct GatedMlp {
 #[derive(Default)]
 pub(crate) struct Mlp(Vec<(Linear, Option<Activation>)>);
 
+/// The first two layers of a gated block, or of a stack of them, which may be stored as one.
+pub(super) fn gate_and_up(weights: &Weights, inner: usize) -> [Part<'static>; 2] {
+    match weights.has_stack("gate_up_proj") {
+        true => Part::split("gate_up_proj", 1, [inner; 2]),
+        false => ["gate_proj", "up_proj"].map(|name| Part::whole(name, inner)),
+    }
+}
+
 impl GatedMlp {
     pub fn load(weights: &Weights, hidden: usize, inner: usize, activation: Activation) -> Result<Self> {
         Ok(Self {
-            gate_and_up: weights.linears(hidden, [("gate_proj", inner), ("up_proj", inner)])?,
+            gate_and_up: weights.parts(hidden, gate_and_up(weights, inner))?,
             activation,
             down: weights.linear("down_proj", inner, hidden)?,
         })
@@ -29,9 +37,9 @@ impl GatedMlp {
 }
 
 impl FeedForward for GatedMlp {
-    fn forward(&self, x: Tensor<2>, backend: &dyn Backend) -> Tensor<2> {
-        let [gate, up] = self.gate_and_up.forward(x);
-        self.down.after(self.activation, gate, Some(up), backend)
+    fn forward(&self, x: Tensor<2>, backend: &dyn Backend) -> Result<Tensor<2>> {
+        let [gate, up] = self.gate_and_up.forward_each(x);
+        Ok(self.down.after(self.activation, gate, Some(up), backend))
     }
 }
 
@@ -60,11 +68,11 @@ impl From<Linear> for Mlp {
 }
 
 impl FeedForward for Mlp {
-    fn forward(&self, x: Tensor<2>, backend: &dyn Backend) -> Tensor<2> {
+    fn forward(&self, x: Tensor<2>, backend: &dyn Backend) -> Result<Tensor<2>> {
         let (x, last) = self.0.iter().fold((x, None), |(x, before), (layer, activation)| match before {
             Some(before) => (layer.after(before, x, None, backend), *activation),
             None => (layer.forward(x), *activation),
         });
-        last.into_iter().fold(x, |x, activation| backend.activate(activation, x, None))
+        Ok(last.into_iter().fold(x, |x, activation| backend.activate(activation, x, None)))
     }
 }

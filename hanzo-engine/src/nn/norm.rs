@@ -2,10 +2,8 @@
 
 use burn::tensor::Tensor;
 
-use super::{FeedForward, Mixer, Pass};
 use crate::Result;
 use crate::backend::{Backend, HeadNorms};
-use crate::cache::StateKind;
 use crate::weights::Weights;
 
 pub(crate) struct Norm {
@@ -15,18 +13,39 @@ pub(crate) struct Norm {
     epsilon: f32,
 }
 
-/// A block whose output is normalized.
-pub(crate) struct Normalized<Block>(pub Block, pub Norm);
-
 impl Norm {
     pub fn rms(weights: &Weights, len: usize, epsilon: f32) -> Result<Self> {
         Ok(Self { weight: weights.vector("weight", len)?, bias: None, epsilon })
     }
 
     pub fn layer(weights: &Weights, len: usize, epsilon: f32) -> Result<Self> {
+        Self::layer_in_order(weights, len, epsilon, |row| row)
+    }
+
+    /// For inputs that have been rearranged: `stored` gives the place that each had.
+    pub fn layer_in_order(
+        weights: &Weights,
+        len: usize,
+        epsilon: f32,
+        stored: impl Fn(usize) -> usize,
+    ) -> Result<Self> {
         // The first BERT checkpoints kept TensorFlow's names.
         let [weight, bias] = if weights.has("gamma") { ["gamma", "beta"] } else { ["weight", "bias"] };
-        Ok(Self { weight: weights.vector(weight, len)?, bias: Some(weights.vector(bias, len)?), epsilon })
+        let load = |name| {
+            weights
+                .values(name, &[len])
+                .map(|all| weights.upload((0..len).map(|at| all[stored(at)]).collect(), len).reshape([len]))
+        };
+        Ok(Self { weight: load(weight)?, bias: Some(load(bias)?), epsilon })
+    }
+
+    /// An RMS norm whose weights are all `gain`.
+    pub fn uniform(weights: &Weights, len: usize, gain: f32, epsilon: f32) -> Self {
+        Self { weight: weights.upload(vec![gain; len], len).reshape([len]), bias: None, epsilon }
+    }
+
+    pub fn scaled_by(self, factor: f32) -> Self {
+        Self { weight: self.weight * factor, bias: self.bias.map(|bias| bias * factor), ..self }
     }
 
     /// For weights that are stored as their difference from `offset`.
@@ -61,21 +80,5 @@ impl Norm {
             Some(bias) => backend.layer_norm(x, self.weight.clone(), bias.clone(), self.epsilon),
             None => backend.rms_norm(x, self.weight.clone(), self.epsilon),
         }
-    }
-}
-
-impl<Block: Mixer> Mixer for Normalized<Block> {
-    fn state(&self) -> StateKind {
-        self.0.state()
-    }
-
-    fn forward(&self, x: Tensor<2>, layer: usize, pass: &mut Pass) -> Tensor<2> {
-        self.1.forward(self.0.forward(x, layer, pass), pass.backend)
-    }
-}
-
-impl<Block: FeedForward> FeedForward for Normalized<Block> {
-    fn forward(&self, x: Tensor<2>, backend: &dyn Backend) -> Tensor<2> {
-        self.1.forward(self.0.forward(x, backend), backend)
     }
 }

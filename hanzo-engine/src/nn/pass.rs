@@ -3,10 +3,10 @@
 use std::sync::Arc;
 
 use burn::tensor::Tensor;
-use hanzo_engine_kernels::Span;
+use hanzo_engine_kernels::Reads;
 
 use super::Rope;
-use crate::backend::{Backend, Backends};
+use crate::backend::{Backend, Backends, HeadNorms};
 use crate::cache::Cache;
 use crate::step::Step;
 
@@ -16,8 +16,8 @@ pub(crate) struct Pass<'a> {
     pub backend: &'a dyn Backend,
     pub step: &'a Step,
     pub cache: &'a mut Cache,
-    /// The step's spans as attention takes them.
-    pub spans: Vec<Span<'a>>,
+    /// What each token reads of a latent cache: all before it, or what the latest indexer chose.
+    pub(super) reads: Option<Reads>,
     images: Vec<ImageRows>,
     pub angles: Vec<(Arc<Rope>, Tensor<2>)>,
 }
@@ -30,30 +30,32 @@ pub(crate) struct ImageRows {
 
 impl<'a> Pass<'a> {
     pub fn new(backends: &'a Backends, step: &'a Step, cache: &'a mut Cache, images: Vec<ImageRows>) -> Self {
-        Self {
-            backends,
-            backend: &*backends.outer,
-            step,
-            cache,
-            spans: step.attention_spans(),
-            images,
-            angles: Vec::new(),
-        }
+        Self { backends, backend: &*backends.outer, step, cache, reads: None, images, angles: Vec::new() }
     }
 
     /// The angles of the step's tokens, which are made once for all the layers that share `rope`.
-    pub(super) fn angles_of(&mut self, rope: &Arc<Rope>) -> Tensor<2> {
+    fn angles_of(&mut self, rope: &Arc<Rope>) -> Tensor<2> {
         let index = self.angles.iter().position(|(known, _)| Arc::ptr_eq(known, rope)).unwrap_or_else(|| {
-            self.angles
-                .push((Arc::clone(rope), self.backend.upload(rope.angles(self.step), rope.head_dim())));
+            self.angles.push((Arc::clone(rope), self.backend.upload(rope.angles(self.step), rope.turned())));
             self.angles.len() - 1
         });
         self.angles[index].1.clone()
     }
 
+    /// Rotates the start of each head, after any norms.
+    pub(super) fn rotate(
+        &mut self,
+        rope: &Arc<Rope>,
+        heads: [Tensor<2>; 2],
+        norms: Option<HeadNorms>,
+        head_dim: usize,
+    ) -> [Tensor<2>; 2] {
+        self.backend.rotate(heads, norms, self.angles_of(rope), head_dim)
+    }
+
     /// Goes to the backend of a layer, or with `None` to that outside the layers. Returns whether it is another.
     pub(super) fn go_to(&mut self, layer: Option<usize>) -> bool {
-        let next = layer.map_or(&*self.backends.outer, |layer| self.backends.of_layer(layer));
+        let next = layer.map_or(&*self.backends.outer, |layer| &**self.backends.of_layer(layer));
         let moves = !std::ptr::addr_eq(self.backend, next);
         self.backend = next;
         if moves {

@@ -11,11 +11,12 @@ use crate::{Error, Result};
 #[derive(Clone, Debug, Default, Deserialize)]
 pub(crate) struct RopeConfig {
     pub rope_theta: Option<f32>,
+    pub partial_rotary_factor: Option<f64>,
     rope_type: Option<String>,
     #[serde(rename = "type")]
     older_type: Option<String>,
     factor: Option<f32>,
-    original_max_position_embeddings: Option<f32>,
+    pub original_max_position_embeddings: Option<f32>,
     low_freq_factor: Option<f32>,
     high_freq_factor: Option<f32>,
     attention_factor: Option<f32>,
@@ -24,6 +25,11 @@ pub(crate) struct RopeConfig {
     mscale: Option<f32>,
     mscale_all_dim: Option<f32>,
     truncate: Option<bool>,
+    /// LongRoPE's divisors and amplitudes, for sequences within the original context and beyond it.
+    short_factor: Option<Vec<f32>>,
+    long_factor: Option<Vec<f32>>,
+    short_mscale: Option<f32>,
+    long_mscale: Option<f32>,
     /// A divisor for each frequency, which is how GGUF stores Llama 3's scaling.
     frequency_divisors: Option<Vec<f32>>,
     /// How many pairs turn with a token's time, with its row in an image, and with its column.
@@ -31,6 +37,7 @@ pub(crate) struct RopeConfig {
     mrope_interleaved: Option<bool>,
 }
 
+#[derive(Clone)]
 pub(crate) struct Rope {
     /// Radians per position, for each pair of a head's elements.
     frequencies: Vec<f32>,
@@ -39,6 +46,10 @@ pub(crate) struct Rope {
     amplitude: f32,
     /// The number of positions that the scaling reaches.
     pub context_length: usize,
+    /// What YaRN multiplies the scores of latent attention by.
+    pub score_gain: f32,
+    /// The rope of sequences that have more than this many tokens.
+    long: Option<(usize, Box<Self>)>,
 }
 
 impl RopeConfig {
@@ -61,16 +72,30 @@ impl RopeConfig {
 
 impl Rope {
     /// The arithmetic is f32 throughout, as in transformers: far positions magnify any difference.
-    pub fn new(config: &RopeConfig, theta: f32, head_dim: usize, context_length: usize) -> Result<Self> {
-        let frequency = |pair: usize| 1.0 / theta.powf((2 * pair) as f32 / head_dim as f32);
+    pub fn new(config: &RopeConfig, theta: f32, turned: usize, context_length: usize) -> Result<Self> {
+        let frequency = |pair: usize| 1.0 / theta.powf((2 * pair) as f32 / turned as f32);
         let mut rope = Self {
-            frequencies: (0..head_dim / 2).map(frequency).collect(),
-            axes: config.axes(head_dim / 2)?,
+            frequencies: (0..turned / 2).map(frequency).collect(),
+            axes: config.axes(turned / 2)?,
             amplitude: 1.0,
             context_length,
+            score_gain: 1.0,
+            long: None,
         };
         let original = config.original_max_position_embeddings.unwrap_or(context_length as f32);
         match config.rope_type.as_deref().or(config.older_type.as_deref()).unwrap_or("default") {
+            // Early Phi 3 configs have other names for it.
+            name if name == "longrope" || config.long_factor.is_some() => {
+                let factor = config.factor.unwrap_or(context_length as f32 / original).max(1.0);
+                let amplitude = config.attention_factor.unwrap_or((1.0 + factor.ln() / original.ln()).sqrt());
+                let mut long = Self { amplitude: config.long_mscale.unwrap_or(amplitude), ..rope.clone() };
+                long.divide(required(config.long_factor.as_deref(), "long_factor")?)?;
+                rope.divide(required(config.short_factor.as_deref(), "short_factor")?)?;
+                (rope.amplitude, rope.long) = (
+                    config.short_mscale.unwrap_or(amplitude),
+                    Some((original as usize, Box::new(long.checked()?))),
+                );
+            }
             // Dynamic scaling starts only beyond the trained context, which is never passed.
             "default" | "none" | "mrope" | "dynamic" => {}
             "linear" => rope.slow_down(required(config.factor, "factor")?, |_, _| 1.0),
@@ -89,22 +114,29 @@ impl Rope {
             "yarn" => rope.yarn(config, theta, original),
             other => {
                 return Err(Error::Unsupported(format!(
-                    "the rope scaling `{other}` is not supported; use a model with linear, dynamic, yarn or llama3"
+                    "the rope scaling `{other}` is not supported; use a model with linear, dynamic, yarn, longrope or llama3"
                 )));
             }
         }
-        if let Some(divisors) = &config.frequency_divisors {
-            if divisors.len() != rope.frequencies.len() {
-                return Err(Error::InvalidModel("its rope frequencies do not match its head size".into()));
-            }
-            rope.frequencies.iter_mut().zip(divisors).for_each(|(frequency, divisor)| *frequency /= divisor);
+        config.frequency_divisors.iter().try_for_each(|divisors| rope.divide(divisors))?;
+        rope.checked()
+    }
+
+    fn divide(&mut self, divisors: &[f32]) -> Result<()> {
+        if divisors.len() != self.frequencies.len() {
+            return Err(Error::InvalidModel("its rope frequencies do not match its head size".into()));
         }
-        if !rope.frequencies.iter().chain([&rope.amplitude]).all(|value| value.is_finite() && *value > 0.0) {
+        self.frequencies.iter_mut().zip(divisors).for_each(|(frequency, divisor)| *frequency /= divisor);
+        Ok(())
+    }
+
+    fn checked(self) -> Result<Self> {
+        if !self.frequencies.iter().chain([&self.amplitude]).all(|value| value.is_finite() && *value > 0.0) {
             return Err(Error::InvalidModel(
                 "its rope settings give frequencies that are not positive numbers".into(),
             ));
         }
-        Ok(rope)
+        Ok(self)
     }
 
     /// Blends each frequency with itself over `factor`. `share` is the slower one's part, clamped to 0..=1.
@@ -117,7 +149,7 @@ impl Rope {
 
     fn yarn(&mut self, config: &RopeConfig, theta: f32, original: f32) {
         let factor = config.factor.unwrap_or(self.context_length as f32 / original);
-        let dim = self.head_dim() as f32;
+        let dim = self.turned() as f32;
         let pair_that_turns = |turns: f32| dim * (original / (turns * TAU)).ln() / (2.0 * theta.ln());
         let (mut low, mut high) = (
             pair_that_turns(config.beta_fast.unwrap_or(32.0)),
@@ -134,32 +166,38 @@ impl Rope {
             (Some(rotary), Some(all)) if rotary != 0.0 && all != 0.0 => gain(rotary) / gain(all),
             _ => gain(1.0),
         });
+        self.score_gain = gain(config.mscale_all_dim.unwrap_or(0.0)).powi(2);
         self.context_length = self.context_length.max((original * factor) as usize);
     }
 
-    pub fn head_dim(&self) -> usize {
+    /// How many values of each head it rotates.
+    pub fn turned(&self) -> usize {
         2 * self.frequencies.len()
+    }
+
+    pub fn long_after(&self) -> usize {
+        self.long.as_ref().map_or(usize::MAX, |(tokens, _)| *tokens)
     }
 
     /// For each token, the cosine of each pair's angle and then the sine of each.
     pub fn angles(&self, step: &Step) -> Vec<f32> {
-        let places: Vec<_> = match self.axes.is_empty() {
-            true => step.positions().map(|position| [position; 3]).collect(),
-            false => step.places().collect(),
-        };
-        let mut table = Vec::with_capacity(places.len() * self.head_dim());
-        for place in places {
-            for function in [f32::cos, f32::sin] {
-                table.extend(self.frequencies.iter().enumerate().map(|(pair, frequency)| {
-                    let position = place[self.axes.get(pair).copied().unwrap_or(0)];
-                    function(position as f32 * frequency) * self.amplitude
-                }));
+        let mut table = Vec::with_capacity(step.tokens.len() * self.turned());
+        for span in &step.spans {
+            let rope = self.long.as_ref().filter(|_| span.is_long).map_or(self, |(_, long)| long);
+            for position in span.positions() {
+                let place = if self.axes.is_empty() { [position; 3] } else { span.outline.place(position) };
+                for function in [f32::cos, f32::sin] {
+                    table.extend(rope.frequencies.iter().enumerate().map(|(pair, frequency)| {
+                        let position = place[self.axes.get(pair).copied().unwrap_or(0)];
+                        function(position as f32 * frequency) * rope.amplitude
+                    }));
+                }
             }
         }
         table
     }
 }
 
-fn required(value: Option<f32>, name: &str) -> Result<f32> {
+fn required<T>(value: Option<T>, name: &str) -> Result<T> {
     value.ok_or_else(|| Error::InvalidModel(format!("its rope scaling has no `{name}`")))
 }

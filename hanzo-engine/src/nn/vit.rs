@@ -131,7 +131,7 @@ impl Vit {
             let spans = if is_full { &whole } else { &windowed };
             let mut view =
                 View { backend, cache: &mut *cache, spans, head_dim: self.head_dim, angles: angles.as_ref() };
-            x = layer.forward(x, &mut view);
+            x = layer.forward(x, &mut view)?;
             outputs.extend(taps.contains(&index).then(|| x.clone()));
         }
         outputs.push(x);

@@ -53,7 +53,7 @@ impl ModelInfo {
                 &checkpoint,
                 &config,
                 folder.local_tensors()?.as_ref(),
-                kind(vision::Architecture::for_config(&config).is_some()),
+                kind(vision::Architecture::with_tower_in(&config).is_some()),
             ),
             Checkpoint::Gguf(file) => {
                 Self::new(&checkpoint, &config, Some(&file.tensors), kind(!projectors.likely().is_empty()))

@@ -4,24 +4,30 @@ use std::time::Instant;
 
 use hanzo_engine_kernels::{Isa, PAGE_TOKENS};
 
+use super::capacity::{Needs, capacity, fit_context};
 use super::open::Opened;
 use super::options::{DEFAULT_GAMMA, MAX_THREADS};
 use super::placement::{Placement, place};
-use super::{Guessing, Options, Runner, Setup, Speculation, draft};
+use super::{Guessing, ModelInfo, Options, Runner, Setup, Speculation, draft};
 use crate::backend::Kernels;
 use crate::monitor::Size;
-use crate::schedule::{Limits, PageLimits};
+use crate::schedule::Limits;
+use crate::step::{MAX_TOKENS_TOGETHER, Shares};
 use crate::{Device, Error, PagedCacheType, Result, machine};
 
 /// Larger steps are no faster, and make running streams and cancellations wait longer.
 const DEFAULT_PREFILL_CHUNK: usize = 144;
+/// Each expert sees only a few of a step's tokens, and must be read for them.
+const EXPERT_PREFILL_CHUNK: usize = 432;
 /// While answers stream, a step takes this many prompt tokens for each thread: the fewest that keep it busy.
 const SHARED_CHUNK_PER_THREAD: usize = 16;
 /// Nothing streams from a model that only reads, and those are small, so their steps are larger.
 const DEFAULT_READING_CHUNK: usize = 288;
 const GPU_CHUNK: usize = 512;
 const MATRIX_UNIT_CHUNK: usize = 2048;
-/// Finished sequences' pages beyond this much are reused before the cache grows.
+/// Each guess takes a copy of a recurrent model's state.
+const RECURRENT_GAMMA: usize = 4;
+/// Finished sequences' pages, and their snapshots, beyond this much are reused before the cache grows.
 const IDLE_CACHE_BYTES: usize = 1 << 30;
 
 pub(crate) struct Loaded {
@@ -33,6 +39,12 @@ pub(crate) struct Loaded {
     pub threads: usize,
     pub devices: Vec<Device>,
     pub isa: Isa,
+}
+
+pub(crate) fn download(options: &Options) -> Result<ModelInfo> {
+    let setup = Opened::new(options)?.setup;
+    draft::open(options, &setup.text.tokenizer)?;
+    Ok(setup.info)
 }
 
 pub(crate) fn load(options: &Options) -> Result<Loaded> {
@@ -59,30 +71,40 @@ pub(crate) fn load(options: &Options) -> Result<Loaded> {
     if options.cache_type == PagedCacheType::Q8 && placement.backends.uses_gpu {
         return Err(Error::argument("cache_type", "only the CPU has q8; on a GPU use f8e4m3"));
     }
-    let (mut runner, setup) = opened.load(placement.backends.clone(), options)?;
+    let (mut runner, setup) = opened.load(placement.backends.clone(), options, true)?;
     let mut draft_model = draft.map(|draft| draft.load(&placement.backends)).transpose()?;
-    let capacity = capacity(options, &placement, &runner, draft_model.as_ref())?;
+    let limits = limits(options, &placement, &runner, draft_model.as_ref(), threads);
+    let gamma = options.gamma.unwrap_or(if limits.is_recurrent || limits.has_recurrent_draft {
+        RECURRENT_GAMMA
+    } else {
+        DEFAULT_GAMMA
+    });
+
+    let (trained, stated) =
+        (runner.model.context_length, setup.reading.as_ref().and_then(|reading| reading.max_length));
+    let wanted = options.context_length.unwrap_or(stated.map_or(trained, |stated| stated.clamp(1, trained)));
+    if wanted > trained {
+        return Err(Error::argument(
+            "context_length",
+            format!("the model's own is {trained}, and it cannot be longer"),
+        ));
+    }
+    let step =
+        limits.prefill_chunk.min(wanted) + gamma + setup.sight.as_ref().map_or(0, |_| MAX_TOKENS_TOGETHER);
+    // Neither end of a window is on the edge of a page, and it moves a page at a time.
+    let window_pages = limits
+        .window
+        .map_or(0, |window| ((window + step) / PAGE_TOKENS + 3).min(wanted.div_ceil(PAGE_TOKENS)));
+    let needs = Needs { context_length: wanted, window_pages };
+    let capacity = capacity(options, &placement, &runner, draft_model.as_ref(), needs)?;
+    let context_length =
+        fit_context(options, capacity, runner.entry_bytes_with(draft_model.as_ref()), needs)?;
     draft_model.iter_mut().chain([&mut runner]).for_each(|runner| runner.cache.capacity = capacity);
-    let (gamma, at_any_cost) = (options.gamma.unwrap_or(DEFAULT_GAMMA), options.guess_at_any_cost);
     let guessing = (runner.generates && options.speculation != Speculation::Off).then_some(Guessing {
         gamma,
         draft_model,
-        at_any_cost,
+        at_any_cost: options.guess_at_any_cost,
     });
-
-    let page_bytes = runner.page_bytes_with(guessing.as_ref());
-    let cache_bytes = options.cache_bytes.unwrap_or((capacity * page_bytes) as u64);
-    let pages = PageLimits {
-        capacity,
-        pages_per_block: options.block_size / PAGE_TOKENS,
-        // Where tokens see those after them, texts that start alike have nothing to share.
-        cached_sequences: if runner.model.is_bidirectional { 0 } else { options.cached_sequences },
-        cached_pages: IDLE_CACHE_BYTES / page_bytes,
-    };
-    let (trained, stated) =
-        (runner.model.context_length, setup.reading.as_ref().and_then(|reading| reading.max_length));
-    let usual = stated.map_or(trained, |stated| stated.clamp(1, trained));
-    let context_length = fit_context(options, [usual, trained], pages.capacity * PAGE_TOKENS, cache_bytes)?;
     options.monitor.info(format_args!(
         "loaded {} ({}, {}) in {:.1} s: context {context_length}, {}",
         options.locator.model,
@@ -91,7 +113,20 @@ pub(crate) fn load(options: &Options) -> Result<Loaded> {
         started.elapsed().as_secs_f32(),
         describe(&placement, threads, kernels),
     ));
+    let (limits, devices) = (Limits { capacity, window_pages, ..limits }, placement.devices);
+    Ok(Loaded { runner, guessing, limits, setup, context_length, threads, devices, isa: kernels.isa() })
+}
+
+/// All but those that depend on the memory.
+fn limits(
+    options: &Options,
+    placement: &Placement,
+    runner: &Runner,
+    draft: Option<&Runner>,
+    threads: usize,
+) -> Limits {
     let prefill_chunk = options.prefill_chunk.unwrap_or(match placement.devices.contains(&Device::Cpu) {
+        true if runner.model.stack.has_experts() => EXPERT_PREFILL_CHUNK,
         true if runner.generates => DEFAULT_PREFILL_CHUNK,
         true => DEFAULT_READING_CHUNK,
         false if placement.gpus.iter().all(|(_, gpu)| gpu.has_matrix_units) => MATRIX_UNIT_CHUNK,
@@ -103,9 +138,24 @@ pub(crate) fn load(options: &Options) -> Result<Loaded> {
         }
         _ => prefill_chunk,
     };
-    let (limits, devices) =
-        (Limits { sequences: options.max_sequences, prefill_chunk, shared_chunk, pages }, placement.devices);
-    Ok(Loaded { runner, guessing, limits, setup, context_length, threads, devices, isa: kernels.isa() })
+    let bytes = runner.entry_bytes_with(draft);
+    let [pages, states] =
+        [bytes.pages + bytes.window_pages, bytes.states].map(|bytes| IDLE_CACHE_BYTES / bytes.max(1));
+    Limits {
+        sequences: options.max_sequences,
+        prefill_chunk,
+        shared_chunk,
+        capacity: Shares::default(),
+        cached: Shares { pages, window_pages: pages, states },
+        // Where tokens see those after them, texts that start alike have nothing to share.
+        cached_sequences: if runner.model.is_bidirectional { 0 } else { options.cached_sequences },
+        pages_per_block: options.block_size / PAGE_TOKENS,
+        window: runner.cache.window,
+        window_pages: 0,
+        is_recurrent: runner.cache.is_recurrent(),
+        has_recurrent_draft: draft.is_some_and(|draft| draft.cache.is_recurrent()),
+        long_after: runner.model.long_after,
+    }
 }
 
 fn describe(placement: &Placement, threads: usize, kernels: Kernels) -> String {
@@ -116,65 +166,4 @@ fn describe(placement: &Placement, threads: usize, kernels: Kernels) -> String {
         .map(|(device, gpu)| format!("{} layers on {device} ({})", layers_on(*device), gpu.name));
     let cpu = (layers_on(Device::Cpu) > 0).then(|| format!("{threads} threads, {} kernels", kernels.name()));
     gpus.chain(cpu).collect::<Vec<_>>().join(", ")
-}
-
-/// The most pages that the cache may have: as many as were asked for, or as the fullest device has room for.
-fn capacity(
-    options: &Options,
-    placement: &Placement,
-    runner: &Runner,
-    draft: Option<&Runner>,
-) -> Result<usize> {
-    let mut capacity = draft
-        .into_iter()
-        .chain([runner])
-        .map(|runner| runner.cache.capacity)
-        .fold(u32::MAX as usize / PAGE_TOKENS, usize::min);
-    let drafts =
-        draft.into_iter().flat_map(|draft| draft.cache.page_bytes()).map(|bytes| (&placement.outer, bytes));
-    let layers: Vec<_> = placement.devices.iter().zip(runner.cache.page_bytes()).chain(drafts).collect();
-    let total: u64 = layers.iter().map(|(_, bytes)| *bytes as u64).sum();
-    let asked = options.cache_bytes.map(|bytes| bytes / total.max(1));
-    for &(device, room) in &placement.rooms {
-        let page_bytes: u64 =
-            layers.iter().filter(|(own, _)| **own == device).map(|(_, bytes)| *bytes as u64).sum();
-        let fitting = room.checked_div(page_bytes).unwrap_or(u64::MAX);
-        if device != Device::Cpu && asked.is_some_and(|pages| pages > fitting) {
-            return Err(Error::OutOfMemory(format!(
-                "{device} has room for a cache of {}; ask for no more",
-                Size(fitting * total)
-            )));
-        }
-        capacity = capacity.min(asked.unwrap_or(fitting).try_into().unwrap_or(usize::MAX));
-    }
-    Ok(capacity)
-}
-
-/// One sequence must fit in the cache by itself, or preemption could never make room for it.
-fn fit_context(
-    options: &Options,
-    [usual, trained]: [usize; 2],
-    cache_tokens: usize,
-    cache_bytes: u64,
-) -> Result<usize> {
-    let wanted = options.context_length.unwrap_or(usual);
-    if wanted > trained {
-        return Err(Error::argument(
-            "context_length",
-            format!("the model's own is {trained}, and it cannot be longer"),
-        ));
-    }
-    if wanted > cache_tokens {
-        let shortfall = format!(
-            "a cache of {} holds {cache_tokens} tokens, not a context of {wanted}",
-            Size(cache_bytes)
-        );
-        if options.context_length.is_some() || cache_tokens == 0 {
-            return Err(Error::OutOfMemory(format!(
-                "{shortfall}; ask for a shorter context or allow a larger cache"
-            )));
-        }
-        options.monitor.warn(format_args!("{shortfall}, so the context is shortened"));
-    }
-    Ok(wanted.min(cache_tokens))
 }

@@ -1,5 +1,6 @@
 //! Loads a model, sizes its cache, and executes steps.
 
+mod capacity;
 mod draft;
 mod info;
 mod load;
@@ -15,7 +16,7 @@ use std::sync::Arc;
 
 use burn::tensor::Tensor;
 pub use info::ModelInfo;
-pub(crate) use load::{Loaded, load};
+pub(crate) use load::{Loaded, download, load};
 pub(crate) use open::{Setup, load_tokenizer};
 pub(crate) use options::Options;
 pub use options::Speculation;
@@ -28,7 +29,7 @@ use crate::Result;
 use crate::backend::{Backends, Outputs, Replayer, session};
 use crate::cache::Cache;
 use crate::nn::{FeedForward, Network, Pass, Rope, StillWanted};
-use crate::step::{Span, Step};
+use crate::step::{Shares, Span, Step};
 
 pub(crate) struct Runner {
     /// Dropped first, since what it has recorded uses the rest.
@@ -54,10 +55,9 @@ impl Runner {
         self.model.vocab_size
     }
 
-    /// The memory of one page, in its cache and in any draft model's.
-    pub fn page_bytes_with(&self, guessing: Option<&Guessing>) -> usize {
-        let draft = guessing.and_then(|guessing| guessing.draft_model.as_ref());
-        self.cache.page_bytes().chain(draft.into_iter().flat_map(|draft| draft.cache.page_bytes())).sum()
+    /// The memory of each kind of entry, in its cache and in any draft model's.
+    pub fn entry_bytes_with(&self, draft: Option<&Self>) -> Shares {
+        Shares::sum(draft.into_iter().chain([self]).flat_map(|runner| &runner.cache.entry_bytes).copied())
     }
 
     pub fn is_bidirectional(&self) -> bool {
@@ -86,7 +86,7 @@ impl Runner {
     pub fn execute(&mut self, step: &Step, best_will_do: bool) -> Result<Outputs> {
         session(self.backends.uses_gpu, || {
             self.cache
-                .grow(step.page_count, || self.replayer.iter_mut().for_each(|replayer| replayer.forget()))?;
+                .grow(step.counts, || self.replayer.iter_mut().for_each(|replayer| replayer.forget()))?;
             let Some(output) = self.forward(step)? else {
                 return Ok(Outputs { values: Vec::new(), tokens: Vec::new(), row_len: 1 });
             };
@@ -105,7 +105,9 @@ impl Runner {
             (self.tiles.as_mut().map(|tiles| tiles.rows_for(step)).unwrap_or_default(), step.output_rows());
         let run = |pass: &mut Pass| {
             let hidden = model.stack.hidden(&rows, pass)?;
-            Some(if *generates { model.head.forward(hidden, pass.backend) } else { hidden })
+            hidden
+                .map(|hidden| if *generates { model.logits(hidden, pass.backend) } else { Ok(hidden) })
+                .transpose()
         };
         let is_plain =
             *generates && images.is_empty() && rows.len() == step.tokens.len() && !ropes.is_empty();
@@ -113,7 +115,8 @@ impl Runner {
             let mut run_with = |angles: Vec<_>| {
                 let mut pass = Pass::new(backends, step, cache, Vec::new());
                 pass.angles = ropes.iter().cloned().zip(angles).collect();
-                run(&mut pass)
+                // A step that fails here is run again as usual, and fails there.
+                run(&mut pass).ok().flatten()
             };
             if let Some(output) =
                 replayer.run(step, ropes.iter().map(|rope| rope.angles(step)).collect(), &mut run_with)?
@@ -124,14 +127,14 @@ impl Runner {
         let mut pass = Pass::new(backends, step, cache, images);
         let output = run(&mut pass);
         *ropes = pass.angles.into_iter().map(|(rope, _)| rope).collect();
-        Ok(output)
+        output
     }
 
     /// From the pooled states of `texts` texts to their embeddings or scores.
     pub fn conclude(&self, pooled: Vec<f32>, texts: usize) -> Result<Vec<f32>> {
         let (width, backend) = (pooled.len() / texts, &*self.backends.outer);
         session(self.backends.uses_gpu, || {
-            backend.download(self.model.head.forward(backend.upload(pooled, width), backend))
+            backend.download(self.model.head.forward(backend.upload(pooled, width), backend)?)
         })
     }
 }

@@ -8,10 +8,10 @@ use super::text::tokenizer_of;
 use super::tiles::TileEncoder;
 use super::{ModelInfo, Options, Reading, Runner, Sight, TextSetup};
 use crate::backend::{Backends, session};
-use crate::cache::Cache;
+use crate::cache::{Cache, StateKind};
 use crate::format::{Checkpoint, Tensors};
 use crate::models::{self, Architecture, Assemble, Task, vision};
-use crate::weights::{Precision, WeightBytes, Weights};
+use crate::weights::{self, Precision, WeightBytes, Weights};
 use crate::{Error, ModelDType, ModelKind, Result, Tokenizer};
 
 /// A model whose files are here and have been checked, and whose weights have not been read.
@@ -54,13 +54,15 @@ impl Opened {
         options.validate_for(kind, is_gguf)?;
 
         let mut tensors = match &checkpoint {
-            Checkpoint::Folder(folder) => folder.tensors()?,
+            Checkpoint::Folder(folder) => (architecture.adapt)(folder.tensors()?)?,
             Checkpoint::Gguf(file) => architecture.gguf.tensors(file)?,
         };
         if let (Checkpoint::Folder(folder), Some(reading)) = (&checkpoint, &reading) {
             tensors.extend(reading.dense_tensors(folder)?);
         }
         tensors.extend(tower.iter_mut().filter_map(|tower| tower.tensors.take()).flatten());
+        let layers = config["num_hidden_layers"].as_u64().map_or(usize::MAX, |layers| layers as usize);
+        tensors.retain(|name, _| weights::is_used(name, layers, tower.is_some()));
         let info = ModelInfo::new(&checkpoint, &config, Some(&tensors), Some(kind))?;
         let precision = Precision::new(options.dtype, options.isq, &tensors);
         // GGUF files are made for llama.cpp, which rounds too.
@@ -83,19 +85,31 @@ impl Opened {
         self.precision.bytes(&self.tensors)
     }
 
-    pub fn load(self, backends: Backends, options: &Options) -> Result<(Runner, Setup)> {
-        session(backends.uses_gpu, || self.read_weights(backends, options))
+    /// Unless it `slides`, its layers with a window keep all their pages.
+    pub fn load(self, backends: Backends, options: &Options, slides: bool) -> Result<(Runner, Setup)> {
+        session(backends.uses_gpu, || self.read_weights(backends, options, slides))
     }
 
-    fn read_weights(mut self, backends: Backends, options: &Options) -> Result<(Runner, Setup)> {
+    fn read_weights(
+        mut self,
+        backends: Backends,
+        options: &Options,
+        slides: bool,
+    ) -> Result<(Runner, Setup)> {
         let root = Weights::new(&self.tensors, &self.precision, &backends, &options.monitor);
         let reading = self.setup.reading.as_mut();
         let mut model = (self.assemble)(&root, reading.as_deref().map_or(Task::Generate, Reading::task))?;
         let generates = reading.map(|reading| reading.complete(&mut model, &root)).transpose()?.is_none();
         let tower = self.assemble_tower.map(|assemble| assemble(&root, model.width)).transpose()?;
-        let cache = Cache::new(&backends, &model.stack.states(), self.precision.cache(options.cache_type));
-        let (replayer, tiles) =
-            (backends.outer.replayer().filter(|_| backends.is_one()), tower.map(TileEncoder::new));
+        let (states, kind) = (model.stack.states(), self.precision.cache(options.cache_type));
+        let cache = Cache::new(&backends, &states, kind, slides && !model.is_bidirectional);
+        // The other kinds of layer send the GPU more than a step's usual tables, and experts are chosen on the host.
+        let is_plain = states.iter().all(|state| matches!(state, StateKind::Attention { .. }))
+            && !model.stack.has_experts();
+        let (replayer, tiles) = (
+            backends.outer.replayer().filter(|_| is_plain && backends.is_one()),
+            tower.map(TileEncoder::new),
+        );
         Ok((Runner { replayer, ropes: Vec::new(), model, cache, tiles, generates, backends }, self.setup))
     }
 }
@@ -132,6 +146,9 @@ pub(super) fn architecture_of(checkpoint: &Checkpoint) -> Result<&'static Archit
         ["quantization_config", "quantization"].iter().find_map(|key| config[key].as_object())
     {
         let method = quantization.get("quant_method").and_then(Value::as_str).unwrap_or("an unnamed method");
+        if (method, architecture.name) == ("mxfp4", "gpt_oss") {
+            return Ok(architecture);
+        }
         return Err(Error::Unsupported(format!(
             "weights quantized with {method} are not supported; use a GGUF file, or the original model with ISQ"
         )));

@@ -56,6 +56,8 @@ pub(crate) struct Options {
     pub memory_fraction: Option<f64>,
     /// For tests, whose weights are too small to be split.
     pub gpu_buffer_limit: Option<usize>,
+    /// For tests, in the place of what the machine has.
+    pub available_memory: Option<u64>,
     pub cache_type: PagedCacheType,
     pub block_size: usize,
     pub threads: Option<usize>,
@@ -91,6 +93,7 @@ impl Options {
             gpu_bytes: None,
             memory_fraction: None,
             gpu_buffer_limit: None,
+            available_memory: None,
             cache_type: PagedCacheType::Auto,
             block_size: PAGE_TOKENS,
             threads: None,

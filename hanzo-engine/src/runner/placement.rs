@@ -14,6 +14,8 @@ const GPU_FRACTION: f64 = 0.9;
 const CACHE_SHARE: f64 = 0.15;
 /// Weights take this much more on a GPU, where their scales are whole bytes and their rows are padded.
 const PACKING: f64 = 1.05;
+/// Weights that would take more than this share of the memory leave experts in their files, if they can.
+const MOST_RESIDENT: f64 = 0.9;
 /// The cache's limit on a device that does not say how much memory it has.
 const FALLBACK_CACHE_BYTES: u64 = 4 << 30;
 
@@ -49,7 +51,7 @@ pub(super) fn place(
     }
     // The embeddings, the head and any image encoder go to a GPU only with all the layers.
     let outer = devices.last().copied().filter(|_| !devices.contains(&Device::Cpu)).unwrap_or(Device::Cpu);
-    let mut rooms: Vec<(Device, u64)> = Vec::new();
+    let (mut rooms, mut mapped_layers) = (Vec::<(Device, u64)>::new(), 0);
     for &device in devices.iter().chain([&outer]) {
         if rooms.iter().all(|(known, _)| *known != device) {
             let layers = devices.iter().zip(&weights.layers).filter(|(own, _)| **own == device);
@@ -57,7 +59,11 @@ pub(super) fn place(
                 .map(|(_, bytes)| *bytes)
                 .chain((device == outer).then_some(weights.outer))
                 .fold(0, u64::saturating_add);
-            rooms.push((device, planner.room(device, bytes)?));
+            let (layers, mapped) =
+                if device == Device::Cpu { planner.leave_mapped(&devices, bytes) } else { (0, 0) };
+            // The system needs most of what is left for the experts in use.
+            rooms.push((device, planner.room(device, bytes - mapped)? / if mapped > 0 { 4 } else { 1 }));
+            mapped_layers = mapped_layers.max(layers);
         }
     }
     planner.gpus.retain(|(device, _)| devices.contains(device));
@@ -70,6 +76,7 @@ pub(super) fn place(
         outer: backend(&outer),
         layers: devices.iter().map(backend).collect(),
         uses_gpu: !planner.gpus.is_empty(),
+        mapped_layers,
     };
     Ok(Placement { backends, devices, outer, rooms, gpus: planner.gpus })
 }
@@ -133,7 +140,8 @@ impl Planner<'_> {
 
     /// How many of the last layers.
     fn layers_that_fit(&self, device: Device) -> usize {
-        let (WeightBytes { outer, layers }, budget) = (self.weights, self.budget(device).unwrap_or(u64::MAX));
+        let (WeightBytes { outer, layers, .. }, budget) =
+            (self.weights, self.budget(device).unwrap_or(u64::MAX));
         let fits = |&count: &usize| {
             let bytes: f64 = layers
                 .iter()
@@ -147,10 +155,37 @@ impl Planner<'_> {
         (1..=layers.len()).take_while(fits).count()
     }
 
+    fn available_memory(&self) -> Option<u64> {
+        self.options.available_memory.or_else(machine::available_memory)
+    }
+
+    /// How many of the first layers leave their experts in their files, and how much of the CPU's `bytes` that saves.
+    /// Half of the memory is left for the system to keep those in.
+    fn leave_mapped(&self, devices: &[Device], bytes: u64) -> (usize, u64) {
+        let Some(available) =
+            self.available_memory().filter(|&available| bytes as f64 > MOST_RESIDENT * available as f64)
+        else {
+            return (0, 0);
+        };
+        let (mut layers, mut saved) = (0, 0);
+        for (device, mappable) in devices.iter().zip(&self.weights.mappable) {
+            if bytes - saved > available / 2 {
+                (layers, saved) = (layers + 1, saved + if *device == Device::Cpu { *mappable } else { 0 });
+            }
+        }
+        if saved > 0 {
+            self.options.monitor.warn(format_args!(
+                "the weights need {} and {} is available, so {} of experts are read from their files as needed, which is slow",
+                Size(bytes), Size(available), Size(saved)
+            ));
+        }
+        (layers, saved)
+    }
+
     /// What a device has left for the cache after `bytes` of weights.
     fn room(&self, device: Device, bytes: u64) -> Result<u64> {
         let (available, needed) = match device {
-            Device::Cpu => (machine::available_memory(), bytes),
+            Device::Cpu => (self.available_memory(), bytes),
             _ => (self.budget(device), (bytes as f64 * PACKING) as u64),
         };
         let Some(available) = available else { return Ok(FALLBACK_CACHE_BYTES) };

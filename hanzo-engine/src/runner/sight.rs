@@ -43,7 +43,10 @@ impl Search<'_> {
     }
 
     fn in_folder(&self, folder: &Folder) -> Result<Option<Found>> {
-        let Some(architecture) = vision::Architecture::for_config(&folder.config) else { return Ok(None) };
+        let Some(architecture) = vision::Architecture::with_tower_in(&folder.config) else { return Ok(None) };
+        if architecture.is_optional && self.options.expected == Some(ModelKind::Text) {
+            return Ok(None);
+        }
         let processor = match folder.json("processor_config.json")?["image_processor"].take() {
             Value::Null => folder.json("preprocessor_config.json")?,
             nested => nested,

@@ -2,10 +2,8 @@
 //!
 //! The draft model has its own cache under the same page numbers, and computes only when it is asked to guess.
 
-use hanzo_engine_kernels::PAGE_TOKENS;
-
-use super::Scheduler;
-use crate::step::{SequenceId, Span, Step};
+use super::{Pools, Scheduler, Sequence};
+use crate::step::{SequenceId, Shares, Span, Step};
 
 impl Scheduler {
     /// The running sequences that have only their newest token to compute.
@@ -23,47 +21,79 @@ impl Scheduler {
 
     /// Adds a guess to a decoding sequence's next step, unless the cache has no room for it.
     pub fn guess(&mut self, id: SequenceId, token: u32) -> bool {
-        self.reserve(id, 1).map(|index| self.running[index].guesses.push_back(token)).is_some()
+        let sequence = self.running.iter_mut().find(|sequence| sequence.id == id);
+        sequence.and_then(|sequence| sequence.guess(token, &mut self.pools)).is_some()
     }
 
     /// A step that brings the draft model up to each sequence's last guess, or `budget` tokens nearer.
     pub fn plan_draft(&mut self, ids: impl Iterator<Item = SequenceId>, mut budget: usize) -> Step {
         let mut step = Step::default();
         for id in ids {
-            let Some(index) = self.reserve(id, 0) else { continue };
-            let sequence = &self.running[index];
+            let Some(sequence) = self.running.iter_mut().find(|sequence| sequence.id == id) else { continue };
             let end = sequence.tokens.len() + sequence.guesses.len();
             let start = sequence.drafted.min(end - 1);
             let len = (end - start).min(budget + 1);
+            if sequence.reserve_draft(start + len, &mut self.pools).is_none() {
+                continue;
+            }
             budget -= len - 1;
+            step.legs.extend(sequence.draft_trail.legs(start..start + len, start + len));
             step.tokens.extend(sequence.tokens.iter().chain(&sequence.guesses).skip(start).take(len));
             step.spans.push(Span {
                 sequence: id,
                 start,
                 len,
                 pages: sequence.pages.clone(),
+                window_pages: Vec::new(),
+                is_long: sequence.is_long,
                 outputs: usize::from(start + len == end),
                 outline: Default::default(),
             });
         }
-        Step { page_count: self.pool.created(), ..step }
+        Step { counts: Shares { states: self.pools.draft_states.created(), ..self.pools.created() }, ..step }
     }
 
     pub fn commit_draft(&mut self, step: &Step) {
         for span in &step.spans {
             if let Some(sequence) = self.running.iter_mut().find(|sequence| sequence.id == span.sequence) {
                 sequence.drafted = span.start + span.len;
+                sequence.draft_trail.commit(sequence.drafted);
+                sequence.draft_trail.advance(sequence.tokens.len(), &mut self.pools.draft_states);
             }
         }
     }
+}
 
-    /// Gives a sequence room for its tokens, its guesses and `more`, at no other's cost. Returns its index.
-    fn reserve(&mut self, id: SequenceId, more: usize) -> Option<usize> {
-        let index = self.running.iter().position(|sequence| sequence.id == id)?;
-        let sequence = &mut self.running[index];
-        while sequence.pages.len() * PAGE_TOKENS < sequence.tokens.len() + sequence.guesses.len() + more {
-            sequence.pages.push(self.pool.allocate()?);
+/// Guessing takes only room that is free, and never another sequence's.
+impl Sequence {
+    fn guess(&mut self, token: u32, pools: &mut Pools) -> Option<()> {
+        let end = self.tokens.len() + self.guesses.len() + 1;
+        (self.is_long || end <= pools.limits.long_after).then_some(())?;
+        self.reserve(1, pools)?;
+        if pools.limits.is_recurrent {
+            self.trail.stop_at(end, &mut pools.states)?;
         }
-        Some(index)
+        self.guesses.push_back(token);
+        Some(())
+    }
+
+    /// Gets room for a step of the draft model up to `end`.
+    fn reserve_draft(&mut self, end: usize, pools: &mut Pools) -> Option<()> {
+        self.reserve(0, pools)?;
+        match pools.limits.has_recurrent_draft {
+            false => Some(()),
+            // It cannot compute a token twice, or skip one.
+            true if end <= self.drafted || !self.guesses.is_empty() && end != self.drafted + 1 => None,
+            true if end <= self.tokens.len() => self.draft_trail.reserve(&mut pools.draft_states),
+            true => self.draft_trail.stop_at(end, &mut pools.draft_states),
+        }
+    }
+
+    pub(super) fn drop_guesses(&mut self, pools: &mut Pools) {
+        let guessed = self.tokens.len() + 1..usize::MAX;
+        self.trail.drop_stops(guessed.clone(), &mut pools.states);
+        self.draft_trail.drop_stops(guessed, &mut pools.draft_states);
+        self.guesses.clear();
+        self.drafted = self.drafted.min(self.tokens.len());
     }
 }

@@ -1,4 +1,4 @@
-//! Seeded workloads against a fake cache, in which each slot holds a hash of all the tokens up to it.
+//! Seeded workloads against a fake cache, in which each position and each state holds a hash of all the tokens up to it.
 
 use std::collections::HashMap;
 
@@ -6,9 +6,82 @@ use super::*;
 use crate::sample::mix;
 use crate::tests::Random;
 
+fn limits(capacity: usize, cached_sequences: usize, prefill_chunk: usize) -> Limits {
+    Limits {
+        sequences: 4,
+        prefill_chunk,
+        shared_chunk: prefill_chunk.div_ceil(2),
+        capacity: Shares { pages: capacity, ..Shares::default() },
+        cached: Shares { pages: 1000, window_pages: 1000, states: 1000 },
+        cached_sequences,
+        pages_per_block: 1,
+        window: None,
+        window_pages: 0,
+        is_recurrent: false,
+        has_recurrent_draft: false,
+        long_after: usize::MAX,
+    }
+}
+
 fn scheduler(capacity: usize, cached_sequences: usize, prefill_chunk: usize) -> Scheduler {
-    let pages = PageLimits { capacity, pages_per_block: 1, cached_sequences, cached_pages: 1000 };
-    Scheduler::new(Limits { sequences: 4, prefill_chunk, shared_chunk: prefill_chunk.div_ceil(2), pages })
+    Scheduler::new(limits(capacity, cached_sequences, prefill_chunk))
+}
+
+/// Pages by their number and place, then the same for window pages, then states by their slot.
+#[derive(Default)]
+struct FakeCache([HashMap<(u32, usize), u64>; 2], HashMap<u32, u64>);
+
+impl FakeCache {
+    /// Checks that all that the step reads is what its sequences wrote, or could have.
+    fn run(&mut self, step: &Step, window: Option<usize>, history: impl Fn(SequenceId) -> Vec<u32>) {
+        let (mut given, mut legs) = (&step.tokens[..], step.legs.iter());
+        for span in &step.spans {
+            let tokens =
+                [&history(span.sequence)[..span.start], given.split_off(..span.len).unwrap()].concat();
+            let next =
+                |hash: &mut u64, &token: &u32| Some(std::mem::replace(hash, mix(*hash ^ u64::from(token))));
+            let hashes = Vec::from_iter(tokens.iter().chain([&0]).scan(u64::from(span.is_long), next));
+            let first_seen = window.map_or(usize::MAX, |window| (span.start + 1).saturating_sub(window));
+            let tables = [
+                (&span.pages, 0, step.counts.pages),
+                (&span.window_pages, first_seen, step.counts.window_pages),
+            ];
+            for (cache, (pages, first, count)) in self.0.iter_mut().zip(tables) {
+                for position in first..tokens.len() {
+                    let place = (pages[position / PAGE_TOKENS], position % PAGE_TOKENS);
+                    cache.extend((position >= span.start).then_some((place, hashes[position + 1])));
+                    assert!(cache[&place] == hashes[position + 1] && (place.0 as usize) < count);
+                }
+            }
+            let mut position = span.start;
+            while let Some(leg) = (position < tokens.len()).then(|| legs.next()).flatten() {
+                assert_eq!(leg.from.map(|slot| self.1[&slot]), (position > 0).then_some(hashes[position]));
+                assert!(leg.len > 0 && (leg.to as usize) < step.counts.states);
+                position += leg.len;
+                self.1.insert(leg.to, hashes[position]);
+            }
+            assert!(step.legs.is_empty() || position == tokens.len());
+        }
+    }
+}
+
+fn audit(Scheduler { pools, running, .. }: &Scheduler) {
+    pools.pages.pool.audit(running.iter().flat_map(|each| each.pages.clone()));
+    pools.window_pages.audit(running.iter().flat_map(|each| each.window_pages[each.slid..].to_vec()));
+    pools.states.audit(running.iter().flat_map(|each| each.trail.slots()));
+    pools.draft_states.audit(running.iter().flat_map(|each| each.draft_trail.slots()));
+}
+
+/// Any mix of windows, recurrent layers and a rope for long sequences, often with no more room than one sequence needs.
+fn random_limits(random: &mut Random) -> Limits {
+    let mut limits = limits(8 + random.below(12), random.below(4), 1 + random.below(40));
+    limits.window = (random.below(2) == 0).then(|| 1 + random.below(50));
+    limits.window_pages =
+        limits.window.map_or(0, |window| ((window + limits.prefill_chunk + 3) / PAGE_TOKENS + 3).min(8));
+    (limits.capacity.window_pages, limits.capacity.states) =
+        (limits.window_pages + random.below(12), 2 + random.below(14));
+    (limits.is_recurrent, limits.has_recurrent_draft) = (random.below(2) == 0, random.below(2) == 0);
+    Limits { pages_per_block: 1 + random.below(4) / 3, long_after: 30 + random.below(300), ..limits }
 }
 
 /// Runs a prompt to its first token, and returns how much of it was cached.
@@ -23,11 +96,12 @@ fn prefill(scheduler: &mut Scheduler, tokens: Vec<u32>) -> usize {
 
 #[test]
 fn every_sequence_finishes_and_reads_only_its_own_history() {
-    let (mut preemptions, mut hits) = (0, 0);
-    for seed in 0..200 {
+    let (mut preemptions, mut hits, mut accepted) = (0, [0; 2], 0);
+    for seed in 0..600 {
         let mut random = Random::new(&format!("schedule {seed}"));
-        let mut scheduler = scheduler(8 + random.below(12), random.below(4), 1 + random.below(40));
-        let (mut cache, mut live) = (HashMap::new(), HashMap::<SequenceId, (Vec<u32>, usize)>::new());
+        let limits = random_limits(&mut random);
+        let (mut scheduler, [mut cache, mut drafts]) = (Scheduler::new(limits), <[FakeCache; 2]>::default());
+        let mut live = HashMap::<SequenceId, (Vec<u32>, usize)>::new();
         for round in 0.. {
             assert!(round < 20_000, "seed {seed} does not finish");
             if round < 120 && random.below(5) == 0 {
@@ -42,48 +116,70 @@ fn every_sequence_finishes_and_reads_only_its_own_history() {
                 scheduler.remove(cancelled);
             }
 
+            for id in Vec::from_iter(scheduler.decoding()) {
+                let (mut history, target) = live[&id].clone();
+                let uses_draft = random.below(2) == 0;
+                for _ in 0..random.below(4).min(target - history.len() - 1) {
+                    let draft = scheduler.plan_draft(uses_draft.then_some(id).into_iter(), 30);
+                    drafts.run(&draft, None, |_| history.clone());
+                    scheduler.commit_draft(&draft);
+                    history.push(7 - (random.below(4) / 3) as u32);
+                    let is_ready = !uses_draft || draft.spans.iter().any(|span| span.outputs > 0);
+                    if !(is_ready && scheduler.guess(id, history[history.len() - 1])) {
+                        break;
+                    }
+                }
+            }
+
             let waiting = scheduler.waiting.len();
             let step = scheduler.plan();
+            // A plan is dropped when one of its images fails.
+            let step = if random.below(10) == 0 { scheduler.plan() } else { step };
             preemptions += usize::from(scheduler.waiting.len() > waiting);
-            assert_eq!(step.spans.is_empty(), live.is_empty());
+            assert_eq!(step.spans.is_empty(), live.is_empty(), "seed {seed}");
             assert!(
-                step.spans.len() <= 4
-                    && step.tokens.len() <= scheduler.limits.prefill_chunk + step.spans.len()
+                step.spans.len() <= 4 && step.tokens.len() <= limits.prefill_chunk + 4 * step.spans.len()
             );
+            assert_eq!(step.legs.is_empty(), !limits.is_recurrent || live.is_empty());
+            cache.run(&step, limits.window, |id| live[&id].0.clone());
+            let mut given = &step.tokens[..];
             scheduler.commit(&step);
-            let mut given = step.tokens.iter();
             for span in &step.spans {
                 let (tokens, target) = live.get_mut(&span.sequence).unwrap();
-                let mut hash = 0;
-                for (position, token) in tokens[..span.start + span.len].iter().enumerate() {
-                    hash = mix(hash ^ u64::from(*token));
-                    let slot = (span.pages[position / PAGE_TOKENS], position % PAGE_TOKENS);
-                    if position >= span.start {
-                        assert_eq!(given.next(), Some(token));
-                        cache.insert(slot, hash);
-                    }
-                    assert!(cache[&slot] == hash && (slot.0 as usize) < step.page_count, "seed {seed}");
-                }
-                assert_eq!(span.outputs, usize::from(span.start + span.len == tokens.len()));
-                if span.outputs == 1 {
+                assert!(
+                    given
+                        .split_off(..span.len)
+                        .unwrap()
+                        .iter()
+                        .zip(&tokens[span.start..])
+                        .all(|(given, known)| given == known)
+                );
+                assert_eq!(span.outputs, (span.start + span.len + 1).saturating_sub(tokens.len()));
+                for _ in 0..span.outputs {
+                    assert_eq!(span.is_long, tokens.len() > limits.long_after);
                     tokens.push(7);
-                    scheduler.append(span.sequence, 7);
+                    if !scheduler.append(span.sequence, 7) {
+                        break;
+                    }
+                    accepted += 1;
                 }
                 if tokens.len() == *target {
-                    hits += scheduler.cached_tokens(span.sequence);
+                    hits[usize::from(limits.is_recurrent && limits.window.is_some())] +=
+                        scheduler.cached_tokens(span.sequence);
                     scheduler.remove(span.sequence);
                     live.remove(&span.sequence);
                 }
             }
-            scheduler
-                .pool
-                .audit(&scheduler.running.iter().flat_map(|each| each.pages.clone()).collect::<Vec<_>>());
+            audit(&scheduler);
             if round > 120 && live.is_empty() {
                 break;
             }
         }
     }
-    assert!(preemptions > 100 && hits > 1000, "{preemptions} preemptions and {hits} hits prove too little");
+    assert!(
+        preemptions > 100 && hits.iter().all(|&hits| hits > 1000) && accepted > 1000,
+        "{preemptions}, {hits:?} and {accepted} prove too little"
+    );
 }
 
 #[test]
@@ -108,7 +204,7 @@ fn old_prefixes_are_reused_before_the_cache_grows() {
     for prompt in 0..100 {
         assert_eq!(prefill(&mut scheduler, vec![prompt; 33]), 0);
     }
-    assert!(scheduler.pool.created() <= 4 * 3);
+    assert!(scheduler.pools.created().pages <= 4 * 3);
     assert_eq!(prefill(&mut scheduler, vec![97; 33]), 32);
     assert_eq!(prefill(&mut scheduler, vec![99; 32]), 16);
     assert_eq!(prefill(&mut scheduler, vec![5; 33]), 0);
@@ -122,7 +218,7 @@ fn a_step_never_ends_among_tokens_that_see_each_other() {
     let mut parts = Vec::new();
     for _ in 0..4 {
         let step = scheduler.plan();
-        parts.push(Vec::from_iter(step.attention_spans().iter().map(|part| (part.len, part.ahead > 0))));
+        parts.push(Vec::from_iter(step.attention_spans(false).iter().map(|part| (part.len, part.ahead > 0))));
         scheduler.commit(&step);
     }
     assert_eq!(

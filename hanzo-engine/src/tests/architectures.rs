@@ -1,9 +1,11 @@
 //! Every architecture against transformers, from every format and on every backend.
 
+use std::collections::BTreeSet;
+
 use hanzo_engine_kernels::DType;
 
 use super::support::{Recording, Tiny, builder, far_logits, logits, on, reference_tokens, targets};
-use crate::models::{Architecture, REGISTRY};
+use crate::models::{Architecture, REGISTRY, vision};
 use crate::{BlockingModel, IsqBits, IsqType, ModelDType, TextModelBuilder};
 
 pub(super) const FULL_PRECISION: f32 = 1e-3;
@@ -33,12 +35,36 @@ fn every_architecture_has_a_checkpoint_in_both_formats() {
         .filter(|tiny| tiny.gguf(DType::F32).is_some())
         .map(|tiny| Architecture::for_config(&tiny.config).unwrap().name)
         .collect();
-    for architecture in REGISTRY {
+    // Kimi K2 is DeepSeek V3 under another name.
+    for architecture in REGISTRY.iter().filter(|each| each.name != "kimi_k2") {
         assert!(
             covered.contains(&architecture.name),
             "add {} to models.py or readers.py in tests/reference",
             architecture.name
         );
+    }
+}
+
+#[test]
+fn the_docs_list_exactly_the_registries() {
+    let docs = std::fs::read_to_string(concat!(env!("CARGO_MANIFEST_DIR"), "/../docs/models.md")).unwrap();
+    let rows = docs
+        .lines()
+        .skip_while(|line| !line.contains("| `model_type` |"))
+        .skip(2)
+        .take_while(|line| line.starts_with('|'));
+    let listed = rows.flat_map(|row| row.split('|').nth(2).unwrap().split('`').skip(1).step_by(2));
+    let registered =
+        REGISTRY.iter().map(|each| each.name).chain(vision::REGISTRY.iter().map(|each| each.name));
+    assert_eq!(BTreeSet::from_iter(listed), BTreeSet::from_iter(registered));
+}
+
+#[test]
+fn a_model_with_a_type_of_its_own_loads_by_its_class() {
+    let tiny = Tiny::named("deepseek_v3");
+    let renamed = tiny.clone().with("model_type", "zen9").with("architectures", ["DeepseekV3ForCausalLM"]);
+    for tiny in [renamed, tiny.with("model_type", "kimi_k2")] {
+        assert_matches(&tiny, builder(&tiny.folder()).with_dtype(ModelDType::F32), FULL_PRECISION);
     }
 }
 

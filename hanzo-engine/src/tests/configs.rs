@@ -125,6 +125,26 @@ fn a_config_that_cannot_work_is_refused_by_name() {
 }
 
 #[test]
+fn the_settings_of_experts_and_other_mixers_are_checked() {
+    for (name, key, value, words) in [
+        ("qwen3_moe", "num_experts_per_tok", json!(7), "choose 7 of 6 experts"),
+        ("qwen3_moe", "num_experts", json!(5), "mlp.gate.weight"),
+        ("qwen3_moe", "num_experts", json!(null), "num_experts"),
+        ("deepseek_v3", "n_group", json!(3), "of 3 groups"),
+        ("deepseek_v3", "scoring_func", json!("dice"), "`dice`"),
+        ("deepseek_v3", "qk_rope_head_dim", json!(15), "size 15"),
+        ("deepseek_v32", "index_head_dim", json!(8), "indexer"),
+        ("qwen3_next", "linear_num_key_heads", json!(4), "4 key heads"),
+        ("qwen3_next", "linear_conv_kernel_dim", json!(1), "1 taps"),
+        ("granitemoehybrid", "time_step_limit", json!([0.1, 5.0]), "time_step_limit"),
+        ("phi", "partial_rotary_factor", json!(1.5), "turn 48"),
+        ("phi3", "rope_scaling", json!({"type": "longrope", "long_factor": [1.0]}), "rope frequencies"),
+    ] {
+        assert_fails(builder(&Tiny::named(name).with(key, value).folder()).build_blocking(), words);
+    }
+}
+
+#[test]
 fn unknown_architectures_and_tensor_types_are_typed_errors() {
     let (tiny, folder) = (Tiny::named("llama"), tempfile::tempdir().unwrap());
     let (renamed, mut file) =
@@ -137,6 +157,7 @@ fn unknown_architectures_and_tensor_types_are_typed_errors() {
             matches!(&error, Error::UnsupportedArchitecture { name, .. } if name == "walrus9"),
             "{error}"
         );
+        assert!(crate::models::REGISTRY.iter().all(|each| error.to_string().contains(each.name)), "{error}");
         assert!(!builder(path).inspect_blocking().unwrap().supported);
     }
     file.tensors[2].type_id = 250;

@@ -11,9 +11,10 @@ fn llama(dtype: DType) -> GgufFile {
 }
 
 #[test]
-fn every_type_dequantizes_to_the_bits_of_the_gguf_package() {
+fn every_type_dequantizes_to_the_bits_of_the_gguf_package_or_llama_cpp() {
     let blocks = expected("blocks");
-    assert_eq!(items(&blocks["types"]).len(), DType::ALL.len());
+    // No package reads PQ2_0 or PTQ1_0, which the kernels' own tests cover.
+    assert_eq!(items(&blocks["types"]).len(), DType::ALL.len() - 2);
     for entry in items(&blocks["types"]) {
         let dtype = DType::from_ggml_id(typed(&entry["id"])).unwrap();
         let mut random = Random::new(&dtype.to_string());
@@ -85,6 +86,13 @@ fn a_suffix_or_a_file_name_picks_among_quantizations() {
         assert!(builder.inspect_blocking().unwrap().parameters.contains_key(dtype), "{dtype}");
     }
     assert_fails(named(":Q4_K").build_blocking(), "m-BF16.gguf, m-f16.gguf, m.Q4_K_M.gguf");
+
+    std::fs::remove_file(folder.path().join("m.Q4_K_M.gguf")).unwrap();
+    llama(DType::Q4_0).save(&folder, "m-PQ2_0.gguf");
+    llama(DType::Q8_0).save(&folder, "m-Q2_0.gguf");
+    for (suffix, dtype) in [("", "Q4_0"), (":Q2_0", "Q8_0")] {
+        assert!(named(suffix).inspect_blocking().unwrap().parameters.contains_key(dtype), "{dtype}");
+    }
 }
 
 #[test]

@@ -102,36 +102,3 @@ fn tokens_drawn_from_the_best_logits_are_those_of_the_cpu() {
         assert_eq!(draw(exact(&folder, device).build_blocking().unwrap()), expected);
     }
 }
-
-/// No model asks for these yet, so they are held to their formula.
-#[test]
-fn attention_caps_its_scores_and_leaves_weight_to_its_sinks() {
-    let (tokens, dim, cap, sinks) = (70, 32, 1.5, [-1.0_f32, 4.0]);
-    let mut random = Random::new("sinks");
-    let [queries, keys, values] = [2, 1, 1]
-        .map(|heads| Vec::from_iter((0..tokens * heads * dim).map(|_| random.below(17) as f32 / 8.0 - 1.0)));
-    let expected = queries.chunks(dim).enumerate().flat_map(|(row, query)| {
-        let weight =
-            |key: &[f32]| (cap * (query.iter().zip(key).map(|(a, b)| a * b).sum::<f32>() / cap).tanh()).exp();
-        let weights: Vec<_> = keys.chunks(dim).take(row / 2 + 1).map(weight).collect();
-        let (total, values) = (weights.iter().sum::<f32>() + sinks[row % 2].exp(), &values);
-        (0..dim).map(move |at| {
-            weights.iter().zip(values.chunks(dim)).map(|(weight, value)| weight * value[at] / total).sum()
-        })
-    });
-    let expected: Vec<f32> = expected.collect();
-    for adapter in Adapter::cuda().into_iter().chain(Adapter::wgpu()) {
-        let ours = gpu::session(|| {
-            let gpu = adapter.open().unwrap();
-            let spans = Spans::new(&[Span { start: 0, len: tokens, ahead: 0, pages: &[4, 2, 0, 1, 3] }]);
-            let (mut cache, table) = (gpu.kv_pages(CacheType::F16, 1, dim), gpu.upload(spans.words.clone()));
-            gpu.grow(&mut cache, 5).unwrap();
-            let (qkv, sinks) =
-                ([&queries, &keys, &values].map(|x| gpu.upload(x.clone())), gpu.upload(sinks.to_vec()));
-            let (qkv, spans, sinks) = (qkv.each_ref(), (&spans, &table), Some(&sinks));
-            let call = Attend { qkv, spans, scale: 1.0, window: None, soft_cap: Some(cap), sinks };
-            gpu.download::<f32>(gpu.attend(&cache, call)).unwrap()
-        });
-        assert!(largest_difference(&ours, &expected) < FULL_PRECISION, "{adapter:?}");
-    }
-}

@@ -188,3 +188,15 @@ fn refusals_say_what_to_do() {
         hub.assert_loads(builder("acme/tiny"));
     });
 }
+
+#[test]
+fn a_downloaded_model_loads_with_no_request() {
+    in_own_process(&[], || {
+        let hub = Hub::start();
+        assert_eq!(builder("acme/tiny").download_blocking().unwrap().architecture, "llama");
+        hub.switch_to(Mood::Working);
+        set_variable("HF_HUB_OFFLINE", "1");
+        hub.assert_loads(builder("acme/tiny"));
+        assert!(hub.switch_to(Mood::Working).is_empty());
+    });
+}

@@ -3,6 +3,8 @@
 mod architectures;
 mod bad_files;
 mod configs;
+mod experts;
+mod folding;
 mod generation;
 mod gguf;
 #[cfg(feature = "gpu")]
@@ -12,6 +14,7 @@ mod grammars;
 mod host;
 #[cfg(feature = "hub")]
 mod hub;
+mod hybrids;
 #[cfg(all(feature = "vision", feature = "hub"))]
 mod image_urls;
 #[cfg(feature = "vision")]

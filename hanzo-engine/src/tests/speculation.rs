@@ -6,7 +6,7 @@ use super::support::{Recording, Tiny, assert_fails, builder, byte_vocabulary, lo
 use crate::{BlockingModel, CompletionRequest, Speculation, TextModelBuilder};
 
 /// Tokens and logprobs from a mixed crowd, greedy and sampled, over prompts that repeat themselves.
-fn outputs(model: &BlockingModel, together: usize) -> Vec<(Vec<u32>, Vec<f32>)> {
+pub(super) fn outputs(model: &BlockingModel, together: usize) -> Vec<(Vec<u32>, Vec<f32>)> {
     let requests = (0..6).map(|index| {
         let request = CompletionRequest::from_tokens(reference_tokens(9 + index).repeat(3))
             .set_sampler_seed(index as u64);
@@ -33,7 +33,7 @@ fn outputs(model: &BlockingModel, together: usize) -> Vec<(Vec<u32>, Vec<f32>)> 
 }
 
 /// Guesses are made whatever they cost, which on a tiny model is more than they gain.
-fn eager(mut builder: TextModelBuilder) -> BlockingModel {
+pub(super) fn eager(mut builder: TextModelBuilder) -> BlockingModel {
     builder.options.guess_at_any_cost = true;
     builder.build_blocking().unwrap()
 }

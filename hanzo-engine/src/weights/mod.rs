@@ -1,17 +1,22 @@
 //! A name and a shape in, a ready weight out. Models never see how it was stored or is kept.
 
+mod layers;
+mod linear;
+mod part;
 mod precision;
+mod stack;
 
 use std::fmt::Display;
-use std::ops::Range;
 use std::sync::Arc;
 
 use burn::tensor::Tensor;
-use hanzo_engine_kernels::{Activation, CacheType, DType, Source};
-pub(crate) use precision::{Isq, Precision, WeightBytes, parse as parse_choice};
+use hanzo_engine_kernels::CacheType;
+pub(crate) use layers::{Linear, Linears, Stack, Stacks};
+pub(crate) use part::{Part, halves_order};
+pub(crate) use precision::{Isq, Precision, WeightBytes, is_used, parse as parse_choice};
 pub use precision::{IsqBits, IsqType, ModelDType, PagedCacheType};
 
-use crate::backend::{Backend, Backends, LinearSource, Matrices};
+use crate::backend::{Backend, Backends};
 use crate::format::{StoredTensor, Tensors};
 use crate::monitor::Monitor;
 use crate::{Error, Result};
@@ -25,13 +30,6 @@ pub(crate) struct Weights<'a> {
     monitor: &'a Monitor,
     prefix: String,
 }
-
-/// `N` linear layers that read the same input, and so run as one operation.
-#[derive(Clone)]
-pub(crate) struct Linears<const N: usize>(Arc<dyn Matrices>);
-
-#[derive(Clone)]
-pub(crate) struct Linear(Linears<1>);
 
 impl<'a> Weights<'a> {
     pub fn new(
@@ -68,8 +66,12 @@ impl<'a> Weights<'a> {
     /// For the few layers whose size no config states.
     pub fn rows_of(&self, name: &str) -> Result<usize> {
         let rows = self.tensors.get(&self.path(name)).and_then(|tensor| tensor.shape.first().copied());
-        rows.filter(|&rows| rows > 0)
-            .ok_or_else(|| Error::InvalidModel(format!("it lacks the tensor `{}`", self.path(name))))
+        rows.filter(|&rows| rows > 0).ok_or_else(|| self.lacks(name))
+    }
+
+    pub fn columns_of(&self, name: &str) -> Result<usize> {
+        let columns = self.tensors.get(&self.path(name)).and_then(|tensor| tensor.shape.last().copied());
+        columns.filter(|&columns| columns > 0).ok_or_else(|| self.lacks(name))
     }
 
     /// Whether a tensor here and one in another place are stored as the same bytes.
@@ -81,16 +83,19 @@ impl<'a> Weights<'a> {
         };
         Ok(first.shape == second.shape
             && first.dtype == second.dtype
+            && first.fold == second.fold
             && first.map()?[..] == second.map()?[..])
     }
 
     /// A small tensor's values, for a model to arrange before they are uploaded.
     pub fn values(&self, name: &str, shape: &[usize]) -> Result<Vec<f32>> {
         let tensor = self.find(name, shape)?;
+        let (dtype, bytes) = (tensor.supported_dtype()?, tensor.map()?);
         let mut values = vec![0.0; tensor.elements()];
-        tensor.supported_dtype()?.decode(&tensor.map()?, &mut values);
+        dtype.decode(&bytes, &mut values);
         if let Some(order) = &tensor.row_order {
-            values = order.iter().map(|&row| values[row]).collect();
+            values =
+                values.chunks(order.len()).flat_map(|stored| order.iter().map(|&row| stored[row])).collect();
         }
         Ok(values)
     }
@@ -101,81 +106,25 @@ impl<'a> Weights<'a> {
 
     /// A small matrix, which is never quantized.
     pub fn table(&self, name: &str, rows: usize, columns: usize) -> Result<Tensor<2>> {
-        Ok(self.backend().upload(self.values(name, &[rows, columns])?, columns))
+        Ok(self.upload(self.values(name, &[rows, columns])?, columns))
     }
 
-    /// A layer has a bias if the checkpoint has one.
-    pub fn linear(&self, name: &str, inputs: usize, outputs: usize) -> Result<Linear> {
-        self.linears(inputs, [(name, outputs)]).map(Linear)
+    /// Puts values that a model has made on this place's device.
+    pub fn upload(&self, values: Vec<f32>, columns: usize) -> Tensor<2> {
+        self.backend().upload(values, columns)
     }
 
-    pub fn linears<const N: usize>(&self, inputs: usize, layers: [(&str, usize); N]) -> Result<Linears<N>> {
-        self.load_parts(inputs, &layers.map(|(name, outputs)| (name, outputs, 0..outputs)))
-    }
-
-    /// `N` layers of `outputs` each, which are stored as one.
-    pub fn fused_linears<const N: usize>(
-        &self,
-        name: &str,
-        inputs: usize,
-        outputs: usize,
-    ) -> Result<Linears<N>> {
-        self.load_parts(
-            inputs,
-            &std::array::from_fn(|part| (name, N * outputs, part * outputs..(part + 1) * outputs)),
-        )
-    }
-
-    /// A layer whose matrix a model has made from [`values`](Self::values), with this place's bias if it has one.
-    pub fn linear_of(&self, matrix: &[f32], inputs: usize) -> Result<Linear> {
-        let bias = self.bias(matrix.len() / inputs)?;
-        let matrix = Source {
-            dtype: DType::F32,
-            columns: inputs,
-            bytes: bytemuck::cast_slice(matrix),
-            row_order: None,
-        };
-        let layer = LinearSource { matrix, dtype: DType::F32, bias: bias.as_deref() };
-        Ok(Linear(Linears(self.backend().matrices(&[layer])?.into())))
-    }
-
-    /// Each part is a layer's name, its number of outputs, and which of them to take.
-    fn load_parts<const N: usize>(
-        &self,
-        inputs: usize,
-        parts: &[(&str, usize, Range<usize>); N],
-    ) -> Result<Linears<N>> {
-        let mut mapped = Vec::new();
-        for (name, outputs, taken) in parts {
-            let layer = self.at(name);
-            let tensor = layer.find("weight", &[*outputs, inputs])?;
-            let stored = tensor.supported_dtype()?;
-            let kept = self.precision.matrix(&layer.path("weight"), stored, inputs);
-            mapped.push((tensor, stored, kept, tensor.map()?, layer.bias(*outputs)?, taken));
-        }
-        let layers = mapped.iter().map(|(tensor, stored, kept, bytes, bias, taken)| {
-            let bytes = &bytes[stored.bytes_for(taken.start * inputs)..stored.bytes_for(taken.end * inputs)];
-            LinearSource {
-                matrix: Source {
-                    dtype: *stored,
-                    columns: inputs,
-                    bytes,
-                    row_order: tensor.row_order.as_deref(),
-                },
-                dtype: *kept,
-                bias: bias.as_ref().map(|bias| &bias[taken.start..taken.end]),
-            }
-        });
-        Ok(Linears(self.backend().matrices(&layers.collect::<Vec<_>>())?.into()))
-    }
-
-    fn backend(&self) -> &dyn Backend {
+    fn backend(&self) -> &Arc<dyn Backend> {
         precision::text_layer(&self.prefix)
-            .map_or(&*self.backends.outer, |layer| self.backends.of_layer(layer))
+            .map_or(&self.backends.outer, |layer| self.backends.of_layer(layer))
     }
 
-    fn bias(&self, outputs: usize) -> Result<Option<Vec<f32>>> {
-        self.has("bias").then(|| self.values("bias", &[outputs])).transpose()
+    fn bias(&self, shape: &[usize]) -> Result<Option<Vec<f32>>> {
+        self.has("bias").then(|| self.values("bias", shape)).transpose()
+    }
+
+    fn lacks(&self, name: &str) -> Error {
+        Error::InvalidModel(format!("it lacks the tensor `{}`", self.path(name)))
     }
 
     fn path(&self, name: &str) -> String {
@@ -184,12 +133,8 @@ impl<'a> Weights<'a> {
 
     fn find(&self, name: &str, shape: &[usize]) -> Result<&'a StoredTensor> {
         self.monitor.check()?;
-        let path = self.path(name);
-        let tensor = self
-            .tensors
-            .get(&path)
-            .ok_or_else(|| Error::InvalidModel(format!("it lacks the tensor `{path}`")))?;
-        if !without_leading_ones(&tensor.shape).eq(without_leading_ones(shape)) {
+        let tensor = self.tensors.get(&self.path(name)).ok_or_else(|| self.lacks(name))?;
+        if !without_ones(&tensor.shape).eq(without_ones(shape)) {
             let (name, stored) = (&tensor.name, &tensor.shape);
             return Err(Error::InvalidModel(format!(
                 "the tensor `{name}` has shape {stored:?}, but its config implies {shape:?}"
@@ -199,36 +144,7 @@ impl<'a> Weights<'a> {
     }
 }
 
-/// GGUF files may leave them out.
-fn without_leading_ones(shape: &[usize]) -> impl Iterator<Item = &usize> {
-    shape.iter().skip_while(|&&len| len == 1)
-}
-
-impl<const N: usize> Linears<N> {
-    pub fn forward(&self, x: Tensor<2>) -> [Tensor<2>; N] {
-        self.0.multiply(x).try_into().expect("each matrix gives an output")
-    }
-}
-
-impl Linear {
-    pub fn forward(&self, x: Tensor<2>) -> Tensor<2> {
-        let [output] = self.0.forward(x);
-        output
-    }
-
-    /// The same of `activation(x)`, times `factors` if there are any.
-    pub fn after(
-        &self,
-        activation: Activation,
-        x: Tensor<2>,
-        factors: Option<Tensor<2>>,
-        backend: &dyn Backend,
-    ) -> Tensor<2> {
-        self.0.0.multiply_activated(backend, activation, x, factors).remove(0)
-    }
-
-    /// Uses the matrix as an embedding table.
-    pub fn rows(&self, rows: &[u32]) -> Tensor<2> {
-        self.0.0.rows(rows)
-    }
+/// Formats differ in where they put them.
+fn without_ones(shape: &[usize]) -> impl Iterator<Item = &usize> {
+    shape.iter().filter(|&&len| len != 1)
 }

@@ -5,7 +5,7 @@ use std::str::FromStr;
 
 use hanzo_engine_kernels::{CacheType, DType};
 
-use crate::format::Tensors;
+use crate::format::{StoredTensor, Tensors};
 use crate::{Error, Result};
 
 /// The float type of weights that are not quantized while loading.
@@ -208,6 +208,8 @@ impl From<IsqBits> for Isq {
 pub(crate) struct WeightBytes {
     pub outer: u64,
     pub layers: Vec<u64>,
+    /// How much of each layer can be left in its file.
+    pub mappable: Vec<u64>,
 }
 
 impl WeightBytes {
@@ -241,7 +243,7 @@ impl Precision {
     pub fn matrix(&self, name: &str, stored: DType, columns: usize) -> DType {
         let quantized = self
             .isq
-            .filter(|_| !is_small_head(name))
+            .filter(|_| !stays_unquantized(name))
             .and_then(|isq| fitting(self.wanted(isq, name), columns));
         match (quantized, self.dtype) {
             // More bits cannot bring back what an earlier quantization lost.
@@ -254,14 +256,20 @@ impl Precision {
     }
 
     pub fn bytes(&self, tensors: &Tensors) -> WeightBytes {
-        let mut all = WeightBytes { outer: 0, layers: vec![0; self.layers.clamp(1, tensors.len().max(1))] };
+        let layers = vec![0; self.layers.clamp(1, tensors.len().max(1))];
+        let mut all = WeightBytes { outer: 0, mappable: layers.clone(), layers };
         for (name, tensor) in tensors {
-            let bytes = match (&tensor.dtype, tensor.shape.as_slice()) {
-                (&Ok(stored), &[_, columns]) => {
-                    self.matrix(name, stored, columns).bytes_for(tensor.elements())
-                }
-                _ => DType::F32.bytes_for(tensor.elements()),
+            let kept = match (&tensor.dtype, tensor.shape.as_slice()) {
+                (&Ok(stored), &[_, columns] | &[_, _, columns]) => self.matrix(name, stored, columns),
+                _ => DType::F32,
             };
+            let bytes = kept.bytes_for(tensor.elements());
+            if let Some(mappable) = text_layer(name)
+                .and_then(|layer| all.mappable.get_mut(layer))
+                .filter(|_| can_stay_mapped(name, tensor, kept))
+            {
+                *mappable = mappable.saturating_add(bytes as u64);
+            }
             let total =
                 text_layer(name).and_then(|layer| all.layers.get_mut(layer)).unwrap_or(&mut all.outer);
             *total = total.saturating_add(bytes as u64);
@@ -289,9 +297,29 @@ fn is_for_images(name: &str) -> bool {
     name.split('.').any(|part| ["vision_model", "vision_tower", "visual", "connector"].contains(&part))
 }
 
-/// These run once for a whole text, so quantizing them would only lose accuracy.
-fn is_small_head(name: &str) -> bool {
-    name.split('.').any(|part| ["classifier", "pooler", "score"].contains(&part) || part.ends_with("_Dense"))
+/// These run once for a whole text, or are small and steer the rest, so quantizing them would only lose accuracy.
+fn stays_unquantized(name: &str) -> bool {
+    const HEADS: [&str; 3] = ["classifier", "pooler", "score"];
+    const GATES: [&str; 6] =
+        ["gate", "shared_expert_gate", "in_proj_a", "in_proj_b", "in_proj_ba", "indexer"];
+    name.split('.').any(|part| HEADS.contains(&part) || GATES.contains(&part) || part.ends_with("_Dense"))
+}
+
+/// Only experts are worth it, since a token reads few of them.
+pub(super) fn can_stay_mapped(name: &str, tensor: &StoredTensor, kept: DType) -> bool {
+    let is_whole_pairs = tensor.shape.last().is_some_and(|columns| columns.is_multiple_of(2));
+    name.contains(".experts.")
+        && name.ends_with(".weight")
+        && tensor.dtype == Ok(kept)
+        && tensor.is_direct()
+        && is_whole_pairs
+}
+
+/// Checkpoints may have further layers that predict later tokens, or an image encoder that is not wanted.
+pub(crate) fn is_used(name: &str, layers: usize, sees: bool) -> bool {
+    !name.starts_with("mtp.")
+        && text_layer(name).is_none_or(|layer| layer < layers)
+        && (sees || !is_for_images(name))
 }
 
 /// The number of the layer that a tensor is in, unless it is in an image encoder.

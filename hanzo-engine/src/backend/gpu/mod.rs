@@ -2,6 +2,7 @@
 
 mod find;
 mod replay;
+mod state;
 
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 
@@ -11,10 +12,14 @@ use burn_cubecl::tensor::CubeTensor;
 use burn_cubecl::{CubeDevice, kernel};
 pub(crate) use find::{choose, list, open};
 pub(crate) use hanzo_engine_gpu::session;
-use hanzo_engine_gpu::{self as kernels, Attend, Before, Gpu, Handle, Heads, KvPages, Norm, Spans};
-use hanzo_engine_kernels::{Activation, CacheType, Span};
+use hanzo_engine_gpu::{self as kernels, Before, Gpu, Handle, Heads, LatentPages, Norm, Spans};
+use hanzo_engine_kernels::{Activation, CacheType};
+use state::Kept;
 
-use super::{Backend, HeadNorms, KvCache, LinearSource, Matrices, Outputs, Replayer};
+use super::{
+    Backend, HeadNorms, KvCache, LatentCache, LinearSource, Matrices, Outputs, Replayer, Slots, StackSource,
+    Stacks,
+};
 use crate::{Error, Result};
 
 #[derive(Clone)]
@@ -32,7 +37,8 @@ struct Shared {
 #[derive(Default)]
 struct Sent {
     tokens: Option<(Vec<u32>, Handle)>,
-    spans: Option<(Spans, Handle)>,
+    /// For the layers without a window, and for those with one.
+    spans: [Option<(Spans, Handle)>; 2],
 }
 
 impl Drop for Shared {
@@ -47,6 +53,13 @@ fn buffer<const D: usize>(tensor: Tensor<D>) -> Handle {
     let tensor =
         kernel::into_contiguous(tensor.try_into_primitive::<Cube>().expect("the tensor is on a GPU"));
     Gpu::part(&tensor.handle, 0, len)
+}
+
+fn for_kernels<'a>(layers: &[LinearSource<'a>]) -> Vec<kernels::Layer<'a>> {
+    layers
+        .iter()
+        .map(|&LinearSource { matrix, dtype, bias }| kernels::Layer { matrix, dtype, bias })
+        .collect()
 }
 
 fn failure(kernels::Error(message): kernels::Error) -> Error {
@@ -102,18 +115,30 @@ impl Backend for GpuBackend {
     }
 
     fn matrices(&self, layers: &[LinearSource]) -> Result<Box<dyn Matrices>> {
-        let layers: Vec<_> = layers
-            .iter()
-            .map(|&LinearSource { matrix, dtype, bias }| kernels::Layer { matrix, dtype, bias })
-            .collect();
         Ok(Box::new(Packed {
-            matrices: self.0.gpu.load(&layers, self.0.threads).map_err(failure)?,
+            matrices: self.0.gpu.load(&for_kernels(layers), self.0.threads).map_err(failure)?,
             backend: self.clone(),
         }))
     }
 
+    fn stacks(&self, stacks: &[StackSource]) -> Result<Box<dyn Stacks>> {
+        let load = |stack: &StackSource| self.0.gpu.load_stack(&for_kernels(&stack.layers()), self.0.threads);
+        Ok(Box::new(PackedStacks(
+            stacks.iter().map(load).collect::<Result<_, _>>().map_err(failure)?,
+            self.clone(),
+        )))
+    }
+
     fn kv_cache(&self, kind: CacheType, heads: usize, head_dim: usize) -> Box<dyn KvCache> {
-        Box::new(Paged { pages: self.0.gpu.kv_pages(kind, heads, head_dim), backend: self.clone() })
+        Box::new(Kept(self.0.gpu.kv_pages(kind, heads, head_dim), self.clone()))
+    }
+
+    fn latent_cache(&self, kind: CacheType, width: usize) -> Box<dyn LatentCache> {
+        Box::new(Kept(LatentPages::new(kind, width), self.clone()))
+    }
+
+    fn slots(&self, len: usize) -> Box<dyn Slots> {
+        Box::new(Kept(kernels::Slots::new(len), self.clone()))
     }
 
     fn rms_norm(&self, x: Tensor<2>, weight: Tensor<1>, epsilon: f32) -> Tensor<2> {
@@ -136,8 +161,14 @@ impl Backend for GpuBackend {
         result
     }
 
-    fn rotate(&self, heads: [Tensor<2>; 2], norms: Option<HeadNorms>, angles: Tensor<2>) -> [Tensor<2>; 2] {
-        let ([_, head_dim], widths, heads) =
+    fn rotate(
+        &self,
+        heads: [Tensor<2>; 2],
+        norms: Option<HeadNorms>,
+        angles: Tensor<2>,
+        head_dim: usize,
+    ) -> [Tensor<2>; 2] {
+        let ([_, turned], widths, heads) =
             (angles.dims(), heads.each_ref().map(|x| x.dims()[1]), heads.map(buffer));
         let norms = norms.map(|(weights, epsilon)| (weights.map(buffer), epsilon));
         let norm = |index: usize| {
@@ -150,6 +181,7 @@ impl Backend for GpuBackend {
         let [queries, keys] = self.0.gpu.rotate(
             [0, 1].map(|index| Heads(&heads[index], norm(index))),
             &buffer(angles),
+            turned,
             head_dim,
         );
         [self.tensor(queries, widths[0]), self.tensor(keys, widths[1])]
@@ -158,6 +190,16 @@ impl Backend for GpuBackend {
     fn activate(&self, activation: Activation, x: Tensor<2>, factors: Option<Tensor<2>>) -> Tensor<2> {
         let [_, width] = x.dims();
         self.tensor(self.0.gpu.activate(activation, &buffer(x), factors.map(buffer).as_ref()), width)
+    }
+
+    fn mix(&self, x: Tensor<2>, weights: Vec<f32>, count: usize) -> Tensor<2> {
+        let (gpu, [_, width]) = (&self.0.gpu, x.dims());
+        self.tensor(gpu.mix(&buffer(x), &gpu.upload(weights), count), width)
+    }
+
+    fn hadamard(&self, x: Tensor<2>, signs: Tensor<1>, block: usize, is_inverse: bool) -> Tensor<2> {
+        let [_, width] = x.dims();
+        self.tensor(self.0.gpu.hadamard(&buffer(x), &buffer(signs), block, is_inverse), width)
     }
 
     fn upload(&self, values: Vec<f32>, width: usize) -> Tensor<2> {
@@ -218,47 +260,12 @@ impl Matrices for Packed {
     }
 }
 
-struct Paged {
-    pages: KvPages,
-    backend: GpuBackend,
-}
+struct PackedStacks(Vec<kernels::Stack>, GpuBackend);
 
-impl KvCache for Paged {
-    fn page_bytes(&self) -> usize {
-        self.pages.page_bytes()
-    }
-
-    fn max_pages(&self) -> usize {
-        self.backend.0.gpu.max_pages(&self.pages)
-    }
-
-    /// Growing moves every page, so it is done seldom.
-    fn grow(&mut self, pages: usize, limit: usize) -> Result<bool> {
-        const LEAST_PAGES: usize = 256;
-        let moves = pages > self.pages.pages();
-        if moves {
-            self.backend
-                .0
-                .gpu
-                .grow(&mut self.pages, (2 * pages).max(LEAST_PAGES).min(limit))
-                .map_err(failure)?;
-        }
-        Ok(moves)
-    }
-
-    fn attend(
-        &mut self,
-        spans: &[Span],
-        qkv: [Tensor<2>; 3],
-        scale: f32,
-        window: Option<usize>,
-    ) -> Tensor<2> {
-        let (gpu, sent, spans) = (&self.backend.0.gpu, &mut self.backend.sent().spans, Spans::new(spans));
-        sent.take_if(|(known, _)| *known != spans);
-        let (spans, table) = sent.get_or_insert_with(|| (spans.clone(), gpu.upload(spans.words)));
-        let ([_, width], qkv) = (qkv[0].dims(), qkv.map(buffer));
-        let call =
-            Attend { qkv: qkv.each_ref(), spans: (spans, table), scale, window, soft_cap: None, sinks: None };
-        self.backend.tensor(gpu.attend(&self.pages, call), width)
+impl Stacks for PackedStacks {
+    fn multiply(&self, x: Tensor<2>, choices: &[u32]) -> Vec<Tensor<2>> {
+        let (Self(stacks, backend), x) = (self, buffer(x));
+        let outputs = stacks.iter().map(|stack| backend.0.gpu.multiply_chosen(&x, choices, stack));
+        outputs.map(|(output, width)| backend.tensor(output, width)).collect()
     }
 }

@@ -56,12 +56,12 @@ impl Replayer for Graphs {
         if self.has_failed || step.tokens.len() > MAX_TOKENS {
             return Ok(None);
         }
-        let (backend, spans) = (self.backend.clone(), Spans::new(&step.attention_spans()));
+        let backend = self.backend.clone();
+        let spans = [false, true].map(|has_window| Spans::new(&step.attention_spans(has_window)));
         let (gpu, shape) =
-            (&backend.0.gpu, (step.spans.iter().map(|span| span.len).collect(), spans.page_bound));
-        let tables = [&step.tokens, &spans.words]
-            .map(Vec::as_slice)
-            .into_iter()
+            (&backend.0.gpu, (step.spans.iter().map(|span| span.len).collect(), spans[0].page_bound));
+        let tables = std::iter::once(&step.tokens[..])
+            .chain(spans.iter().map(|spans| &spans.words[..]))
             .chain(angles.iter().map(|angles| bytemuck::cast_slice(angles)));
         let (tables, mut words) = (Vec::from_iter(tables), Vec::new());
         let (starts, _) = Gpu::aligned(tables.iter().map(|table| table.len()));
@@ -87,9 +87,9 @@ impl Replayer for Graphs {
                     |index: usize| backend.tensor(part(index), tables[index].len() / step.tokens.len());
                 *backend.sent() = Sent {
                     tokens: Some((step.tokens.clone(), part(0))),
-                    spans: Some((spans.clone(), part(1))),
+                    spans: [0, 1].map(|index| Some((spans[index].clone(), part(1 + index)))),
                 };
-                let outcome = gpu.record(|| forward((2..tables.len()).map(angles).collect()));
+                let outcome = gpu.record(|| forward((1 + spans.len()..tables.len()).map(angles).collect()));
                 // Those buffers will be overwritten.
                 *backend.sent() = Sent::default();
                 if let Err(error) = &outcome {

@@ -1,11 +1,13 @@
 //! GGUF files, versions 2 and 3, whole or split.
 
+mod folding;
 mod header;
 mod metadata;
 
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
+pub(crate) use folding::Fold;
 use hanzo_engine_kernels::DType;
 pub(crate) use metadata::{Metadata, Value};
 
@@ -59,9 +61,11 @@ impl Gguf {
         let file = Arc::new(ModelFile::open(path)?);
         let bytes = file.map(0, file.len.min(header::MAX_BYTES as u64) as usize)?;
         let header = header::parse(&bytes).map_err(|reason| Error::file(path, reason))?;
-        let mut tensors = Tensors::new();
+        let (mut tensors, is_legacy) = (Tensors::new(), has_legacy_q2_0(&header));
         for entry in header.tensors {
             let dtype = DType::from_ggml_id(entry.type_id).ok_or_else(|| type_name(entry.type_id));
+            let dtype =
+                dtype.map(|dtype| if is_legacy && dtype == DType::Q2_0 { DType::PQ2_0 } else { dtype });
             let offset = header.data_start.saturating_add(entry.offset);
             let tensor = StoredTensor::new(&file, entry.name, entry.shape, dtype, offset)?;
             if let Some(twin) = tensors.insert(tensor.name.clone(), tensor) {
@@ -80,6 +84,18 @@ impl Gguf {
     pub fn setting(&self, key: &str) -> Option<&Value> {
         self.metadata.get(&format!("{}.{key}", self.architecture().ok()?))
     }
+}
+
+/// Early ternary files gave Q2_0's number to today's PQ2_0. Only the room that their tensors take shows it.
+fn has_legacy_q2_0(header: &header::Header) -> bool {
+    let mut starts = Vec::from_iter(header.tensors.iter().map(|entry| entry.offset));
+    starts.sort_unstable();
+    header.tensors.iter().filter(|entry| entry.type_id == DType::Q2_0 as u32).any(|entry| {
+        let next = starts.get(starts.partition_point(|&start| start <= entry.offset));
+        let weights = entry.shape.iter().fold(1_usize, |product, &len| product.saturating_mul(len));
+        let too_little = DType::PQ2_0.bytes_for(weights) as u64..DType::Q2_0.bytes_for(weights) as u64;
+        next.is_some_and(|next| too_little.contains(&(next - entry.offset)))
+    })
 }
 
 /// All the keys of a GGUF file's header, vocabulary included, as JSON values. No weights are read.
@@ -105,9 +121,6 @@ fn type_name(id: u32) -> String {
             ["IQ2_XXS", "IQ2_XS", "IQ3_XXS", "IQ1_S", "IQ4_NL", "IQ3_S", "IQ2_S", "IQ4_XS"][id as usize - 16]
         }
         24..=29 => ["I8", "I16", "I32", "I64", "F64", "IQ1_M"][id as usize - 24],
-        34 => "TQ1_0",
-        35 => "TQ2_0",
-        39 => "MXFP4",
         40 => "NVFP4",
         _ => return id.to_string(),
     };

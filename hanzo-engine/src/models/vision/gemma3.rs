@@ -9,6 +9,7 @@ use super::{Architecture, Configured, Cut, Settings, projector};
 use crate::backend::Backend;
 use crate::nn::{Norm, StillWanted, Tower};
 use crate::picture::Tile;
+use crate::step::MAX_TOKENS_TOGETHER;
 use crate::weights::Linear;
 use crate::{Error, Result};
 
@@ -25,6 +26,7 @@ pub(super) const ARCHITECTURE: Architecture = Architecture {
     marker: MARKER,
     placeholder: PLACEHOLDER,
     sees_whole_tiles: true,
+    is_optional: false,
     projector: projector::Mapping { name: "gemma3", tensors: &[&GGUF_TENSORS, &siglip::GGUF_TENSORS] },
     configure,
 };
@@ -51,6 +53,9 @@ fn configure(Settings { config, processor, max_edge }: &Settings) -> Result<Conf
         Some(block) => vision.side_over(block as usize)?,
         None => config["mm_tokens_per_image"].as_u64().unwrap_or(256).isqrt() as usize,
     };
+    if across.saturating_mul(across) > MAX_TOKENS_TOGETHER {
+        return Err(Error::Unsupported(format!("an image can have at most {MAX_TOKENS_TOGETHER} tokens")));
+    }
     let (block, offset) = (vision.side_over(across)?, config["norm_offset"].as_f64().unwrap_or(1.0) as f32);
     Ok(Configured {
         cut: Box::new(move |picture| {

@@ -23,6 +23,7 @@ pub(super) const IDEFICS3: Architecture = Architecture {
     marker: PLACEHOLDER,
     placeholder: PLACEHOLDER,
     sees_whole_tiles: false,
+    is_optional: false,
     projector: projector::Mapping {
         name: "idefics3",
         tensors: &[&[("mm.model.fc", "connector.modality_projection.proj")], &siglip::GGUF_TENSORS],

@@ -21,6 +21,8 @@ pub(crate) const REGISTRY: &[Architecture] = &[
     qwen::QWEN2_VL,
     qwen::QWEN2_5_VL,
     qwen::QWEN3_VL,
+    qwen::QWEN3_5,
+    qwen::QWEN3_5_MOE,
     gemma3::ARCHITECTURE,
 ];
 
@@ -35,6 +37,8 @@ pub(crate) struct Architecture {
     pub placeholder: &'static str,
     /// Whether the tokens of a tile all see each other in the decoder.
     pub sees_whole_tiles: bool,
+    /// Whether it is as much a text model, and loads as one when that is asked for.
+    pub is_optional: bool,
     pub projector: projector::Mapping,
     pub configure: fn(&Settings) -> Result<Configured>,
 }
@@ -68,6 +72,11 @@ impl Architecture {
     pub fn for_config(config: &Value) -> Option<&'static Self> {
         let name = architecture_name(config).ok()?;
         REGISTRY.iter().find(|each| each.name == name)
+    }
+
+    /// The same, unless the checkpoint was saved without its tower.
+    pub fn with_tower_in(config: &Value) -> Option<&'static Self> {
+        Self::for_config(config).filter(|each| !each.is_optional || config["vision_config"].is_object())
     }
 
     /// The `model_type` of the decoder. Some configs name it after the whole model, and some not at all.

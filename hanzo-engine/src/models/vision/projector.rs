@@ -5,7 +5,8 @@ use serde_json::{Value, json};
 use super::{Architecture, REGISTRY, Settings};
 use crate::format::Tensors;
 use crate::format::gguf::Gguf;
-use crate::models::gguf::{Names, rename, rows_of};
+use crate::models::gguf::rows_of;
+use crate::models::names::{Names, rename};
 use crate::{Error, Result};
 
 pub(crate) struct Mapping {
@@ -30,7 +31,11 @@ impl Projector {
                 "it has no `clip.projector_type`, so it is not an mmproj file",
             ));
         };
-        let Some(architecture) = REGISTRY.iter().find(|each| each.projector.name == name) else {
+        let Some(architecture) = REGISTRY
+            .iter()
+            .filter(|each| each.projector.name == name)
+            .min_by_key(|each| each.decoder != decoder.name)
+        else {
             return Err(Error::file(&file.path, format!("its projector `{name}` is not supported")));
         };
         let projector = Self { architecture, file };

@@ -1,4 +1,4 @@
-//! Qwen 2-VL, 2.5-VL and 3-VL: an image keeps its shape, and is one tile of as many tokens as that takes.
+//! Qwen 2-VL, 2.5-VL, 3-VL and 3.5: an image keeps its shape, and is one tile of as many tokens as that takes.
 
 use burn::tensor::Tensor;
 use hanzo_engine_kernels::Activation;
@@ -9,12 +9,12 @@ use super::pixels::Pixels;
 use super::{Architecture, Configured, Cut, Settings, projector};
 use crate::backend::Backend;
 use crate::models::config::{Size, activation, parse, with_defaults};
-use crate::models::gguf::Names;
+use crate::models::names::Names;
 use crate::nn::{
     EncoderLayer, FeedForward, GatedMlp, Mlp, Norm, Patches, StillWanted, Tower, Vit, Windows, head_dim,
 };
 use crate::picture::{Picture, Tile};
-use crate::weights::Weights;
+use crate::weights::{Part, Weights};
 use crate::{Error, Result};
 
 const PLACEHOLDER: &str = "<|image_pad|>";
@@ -29,6 +29,7 @@ pub(super) const QWEN2_VL: Architecture = Architecture {
     marker: PLACEHOLDER,
     placeholder: PLACEHOLDER,
     sees_whole_tiles: false,
+    is_optional: false,
     projector: projector::Mapping { name: "qwen2vl_merger", tensors: &[GGUF_TENSORS] },
     configure: |settings| configure(settings, Generation::Two),
 };
@@ -47,6 +48,22 @@ pub(super) const QWEN3_VL: Architecture = Architecture {
     configure: |settings| configure(settings, Generation::Three),
     ..QWEN2_VL
 };
+
+pub(super) const QWEN3_5: Architecture = Architecture {
+    name: "qwen3_5",
+    decoder: "qwen3_5_text",
+    is_optional: true,
+    configure: |Settings { config, processor, max_edge }| {
+        let mut config = config.clone();
+        config["vision_config"] =
+            with_defaults(&config["vision_config"], json!({"deepstack_visual_indexes": []}));
+        configure(&Settings { config, processor: processor.clone(), max_edge: *max_edge }, Generation::Three)
+    },
+    ..QWEN3_VL
+};
+
+pub(super) const QWEN3_5_MOE: Architecture =
+    Architecture { name: "qwen3_5_moe", decoder: "qwen3_5_moe_text", ..QWEN3_5 };
 
 const GGUF_TENSORS: &Names = &[
     ("v.patch_embd", "visual.patch_embed.proj"),
@@ -231,7 +248,7 @@ impl Config {
                 attention_norm: norm(weights.at("norm1"), width)?,
                 qkv: match attention.has("q.weight") {
                     true => attention.linears(width, ["q", "k", "v"].map(|name| (name, width)))?,
-                    false => attention.fused_linears("qkv", width, width)?,
+                    false => attention.parts(width, Part::split("qkv", 1, [width; 3]))?,
                 },
                 output: attention.linear("proj", width, width)?,
                 feed_forward_norm: norm(weights.at("norm2"), width)?,
@@ -306,7 +323,7 @@ impl Tower for Qwen {
             merger.mlp.forward(x.reshape([tile.tokens(), len / tile.tokens()]), backend)
         };
         let outputs = self.vit.forward(tile, &self.taps, backend, still_wanted)?;
-        let mut merged: Vec<_> = outputs.into_iter().zip(&self.mergers).map(merge).collect();
+        let mut merged = outputs.into_iter().zip(&self.mergers).map(merge).collect::<Result<Vec<_>>>()?;
         merged.rotate_right(1);
         Ok(merged)
     }

@@ -96,7 +96,8 @@ fn type_of(value: &Value) -> u32 {
         Value::String(_) => 8,
         Value::Array(_) => 9,
         _ if value.is_f64() => 6,
-        _ => 4,
+        _ if value.is_u64() => 4,
+        _ => 5,
     }
 }
 
@@ -105,11 +106,11 @@ fn put_value(out: &mut Vec<u8>, value: &Value) {
         Value::Bool(flag) => out.push(u8::from(*flag)),
         Value::String(text) => put_text(out, text),
         Value::Array(items) => {
-            out.extend(items.first().map_or(8, type_of).to_le_bytes());
+            out.extend(items.iter().map(type_of).max().unwrap_or(8).to_le_bytes());
             put_count(out, items.len());
             items.iter().for_each(|item| put_value(out, item));
         }
         _ if value.is_f64() => out.extend((value.as_f64().unwrap() as f32).to_le_bytes()),
-        _ => out.extend((value.as_u64().unwrap() as u32).to_le_bytes()),
+        _ => out.extend((value.as_i64().unwrap() as u32).to_le_bytes()),
     }
 }

@@ -13,6 +13,7 @@ pub(super) use allocations::bytes_allocated_by;
 pub(super) use gguf_file::GgufFile;
 pub(super) use process::{in_own_process, printed_by};
 use serde_json::Value;
+pub(super) use tensor::gguf_tensor;
 pub(super) use tiny::{KEPT_LOGITS, Tiny, byte_vocabulary};
 
 use crate::backend::Kernels;

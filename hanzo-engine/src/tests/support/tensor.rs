@@ -14,19 +14,26 @@ pub struct Tensor {
     pub name: String,
     shape: Vec<usize>,
     gguf: Option<String>,
-    /// The size of the heads whose halves GGUF interleaves.
-    interleave: Option<usize>,
     /// What is taken off its values, except in GGUF.
     #[serde(default)]
     offset: f32,
-    /// The parts that GGUF stores instead of it: a name, an axis, a start and a length.
+    /// For a tensor of bytes: the least, and how many values there are.
+    bytes: Option<[usize; 2]>,
     #[serde(default)]
-    slices: Vec<(String, usize, usize, usize)>,
+    pieces: Vec<Piece>,
     #[serde(default)]
     pub in_projector: bool,
 }
 
+/// A strided view that is appended to a GGUF tensor: that tensor's name and shape, then a start, sizes and strides.
+#[derive(Clone, Deserialize)]
+struct Piece(String, Vec<usize>, usize, Vec<usize>, Vec<usize>);
+
 impl Tensor {
+    pub fn keep_whole_as(&mut self, name: String) {
+        (self.gguf, self.pieces) = (Some(name), Vec::new());
+    }
+
     fn values(&self) -> Vec<f32> {
         let (mut random, columns) = (Random::new(&self.name), self.shape[self.shape.len() - 1]);
         let is_scale = self.name.to_lowercase().contains("norm") && !self.name.ends_with("bias");
@@ -36,30 +43,48 @@ impl Tensor {
             .collect()
     }
 
-    /// What a converter makes of it.
-    pub fn in_gguf(&self, dtype: DType) -> Vec<GgufTensor> {
-        let mut values = self.values();
-        if let Some(head) = self.interleave {
-            let rows: Vec<_> = values.chunks(values.len() / self.shape[0]).collect();
-            let pairs = rows.chunks(head).flat_map(|rows| rows.iter().zip(&rows[head / 2..]));
-            values = pairs.flat_map(|(first, second)| [*first, *second].concat()).collect();
+    fn in_safetensors(&self, dtype: DType) -> (String, Vec<u8>) {
+        let mut random = Random::new(&self.name);
+        match self.bytes {
+            Some([least, count]) => (
+                "U8".into(),
+                (0..self.shape.iter().product()).map(|_| (least + random.below(count)) as u8).collect(),
+            ),
+            None => (
+                dtype.to_string(),
+                encode(dtype, &Vec::from_iter(self.values().iter().map(|value| value - self.offset))),
+            ),
         }
-        let slices = self.slices.iter().map(|&(ref name, axis, start, len)| {
-            let (mut shape, inner) = (self.shape.clone(), self.shape[axis + 1..].iter().product::<usize>());
-            shape.splice(axis..=axis, (len > 1).then_some(len));
-            let runs =
-                values.chunks(self.shape[axis] * inner).map(|run| &run[start * inner..][..len * inner]);
-            gguf_tensor(name, shape, dtype, &runs.collect::<Vec<_>>().concat())
-        });
-        slices
-            .chain(self.gguf.iter().map(|name| gguf_tensor(name, self.shape.clone(), dtype, &values)))
-            .collect()
     }
+}
+
+/// What a converter makes of them.
+pub fn in_gguf<'a>(tensors: impl Iterator<Item = &'a Tensor>, dtype: DType) -> Vec<GgufTensor> {
+    let mut made: Vec<(String, Vec<usize>, Vec<f32>)> = Vec::new();
+    for tensor in tensors {
+        let mut values = tensor.values();
+        values.iter_mut().filter(|_| tensor.name.ends_with("A_log")).for_each(|value| *value = -value.exp());
+        made.extend(tensor.gguf.iter().map(|name| (name.clone(), tensor.shape.clone(), values.clone())));
+        for Piece(name, shape, start, sizes, strides) in &tensor.pieces {
+            let along = |places: Vec<usize>, (&size, &stride)| {
+                places.into_iter().flat_map(|at| (0..size).map(move |step| at + step * stride)).collect()
+            };
+            let view = sizes.iter().zip(strides).fold(vec![*start], along).into_iter().map(|at| values[at]);
+            match made.iter_mut().find(|(own, ..)| own == name) {
+                Some((.., earlier)) => earlier.extend(view),
+                None => made.push((name.clone(), shape.clone(), view.collect())),
+            }
+        }
+    }
+    made.into_iter().map(|(name, shape, values)| gguf_tensor(&name, shape, dtype, &values)).collect()
 }
 
 /// A matrix is in `dtype` if that fits, and all else is in F32.
 pub fn gguf_tensor(name: &str, shape: Vec<usize>, dtype: DType, values: &[f32]) -> GgufTensor {
-    let fits = shape.len() > 1 && shape[shape.len() - 1].is_multiple_of(dtype.block_len());
+    // Converters leave the rates of recurrent layers alone.
+    let fits = shape.len() > 1
+        && !name.ends_with("ssm_a")
+        && shape[shape.len() - 1].is_multiple_of(dtype.block_len());
     let dtype = if fits { dtype } else { DType::F32 };
     GgufTensor { name: name.into(), shape, type_id: dtype as u32, bytes: encode(dtype, values) }
 }
@@ -74,13 +99,10 @@ fn encode(dtype: DType, values: &[f32]) -> Vec<u8> {
 pub fn write_safetensors(path: &Path, prefix: &str, tensors: &[Tensor], dtype: DType) {
     let (mut header, mut data) = (json!({"__metadata__": {"format": "pt"}}), Vec::new());
     for tensor in tensors {
-        let start = data.len();
-        data.extend(encode(
-            dtype,
-            &Vec::from_iter(tensor.values().iter().map(|value| value - tensor.offset)),
-        ));
+        let (start, (dtype, bytes)) = (data.len(), tensor.in_safetensors(dtype));
+        data.extend(bytes);
         header[&tensor.name[prefix.len()..]] =
-            json!({"dtype": dtype.to_string(), "shape": tensor.shape, "data_offsets": [start, data.len()]});
+            json!({"dtype": dtype, "shape": tensor.shape, "data_offsets": [start, data.len()]});
     }
     let header = header.to_string();
     std::fs::write(path, [&(header.len() as u64).to_le_bytes(), header.as_bytes(), &data].concat()).unwrap();

@@ -8,7 +8,7 @@ use serde_json::{Map, Value, json};
 use tempfile::TempDir;
 
 use super::gguf_file::{GgufFile, GgufTensor};
-use super::tensor::{Tensor, gguf_tensor, write_safetensors};
+use super::tensor::{Tensor, gguf_tensor, in_gguf, write_safetensors};
 use super::{builder, expected, expected_folder, typed};
 use crate::BlockingModel;
 
@@ -158,14 +158,11 @@ impl Tiny {
     /// A vision model's `mmproj` file.
     pub fn projector(&self, dtype: DType) -> GgufFile {
         let metadata = self.gguf.as_ref().unwrap().projector.clone();
-        GgufFile { version: 3, metadata, tensors: self.gguf_tensors(dtype, true).collect() }
+        GgufFile { version: 3, metadata, tensors: self.gguf_tensors(dtype, true) }
     }
 
-    fn gguf_tensors(&self, dtype: DType, in_projector: bool) -> impl Iterator<Item = GgufTensor> {
-        self.tensors
-            .iter()
-            .filter(move |tensor| tensor.in_projector == in_projector)
-            .flat_map(move |tensor| tensor.in_gguf(dtype))
+    fn gguf_tensors(&self, dtype: DType, in_projector: bool) -> Vec<GgufTensor> {
+        in_gguf(self.tensors.iter().filter(|tensor| tensor.in_projector == in_projector), dtype)
     }
 
     fn template(&self) -> &str {

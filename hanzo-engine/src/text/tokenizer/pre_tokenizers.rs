@@ -52,6 +52,14 @@ const GPT4O: &str = pattern!(
         | r" ?[^\s\p{L}\p{N}]+[\r\n/]*"
         | r"\s*[\r\n]+"
 );
+const KIMI_K2: &str = pattern!(
+    r"\p{Han}+"
+        | r"[^\r\n\p{L}\p{N}]?[\p{Lu}\p{Lt}\p{Lm}\p{Lo}\p{M}--\p{Han}]*[\p{Ll}\p{Lm}\p{Lo}\p{M}--\p{Han}]+(?i:'s|'t|'re|'ve|'m|'ll|'d)?"
+        | r"[^\r\n\p{L}\p{N}]?[\p{Lu}\p{Lt}\p{Lm}\p{Lo}\p{M}--\p{Han}]+[\p{Ll}\p{Lm}\p{Lo}\p{M}--\p{Han}]*(?i:'s|'t|'re|'ve|'m|'ll|'d)?"
+        | r"\p{N}{1,3}"
+        | r" ?[^\s\p{L}\p{N}]+[\r\n]*"
+        | r"\s*[\r\n]+"
+);
 const DEEPSEEK3: &str = pattern!(
     r"[[:punct:]][A-Za-z]+"
         | r"[^\r\n\p{L}\p{P}\p{S}]?[\p{L}\p{M}]+"
@@ -74,6 +82,7 @@ pub(crate) const FAMILIES: &[Family] = &[
     family(&["dbrx", "smaug-bpe", "glm4", "chatglm-bpe"], &[LLAMA3]),
     family(&["qwen2", "deepseek-r1-qwen", "stablelm2", "megrez", "hunyuan"], &[QWEN2]),
     family(&["qwen35"], &[QWEN35]),
+    family(&["kimi-k2"], &[KIMI_K2]),
     family(&["gpt-4o", "llama4", "minimax-m2"], &[GPT4O]),
     family(
         &["gpt-2", "phi-2", "mpt", "olmo", "jais", "exaone4", "trillion", "granite-docling", "roberta-bpe"],

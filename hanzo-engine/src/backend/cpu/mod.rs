@@ -1,13 +1,16 @@
 //! The operations on our SIMD kernels, which work directly on the memory of Burn's CPU tensors.
 
+mod state;
+
 use std::sync::Arc;
 
 use burn::backend::Flex;
 use burn::backend::tensor::FloatTensor;
 use burn::tensor::{Device, Tensor};
-use hanzo_engine_kernels::{Activation, CacheType, Cpu, Isa, KvPages, Matrix, Span};
+use hanzo_engine_kernels::{Activation, CacheType, Cpu, Isa, KvPages, LatentPages, Matrix};
+use state::Kept;
 
-use super::{Backend, HeadNorms, KvCache, LinearSource, Matrices};
+use super::{Backend, HeadNorms, KvCache, LatentCache, LinearSource, Matrices, Slots, StackSource, Stacks};
 use crate::{Error, Result};
 
 #[derive(Clone)]
@@ -19,6 +22,18 @@ impl CpuBackend {
             .map_err(|error| Error::argument("threads", format!("cannot start {threads}: {error}")))?;
         keep_activations_on_the_heap();
         Ok(Self(Arc::new(cpu)))
+    }
+
+    fn packed<'a>(
+        &self,
+        layers: impl Iterator<Item = (std::io::Result<Matrix>, Option<&'a [f32]>)>,
+    ) -> Result<Packed> {
+        let matrices = layers
+            .map(|(matrix, bias)| Ok(bias.into_iter().fold(matrix?, Matrix::with_bias)))
+            .collect::<std::io::Result<_>>();
+        let matrices =
+            matrices.map_err(|error| Error::OutOfMemory(format!("{error}; use a smaller quantization")))?;
+        Ok(Packed { backend: self.clone(), matrices })
     }
 }
 
@@ -58,19 +73,29 @@ impl Backend for CpuBackend {
     }
 
     fn matrices(&self, layers: &[LinearSource]) -> Result<Box<dyn Matrices>> {
-        let pack = |layer: &LinearSource| {
-            self.0
-                .pack(layer.matrix, layer.dtype)
-                .map(|matrix| layer.bias.into_iter().fold(matrix, Matrix::with_bias))
+        Ok(Box::new(
+            self.packed(layers.iter().map(|layer| (self.0.pack(&[layer.matrix], layer.dtype), layer.bias)))?,
+        ))
+    }
+
+    fn stacks(&self, stacks: &[StackSource]) -> Result<Box<dyn Stacks>> {
+        let pack = |stack: &StackSource| match &stack.mapped {
+            Some(mapped) => Ok(self.0.leave_mapped(mapped.clone(), stack.dtype, stack.matrices[0].columns)),
+            None => self.0.pack(&stack.matrices, stack.dtype),
         };
-        let matrices = layers.iter().map(pack).collect::<Result<_, _>>();
-        let matrices =
-            matrices.map_err(|error| Error::OutOfMemory(format!("{error}; use a smaller quantization")))?;
-        Ok(Box::new(Packed { backend: self.clone(), matrices }))
+        Ok(Box::new(self.packed(stacks.iter().map(|stack| (pack(stack), stack.bias)))?))
     }
 
     fn kv_cache(&self, kind: CacheType, heads: usize, head_dim: usize) -> Box<dyn KvCache> {
-        Box::new(Paged { backend: self.clone(), pages: KvPages::new(kind, heads, head_dim) })
+        Box::new(Kept(self.clone(), KvPages::new(kind, heads, head_dim)))
+    }
+
+    fn latent_cache(&self, kind: CacheType, width: usize) -> Box<dyn LatentCache> {
+        Box::new(Kept(self.clone(), LatentPages::new(kind, width)))
+    }
+
+    fn slots(&self, len: usize) -> Box<dyn Slots> {
+        Box::new(Kept(self.clone(), hanzo_engine_kernels::Slots::new(len)))
     }
 
     fn rms_norm(&self, x: Tensor<2>, weight: Tensor<1>, epsilon: f32) -> Tensor<2> {
@@ -83,8 +108,14 @@ impl Backend for CpuBackend {
         self.upload(self.0.layer_norm(Floats::of(x).get(), weight.get(), bias.get(), epsilon), width)
     }
 
-    fn rotate(&self, heads: [Tensor<2>; 2], norms: Option<HeadNorms>, angles: Tensor<2>) -> [Tensor<2>; 2] {
-        let ([_, head_dim], angles) = (angles.dims(), Floats::of(angles));
+    fn rotate(
+        &self,
+        heads: [Tensor<2>; 2],
+        norms: Option<HeadNorms>,
+        angles: Tensor<2>,
+        head_dim: usize,
+    ) -> [Tensor<2>; 2] {
+        let angles = Floats::of(angles);
         <dyn Backend>::normalize_heads(self, heads, norms).map(|x| {
             let ([_, width], mut x) = (x.dims(), Floats::of(x));
             self.0.rotate(x.get_mut(), width, angles.get(), head_dim);
@@ -97,6 +128,17 @@ impl Backend for CpuBackend {
         self.0.activate(activation, x.get_mut(), factors.map(Floats::of).as_ref().map(Floats::get));
         x.into_tensor()
     }
+
+    fn mix(&self, x: Tensor<2>, weights: Vec<f32>, count: usize) -> Tensor<2> {
+        let [_, width] = x.dims();
+        self.upload(self.0.mix(Floats::of(x).get(), &weights, count), width)
+    }
+
+    fn hadamard(&self, x: Tensor<2>, signs: Tensor<1>, block: usize, is_inverse: bool) -> Tensor<2> {
+        let mut x = Floats::of(x);
+        self.0.hadamard(x.get_mut(), Floats::of(signs).get(), block, is_inverse);
+        x.into_tensor()
+    }
 }
 
 struct Packed {
@@ -104,11 +146,25 @@ struct Packed {
     matrices: Vec<Matrix>,
 }
 
+impl Packed {
+    fn tensors(&self, outputs: Vec<Vec<f32>>) -> Vec<Tensor<2>> {
+        outputs
+            .into_iter()
+            .zip(&self.matrices)
+            .map(|(values, matrix)| self.backend.upload(values, matrix.rows()))
+            .collect()
+    }
+}
+
+impl Stacks for Packed {
+    fn multiply(&self, x: Tensor<2>, choices: &[u32]) -> Vec<Tensor<2>> {
+        self.tensors(self.backend.0.multiply_chosen(Floats::of(x).get(), choices, &self.matrices))
+    }
+}
+
 impl Matrices for Packed {
     fn multiply(&self, x: Tensor<2>) -> Vec<Tensor<2>> {
-        let outputs =
-            self.backend.0.multiply(Floats::of(x).get(), &self.matrices).into_iter().zip(&self.matrices);
-        outputs.map(|(values, matrix)| self.backend.upload(values, matrix.rows())).collect()
+        self.tensors(self.backend.0.multiply(Floats::of(x).get(), &self.matrices))
     }
 
     fn rows(&self, rows: &[u32]) -> Tensor<2> {
@@ -118,35 +174,5 @@ impl Matrices for Packed {
             matrix.read_row(row as usize, values);
         }
         self.backend.upload(values, matrix.columns())
-    }
-}
-
-struct Paged {
-    backend: CpuBackend,
-    pages: KvPages,
-}
-
-impl KvCache for Paged {
-    fn page_bytes(&self) -> usize {
-        self.pages.page_bytes()
-    }
-
-    fn grow(&mut self, pages: usize, _: usize) -> Result<bool> {
-        self.pages
-            .grow(pages)
-            .map(|()| false)
-            .map_err(|error| Error::OutOfMemory(format!("the cache cannot grow: {error}; limit its size")))
-    }
-
-    fn attend(
-        &mut self,
-        spans: &[Span],
-        qkv: [Tensor<2>; 3],
-        scale: f32,
-        window: Option<usize>,
-    ) -> Tensor<2> {
-        let ([_, width], [queries, keys, values]) = (qkv[0].dims(), qkv.map(Floats::of));
-        self.backend.0.write_cache(&mut self.pages, spans, keys.get(), values.get());
-        self.backend.upload(self.backend.0.attend(&self.pages, spans, queries.get(), scale, window), width)
     }
 }

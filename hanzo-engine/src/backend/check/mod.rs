@@ -1,9 +1,11 @@
 //! Holds a GPU's kernels to the plain form of each operation, on ragged sizes and strided inputs.
 
-use burn::tensor::Tensor;
-use hanzo_engine_kernels::{Activation, CacheType, DType, Isa, Source, Span};
+mod state;
 
-use super::{Backend, Kernels, LinearSource, OpenGpu, Outputs};
+use burn::tensor::Tensor;
+use hanzo_engine_kernels::{Activation, DType, Isa, Source};
+
+use super::{Backend, Kernels, LinearSource, OpenGpu, Outputs, StackSource};
 use crate::{KernelCheck, Result};
 
 const EXACT: f32 = 1e-4;
@@ -29,7 +31,9 @@ pub(crate) fn check_kernels(gpu: &OpenGpu) -> Result<Vec<KernelCheck>> {
         checker.rows()?;
         checker.best()?;
         DType::ALL.into_iter().try_for_each(|dtype| checker.products(dtype))?;
-        checker.attention()
+        checker.attention()?;
+        checker.latents()?;
+        checker.recurrences()
     })?;
     Ok(checker.checks)
 }
@@ -41,14 +45,6 @@ fn noise(seed: usize, len: usize) -> Vec<f32> {
         (state >> 40) as f32 / (1 << 23) as f32 - 1.0
     };
     (0..len).map(|_| uniform() + uniform()).collect()
-}
-
-/// So that the plain form, whose cache is F32, is the reference for every type of cache.
-fn exact_in_fp8(seed: usize, len: usize) -> Vec<f32> {
-    noise(seed, len)
-        .into_iter()
-        .map(|value| f32::from_bits(((value * 512.0).round() / 512.0).to_bits() & 0xfff0_0000))
-        .collect()
 }
 
 /// A view into a wider tensor.
@@ -99,19 +95,32 @@ impl Checker<'_> {
                 ])
             })?;
         }
-        for (dim, normalizes) in [(10, false), (128, true), (200, true)] {
+        for (dim, turned, normalizes) in [(10, 10, false), (128, 128, true), (200, 50, true)] {
             self.compare(format!("rotation of heads of {dim}"), EXACT, |b| {
                 let norms = normalizes.then(|| ([1, 2].map(|seed| vector(b, seed, dim)), 0.01));
                 Ok(b.rotate(
                     [3, 1].map(|heads| strided(b, heads, 7, heads * dim)),
                     norms,
-                    strided(b, 5, 7, dim),
+                    strided(b, 5, 7, turned),
+                    dim,
                 )
                 .into())
             })?;
         }
+        self.compare("weighted sums".into(), EXACT, |b| {
+            Ok(vec![b.mix(strided(b, 1, 21, 150), noise(2, 21), 3)])
+        })?;
+        for block in [1, 32, 512] {
+            self.compare(format!("Hadamard transforms of {block}"), EXACT, |b| {
+                Ok([false, true]
+                    .map(|is_inverse| {
+                        b.hadamard(strided(b, 1, 3, 1024), vector(b, 2, 1024), block, is_inverse)
+                    })
+                    .into())
+            })?;
+        }
         use Activation::*;
-        for activation in [Silu, Gelu, GeluTanh, QuickGelu, Relu, Tanh] {
+        for activation in [Silu, Gelu, GeluTanh, QuickGelu, Relu, Sigmoid, Tanh] {
             self.compare(format!("{activation:?}"), EXACT, |b| {
                 let x = |gain: f32| strided(b, 1, 5, 301).mul_scalar(gain);
                 Ok(vec![
@@ -174,40 +183,21 @@ impl Checker<'_> {
                 Ok(products.chain(gated).chain([matrices.rows(&[149, 0, 9, 64])]).collect())
             })?;
         }
-        Ok(())
+        self.stacks(dtype, ragged)
     }
 
-    fn attention(&mut self) -> Result<()> {
-        let pages: Vec<u32> = (0..60).rev().collect();
-        let span =
-            |start, len, ahead, first_page: usize| Span { start, len, ahead, pages: &pages[first_page..] };
-        let steps = [
-            vec![span(0, 37, usize::MAX, 55)],
-            vec![span(0, 700, 0, 0), span(37, 1, 0, 55), span(0, 50, 9, 50)],
-            vec![span(700, 1, 0, 0)],
-            vec![span(701, 3, 0, 0), span(38, 1, 0, 55)],
-        ];
-        for kind in [CacheType::F32, CacheType::F16, CacheType::F8E4M3] {
-            let bound =
-                if self.has_matrix_units && kind != CacheType::F32 { 2.0 * ROUNDED[0] } else { EXACT };
-            for (heads, group, dim, window) in [(2, 4, 128, None), (3, 1, 72, Some(45)), (1, 7, 256, None)] {
-                self.compare(format!("attention in {kind:?}, {heads}x{group} heads of {dim}"), bound, |b| {
-                    let mut cache = b.kv_cache(kind, heads, dim);
-                    let step = |(seed, spans): (usize, &Vec<Span>)| {
-                        // The second step moves the cache, which must keep what the first wrote.
-                        let room = if seed == 0 { pages.len() } else { 2 * pages.len() };
-                        cache.grow(room, room)?;
-                        let tokens = spans.iter().map(|span| span.len).sum();
-                        let [keys, values] = [1, 2].map(|part| {
-                            b.upload(exact_in_fp8(3 * seed + part, tokens * heads * dim), heads * dim)
-                        });
-                        let qkv = [strided(b, 3 * seed, tokens, heads * group * dim), keys, values];
-                        Ok(cache.attend(spans, qkv, 2.0 / (dim as f32).sqrt(), window))
-                    };
-                    steps.iter().enumerate().map(step).collect()
-                })?;
-            }
-        }
-        Ok(())
+    fn stacks(&mut self, dtype: DType, columns: usize) -> Result<()> {
+        let (mut bytes, bias) = (vec![0; dtype.bytes_for(5 * 21 * columns)], noise(2, 5 * 21));
+        dtype.encode(Isa::best(), &noise(1, 5 * 21 * columns), &mut bytes);
+        let matrices =
+            bytes.chunks(bytes.len() / 5).map(|bytes| Source { dtype, columns, bytes, row_order: None });
+        let stacks = [StackSource { matrices: matrices.collect(), dtype, bias: Some(&bias), mapped: None }];
+        self.compare(format!("chosen products of {dtype}"), EXACT, |b| {
+            let (stacks, choices) = (b.stacks(&stacks)?, [4, 1, 1, 0, 1, 4, 1, 3, 1, 0, 4, 1]);
+            Ok([1, 6]
+                .into_iter()
+                .flat_map(|tokens| stacks.multiply(strided(b, 3, tokens, columns), &choices[..2 * tokens]))
+                .collect())
+        })
     }
 }

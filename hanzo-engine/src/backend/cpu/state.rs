@@ -1,0 +1,105 @@
+//! Caches and recurrent states in the process's own memory.
+
+use burn::tensor::Tensor;
+use hanzo_engine_kernels::{
+    self as kernels, KvPages, LatentPages, Leg, Reads, Recurrence, Scoring, Span, Update,
+};
+
+use super::{CpuBackend, Floats};
+use crate::backend::{Backend, KvCache, LatentCache, Slots, Store};
+use crate::{Error, Result};
+
+pub(super) struct Kept<T>(pub CpuBackend, pub T);
+
+/// Nothing here ever moves.
+fn grown(outcome: std::io::Result<()>) -> Result<bool> {
+    outcome
+        .map(|()| false)
+        .map_err(|error| Error::OutOfMemory(format!("the cache cannot grow: {error}; limit its size")))
+}
+
+impl Store for Kept<KvPages> {
+    fn entry_bytes(&self) -> usize {
+        self.1.page_bytes()
+    }
+
+    fn grow(&mut self, count: usize, _: usize) -> Result<bool> {
+        grown(self.1.grow(count))
+    }
+}
+
+impl KvCache for Kept<KvPages> {
+    fn attend(
+        &mut self,
+        spans: &[Span],
+        qkv: [Tensor<2>; 3],
+        scoring: Scoring,
+        sinks: Option<Tensor<1>>,
+    ) -> Tensor<2> {
+        let (Self(backend, pages), [_, width]) = (self, qkv[0].dims());
+        let ([queries, keys, values], sinks) = (qkv.map(Floats::of), sinks.map(Floats::of));
+        backend.0.write_cache(pages, spans, keys.get(), values.get());
+        backend.upload(
+            backend.0.attend(pages, spans, queries.get(), scoring, sinks.as_ref().map(Floats::get)),
+            width,
+        )
+    }
+}
+
+impl Store for Kept<LatentPages> {
+    fn entry_bytes(&self) -> usize {
+        self.1.page_bytes()
+    }
+
+    fn grow(&mut self, count: usize, _: usize) -> Result<bool> {
+        grown(self.1.grow(count))
+    }
+}
+
+impl LatentCache for Kept<LatentPages> {
+    fn write(&mut self, rows: &[u32], values: Tensor<2>) {
+        let Self(backend, pages) = self;
+        backend.0.write_latents(pages, rows, Floats::of(values).get());
+    }
+
+    fn attend(&self, reads: &Reads, queries: Tensor<2>, value_len: usize, scale: f32) -> Tensor<2> {
+        let Self(backend, pages) = self;
+        backend.upload(
+            backend.0.attend_to_latents(pages, reads, Floats::of(queries).get(), value_len, scale),
+            value_len,
+        )
+    }
+
+    fn rank(&self, reads: &Reads, queries: Tensor<2>, weights: Tensor<2>) -> Tensor<2> {
+        let Self(backend, pages) = self;
+        let ranks =
+            backend.0.rank_latents(pages, reads, Floats::of(queries).get(), Floats::of(weights).get());
+        let len = ranks.len();
+        backend.upload(ranks, len)
+    }
+}
+
+impl Store for Kept<kernels::Slots> {
+    fn entry_bytes(&self) -> usize {
+        self.1.slot_bytes()
+    }
+
+    fn grow(&mut self, count: usize, _: usize) -> Result<bool> {
+        grown(self.1.grow(count))
+    }
+}
+
+impl Slots for Kept<kernels::Slots> {
+    fn convolve(&mut self, legs: &[Leg], x: Tensor<2>, taps: Tensor<2>) -> Tensor<2> {
+        let (Self(backend, slots), [_, width]) = (self, x.dims());
+        backend.upload(backend.0.convolve(slots, legs, Floats::of(x).get(), Floats::of(taps).get()), width)
+    }
+
+    fn recur(&mut self, legs: &[Leg], shape: Recurrence, update: Update<Tensor<2>>) -> Tensor<2> {
+        let (Self(backend, slots), update) = (self, update.map(Floats::of));
+        backend.upload(
+            backend.0.recur(slots, legs, shape, update.as_ref().map(Floats::get)),
+            shape.heads * shape.value_dim,
+        )
+    }
+}

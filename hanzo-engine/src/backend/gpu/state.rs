@@ -1,0 +1,130 @@
+//! Caches and recurrent states, each in one buffer of a GPU.
+
+use burn::tensor::Tensor;
+use hanzo_engine_gpu::{self as kernels, Attend, Gpu, KvPages, LatentPages, Spans};
+use hanzo_engine_kernels::{Leg, Reads, Recurrence, Scoring, Span, Update};
+
+use super::{GpuBackend, buffer, failure};
+use crate::Result;
+use crate::backend::{KvCache, LatentCache, Slots, Store};
+
+pub(super) struct Kept<T>(pub T, pub GpuBackend);
+
+/// What fills a buffer with numbered entries.
+pub(super) trait Entries: Send {
+    /// How many it starts with.
+    const LEAST: usize = 256;
+
+    /// The bytes of one, and how many there is room for.
+    fn sizes(&self) -> [usize; 2];
+    fn move_to(&mut self, gpu: &Gpu, count: usize) -> Result<(), kernels::Error>;
+}
+
+impl<T: Entries> Store for Kept<T> {
+    fn entry_bytes(&self) -> usize {
+        self.0.sizes()[0]
+    }
+
+    fn max_entries(&self) -> usize {
+        self.1.0.gpu.buffer_limit() / self.entry_bytes()
+    }
+
+    /// Growing moves every entry, so it is done seldom.
+    fn grow(&mut self, count: usize, limit: usize) -> Result<bool> {
+        let moves = count > self.0.sizes()[1];
+        if moves {
+            self.0.move_to(&self.1.0.gpu, (2 * count).max(T::LEAST).min(limit)).map_err(failure)?;
+        }
+        Ok(moves)
+    }
+}
+
+impl Entries for KvPages {
+    fn sizes(&self) -> [usize; 2] {
+        [self.page_bytes(), self.pages()]
+    }
+
+    fn move_to(&mut self, gpu: &Gpu, count: usize) -> Result<(), kernels::Error> {
+        gpu.grow(self, count)
+    }
+}
+
+impl KvCache for Kept<KvPages> {
+    fn attend(
+        &mut self,
+        spans: &[Span],
+        qkv: [Tensor<2>; 3],
+        Scoring { scale, window, soft_cap }: Scoring,
+        sinks: Option<Tensor<1>>,
+    ) -> Tensor<2> {
+        let Self(pages, backend) = self;
+        let (gpu, sent, spans) =
+            (&backend.0.gpu, &mut backend.sent().spans[usize::from(window.is_some())], Spans::new(spans));
+        sent.take_if(|(known, _)| *known != spans);
+        let (spans, table) = sent.get_or_insert_with(|| (spans.clone(), gpu.upload(spans.words)));
+        let ([_, width], qkv, sinks) = (qkv[0].dims(), qkv.map(buffer), sinks.map(buffer));
+        let spans = (&*spans, &*table);
+        backend.tensor(
+            gpu.attend(
+                pages,
+                Attend { qkv: qkv.each_ref(), spans, scale, window, soft_cap, sinks: sinks.as_ref() },
+            ),
+            width,
+        )
+    }
+}
+
+impl Entries for LatentPages {
+    fn sizes(&self) -> [usize; 2] {
+        [self.page_bytes(), self.pages()]
+    }
+
+    fn move_to(&mut self, gpu: &Gpu, count: usize) -> Result<(), kernels::Error> {
+        gpu.grow_latents(self, count)
+    }
+}
+
+impl LatentCache for Kept<LatentPages> {
+    fn write(&mut self, rows: &[u32], values: Tensor<2>) {
+        let Self(pages, backend) = self;
+        backend.0.gpu.write_latents(pages, rows, &buffer(values));
+    }
+
+    fn attend(&self, reads: &Reads, queries: Tensor<2>, value_len: usize, scale: f32) -> Tensor<2> {
+        let Self(pages, backend) = self;
+        backend.tensor(
+            backend.0.gpu.attend_to_latents(pages, reads, &buffer(queries), value_len, scale),
+            value_len,
+        )
+    }
+
+    fn rank(&self, reads: &Reads, queries: Tensor<2>, weights: Tensor<2>) -> Tensor<2> {
+        let (Self(pages, backend), len) = (self, reads.tokens.iter().map(|own| own.len()).sum());
+        backend.tensor(backend.0.gpu.rank_latents(pages, reads, &buffer(queries), &buffer(weights)), len)
+    }
+}
+
+impl Entries for kernels::Slots {
+    const LEAST: usize = 4;
+
+    fn sizes(&self) -> [usize; 2] {
+        [self.slot_bytes(), self.count()]
+    }
+
+    fn move_to(&mut self, gpu: &Gpu, count: usize) -> Result<(), kernels::Error> {
+        gpu.grow_slots(self, count)
+    }
+}
+
+impl Slots for Kept<kernels::Slots> {
+    fn convolve(&mut self, legs: &[Leg], x: Tensor<2>, taps: Tensor<2>) -> Tensor<2> {
+        let (Self(slots, backend), [_, width]) = (self, x.dims());
+        backend.tensor(backend.0.gpu.convolve(slots, legs, &buffer(x), &buffer(taps)), width)
+    }
+
+    fn recur(&mut self, legs: &[Leg], shape: Recurrence, update: Update<Tensor<2>>) -> Tensor<2> {
+        let (Self(slots, backend), update) = (self, update.map(buffer));
+        backend
+            .tensor(backend.0.gpu.recur(slots, legs, shape, update.as_ref()), shape.heads * shape.value_dim)
+    }
+}

@@ -1,0 +1,205 @@
+//! Caches and recurrent states as a tensor for each position or slot, always in F32.
+
+use burn::tensor::Tensor;
+use burn::tensor::activation::{relu, sigmoid, softmax};
+use hanzo_engine_kernels::{Leg, PAGE_TOKENS, Reads, Recurrence, Scoring, Span, Update};
+
+use super::PlainBackend;
+use crate::Result;
+use crate::backend::{Backend, KvCache, LatentCache, Slots, Store};
+
+pub(super) struct Rows {
+    backend: PlainBackend,
+    per_entry: usize,
+    shape: [usize; 2],
+    rows: Vec<Option<Tensor<2>>>,
+}
+
+impl Rows {
+    pub fn new(backend: &PlainBackend, per_entry: usize, shape: [usize; 2]) -> Self {
+        Self { backend: backend.clone(), per_entry, shape, rows: Vec::new() }
+    }
+
+    fn read(&self, rows: impl Iterator<Item = usize>) -> Tensor<2> {
+        Tensor::cat(
+            rows.map(|row| self.rows[row].clone().expect("a row is written before it is read")).collect(),
+            0,
+        )
+    }
+
+    fn attend_span(
+        &self,
+        span: &Span,
+        queries: Tensor<2>,
+        scoring: Scoring,
+        sinks: Option<Tensor<1>>,
+    ) -> Tensor<2> {
+        let (window, [_, width], [both, dim]) =
+            (scoring.window.unwrap_or(usize::MAX), queries.dims(), self.shape);
+        let (seen, heads) = ((span.start + 1).saturating_sub(window)..span.start + span.len, width / dim);
+        let stored = self.read(seen.clone().map(|position| row_of(span, position))).reshape([
+            seen.len(),
+            both,
+            1,
+            dim,
+        ]);
+        let [keys, values] = [0, both / 2].map(|first| {
+            let shared = stored.clone().narrow(1, first, both / 2).repeat_dim(2, 2 * heads / both);
+            shared.reshape([seen.len(), heads, dim]).swap_dims(0, 1)
+        });
+        let sees = |token: usize, position: usize| {
+            position <= token.saturating_add(span.ahead) && token.saturating_sub(position) < window
+        };
+        let mask = (span.start..seen.end).flat_map(|token| {
+            seen.clone().map(move |position| if sees(token, position) { 0.0 } else { f32::MIN })
+        });
+        let products = queries.reshape([span.len, heads, dim]).swap_dims(0, 1).matmul(keys.swap_dims(1, 2));
+        let capped = scoring
+            .soft_cap
+            .into_iter()
+            .fold(products * scoring.scale, |scores, cap| (scores / cap).tanh() * cap);
+        let mut scores = vec![capped + self.backend.upload(mask.collect(), seen.len()).unsqueeze()];
+        scores.extend(sinks.map(|sinks| sinks.reshape([heads, 1, 1]).repeat_dim(1, span.len)));
+        let weights = softmax(Tensor::cat(scores, 2), 2).narrow(2, 0, seen.len());
+        weights.matmul(values).swap_dims(0, 1).reshape([span.len, width])
+    }
+
+    /// For each token, the rows that it reads and its queries' products with them.
+    fn products(&self, reads: &Reads, queries: Tensor<2>) -> impl Iterator<Item = [Tensor<2>; 2]> {
+        let (all, heads) =
+            (self.read(reads.rows.iter().map(|&row| row as usize)), queries.dims()[0] / reads.tokens.len());
+        reads.tokens.iter().enumerate().map(move |(token, own)| {
+            let rows = all.clone().narrow(0, own.start, own.len());
+            [rows.clone(), queries.clone().narrow(0, token * heads, heads).matmul(rows.transpose())]
+        })
+    }
+
+    /// Gives `advance` each leg's first state and its tokens, keeps the state that it returns, and joins its outputs.
+    fn walk(
+        &mut self,
+        legs: &[Leg],
+        [rows, width]: [usize; 2],
+        advance: impl Fn(Tensor<2>, usize, usize) -> [Tensor<2>; 2],
+    ) -> Tensor<2> {
+        let (mut outputs, mut first) = (Vec::new(), 0);
+        for leg in legs {
+            let state = match leg.from {
+                Some(from) => self.read([from as usize].into_iter()),
+                None => self.backend.upload(vec![0.0; rows * width], width),
+            };
+            let [state, output] = advance(state, first, leg.len);
+            self.rows[leg.to as usize] = Some(state);
+            outputs.push(output);
+            first += leg.len;
+        }
+        Tensor::cat(outputs, 0)
+    }
+}
+
+fn row_of(span: &Span, position: usize) -> usize {
+    span.pages[position / PAGE_TOKENS] as usize * PAGE_TOKENS + position % PAGE_TOKENS
+}
+
+impl Store for Rows {
+    fn entry_bytes(&self) -> usize {
+        self.per_entry * self.shape[0] * self.shape[1] * size_of::<f32>()
+    }
+
+    fn grow(&mut self, count: usize, _: usize) -> Result<bool> {
+        self.rows.resize(self.rows.len().max(count * self.per_entry), None);
+        Ok(false)
+    }
+}
+
+impl KvCache for Rows {
+    fn attend(
+        &mut self,
+        spans: &[Span],
+        [queries, keys, values]: [Tensor<2>; 3],
+        scoring: Scoring,
+        sinks: Option<Tensor<1>>,
+    ) -> Tensor<2> {
+        let (both, mut outputs, mut first) = (Tensor::cat(vec![keys, values], 1), Vec::new(), 0);
+        for span in spans {
+            for token in 0..span.len {
+                self.rows[row_of(span, span.start + token)] = Some(both.clone().narrow(0, first + token, 1));
+            }
+            outputs.push(self.attend_span(
+                span,
+                queries.clone().narrow(0, first, span.len),
+                scoring,
+                sinks.clone(),
+            ));
+            first += span.len;
+        }
+        Tensor::cat(outputs, 0)
+    }
+}
+
+impl LatentCache for Rows {
+    fn write(&mut self, rows: &[u32], values: Tensor<2>) {
+        for (token, &row) in rows.iter().enumerate() {
+            self.rows[row as usize] = Some(values.clone().narrow(0, token, 1));
+        }
+    }
+
+    fn attend(&self, reads: &Reads, queries: Tensor<2>, value_len: usize, scale: f32) -> Tensor<2> {
+        let mean = |[rows, products]: [Tensor<2>; 2]| {
+            softmax(products * scale, 1).matmul(rows.narrow(1, 0, value_len))
+        };
+        Tensor::cat(self.products(reads, queries).map(mean).collect(), 0)
+    }
+
+    fn rank(&self, reads: &Reads, queries: Tensor<2>, weights: Tensor<2>) -> Tensor<2> {
+        let rank = |(token, [_, products]): (usize, [Tensor<2>; 2])| {
+            weights.clone().narrow(0, token, 1).matmul(relu(products))
+        };
+        Tensor::cat(self.products(reads, queries).enumerate().map(rank).collect(), 1)
+    }
+}
+
+impl Slots for Rows {
+    fn convolve(&mut self, legs: &[Leg], x: Tensor<2>, taps: Tensor<2>) -> Tensor<2> {
+        let (kept, [_, channels]) = (taps.dims()[0] - 2, x.dims());
+        self.walk(legs, [kept, channels], |past, first, len| {
+            let seen = Tensor::cat(vec![past, x.clone().narrow(0, first, len)], 0);
+            let terms =
+                (0..=kept).map(|tap| seen.clone().narrow(0, tap, len) * taps.clone().narrow(0, tap, 1));
+            [seen.clone().narrow(0, len, kept), terms.fold(taps.clone().narrow(0, kept + 1, 1), Tensor::add)]
+        })
+    }
+
+    fn recur(&mut self, legs: &[Leg], shape: Recurrence, update: Update<Tensor<2>>) -> Tensor<2> {
+        let (Recurrence { heads, key_heads, key_dim, value_dim, .. }, [queries, keys, values]) =
+            (shape, update.qkv);
+        let [tokens, _] = values.dims();
+        let [queries, keys] = [queries, keys].map(|shared| {
+            let own = (0..tokens * heads).map(|at| at / heads * key_heads + shape.key_head(at % heads));
+            <dyn Backend>::gather(&self.backend, &shared.reshape([tokens * key_heads, key_dim]), own)
+                .reshape([tokens, heads * key_dim])
+        });
+        let [rates, biases, skips] =
+            [0, 1, 2].map(|at| update.constants.clone().narrow(1, at, 1).reshape([1, heads]));
+        let steps = update.steps + biases;
+        let steps = relu(steps.clone()) + (-steps.abs()).exp().log1p();
+        let (decays, strengths) = ((rates * steps.clone()).exp(), update.strengths.map(sigmoid));
+        self.walk(legs, [heads * key_dim, value_dim], |state, first, len| {
+            let (mut state, mut outputs) = (state.reshape([heads, key_dim, value_dim]), Vec::new());
+            for token in first..first + len {
+                let own = |all: &Tensor<2>| {
+                    all.clone().narrow(0, token, 1).reshape([heads, 1, all.dims()[1] / heads])
+                };
+                state = state * own(&decays);
+                let change = match &strengths {
+                    Some(strengths) => own(strengths) * (own(&values) - own(&keys).matmul(state.clone())),
+                    None => own(&steps) * own(&values),
+                };
+                state = state + own(&keys).swap_dims(1, 2) * change;
+                let output =
+                    own(&queries).matmul(state.clone()) + skips.clone().reshape([heads, 1, 1]) * own(&values);
+                outputs.push(output.reshape([1, heads * value_dim]));
+            }
+            [state.reshape([heads * key_dim, value_dim]), Tensor::cat(outputs, 0)]
+        })
+    }
+}

@@ -1,0 +1,161 @@
+//! DeepSeek V2 and V3: latent attention and experts. V3.2 attends only to the positions that an indexer chooses.
+
+use std::sync::Arc;
+
+use serde::Deserialize;
+use serde_json::{Value, json};
+
+use super::config::{Size, parse, with_defaults};
+use super::llama::{self, Llama};
+use super::names::Names;
+use super::{Architecture, Assemble, gguf};
+use crate::format::gguf::Gguf;
+use crate::nn::{Indexer, IndexerShape, LatentAttention, LatentShape};
+use crate::{Error, Result};
+
+pub(super) const V2: Architecture = Architecture {
+    name: "deepseek_v2",
+    class: "DeepseekV2ForCausalLM",
+    gguf: gguf::Mapping {
+        tensors: &[GGUF_TENSORS, gguf::DECODER_TENSORS],
+        settings: gguf_settings,
+        ..gguf::Mapping::decoder(&["deepseek2"])
+    },
+    configure: |config| configure(config, json!({"topk_method": "greedy"})),
+    ..llama::ARCHITECTURE
+};
+
+pub(super) const V3: Architecture = Architecture {
+    name: "deepseek_v3",
+    class: "DeepseekV3ForCausalLM",
+    configure: |config| configure(config, v3_defaults()),
+    ..V2
+};
+
+pub(super) const KIMI_K2: Architecture = Architecture { name: "kimi_k2", ..V3 };
+
+pub(super) const V3_2: Architecture = Architecture {
+    name: "deepseek_v32",
+    class: "DeepseekV32ForCausalLM",
+    gguf: gguf::Mapping { names: &["deepseek32"], ..V2.gguf },
+    configure: |config| configure(config, with_defaults(&json!({"index_topk": 2048}), v3_defaults())),
+    ..V2
+};
+
+const GGUF_TENSORS: &Names = &[
+    ("blk.#.attn_q_a", "model.layers.#.self_attn.q_a_proj"),
+    ("blk.#.attn_q_a_norm", "model.layers.#.self_attn.q_a_layernorm"),
+    ("blk.#.attn_q_b", "model.layers.#.self_attn.q_b_proj"),
+    ("blk.#.attn_kv_a_mqa", "model.layers.#.self_attn.kv_a_proj_with_mqa"),
+    ("blk.#.attn_kv_a_norm", "model.layers.#.self_attn.kv_a_layernorm"),
+    ("blk.#.attn_kv_b", "model.layers.#.self_attn.kv_b_proj"),
+    ("blk.#.attn_k_b", "model.layers.#.self_attn.k_b_proj"),
+    ("blk.#.attn_v_b", "model.layers.#.self_attn.v_b_proj"),
+    ("blk.#.indexer.attn_q_b", "model.layers.#.self_attn.indexer.wq_b"),
+    ("blk.#.indexer.attn_k", "model.layers.#.self_attn.indexer.wk"),
+    ("blk.#.indexer.k_norm", "model.layers.#.self_attn.indexer.k_norm"),
+    ("blk.#.indexer.proj", "model.layers.#.self_attn.indexer.weights_proj"),
+];
+
+#[derive(Deserialize)]
+struct Config {
+    q_lora_rank: Option<Size>,
+    kv_lora_rank: Size,
+    qk_nope_head_dim: Size,
+    v_head_dim: Size,
+    rope_interleave: bool,
+    index_topk: Option<Size>,
+    index_n_heads: Size,
+    index_head_dim: Size,
+    indexer_rope_interleave: bool,
+    indexer_types: Vec<String>,
+}
+
+fn v3_defaults() -> Value {
+    json!({"scoring_func": "sigmoid", "norm_topk_prob": true, "routed_scaling_factor": 2.5, "n_group": 8, "topk_group": 4})
+}
+
+pub(super) fn configure(config: &Value, defaults: Value) -> Result<Assemble> {
+    let shared = json!({
+        "kv_lora_rank": 512, "qk_nope_head_dim": 128, "qk_rope_head_dim": 64, "v_head_dim": 128, "rope_interleave": true,
+        "index_n_heads": 64, "index_head_dim": 128, "indexer_rope_interleave": false, "indexer_types": [],
+    });
+    let mut config = with_defaults(config, with_defaults(&defaults, shared));
+    (config["head_dim"], config["num_key_value_heads"]) = (config["qk_rope_head_dim"].clone(), Value::Null);
+    let (own, llama): (Config, _) = (parse(&config)?, Llama::new(&config)?);
+    let shape = LatentShape {
+        hidden: llama.width(),
+        heads: llama.heads.queries,
+        query_rank: own.q_lora_rank.map(|rank| rank.0),
+        rank: own.kv_lora_rank.0,
+        still_dim: own.qk_nope_head_dim.0,
+        value_dim: own.v_head_dim.0,
+        rotates_pairs: own.rope_interleave,
+    };
+    let (heads, dim, rotates_pairs) =
+        (own.index_n_heads.0, own.index_head_dim.0, own.indexer_rope_interleave);
+    let sparse = own.index_topk.map(|chosen| IndexerShape { heads, dim, chosen: chosen.0, rotates_pairs });
+    if sparse.is_some() && dim < llama.rope.turned() {
+        return Err(Error::InvalidModel("its indexer's heads are smaller than its rope".into()));
+    }
+    Ok(llama.assemble(move |llama, layer, index| {
+        let (weights, rope) = (layer.at("self_attn"), || Arc::clone(&llama.rope));
+        // A layer without an indexer of its own shares the last one's choice.
+        let has_own = index == 0
+            || own.indexer_types.get(index).map_or(weights.has("indexer.wk.weight"), |kind| kind != "shared");
+        let widths = [shape.hidden, shape.query_rank.unwrap_or(shape.hidden)];
+        let indexer = sparse
+            .filter(|_| has_own)
+            .map(|sparse| Indexer::load(&weights.at("indexer"), widths, sparse, rope()));
+        LatentAttention::load(&weights, shape, rope(), indexer.transpose()?)
+    }))
+}
+
+fn gguf_settings(file: &Gguf, config: &mut Value) {
+    let names = [
+        ("attention.q_lora_rank", "q_lora_rank"),
+        ("attention.kv_lora_rank", "kv_lora_rank"),
+        ("rope.dimension_count", "qk_rope_head_dim"),
+        // Older files have only the first of each of these pairs.
+        ("attention.value_length", "v_head_dim"),
+        ("attention.value_length_mla", "v_head_dim"),
+        ("attention.key_length", "head_dim"),
+        ("attention.key_length_mla", "head_dim"),
+        ("attention.indexer.top_k", "index_topk"),
+        ("attention.indexer.head_count", "index_n_heads"),
+        ("attention.indexer.key_length", "index_head_dim"),
+    ];
+    gguf::copy_settings(file, &names, config);
+    let size = |key: &str| config[key].as_u64().unwrap_or(0);
+    config["qk_nope_head_dim"] = json!(size("head_dim").saturating_sub(size("qk_rope_head_dim")));
+    config["q_lora_rank"] = json!(config["q_lora_rank"].as_u64().filter(|&rank| rank > 0));
+    if let Some(tenth) = file.setting("rope.scaling.yarn_log_multiplier").and_then(|value| value.as_f64()) {
+        ["mscale", "mscale_all_dim"]
+            .iter()
+            .for_each(|&key| config["rope_parameters"][key] = json!(10.0 * tenth));
+    }
+    let has_own =
+        file.setting("attention.indexer.types").and_then(|types| types.as_list()).unwrap_or_default();
+    let kinds = has_own.iter().map(|own| {
+        if own.as_bool().or(own.as_usize().map(|flag| flag > 0)) == Some(false) { "shared" } else { "full" }
+    });
+    config["indexer_types"] = kinds.collect();
+    routing_settings(file, config);
+}
+
+/// Files leave out what is off, so none of a family's defaults may apply.
+pub(super) fn routing_settings(file: &Gguf, config: &mut Value) {
+    const SIGMOID: usize = 2;
+    let has_bias = || file.tensors.keys().any(|name| name.contains("exp_probs_b"));
+    let is_sigmoid = file
+        .setting("expert_gating_func")
+        .and_then(|kind| kind.as_usize())
+        .map_or_else(has_bias, |kind| kind == SIGMOID);
+    config["scoring_func"] = json!(if is_sigmoid { "sigmoid" } else { "softmax" });
+    config["norm_topk_prob"] =
+        json!(file.setting("expert_weights_norm").and_then(|flag| flag.as_bool()) == Some(true));
+    *config = with_defaults(
+        config,
+        json!({"routed_scaling_factor": 1, "n_group": 1, "topk_method": "group_limited_greedy"}),
+    );
+}

@@ -1,0 +1,82 @@
+//! GPT-OSS: experts in MXFP4, sinks in its attention, and a window on every other layer.
+
+use serde::Deserialize;
+use serde_json::{Value, json};
+
+use super::config::{Size, parse, with_defaults};
+use super::llama::{Llama, Variation};
+use super::names::replacing;
+use super::{Architecture, Assemble, gguf};
+use crate::format::Tensors;
+use crate::format::gguf::Gguf;
+use crate::nn::Gating;
+use crate::weights::halves_order;
+use crate::{Error, Result};
+
+pub(super) const ARCHITECTURE: Architecture = Architecture {
+    name: "gpt_oss",
+    class: "GptOssForCausalLM",
+    gguf: gguf::Mapping { settings: gguf_settings, ..gguf::Mapping::decoder(&["gpt-oss"]) },
+    configure,
+    adapt,
+};
+
+#[derive(Deserialize)]
+struct Config {
+    sliding_window: Size,
+    layer_types: Vec<String>,
+    swiglu_limit: f32,
+}
+
+fn configure(config: &Value) -> Result<Assemble> {
+    let defaults = json!({
+        "head_dim": 64, "rope_theta": 150_000, "rms_norm_eps": 1e-5, "norm_topk_prob": true, "num_experts_per_tok": 4,
+        "sliding_window": 128, "layer_types": [], "swiglu_limit": 7,
+    });
+    if config["swiglu_alpha"].as_f64().is_some_and(|alpha| alpha != 1.702) {
+        return Err(Error::Unsupported("GPT-OSS is supported only with a `swiglu_alpha` of 1.702".into()));
+    }
+    let config = with_defaults(config, defaults);
+    let own: Config = parse(&config)?;
+    let llama = Llama::new(&config)?
+        .with(Variation { expert_gating: Some(Gating::Clamped(own.swiglu_limit)), ..Variation::default() });
+    Ok(llama.assemble(move |llama, layer, index| {
+        let slides =
+            own.layer_types.get(index).map_or(index.is_multiple_of(2), |kind| kind == "sliding_attention");
+        Ok(llama.attention(layer, false)?.with_window(slides.then_some(own.sliding_window.0)))
+    }))
+}
+
+/// Experts are saved either as codes and scales or as transposed floats, and their gate and up rows alternate.
+fn adapt(tensors: Tensors) -> Result<Tensors> {
+    let parts = [
+        (".router.", ".gate."),
+        ("_proj_bias", "_proj.bias"),
+        ("_proj_blocks", "_proj"),
+        ("_proj_scales", "_proj.scales"),
+    ];
+    let (mut stored, mut adapted) = (replacing(tensors, &parts), Tensors::new());
+    while let Some((name, mut tensor)) = stored.pop_last() {
+        if let Some(layer) = name.strip_suffix(".weight").filter(|_| name.contains(".experts.")) {
+            tensor = match stored.remove(&format!("{layer}.scales")) {
+                Some(scales) => tensor.with_mxfp4_scales(scales)?,
+                None => tensor.transposed(),
+            };
+        }
+        if let Some(&rows) = tensor
+            .shape
+            .get(1)
+            .filter(|&&rows| name.contains("gate_up_proj") && rows <= 1 << 20 && rows.is_multiple_of(2))
+        {
+            tensor.row_order = Some((0..rows).map(|row| halves_order(row, rows, rows)).collect());
+        }
+        adapted.insert(name, tensor);
+    }
+    Ok(adapted)
+}
+
+fn gguf_settings(file: &Gguf, config: &mut Value) {
+    gguf::copy_settings(file, &[("attention.sliding_window", "sliding_window")], config);
+    // The files have no key for this.
+    config["rope_parameters"]["truncate"] = json!(false);
+}

@@ -1,0 +1,32 @@
+//! Renaming a checkpoint's tensors.
+
+use crate::format::Tensors;
+
+/// Another format's names for layers, each with the one that the shared blocks know. `#` stands for a number.
+pub(super) type Names = [(&'static str, &'static str)];
+
+/// A tensor's name in the first table that has it, or its layer.
+pub(super) fn rename(name: &str, tables: &[&Names]) -> Option<String> {
+    let look_up = |name: &str| {
+        tables.iter().copied().flatten().find_map(|(from, to)| match from.split_once('#') {
+            Some((before, after)) => {
+                let number: u32 = name.strip_prefix(before)?.strip_suffix(after)?.parse().ok()?;
+                Some(to.replace('#', &number.to_string()))
+            }
+            None => (*from == name).then(|| to.to_string()),
+        })
+    };
+    look_up(name).or_else(|| {
+        let (layer, kind) = name.split_at(name.rfind(".weight").or(name.rfind(".bias"))?);
+        Some(look_up(layer)? + kind)
+    })
+}
+
+/// Replaces these parts of each name, in turn. A stack of experts that was saved as a bare parameter becomes a layer.
+pub(super) fn replacing(tensors: Tensors, parts: &Names) -> Tensors {
+    let renamed = |name: String| {
+        let name = parts.iter().fold(name, |name, (from, to)| name.replace(from, to));
+        if name.ends_with("_proj") { name + ".weight" } else { name }
+    };
+    tensors.into_iter().map(|(name, tensor)| (renamed(name), tensor)).collect()
+}

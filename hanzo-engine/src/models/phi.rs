@@ -1,0 +1,82 @@
+//! Phi 2, whose two blocks run side by side; Phi 3, which is Mistral with fused layers; and Phi 3.5 MoE.
+
+use serde_json::{Value, json};
+
+use super::config::with_defaults;
+use super::llama::{self, Llama, Variation};
+use super::mistral::{MIXTRAL, window, windowed};
+use super::names::{Names, replacing};
+use super::{Architecture, gguf};
+use crate::Error;
+use crate::format::gguf::Gguf;
+use crate::nn::{Layer, Parallel};
+
+pub(super) const PHI2: Architecture = Architecture {
+    name: "phi",
+    class: "PhiForCausalLM",
+    gguf: gguf::Mapping::decoder(&["phi2"]),
+    configure: |config| {
+        if config["qk_layernorm"] == true {
+            return Err(Error::Unsupported("Phi 2 is not supported with `qk_layernorm`".into()));
+        }
+        let config = with_defaults(config, json!({"partial_rotary_factor": 0.5, "hidden_act": "gelu_new"}));
+        let llama = Llama::new(&config)?.with(Variation {
+            has_layer_norms: true,
+            is_ungated: true,
+            ..Variation::default()
+        });
+        Ok(llama.assemble_from(|llama, weights, _| {
+            Ok(Layer {
+                mixer_norm: llama.norm(&weights.at("input_layernorm"), llama.width())?,
+                mixer: Box::new(Parallel(llama.attention(weights, false)?, llama.feed_forward(weights)?)),
+                feed_forward: None,
+            })
+        }))
+    },
+    adapt: |tensors| Ok(replacing(tensors, PHI2_NAMES)),
+};
+
+const PHI2_NAMES: &Names = &[
+    (".dense.", ".o_proj."),
+    (".fc1.", ".up_proj."),
+    (".fc2.", ".down_proj."),
+    ("final_layernorm.", "norm."),
+];
+
+pub(super) const PHI3: Architecture = Architecture {
+    name: "phi3",
+    class: "Phi3ForCausalLM",
+    gguf: gguf::Mapping {
+        tensors: &[gguf::FUSED_GATE, gguf::DECODER_TENSORS],
+        settings: gguf_settings,
+        ..gguf::Mapping::decoder(&["phi3"])
+    },
+    configure: |config| {
+        let config =
+            with_defaults(config, json!({"rms_norm_eps": 1e-5, "original_max_position_embeddings": 4096}));
+        Ok(windowed(Llama::new(&config)?, window(&config)?))
+    },
+    ..llama::ARCHITECTURE
+};
+
+pub(super) const PHI_MOE: Architecture = Architecture {
+    name: "phimoe",
+    class: "PhiMoEForCausalLM",
+    gguf: gguf::Mapping { settings: gguf_settings, ..gguf::Mapping::decoder(&["phimoe"]) },
+    configure: |config| {
+        let config = with_defaults(config, json!({"scoring_func": "sparsemixer", "rope_theta": 1e6}));
+        Ok(windowed(
+            Llama::new(&config)?.with(Variation { has_layer_norms: true, ..Variation::default() }),
+            window(&config)?,
+        ))
+    },
+    ..MIXTRAL
+};
+
+fn gguf_settings(file: &Gguf, config: &mut Value) {
+    config["sliding_window"] = json!(
+        file.setting("attention.sliding_window")
+            .and_then(|window| window.as_usize())
+            .filter(|&window| window > 0)
+    );
+}

@@ -1,0 +1,123 @@
+//! Qwen 3 Next and Qwen 3.5: most layers are Gated DeltaNet, and the others' attention has a gate.
+
+use std::sync::Arc;
+
+use hanzo_engine_kernels::Recurrence;
+use serde::Deserialize;
+use serde_json::{Value, json};
+
+use super::config::{Size, parse, with_defaults};
+use super::llama::{self, Llama, Variation};
+use super::names::Names;
+use super::{Architecture, Assemble, gguf};
+use crate::Result;
+use crate::format::gguf::Gguf;
+use crate::nn::{Attention, DeltaNet, Mixer, RecurrentShape};
+use crate::weights::{Part, Weights};
+
+pub(super) const QWEN3_NEXT: Architecture = Architecture {
+    name: "qwen3_next",
+    class: "Qwen3NextForCausalLM",
+    gguf: mapping(&["qwen3next"]),
+    configure,
+    ..llama::ARCHITECTURE
+};
+
+pub(super) const QWEN3_5: Architecture = Architecture {
+    name: "qwen3_5_text",
+    class: "Qwen3_5ForCausalLM",
+    gguf: mapping(&["qwen35"]),
+    ..QWEN3_NEXT
+};
+
+pub(super) const QWEN3_5_MOE: Architecture = Architecture {
+    name: "qwen3_5_moe_text",
+    class: "Qwen3_5MoeForCausalLM",
+    gguf: mapping(&["qwen35moe"]),
+    ..QWEN3_NEXT
+};
+
+const fn mapping(names: &'static [&'static str]) -> gguf::Mapping {
+    gguf::Mapping {
+        tensors: &[GGUF_TENSORS, gguf::DECODER_TENSORS],
+        settings: gguf_settings,
+        ..gguf::Mapping::decoder(names)
+    }
+}
+
+const GGUF_TENSORS: &Names = &[
+    ("blk.#.attn_qkv", "model.layers.#.linear_attn.in_proj_qkv"),
+    ("blk.#.attn_gate", "model.layers.#.linear_attn.in_proj_z"),
+    ("blk.#.ssm_in", "model.layers.#.linear_attn.in_proj_qkvz"),
+    ("blk.#.ssm_alpha", "model.layers.#.linear_attn.in_proj_a"),
+    ("blk.#.ssm_beta", "model.layers.#.linear_attn.in_proj_b"),
+    ("blk.#.ssm_ba", "model.layers.#.linear_attn.in_proj_ba"),
+    ("blk.#.ssm_conv1d", "model.layers.#.linear_attn.conv1d"),
+    ("blk.#.ssm_a", "model.layers.#.linear_attn.A"),
+    ("blk.#.ssm_dt.bias", "model.layers.#.linear_attn.dt_bias"),
+    ("blk.#.ssm_norm", "model.layers.#.linear_attn.norm"),
+    ("blk.#.ssm_out", "model.layers.#.linear_attn.out_proj"),
+];
+
+#[derive(Deserialize)]
+struct Config {
+    linear_num_value_heads: Size,
+    linear_num_key_heads: Size,
+    linear_key_head_dim: Size,
+    linear_value_head_dim: Size,
+    linear_conv_kernel_dim: Size,
+    value_heads_are_tiled: bool,
+    norm_offset: f32,
+}
+
+fn configure(config: &Value) -> Result<Assemble> {
+    let defaults = json!({
+        "head_dim": 256, "partial_rotary_factor": 0.25, "norm_topk_prob": true, "linear_num_value_heads": 32,
+        "linear_num_key_heads": 16, "linear_key_head_dim": 128, "linear_value_head_dim": 128,
+        "linear_conv_kernel_dim": 4, "value_heads_are_tiled": false, "norm_offset": 1,
+    });
+    let config = with_defaults(config, defaults);
+    let own: Config = parse(&config)?;
+    let shape = Recurrence {
+        heads: own.linear_num_value_heads.0,
+        key_heads: own.linear_num_key_heads.0,
+        key_dim: own.linear_key_head_dim.0,
+        value_dim: own.linear_value_head_dim.0,
+        is_tiled: own.value_heads_are_tiled,
+    };
+    let sizes = RecurrentShape { shape, taps: own.linear_conv_kernel_dim.0 }.checked()?;
+    let llama = Llama::new(&config)?.with(Variation { norm_offset: own.norm_offset, ..Variation::default() });
+    Ok(llama.assemble_from(move |llama, weights, _| {
+        let mixer: Box<dyn Mixer> = match weights.has("self_attn.o_proj.weight") {
+            true => Box::new(gated_attention(llama, &weights.at("self_attn"))?),
+            false => {
+                Box::new(DeltaNet::load(&weights.at("linear_attn"), llama.width(), sizes, llama.epsilon())?)
+            }
+        };
+        llama.layer(weights, mixer, llama.feed_forward(weights)?)
+    }))
+}
+
+/// Each query head is followed by its gate.
+fn gated_attention(llama: &Llama, weights: &Weights) -> Result<Attention> {
+    let (heads, width) = (llama.heads, llama.width());
+    let ([queries, gates], [_, keys, values]) =
+        (Part::split("q_proj", heads.queries, [heads.dim; 2]), heads.parts(weights));
+    Attention::load(weights, width, heads, [queries, keys, values], Arc::clone(&llama.rope))?
+        .with_gate(weights.parts(width, [gates])?)
+        .with_qk_norms(weights, |weights, len| llama.norm(weights, len))
+}
+
+fn gguf_settings(file: &Gguf, config: &mut Value) {
+    let names = [
+        ("ssm.time_step_rank", "linear_num_value_heads"),
+        ("ssm.group_count", "linear_num_key_heads"),
+        ("ssm.state_size", "linear_key_head_dim"),
+        ("ssm.state_size", "linear_value_head_dim"),
+        ("ssm.conv_kernel", "linear_conv_kernel_dim"),
+    ];
+    gguf::copy_settings(file, &names, config);
+    config["value_heads_are_tiled"] = json!(config["model_type"] != "qwen3next");
+    // The converter has added it already.
+    config["norm_offset"] = json!(0);
+}

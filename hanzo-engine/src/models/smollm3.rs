@@ -1,0 +1,41 @@
+//! SmolLM 3: Llama in which some layers have no rope, and perhaps a window instead.
+
+use serde::Deserialize;
+use serde_json::json;
+
+use super::config::{Size, parse, with_defaults};
+use super::llama::{self, Llama};
+use super::{Architecture, gguf};
+
+pub(super) const ARCHITECTURE: Architecture = Architecture {
+    name: "smollm3",
+    class: "SmolLM3ForCausalLM",
+    gguf: gguf::Mapping { names: &["smollm3"], ..llama::ARCHITECTURE.gguf },
+    configure: |config| {
+        let config = with_defaults(config, json!({"rope_theta": 2e6, "no_rope_layer_interval": 4}));
+        let own: Config = parse(&config)?;
+        Ok(Llama::new(&config)?.assemble(move |llama, layer, index| {
+            let stated = own.no_rope_layers.as_ref().and_then(|flags| flags.get(index));
+            let rotates =
+                stated.map_or(!(index + 1).is_multiple_of(own.no_rope_layer_interval.0), |&flag| flag != 0);
+            let slides = own
+                .layer_types
+                .as_ref()
+                .and_then(|types| types.get(index))
+                .map_or(!rotates, |kind| kind == "sliding_attention");
+            let window = own.sliding_window.filter(|_| slides && own.use_sliding_window == Some(true));
+            Ok(llama.attention(layer, false)?.with_rope(rotates).with_window(window.map(|window| window.0)))
+        }))
+    },
+    ..llama::ARCHITECTURE
+};
+
+#[derive(Deserialize)]
+struct Config {
+    /// Despite its name, it has a one for each layer with a rope.
+    no_rope_layers: Option<Vec<u8>>,
+    no_rope_layer_interval: Size,
+    use_sliding_window: Option<bool>,
+    sliding_window: Option<Size>,
+    layer_types: Option<Vec<String>>,
+}

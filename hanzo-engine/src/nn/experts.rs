@@ -1,0 +1,85 @@
+//! A mixture of experts: each token goes through a few of many feed-forward blocks, and perhaps a shared one.
+
+use burn::tensor::Tensor;
+use hanzo_engine_kernels::Activation;
+
+use super::mlp::gate_and_up;
+use super::{FeedForward, GatedMlp, Router};
+use crate::Result;
+use crate::backend::Backend;
+use crate::weights::{Linear, Part, Stack, Stacks, Weights};
+
+/// How the outputs of an expert's first two layers are joined.
+#[derive(Clone, Copy)]
+pub(crate) enum Gating {
+    /// `activation(gate) × up`.
+    Plain(Activation),
+    /// `QuickGelu(gate) × (up + 1)`, after each is limited to this.
+    Clamped(f32),
+}
+
+pub(crate) struct Experts {
+    logits: Linear,
+    router: Router,
+    gate_and_up: Stacks<2>,
+    gating: Gating,
+    down: Stack,
+    shared: Option<GatedMlp>,
+    /// Its sigmoid multiplies the shared block's output.
+    shared_gate: Option<Linear>,
+}
+
+impl Experts {
+    pub fn load(
+        weights: &Weights,
+        [hidden, inner]: [usize; 2],
+        mut router: Router,
+        gating: Gating,
+        shared: Option<GatedMlp>,
+    ) -> Result<Self> {
+        const BIAS: &str = "gate.e_score_correction_bias";
+        let (experts, count) = (weights.at("experts"), router.experts);
+        if weights.has(BIAS) {
+            router.bias = weights.values(BIAS, &[count])?;
+        }
+        Ok(Self {
+            logits: weights.linear("gate", hidden, count)?,
+            router,
+            gate_and_up: experts.stacks(count, hidden, gate_and_up(&experts, inner))?,
+            gating,
+            down: experts.stacks(count, inner, [Part::whole("down_proj", hidden)])?,
+            shared,
+            shared_gate: weights
+                .has("shared_expert_gate.weight")
+                .then(|| weights.linear("shared_expert_gate", hidden, 1))
+                .transpose()?,
+        })
+    }
+}
+
+impl FeedForward for Experts {
+    fn forward(&self, x: Tensor<2>, backend: &dyn Backend) -> Result<Tensor<2>> {
+        let (choices, weights) = self.router.route(backend.download(self.logits.forward(x.clone()))?);
+        let [gate, up] = self.gate_and_up.forward(x.clone(), &choices);
+        let inner = match self.gating {
+            Gating::Plain(activation) => backend.activate(activation, gate, Some(up)),
+            Gating::Clamped(limit) => backend.activate(
+                Activation::QuickGelu,
+                gate.clamp_max(limit),
+                Some(up.clamp(-limit, limit) + 1.0),
+            ),
+        };
+        let [outputs] = self.down.forward(inner, &choices);
+        let routed = backend.mix(outputs, weights, self.router.chosen);
+        let Some(shared) = &self.shared else { return Ok(routed) };
+        let gates = self
+            .shared_gate
+            .iter()
+            .map(|gate| backend.activate(Activation::Sigmoid, gate.forward(x.clone()), None));
+        Ok(routed + gates.fold(shared.forward(x.clone(), backend)?, Tensor::mul))
+    }
+
+    fn has_experts(&self) -> bool {
+        true
+    }
+}

@@ -1,0 +1,115 @@
+//! Models that do not keep every position: with recurrent layers, or with windows.
+
+use super::architectures::decoded;
+use super::speculation::{eager, outputs};
+use super::support::{Recording, Tiny, assert_fails, builder, bytes, logits, reference_tokens, scripted};
+use crate::{BlockingModel, RequestBuilder, Speculation, TextMessageRole, TextMessages};
+
+const MODELS: [&str; 3] = ["qwen3_5_text", "granitemoehybrid", "gemma3_text"];
+/// As Qwen's does, it opens the reasoning itself, and leaves that out of the turns that have been answered.
+const TEMPLATE: &str = "{% for message in messages %}<|im_start|>{{ message.role }}\n\
+    {{ message.content.split('</think>')[-1] }}<|im_end|>\n{% endfor %}<|im_start|>assistant\n<think>\n";
+
+/// The logits of a scripted answer, and how many of the prompt's tokens were computed.
+fn answer(model: &BlockingModel, turns: &[&str]) -> (Vec<Vec<f32>>, usize) {
+    let roles = [TextMessageRole::User, TextMessageRole::Assistant].into_iter().cycle();
+    let opening = TextMessages::new().add_message(TextMessageRole::System, "Be brief. ".repeat(15));
+    let chat = roles.zip(turns).fold(opening, |chat, (role, text)| chat.add_message(role, text));
+    let recording = Recording::default();
+    let request = scripted(recording.of(RequestBuilder::from(chat)), &bytes(REPLY));
+    let usage = model.send_chat_request(request).unwrap().usage;
+    (recording.rows(), usage.prompt_tokens - usage.cached_tokens)
+}
+
+const REPLY: &str = "Let me think about this for quite a long while.</think>It is on the shelf.";
+
+#[test]
+fn a_chat_is_computed_from_its_last_answer_and_an_edit_gives_the_cold_result() {
+    let [first, second, edited] =
+        ["jar", "tin", "box"].map(|thing| format!("Where is the {thing}? ").repeat(6));
+    // All that follows the start of the last answer, and less than two pages before it.
+    let latest = "It is on the shelf.".len() + "<user>\n".len() + 2 + "<assistant>\n<think>\n".len() + 2 * 16;
+    for name in MODELS {
+        let folder = Tiny::named(name).folder();
+        let builder = builder(&folder).with_chat_template(TEMPLATE);
+        let (warm, cold) = (
+            builder.clone().build_blocking().unwrap(),
+            builder.with_prefix_cache_n(None).build_blocking().unwrap(),
+        );
+        for (turns, most_computed) in [
+            (vec![&first[..]], usize::MAX),
+            (vec![&first, REPLY, &second], latest + second.len()),
+            (vec![&first, REPLY, &second, REPLY, "And?"], latest + 4),
+            (vec![&first, REPLY, &edited], latest + edited.len()),
+            // Only the system prompt is shared, and all but its last page is found.
+            (vec!["Hello."], 16 + 2 + "<user>\nHello.".len() + "<assistant>\n<think>\n".len()),
+        ] {
+            let (logits, computed) = answer(&warm, &turns);
+            assert!(logits == answer(&cold, &turns).0, "{name}, {} turns", turns.len());
+            assert!(computed <= most_computed, "{name} computed {computed} tokens of {} turns", turns.len());
+        }
+    }
+}
+
+#[test]
+fn guesses_leave_the_output_as_it_is_whichever_model_is_the_hybrid() {
+    let plain = Tiny::named("llama").folder();
+    for name in MODELS {
+        let hybrid = Tiny::named(name).folder();
+        for (folder, draft, least_accepted) in
+            [(&hybrid, None, 0.01), (&hybrid, Some(&hybrid), 0.5), (&plain, Some(&hybrid), 0.0)]
+        {
+            let expected =
+                outputs(&builder(folder).with_speculation(Speculation::Off).build_blocking().unwrap(), 1);
+            let model =
+                eager(draft.iter().fold(builder(folder), |builder, draft| {
+                    builder.with_draft_model(draft.path().display())
+                }));
+            assert!([1, 6].into_iter().all(|together| outputs(&model, together) == expected), "{name}");
+            let stats = model.stats();
+            assert!(stats.accepted_guesses < stats.guessed_tokens, "{name}: {stats:?}");
+            assert!(
+                stats.accepted_guesses as f64 >= least_accepted * stats.generated_tokens as f64,
+                "{name}: {stats:?}"
+            );
+        }
+    }
+}
+
+#[test]
+fn preempted_requests_give_the_same_bits() {
+    for (name, cache_bytes) in
+        MODELS.into_iter().zip([270_000, 150_000, 150_000]).chain([("deepseek_v32", 150_000)])
+    {
+        let folder = Tiny::named(name).folder();
+        let cramped = builder(&folder).with_prefill_chunk(32).with_context_length(320);
+        let cramped = cramped.with_max_cache_bytes(cache_bytes).build_blocking().unwrap();
+        assert!(decoded(&cramped, 5) == decoded(&builder(&folder).build_blocking().unwrap(), 0), "{name}");
+        assert!(cramped.stats().cache_allocated_bytes <= cache_bytes, "{name}: {:?}", cramped.stats());
+        assert_fails(builder(&folder).with_max_cache_bytes(1000).build_blocking(), "holds 0 tokens");
+    }
+}
+
+#[test]
+fn windows_give_their_old_pages_back_and_latent_attention_keeps_only_its_latents() {
+    let allocated = |name: &str| {
+        let model = builder(&Tiny::named(name).folder()).with_prefill_chunk(32).build_blocking().unwrap();
+        model.send_completion_request(Recording::default().request(&reference_tokens(1008), 500)).unwrap();
+        model.stats().cache_allocated_bytes
+    };
+    // Two layers of F16, for 1,008 positions.
+    assert_eq!(allocated("llama"), 2 * 2 * 1008 * 2 * 64);
+    assert_eq!(allocated("deepseek_v3"), 2 * 2 * 1008 * (32 + 16));
+    assert!(allocated("mistral-window") <= allocated("llama") / 8);
+}
+
+#[test]
+fn a_sequence_that_outgrows_its_rope_goes_on_as_a_long_prompt_would() {
+    let (folder, tokens) = (Tiny::named("phi3").folder(), reference_tokens(262));
+    let (model, recording) = (eager(builder(&folder)), Recording::default());
+    model.send_completion_request(recording.request(&tokens, 250)).unwrap();
+    let cold = builder(&folder).with_prefix_cache_n(None).build_blocking().unwrap();
+    for (len, row) in (250..).zip(recording.rows()) {
+        assert!(row == logits(&cold, &tokens[..len]), "after {len} tokens");
+    }
+}

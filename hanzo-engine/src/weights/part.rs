@@ -1,0 +1,92 @@
+//! Which rows of a stored layer a model wants, and in what order.
+
+use std::ops::Range;
+
+use hanzo_engine_kernels::{DType, Source};
+
+use crate::format::StoredTensor;
+
+#[derive(Clone, Copy)]
+pub(crate) struct Part<'a> {
+    pub(super) name: &'a str,
+    /// How many rows the stored layer has.
+    pub(super) stored: usize,
+    first: usize,
+    /// It takes `runs` runs of `len` rows, which start `stride` apart.
+    runs: usize,
+    len: usize,
+    stride: usize,
+    /// The size of a head, and how many of its first rows rotate in neighbouring pairs.
+    pairs: Option<[usize; 2]>,
+}
+
+impl<'a> Part<'a> {
+    pub fn whole(name: &'a str, rows: usize) -> Self {
+        Self { name, stored: rows, first: 0, runs: 1, len: rows, stride: rows, pairs: None }
+    }
+
+    /// Cuts a layer into parts of these lengths. A layer of several `groups` has that many rows of each part in each.
+    pub fn split<const N: usize>(name: &'a str, groups: usize, lens: [usize; N]) -> [Self; N] {
+        let (stride, mut end) = (lens.iter().sum::<usize>(), 0);
+        lens.map(|len| {
+            end += len;
+            Self {
+                name,
+                stored: groups.saturating_mul(stride),
+                first: end - len,
+                runs: groups,
+                len,
+                stride,
+                pairs: None,
+            }
+        })
+    }
+
+    /// For heads whose first `turned` rows rotate in neighbouring pairs. Ours rotate in halves.
+    pub fn rotating_pairs(self, head_dim: usize, turned: usize) -> Self {
+        Self { pairs: Some([head_dim, turned]), ..self }
+    }
+
+    /// Its rows, among the layer's.
+    pub(super) fn rows(self) -> impl Iterator<Item = usize> {
+        let unpaired = move |row: usize| {
+            self.pairs.map_or(row, |[head_dim, turned]| halves_order(row, head_dim, turned))
+        };
+        (0..self.runs * self.len)
+            .map(unpaired)
+            .map(move |row| self.first + row / self.len * self.stride + row % self.len)
+    }
+
+    /// Where they are in a tensor that has the shape of the layer, or of a stack of them.
+    pub(super) fn locate(self, tensor: &StoredTensor) -> Located {
+        if self.runs == 1 && self.pairs.is_none() && tensor.row_order.is_none() {
+            return Located { rows: self.first..self.first + self.len, order: None };
+        }
+        let stored = |row: usize| tensor.row_order.as_ref().map_or(row, |order| order[row]);
+        Located { rows: 0..self.stored, order: Some(self.rows().map(stored).collect()) }
+    }
+}
+
+/// Some consecutive stored rows, and which of those to take unless it is all of them.
+pub(super) struct Located {
+    pub rows: Range<usize>,
+    pub order: Option<Vec<usize>>,
+}
+
+impl Located {
+    pub fn bytes(&self, dtype: DType, columns: usize) -> Range<usize> {
+        dtype.bytes_for(self.rows.start * columns)..dtype.bytes_for(self.rows.end * columns)
+    }
+
+    pub fn source<'a>(&'a self, layer: &'a [u8], dtype: DType, columns: usize) -> Source<'a> {
+        Source { dtype, columns, bytes: &layer[self.bytes(dtype, columns)], row_order: self.order.as_deref() }
+    }
+}
+
+/// Where a row is stored, if the first `turned` of each head are wanted as the even ones and then the odd ones.
+pub(crate) fn halves_order(row: usize, head_dim: usize, turned: usize) -> usize {
+    match row % head_dim {
+        own if own < turned => row - own + own % (turned / 2) * 2 + own / (turned / 2),
+        _ => row,
+    }
+}
