@@ -59,7 +59,7 @@ pub struct LoadArgs {
     /// The most tokens in a prompt and its answer [default: the model's own]
     #[arg(long, value_name = "TOKENS")]
     context_length: Option<usize>,
-    /// The most prompt tokens computed in one step [default on a CPU: 144, fewer while answers stream, or 288 to embed or score]
+    /// The most prompt tokens computed in one step [default on a CPU: 144, 432 with experts, fewer while answers stream, or 288 to embed or score]
     #[arg(long, value_name = "TOKENS")]
     prefill_chunk: Option<usize>,
     /// How the next tokens are guessed, which changes only the speed: auto, ngram or off [default: auto]
@@ -68,7 +68,7 @@ pub struct LoadArgs {
     /// A much smaller model with the same vocabulary, to guess with
     #[arg(long, value_name = "MODEL")]
     draft_model: Option<String>,
-    /// The most tokens guessed in a step [default: 16]
+    /// The most tokens guessed in a step [default: 16, or 4 with recurrent layers]
     #[arg(long, value_name = "TOKENS")]
     gamma: Option<usize>,
     /// The file that has a GGUF model's image encoder [default: the mmproj file beside the model]

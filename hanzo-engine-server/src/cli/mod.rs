@@ -9,7 +9,7 @@ use std::ffi::OsString;
 use std::io::{ErrorKind, Write};
 
 use clap::{CommandFactory, Parser, Subcommand};
-use commands::{bench, cache, complete, doctor, info, login, read, run, serve, tokenize, tune};
+use commands::{bench, cache, complete, doctor, info, login, pull, read, run, serve, tokenize, tune};
 
 /// Runs open language models on this machine.
 #[derive(Parser)]
@@ -37,6 +37,8 @@ enum Command {
     Rerank(read::Rerank),
     /// Print the scores of a classifier's labels for each text
     Classify(read::Texts),
+    /// Download a model, so that it later runs with no network
+    Pull(pull::Args),
     /// Describe a model without loading it
     Info(info::Args),
     /// Print a text's token ids as a JSON array, with no special tokens added
@@ -84,6 +86,7 @@ impl Command {
             Self::Embed(args) => args.run(),
             Self::Rerank(args) => args.run(),
             Self::Classify(texts) => texts.classify(),
+            Self::Pull(args) => args.run(),
             Self::Info(args) => args.run(),
             Self::Tokenize(args) => args.run(),
             Self::Bench(args) => args.run(),

@@ -77,6 +77,14 @@ fn info_describes_the_model() {
 }
 
 #[test]
+fn a_pulled_model_runs_offline() {
+    let pulled = finish(&mut program(&["pull", MODEL]), "");
+    assert!(pulled.status == Some(0) && pulled.stderr.contains("llama in BF16"), "{}", pulled.stderr);
+    let offline = finish(program(&["complete", MODEL, "--max-tokens=2"]).env("HF_HUB_OFFLINE", "1"), "One");
+    assert!(offline.status == Some(0) && !offline.stdout.is_empty(), "{}", offline.stderr);
+}
+
+#[test]
 fn bench_reports_each_test() {
     let arguments = [
         "bench",
@@ -109,7 +117,7 @@ fn bad_input_exits_with_status_1_and_names_the_cause() {
         [(&b"<html>"[..], "HTML page"), (b"GGUF\x03\0\0\0\x01", "cut short"), (b"", "empty")]
     {
         std::fs::write(&path, bytes).unwrap();
-        for command in ["run", "complete", "info", "tokenize", "bench"] {
+        for command in ["run", "complete", "pull", "info", "tokenize", "bench"] {
             assert_fails(&[command, "-m", file], "text", words);
         }
     }

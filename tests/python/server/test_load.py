@@ -85,7 +85,7 @@ def test_sigterm_finishes_running_requests():
 
 
 def test_models_are_loaded_and_unloading_drains_then_frees():
-    with Server.of_model("--name=first") as server, ThreadPoolExecutor() as pool:
+    with Server.of_model("--alias=first") as server, ThreadPoolExecutor() as pool:
         one = server.resident_mib()
         assert_error(server.send("/v1/models/load", {"model_id": MODEL, "name": "first"}), 409)
         assert_error(server.send("/v1/models/load", {"model_id": "/no/such/folder"}), 404, "no such file")

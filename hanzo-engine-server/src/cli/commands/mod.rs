@@ -6,6 +6,7 @@ pub mod complete;
 pub mod doctor;
 pub mod info;
 pub mod login;
+pub mod pull;
 pub mod read;
 pub mod run;
 pub mod serve;

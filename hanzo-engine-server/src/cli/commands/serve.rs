@@ -28,7 +28,7 @@ pub struct Args {
     #[command(flatten)]
     load: LoadArgs,
     /// The name that requests use [default: MODEL]
-    #[arg(long)]
+    #[arg(long, visible_alias = "alias")]
     name: Option<String>,
     /// A Jinja file, Jinja text, or one of chatml, llama, mistral, vicuna, alpaca and zephyr
     #[arg(long, value_name = "TEMPLATE")]
