@@ -1,11 +1,8 @@
 //! What only a GPU has: its kernels, offloading, recorded steps and its own memory.
 
-use hanzo_engine_gpu::{Adapter, Attend, Spans};
-use hanzo_engine_kernels::{CacheType, Span};
-
 use super::architectures::{FULL_PRECISION, assert_matches, decoded};
 use super::support::{
-    Random, Tiny, assert_fails, builder, gpus, in_own_process, largest_difference, reference_tokens,
+    Tiny, assert_fails, builder, gpus, in_own_process, largest_difference, reference_tokens,
 };
 use crate::backend::{check_kernels, gpu};
 use crate::{
