@@ -18,7 +18,8 @@ use pyo3::prelude::*;
 mod _native {
     #[pymodule_export]
     use super::{
-        describe_gguf, load::Load, logs::take_logs, model::Model, run_command, task::Doorbell, task::Task,
+        describe_gguf, load::Load, load::propose_topology, load::quantize, logs::take_logs, model::Model,
+        run_command, task::Doorbell, task::Task,
     };
 
     #[pymodule_export]

@@ -4,7 +4,7 @@ use std::path::PathBuf;
 use std::sync::{Arc, Mutex, PoisonError};
 
 use futures_util::stream;
-use hanzo_engine::{Error, ModelBuilder, ModelKind, TokenSource};
+use hanzo_engine::{AnyMoeGate, Error, ModelBuilder, ModelKind, TokenSource, Topology};
 use pyo3::prelude::*;
 
 use crate::errors::{ClosedError, InvalidRequestError, from_loading};
@@ -13,7 +13,7 @@ use crate::task::Task;
 
 #[derive(FromPyObject)]
 #[pyo3(from_item_all)]
-struct Options {
+pub(crate) struct Options {
     model_id: String,
     /// The name of a class in `Which`.
     which: Option<String>,
@@ -27,6 +27,16 @@ struct Options {
     tok_model_id: Option<String>,
     chat_template: Option<String>,
     in_situ_quant: Option<String>,
+    topology: Option<PathBuf>,
+    imatrix: Option<PathBuf>,
+    calibration_file: Option<PathBuf>,
+    from_uqff: Option<Vec<PathBuf>>,
+    write_uqff: Option<PathBuf>,
+    lora: Option<String>,
+    merge_lora: Option<Vec<String>>,
+    adapters: Option<Vec<(String, String)>>,
+    xlora: Option<String>,
+    gate: Option<PathBuf>,
     dtype: Option<String>,
     device: Option<String>,
     n_gpu_layers: Option<i64>,
@@ -88,6 +98,21 @@ impl Load {
     }
 }
 
+/// Gives one empty item when the file is written.
+#[pyfunction]
+pub(crate) fn quantize(options: Options, output: PathBuf) -> PyResult<Task> {
+    crate::logs::start_collecting();
+    let writing = options.builder()?.quantize(output);
+    Ok(Task::new(stream::once(async { writing.await.map(|()| String::new()).map_err(from_loading) })))
+}
+
+/// Gives one item: the TOML.
+#[pyfunction]
+pub(crate) fn propose_topology(options: Options, max_bytes: u64) -> PyResult<Task> {
+    let proposing = options.builder()?.propose_topology(max_bytes);
+    Ok(Task::new(stream::once(async { proposing.await.map_err(from_loading) })))
+}
+
 impl Options {
     fn builder(self) -> PyResult<ModelBuilder> {
         let token = match self.token_source.split_once(':').map(|(kind, rest)| (kind, rest.to_owned())) {
@@ -120,6 +145,26 @@ impl Options {
         builder = self.tokenizer_json.into_iter().fold(builder, Builder::with_tokenizer_json);
         builder = self.tok_model_id.into_iter().fold(builder, Builder::with_tok_model_id);
         builder = self.chat_template.into_iter().fold(builder, Builder::with_chat_template);
+        builder = self
+            .topology
+            .map(Topology::from_path)
+            .transpose()?
+            .into_iter()
+            .fold(builder, Builder::with_topology);
+        builder = self.imatrix.into_iter().fold(builder, Builder::with_imatrix);
+        builder = self.calibration_file.into_iter().fold(builder, Builder::with_calibration_file);
+        builder = self.from_uqff.into_iter().fold(builder, Builder::from_uqff);
+        builder = self.write_uqff.into_iter().fold(builder, Builder::write_uqff);
+        builder = self.lora.into_iter().fold(builder, Builder::with_lora);
+        builder = self.merge_lora.into_iter().flatten().fold(builder, Builder::with_merged_lora);
+        builder = self
+            .adapters
+            .into_iter()
+            .flatten()
+            .fold(builder, |builder, (name, source)| builder.with_adapter(name, source));
+        builder = self.xlora.into_iter().fold(builder, Builder::with_xlora);
+        builder =
+            self.gate.map(AnyMoeGate::from_path).transpose()?.into_iter().fold(builder, Builder::with_gate);
         builder = parsed(self.dtype)?.fold(builder, Builder::with_dtype);
         builder = parsed(self.device)?.fold(builder, Builder::with_device);
         builder = self.n_gpu_layers.into_iter().fold(builder, Builder::with_n_gpu_layers);

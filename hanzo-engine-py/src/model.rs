@@ -1,15 +1,17 @@
 //! A loaded model. Requests and responses are OpenAI's JSON.
 
 use std::future::ready;
+use std::path::PathBuf;
 
 use futures_util::{StreamExt, TryFutureExt, TryStreamExt, stream};
 use hanzo_engine::openai::{
     ApiError, ChatRequest, ClassifyRequest, EmbeddingsRequest, Event, ImageAccess, Reply, RerankRequest,
     TextRequest, parse,
 };
+use hanzo_engine::{GateExamples, PerplexityRequest};
 use pyo3::prelude::*;
 
-use crate::errors::{contain, from_request};
+use crate::errors::{contain, from_loading, from_request};
 use crate::owned::Owned;
 use crate::task::Task;
 
@@ -52,6 +54,19 @@ fn task_of_one(
     Task::new(stream::iter([Ok(String::new())]).chain(stream::once(document)))
 }
 
+/// Its one item is JSON.
+fn task_of_call(
+    call: impl Future<Output = hanzo_engine::Result<impl serde::Serialize>> + Send + 'static,
+) -> Task {
+    Task::new(stream::once(call.map_ok(|result| serde_json::json!(result).to_string()).map_err(from_loading)))
+}
+
+#[derive(FromPyObject)]
+enum Examples {
+    File(PathBuf),
+    Pairs(Vec<(String, String)>),
+}
+
 /// The program is its own client, so it may name any file or address.
 fn chat_of(request: &str) -> Result<ChatRequest, ApiError> {
     Ok(parse::<ChatRequest>(request.as_bytes())?.with_image_access(ImageAccess::unrestricted()))
@@ -86,6 +101,53 @@ impl Model {
                 _ => return Err(ApiError::invalid("route", "there is no such route")),
             })
         })
+    }
+
+    fn load_adapter(&self, py: Python, name: String, source: String) -> PyResult<Task> {
+        self.with(py, |model| Ok(task_of_call(async move { model.load_adapter(name, source).await })))
+    }
+
+    fn unload_adapter(&self, py: Python, name: &str) -> PyResult<()> {
+        self.with(py, |model| Ok(model.unload_adapter(name)?))
+    }
+
+    fn adapters(&self, py: Python) -> PyResult<Vec<String>> {
+        self.with(py, |model| Ok(model.adapters()))
+    }
+
+    fn train_gate(&self, py: Python, examples: Examples, save_to: Option<PathBuf>) -> PyResult<Task> {
+        let train = async move |model: hanzo_engine::Model| {
+            let examples = match examples {
+                Examples::File(path) => GateExamples::from_path(path)?,
+                Examples::Pairs(pairs) => pairs
+                    .into_iter()
+                    .fold(GateExamples::new(), |all, (prompt, expert)| all.add_example(prompt, expert)),
+            };
+            let gate = model.train_gate(examples).await?;
+            save_to.map_or(Ok(()), |path| gate.save(path))
+        };
+        self.with(py, |model| Ok(task_of_call(async move { train(model).await })))
+    }
+
+    fn route(&self, py: Python, prompt: String) -> PyResult<Task> {
+        self.with(py, |model| Ok(task_of_call(async move { model.route(&prompt).await })))
+    }
+
+    fn perplexity(
+        &self,
+        py: Python,
+        text: &str,
+        base: Option<&Self>,
+        chunk_tokens: usize,
+        max_chunks: Option<usize>,
+    ) -> PyResult<Task> {
+        let base = base.map(|base| base.with(py, Ok)).transpose()?;
+        let request = max_chunks.into_iter().fold(
+            PerplexityRequest::new(text).with_chunk_tokens(chunk_tokens),
+            PerplexityRequest::with_max_chunks,
+        );
+        let request = base.iter().fold(request, PerplexityRequest::with_base);
+        self.with(py, |model| Ok(task_of_call(async move { model.perplexity(request).await })))
     }
 
     fn apply_template(&self, py: Python, request: &str) -> PyResult<String> {

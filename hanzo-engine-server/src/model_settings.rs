@@ -1,9 +1,12 @@
 //! How to load a model, as flags, as a table of the config file, and as the body of a request.
 
+use std::collections::BTreeMap;
 use std::fmt::Display;
 use std::str::FromStr;
 
-use hanzo_engine::{Device, IsqBits, IsqType, ModelBuilder, ModelDType, PagedCacheType, Speculation};
+use hanzo_engine::{
+    AnyMoeGate, Device, IsqBits, IsqType, ModelBuilder, ModelDType, PagedCacheType, Speculation, Topology,
+};
 use schemars::JsonSchema;
 use serde::{Deserialize, Deserializer};
 
@@ -11,12 +14,12 @@ use serde::{Deserialize, Deserializer};
 #[derive(Clone, Debug, Default, Deserialize, JsonSchema)]
 #[serde(deny_unknown_fields)]
 pub(crate) struct ModelSettings {
-    /// A Hub id (`org/repo`, or `org/repo:Q4_K_M` for a GGUF), a folder or a `.gguf` file.
+    /// A Hub id (`org/repo`, or `org/repo:Q4_K_M` for a GGUF), a folder, or a `.gguf` or `.uqff` file.
     #[serde(alias = "model")]
     pub model_id: String,
     /// The name that requests use. By default it is `model_id`.
     pub name: Option<String>,
-    /// The name of a GGUF file within the repository or folder.
+    /// The name of a GGUF or UQFF file within the repository or folder.
     pub file: Option<String>,
     /// The file that has a GGUF model's image encoder, if it is not found beside the model.
     pub mmproj: Option<String>,
@@ -32,6 +35,25 @@ pub(crate) struct ModelSettings {
     #[serde(default, deserialize_with = "parsed")]
     #[schemars(with = "Option<String>")]
     pub isq: Option<Isq>,
+    /// A TOML or YAML file that sets the quantization and the device of layers and matrices.
+    pub topology: Option<String>,
+    /// An importance matrix from llama.cpp, to guide quantization.
+    pub imatrix: Option<String>,
+    /// A text file to measure importance on, to guide quantization.
+    pub calibration_file: Option<String>,
+    /// A LoRA for the requests that name no other: a PEFT folder, a GGUF file or a Hub id.
+    pub lora: Option<String>,
+    /// LoRAs to add to the weights.
+    #[serde(default)]
+    pub merge_lora: Vec<String>,
+    /// Adapters for the requests that name them, by name.
+    #[serde(default, deserialize_with = "pairs")]
+    #[schemars(with = "BTreeMap<String, String>")]
+    pub adapters: Vec<(String, String)>,
+    /// An X-LoRA that peft saved.
+    pub xlora: Option<String>,
+    /// The file of an AnyMoE gate, which chooses among `adapters`.
+    pub gate: Option<String>,
     /// `auto`, `bf16`, `f16` or `f32`.
     #[serde(default, deserialize_with = "parsed")]
     #[schemars(with = "Option<String>")]
@@ -87,7 +109,7 @@ impl ModelSettings {
         self.name.as_deref().unwrap_or(&self.model_id)
     }
 
-    pub fn builder(&self) -> ModelBuilder {
+    pub fn builder(&self) -> hanzo_engine::Result<ModelBuilder> {
         let file = self.file.as_ref().map(|file| file.trim_start_matches("./"));
         let mut builder = ModelBuilder::new(&self.model_id).with_gguf_files(file);
         builder = set(builder, self.mmproj.as_ref(), ModelBuilder::with_mmproj);
@@ -113,10 +135,47 @@ impl ModelSettings {
         builder = set(builder, self.speculative, ModelBuilder::with_speculation);
         builder = set(builder, self.draft_model.as_ref(), ModelBuilder::with_draft_model);
         builder = set(builder, self.gamma, ModelBuilder::with_speculative_gamma);
-        set(builder, self.isq, |builder, isq| match isq {
+        self.with_weights(builder)
+    }
+
+    fn with_weights(&self, mut builder: ModelBuilder) -> hanzo_engine::Result<ModelBuilder> {
+        builder = set(
+            builder,
+            self.topology.as_ref().map(Topology::from_path).transpose()?,
+            ModelBuilder::with_topology,
+        );
+        builder = set(builder, self.imatrix.as_ref().map(Into::into), ModelBuilder::with_imatrix);
+        builder =
+            set(builder, self.calibration_file.as_ref().map(Into::into), ModelBuilder::with_calibration_file);
+        builder = set(builder, self.lora.as_ref(), ModelBuilder::with_lora);
+        builder = self.merge_lora.iter().fold(builder, ModelBuilder::with_merged_lora);
+        builder =
+            self.adapters.iter().fold(builder, |builder, (name, source)| builder.with_adapter(name, source));
+        builder = set(builder, self.xlora.as_ref(), ModelBuilder::with_xlora);
+        builder =
+            set(builder, self.gate.as_ref().map(AnyMoeGate::from_path).transpose()?, ModelBuilder::with_gate);
+        Ok(set(builder, self.isq, |builder, isq| match isq {
             Isq::Bits(bits) => builder.with_auto_isq(bits),
             Isq::Type(isq) => builder.with_isq(isq),
-        })
+        }))
+    }
+
+    /// The settings that may be paths.
+    pub fn paths(&mut self) -> impl Iterator<Item = &mut String> {
+        let optional = [
+            &mut self.draft_model,
+            &mut self.mmproj,
+            &mut self.tokenizer_json,
+            &mut self.chat_template,
+            &mut self.topology,
+            &mut self.imatrix,
+            &mut self.calibration_file,
+            &mut self.lora,
+            &mut self.xlora,
+            &mut self.gate,
+        ];
+        let adapters = self.adapters.iter_mut().map(|(_, source)| source);
+        optional.into_iter().flatten().chain([&mut self.model_id]).chain(&mut self.merge_lora).chain(adapters)
     }
 
     /// For timing on made-up prompts, whose output is too easy to guess: speculation is off unless it was asked for.
@@ -146,6 +205,10 @@ pub(crate) fn parsed<'de, D: Deserializer<'de>, T: FromStr<Err: Display>>(
         other => other.to_string(),
     };
     text.parse().map(Some).map_err(serde::de::Error::custom)
+}
+
+fn pairs<'de, D: Deserializer<'de>>(deserializer: D) -> Result<Vec<(String, String)>, D::Error> {
+    BTreeMap::deserialize(deserializer).map(Vec::from_iter)
 }
 
 #[derive(Clone, Copy, Debug)]

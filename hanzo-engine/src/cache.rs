@@ -33,6 +33,8 @@ pub(crate) struct Cache {
     pub capacity: Shares,
     /// The memory that an entry takes in each layer.
     pub entry_bytes: Vec<Shares>,
+    /// For a model that goes through each step twice. Its entries have the same numbers.
+    pub twin: Option<Box<Self>>,
 }
 
 impl State {
@@ -57,7 +59,8 @@ impl Cache {
     /// Unless it `slides`, layers with a window keep every page, as the others do.
     pub fn new(backends: &Backends, layers: &[StateKind], kind: CacheType, slides: bool) -> Self {
         let capacity = Shares { pages: usize::MAX, window_pages: usize::MAX, states: usize::MAX };
-        let mut cache = Self { layers: Vec::new(), window: None, capacity, entry_bytes: Vec::new() };
+        let mut cache =
+            Self { layers: Vec::new(), window: None, capacity, entry_bytes: Vec::new(), twin: None };
         for (index, layer) in layers.iter().enumerate() {
             let backend = backends.of_layer(index);
             let mut state = match layer {
@@ -84,13 +87,18 @@ impl Cache {
         cache
     }
 
+    pub fn with_twin(self, twin: Self) -> Self {
+        let entry_bytes = self.entry_bytes.iter().map(|&bytes| Shares::sum([bytes; 2])).collect();
+        Self { entry_bytes, twin: Some(Box::new(twin)), ..self }
+    }
+
     pub fn is_recurrent(&self) -> bool {
         self.entry_bytes.iter().any(|bytes| bytes.states > 0)
     }
 
     /// Calls `on_move` if any entry moves.
     pub fn grow(&mut self, mut counts: Shares, mut on_move: impl FnMut()) -> Result<()> {
-        for layer in &mut self.layers {
+        for layer in self.layers.iter_mut().chain(self.twin.iter_mut().flat_map(|twin| &mut twin.layers)) {
             let (count, limit) = (*layer.share(&mut counts), *layer.share(&mut self.capacity));
             for store in layer.stores() {
                 store.grow(count, limit)?.then(&mut on_move);

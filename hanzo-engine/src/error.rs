@@ -98,8 +98,8 @@ pub enum Error {
 
     /// A weight is stored in a type that this engine does not have.
     #[error(
-        "the tensor `{tensor}` has type {name}, which is not supported; use a file made of \
-         F32, F16, BF16, Q4_0, Q4_1, Q5_0, Q5_1, Q8_0 or Q2_K to Q6_K"
+        "the tensor `{tensor}` has type {name}, which is not supported; use a file of floats, \
+         or of another quantization such as Q4_K or Q8_0"
     )]
     #[non_exhaustive]
     UnsupportedTensorType {

@@ -67,8 +67,9 @@ mod tests;
 #[cfg(feature = "hub")]
 pub use api::HubAccount;
 pub use api::{
-    BlockingModel, BlockingStream, Builder, EmbeddingModelBuilder, GgufModelBuilder, Model, ModelBuilder,
-    ModelRegistry, Stream, SystemInfo, TextModelBuilder, VisionModelBuilder, expects,
+    BlockingModel, BlockingStream, Builder, Divergence, EmbeddingModelBuilder, GateExamples,
+    GgufModelBuilder, Model, ModelBuilder, ModelRegistry, Perplexity, PerplexityRequest, Stream, SystemInfo,
+    TextModelBuilder, VisionModelBuilder, expects,
 };
 pub use device::{Device, GpuInfo, KernelCheck};
 pub use error::{Error, Result};
@@ -91,4 +92,5 @@ pub use response::{
 };
 pub use runner::{ModelInfo, Speculation};
 pub use text::Tokenizer;
-pub use weights::{IsqBits, IsqType, ModelDType, PagedCacheType};
+pub use weights::adapt::AnyMoeGate;
+pub use weights::{IsqBits, IsqType, ModelDType, PagedCacheType, Topology};

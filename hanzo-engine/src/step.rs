@@ -83,6 +83,19 @@ pub(crate) struct Outline {
     pub second_text: Option<usize>,
     /// Where its first turn ends. Other prompts are likely to share all before that.
     pub preamble: usize,
+    /// In the order of their ids.
+    pub adapters: Vec<AdapterRef>,
+    /// Whether its tokens' states are wanted from a model that generates, and not their logits.
+    pub is_read: bool,
+}
+
+/// A loaded adapter, which lasts as long as a sequence uses it.
+#[derive(Clone, Debug)]
+pub(crate) struct AdapterRef {
+    /// It is never reused.
+    pub id: u64,
+    /// Only the runner knows what this is.
+    pub weights: Arc<dyn std::any::Any + Send + Sync>,
 }
 
 impl Outline {
@@ -170,6 +183,11 @@ impl Step {
             reads.tokens.extend(span.positions().map(|position| first..first + position + 1));
         }
         reads
+    }
+
+    /// For each of the outputs, whether it is a state that is only read.
+    pub fn outputs_read(&self) -> impl Iterator<Item = bool> {
+        self.spans.iter().flat_map(|span| std::iter::repeat_n(span.outline.is_read, span.outputs))
     }
 
     /// The indices of the tokens whose logits are needed.

@@ -15,6 +15,7 @@ from ._reply import Reply, Score, ToolCall
 from ._requests import ChatCompletionRequest, CompletionRequest, ToolChoice
 from ._responses import ChatCompletionChunkResponse, ChatCompletionResponse, CompletionResponse, Stats, Usage
 from ._runner import Runner
+from ._weights import Divergence, Perplexity, propose_topology, quantize
 from .errors import (
     ClosedError,
     ContextLengthError,
@@ -39,6 +40,7 @@ __all__ = [
     "CompletionResponse",
     "ContextLengthError",
     "Conversation",
+    "Divergence",
     "DownloadError",
     "EmbeddingOptions",
     "EmbeddingRequest",
@@ -52,6 +54,7 @@ __all__ = [
     "ModelNotFoundError",
     "OutOfMemoryError",
     "OutputError",
+    "Perplexity",
     "Ranking",
     "Reply",
     "Runner",
@@ -64,4 +67,6 @@ __all__ = [
     "Which",
     "__version__",
     "is_gguf_file",
+    "propose_topology",
+    "quantize",
 ]

@@ -3,14 +3,16 @@
 import asyncio
 import contextlib
 import functools
+import json
 from collections.abc import AsyncGenerator, Callable, Iterable
 from typing import Any, Literal, TypeVar, overload
 
 import pydantic
 from typing_extensions import Self, Unpack
 
-from ._base import BaseRunner, batch_items, blame
-from ._loading import LoadOptions, Source
+from ._base import BaseRunner, Examples, batch_items, blame
+from ._loading import LoadOptions, Source, StrPath
+from ._native import Task
 from ._options import ChatOptions, Conversation, Format, Job, Prompt, SamplingOptions, ToolOptions
 from ._progress import progress_bar
 from ._reading import (
@@ -28,6 +30,7 @@ from ._reply import Reply, Score
 from ._requests import ChatCompletionRequest, CompletionRequest
 from ._responses import ChatCompletionChunkResponse, ChatCompletionResponse, CompletionResponse, Stats
 from ._waiting import async_items, next_item
+from ._weights import Perplexity
 from .errors import EngineError, InvalidRequestError
 
 Model = TypeVar("Model", bound=pydantic.BaseModel)
@@ -164,6 +167,26 @@ class AsyncRunner(BaseRunner):
         score: Score = await self._finish(lambda: self._score_job(text, prefix))
         return score
 
+    async def load_adapter(self, name: str, source: StrPath) -> None:
+        """See `Runner.load_adapter`."""
+        await self._call(lambda: self._adapter_task(name, source))
+
+    async def train_gate(self, examples: Examples, *, save_to: StrPath | None = None) -> None:
+        """See `Runner.train_gate`."""
+        await self._call(lambda: self._gate_task(examples, save_to))
+
+    async def route(self, prompt: str) -> str:
+        """See `Runner.route`."""
+        return str(await self._call(lambda: self._owned(self._model.route(prompt))))
+
+    async def perplexity(
+        self, text: str, *, base: BaseRunner | None = None, chunk_tokens: int = 512, max_chunks: int | None = None
+    ) -> Perplexity:
+        """See `Runner.perplexity`."""
+        return Perplexity.model_validate(
+            await self._call(lambda: self._perplexity_task(text, base, chunk_tokens, max_chunks))
+        )
+
     async def embed(self, inputs: Embeddable, **options: Unpack[EmbeddingOptions]) -> Vectors:
         """See `Runner.embed`."""
         vectors: Vectors = await self._finish(lambda: self._embedding_job(inputs, options))
@@ -240,6 +263,11 @@ class AsyncRunner(BaseRunner):
         except EngineError as error:
             self._loading.failure = error
         self._loading.close()
+
+    async def _call(self, task_of: Callable[[], Task]) -> Any:
+        await self.ready()
+        (result,) = [item async for item in async_items(task_of())]
+        return json.loads(result)
 
     async def _finish(self, job_of: Callable[[], Job]) -> Any:
         await self.ready()

@@ -1,6 +1,7 @@
 """What `Runner` and `AsyncRunner` share: all but the waiting."""
 
 import json
+import os
 import weakref
 from collections.abc import Iterable, Mapping
 from typing import Any
@@ -8,7 +9,7 @@ from typing import Any
 from typing_extensions import Unpack
 
 from . import _native
-from ._loading import Loading, LoadOptions, Source, native_options
+from ._loading import Loading, LoadOptions, Source, StrPath, native_options
 from ._options import (
     ChatOptions,
     Conversation,
@@ -28,6 +29,7 @@ from ._responses import ChatCompletionChunkResponse, ChatCompletionResponse, Com
 from .errors import ClosedError, InvalidRequestError
 
 STREAM = {"stream": True}
+Examples = StrPath | Iterable[tuple[str, str | int]]
 
 
 class BaseRunner:
@@ -59,6 +61,14 @@ class BaseRunner:
         """The name of its one model."""
         return [self._name]
 
+    def list_adapters(self) -> list[str]:
+        """The names of its adapters, in the order in which they were loaded."""
+        return self._model.adapters()
+
+    def unload_adapter(self, name: str) -> None:
+        """Forgets an adapter. The requests that use it finish first."""
+        self._model.unload_adapter(name)
+
     @property
     def _model(self) -> _native.Model:
         if self._loaded is None:
@@ -68,9 +78,26 @@ class BaseRunner:
     def _start(self, job: Job) -> _native.Task:
         seed = job.fields.get("seed")
         request = to_json({**job.fields, "seed": self._seed if seed is None else seed})
-        task = self._model.start(job.route, self._name, request)
+        return self._owned(self._model.start(job.route, self._name, request))
+
+    def _owned(self, task: _native.Task) -> _native.Task:
         self._tasks.add(task)
         return task
+
+    def _adapter_task(self, name: str, source: StrPath) -> _native.Task:
+        return self._owned(self._model.load_adapter(name, os.path.expanduser(source)))
+
+    def _gate_task(self, examples: Examples, save_to: StrPath | None) -> _native.Task:
+        path = None if save_to is None else os.path.expanduser(save_to)
+        if isinstance(examples, str | os.PathLike):
+            return self._owned(self._model.train_gate(os.path.expanduser(examples), path))
+        return self._owned(self._model.train_gate([(prompt, str(expert)) for prompt, expert in examples], path))
+
+    def _perplexity_task(
+        self, text: str, base: "BaseRunner | None", chunk_tokens: int, max_chunks: int | None
+    ) -> _native.Task:
+        limit = None if max_chunks is None else max(max_chunks, 0)
+        return self._owned(self._model.perplexity(text, base._model if base else None, max(chunk_tokens, 0), limit))
 
     def _chat_job(self, messages: Conversation, response_format: Format, options: Mapping[str, Any]) -> Job:
         check_keywords(options, ToolOptions)

@@ -2,7 +2,7 @@
 
 import enum
 import os
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import KW_ONLY, dataclass
 from typing import Any, Literal, TypedDict
 
@@ -33,6 +33,11 @@ class Saved:
     tokenizer_json: StrPath | None = None
     dtype: ModelDType | str | None = None
     hf_cache_path: StrPath | None = None
+    topology: StrPath | None = None
+    imatrix: StrPath | None = None
+    calibration_file: StrPath | None = None
+    from_uqff: StrPath | Sequence[StrPath] | None = None
+    write_uqff: StrPath | None = None
 
 
 class Which:
@@ -69,6 +74,25 @@ class LoadOptions(TypedDict, total=False):
 
     in_situ_quant: str | int | None
     """Quantizes while loading: a mix for 2, 3, 4, 5, 6 or 8 bits, or one type such as "Q4K"."""
+    topology: StrPath | None
+    """A TOML or YAML file that sets the quantization and the device of layers and matrices."""
+    imatrix: StrPath | None
+    """An importance matrix from llama.cpp, to guide quantization."""
+    calibration_file: StrPath | None
+    """A text to measure importance on first, to guide quantization."""
+    from_uqff: StrPath | Sequence[StrPath] | None
+    """A UQFF file: its path, or its name in the model's folder or repository."""
+    write_uqff: StrPath | None
+    """Writes the model to this file, and loads it from there."""
+    lora: StrPath | None
+    """A LoRA for the requests that name no other: a PEFT folder, a GGUF file or a Hub id."""
+    merge_lora: StrPath | Sequence[StrPath] | None
+    """LoRAs to add to the weights, so that they cost no time."""
+    adapters: Mapping[str, StrPath] | None
+    """LoRAs or fine-tunes by name, for a gate or for the requests that name them."""
+    xlora: StrPath | None
+    gate: StrPath | None
+    """A file from `train_gate`, which chooses among `adapters`."""
     dtype: ModelDType | str | None
     chat_template: StrPath | None
     """Jinja text, a file, or one of chatml, llama, mistral, vicuna, alpaca and zephyr."""
@@ -128,7 +152,11 @@ def native_options(which: Source, options: LoadOptions) -> dict[str, Any]:
     else:
         given = vars(which) if isinstance(which, Saved) else {"model_id": os.fspath(which)}
     for name, value in [*given.items(), *options.items()]:
-        if isinstance(value, os.PathLike) or (name == "model_id" and isinstance(value, str)):
+        if isinstance(value, Sequence | os.PathLike) and name in ("from_uqff", "merge_lora"):
+            value = [os.path.expanduser(path) for path in ([value] if isinstance(value, str | os.PathLike) else value)]
+        elif isinstance(value, Mapping) and name == "adapters":
+            value = [(own, os.path.expanduser(path)) for own, path in value.items()]
+        elif isinstance(value, os.PathLike) or (name == "model_id" and isinstance(value, str)):
             value = os.path.expanduser(value)
         elif isinstance(value, int) and name == "in_situ_quant":
             value = str(value)

@@ -52,6 +52,8 @@ class SamplingOptions(TypedDict, total=False):
     """Drops the start of a prompt that is too long, instead of raising."""
     grammar: Mapping[str, Any] | None
     """Such as `{"type": "regex", "value": "[0-9]+"}`. The other types are lark, json_schema and llguidance."""
+    adapters: Sequence[str] | None
+    """The loaded adapters to use, in the place of the default. An empty list is the model with none."""
 
 
 class ChatOptions(SamplingOptions, total=False):

@@ -39,6 +39,7 @@ class Request:
     grammar_type: str | None = None
     """One of regex, lark, json_schema and llguidance. Give it with `grammar`."""
     truncate_sequence: bool = False
+    adapters: Sequence[str] | None = None
 
     def _fields(self) -> dict[str, Any]:
         fields = {OPENAI_NAMES.get(name, name): value for name, value in vars(self).items()}

@@ -2,14 +2,15 @@
 
 import contextlib
 import itertools
+import json
 from collections.abc import Callable, Generator, Iterable
 from typing import Any, Literal, TypeVar, overload
 
 import pydantic
 from typing_extensions import Self, Unpack
 
-from ._base import BaseRunner, batch_items, blame
-from ._loading import LoadOptions, Source
+from ._base import BaseRunner, Examples, batch_items, blame
+from ._loading import LoadOptions, Source, StrPath
 from ._native import Doorbell, Task
 from ._options import ChatOptions, Conversation, Format, Job, Prompt, SamplingOptions, ToolOptions
 from ._progress import progress_bar
@@ -28,13 +29,14 @@ from ._reply import Reply, Score
 from ._requests import ChatCompletionRequest, CompletionRequest
 from ._responses import ChatCompletionChunkResponse, ChatCompletionResponse, CompletionResponse, Stats
 from ._waiting import TICK_MILLISECONDS, items, poll
+from ._weights import Perplexity
 from .errors import EngineError, InvalidRequestError
 
 Model = TypeVar("Model", bound=pydantic.BaseModel)
 
 
 class Runner(BaseRunner):
-    """A loaded model: a Hub id, a folder, a GGUF file or a `Which`. See `LoadOptions` for the keywords.
+    """A loaded model: a Hub id, a folder, a GGUF or UQFF file or a `Which`. See `LoadOptions` for the keywords.
 
     Calls release the GIL, and those of several threads are batched together. Ctrl-C cancels a call.
     """
@@ -153,6 +155,24 @@ class Runner(BaseRunner):
         score: Score = self._finish(self._score_job(text, prefix))
         return score
 
+    def load_adapter(self, name: str, source: StrPath) -> None:
+        """Loads a LoRA or a fine-tune, for the requests that have its name in their `adapters`."""
+        self._call(self._adapter_task(name, source))
+
+    def train_gate(self, examples: Examples, *, save_to: StrPath | None = None) -> None:
+        """Trains an AnyMoE gate on pairs of a prompt and an expert's name, or on a file of them, and uses it."""
+        self._call(self._gate_task(examples, save_to))
+
+    def route(self, prompt: str) -> str:
+        """The expert that the gate would send a prompt to."""
+        return str(self._call(self._owned(self._model.route(prompt))))
+
+    def perplexity(
+        self, text: str, *, base: BaseRunner | None = None, chunk_tokens: int = 512, max_chunks: int | None = None
+    ) -> Perplexity:
+        """Scores the second half of each chunk of a text, and with a `base` model measures the divergence from it."""
+        return Perplexity.model_validate(self._call(self._perplexity_task(text, base, chunk_tokens, max_chunks)))
+
     def embed(self, inputs: Embeddable, **options: Unpack[EmbeddingOptions]) -> Vectors:
         """The vector of a text or of token ids, or for a list of either an array with a row for each."""
         vectors: Vectors = self._finish(self._embedding_job(inputs, options))
@@ -216,6 +236,10 @@ class Runner(BaseRunner):
     def stats(self) -> Stats:
         """Its queue, its cache and its token counts."""
         return self._stats()
+
+    def _call(self, task: Task) -> Any:
+        (result,) = items(task)
+        return json.loads(result)
 
     def _finish(self, job: Job) -> Any:
         _accepted, response = items(self._start(job))

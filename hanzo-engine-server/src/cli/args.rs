@@ -4,15 +4,16 @@ use std::io::Read;
 use std::path::Path;
 
 use anyhow::{Context, Result, bail, ensure};
-use hanzo_engine::{Device, ModelBuilder, ModelDType, PagedCacheType, Request, Speculation, StopTokens};
+use hanzo_engine::{Device, ModelBuilder, PagedCacheType, Request, Speculation, StopTokens};
 
-use crate::model_settings::{Bytes, DeviceLayers, Isq, ModelSettings, set};
+use super::weights::{AdapterArgs, QuantizationArgs};
+use crate::model_settings::{Bytes, DeviceLayers, ModelSettings, set};
 
 /// Which model.
 #[derive(clap::Args)]
 #[command(next_help_heading = "Model")]
 pub struct ModelArgs {
-    /// A Hub id (org/repo, or org/repo:Q4_K_M for a GGUF), a folder or a .gguf file
+    /// A Hub id (org/repo, or org/repo:Q4_K_M for a GGUF), a folder, or a .gguf or .uqff file
     #[arg(value_name = "MODEL", conflicts_with = "model")]
     positional: Option<String>,
     /// The same as MODEL
@@ -37,8 +38,8 @@ pub struct FileArgs {
     /// Say that the model is the GGUF file given by -f
     #[arg(long, value_parser = ["gguf"], requires = "file")]
     format: Option<String>,
-    /// A GGUF file: its path, or its name within MODEL
-    #[arg(short, long)]
+    /// A GGUF or UQFF file: its path, or its name within MODEL
+    #[arg(short, long, alias = "from-uqff")]
     file: Option<String>,
 }
 
@@ -47,12 +48,6 @@ pub struct FileArgs {
 pub struct LoadArgs {
     #[command(flatten)]
     pub source: FileArgs,
-    /// Quantize while loading: a mix for 2, 3, 4, 5, 6 or 8 bits, or one type such as Q4K or Q8_0
-    #[arg(long)]
-    isq: Option<Isq>,
-    /// auto (as stored), bf16, f16, or f32, which also keeps the cache in f32 [default: auto]
-    #[arg(long)]
-    dtype: Option<ModelDType>,
     /// Threads to compute with [default: the physical cores that this process may use]
     #[arg(long)]
     threads: Option<usize>,
@@ -77,6 +72,10 @@ pub struct LoadArgs {
     /// Scale images down until their longer side is about this long [default: as the model does]
     #[arg(long, value_name = "PIXELS")]
     max_edge: Option<u32>,
+    #[command(flatten)]
+    quantization: QuantizationArgs,
+    #[command(flatten)]
+    adapters: AdapterArgs,
     #[command(flatten)]
     devices: DeviceArgs,
 }
@@ -119,30 +118,30 @@ impl ModelArgs {
         Ok(ModelSettings { model_id, file, revision, tokenizer_json, ..ModelSettings::default() })
     }
 
-    pub fn builder_of(&self, settings: &ModelSettings) -> ModelBuilder {
-        if self.quiet { settings.builder() } else { settings.builder().with_logging() }
+    pub fn builder_of(&self, settings: &ModelSettings) -> Result<ModelBuilder> {
+        Ok(if self.quiet { settings.builder()? } else { settings.builder()?.with_logging() })
     }
 
     pub fn builder(&self) -> Result<ModelBuilder> {
-        Ok(self.builder_of(&self.settings(None)?))
+        self.builder_of(&self.settings(None)?)
     }
 }
 
 impl FileArgs {
-    fn settings(&self) -> Result<ModelSettings> {
+    pub fn settings(&self) -> Result<ModelSettings> {
         self.model.settings(self.file.as_ref())
     }
 
     pub fn builder(&self) -> Result<ModelBuilder> {
-        Ok(self.model.builder_of(&self.settings()?))
+        self.model.builder_of(&self.settings()?)
     }
 }
 
 impl LoadArgs {
     pub fn settings(&self) -> Result<ModelSettings> {
-        let Self { isq, dtype, threads, context_length, prefill_chunk, speculative, gamma, max_edge, .. } =
-            *self;
-        let (draft_model, source) = (self.draft_model.clone(), self.source.settings()?);
+        let Self { threads, context_length, prefill_chunk, speculative, gamma, max_edge, .. } = *self;
+        let (draft_model, source) =
+            (self.draft_model.clone(), self.adapters.apply(self.quantization.apply(self.source.settings()?)));
         let DeviceArgs { device, n_gpu_layers, gpu_memory, cache_size, paged_cache_type: cache_type, .. } =
             self.devices;
         Ok(ModelSettings {
@@ -152,8 +151,6 @@ impl LoadArgs {
             cache_size,
             cache_type,
             device_layers: self.devices.device_layers.clone(),
-            isq,
-            dtype,
             threads,
             context_length,
             prefill_chunk,
@@ -167,7 +164,7 @@ impl LoadArgs {
     }
 
     pub fn builder(&self) -> Result<ModelBuilder> {
-        Ok(self.source.model.builder_of(&self.settings()?))
+        self.source.model.builder_of(&self.settings()?)
     }
 }
 

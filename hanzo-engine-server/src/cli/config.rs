@@ -54,14 +54,7 @@ impl Config {
         for model in &mut config.models {
             // Named before its path changes.
             model.name = Some(model.name().into());
-            let paths = [
-                model.draft_model.as_mut(),
-                model.mmproj.as_mut(),
-                model.tokenizer_json.as_mut(),
-                model.chat_template.as_mut(),
-                Some(&mut model.model_id),
-            ];
-            for own in paths.into_iter().flatten() {
+            for own in model.paths() {
                 let beside = path.with_file_name(&*own);
                 if !own.is_empty() && beside.exists() {
                     *own = beside.display().to_string();

@@ -4,12 +4,16 @@ mod args;
 mod attachment;
 mod commands;
 mod config;
+mod weights;
 
 use std::ffi::OsString;
 use std::io::{ErrorKind, Write};
 
 use clap::{CommandFactory, Parser, Subcommand};
-use commands::{bench, cache, complete, doctor, info, login, pull, read, run, serve, tokenize, tune};
+use commands::{
+    bench, cache, complete, doctor, info, login, perplexity, pull, quantize, read, run, serve, tokenize,
+    train_gate, tune,
+};
 
 /// Runs open language models on this machine.
 #[derive(Parser)]
@@ -39,6 +43,13 @@ enum Command {
     Classify(read::Texts),
     /// Download a model, so that it later runs with no network
     Pull(pull::Args),
+    /// Write a model, quantized, as one UQFF or GGUF file
+    #[command(visible_alias = "convert")]
+    Quantize(quantize::Args),
+    /// Measure how well a model predicts a text, and how far it is from a base model
+    Perplexity(perplexity::Args),
+    /// Train an AnyMoE gate to choose among a model's adapters
+    TrainGate(train_gate::Args),
     /// Describe a model without loading it
     Info(info::Args),
     /// Print a text's token ids as a JSON array, with no special tokens added
@@ -87,6 +98,9 @@ impl Command {
             Self::Rerank(args) => args.run(),
             Self::Classify(texts) => texts.classify(),
             Self::Pull(args) => args.run(),
+            Self::Quantize(args) => args.run(),
+            Self::Perplexity(args) => args.run(),
+            Self::TrainGate(args) => args.run(),
             Self::Info(args) => args.run(),
             Self::Tokenize(args) => args.run(),
             Self::Bench(args) => args.run(),

@@ -13,7 +13,7 @@ use schemars::generate::{SchemaGenerator, SchemaSettings};
 use serde_json::{Value, json};
 use utoipa_swagger_ui::Config;
 
-use super::{App, Refusal, models, text};
+use super::{App, Refusal, adapters, models, text};
 use crate::model_settings::ModelSettings;
 
 /// Links are relative, so that the router can be nested.
@@ -86,6 +86,8 @@ fn specification() -> Value {
         "/v1/models/{model}": describe,
         "/v1/models/load": api.post::<ModelSettings, models::ModelEntry>("Load a model", small),
         "/v1/models/unload": api.post::<models::UnloadRequest, models::Unloaded>("Unload a model once its requests have ended", json!({"model": "small"})),
+        "/v1/load_lora_adapter": api.post::<adapters::LoadAdapter, models::ModelEntry>("Load an adapter", json!({"lora_name": "sql", "lora_path": "adapters/sql"})),
+        "/v1/unload_lora_adapter": api.post::<adapters::UnloadAdapter, models::Unloaded>("Unload an adapter", json!({"lora_name": "sql"})),
         "/tokenize": api.post::<text::TokenizeRequest, text::Tokens>("Turn text into token ids", json!({"content": "Hello!"})),
         "/detokenize": api.post::<text::DetokenizeRequest, text::Text>("Turn token ids into text", json!({"tokens": [100, 101]})),
         "/apply-template": api.post::<openai::ChatRequest, text::RenderedPrompt>("Show the prompt that a chat makes", hello),

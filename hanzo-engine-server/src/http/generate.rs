@@ -7,15 +7,16 @@ use axum::http::header;
 use axum::response::sse::{self, KeepAlive};
 use axum::response::{IntoResponse, Response, Sse};
 use futures_util::{StreamExt, stream};
+use hanzo_engine::Error;
 use hanzo_engine::openai::{ChatRequest, Event, Reply, TextRequest};
-use hanzo_engine::{Error, ModelKind};
 use tokio::sync::OwnedSemaphorePermit;
 
 use super::body::Body;
 use super::{Refusal, State};
 
 pub(super) async fn chat(app: State, Body(request, share): Body<ChatRequest>) -> Result<Response, Refusal> {
-    let (name, model) = app.suited_model(request.model(), ModelKind::generates)?;
+    let (name, model, is_adapter) = app.generator(request.model())?;
+    let request = if is_adapter { request.with_default_adapter(&name) } else { request };
     let place = app.admission.admit_answers(request.answers()?)?;
     let reply = request.with_image_access(app.options.images.clone()).send(&model, &name).await?;
     drop(share);
@@ -26,7 +27,8 @@ pub(super) async fn completions(
     app: State,
     Body(request, share): Body<TextRequest>,
 ) -> Result<Response, Refusal> {
-    let (name, model) = app.suited_model(request.model(), ModelKind::generates)?;
+    let (name, model, is_adapter) = app.generator(request.model())?;
+    let request = if is_adapter { request.with_default_adapter(&name) } else { request };
     let place = app.admission.admit_answers(request.answers()?)?;
     let reply = request.send(&model, &name).await?;
     drop(share);

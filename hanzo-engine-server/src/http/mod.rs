@@ -1,6 +1,7 @@
 //! The server: its options and its routes.
 
 mod access;
+mod adapters;
 mod admission;
 mod body;
 mod connections;
@@ -138,6 +139,8 @@ impl Server {
             .route("/v1/models/load", post(models::load))
             .route("/v1/models/unload", post(models::unload))
             .route("/v1/models/{*name}", get(models::describe))
+            .route("/v1/load_lora_adapter", post(adapters::load))
+            .route("/v1/unload_lora_adapter", post(adapters::unload))
             .route("/tokenize", post(text::tokenize))
             .route("/detokenize", post(text::detokenize))
             .route("/apply-template", post(text::apply_template))

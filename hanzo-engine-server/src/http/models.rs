@@ -31,6 +31,9 @@ pub(super) struct ModelEntry {
     kind: String,
     /// The most tokens in a prompt and its answer.
     context_length: usize,
+    /// For an adapter, the model that it is loaded in.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    parent: Option<String>,
 }
 
 #[derive(Deserialize, JsonSchema)]
@@ -47,6 +50,12 @@ pub(super) struct Unloaded {
     deleted: bool,
 }
 
+impl Unloaded {
+    pub(super) fn new(id: String) -> Self {
+        Self { id, object: "model", deleted: true }
+    }
+}
+
 #[derive(Serialize, JsonSchema)]
 pub(super) struct Health {
     status: &'static str,
@@ -61,7 +70,12 @@ impl ModelEntry {
             owned_by: "local",
             kind: model.kind().to_string(),
             context_length: model.context_length(),
+            parent: None,
         }
+    }
+
+    pub(super) fn of_adapter(id: String, (parent, model): (String, Model)) -> Self {
+        Self { parent: Some(parent), ..Self::new((id, model)) }
     }
 }
 
@@ -86,9 +100,9 @@ impl App {
             .get_suited(name.filter(|name| !name.is_empty()).unwrap_or("default"), suits)?)
     }
 
-    fn allow_changes(&self) -> Result<(), Refusal> {
+    pub(super) fn allow_changes(&self) -> Result<(), Refusal> {
         if self.options.exposed && self.options.api_key.is_none() {
-            let rule = "models can be loaded and unloaded only on a loopback address or with an API key";
+            let rule = "models and adapters can be loaded and unloaded only on a loopback address or with an API key";
             return Err(Refusal::new(StatusCode::FORBIDDEN, rule));
         }
         Ok(())
@@ -100,9 +114,13 @@ pub(super) async fn health(app: State) -> Result<Json<Health>, Refusal> {
 }
 
 pub(super) async fn list(app: State) -> Json<ModelList> {
+    let models = app.options.models.list();
+    let adapters = models.iter().flat_map(|parent| {
+        parent.1.adapters().into_iter().map(|name| ModelEntry::of_adapter(name, parent.clone()))
+    });
     Json(ModelList {
         object: "list",
-        data: app.options.models.list().into_iter().map(ModelEntry::new).collect(),
+        data: models.iter().cloned().map(ModelEntry::new).chain(adapters).collect(),
     })
 }
 
@@ -111,7 +129,10 @@ pub(super) async fn describe(
     name: Result<Path<String>, PathRejection>,
 ) -> Result<Json<ModelEntry>, Refusal> {
     let name = name.map_err(|error| ApiError::invalid("model", error.body_text()))?;
-    Ok(Json(ModelEntry::new(app.model(Some(&name))?)))
+    Ok(Json(match app.owner_of(&name) {
+        Some(parent) => ModelEntry::of_adapter(name.0, parent),
+        None => ModelEntry::new(app.model(Some(&name))?),
+    }))
 }
 
 pub(super) async fn load(
@@ -129,7 +150,7 @@ pub(super) async fn load(
                 format!("a model named `{name}` is loaded already; unload it, or give this one a `name`");
             return Err(Refusal(ApiError::new(StatusCode::CONFLICT, message).with_param("name")));
         }
-        let model = settings.builder().build().await.map_err(Refusal::from_loading)?;
+        let model = async { settings.builder()?.build().await }.await.map_err(Refusal::from_loading)?;
         app.options.models.insert(name, model.clone())?;
         Ok(Json(ModelEntry::new((name.into(), model))))
     });
@@ -143,5 +164,5 @@ pub(super) async fn unload(
     app.allow_changes()?;
     let id = app.options.models.unload(&request.model).await?;
     tracing::info!("unloaded {id}");
-    Ok(Json(Unloaded { id, object: "model", deleted: true }))
+    Ok(Json(Unloaded::new(id)))
 }

@@ -4,7 +4,7 @@ use std::io::{Read, Write};
 
 use serde_json::{Value, json};
 
-use crate::{MODEL, assert_fails, output_of, program};
+use crate::{MODEL, assert_fails, finish, output_of, program};
 
 fn parse(text: &str) -> Value {
     serde_json::from_str(text).unwrap()

@@ -25,8 +25,8 @@ mod tests;
 pub use activation::Activation;
 pub use attention::{CacheType, KvPages, LatentPages, PAGE_TOKENS, Reads, Scoring, Span};
 pub use dtype::{Coding, DType};
-pub use matrix::{Mapped, Matrix, Source};
-pub use quant::Block;
+pub use matrix::{Mapped, Matrix, Scratch, Source};
+pub use quant::{Block, Table, widen_e4m3};
 pub use recurrent::{Leg, Recurrence, Slots, Update};
 pub use simd::Isa;
 

@@ -7,9 +7,9 @@ use pollster::block_on;
 
 use super::{Model, Stream};
 use crate::{
-    ChatCompletionResponse, ClassificationRequest, ClassificationResponse, CompletionRequest,
-    CompletionResponse, EmbeddingRequest, EmbeddingResponse, LabelScore, Ranking, RequestBuilder,
-    RerankRequest, RerankResponse, Response, Result,
+    AnyMoeGate, ChatCompletionResponse, ClassificationRequest, ClassificationResponse, CompletionRequest,
+    CompletionResponse, EmbeddingRequest, EmbeddingResponse, GateExamples, LabelScore, Perplexity,
+    PerplexityRequest, Ranking, RequestBuilder, RerankRequest, RerankResponse, Response, Result,
 };
 
 /// A [`Model`] whose calls block the thread. They never panic inside an async runtime, though they stall it.
@@ -104,6 +104,26 @@ impl BlockingModel {
     /// See [`Model::send_rerank_request`].
     pub fn send_rerank_request(&self, request: RerankRequest) -> Result<RerankResponse> {
         block_on(self.0.send_rerank_request(request))
+    }
+
+    /// See [`Model::load_adapter`].
+    pub fn load_adapter(&self, name: impl ToString, source: impl ToString) -> Result<()> {
+        block_on(self.0.load_adapter(name, source))
+    }
+
+    /// See [`Model::train_gate`].
+    pub fn train_gate(&self, examples: GateExamples) -> Result<AnyMoeGate> {
+        block_on(self.0.train_gate(examples))
+    }
+
+    /// See [`Model::route`].
+    pub fn route(&self, prompt: &str) -> Result<String> {
+        block_on(self.0.route(prompt))
+    }
+
+    /// See [`Model::perplexity`].
+    pub fn perplexity(&self, request: PerplexityRequest) -> Result<Perplexity> {
+        block_on(self.0.perplexity(request))
     }
 
     /// See [`Model::classify`].

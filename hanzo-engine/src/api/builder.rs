@@ -26,7 +26,7 @@ pub type ModelBuilder = Builder<expects::Any>;
 pub mod expects {
     use crate::ModelKind;
 
-    pub(super) mod sealed {
+    pub(crate) mod sealed {
         pub trait Expects {
             const KIND: Option<crate::ModelKind>;
         }
@@ -72,9 +72,9 @@ impl ModelBuilder {
 }
 
 impl<Kind: expects::sealed::Expects> Builder<Kind> {
-    /// Names the model: a Hub id such as `org/repo`, a folder, or a `.gguf` file.
+    /// Names the model: a Hub id such as `org/repo`, a folder, or a `.gguf` or `.uqff` file.
     ///
-    /// For a repository or folder of GGUF files, a suffix picks one: `org/repo:Q8_0`.
+    /// For a repository or folder of such files, a suffix picks one: `org/repo:Q8_0`.
     pub fn new(model_id: impl ToString) -> Self {
         Self {
             options: Options { expected: Kind::KIND, ..Options::new(model_id.to_string()) },
@@ -84,7 +84,7 @@ impl<Kind: expects::sealed::Expects> Builder<Kind> {
 
     /// Names one GGUF file in the repository or folder, or the shards of one model.
     pub fn with_gguf_files(mut self, files: impl IntoIterator<Item = impl ToString>) -> Self {
-        self.options.locator.gguf_files = files.into_iter().map(|file| file.to_string()).collect();
+        self.options.locator.files = files.into_iter().map(|file| file.to_string()).collect();
         self
     }
 
@@ -285,7 +285,7 @@ impl<Kind: expects::sealed::Expects> Builder<Kind> {
     ///
     /// Dropping the future stops the download or the load.
     pub async fn build(self) -> Result<Model> {
-        self.run(|options| Model::start(runner::load(options)?)).await
+        self.run(super::weights::load).await
     }
 
     /// The blocking form of [`build`](Self::build).
@@ -323,7 +323,10 @@ impl<Kind: expects::sealed::Expects> Builder<Kind> {
         pollster::block_on(self.build_tokenizer())
     }
 
-    async fn run<T: Send + 'static>(mut self, work: fn(&Options) -> Result<T>) -> Result<T> {
+    pub(super) async fn run<T: Send + 'static>(
+        mut self,
+        work: impl FnOnce(&Options) -> Result<T> + Send + 'static,
+    ) -> Result<T> {
         let (_waiting, caller) = flume::bounded(0);
         self.options.monitor.caller = Some(caller);
         in_background(move || work(&self.options)).await

@@ -1,17 +1,22 @@
 //! The public entry points.
 
+mod adapters;
+mod anymoe;
 mod background;
 mod blocking;
 mod builder;
 mod images;
 mod inputs;
 mod model;
+mod perplexity;
 mod prepare;
 mod reading;
 mod registry;
 mod stream;
 mod system;
+mod weights;
 
+pub use anymoe::GateExamples;
 use background::in_background;
 pub use blocking::{BlockingModel, BlockingStream};
 pub use builder::{
@@ -19,6 +24,7 @@ pub use builder::{
     expects,
 };
 pub use model::Model;
+pub use perplexity::{Divergence, Perplexity, PerplexityRequest};
 pub use registry::ModelRegistry;
 pub use stream::Stream;
 #[cfg(feature = "hub")]

@@ -2,13 +2,14 @@
 
 use std::sync::Arc;
 
+use super::adapters::Adapters;
 use super::in_background;
 use super::inputs::Reader;
 use super::prepare::{Prepared, Preparer};
 use super::stream::{Kind, Stream};
 use crate::engine::Engine;
 use crate::error::contain;
-use crate::runner::{Loaded, Setup};
+use crate::runner::{Loaded, Options, Setup};
 use crate::{
     ChatCompletionResponse, CompletionRequest, CompletionResponse, Device, Error, ModelInfo, ModelKind,
     ModelStats, RequestBuilder, Result, TextMessageRole, TextMessages, Tokenizer,
@@ -25,7 +26,8 @@ pub(super) struct Inner {
     pub engine: Engine,
     /// `None` if the model generates.
     pub reader: Option<Arc<Reader>>,
-    preparer: Arc<Preparer>,
+    pub adapters: Adapters,
+    preparer: Preparer,
     info: ModelInfo,
     threads: usize,
     devices: Vec<Device>,
@@ -36,8 +38,9 @@ pub(super) struct Inner {
 impl Model {
     pub(super) fn start(
         Loaded { runner, guessing, limits, setup, context_length, threads, devices, isa }: Loaded,
+        options: &Options,
     ) -> Result<Self> {
-        let (Setup { text, sight, reading, info }, vocab_size) = (setup, runner.vocab_size());
+        let (Setup { text, sight, reading, info, base, adapters }, vocab_size) = (setup, runner.vocab_size());
         let reader = reading.map(|reading| {
             let (tokenizer, is_bidirectional) = (text.tokenizer.clone(), runner.is_bidirectional());
             Arc::new(Reader {
@@ -49,9 +52,10 @@ impl Model {
                 threads,
             })
         });
-        let preparer = Arc::new(Preparer::new(text, sight, vocab_size, context_length, isa));
+        let preparer = Preparer::new(text, sight, vocab_size, context_length, isa);
         let engine = Engine::start(runner, guessing, limits)?;
-        Ok(Self(Arc::new(Inner {
+        let model = Self(Arc::new(Inner {
+            adapters: Adapters::new(base, adapters, options)?,
             engine,
             reader,
             preparer,
@@ -59,7 +63,8 @@ impl Model {
             threads,
             devices,
             alive: flume::bounded(0),
-        })))
+        }));
+        model.set_gate(options.gate.clone()).map(|()| model)
     }
 
     /// Answers one user message, with the default options.
@@ -210,14 +215,14 @@ impl Model {
         kind: Kind,
         prepare: fn(&Preparer, R) -> Result<Prepared>,
     ) -> Vec<Result<Stream>> {
-        let (preparer, count) = (Arc::clone(&self.0.preparer), requests.len());
+        let (model, count) = (self.clone(), requests.len());
         if !self.kind().generates() {
             return (0..count).map(|_| Err(self.kind().cannot("generate text"))).collect();
         }
         let prepare_one = move |request| {
-            let (prepared, (sender, pieces)) =
-                (contain(Error::Internal, || prepare(&preparer, request))?, flume::unbounded());
-            Ok((prepared.generations(&sender), prepared.prompt, pieces))
+            let (mut prepared, (sender, pieces)) =
+                (contain(Error::Internal, || prepare(&model.0.preparer, request))?, flume::unbounded());
+            Ok((prepared.generations(model.adapters_for(&prepared)?, &sender), prepared.prompt, pieces))
         };
         let prepared = in_background(move || Ok(Vec::from_iter(requests.into_iter().map(prepare_one)))).await;
         let mut all = Vec::new();

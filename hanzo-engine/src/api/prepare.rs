@@ -5,13 +5,14 @@ use std::sync::Arc;
 use flume::Sender;
 use hanzo_engine_kernels::{Isa, PAGE_TOKENS};
 
+use super::anymoe::GATE_BYTES;
 use super::images::Cuts;
 use crate::engine::{Generation, Job, Output, Piece};
 use crate::grammar::{Grammars, Guide, Reply};
 use crate::request::Sampling;
 use crate::runner::{Sight, TextSetup};
 use crate::sample::Sampler;
-use crate::step::Outline;
+use crate::step::{AdapterRef, Outline};
 use crate::text::TextStream;
 use crate::text::reply::ReplyParser;
 use crate::{CompletionRequest, Error, Prompt, RequestBuilder, Result, TextMessages};
@@ -30,8 +31,10 @@ pub(super) struct Preparer {
 
 pub(super) struct Prepared {
     pub prompt: Vec<u32>,
-    outline: Arc<Outline>,
-    sampling: Sampling,
+    /// The start of a chat's last user message.
+    pub topic: Option<String>,
+    outline: Outline,
+    pub sampling: Sampling,
     guide: Option<Guide>,
     output: Output,
     isa: Isa,
@@ -70,7 +73,9 @@ impl Preparer {
         let guide = self
             .grammars
             .guide(&sampling.constraint, Some(Reply { chat: &chat, dialect, thinking: parser.thinking() }))?;
-        Ok(self.assemble(prompt, outline, sampling, guide, Some(parser)))
+        let asked = chat.messages.iter().rfind(|message| message.role == "user").map(|message| &message.text);
+        let topic = asked.map(|text| text[..text.floor_char_boundary(GATE_BYTES)].to_owned());
+        Ok(Prepared { topic, ..self.assemble(prompt, outline, sampling, guide, Some(parser)) })
     }
 
     pub fn completion(&self, CompletionRequest { input, sampling }: CompletionRequest) -> Result<Prepared> {
@@ -206,7 +211,8 @@ impl Preparer {
         };
         Prepared {
             prompt,
-            outline: Arc::new(Outline { preamble, ..outline }),
+            topic: None,
+            outline: Outline { preamble, ..outline },
             sampling: sampling.or(&self.text.defaults),
             guide,
             output,
@@ -217,13 +223,14 @@ impl Preparer {
 
 impl Prepared {
     /// One for each answer.
-    pub fn generations(&self, pieces: &Sender<Result<Piece>>) -> Vec<Job> {
+    pub fn generations(&mut self, adapters: Vec<AdapterRef>, pieces: &Sender<Result<Piece>>) -> Vec<Job> {
+        let outline = Arc::new(Outline { adapters, ..std::mem::take(&mut self.outline) });
         let generation = |index| {
             let sampler = Sampler::new(self.sampling.for_choice(index), self.isa, self.prompt.clone());
             Generation::new(
                 index,
                 sampler.guided_by(self.guide.as_ref().map(Guide::fork)),
-                Arc::clone(&self.outline),
+                Arc::clone(&outline),
                 self.output.clone(),
                 pieces.clone(),
             )

@@ -207,15 +207,34 @@ pub(crate) struct Backends {
     pub uses_gpu: bool,
     /// The experts of the layers before this one stay in their files.
     pub mapped_layers: usize,
+    /// For the matrices that are not with their layers.
+    pub pinned: Vec<(crate::Device, Arc<dyn Backend>)>,
 }
 
 impl Backends {
+    pub fn only(backend: &Arc<dyn Backend>, uses_gpu: bool) -> Self {
+        Self {
+            outer: Arc::clone(backend),
+            layers: Vec::new(),
+            uses_gpu,
+            mapped_layers: 0,
+            pinned: Vec::new(),
+        }
+    }
+
+    pub fn of_device(&self, device: crate::Device) -> Option<&Arc<dyn Backend>> {
+        self.pinned.iter().find(|(own, _)| *own == device).map(|(_, backend)| backend)
+    }
+
     pub fn of_layer(&self, layer: usize) -> &Arc<dyn Backend> {
         self.layers.get(layer).unwrap_or(&self.outer)
     }
 
     pub fn is_one(&self) -> bool {
-        self.layers.iter().all(|layer| Arc::ptr_eq(layer, &self.outer))
+        self.layers
+            .iter()
+            .chain(self.pinned.iter().map(|(_, backend)| backend))
+            .all(|layer| Arc::ptr_eq(layer, &self.outer))
     }
 }
 

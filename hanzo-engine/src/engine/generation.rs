@@ -113,6 +113,7 @@ impl Generation {
         cached_tokens: usize,
     ) -> Result<Option<Piece>> {
         if let Some(&next) = self.sampler.tokens().get(position + 1) {
+            self.sampler.show(logits, position);
             let scored = self.output.describe(next, self.sampler.score(logits, next)?);
             self.prompt_logprobs.get_or_insert_default().push(scored);
             return Ok(None);

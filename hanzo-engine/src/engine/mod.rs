@@ -24,6 +24,8 @@ pub(crate) enum Job {
     Generation(Box<Generation>),
     /// The tokens of a text, and what is to be made of their states.
     Summary(Vec<u32>, Outline, Summary),
+    /// Work that needs the model's devices, and is done between steps.
+    Call(Box<dyn FnOnce(&mut Runner) + Send>),
 }
 
 /// Dropping this stops the thread and frees the model.

@@ -76,6 +76,7 @@ impl Worker {
                 self.scheduler.add(id, tokens, Arc::new(outline), summary.needs_all_tokens());
                 self.summaries.insert(id, summary);
             }
+            Job::Call(work) => work(&mut self.runner),
         }
         self.next_id += 1;
     }
@@ -153,8 +154,11 @@ impl Worker {
         self.scheduler.commit(step);
         let tokens = tokens.chunks_exact(row_len).chain(std::iter::repeat(&[][..]));
         let (mut all, mut read) = (values.chunks_exact_mut(row_len).zip(tokens), Vec::new());
+        let mut states = std::mem::take(&mut self.runner.states);
+        let mut states = states.chunks_exact_mut(self.runner.width()).map(|state| (state, &[][..]));
         for span in &step.spans {
-            let mut rows = Vec::from_iter(span.output_positions().zip(all.by_ref())).into_iter();
+            let own: &mut dyn Iterator<Item = _> = if span.outline.is_read { &mut states } else { &mut all };
+            let mut rows = Vec::from_iter(span.output_positions().zip(own)).into_iter();
             match self.summaries.get_mut(&span.sequence) {
                 Some(summary) => {
                     rows.for_each(|(position, (state, _))| summary.add(position, state));

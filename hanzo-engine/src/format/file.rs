@@ -51,7 +51,7 @@ impl ModelFile {
             return Err(Error::file(&self.path, CUT_SHORT));
         }
         // SAFETY: the range is inside the file. As with any mapping, another process must not rewrite the file
-        // meanwhile: while the model loads, or for as long as it leaves experts there.
+        // meanwhile: while the model loads, or for as long as it leaves weights there.
         unsafe { MmapOptions::new().offset(offset).len(len).map(&self.file) }.map_err(Error::io(&self.path))
     }
 }
@@ -102,13 +102,16 @@ pub(crate) fn read_text(path: &Path) -> Result<String> {
 
 /// Reads a file that must hold one JSON object.
 pub(crate) fn read_json(path: &Path) -> Result<Value> {
-    let text = read_text(path)?;
-    let parsed = serde_json::from_str(&text)
-        .or_else(|error| serde_json::from_str(&without_infinities(&text)).or(Err(error)));
+    parse_json(path, &read_text(path)?)
+}
+
+pub(super) fn parse_json(path: &Path, text: &str) -> Result<Value> {
+    let parsed = serde_json::from_str(text)
+        .or_else(|error| serde_json::from_str(&without_infinities(text)).or(Err(error)));
     match parsed {
         Ok(object @ Value::Object(_)) => Ok(object),
         Ok(_) => Err(Error::file(path, "it does not hold a JSON object")),
-        Err(error) => Err(bad_json(path, &text, error)),
+        Err(error) => Err(bad_json(path, text, error)),
     }
 }
 

@@ -1,20 +1,30 @@
-//! Finding a model's files, and reading names and bytes from them.
+//! Finding a model's files, reading names and bytes from them, and writing new ones.
 
+pub(crate) mod adapter;
 mod checkpoint;
 pub(crate) mod file;
+mod fold;
+mod folder;
 pub(crate) mod gguf;
 mod hub;
+pub(crate) mod imatrix;
+mod numbers;
+mod output;
+pub(crate) mod prequantized;
 mod projectors;
 mod repository;
 mod safetensors;
 mod tensor;
+pub(crate) mod uqff;
 
-pub(crate) use checkpoint::{Checkpoint, Folder, Locator};
-pub(crate) use gguf::Fold;
+pub(crate) use checkpoint::{Checkpoint, Locator};
+pub(crate) use fold::Fold;
+pub(crate) use folder::Folder;
 pub use gguf::read_gguf_metadata;
 pub(crate) use hub::Settings as HubSettings;
 #[cfg(feature = "hub")]
 pub(crate) use hub::account;
 pub use hub::{CachedModel, HubCache, TokenSource};
+pub(crate) use output::Output;
 pub(crate) use projectors::Projectors;
-pub(crate) use tensor::{StoredTensor, Tensors};
+pub(crate) use tensor::{Contents, StoredTensor, Tensors, fill_rows};

@@ -3,12 +3,12 @@
 use std::collections::BTreeMap;
 use std::sync::Arc;
 
-use hanzo_engine_kernels::{DType, Mapped};
+use hanzo_engine_kernels::{DType, Isa, Mapped, Scratch, Source};
 use memmap2::{Mmap, MmapMut};
 
 use super::Fold;
 use super::file::{CUT_SHORT, ModelFile};
-use crate::{Error, Result};
+use crate::{Error, Result, machine};
 
 pub(crate) type Tensors = BTreeMap<String, StoredTensor>;
 
@@ -29,13 +29,43 @@ pub(crate) struct StoredTensor {
 }
 
 /// How the bytes that a tensor shows are made from those in its file.
-#[derive(Clone, Debug)]
+#[derive(Clone)]
 enum View {
     Direct,
-    /// The last two dimensions are exchanged.
-    Transposed,
-    /// The file has each block's codes in order, and these scales apart.
-    Mxfp4(Box<StoredTensor>),
+    /// The file has its rows as the kernels want them.
+    Panels,
+    /// They are worked out whenever they are needed.
+    Made(Arc<Maker>),
+}
+
+type Maker = dyn Fn(&mut [u8]) -> Result<()> + Send + Sync;
+
+impl std::fmt::Debug for View {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        f.write_str("View")
+    }
+}
+
+/// A tensor's bytes, while they are mapped.
+pub(crate) struct Contents {
+    dtype: DType,
+    elements: usize,
+    bytes: Bytes,
+}
+
+enum Bytes {
+    Rows(Mmap),
+    Panels(Mapped),
+}
+
+impl Contents {
+    /// All of it as one matrix.
+    pub fn source(&self, columns: usize) -> Source<'_> {
+        match &self.bytes {
+            Bytes::Rows(rows) => Source::new(self.dtype, columns, rows),
+            Bytes::Panels(panels) => Source::in_panels(self.dtype, self.elements / columns, columns, panels),
+        }
+    }
 }
 
 impl StoredTensor {
@@ -82,80 +112,181 @@ impl StoredTensor {
         self.dtype.clone().map_err(|name| Error::UnsupportedTensorType { tensor: self.name.clone(), name })
     }
 
-    /// The same floats with the last two dimensions exchanged.
-    pub fn transposed(mut self) -> Self {
-        if let [.., rows, columns] = &mut self.shape[..] {
-            std::mem::swap(rows, columns);
-            self.view = View::Transposed;
-        }
-        self
+    pub fn columns(&self) -> usize {
+        self.shape.last().copied().unwrap_or(1)
     }
 
-    /// Joins MXFP4 codes and their scales, which transformers saves as two tensors of bytes.
-    pub fn with_mxfp4_scales(mut self, scales: Self) -> Result<Self> {
-        let are_bytes =
-            [&self, &scales].iter().all(|tensor| tensor.dtype.as_ref().is_err_and(|name| name == "U8"));
-        if !are_bytes
-            || scales.shape.is_empty()
-            || self.shape.split_last() != Some((&MXFP4_CODE_BYTES, &scales.shape))
+    pub(super) fn invalid(&self, fault: impl std::fmt::Display) -> Error {
+        Error::file(&self.file.path, format!("the tensor `{}` {fault}", self.name))
+    }
+
+    /// The same bytes of its file, read as something else.
+    pub(super) fn read_as(&self, dtype: DType, shape: Vec<usize>) -> Result<Self> {
+        Self::new(&self.file, self.name.clone(), shape, Ok(dtype), self.offset)
+    }
+
+    /// Says that its file has it in panels, which the kernels read in place.
+    pub(super) fn in_panels(self) -> Result<Self> {
+        let (dtype, columns) = (self.supported_dtype()?, self.columns());
+        let is_sound = self.elements() > 0
+            && !dtype.is_transcoded()
+            && dtype.in_panels(columns) == dtype
+            && self.offset.is_multiple_of(4);
+        if !is_sound
+            || self.offset.saturating_add(dtype.packed_bytes(self.elements() / columns, columns) as u64)
+                > self.file.len
         {
-            return Err(Error::InvalidModel(format!(
-                "`{}` and `{}` are not MXFP4 blocks and their scales",
-                self.name, scales.name
-            )));
+            return Err(self.invalid("does not fit its place; the file is damaged"));
         }
-        self.shape.pop();
-        self.shape.last_mut().into_iter().for_each(|blocks| *blocks *= DType::MXFP4.block_len());
-        Ok(Self { dtype: Ok(DType::MXFP4), view: View::Mxfp4(Box::new(scales)), ..self })
+        Ok(Self { view: View::Panels, ..self })
     }
 
-    /// Whether its file has it as the model wants it.
+    /// A tensor in this one's place, whose bytes `make` writes over zeros.
+    pub fn made(
+        &self,
+        dtype: DType,
+        shape: Vec<usize>,
+        make: impl Fn(&mut [u8]) -> Result<()> + Send + Sync + 'static,
+    ) -> Self {
+        Self {
+            dtype: Ok(dtype),
+            shape,
+            row_order: None,
+            fold: None,
+            view: View::Made(Arc::new(make)),
+            ..self.clone()
+        }
+    }
+
+    /// The same floats with the last two dimensions exchanged.
+    pub fn transposed(self) -> Self {
+        let (&[.., columns, rows], Ok(dtype)) = (&self.shape[..], self.dtype.clone()) else { return self };
+        let (shape, size) =
+            ([&self.shape[..self.shape.len() - 2], &[rows, columns]].concat(), dtype.block_bytes());
+        self.clone().made(dtype, shape, move |bytes| {
+            if dtype.is_quantized() {
+                return Err(self.invalid("is quantized, so it cannot be transposed"));
+            }
+            let stored = self.map()?;
+            fill_rows(bytes, size * columns, |at, row| {
+                for (column, value) in row.chunks_exact_mut(size).enumerate() {
+                    value.copy_from_slice(
+                        &stored[((at / rows * columns + column) * rows + at % rows) * size..][..size],
+                    );
+                }
+            })
+        })
+    }
+
+    /// Whether its file has it row after row, as the model wants it.
     pub fn is_direct(&self) -> bool {
         matches!(self.view, View::Direct) && self.row_order.is_none()
     }
 
-    /// Its place in a map of the whole file, which can outlast loading. It must be direct.
+    pub fn is_in_panels(&self) -> bool {
+        matches!(self.view, View::Panels)
+    }
+
+    /// Whether it is stored as the same bytes as another.
+    pub fn is_copy_of(&self, other: &Self) -> Result<bool> {
+        if self.shape != other.shape || self.dtype != other.dtype || self.fold != other.fold {
+            return Ok(false);
+        }
+        // A file of panels holds equal tensors once.
+        Ok(match self.is_in_panels() && other.is_in_panels() {
+            true => self.offset == other.offset,
+            false => self.map()?[..] == other.map()?[..],
+        })
+    }
+
+    /// Its place in a map of the whole file, which can outlast loading. It must be direct, or in panels.
     pub fn mapped(&self) -> Result<Mapped> {
-        let (start, len) = (self.offset as usize, self.supported_dtype()?.bytes_for(self.elements()));
+        let (dtype, start, columns) = (self.supported_dtype()?, self.offset as usize, self.columns());
+        let len = if self.is_in_panels() {
+            dtype.packed_bytes(self.elements() / columns, columns)
+        } else {
+            dtype.bytes_for(self.elements())
+        };
         Ok(Mapped { map: self.file.map_whole()?, bytes: start..start + len })
     }
 
+    pub fn contents(&self) -> Result<Contents> {
+        let bytes =
+            if self.is_in_panels() { Bytes::Panels(self.mapped()?) } else { Bytes::Rows(self.map()?) };
+        Ok(Contents { dtype: self.supported_dtype()?, elements: self.elements(), bytes })
+    }
+
+    /// Its bytes, row after row.
     pub fn map(&self) -> Result<Mmap> {
         let dtype = self.supported_dtype()?;
-        let (len, size) = (dtype.bytes_for(self.elements()), dtype.block_bytes());
-        match (&self.view, &self.shape[..]) {
-            (View::Transposed, &[.., rows, columns]) => {
-                let stored = self.file.map(self.offset, len)?;
-                made(len, size, |at, value| {
-                    let (matrix, row, column) = (at / (rows * columns), at / columns % rows, at % columns);
-                    value.copy_from_slice(
-                        &stored[((matrix * columns + column) * rows + row) * size..][..size],
-                    );
+        let len = dtype.bytes_for(self.elements());
+        match &self.view {
+            View::Direct => self.raw(len),
+            View::Made(make) => anonymous(len, &**make),
+            View::Panels => anonymous(len, |bytes| {
+                let (contents, isa) = (self.contents()?, Isa::best());
+                let source = contents.source(self.columns());
+                fill_rows(bytes, dtype.bytes_for(self.columns()), |row, bytes| {
+                    bytes.copy_from_slice(source.row_as(isa, row, dtype, &mut Scratch::default()));
                 })
-            }
-            (View::Mxfp4(scales), _) => {
-                let codes = self.file.map(self.offset, len / size * MXFP4_CODE_BYTES)?;
-                let scales = scales.file.map(scales.offset, len / size)?;
-                made(len, size, |at, block| {
-                    let code =
-                        |index: usize| codes[at * MXFP4_CODE_BYTES + index / 2] >> (index % 2 * 4) & 15;
-                    block[0] = scales[at];
-                    (0..MXFP4_CODE_BYTES).for_each(|index| {
-                        block[1 + index] = code(index) | code(MXFP4_CODE_BYTES + index) << 4
-                    });
-                })
-            }
-            _ => self.file.map(self.offset, len),
+            }),
         }
+    }
+
+    /// The first `len` bytes at its place in the file.
+    pub(super) fn raw(&self, len: usize) -> Result<Mmap> {
+        self.file.map(self.offset, len)
+    }
+
+    /// The length of the rows that `row_order` moves: one value in a bias.
+    pub fn ordered_width(&self) -> usize {
+        if self.shape.len() == 1 || self.name.ends_with("bias") { 1 } else { self.columns() }
+    }
+
+    /// Its values, with its rows and columns in the model's order.
+    pub fn floats(&self) -> Result<Vec<f32>> {
+        let mut values = vec![0.0; self.elements()];
+        self.supported_dtype()?.decode(&self.map()?, &mut values);
+        if let Some(order) = &self.row_order {
+            let width = self.ordered_width();
+            let rows = values
+                .chunks(order.len() * width)
+                .flat_map(|stored| order.iter().map(move |&row| &stored[row * width..][..width]));
+            values = rows.flatten().copied().collect();
+        }
+        if let Some(order) = self.fold.as_ref().and_then(|fold| fold.columns()) {
+            for row in values.chunks_exact_mut(order.len()) {
+                let stored = row.to_vec();
+                stored.into_iter().zip(order).for_each(|(value, &column)| row[column] = value);
+            }
+        }
+        Ok(values)
     }
 }
 
-const MXFP4_CODE_BYTES: usize = 16;
-
-/// `len` bytes, which `write` fills `size` at a time.
-fn made(len: usize, size: usize, write: impl Fn(usize, &mut [u8])) -> Result<Mmap> {
+fn anonymous(len: usize, write: impl FnOnce(&mut [u8]) -> Result<()>) -> Result<Mmap> {
     let failed = |error| Error::OutOfMemory(format!("cannot rearrange a tensor: {error}"));
     let mut bytes = MmapMut::map_anon(len).map_err(failed)?;
-    bytes.chunks_exact_mut(size).enumerate().for_each(|(at, part)| write(at, part));
+    write(&mut bytes)?;
     bytes.make_read_only().map_err(failed)
+}
+
+/// Has `write` fill each row of `len` bytes, on all the cores if there is much to do.
+pub(crate) fn fill_rows(bytes: &mut [u8], len: usize, write: impl Fn(usize, &mut [u8]) + Sync) -> Result<()> {
+    const LEAST_BYTES: usize = 1 << 18;
+    let len = len.max(1);
+    let rows = (bytes.len() / len).div_ceil(machine::default_threads()).max(LEAST_BYTES.div_ceil(len));
+    let fill = |(index, share): (usize, &mut [u8])| {
+        (index * rows..).zip(share.chunks_exact_mut(len)).for_each(|(row, bytes)| write(row, bytes));
+    };
+    std::thread::scope(|scope| {
+        let mut shares = bytes.chunks_mut(rows * len).enumerate();
+        let own = shares.next();
+        for share in shares {
+            let started = std::thread::Builder::new().spawn_scoped(scope, move || fill(share));
+            started.map_err(|error| Error::OutOfMemory(format!("cannot start a thread: {error}")))?;
+        }
+        own.into_iter().for_each(fill);
+        Ok(())
+    })
 }

@@ -4,6 +4,7 @@ use serde_json::{Value, json};
 
 use super::names::{Names, rename};
 use crate::format::gguf::{self, Gguf};
+use crate::format::prequantized::with_tensor_scales;
 use crate::format::{StoredTensor, Tensors};
 use crate::text::tokenizer::gguf::Vocabulary;
 use crate::weights::{halves_order, is_used};
@@ -167,36 +168,76 @@ impl Mapping {
     /// The file's tensors under transformers' names. One that has no such name is an error, because the
     /// model would run without it and be wrong.
     pub fn tensors(&self, file: &Gguf) -> Result<Tensors> {
-        let count = |key| file.setting(key).and_then(|count| count.as_usize());
-        let queries = count("attention.head_count").unwrap_or(0);
-        let keys = key_heads(file).unwrap_or(queries);
         let (mut tensors, mut folds, layers) =
             (Tensors::new(), file.folds()?, layers(file).unwrap_or(usize::MAX));
         let is_weight = |name: &str| {
             ROPE_VECTORS.iter().all(|(setting, _)| *setting != name) && is_used(name, layers, true)
         };
-        for (name, tensor) in file.tensors.iter().filter(|(name, _)| is_weight(name)) {
+        for (name, mut tensor) in
+            with_tensor_scales(file.tensors.clone())?.into_iter().filter(|(name, _)| is_weight(name))
+        {
             tensor.supported_dtype()?;
-            let renamed = rename(name, self.tensors).ok_or_else(|| {
+            let renamed = self.rename(&name).ok_or_else(|| {
                 Error::Unsupported(format!(
                     "this `{}` model is a variant that is not supported: it has a tensor `{name}`",
                     file.architecture().unwrap_or_default()
                 ))
             })?;
-            let mut tensor = tensor.clone();
-            let heads = match name.split('.').nth(2).filter(|_| self.interleaves_rope) {
-                Some("attn_q") => Some([queries, 0]),
-                Some("attn_k") => Some([keys, 0]),
-                Some("attn_qkv") => Some([queries.saturating_add(keys), keys]),
-                _ => None,
-            };
-            tensor.row_order =
-                heads.and_then(|heads| rotation_order(&tensor, heads, count("rope.dimension_count")));
+            tensor.row_order = self.row_order(&name, &tensor, heads_of(file));
             tensor.fold = folds.remove(name.as_str());
             tensors.insert(renamed, tensor);
         }
         Ok(tensors)
     }
+
+    /// From a GGUF name to transformers'.
+    pub fn rename(&self, name: &str) -> Option<String> {
+        rename(name, self.tensors)
+    }
+
+    /// The other way.
+    pub fn gguf_name(&self, name: &str) -> Option<String> {
+        let reversed = Vec::from_iter(self.tensors.iter().copied().flatten().map(|&(from, to)| (to, from)));
+        rename(name, &[&reversed])
+    }
+
+    /// For each row as transformers has it, where it is in the GGUF tensor `name`.
+    pub fn row_order(
+        &self,
+        name: &str,
+        tensor: &StoredTensor,
+        Heads { queries, keys, turned }: Heads,
+    ) -> Option<Vec<usize>> {
+        let heads = match name.split('.').nth(2).filter(|_| self.interleaves_rope)? {
+            "attn_q" => [queries, 0],
+            "attn_k" => [keys, 0],
+            "attn_qkv" => [queries.saturating_add(keys), keys],
+            _ => return None,
+        };
+        rotation_order(tensor, heads, turned)
+    }
+}
+
+/// What decides the order of a GGUF's query and key rows.
+#[derive(Clone, Copy)]
+pub(crate) struct Heads {
+    queries: usize,
+    keys: usize,
+    turned: Option<usize>,
+}
+
+impl Heads {
+    pub fn in_config(config: &Value) -> Self {
+        let count = |key: &str| config[key].as_u64().map(|count| count as usize);
+        let queries = count("num_attention_heads").unwrap_or(0);
+        Self { queries, keys: count("num_key_value_heads").unwrap_or(queries), turned: count("rotary_dim") }
+    }
+}
+
+fn heads_of(file: &Gguf) -> Heads {
+    let count = |key| file.setting(key).and_then(|count| count.as_usize());
+    let queries = count("attention.head_count").unwrap_or(0);
+    Heads { queries, keys: key_heads(file).unwrap_or(queries), turned: count("rope.dimension_count") }
 }
 
 /// Undoes the converter's order in the `rotated` heads, which others may follow. A tensor that cannot be so divided is

@@ -9,6 +9,7 @@ use super::names::replacing;
 use super::{Architecture, Assemble, gguf};
 use crate::format::Tensors;
 use crate::format::gguf::Gguf;
+use crate::format::prequantized::with_mxfp4_scales;
 use crate::nn::Gating;
 use crate::weights::halves_order;
 use crate::{Error, Result};
@@ -59,7 +60,7 @@ fn adapt(tensors: Tensors) -> Result<Tensors> {
     while let Some((name, mut tensor)) = stored.pop_last() {
         if let Some(layer) = name.strip_suffix(".weight").filter(|_| name.contains(".experts.")) {
             tensor = match stored.remove(&format!("{layer}.scales")) {
-                Some(scales) => tensor.with_mxfp4_scales(scales)?,
+                Some(scales) => with_mxfp4_scales(tensor, scales)?,
                 None => tensor.transposed(),
             };
         }

@@ -50,6 +50,8 @@ macro_rules! request {
             response_format: Option<super::fields::ResponseFormat>,
             /// Drop the start of a prompt that is too long, instead of refusing it.
             truncate_sequence: Option<bool>,
+            /// The loaded adapters to use, in the place of the model's default. An empty list is the model with none.
+            adapters: Option<Vec<String>>,
             /// Add `token_ids` to each choice.
             return_token_ids: Option<bool>,
             stream: Option<bool>,
@@ -60,6 +62,13 @@ macro_rules! request {
             /// The model that it names.
             pub fn model(&self) -> Option<&str> {
                 self.model.as_deref()
+            }
+
+            /// Uses this adapter, unless the request lists its own.
+            #[must_use]
+            pub fn with_default_adapter(mut self, name: impl ToString) -> Self {
+                self.adapters.get_or_insert_with(|| vec![name.to_string()]);
+                self
             }
 
             fn sampling(&self) -> super::fields::Sampling<'_> {
@@ -78,6 +87,7 @@ macro_rules! request {
                     grammar: self.grammar.as_ref(),
                     response_format: self.response_format.as_ref(),
                     truncate_sequence: self.truncate_sequence,
+                    adapters: self.adapters.as_ref(),
                 }
             }
 
@@ -156,6 +166,7 @@ pub(super) struct Sampling<'a> {
     pub grammar: Option<&'a Grammar>,
     pub response_format: Option<&'a ResponseFormat>,
     pub truncate_sequence: Option<bool>,
+    pub adapters: Option<&'a Vec<String>>,
 }
 
 impl Sampling<'_> {
@@ -179,6 +190,7 @@ impl Sampling<'_> {
         request = set(request, seed.map(|seed| seed as u64), Request::set_sampler_seed);
         request = set(request, self.ignore_eos, Request::set_sampler_ignore_eos);
         request = set(request, self.truncate_sequence, Request::with_truncate_sequence);
+        request = set(request, self.adapters.cloned(), Request::set_adapters);
         let stops = match self.stop {
             Some(Stop::One(stop)) => std::slice::from_ref(stop),
             Some(Stop::Several(stops)) => stops,

@@ -15,8 +15,8 @@ pub(crate) use self::image::ImageSource;
 pub use messages::{Message, TextMessageRole, TextMessages, VisionMessages};
 pub use reading::{ClassificationRequest, EmbeddingRequest, EmbeddingRequestBuilder, RerankRequest};
 pub(crate) use reading::{Input, Inputs};
-pub(crate) use sampling::Sampling;
 pub use sampling::{LogitsProcessor, StopTokens};
+pub(crate) use sampling::{Observer, Sampling};
 pub(crate) use tools::is_tool_name;
 pub use tools::{Constraint, ReasoningEffort, Tool, ToolChoice};
 
@@ -168,6 +168,12 @@ impl From<String> for CompletionRequest {
 }
 
 impl<Input> Request<Input> {
+    /// Names the adapters to use, in the place of the model's default or its gate's choice. None, or `base`, is the model as it is.
+    pub fn set_adapters(mut self, names: Vec<String>) -> Self {
+        self.sampling.adapters = Some(names);
+        self
+    }
+
     /// Divides the logits. Zero always takes the likeliest token.
     pub fn set_sampler_temperature(mut self, temperature: f64) -> Self {
         self.sampling.temperature = Some(temperature);

@@ -77,6 +77,21 @@ pub(crate) struct Sampling {
     pub constraint: Constraint,
     pub truncate: bool,
     pub processors: Vec<Arc<dyn LogitsProcessor>>,
+    pub observer: Option<Observer>,
+    /// `None` leaves the choice to the model.
+    pub adapters: Option<Vec<String>>,
+}
+
+type Observe = dyn Fn(usize, &[f32]) + Send + Sync;
+
+/// Is given each position of a prompt that is scored, and the logits that follow it.
+#[derive(Clone)]
+pub(crate) struct Observer(pub Arc<Observe>);
+
+impl std::fmt::Debug for Observer {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        f.write_str("Observer")
+    }
 }
 
 impl Sampling {

@@ -44,13 +44,6 @@ pub(super) struct Draft {
 impl Draft {
     /// All of it goes where the model's head is. It uses the model's page numbers, so it keeps the pages that its windows have left.
     pub fn load(self, backends: &Backends) -> Result<Runner> {
-        Ok(self
-            .opened
-            .load(
-                Backends { layers: Vec::new(), mapped_layers: 0, ..backends.clone() },
-                &self.options,
-                false,
-            )?
-            .0)
+        Ok(self.opened.load(Backends::only(&backends.outer, backends.uses_gpu), &self.options, false)?.0)
     }
 }

@@ -17,7 +17,7 @@ use crate::{ModelKind, Result};
 #[derive(Clone, Debug, Serialize)]
 #[non_exhaustive]
 pub struct ModelInfo {
-    /// `safetensors` or `gguf`.
+    /// `safetensors`, `gguf` or `uqff`.
     pub format: String,
     /// The architecture, as the files name it.
     pub architecture: String,
@@ -52,12 +52,15 @@ impl ModelInfo {
             Checkpoint::Folder(folder) => Self::new(
                 &checkpoint,
                 &config,
-                folder.local_tensors()?.as_ref(),
+                checkpoint.baked().or(folder.local_tensors()?.as_ref()),
                 kind(vision::Architecture::with_tower_in(&config).is_some()),
             ),
-            Checkpoint::Gguf(file) => {
-                Self::new(&checkpoint, &config, Some(&file.tensors), kind(!projectors.likely().is_empty()))
-            }
+            Checkpoint::Gguf(file) => Self::new(
+                &checkpoint,
+                &config,
+                checkpoint.baked().or(Some(&file.tensors)),
+                kind(!projectors.likely().is_empty()),
+            ),
         }
     }
 
@@ -77,7 +80,7 @@ impl ModelInfo {
         let commonest = parameters.iter().max_by_key(|(_, count)| **count).map(|(dtype, _)| dtype.clone());
         let size = |key: &str| config[key].as_u64().map(|size| size as usize);
         Ok(Self {
-            format: if matches!(checkpoint, Checkpoint::Gguf(_)) { "gguf" } else { "safetensors" }.into(),
+            format: checkpoint.format().into(),
             architecture: architecture_name(config)?.into(),
             supported: kind.is_some(),
             kind,

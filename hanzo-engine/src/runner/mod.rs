@@ -1,7 +1,9 @@
 //! Loads a model, sizes its cache, and executes steps.
 
+mod adapters;
 mod capacity;
 mod draft;
+mod export;
 mod info;
 mod load;
 mod open;
@@ -14,7 +16,10 @@ mod tiles;
 
 use std::sync::Arc;
 
+use adapters::Adapting;
+pub(crate) use adapters::{AdapterFiles, Base};
 use burn::tensor::Tensor;
+pub(crate) use export::{export, propose_topology};
 pub use info::ModelInfo;
 pub(crate) use load::{Loaded, download, load};
 pub(crate) use open::{Setup, load_tokenizer};
@@ -28,7 +33,7 @@ use tiles::TileEncoder;
 use crate::Result;
 use crate::backend::{Backends, Outputs, Replayer, session};
 use crate::cache::Cache;
-use crate::nn::{FeedForward, Network, Pass, Rope, StillWanted};
+use crate::nn::{FeedForward, Network, Pass, Rope, StillWanted, select};
 use crate::step::{Shares, Span, Step};
 
 pub(crate) struct Runner {
@@ -40,6 +45,9 @@ pub(crate) struct Runner {
     cache: Cache,
     tiles: Option<TileEncoder>,
     generates: bool,
+    adapting: Adapting,
+    /// The states that the last step gave for the spans that a generating model only read.
+    pub states: Vec<f32>,
     backends: Backends,
 }
 
@@ -53,6 +61,10 @@ pub(crate) struct Guessing {
 impl Runner {
     pub fn vocab_size(&self) -> usize {
         self.model.vocab_size
+    }
+
+    pub fn width(&self) -> usize {
+        self.model.width
     }
 
     /// The memory of each kind of entry, in its cache and in any draft model's.
@@ -87,7 +99,10 @@ impl Runner {
         session(self.backends.uses_gpu, || {
             self.cache
                 .grow(step.counts, || self.replayer.iter_mut().for_each(|replayer| replayer.forget()))?;
-            let Some(output) = self.forward(step)? else {
+            let output = self.forward(step);
+            // Or an adapter that has been unloaded would be kept until the next step.
+            self.adapting.sites.switch(Vec::new(), &[]);
+            let Some(output) = output? else {
                 return Ok(Outputs { values: Vec::new(), tokens: Vec::new(), row_len: 1 });
             };
             let ([_, row_len], backend) = (output.dims(), &self.backends.outer);
@@ -100,17 +115,31 @@ impl Runner {
     }
 
     fn forward(&mut self, step: &Step) -> Result<Option<Tensor<2>>> {
-        let Self { model, cache, backends, ropes, generates, .. } = self;
+        let is_adapted = self.choose_adapters(step)?;
+        let Self { model, cache, backends, ropes, generates, states, .. } = self;
         let (images, rows) =
             (self.tiles.as_mut().map(|tiles| tiles.rows_for(step)).unwrap_or_default(), step.output_rows());
-        let run = |pass: &mut Pass| {
-            let hidden = model.stack.hidden(&rows, pass)?;
-            hidden
-                .map(|hidden| if *generates { model.logits(hidden, pass.backend) } else { Ok(hidden) })
+        let (read, predicted): (Vec<_>, Vec<_>) =
+            (0..).zip(step.outputs_read()).partition(|&(_, is_read)| is_read);
+        let [read, predicted] =
+            [read, predicted].map(|rows| Vec::from_iter(rows.into_iter().map(|(row, _)| row)));
+        let mut run = |pass: &mut Pass| {
+            let Some(hidden) = model.stack.hidden(&rows, pass)? else { return Ok(None) };
+            if !*generates {
+                return Ok(Some(hidden));
+            }
+            if let Some(hidden) = select(hidden.clone(), &read, pass.backend) {
+                *states = pass.backend.download(hidden)?;
+            }
+            select(hidden, &predicted, pass.backend)
+                .map(|hidden| model.logits(hidden, pass.backend))
                 .transpose()
         };
-        let is_plain =
-            *generates && images.is_empty() && rows.len() == step.tokens.len() && !ropes.is_empty();
+        let is_plain = *generates
+            && !is_adapted
+            && images.is_empty()
+            && predicted.len() == step.tokens.len()
+            && !ropes.is_empty();
         if let Some(replayer) = self.replayer.as_mut().filter(|_| is_plain) {
             let mut run_with = |angles: Vec<_>| {
                 let mut pass = Pass::new(backends, step, cache, Vec::new());
@@ -130,8 +159,11 @@ impl Runner {
         output
     }
 
-    /// From the pooled states of `texts` texts to their embeddings or scores.
+    /// From the pooled states of `texts` texts to their embeddings or scores, if the model makes those.
     pub fn conclude(&self, pooled: Vec<f32>, texts: usize) -> Result<Vec<f32>> {
+        if self.generates {
+            return Ok(pooled);
+        }
         let (width, backend) = (pooled.len() / texts, &*self.backends.outer);
         session(self.backends.uses_gpu, || {
             backend.download(self.model.head.forward(backend.upload(pooled, width), backend)?)

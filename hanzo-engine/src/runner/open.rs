@@ -1,30 +1,42 @@
 //! Finds a model's files, checks them, and works out what kind of model they hold.
 
+use std::cell::RefCell;
+use std::collections::BTreeMap;
+use std::path::Path;
+
 use hanzo_engine_kernels::DType;
 use serde_json::Value;
 
+use super::adapters::Adapting;
 use super::sight::{self, Search};
 use super::text::tokenizer_of;
 use super::tiles::TileEncoder;
-use super::{ModelInfo, Options, Reading, Runner, Sight, TextSetup};
+use super::{AdapterFiles, Base, ModelInfo, Options, Reading, Runner, Sight, TextSetup};
 use crate::backend::{Backends, session};
 use crate::cache::{Cache, StateKind};
-use crate::format::{Checkpoint, Tensors};
+use crate::format::adapter::XLora;
+use crate::format::{Checkpoint, Projectors, Tensors, imatrix, prequantized};
 use crate::models::{self, Architecture, Assemble, Task, vision};
-use crate::weights::{self, Precision, WeightBytes, Weights};
+use crate::nn::{Network, Tower};
+use crate::step::AdapterRef;
+use crate::weights::adapt::{Mixer, merge};
+use crate::weights::{self, Importance, Plan, Precision, Purpose, WeightBytes, Weights};
 use crate::{Error, ModelDType, ModelKind, Result, Tokenizer};
 
 /// A model whose files are here and have been checked, and whose weights have not been read.
 pub(super) struct Opened {
-    assemble: Assemble,
-    assemble_tower: Option<vision::AssembleTower>,
-    tensors: Tensors,
+    recipe: Recipe,
+    pub tensors: Tensors,
     precision: Precision,
+    adapters: Vec<(String, AdapterFiles)>,
+    xlora: Option<XLora>,
     pub is_encoder: bool,
     /// Whether the inputs of BF16 weights may be rounded to BF16.
     pub may_round_to_bf16: bool,
     pub setup: Setup,
 }
+
+struct Recipe(Assemble, Option<vision::AssembleTower>);
 
 /// All that is known of a model besides its weights.
 pub(crate) struct Setup {
@@ -32,52 +44,87 @@ pub(crate) struct Setup {
     pub sight: Option<Sight>,
     pub reading: Option<Reading>,
     pub info: ModelInfo,
+    pub base: Base,
+    /// Those that were loaded with it, by name.
+    pub adapters: Vec<(String, AdapterRef)>,
 }
 
 impl Opened {
     pub fn new(options: &Options) -> Result<Self> {
         let (checkpoint, projectors) = options.locator.open_with_projectors(&options.monitor)?;
-        if let Checkpoint::Gguf(file) = &checkpoint
+        Self::of(&checkpoint, &projectors, options)
+    }
+
+    pub fn of(checkpoint: &Checkpoint, projectors: &Projectors, options: &Options) -> Result<Self> {
+        if let Checkpoint::Gguf(file) = checkpoint
+            && file.metadata.contains_key("adapter.type")
+        {
+            return Err(Error::file(
+                &file.path,
+                "it is an adapter; give its base model, and this with `--lora`",
+            ));
+        }
+        if let Checkpoint::Gguf(file) = checkpoint
             && file.tensors.is_empty()
         {
             return Err(Error::file(&file.path, "it holds only a vocabulary, and no weights to run"));
         }
-        let (config, architecture) = (config_of(&checkpoint)?, architecture_of(&checkpoint)?);
+        let (config, architecture) = (config_of(checkpoint)?, architecture_of(checkpoint)?);
         let assemble = (architecture.configure)(&config)?;
-        let reading = Reading::detect(&checkpoint, &config, architecture)?;
+        let reading = Reading::detect(checkpoint, &config, architecture)?;
         let lender = open_tokenizer_model(options)?;
-        let text = TextSetup::load(lender.as_ref().unwrap_or(&checkpoint), &config, options)?;
+        let text = TextSetup::load(lender.as_ref().unwrap_or(checkpoint), &config, options)?;
         let search = Search { options, decoder: architecture, config: &config, tokenizer: &text.tokenizer };
-        let mut tower = if reading.is_none() { search.run(&checkpoint, &projectors)? } else { None };
+        let mut tower = if reading.is_none() { search.run(checkpoint, projectors)? } else { None };
         let kind = kind_of(reading.as_ref(), tower.is_some());
         let is_gguf = matches!(checkpoint, Checkpoint::Gguf(_));
         options.validate_for(kind, is_gguf)?;
 
-        let mut tensors = match &checkpoint {
-            Checkpoint::Folder(folder) => (architecture.adapt)(folder.tensors()?)?,
-            Checkpoint::Gguf(file) => architecture.gguf.tensors(file)?,
-        };
-        if let (Checkpoint::Folder(folder), Some(reading)) = (&checkpoint, &reading) {
+        let (as_floats, base) = (options.dtype != ModelDType::Auto, Base::new(checkpoint, &config, options)?);
+        let mut tensors = tensors_of(checkpoint, as_floats)?;
+        if let (Checkpoint::Folder(folder), Some(reading), None) = (checkpoint, &reading, checkpoint.baked())
+        {
             tensors.extend(reading.dense_tensors(folder)?);
         }
         tensors.extend(tower.iter_mut().filter_map(|tower| tower.tensors.take()).flatten());
         let layers = config["num_hidden_layers"].as_u64().map_or(usize::MAX, |layers| layers as usize);
         tensors.retain(|name, _| weights::is_used(name, layers, tower.is_some()));
-        let info = ModelInfo::new(&checkpoint, &config, Some(&tensors), Some(kind))?;
-        let precision = Precision::new(options.dtype, options.isq, &tensors);
+        let info = ModelInfo::new(checkpoint, &config, Some(&tensors), Some(kind))?;
+        // A model that only reads has no requests that could choose.
+        let (apart, merged) = if kind.generates() { (&options.lora, &None) } else { (&None, &options.lora) };
+        for source in options.merged_loras.iter().chain(merged) {
+            merge(&mut tensors, base.open_lora(source, &options.monitor)?, as_floats)?;
+        }
+        let named = apart
+            .iter()
+            .map(|source| (Options::DEFAULT_ADAPTER, source))
+            .chain(options.adapters.iter().map(|(name, source)| (&**name, source)));
+        let adapters = named
+            .map(|(name, source)| Ok((name.to_owned(), base.open(source, Some(&options.monitor))?)))
+            .collect::<Result<_>>()?;
+        let xlora =
+            options.xlora.as_ref().map(|source| base.open_xlora(source, &options.monitor)).transpose()?;
+        options.topology.check(&tensors)?;
+        let mut precision = Precision::new(options.dtype, options.isq, &tensors);
+        precision.topology = options.topology.clone();
+        precision.importance = match &options.imatrix {
+            Some(path) => read_importance(path, architecture, is_gguf)?,
+            None => options.importance.clone(),
+        };
         // GGUF files are made for llama.cpp, which rounds too.
         let may_round_to_bf16 = options.dtype == ModelDType::BF16
             || is_gguf && tensors.values().any(|tensor| matches!(tensor.dtype, Ok(DType::BF16)));
         let (sight, assemble_tower) =
             tower.map(|sight::Found { sight, assemble, .. }| (sight, assemble)).unzip();
         Ok(Self {
-            assemble,
-            assemble_tower,
+            recipe: Recipe(assemble, assemble_tower),
+            adapters,
+            xlora,
             tensors,
             precision,
             is_encoder: architecture.is_encoder(),
             may_round_to_bf16,
-            setup: Setup { text, sight, reading, info },
+            setup: Setup { text, sight, reading, info, base, adapters: Vec::new() },
         })
     }
 
@@ -96,13 +143,18 @@ impl Opened {
         options: &Options,
         slides: bool,
     ) -> Result<(Runner, Setup)> {
-        let root = Weights::new(&self.tensors, &self.precision, &backends, &options.monitor);
-        let reading = self.setup.reading.as_mut();
-        let mut model = (self.assemble)(&root, reading.as_deref().map_or(Task::Generate, Reading::task))?;
-        let generates = reading.map(|reading| reading.complete(&mut model, &root)).transpose()?.is_none();
-        let tower = self.assemble_tower.map(|assemble| assemble(&root, model.width)).transpose()?;
+        let sites = RefCell::default();
+        let purpose = options.calibration.as_ref().map_or(Purpose::Adaptable(&sites), Purpose::Calibration);
+        let root = Weights::new(&self.tensors, &self.precision, &backends, &options.monitor, purpose);
+        let (model, tower) = self.recipe.assemble(&root, self.setup.reading.as_mut())?;
+        let (generates, sites) = (self.setup.reading.is_none(), sites.into_inner());
+        let mixer = self
+            .xlora
+            .map(|files| Mixer::load(&files, &sites, &*backends.outer, model.width, options.dtype))
+            .transpose()?;
         let (states, kind) = (model.stack.states(), self.precision.cache(options.cache_type));
-        let cache = Cache::new(&backends, &states, kind, slides && !model.is_bidirectional);
+        let new_cache = || Cache::new(&backends, &states, kind, slides && !model.is_bidirectional);
+        let cache = mixer.iter().fold(new_cache(), |cache, _| cache.with_twin(new_cache()));
         // The other kinds of layer send the GPU more than a step's usual tables, and experts are chosen on the host.
         let is_plain = states.iter().all(|state| matches!(state, StateKind::Attention { .. }))
             && !model.stack.has_experts();
@@ -110,7 +162,74 @@ impl Opened {
             backends.outer.replayer().filter(|_| is_plain && backends.is_one()),
             tower.map(TileEncoder::new),
         );
-        Ok((Runner { replayer, ropes: Vec::new(), model, cache, tiles, generates, backends }, self.setup))
+        self.precision.importance = Importance::default();
+        let adapting = Adapting { sites, precision: self.precision, mixer, loaded: 0 };
+        let mut runner = Runner {
+            replayer,
+            ropes: Vec::new(),
+            model,
+            cache,
+            tiles,
+            generates,
+            adapting,
+            states: Vec::new(),
+            backends,
+        };
+        for (name, files) in self.adapters {
+            self.setup.adapters.push((name, runner.load_adapter(&files)?));
+        }
+        Ok((runner, self.setup))
+    }
+
+    /// Checks the weights against the config, and says how each matrix would be kept. None is read.
+    pub fn survey(
+        mut self,
+        backends: &Backends,
+        options: &Options,
+    ) -> Result<(Tensors, BTreeMap<String, Plan>)> {
+        let plans = RefCell::default();
+        let root =
+            Weights::new(&self.tensors, &self.precision, backends, &options.monitor, Purpose::Survey(&plans));
+        self.recipe.assemble(&root, self.setup.reading.as_mut())?;
+        Ok((self.tensors, plans.into_inner()))
+    }
+}
+
+impl Recipe {
+    fn assemble(
+        self,
+        root: &Weights,
+        reading: Option<&mut Reading>,
+    ) -> Result<(Network, Option<Box<dyn Tower>>)> {
+        let mut model = (self.0)(root, reading.as_deref().map_or(Task::Generate, Reading::task))?;
+        reading.map(|reading| reading.complete(&mut model, root)).transpose()?;
+        let tower = self.1.map(|assemble| assemble(root, model.width)).transpose()?;
+        Ok((model, tower))
+    }
+}
+
+/// Under the names that the shared blocks know.
+pub(super) fn tensors_of(checkpoint: &Checkpoint, as_floats: bool) -> Result<Tensors> {
+    match (checkpoint.baked(), checkpoint) {
+        (Some(baked), _) => Ok(baked.clone()),
+        (None, Checkpoint::Folder(folder)) => {
+            (architecture_of(checkpoint)?.adapt)(folder.tensors(as_floats)?)
+        }
+        (None, Checkpoint::Gguf(file)) => architecture_of(checkpoint)?.gguf.tensors(file),
+    }
+}
+
+fn read_importance(path: &Path, architecture: &Architecture, is_gguf: bool) -> Result<Importance> {
+    let renamed = imatrix::read(path)?
+        .into_iter()
+        .filter_map(|(name, squares)| Some((architecture.gguf.rename(&name)?, squares)));
+    // GGUF has the columns of these in another order, and latent expansions in another shape.
+    let carries_over =
+        |name: &str| is_gguf || !name.contains(".linear_attn.out_proj.") && !name.contains("_b_proj.");
+    let importance = Importance::new(renamed.filter(|(name, _)| carries_over(name)));
+    match importance.is_empty() {
+        true => Err(Error::file(path, "it names none of this model's matrices")),
+        false => Ok(importance),
     }
 }
 
@@ -142,16 +261,5 @@ pub(super) fn architecture_of(checkpoint: &Checkpoint) -> Result<&'static Archit
         Checkpoint::Folder(folder) => models::config::flatten(&folder.config),
     };
     let architecture = Architecture::for_config(&config)?;
-    if let Some(quantization) =
-        ["quantization_config", "quantization"].iter().find_map(|key| config[key].as_object())
-    {
-        let method = quantization.get("quant_method").and_then(Value::as_str).unwrap_or("an unnamed method");
-        if (method, architecture.name) == ("mxfp4", "gpt_oss") {
-            return Ok(architecture);
-        }
-        return Err(Error::Unsupported(format!(
-            "weights quantized with {method} are not supported; use a GGUF file, or the original model with ISQ"
-        )));
-    }
-    Ok(architecture)
+    prequantized::check_method(&config).map(|()| architecture)
 }

@@ -8,8 +8,8 @@ use hanzo_engine_kernels::PAGE_TOKENS;
 use crate::backend::Kernels;
 use crate::format::{HubSettings, Locator};
 use crate::monitor::Monitor;
-use crate::weights::{Isq, ModelDType, PagedCacheType, parse_choice};
-use crate::{Device, Error, ModelKind, Result};
+use crate::weights::{Calibration, Importance, Isq, ModelDType, PagedCacheType, Topology, parse_choice};
+use crate::{AnyMoeGate, Device, Error, ModelKind, Result};
 
 pub(super) const MAX_THREADS: usize = 1024;
 pub(super) const DEFAULT_GAMMA: usize = 16;
@@ -45,6 +45,19 @@ pub(crate) struct Options {
     pub max_edge: Option<usize>,
     pub dtype: ModelDType,
     pub isq: Option<Isq>,
+    pub topology: Topology,
+    pub imatrix: Option<PathBuf>,
+    pub calibration_file: Option<PathBuf>,
+    /// While that file is read, what its measurements go to. Afterwards, what they were.
+    pub calibration: Option<Calibration>,
+    pub importance: Importance,
+    pub write_uqff: Option<PathBuf>,
+    pub lora: Option<String>,
+    pub merged_loras: Vec<String>,
+    /// Names and sources.
+    pub adapters: Vec<(String, String)>,
+    pub xlora: Option<String>,
+    pub gate: Option<AnyMoeGate>,
     pub chat_template: Option<String>,
     pub tokenizer_json: Option<PathBuf>,
     pub tokenizer_model: Option<String>,
@@ -75,6 +88,9 @@ pub(crate) struct Options {
 }
 
 impl Options {
+    /// The name of the adapter that `lora` gives.
+    pub const DEFAULT_ADAPTER: &str = "lora";
+
     pub fn new(model: String) -> Self {
         Self {
             locator: Locator { model, ..Locator::default() },
@@ -83,6 +99,17 @@ impl Options {
             max_edge: None,
             dtype: ModelDType::Auto,
             isq: None,
+            topology: Topology::default(),
+            imatrix: None,
+            calibration_file: None,
+            calibration: None,
+            importance: Importance::default(),
+            write_uqff: None,
+            lora: None,
+            merged_loras: Vec::new(),
+            adapters: Vec::new(),
+            xlora: None,
+            gate: None,
             chat_template: None,
             tokenizer_json: None,
             tokenizer_model: None,
@@ -111,9 +138,9 @@ impl Options {
     }
 
     /// Finds another model with the same cache and token.
-    pub(super) fn locator_of(&self, model: &str) -> Locator {
+    pub fn locator_of(&self, model: &str) -> Locator {
         let hub = HubSettings { revision: None, ..self.locator.hub.clone() };
-        Locator { model: model.into(), gguf_files: Vec::new(), hub }
+        Locator { model: model.into(), files: Vec::new(), hub }
     }
 
     /// Refuses a model of the wrong kind, and options that its kind has no use for.
@@ -132,6 +159,9 @@ impl Options {
             ("chat_template", self.chat_template.is_some() && !generates),
             ("draft_model", self.draft_model.is_some() && !generates),
             ("gamma", self.gamma.is_some() && !generates),
+            ("adapter", !self.adapters.is_empty() && !generates),
+            ("xlora", self.xlora.is_some() && !generates),
+            ("gate", self.gate.is_some() && !generates),
             ("speculative", self.speculation == Speculation::Ngram && !generates),
         ];
         match unused.into_iter().find(|(_, is_unused)| *is_unused) {
@@ -169,14 +199,29 @@ impl Options {
                 self.block_size == 0 || !self.block_size.is_multiple_of(PAGE_TOKENS),
             ),
         ];
-        faults
-            .into_iter()
-            .find(|(.., is_fault)| *is_fault)
-            .map_or(Ok(()), |(name, reason, _)| Err(Error::argument(name, reason)))
+        first_fault(faults)
     }
 
-    pub(super) fn validate(&self) -> Result<()> {
+    fn validate_weights(&self) -> Result<()> {
+        let (quantizes, calibrates) =
+            (self.isq.is_some() || self.topology.quantizes(), self.calibration_file.is_some());
+        let needless = "it only guides quantization; give `isq` or a topology too";
+        let faults = [
+            ("imatrix", "it cannot be given with `calibration_file`", self.imatrix.is_some() && calibrates),
+            ("imatrix", needless, self.imatrix.is_some() && !quantizes),
+            ("calibration_file", needless, calibrates && !quantizes),
+            (
+                "gate",
+                "it chooses among named adapters, so `lora` would never apply",
+                self.gate.is_some() && self.lora.is_some(),
+            ),
+        ];
+        first_fault(faults)
+    }
+
+    pub(crate) fn validate(&self) -> Result<()> {
         self.validate_placement()?;
+        self.validate_weights()?;
         if self.draft_model.is_some() && self.speculation != Speculation::Auto {
             return Err(Error::argument("draft_model", "it is used only when speculation is `auto`"));
         }
@@ -203,4 +248,12 @@ impl Options {
             None => Ok(()),
         }
     }
+}
+
+/// Each has an option's name, what is wrong with it, and whether that is so.
+fn first_fault<const N: usize>(faults: [(&'static str, &str, bool); N]) -> Result<()> {
+    faults
+        .into_iter()
+        .find(|(.., is_fault)| *is_fault)
+        .map_or(Ok(()), |(name, reason, _)| Err(Error::argument(name, reason)))
 }

@@ -45,18 +45,28 @@ pub(super) fn place(
     threads: usize,
 ) -> Result<Placement> {
     let mut planner = Planner { options, weights, threads, gpus: Vec::new() };
-    let devices = planner.devices(divisible)?;
+    let mut devices = planner.devices(divisible)?;
+    for (layer, device) in devices.iter_mut().enumerate() {
+        *device = options.topology.device_of_layer(layer).unwrap_or(*device);
+    }
+    let pinned = Vec::from_iter(weights.pinned.iter().map(|&(device, _)| device));
+    devices
+        .iter()
+        .chain(&pinned)
+        .filter(|device| **device != Device::Cpu)
+        .try_for_each(|&device| planner.open(device))?;
     if !divisible && devices.iter().any(|device| *device != devices[0]) {
         return Err(Error::argument("n_gpu_layers", "an encoder must be on one device"));
     }
     // The embeddings, the head and any image encoder go to a GPU only with all the layers.
     let outer = devices.last().copied().filter(|_| !devices.contains(&Device::Cpu)).unwrap_or(Device::Cpu);
     let (mut rooms, mut mapped_layers) = (Vec::<(Device, u64)>::new(), 0);
-    for &device in devices.iter().chain([&outer]) {
+    for &device in devices.iter().chain([&outer]).chain(&pinned) {
         if rooms.iter().all(|(known, _)| *known != device) {
             let layers = devices.iter().zip(&weights.layers).filter(|(own, _)| **own == device);
             let bytes = layers
                 .map(|(_, bytes)| *bytes)
+                .chain(weights.pinned.iter().filter(|(own, _)| *own == device).map(|(_, bytes)| *bytes))
                 .chain((device == outer).then_some(weights.outer))
                 .fold(0, u64::saturating_add);
             let (layers, mapped) =
@@ -66,8 +76,10 @@ pub(super) fn place(
             mapped_layers = mapped_layers.max(layers);
         }
     }
-    planner.gpus.retain(|(device, _)| devices.contains(device));
-    let cpu = (outer == Device::Cpu).then(|| kernels.start(threads)).transpose()?;
+    planner.gpus.retain(|(device, _)| devices.contains(device) || pinned.contains(device));
+    let cpu = (outer == Device::Cpu || pinned.contains(&Device::Cpu))
+        .then(|| kernels.start(threads))
+        .transpose()?;
     let backend = |device: &Device| -> Arc<dyn Backend> {
         let gpu = planner.gpus.iter().find(|(own, _)| own == device).map(|(_, gpu)| &gpu.backend);
         Arc::clone(gpu.or(cpu.as_ref()).expect("each device in use has been opened"))
@@ -77,6 +89,11 @@ pub(super) fn place(
         layers: devices.iter().map(backend).collect(),
         uses_gpu: !planner.gpus.is_empty(),
         mapped_layers,
+        pinned: rooms
+            .iter()
+            .filter(|(device, _)| pinned.contains(device))
+            .map(|(device, _)| (*device, backend(device)))
+            .collect(),
     };
     Ok(Placement { backends, devices, outer, rooms, gpus: planner.gpus })
 }
@@ -175,7 +192,7 @@ impl Planner<'_> {
         }
         if saved > 0 {
             self.options.monitor.warn(format_args!(
-                "the weights need {} and {} is available, so {} of experts are read from their files as needed, which is slow",
+                "the weights need {} and {} is available, so {} of them are read from their files as needed, which is slow",
                 Size(bytes), Size(available), Size(saved)
             ));
         }

@@ -79,20 +79,20 @@ impl TextSetup {
 }
 
 pub(super) fn tokenizer_of(checkpoint: &Checkpoint, options: &Options) -> Result<Tokenizer> {
-    let path = match (&options.tokenizer_json, checkpoint) {
-        (Some(path), _) => path.clone(),
+    let (path, text) = match (&options.tokenizer_json, checkpoint) {
+        (Some(path), _) => (path.clone(), read_text(path)?.into()),
         (None, Checkpoint::Gguf(file)) => return Vocabulary(file).tokenizer(),
-        (None, Checkpoint::Folder(folder)) => folder.file("tokenizer.json")?.ok_or_else(|| {
+        (None, Checkpoint::Folder(folder)) => folder.text("tokenizer.json")?.ok_or_else(|| {
             let remedy = "save one with transformers, and put it there or name it (`--tokenizer-json`, `with_tokenizer_json`)";
             Error::not_found(folder.name(), format!("it has no tokenizer.json; {remedy}"))
         })?,
     };
-    Tokenizer::from_json(&path, &tokenizer_config(checkpoint)?)
+    Tokenizer::from_json(&path, &text, &tokenizer_config(checkpoint)?)
 }
 
 pub(super) fn template_source(checkpoint: &Checkpoint) -> Result<Option<String>> {
-    let in_folder = |folder: &Folder| match folder.file("chat_template.jinja")? {
-        Some(path) => read_text(&path).map(Some),
+    let in_folder = |folder: &Folder| match folder.text("chat_template.jinja")? {
+        Some((_, text)) => Ok(Some(text.to_string())),
         None => Ok(template::source_in(&folder.json("tokenizer_config.json")?)
             .or(template::source_in(&folder.json("chat_template.json")?))),
     };
@@ -102,7 +102,7 @@ pub(super) fn template_source(checkpoint: &Checkpoint) -> Result<Option<String>>
     }
 }
 
-fn tokenizer_config(checkpoint: &Checkpoint) -> Result<Value> {
+pub(super) fn tokenizer_config(checkpoint: &Checkpoint) -> Result<Value> {
     match checkpoint {
         Checkpoint::Folder(folder) => {
             let (mut config, older) =

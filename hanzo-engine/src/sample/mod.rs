@@ -119,6 +119,11 @@ impl Sampler {
         self.draw(logits, self.isa.checked_max(logits), &[], ahead)
     }
 
+    /// Shows any observer the logits that follow a `position` of the prompt.
+    pub fn show(&self, logits: &[f32], position: usize) {
+        self.options.observer.iter().for_each(|observer| observer.0(position, logits));
+    }
+
     pub fn score(&self, logits: &[f32], token: u32) -> Result<Scores> {
         let max = self.largest(logits)?;
         let log_total = self.isa.sum_exp(logits, max, 1.0).ln();

@@ -22,6 +22,7 @@ pub(super) struct Contents {
     pub tokens: [u32; PAGE_TOKENS],
     /// The tiles that replace any of those tokens, and where each starts.
     pub tiles: Vec<(usize, Digest)>,
+    pub adapters: Vec<u64>,
 }
 
 #[derive(Clone, Copy, Default)]

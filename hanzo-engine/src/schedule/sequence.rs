@@ -113,6 +113,7 @@ impl Sequence {
         Contents {
             tokens: self.tokens.as_chunks().0[page],
             tiles: tiles.map(|(start, tile)| (*start, tile.digest)).collect(),
+            adapters: self.outline.adapters.iter().map(|adapter| adapter.id).collect(),
         }
     }
 

@@ -14,7 +14,7 @@ fn llama(dtype: DType) -> GgufFile {
 fn every_type_dequantizes_to_the_bits_of_the_gguf_package_or_llama_cpp() {
     let blocks = expected("blocks");
     // No package reads PQ2_0 or PTQ1_0, which the kernels' own tests cover.
-    assert_eq!(items(&blocks["types"]).len(), DType::ALL.len() - 2);
+    assert_eq!(items(&blocks["types"]).len(), DType::ALL.iter().filter(|dtype| dtype.is_ggml()).count() - 2);
     for entry in items(&blocks["types"]) {
         let dtype = DType::from_ggml_id(typed(&entry["id"])).unwrap();
         let mut random = Random::new(&dtype.to_string());

@@ -1,83 +1,131 @@
-//! Loaded layers, which rotate their input first if their weights are folded.
+//! Loaded layers, with all that may happen around their products: a change of basis or of device, and adapters.
 
 use std::sync::Arc;
 
-use burn::tensor::Tensor;
+use burn::tensor::{Int, Tensor, TensorData};
 use hanzo_engine_kernels::Activation;
 
-use super::Weights;
+use super::adapt::Hook;
+use super::importance::Sums;
+use super::{Purpose, Weights};
 use crate::Result;
 use crate::backend::{self, Backend, Matrices};
 use crate::format::Fold;
 
 /// `N` linear layers that read the same input, and so run as one operation.
 #[derive(Clone)]
-pub(crate) struct Linears<const N: usize>(pub(super) Arc<[Run<dyn Matrices>]>);
+pub(crate) struct Linears<const N: usize> {
+    pub(super) runs: Runs<dyn Matrices>,
+    pub(super) hook: Option<Hook>,
+}
 pub(crate) type Linear = Linears<1>;
 
 /// The same where each is a stack of layers, among which each row of the input chooses.
-pub(crate) struct Stacks<const N: usize>(pub(super) Arc<[Run<dyn backend::Stacks>]>);
+pub(crate) struct Stacks<const N: usize>(pub(super) Runs<dyn backend::Stacks>);
 pub(crate) type Stack = Stacks<1>;
 
-/// Neighbouring layers that are stored in one basis.
+pub(super) type Runs<Layers> = Arc<[Run<Layers>]>;
+
+/// Neighbouring layers that are stored in one basis, and are on one device.
 pub(super) struct Run<Layers: ?Sized> {
-    basis: Option<Basis>,
+    backend: Arc<dyn Backend>,
+    /// That of the rest of their block, if it is another.
+    home: Option<Arc<dyn Backend>>,
+    /// Which part of the input goes to each place.
+    order: Option<Tensor<1, Int>>,
+    /// The signs and the block of a Hadamard transform.
+    rotation: Option<(Tensor<1>, usize)>,
+    sums: Option<Sums>,
     layers: Box<Layers>,
 }
 
-struct Basis {
-    backend: Arc<dyn Backend>,
-    fold: Arc<Fold>,
-    signs: Tensor<1>,
-}
+/// The name of a layer's weight, and its fold.
+pub(super) type Origin = (String, Option<Arc<Fold>>);
 
 impl Weights<'_> {
-    /// Loads each run of `sources` that have the same fold.
+    /// Loads each run of `sources`, whose matrices have `columns` in all.
     pub(super) fn runs<Source, Layers: ?Sized>(
         &self,
         mut sources: &[Source],
-        folds: &[Option<Arc<Fold>>],
+        origins: &[Origin],
+        columns: usize,
         load: impl Fn(&dyn Backend, &[Source]) -> Result<Box<Layers>>,
-    ) -> Result<Arc<[Run<Layers>]>> {
-        let run = |folds: &[Option<Arc<Fold>>]| {
-            let basis = folds[0].clone().map(|fold| {
-                let signs = self.upload(fold.signs.clone(), fold.signs.len()).flatten(0, 1);
-                Basis { backend: Arc::clone(self.backend()), fold, signs }
-            });
+    ) -> Result<Runs<Layers>> {
+        let (home, pin) = (self.backend(), |(name, _): &Origin| self.precision.topology.device_by_name(name));
+        let run = |origins: &[Origin]| {
+            let backend = pin(&origins[0]).and_then(|device| self.backends.of_device(device)).unwrap_or(home);
+            let (fold, names) = (origins[0].1.as_deref(), origins.iter().map(|(name, _)| name.clone()));
+            let order = fold
+                .and_then(|fold| fold.parts.as_ref())
+                .map(|parts| Vec::from_iter(parts.iter().map(|&part| part as i32)));
+            let signs = |fold: &Fold| backend.upload(fold.signs.clone(), fold.signs.len()).flatten(0, 1);
             Ok(Run {
-                basis,
-                layers: load(&**self.backend(), sources.split_off(..folds.len()).unwrap_or_default())?,
+                backend: Arc::clone(backend),
+                home: (!Arc::ptr_eq(backend, home)).then(|| Arc::clone(home)),
+                order: order.map(|order| Tensor::from_data(TensorData::from(&order[..]), &backend.device())),
+                rotation: fold.filter(|fold| !fold.signs.is_empty()).map(|fold| (signs(fold), fold.block)),
+                sums: if let Purpose::Calibration(all) = self.purpose {
+                    Some(all.watch(names, columns))
+                } else {
+                    None
+                },
+                layers: load(&**backend, sources.split_off(..origins.len()).unwrap_or_default())?,
             })
         };
-        folds.chunk_by(PartialEq::eq).map(run).collect()
+        origins.chunk_by(|a, b| a.1 == b.1 && pin(a) == pin(b)).map(run).collect()
     }
 }
 
 impl<Layers: ?Sized> Run<Layers> {
-    fn input(&self, mut x: Tensor<2>) -> Tensor<2> {
-        let Some(Basis { backend, fold, signs }) = &self.basis else { return x };
-        if let Some(parts) = &fold.parts {
-            let ([tokens, width], count) = (x.dims(), parts.len());
-            let rows = (0..tokens * count).map(|row| row - row % count + parts[row % count]);
-            x = backend.gather(&x.reshape([tokens * count, width / count]), rows).reshape([tokens, width]);
+    fn input(&self, mut x: Tensor<2>, choices: Option<&[u32]>) -> Tensor<2> {
+        let [tokens, width] = x.dims();
+        if self.home.is_some() {
+            x = x.to_device(&self.backend.device());
         }
-        backend.hadamard(x, signs.clone(), fold.block, false)
+        if let Some(order) = &self.order {
+            let [count] = order.dims();
+            x = x.reshape([tokens, count, width / count]).select(1, order.clone()).reshape([tokens, width]);
+        }
+        if let Some((signs, block)) = &self.rotation {
+            x = self.backend.hadamard(x, signs.clone(), *block, false);
+        }
+        // A device that fails here fails the step too.
+        if let Some(sums) = &self.sums
+            && let Ok(values) = self.backend.download(x.clone())
+        {
+            sums.add(&values, width, choices);
+        }
+        x
+    }
+
+    fn output(&self, y: Tensor<2>) -> Tensor<2> {
+        self.home.iter().fold(y, |y, home| y.to_device(&home.device()))
     }
 }
 
-fn each<const N: usize>(outputs: impl Iterator<Item = Tensor<2>>) -> [Tensor<2>; N] {
-    Vec::from_iter(outputs).try_into().expect("each layer gives an output")
+pub(super) fn multiply(runs: &Runs<dyn Matrices>, x: &Tensor<2>) -> Vec<Tensor<2>> {
+    runs.iter()
+        .flat_map(|run| run.layers.multiply(run.input(x.clone(), None)).into_iter().map(|y| run.output(y)))
+        .collect()
+}
+
+fn each<const N: usize>(outputs: Vec<Tensor<2>>) -> [Tensor<2>; N] {
+    outputs.try_into().expect("each layer gives an output")
 }
 
 impl<const N: usize> Linears<N> {
     pub fn forward_each(&self, x: Tensor<2>) -> [Tensor<2>; N] {
-        each(self.0.iter().flat_map(|run| run.layers.multiply(run.input(x.clone()))))
+        each(match &self.hook {
+            Some(hook) => hook.forward(&self.runs, &x),
+            None => multiply(&self.runs, &x),
+        })
     }
 }
 
 impl Linear {
     pub fn forward(&self, x: Tensor<2>) -> Tensor<2> {
-        self.0[0].layers.multiply(self.0[0].input(x)).remove(0)
+        let [y] = self.forward_each(x);
+        y
     }
 
     /// The same of `activation(x)`, times `factors` if there are any.
@@ -88,8 +136,10 @@ impl Linear {
         factors: Option<Tensor<2>>,
         backend: &dyn Backend,
     ) -> Tensor<2> {
-        match &self.0[0] {
-            Run { basis: None, layers } => {
+        match &self.runs[0] {
+            Run { home: None, order: None, rotation: None, sums: None, layers, .. }
+                if !self.hook.as_ref().is_some_and(Hook::is_on) =>
+            {
                 layers.multiply_activated(backend, activation, x, factors).remove(0)
             }
             _ => self.forward(backend.activate(activation, x, factors)),
@@ -98,16 +148,22 @@ impl Linear {
 
     /// Uses the matrix as an embedding table.
     pub fn rows(&self, rows: &[u32]) -> Tensor<2> {
-        let Run { basis, layers } = &self.0[0];
-        basis.iter().fold(layers.rows(rows), |x, Basis { backend, fold, signs }| {
-            backend.hadamard(x, signs.clone(), fold.block, true)
-        })
+        let run = &self.runs[0];
+        let turn_back =
+            |x, (signs, block): &(Tensor<1>, usize)| run.backend.hadamard(x, signs.clone(), *block, true);
+        run.output(run.rotation.iter().fold(run.layers.rows(rows), turn_back))
     }
 }
 
 impl<const N: usize> Stacks<N> {
     /// For each stack, a row for each of `choices`: that layer of a row of `x`. The rows have equal shares of them, in order.
     pub fn forward(&self, x: Tensor<2>, choices: &[u32]) -> [Tensor<2>; N] {
-        each(self.0.iter().flat_map(|run| run.layers.multiply(run.input(x.clone()), choices)))
+        let outputs = self.0.iter().flat_map(|run| {
+            run.layers
+                .multiply(run.input(x.clone(), Some(choices)), choices)
+                .into_iter()
+                .map(|y| run.output(y))
+        });
+        each(outputs.collect())
     }
 }

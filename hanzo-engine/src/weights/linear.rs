@@ -2,9 +2,10 @@
 
 use hanzo_engine_kernels::{DType, Source};
 
-use super::{Linear, Linears, Part, Weights};
+use super::layers::Runs;
+use super::{Linear, Linears, Part, Purpose, Weights};
 use crate::Result;
-use crate::backend::LinearSource;
+use crate::backend::{LinearSource, Matrices};
 
 impl Weights<'_> {
     pub fn linear(&self, name: &str, inputs: usize, outputs: usize) -> Result<Linear> {
@@ -16,39 +17,46 @@ impl Weights<'_> {
     }
 
     pub fn parts<const N: usize>(&self, inputs: usize, parts: [Part; N]) -> Result<Linears<N>> {
-        let (mut found, mut folds) = (Vec::new(), Vec::new());
+        let (runs, mut hook) = (self.matrices(inputs, &parts)?, None);
+        if let Purpose::Adaptable(sites) = self.purpose {
+            let named = parts.iter().map(|part| (self.at(part.name).path("weight"), part.named("")));
+            hook = sites.borrow_mut().add(self.backend(), inputs, named.collect());
+        }
+        Ok(Linears { runs, hook })
+    }
+
+    pub(super) fn matrices(&self, inputs: usize, parts: &[Part]) -> Result<Runs<dyn Matrices>> {
+        let (mut found, mut origins) = (Vec::new(), Vec::new());
         for part in parts {
             let layer = self.at(part.name);
-            let tensor = layer.find("weight", &[part.stored, inputs])?;
-            let (stored, bytes) = (tensor.supported_dtype()?, tensor.map()?);
+            let (tensor, path) = (layer.find("weight", &[part.stored, inputs])?, layer.path("weight"));
+            let plan = self.plan(&path, tensor.supported_dtype()?, 1, inputs)?;
             let bias = layer.bias(&[part.stored])?.map(|all| Vec::from_iter(part.rows().map(|row| all[row])));
-            found.push((
-                part.locate(tensor),
-                bytes,
-                stored,
-                self.precision.matrix(&layer.path("weight"), stored, inputs),
-                bias,
-            ));
-            folds.push(tensor.fold.clone());
+            if let Purpose::Survey(plans) = self.purpose {
+                plans.borrow_mut().insert(path, plan);
+                continue;
+            }
+            found.push((part.locate(tensor), tensor.contents()?, plan, bias));
+            origins.push((path, tensor.fold.clone()));
         }
-        let sources = found.iter().map(|(rows, bytes, stored, kept, bias)| LinearSource {
-            matrix: rows.source(bytes, *stored, inputs),
-            dtype: *kept,
+        let sources = found.iter().map(|(rows, contents, plan, bias)| LinearSource {
+            matrix: rows.source(contents.source(inputs), 0).weighted(plan.importance.as_deref()),
+            dtype: plan.dtype,
             bias: bias.as_deref(),
         });
-        self.runs(&Vec::from_iter(sources), &folds, |backend, sources| backend.matrices(sources)).map(Linears)
+        self.runs(&Vec::from_iter(sources), &origins, inputs, |backend, sources| backend.matrices(sources))
     }
 
     /// A layer whose matrix a model has made from [`values`](Self::values), with this place's bias if it has one.
     pub fn linear_of(&self, matrix: &[f32], inputs: usize) -> Result<Linear> {
         let bias = self.bias(&[matrix.len() / inputs])?;
-        let matrix = Source {
+        let source = LinearSource {
+            matrix: Source::of_floats(inputs, matrix),
             dtype: DType::F32,
-            columns: inputs,
-            bytes: bytemuck::cast_slice(matrix),
-            row_order: None,
+            bias: bias.as_deref(),
         };
-        let source = LinearSource { matrix, dtype: DType::F32, bias: bias.as_deref() };
-        self.runs(&[source], &[None], |backend, sources| backend.matrices(sources)).map(Linears)
+        let runs = self
+            .runs(&[source], &[Default::default()], inputs, |backend, sources| backend.matrices(sources))?;
+        Ok(Linears { runs, hook: None })
     }
 }

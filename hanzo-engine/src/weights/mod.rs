@@ -1,20 +1,33 @@
 //! A name and a shape in, a ready weight out. Models never see how it was stored or is kept.
 
+pub(crate) mod adapt;
+mod budget;
+mod choices;
+mod importance;
 mod layers;
 mod linear;
+mod names;
 mod part;
 mod precision;
 mod stack;
+mod topology;
 
+use std::cell::RefCell;
+use std::collections::BTreeMap;
 use std::fmt::Display;
 use std::sync::Arc;
 
+pub(crate) use budget::propose;
 use burn::tensor::Tensor;
-use hanzo_engine_kernels::CacheType;
+pub(crate) use choices::{Isq, parse as parse_choice};
+pub use choices::{IsqBits, IsqType, ModelDType, PagedCacheType};
+use hanzo_engine_kernels::{CacheType, DType};
+pub(crate) use importance::{Calibration, Importance};
 pub(crate) use layers::{Linear, Linears, Stack, Stacks};
+pub(crate) use names::is_used;
 pub(crate) use part::{Part, halves_order};
-pub(crate) use precision::{Isq, Precision, WeightBytes, is_used, parse as parse_choice};
-pub use precision::{IsqBits, IsqType, ModelDType, PagedCacheType};
+pub(crate) use precision::{Precision, WeightBytes};
+pub use topology::Topology;
 
 use crate::backend::{Backend, Backends};
 use crate::format::{StoredTensor, Tensors};
@@ -28,7 +41,28 @@ pub(crate) struct Weights<'a> {
     precision: &'a Precision,
     backends: &'a Backends,
     monitor: &'a Monitor,
+    purpose: Purpose<'a>,
     prefix: String,
+}
+
+/// What a model is being assembled for.
+#[derive(Clone, Copy)]
+pub(crate) enum Purpose<'a> {
+    /// To run as it is.
+    Plain,
+    /// To run with adapters, which need to know of its layers.
+    Adaptable(&'a RefCell<adapt::Sites>),
+    Calibration(&'a Calibration),
+    /// Only to learn how each of its matrices would be kept. It cannot run.
+    Survey(&'a RefCell<BTreeMap<String, Plan>>),
+}
+
+/// How a tensor is to be kept.
+#[derive(Clone)]
+pub(crate) struct Plan {
+    pub dtype: DType,
+    /// For each column of each of its matrices.
+    pub importance: Option<Vec<f32>>,
 }
 
 impl<'a> Weights<'a> {
@@ -37,8 +71,9 @@ impl<'a> Weights<'a> {
         precision: &'a Precision,
         backends: &'a Backends,
         monitor: &'a Monitor,
+        purpose: Purpose<'a>,
     ) -> Self {
-        Self { tensors, precision, backends, monitor, prefix: String::new() }
+        Self { tensors, precision, backends, monitor, purpose, prefix: String::new() }
     }
 
     pub fn at(&self, name: impl Display) -> Self {
@@ -81,23 +116,12 @@ impl<'a> Weights<'a> {
         else {
             return Ok(false);
         };
-        Ok(first.shape == second.shape
-            && first.dtype == second.dtype
-            && first.fold == second.fold
-            && first.map()?[..] == second.map()?[..])
+        first.is_copy_of(second)
     }
 
     /// A small tensor's values, for a model to arrange before they are uploaded.
     pub fn values(&self, name: &str, shape: &[usize]) -> Result<Vec<f32>> {
-        let tensor = self.find(name, shape)?;
-        let (dtype, bytes) = (tensor.supported_dtype()?, tensor.map()?);
-        let mut values = vec![0.0; tensor.elements()];
-        dtype.decode(&bytes, &mut values);
-        if let Some(order) = &tensor.row_order {
-            values =
-                values.chunks(order.len()).flat_map(|stored| order.iter().map(|&row| stored[row])).collect();
-        }
-        Ok(values)
+        self.find(name, shape)?.floats()
     }
 
     pub fn vector(&self, name: &str, len: usize) -> Result<Tensor<1>> {
@@ -115,8 +139,14 @@ impl<'a> Weights<'a> {
     }
 
     fn backend(&self) -> &Arc<dyn Backend> {
-        precision::text_layer(&self.prefix)
-            .map_or(&self.backends.outer, |layer| self.backends.of_layer(layer))
+        names::text_layer(&self.prefix).map_or(&self.backends.outer, |layer| self.backends.of_layer(layer))
+    }
+
+    /// For `count` matrices of one name.
+    fn plan(&self, path: &str, stored: DType, count: usize, inputs: usize) -> Result<Plan> {
+        let dtype = self.precision.matrix(path, stored, inputs);
+        let importance = self.precision.importance.of(path, count, inputs)?.filter(|_| dtype != stored);
+        Ok(Plan { dtype, importance })
     }
 
     fn bias(&self, shape: &[usize]) -> Result<Option<Vec<f32>>> {

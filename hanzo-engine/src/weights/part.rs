@@ -47,6 +47,12 @@ impl<'a> Part<'a> {
         Self { pairs: Some([head_dim, turned]), ..self }
     }
 
+    /// The same rows of another layer.
+    pub(super) fn named(self, name: &str) -> Part<'_> {
+        let Self { stored, first, runs, len, stride, pairs, .. } = self;
+        Part { name, stored, first, runs, len, stride, pairs }
+    }
+
     /// Its rows, among the layer's.
     pub(super) fn rows(self) -> impl Iterator<Item = usize> {
         let unpaired = move |row: usize| {
@@ -78,8 +84,9 @@ impl Located {
         dtype.bytes_for(self.rows.start * columns)..dtype.bytes_for(self.rows.end * columns)
     }
 
-    pub fn source<'a>(&'a self, layer: &'a [u8], dtype: DType, columns: usize) -> Source<'a> {
-        Source { dtype, columns, bytes: &layer[self.bytes(dtype, columns)], row_order: self.order.as_deref() }
+    /// Those of the layer that starts at row `first` of a tensor.
+    pub fn source<'a>(&'a self, tensor: Source<'a>, first: usize) -> Source<'a> {
+        tensor.part(first + self.rows.start..first + self.rows.end, self.order.as_deref())
     }
 }
 

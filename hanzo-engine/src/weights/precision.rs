@@ -1,208 +1,11 @@
-//! Which type each matrix is kept in.
-
-use std::fmt;
-use std::str::FromStr;
+//! Which type each matrix is kept in, and how much memory that makes.
 
 use hanzo_engine_kernels::{CacheType, DType};
 
+use super::names::{is_for_images, layer_of, text_layer};
+use super::{Importance, Isq, ModelDType, PagedCacheType, Topology};
+use crate::Device;
 use crate::format::{StoredTensor, Tensors};
-use crate::{Error, Result};
-
-/// The float type of weights that are not quantized while loading.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
-#[non_exhaustive]
-pub enum ModelDType {
-    /// Keeps each weight as it is stored, with an F16 cache.
-    #[default]
-    Auto,
-    /// Converts weights to BF16, with an F16 cache. A processor with BF16 products rounds their inputs too, and is faster.
-    BF16,
-    /// Converts weights to F16, with an F16 cache.
-    F16,
-    /// Full precision for both the weights and the cache.
-    F32,
-}
-
-/// What the cache of keys and values is kept as.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
-#[non_exhaustive]
-pub enum PagedCacheType {
-    /// F16, or F32 with [`ModelDType::F32`].
-    #[default]
-    Auto,
-    /// Half the size of F16, and less accurate.
-    F8E4M3,
-    /// Bytes with a scale: a little larger than `F8E4M3`, and more accurate. Only the CPU has it.
-    Q8,
-}
-
-/// A type to quantize weights to while they load. These are llama.cpp's block formats.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-#[non_exhaustive]
-pub enum IsqType {
-    /// 4.5 bits a weight.
-    Q4_0,
-    /// 5 bits a weight.
-    Q4_1,
-    /// 5.5 bits a weight.
-    Q5_0,
-    /// 6 bits a weight.
-    Q5_1,
-    /// 8.5 bits a weight, and nearly lossless.
-    Q8_0,
-    /// 2.6 bits a weight.
-    Q2K,
-    /// 3.4 bits a weight.
-    Q3K,
-    /// 4.5 bits a weight, and more accurate than `Q4_0`.
-    Q4K,
-    /// 5.5 bits a weight, and more accurate than `Q5_0`.
-    Q5K,
-    /// 6.6 bits a weight.
-    Q6K,
-}
-
-/// About how many bits a weight should take. The engine picks a mix of types.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-#[non_exhaustive]
-pub enum IsqBits {
-    /// Mostly `Q2K`.
-    Two,
-    /// Mostly `Q3K`.
-    Three,
-    /// Mostly `Q4K`.
-    Four,
-    /// Mostly `Q5K`.
-    Five,
-    /// `Q6K`.
-    Six,
-    /// `Q8_0`.
-    Eight,
-}
-
-const DTYPES: [(&str, ModelDType); 4] = [
-    ("auto", ModelDType::Auto),
-    ("bf16", ModelDType::BF16),
-    ("f16", ModelDType::F16),
-    ("f32", ModelDType::F32),
-];
-
-const ISQ_TYPES: [(&str, IsqType); 10] = {
-    use IsqType::*;
-    [
-        ("Q4_0", Q4_0),
-        ("Q4_1", Q4_1),
-        ("Q5_0", Q5_0),
-        ("Q5_1", Q5_1),
-        ("Q8_0", Q8_0),
-        ("Q2K", Q2K),
-        ("Q3K", Q3K),
-        ("Q4K", Q4K),
-        ("Q5K", Q5K),
-        ("Q6K", Q6K),
-    ]
-};
-
-const ISQ_BITS: [(&str, IsqBits); 6] = {
-    use IsqBits::*;
-    [("2", Two), ("3", Three), ("4", Four), ("5", Five), ("6", Six), ("8", Eight)]
-};
-
-/// Case and underscores do not matter, so `q4_k` is `Q4K`.
-pub(crate) fn parse<T: Copy>(option: &'static str, text: &str, choices: &[(&str, T)]) -> Result<T> {
-    let plain = |text: &str| text.trim().replace('_', "").to_ascii_lowercase();
-    choices.iter().find(|(name, _)| plain(name) == plain(text)).map(|&(_, value)| value).ok_or_else(|| {
-        let names: Vec<_> = choices.iter().map(|&(name, _)| name).collect();
-        Error::argument(option, format!("`{text}` is not one of {}", names.join(", ")))
-    })
-}
-
-impl FromStr for ModelDType {
-    type Err = Error;
-
-    fn from_str(text: &str) -> Result<Self> {
-        parse("dtype", text, &DTYPES)
-    }
-}
-
-impl FromStr for PagedCacheType {
-    type Err = Error;
-
-    fn from_str(text: &str) -> Result<Self> {
-        parse("cache_type", text, &[("auto", Self::Auto), ("f8e4m3", Self::F8E4M3), ("q8", Self::Q8)])
-    }
-}
-
-impl FromStr for IsqType {
-    type Err = Error;
-
-    fn from_str(text: &str) -> Result<Self> {
-        parse("isq", text, &ISQ_TYPES)
-    }
-}
-
-impl FromStr for IsqBits {
-    type Err = Error;
-
-    fn from_str(text: &str) -> Result<Self> {
-        parse("isq", text, &ISQ_BITS)
-    }
-}
-
-fn name_of<T: PartialEq>(value: &T, choices: &[(&'static str, T)]) -> &'static str {
-    choices.iter().find(|(_, choice)| choice == value).map_or("", |&(name, _)| name)
-}
-
-impl fmt::Display for IsqType {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.pad(name_of(self, &ISQ_TYPES))
-    }
-}
-
-impl fmt::Display for IsqBits {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.pad(name_of(self, &ISQ_BITS))
-    }
-}
-
-/// The types for a model's ordinary matrices, and for those whose error costs it most.
-#[derive(Clone, Copy, Debug)]
-pub(crate) struct Isq {
-    ordinary: DType,
-    sensitive: DType,
-}
-
-impl From<IsqType> for Isq {
-    fn from(isq: IsqType) -> Self {
-        let dtype = match isq {
-            IsqType::Q4_0 => DType::Q4_0,
-            IsqType::Q4_1 => DType::Q4_1,
-            IsqType::Q5_0 => DType::Q5_0,
-            IsqType::Q5_1 => DType::Q5_1,
-            IsqType::Q8_0 => DType::Q8_0,
-            IsqType::Q2K => DType::Q2K,
-            IsqType::Q3K => DType::Q3K,
-            IsqType::Q4K => DType::Q4K,
-            IsqType::Q5K => DType::Q5K,
-            IsqType::Q6K => DType::Q6K,
-        };
-        Self { ordinary: dtype, sensitive: dtype }
-    }
-}
-
-impl From<IsqBits> for Isq {
-    fn from(bits: IsqBits) -> Self {
-        let (ordinary, sensitive) = match bits {
-            IsqBits::Two => (DType::Q2K, DType::Q4K),
-            IsqBits::Three => (DType::Q3K, DType::Q5K),
-            IsqBits::Four => (DType::Q4K, DType::Q6K),
-            IsqBits::Five => (DType::Q5K, DType::Q6K),
-            IsqBits::Six => (DType::Q6K, DType::Q6K),
-            IsqBits::Eight => (DType::Q8_0, DType::Q8_0),
-        };
-        Self { ordinary, sensitive }
-    }
-}
 
 /// About how much memory a model's weights will take once loaded.
 pub(crate) struct WeightBytes {
@@ -210,24 +13,33 @@ pub(crate) struct WeightBytes {
     pub layers: Vec<u64>,
     /// How much of each layer can be left in its file.
     pub mappable: Vec<u64>,
+    /// The matrices that a topology puts on a device by name. The others do not count them.
+    pub pinned: Vec<(Device, u64)>,
 }
 
 impl WeightBytes {
     pub fn total(&self) -> u64 {
-        self.layers.iter().copied().fold(self.outer, u64::saturating_add)
+        self.layers
+            .iter()
+            .chain(self.pinned.iter().map(|(_, bytes)| bytes))
+            .copied()
+            .fold(self.outer, u64::saturating_add)
     }
 }
 
+#[derive(Clone, Default)]
 pub(crate) struct Precision {
-    dtype: ModelDType,
-    isq: Option<Isq>,
-    layers: usize,
+    pub dtype: ModelDType,
+    pub isq: Option<Isq>,
+    pub topology: Topology,
+    pub importance: Importance,
+    pub(super) layers: usize,
 }
 
 impl Precision {
     pub fn new(dtype: ModelDType, isq: Option<Isq>, tensors: &Tensors) -> Self {
         let last_layer = tensors.keys().filter_map(|name| text_layer(name)).max();
-        Self { dtype, isq, layers: last_layer.map_or(0, |last| last + 1) }
+        Self { dtype, isq, layers: last_layer.map_or(0, |last| last + 1), ..Self::default() }
     }
 
     pub fn cache(&self, asked: PagedCacheType) -> CacheType {
@@ -241,11 +53,16 @@ impl Precision {
 
     /// The type to keep a matrix in.
     pub fn matrix(&self, name: &str, stored: DType, columns: usize) -> DType {
-        let quantized = self
-            .isq
-            .filter(|_| !stays_unquantized(name))
-            .and_then(|isq| fitting(self.wanted(isq, name), columns));
-        match (quantized, self.dtype) {
+        let wanted = match self.topology.isq_by_name(name) {
+            Some(isq) => isq.map(|isq| isq.ordinary),
+            None => self
+                .topology
+                .isq_by_layer(text_layer(name))
+                .unwrap_or(self.isq)
+                .filter(|_| !stays_unquantized(name))
+                .map(|isq| self.wanted(isq, name)),
+        };
+        match (wanted.and_then(|dtype| fitting(dtype, columns)), self.dtype) {
             // More bits cannot bring back what an earlier quantization lost.
             (Some(dtype), _) if dtype.bytes_for(columns) < stored.bytes_for(columns) => dtype,
             (Some(_), _) | (None, ModelDType::Auto) => stored,
@@ -257,22 +74,30 @@ impl Precision {
 
     pub fn bytes(&self, tensors: &Tensors) -> WeightBytes {
         let layers = vec![0; self.layers.clamp(1, tensors.len().max(1))];
-        let mut all = WeightBytes { outer: 0, mappable: layers.clone(), layers };
+        let mut all = WeightBytes { outer: 0, mappable: layers.clone(), layers, pinned: Vec::new() };
         for (name, tensor) in tensors {
-            let kept = match (&tensor.dtype, tensor.shape.as_slice()) {
-                (&Ok(stored), &[_, columns] | &[_, _, columns]) => self.matrix(name, stored, columns),
-                _ => DType::F32,
+            let (kept, is_matrix) = match (&tensor.dtype, tensor.shape.as_slice()) {
+                (&Ok(stored), &[_, columns] | &[_, _, columns]) => (self.matrix(name, stored, columns), true),
+                _ => (DType::F32, false),
             };
-            let bytes = kept.bytes_for(tensor.elements());
-            if let Some(mappable) = text_layer(name)
-                .and_then(|layer| all.mappable.get_mut(layer))
-                .filter(|_| can_stay_mapped(name, tensor, kept))
+            let bytes = match kept.is_transcoded() {
+                true => kept.packed_bytes(tensor.elements() / tensor.columns().max(1), tensor.columns()),
+                false => kept.bytes_for(tensor.elements()),
+            } as u64;
+            if let Some(device) = self.topology.device_by_name(name).filter(|_| is_matrix) {
+                all.pinned.push((device, bytes));
+                continue;
+            }
+            let is_mappable =
+                can_stay_mapped(name, tensor, kept) || tensor.is_in_panels() && tensor.dtype == Ok(kept);
+            if let Some(mappable) =
+                text_layer(name).and_then(|layer| all.mappable.get_mut(layer)).filter(|_| is_mappable)
             {
-                *mappable = mappable.saturating_add(bytes as u64);
+                *mappable = mappable.saturating_add(bytes);
             }
             let total =
                 text_layer(name).and_then(|layer| all.layers.get_mut(layer)).unwrap_or(&mut all.outer);
-            *total = total.saturating_add(bytes as u64);
+            *total = total.saturating_add(bytes);
         }
         all
     }
@@ -293,10 +118,6 @@ impl Precision {
     }
 }
 
-fn is_for_images(name: &str) -> bool {
-    name.split('.').any(|part| ["vision_model", "vision_tower", "visual", "connector"].contains(&part))
-}
-
 /// These run once for a whole text, or are small and steer the rest, so quantizing them would only lose accuracy.
 fn stays_unquantized(name: &str) -> bool {
     const HEADS: [&str; 3] = ["classifier", "pooler", "score"];
@@ -315,26 +136,11 @@ pub(super) fn can_stay_mapped(name: &str, tensor: &StoredTensor, kept: DType) ->
         && is_whole_pairs
 }
 
-/// Checkpoints may have further layers that predict later tokens, or an image encoder that is not wanted.
-pub(crate) fn is_used(name: &str, layers: usize, sees: bool) -> bool {
-    !name.starts_with("mtp.")
-        && text_layer(name).is_none_or(|layer| layer < layers)
-        && (sees || !is_for_images(name))
-}
-
-/// The number of the layer that a tensor is in, unless it is in an image encoder.
-pub(super) fn text_layer(name: &str) -> Option<usize> {
-    layer_of(name).filter(|_| !is_for_images(name))
-}
-
-fn layer_of(name: &str) -> Option<usize> {
-    name.split('.').find_map(|part| part.parse::<u32>().ok()).map(|layer| layer as usize)
-}
-
 /// `dtype`, or if its blocks do not divide the rows, a type with short blocks that is about as accurate.
 fn fitting(dtype: DType, columns: usize) -> Option<DType> {
     let short = match dtype {
-        DType::Q2K | DType::Q3K => DType::Q4_0,
+        DType::Q2K | DType::Q3K => DType::IQ4_NL,
+        DType::AFQ2 | DType::AFQ3 | DType::AFQ4 => DType::Q4_1,
         DType::Q4K => DType::Q5_0,
         DType::Q5K => DType::Q5_1,
         _ => DType::Q8_0,

@@ -62,7 +62,7 @@ impl Args {
     pub fn run(self) -> Result<()> {
         let most_streams = self.concurrency.iter().copied().max().unwrap_or(1);
         let started = Instant::now();
-        let builder = self.load.source.model.builder_of(&self.load.settings()?.for_timing());
+        let builder = self.load.source.model.builder_of(&self.load.settings()?.for_timing())?;
         let model = builder.with_max_num_seqs(most_streams).build_blocking()?;
         let load_seconds = started.elapsed().as_secs_f64();
         let depths = self.depth.iter().filter(|_| self.decode > 0);

@@ -6,11 +6,14 @@ pub mod complete;
 pub mod doctor;
 pub mod info;
 pub mod login;
+pub mod perplexity;
 pub mod pull;
+pub mod quantize;
 pub mod read;
 pub mod run;
 pub mod serve;
 pub mod tokenize;
+pub mod train_gate;
 pub mod tune;
 
 use std::io::{IsTerminal, Write};

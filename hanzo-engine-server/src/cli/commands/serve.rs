@@ -204,7 +204,7 @@ async fn load(models: &[ModelSettings], registry: &ModelRegistry, show_progress:
             models[..index].iter().all(|earlier| earlier.name() != name),
             "two models are named `{name}`; give one a `name`"
         );
-        let builder = if show_progress { settings.builder().with_logging() } else { settings.builder() };
+        let builder = if show_progress { settings.builder()?.with_logging() } else { settings.builder()? };
         loaded.push((name, builder.build().await?));
     }
     Ok(loaded.into_iter().try_for_each(|(name, model)| registry.insert(name, model))?)

@@ -11,7 +11,7 @@ use super::bench::generate;
 use super::show;
 use crate::cli::args::LoadArgs;
 use crate::cli::config::VERSION;
-use crate::model_settings::{Isq, ModelSettings};
+use crate::model_settings::{Bytes, Isq, ModelSettings};
 
 const RUNS: usize = 2;
 /// A change must beat the noise of a short run to be recommended.
@@ -24,6 +24,9 @@ pub struct Args {
     /// Write the recommendation as a new file for from-config
     #[arg(long, value_name = "FILE")]
     emit_config: Option<PathBuf>,
+    /// Time nothing, and print a topology with as many bits as fit if the weights may take this much, such as 6GiB
+    #[arg(long, value_name = "SIZE", conflicts_with_all = ["emit_config", "prefill", "decode", "isq", "topology", "dtype"])]
+    memory: Option<Bytes>,
     /// The length of a typical prompt
     #[arg(long, value_name = "TOKENS", default_value_t = 320)]
     prefill: usize,
@@ -44,17 +47,21 @@ struct Trial {
 
 impl Args {
     pub fn run(self) -> Result<()> {
+        if let Some(Bytes(budget)) = self.memory {
+            return Ok(show(&self.load.builder()?.propose_topology_blocking(budget)?)?);
+        }
         ensure!(self.prefill > 0 && self.decode > 0, "--prefill and --decode must be at least 1");
         if let Some(path) = self.emit_config.as_ref().filter(|path| path.exists()) {
             bail!("{} exists; choose another name, or delete it first", path.display());
         }
         let given = self.load.settings()?;
         let info = self.load.builder()?.inspect_blocking()?;
-        let is_quantized = info.parameters.keys().any(|dtype| dtype.starts_with('Q'));
+        let is_quantized =
+            info.parameters.keys().any(|dtype| ["Q", "FP4", "NF4"].iter().any(|mark| dtype.contains(mark)));
         show("isq      threads    chunk  prefill/s  decode/s\n")?;
 
         let mut best = self.time(given.clone())?;
-        if given.isq.is_none() && given.dtype.is_none() && !is_quantized {
+        if given.isq.is_none() && given.dtype.is_none() && given.topology.is_none() && !is_quantized {
             for (bits, gain) in [("8", MIN_GAIN), ("4", MIN_GAIN_FOR_FOUR_BITS)] {
                 best = self.better(
                     best,
@@ -102,7 +109,7 @@ impl Args {
             (settings.isq.map_or("none".into(), |isq| isq.to_string()), settings.prefill_chunk);
         let threads = or_default(settings.threads.map(|count| count.to_string()));
         show(&format!("{isq:<8} {threads:>7} {:>8} ", or_default(chunk.map(|tokens| tokens.to_string()))))?;
-        let model = match settings.clone().for_timing().builder().build_blocking() {
+        let model = match settings.clone().for_timing().builder()?.build_blocking() {
             Err(Error::OutOfMemory(_)) => return Ok(show(" does not fit in memory\n").map(|()| None)?),
             model => model?,
         };
@@ -133,6 +140,12 @@ fn to_config(settings: &ModelSettings) -> String {
         ("revision", settings.revision.clone()),
         ("tokenizer_json", settings.tokenizer_json.as_ref().map(located)),
         ("draft_model", settings.draft_model.as_ref().map(located)),
+        ("topology", settings.topology.as_ref().map(located)),
+        ("imatrix", settings.imatrix.as_ref().map(located)),
+        ("calibration_file", settings.calibration_file.as_ref().map(located)),
+        ("lora", settings.lora.as_ref().map(located)),
+        ("xlora", settings.xlora.as_ref().map(located)),
+        ("gate", settings.gate.as_ref().map(located)),
         ("speculative", settings.speculative.map(|mode| format!("{mode:?}").to_lowercase())),
         ("isq", settings.isq.map(|isq| isq.to_string())),
         ("dtype", settings.dtype.map(|dtype| format!("{dtype:?}").to_lowercase())),
@@ -146,5 +159,12 @@ fn to_config(settings: &ModelSettings) -> String {
     let mut table = toml::Table::new();
     table.extend(texts.into_iter().filter_map(|(key, text)| Some((key.into(), text?.into()))));
     table.extend(numbers.into_iter().filter_map(|(key, number)| Some((key.into(), (number? as i64).into()))));
-    format!("version = {VERSION}\n\n[model]\n{table}")
+    let merged = Vec::from_iter(settings.merge_lora.iter().map(located));
+    table.extend((!merged.is_empty()).then(|| ("merge_lora".into(), merged.into())));
+    let adapters = toml::Table::from_iter(
+        settings.adapters.iter().map(|(name, source)| (name.clone(), located(source).into())),
+    );
+    let adapters =
+        if adapters.is_empty() { String::new() } else { format!("\n[model.adapters]\n{adapters}") };
+    format!("version = {VERSION}\n\n[model]\n{table}{adapters}")
 }

@@ -6,9 +6,11 @@
 //!
 //! A code's bits are split into planes, each of which keeps the two codes of a pair in the two halves of a word.
 //! The plane of whole nibbles is in `codes`, and is read four words at a time. The planes of two bits and of one, and
-//! the scales, are in `extras`. A block of one group has its scale repeated for each 32 columns.
+//! the scales, are in `extras`. A block of one group has its scale repeated for each 32 columns, and a short
+//! block of several has one for each 16.
 
-use hanzo_engine_kernels::{Block, DType};
+use half::f16;
+use hanzo_engine_kernels::{Block, DType, Table};
 
 use crate::ptx::LANES;
 
@@ -32,19 +34,45 @@ pub(crate) struct Format {
     pub scale_words: usize,
     /// For a chunk of a K-quant: words of two rows' group scales, with their minimums or the next lane's scales between.
     pub group_words: usize,
+    /// How many lanes share a scale, unless it is a K-quant.
+    pub scale_lanes: usize,
+    /// The levels that the codes stand for, as unsigned bytes, and the F16 that multiplies them.
+    pub table: Option<([u32; 4], u16)>,
 }
 
 impl Format {
     pub fn of(dtype: DType) -> Self {
         let Some(coding) = dtype.coding() else {
             let bits = 8 * dtype.block_bytes();
-            return Self { dtype, bits, wide_bits: bits, zero: 0, scale_words: 0, group_words: 0 };
+            return Self {
+                dtype,
+                bits,
+                wide_bits: bits,
+                zero: 0,
+                scale_words: 0,
+                group_words: 0,
+                scale_lanes: 2,
+                table: None,
+            };
         };
         let (bits, scale_words) = (coding.bits, 1 + usize::from(coding.has_min));
-        let group_words =
-            if dtype.block_len() > coding.group { 4 * scale_words * CHUNK / coding.group } else { 0 };
-        let zero = if bits == 8 { BYTE_ZERO } else { coding.zero.into() };
-        Self { dtype, bits, wide_bits: bits & !3, zero, scale_words, group_words }
+        let is_grouped = dtype.block_len() > coding.group && dtype.block_len() == LONG_BLOCK * CHUNK;
+        let group_words = if is_grouped { 4 * scale_words * CHUNK / coding.group } else { 0 };
+        let table = coding.table.map(|Table { levels, unit }| {
+            (bytemuck::cast(levels.map(|level| level as u8 ^ BYTE_ZERO as u8)), f16::from_f32(unit).to_bits())
+        });
+        let zero = if bits == 8 || table.is_some() { BYTE_ZERO } else { coding.zero.into() };
+        let scale_lanes = (coding.group / 16).min(2);
+        Self { dtype, bits, wide_bits: bits & !3, zero, scale_words, group_words, scale_lanes, table }
+    }
+
+    pub fn table_word(self, index: usize) -> u32 {
+        self.table.map_or(0, |(words, _)| words[index])
+    }
+
+    /// What multiplies every scale.
+    pub fn unit(self) -> f16 {
+        self.table.map_or(f16::ONE, |(_, unit)| f16::from_bits(unit))
     }
 
     /// The words that a lane holds for a chunk: its codes, its scales, and its group word.
@@ -64,7 +92,11 @@ impl Format {
 
     pub fn chunk_extras(self) -> usize {
         self.narrow_words()
-            + if self.group_words > 0 { self.group_words } else { LANES / 2 * self.scale_words }
+            + if self.group_words > 0 {
+                self.group_words
+            } else {
+                LANES / self.scale_lanes * self.scale_words
+            }
     }
 
     /// The scales of a K-quant's block. They follow all the chunks of their tile.
@@ -135,15 +167,16 @@ impl Tile<'_> {
         let (format, chunk, lane, shift) = (self.format, column / CHUNK, lane_of(row, column), row / 8 * 16);
         let own = chunk * format.chunk_extras() + format.narrow_words();
         let start = match format.group_words {
-            0 => own + lane / 2 * format.scale_words,
+            0 => own + lane / format.scale_lanes * format.scale_words,
             _ => {
                 self.chunks * format.chunk_extras()
                     + chunk / LONG_BLOCK * format.block_extras()
                     + row % 8 * format.scale_words
             }
         };
-        for (index, scale) in [block.scale, block.min_scale].into_iter().enumerate().take(format.scale_words)
-        {
+        let has_own = format.group_words == 0 && format.scale_lanes == 1;
+        let scale = if has_own { block.scale * f16::from(block.group_scales[run]) } else { block.scale };
+        for (index, scale) in [scale, block.min_scale].into_iter().enumerate().take(format.scale_words) {
             self.extras[start + index] |= u32::from(scale.to_bits()) << shift;
         }
         if let Some(coding) = format.dtype.coding().filter(|_| format.group_words > 0) {

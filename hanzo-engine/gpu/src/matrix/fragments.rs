@@ -26,6 +26,9 @@ pub(super) fn unpack(
             let groups = group_factors(registers, UNIT_POS as usize, at, part, format);
             both = pair_fma(both, pair_of_integers(groups, BYTE_ZERO), 0u32);
         }
+        if comptime![format.table.is_some()] {
+            both = pair_fma(both, comptime![u32::from(format.unit().to_bits()) * 0x1_0001], 0u32);
+        }
         factors.insert(2 * part, halves(both, both, 0usize));
         factors.insert(2 * part + 1, halves(both, both, 1usize));
     }

@@ -15,7 +15,7 @@ use std::ops::Range;
 
 use cubecl::server::Handle;
 use format::{CHUNK, Format, TILE_ROWS, Tile};
-use hanzo_engine_kernels::{DType, Isa, Source};
+use hanzo_engine_kernels::{DType, Isa, Scratch, Source};
 pub use launch::Before;
 pub use stack::Stack;
 
@@ -109,8 +109,7 @@ fn pack(tiles: &[(&Layer, usize)], format: Format, threads: usize) -> [Vec<u32>;
             };
             let (codes, extras) = (take(&mut codes, code_words), take(&mut extras, extra_words));
             scope.spawn(move || {
-                let (mut values, mut converted) =
-                    (vec![0.0; columns], vec![0; format.dtype.bytes_for(columns)]);
+                let (isa, mut scratch) = (Isa::best(), Scratch::default());
                 for (index, &(Layer { matrix, .. }, first)) in tiles.iter().enumerate() {
                     let mut tile = Tile {
                         format,
@@ -119,13 +118,7 @@ fn pack(tiles: &[(&Layer, usize)], format: Format, threads: usize) -> [Vec<u32>;
                         extras: &mut extras[index * extra_words..],
                     };
                     for row in first..matrix.rows().min(first + TILE_ROWS) {
-                        if matrix.dtype == format.dtype {
-                            tile.put_row(row - first, matrix.row(row));
-                        } else {
-                            matrix.dtype.decode(matrix.row(row), &mut values);
-                            format.dtype.encode(Isa::best(), &values, &mut converted);
-                            tile.put_row(row - first, &converted);
-                        }
+                        tile.put_row(row - first, matrix.row_as(isa, row, format.dtype, &mut scratch));
                     }
                 }
             });

@@ -55,7 +55,7 @@ pub(super) fn load(
             registers[at + format.wide_bits + word] = extras[start + chunk * per_chunk + word * LANES + lane];
         }
         let own = start + chunk * per_chunk + comptime![format.narrow_words()];
-        let mut scales = own + lane / 2 * format.scale_words;
+        let mut scales = own + lane / format.scale_lanes * format.scale_words;
         if comptime![format.group_words > 0] {
             registers[at + format.bits + format.scale_words] =
                 extras[own + lane * format.group_words / LANES];
@@ -87,7 +87,19 @@ pub(super) fn codes_of(
             codes |= (word & comptime![((1_u32 << width) - 1) * 0x1_0001]) << comptime![below as u32];
         }
     }
+    if comptime![format.table.is_some()] {
+        codes = look_up(codes, format) | (look_up(codes >> 16, format) << 16);
+    }
     codes
+}
+
+/// The level of the code in the lowest four bits.
+#[cube]
+fn look_up(code: u32, #[comptime] format: Format) -> u32 {
+    let is_even = (code & 4) == 0;
+    let low = select(is_even, comptime![format.table_word(0)], comptime![format.table_word(1)]);
+    let high = select(is_even, comptime![format.table_word(2)], comptime![format.table_word(3)]);
+    (select((code & 8) == 0, low, high) >> ((code & 3) * 8)) & 255
 }
 
 /// The two rows' group scales, or with a `part` of one their minimums, in the halves of a word.
@@ -128,6 +140,9 @@ pub(super) fn weights_of(
                     >> comptime![16 * half as u32])
                     & 255;
                 factor *= f32::cast_from(byte) - comptime![BYTE_ZERO as f32];
+            }
+            if comptime![format.table.is_some()] {
+                factor *= comptime![format.unit().to_f32()];
             }
             factors.insert(part, factor);
         }

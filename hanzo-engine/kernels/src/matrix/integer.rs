@@ -9,7 +9,7 @@ use super::activations::Input;
 use super::layout::{Layout, QUADS, RUN, Unit};
 use super::product::{Outputs, PREFETCH_BYTES, TOKENS_PER_TASK};
 use crate::float::with_count;
-use crate::quant::{MAX_BLOCK, MAX_GROUPS, Quantized};
+use crate::quant::{MAX_BLOCK, MAX_GROUPS, Quantized, Table};
 use crate::simd::{Simd, enable, unroll};
 
 /// Tokens computed at once, so that their sums and the operands fit in the registers.
@@ -33,10 +33,13 @@ impl Tokens<'_> {
     }
 }
 
+/// Sixteen rows' blocks, and the table of their type.
+pub(super) type Panel<'a> = (&'a [Unit], &'a Table);
+
 /// Multiplies `count` tokens by the panel.
 pub(super) fn multiply<S: Simd, Q: Quantized>(
     s: S,
-    panel: &[Unit],
+    panel: Panel,
     (x, count): (Tokens, usize),
     out: &Outputs,
 ) {
@@ -49,10 +52,11 @@ pub(super) fn multiply<S: Simd, Q: Quantized>(
 
 /// One tile: the weights are used once, so they are unpacked in registers.
 #[inline(always)]
-fn few_tokens<S: Simd, Q: Quantized, const N: usize>(s: S, panel: &[Unit], x: Tokens, out: &Outputs) {
+fn few_tokens<S: Simd, Q: Quantized, const N: usize>(s: S, (panel, table): Panel, x: Tokens, out: &Outputs) {
     let mut sums = [s.splat(0.0); N];
     for (block, packed) in panel.chunks_exact(Layout::<Q>::UNITS).enumerate() {
-        let weights = Block { packed, operands: &Packed::<Q>(packed, PhantomData), prefetches: true };
+        let weights =
+            Block { packed, table, operands: &Packed::<Q>(packed, table, PhantomData), prefetches: true };
         Tile::<S, Q, N>::add(s, &weights, x.block::<S, Q>(block, N), &mut sums);
     }
     out.write(s, 0, 0, &sums);
@@ -60,12 +64,12 @@ fn few_tokens<S: Simd, Q: Quantized, const N: usize>(s: S, panel: &[Unit], x: To
 
 /// Several tiles: each block is unpacked once, into memory that stays in the first-level cache.
 #[inline(always)]
-fn many_tokens<S: Simd, Q: Quantized>(s: S, panel: &[Unit], x: Tokens, count: usize, out: &Outputs) {
+fn many_tokens<S: Simd, Q: Quantized>(s: S, (panel, table): Panel, x: Tokens, count: usize, out: &Outputs) {
     let mut sums = [s.splat(0.0); TOKENS_PER_TASK];
     let mut operands = Unpacked::<S, Q>::new(s);
     for (block, packed) in panel.chunks_exact(Layout::<Q>::UNITS).enumerate() {
-        operands.fill(s, Packed(packed, PhantomData));
-        let mut weights = Block { packed, operands: &operands, prefetches: true };
+        operands.fill(s, Packed(packed, table, PhantomData));
+        let mut weights = Block { packed, table, operands: &operands, prefetches: true };
         let mut rest = (x.block::<S, Q>(block, count), &mut sums[..count]);
         if S::REGISTERS >= 3 * WIDE_TILE {
             rest = Tile::<S, Q, WIDE_TILE>::add_all(s, &mut weights, rest);
@@ -86,15 +90,19 @@ trait Operands<S: Simd> {
     fn group_scale(&self, s: S, group: usize) -> S::Int;
 }
 
-struct Packed<'a, Q>(&'a [Unit], PhantomData<Q>);
+struct Packed<'a, Q>(&'a [Unit], &'a Table, PhantomData<Q>);
 
 impl<S: Simd, Q: Quantized> Operands<S> for Packed<'_, Q> {
     #[inline(always)]
     fn operand(&self, s: S, run: usize, word: usize) -> S::Int {
-        if Input::<S, Q>::WIDENED {
-            return s.extend_byte(Layout::<Q>::codes(s, self.0, run, word / 2), word % 2);
+        let mut codes =
+            Layout::<Q>::codes(s, self.0, run, if Input::<S, Q>::WIDENED { word / 2 } else { word });
+        if const { Q::SCHEME.has_table() } {
+            codes = s.look_up(bytemuck::cast(self.1.levels), codes);
         }
-        let codes = Layout::<Q>::codes(s, self.0, run, word);
+        if Input::<S, Q>::WIDENED {
+            return s.extend_byte(codes, word % 2);
+        }
         if Input::<S, Q>::OFFSET { s.xor(codes, s.splat_int(0x8080_8080)) } else { codes }
     }
 
@@ -105,7 +113,7 @@ impl<S: Simd, Q: Quantized> Operands<S> for Packed<'_, Q> {
 }
 
 struct Unpacked<S: Simd, Q> {
-    operands: [S::Int; MAX_BLOCK / 4],
+    operands: [S::Int; MAX_BLOCK / 2],
     group_scales: [S::Int; MAX_GROUPS],
     format: PhantomData<Q>,
 }
@@ -153,6 +161,7 @@ impl<S: Simd, Q: Quantized> Operands<S> for Unpacked<S, Q> {
 /// One block of a panel, as a tile sees it.
 struct Block<'a, W> {
     packed: &'a [Unit],
+    table: &'a Table,
     operands: &'a W,
     /// Whether this is the first tile to use the block, which prefetches a later one.
     prefetches: bool,
@@ -165,14 +174,17 @@ type Work<'a, S> = (&'a [u32], &'a mut [<S as Simd>::Float]);
 struct Tile<S, Q, const N: usize>(PhantomData<(S, Q)>);
 
 impl<S: Simd, Q: Quantized, const N: usize> Tile<S, Q, N> {
-    /// How many quads are summed before they are scaled: a whole group, unless that could overflow 16-bit
+    /// How many quads are summed before they are scaled: a whole group or run, unless that could overflow 16-bit
     /// sums. With a zero code the sum may wrap on the way, but it starts from the correction and so ends
     /// in range.
     const STRETCH: usize = {
         let q = Q::SCHEME;
         let largest_level = if q.zero == 0 { (1 << q.bits()) - 1 } else { q.zero as usize };
-        let fits = S::DOTS_QUADS || largest_level * 127 * (q.group / 2) <= i16::MAX as usize;
-        if fits { q.group / 4 } else { q.group / 8 }
+        let mut quads = if q.group < RUN { q.group / 4 } else { QUADS };
+        while !S::DOTS_QUADS && largest_level * 127 * 2 * quads > i16::MAX as usize && quads > 1 {
+            quads /= 2;
+        }
+        quads
     };
 
     /// Does all the whole tiles, and returns what is left.
@@ -197,7 +209,10 @@ impl<S: Simd, Q: Quantized, const N: usize> Tile<S, Q, N> {
         } else {
             Self::dots(s, weights, x)
         };
-        let scales = Layout::<Q>::scales(s, packed);
+        let mut scales = Layout::<Q>::scales(s, packed);
+        if const { Q::SCHEME.has_table() } {
+            scales = s.mul(scales, s.splat(weights.table.unit));
+        }
         for token in 0..N {
             let scale = s.mul(scales, s.reinterpret(Self::word(s, x, token, Input::<S, Q>::SCALE_AT)));
             sums[token] = s.mul_add(s.convert(dots[token]), scale, sums[token]);
@@ -298,17 +313,32 @@ impl<S: Simd, Q: Quantized, const N: usize> Tile<S, Q, N> {
 
     #[inline(always)]
     fn widened_dots(s: S, weights: &Block<impl Operands<S>>, x: &[u32]) -> [S::Int; N] {
-        let mut dots = [s.splat_int(0); N];
-        Self::prefetch(s, weights, 0);
-        unroll!(quad < QUADS => {
-            for word in [2 * quad, 2 * quad + 1] {
-                let codes = weights.operands.operand(s, 0, word);
-                for token in 0..N {
-                    let input = Self::word(s, x, token, word);
-                    dots[token] = if word == 0 { s.dot_halves(codes, input) } else { s.add_dot_halves(dots[token], codes, input) };
+        let (q, mut dots) = (Q::SCHEME, [s.splat_int(0); N]);
+        for run in 0..Layout::<Q>::RUNS {
+            Self::prefetch(s, weights, run);
+            let mut partial = [s.splat_int(0); N];
+            unroll!(quad < QUADS => {
+                for word in [2 * quad, 2 * quad + 1] {
+                    let codes = weights.operands.operand(s, run, word);
+                    for token in 0..N {
+                        let input = Self::word(s, x, token, 2 * run * QUADS + word);
+                        partial[token] = match word % (q.group / 2) {
+                            0 => s.dot_halves(codes, input),
+                            _ => s.add_dot_halves(partial[token], codes, input),
+                        };
+                    }
                 }
+                if q.groups() > 1 && (quad + 1).is_multiple_of(q.group / 4) {
+                    let scale = weights.operands.group_scale(s, (run * RUN + 4 * quad) / q.group);
+                    for token in 0..N {
+                        dots[token] = s.add_int(dots[token], s.mul_int(partial[token], scale));
+                    }
+                }
+            });
+            if q.groups() == 1 {
+                dots = partial;
             }
-        });
+        }
         dots
     }
 

@@ -1,5 +1,7 @@
 //! How one block from each of a panel's sixteen rows is laid out. No bit of the stored block is lost.
 //!
+//! UQFF files hold panels as they are, so changing this needs a new version of that format.
+//!
 //! | Units of 32 bytes | Contents |
 //! |---|---|
 //! | 1 | The rows' scales, as f16 |
@@ -181,7 +183,7 @@ impl<Q: Quantized> Layout<Q> {
     #[inline(always)]
     pub fn group_scale<S: Simd>(s: S, packed: &[Unit], group: usize) -> S::Int {
         let pair = s.widen(cast_ref(&packed[Self::GROUP_SCALES_AT + group / 2]));
-        let (scale, nibbles) = match S::DOTS_QUADS {
+        let (scale, nibbles) = match S::DOTS_QUADS || Q::SCHEME.is_signed() {
             true => (s.shift_right_signed(s.shift_left(pair, 16 - group % 2 * 16), 16), 0xf),
             false => (s.repeat_half(pair, group % 2), 0x000f_000f),
         };
@@ -199,14 +201,14 @@ impl<Q: Quantized> Layout<Q> {
         }
     }
 
-    /// A quad's levels, a byte each.
+    /// A quad's levels, or its places in a table, a byte each.
     #[inline(always)]
     pub fn codes<S: Simd>(s: S, packed: &[Unit], run: usize, quad: usize) -> S::Int {
         if Self::DIGITS {
             return Self::digits(s, packed, run, quad);
         }
         let word = s.load_int(Self::code_vector(packed, run, quad % Self::LOW_BITS));
-        if Q::SCHEME.is_signed() {
+        if Self::BITS == 8 {
             return word;
         }
         let lowest_bit = usize::from(matches!(Q::SCHEME.codes, Codes::Signs));

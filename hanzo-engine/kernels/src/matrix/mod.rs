@@ -7,7 +7,9 @@ mod activations;
 mod floats;
 mod integer;
 mod layout;
+mod panels;
 mod product;
+mod source;
 
 use std::io;
 use std::ops::Range;
@@ -16,42 +18,17 @@ use std::sync::Arc;
 use memmap2::Mmap;
 
 use crate::buffer::Buffer;
-use crate::float::{Element, PANEL};
-use crate::quant::{Block, Quantized, with_format};
+use crate::float::PANEL;
+use crate::quant::Table;
 use crate::rowwise::padded;
-use crate::simd::{Isa, dispatch};
+use crate::simd::Isa;
 use crate::{Cpu, DType};
-use layout::{Layout, Unit};
-
-/// A matrix as a file stores it: row after row.
-#[derive(Clone, Copy)]
-pub struct Source<'a> {
-    /// How the rows are encoded.
-    pub dtype: DType,
-    /// The length of a row.
-    pub columns: usize,
-    /// All the rows.
-    pub bytes: &'a [u8],
-    /// For each row of the matrix, its position in `bytes`, which may have others too. `None` takes all, in order.
-    pub row_order: Option<&'a [usize]>,
-}
-
-impl<'a> Source<'a> {
-    /// The number of rows.
-    pub fn rows(&self) -> usize {
-        self.row_order.map_or(self.bytes.len() / self.dtype.bytes_for(self.columns), <[usize]>::len)
-    }
-
-    /// The bytes of one row.
-    pub fn row(&self, row: usize) -> &'a [u8] {
-        let len = self.dtype.bytes_for(self.columns);
-        &self.bytes[self.row_order.map_or(row, |order| order[row]) * len..][..len]
-    }
-}
+pub use source::{Scratch, Source};
 
 /// A weight matrix with one row for each output, or a stack of them, of one shape.
 pub struct Matrix {
     dtype: DType,
+    table: Table,
     rows: usize,
     columns: usize,
     panel_bytes: usize,
@@ -62,6 +39,8 @@ pub struct Matrix {
 
 enum Storage {
     Packed(Buffer),
+    /// The panels of each matrix, where a file has them.
+    InPlace(Vec<Mapped>),
     /// Each panel is packed whenever it is needed, which gives the same bits.
     Mapped(Isa, Vec<Mapped>),
 }
@@ -71,41 +50,72 @@ enum Storage {
 pub struct Mapped {
     /// Part of a file.
     pub map: Arc<Mmap>,
-    /// Where the rows are in it.
+    /// Where it is in that.
     pub bytes: Range<usize>,
 }
 
 impl Cpu {
     /// Repacks a stack of stored matrices, converting them to `dtype` if that is not their type already.
+    ///
+    /// If they are stored as such panels, they are used where they are.
     pub fn pack(&self, stack: &[Source], dtype: DType) -> io::Result<Matrix> {
         let (rows, columns) = (stack[0].rows(), stack[0].columns);
         assert!(stack.iter().all(|source| (source.rows(), source.columns) == (rows, columns)));
-        let (dtype, panels) = (packed_type(dtype, columns), rows.div_ceil(PANEL));
-        let panel_bytes = panel_bytes(dtype, columns);
-        let mut packed = Buffer::with_huge_pages(stack.len() * panels * panel_bytes)?;
-        self.pool.for_chunks(packed.as_mut_slice::<u8>(), panel_bytes, |index, panel| {
-            pack_panel(self.isa, stack[index / panels], index % panels, dtype, panel);
-        });
-        Ok(Matrix { dtype, rows, columns, panel_bytes, storage: Storage::Packed(packed), bias: Vec::new() })
+        let (dtype, count) = (dtype.in_panels(columns), rows.div_ceil(PANEL));
+        if let Some(mapped) = stack.iter().map(|source| source.panels_of(dtype)).collect() {
+            return Ok(Matrix::new(dtype, rows, columns, Storage::InPlace(mapped)));
+        }
+        let mut packed = Buffer::with_huge_pages(stack.len() * dtype.packed_bytes(rows, columns))?;
+        self.pool.for_chunks(
+            packed.as_mut_slice::<u8>(),
+            dtype.packed_bytes(PANEL, columns),
+            |index, panel| {
+                panels::pack(self.isa, stack[index / count], index % count, dtype, panel);
+            },
+        );
+        Ok(Matrix::new(dtype, rows, columns, Storage::Packed(packed)))
     }
 
     /// A stack that takes no memory of its own, and is several times slower.
     pub fn leave_mapped(&self, stack: Vec<Mapped>, dtype: DType, columns: usize) -> Matrix {
-        let (rows, panel_bytes) =
-            (stack[0].bytes.len() / dtype.bytes_for(columns), panel_bytes(dtype, columns));
-        assert_eq!(packed_type(dtype, columns), dtype);
-        Matrix {
+        assert_eq!(dtype.in_panels(columns), dtype);
+        Matrix::new(
             dtype,
-            rows,
+            stack[0].bytes.len() / dtype.bytes_for(columns),
             columns,
-            panel_bytes,
-            storage: Storage::Mapped(self.isa, stack),
-            bias: Vec::new(),
-        }
+            Storage::Mapped(self.isa, stack),
+        )
+    }
+
+    /// A matrix in `dtype`, row after row.
+    pub fn convert(&self, source: Source, dtype: DType) -> Vec<u8> {
+        let len = dtype.bytes_for(source.columns);
+        let mut bytes = vec![0; source.rows() * len];
+        self.pool.for_chunks(&mut bytes, PANEL * len, |index, rows| {
+            let mut scratch = Scratch::default();
+            for (row, bytes) in (index * PANEL..).zip(rows.chunks_exact_mut(len)) {
+                bytes.copy_from_slice(source.row_as(self.isa, row, dtype, &mut scratch));
+            }
+        });
+        bytes
     }
 }
 
 impl Matrix {
+    fn new(dtype: DType, rows: usize, columns: usize, storage: Storage) -> Self {
+        let (table, panel_bytes) = (dtype.table(), dtype.packed_bytes(PANEL, columns));
+        Self { dtype, table, rows, columns, panel_bytes, storage, bias: Vec::new() }
+    }
+
+    /// The panels of a single matrix, as [`Source::in_panels`] takes them. It must have come from [`Cpu::pack`].
+    pub fn bytes(&self) -> &[u8] {
+        match &self.storage {
+            Storage::Packed(packed) => packed.as_slice(),
+            Storage::InPlace(stack) => &stack[0].map[stack[0].bytes.clone()],
+            Storage::Mapped(..) => unreachable!("it has no panels"),
+        }
+    }
+
     /// Adds a value to each output of its products. A stack's values follow each other.
     pub fn with_bias(self, bias: &[f32]) -> Self {
         assert!(bias.len().is_multiple_of(self.rows));
@@ -127,12 +137,12 @@ impl Matrix {
     pub fn read_row(&self, row: usize, values: &mut [f32]) {
         assert!(row < self.rows && values.len() == self.columns);
         let mut scratch = Vec::new();
-        let (panel, row) = (self.panels(0, row / PANEL..row / PANEL + 1, &mut scratch), row % PANEL);
-        with_format!(self.dtype, |Q| read_blocks::<Q>(panel, row, values), |E| {
-            let stored: Vec<E> =
-                bytemuck::cast_slice::<_, [E; PANEL]>(panel).iter().map(|column| column[row]).collect();
-            self.dtype.decode(bytemuck::cast_slice(&stored), values);
-        });
+        panels::read_row(
+            self.dtype,
+            self.panels(0, row / PANEL..row / PANEL + 1, &mut scratch),
+            row % PANEL,
+            values,
+        );
     }
 
     /// Some panels of one matrix of the stack.
@@ -142,71 +152,18 @@ impl Matrix {
         match &self.storage {
             Storage::Packed(packed) => &packed.as_slice()
                 [(layer * self.rows.div_ceil(PANEL) + panels.start) * self.panel_bytes..][..len],
+            Storage::InPlace(stack) => {
+                &stack[layer].map[stack[layer].bytes.start + panels.start * self.panel_bytes..][..len]
+            }
             Storage::Mapped(isa, stack) => {
-                let source = Source {
-                    dtype,
-                    columns,
-                    bytes: &stack[layer].map[stack[layer].bytes.clone()],
-                    row_order: None,
-                };
+                let source = Source::new(dtype, columns, &stack[layer].map[stack[layer].bytes.clone()]);
                 scratch.resize(len / size_of::<u32>(), 0);
                 let packed = bytemuck::cast_slice_mut::<_, u8>(scratch);
                 for (index, panel) in panels.zip(packed.chunks_exact_mut(self.panel_bytes)) {
-                    pack_panel(*isa, source, index, dtype, panel);
+                    panels::pack(*isa, source, index, dtype, panel);
                 }
                 packed
             }
         }
-    }
-}
-
-/// BF16 is kept in pairs of columns.
-fn packed_type(dtype: DType, columns: usize) -> DType {
-    assert!(columns.is_multiple_of(dtype.block_len()));
-    if dtype == DType::BF16 && columns % 2 == 1 { DType::F32 } else { dtype }
-}
-
-fn pack_panel(isa: Isa, source: Source, index: usize, dtype: DType, panel: &mut [u8]) {
-    let (mut floats, mut converted) = (Vec::new(), Vec::new());
-    for row in index * PANEL..source.rows().min((index + 1) * PANEL) {
-        let mut bytes = source.row(row);
-        if dtype != source.dtype {
-            floats.resize(source.columns, 0.0);
-            converted.resize(dtype.bytes_for(source.columns), 0);
-            source.dtype.decode(bytes, &mut floats);
-            dtype.encode(isa, &floats, &mut converted);
-            bytes = &converted;
-        }
-        with_format!(dtype, |Q| pack_blocks::<Q>(isa, bytes, row % PANEL, panel), |E| {
-            pack_floats::<E>(bytes, row % PANEL, panel)
-        });
-    }
-}
-
-fn panel_bytes(dtype: DType, columns: usize) -> usize {
-    with_format!(dtype, |Q| columns / Q::SCHEME.block * Layout::<Q>::UNITS * size_of::<Unit>(), |_E| dtype
-        .bytes_for(columns * PANEL))
-}
-
-fn pack_floats<E: Element>(bytes: &[u8], row: usize, panel: &mut [u8]) {
-    let columns = bytemuck::cast_slice_mut::<_, [E; PANEL]>(panel);
-    for (column, bytes) in columns.iter_mut().zip(bytes.chunks_exact(size_of::<E>())) {
-        column[row] = bytemuck::pod_read_unaligned(bytes);
-    }
-}
-
-fn pack_blocks<Q: Quantized>(isa: Isa, bytes: &[u8], row: usize, panel: &mut [u8]) {
-    let mut block = Block::new();
-    let packed = bytemuck::cast_slice_mut(panel).chunks_exact_mut(Layout::<Q>::UNITS);
-    dispatch!(isa, |_s| for (packed, bytes) in packed.zip(bytes.chunks_exact(Q::SCHEME.bytes)) {
-        block.read::<Q>(bytes);
-        Layout::<Q>::put(&block, row, packed);
-    });
-}
-
-fn read_blocks<Q: Quantized>(panel: &[u8], row: usize, values: &mut [f32]) {
-    let packed = bytemuck::cast_slice(panel).chunks_exact(Layout::<Q>::UNITS);
-    for (packed, values) in packed.zip(values.chunks_exact_mut(Q::SCHEME.block)) {
-        Layout::<Q>::get(packed, row).expand::<Q>(values);
     }
 }

@@ -166,7 +166,12 @@ impl Outputs<'_> {
         }
         with_format!(
             matrix.dtype,
-            |Q| integer::multiply::<S, Q>(s, cast_slice(panels[0]), (converted, count), self),
+            |Q| integer::multiply::<S, Q>(
+                s,
+                (cast_slice(panels[0]), &matrix.table),
+                (converted, count),
+                self
+            ),
             |E| floats::multiply::<S, E>(s, panels, (&x[first * matrix.columns..], count), self)
         );
     }

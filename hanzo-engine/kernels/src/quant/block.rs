@@ -2,11 +2,13 @@
 
 use half::f16;
 
-use super::{Codes, GroupScales, MAX_BLOCK, MAX_GROUPS, Quantized};
+use super::{Codes, GroupScales, MAX_BLOCK, MAX_GROUPS, Quantized, Table};
+use crate::DType;
 
 /// A weight is `scale × group_scale × (level − zero) − min_scale × group_min`.
 ///
 /// Formats with short blocks use the start of each array.
+#[derive(Clone)]
 #[expect(missing_docs, reason = "the formula explains them")]
 pub struct Block {
     pub scale: f16,
@@ -18,6 +20,12 @@ pub struct Block {
     pub codes: [u8; MAX_BLOCK],
 }
 
+impl Default for Block {
+    fn default() -> Self {
+        Self::new()
+    }
+}
+
 impl Block {
     pub(crate) fn new() -> Self {
         Self {
@@ -27,6 +35,15 @@ impl Block {
             group_scales: [1; MAX_GROUPS],
             group_mins: [-1; MAX_GROUPS],
             codes: [0; MAX_BLOCK],
+        }
+    }
+
+    /// Reads a block of any of the types that `Q` holds.
+    #[inline(always)]
+    pub(crate) fn read_as<Q: Quantized>(&mut self, dtype: DType, bytes: &[u8]) {
+        match dtype.transcoder().filter(|_| Q::SCHEME.has_table()) {
+            Some((_, transcode)) => transcode(bytes, self),
+            None => self.read::<Q>(bytes),
         }
     }
 
@@ -54,7 +71,7 @@ impl Block {
         let mins: &mut [u8; MAX_GROUPS] = bytemuck::cast_mut(&mut self.group_mins);
         match q.group_scales {
             GroupScales::None => {}
-            GroupScales::Bytes { at } => scales.copy_from_slice(&bytes[at..at + MAX_GROUPS]),
+            GroupScales::Bytes { at } => scales[..q.groups()].copy_from_slice(&bytes[at..][..q.groups()]),
             GroupScales::Nibbles { at } => {
                 for (group, byte) in bytes[at..at + MAX_GROUPS].iter().enumerate() {
                     (scales[group], mins[group]) = (byte & 15, byte >> 4);
@@ -99,7 +116,7 @@ impl Block {
         let mins: [u8; MAX_GROUPS] = bytemuck::cast(self.group_mins);
         match q.group_scales {
             GroupScales::None => {}
-            GroupScales::Bytes { at } => bytes[at..at + MAX_GROUPS].copy_from_slice(&scales),
+            GroupScales::Bytes { at } => bytes[at..][..q.groups()].copy_from_slice(&scales[..q.groups()]),
             GroupScales::Nibbles { at } => {
                 for group in 0..MAX_GROUPS {
                     bytes[at + group] = scales[group] | (mins[group] << 4);
@@ -138,14 +155,19 @@ impl Block {
     }
 
     /// Writes the weights that the block stands for.
-    pub(crate) fn expand<Q: Quantized>(&self, values: &mut [f32]) {
+    pub(crate) fn expand<Q: Quantized>(&self, table: Table, values: &mut [f32]) {
         let q = Q::SCHEME;
         let groups = values.chunks_exact_mut(q.group).zip(self.codes.chunks_exact(q.group));
         for (group, (values, codes)) in groups.enumerate() {
             let step = self.step::<Q>() * f32::from(self.group_scales[group]);
             let min = self.min_scale.to_f32() * f32::from(self.group_mins[group]);
             for (value, &code) in values.iter_mut().zip(codes) {
-                let scaled = step * f32::from(q.level(code).wrapping_sub(q.zero) as i8);
+                let scaled = step
+                    * if q.has_table() {
+                        table.value(code)
+                    } else {
+                        f32::from(q.level(code).wrapping_sub(q.zero) as i8)
+                    };
                 *value = if q.has_min() { scaled - min } else { scaled };
             }
         }

@@ -26,18 +26,23 @@ struct Moments {
 struct Group<'a> {
     values: &'a [[f32; LANES]],
     /// How much each value's error counts. Large weights matter more to a model.
-    importance: [[f32; LANES]; 2],
+    importance: [[f32; LANES]; 4],
     total_importance: f32,
     weighted_sum: f32,
     levels: (f32, f32),
 }
 
 #[inline(always)]
-pub(super) fn fit<S: Simd, Q: Quantized>(s: S, values: &[f32], block: &mut Block) {
+pub(super) fn fit<S: Simd, Q: Quantized>(
+    s: S,
+    values: &[f32],
+    importance: Option<&[f32]>,
+    block: &mut Block,
+) {
     let q = Q::SCHEME;
     let mut lines = [Line::default(); MAX_GROUPS];
-    for (line, values) in lines.iter_mut().zip(values.chunks_exact(q.group)) {
-        *line = Group::new::<S, Q>(s, values).best_line::<S, Q>(s);
+    for index in 0..q.groups() {
+        lines[index] = Group::new::<S, Q>(s, values, importance, index).best_line::<S, Q>(s);
     }
 
     let lines = &lines[..q.groups()];
@@ -56,8 +61,8 @@ pub(super) fn fit<S: Simd, Q: Quantized>(s: S, values: &[f32], block: &mut Block
 
     let min_range = (max_min.min(0), max_min);
     let (scale, min_scale) = (block.scale.to_f32(), block.min_scale.to_f32());
-    for (index, values) in values.chunks_exact(q.group).enumerate() {
-        let group = Group::new::<S, Q>(s, values);
+    for index in 0..q.groups() {
+        let group = Group::new::<S, Q>(s, values, importance, index);
         let mut best = (f32::INFINITY, Line::default(), scale_range.1, min_range.1);
         for group_scale in neighbours(lines[index].step * reciprocal(scale), scale_range) {
             for group_min in neighbours(-lines[index].offset * reciprocal(min_scale), min_range) {
@@ -79,22 +84,25 @@ pub(super) fn fit<S: Simd, Q: Quantized>(s: S, values: &[f32], block: &mut Block
 
 impl<'a> Group<'a> {
     #[inline(always)]
-    fn new<S: Simd, Q: Quantized>(s: S, values: &'a [f32]) -> Self {
+    fn new<S: Simd, Q: Quantized>(s: S, block: &'a [f32], measured: Option<&[f32]>, index: usize) -> Self {
         let q = Q::SCHEME;
         let lowest = -f32::from(q.zero);
         let levels =
             if q.is_signed() { (-127.0, 127.0) } else { (lowest, lowest + ((1 << q.bits()) - 1) as f32) };
-        let values = values[..q.group].as_chunks().0;
+        let values = block[index * q.group..][..q.group].as_chunks().0;
         let mut squares = s.splat(0.0);
         for x in values {
             squares = s.mul_add(s.load(x), s.load(x), squares);
         }
         let typical = s.splat((s.sum(squares) / q.group as f32).sqrt());
-        let (mut importance, mut total, mut weighted) = ([[0.0; LANES]; 2], s.splat(0.0), s.splat(0.0));
-        for (importance, x) in importance.iter_mut().zip(values) {
-            let x = s.load(x);
-            let weight = s.add(typical, s.max(x, s.sub(s.splat(0.0), x)));
-            *importance = s.store(weight);
+        let (mut importance, mut total, mut weighted) = ([[0.0; LANES]; 4], s.splat(0.0), s.splat(0.0));
+        for part in 0..q.group / LANES {
+            let x = s.load(&values[part]);
+            let mut weight = s.add(typical, s.max(x, s.sub(s.splat(0.0), x)));
+            if let Some(measured) = measured {
+                weight = s.mul(weight, s.load(&measured[index * q.group..].as_chunks().0[part]));
+            }
+            importance[part] = s.store(weight);
             (total, weighted) = (s.add(total, weight), s.mul_add(weight, x, weighted));
         }
         Self { values, importance, total_importance: s.sum(total), weighted_sum: s.sum(weighted), levels }

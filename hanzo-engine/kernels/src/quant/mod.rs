@@ -1,4 +1,4 @@
-//! ggml's block formats, each described as data so that one reader, writer and kernel serve them all.
+//! Block formats, each described as data so that one reader, writer and kernel serve them all.
 //!
 //! A block is split into groups, and in every format a weight is
 //! `scale × group_scale × (level − zero) − min_scale × group_min`, where the level is usually the code itself.
@@ -6,10 +6,15 @@
 mod block;
 mod fit;
 mod nearest;
+mod tables;
+mod transcode;
 
 pub use block::Block;
 pub(crate) use block::{digit_of, digits_to_byte, extract_bits, insert_bits};
+pub use tables::{Table, widen_e4m3};
+pub(crate) use transcode::decode_nvfp4;
 
+use crate::DType;
 use crate::simd::{Isa, dispatch};
 
 pub(crate) const MAX_BLOCK: usize = 256;
@@ -43,6 +48,8 @@ pub(crate) enum Codes {
     Digits(&'static [(usize, usize)]),
     /// Floats of four bits, whose levels are [`FP4_LEVELS`]. The scale is a byte that holds a power of two.
     Fp4,
+    /// Places in the type's [`Table`], which is given at run time so that several types share a kernel.
+    Table,
 }
 
 /// Twice each value, plus 12.
@@ -84,20 +91,24 @@ impl Scheme {
         self.min_scale_at.is_some()
     }
 
-    /// Whether the codes are whole signed bytes. All narrower codes are unsigned.
+    pub const fn has_table(&self) -> bool {
+        matches!(self.codes, Codes::Table)
+    }
+
+    /// Whether the levels are whole signed bytes. All narrower ones are unsigned.
     pub const fn is_signed(&self) -> bool {
-        self.bits() == 8
+        self.bits() == 8 || self.has_table()
     }
 
     /// Whether its weights are ternary or binary, with one scale for a long block.
     pub const fn is_ternary(&self) -> bool {
-        self.group > 32
+        self.zero == 1
     }
 
     #[inline(always)]
     pub const fn level(&self, code: u8) -> u8 {
         match self.codes {
-            Codes::Plain | Codes::Digits(_) => code,
+            Codes::Plain | Codes::Digits(_) | Codes::Table => code,
             Codes::Signs => 2 * code,
             Codes::Fp4 => FP4_LEVELS[code as usize % 16],
         }
@@ -149,6 +160,14 @@ formats! {
     TQ2_0: 256 / 256, zero 1, 66 bytes, scale 64, min None, GroupScales::None, (0, 2, 32);
     PTQ1_0: 128 / 128, zero 1, 28 bytes, scale 26, min None, GroupScales::None, (0, 2, 1) as Codes::Digits(&[(16, 5), (8, 5), (2, 4)]);
     TQ1_0: 256 / 256, zero 1, 54 bytes, scale 52, min None, GroupScales::None, (0, 2, 1) as Codes::Digits(&[(32, 5), (16, 5), (4, 4)]);
+    AFQ2: 64 / 64, zero 0, 20 bytes, scale 0, min Some(2), GroupScales::None, (4, 2, 16);
+    AFQ3: 64 / 64, zero 0, 28 bytes, scale 0, min Some(2), GroupScales::None, (4, 2, 16), (20, 1, 8);
+    AFQ4: 64 / 64, zero 0, 36 bytes, scale 0, min Some(2), GroupScales::None, (4, 4, 32);
+    AFQ6: 64 / 64, zero 0, 52 bytes, scale 0, min Some(2), GroupScales::None, (4, 4, 32), (36, 2, 16);
+    ShortTable: 32 / 32, zero 0, 18 bytes, scale 0, min None, GroupScales::None, (2, 4, 16) as Codes::Table;
+    GroupedTable: 64 / 16, zero 0, 38 bytes, scale 0, min None, GroupScales::Bytes { at: 2 }, (6, 4, 8) as Codes::Table;
+    LongTable: 256 / 16, zero 0, 146 bytes, scale 0, min None, GroupScales::Bytes { at: 2 }, (18, 4, 32) as Codes::Table;
+    NarrowTable: 256 / 16, zero 0, 114 bytes, scale 0, min None, GroupScales::Bytes { at: 2 }, (18, 2, 32), (82, 1, 32) as Codes::Table;
 }
 
 /// Evaluates the first body with `$Q` naming a `DType`'s block format, or the second with `$E` naming
@@ -156,34 +175,50 @@ formats! {
 macro_rules! with_format {
     ($dtype:expr, |$Q:ident| $quantized:expr, |$E:ident| $float:expr) => {
         $crate::quant::with_format!(@arms $dtype, $Q, $quantized, $E, $float,
-            [Q4_0 Q4_1 Q5_0 Q5_1 Q8_0 Q2K Q3K Q4K Q5K Q6K MXFP4 Q1_0 Q2_0 PQ2_0 TQ2_0 PTQ1_0 TQ1_0],
+            [Q4_0 Q4_1 Q5_0 Q5_1 Q8_0 Q2K Q3K Q4K Q5K Q6K MXFP4 Q1_0 Q2_0 PQ2_0 TQ2_0 PTQ1_0 TQ1_0 AFQ2 AFQ3 AFQ4 AFQ6],
+            [ShortTable: IQ4_NL NF4 FP4, GroupedTable: NVFP4 NVFP4S, LongTable: IQ3_XXS IQ3_S IQ4_XS,
+                NarrowTable: IQ1_S IQ1_M IQ2_XXS IQ2_XS IQ2_S],
             [F32 f32, F16 half::f16, BF16 $crate::float::Bf16Pair])
     };
     (@arms $dtype:expr, $Q:ident, $quantized:expr, $E:ident, $float:expr,
-        [$($format:ident)*], [$($width:ident $element:ty),*]) => {
+        [$($format:ident)*], [$($shared:ident: $($user:ident)*),*], [$($width:ident $element:ty),*]) => {
         match $dtype {
             $($crate::DType::$format => { type $Q = $crate::quant::$format; $quantized })*
+            $($($crate::DType::$user)|* => { type $Q = $crate::quant::$shared; $quantized })*
             $($crate::DType::$width => { type $E = $element; $float })*
         }
     };
 }
 pub(crate) use with_format;
 
-pub(crate) fn decode<Q: Quantized>(bytes: &[u8], values: &mut [f32]) {
-    let mut block = Block::new();
-    for (bytes, values) in bytes.chunks_exact(Q::SCHEME.bytes).zip(values.chunks_exact_mut(Q::SCHEME.block)) {
-        block.read::<Q>(bytes);
-        block.expand::<Q>(values);
+pub(crate) fn decode<Q: Quantized>(dtype: DType, bytes: &[u8], values: &mut [f32]) {
+    let (mut block, table) = (Block::new(), dtype.table());
+    for (bytes, values) in
+        bytes.chunks_exact(dtype.block_bytes()).zip(values.chunks_exact_mut(Q::SCHEME.block))
+    {
+        block.read_as::<Q>(dtype, bytes);
+        block.expand::<Q>(table, values);
     }
 }
 
-pub(crate) fn encode<Q: Quantized>(isa: Isa, values: &[f32], bytes: &mut [u8]) {
-    let mut block = Block::new();
-    let blocks = values.chunks_exact(Q::SCHEME.block).zip(bytes.chunks_exact_mut(Q::SCHEME.bytes));
-    dispatch!(isa, |s| for (values, bytes) in blocks {
-        match const { (Q::SCHEME.codes, Q::SCHEME.is_ternary()) } {
-            (Codes::Plain, false) => fit::fit::<_, Q>(s, values, &mut block),
-            _ => nearest::round::<Q>(values, &mut block),
+pub(crate) fn encode<Q: Quantized>(
+    isa: Isa,
+    table: Table,
+    values: &[f32],
+    importance: Option<&[f32]>,
+    bytes: &mut [u8],
+) {
+    let (mut block, len) = (Block::new(), Q::SCHEME.block);
+    let blocks = values.chunks_exact(len).zip(bytes.chunks_exact_mut(Q::SCHEME.bytes)).enumerate();
+    let search = Q::SCHEME.has_table().then(|| tables::Search::new(table));
+    dispatch!(isa, |s| for (index, (values, bytes)) in blocks {
+        let importance = importance.map(|all| &all[index * len..][..len]);
+        if const { matches!(Q::SCHEME.codes, Codes::Plain) && !Q::SCHEME.is_ternary() } {
+            fit::fit::<_, Q>(s, values, importance, &mut block);
+        } else if let Some(search) = &search {
+            search.fit(values, importance, &mut block);
+        } else {
+            nearest::round::<Q>(values, &mut block);
         }
         block.write::<Q>(bytes);
     });

@@ -11,9 +11,7 @@ use crate::simd::{Simd, dispatch};
 use crate::{Cpu, DType, Isa, Mapped, Matrix, Source};
 
 fn encode(dtype: DType, values: &[f32]) -> Vec<u8> {
-    let mut bytes = vec![0; dtype.bytes_for(values.len())];
-    dtype.encode(Isa::best(), values, &mut bytes);
-    bytes
+    dtype.example(values)
 }
 
 fn decode(dtype: DType, bytes: &[u8]) -> Vec<f32> {
@@ -23,7 +21,7 @@ fn decode(dtype: DType, bytes: &[u8]) -> Vec<f32> {
 }
 
 fn pack(cpu: &Cpu, dtype: DType, columns: usize, bytes: &[u8]) -> [Matrix; 1] {
-    [cpu.pack(&[Source { dtype, columns, bytes, row_order: None }], dtype).unwrap()]
+    [cpu.pack(&[Source::new(dtype, columns, bytes)], dtype).unwrap()]
 }
 
 /// Checks a product against dequantized weights times activations rounded as the kernels round them.
@@ -87,7 +85,7 @@ fn extreme_codes_and_inputs_do_not_saturate() {
         bytes
     }
     for cpu in cpus(1) {
-        for dtype in DType::ALL.into_iter().filter(|dtype| dtype.is_quantized()) {
+        for dtype in DType::ALL.into_iter().filter(|dtype| dtype.is_quantized() && !dtype.is_transcoded()) {
             let bytes = with_format!(dtype, |Q| extreme_rows::<Q>(), |_E| unreachable!());
             for (value, tokens) in [(1.0, 1), (-1.0, 1), (1.0, 9), (-1.0, 9)] {
                 check_product(
@@ -139,9 +137,8 @@ fn packing_loses_nothing_and_follows_the_row_order() {
     for cpu in cpus(2) {
         for dtype in DType::ALL {
             let bytes = encode(dtype, &noise(6, 19 * 512));
-            let matrix = cpu
-                .pack(&[Source { dtype, columns: 512, bytes: &bytes, row_order: Some(&order) }], dtype)
-                .unwrap();
+            let matrix =
+                cpu.pack(&[Source::new(dtype, 512, &bytes).part(0..19, Some(&order))], dtype).unwrap();
             for (row, expected) in decode(dtype, &bytes).chunks(512).rev().enumerate() {
                 let mut actual = [0.0; 512];
                 matrix.read_row(row, &mut actual);
@@ -153,7 +150,7 @@ fn packing_loses_nothing_and_follows_the_row_order() {
 
 #[test]
 fn flat_blocks_survive_quantization() {
-    for dtype in DType::ALL {
+    for dtype in DType::ALL.into_iter().filter(|dtype| dtype.is_encodable()) {
         for value in [0.0f32, 1e-30, 0.5, -3.0] {
             for actual in decode(dtype, &encode(dtype, &[value; 256])) {
                 assert!(
@@ -186,12 +183,8 @@ fn a_stack_gives_the_bits_of_its_chosen_matrices_whether_packed_or_mapped() {
     for (cpu, dtype) in cpus(2).flat_map(|cpu| DType::ALL.map(|dtype| (Cpu::new(cpu.isa, 2).unwrap(), dtype)))
     {
         let bytes = encode(dtype, &noise(22, 4 * 35 * 256));
-        let sources = Vec::from_iter(bytes.chunks(bytes.len() / 4).map(|bytes| Source {
-            dtype,
-            columns: 256,
-            bytes,
-            row_order: None,
-        }));
+        let sources =
+            Vec::from_iter(bytes.chunks(bytes.len() / 4).map(|bytes| Source::new(dtype, 256, bytes)));
         let alone = Vec::from_iter(
             (0..4).map(|at| [cpu.pack(&sources[at..=at], dtype).unwrap().with_bias(&bias[35 * at..][..35])]),
         );
@@ -210,6 +203,44 @@ fn a_stack_gives_the_bits_of_its_chosen_matrices_whether_packed_or_mapped() {
                 "{dtype}"
             );
         }
+    }
+}
+
+#[test]
+fn stored_panels_give_the_same_rows_and_products_as_the_matrix_that_they_came_from() {
+    let (cpu, x) = (Cpu::new(Isa::best(), 2).unwrap(), noise(23, 3 * 256));
+    for dtype in DType::ALL.into_iter().filter(|dtype| !dtype.is_transcoded()) {
+        let bytes = encode(dtype, &noise(24, 37 * 256));
+        let [packed] = pack(&cpu, dtype, 256, &bytes);
+        let mut map = MmapMut::map_anon(packed.bytes().len()).unwrap();
+        map.copy_from_slice(packed.bytes());
+        let mapped = Mapped { bytes: 0..map.len(), map: Arc::new(map.make_read_only().unwrap()) };
+        let sources = [Source::in_panels(dtype, 37, 256, &mapped), Source::new(dtype, 256, &bytes)];
+        assert!(cpu.convert(sources[0], dtype) == bytes, "{dtype}");
+        for rows in [0..37, 16..20, 3..37] {
+            let [stored, usual] =
+                sources.map(|source| [cpu.pack(&[source.part(rows.clone(), None)], dtype).unwrap()]);
+            assert_eq!(mapped.map.as_ptr_range().contains(&stored[0].bytes().as_ptr()), rows.start != 3);
+            assert!(cpu.multiply(&x, &stored) == cpu.multiply(&x, &usual), "{dtype}");
+        }
+    }
+}
+
+#[test]
+fn quantization_spares_the_important_columns() {
+    let (cpu, values) = (Cpu::new(Isa::best(), 1).unwrap(), noise(25, 64 * 256));
+    let importance = Vec::from_iter((0..256).map(|column| if column % 16 == 3 { 100.0 } else { 1.0 }));
+    for dtype in [DType::Q2K, DType::Q4K, DType::Q4_0, DType::IQ4_NL, DType::AFQ3] {
+        let [plain, weighted] = [None, Some(&importance[..])].map(|given| {
+            let kept = decode(dtype, &cpu.convert(Source::of_floats(256, &values).weighted(given), dtype));
+            kept.iter()
+                .zip(&values)
+                .skip(3)
+                .step_by(16)
+                .map(|(kept, value)| (kept - value).powi(2))
+                .sum::<f32>()
+        });
+        assert!(weighted < 0.8 * plain, "{dtype}: {weighted} and {plain}");
     }
 }
 

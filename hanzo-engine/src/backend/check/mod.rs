@@ -3,7 +3,7 @@
 mod state;
 
 use burn::tensor::Tensor;
-use hanzo_engine_kernels::{Activation, DType, Isa, Source};
+use hanzo_engine_kernels::{Activation, DType, Source};
 
 use super::{Backend, Kernels, LinearSource, OpenGpu, Outputs, StackSource};
 use crate::{KernelCheck, Result};
@@ -159,13 +159,10 @@ impl Checker<'_> {
         let (ragged, rows) =
             ((if dtype.is_quantized() { 3 * dtype.block_len() } else { 76 }), [150, 16, 33, 5]);
         for (columns, token_counts) in [(2304, &[1, 5, 70][..]), (ragged, &[3, 11, 30, 100, 301])] {
-            let stored = rows.map(|rows| {
-                let mut bytes = vec![0; dtype.bytes_for(rows * columns)];
-                dtype.encode(Isa::best(), &noise(rows, rows * columns), &mut bytes);
-                (bytes, noise(rows + 1, rows))
-            });
+            let stored =
+                rows.map(|rows| (dtype.example(&noise(rows, rows * columns)), noise(rows + 1, rows)));
             let layers = stored.each_ref().map(|(bytes, bias)| LinearSource {
-                matrix: Source { dtype, columns, bytes, row_order: None },
+                matrix: Source::new(dtype, columns, bytes),
                 dtype,
                 bias: Some(bias),
             });
@@ -187,10 +184,8 @@ impl Checker<'_> {
     }
 
     fn stacks(&mut self, dtype: DType, columns: usize) -> Result<()> {
-        let (mut bytes, bias) = (vec![0; dtype.bytes_for(5 * 21 * columns)], noise(2, 5 * 21));
-        dtype.encode(Isa::best(), &noise(1, 5 * 21 * columns), &mut bytes);
-        let matrices =
-            bytes.chunks(bytes.len() / 5).map(|bytes| Source { dtype, columns, bytes, row_order: None });
+        let (bytes, bias) = (dtype.example(&noise(1, 5 * 21 * columns)), noise(2, 5 * 21));
+        let matrices = bytes.chunks(bytes.len() / 5).map(|bytes| Source::new(dtype, columns, bytes));
         let stacks = [StackSource { matrices: matrices.collect(), dtype, bias: Some(&bias), mapped: None }];
         self.compare(format!("chosen products of {dtype}"), EXACT, |b| {
             let (stacks, choices) = (b.stacks(&stacks)?, [4, 1, 1, 0, 1, 4, 1, 3, 1, 0, 4, 1]);

@@ -4,7 +4,7 @@ mod state;
 
 use burn::tensor::activation::{gelu, gelu_approximate, relu, sigmoid, silu};
 use burn::tensor::{Device, Tensor};
-use hanzo_engine_kernels::{Activation, CacheType, Isa, PAGE_TOKENS};
+use hanzo_engine_kernels::{Activation, CacheType, Isa, PAGE_TOKENS, Scratch};
 use state::Rows;
 
 use super::{Backend, HeadNorms, KvCache, LatentCache, LinearSource, Matrices, Slots, StackSource, Stacks};
@@ -17,13 +17,9 @@ impl PlainBackend {
     fn dense(&self, layers: &[LinearSource]) -> Dense {
         let dense = |&LinearSource { matrix: source, dtype, bias }: &LinearSource| {
             let mut values = vec![0.0; source.rows() * source.columns];
-            let mut converted = vec![0; dtype.bytes_for(source.columns)];
+            let (isa, mut scratch) = (Isa::best(), Scratch::default());
             for (row, values) in values.chunks_exact_mut(source.columns).enumerate() {
-                source.dtype.decode(source.row(row), values);
-                if dtype != source.dtype {
-                    dtype.encode(Isa::best(), values, &mut converted);
-                    dtype.decode(&converted, values);
-                }
+                dtype.decode(source.row_as(isa, row, dtype, &mut scratch), values);
             }
             let bias = bias.map_or_else(|| vec![0.0; source.rows()], <[f32]>::to_vec);
             (self.upload(values, source.columns), self.upload(bias, source.rows()))

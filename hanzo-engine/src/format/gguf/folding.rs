@@ -5,23 +5,14 @@ use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
 
 use super::{Gguf, Value};
+use crate::format::Fold;
 use crate::{Error, Result};
 
 const PREFIX: &str = "prism.hadamard.";
 const ARCHITECTURES: [&str; 6] = ["llama", "qwen3", "qwen3moe", "qwen35", "qwen35moe", "qwen3next"];
 const EMBEDDING: &str = "token_embd.weight";
 const HEAD: &str = "output.weight";
-/// A block must fit in the shared memory of any GPU.
-const MAX_BLOCK: usize = 4096;
-
-/// Each row `w` of a matrix is stored as `H(signs ⊙ w)`, where `H` transforms each block by itself.
-#[derive(Debug, PartialEq)]
-pub(crate) struct Fold {
-    pub block: usize,
-    pub signs: Vec<f32>,
-    /// For each equal part of a stored row, which part of the input it multiplies.
-    pub parts: Option<Vec<usize>>,
-}
+const MAX_BLOCK: usize = Fold::MAX_BLOCK;
 
 type Checked<T> = Result<T, String>;
 

@@ -13,6 +13,8 @@ const MAX_DIMENSIONS: u32 = 4;
 
 pub(super) struct Header {
     pub metadata: Metadata,
+    /// Where each key's type and value are.
+    pub places: Vec<(String, std::ops::Range<usize>)>,
     pub tensors: Vec<TensorEntry>,
     pub data_start: u64,
 }
@@ -49,10 +51,11 @@ pub(super) fn parse(bytes: &[u8]) -> Parsed<Header> {
     let tensor_count = reader.count("tensors", MAX_ENTRIES)?;
     let key_count = reader.count("keys", MAX_ENTRIES)?;
 
-    let mut metadata = Metadata::new();
+    let (mut metadata, mut places) = (Metadata::new(), Vec::new());
     for _ in 0..key_count {
-        let (key, kind) = (reader.text()?, reader.u32()?);
-        metadata.insert(key, reader.value(kind, 0)?);
+        let (key, start, kind) = (reader.text()?, bytes.len() - reader.rest.len(), reader.u32()?);
+        metadata.insert(key.clone(), reader.value(kind, 0)?);
+        places.push((key, start..bytes.len() - reader.rest.len()));
     }
     let alignment = match metadata.get("general.alignment") {
         None => 32,
@@ -61,7 +64,7 @@ pub(super) fn parse(bytes: &[u8]) -> Parsed<Header> {
     };
     let tensors = (0..tensor_count).map(|_| reader.tensor(alignment)).collect::<Parsed<_>>()?;
     let data_start = ((bytes.len() - reader.rest.len()) as u64).next_multiple_of(alignment);
-    Ok(Header { metadata, tensors, data_start })
+    Ok(Header { metadata, places, tensors, data_start })
 }
 
 struct Reader<'a> {

@@ -3,11 +3,11 @@
 mod folding;
 mod header;
 mod metadata;
+pub(crate) mod writer;
 
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
-pub(crate) use folding::Fold;
 use hanzo_engine_kernels::DType;
 pub(crate) use metadata::{Metadata, Value};
 
@@ -15,13 +15,20 @@ use super::file::ModelFile;
 use super::{StoredTensor, Tensors};
 use crate::{Error, Result};
 
-#[derive(Debug)]
+#[derive(Debug, Default)]
 pub(crate) struct Gguf {
     /// The file, or the first shard.
     pub path: PathBuf,
     pub metadata: Metadata,
     pub tensors: Tensors,
+    /// Each key as the file has it.
+    pub raw_keys: Vec<RawKey>,
+    /// If it is inside a UQFF file, the model's tensors. Its own then have little but their shapes.
+    pub baked: Option<Tensors>,
 }
+
+/// A key, its file, and where its type and value are in that.
+type RawKey = (String, Arc<ModelFile>, std::ops::Range<u64>);
 
 impl Gguf {
     /// Reads the header of a file. Given any shard of a split model, it reads them all.
@@ -58,21 +65,30 @@ impl Gguf {
     }
 
     fn open_one(path: &Path) -> Result<Self> {
-        let file = Arc::new(ModelFile::open(path)?);
-        let bytes = file.map(0, file.len.min(header::MAX_BYTES as u64) as usize)?;
+        Self::inside(&Arc::new(ModelFile::open(path)?), 0)
+    }
+
+    /// The one that begins at `start` in a file.
+    pub(super) fn inside(file: &Arc<ModelFile>, start: u64) -> Result<Self> {
+        let path = &*file.path;
+        let bytes = file.map(start, file.len.saturating_sub(start).min(header::MAX_BYTES as u64) as usize)?;
         let header = header::parse(&bytes).map_err(|reason| Error::file(path, reason))?;
         let (mut tensors, is_legacy) = (Tensors::new(), has_legacy_q2_0(&header));
         for entry in header.tensors {
             let dtype = DType::from_ggml_id(entry.type_id).ok_or_else(|| type_name(entry.type_id));
             let dtype =
                 dtype.map(|dtype| if is_legacy && dtype == DType::Q2_0 { DType::PQ2_0 } else { dtype });
-            let offset = header.data_start.saturating_add(entry.offset);
-            let tensor = StoredTensor::new(&file, entry.name, entry.shape, dtype, offset)?;
+            let offset = (start + header.data_start).saturating_add(entry.offset);
+            let tensor = StoredTensor::new(file, entry.name, entry.shape, dtype, offset)?;
             if let Some(twin) = tensors.insert(tensor.name.clone(), tensor) {
                 return Err(Error::file(path, format!("it has two tensors named `{}`", twin.name)));
             }
         }
-        Ok(Self { path: path.into(), metadata: header.metadata, tensors })
+        let raw_key = |(key, at): (_, std::ops::Range<usize>)| {
+            (key, Arc::clone(file), start + at.start as u64..start + at.end as u64)
+        };
+        let raw_keys = header.places.into_iter().map(raw_key).collect();
+        Ok(Self { path: path.into(), metadata: header.metadata, tensors, raw_keys, baked: None })
     }
 
     pub fn architecture(&self) -> Result<&str> {
@@ -117,11 +133,7 @@ fn type_name(id: u32) -> String {
     let name = match id {
         9 => "Q8_1",
         15 => "Q8_K",
-        16..=23 => {
-            ["IQ2_XXS", "IQ2_XS", "IQ3_XXS", "IQ1_S", "IQ4_NL", "IQ3_S", "IQ2_S", "IQ4_XS"][id as usize - 16]
-        }
-        24..=29 => ["I8", "I16", "I32", "I64", "F64", "IQ1_M"][id as usize - 24],
-        40 => "NVFP4",
+        24..=28 => ["I8", "I16", "I32", "I64", "F64"][id as usize - 24],
         _ => return id.to_string(),
     };
     name.to_owned()

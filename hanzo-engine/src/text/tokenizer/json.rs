@@ -6,16 +6,13 @@ use serde_json::Value;
 use tokenizers::{DecoderWrapper, Encoding, ModelWrapper, PostProcessor, Token};
 
 use super::{Frame, Parts, Spelling, Stage, Tokenizer};
-use crate::format::file::{bad_json, read_text};
+use crate::format::file::bad_json;
 use crate::{Error, Result};
 
 impl Tokenizer {
     /// `config` is the contents of `tokenizer_config.json`.
-    pub(crate) fn from_json(path: &Path, config: &Value) -> Result<Self> {
-        let text = read_text(path)?;
-        let mut library: tokenizers::Tokenizer =
-            text.parse().map_err(|error| bad_json(path, &text, error))?;
-        drop(text);
+    pub(crate) fn from_json(path: &Path, text: &str, config: &Value) -> Result<Self> {
+        let mut library: tokenizers::Tokenizer = text.parse().map_err(|error| bad_json(path, text, error))?;
         if let ModelWrapper::BPE(model) = library.get_model() {
             // The cache lives in the caller's threads, where it would outlast the model.
             let mut model = model.clone();

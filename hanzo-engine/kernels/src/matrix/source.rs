@@ -1,0 +1,136 @@
+//! A stored matrix, or some of its rows, to be read in any type.
+
+use std::ops::Range;
+use std::sync::Arc;
+
+use super::{Mapped, panels};
+use crate::DType;
+use crate::float::PANEL;
+use crate::simd::Isa;
+
+/// A matrix as a file stores it.
+#[derive(Clone, Copy)]
+pub struct Source<'a> {
+    /// How the rows are encoded.
+    pub dtype: DType,
+    /// The length of a row.
+    pub columns: usize,
+    data: Data<'a>,
+    /// The stored rows that it takes from.
+    first: usize,
+    len: usize,
+    order: Option<&'a [usize]>,
+    importance: Option<&'a [f32]>,
+}
+
+#[derive(Clone, Copy)]
+enum Data<'a> {
+    Rows(&'a [u8]),
+    Panels(&'a Mapped),
+}
+
+/// Room in which to convert a row.
+#[derive(Default)]
+pub struct Scratch {
+    floats: Vec<f32>,
+    bytes: Vec<u8>,
+}
+
+impl<'a> Source<'a> {
+    /// One that is stored row after row.
+    pub fn new(dtype: DType, columns: usize, bytes: &'a [u8]) -> Self {
+        let len = bytes.len() / dtype.bytes_for(columns);
+        Self { dtype, columns, data: Data::Rows(bytes), first: 0, len, order: None, importance: None }
+    }
+
+    /// The same, of floats.
+    pub fn of_floats(columns: usize, values: &'a [f32]) -> Self {
+        Self::new(DType::F32, columns, bytemuck::cast_slice(values))
+    }
+
+    /// One that is stored as the kernels want it. Its type must not be transcoded.
+    pub fn in_panels(dtype: DType, rows: usize, columns: usize, panels: &'a Mapped) -> Self {
+        assert!(!dtype.is_transcoded() && panels.bytes.len() == dtype.packed_bytes(rows, columns));
+        Self {
+            dtype,
+            columns,
+            data: Data::Panels(panels),
+            first: 0,
+            len: rows,
+            order: None,
+            importance: None,
+        }
+    }
+
+    /// Some consecutive rows. With an `order`, it takes only the ones among them that this numbers.
+    pub fn part(self, rows: Range<usize>, order: Option<&'a [usize]>) -> Self {
+        assert!(self.order.is_none() && rows.end <= self.len);
+        Self { first: self.first + rows.start, len: rows.len(), order, ..self }
+    }
+
+    /// Says how much the error in each column counts, if it is quantized.
+    pub fn weighted(self, importance: Option<&'a [f32]>) -> Self {
+        Self { importance, ..self }
+    }
+
+    /// The number of rows.
+    pub fn rows(&self) -> usize {
+        self.order.map_or(self.len, <[usize]>::len)
+    }
+
+    fn stored_row<'s>(&'s self, row: usize, scratch: &'s mut Vec<u8>) -> &'s [u8] {
+        let (row, len) =
+            (self.first + self.order.map_or(row, |order| order[row]), self.dtype.bytes_for(self.columns));
+        match self.data {
+            Data::Rows(bytes) => &bytes[row * len..][..len],
+            Data::Panels(Mapped { map, bytes }) => {
+                let panel = self.dtype.packed_bytes(PANEL, self.columns);
+                scratch.resize(len, 0);
+                panels::unpack_row(
+                    self.dtype,
+                    &map[bytes.start + row / PANEL * panel..][..panel],
+                    row % PANEL,
+                    scratch,
+                );
+                scratch
+            }
+        }
+    }
+
+    /// Expands one row to floats.
+    pub fn read_row(&self, row: usize, values: &mut [f32]) {
+        self.dtype.decode(self.stored_row(row, &mut Vec::new()), values);
+    }
+
+    /// All its values, row after row.
+    pub fn values(&self) -> Vec<f32> {
+        let mut values = vec![0.0; self.rows() * self.columns];
+        values
+            .chunks_exact_mut(self.columns)
+            .enumerate()
+            .for_each(|(row, values)| self.read_row(row, values));
+        values
+    }
+
+    /// The bytes of one row in `dtype`.
+    pub fn row_as<'s>(&'s self, isa: Isa, row: usize, dtype: DType, scratch: &'s mut Scratch) -> &'s [u8] {
+        if dtype == self.dtype {
+            return self.stored_row(row, &mut scratch.bytes);
+        }
+        scratch.floats.resize(self.columns, 0.0);
+        self.read_row(row, &mut scratch.floats);
+        scratch.bytes.resize(dtype.bytes_for(self.columns), 0);
+        dtype.encode_weighted(isa, &scratch.floats, self.importance, &mut scratch.bytes);
+        &scratch.bytes
+    }
+
+    /// Its panels, if they can be used as they are.
+    pub(super) fn panels_of(&self, dtype: DType) -> Option<Mapped> {
+        let Data::Panels(Mapped { map, bytes }) = self.data else { return None };
+        let start = bytes.start + dtype.packed_bytes(self.first, self.columns);
+        (dtype == self.dtype && self.order.is_none() && self.first.is_multiple_of(PANEL)).then(|| Mapped {
+            map: Arc::clone(map),
+            bytes: start..start + dtype.packed_bytes(self.len, self.columns),
+        })
+    }
+}

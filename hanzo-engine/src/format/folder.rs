@@ -1,0 +1,160 @@
+//! A model as transformers saves it: a config, small text files, and safetensors.
+
+use std::cell::RefCell;
+use std::collections::{BTreeMap, BTreeSet};
+use std::path::{Path, PathBuf};
+
+use serde_json::{Value, json};
+
+use super::file::{bad_json, parse_json, read_text};
+use super::repository::Repository;
+use super::{Tensors, prequantized, safetensors};
+use crate::{Error, Result};
+
+const SHARD_INDEX: &str = "model.safetensors.index.json";
+/// What mistral.rs leaves unquantized.
+const RESIDUAL: &str = "residual.safetensors";
+const PICKLES: &str = "its weights are PyTorch pickles, which are not read; convert them to safetensors";
+
+pub(crate) struct Folder {
+    pub config: Value,
+    repository: Repository,
+    /// The text files that have been read, or all those of a UQFF file.
+    texts: RefCell<BTreeMap<String, Text>>,
+    /// Those of a UQFF model that mistral.rs wrote.
+    pub(super) uqff_shards: Vec<String>,
+    pub(super) baked: Option<Tensors>,
+}
+
+/// Where a text is from, and what it says.
+pub(crate) type Text = (PathBuf, std::sync::Arc<str>);
+
+impl Folder {
+    pub(super) fn open(repository: Repository, uqff_shards: Vec<String>) -> Result<Self> {
+        Self { config: Value::Null, repository, texts: RefCell::default(), uqff_shards, baked: None }
+            .configured()
+    }
+
+    /// The one that a UQFF file holds.
+    pub(super) fn inside(file: &Path, texts: BTreeMap<String, Text>, tensors: Tensors) -> Result<Self> {
+        let repository = Repository::new(file.display().to_string(), Vec::new(), PathBuf::new());
+        Self {
+            config: Value::Null,
+            repository,
+            texts: texts.into(),
+            uqff_shards: Vec::new(),
+            baked: Some(tensors),
+        }
+        .configured()
+    }
+
+    fn configured(self) -> Result<Self> {
+        let reason = match self.text("config.json")? {
+            Some((path, text)) => return Ok(Self { config: parse_json(&path, &text)?, ..self }),
+            None if self.repository.has("adapter_config.json") => {
+                "it is an adapter; give its base model, and this with `--lora`"
+            }
+            None => "it has neither a config.json nor a GGUF file",
+        };
+        Err(Error::not_found(self.name(), reason))
+    }
+
+    pub fn name(&self) -> &str {
+        &self.repository.name
+    }
+
+    pub fn text(&self, name: &str) -> Result<Option<Text>> {
+        let mut texts = self.texts.borrow_mut();
+        if !texts.contains_key(name)
+            && let Some(path) = self.repository.optional(name)?
+        {
+            texts.insert(name.into(), (path.clone(), read_text(&path)?.into()));
+        }
+        Ok(texts.get(name).cloned())
+    }
+
+    /// The files that loading the model has needed so far, besides those of its weights.
+    pub fn used(&self) -> BTreeMap<String, Text> {
+        let mut texts = self.texts.borrow().clone();
+        texts.remove(SHARD_INDEX);
+        texts
+    }
+
+    /// A JSON file, or an empty object if there is none.
+    pub fn json(&self, name: &str) -> Result<Value> {
+        self.text(name)?.map_or_else(|| Ok(json!({})), |(path, text)| parse_json(&path, &text))
+    }
+
+    /// A JSON file that holds a list, or an empty list if there is none.
+    pub fn json_list(&self, name: &str) -> Result<Vec<Value>> {
+        let Some((path, text)) = self.text(name)? else { return Ok(Vec::new()) };
+        serde_json::from_str(&text).map_err(|error| bad_json(&path, &text, error))
+    }
+
+    /// The weights in a subfolder.
+    pub fn tensors_in(&self, subfolder: &str) -> Result<Tensors> {
+        let file = format!("{subfolder}/model.safetensors");
+        if !self.repository.has(&file) && self.repository.has(&format!("{subfolder}/pytorch_model.bin")) {
+            return Err(Error::not_found(self.name(), format!("in {subfolder}, {PICKLES}")));
+        }
+        safetensors::read(&self.repository.required(&file)?)
+    }
+
+    /// Fetches the weights and reads their headers. Quantized layers are joined from their parts, `as_floats` or not.
+    pub fn tensors(&self, as_floats: bool) -> Result<Tensors> {
+        let paths = self
+            .weight_files()?
+            .iter()
+            .map(|file| self.repository.required(file))
+            .collect::<Result<Vec<_>>>()?;
+        self.repository.origin.complete();
+        self.read_all(&paths, as_floats)
+    }
+
+    /// The weights' headers, if they can be read without a download.
+    pub fn local_tensors(&self) -> Result<Option<Tensors>> {
+        let files = self.weight_files().ok();
+        let paths: Option<Vec<_>> =
+            files.and_then(|files| files.iter().map(|file| self.repository.origin.local(file)).collect());
+        paths.map(|paths| self.read_all(&paths, false)).transpose()
+    }
+
+    fn weight_files(&self) -> Result<BTreeSet<String>> {
+        if !self.uqff_shards.is_empty() {
+            return Ok(self.uqff_shards.iter().cloned().chain([RESIDUAL.into()]).collect());
+        }
+        if self.repository.has("model.safetensors") {
+            return Ok(["model.safetensors".into()].into());
+        }
+        let files: BTreeSet<String> = match self.json(SHARD_INDEX)?["weight_map"].as_object() {
+            Some(index) => index.values().filter_map(Value::as_str).map(String::from).collect(),
+            None => self
+                .repository
+                .files()
+                .filter(|file| file.ends_with(".safetensors") && !file.contains('/'))
+                .map(String::from)
+                .collect(),
+        };
+        if files.is_empty() {
+            let reason =
+                match self.repository.files().any(|file| file.ends_with(".bin") || file.ends_with(".pth")) {
+                    true => PICKLES,
+                    false => "it has no safetensors or GGUF weights; download them",
+                };
+            return Err(Error::not_found(self.name(), reason));
+        }
+        Ok(files)
+    }
+
+    fn read_all(&self, paths: &[PathBuf], as_floats: bool) -> Result<Tensors> {
+        let mut tensors = Tensors::new();
+        for path in paths {
+            tensors.append(&mut safetensors::read(path)?);
+        }
+        match self.uqff_shards.is_empty() {
+            true if prequantized::check_method(&self.config).is_err() => Ok(tensors),
+            true => prequantized::join(tensors, &self.config, as_floats),
+            false => prequantized::join_uqff(tensors, self.name(), as_floats),
+        }
+    }
+}

@@ -1,0 +1,200 @@
+//! Our UQFF: one file with all of a model, whose matrices the kernels read where they lie.
+//!
+//! `docs/quantization.md` gives the layout. mistral.rs's folders of the same name are read in `prequantized`.
+
+use std::collections::BTreeMap;
+use std::path::Path;
+use std::sync::Arc;
+
+use hanzo_engine_kernels::DType;
+use serde::{Deserialize, Serialize};
+
+use super::checkpoint::has_tag;
+use super::file::{CUT_SHORT, ModelFile};
+use super::gguf::{Gguf, writer};
+use super::repository::Repository;
+use super::{Checkpoint, Fold, Folder, Output, StoredTensor, Tensors};
+use crate::{Error, Result};
+
+const MAGIC: &[u8; 4] = b"UQFF";
+const VERSION: u32 = 1;
+const HEADER_BYTES: usize = 64;
+const ALIGNMENT: u64 = 64;
+const MAX_INDEX_BYTES: u64 = 256 << 20;
+/// A GGUF's tensors of up to this many values are kept in its copy, since some are settings.
+const SMALL_TENSOR: usize = 1024;
+
+#[derive(Default, Serialize, Deserialize)]
+struct Index {
+    /// The text files of a model that came from a folder.
+    files: BTreeMap<String, String>,
+    /// Where the header of a model that came from GGUF is.
+    gguf: Option<u64>,
+    folds: Vec<Fold>,
+    tensors: BTreeMap<String, Entry>,
+}
+
+#[derive(Clone, Serialize, Deserialize)]
+struct Entry {
+    dtype: u32,
+    shape: Vec<usize>,
+    offset: u64,
+    panels: bool,
+    fold: Option<usize>,
+}
+
+pub(super) fn is_ours(path: &Path) -> Result<bool> {
+    let file = ModelFile::open(path)?;
+    Ok(file.len >= 4 && file.map(0, 4)?[..] == *MAGIC)
+}
+
+/// The files of the UQFF model that is asked for, or that is all a repository has.
+pub(super) fn choose(
+    repository: &Repository,
+    named: &[String],
+    tag: Option<&str>,
+) -> Result<Option<Vec<String>>> {
+    if let Some(file) = named.first() {
+        return Ok(file.ends_with(".uqff").then(|| shards_with(repository, file)));
+    }
+    let is_other = |file: &str| {
+        file.ends_with(".gguf") && !file.contains("mmproj")
+            || file.ends_with(".safetensors") && file != "residual.safetensors"
+    };
+    let is_first = |file: &&str| file.ends_with(".uqff") && shards_with(repository, file)[0] == *file;
+    let models = Vec::from_iter(repository.files().filter(is_first));
+    match models.iter().filter(|file| tag.is_none_or(|tag| has_tag(file, tag))).collect::<Vec<_>>()[..] {
+        _ if models.is_empty() || repository.files().any(is_other) => Ok(None),
+        [only] => Ok(Some(shards_with(repository, only))),
+        _ => Err(Error::not_found(
+            &repository.name,
+            format!("name one of its UQFF files (`-f`, `from_uqff`): {}", models.join(", ")),
+        )),
+    }
+}
+
+/// mistral.rs numbers its shards `name-0.uqff`, `name-1.uqff` and so on.
+pub(super) fn shards_with(repository: &Repository, file: &str) -> Vec<String> {
+    let numbered = file
+        .strip_suffix(".uqff")
+        .and_then(|name| name.rsplit_once('-'))
+        .filter(|(_, number)| number.parse::<u32>().is_ok());
+    let names =
+        numbered.into_iter().flat_map(|(stem, _)| (0..).map(move |number| format!("{stem}-{number}.uqff")));
+    let shards = Vec::from_iter(names.take_while(|name| repository.has(name)));
+    if shards.iter().any(|shard| shard == file) { shards } else { vec![file.into()] }
+}
+
+pub(super) fn open(path: &Path) -> Result<Checkpoint> {
+    let file = Arc::new(ModelFile::open(path)?);
+    let Index { files, gguf, folds, tensors: entries } = read_index(&file)?;
+    let (folds, mut tensors) = (Vec::from_iter(folds.into_iter().map(Arc::new)), Tensors::new());
+    for (name, Entry { dtype, shape, offset, panels, fold }) in entries {
+        let dtype = DType::from_id(dtype).ok_or_else(|| dtype.to_string());
+        let mut tensor = StoredTensor::new(&file, name.clone(), shape, dtype, offset)?;
+        let fitting = |index: usize| folds.get(index).filter(|fold| fold.fits(tensor.columns())).cloned();
+        tensor.fold = fold
+            .map(|index| fitting(index).ok_or_else(|| tensor.invalid("has a fold that does not fit it")))
+            .transpose()?;
+        tensors.insert(name, if panels { tensor.in_panels()? } else { tensor });
+    }
+    if let Some(start) = gguf {
+        return Ok(Checkpoint::Gguf(Gguf { baked: Some(tensors), ..Gguf::inside(&file, start)? }));
+    }
+    let texts = files.into_iter().map(|(name, text)| (name.clone(), (path.join(name), text.into())));
+    Folder::inside(path, texts.collect(), tensors).map(Checkpoint::Folder)
+}
+
+fn read_index(file: &ModelFile) -> Result<Index> {
+    let header = file.map(0, HEADER_BYTES)?;
+    let number = |at: usize, len: usize| {
+        header[at..at + len].iter().rfold(0, |number, &byte| number << 8 | u64::from(byte))
+    };
+    let (version, start, len) = (number(4, 4), number(8, 8), number(16, 8));
+    let fault = |reason: &str| Error::file(&file.path, reason);
+    if version > VERSION.into() {
+        return Err(fault(&format!(
+            "it has UQFF version {version}, and this release reads up to {VERSION}; upgrade hanzo-engine"
+        )));
+    }
+    if version == 0 || len > MAX_INDEX_BYTES {
+        return Err(fault("its header is damaged; write it again"));
+    }
+    if start.saturating_add(len) > file.len {
+        return Err(fault(CUT_SHORT));
+    }
+    let index = file.map(start, len as usize)?;
+    if blake3::hash(&index).as_bytes()[..] != header[24..56] {
+        return Err(fault("its index does not match its checksum, so the file is damaged; write it again"));
+    }
+    serde_json::from_slice(&index).map_err(|error| fault(&format!("its index is damaged: {error}")))
+}
+
+pub(crate) struct Writer {
+    output: Output,
+    index: Index,
+}
+
+impl Writer {
+    /// Starts a file with all that `checkpoint` has been asked for besides its weights.
+    pub fn create(path: &Path, checkpoint: &Checkpoint) -> Result<Self> {
+        let (mut output, mut index) = (Output::create(path)?, Index::default());
+        output.write(&[0; HEADER_BYTES])?;
+        match checkpoint {
+            Checkpoint::Folder(folder) => {
+                index.files =
+                    folder.used().into_iter().map(|(name, (_, text))| (name, text.to_string())).collect();
+            }
+            Checkpoint::Gguf(file) => {
+                let tensors = Vec::from_iter(file.tensors.values());
+                let entries = Vec::from_iter(tensors.iter().map(|tensor| writer::Entry {
+                    name: tensor.name.clone(),
+                    shape: tensor.shape.clone(),
+                    dtype: tensor.dtype.clone().ok().filter(|_| tensor.elements() <= SMALL_TENSOR),
+                }));
+                index.gguf = Some(output.len);
+                writer::write(&mut output, &writer::Keys::of(file)?, &entries, |at| {
+                    Ok(tensors[at].map()?.to_vec())
+                })?;
+            }
+        }
+        Ok(Self { output, index })
+    }
+
+    /// Adds `bytes` with the shape and the fold of `like`.
+    pub fn add(
+        &mut self,
+        name: &str,
+        like: &StoredTensor,
+        dtype: DType,
+        panels: bool,
+        bytes: &[u8],
+    ) -> Result<()> {
+        let folds = &mut self.index.folds;
+        let fold = like.fold.as_deref().map(|fold| {
+            folds.iter().position(|known| known == fold).unwrap_or_else(|| {
+                folds.push(fold.clone());
+                folds.len() - 1
+            })
+        });
+        self.output.align(ALIGNMENT)?;
+        let entry =
+            Entry { dtype: dtype as u32, shape: like.shape.clone(), offset: self.output.len, panels, fold };
+        self.index.tensors.insert(name.into(), entry);
+        self.output.write(bytes)
+    }
+
+    /// Gives a second name to a tensor that has been added.
+    pub fn repeat(&mut self, name: &str, original: &str) {
+        self.index.tensors.insert(name.into(), self.index.tensors[original].clone());
+    }
+
+    pub fn finish(mut self) -> Result<()> {
+        let index = serde_json::to_vec(&self.index).map_err(|error| Error::Internal(error.to_string()))?;
+        let [start, len] = [self.output.len, index.len() as u64].map(u64::to_le_bytes);
+        self.output.write(&index)?;
+        self.output.finish(
+            &[&MAGIC[..], &VERSION.to_le_bytes(), &start, &len, blake3::hash(&index).as_bytes()].concat(),
+        )
+    }
+}

@@ -1,0 +1,89 @@
+//! Applies the adapters of the pass that is running. Models never see them.
+
+use std::sync::{Arc, PoisonError, RwLock, RwLockReadGuard};
+
+use burn::tensor::Tensor;
+
+use super::sites::{Adapter, Change};
+use crate::backend::{Backend, Matrices};
+use crate::weights::layers::{Runs, multiply};
+
+/// An adapter in a pass.
+pub(crate) struct Use {
+    pub adapter: Arc<Adapter>,
+    /// For each token, `per_token` factors of what it adds.
+    pub strengths: Vec<f32>,
+    pub per_token: usize,
+}
+
+#[derive(Default)]
+struct Setting {
+    uses: Vec<Use>,
+    output_rows: Vec<usize>,
+}
+
+#[derive(Default)]
+pub(super) struct Switch(RwLock<Setting>);
+
+impl Switch {
+    pub fn set(&self, uses: Vec<Use>, output_rows: &[usize]) {
+        *self.0.write().unwrap_or_else(PoisonError::into_inner) =
+            Setting { uses, output_rows: output_rows.to_vec() };
+    }
+}
+
+/// A site's link to the switch.
+#[derive(Clone)]
+pub(in crate::weights) struct Hook {
+    pub(super) switch: Arc<Switch>,
+    pub(super) site: usize,
+    pub(super) backend: Arc<dyn Backend>,
+}
+
+impl Hook {
+    fn setting(&self) -> RwLockReadGuard<'_, Setting> {
+        self.switch.0.read().unwrap_or_else(PoisonError::into_inner)
+    }
+
+    pub fn is_on(&self) -> bool {
+        self.setting().uses.iter().any(|each| each.adapter.0[self.site].is_some())
+    }
+
+    /// A factor of one or zero changes no bits, so a token's outputs do not depend on the other tokens' adapters.
+    pub fn forward(&self, base: &Runs<dyn Matrices>, x: &Tensor<2>) -> Vec<Tensor<2>> {
+        let (setting, [rows, _]) = (self.setting(), x.dims());
+        let factors = |each: &Use, which: usize| {
+            let token = |row: usize| {
+                if rows * each.per_token == each.strengths.len() { row } else { setting.output_rows[row] }
+            };
+            let factors =
+                Vec::from_iter((0..rows).map(|row| each.strengths[token(row) * each.per_token + which]));
+            factors.iter().any(|&factor| factor != 1.0).then(|| self.backend.upload(factors, 1))
+        };
+        let changes =
+            || setting.uses.iter().filter_map(|each| Some((each, each.adapter.0[self.site].as_ref()?)));
+        let mut outputs = None;
+        for (each, change) in changes() {
+            let Change::Whole(layers) = change else { continue };
+            let theirs = multiply(layers, x);
+            outputs = Some(match factors(each, 0) {
+                Some(chosen) => {
+                    let pairs = outputs.unwrap_or_else(|| multiply(base, x)).into_iter().zip(theirs);
+                    pairs
+                        .map(|(own, theirs)| own * (-chosen.clone() + 1.0) + theirs * chosen.clone())
+                        .collect()
+                }
+                None => theirs,
+            });
+        }
+        let mut outputs = outputs.unwrap_or_else(|| multiply(base, x));
+        for (each, change) in changes() {
+            let Change::LowRank { down, ups } = change else { continue };
+            for (inner, up) in down.multiply(x.clone()).into_iter().zip(ups) {
+                let inner = factors(each, up.strength).into_iter().fold(inner, Tensor::mul);
+                outputs[up.output] = up.matrix.multiply(inner).remove(0) + outputs[up.output].clone();
+            }
+        }
+        outputs
+    }
+}
