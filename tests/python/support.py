@@ -13,10 +13,12 @@ import tempfile
 import time
 from pathlib import Path
 
+import numpy as np
 import openai
 import pytest
 from PIL import Image
 from prometheus_client.openmetrics.parser import text_string_to_metric_families
+from safetensors.numpy import save_file
 
 PROGRAM = Path(sys.executable).with_name("hanzo-engine")
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
@@ -24,6 +26,7 @@ VISION_MODEL = "HuggingFaceTB/SmolVLM-256M-Instruct"
 EMBEDDER, RERANKER = "sentence-transformers/all-MiniLM-L6-v2", "cross-encoder/ms-marco-MiniLM-L6-v2"
 TESTS = Path(__file__).parent.parent
 MINILM = json.loads((TESTS / "expected/minilm.json").read_text(encoding="utf-8"))
+TEXT = TESTS / "expected/importance/text.txt"
 CHAT, COMPLETIONS = "/v1/chat/completions", "/v1/completions"
 
 
@@ -34,6 +37,17 @@ def user(text):
 def png(colour, size=(64, 48)):
     Image.new("RGB", size, colour).save(file := io.BytesIO(), "PNG")
     return file.getvalue()
+
+
+def write_lora(folder, seed):
+    """A random adapter for MODEL, strong enough to change what it says."""
+    random, layer = np.random.default_rng(seed), "base_model.model.model.layers.{}.mlp.down_proj.lora_{}.weight"
+    shapes = {layer.format(at, half): shape for at in range(30) for half, shape in [("A", (4, 1536)), ("B", (576, 4))]}
+    tensors = {name: random.normal(0, 0.25, shape).astype(np.float32) for name, shape in shapes.items()}
+    folder.mkdir()
+    save_file(tensors, folder / "adapter_model.safetensors")
+    (folder / "adapter_config.json").write_text(json.dumps({"peft_type": "LORA", "r": 4, "lora_alpha": 4}))
+    return folder
 
 
 def eventually(condition, seconds=120):

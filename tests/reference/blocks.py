@@ -8,10 +8,12 @@ import llama_cpp
 import numpy as np
 from numpy.typing import NDArray
 
-from common import random_below, save, split_mix
+from common import EXPECTED, random_below, save, split_mix
 
 TYPES = ["F32", "F16", "BF16", "Q4_0", "Q4_1", "Q5_0", "Q5_1", "Q8_0", "Q2_K", "Q3_K", "Q4_K", "Q5_K", "Q6_K"]
-TYPES += ["MXFP4", "TQ1_0", "TQ2_0"]
+TYPES += ["MXFP4", "NVFP4", "TQ1_0", "TQ2_0", "IQ4_NL", "IQ4_XS", "IQ1_M"]
+# In the order of the kernels' file of lattices.
+LATTICES = ["IQ2_XXS", "IQ2_XS", "IQ2_S", "IQ3_XXS", "IQ3_S", "IQ1_S"]
 # The gguf package does not read these, so llama.cpp does: their ids, weights and bytes.
 NEWER = {"Q1_0": (41, 128, 18), "Q2_0": (42, 64, 18)}
 WEIGHTS = 1 << 16
@@ -37,5 +39,14 @@ def describe(name: str) -> dict[str, object]:
     return {"name": name, "id": int(kind), "bytes": len(stored), "checksum": int(checksum)}
 
 
+def lattice(name: str) -> bytes:
+    """Each point as 16 bits, which hold the ranks of its sizes."""
+    kind = getattr(gguf.quants, name)
+    kind.init_grid()
+    ranks = np.searchsorted(kind.grid_map, kind.grid.reshape(kind.grid_shape))
+    return bytes((ranks << np.arange(0, 16, 16 // ranks.shape[1])).sum(axis=1).astype("<u2").tobytes())
+
+
 if __name__ == "__main__":
-    save("blocks", {"weights": WEIGHTS, "types": [describe(name) for name in [*TYPES, *NEWER]]})
+    save("blocks", {"weights": WEIGHTS, "types": [describe(name) for name in [*TYPES, *LATTICES, *NEWER]]})
+    (EXPECTED / "../../hanzo-engine/kernels/src/quant/lattices.bin").write_bytes(b"".join(map(lattice, LATTICES)))

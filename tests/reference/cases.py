@@ -16,7 +16,10 @@ LAYER_NORMS: Config = WHOLE_HEADS | {"rms_norm_eps": ...}
 
 
 def longrope(pairs: int, step: float) -> Config:
-    factors = {"short_factor": [1 + at / 8 for at in range(pairs)], "long_factor": [1 + at * step for at in range(pairs)]}
+    factors = {
+        "short_factor": [1 + at / 8 for at in range(pairs)],
+        "long_factor": [1 + at * step for at in range(pairs)],
+    }
     return {"type": "longrope"} | factors
 
 
@@ -26,17 +29,34 @@ GROUPED_EXPERTS = {"n_routed_experts": 8, "num_experts_per_tok": 3, "moe_interme
 GROUPED_EXPERTS |= {"n_group": 4, "topk_group": 2, "first_k_dense_replace": 1}
 SCALED_EXPERTS: Config = GROUPED_EXPERTS | {"routed_scaling_factor": 1.5, "norm_topk_prob": True}
 # llama.cpp gives the norms of queries and keys the model's epsilon, and transformers gives them this.
-DELTA_NET: Config = {"rms_norm_eps": 1e-6, "linear_num_key_heads": 2, "linear_num_value_heads": 6, "linear_key_head_dim": 16}
+DELTA_NET: Config = {
+    "rms_norm_eps": 1e-6,
+    "linear_num_key_heads": 2,
+    "linear_num_value_heads": 6,
+    "linear_key_head_dim": 16,
+}
 DELTA_NET |= {"linear_value_head_dim": 16, "full_attention_interval": 2, "partial_rotary_factor": 0.5}
 QWEN3_5 = DELTA_NET | {"rope_scaling": {"rope_type": "default", "mrope_section": [3, 3, 2], "mrope_interleaved": True}}
 SHARED_EXPERT = EXPERTS | {"shared_expert_intermediate_size": 32}
 # The same is true of the latents' norms.
-LATENT: Config = {"head_dim": ..., "num_key_value_heads": 4, "rms_norm_eps": 1e-6, "q_lora_rank": 64, "kv_lora_rank": 32}
+LATENT: Config = {
+    "head_dim": ...,
+    "num_key_value_heads": 4,
+    "rms_norm_eps": 1e-6,
+    "q_lora_rank": 64,
+    "kv_lora_rank": 32,
+}
 LATENT |= {"qk_nope_head_dim": 32, "qk_rope_head_dim": 16, "v_head_dim": 24} | SCALED_EXPERTS
 DEEPSEEK = LATENT | {"rope_scaling": YARN | {"mscale": 0.7, "mscale_all_dim": 0.7}}
 SPARSE = {"index_n_heads": 16, "index_head_dim": 64, "index_topk": 200}
 GRANITE = {"embedding_multiplier": 3.0, "attention_multiplier": 0.1, "residual_multiplier": 0.6, "logits_scaling": 0.8}
-MAMBA: Config = {"mamba_n_heads": 6, "mamba_n_groups": 2, "mamba_d_state": 16, "mamba_d_head": 32, "mamba_chunk_size": 32}
+MAMBA: Config = {
+    "mamba_n_heads": 6,
+    "mamba_n_groups": 2,
+    "mamba_d_state": 16,
+    "mamba_d_head": 32,
+    "mamba_chunk_size": 32,
+}
 GPT_OSS = LOCAL_EXPERTS | {"sliding_window": 21, "rope_scaling": YARN | {"truncate": False}}
 
 # The part of a name before any hyphen is the model type. `window` and `only` have settings that GGUF lacks.
@@ -72,7 +92,8 @@ CASES: dict[str, Config] = {
     "starcoder2": LAYER_NORMS | {"norm_epsilon": 0.02, "tie_word_embeddings": True},
     "starcoder2-window": LAYER_NORMS | {"sliding_window": 21},
     "deepseek_v2": DEEPSEEK | {"norm_topk_prob": False, "n_group": 1, "topk_group": 1, "n_shared_experts": 2},
-    "deepseek_v2-only": DEEPSEEK | {"norm_topk_prob": False, "topk_method": "group_limited_greedy", "q_lora_rank": None},
+    "deepseek_v2-only": DEEPSEEK
+    | {"norm_topk_prob": False, "topk_method": "group_limited_greedy", "q_lora_rank": None},
     "deepseek_v3": DEEPSEEK,
     "deepseek_v32": LATENT | SPARSE | {"rope_scaling": YARN | {"mscale": 1.0, "mscale_all_dim": 1.0}},
     "glm": WHOLE_HEADS | {"head_dim": 32, "partial_rotary_factor": 0.5},

@@ -10,7 +10,7 @@ import llama_cpp
 import numpy as np
 from numpy.typing import NDArray
 
-EXPECTED = Path(__file__).parent.parent / "expected"
+EXPECTED = Path(__file__).resolve().parent.parent / "expected"
 REAL_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 
 IGNORE_LOG = llama_cpp.llama_log_callback(lambda _level, _text, _data: None)

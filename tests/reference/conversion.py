@@ -194,7 +194,11 @@ def views(name: str, values: NDArray[Any], architecture: str, config: Any) -> Vi
         for part, own in {"k": keys.swapaxes(1, 2), "v": outputs}.items():
             yield f"{block}.attn_{part}_b.weight", own, list(own.shape)
     elif architecture.startswith(INTERLEAVING) and re.search(r"\.[qk]_proj", name):
-        yield name, values.reshape(shape[0] // head_dim_of(config), 2, head_dim_of(config) // 2, -1).swapaxes(1, 2), shape
+        yield (
+            name,
+            values.reshape(shape[0] // head_dim_of(config), 2, head_dim_of(config) // 2, -1).swapaxes(1, 2),
+            shape,
+        )
     elif architecture in ("glm4moe", "gpt-oss", "qwen3next", "qwen35", "qwen35moe") and "post_attention" in name:
         yield f"{block}.post_attention_norm.weight", values, shape
     elif "shared_expert_gate" in name:

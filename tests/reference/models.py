@@ -21,7 +21,7 @@ from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer
 import conversion
 import tiny
 from cases import CASES, GPT_OSS, YARN
-from common import REAL_MODEL, random_below, rounded, save
+from common import EXPECTED, REAL_MODEL, random_below, rounded, save
 
 POSITIONS = [0, 1, 17, 40, 300, 900]
 TOKENS = random_below("tokens", POSITIONS[-1] + 1, tiny.DECODER["vocab_size"]).tolist()
@@ -32,7 +32,9 @@ def as_gguf(model: Any, tensors: tiny.Tensors) -> dict[str, Any]:
     """Adds each tensor's GGUF name, and returns what else the file holds."""
     config, architecture, rope = model.config, conversion.architecture_of(model.config), model.config.rope_parameters
     conversion.name_tensors(tensors, architecture, config)
-    vectors = {f"rope_factors_{kind}.weight": rope[key] for kind in ("long", "short") if (key := f"{kind}_factor") in rope}
+    vectors = {
+        f"rope_factors_{kind}.weight": rope[key] for kind in ("long", "short") if (key := f"{kind}_factor") in rope
+    }
     if rope.get("rope_type") == "llama3":
         unscaled = rope["rope_theta"] ** -(np.arange(0, config.head_dim, 2) / config.head_dim)
         vectors["rope_freqs.weight"] = (unscaled / model.model.rotary_emb.inv_freq.numpy()).round(6).tolist()
@@ -50,10 +52,18 @@ def check_in_llama_cpp(case: str, recipe: dict[str, Any], tensors: tiny.Tensors,
         tiny.require_agreement(case, theirs[compared], rows[compared])
 
 
+def recorded(case: str) -> Any:
+    return json.loads((EXPECTED / f"models/{case}.json").read_text())
+
+
+def rows_of(model: Any) -> Any:
+    """The logits after each prefix. A sequence's length can change its rope, so each is run alone."""
+    return np.array([model(torch.tensor([TOKENS[: at + 1]])).logits[0, -1].numpy() for at in POSITIONS])
+
+
 def logits_of(folder: Path) -> tuple[Any, Any]:
-    """The model, and its logits after each prefix. A sequence's length can change its rope, so each is run alone."""
     model = AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32, attn_implementation="eager").float()
-    return model, np.array([model(torch.tensor([TOKENS[: at + 1]])).logits[0, -1].numpy() for at in POSITIONS])
+    return model, rows_of(model)
 
 
 def write_folder(folder: Path, fields: dict[str, Any], is_original: bool = True) -> tiny.Tensors:

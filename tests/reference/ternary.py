@@ -20,7 +20,9 @@ from common import random_below, save
 from models import POSITIONS, TOKENS, kept, write_folder
 
 BLOCK = 128
-FOLDED = re.compile(r"(token_embd|output|blk\.\d+\.(attn_(q|k|v|qkv|gate|output)|ssm_out|ffn_(gate|up|down)(_exps)?))\.weight")
+FOLDED = re.compile(
+    r"(token_embd|output|blk\.\d+\.(attn_(q|k|v|qkv|gate|output)|ssm_out|ffn_(gate|up|down)(_exps)?))\.weight"
+)
 WIDE = tiny.DECODER | {"hidden_size": 256, "intermediate_size": 512, "head_dim": 64}
 HEADS = {"linear_key_head_dim": 128, "linear_value_head_dim": 128, "partial_rotary_factor": 0.25}
 CASES: dict[str, dict[str, Any]] = {
@@ -52,7 +54,9 @@ def tiny_model(name: str, fields: dict[str, Any], folder: Path) -> None:
         values = unfolded(ternary(own, shape), signs[shape[-1]])
         if "ssm_out" in own:
             # The folded matrix has each key head's value heads side by side, and its twin has them spread out.
-            values = values.reshape(shape[0], config.linear_num_key_heads, -1, config.linear_value_head_dim).swapaxes(1, 2)
+            values = values.reshape(shape[0], config.linear_num_key_heads, -1, config.linear_value_head_dim).swapaxes(
+                1, 2
+            )
         twin[own] = values.reshape(shape).astype(np.float32)
     rows = kept(tiny.llama_cpp_logits(metadata, twin, TOKENS)[POSITIONS])
 
@@ -70,7 +74,10 @@ def tiny_model(name: str, fields: dict[str, Any], folder: Path) -> None:
         keys["sign_values"] = np.concatenate(list(signs.values())).tolist()
     metadata |= {f"prism.hadamard.{key}": value for key, value in keys.items()}
     others = [each for each in tensors if (each.get("gguf") or each["pieces"][0][0]) not in shapes]
-    save(f"folded/{name}", {"config": fields, "tensors": others, "gguf": {"metadata": metadata}, "ternary": shapes, "rows": rows})
+    save(
+        f"folded/{name}",
+        {"config": fields, "tensors": others, "gguf": {"metadata": metadata}, "ternary": shapes, "rows": rows},
+    )
 
 
 if __name__ == "__main__":

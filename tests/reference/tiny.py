@@ -66,7 +66,9 @@ def added_tokens(tokens: list[str], first: int) -> list[dict[str, Any]]:
     ]
 
 
-def write_folder(folder: Path, model: Any, config: dict[str, Any], files: dict[str, Any], more: list[str], is_original: bool = True) -> Tensors:
+def write_folder(
+    folder: Path, model: Any, config: dict[str, Any], files: dict[str, Any], more: list[str], is_original: bool = True
+) -> Tensors:
     """Saves the model with its tensors under the names that transformers publishes, and `more` control tokens."""
     model.save_pretrained(folder, save_original_format=is_original)
     path = folder / "model.safetensors"

@@ -37,7 +37,6 @@ QWEN: dict[str, Any] = {
 }
 
 
-
 def qwen3_5(changes: dict[str, Any], architecture: str) -> dict[str, Any]:
     tower = QWEN_TOWER | {"hidden_size": 64, "intermediate_size": 96, "out_hidden_size": 96}
     parts = {"text_config": TEXT | QWEN3_5 | changes, "vision_config": tower | {"num_position_embeddings": 36}}
@@ -199,7 +198,9 @@ def projector_metadata(kind: str, vision: Any) -> dict[str, Any]:
         "idefics3": {"projector.scale_factor": 2, "preproc_image_size": 96},
         "gemma3": {"projector.scale_factor": 2},
         "qwen2.5vl_merger": {"n_wa_pattern": 2, "image_max_pixels": 20480},
-        "qwen3vl_merger": {"is_deepstack_layers": [at in getattr(vision, "deepstack_visual_indexes", []) for at in range(3)]},
+        "qwen3vl_merger": {
+            "is_deepstack_layers": [at in getattr(vision, "deepstack_visual_indexes", []) for at in range(3)]
+        },
     }.get(kind, {})
     activation = {"qwen2vl_merger": {}, "qwen2.5vl_merger": {"clip.use_silu": True}}.get(kind, {"clip.use_gelu": True})
     metadata = {"general.architecture": "clip", "clip.has_vision_encoder": True, "clip.projector_type": kind}

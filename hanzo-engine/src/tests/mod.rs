@@ -1,5 +1,7 @@
 //! Tests of the library as a whole. Expected values are made by the scripts in `tests/reference`.
 
+mod adapters;
+mod anymoe;
 mod architectures;
 mod bad_files;
 mod configs;
@@ -20,6 +22,8 @@ mod image_urls;
 #[cfg(feature = "vision")]
 mod images;
 mod placement;
+mod prequantized;
+mod quantizing;
 mod readers;
 mod real_model;
 mod replies;
@@ -30,6 +34,7 @@ mod support;
 mod templates;
 mod tokenizers;
 mod tools;
+mod uqff;
 #[cfg(feature = "vision")]
 mod vision;
 

@@ -1,5 +1,6 @@
 //! What the tests share.
 
+mod adapted;
 mod allocations;
 mod gguf_file;
 mod process;
@@ -9,6 +10,7 @@ mod tiny;
 use std::path::{Path, PathBuf};
 use std::sync::{Arc, Mutex};
 
+pub(super) use adapted::Adapted;
 pub(super) use allocations::bytes_allocated_by;
 pub(super) use gguf_file::GgufFile;
 pub(super) use process::{in_own_process, printed_by};

@@ -1,0 +1,178 @@
+//! LoRA and X-LoRA against peft, and choosing among adapters.
+
+use hanzo_engine_kernels::DType;
+
+use super::architectures::{FULL_PRECISION, assert_matches, relative_error};
+use super::support::{
+    Adapted, Recording, Tiny, assert_fails, builder, expected_folder, gpus, largest_difference, logits, on,
+    reference_tokens, targets,
+};
+use crate::{BlockingModel, CompletionRequest, IsqType, ModelDType, TextModelBuilder};
+
+const APART: [&str; 5] = ["lora", "rslora", "patterns", "fused", "hybrid"];
+
+fn exact(builder: TextModelBuilder) -> TextModelBuilder {
+    builder.with_dtype(ModelDType::F32)
+}
+
+/// The logits of four positions after a prompt of 60 tokens.
+fn request(recording: &Recording, adapters: &[&str]) -> CompletionRequest {
+    recording
+        .request(&reference_tokens(63), 60)
+        .set_adapters(adapters.iter().map(|&name| name.into()).collect())
+}
+
+fn rows_with(model: &BlockingModel, adapters: &[&str]) -> Vec<Vec<f32>> {
+    let recording = Recording::default();
+    model.send_completion_request(request(&recording, adapters)).unwrap();
+    recording.rows()
+}
+
+#[test]
+fn an_adapter_that_is_kept_apart_matches_peft_on_every_backend() {
+    for Adapted { tiny, base, source, .. } in &APART.map(Adapted::named) {
+        for target in targets() {
+            assert_matches(tiny, exact(on(target, builder(base))).with_lora(source), FULL_PRECISION);
+        }
+    }
+}
+
+#[test]
+fn a_merged_adapter_matches_peft_and_can_be_written() {
+    for name in APART.into_iter().chain(["embeddings"]) {
+        let Adapted { tiny, base, source, .. } = &Adapted::named(name);
+        let merged = exact(builder(base)).with_merged_lora(source);
+        assert_matches(tiny, merged.clone(), FULL_PRECISION);
+        assert_matches(tiny, merged.write_uqff(base.path().join("merged.uqff")), FULL_PRECISION);
+    }
+}
+
+#[test]
+fn either_format_of_adapter_fits_either_format_of_model() {
+    let Adapted { tiny, base, source, .. } = &Adapted::named("patterns");
+    let gguf = tiny.gguf(DType::F16).unwrap().save(base, "tiny.gguf");
+    for model in [base.path(), &gguf] {
+        for adapter in [source.clone(), expected_folder().join("stored/lora.gguf").display().to_string()] {
+            assert_matches(tiny, exact(builder(model)).with_lora(&adapter), FULL_PRECISION);
+            assert_matches(tiny, exact(builder(model)).with_merged_lora(&adapter), FULL_PRECISION);
+        }
+    }
+}
+
+#[test]
+fn an_adapter_works_on_a_quantized_base() {
+    let Adapted { tiny, base, source, .. } = &Adapted::named("lora");
+    let gguf = tiny.gguf(DType::Q8_0).unwrap().save(base, "tiny.gguf");
+    for quantized in [builder(&gguf), builder(base).with_isq(IsqType::Q8_0)] {
+        let errors =
+            [quantized.clone().with_lora(source), quantized.clone().with_merged_lora(source), quantized]
+                .map(|each| relative_error(tiny, each));
+        assert!(errors[0] < 0.04 && errors[1] < 0.04 && errors[2] > 0.2, "{errors:?}");
+    }
+}
+
+#[test]
+fn x_lora_matches_peft() {
+    for Adapted { tiny, base, source, .. } in &["xlora", "xlora-layerwise"].map(Adapted::named) {
+        for target in targets() {
+            assert_matches(tiny, exact(on(target, builder(base))).with_xlora(source), FULL_PRECISION);
+        }
+        let [whole, stepwise] = [1000, 1].map(|chunk| {
+            builder(base).with_xlora(source).with_prefill_chunk(chunk).build_blocking().unwrap()
+        });
+        assert!(rows_with(&whole, &[]) == rows_with(&stepwise, &[]));
+        assert_fails(whole.load_adapter("more", source), "X-LoRA");
+    }
+}
+
+#[test]
+fn adapters_share_a_batch_and_a_prefix_cache_without_mixing() {
+    let [first, second] = ["lora", "rslora"].map(Adapted::named);
+    let both = builder(&first.base)
+        .with_isq(IsqType::Q4_0)
+        .with_adapter("a", &first.source)
+        .with_adapter("b", &second.source);
+    let choices: [&[&str]; 4] = [&["a"], &[], &["b"], &["a", "b"]];
+    let alone = choices.map(|names| rows_with(&both.clone().build_blocking().unwrap(), names));
+    assert!((0..4).all(|at| !alone[..at].contains(&alone[at])));
+    assert!(
+        alone[1] == rows_with(&builder(&first.base).with_isq(IsqType::Q4_0).build_blocking().unwrap(), &[])
+    );
+
+    let model = both.with_prefill_chunk(50).build_blocking().unwrap();
+    for cached in [0, 48] {
+        let recordings = choices.map(|_| Recording::default());
+        for response in model
+            .send_completion_batch(recordings.iter().zip(choices).map(|(each, names)| request(each, names)))
+        {
+            assert_eq!(response.unwrap().usage.cached_tokens, cached);
+        }
+        assert!(recordings.map(|each| each.rows()) == alone);
+    }
+}
+
+#[test]
+fn a_gpu_follows_a_change_of_adapter_between_steps() {
+    let Adapted { base, source, .. } = &Adapted::named("lora");
+    let source = exact(builder(base)).with_adapter("a", source);
+    let cpu = source.clone().build_blocking().unwrap();
+    for device in gpus() {
+        let gpu = source.clone().with_device(device).build_blocking().unwrap();
+        for names in [&[][..], &["a"], &[]] {
+            let error =
+                largest_difference(&rows_with(&gpu, names).concat(), &rows_with(&cpu, names).concat());
+            assert!(error < FULL_PRECISION, "{names:?} is off by {error}");
+        }
+    }
+}
+
+#[test]
+fn adapters_come_and_go_while_the_model_runs() {
+    let [first, second] = ["lora", "rslora"].map(Adapted::named);
+    let (model, prompt) = (
+        exact(builder(&first.base)).with_lora(&first.source).build_blocking().unwrap(),
+        reference_tokens(41),
+    );
+    assert!(first.tiny.rows[3].largest_error(&logits(&model, &prompt)) < FULL_PRECISION);
+    model.unload_adapter("lora").unwrap();
+    assert!(Tiny::named("llama").rows[3].largest_error(&logits(&model, &prompt)) < FULL_PRECISION);
+
+    // A name that is used again must not find the old adapter's pages.
+    let [old, new] = [&first, &second].map(|adapted| {
+        model.load_adapter("a", &adapted.source).unwrap();
+        assert_eq!(model.adapters(), ["a"]);
+        assert_fails(model.load_adapter("a", &adapted.source), "is taken");
+        let rows = rows_with(&model, &["a"]);
+        model.unload_adapter("a").map(|()| rows).unwrap()
+    });
+    assert!(
+        old != new
+            && new
+                == rows_with(
+                    &exact(builder(&first.base)).with_lora(&second.source).build_blocking().unwrap(),
+                    &["lora"]
+                )
+    );
+    assert_fails(model.send_completion_request(request(&Recording::default(), &["a"])), "`a` is not loaded");
+}
+
+#[test]
+fn a_wrong_adapter_is_refused_and_the_model_goes_on() {
+    let (model, own) = (Tiny::model(), Adapted::named("lora"));
+    let before = rows_with(&model, &[]);
+    for (name, words) in [("fused", "qkv_proj"), ("embeddings", "merge it"), ("xlora", "--xlora")] {
+        assert_fails(model.load_adapter("a", &Adapted::named(name).source), words);
+    }
+    assert_fails(model.load_adapter("base", &own.source), "is taken");
+    let smaller = Tiny::of("stored", "model").folder();
+    assert_fails(builder(&smaller).with_merged_lora(&own.source).build_blocking(), "another model");
+    assert_fails(builder(&own.source).build_blocking(), "it is an adapter");
+
+    let [config, weights] = ["adapter_config.json", "adapter_model.safetensors"]
+        .map(|name| std::path::Path::new(&own.source).join(name));
+    std::fs::File::options().write(true).open(weights).unwrap().set_len(9000).unwrap();
+    assert_fails(model.load_adapter("a", &own.source), "cut short");
+    std::fs::write(config, r#"{"peft_type": "LORA", "use_dora": true}"#).unwrap();
+    assert_fails(model.load_adapter("a", &own.source), "use_dora");
+    assert!(model.adapters().is_empty() && rows_with(&model, &[]) == before);
+}

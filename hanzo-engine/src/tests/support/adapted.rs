@@ -1,0 +1,34 @@
+//! Adapters for the tiny checkpoints, as peft saves them.
+
+use hanzo_engine_kernels::DType;
+use tempfile::TempDir;
+
+use super::tensor::{Tensor, write_safetensors};
+use super::{Tiny, expected, typed};
+
+pub struct Adapted {
+    /// The base model, with the logits that peft gives with the adapter.
+    pub tiny: Tiny,
+    pub base: TempDir,
+    /// The adapter's folder.
+    pub source: String,
+    _files: TempDir,
+}
+
+impl Adapted {
+    pub fn named(name: &str) -> Self {
+        let (case, files) = (expected(&format!("adapters/{name}")), tempfile::tempdir().unwrap());
+        let tensors: Vec<Tensor> = typed(&case["tensors"]);
+        for (subfolder, config) in case["configs"].as_object().unwrap() {
+            let (folder, prefix) = (files.path().join(subfolder), format!("{name}/{subfolder}:"));
+            let own =
+                Vec::from_iter(tensors.iter().filter(|tensor| tensor.name.starts_with(&prefix)).cloned());
+            std::fs::create_dir_all(&folder).unwrap();
+            std::fs::write(folder.join("adapter_config.json"), config.to_string()).unwrap();
+            write_safetensors(&folder.join("adapter_model.safetensors"), &prefix, &own, DType::F32);
+        }
+        let mut tiny = Tiny::named(case["base"].as_str().unwrap());
+        (tiny.name, tiny.rows) = (name.into(), typed(&case["rows"]));
+        Self { base: tiny.folder(), tiny, source: files.path().display().to_string(), _files: files }
+    }
+}
