@@ -1,31 +1,20 @@
-"""Times Zen 6 Nano's ternary types and a mixture of experts beside llama.cpp, on random weights at their real shapes."""
+"""Times Zen 6 Nano's ternary types and a mixture of experts beside llama.cpp, on random weights at real shapes."""
 
 import argparse
-from dataclasses import replace
 from functools import partial
 from pathlib import Path
-from statistics import median
 
 import engines
 import shapes
-from alternate import spread
-from compare import LLAMA_CPP, Engines, alternating, header, labels, rates_of, ratios, row
-from engines import Run, Work
+from compare import LLAMA_CPP, Engines, alternating, print_rates
+from engines import Work
 
 
-def print_rates(engine: Path, files: dict[str, Path], work: Work, rounds: int) -> None:
+def compare(engine: Path, files: dict[str, Path], work: Work, rounds: int) -> None:
     """llama.cpp runs the work's own file, and we run each of `files`."""
-
-    def ours(path: Path, work: Work) -> Run:
-        return engines.library(engine, replace(work, model=path))
-
     chosen: Engines = {LLAMA_CPP: partial(engines.python_peer, "llama_peer.py")}
-    runs = alternating(chosen | {name: partial(ours, path) for name, path in files.items()}, work, rounds)
-    header("Tokens a second", *(cell for label in labels(work) for cell in (label.capitalize(), f"Over {LLAMA_CPP}")))
-    for name in runs:
-        rates = [rates_of(runs, index) for index in range(len(labels(work)))]
-        cells = ((f"{median(each[name]):.1f}", spread(ratios(each[name], each[LLAMA_CPP]))) for each in rates)
-        row(name, *(cell for pair in cells for cell in pair))
+    chosen |= {name: partial(engines.rates, engine, path, []) for name, path in files.items()}
+    print_rates(alternating(chosen, work, rounds), work, LLAMA_CPP)
 
 
 def main() -> None:
@@ -38,12 +27,12 @@ def main() -> None:
 
     files = {"Q2_0, unfolded": shapes.nano("Q2_0", False, args.work)}
     files |= {kind: shapes.nano(kind, True, args.work) for kind in ["Q2_0", "PQ2_0", "PTQ1_0"]}
-    print_rates(args.engine, files, Work(files["Q2_0, unfolded"], args.threads, 128, 48), args.rounds)
+    compare(args.engine, files, Work(files["Q2_0, unfolded"], args.threads, 128, 48), args.rounds)
     peak = engines.library(args.engine, Work(files["PTQ1_0"], args.threads, 2016, 32, after_prompt=True)).peak_memory
     print(f"\nPTQ1_0 with 2,048 tokens in its context: {(peak or 0) / 1e6:,.0f} MB at its peak.")
 
     mixture = shapes.mixture(args.work)
-    print_rates(args.engine, {"Mixture, Q4_K": mixture}, Work(mixture, args.threads, 512, 64), args.rounds)
+    compare(args.engine, {"Mixture, Q4_K": mixture}, Work(mixture, args.threads, 512, 64), args.rounds)
 
 
 if __name__ == "__main__":

@@ -69,6 +69,14 @@ def alternating(chosen: Engines, work: Work, rounds: int) -> Runs:
     return runs
 
 
+def print_rates(runs: Runs, work: Work, baseline: str) -> None:
+    header("Tokens a second", *(cell for label in labels(work) for cell in (label.capitalize(), f"Over {baseline}")))
+    rates = [rates_of(runs, index) for index in range(len(labels(work)))]
+    for name in runs:
+        cells = ((f"{median(each[name]):.1f}", spread(ratios(each[name], each[baseline]))) for each in rates)
+        row(name, *(cell for pair in cells for cell in pair))
+
+
 def print_headline(args: argparse.Namespace, peers: Engines) -> None:
     works = dict(headline(args.work, args.threads))
     measured: list[Limits] = []

@@ -6,7 +6,7 @@ import subprocess
 import sys
 import time
 from concurrent.futures import ThreadPoolExecutor
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -49,15 +49,24 @@ def output_of(*command: object) -> Any:
     return json.loads(finished.stdout)
 
 
-def library(engine: Path, work: Work) -> Run:
-    options = [str(work.model), "--device=cpu", f"--threads={work.threads}", "--quiet"]
-    started = time.perf_counter()
+def launch(engine: Path, model: Path, threads: int) -> float:
+    """The seconds from starting a process that gives one token to its end."""
+    options, started = [str(model), "--device=cpu", f"--threads={threads}", "--quiet"], time.perf_counter()
     subprocess.run(
         [str(engine), "complete", "--max-tokens=1", "-m", *options, "-p", "Hello"], check=True, capture_output=True
     )
-    launch = time.perf_counter() - started
-    report = output_of(engine, "bench", *options[:2], "--json", "--quiet", "--repetitions=1", *work.flags())
-    return Run([row["tokens_per_second"] for row in report["results"]], report["peak_memory_bytes"], launch)
+    return time.perf_counter() - started
+
+
+def rates(engine: Path, model: Path, flags: list[str], work: Work) -> Run:
+    options = ["--device=cpu", "--json", "--quiet", "--repetitions=1", *work.flags(), *flags]
+    report = output_of(engine, "bench", model, *options)
+    return Run([row["tokens_per_second"] for row in report["results"]], report["peak_memory_bytes"])
+
+
+def library(engine: Path, work: Work) -> Run:
+    seconds = launch(engine, work.model, work.threads)
+    return replace(rates(engine, work.model, [], work), launch_seconds=seconds)
 
 
 def server(engine: Path, work: Work) -> Run:

@@ -137,7 +137,9 @@ def write(path: Path, name: str, settings: dict[str, Any], keys: dict[str, Any],
     writer = gguf.GGUFWriter(partial := path.with_suffix(".partial"), name)
     settings = settings | {"context_length": 32_768, "attention.layer_norm_rms_epsilon": 1e-6, "rope.freq_base": 1e7}
     for key, value in ({f"{name}.{key}": value for key, value in settings.items()} | keys).items():
-        writer.add_key_value(key, value, gguf.GGUFValueType.UINT32 if type(value) is int else gguf.GGUFValueType.get_type(value))
+        writer.add_key_value(
+            key, value, gguf.GGUFValueType.UINT32 if type(value) is int else gguf.GGUFValueType.get_type(value)
+        )
     add_vocabulary(writer, shapes["token_embd.weight"][0])
     type_id: Any
     type_id, weights, size, *_ = BLOCKS[kind]
