@@ -4,7 +4,7 @@ use hanzo_engine_kernels::CacheType;
 
 use crate::Result;
 use crate::backend::{Backends, KvCache, LatentCache, Slots, Store};
-use crate::step::Shares;
+use crate::step::{EntrySet, Shares};
 
 /// What one layer needs to remember.
 #[derive(Clone, Debug)]
@@ -102,6 +102,37 @@ impl Cache {
             let (count, limit) = (*layer.share(&mut counts), *layer.share(&mut self.capacity));
             for store in layer.stores() {
                 store.grow(count, limit)?.then(&mut on_move);
+            }
+        }
+        Ok(())
+    }
+
+    /// The memory of these entries.
+    pub fn bytes_of(&self, entries: &EntrySet) -> usize {
+        let EntrySet { pages, window_pages, states } = entries;
+        let counts = Shares { pages: pages.len(), window_pages: window_pages.len(), states: states.len() };
+        counts.memory(Shares::sum(self.entry_bytes.iter().copied())) as usize
+    }
+
+    /// Calls `copy` for each of these entries in each store, with its own part of `bytes`.
+    pub fn transfer(
+        &mut self,
+        entries: &EntrySet,
+        mut bytes: &mut [u8],
+        copy: impl Fn(&mut dyn Store, u32, &mut [u8]) -> Result<()>,
+    ) -> Result<()> {
+        for layer in self.layers.iter_mut().chain(self.twin.iter_mut().flat_map(|twin| &mut twin.layers)) {
+            let numbers = match layer {
+                State::Attention(_) | State::Latent(_) => &entries.pages,
+                State::Window(_) => &entries.window_pages,
+                State::Recurrent(_) => &entries.states,
+            };
+            for store in layer.stores() {
+                for &number in numbers {
+                    let own;
+                    (own, bytes) = std::mem::take(&mut bytes).split_at_mut(store.entry_bytes());
+                    copy(store, number, own)?;
+                }
             }
         }
         Ok(())

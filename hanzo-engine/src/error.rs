@@ -185,6 +185,16 @@ pub enum Error {
     #[error("the logits processor failed: {0}")]
     LogitsProcessor(String),
 
+    /// An MCP server could not be started or reached, or did not list its tools.
+    #[error("cannot use the MCP server `{server}`: {reason}")]
+    #[non_exhaustive]
+    McpServer {
+        /// Its name in the config.
+        server: String,
+        /// What failed.
+        reason: String,
+    },
+
     /// A fault in the engine. The model can still be used.
     #[error("internal error: {0}. Please report this")]
     Internal(String),
@@ -222,4 +232,11 @@ fn message(panic: &(dyn Any + Send)) -> String {
     let text =
         panic.downcast_ref::<&str>().copied().or_else(|| panic.downcast_ref::<String>().map(String::as_str));
     text.unwrap_or("a panic").to_owned()
+}
+
+/// The innermost cause of an error, which is the one that says what happened.
+#[cfg(any(all(feature = "vision", feature = "hub"), feature = "mcp", feature = "search"))]
+pub(crate) fn innermost(error: impl std::error::Error) -> String {
+    let causes = std::iter::successors(error.source(), |cause| cause.source());
+    causes.last().map_or_else(|| error.to_string(), ToString::to_string)
 }

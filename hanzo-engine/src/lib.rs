@@ -14,6 +14,7 @@
 //!
 //! [`TextModelBuilder`] loads a [`Model`], or a [`BlockingModel`] for code that is not async.
 //! [`RequestBuilder`] and [`CompletionRequest`] carry the sampling options.
+//! A [`Toolbox`] has the tools that the engine runs for a model.
 //! [`VisionModelBuilder`] loads a model whose messages can hold an [`Image`], and [`EmbeddingModelBuilder`] one
 //! that takes an [`EmbeddingRequest`], a [`RerankRequest`] or a [`ClassificationRequest`].
 //!
@@ -37,6 +38,7 @@ mod media;
 mod schedule;
 mod text;
 
+mod agent;
 mod grammar;
 
 mod sample;
@@ -61,9 +63,14 @@ mod api;
 #[cfg(feature = "openai")]
 pub mod openai;
 
+#[cfg(feature = "openai")]
+pub mod anthropic;
+
 #[cfg(test)]
 mod tests;
 
+#[cfg(feature = "mcp")]
+pub use agent::McpClientConfig;
 #[cfg(feature = "hub")]
 pub use api::HubAccount;
 pub use api::{
@@ -80,15 +87,16 @@ pub use image;
 pub use kind::ModelKind;
 pub use request::{
     ClassificationRequest, CompletionRequest, Constraint, EmbeddingRequest, EmbeddingRequestBuilder, Image,
-    LogitsProcessor, Message, Prompt, ReasoningEffort, Request, RequestBuilder, RerankRequest, StopTokens,
-    TextMessageRole, TextMessages, Tool, ToolChoice, VisionMessages,
+    LogitsProcessor, Message, Prompt, ReasoningEffort, Request, RequestBuilder, RerankRequest, SearchResult,
+    StopTokens, TextMessageRole, TextMessages, Tool, ToolChoice, ToolError, Toolbox, VisionMessages,
+    WebSearch, WebSearchOptions,
 };
 pub use response::{
-    CalledFunction, ChatCompletionChunkResponse, ChatCompletionResponse, Choice, ChunkChoice,
+    CalledFunction, ChatCompletionChunkResponse, ChatCompletionResponse, Choice, ChunkChoice, Citation,
     ClassificationResponse, CompletionChoice, CompletionChunkChoice, CompletionChunkResponse,
     CompletionResponse, Delta, EmbeddingResponse, FinishReason, InputUsage, LabelScore, Logprob, ModelStats,
-    Ranking, RerankResponse, Response, ResponseMessage, TokenLogprobs, ToolCallDelta, ToolCallResponse,
-    Usage,
+    Ranking, RerankResponse, Response, ResponseMessage, Source, TokenLogprobs, ToolCallDelta,
+    ToolCallResponse, ToolRun, Usage,
 };
 pub use runner::{ModelInfo, Speculation};
 pub use text::Tokenizer;

@@ -5,7 +5,7 @@ use std::sync::Arc;
 
 use hanzo_engine_kernels::{Leg, PAGE_TOKENS, Reads};
 
-use crate::picture::Tile;
+use crate::picture::{Digest, Tile};
 
 /// The most tokens of an image that may all see each other, and so lengthen a step.
 pub(crate) const MAX_TOKENS_TOGETHER: usize = 4096;
@@ -54,6 +54,14 @@ impl Shares {
     }
 }
 
+/// Some of a cache's entries, by number.
+#[derive(Debug, Default)]
+pub(crate) struct EntrySet {
+    pub pages: Vec<u32>,
+    pub window_pages: Vec<u32>,
+    pub states: Vec<u32>,
+}
+
 /// The consecutive tokens that one sequence computes in a step.
 #[derive(Debug)]
 pub(crate) struct Span {
@@ -94,6 +102,8 @@ pub(crate) struct Outline {
 pub(crate) struct AdapterRef {
     /// It is never reused.
     pub id: u64,
+    /// Stands for its weights in a saved context. It is zeros if none is saved.
+    pub digest: Digest,
     /// Only the runner knows what this is.
     pub weights: Arc<dyn std::any::Any + Send + Sync>,
 }

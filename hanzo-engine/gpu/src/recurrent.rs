@@ -29,6 +29,11 @@ impl Slots {
         self.len * size_of::<f32>()
     }
 
+    /// Its entries, one after another. There is none until it has grown.
+    pub fn buffer(&self) -> Option<&Handle> {
+        self.buffer.as_ref()
+    }
+
     /// How many it has room for now.
     pub fn count(&self) -> usize {
         self.buffer.as_ref().map_or(0, |buffer| words(buffer) / self.len)

@@ -9,6 +9,18 @@ use memmap2::MmapMut;
 
 const HUGE_PAGE: usize = 2 << 20;
 
+/// Numbered entries of one size: pages of positions, or recurrent states.
+pub trait Entries {
+    /// The memory that one takes.
+    fn entry_bytes(&self) -> usize;
+
+    /// Makes entries `0..count` usable. Existing ones never move.
+    fn grow(&mut self, count: usize) -> io::Result<()>;
+
+    /// Calls `visit` with each part of an entry's memory.
+    fn visit(&mut self, number: u32, visit: impl FnMut(&mut [u8]));
+}
+
 /// Zeroed, page-aligned bytes that take no memory until they are written.
 pub(crate) struct Buffer {
     map: MmapMut,

@@ -24,6 +24,7 @@ mod tests;
 
 pub use activation::Activation;
 pub use attention::{CacheType, KvPages, LatentPages, PAGE_TOKENS, Reads, Scoring, Span};
+pub use buffer::Entries;
 pub use dtype::{Coding, DType};
 pub use matrix::{Mapped, Matrix, Scratch, Source};
 pub use quant::{Block, Table, widen_e4m3};

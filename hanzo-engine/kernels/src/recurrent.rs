@@ -5,7 +5,7 @@
 use std::io;
 
 use crate::Cpu;
-use crate::buffer::{Buffer, SharedSlice};
+use crate::buffer::{Buffer, Entries, SharedSlice};
 use crate::rowwise::VALUES_PER_TASK;
 use crate::simd::{LANES, Simd, dispatch};
 
@@ -88,23 +88,27 @@ impl Recurrence {
     }
 }
 
+impl Entries for Slots {
+    fn entry_bytes(&self) -> usize {
+        self.len * size_of::<f32>()
+    }
+
+    fn grow(&mut self, count: usize) -> io::Result<()> {
+        while self.buffers.len() < count {
+            self.buffers.push(Buffer::new(self.entry_bytes())?);
+        }
+        Ok(())
+    }
+
+    fn visit(&mut self, slot: u32, mut visit: impl FnMut(&mut [u8])) {
+        visit(self.buffers[slot as usize].as_mut_slice());
+    }
+}
+
 impl Slots {
     /// No slots yet, of `len` floats each.
     pub fn new(len: usize) -> Self {
         Self { len, buffers: Vec::new() }
-    }
-
-    /// The memory of a slot.
-    pub fn slot_bytes(&self) -> usize {
-        self.len * size_of::<f32>()
-    }
-
-    /// Makes slots `0..count` usable.
-    pub fn grow(&mut self, count: usize) -> io::Result<()> {
-        while self.buffers.len() < count {
-            self.buffers.push(Buffer::new(self.slot_bytes())?);
-        }
-        Ok(())
     }
 
     fn shared(&mut self) -> Vec<SharedSlice<'_, f32>> {

@@ -255,6 +255,20 @@ impl<Kind: expects::sealed::Expects> Builder<Kind> {
         self
     }
 
+    /// Also keeps the cache of prompts of over 256 tokens in this folder, so that it outlasts the process.
+    ///
+    /// Models and processes can share a folder. The first load reads the weights through once more, to tell models apart.
+    pub fn with_prefix_cache_dir(mut self, folder: impl Into<PathBuf>) -> Self {
+        self.options.prefix_cache_dir = Some(folder.into());
+        self
+    }
+
+    /// Limits that folder's size. The default is 8 GiB, and what was used longest ago is deleted first.
+    pub fn with_prefix_cache_dir_bytes(mut self, bytes: u64) -> Self {
+        self.options.prefix_cache_dir_bytes = Some(bytes);
+        self
+    }
+
     /// Sets the most prompt tokens computed in one step. Smaller steps keep running streams smoother
     /// while a long prompt arrives, so by default a CPU takes fewer while there are any. The output does
     /// not depend on it.

@@ -12,8 +12,11 @@ mod perplexity;
 mod prepare;
 mod reading;
 mod registry;
+mod rounds;
 mod stream;
+mod submit;
 mod system;
+mod tools;
 mod weights;
 
 pub use anymoe::GateExamples;

@@ -3,16 +3,16 @@
 use std::sync::Arc;
 
 use super::adapters::Adapters;
-use super::in_background;
 use super::inputs::Reader;
-use super::prepare::{Prepared, Preparer};
+use super::prepare::Preparer;
+use super::rounds::Rounds;
 use super::stream::{Kind, Stream};
 use crate::engine::Engine;
 use crate::error::contain;
 use crate::runner::{Loaded, Options, Setup};
 use crate::{
     ChatCompletionResponse, CompletionRequest, CompletionResponse, Device, Error, ModelInfo, ModelKind,
-    ModelStats, RequestBuilder, Result, TextMessageRole, TextMessages, Tokenizer,
+    ModelStats, RequestBuilder, Result, TextMessageRole, TextMessages, Tokenizer, Toolbox,
 };
 
 /// A loaded model. Requests from all its clones, on any thread, are batched together.
@@ -27,7 +27,8 @@ pub(super) struct Inner {
     /// `None` if the model generates.
     pub reader: Option<Arc<Reader>>,
     pub adapters: Adapters,
-    preparer: Preparer,
+    pub toolbox: Toolbox,
+    pub preparer: Preparer,
     info: ModelInfo,
     threads: usize,
     devices: Vec<Device>,
@@ -39,6 +40,7 @@ impl Model {
     pub(super) fn start(
         Loaded { runner, guessing, limits, setup, context_length, threads, devices, isa }: Loaded,
         options: &Options,
+        toolbox: Toolbox,
     ) -> Result<Self> {
         let (Setup { text, sight, reading, info, base, adapters }, vocab_size) = (setup, runner.vocab_size());
         let reader = reading.map(|reading| {
@@ -58,6 +60,7 @@ impl Model {
             adapters: Adapters::new(base, adapters, options)?,
             engine,
             reader,
+            toolbox,
             preparer,
             info,
             threads,
@@ -84,7 +87,7 @@ impl Model {
 
     /// Answers a chat piece by piece. A bad request fails here, before the stream starts.
     pub async fn stream_chat_request(&self, request: impl Into<RequestBuilder>) -> Result<Stream> {
-        self.submit(vec![request.into()], Kind::Chat, Preparer::chat).await.remove(0)
+        self.submit(vec![request.into()], Kind::Chat, Self::admit_chat).await.remove(0)
     }
 
     /// Answers a chat with a value of `T`, whose JSON schema the output is held to.
@@ -108,7 +111,7 @@ impl Model {
         requests: impl IntoIterator<Item = impl Into<RequestBuilder>>,
     ) -> Vec<Result<ChatCompletionResponse>> {
         let streams =
-            self.submit(requests.into_iter().map(Into::into).collect(), Kind::Chat, Preparer::chat).await;
+            self.submit(requests.into_iter().map(Into::into).collect(), Kind::Chat, Self::admit_chat).await;
         let mut responses = Vec::new();
         for stream in streams {
             responses.push(async { stream?.into_chat_response().await }.await);
@@ -126,7 +129,7 @@ impl Model {
 
     /// Continues a raw prompt piece by piece. A bad request fails here, before the stream starts.
     pub async fn stream_completion_request(&self, request: impl Into<CompletionRequest>) -> Result<Stream> {
-        self.submit(vec![request.into()], Kind::Completion, Preparer::completion).await.remove(0)
+        self.submit(vec![request.into()], Kind::Completion, Self::admit_completion).await.remove(0)
     }
 
     /// Continues prompts together. The results are in order, and one's failure does not affect the others.
@@ -135,7 +138,7 @@ impl Model {
         requests: impl IntoIterator<Item = impl Into<CompletionRequest>>,
     ) -> Vec<Result<CompletionResponse>> {
         let streams = self
-            .submit(requests.into_iter().map(Into::into).collect(), Kind::Completion, Preparer::completion)
+            .submit(requests.into_iter().map(Into::into).collect(), Kind::Completion, Self::admit_completion)
             .await;
         let mut responses = Vec::new();
         for stream in streams {
@@ -161,14 +164,23 @@ impl Model {
 
     /// The text of the prompt that the chat template makes of a chat. Each image is one marker in it.
     pub fn apply_chat_template(&self, chat: impl Into<RequestBuilder>) -> Result<String> {
-        let chat = chat.into().input;
+        let chat = self.with_own_tools(chat.into())?;
         contain(Error::Template, || Ok(self.0.preparer.text.chat.render(&chat)?.text))
     }
 
     /// The exact tokens that the model is given for a chat. Its images are read, since their sizes decide that.
     pub fn tokenize_chat(&self, chat: impl Into<RequestBuilder>) -> Result<Vec<u32>> {
-        let chat = chat.into().input;
+        let chat = self.with_own_tools(chat.into())?;
         contain(Error::Template, || self.0.preparer.tokenize(&chat))
+    }
+
+    #[cfg(feature = "openai")]
+    pub(crate) fn can_search(&self) -> bool {
+        self.0.toolbox.search.is_some()
+    }
+
+    fn with_own_tools(&self, request: RequestBuilder) -> Result<TextMessages> {
+        Ok(Rounds::new(self, &request)?.map_or(request, |rounds| rounds.request().clone()).input)
     }
 
     /// What the model is for.
@@ -206,38 +218,6 @@ impl Model {
         let gone = self.0.alive.1.clone();
         drop(self);
         let _ = gone.into_recv_async().await;
-    }
-
-    /// Hands the valid requests to the engine at once, so that they share their first step.
-    async fn submit<R: Send + 'static>(
-        &self,
-        requests: Vec<R>,
-        kind: Kind,
-        prepare: fn(&Preparer, R) -> Result<Prepared>,
-    ) -> Vec<Result<Stream>> {
-        let (model, count) = (self.clone(), requests.len());
-        if !self.kind().generates() {
-            return (0..count).map(|_| Err(self.kind().cannot("generate text"))).collect();
-        }
-        let prepare_one = move |request| {
-            let (mut prepared, (sender, pieces)) =
-                (contain(Error::Internal, || prepare(&model.0.preparer, request))?, flume::unbounded());
-            Ok((prepared.generations(model.adapters_for(&prepared)?, &sender), prepared.prompt, pieces))
-        };
-        let prepared = in_background(move || Ok(Vec::from_iter(requests.into_iter().map(prepare_one)))).await;
-        let mut all = Vec::new();
-        let streams = prepared
-            .unwrap_or_else(|error| (0..count).map(|_| Err(error.clone())).collect())
-            .into_iter()
-            .map(|prepared| {
-                let (generations, prompt, pieces) = prepared?;
-                let stream = Stream::new(kind, prompt, generations.len(), pieces, self.clone());
-                all.extend(generations);
-                Ok(stream)
-            });
-        let streams = streams.collect();
-        self.0.engine.submit(all);
-        streams
     }
 }
 

@@ -41,6 +41,9 @@ struct Gathered {
     token_ids: Vec<u32>,
     logprobs: Option<Vec<TokenLogprobs>>,
     finish_reason: Option<FinishReason>,
+    stop_sequence: Option<String>,
+    tool_runs: Vec<ToolRun>,
+    citations: Vec<Citation>,
 }
 
 impl Stream {
@@ -67,7 +70,9 @@ impl Stream {
         std::future::poll_fn(|context| Pin::new(&mut *self).poll_next(context)).await
     }
 
-    /// The tokens that the model was given.
+    /// The tokens that the model was given at first.
+    ///
+    /// If the engine searches the web before it asks the model, they are without the results.
     pub fn prompt_token_ids(&self) -> &[u32] {
         &self.prompt
     }
@@ -128,21 +133,26 @@ impl Stream {
                 content: Some(answer.content).filter(|text| !text.is_empty() || answer.tool_calls.is_empty()),
                 reasoning_content: answer.reasoning,
                 tool_calls: Some(answer.tool_calls).filter(|calls| !calls.is_empty()),
+                tool_runs: answer.tool_runs,
+                citations: answer.citations,
             },
             finish_reason: answer.finish_reason.unwrap_or(FinishReason::Stop),
+            stop_sequence: answer.stop_sequence,
             token_ids: answer.token_ids,
             logprobs: answer.logprobs,
         });
         Ok(ChatCompletionResponse { choices: choices.collect(), usage: self.usage.unwrap_or_default() })
     }
 
-    fn chunk(&self, Piece { index, token, delta, logprobs, prompt_logprobs, end }: Piece) -> Response {
+    fn chunk(&self, piece: Piece) -> Response {
+        let Piece { index, token, delta, logprobs, prompt_logprobs, end, stop_sequence } = piece;
         let (token_ids, logprobs) = (Vec::from_iter(token), logprobs.map(|entry| vec![entry]));
         let (finish_reason, usage) =
             (end.map(|(reason, _)| reason), self.usage.filter(|_| self.unfinished == 0));
         match self.kind {
             Kind::Chat => {
-                let choices = vec![ChunkChoice { index, delta, finish_reason, token_ids, logprobs }];
+                let choices =
+                    vec![ChunkChoice { index, delta, finish_reason, stop_sequence, token_ids, logprobs }];
                 Response::Chunk(ChatCompletionChunkResponse { choices, usage })
             }
             Kind::Completion => {
@@ -155,17 +165,15 @@ impl Stream {
 }
 
 impl Gathered {
-    fn add(&mut self, Piece { token, delta, logprobs, end, .. }: Piece) {
+    fn add(&mut self, Piece { token, delta, logprobs, end, stop_sequence, .. }: Piece) {
+        self.tool_runs.extend(delta.tool_run);
+        self.citations.extend(delta.citations);
+        self.stop_sequence = stop_sequence;
         self.content.extend(delta.content);
         if let Some(text) = delta.reasoning_content {
             self.reasoning.get_or_insert_default().push_str(&text);
         }
-        for ToolCallDelta { id, name, arguments, .. } in delta.tool_calls {
-            self.tool_calls.extend(id.zip(name).map(|(id, name)| ToolCallResponse::new(id, name, "")));
-            if let Some(call) = self.tool_calls.last_mut() {
-                call.function.arguments += &arguments;
-            }
-        }
+        delta.tool_calls.into_iter().for_each(|call| call.add_to(&mut self.tool_calls));
         self.token_ids.extend(token);
         if let Some(entry) = logprobs {
             self.logprobs.get_or_insert_default().push(entry);

@@ -8,7 +8,7 @@ use crate::format::Locator;
 use crate::format::file::read_text;
 use crate::runner::{self, Options};
 use crate::weights::Calibration;
-use crate::{AnyMoeGate, CompletionRequest, Error, IsqType, Result, Speculation, Topology};
+use crate::{AnyMoeGate, CompletionRequest, Error, IsqType, Result, Speculation, Toolbox, Topology};
 
 const CALIBRATION_CHUNK: usize = 512;
 const MAX_CALIBRATION_TOKENS: usize = 128 * CALIBRATION_CHUNK;
@@ -110,6 +110,7 @@ impl<Kind: Expects> Builder<Kind> {
 }
 
 pub(super) fn load(options: &Options) -> Result<Model> {
+    let toolbox = options.tools.start()?;
     let mut options = calibrated(options)?;
     if let Some(path) = options.write_uqff.take() {
         let weights_only = Options {
@@ -123,7 +124,7 @@ pub(super) fn load(options: &Options) -> Result<Model> {
         options.locator = Locator { model: path.display().to_string(), ..options.locator_of("") };
         options.merged_loras.clear();
     }
-    Model::start(runner::load(&options)?, &options)
+    Model::start(runner::load(&options)?, &options, toolbox)
 }
 
 fn without_adapters(options: &Options) -> Options {
@@ -145,9 +146,11 @@ fn calibrated(options: &Options) -> Result<Options> {
         speculation: Speculation::Off,
         draft_model: None,
         gamma: None,
+        prefix_cache_dir: None,
+        prefix_cache_dir_bytes: None,
         ..without_adapters(options)
     };
-    let model = Model::start(runner::load(&measuring)?, &measuring)?;
+    let model = Model::start(runner::load(&measuring)?, &measuring, Toolbox::new())?;
     if !model.kind().generates() {
         return Err(Error::argument(
             "calibration_file",

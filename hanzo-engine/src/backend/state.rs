@@ -15,6 +15,11 @@ pub(crate) trait Store: Send {
 
     /// Makes the entries below `count` usable, and perhaps more, up to `limit`. Returns whether the old ones moved.
     fn grow(&mut self, count: usize, limit: usize) -> Result<bool>;
+
+    /// Copies an entry out, in the backend's own layout.
+    fn read_entry(&mut self, number: u32, bytes: &mut [u8]) -> Result<()>;
+
+    fn write_entry(&mut self, number: u32, bytes: &[u8]) -> Result<()>;
 }
 
 pub(crate) trait KvCache: Store {

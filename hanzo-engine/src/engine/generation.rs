@@ -21,6 +21,7 @@ pub(crate) struct Piece {
     pub logprobs: Option<TokenLogprobs>,
     pub prompt_logprobs: Option<Vec<TokenLogprobs>>,
     pub end: Option<(FinishReason, Usage)>,
+    pub stop_sequence: Option<String>,
 }
 
 /// Turns tokens into what the caller sees.
@@ -130,6 +131,7 @@ impl Generation {
         let completion_tokens = total_tokens - self.prompt_tokens;
         let reason;
         (piece.delta, reason) = self.output.push(piece.token, completion_tokens, self.sampler.is_finished());
+        piece.stop_sequence = self.output.text.stopped_by().map(String::from);
         piece.end = reason.map(|reason| {
             let usage = Usage {
                 prompt_tokens: self.prompt_tokens,
@@ -164,7 +166,7 @@ impl Output {
             text =
                 self.text.push(if starts_text { self.tokenizer.without_added_space(bytes) } else { bytes });
         }
-        let stopped = is_end || grammar_finished || self.text.stopped();
+        let stopped = is_end || grammar_finished || self.text.stopped_by().is_some();
         let last = stopped || count >= self.max_tokens;
         if last {
             text += &self.text.finish();

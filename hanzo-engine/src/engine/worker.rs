@@ -70,6 +70,7 @@ impl Worker {
                     Arc::clone(&generation.outline),
                     generation.scores_prompt(),
                 );
+                self.runner.saved_as().inspect(|model| self.scheduler.link(id, model));
                 self.generations.insert(id, *generation);
             }
             Job::Summary(tokens, outline, summary) => {
@@ -121,6 +122,7 @@ impl Worker {
     /// The next step, with its images encoded. A sequence whose image fails, or is no longer wanted, is left out.
     fn plan(&mut self) -> Step {
         loop {
+            self.scheduler.restore(&mut self.runner);
             let step = self.scheduler.plan();
             self.publish();
             let failure = step.spans.iter().find_map(|span| {
@@ -152,6 +154,7 @@ impl Worker {
         self.stats.computed_tokens += step.tokens.len() as u64;
         self.stats.guessed_tokens += self.scheduler.guesses() as u64;
         self.scheduler.commit(step);
+        self.scheduler.save(&mut self.runner);
         let tokens = tokens.chunks_exact(row_len).chain(std::iter::repeat(&[][..]));
         let (mut all, mut read) = (values.chunks_exact_mut(row_len).zip(tokens), Vec::new());
         let mut states = std::mem::take(&mut self.runner.states);

@@ -39,6 +39,10 @@ impl ModelFile {
         })
     }
 
+    pub fn metadata(&self) -> std::io::Result<std::fs::Metadata> {
+        self.file.metadata()
+    }
+
     /// One map for all that stays in the file, since a process may have only so many.
     pub fn map_whole(&self) -> Result<Arc<Mmap>> {
         self.whole.get_or_init(|| self.map(0, self.len as usize).map(Arc::new)).clone()
@@ -46,7 +50,7 @@ impl ModelFile {
 
     /// Maps part of the file. Its pages stop counting against the process when the map is dropped.
     pub fn map(&self, offset: u64, len: usize) -> Result<Mmap> {
-        let len_now = self.file.metadata().map_err(Error::io(&self.path))?.len();
+        let len_now = self.metadata().map_err(Error::io(&self.path))?.len();
         if offset.saturating_add(len as u64) > len_now {
             return Err(Error::file(&self.path, CUT_SHORT));
         }

@@ -1,12 +1,14 @@
 //! Finding a model's files, reading names and bytes from them, and writing new ones.
 
 pub(crate) mod adapter;
+mod archive;
 mod checkpoint;
 pub(crate) mod file;
 mod fold;
 mod folder;
 pub(crate) mod gguf;
 mod hub;
+mod identity;
 pub(crate) mod imatrix;
 mod numbers;
 mod output;
@@ -17,6 +19,7 @@ mod safetensors;
 mod tensor;
 pub(crate) mod uqff;
 
+pub(crate) use archive::Archive;
 pub(crate) use checkpoint::{Checkpoint, Locator};
 pub(crate) use fold::Fold;
 pub(crate) use folder::Folder;
@@ -25,6 +28,7 @@ pub(crate) use hub::Settings as HubSettings;
 #[cfg(feature = "hub")]
 pub(crate) use hub::account;
 pub use hub::{CachedModel, HubCache, TokenSource};
+pub(crate) use identity::Identity;
 pub(crate) use output::Output;
 pub(crate) use projectors::Projectors;
 pub(crate) use tensor::{Contents, StoredTensor, Tensors, fill_rows};

@@ -23,7 +23,7 @@ pub(crate) struct StoredTensor {
     /// For each row as the model wants it, its position in the file. In a stack, that is within each matrix.
     pub row_order: Option<Vec<usize>>,
     pub fold: Option<Arc<Fold>>,
-    file: Arc<ModelFile>,
+    pub(super) file: Arc<ModelFile>,
     offset: u64,
     view: View,
 }

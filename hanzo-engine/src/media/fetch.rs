@@ -3,12 +3,12 @@
 use std::net::{IpAddr, Ipv4Addr, SocketAddr};
 use std::time::Duration;
 
-use reqwest::header::LOCATION;
+use reqwest::header::{CONTENT_TYPE, LOCATION};
 use reqwest::redirect::Policy;
 use reqwest::{Client, Response, Url};
 
+use crate::error::innermost;
 use crate::monitor::Size;
-use crate::{Error, Result};
 
 const MAX_REDIRECTS: usize = 5;
 
@@ -44,27 +44,39 @@ impl Default for Rules {
     }
 }
 
-pub(crate) fn fetch(url: &str, rules: Rules) -> Result<Vec<u8>> {
+#[derive(Debug)]
+pub(crate) struct Download {
+    pub bytes: Vec<u8>,
+    #[cfg_attr(not(feature = "search"), expect(dead_code))]
+    pub content_type: String,
+}
+
+/// `secret` is a header, which is not sent on to another origin.
+pub(crate) fn download(url: &str, rules: Rules, secret: Option<(&str, &str)>) -> Result<Download, String> {
     // The caller's own thread may be inside a runtime, where another cannot start.
-    let outcome = std::thread::scope(|scope| {
+    std::thread::scope(|scope| {
         let download = std::thread::Builder::new().spawn_scoped(scope, || {
             let runtime =
-                tokio::runtime::Builder::new_current_thread().enable_all().build().map_err(describe)?;
-            let outcome =
-                runtime.block_on(async { tokio::time::timeout(rules.time, follow(url, rules)).await });
+                tokio::runtime::Builder::new_current_thread().enable_all().build().map_err(innermost)?;
+            let outcome = runtime
+                .block_on(async { tokio::time::timeout(rules.time, follow(url, rules, secret)).await });
             // A thread may still be waiting for a name server.
             runtime.shutdown_background();
             outcome.unwrap_or_else(|_| Err(format!("it took over {} s", rules.time.as_secs_f32())))
         });
-        download.map_err(describe)?.join().unwrap_or_else(|_| Err("the download stopped".into()))
-    });
-    outcome.map_err(|reason| Error::argument("image", format!("cannot fetch `{url:.200}`: {reason}")))
+        download.map_err(innermost)?.join().unwrap_or_else(|_| Err("the download stopped".into()))
+    })
 }
 
-async fn follow(url: &str, rules: Rules) -> Result<Vec<u8>, String> {
+async fn follow(url: &str, rules: Rules, secret: Option<(&str, &str)>) -> Result<Download, String> {
     let mut url = Url::parse(url).map_err(|error| format!("it is not a URL ({error})"))?;
+    let origin = url.origin();
     for _ in 0..=MAX_REDIRECTS {
-        let response = client_for(&url, rules).await?.get(url.clone()).send().await.map_err(describe)?;
+        let mut request = client_for(&url, rules).await?.get(url.clone());
+        if let Some((name, value)) = secret.filter(|_| url.origin() == origin) {
+            request = request.header(name, value);
+        }
+        let response = request.send().await.map_err(innermost)?;
         let target = response.headers().get(LOCATION).and_then(|target| target.to_str().ok());
         match target.filter(|_| response.status().is_redirection()) {
             Some(target) => {
@@ -87,34 +99,32 @@ async fn client_for(url: &Url, rules: Rules) -> Result<Client, String> {
         .user_agent(concat!("hanzo-engine/", env!("CARGO_PKG_VERSION")))
         .redirect(Policy::none());
     if rules.public_only {
-        let addresses: Vec<SocketAddr> =
-            tokio::net::lookup_host((host.trim_matches(['[', ']']), port)).await.map_err(describe)?.collect();
+        let addresses: Vec<SocketAddr> = tokio::net::lookup_host((host.trim_matches(['[', ']']), port))
+            .await
+            .map_err(innermost)?
+            .collect();
         if !addresses.iter().all(|address| is_public(address.ip())) {
             return Err("it leads to a private address, which is not allowed (`--allow-private-urls`)".into());
         }
         client = client.no_proxy().resolve_to_addrs(host, &addresses);
     }
-    client.build().map_err(describe)
+    client.build().map_err(innermost)
 }
 
-async fn body(mut response: Response, limit: usize) -> Result<Vec<u8>, String> {
+async fn body(mut response: Response, limit: usize) -> Result<Download, String> {
     if !response.status().is_success() {
         return Err(format!("the answer was {}", response.status()));
     }
+    let content_type =
+        response.headers().get(CONTENT_TYPE).and_then(|kind| kind.to_str().ok()).unwrap_or_default().into();
     let (mut bytes, stated) = (Vec::new(), response.content_length().unwrap_or(0));
     while stated <= limit as u64 && bytes.len() <= limit {
-        match response.chunk().await.map_err(describe)? {
+        match response.chunk().await.map_err(innermost)? {
             Some(chunk) => bytes.extend_from_slice(&chunk),
-            None => return Ok(bytes),
+            None => return Ok(Download { bytes, content_type }),
         }
     }
     Err(format!("it is over the limit of {}", Size(limit as u64)))
-}
-
-/// The innermost cause, which is the one that says what happened.
-fn describe(error: impl std::error::Error) -> String {
-    let causes = std::iter::successors(error.source(), |cause| cause.source());
-    causes.last().map_or_else(|| error.to_string(), ToString::to_string)
 }
 
 pub(crate) fn is_public(address: IpAddr) -> bool {

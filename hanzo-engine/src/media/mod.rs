@@ -1,10 +1,10 @@
-//! From an image, wherever it is, to pixels of the size that a model wants.
+//! From an image, wherever it is, to pixels of the size that a model wants. Web pages are fetched by the same rules.
 
 #[cfg(not(feature = "vision"))]
 mod absent;
 #[cfg(feature = "vision")]
 mod decode;
-#[cfg(all(feature = "vision", feature = "hub"))]
+#[cfg(any(all(feature = "vision", feature = "hub"), feature = "search"))]
 pub(crate) mod fetch;
 #[cfg(feature = "vision")]
 mod resize;

@@ -46,7 +46,9 @@ fn download(url: &str, public_only: bool) -> Result<Vec<u8>> {
         return data_of(url);
     }
     #[cfg(feature = "hub")]
-    return super::fetch::fetch(url, super::fetch::Rules { public_only, ..Default::default() });
+    return super::fetch::download(url, super::fetch::Rules { public_only, ..Default::default() }, None)
+        .map(|download| download.bytes)
+        .map_err(|reason| Error::argument("image", format!("cannot fetch `{url:.200}`: {reason}")));
     #[cfg(not(feature = "hub"))]
     Err(Error::Unsupported("this build lacks the `hub` feature, which images at URLs need".into()))
 }

@@ -1,15 +1,17 @@
 //! `/v1/chat/completions`.
 
-use crate::{Model, ReasoningEffort, Request, RequestBuilder, Response};
+use crate::{Model, Request, RequestBuilder, Response, Toolbox};
 use futures_util::{StreamExt, stream};
-use schemars::JsonSchema;
-use serde::Deserialize;
 use serde_json::{Map, Value};
 
 use super::chat_response::{ChatChoice, ChunkChoice};
-use super::fields::{MAX_ANSWERS, MAX_TOP_LOGPROBS, at_least_one, request, unsupported, within};
+use super::fields::{
+    Effort, MAX_ANSWERS, MAX_TOP_LOGPROBS, StreamOptions, at_least_one, hosted, request, set_effort,
+    unsupported, within,
+};
 use super::messages::{ChatMessage, ChatTool, ChatToolChoice};
 use super::reply::{Delivery, Item, Reply, unexpected};
+use super::search::SearchFields;
 use super::set;
 use super::{ApiError, ImageAccess};
 
@@ -36,34 +38,26 @@ request! {
         modalities: Option<Vec<String>>,
         #[schemars(skip)]
         audio: Option<Value>,
-        #[schemars(skip)]
-        web_search_options: Option<Value>,
+        /// Searches for the last message, and lets the model search again. The operator must have named a provider.
+        web_search_options: Option<SearchFields>,
+        /// The number of answers, up to 128.
+        n: Option<usize>,
+        /// Add `token_ids` to each choice.
+        return_token_ids: Option<bool>,
+        stream_options: Option<StreamOptions>,
         #[serde(skip)]
         image_access: ImageAccess,
+        #[serde(skip)]
+        toolbox: Toolbox,
     }
 }
 
-#[derive(Clone, Copy, Deserialize, JsonSchema)]
-#[serde(rename_all = "snake_case")]
-enum Effort {
-    None,
-    #[serde(alias = "minimal")]
-    Low,
-    Medium,
-    #[serde(alias = "xhigh")]
-    High,
-}
+hosted!(ChatRequest);
 
 impl ChatRequest {
     /// How many answers it would generate.
     pub fn answers(&self) -> Result<usize, ApiError> {
         Ok(within("n", self.n, 1..=MAX_ANSWERS)?.unwrap_or(1))
-    }
-
-    /// Says where its images may come from. By default no file is read, and no private address fetched.
-    #[must_use]
-    pub fn with_image_access(self, image_access: ImageAccess) -> Self {
-        Self { image_access, ..self }
     }
 
     /// The same request in the library's own terms.
@@ -76,7 +70,6 @@ impl ChatRequest {
                 "this model writes only text",
             ),
             ("audio", self.audio.is_some(), "this model writes only text"),
-            ("web_search_options", self.web_search_options.is_some(), "the engine does not search the web"),
         ])?;
         let mut chat =
             RequestBuilder::new().set_tools(self.tools.iter().flatten().map(ChatTool::to_tool).collect());
@@ -89,12 +82,9 @@ impl ChatRequest {
             RequestBuilder::set_tool_choice,
         );
         chat = set(chat, self.parallel_tool_calls, RequestBuilder::set_parallel_tool_calls);
-        chat = set(chat, self.reasoning_effort, |chat, effort| match effort {
-            Effort::None => chat.enable_thinking(false),
-            Effort::Low => chat.set_reasoning_effort(ReasoningEffort::Low),
-            Effort::Medium => chat.set_reasoning_effort(ReasoningEffort::Medium),
-            Effort::High => chat.set_reasoning_effort(ReasoningEffort::High),
-        });
+        let search = self.web_search_options.as_ref().map(|fields| fields.to_options().searching_first());
+        chat = set(chat.with_toolbox(self.toolbox.clone()), search, RequestBuilder::with_web_search_options);
+        chat = set(chat, self.reasoning_effort, set_effort);
         chat = set(chat, self.enable_thinking, RequestBuilder::enable_thinking);
         for (name, value) in self.chat_template_kwargs.iter().flatten() {
             chat = chat.set_template_variable(name, value.clone());
@@ -114,8 +104,8 @@ impl ChatRequest {
 
     /// Starts it on `model`, which the response calls `name`. A bad request fails here.
     pub async fn send(mut self, model: &Model, name: &str) -> Result<Reply, ApiError> {
-        let (chat, delivery, with_ids) =
-            (self.to_chat()?, self.delivery(), self.return_token_ids == Some(true));
+        let delivery = Delivery::new(self.stream, self.stream_options.as_ref());
+        let (chat, with_ids) = (self.to_chat()?, self.return_token_ids == Some(true));
         (self.messages, self.tools) = (Vec::new(), None);
         let chunks = model
             .stream_chat_request(chat)

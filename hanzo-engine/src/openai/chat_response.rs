@@ -1,6 +1,6 @@
 //! The choices of a chat's response, whole and streamed.
 
-use crate::{Logprob, TokenLogprobs, ToolCallDelta, ToolCallResponse};
+use crate::{Citation, Logprob, TokenLogprobs, ToolCallDelta, ToolCallResponse, ToolRun};
 use schemars::JsonSchema;
 use serde::Serialize;
 
@@ -33,6 +33,11 @@ struct Answer {
     reasoning_content: Option<String>,
     #[serde(skip_serializing_if = "Option::is_none")]
     tool_calls: Option<Vec<Call>>,
+    #[serde(skip_serializing_if = "Vec::is_empty")]
+    annotations: Vec<Annotation>,
+    /// The calls that the engine made itself.
+    #[serde(skip_serializing_if = "Vec::is_empty")]
+    tool_runs: Vec<Run>,
 }
 
 #[derive(Default, Serialize, JsonSchema)]
@@ -55,6 +60,11 @@ struct Delta {
     reasoning_content: Option<String>,
     #[serde(skip_serializing_if = "Option::is_none")]
     tool_calls: Option<Vec<Call>>,
+    #[serde(skip_serializing_if = "Vec::is_empty")]
+    annotations: Vec<Annotation>,
+    /// The calls that the engine made itself.
+    #[serde(skip_serializing_if = "Vec::is_empty")]
+    tool_runs: Vec<Run>,
 }
 
 /// A tool call, or in a stream a piece of one.
@@ -77,6 +87,29 @@ struct CalledFunction {
 }
 
 #[derive(Serialize, JsonSchema)]
+#[serde(tag = "type", rename_all = "snake_case")]
+enum Annotation {
+    UrlCitation { url_citation: UrlCitation },
+}
+
+#[derive(Serialize, JsonSchema)]
+pub(super) struct UrlCitation {
+    url: String,
+    title: String,
+    start_index: usize,
+    end_index: usize,
+}
+
+#[derive(Serialize, JsonSchema)]
+struct Run {
+    id: String,
+    name: String,
+    arguments: String,
+    output: String,
+    is_error: bool,
+}
+
+#[derive(Serialize, JsonSchema)]
 struct Logprobs {
     content: Vec<Scored>,
 }
@@ -92,7 +125,8 @@ struct Scored {
 
 impl ChatChoice {
     pub(super) fn new(index: usize, choice: crate::Choice, with_ids: bool) -> Self {
-        let crate::ResponseMessage { role, content, reasoning_content, tool_calls, .. } = choice.message;
+        let crate::ResponseMessage { role, content, reasoning_content, tool_calls, tool_runs, citations } =
+            choice.message;
         let call = |ToolCallResponse { id, function, .. }| {
             Call::new(None, Some(id), Some(function.name), function.arguments)
         };
@@ -103,6 +137,8 @@ impl ChatChoice {
                 content,
                 reasoning_content,
                 tool_calls: tool_calls.map(|calls| calls.into_iter().map(call).collect()),
+                annotations: citations.into_iter().map(Annotation::from).collect(),
+                tool_runs: tool_runs.into_iter().map(Run::from).collect(),
             },
             logprobs: choice.logprobs.map(Logprobs::new),
             finish_reason: choice.finish_reason.to_string(),
@@ -119,7 +155,7 @@ impl ChunkChoice {
 
     /// As in OpenAI's streams, a chunk holds at most one call, and the finish reason has a chunk to itself.
     pub(super) fn all_of(choice: crate::ChunkChoice, with_ids: bool) -> Vec<Self> {
-        let (index, crate::Delta { content, reasoning_content, tool_calls, .. }) =
+        let (index, crate::Delta { content, reasoning_content, tool_calls, tool_run, citations }) =
             (choice.index, choice.delta);
         let mut chunks = Vec::new();
         if content.is_some() || reasoning_content.is_some() || choice.logprobs.is_some() || with_ids {
@@ -137,6 +173,12 @@ impl ChunkChoice {
                 Self { index, delta: Delta { tool_calls, ..Delta::default() }, ..Self::default() }
             },
         ));
+        if tool_run.is_some() || !citations.is_empty() {
+            let annotations = citations.into_iter().map(Annotation::from).collect();
+            let delta =
+                Delta { annotations, tool_runs: Vec::from_iter(tool_run.map(Run::from)), ..Delta::default() };
+            chunks.push(Self { index, delta, ..Self::default() });
+        }
         chunks.extend(choice.finish_reason.map(|reason| Self {
             index,
             finish_reason: Some(reason.to_string()),
@@ -154,6 +196,29 @@ impl Call {
             id,
             function: CalledFunction { name, arguments },
         }
+    }
+}
+
+impl From<Citation> for UrlCitation {
+    fn from(Citation { source, characters }: Citation) -> Self {
+        Self {
+            url: source.url,
+            title: source.title,
+            start_index: characters.start,
+            end_index: characters.end,
+        }
+    }
+}
+
+impl From<Citation> for Annotation {
+    fn from(citation: Citation) -> Self {
+        Self::UrlCitation { url_citation: citation.into() }
+    }
+}
+
+impl From<ToolRun> for Run {
+    fn from(ToolRun { call, output, is_error, .. }: ToolRun) -> Self {
+        Self { id: call.id, name: call.function.name, arguments: call.function.arguments, output, is_error }
     }
 }
 

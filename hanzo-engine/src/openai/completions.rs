@@ -9,7 +9,7 @@ use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
 use super::ApiError;
-use super::fields::{MAX_ANSWERS, MAX_TOP_LOGPROBS, request, unsupported, within};
+use super::fields::{MAX_ANSWERS, MAX_TOP_LOGPROBS, StreamOptions, request, unsupported, within};
 use super::legacy_logprobs::LegacyLogprobs;
 use super::reply::{Delivery, Envelope, Item, Reply, unexpected};
 use super::set;
@@ -33,6 +33,11 @@ request! {
         best_of: Option<usize>,
         #[schemars(skip)]
         suffix: Option<String>,
+        /// The number of answers, up to 128.
+        n: Option<usize>,
+        /// Add `token_ids` to each choice.
+        return_token_ids: Option<bool>,
+        stream_options: Option<StreamOptions>,
     }
 }
 
@@ -90,7 +95,8 @@ impl TextRequest {
 
     /// Starts it on `model`, which the response calls `name`. A bad request fails here.
     pub async fn send(mut self, model: &Model, name: &str) -> Result<Reply, ApiError> {
-        let ((n, _), delivery, mut running) = (self.counts()?, self.delivery(), Vec::new());
+        let ((n, _), delivery, mut running) =
+            (self.counts()?, Delivery::new(self.stream, self.stream_options.as_ref()), Vec::new());
         for (index, (request, text)) in self.to_requests()?.into_iter().enumerate() {
             let chunks =
                 model.stream_completion_request(request).await.map_err(|error| self.explain(error))?;

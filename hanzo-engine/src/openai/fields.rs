@@ -1,9 +1,9 @@
-//! The fields that chat and completion requests share.
+//! The fields that all requests to generate share.
 
 use std::collections::HashMap;
 use std::ops::RangeInclusive;
 
-use crate::{Constraint, Request, StopTokens};
+use crate::{Constraint, ReasoningEffort, Request, RequestBuilder, StopTokens};
 use schemars::JsonSchema;
 use serde::Deserialize;
 use serde_json::Value;
@@ -11,8 +11,8 @@ use serde_json::Value;
 use super::ApiError;
 use super::set;
 
-pub(super) const MAX_TOP_LOGPROBS: usize = 20;
-pub(super) const MAX_ANSWERS: usize = 128;
+pub(crate) const MAX_TOP_LOGPROBS: usize = 20;
+pub(crate) const MAX_ANSWERS: usize = 128;
 
 /// Defines a request with the shared fields after its own. `serde(flatten)` would do it, but would lose
 /// the name of a field that is wrong.
@@ -26,8 +26,6 @@ macro_rules! request {
             $($own)*
             /// The most tokens in each answer.
             max_tokens: Option<usize>,
-            /// The number of answers, up to 128.
-            n: Option<usize>,
             /// From 0 to 2.
             temperature: Option<f64>,
             top_p: Option<f64>,
@@ -43,19 +41,16 @@ macro_rules! request {
             /// From token ids to biases between -100 and 100. -100 forbids a token.
             logit_bias: Option<std::collections::HashMap<String, f32>>,
             seed: Option<i128>,
-            stop: Option<super::fields::Stop>,
+            stop: Option<$crate::openai::fields::Stop>,
             /// Go on past the model's end tokens.
             ignore_eos: Option<bool>,
-            grammar: Option<super::fields::Grammar>,
-            response_format: Option<super::fields::ResponseFormat>,
+            grammar: Option<$crate::openai::fields::Grammar>,
+            response_format: Option<$crate::openai::fields::ResponseFormat>,
             /// Drop the start of a prompt that is too long, instead of refusing it.
             truncate_sequence: Option<bool>,
             /// The loaded adapters to use, in the place of the model's default. An empty list is the model with none.
             adapters: Option<Vec<String>>,
-            /// Add `token_ids` to each choice.
-            return_token_ids: Option<bool>,
             stream: Option<bool>,
-            stream_options: Option<super::fields::StreamOptions>,
         }
 
         impl $name {
@@ -71,8 +66,8 @@ macro_rules! request {
                 self
             }
 
-            fn sampling(&self) -> super::fields::Sampling<'_> {
-                super::fields::Sampling {
+            fn sampling(&self) -> $crate::openai::fields::Sampling<'_> {
+                $crate::openai::fields::Sampling {
                     temperature: self.temperature,
                     top_p: self.top_p,
                     top_k: self.top_k,
@@ -91,26 +86,38 @@ macro_rules! request {
                 }
             }
 
-            fn delivery(&self) -> super::reply::Delivery {
-                match (self.stream, self.stream_options.as_ref().and_then(|options| options.include_usage)) {
-                    (Some(true), Some(true)) => super::reply::Delivery::ChunksThenUsage,
-                    (Some(true), _) => super::reply::Delivery::Chunks,
-                    _ => super::reply::Delivery::Whole,
-                }
-            }
-
             /// The library has one name for both ways to give a grammar.
-            fn explain(&self, error: crate::Error) -> super::ApiError {
-                super::ApiError::from(error).renaming("grammar", if self.grammar.is_some() { "grammar" } else { "response_format" })
+            fn explain(&self, error: crate::Error) -> $crate::openai::ApiError {
+                $crate::openai::ApiError::from(error).renaming("grammar", if self.grammar.is_some() { "grammar" } else { "response_format" })
             }
         }
     };
 }
-pub(super) use request;
+pub(crate) use request;
+
+/// Gives a request of messages the setters of its `image_access` and its `toolbox`, which no client can set.
+macro_rules! hosted {
+    ($name:ident) => {
+        impl $name {
+            /// Says where its images may come from. By default no file is read, and no private address fetched.
+            #[must_use]
+            pub fn with_image_access(self, image_access: $crate::openai::ImageAccess) -> Self {
+                Self { image_access, ..self }
+            }
+
+            /// Gives it tools for the engine to run, beside the model's own.
+            #[must_use]
+            pub fn with_toolbox(self, toolbox: $crate::Toolbox) -> Self {
+                Self { toolbox, ..self }
+            }
+        }
+    };
+}
+pub(crate) use hosted;
 
 #[derive(Deserialize, JsonSchema)]
 #[serde(untagged, expecting = "it must be a string or a list of strings")]
-pub(super) enum Stop {
+pub(crate) enum Stop {
     One(String),
     Several(Vec<String>),
 }
@@ -123,7 +130,7 @@ pub(super) enum Stop {
     rename_all = "snake_case",
     expecting = "an object with `type` and `value`"
 )]
-pub(super) enum Grammar {
+pub(crate) enum Grammar {
     Regex(String),
     Lark(String),
     JsonSchema(Value),
@@ -132,26 +139,26 @@ pub(super) enum Grammar {
 
 #[derive(Deserialize, JsonSchema)]
 #[serde(tag = "type", rename_all = "snake_case", expecting = "an object with a `type`")]
-pub(super) enum ResponseFormat {
+pub(crate) enum ResponseFormat {
     Text,
     JsonObject,
     JsonSchema { json_schema: NamedSchema },
 }
 
 #[derive(Deserialize, JsonSchema)]
-pub(super) struct NamedSchema {
+pub(crate) struct NamedSchema {
     /// It is always enforced, whatever `strict` says.
-    schema: Value,
+    pub schema: Value,
 }
 
 #[derive(Deserialize, JsonSchema)]
 #[serde(expecting = "an object")]
-pub(super) struct StreamOptions {
+pub(crate) struct StreamOptions {
     /// End with a chunk that has no choices and holds the usage.
     pub include_usage: Option<bool>,
 }
 
-pub(super) struct Sampling<'a> {
+pub(crate) struct Sampling<'a> {
     pub temperature: Option<f64>,
     pub top_p: Option<f64>,
     pub top_k: Option<i64>,
@@ -237,7 +244,7 @@ impl Sampling<'_> {
     }
 }
 
-pub(super) fn within<T: PartialOrd + std::fmt::Display>(
+pub(crate) fn within<T: PartialOrd + std::fmt::Display>(
     field: &str,
     value: Option<T>,
     range: RangeInclusive<T>,
@@ -250,14 +257,34 @@ pub(super) fn within<T: PartialOrd + std::fmt::Display>(
     }
 }
 
-pub(super) fn at_least_one(field: &str, value: Option<usize>) -> Result<Option<usize>, ApiError> {
+pub(crate) fn at_least_one(field: &str, value: Option<usize>) -> Result<Option<usize>, ApiError> {
     if value == Some(0) { Err(ApiError::invalid(field, "it must be at least 1")) } else { Ok(value) }
 }
 
 /// Refuses the first of these fields that was given, rather than seem to honour it.
-pub(super) fn unsupported<const N: usize>(fields: [(&str, bool, &str); N]) -> Result<(), ApiError> {
+pub(crate) fn unsupported<const N: usize>(fields: [(&str, bool, &str); N]) -> Result<(), ApiError> {
     let given = fields.into_iter().find(|&(_, given, _)| given);
     given.map_or(Ok(()), |(field, _, why)| {
         Err(ApiError::invalid(field, why).with_code("unsupported_parameter"))
     })
+}
+
+#[derive(Clone, Copy, Deserialize, JsonSchema)]
+#[serde(rename_all = "snake_case")]
+pub(crate) enum Effort {
+    None,
+    #[serde(alias = "minimal")]
+    Low,
+    Medium,
+    #[serde(alias = "xhigh", alias = "max")]
+    High,
+}
+
+pub(crate) fn set_effort(chat: RequestBuilder, effort: Effort) -> RequestBuilder {
+    match effort {
+        Effort::None => chat.enable_thinking(false),
+        Effort::Low => chat.set_reasoning_effort(ReasoningEffort::Low),
+        Effort::Medium => chat.set_reasoning_effort(ReasoningEffort::Medium),
+        Effort::High => chat.set_reasoning_effort(ReasoningEffort::High),
+    }
 }

@@ -32,7 +32,7 @@ impl ImageAccess {
         self
     }
 
-    pub(super) fn image(&self, url: &str) -> Result<Image, &'static str> {
+    pub(crate) fn image(&self, url: &str) -> Result<Image, &'static str> {
         let after = |scheme: &str| {
             url.trim_start()
                 .split_at_checked(scheme.len())

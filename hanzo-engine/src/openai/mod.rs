@@ -16,18 +16,22 @@
 //! # }
 //! ```
 
+pub(crate) mod blocks;
 mod chat;
 mod chat_response;
 mod completions;
 mod embeddings;
 mod error;
-mod fields;
+pub(crate) mod fields;
+pub(crate) mod history;
 mod images;
 mod legacy_logprobs;
 mod messages;
 mod parse;
 mod reply;
+mod responses;
 mod scores;
+mod search;
 
 pub use chat::ChatRequest;
 pub use chat_response::{ChatChunk, ChatResponse};
@@ -36,10 +40,13 @@ pub use embeddings::{EmbeddingsRequest, EmbeddingsResponse};
 pub use error::ApiError;
 pub use images::ImageAccess;
 pub use parse::parse;
+pub(crate) use parse::{read, required};
+pub(crate) use reply::new_id;
 pub use reply::{Event, Reply};
+pub use responses::{ResponseStore, ResponsesRequest};
 pub use scores::{ClassifyRequest, ClassifyResponse, RerankRequest, RerankResponse};
 
 /// Calls a builder's method if its field was given.
-fn set<B, T>(builder: B, value: Option<T>, method: impl Fn(B, T) -> B) -> B {
+pub(crate) fn set<B, T>(builder: B, value: Option<T>, method: impl Fn(B, T) -> B) -> B {
     value.into_iter().fold(builder, method)
 }

@@ -1,6 +1,7 @@
 //! Reads JSON within limits, and names the field that is wrong.
 
 use serde::de::DeserializeOwned;
+use serde_json::Value;
 
 use super::ApiError;
 use super::error::BAD_REQUEST;
@@ -19,23 +20,36 @@ pub fn parse<T: DeserializeOwned>(bytes: &[u8]) -> Result<T, ApiError> {
     }
     check_shape(text).map_err(bad)?;
     let mut json = serde_json::Deserializer::from_str(text);
-    let value = serde_path_to_error::deserialize(&mut json).map_err(|error| {
-        let (path, error) = (error.path().to_string(), error.into_inner());
-        let reason = error.to_string();
-        let reason = reason
-            .rsplit_once(" at line ")
-            .filter(|_| error.is_data())
-            .map_or(&*reason, |(reason, _)| reason);
-        match (reason.strip_prefix("missing field `").map(|rest| rest.trim_end_matches('`')), path.as_str()) {
-            (Some(field), ".") => ApiError::invalid(field, "it is required"),
-            (Some(field), path) => ApiError::invalid(&format!("{path}.{field}"), "it is required"),
-            (None, "." | "?") => bad(format!("the body is not valid JSON: {reason:.300}")),
-            (None, path) if error.is_data() => ApiError::invalid(path, format!("{reason:.600}")),
-            (None, path) => ApiError::invalid(path, format!("it is not valid JSON: {reason}")),
-        }
-    })?;
+    let value = serde_path_to_error::deserialize(&mut json).map_err(|error| explain("", error))?;
     json.end().map_err(|error| bad(format!("the body is not valid JSON: {error}")))?;
     Ok(value)
+}
+
+/// Reads the part of a body that is at `place`.
+pub(crate) fn read<T: DeserializeOwned>(place: &str, json: &Value) -> Result<T, ApiError> {
+    serde_path_to_error::deserialize(json).map_err(|error| explain(place, error))
+}
+
+/// A field that only some types of item need.
+pub(crate) fn required<T>(value: Option<T>, place: &str, field: &str) -> Result<T, ApiError> {
+    value.ok_or_else(|| ApiError::invalid(&format!("{place}.{field}"), "it is required"))
+}
+
+fn explain(place: &str, error: serde_path_to_error::Error<serde_json::Error>) -> ApiError {
+    let (path, error) = (format!("{place}.{}", error.path()), error.into_inner());
+    let reason = error.to_string();
+    let reason =
+        reason.rsplit_once(" at line ").filter(|_| error.is_data()).map_or(&*reason, |(reason, _)| reason);
+    match (
+        reason.strip_prefix("missing field `").map(|rest| rest.trim_end_matches('`')),
+        path.trim_matches('.'),
+    ) {
+        (Some(field), "") => ApiError::invalid(field, "it is required"),
+        (Some(field), path) => ApiError::invalid(&format!("{path}.{field}"), "it is required"),
+        (None, "" | "?") => ApiError::new(BAD_REQUEST, format!("the body is not valid JSON: {reason:.300}")),
+        (None, path) if error.is_data() => ApiError::invalid(path, format!("{reason:.600}")),
+        (None, path) => ApiError::invalid(path, format!("it is not valid JSON: {reason}")),
+    }
 }
 
 fn check_shape(json: &str) -> Result<(), String> {

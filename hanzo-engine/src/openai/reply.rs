@@ -11,13 +11,14 @@ use schemars::JsonSchema;
 use serde::Serialize;
 
 use super::ApiError;
+use super::fields::StreamOptions;
 use crate::{Error, Response, Usage};
 
 /// A stream of [`Event`]s that ends after any error. Dropping it cancels the request.
 #[must_use = "dropping a reply cancels its request"]
 pub struct Reply {
-    streamed: bool,
-    events: BoxStream<'static, Result<Event, ApiError>>,
+    pub(super) streamed: bool,
+    pub(super) events: BoxStream<'static, Result<Event, ApiError>>,
 }
 
 /// An item of a [`Reply`].
@@ -26,6 +27,14 @@ pub struct Reply {
 pub enum Event {
     /// The whole response, or if the request asked for a stream then one chunk.
     Json(String),
+    /// An event of a stream from `/v1/responses` or `/v1/messages`. Such a stream reports a failure as an event too.
+    #[non_exhaustive]
+    Named {
+        /// Its type.
+        name: String,
+        /// Its data.
+        json: String,
+    },
     /// One prompt's answers have all ended.
     Finished(Usage),
 }
@@ -70,6 +79,16 @@ pub(super) enum Delivery {
     ChunksThenUsage,
 }
 
+impl Delivery {
+    pub fn new(stream: Option<bool>, options: Option<&StreamOptions>) -> Self {
+        match (stream, options.and_then(|options| options.include_usage)) {
+            (Some(true), Some(true)) => Self::ChunksThenUsage,
+            (Some(true), _) => Self::Chunks,
+            _ => Self::Whole,
+        }
+    }
+}
+
 impl Reply {
     pub(super) fn new<Choice: Serialize + Send + 'static>(
         (id_prefix, object): (&str, &'static str),
@@ -78,9 +97,9 @@ impl Reply {
         items: BoxStream<'static, Result<Item<Choice>, ApiError>>,
     ) -> Self {
         let envelope = Envelope {
-            id: format!("{id_prefix}-{:016x}", RandomState::new().hash_one(0)),
+            id: format!("{id_prefix}-{}", new_id()),
             object,
-            created: SystemTime::UNIX_EPOCH.elapsed().map_or(0, |time| time.as_secs()),
+            created: unix_time(),
             model: model.into(),
             choices: Vec::new(),
             usage: None,
@@ -147,4 +166,14 @@ impl std::fmt::Debug for Reply {
 
 pub(super) fn unexpected(item: Response) -> Error {
     item.text().err().unwrap_or_else(|| Error::Internal("a stream gave the wrong kind of chunk".into()))
+}
+
+/// 32 digits that a client cannot guess.
+pub(crate) fn new_id() -> String {
+    let keys = RandomState::new();
+    format!("{:016x}{:016x}", keys.hash_one(0), keys.hash_one(1))
+}
+
+pub(super) fn unix_time() -> u64 {
+    SystemTime::UNIX_EPOCH.elapsed().map_or(0, |time| time.as_secs())
 }

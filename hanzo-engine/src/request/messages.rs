@@ -2,7 +2,7 @@
 
 use serde_json::{Map, Value};
 
-use crate::{Image, ReasoningEffort, Tool, ToolCallResponse, ToolChoice};
+use crate::{Image, ReasoningEffort, Tool, ToolCallResponse, ToolChoice, Toolbox, WebSearchOptions};
 
 /// Who a message is from.
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -121,6 +121,8 @@ pub struct TextMessages {
     pub(crate) tools: Vec<Tool>,
     pub(crate) tool_choice: ToolChoice,
     pub(crate) one_call_only: bool,
+    pub(crate) toolbox: Toolbox,
+    pub(crate) web_search: Option<WebSearchOptions>,
 }
 
 /// A chat with images is the same type as one without.

@@ -4,6 +4,8 @@ mod image;
 mod messages;
 mod reading;
 mod sampling;
+mod search;
+mod toolbox;
 mod tools;
 
 use std::collections::HashMap;
@@ -17,6 +19,12 @@ pub use reading::{ClassificationRequest, EmbeddingRequest, EmbeddingRequestBuild
 pub(crate) use reading::{Input, Inputs};
 pub use sampling::{LogitsProcessor, StopTokens};
 pub(crate) use sampling::{Observer, Sampling};
+#[cfg(feature = "search")]
+pub(crate) use search::Provider;
+pub use search::{SearchResult, WebSearch, WebSearchOptions};
+#[cfg(feature = "mcp")]
+pub(crate) use toolbox::Callable;
+pub use toolbox::{ToolError, Toolbox};
 pub(crate) use tools::is_tool_name;
 pub use tools::{Constraint, ReasoningEffort, Tool, ToolChoice};
 
@@ -93,6 +101,20 @@ impl RequestBuilder {
     /// Offers the model up to 1,024 tools. If its template knows nothing of tools, it is told how to call them.
     pub fn set_tools(mut self, tools: Vec<Tool>) -> Self {
         self.input.tools = tools;
+        self
+    }
+
+    /// Adds tools that the engine runs itself, to any that the model was built with.
+    ///
+    /// If the model calls one of those from [`set_tools`](Self::set_tools), the answer ends there and nothing else of that turn runs.
+    pub fn with_toolbox(mut self, toolbox: Toolbox) -> Self {
+        self.input.toolbox = self.input.toolbox.and(toolbox);
+        self
+    }
+
+    /// Lets the model search the web. Its toolbox, or the request's, must have a provider.
+    pub fn with_web_search_options(mut self, options: WebSearchOptions) -> Self {
+        self.input.web_search = Some(options);
         self
     }
 

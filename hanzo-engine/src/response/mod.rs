@@ -1,12 +1,14 @@
 //! What a model returns. The shapes follow OpenAI's API.
 
 mod reading;
+mod tools;
 
 use std::time::Duration;
 
 pub use reading::{
     ClassificationResponse, EmbeddingResponse, InputUsage, LabelScore, Ranking, RerankResponse,
 };
+pub use tools::{Citation, Source, ToolRun};
 
 use crate::Error;
 
@@ -28,6 +30,8 @@ pub struct Choice {
     pub message: ResponseMessage,
     /// Why it stopped.
     pub finish_reason: FinishReason,
+    /// The stop string that ended it.
+    pub stop_sequence: Option<String>,
     /// The generated tokens, including any that ended the answer.
     pub token_ids: Vec<u32>,
     /// An entry for each token, if the request asked for logprobs.
@@ -46,6 +50,10 @@ pub struct ResponseMessage {
     pub reasoning_content: Option<String>,
     /// The tools that the model wants run.
     pub tool_calls: Option<Vec<ToolCallResponse>>,
+    /// The calls that the engine made on the way to this answer.
+    pub tool_runs: Vec<ToolRun>,
+    /// The pages that it draws on.
+    pub citations: Vec<Citation>,
 }
 
 /// A model's request to run a tool.
@@ -153,6 +161,8 @@ pub struct ChunkChoice {
     pub delta: Delta,
     /// Present on the last chunk.
     pub finish_reason: Option<FinishReason>,
+    /// On the last chunk, the stop string that ended the answer.
+    pub stop_sequence: Option<String>,
     /// The tokens generated since the previous chunk. Their text may come later.
     pub token_ids: Vec<u32>,
     /// An entry for each of those tokens, if the request asked for logprobs.
@@ -169,6 +179,10 @@ pub struct Delta {
     pub reasoning_content: Option<String>,
     /// New calls, and more of their arguments.
     pub tool_calls: Vec<ToolCallDelta>,
+    /// A call that the engine has just made.
+    pub tool_run: Option<ToolRun>,
+    /// On the last chunk, the pages that the answer draws on.
+    pub citations: Vec<Citation>,
 }
 
 /// An addition to a tool call.
@@ -183,6 +197,15 @@ pub struct ToolCallDelta {
     pub name: Option<String>,
     /// More of the arguments' JSON.
     pub arguments: String,
+}
+
+impl ToolCallDelta {
+    pub(crate) fn add_to(self, calls: &mut Vec<ToolCallResponse>) {
+        calls.extend(self.id.zip(self.name).map(|(id, name)| ToolCallResponse::new(id, name, "")));
+        if let Some(call) = calls.last_mut() {
+            call.function.arguments += &self.arguments;
+        }
+    }
 }
 
 /// A piece of a raw completion.
@@ -257,7 +280,7 @@ pub struct Logprob {
     pub bytes: Vec<u8>,
 }
 
-/// What a request cost.
+/// What a request cost. If the engine ran tools for it, that is the sum over its rounds.
 #[derive(Clone, Copy, Debug, Default)]
 #[non_exhaustive]
 pub struct Usage {
@@ -276,6 +299,18 @@ pub struct Usage {
 }
 
 impl Usage {
+    /// Adds the next round of an answer that called tools.
+    pub(crate) fn then(self, next: Self) -> Self {
+        Self {
+            prompt_tokens: self.prompt_tokens + next.prompt_tokens,
+            cached_tokens: self.cached_tokens + next.cached_tokens,
+            completion_tokens: self.completion_tokens + next.completion_tokens,
+            total_tokens: self.total_tokens + next.total_tokens,
+            time_to_first_token: self.time_to_first_token,
+            decode_time: self.decode_time + next.decode_time,
+        }
+    }
+
     /// Adds another answer to the same prompt, which is counted once.
     pub(crate) fn with_sibling(self, other: Self) -> Self {
         let first = self.time_to_first_token.min(other.time_to_first_token);

@@ -9,7 +9,7 @@ use super::open::{architecture_of, tensors_of};
 use super::{Options, Runner};
 use crate::backend::session;
 use crate::format::adapter::{self, Lora, XLora};
-use crate::format::{Checkpoint, StoredTensor, Tensors};
+use crate::format::{Checkpoint, Identity, StoredTensor, Tensors};
 use crate::models::Architecture;
 use crate::models::gguf::Heads;
 use crate::monitor::Monitor;
@@ -126,8 +126,14 @@ impl Runner {
             AdapterFiles::Lora(lora) => sites.load_lora(lora, precision.dtype, |_| 0),
             AdapterFiles::FineTune(tensors) => sites.load_fine_tune(tensors, precision, &Monitor::default()),
         })?;
+        let mut identity = Identity::default();
+        match files {
+            AdapterFiles::Lora(lora) => identity.add_lora(lora),
+            AdapterFiles::FineTune(tensors) => identity.add_tensors(tensors.values()),
+        }
+        let digest = self.saving.as_mut().map(|saving| identity.digest(&mut saving.archive)).transpose()?;
         *loaded += 1;
-        Ok(AdapterRef { id: *loaded, weights: Arc::new(adapter) })
+        Ok(AdapterRef { id: *loaded, digest: digest.unwrap_or_default(), weights: Arc::new(adapter) })
     }
 
     /// Returns whether the step has any.
@@ -157,7 +163,7 @@ impl Runner {
 fn requested(step: &Step) -> Vec<Use> {
     let (mut uses, mut first) = (BTreeMap::new(), 0);
     for span in &step.spans {
-        for AdapterRef { id, weights } in &span.outline.adapters {
+        for AdapterRef { id, weights, .. } in &span.outline.adapters {
             let Ok(adapter) = Arc::clone(weights).downcast::<Adapter>() else { continue };
             let own = uses.entry(id).or_insert_with(|| Use {
                 adapter,

@@ -8,7 +8,7 @@ use super::capacity::{Needs, capacity, fit_context};
 use super::open::Opened;
 use super::options::{DEFAULT_GAMMA, MAX_THREADS};
 use super::placement::{Placement, place};
-use super::{Guessing, ModelInfo, Options, Runner, Setup, Speculation, draft};
+use super::{Guessing, ModelInfo, Options, Runner, Saving, Setup, Speculation, draft};
 use crate::backend::Kernels;
 use crate::monitor::Size;
 use crate::schedule::Limits;
@@ -55,7 +55,7 @@ pub(crate) fn load(options: &Options) -> Result<Loaded> {
             "the kernels were built without optimization and will be very slow; use --release"
         ));
     }
-    let opened = Opened::new(options)?;
+    let mut opened = Opened::new(options)?;
     let kernels = match kernels {
         Kernels::Cpu(isa) if opened.may_round_to_bf16 => Kernels::Cpu(isa.rounding_to_bf16().unwrap_or(isa)),
         kernels => kernels,
@@ -71,6 +71,7 @@ pub(crate) fn load(options: &Options) -> Result<Loaded> {
     if options.cache_type == PagedCacheType::Q8 && placement.backends.uses_gpu {
         return Err(Error::argument("cache_type", "only the CPU has q8; on a GPU use f8e4m3"));
     }
+    opened.saving = Saving::open(options, std::mem::take(&mut opened.identity), kernels, &placement)?;
     let (mut runner, setup) = opened.load(placement.backends.clone(), options, true)?;
     let mut draft_model = draft.map(|draft| draft.load(&placement.backends)).transpose()?;
     let limits = limits(options, &placement, &runner, draft_model.as_ref(), threads);

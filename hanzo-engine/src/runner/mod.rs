@@ -10,6 +10,7 @@ mod open;
 mod options;
 mod placement;
 mod reading;
+mod saved;
 mod sight;
 mod text;
 mod tiles;
@@ -26,6 +27,7 @@ pub(crate) use open::{Setup, load_tokenizer};
 pub(crate) use options::Options;
 pub use options::Speculation;
 pub(crate) use reading::{Pooling, Reading, Scoring};
+use saved::Saving;
 pub(crate) use sight::Sight;
 pub(crate) use text::TextSetup;
 use tiles::TileEncoder;
@@ -46,6 +48,7 @@ pub(crate) struct Runner {
     tiles: Option<TileEncoder>,
     generates: bool,
     adapting: Adapting,
+    saving: Option<Saving>,
     /// The states that the last step gave for the spans that a generating model only read.
     pub states: Vec<f32>,
     backends: Backends,
@@ -97,8 +100,7 @@ impl Runner {
     /// If `best_will_do`, a row may have only its best logits.
     pub fn execute(&mut self, step: &Step, best_will_do: bool) -> Result<Outputs> {
         session(self.backends.uses_gpu, || {
-            self.cache
-                .grow(step.counts, || self.replayer.iter_mut().for_each(|replayer| replayer.forget()))?;
+            self.grow_cache(step.counts)?;
             let output = self.forward(step);
             // Or an adapter that has been unloaded would be kept until the next step.
             self.adapting.sites.switch(Vec::new(), &[]);
@@ -112,6 +114,10 @@ impl Runner {
                 Ok(Outputs { values: backend.download(output)?, tokens: Vec::new(), row_len })
             }
         })
+    }
+
+    fn grow_cache(&mut self, counts: Shares) -> Result<()> {
+        self.cache.grow(counts, || self.replayer.iter_mut().for_each(|replayer| replayer.forget()))
     }
 
     fn forward(&mut self, step: &Step) -> Result<Option<Tensor<2>>> {

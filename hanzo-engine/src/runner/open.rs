@@ -8,6 +8,7 @@ use hanzo_engine_kernels::DType;
 use serde_json::Value;
 
 use super::adapters::Adapting;
+use super::saved::{Saving, identify};
 use super::sight::{self, Search};
 use super::text::tokenizer_of;
 use super::tiles::TileEncoder;
@@ -15,7 +16,7 @@ use super::{AdapterFiles, Base, ModelInfo, Options, Reading, Runner, Sight, Text
 use crate::backend::{Backends, session};
 use crate::cache::{Cache, StateKind};
 use crate::format::adapter::XLora;
-use crate::format::{Checkpoint, Projectors, Tensors, imatrix, prequantized};
+use crate::format::{Checkpoint, Identity, Projectors, Tensors, imatrix, prequantized};
 use crate::models::{self, Architecture, Assemble, Task, vision};
 use crate::nn::{Network, Tower};
 use crate::step::AdapterRef;
@@ -30,6 +31,8 @@ pub(super) struct Opened {
     precision: Precision,
     adapters: Vec<(String, AdapterFiles)>,
     xlora: Option<XLora>,
+    pub identity: Identity,
+    pub saving: Option<Saving>,
     pub is_encoder: bool,
     /// Whether the inputs of BF16 weights may be rounded to BF16.
     pub may_round_to_bf16: bool,
@@ -92,8 +95,12 @@ impl Opened {
         let info = ModelInfo::new(checkpoint, &config, Some(&tensors), Some(kind))?;
         // A model that only reads has no requests that could choose.
         let (apart, merged) = if kind.generates() { (&options.lora, &None) } else { (&None, &options.lora) };
+        let mut identity = Identity::default();
+        identity.add_tensors(tensors.values());
         for source in options.merged_loras.iter().chain(merged) {
-            merge(&mut tensors, base.open_lora(source, &options.monitor)?, as_floats)?;
+            let lora = base.open_lora(source, &options.monitor)?;
+            identity.add_lora(&lora);
+            merge(&mut tensors, lora, as_floats)?;
         }
         let named = apart
             .iter()
@@ -111,6 +118,10 @@ impl Opened {
             Some(path) => read_importance(path, architecture, is_gguf)?,
             None => options.importance.clone(),
         };
+        if options.prefix_cache_dir.is_some() {
+            xlora.iter().for_each(|files| identity.add_xlora(files));
+            identify(&mut identity, &config, &tensors, &precision, options)?;
+        }
         // GGUF files are made for llama.cpp, which rounds too.
         let may_round_to_bf16 = options.dtype == ModelDType::BF16
             || is_gguf && tensors.values().any(|tensor| matches!(tensor.dtype, Ok(DType::BF16)));
@@ -122,6 +133,8 @@ impl Opened {
             xlora,
             tensors,
             precision,
+            identity,
+            saving: None,
             is_encoder: architecture.is_encoder(),
             may_round_to_bf16,
             setup: Setup { text, sight, reading, info, base, adapters: Vec::new() },
@@ -172,6 +185,7 @@ impl Opened {
             tiles,
             generates,
             adapting,
+            saving: self.saving,
             states: Vec::new(),
             backends,
         };

@@ -5,6 +5,7 @@ use std::str::FromStr;
 
 use hanzo_engine_kernels::PAGE_TOKENS;
 
+use crate::agent::Equipment;
 use crate::backend::Kernels;
 use crate::format::{HubSettings, Locator};
 use crate::monitor::Monitor;
@@ -78,6 +79,9 @@ pub(crate) struct Options {
     pub cache_bytes: Option<u64>,
     pub max_sequences: usize,
     pub cached_sequences: usize,
+    pub prefix_cache_dir: Option<PathBuf>,
+    pub prefix_cache_dir_bytes: Option<u64>,
+    pub tools: Equipment,
     pub prefill_chunk: Option<usize>,
     pub speculation: Speculation,
     pub draft_model: Option<String>,
@@ -128,6 +132,9 @@ impl Options {
             cache_bytes: None,
             max_sequences: 32,
             cached_sequences: 16,
+            prefix_cache_dir: None,
+            prefix_cache_dir_bytes: None,
+            tools: Equipment::default(),
             prefill_chunk: None,
             speculation: Speculation::Auto,
             draft_model: None,
@@ -162,6 +169,8 @@ impl Options {
             ("adapter", !self.adapters.is_empty() && !generates),
             ("xlora", self.xlora.is_some() && !generates),
             ("gate", self.gate.is_some() && !generates),
+            ("prefix_cache_dir", self.prefix_cache_dir.is_some() && !generates),
+            ("tools", !self.tools.is_empty() && !generates),
             ("speculative", self.speculation == Speculation::Ngram && !generates),
         ];
         match unused.into_iter().find(|(_, is_unused)| *is_unused) {
@@ -222,6 +231,15 @@ impl Options {
     pub(crate) fn validate(&self) -> Result<()> {
         self.validate_placement()?;
         self.validate_weights()?;
+        let saves = self.prefix_cache_dir.is_some();
+        first_fault([
+            ("prefix_cache_dir", "prefix caching is turned off", saves && self.cached_sequences == 0),
+            (
+                "prefix_cache_dir_size",
+                "it needs `prefix_cache_dir`",
+                self.prefix_cache_dir_bytes.is_some() && !saves,
+            ),
+        ])?;
         if self.draft_model.is_some() && self.speculation != Speculation::Auto {
             return Err(Error::argument("draft_model", "it is used only when speculation is `auto`"));
         }

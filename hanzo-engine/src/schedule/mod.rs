@@ -6,6 +6,7 @@
 mod guesses;
 mod pages;
 mod pool;
+mod saved;
 mod sequence;
 #[cfg(test)]
 mod tests;
@@ -15,6 +16,7 @@ use std::collections::VecDeque;
 use std::sync::Arc;
 
 use hanzo_engine_kernels::PAGE_TOKENS;
+pub(crate) use saved::Shelf;
 use sequence::{Pools, Sequence};
 
 use crate::step::{Outline, SequenceId, Shares, Span, Step};

@@ -11,6 +11,7 @@ use hanzo_engine_kernels::PAGE_TOKENS;
 use super::Limits;
 use super::pages::{Contents, Pages, PrefixId};
 use super::pool::{Pool, PoolLimits};
+use super::saved::Chain;
 use super::trail::{States, Trail};
 use crate::step::{Outline, SequenceId, Shares};
 
@@ -47,14 +48,14 @@ impl Pools {
     }
 
     /// The first window page that is read after `pages` whole pages.
-    fn first_in_window(&self, pages: usize) -> usize {
+    pub fn first_in_window(&self, pages: usize) -> usize {
         self.limits
             .window
             .map_or(pages, |window| (pages * PAGE_TOKENS + 1).saturating_sub(window) / PAGE_TOKENS)
     }
 
     /// The window pages and the snapshot with which to go on from the last of `prefixes`, if they are all kept.
-    fn find_resumption(&self, prefixes: &[PrefixId]) -> Option<(Vec<u32>, Option<u32>)> {
+    pub fn find_resumption(&self, prefixes: &[PrefixId]) -> Option<(Vec<u32>, Option<u32>)> {
         let pages = prefixes.len() - 1;
         let snapshot = if self.limits.is_recurrent && pages > 0 {
             Some(self.states.find(&prefixes[pages])?)
@@ -88,11 +89,13 @@ pub(super) struct Sequence {
     pub trail: Trail,
     pub draft_trail: Trail,
     /// What its first whole computed pages hold, for each number of them from zero.
-    prefixes: Vec<PrefixId>,
+    pub prefixes: Vec<PrefixId>,
     /// In pages.
     pub marks: Vec<usize>,
     /// Its latest snapshot that is not at a mark.
     passing_snapshot: Option<PrefixId>,
+    /// While its prompt is being saved.
+    pub chain: Option<Chain>,
 }
 
 impl Sequence {
@@ -108,7 +111,7 @@ impl Sequence {
         Self { id, tokens, outline, wanted_from, marks, ..Self::default() }
     }
 
-    fn contents(&self, page: usize) -> Contents {
+    pub fn contents(&self, page: usize) -> Contents {
         let tiles = self.outline.tiles_in(page * PAGE_TOKENS..(page + 1) * PAGE_TOKENS);
         Contents {
             tokens: self.tokens.as_chunks().0[page],
@@ -119,6 +122,7 @@ impl Sequence {
 
     /// Takes what the prefix cache has of its tokens, and room for the rest. If they do not all fit, it takes nothing.
     pub fn start(&mut self, pools: &mut Pools) -> Option<()> {
+        self.chain.as_ref().is_none_or(|chain| chain.is_looked_up).then_some(())?;
         let (limits, needed) = (pools.limits, self.tokens.len().div_ceil(PAGE_TOKENS));
         self.is_long = self.tokens.len() > limits.long_after;
         // A token whose logits are needed must be computed.

@@ -7,7 +7,7 @@ use std::time::Duration;
 use super::images::{read, sample};
 use super::support::assert_fails;
 use crate::Image;
-use crate::media::fetch::{Rules, fetch, is_public};
+use crate::media::fetch::{Rules, download, is_public};
 
 /// Returns its URL.
 fn start_server() -> String {
@@ -51,7 +51,7 @@ fn limits_on_size_time_and_redirects_hold() {
     assert_fails(get("huge"), "over the limit of 32 MiB");
     assert_fails(get("endless"), "over the limit of 32 MiB");
     let hurried = Rules { public_only: false, time: Duration::from_millis(300), ..Rules::default() };
-    assert_fails(fetch(&format!("{server}/slow"), hurried), "took over 0.3 s");
+    assert_eq!(download(&format!("{server}/slow"), hurried, None).unwrap_err(), "it took over 0.3 s");
 }
 
 #[test]

@@ -1,6 +1,7 @@
 //! Tests of the library as a whole. Expected values are made by the scripts in `tests/reference`.
 
 mod adapters;
+mod agents;
 mod anymoe;
 mod architectures;
 mod bad_files;
@@ -29,6 +30,9 @@ mod real_model;
 mod replies;
 mod requests;
 mod sampling;
+mod saved;
+#[cfg(feature = "search")]
+mod search;
 mod speculation;
 mod support;
 mod templates;

@@ -7,24 +7,26 @@ pub(crate) struct TextStream {
     partial: Vec<u8>,
     /// Text that may be the start of a stop string.
     held: String,
-    stopped: bool,
+    stopped_by: Option<String>,
 }
 
 impl TextStream {
     pub fn new(stop_strings: Vec<String>) -> Self {
-        Self { stop_strings, partial: Vec::new(), held: String::new(), stopped: false }
+        Self { stop_strings, partial: Vec::new(), held: String::new(), stopped_by: None }
     }
 
-    /// Whether a stop string has appeared.
-    pub fn stopped(&self) -> bool {
-        self.stopped
+    /// The stop string that has appeared.
+    pub fn stopped_by(&self) -> Option<&str> {
+        self.stopped_by.as_deref()
     }
 
     /// Adds a token's bytes, and returns the text that is now certain.
     pub fn push(&mut self, bytes: &[u8]) -> String {
         self.decode(bytes);
-        if let Some(at) = self.stop_strings.iter().filter_map(|stop| self.held.find(stop)).min() {
-            self.stopped = true;
+        if let Some((at, stop)) =
+            self.stop_strings.iter().filter_map(|stop| Some((self.held.find(stop)?, stop))).min()
+        {
+            self.stopped_by = Some(stop.clone());
             self.partial.clear();
             self.held.truncate(at);
             return std::mem::take(&mut self.held);
@@ -70,14 +72,14 @@ mod tests {
             let stop = ["#a#b", "aa", "é🦉", "never"][random.below(4)];
             let (mut stream, mut text, mut rest) =
                 (TextStream::new(vec![stop.into()]), String::new(), &bytes[..]);
-            while !rest.is_empty() && !stream.stopped() {
+            while !rest.is_empty() && stream.stopped_by().is_none() {
                 text += &stream.push(rest.split_off(..1 + random.below(rest.len().min(5))).unwrap());
             }
             text += &stream.finish();
             let whole = String::from_utf8_lossy(&bytes);
             assert_eq!(
-                (text.as_str(), stream.stopped()),
-                (whole.split(stop).next().unwrap(), whole.contains(stop))
+                (text.as_str(), stream.stopped_by()),
+                (whole.split(stop).next().unwrap(), whole.contains(stop).then_some(stop))
             );
         }
     }

@@ -50,6 +50,11 @@ impl KvPages {
         4 * 2 * PAGE_TOKENS * self.heads * self.head.words
     }
 
+    /// Its entries, one after another. There is none until it has grown.
+    pub fn buffer(&self) -> Option<&Handle> {
+        self.buffer.as_ref()
+    }
+
     /// How many pages it has room for now.
     pub fn pages(&self) -> usize {
         self.buffer.as_ref().map_or(0, |buffer| 4 * words(buffer) / self.page_bytes())

@@ -14,7 +14,7 @@ use super::pages::{SLAB_BYTES, narrowed};
 use super::segment::{SEGMENT, softmax};
 use super::{PAGE_TOKENS, merge};
 use crate::Cpu;
-use crate::buffer::Buffer;
+use crate::buffer::{Buffer, Entries};
 use crate::rowwise::byte_scale;
 use crate::simd::{LANES, Simd, dispatch};
 
@@ -38,6 +38,26 @@ pub struct Reads {
     pub tokens: Vec<Range<usize>>,
 }
 
+impl Entries for LatentPages {
+    fn entry_bytes(&self) -> usize {
+        PAGE_TOKENS * self.row_bytes
+    }
+
+    fn grow(&mut self, pages: usize) -> io::Result<()> {
+        while self.slabs.len() * self.rows_per_slab < pages * PAGE_TOKENS {
+            self.slabs.push(Buffer::new(self.rows_per_slab * self.row_bytes)?);
+        }
+        Ok(())
+    }
+
+    fn visit(&mut self, page: u32, mut visit: impl FnMut(&mut [u8])) {
+        for row in page * PAGE_TOKENS as u32..(page + 1) * PAGE_TOKENS as u32 {
+            let (slab, bytes) = self.locate(row);
+            visit(&mut self.slabs[slab].as_mut_slice()[bytes]);
+        }
+    }
+}
+
 impl LatentPages {
     /// An empty cache of rows of `width`.
     pub fn new(kind: CacheType, width: usize) -> Self {
@@ -51,19 +71,6 @@ impl LatentPages {
             rows_per_slab: SLAB_BYTES.div_ceil(row_bytes).next_power_of_two(),
             slabs: Vec::new(),
         }
-    }
-
-    /// The memory that one page takes.
-    pub fn page_bytes(&self) -> usize {
-        PAGE_TOKENS * self.row_bytes
-    }
-
-    /// Makes pages `0..pages` usable. Existing pages never move.
-    pub fn grow(&mut self, pages: usize) -> io::Result<()> {
-        while self.slabs.len() * self.rows_per_slab < pages * PAGE_TOKENS {
-            self.slabs.push(Buffer::new(self.rows_per_slab * self.row_bytes)?);
-        }
-        Ok(())
     }
 
     fn locate(&self, row: u32) -> (usize, Range<usize>) {

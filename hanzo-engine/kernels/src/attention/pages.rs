@@ -7,7 +7,7 @@ use bytemuck::cast_slice_mut;
 use super::Span;
 use super::elements::{CacheElement, CacheType, with_element};
 use crate::Cpu;
-use crate::buffer::{Buffer, SharedSlice};
+use crate::buffer::{Buffer, Entries, SharedSlice};
 use crate::float::{Element, PANEL};
 use crate::rowwise::{byte_scale, padded};
 use crate::simd::{LANES, Simd, dispatch};
@@ -34,21 +34,8 @@ impl KvPages {
     pub fn new(kind: CacheType, heads: usize, head_dim: usize) -> Self {
         assert!(heads > 0 && head_dim > 0);
         let mut pages = Self { kind, heads, head_dim, pages_per_slab: 0, slabs: Vec::new() };
-        pages.pages_per_slab = SLAB_BYTES.div_ceil(pages.page_bytes());
+        pages.pages_per_slab = SLAB_BYTES.div_ceil(pages.entry_bytes());
         pages
-    }
-
-    /// The memory that one page takes.
-    pub fn page_bytes(&self) -> usize {
-        self.kind.bytes() * self.heads * self.rows_per_head() * PANEL
-    }
-
-    /// Makes pages `0..pages` usable. Existing pages never move.
-    pub fn grow(&mut self, pages: usize) -> io::Result<()> {
-        while self.slabs.len() * self.pages_per_slab < pages {
-            self.slabs.push(Buffer::new(self.pages_per_slab * self.page_bytes())?);
-        }
-        Ok(())
     }
 
     #[inline(always)]
@@ -61,6 +48,27 @@ impl KvPages {
     pub(super) fn head<E: Element>(&self, page: u32, head: usize) -> &[[E; PANEL]] {
         let (slab, index) = locate(self.pages_per_slab, page, head);
         &self.slabs[slab].as_slice()[index * self.rows_per_head()..][..self.rows_per_head()]
+    }
+}
+
+impl Entries for KvPages {
+    fn entry_bytes(&self) -> usize {
+        self.kind.bytes() * self.heads * self.rows_per_head() * PANEL
+    }
+
+    fn grow(&mut self, pages: usize) -> io::Result<()> {
+        while self.slabs.len() * self.pages_per_slab < pages {
+            self.slabs.push(Buffer::new(self.pages_per_slab * self.entry_bytes())?);
+        }
+        Ok(())
+    }
+
+    fn visit(&mut self, page: u32, mut visit: impl FnMut(&mut [u8])) {
+        let len = self.entry_bytes() / self.heads;
+        for head in 0..self.heads {
+            let (slab, index) = locate(self.pages_per_slab, page, head);
+            visit(&mut self.slabs[slab].as_mut_slice()[index * len..][..len]);
+        }
     }
 }
 

@@ -1,7 +1,7 @@
 //! The convolution and the recurrence.
 
 use super::{bits, cpus, noise};
-use crate::{Leg, Recurrence, Slots, Update};
+use crate::{Entries, Leg, Recurrence, Slots, Update};
 
 const TOKENS: usize = 70;
 

@@ -2,7 +2,7 @@
 
 use burn::tensor::Tensor;
 use hanzo_engine_kernels::{
-    self as kernels, KvPages, LatentPages, Leg, Reads, Recurrence, Scoring, Span, Update,
+    self as kernels, Entries, KvPages, LatentPages, Leg, Reads, Recurrence, Scoring, Span, Update,
 };
 
 use super::{CpuBackend, Floats};
@@ -11,20 +11,33 @@ use crate::{Error, Result};
 
 pub(super) struct Kept<T>(pub CpuBackend, pub T);
 
-/// Nothing here ever moves.
-fn grown(outcome: std::io::Result<()>) -> Result<bool> {
-    outcome
-        .map(|()| false)
-        .map_err(|error| Error::OutOfMemory(format!("the cache cannot grow: {error}; limit its size")))
-}
-
-impl Store for Kept<KvPages> {
+impl<T: Entries + Send> Store for Kept<T> {
     fn entry_bytes(&self) -> usize {
-        self.1.page_bytes()
+        self.1.entry_bytes()
     }
 
+    /// Nothing here ever moves.
     fn grow(&mut self, count: usize, _: usize) -> Result<bool> {
-        grown(self.1.grow(count))
+        let explain = |error| Error::OutOfMemory(format!("the cache cannot grow: {error}; limit its size"));
+        self.1.grow(count).map(|()| false).map_err(explain)
+    }
+
+    fn read_entry(&mut self, number: u32, mut bytes: &mut [u8]) -> Result<()> {
+        self.1.visit(number, |part| {
+            let (own, rest) = std::mem::take(&mut bytes).split_at_mut(part.len());
+            own.copy_from_slice(part);
+            bytes = rest;
+        });
+        Ok(())
+    }
+
+    fn write_entry(&mut self, number: u32, mut bytes: &[u8]) -> Result<()> {
+        self.1.visit(number, |part| {
+            let (own, rest) = bytes.split_at(part.len());
+            part.copy_from_slice(own);
+            bytes = rest;
+        });
+        Ok(())
     }
 }
 
@@ -43,16 +56,6 @@ impl KvCache for Kept<KvPages> {
             backend.0.attend(pages, spans, queries.get(), scoring, sinks.as_ref().map(Floats::get)),
             width,
         )
-    }
-}
-
-impl Store for Kept<LatentPages> {
-    fn entry_bytes(&self) -> usize {
-        self.1.page_bytes()
-    }
-
-    fn grow(&mut self, count: usize, _: usize) -> Result<bool> {
-        grown(self.1.grow(count))
     }
 }
 
@@ -76,16 +79,6 @@ impl LatentCache for Kept<LatentPages> {
             backend.0.rank_latents(pages, reads, Floats::of(queries).get(), Floats::of(weights).get());
         let len = ranks.len();
         backend.upload(ranks, len)
-    }
-}
-
-impl Store for Kept<kernels::Slots> {
-    fn entry_bytes(&self) -> usize {
-        self.1.slot_bytes()
-    }
-
-    fn grow(&mut self, count: usize, _: usize) -> Result<bool> {
-        grown(self.1.grow(count))
     }
 }
 

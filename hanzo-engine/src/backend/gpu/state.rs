@@ -1,7 +1,7 @@
 //! Caches and recurrent states, each in one buffer of a GPU.
 
 use burn::tensor::Tensor;
-use hanzo_engine_gpu::{self as kernels, Attend, Gpu, KvPages, LatentPages, Spans};
+use hanzo_engine_gpu::{self as kernels, Attend, Gpu, Handle, KvPages, LatentPages, Spans};
 use hanzo_engine_kernels::{Leg, Reads, Recurrence, Scoring, Span, Update};
 
 use super::{GpuBackend, buffer, failure};
@@ -17,7 +17,13 @@ pub(super) trait Entries: Send {
 
     /// The bytes of one, and how many there is room for.
     fn sizes(&self) -> [usize; 2];
+    fn memory(&self) -> Option<&Handle>;
     fn move_to(&mut self, gpu: &Gpu, count: usize) -> Result<(), kernels::Error>;
+
+    fn entry(&self, number: u32) -> Handle {
+        let words = self.sizes()[0] / size_of::<u32>();
+        Gpu::part(self.memory().expect("the cache has been grown"), number as usize * words, words)
+    }
 }
 
 impl<T: Entries> Store for Kept<T> {
@@ -37,11 +43,24 @@ impl<T: Entries> Store for Kept<T> {
         }
         Ok(moves)
     }
+
+    fn read_entry(&mut self, number: u32, bytes: &mut [u8]) -> Result<()> {
+        self.1.0.gpu.download(self.0.entry(number)).map(|own| bytes.copy_from_slice(&own)).map_err(failure)
+    }
+
+    fn write_entry(&mut self, number: u32, bytes: &[u8]) -> Result<()> {
+        self.1.0.gpu.overwrite(&self.0.entry(number), bytemuck::pod_collect_to_vec(bytes));
+        Ok(())
+    }
 }
 
 impl Entries for KvPages {
     fn sizes(&self) -> [usize; 2] {
         [self.page_bytes(), self.pages()]
+    }
+
+    fn memory(&self) -> Option<&Handle> {
+        self.buffer()
     }
 
     fn move_to(&mut self, gpu: &Gpu, count: usize) -> Result<(), kernels::Error> {
@@ -79,6 +98,10 @@ impl Entries for LatentPages {
         [self.page_bytes(), self.pages()]
     }
 
+    fn memory(&self) -> Option<&Handle> {
+        self.buffer()
+    }
+
     fn move_to(&mut self, gpu: &Gpu, count: usize) -> Result<(), kernels::Error> {
         gpu.grow_latents(self, count)
     }
@@ -109,6 +132,10 @@ impl Entries for kernels::Slots {
 
     fn sizes(&self) -> [usize; 2] {
         [self.slot_bytes(), self.count()]
+    }
+
+    fn memory(&self) -> Option<&Handle> {
+        self.buffer()
     }
 
     fn move_to(&mut self, gpu: &Gpu, count: usize) -> Result<(), kernels::Error> {

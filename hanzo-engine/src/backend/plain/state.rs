@@ -109,6 +109,23 @@ impl Store for Rows {
         self.rows.resize(self.rows.len().max(count * self.per_entry), None);
         Ok(false)
     }
+
+    fn read_entry(&mut self, number: u32, bytes: &mut [u8]) -> Result<()> {
+        let rows = &self.rows[number as usize * self.per_entry..];
+        for (row, bytes) in rows.iter().zip(bytes.chunks_exact_mut(self.entry_bytes() / self.per_entry)) {
+            let values = row.clone().map(|row| self.backend.download(row)).transpose()?;
+            values.inspect(|values| bytes.copy_from_slice(bytemuck::cast_slice(values)));
+        }
+        Ok(())
+    }
+
+    fn write_entry(&mut self, number: u32, bytes: &[u8]) -> Result<()> {
+        let rows = bytes.chunks_exact(self.entry_bytes() / self.per_entry);
+        for (row, bytes) in self.rows[number as usize * self.per_entry..].iter_mut().zip(rows) {
+            *row = Some(self.backend.upload(bytemuck::pod_collect_to_vec(bytes), self.shape[1]));
+        }
+        Ok(())
+    }
 }
 
 impl KvCache for Rows {

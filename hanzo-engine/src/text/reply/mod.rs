@@ -228,7 +228,7 @@ impl ReplyParser {
         let Some(name) = call.name else { return false };
         let arguments = call.arguments[sent.unwrap_or(0)..].to_owned();
         if sent.is_none() {
-            let id = format!("call_{:016x}", RandomState::new().hash_one(0));
+            let id = new_call_id();
             delta.tool_calls.push(ToolCallDelta {
                 index: self.calls,
                 id: Some(id),
@@ -277,4 +277,8 @@ fn without_start_of<'a>(text: &'a str, markers: &[&str]) -> &'a str {
         |end: &str| markers.iter().any(|marker| marker.len() > end.len() && marker.starts_with(end));
     let mut starts = (text.len().saturating_sub(longest)..text.len()).filter(|&at| text.is_char_boundary(at));
     &text[..starts.find(|&at| may_grow(&text[at..])).unwrap_or(text.len())]
+}
+
+pub(crate) fn new_call_id() -> String {
+    format!("call_{:016x}", RandomState::new().hash_one(0))
 }
