@@ -2,6 +2,7 @@
 
 use std::collections::BTreeMap;
 use std::fmt::Display;
+use std::path::PathBuf;
 use std::str::FromStr;
 
 use hanzo_engine::{
@@ -92,6 +93,13 @@ pub(crate) struct ModelSettings {
     pub cache_size: Option<Bytes>,
     /// How many finished requests' prefixes are kept. 0 turns prefix caching off.
     pub prefix_cache_n: Option<usize>,
+    /// A folder that keeps long prompts' cache across restarts.
+    #[schemars(skip)]
+    pub prefix_cache_dir: Option<PathBuf>,
+    /// The most that it holds.
+    #[serde(default, deserialize_with = "parsed")]
+    #[schemars(skip)]
+    pub prefix_cache_dir_size: Option<Bytes>,
     /// The most prompt tokens computed in one step.
     pub prefill_chunk: Option<usize>,
     /// How the next tokens are guessed: `auto`, `ngram` or `off`.
@@ -131,6 +139,12 @@ impl ModelSettings {
         builder = set(builder, self.max_seqs, ModelBuilder::with_max_num_seqs);
         builder = set(builder, self.cache_size.map(|size| size.0), ModelBuilder::with_max_cache_bytes);
         builder = set(builder, self.prefix_cache_n.map(Some), ModelBuilder::with_prefix_cache_n);
+        builder = set(builder, self.prefix_cache_dir.clone(), ModelBuilder::with_prefix_cache_dir);
+        builder = set(
+            builder,
+            self.prefix_cache_dir_size.map(|size| size.0),
+            ModelBuilder::with_prefix_cache_dir_bytes,
+        );
         builder = set(builder, self.prefill_chunk, ModelBuilder::with_prefill_chunk);
         builder = set(builder, self.speculative, ModelBuilder::with_speculation);
         builder = set(builder, self.draft_model.as_ref(), ModelBuilder::with_draft_model);

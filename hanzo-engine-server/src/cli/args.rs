@@ -1,7 +1,7 @@
 //! The groups of flags that commands share.
 
 use std::io::Read;
-use std::path::Path;
+use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result, bail, ensure};
 use hanzo_engine::{Device, ModelBuilder, PagedCacheType, Request, Speculation, StopTokens};
@@ -102,6 +102,12 @@ struct DeviceArgs {
     /// auto (F16), or for a cache of half the size f8e4m3, or on the CPU the more accurate q8 [default: auto]
     #[arg(long, value_name = "TYPE")]
     paged_cache_type: Option<PagedCacheType>,
+    /// Keep long prompts' cache in this folder, so that it outlasts the process
+    #[arg(long, value_name = "FOLDER")]
+    prefix_cache_dir: Option<PathBuf>,
+    /// The most that the folder holds [default: 8GiB]
+    #[arg(long, value_name = "SIZE", requires = "prefix_cache_dir")]
+    prefix_cache_dir_size: Option<Bytes>,
     /// Use a paged cache, as is always done
     #[arg(long)]
     paged_attn: bool,
@@ -151,6 +157,8 @@ impl LoadArgs {
             cache_size,
             cache_type,
             device_layers: self.devices.device_layers.clone(),
+            prefix_cache_dir: self.devices.prefix_cache_dir.clone(),
+            prefix_cache_dir_size: self.devices.prefix_cache_dir_size,
             threads,
             context_length,
             prefill_chunk,

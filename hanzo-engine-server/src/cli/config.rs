@@ -8,6 +8,7 @@ use serde::Deserialize;
 
 use super::args::read_input;
 use super::commands::serve::ServerSettings;
+use super::tools::ToolSettings;
 use crate::model_settings::{ModelSettings, parsed};
 
 pub(super) const VERSION: u32 = 1;
@@ -24,6 +25,8 @@ pub(super) struct Config {
     pub models: Vec<ModelSettings>,
     #[serde(default)]
     pub server: ServerSettings,
+    #[serde(default)]
+    pub tools: ToolSettings,
     speculative: Option<Speculative>,
     #[serde(default)]
     paged_attention: PagedAttention,
@@ -61,8 +64,9 @@ impl Config {
                 }
             }
         }
-        for folder in &mut config.server.media_dirs {
-            *folder = path.parent().unwrap_or(path).join(&*folder);
+        let caches = config.models.iter_mut().flat_map(|model| &mut model.prefix_cache_dir);
+        for own in caches.chain(&mut config.server.media_dirs).chain(&mut config.tools.mcp_client_config) {
+            *own = path.parent().unwrap_or(path).join(&*own);
         }
         Ok(config)
     }

@@ -4,6 +4,7 @@ mod args;
 mod attachment;
 mod commands;
 mod config;
+mod tools;
 mod weights;
 
 use std::ffi::OsString;

@@ -7,13 +7,13 @@ use axum::http::{StatusCode, header};
 use axum::response::{IntoResponse, Redirect, Response};
 use axum::routing::get;
 use axum::{Json, Router};
-use hanzo_engine::openai;
+use hanzo_engine::{anthropic, openai};
 use schemars::JsonSchema;
 use schemars::generate::{SchemaGenerator, SchemaSettings};
 use serde_json::{Value, json};
 use utoipa_swagger_ui::Config;
 
-use super::{App, Refusal, adapters, models, text};
+use super::{App, Refusal, adapters, messages, models, text};
 use crate::model_settings::ModelSettings;
 
 /// Links are relative, so that the router can be nested.
@@ -33,6 +33,9 @@ fn asset(file: &str) -> Response {
         _ => Refusal::new(StatusCode::NOT_FOUND, "there is no such file").into_response(),
     }
 }
+
+/// For a response whose shape its API's makers document.
+type Object = serde_json::Map<String, Value>;
 
 struct Operations(SchemaGenerator);
 
@@ -63,6 +66,12 @@ impl Operations {
     }
 }
 
+fn with_parameter(name: &str, mut path: Value) -> Value {
+    path["parameters"] =
+        json!([{"name": name, "in": "path", "required": true, "schema": {"type": "string"}}]);
+    path
+}
+
 fn specification() -> Value {
     let settings = SchemaSettings::draft2020_12()
         .with(|settings| settings.definitions_path = "/components/schemas".into());
@@ -72,13 +81,23 @@ fn specification() -> Value {
     let chat = api.post::<openai::ChatRequest, openai::ChatResponse>("Answer a chat", hello.clone());
     let story = json!({"prompt": "Once upon a time", "max_tokens": 64});
     let completion = api.post::<openai::TextRequest, openai::TextResponse>("Continue a raw prompt", story);
-    let mut describe = api.get::<models::ModelEntry>("Describe a model");
-    describe["parameters"] =
-        json!([{"name": "model", "in": "path", "required": true, "schema": {"type": "string"}}]);
+    let response = api.post::<openai::ResponsesRequest, Object>(
+        "Answer as OpenAI's Responses API",
+        json!({"input": "Hello!"}),
+    );
+    let message =
+        api.post::<anthropic::MessagesRequest, Object>("Answer as Anthropic's Messages API", hello.clone());
+    let mut stored = with_parameter("id", api.get::<Object>("Get a stored response"));
+    stored["delete"] = api.get::<Object>("Delete a stored response")["get"].take();
+    let describe = with_parameter("model", api.get::<models::ModelEntry>("Describe a model"));
     let small = json!({"model_id": "HuggingFaceTB/SmolLM2-135M-Instruct", "name": "small"});
     let paths = json!({
         "/v1/chat/completions": api.streamed::<openai::ChatChunk>(chat),
         "/v1/completions": api.streamed::<openai::TextResponse>(completion),
+        "/v1/responses": api.streamed::<Object>(response),
+        "/v1/responses/{id}": stored,
+        "/v1/messages": api.streamed::<Object>(message),
+        "/v1/messages/count_tokens": api.post::<anthropic::MessagesRequest, messages::TokenCount>("Count a prompt's tokens", hello.clone()),
         "/v1/embeddings": api.post::<openai::EmbeddingsRequest, openai::EmbeddingsResponse>("Turn texts into vectors", json!({"input": ["quiet harbour"]})),
         "/v1/rerank": api.post::<openai::RerankRequest, openai::RerankResponse>("Put documents in order of relevance", json!({"query": "What makes tides?", "documents": ["Salt.", "The moon."]})),
         "/v1/classify": api.post::<openai::ClassifyRequest, openai::ClassifyResponse>("Score texts against a classifier's labels", json!({"input": ["What a lovely day"]})),

@@ -3,9 +3,9 @@
 use std::any::Any;
 use std::fmt::Display;
 
-use axum::Json;
 use axum::http::{StatusCode, header};
 use axum::response::{IntoResponse, Response};
+use axum::{Extension, Json};
 use hanzo_engine::Error;
 use hanzo_engine::openai::ApiError;
 
@@ -51,7 +51,8 @@ impl IntoResponse for Refusal {
             tracing::error!("{}", self.0);
         }
         let will_pass = matches!(status, StatusCode::TOO_MANY_REQUESTS | StatusCode::SERVICE_UNAVAILABLE);
-        (status, will_pass.then_some([(header::RETRY_AFTER, "1")]), Json(self.0)).into_response()
+        (status, will_pass.then_some([(header::RETRY_AFTER, "1")]), Extension(self.0.clone()), Json(self.0))
+            .into_response()
     }
 }
 

@@ -8,9 +8,12 @@ mod connections;
 mod docs;
 mod error;
 mod generate;
+mod mcp;
+mod messages;
 mod metrics;
 mod models;
 mod read;
+mod responses;
 mod text;
 mod ui;
 
@@ -20,16 +23,17 @@ use std::time::Duration;
 use admission::Admission;
 use axum::Router;
 use axum::http::StatusCode;
-use axum::middleware::from_fn_with_state;
+use axum::middleware::{from_fn, from_fn_with_state};
 use axum::routing::{get, post};
 use error::Refusal;
-use hanzo_engine::ModelRegistry;
-use hanzo_engine::openai::ImageAccess;
+use futures_util::FutureExt;
+use hanzo_engine::openai::{ImageAccess, ResponseStore};
+use hanzo_engine::{ModelRegistry, Toolbox};
 use metrics::Metrics;
 use tokio::net::TcpListener;
 use tower_http::catch_panic::CatchPanicLayer;
 
-/// An OpenAI-compatible server over a set of models.
+/// A server of OpenAI's and Anthropic's APIs, over a set of models.
 #[derive(Clone)]
 #[must_use]
 pub struct Server {
@@ -38,6 +42,7 @@ pub struct Server {
     origins: Vec<String>,
     hosts: Vec<String>,
     images: ImageAccess,
+    toolbox: Toolbox,
     exposed: bool,
     ui: bool,
     max_requests: usize,
@@ -50,6 +55,7 @@ struct App {
     options: Server,
     admission: Admission,
     metrics: Metrics,
+    responses: ResponseStore,
 }
 
 type State = axum::extract::State<Arc<App>>;
@@ -63,6 +69,7 @@ impl Server {
             origins: Vec::new(),
             hosts: Vec::new(),
             images: ImageAccess::default(),
+            toolbox: Toolbox::new(),
             exposed: true,
             ui: false,
             max_requests: 256,
@@ -101,6 +108,11 @@ impl Server {
         Self { images, ..self }
     }
 
+    /// Offers these tools in every chat, with any model, and runs them when the model calls them.
+    pub fn with_toolbox(self, toolbox: Toolbox) -> Self {
+        Self { toolbox, ..self }
+    }
+
     /// Serves a chat page at `/ui`.
     pub fn with_ui(self) -> Self {
         Self { ui: true, ..self }
@@ -123,15 +135,50 @@ impl Server {
 
     /// The routes, to be served by the caller or nested in a larger application.
     pub fn router(self) -> Router {
-        let (cors, has_ui) = (access::cors(&self.origins), self.ui);
-        let app = Arc::new(App {
-            admission: Admission::new(self.max_requests),
-            metrics: Metrics::new(),
-            options: self,
-        });
-        let guarded = Router::new()
+        self.into_app().api()
+    }
+
+    /// Serves until `shutdown` completes, and then until the running requests have.
+    pub async fn serve(self, listener: TcpListener, shutdown: impl Future<Output = ()>) {
+        let (timeout, router) = (self.request_timeout, self.reached_by(&listener).router());
+        connections::serve(listener, router, timeout, shutdown).await;
+    }
+
+    /// Also offers the models as MCP tools, at `/mcp` on a second listener, with the same key, origins and queue.
+    pub async fn serve_with_mcp(
+        self,
+        listener: TcpListener,
+        mcp: TcpListener,
+        shutdown: impl Future<Output = ()>,
+    ) {
+        let (timeout, shutdown) = (self.request_timeout, shutdown.shared());
+        let app = self.reached_by(&listener).into_app();
+        tokio::join!(
+            connections::serve(listener, app.api(), timeout, shutdown.clone()),
+            connections::serve(mcp, app.guarded(mcp::routes(&app), Router::new()), timeout, shutdown),
+        );
+    }
+
+    fn reached_by(mut self, listener: &TcpListener) -> Self {
+        self.exposed &= !listener.local_addr().is_ok_and(|address| address.ip().to_canonical().is_loopback());
+        self
+    }
+
+    fn into_app(self) -> Arc<App> {
+        let (admission, responses) = (Admission::new(self.max_requests), ResponseStore::default());
+        Arc::new(App { admission, metrics: Metrics::new(), responses, options: self })
+    }
+}
+
+impl App {
+    fn api(self: &Arc<Self>) -> Router {
+        let keyed = Router::new()
             .route("/v1/chat/completions", post(generate::chat))
             .route("/v1/completions", post(generate::completions))
+            .route("/v1/responses", post(responses::create))
+            .route("/v1/responses/{id}", get(responses::retrieve).delete(responses::delete))
+            .route(messages::ROUTE, post(messages::create))
+            .route("/v1/messages/count_tokens", post(messages::count_tokens))
             .route("/v1/embeddings", post(read::embeddings))
             .route("/v1/rerank", post(read::rerank))
             .route("/v1/classify", post(read::classify))
@@ -144,13 +191,16 @@ impl Server {
             .route("/tokenize", post(text::tokenize))
             .route("/detokenize", post(text::detokenize))
             .route("/apply-template", post(text::apply_template))
-            .route("/metrics", get(metrics::report))
-            .route_layer(from_fn_with_state(Arc::clone(&app), access::require_key));
-        let mut router = guarded.route("/health", get(models::health)).merge(docs::routes());
-        if has_ui {
-            router = router.merge(ui::routes());
-        }
-        router = router
+            .route("/metrics", get(metrics::report));
+        let open = docs::routes().route("/health", get(models::health));
+        self.guarded(keyed, if self.options.ui { open.merge(ui::routes()) } else { open })
+    }
+
+    /// Puts the server's rules in front of the routes that need the key, and those that do not.
+    fn guarded(self: &Arc<Self>, keyed: Router<Arc<Self>>, open: Router<Arc<Self>>) -> Router {
+        let router = keyed
+            .route_layer(from_fn_with_state(Arc::clone(self), access::require_key))
+            .merge(open)
             .fallback(async || {
                 Refusal::new(StatusCode::NOT_FOUND, "there is no such route; /docs lists them")
             })
@@ -158,17 +208,11 @@ impl Server {
                 Refusal::new(StatusCode::METHOD_NOT_ALLOWED, "this route takes another method; see /docs")
             })
             .layer(CatchPanicLayer::custom(error::after_panic));
-        crate::model_settings::set(router, cors, Router::layer)
-            .layer(from_fn_with_state(Arc::clone(&app), access::refuse_foreign_pages))
-            .layer(from_fn_with_state(Arc::clone(&app), metrics::count_responses))
-            .with_state(app)
-    }
-
-    /// Serves until `shutdown` completes, and then until the running requests have.
-    pub async fn serve(mut self, listener: TcpListener, shutdown: impl Future<Output = ()>) {
-        self.exposed &= !listener.local_addr().is_ok_and(|address| address.ip().to_canonical().is_loopback());
-        let timeout = self.request_timeout;
-        connections::serve(listener, self.router(), timeout, shutdown).await;
+        crate::model_settings::set(router, access::cors(&self.options.origins), Router::layer)
+            .layer(from_fn_with_state(Arc::clone(self), access::refuse_foreign_pages))
+            .layer(from_fn(messages::reshape_errors))
+            .layer(from_fn_with_state(Arc::clone(self), metrics::count_responses))
+            .with_state(Arc::clone(self))
     }
 }
 

@@ -142,6 +142,11 @@ pub(super) async fn load(
     /// Two loads at once would each count on the same free memory.
     static LOADING: Mutex<()> = Mutex::const_new(());
     app.allow_changes()?;
+    if settings.prefix_cache_dir.is_some() {
+        return Err(
+            ApiError::invalid("prefix_cache_dir", "only the operator can name a folder to write in").into()
+        );
+    }
     // A task of its own, so that a client that tires of waiting does not throw the work away.
     let loading = tokio::spawn(async move {
         let (_turn, name) = (LOADING.lock().await, settings.name());

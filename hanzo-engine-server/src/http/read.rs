@@ -17,9 +17,13 @@ pub(super) async fn embeddings(
     app: State,
     Body(request, _share): Body<EmbeddingsRequest>,
 ) -> Result<Json<EmbeddingsResponse>, Refusal> {
+    embed(&app, request).await.map(Json)
+}
+
+pub(super) async fn embed(app: &App, request: EmbeddingsRequest) -> Result<EmbeddingsResponse, Refusal> {
     let (name, model) = app.suited_model(request.model(), |kind| kind == ModelKind::Embedding)?;
-    let _place = admit(&app, "input", request.inputs())?;
-    Ok(Json(request.send(&model, &name).await?))
+    let _place = admit(app, "input", request.inputs())?;
+    Ok(request.send(&model, &name).await?)
 }
 
 pub(super) async fn rerank(

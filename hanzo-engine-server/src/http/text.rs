@@ -63,6 +63,9 @@ pub(super) async fn apply_template(
     Body(request, _share): Body<ChatRequest>,
 ) -> Result<Json<RenderedPrompt>, Refusal> {
     let (_, model) = app.suited_model(request.model(), ModelKind::generates)?;
-    let chat = request.with_image_access(app.options.images.clone()).to_chat()?;
+    let chat = request
+        .with_image_access(app.options.images.clone())
+        .with_toolbox(app.options.toolbox.clone())
+        .to_chat()?;
     Ok(Json(RenderedPrompt { prompt: spawn_blocking(move || model.apply_chat_template(chat)).await?? }))
 }

@@ -8,7 +8,8 @@ use std::time::Duration;
 
 use anyhow::{Context, Result, bail, ensure};
 use hanzo_engine::{
-    BlockingModel, FinishReason, Image, Message, ModelBuilder, RequestBuilder, Response, TextMessageRole,
+    BlockingModel, Delta, FinishReason, Image, Message, ModelBuilder, RequestBuilder, Response,
+    TextMessageRole, ToolRun, WebSearchOptions,
 };
 use rustyline::DefaultEditor;
 use rustyline::error::ReadlineError;
@@ -17,6 +18,7 @@ use serde_json::{Value, json};
 use super::{note, show};
 use crate::cli::args::{LoadArgs, SamplingArgs};
 use crate::cli::attachment::attach;
+use crate::cli::tools::ToolSettings;
 use crate::model_settings::set;
 
 const SAVED_CHAT_VERSION: u32 = 1;
@@ -49,10 +51,13 @@ pub struct Args {
     load: LoadArgs,
     #[command(flatten)]
     sampling: SamplingArgs,
+    #[command(flatten)]
+    tools: ToolSettings,
 }
 
 struct Chat {
     model: BlockingModel,
+    search: Option<WebSearchOptions>,
     sampling: SamplingArgs,
     system: Option<String>,
     turns: Vec<Turn>,
@@ -70,6 +75,7 @@ struct Turn {
 impl Args {
     pub fn run(self) -> Result<()> {
         let model = set(self.load.builder()?, self.chat_template, ModelBuilder::with_chat_template)
+            .with_toolbox(self.tools.start(false)?)
             .build_blocking()?;
         ensure!(
             model.kind().generates(),
@@ -77,8 +83,9 @@ impl Args {
             model.kind()
         );
         let attached = self.image.iter().map(|name| attach(name, &model)).collect::<Result<_>>()?;
+        let search = self.tools.search.map(|_| WebSearchOptions::new());
         let mut chat =
-            Chat { model, sampling: self.sampling, system: self.system, turns: Vec::new(), attached };
+            Chat { model, search, sampling: self.sampling, system: self.system, turns: Vec::new(), attached };
         let mut editor = DefaultEditor::new()?;
         let interactive = std::io::stdin().is_terminal();
         ctrlc::set_handler(|| INTERRUPTED.store(true, Ordering::Relaxed))?;
@@ -140,6 +147,7 @@ impl Chat {
         let question = Turn { role: TextMessageRole::User, text, images: self.attached.clone() };
         let messages = self.messages().chain([question.clone()]).map(Turn::into_message);
         let request = self.sampling.apply(messages.fold(RequestBuilder::new(), RequestBuilder::push));
+        let request = set(request, self.search.clone(), RequestBuilder::with_web_search_options);
         let mut stream = match self.model.stream_chat_request(request) {
             Err(error @ hanzo_engine::Error::PromptTooLong { .. })
                 if !self.turns.is_empty() || !self.attached.is_empty() =>
@@ -156,11 +164,14 @@ impl Chat {
             if let Response::Chunk(chunk) = &piece
                 && let Some(reasoning) = &chunk.choices[0].delta.reasoning_content
             {
-                show_reasoning(reasoning);
+                show_aside(reasoning);
                 reasoned = true;
             }
+            if let Response::Chunk(chunk) = &piece {
+                show_tools(&chunk.choices[0].delta);
+            }
             if !piece.text()?.is_empty() && std::mem::take(&mut reasoned) {
-                show_reasoning("\n\n");
+                show_aside("\n\n");
             }
             show(piece.text()?)?;
             answer += piece.text()?;
@@ -217,8 +228,16 @@ impl Turn {
     }
 }
 
-/// Reasoning goes to standard error, dimmed on a terminal, so that only answers are piped on.
-fn show_reasoning(text: &str) {
+fn show_tools(delta: &Delta) {
+    if let Some(ToolRun { call, output, is_error, .. }) = &delta.tool_run {
+        let outcome = if *is_error { output } else { "done" };
+        show_aside(&format!("{} {}: {outcome}\n", call.function.name, call.function.arguments));
+    }
+    delta.citations.iter().for_each(|citation| show_aside(&format!("\n{}", citation.source.url)));
+}
+
+/// Reasoning and tools go to standard error, dimmed on a terminal, so that only answers are piped on.
+fn show_aside(text: &str) {
     let mut stderr = std::io::stderr();
     let _ = match stderr.is_terminal() {
         true => write!(stderr, "\x1b[2m{}\x1b[0m", super::printable(text)),

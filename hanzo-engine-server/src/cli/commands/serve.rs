@@ -17,6 +17,7 @@ use tracing_subscriber::prelude::*;
 use crate::Server;
 use crate::cli::args::LoadArgs;
 use crate::cli::config::Config;
+use crate::cli::tools::ToolSettings;
 use crate::model_settings::{ModelSettings, parsed, set};
 
 const DEFAULT_HOST: &str = "127.0.0.1";
@@ -41,6 +42,8 @@ pub struct Args {
     prefix_cache_n: Option<usize>,
     #[command(flatten)]
     server: ServerSettings,
+    #[command(flatten)]
+    tools: ToolSettings,
 }
 
 #[derive(clap::Args)]
@@ -61,6 +64,9 @@ pub struct ServerSettings {
     /// The port to listen on; 0 for any free one [default: 36900]
     #[arg(long)]
     port: Option<u16>,
+    /// Also offer the models as MCP tools, at /mcp on this port
+    #[arg(long, value_name = "PORT")]
+    mcp_port: Option<u16>,
     /// Serve a chat page at /ui
     #[arg(long)]
     ui: bool,
@@ -73,7 +79,7 @@ pub struct ServerSettings {
     /// Answer to this host name too, as behind a proxy; may be repeated
     #[arg(long = "allowed-host", value_name = "NAME")]
     allowed_hosts: Vec<String>,
-    /// Let requests name images at addresses on this machine or on private networks
+    /// Fetch images and searches' pages from this machine and from private networks too
     #[arg(long)]
     allow_private_urls: bool,
     /// Let requests name image files under this folder; may be repeated
@@ -93,22 +99,22 @@ pub struct ServerSettings {
 
 impl Args {
     pub fn run(self) -> Result<()> {
-        let Self { load, name, chat_template, max_seqs, prefix_cache_n, mut server } = self;
+        let Self { load, name, chat_template, max_seqs, prefix_cache_n, mut server, tools } = self;
         let model = ModelSettings { name, chat_template, max_seqs, prefix_cache_n, ..load.settings()? };
         server.log = server.log.or(load.source.model.quiet.then_some(LevelFilter::WARN));
-        server.serve(&[model])
+        server.serve(&[model], &tools)
     }
 }
 
 impl FromConfig {
     pub fn run(self) -> Result<()> {
         let config = Config::read(&self.file)?;
-        config.server.serve(&config.models)
+        config.server.serve(&config.models, &config.tools)
     }
 }
 
 impl ServerSettings {
-    fn serve(&self, models: &[ModelSettings]) -> Result<()> {
+    fn serve(&self, models: &[ModelSettings], tools: &ToolSettings) -> Result<()> {
         let (registry, level) = (ModelRegistry::new(), self.log.unwrap_or(LevelFilter::INFO));
         let server = self.server(registry.clone())?;
         let format =
@@ -117,21 +123,25 @@ impl ServerSettings {
             .with(format)
             .with(Targets::new().with_target("hanzo_engine", level))
             .try_init();
+        let server = server.with_toolbox(tools.start(self.allow_private_urls)?);
 
         let runtime = tokio::runtime::Builder::new_multi_thread().worker_threads(2).enable_all().build()?;
         let outcome = runtime.block_on(async {
             let mut signals = Signals::new()?;
-            let (host, port) =
-                (self.host.as_deref().unwrap_or(DEFAULT_HOST), self.port.unwrap_or(DEFAULT_PORT));
-            let listener = TcpListener::bind((host, port)).await;
-            let listener = listener.with_context(|| {
-                format!("cannot listen on {host}:{port}; choose another --host or --port")
-            })?;
+            let listener = self.listen(self.port.unwrap_or(DEFAULT_PORT), "--port").await?;
             let address = listener.local_addr()?;
             tracing::info!("listening on http://{address}");
 
             let (stop, stopped) = tokio::sync::oneshot::channel::<()>();
-            let serving = tokio::spawn(server.serve(listener, async { _ = stopped.await }));
+            let shutdown = async { _ = stopped.await };
+            let serving = match self.mcp_port {
+                None => tokio::spawn(server.serve(listener, shutdown)),
+                Some(port) => {
+                    let mcp = self.listen(port, "--mcp-port").await?;
+                    tracing::info!("MCP is at http://{}/mcp", mcp.local_addr()?);
+                    tokio::spawn(server.serve_with_mcp(listener, mcp, shutdown))
+                }
+            };
             tokio::select! {
                 loaded = load(models, &registry, level >= LevelFilter::INFO) => loaded?,
                 () = signals.next() => return Ok(()),
@@ -148,6 +158,12 @@ impl ServerSettings {
         });
         runtime.shutdown_background();
         outcome
+    }
+
+    async fn listen(&self, port: u16, flag: &str) -> Result<TcpListener> {
+        let host = self.host.as_deref().unwrap_or(DEFAULT_HOST);
+        let listener = TcpListener::bind((host, port)).await;
+        listener.with_context(|| format!("cannot listen on {host}:{port}; choose another --host or {flag}"))
     }
 
     fn server(&self, models: ModelRegistry) -> Result<Server> {
