@@ -8,6 +8,7 @@ mod logs;
 mod model;
 mod owned;
 mod task;
+mod toolbox;
 
 use std::ffi::OsString;
 use std::path::PathBuf;
@@ -19,7 +20,7 @@ mod _native {
     #[pymodule_export]
     use super::{
         describe_gguf, load::Load, load::propose_topology, load::quantize, logs::take_logs, model::Model,
-        run_command, task::Doorbell, task::Task,
+        run_command, task::Doorbell, task::Task, toolbox::Toolbox,
     };
 
     #[pymodule_export]

@@ -4,7 +4,7 @@ use std::path::PathBuf;
 use std::sync::{Arc, Mutex, PoisonError};
 
 use futures_util::stream;
-use hanzo_engine::{AnyMoeGate, Error, ModelBuilder, ModelKind, TokenSource, Topology};
+use hanzo_engine::{AnyMoeGate, Error, McpClientConfig, ModelBuilder, ModelKind, TokenSource, Topology};
 use pyo3::prelude::*;
 
 use crate::errors::{ClosedError, InvalidRequestError, from_loading};
@@ -48,9 +48,22 @@ pub(crate) struct Options {
     max_seqs: Option<usize>,
     max_cache_bytes: Option<u64>,
     prefix_cache_n: Option<usize>,
+    prefix_cache_dir: Option<PathBuf>,
+    prefix_cache_dir_bytes: Option<u64>,
+    mcp_client_config: Option<Servers>,
+    search: Option<String>,
     speculative: Option<String>,
     draft_model: Option<String>,
     speculative_gamma: Option<usize>,
+}
+
+#[derive(FromPyObject)]
+enum Servers {
+    Json {
+        #[pyo3(item)]
+        json: String,
+    },
+    File(PathBuf),
 }
 
 /// What the loading thread has to report.
@@ -178,6 +191,14 @@ impl Options {
         builder = self.max_seqs.into_iter().fold(builder, Builder::with_max_num_seqs);
         builder = self.max_cache_bytes.into_iter().fold(builder, Builder::with_max_cache_bytes);
         builder = self.prefix_cache_n.map(Some).into_iter().fold(builder, Builder::with_prefix_cache_n);
+        builder = self.prefix_cache_dir.into_iter().fold(builder, Builder::with_prefix_cache_dir);
+        builder = self.prefix_cache_dir_bytes.into_iter().fold(builder, Builder::with_prefix_cache_dir_bytes);
+        builder = match self.mcp_client_config {
+            Some(Servers::Json { json }) => builder.with_mcp_client(json.parse()?),
+            Some(Servers::File(path)) => builder.with_mcp_client(McpClientConfig::from_path(path)?),
+            None => builder,
+        };
+        builder = parsed(self.search)?.fold(builder, Builder::with_search);
         builder = parsed(self.speculative)?.fold(builder, Builder::with_speculation);
         builder = self.draft_model.into_iter().fold(builder, Builder::with_draft_model);
         builder = self.speculative_gamma.into_iter().fold(builder, Builder::with_speculative_gamma);

@@ -14,6 +14,7 @@ use pyo3::prelude::*;
 use crate::errors::{contain, from_loading, from_request};
 use crate::owned::Owned;
 use crate::task::Task;
+use crate::toolbox::Toolbox;
 
 #[pyclass(frozen, module = "hanzo_engine._native")]
 pub(crate) struct Model(Owned<hanzo_engine::Model>);
@@ -68,18 +69,27 @@ enum Examples {
 }
 
 /// The program is its own client, so it may name any file or address.
-fn chat_of(request: &str) -> Result<ChatRequest, ApiError> {
-    Ok(parse::<ChatRequest>(request.as_bytes())?.with_image_access(ImageAccess::unrestricted()))
+fn chat_of(request: &str, toolbox: Option<&Toolbox>) -> Result<ChatRequest, ApiError> {
+    Ok(parse::<ChatRequest>(request.as_bytes())?
+        .with_image_access(ImageAccess::unrestricted())
+        .with_toolbox(Toolbox::take(toolbox)))
 }
 
 #[pymethods]
 impl Model {
-    fn start(&self, py: Python, route: &str, name: String, request: &str) -> PyResult<Task> {
+    fn start(
+        &self,
+        py: Python,
+        route: &str,
+        name: String,
+        request: &str,
+        toolbox: Option<&Toolbox>,
+    ) -> PyResult<Task> {
         self.with(py, |model| {
             let body = request.as_bytes();
             Ok(match route {
                 "chat" => {
-                    let request = chat_of(request)?;
+                    let request = chat_of(request, toolbox)?;
                     task_of(async move { request.send(&model, &name).await })
                 }
                 "complete" => {
@@ -150,8 +160,8 @@ impl Model {
         self.with(py, |model| Ok(task_of_call(async move { model.perplexity(request).await })))
     }
 
-    fn apply_template(&self, py: Python, request: &str) -> PyResult<String> {
-        self.with(py, |model| Ok(model.apply_chat_template(chat_of(request)?.to_chat()?)?))
+    fn apply_template(&self, py: Python, request: &str, toolbox: Option<&Toolbox>) -> PyResult<String> {
+        self.with(py, |model| Ok(model.apply_chat_template(chat_of(request, toolbox)?.to_chat()?)?))
     }
 
     fn kind(&self, py: Python) -> PyResult<String> {

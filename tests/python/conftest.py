@@ -1,7 +1,7 @@
 import pytest
 
 from hanzo_engine import Runner
-from support import MODEL, VISION_MODEL, Server
+from support import MODEL, STRICT_TEMPLATE, VISION_MODEL, Server
 
 
 @pytest.fixture(scope="session")
@@ -14,6 +14,12 @@ def server():
 @pytest.fixture(scope="session")
 def vision_server():
     with Server("serve", VISION_MODEL, "--port=0", "--ui", "--isq=8", "--max-edge=512") as server:
+        yield server
+
+
+@pytest.fixture(scope="session")
+def strict_server():
+    with Server.of_model("--isq=8", "--chat-template", STRICT_TEMPLATE, "--context-length=256", key="secret") as server:
         yield server
 
 

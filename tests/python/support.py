@@ -1,5 +1,6 @@
 """Runs the installed command, and talks to its servers below the level of the SDK."""
 
+import base64
 import http.client
 import io
 import json
@@ -13,6 +14,7 @@ import tempfile
 import time
 from pathlib import Path
 
+import anthropic
 import numpy as np
 import openai
 import pytest
@@ -28,6 +30,20 @@ TESTS = Path(__file__).parent.parent
 MINILM = json.loads((TESTS / "expected/minilm.json").read_text(encoding="utf-8"))
 TEXT = TESTS / "expected/importance/text.txt"
 CHAT, COMPLETIONS = "/v1/chat/completions", "/v1/completions"
+# Like many, it allows one system message, at the start. It opens the reasoning itself.
+STRICT_TEMPLATE = (
+    "{% for m in messages %}{% if m.role == 'system' and not loop.first %}{{ raise_exception('no') }}{% endif %}"
+    "{{ m.content }} {% endfor %}{{ reasoning_effort }}{{ mood }}{{ '<think>' if enable_thinking }}"
+)
+
+
+def tool_call(name, /, **arguments):
+    """What a model writes to call a tool."""
+    return f"<tool_call>{json.dumps({'name': name, 'arguments': arguments})}</tool_call>"
+
+
+def data_uri(image):
+    return "data:image/png;base64," + base64.b64encode(image).decode()
 
 
 def user(text):
@@ -81,6 +97,7 @@ class Server:
         self.port = int(re.search(r"listening on http://\S+:(\d+)", self.log.read_text())[1])
         self.url = f"http://127.0.0.1:{self.port}"
         self.client = openai.OpenAI(base_url=f"{self.url}/v1", api_key=key or "EMPTY", max_retries=0)
+        self.anthropic = anthropic.Anthropic(base_url=self.url, api_key=key or "EMPTY", max_retries=0, timeout=300)
 
     @classmethod
     def of_model(cls, *flags, **options):

@@ -13,8 +13,17 @@ from ._options import ChatOptions, Conversation, SamplingOptions
 from ._reading import Classification, EmbeddingOptions, EmbeddingRequest, Ranking
 from ._reply import Reply, Score, ToolCall
 from ._requests import ChatCompletionRequest, CompletionRequest, ToolChoice
-from ._responses import ChatCompletionChunkResponse, ChatCompletionResponse, CompletionResponse, Stats, Usage
+from ._responses import (
+    ChatCompletionChunkResponse,
+    ChatCompletionResponse,
+    Citation,
+    CompletionResponse,
+    Stats,
+    ToolRun,
+    Usage,
+)
 from ._runner import Runner
+from ._tools import Toolbox
 from ._weights import Divergence, Perplexity, propose_topology, quantize
 from .errors import (
     ClosedError,
@@ -34,6 +43,7 @@ __all__ = [
     "ChatCompletionRequest",
     "ChatCompletionResponse",
     "ChatOptions",
+    "Citation",
     "Classification",
     "ClosedError",
     "CompletionRequest",
@@ -63,6 +73,8 @@ __all__ = [
     "Stats",
     "ToolCall",
     "ToolChoice",
+    "ToolRun",
+    "Toolbox",
     "Usage",
     "Which",
     "__version__",

@@ -272,13 +272,13 @@ class AsyncRunner(BaseRunner):
     async def _finish(self, job_of: Callable[[], Job]) -> Any:
         await self.ready()
         job = job_of()
-        _accepted, response = [item async for item in async_items(self._start(job))]
+        _accepted, response = [item async for item in async_items(self._start(job, asyncio.get_running_loop()))]
         return job.read(response)
 
     async def _stream(self, job_of: Callable[[], Job]) -> AsyncGenerator[Any, None]:
         await self.ready()
         job = job_of()
-        async with contextlib.aclosing(async_items(self._start(job))) as documents:
+        async with contextlib.aclosing(async_items(self._start(job, asyncio.get_running_loop()))) as documents:
             async for document in documents:
                 if piece := document and job.read(document):
                     yield piece

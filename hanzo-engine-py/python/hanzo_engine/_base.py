@@ -1,5 +1,6 @@
 """What `Runner` and `AsyncRunner` share: all but the waiting."""
 
+import asyncio
 import json
 import os
 import weakref
@@ -26,6 +27,7 @@ from ._reading import Embeddable, EmbeddingRequest, embedding_job
 from ._reply import Reply, Score, reply_of
 from ._requests import ChatCompletionRequest, CompletionRequest
 from ._responses import ChatCompletionChunkResponse, ChatCompletionResponse, CompletionResponse, Stats
+from ._tools import Attendant, native_toolbox
 from .errors import ClosedError, InvalidRequestError
 
 STREAM = {"stream": True}
@@ -75,10 +77,15 @@ class BaseRunner:
             raise ClosedError("the model has not loaded")
         return self._loaded
 
-    def _start(self, job: Job) -> _native.Task:
+    def _start(self, job: Job, loop: asyncio.AbstractEventLoop | None = None) -> _native.Task:
         seed = job.fields.get("seed")
-        request = to_json({**job.fields, "seed": self._seed if seed is None else seed})
-        return self._owned(self._model.start(job.route, self._name, request))
+        fields = {**job.fields, "seed": self._seed if seed is None else seed}
+        toolbox = fields.pop("toolbox", None)
+        native = toolbox and native_toolbox(toolbox)
+        task = self._owned(self._model.start(job.route, self._name, to_json(fields), native))
+        if native:
+            Attendant(toolbox, native, loop)
+        return task
 
     def _owned(self, task: _native.Task) -> _native.Task:
         self._tasks.add(task)
@@ -169,7 +176,9 @@ class BaseRunner:
         return Job("complete", {"prompt": tokens, "echo": True, "logprobs": 0, "max_tokens": 0}, read)
 
     def _render(self, messages: Conversation, options: Mapping[str, Any]) -> str:
-        return self._model.apply_template(to_json(self._chat_job(messages, None, options).fields))
+        fields = dict(self._chat_job(messages, None, options).fields)
+        toolbox = fields.pop("toolbox", None)
+        return self._model.apply_template(to_json(fields), toolbox and native_toolbox(toolbox))
 
     def _detokenize(self, tokens: Iterable[int], skip_special_tokens: bool) -> str:
         try:

@@ -1,6 +1,7 @@
 """Choosing a model, and loading it."""
 
 import enum
+import json
 import os
 from collections.abc import Mapping, Sequence
 from dataclasses import KW_ONLY, dataclass
@@ -13,6 +14,7 @@ from ._waiting import poll
 from .errors import EngineError, InvalidRequestError
 
 StrPath = str | os.PathLike[str]
+HOME_RELATIVE = ("model_id", "prefix_cache_dir", "mcp_client_config")
 
 
 class ModelDType(str, enum.Enum):
@@ -121,6 +123,14 @@ class LoadOptions(TypedDict, total=False):
     max_cache_bytes: int | None
     prefix_cache_n: int | None
     """How many finished requests' prefixes are kept. The default is 16, and 0 keeps none."""
+    prefix_cache_dir: StrPath | None
+    """A folder that keeps long prompts' cache, so that it outlasts the process."""
+    prefix_cache_dir_bytes: int | None
+    """The most that it holds. The default is 8 GiB."""
+    mcp_client_config: StrPath | Mapping[str, Any] | None
+    """MCP servers, as a JSON file or its contents. The engine runs their tools for the model."""
+    search: str | None
+    """A provider for `web_search_options`: searxng:URL, or brave with its key in BRAVE_API_KEY."""
     speculative: Literal["auto", "ngram", "off"] | None
     """How the next tokens are guessed, which changes only the speed."""
     draft_model: StrPath | None
@@ -156,7 +166,9 @@ def native_options(which: Source, options: LoadOptions) -> dict[str, Any]:
             value = [os.path.expanduser(path) for path in ([value] if isinstance(value, str | os.PathLike) else value)]
         elif isinstance(value, Mapping) and name == "adapters":
             value = [(own, os.path.expanduser(path)) for own, path in value.items()]
-        elif isinstance(value, os.PathLike) or (name == "model_id" and isinstance(value, str)):
+        elif isinstance(value, Mapping) and name == "mcp_client_config":
+            value = {"json": json.dumps(dict(value), default=os.fspath)}
+        elif isinstance(value, os.PathLike) or (name in HOME_RELATIVE and isinstance(value, str)):
             value = os.path.expanduser(value)
         elif isinstance(value, int) and name == "in_situ_quant":
             value = str(value)

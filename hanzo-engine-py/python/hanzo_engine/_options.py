@@ -1,7 +1,6 @@
 """The keywords of `chat` and `complete`, and the request that they make."""
 
 import difflib
-import inspect
 import json
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any, Literal, NamedTuple, TypedDict
@@ -9,7 +8,8 @@ from typing import Any, Literal, NamedTuple, TypedDict
 import pydantic
 
 from ._images import Image, with_images
-from ._reply import Reply, arguments_of
+from ._reply import Reply
+from ._tools import Tool, Toolbox, describe_tool
 from .errors import InvalidRequestError
 
 DEFAULT_MAX_TOKENS = 2048
@@ -17,7 +17,6 @@ DEFAULT_MAX_TOKENS = 2048
 Conversation = str | Sequence[Mapping[str, Any] | Reply[Any] | pydantic.BaseModel]
 """One user message, or messages as OpenAI's API has them. An earlier reply can be one of them."""
 Prompt = str | Sequence[int]
-Tool = Callable[..., Any] | Mapping[str, Any]
 Format = type[pydantic.BaseModel] | Mapping[str, Any] | None
 
 
@@ -64,11 +63,15 @@ class ChatOptions(SamplingOptions, total=False):
     enable_thinking: bool | None
     reasoning_effort: Literal["none", "low", "medium", "high"] | None
     chat_template_kwargs: Mapping[str, Any] | None
+    toolbox: Toolbox | None
+    """Functions that the engine calls for the model, until it answers."""
+    web_search_options: Mapping[str, Any] | None
+    """As in OpenAI's API, so `{}` will do. It needs `search`, from the runner or the toolbox."""
 
 
 class ToolOptions(ChatOptions, total=False):
     tools: Sequence[Tool] | None
-    """Functions, described by their signatures and docstrings, or tools as OpenAI's API has them."""
+    """Functions, described by their signatures and docstrings, or tools as OpenAI's API has them. You run these."""
     tool_choice: str | Tool | None
     """One of auto, none and required, or one of the tools or its name."""
     parallel_tool_calls: bool | None
@@ -90,6 +93,8 @@ def chat_fields(messages: Conversation, response_format: Format, options: Mappin
     fields = {"max_tokens": DEFAULT_MAX_TOKENS, **options}
     fields["messages"] = with_images(listed, fields.pop("images", None))
     fields["tools"] = [describe_tool(tool) for tool in fields.get("tools") or []]
+    if not isinstance(fields.get("toolbox"), Toolbox | None):
+        raise InvalidRequestError("`toolbox` must be a `Toolbox`, such as `Toolbox([function])`", "toolbox")
     choice = fields.get("tool_choice")
     if callable(choice) or (isinstance(choice, str) and choice not in ("auto", "none", "required")):
         fields["tool_choice"] = {"type": "function", "function": {"name": getattr(choice, "__name__", choice)}}
@@ -105,21 +110,6 @@ def completion_fields(
     limit = options.get("max_tokens", DEFAULT_MAX_TOKENS)
     own = {"prompt": prompt, "max_tokens": context if limit is None else limit}
     return {**options, **own, "response_format": describe_format(response_format)}
-
-
-def describe_tool(tool: Tool) -> Mapping[str, Any]:
-    if not callable(tool):
-        return tool
-    try:
-        name, parameters = tool.__name__, arguments_of(tool).json_schema()
-    except (AttributeError, pydantic.PydanticUserError) as error:
-        raise InvalidRequestError(f"cannot describe the tool {tool!r}: {error}", "tools") from error
-    if parameters.get("type") != "object":
-        raise InvalidRequestError(f"the tool `{name}` must take its arguments by keyword", "tools")
-    return {
-        "type": "function",
-        "function": {"name": name, "description": inspect.getdoc(tool), "parameters": parameters},
-    }
 
 
 def describe_format(response_format: Format) -> Mapping[str, Any] | None:

@@ -9,7 +9,7 @@ from typing import Any, Generic, TypeVar
 import pydantic
 import pydantic_core
 
-from ._responses import ChatCompletionResponse, CompletionResponse, Record, ResponseMessage, Usage
+from ._responses import ChatCompletionResponse, Citation, CompletionResponse, Record, ResponseMessage, ToolRun, Usage
 from .errors import OutputError
 
 Parsed = TypeVar("Parsed", covariant=True)
@@ -60,6 +60,9 @@ class Reply(str, Generic[Parsed]):
     usage: Usage
     reasoning: str | None
     tool_calls: list[ToolCall]
+    tool_runs: list[ToolRun]
+    """The calls that the engine made itself."""
+    citations: list[Citation]
     message: dict[str, Any]
     """The answer as a message of OpenAI's API."""
     _format: type[pydantic.BaseModel] | None
@@ -101,6 +104,8 @@ def reply_of(
         ToolCall(call.id, call.function.name, call.function.arguments, functions.get(call.function.name))
         for call in message.tool_calls or []
     ]
+    reply.tool_runs = message.tool_runs or []
+    reply.citations = [annotation.url_citation for annotation in message.annotations or []]
     reply._format = response_format if isinstance(response_format, type) else None
     return reply
 

@@ -7,6 +7,7 @@ from dataclasses import KW_ONLY, dataclass
 from typing import Any
 
 from ._options import Conversation, Format, Prompt, chat_fields
+from ._tools import Toolbox
 from .errors import InvalidRequestError
 
 OPENAI_NAMES = {"n_choices": "n", "stop_seqs": "stop", "echo_prompt": "echo"}
@@ -68,6 +69,8 @@ class ChatCompletionRequest(Request):
     tool_choice: ToolChoice | str | None = None
     enable_thinking: bool | None = None
     reasoning_effort: str | None = None
+    toolbox: Toolbox | None = None
+    web_search_options: Mapping[str, Any] | None = None
 
     def _fields(self) -> dict[str, Any]:
         fields = super()._fields()

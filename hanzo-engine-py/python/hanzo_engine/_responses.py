@@ -54,11 +54,37 @@ class ToolCallResponse(Record, frozen=True):
     function: CalledFunction
 
 
+class ToolRun(Record, frozen=True):
+    """A call that the engine made for the model, and what the model was told."""
+
+    id: str
+    name: str
+    arguments: str
+    output: str
+    is_error: bool
+
+
+class Citation(Record, frozen=True):
+    """A page that an answer draws on, and the characters of its mark, such as `[1]`."""
+
+    url: str
+    title: str
+    start_index: int
+    end_index: int
+
+
+class Annotation(Record, frozen=True):
+    type: str
+    url_citation: Citation
+
+
 class ResponseMessage(Record, frozen=True):
     role: str
     content: str | None
     reasoning_content: str | None = None
     tool_calls: list[ToolCallResponse] | None = None
+    annotations: list[Annotation] | None = None
+    tool_runs: list[ToolRun] | None = None
 
 
 class TopLogprob(Record, frozen=True):
@@ -116,6 +142,8 @@ class Delta(Record, frozen=True):
     content: str | None = None
     reasoning_content: str | None = None
     tool_calls: list[ToolCallDelta] | None = None
+    annotations: list[Annotation] | None = None
+    tool_runs: list[ToolRun] | None = None
 
 
 class ChunkChoice(Record, frozen=True):

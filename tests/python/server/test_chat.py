@@ -7,7 +7,7 @@ import openai
 import pydantic
 import pytest
 
-from support import CHAT, MODEL, Server, user
+from support import CHAT, MODEL, STRICT_TEMPLATE, Server, user
 
 FRANCE = user("What is the capital of France?")
 WEATHER = {
@@ -188,11 +188,7 @@ def test_structured_output(client):
 
 
 def test_reasoning_and_template_options():
-    template = (
-        "{% for m in messages %}{% if m.role == 'system' and not loop.first %}{{ raise_exception('no') }}{% endif %}"
-        "{{ m.content }} {% endfor %}{{ reasoning_effort }}{{ mood }}{{ '<think>' if enable_thinking }}"
-    )
-    with Server.of_model("--chat-template", template, "--context-length=64") as server:
+    with Server.of_model("--chat-template", STRICT_TEMPLATE, "--context-length=64") as server:
 
         def prompt(**fields):
             return server.send("/apply-template", {"messages": user("a")} | fields).json["prompt"]
