@@ -29,6 +29,7 @@ pub(crate) struct Cache {
     layers: Vec<State>,
     /// The longest window of the layers that give their old pages back.
     pub window: Option<usize>,
+    pub is_recurrent: bool,
     /// The most entries that it may grow to.
     pub capacity: Shares,
     /// The memory that an entry takes in each layer.
@@ -59,13 +60,24 @@ impl Cache {
     /// Unless it `slides`, layers with a window keep every page, as the others do.
     pub fn new(backends: &Backends, layers: &[StateKind], kind: CacheType, slides: bool) -> Self {
         let capacity = Shares { pages: usize::MAX, window_pages: usize::MAX, states: usize::MAX };
-        let mut cache =
-            Self { layers: Vec::new(), window: None, capacity, entry_bytes: Vec::new(), twin: None };
+        let window = |layer: &StateKind| match layer {
+            StateKind::Attention { window, .. } => window.filter(|_| slides),
+            _ => None,
+        };
+        let mut cache = Self {
+            layers: Vec::new(),
+            window: layers.iter().filter_map(window).max(),
+            is_recurrent: layers.iter().any(|layer| matches!(layer, StateKind::Recurrent(_))),
+            capacity,
+            entry_bytes: Vec::new(),
+            twin: None,
+        };
         for (index, layer) in layers.iter().enumerate() {
             let backend = backends.of_layer(index);
             let mut state = match layer {
-                &StateKind::Attention { heads, head_dim, window } if slides && window.is_some() => {
-                    cache.window = cache.window.max(window);
+                // Another rank keeps it.
+                _ if !backends.has_layer(index) => State::Latent(Vec::new()),
+                &StateKind::Attention { heads, head_dim, .. } if window(layer).is_some() => {
                     State::Window(backend.kv_cache(kind, heads, head_dim))
                 }
                 &StateKind::Attention { heads, head_dim, .. } => {
@@ -90,10 +102,6 @@ impl Cache {
     pub fn with_twin(self, twin: Self) -> Self {
         let entry_bytes = self.entry_bytes.iter().map(|&bytes| Shares::sum([bytes; 2])).collect();
         Self { entry_bytes, twin: Some(Box::new(twin)), ..self }
-    }
-
-    pub fn is_recurrent(&self) -> bool {
-        self.entry_bytes.iter().any(|bytes| bytes.states > 0)
     }
 
     /// Calls `on_move` if any entry moves.

@@ -195,6 +195,10 @@ pub enum Error {
         reason: String,
     },
 
+    /// The ranks of a cluster could not be joined, or one of them has failed. The model cannot be used again.
+    #[error("the cluster failed: {0}")]
+    Cluster(String),
+
     /// A fault in the engine. The model can still be used.
     #[error("internal error: {0}. Please report this")]
     Internal(String),

@@ -39,6 +39,7 @@ mod schedule;
 mod text;
 
 mod agent;
+mod cluster;
 mod grammar;
 
 mod sample;
@@ -78,6 +79,7 @@ pub use api::{
     GgufModelBuilder, Model, ModelBuilder, ModelRegistry, Perplexity, PerplexityRequest, Stream, SystemInfo,
     TextModelBuilder, VisionModelBuilder, expects,
 };
+pub use cluster::{Cluster, Split};
 pub use device::{Device, GpuInfo, KernelCheck};
 pub use error::{Error, Result};
 pub use format::{CachedModel, HubCache, TokenSource, read_gguf_metadata};

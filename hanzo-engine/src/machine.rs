@@ -4,6 +4,9 @@ use std::path::{Path, PathBuf};
 
 use sysinfo::System;
 
+/// For the threads that compute. Unoptimized builds give the inlined kernels very large frames.
+pub(crate) const STACK_BYTES: usize = 16 << 20;
+
 /// One thread for each physical core, within the affinity mask and any container's CPU quota.
 pub(crate) fn default_threads() -> usize {
     let allowed = std::thread::available_parallelism().map_or(1, usize::from);

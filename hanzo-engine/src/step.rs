@@ -25,7 +25,7 @@ pub(crate) struct Step {
 }
 
 /// A number for each of the kinds of entry that a cache has.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, serde::Serialize, serde::Deserialize)]
 pub(crate) struct Shares {
     pub pages: usize,
     /// The pages of layers with a window, which a sequence gives back as it goes.

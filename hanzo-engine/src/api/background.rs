@@ -1,7 +1,7 @@
 //! Slow work runs on a thread of its own, so that any executor can wait for it without being stalled.
 
-use crate::engine::STACK_BYTES;
 use crate::error::contain;
+use crate::machine::STACK_BYTES;
 use crate::{Error, Result};
 
 pub(super) async fn in_background<T: Send + 'static>(

@@ -5,6 +5,7 @@ mod anymoe;
 mod background;
 mod blocking;
 mod builder;
+mod cluster;
 mod images;
 mod inputs;
 mod model;

@@ -7,6 +7,7 @@ use super::inputs::Reader;
 use super::prepare::Preparer;
 use super::rounds::Rounds;
 use super::stream::{Kind, Stream};
+use crate::cluster::Group;
 use crate::engine::Engine;
 use crate::error::contain;
 use crate::runner::{Loaded, Options, Setup};
@@ -28,6 +29,7 @@ pub(super) struct Inner {
     pub reader: Option<Arc<Reader>>,
     pub adapters: Adapters,
     pub toolbox: Toolbox,
+    pub group: Option<Arc<Group>>,
     pub preparer: Preparer,
     info: ModelInfo,
     threads: usize,
@@ -55,12 +57,14 @@ impl Model {
             })
         });
         let preparer = Preparer::new(text, sight, vocab_size, context_length, isa);
+        let group = runner.group();
         let engine = Engine::start(runner, guessing, limits)?;
         let model = Self(Arc::new(Inner {
             adapters: Adapters::new(base, adapters, options)?,
             engine,
             reader,
             toolbox,
+            group,
             preparer,
             info,
             threads,

@@ -5,8 +5,9 @@ use serde_json::json;
 
 use super::Model;
 use crate::agent::{Agent, SEARCH_TOOL, TICK};
-use crate::engine::{Piece, STACK_BYTES};
+use crate::engine::Piece;
 use crate::error::contain;
+use crate::machine::STACK_BYTES;
 use crate::text::reply::new_call_id;
 use crate::{
     Delta, Error, FinishReason, Message, RequestBuilder, Result, TextMessageRole, Tool, ToolCallResponse,

@@ -9,6 +9,7 @@ mod cpu;
 pub(crate) mod gpu;
 mod kernels;
 mod plain;
+mod rank;
 mod state;
 
 use std::sync::Arc;
@@ -17,6 +18,7 @@ use burn::tensor::{Device, Int, Tensor, TensorData};
 pub(crate) use check::check_kernels;
 use hanzo_engine_kernels::{Activation, CacheType, DType, Mapped, Source};
 pub(crate) use kernels::Kernels;
+pub(crate) use rank::Rank;
 pub(crate) use state::{KvCache, LatentCache, Slots, Store};
 
 use crate::step::Step;
@@ -209,6 +211,8 @@ pub(crate) struct Backends {
     pub mapped_layers: usize,
     /// For the matrices that are not with their layers.
     pub pinned: Vec<(crate::Device, Arc<dyn Backend>)>,
+    /// `None` if all of the model is here.
+    pub rank: Option<Arc<Rank>>,
 }
 
 impl Backends {
@@ -219,6 +223,7 @@ impl Backends {
             uses_gpu,
             mapped_layers: 0,
             pinned: Vec::new(),
+            rank: None,
         }
     }
 
@@ -230,11 +235,21 @@ impl Backends {
         self.layers.get(layer).unwrap_or(&self.outer)
     }
 
+    pub fn has_layer(&self, layer: usize) -> bool {
+        self.rank.as_ref().is_none_or(|rank| rank.layers.contains(&layer))
+    }
+
+    pub fn is_follower(&self) -> bool {
+        self.rank.as_ref().is_some_and(|rank| !rank.is_leader())
+    }
+
     pub fn is_one(&self) -> bool {
-        self.layers
-            .iter()
-            .chain(self.pinned.iter().map(|(_, backend)| backend))
-            .all(|layer| Arc::ptr_eq(layer, &self.outer))
+        self.rank.is_none()
+            && self
+                .layers
+                .iter()
+                .chain(self.pinned.iter().map(|(_, backend)| backend))
+                .all(|layer| Arc::ptr_eq(layer, &self.outer))
     }
 }
 

@@ -12,13 +12,11 @@ pub(crate) use generation::{Generation, Output, Piece};
 pub(crate) use summary::Summary;
 use worker::Worker;
 
+use crate::machine::STACK_BYTES;
 use crate::runner::{Guessing, Runner};
 use crate::schedule::Limits;
 use crate::step::Outline;
 use crate::{Error, ModelStats, Result};
-
-/// Unoptimized builds give the inlined kernels very large frames.
-pub(crate) const STACK_BYTES: usize = 16 << 20;
 
 pub(crate) enum Job {
     Generation(Box<Generation>),

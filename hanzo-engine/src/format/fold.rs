@@ -25,6 +25,11 @@ impl Fold {
         self.parts.as_deref().filter(|_| self.signs.is_empty())
     }
 
+    /// That of some whole blocks of the columns. It must have no `parts`.
+    pub fn narrowed(&self, columns: std::ops::Range<usize>) -> Self {
+        Self { block: self.block, signs: self.signs[columns].to_vec(), parts: None }
+    }
+
     pub fn fits(&self, width: usize) -> bool {
         let parts_fit = |parts: &Vec<usize>| {
             width.is_multiple_of(parts.len()) && parts.iter().all(|&part| part < parts.len())

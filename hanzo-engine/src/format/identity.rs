@@ -48,6 +48,19 @@ impl Identity {
         files.adapters.iter().for_each(|lora| self.add_lora(lora));
     }
 
+    /// A digest that reads only a sample of each file. It tells apart models, but not a small change to one.
+    pub fn glance(&self) -> Result<String> {
+        const SAMPLES: u64 = 64;
+        const SAMPLE_BYTES: u64 = 4096;
+        let mut hasher = self.facts.clone();
+        for file in self.files.iter().filter(|file| file.len > 0) {
+            for offset in (0..SAMPLES).map(|sample| file.len / SAMPLES * sample) {
+                hasher.update(&file.map(offset, SAMPLE_BYTES.min(file.len - offset) as usize)?);
+            }
+        }
+        Ok(hasher.finalize().to_string())
+    }
+
     /// Each file is read through once. After that `archive` has its hash, for as long as the file is unchanged.
     pub fn digest(mut self, archive: &mut Archive) -> Result<Digest> {
         for file in &self.files {

@@ -104,7 +104,7 @@ fn gated_attention(llama: &Llama, weights: &Weights) -> Result<Attention> {
     let ([queries, gates], [_, keys, values]) =
         (Part::split("q_proj", heads.queries, [heads.dim; 2]), heads.parts(weights));
     Attention::load(weights, width, heads, [queries, keys, values], Arc::clone(&llama.rope))?
-        .with_gate(weights.parts(width, [gates])?)
+        .with_gate(weights, width, gates)?
         .with_qk_norms(weights, |weights, len| llama.norm(weights, len))
 }
 

@@ -9,7 +9,7 @@ use super::{Mixer, Norm, Pass, Rope};
 use crate::Result;
 use crate::backend::HeadNorms;
 use crate::cache::StateKind;
-use crate::weights::{Linear, Linears, Part, Weights};
+use crate::weights::{Linear, Linears, Part, Share, Weights};
 
 #[derive(Clone, Copy, Debug)]
 pub(crate) struct Heads {
@@ -19,6 +19,8 @@ pub(crate) struct Heads {
 }
 
 pub(crate) struct Attention {
+    /// Of the key heads. `heads` counts only those that it has.
+    share: Share,
     heads: Heads,
     qkv: Linears<3>,
     /// Its sigmoid multiplies the heads' outputs.
@@ -54,21 +56,29 @@ impl Attention {
         qkv: [Part; 3],
         rope: Arc<Rope>,
     ) -> Result<Self> {
+        let inner = heads.queries * heads.dim;
+        let share = weights.share(heads.keys, "o_proj", inner);
+        let (queries, sinks) = (share.of(heads.queries), || weights.values("sinks", &[heads.queries]));
         Ok(Self {
-            heads,
-            qkv: weights.parts(hidden, qkv)?,
+            heads: Heads { queries: queries.len(), keys: share.own.len(), ..heads },
+            qkv: weights.parts(hidden, qkv.map(|part| part.within(&share)))?,
             gate: None,
-            output: weights.linear("o_proj", heads.queries * heads.dim, hidden)?,
+            output: weights.last_layer("o_proj", inner, hidden, &share)?,
             rope: Some(rope),
             qk_norms: None,
             scoring: Scoring::of_heads(heads.dim),
-            sinks: weights.has("sinks").then(|| weights.vector("sinks", heads.queries)).transpose()?,
+            sinks: weights
+                .has("sinks")
+                .then(sinks)
+                .transpose()?
+                .map(|all| weights.upload(all[queries].to_vec(), 1).flatten(0, 1)),
             reach: usize::MAX,
+            share,
         })
     }
 
-    pub fn with_gate(self, gate: Linear) -> Self {
-        Self { gate: Some(gate), ..self }
+    pub fn with_gate(self, weights: &Weights, hidden: usize, gate: Part) -> Result<Self> {
+        Ok(Self { gate: Some(weights.parts(hidden, [gate.within(&self.share)])?), ..self })
     }
 
     /// With `false`, its queries and keys go to the cache as they are, and it has no sense of position.
@@ -124,9 +134,10 @@ impl Mixer for Attention {
             self.scoring,
             self.sinks.clone(),
         );
-        Ok(match &self.gate {
+        let own = match &self.gate {
             Some(gate) => self.output.after(Activation::Sigmoid, gate.forward(x), Some(heads), pass.backend),
             None => self.output.forward(heads),
-        })
+        };
+        self.share.total(own, pass.backend)
     }
 }

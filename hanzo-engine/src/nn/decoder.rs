@@ -3,9 +3,9 @@
 use burn::tensor::Tensor;
 
 use super::{FeedForward, Mixer, Norm, Pass, Stack, select};
-use crate::Result;
 use crate::cache::StateKind;
 use crate::weights::Linear;
+use crate::{Result, Split};
 
 pub(crate) struct Layer {
     pub mixer_norm: Norm,
@@ -31,10 +31,22 @@ impl Stack for Decoder {
     }
 
     fn hidden(&self, rows: &[usize], pass: &mut Pass) -> Result<Option<Tensor<2>>> {
-        let x =
-            self.embedding_scale.into_iter().fold(self.embedding.rows(&pass.step.tokens), Tensor::mul_scalar);
-        let mut residual = Residual { x: pass.merge_images(x, 0, |_, image| image), addend: None };
-        for (index, layer) in self.layers.iter().enumerate() {
+        let backends = pass.backends;
+        // With a split by layers, the tokens go round the ranks and back to the leader.
+        let relay = backends.rank.as_deref().filter(|rank| rank.split == Split::Layers);
+        let x = match relay.filter(|rank| !rank.is_leader()) {
+            Some(rank) => pass.take_over(&rank.group)?,
+            None => {
+                let x = self.embedding.rows(&pass.step.tokens);
+                pass.merge_images(
+                    self.embedding_scale.into_iter().fold(x, Tensor::mul_scalar),
+                    0,
+                    |_, image| image,
+                )
+            }
+        };
+        let mut residual = Residual { x, addend: None };
+        for (index, layer) in self.layers.iter().enumerate().filter(|(index, _)| backends.has_layer(*index)) {
             residual = residual.go_to(Some(index), pass);
             if index > 0 && pass.has_images_for(index) {
                 residual = residual.map(|x| pass.merge_images(x, index, Tensor::add));
@@ -50,6 +62,13 @@ impl Stack for Decoder {
                 let (x, normalized) = norm.after_adding(residual.x, residual.addend, pass.backend);
                 residual = Residual { x, addend: Some(block.forward(normalized, pass.backend)?) };
             }
+        }
+        if let Some(rank) = relay {
+            pass.hand_over(residual.sum(), &rank.group)?;
+            if !rank.is_leader() || rows.is_empty() {
+                return Ok(None);
+            }
+            residual = Residual { x: pass.take_over(&rank.group)?, addend: None };
         }
         let Residual { x, addend } = residual.go_to(None, pass);
         Ok(Some(self.norm.after_adding(x, addend, pass.backend).1))

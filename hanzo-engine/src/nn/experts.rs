@@ -7,7 +7,7 @@ use super::mlp::gate_and_up;
 use super::{FeedForward, GatedMlp, Router};
 use crate::Result;
 use crate::backend::Backend;
-use crate::weights::{Linear, Part, Stack, Stacks, Weights};
+use crate::weights::{Linear, Part, Share, Stack, Stacks, Weights};
 
 /// How the outputs of an expert's first two layers are joined.
 #[derive(Clone, Copy)]
@@ -21,6 +21,7 @@ pub(crate) enum Gating {
 pub(crate) struct Experts {
     logits: Linear,
     router: Router,
+    share: Share,
     gate_and_up: Stacks<2>,
     gating: Gating,
     down: Stack,
@@ -42,12 +43,14 @@ impl Experts {
         if weights.has(BIAS) {
             router.bias = weights.values(BIAS, &[count])?;
         }
+        let share = weights.share_of_layers(count);
         Ok(Self {
             logits: weights.linear("gate", hidden, count)?,
             router,
-            gate_and_up: experts.stacks(count, hidden, gate_and_up(&experts, inner))?,
+            gate_and_up: experts.stacks(&share, hidden, gate_and_up(&experts, inner))?,
             gating,
-            down: experts.stacks(count, inner, [Part::whole("down_proj", hidden)])?,
+            down: experts.stacks(&share, inner, [Part::whole("down_proj", hidden)])?,
+            share,
             shared,
             shared_gate: weights
                 .has("shared_expert_gate.weight")
@@ -55,12 +58,10 @@ impl Experts {
                 .transpose()?,
         })
     }
-}
 
-impl FeedForward for Experts {
-    fn forward(&self, x: Tensor<2>, backend: &dyn Backend) -> Result<Tensor<2>> {
-        let (choices, weights) = self.router.route(backend.download(self.logits.forward(x.clone()))?);
-        let [gate, up] = self.gate_and_up.forward(x.clone(), &choices);
+    /// A row for each of `choices`. The rows of `x` have equal shares of them.
+    fn run(&self, x: Tensor<2>, choices: &[u32], backend: &dyn Backend) -> Tensor<2> {
+        let [gate, up] = self.gate_and_up.forward(x, choices);
         let inner = match self.gating {
             Gating::Plain(activation) => backend.activate(activation, gate, Some(up)),
             Gating::Clamped(limit) => backend.activate(
@@ -69,8 +70,34 @@ impl FeedForward for Experts {
                 Some(up.clamp(-limit, limit) + 1.0),
             ),
         };
-        let [outputs] = self.down.forward(inner, &choices);
-        let routed = backend.mix(outputs, weights, self.router.chosen);
+        let [outputs] = self.down.forward(inner, choices);
+        outputs
+    }
+
+    /// The same, with zeros for the experts that other ranks have.
+    fn run_own(&self, x: &Tensor<2>, choices: &[u32], backend: &dyn Backend) -> Tensor<2> {
+        let (own, [_, width]) = (&self.share.own, x.dims());
+        let places =
+            Vec::from_iter((0..choices.len()).filter(|&place| own.contains(&(choices[place] as usize))));
+        let mut table = vec![backend.upload(vec![0.0; width], width)];
+        if !places.is_empty() {
+            let inputs = backend.gather(x, places.iter().map(|place| place / self.router.chosen));
+            let experts = Vec::from_iter(places.iter().map(|&place| choices[place] - own.start as u32));
+            table.push(self.run(inputs, &experts, backend));
+        }
+        let rows = (0..choices.len()).map(|place| places.binary_search(&place).map_or(0, |row| row + 1));
+        backend.gather(&Tensor::cat(table, 0), rows)
+    }
+}
+
+impl FeedForward for Experts {
+    fn forward(&self, x: Tensor<2>, backend: &dyn Backend) -> Result<Tensor<2>> {
+        let (choices, weights) = self.router.route(backend.download(self.logits.forward(x.clone()))?);
+        let outputs = match self.share.is_whole() {
+            true => self.run(x.clone(), &choices, backend),
+            false => self.run_own(&x, &choices, backend),
+        };
+        let routed = self.share.total(backend.mix(outputs, weights, self.router.chosen), backend)?;
         let Some(shared) = &self.shared else { return Ok(routed) };
         let gates = self
             .shared_gate

@@ -8,7 +8,7 @@ use burn::tensor::Tensor;
 use super::{Indexer, Mixer, Norm, Pass, Rope};
 use crate::Result;
 use crate::cache::StateKind;
-use crate::weights::{Linear, Linears, Part, Stack, Weights};
+use crate::weights::{Linear, Linears, Part, Share, Stack, Weights};
 
 /// These norms do not take the model's own.
 const EPSILON: f32 = 1e-6;
@@ -27,6 +27,8 @@ pub(crate) struct LatentShape {
 }
 
 pub(crate) struct LatentAttention {
+    /// Of the heads. `shape` counts only those that it has.
+    share: Share,
     shape: LatentShape,
     compression: Option<(Linear, Norm)>,
     /// The part that is not rotated and the part that is, in both.
@@ -54,6 +56,8 @@ impl LatentAttention {
             let [still, rotated] = Part::split(name, groups, [still, turned]);
             [still, if shape.rotates_pairs { rotated.rotating_pairs(turned, turned) } else { rotated }]
         };
+        let share = weights.share(heads, "o_proj", heads * value_dim);
+        let queries = |name| split(name, heads, still_dim).map(|part| part.within(&share));
         let compression = shape.query_rank.map(|rank| {
             Result::Ok((
                 weights.linear("q_a_proj", hidden, rank)?,
@@ -63,23 +67,24 @@ impl LatentAttention {
         let [keys, values] = Part::split("kv_b_proj", 1, [still_dim, value_dim]);
         let (into_latent, values) = match weights.has("k_b_proj.weight") {
             true => (
-                weights.stacks(heads, still_dim, [Part::whole("k_b_proj", rank)])?,
+                weights.stacks(&share, still_dim, [Part::whole("k_b_proj", rank)])?,
                 Part::whole("v_b_proj", value_dim),
             ),
-            false => (weights.transposed_stack(heads, rank, keys)?, values),
+            false => (weights.transposed_stack(&share, rank, keys)?, values),
         };
         Ok(Self {
-            shape,
+            shape: LatentShape { heads: share.own.len(), ..shape },
             compression: compression.transpose()?,
             queries: match shape.query_rank {
-                Some(rank) => weights.parts(rank, split("q_b_proj", heads, still_dim))?,
-                None => weights.parts(hidden, split("q_proj", heads, still_dim))?,
+                Some(rank) => weights.parts(rank, queries("q_b_proj"))?,
+                None => weights.parts(hidden, queries("q_proj"))?,
             },
             latents: weights.parts(hidden, split("kv_a_proj_with_mqa", 1, rank))?,
             latent_norm: Norm::rms(&weights.at("kv_a_layernorm"), rank, EPSILON)?,
             into_latent,
-            out_of_latent: weights.stacks(heads, rank, [values])?,
-            output: weights.linear("o_proj", heads * value_dim, hidden)?,
+            out_of_latent: weights.stacks(&share, rank, [values])?,
+            output: weights.last_layer("o_proj", heads * value_dim, hidden, &share)?,
+            share,
             rope,
             indexer,
         })
@@ -105,6 +110,7 @@ impl Mixer for LatentAttention {
             .fold(x.clone(), |x, (layer, norm)| norm.forward(layer.forward(x), pass.backend));
         if let Some(indexer) = &self.indexer {
             pass.reads = Some(indexer.choose(x.clone(), compressed.clone(), layer, pass)?);
+            pass.is_sparse = true;
         }
         let ([still, queries], [latents, keys]) =
             (self.queries.forward_each(compressed), self.latents.forward_each(x));
@@ -121,6 +127,6 @@ impl Mixer for LatentAttention {
         let scale = self.rope.score_gain / ((still_dim + turned) as f32).sqrt();
         let means = cache.attend(pass.reads.get_or_insert_with(|| pass.step.reads()), queries, rank, scale);
         let [values] = self.out_of_latent.forward(means, &own_heads);
-        Ok(self.output.forward(values.reshape([tokens, heads * value_dim])))
+        self.share.total(self.output.forward(values.reshape([tokens, heads * value_dim])), pass.backend)
     }
 }

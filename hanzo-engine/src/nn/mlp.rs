@@ -6,17 +6,21 @@ use hanzo_engine_kernels::Activation;
 use super::FeedForward;
 use crate::Result;
 use crate::backend::Backend;
-use crate::weights::{Linear, Linears, Part, Weights};
+use crate::weights::{Linear, Linears, Part, Share, Weights};
 
 pub(crate) struct GatedMlp {
     gate_and_up: Linears<2>,
     activation: Activation,
     down: Linear,
+    share: Share,
 }
 
 /// Linear layers one after another, each with or without an activation.
 #[derive(Default)]
-pub(crate) struct Mlp(Vec<(Linear, Option<Activation>)>);
+pub(crate) struct Mlp {
+    layers: Vec<(Linear, Option<Activation>)>,
+    share: Share,
+}
 
 /// The first two layers of a gated block, or of a stack of them, which may be stored as one.
 pub(super) fn gate_and_up(weights: &Weights, inner: usize) -> [Part<'static>; 2] {
@@ -28,10 +32,13 @@ pub(super) fn gate_and_up(weights: &Weights, inner: usize) -> [Part<'static>; 2]
 
 impl GatedMlp {
     pub fn load(weights: &Weights, hidden: usize, inner: usize, activation: Activation) -> Result<Self> {
+        let share = weights.share(inner, "down_proj", inner);
         Ok(Self {
-            gate_and_up: weights.parts(hidden, gate_and_up(weights, inner))?,
+            gate_and_up: weights
+                .parts(hidden, gate_and_up(weights, inner).map(|part| part.within(&share)))?,
             activation,
-            down: weights.linear("down_proj", inner, hidden)?,
+            down: weights.last_layer("down_proj", inner, hidden, &share)?,
+            share,
         })
     }
 }
@@ -39,7 +46,7 @@ impl GatedMlp {
 impl FeedForward for GatedMlp {
     fn forward(&self, x: Tensor<2>, backend: &dyn Backend) -> Result<Tensor<2>> {
         let [gate, up] = self.gate_and_up.forward_each(x);
-        Ok(self.down.after(self.activation, gate, Some(up), backend))
+        self.share.total(self.down.after(self.activation, gate, Some(up), backend), backend)
     }
 }
 
@@ -51,12 +58,15 @@ impl Mlp {
         widths: [usize; 3],
         activation: Activation,
     ) -> Result<Self> {
-        let layer = |index: usize| weights.linear(names[index], widths[index], widths[index + 1]);
-        Ok(Self::default().then(layer(0)?, Some(activation)).then(layer(1)?, None))
+        let ([inputs, inner, outputs], [first, last]) = (widths, names);
+        let share = weights.share(inner, last, inner);
+        let first = weights.parts(inputs, [Part::whole(first, inner).within(&share)])?;
+        let last = weights.last_layer(last, inner, outputs, &share)?;
+        Ok(Self { layers: vec![(first, Some(activation)), (last, None)], share })
     }
 
     pub fn then(mut self, layer: Linear, activation: Option<Activation>) -> Self {
-        self.0.push((layer, activation));
+        self.layers.push((layer, activation));
         self
     }
 }
@@ -69,10 +79,11 @@ impl From<Linear> for Mlp {
 
 impl FeedForward for Mlp {
     fn forward(&self, x: Tensor<2>, backend: &dyn Backend) -> Result<Tensor<2>> {
-        let (x, last) = self.0.iter().fold((x, None), |(x, before), (layer, activation)| match before {
+        let (x, last) = self.layers.iter().fold((x, None), |(x, before), (layer, activation)| match before {
             Some(before) => (layer.after(before, x, None, backend), *activation),
             None => (layer.forward(x), *activation),
         });
-        Ok(last.into_iter().fold(x, |x, activation| backend.activate(activation, x, None)))
+        self.share
+            .total(last.into_iter().fold(x, |x, activation| backend.activate(activation, x, None)), backend)
     }
 }

@@ -6,18 +6,22 @@ use burn::tensor::Tensor;
 use hanzo_engine_kernels::Reads;
 
 use super::Rope;
+use crate::Result;
 use crate::backend::{Backend, Backends, HeadNorms};
 use crate::cache::Cache;
+use crate::cluster::Group;
 use crate::step::Step;
 
 pub(crate) struct Pass<'a> {
-    backends: &'a Backends,
+    pub(super) backends: &'a Backends,
     /// That of the part of the model which is running.
     pub backend: &'a dyn Backend,
     pub step: &'a Step,
     pub cache: &'a mut Cache,
     /// What each token reads of a latent cache: all before it, or what the latest indexer chose.
     pub(super) reads: Option<Reads>,
+    /// Whether an indexer chose those.
+    pub(super) is_sparse: bool,
     images: Vec<ImageRows>,
     pub angles: Vec<(Arc<Rope>, Tensor<2>)>,
 }
@@ -30,7 +34,16 @@ pub(crate) struct ImageRows {
 
 impl<'a> Pass<'a> {
     pub fn new(backends: &'a Backends, step: &'a Step, cache: &'a mut Cache, images: Vec<ImageRows>) -> Self {
-        Self { backends, backend: &*backends.outer, step, cache, reads: None, images, angles: Vec::new() }
+        Self {
+            backends,
+            backend: &*backends.outer,
+            step,
+            cache,
+            reads: None,
+            is_sparse: false,
+            images,
+            angles: Vec::new(),
+        }
     }
 
     /// The angles of the step's tokens, which are made once for all the layers that share `rope`.
@@ -62,6 +75,19 @@ impl<'a> Pass<'a> {
             self.angles.clear();
         }
         moves
+    }
+
+    /// Gives the next rank all that its layers need of this one's.
+    pub(super) fn hand_over(&self, x: Tensor<2>, group: &Group) -> Result<()> {
+        let ([_, width], reads) = (x.dims(), self.reads.as_ref().filter(|_| self.is_sparse));
+        group.send(&(width, reads.map(|reads| (&reads.rows, &reads.tokens))), &self.backend.download(x)?)
+    }
+
+    pub(super) fn take_over(&mut self, group: &Group) -> Result<Tensor<2>> {
+        let ((width, reads), values): ((_, Option<_>), _) = group.receive()?;
+        self.reads = reads.map(|(rows, tokens)| Reads { rows, tokens });
+        self.is_sparse = self.reads.is_some();
+        Ok(self.backend.upload(values, width))
     }
 
     pub(super) fn has_images_for(&self, layer: usize) -> bool {

@@ -5,7 +5,7 @@ use hanzo_engine_kernels::{Activation, Recurrence, Update};
 
 use super::{Mixer, Norm, Pass};
 use crate::cache::StateKind;
-use crate::weights::{Linear, Linears, Part, Weights};
+use crate::weights::{Linear, Linears, Part, Share, Weights};
 use crate::{Error, Result};
 
 const MAX_HEAD_DIM: usize = 1024;
@@ -20,6 +20,8 @@ pub(crate) struct RecurrentShape {
 
 /// What both kinds have. Its state is the past of three convolutions, and then the recurrence's.
 struct Core {
+    /// Of the key heads. `shape` counts only those that it has.
+    share: Share,
     shape: Recurrence,
     /// For each of the three inputs.
     taps: [Tensor<2>; 3],
@@ -45,21 +47,36 @@ impl RecurrentShape {
     fn widths(self) -> [usize; 2] {
         [self.shape.key_heads * self.shape.key_dim, self.shape.heads * self.shape.value_dim]
     }
+
+    /// A key head goes with the heads that it serves, so those must be neighbours.
+    fn share(self, weights: &Weights) -> Share {
+        let Recurrence { heads, key_heads, is_tiled, .. } = self.shape;
+        match is_tiled && heads > key_heads {
+            true => weights.undivided(key_heads),
+            false => weights.share(key_heads, "out_proj", self.widths()[1]),
+        }
+    }
 }
 
 impl Core {
-    fn load(weights: &Weights, hidden: usize, sizes: RecurrentShape, widths: [usize; 3]) -> Result<Self> {
+    fn load(
+        weights: &Weights,
+        hidden: usize,
+        sizes: RecurrentShape,
+        widths: [usize; 3],
+        share: Share,
+    ) -> Result<Self> {
         let (channels, heads, mut end) = (widths.iter().sum(), sizes.shape.heads, 0);
         let optional =
             |name, len| if weights.has(name) { weights.values(name, &[len]) } else { Ok(vec![0.0; len]) };
         let (kernel, bias) =
             (weights.values("conv1d.weight", &[channels, sizes.taps])?, optional("conv1d.bias", channels)?);
         let taps = widths.map(|width| {
+            let (own, kernel) = (end + share.of(width).start..end + share.of(width).end, &kernel);
             end += width;
-            let (own, kernel) = (end - width..end, &kernel);
             let rows = (0..sizes.taps)
                 .flat_map(|tap| own.clone().map(move |channel| kernel[channel * sizes.taps + tap]));
-            weights.upload(rows.chain(bias[own.clone()].iter().copied()).collect(), width)
+            weights.upload(rows.chain(bias[own.clone()].iter().copied()).collect(), own.len())
         });
         // GGUF has the rates themselves.
         let rates = match weights.has("A") {
@@ -67,13 +84,14 @@ impl Core {
             false => weights.values("A_log", &[heads])?.iter().map(|log| -log.exp()).collect(),
         };
         let (biases, skips) = (weights.values("dt_bias", &[heads])?, optional("D", heads)?);
-        let constants =
-            weights.upload((0..heads).flat_map(|head| [rates[head], biases[head], skips[head]]).collect(), 3);
+        let constants = weights
+            .upload(share.of(heads).flat_map(|head| [rates[head], biases[head], skips[head]]).collect(), 3);
         Ok(Self {
-            shape: sizes.shape,
+            shape: Recurrence { heads: share.of(heads).len(), key_heads: share.own.len(), ..sizes.shape },
             taps,
             constants,
-            output: weights.linear("out_proj", sizes.widths()[1], hidden)?,
+            output: weights.last_layer("out_proj", sizes.widths()[1], hidden, &share)?,
+            share,
         })
     }
 
@@ -130,12 +148,12 @@ impl DeltaNet {
             true => Part::split("in_proj_ba", key_heads, [heads / key_heads; 2]),
             false => ["in_proj_b", "in_proj_a"].map(|name| Part::whole(name, heads)),
         };
-        let share = (key_dim as f32).recip();
+        let (share, mean) = (sizes.share(weights), (key_dim as f32).recip());
         Ok(Self {
-            inputs: weights.parts(hidden, [q, k, v, z, b, a])?,
-            qk_norms: [share, share.sqrt()].map(|gain| Norm::uniform(weights, key_dim, gain, 1e-6 * share)),
+            inputs: weights.parts(hidden, [q, k, v, z, b, a].map(|part| part.within(&share)))?,
+            qk_norms: [mean, mean.sqrt()].map(|gain| Norm::uniform(weights, key_dim, gain, 1e-6 * mean)),
             norm: Norm::rms(&weights.at("norm"), value_dim, epsilon)?,
-            core: Core::load(weights, hidden, sizes, [keys, keys, values])?,
+            core: Core::load(weights, hidden, sizes, [keys, keys, values], share)?,
         })
     }
 }
@@ -152,7 +170,7 @@ impl Mixer for DeltaNet {
         let qkv =
             [self.qk_norms[0].forward(queries, backend), self.qk_norms[1].forward(keys, backend), values];
         let heads = self.norm.forward(self.core.recur(qkv, steps, Some(strengths), layer, pass), backend);
-        Ok(self.core.output.after(Activation::Silu, gate, Some(heads), backend))
+        self.core.share.total(self.core.output.after(Activation::Silu, gate, Some(heads), backend), backend)
     }
 }
 
@@ -168,16 +186,17 @@ pub(crate) struct Mamba {
 impl Mamba {
     pub fn load(weights: &Weights, hidden: usize, sizes: RecurrentShape, epsilon: f32) -> Result<Self> {
         let (groups, [keys, values]) = (sizes.shape.key_heads, sizes.widths());
-        let inputs = weights
-            .parts(hidden, Part::split("in_proj", 1, [values, values, keys, keys, sizes.shape.heads]))?;
+        let share = sizes.share(weights);
+        let parts = Part::split("in_proj", 1, [values, values, keys, keys, sizes.shape.heads]);
+        let inputs = weights.parts(hidden, parts.map(|part| part.within(&share)))?;
         let gains = weights
             .values("norm.weight", &[groups, values / groups])
             .or_else(|_| weights.values("norm.weight", &[values]))?;
         Ok(Self {
             inputs,
             norm: Norm::uniform(weights, values / groups, 1.0, epsilon),
-            gains: weights.upload(gains, values),
-            core: Core::load(weights, hidden, sizes, [values, keys, keys])?,
+            gains: weights.upload(gains[share.of(values)].to_vec(), share.of(values).len()),
+            core: Core::load(weights, hidden, sizes, [values, keys, keys], share)?,
         })
     }
 }
@@ -192,6 +211,7 @@ impl Mixer for Mamba {
         let [values, keys, queries] = self.core.convolve([values, keys, queries], layer, pass);
         let heads = self.core.recur([queries, keys, values], steps, None, layer, pass);
         let gated = pass.backend.activate(Activation::Silu, gate, Some(heads));
-        Ok(self.core.output.forward(self.norm.forward(gated, pass.backend) * self.gains.clone()))
+        let own = self.core.output.forward(self.norm.forward(gated, pass.backend) * self.gains.clone());
+        self.core.share.total(own, pass.backend)
     }
 }

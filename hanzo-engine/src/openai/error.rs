@@ -100,6 +100,7 @@ impl From<Error> for ApiError {
             Error::Template(_) => with_status(BAD_REQUEST).with_param("messages"),
             Error::Unsupported(_) => with_status(BAD_REQUEST),
             Error::ModelNotFound { .. } => with_status(404).with_param("model").with_code("model_not_found"),
+            Error::Cluster(_) => with_status(503).with_code("cluster_failed"),
             Error::OutOfMemory(_) => with_status(503).with_code("out_of_memory"),
             _ => with_status(500),
         }

@@ -115,6 +115,9 @@ impl Base {
 
 impl Runner {
     pub fn load_adapter(&mut self, files: &AdapterFiles) -> Result<AdapterRef> {
+        if self.backends.rank.is_some() {
+            return Err(Error::argument("adapter", Options::NO_ADAPTERS));
+        }
         let Adapting { sites, precision, mixer, loaded } = &mut self.adapting;
         if mixer.is_some() {
             return Err(Error::argument(

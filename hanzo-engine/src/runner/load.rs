@@ -1,5 +1,6 @@
 //! From a builder's options to a model that is ready to run.
 
+use std::sync::atomic::Ordering;
 use std::time::Instant;
 
 use hanzo_engine_kernels::{Isa, PAGE_TOKENS};
@@ -8,12 +9,13 @@ use super::capacity::{Needs, capacity, fit_context};
 use super::open::Opened;
 use super::options::{DEFAULT_GAMMA, MAX_THREADS};
 use super::placement::{Placement, place};
+use super::ranks::{self, Seat};
 use super::{Guessing, ModelInfo, Options, Runner, Saving, Setup, Speculation, draft};
-use crate::backend::Kernels;
+use crate::backend::{Kernels, Rank};
 use crate::monitor::Size;
 use crate::schedule::Limits;
 use crate::step::{MAX_TOKENS_TOGETHER, Shares};
-use crate::{Device, Error, PagedCacheType, Result, machine};
+use crate::{Device, Error, PagedCacheType, Result, Split, machine};
 
 /// Larger steps are no faster, and make running streams and cancellations wait longer.
 const DEFAULT_PREFILL_CHUNK: usize = 144;
@@ -49,6 +51,14 @@ pub(crate) fn download(options: &Options) -> Result<ModelInfo> {
 
 pub(crate) fn load(options: &Options) -> Result<Loaded> {
     options.validate()?;
+    match &options.cluster {
+        Some(cluster) => ranks::lead(options, cluster),
+        None => load_share(options, None),
+    }
+}
+
+/// Without a `seat` in a cluster, that is all of the model.
+pub(super) fn load_share(options: &Options, seat: Option<&Seat>) -> Result<Loaded> {
     let kernels = options.kernels.map_or_else(Kernels::choose, Ok)?;
     if !hanzo_engine_kernels::IS_OPTIMIZED {
         options.monitor.warn(format_args!(
@@ -64,10 +74,12 @@ pub(crate) fn load(options: &Options) -> Result<Loaded> {
 
     let started = Instant::now();
     let mut weights = opened.weight_bytes();
+    let rank = seat.map(|seat| seat.agree(&opened, options, &mut weights)).transpose()?;
     weights.outer =
         weights.outer.saturating_add(draft.as_ref().map_or(0, |draft| draft.opened.weight_bytes().total()));
     let threads = options.threads.unwrap_or_else(|| machine::default_threads().min(MAX_THREADS));
-    let placement = place(options, &weights, !opened.is_encoder, kernels, threads)?;
+    let mut placement = place(options, &weights, !opened.is_encoder, kernels, threads)?;
+    placement.backends.rank = rank;
     if options.cache_type == PagedCacheType::Q8 && placement.backends.uses_gpu {
         return Err(Error::argument("cache_type", "only the CPU has q8; on a GPU use f8e4m3"));
     }
@@ -97,9 +109,18 @@ pub(crate) fn load(options: &Options) -> Result<Loaded> {
         .window
         .map_or(0, |window| ((window + step) / PAGE_TOKENS + 3).min(wanted.div_ceil(PAGE_TOKENS)));
     let needs = Needs { context_length: wanted, window_pages };
-    let capacity = capacity(options, &placement, &runner, draft_model.as_ref(), needs)?;
-    let context_length =
-        fit_context(options, capacity, runner.entry_bytes_with(draft_model.as_ref()), needs)?;
+    let mut capacity = capacity(options, &placement, &runner, draft_model.as_ref(), needs)?;
+    let mut entry_bytes = runner.entry_bytes_with(draft_model.as_ref());
+    if let Some(rank) = &placement.backends.rank {
+        (capacity, entry_bytes) = ranks::agree_on_cache(&rank.group, capacity, entry_bytes)?;
+        if let blocks @ 1.. = rank.whole_blocks.load(Ordering::Relaxed) {
+            options.monitor.warn(format_args!(
+                "{blocks} blocks cannot be divided among {} ranks, so each has them whole; a split by layers would not",
+                rank.group.size
+            ));
+        }
+    }
+    let context_length = fit_context(options, capacity, entry_bytes, needs)?;
     draft_model.iter_mut().chain([&mut runner]).for_each(|runner| runner.cache.capacity = capacity);
     let guessing = (runner.generates && options.speculation != Speculation::Off).then_some(Guessing {
         gamma,
@@ -153,8 +174,8 @@ fn limits(
         pages_per_block: options.block_size / PAGE_TOKENS,
         window: runner.cache.window,
         window_pages: 0,
-        is_recurrent: runner.cache.is_recurrent(),
-        has_recurrent_draft: draft.is_some_and(|draft| draft.cache.is_recurrent()),
+        is_recurrent: runner.cache.is_recurrent,
+        has_recurrent_draft: draft.is_some_and(|draft| draft.cache.is_recurrent),
         long_after: runner.model.long_after,
     }
 }
@@ -166,5 +187,14 @@ fn describe(placement: &Placement, threads: usize, kernels: Kernels) -> String {
         .iter()
         .map(|(device, gpu)| format!("{} layers on {device} ({})", layers_on(*device), gpu.name));
     let cpu = (layers_on(Device::Cpu) > 0).then(|| format!("{threads} threads, {} kernels", kernels.name()));
-    gpus.chain(cpu).collect::<Vec<_>>().join(", ")
+    let rank =
+        placement.backends.rank.as_deref().map(|Rank { group, split, layers, nccl_devices, .. }| {
+            let share = match (split, nccl_devices) {
+                (Split::Layers, _) => format!("layers {} to {}", layers.start, layers.end - 1),
+                (Split::Tensor, Some(_)) => "a part of each layer, through NCCL".into(),
+                (Split::Tensor, None) => "a part of each layer".into(),
+            };
+            format!("rank {} of {} with {share}", group.rank, group.size)
+        });
+    gpus.chain(cpu).chain(rank).collect::<Vec<_>>().join(", ")
 }

@@ -9,6 +9,7 @@ mod load;
 mod open;
 mod options;
 mod placement;
+mod ranks;
 mod reading;
 mod saved;
 mod sight;
@@ -26,6 +27,7 @@ pub(crate) use load::{Loaded, download, load};
 pub(crate) use open::{Setup, load_tokenizer};
 pub(crate) use options::Options;
 pub use options::Speculation;
+pub(crate) use ranks::follow;
 pub(crate) use reading::{Pooling, Reading, Scoring};
 use saved::Saving;
 pub(crate) use sight::Sight;
@@ -52,6 +54,7 @@ pub(crate) struct Runner {
     /// The states that the last step gave for the spans that a generating model only read.
     pub states: Vec<f32>,
     backends: Backends,
+    followers: Option<ranks::Followers>,
 }
 
 /// What speculative decoding has to work with.
@@ -101,7 +104,10 @@ impl Runner {
     pub fn execute(&mut self, step: &Step, best_will_do: bool) -> Result<Outputs> {
         session(self.backends.uses_gpu, || {
             self.grow_cache(step.counts)?;
-            let output = self.forward(step);
+            let output = match self.group() {
+                Some(group) => ranks::reporting(&group, || self.forward(step)),
+                None => self.forward(step),
+            };
             // Or an adapter that has been unloaded would be kept until the next step.
             self.adapting.sites.switch(Vec::new(), &[]);
             let Some(output) = output? else {
@@ -125,6 +131,9 @@ impl Runner {
         let Self { model, cache, backends, ropes, generates, states, .. } = self;
         let (images, rows) =
             (self.tiles.as_mut().map(|tiles| tiles.rows_for(step)).unwrap_or_default(), step.output_rows());
+        if let Some(rank) = &backends.rank {
+            ranks::announce(&rank.group, step, &images, &*backends.outer)?;
+        }
         let (read, predicted): (Vec<_>, Vec<_>) =
             (0..).zip(step.outputs_read()).partition(|&(_, is_read)| is_read);
         let [read, predicted] =

@@ -27,6 +27,7 @@ use crate::{Error, ModelDType, ModelKind, Result, Tokenizer};
 /// A model whose files are here and have been checked, and whose weights have not been read.
 pub(super) struct Opened {
     recipe: Recipe,
+    config: Value,
     pub tensors: Tensors,
     precision: Precision,
     adapters: Vec<(String, AdapterFiles)>,
@@ -129,6 +130,7 @@ impl Opened {
             tower.map(|sight::Found { sight, assemble, .. }| (sight, assemble)).unzip();
         Ok(Self {
             recipe: Recipe(assemble, assemble_tower),
+            config,
             adapters,
             xlora,
             tensors,
@@ -143,6 +145,13 @@ impl Opened {
 
     pub fn weight_bytes(&self) -> WeightBytes {
         self.precision.bytes(&self.tensors)
+    }
+
+    /// Stands for its config, and for how its weights are kept.
+    pub fn fingerprint(&self, options: &Options) -> Result<String> {
+        let mut identity = Identity::default();
+        identify(&mut identity, &self.config, &self.tensors, &self.precision, options)?;
+        identity.glance()
     }
 
     /// Unless it `slides`, its layers with a window keep all their pages.
@@ -188,6 +197,7 @@ impl Opened {
             saving: self.saving,
             states: Vec::new(),
             backends,
+            followers: None,
         };
         for (name, files) in self.adapters {
             self.setup.adapters.push((name, runner.load_adapter(&files)?));
@@ -215,6 +225,9 @@ impl Recipe {
         root: &Weights,
         reading: Option<&mut Reading>,
     ) -> Result<(Network, Option<Box<dyn Tower>>)> {
+        if root.is_follower() {
+            return Ok(((self.0)(root, Task::Embed)?, None));
+        }
         let mut model = (self.0)(root, reading.as_deref().map_or(Task::Generate, Reading::task))?;
         reading.map(|reading| reading.complete(&mut model, root)).transpose()?;
         let tower = self.1.map(|assemble| assemble(root, model.width)).transpose()?;

@@ -10,7 +10,7 @@ use crate::backend::Kernels;
 use crate::format::{HubSettings, Locator};
 use crate::monitor::Monitor;
 use crate::weights::{Calibration, Importance, Isq, ModelDType, PagedCacheType, Topology, parse_choice};
-use crate::{AnyMoeGate, Device, Error, ModelKind, Result};
+use crate::{AnyMoeGate, Cluster, Device, Error, ModelKind, Result};
 
 pub(super) const MAX_THREADS: usize = 1024;
 pub(super) const DEFAULT_GAMMA: usize = 16;
@@ -63,6 +63,7 @@ pub(crate) struct Options {
     pub tokenizer_json: Option<PathBuf>,
     pub tokenizer_model: Option<String>,
     pub kernels: Option<Kernels>,
+    pub cluster: Option<Cluster>,
     pub device: Device,
     pub gpu_layers: Option<usize>,
     pub device_layers: Vec<(Device, usize)>,
@@ -95,6 +96,9 @@ impl Options {
     /// The name of the adapter that `lora` gives.
     pub const DEFAULT_ADAPTER: &str = "lora";
 
+    pub(super) const NO_ADAPTERS: &str =
+        "in a cluster a LoRA must be merged (`--merge-lora`, `with_merged_lora`)";
+
     pub fn new(model: String) -> Self {
         Self {
             locator: Locator { model, ..Locator::default() },
@@ -118,6 +122,7 @@ impl Options {
             tokenizer_json: None,
             tokenizer_model: None,
             kernels: None,
+            cluster: None,
             device: Device::Auto,
             gpu_layers: None,
             device_layers: Vec::new(),
@@ -228,7 +233,23 @@ impl Options {
         first_fault(faults)
     }
 
+    fn validate_cluster(&self, cluster: &Cluster) -> Result<()> {
+        let (apart, in_turn) = (Self::NO_ADAPTERS, "a cluster cannot do this; `quantize` the model first");
+        let (placed, is_local) = ("each rank of one process has one whole device", cluster.local_ranks() > 1);
+        first_fault([
+            ("lora", apart, self.lora.is_some()),
+            ("adapter", apart, !self.adapters.is_empty() || self.gate.is_some()),
+            ("xlora", "a cluster cannot run one", self.xlora.is_some()),
+            ("calibration_file", in_turn, self.calibration_file.is_some()),
+            ("write_uqff", in_turn, self.write_uqff.is_some()),
+            ("prefix_cache_dir", "a cluster's cache cannot be saved", self.prefix_cache_dir.is_some()),
+            ("device_layers", placed, is_local && !self.device_layers.is_empty()),
+            ("n_gpu_layers", placed, is_local && self.gpu_layers.is_some_and(|layers| layers < usize::MAX)),
+        ])
+    }
+
     pub(crate) fn validate(&self) -> Result<()> {
+        self.cluster.iter().try_for_each(|cluster| self.validate_cluster(cluster))?;
         self.validate_placement()?;
         self.validate_weights()?;
         let saves = self.prefix_cache_dir.is_some();

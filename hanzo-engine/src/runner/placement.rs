@@ -89,6 +89,7 @@ pub(super) fn place(
         layers: devices.iter().map(backend).collect(),
         uses_gpu: !planner.gpus.is_empty(),
         mapped_layers,
+        rank: None,
         pinned: rooms
             .iter()
             .filter(|(device, _)| pinned.contains(device))

@@ -5,6 +5,7 @@ mod agents;
 mod anymoe;
 mod architectures;
 mod bad_files;
+mod clusters;
 mod configs;
 mod experts;
 mod folding;

@@ -13,8 +13,8 @@ use super::support::{
 use crate::TextMessageRole::{Assistant, Custom, User};
 use crate::models::vision::REGISTRY;
 use crate::{
-    BlockingModel, IsqType, Message, ModelBuilder, ModelDType, ModelKind, RequestBuilder, Usage,
-    VisionMessages, VisionModelBuilder,
+    BlockingModel, Cluster, IsqType, Message, ModelBuilder, ModelDType, ModelKind, RequestBuilder, Split,
+    Usage, VisionMessages, VisionModelBuilder,
 };
 
 const FULL_PRECISION: f32 = 1e-3;
@@ -98,6 +98,18 @@ fn every_architecture_matches_transformers_on_every_backend() {
         let folder = tiny.clone().with("model_type", architecture.name).folder();
         for target in targets() {
             assert_matches(&tiny, on(target, viewer(&folder)));
+        }
+    }
+}
+
+#[test]
+fn every_architecture_matches_transformers_in_a_cluster() {
+    for tiny in Tiny::all_of("vision") {
+        for split in [Split::Tensor, Split::Layers] {
+            assert_matches(
+                &tiny,
+                viewer(&tiny.folder()).with_cluster(Cluster::local(2).unwrap().with_split(split)),
+            );
         }
     }
 }

@@ -1,11 +1,15 @@
 //! Loading linear layers. A layer has a bias if the checkpoint has one.
 
+use std::ops::Range;
+use std::sync::Arc;
+
 use hanzo_engine_kernels::{DType, Source};
 
 use super::layers::Runs;
 use super::{Linear, Linears, Part, Purpose, Weights};
 use crate::Result;
 use crate::backend::{LinearSource, Matrices};
+use crate::format::Fold;
 
 impl Weights<'_> {
     pub fn linear(&self, name: &str, inputs: usize, outputs: usize) -> Result<Linear> {
@@ -26,6 +30,18 @@ impl Weights<'_> {
     }
 
     pub(super) fn matrices(&self, inputs: usize, parts: &[Part]) -> Result<Runs<dyn Matrices>> {
+        self.narrowed(inputs, 0..inputs, parts)
+    }
+
+    pub(super) fn narrowed(
+        &self,
+        inputs: usize,
+        columns: Range<usize>,
+        parts: &[Part],
+    ) -> Result<Runs<dyn Matrices>> {
+        if self.is_elsewhere() {
+            return Ok([].into());
+        }
         let (mut found, mut origins) = (Vec::new(), Vec::new());
         for part in parts {
             let layer = self.at(part.name);
@@ -36,11 +52,17 @@ impl Weights<'_> {
                 plans.borrow_mut().insert(path, plan);
                 continue;
             }
-            found.push((part.locate(tensor), tensor.contents()?, plan, bias));
-            origins.push((path, tensor.fold.clone()));
+            found.push((part.locate(tensor), tensor.contents()?, plan, bias.filter(|_| columns.start == 0)));
+            let own = |fold: Arc<Fold>| {
+                if columns.len() < inputs { fold.narrowed(columns.clone()).into() } else { fold }
+            };
+            origins.push((path, tensor.fold.clone().map(own)));
         }
         let sources = found.iter().map(|(rows, contents, plan, bias)| LinearSource {
-            matrix: rows.source(contents.source(inputs), 0).weighted(plan.importance.as_deref()),
+            matrix: rows
+                .source(contents.source(inputs), 0)
+                .weighted(plan.importance.as_deref())
+                .narrowed(columns.clone()),
             dtype: plan.dtype,
             bias: bias.as_deref(),
         });

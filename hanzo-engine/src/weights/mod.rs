@@ -9,6 +9,7 @@ mod linear;
 mod names;
 mod part;
 mod precision;
+mod share;
 mod stack;
 mod topology;
 
@@ -27,6 +28,7 @@ pub(crate) use layers::{Linear, Linears, Stack, Stacks};
 pub(crate) use names::is_used;
 pub(crate) use part::{Part, halves_order};
 pub(crate) use precision::{Precision, WeightBytes};
+pub(crate) use share::Share;
 pub use topology::Topology;
 
 use crate::backend::{Backend, Backends};

@@ -4,6 +4,7 @@ use std::ops::Range;
 
 use hanzo_engine_kernels::{DType, Source};
 
+use super::Share;
 use crate::format::StoredTensor;
 
 #[derive(Clone, Copy)]
@@ -18,11 +19,13 @@ pub(crate) struct Part<'a> {
     stride: usize,
     /// The size of a head, and how many of its first rows rotate in neighbouring pairs.
     pairs: Option<[usize; 2]>,
+    /// Where this rank's share of all those rows starts and ends.
+    own: [usize; 2],
 }
 
 impl<'a> Part<'a> {
     pub fn whole(name: &'a str, rows: usize) -> Self {
-        Self { name, stored: rows, first: 0, runs: 1, len: rows, stride: rows, pairs: None }
+        Self { name, stored: rows, first: 0, runs: 1, len: rows, stride: rows, pairs: None, own: [0, rows] }
     }
 
     /// Cuts a layer into parts of these lengths. A layer of several `groups` has that many rows of each part in each.
@@ -38,6 +41,7 @@ impl<'a> Part<'a> {
                 len,
                 stride,
                 pairs: None,
+                own: [0, groups.saturating_mul(len)],
             }
         })
     }
@@ -47,10 +51,15 @@ impl<'a> Part<'a> {
         Self { pairs: Some([head_dim, turned]), ..self }
     }
 
+    pub fn within(self, share: &Share) -> Self {
+        let Range { start, end } = share.of(self.own[1]);
+        Self { own: [start, end], ..self }
+    }
+
     /// The same rows of another layer.
     pub(super) fn named(self, name: &str) -> Part<'_> {
-        let Self { stored, first, runs, len, stride, pairs, .. } = self;
-        Part { name, stored, first, runs, len, stride, pairs }
+        let Self { stored, first, runs, len, stride, pairs, own, .. } = self;
+        Part { name, stored, first, runs, len, stride, pairs, own }
     }
 
     /// Its rows, among the layer's.
@@ -58,7 +67,7 @@ impl<'a> Part<'a> {
         let unpaired = move |row: usize| {
             self.pairs.map_or(row, |[head_dim, turned]| halves_order(row, head_dim, turned))
         };
-        (0..self.runs * self.len)
+        (self.own[0]..self.own[1])
             .map(unpaired)
             .map(move |row| self.first + row / self.len * self.stride + row % self.len)
     }
@@ -66,7 +75,7 @@ impl<'a> Part<'a> {
     /// Where they are in a tensor that has the shape of the layer, or of a stack of them.
     pub(super) fn locate(self, tensor: &StoredTensor) -> Located {
         if self.runs == 1 && self.pairs.is_none() && tensor.row_order.is_none() {
-            return Located { rows: self.first..self.first + self.len, order: None };
+            return Located { rows: self.first + self.own[0]..self.first + self.own[1], order: None };
         }
         let stored = |row: usize| tensor.row_order.as_ref().map_or(row, |order| order[row]);
         Located { rows: 0..self.stored, order: Some(self.rows().map(stored).collect()) }

@@ -3,7 +3,7 @@
 use hanzo_engine_kernels::{DType, Mapped, Source};
 
 use super::part::Located;
-use super::{Part, Plan, Purpose, Stack, Stacks, Weights, names, precision};
+use super::{Part, Plan, Purpose, Share, Stack, Stacks, Weights, names, precision};
 use crate::backend::StackSource;
 use crate::format::{Contents, StoredTensor};
 use crate::{Error, Result};
@@ -13,6 +13,7 @@ struct Found<'a> {
     path: String,
     /// Each has an equal share of the layers.
     tensors: Vec<&'a StoredTensor>,
+    /// Of those that this rank needs.
     contents: Vec<Contents>,
     rows: Located,
     /// Of a whole stored layer.
@@ -29,26 +30,38 @@ impl<'a> Weights<'a> {
         self.has(&format!("{name}.weight")) || self.has(&format!("0.{name}.weight"))
     }
 
-    pub fn stacks<const N: usize>(&self, count: usize, inputs: usize, parts: [Part; N]) -> Result<Stacks<N>> {
+    pub fn stacks<const N: usize>(
+        &self,
+        share: &Share,
+        inputs: usize,
+        parts: [Part; N],
+    ) -> Result<Stacks<N>> {
+        if self.is_elsewhere() {
+            return Ok(Stacks([].into()));
+        }
         let found =
-            parts.into_iter().map(|part| self.find_stack(count, inputs, part)).collect::<Result<Vec<_>>>()?;
+            parts.into_iter().map(|part| self.find_stack(share, inputs, part)).collect::<Result<Vec<_>>>()?;
         if matches!(self.purpose, Purpose::Survey(_)) {
             return Ok(Stacks([].into()));
         }
-        let sources = found.iter().map(|stack| stack.source(count, inputs)).collect::<Result<Vec<_>>>()?;
+        let sources = found.iter().map(|stack| stack.source(share, inputs)).collect::<Result<Vec<_>>>()?;
         let origins =
             Vec::from_iter(found.iter().map(|stack| (stack.path.clone(), stack.tensors[0].fold.clone())));
-        self.runs(&sources, &origins, count * inputs, |backend, sources| backend.stacks(sources)).map(Stacks)
+        self.runs(&sources, &origins, share.count * inputs, |backend, sources| backend.stacks(sources))
+            .map(Stacks)
     }
 
     /// The same of the transposes of a part of each layer.
-    pub fn transposed_stack(&self, count: usize, inputs: usize, part: Part) -> Result<Stack> {
-        let found = self.find_stack(count, inputs, part)?;
+    pub fn transposed_stack(&self, share: &Share, inputs: usize, part: Part) -> Result<Stack> {
+        if self.is_elsewhere() {
+            return Ok(Stacks([].into()));
+        }
+        let found = self.find_stack(share, inputs, part)?;
         if matches!(self.purpose, Purpose::Survey(_)) {
             return Ok(Stacks([].into()));
         }
-        let (layers, mut row) = (found.source(count, inputs)?.matrices, vec![0.0; inputs]);
-        let columns = layers[0].rows();
+        let (layers, mut row) = (found.source(share, inputs)?.matrices, vec![0.0; inputs]);
+        let (count, columns) = (layers.len(), layers[0].rows());
         let mut values = vec![0.0; count * inputs * columns];
         for (layer, transposed) in layers.iter().zip(values.chunks_exact_mut(inputs * columns)) {
             for column in 0..columns {
@@ -77,8 +90,8 @@ impl<'a> Weights<'a> {
         .map(Stacks)
     }
 
-    fn find_stack(&self, count: usize, inputs: usize, part: Part) -> Result<Found<'a>> {
-        let (whole, path) = (self.at(part.name), self.at(part.name).path("weight"));
+    fn find_stack(&self, share: &Share, inputs: usize, part: Part) -> Result<Found<'a>> {
+        let (count, whole, path) = (share.count, self.at(part.name), self.at(part.name).path("weight"));
         let (mut tensors, mut paths, mut biases) = (Vec::new(), Vec::new(), Vec::new());
         if whole.has("weight") {
             let joined = whole.find("weight", &[count.saturating_mul(part.stored), inputs]);
@@ -101,14 +114,14 @@ impl<'a> Weights<'a> {
             )));
         }
         let (plan, rows) = (self.plan(&path, stored, count, inputs)?, part.locate(tensors[0]));
-        let mut wanted = &tensors[..];
+        let mut wanted = if tensors.len() == count { &tensors[share.own.clone()] } else { &tensors[..] };
         if let Purpose::Survey(plans) = self.purpose {
-            let share = |index: usize, all: &Vec<f32>| {
+            let part = |index: usize, all: &Vec<f32>| {
                 all.chunks(all.len() / paths.len()).nth(index).unwrap_or_default().to_vec()
             };
             let own = |index| Plan {
                 dtype: plan.dtype,
-                importance: plan.importance.as_ref().map(|all| share(index, all)),
+                importance: plan.importance.as_ref().map(|all| part(index, all)),
             };
             plans
                 .borrow_mut()
@@ -117,7 +130,11 @@ impl<'a> Weights<'a> {
         }
         let stays_mapped = names::text_layer(&path).is_some_and(|layer| layer < self.backends.mapped_layers)
             && precision::can_stay_mapped(&path, tensors[0], plan.dtype);
-        let bias = biases.chunks(part.stored).flat_map(|layer| part.rows().map(|row| layer[row]));
+        let bias = biases
+            .chunks(part.stored)
+            .take(share.own.end)
+            .skip(share.own.start)
+            .flat_map(|layer| part.rows().map(|row| layer[row]));
         Ok(Found {
             contents: wanted.iter().map(|tensor| tensor.contents()).collect::<Result<_>>()?,
             bias: Some(Vec::from_iter(bias)).filter(|bias| !bias.is_empty()),
@@ -133,13 +150,13 @@ impl<'a> Weights<'a> {
 }
 
 impl Found<'_> {
-    fn source(&self, count: usize, inputs: usize) -> Result<StackSource<'_>> {
-        let per_tensor = count / self.tensors.len();
+    fn source(&self, share: &Share, inputs: usize) -> Result<StackSource<'_>> {
+        let (per_tensor, own) = (share.count / self.tensors.len(), &share.own);
         let matrix = |layer: usize| {
             let importance = self.plan.importance.as_ref().map(|all| &all[layer * inputs..][..inputs]);
             self.rows
                 .source(
-                    self.contents[layer / per_tensor].source(inputs),
+                    self.contents[(layer - own.start) / per_tensor].source(inputs),
                     layer % per_tensor * self.layer_rows,
                 )
                 .weighted(importance)
@@ -151,10 +168,10 @@ impl Found<'_> {
             Ok(Mapped { map, bytes: start + own.start..start + own.end })
         };
         Ok(StackSource {
-            matrices: (0..count).map(matrix).collect(),
+            matrices: own.clone().map(matrix).collect(),
             dtype: self.plan.dtype,
             bias: self.bias.as_deref(),
-            mapped: self.stays_mapped.then(|| (0..count).map(mapped).collect::<Result<_>>()).transpose()?,
+            mapped: self.stays_mapped.then(|| own.clone().map(mapped).collect::<Result<_>>()).transpose()?,
         })
     }
 }

@@ -244,7 +244,7 @@ impl Topology {
         self.by_layer(layer).find_map(|rule| rule.isq)
     }
 
-    pub(super) fn device_by_name(&self, name: &str) -> Option<Device> {
+    pub(crate) fn device_by_name(&self, name: &str) -> Option<Device> {
         self.by_name(name).find_map(|rule| rule.device)
     }
 

@@ -19,6 +19,9 @@ pub struct Source<'a> {
     /// The stored rows that it takes from.
     first: usize,
     len: usize,
+    /// The length of a stored row, and where in it the columns start.
+    stored_columns: usize,
+    first_column: usize,
     order: Option<&'a [usize]>,
     importance: Option<&'a [f32]>,
 }
@@ -39,8 +42,22 @@ pub struct Scratch {
 impl<'a> Source<'a> {
     /// One that is stored row after row.
     pub fn new(dtype: DType, columns: usize, bytes: &'a [u8]) -> Self {
-        let len = bytes.len() / dtype.bytes_for(columns);
-        Self { dtype, columns, data: Data::Rows(bytes), first: 0, len, order: None, importance: None }
+        Self::whole(dtype, bytes.len() / dtype.bytes_for(columns), columns, Data::Rows(bytes))
+    }
+
+    fn whole(dtype: DType, len: usize, columns: usize, data: Data<'a>) -> Self {
+        let (stored_columns, first_column) = (columns, 0);
+        Self {
+            dtype,
+            columns,
+            data,
+            first: 0,
+            len,
+            stored_columns,
+            first_column,
+            order: None,
+            importance: None,
+        }
     }
 
     /// The same, of floats.
@@ -51,15 +68,15 @@ impl<'a> Source<'a> {
     /// One that is stored as the kernels want it. Its type must not be transcoded.
     pub fn in_panels(dtype: DType, rows: usize, columns: usize, panels: &'a Mapped) -> Self {
         assert!(!dtype.is_transcoded() && panels.bytes.len() == dtype.packed_bytes(rows, columns));
-        Self {
-            dtype,
-            columns,
-            data: Data::Panels(panels),
-            first: 0,
-            len: rows,
-            order: None,
-            importance: None,
-        }
+        Self::whole(dtype, rows, columns, Data::Panels(panels))
+    }
+
+    /// Some consecutive columns, which are whole blocks.
+    pub fn narrowed(self, columns: Range<usize>) -> Self {
+        let is_whole = |edge: usize| edge.is_multiple_of(self.dtype.block_len());
+        assert!(is_whole(columns.start) && is_whole(columns.end) && columns.end <= self.columns);
+        let importance = self.importance.map(|all| &all[columns.clone()]);
+        Self { first_column: self.first_column + columns.start, columns: columns.len(), importance, ..self }
     }
 
     /// Some consecutive rows. With an `order`, it takes only the ones among them that this numbers.
@@ -79,12 +96,14 @@ impl<'a> Source<'a> {
     }
 
     fn stored_row<'s>(&'s self, row: usize, scratch: &'s mut Vec<u8>) -> &'s [u8] {
-        let (row, len) =
-            (self.first + self.order.map_or(row, |order| order[row]), self.dtype.bytes_for(self.columns));
-        match self.data {
+        let (row, len) = (
+            self.first + self.order.map_or(row, |order| order[row]),
+            self.dtype.bytes_for(self.stored_columns),
+        );
+        let whole = match self.data {
             Data::Rows(bytes) => &bytes[row * len..][..len],
             Data::Panels(Mapped { map, bytes }) => {
-                let panel = self.dtype.packed_bytes(PANEL, self.columns);
+                let panel = self.dtype.packed_bytes(PANEL, self.stored_columns);
                 scratch.resize(len, 0);
                 panels::unpack_row(
                     self.dtype,
@@ -92,9 +111,10 @@ impl<'a> Source<'a> {
                     row % PANEL,
                     scratch,
                 );
-                scratch
+                &scratch[..]
             }
-        }
+        };
+        &whole[self.dtype.bytes_for(self.first_column)..][..self.dtype.bytes_for(self.columns)]
     }
 
     /// Expands one row to floats.
@@ -128,7 +148,8 @@ impl<'a> Source<'a> {
     pub(super) fn panels_of(&self, dtype: DType) -> Option<Mapped> {
         let Data::Panels(Mapped { map, bytes }) = self.data else { return None };
         let start = bytes.start + dtype.packed_bytes(self.first, self.columns);
-        (dtype == self.dtype && self.order.is_none() && self.first.is_multiple_of(PANEL)).then(|| Mapped {
+        let is_whole = self.order.is_none() && self.columns == self.stored_columns;
+        (dtype == self.dtype && is_whole && self.first.is_multiple_of(PANEL)).then(|| Mapped {
             map: Arc::clone(map),
             bytes: start..start + dtype.packed_bytes(self.len, self.columns),
         })

@@ -1,0 +1,42 @@
+//! A model's place in a cluster, and the tensors that go between ranks.
+
+use std::ops::Range;
+use std::sync::Arc;
+use std::sync::atomic::AtomicUsize;
+
+use burn::tensor::Tensor;
+
+use super::Backend;
+use crate::cluster::Group;
+use crate::{Result, Split};
+
+pub(crate) struct Rank {
+    pub group: Arc<Group>,
+    pub split: Split,
+    /// Those that it has all of, or a part of.
+    pub layers: Range<usize>,
+    /// The numbers of all the ranks' CUDA devices, if NCCL is to make the sums.
+    pub nccl_devices: Option<Range<usize>>,
+    /// How many blocks could not be divided, so that every rank has them whole.
+    pub whole_blocks: AtomicUsize,
+}
+
+impl Rank {
+    pub fn is_leader(&self) -> bool {
+        self.group.rank == 0
+    }
+
+    /// The sum of every rank's `x`.
+    pub fn sum(&self, x: Tensor<2>, backend: &dyn Backend) -> Result<Tensor<2>> {
+        #[cfg(feature = "nccl")]
+        if let Some(devices) = self.nccl_devices.clone() {
+            use burn::tensor::distributed::{ReduceOperation, all_reduce};
+            // NCCL would wait for ever for a rank that has failed.
+            self.group.gather(&())?;
+            let devices = devices.map(burn::tensor::Device::cuda).collect();
+            return Ok(all_reduce(x, ReduceOperation::Sum, devices).resolve());
+        }
+        let [_, width] = x.dims();
+        Ok(backend.upload(self.group.sum(backend.download(x)?)?, width))
+    }
+}

@@ -1,0 +1,196 @@
+//! Models that are divided among ranks. The Python tests have those of several processes, and MPI.
+
+use std::io::Write;
+use std::net::{TcpListener, TcpStream};
+use std::path::Path;
+use std::thread::{self, JoinHandle};
+use std::time::Duration;
+
+use futures::FutureExt;
+use hanzo_engine_kernels::DType;
+use serde_json::{Value, json};
+
+use super::architectures::{FULL_PRECISION, assert_matches, decoded, relative_error};
+use super::support::{Tiny, assert_fails, builder, far_logits, gpus};
+use crate::{Cluster, IsqBits, IsqType, ModelDType, Result, Split, TextModelBuilder};
+
+fn divided(path: &(impl AsRef<Path> + ?Sized), ranks: usize, split: Split) -> TextModelBuilder {
+    builder(path).with_cluster(Cluster::local(ranks).unwrap().with_split(split))
+}
+
+/// Each rank's config, on ports that are free.
+fn ring(size: usize) -> Vec<Value> {
+    let listeners = Vec::from_iter((0..=size).map(|_| TcpListener::bind("127.0.0.1:0").unwrap()));
+    let port = |index: usize| listeners[index].local_addr().unwrap().port();
+    let config = |rank| {
+        json!({
+            "master_ip": "127.0.0.1", "master_port": port(size), "port": port(rank),
+            "right_port": port((rank + 1) % size), "rank": rank, "world_size": size, "secret": "tide",
+        })
+    };
+    (0..size).map(config).collect()
+}
+
+fn cluster(config: &Value) -> Result<Cluster> {
+    let mut file = tempfile::NamedTempFile::new().unwrap();
+    write!(file, "\u{feff}{config:#}").unwrap();
+    Cluster::ring(file)
+}
+
+fn rank(builder: &TextModelBuilder, config: &Value) -> TextModelBuilder {
+    builder.clone().with_cluster(cluster(config).unwrap())
+}
+
+fn following(builder: TextModelBuilder) -> JoinHandle<Result<()>> {
+    thread::spawn(|| builder.follow_blocking())
+}
+
+#[test]
+fn every_architecture_matches_transformers_when_it_is_divided() {
+    let files = tempfile::tempdir().unwrap();
+    for tiny in Tiny::all() {
+        let (folder, gguf) =
+            (tiny.folder(), tiny.gguf(DType::F16).map(|file| file.save(&files, "tiny.gguf")));
+        let from_gguf = gguf.map(|path| divided(&path, 2, Split::Tensor));
+        for builder in [2, 3].map(|ranks| divided(&folder, ranks, Split::Tensor)).into_iter().chain(from_gguf)
+        {
+            assert_matches(&tiny, builder.with_dtype(ModelDType::F32), FULL_PRECISION);
+        }
+    }
+}
+
+#[test]
+fn a_split_by_layers_gives_one_process_s_bits() {
+    for tiny in Tiny::all() {
+        let (folder, layers) = (tiny.folder(), tiny.config["num_hidden_layers"].as_u64().unwrap() as usize);
+        let [whole, split] = [builder(&folder), divided(&folder, layers, Split::Layers)]
+            .map(|builder| decoded(&builder.with_isq(IsqType::Q8_0).build_blocking().unwrap(), 2));
+        assert!(whole == split, "{}", tiny.name);
+    }
+}
+
+#[test]
+fn quantized_shares_stay_near_transformers_and_keep_their_bits_in_a_crowd() {
+    for tiny in ["qwen3", "qwen3_moe", "qwen3_next", "deepseek_v3", "gpt_oss"].map(Tiny::named) {
+        let folder = tiny.folder();
+        for ranks in [2, 3] {
+            let builder = divided(&folder, ranks, Split::Tensor);
+            assert!(relative_error(&tiny, builder.clone().with_isq(IsqType::Q8_0)) < 0.04, "{}", tiny.name);
+            let build = |chunk| {
+                builder.clone().with_auto_isq(IsqBits::Four).with_prefill_chunk(chunk).build_blocking()
+            };
+            assert!(decoded(&build(1000).unwrap(), 0) == decoded(&build(13).unwrap(), 5), "{}", tiny.name);
+        }
+    }
+}
+
+#[test]
+fn a_uqff_file_is_divided_as_its_source_is() {
+    let (folder, files) = (Tiny::named("qwen3_moe").folder(), tempfile::tempdir().unwrap());
+    let path = files.path().join("model.uqff");
+    builder(&folder).with_isq(IsqType::Q8_0).quantize_blocking(&path).unwrap();
+    let source = divided(&folder, 2, Split::Tensor).with_isq(IsqType::Q8_0);
+    assert!(far_logits(source) == far_logits(divided(&path, 2, Split::Tensor)));
+}
+
+#[test]
+fn a_ring_gives_the_bits_of_as_many_threads_and_ends_with_its_model() {
+    let folder = Tiny::named("qwen3_moe").folder();
+    for size in [2, 3, 5] {
+        let ranks = Vec::from_iter(ring(size).iter().map(|config| rank(&builder(&folder), config)));
+        let followers = Vec::from_iter(ranks[1..].iter().cloned().map(following));
+        assert!(far_logits(ranks[0].clone()) == far_logits(divided(&folder, size, Split::Tensor)));
+        followers.into_iter().for_each(|follower| follower.join().unwrap().unwrap());
+    }
+}
+
+#[test]
+fn a_gpu_and_a_cpu_can_share_a_model() {
+    let tiny = Tiny::named("qwen3_moe");
+    let folder = tiny.folder();
+    for gpu in gpus() {
+        let (builder, configs) = (builder(&folder).with_dtype(ModelDType::F32), ring(2));
+        let follower = following(rank(&builder, &configs[1]).with_device(gpu));
+        assert_matches(&tiny, rank(&builder, &configs[0]), FULL_PRECISION);
+        follower.join().unwrap().unwrap();
+    }
+}
+
+#[test]
+fn ranks_that_differ_say_how() {
+    let llama = Tiny::named("llama");
+    let [own, other, changed] =
+        [llama.clone(), Tiny::named("qwen3"), llama.with("rms_norm_eps", 0.5)].map(|tiny| tiny.folder());
+    let cases = [
+        (builder(&other), 2, "differ in the model's files"),
+        (builder(&changed), 2, "differ in the config or quantization"),
+        (builder(&own).with_isq(IsqType::Q8_0), 2, "differ in the config or quantization"),
+        (builder(&own), 3, "`world_size` is"),
+        (builder(&own.path().join("absent")), 2, "cannot find the model"),
+    ];
+    for (theirs, size, words) in cases {
+        let mut configs = ring(2);
+        configs[1]["world_size"] = json!(size);
+        let follower = following(rank(&theirs, &configs[1]));
+        assert_fails(rank(&builder(&own), &configs[0]).build_blocking(), words);
+        assert_fails(follower.join().unwrap(), words);
+    }
+}
+
+#[test]
+fn strangers_are_turned_away_and_the_ring_still_forms() {
+    let (folder, configs) = (Tiny::named("llama").folder(), ring(2));
+    let own = rank(&builder(&folder), &configs[0]);
+    let leader = thread::spawn(|| own.build_blocking());
+    let mut guessed = configs[1].clone();
+    guessed["secret"] = json!("ebb");
+    assert_fails(rank(&builder(&folder), &guessed).follow_blocking(), "its `secret` is not ours");
+    let address = ("127.0.0.1", configs[0]["master_port"].as_u64().unwrap() as u16);
+    let _open = [&b"GET / HTTP/1.1\r\n\r\n"[..], &[0xff; 8], b"\x02\0\0\0{}", b""].map(|bytes| {
+        let mut stream = TcpStream::connect(address).unwrap();
+        stream.write_all(bytes).map(|()| stream).unwrap()
+    });
+    let follower = following(rank(&builder(&folder), &configs[1]));
+    leader.join().unwrap().unwrap().check_health().unwrap();
+    follower.join().unwrap().unwrap();
+}
+
+#[test]
+fn a_rank_that_leaves_fails_the_model_for_good() {
+    let (folder, configs) = (Tiny::named("llama").folder(), ring(3));
+    let [leader, staying, leaving] = [0, 1, 2].map(|index| rank(&builder(&folder), &configs[index]));
+    let (staying, mut leaving) = (following(staying), Box::pin(leaving.follow()));
+    assert!((&mut leaving).now_or_never().is_none());
+    let model = leader.build_blocking().unwrap();
+    let request = || crate::CompletionRequest::new("tide").set_sampler_max_len(2);
+    model.send_completion_request(request()).unwrap();
+    drop(leaving);
+    while model.check_health().is_ok() {
+        thread::sleep(Duration::from_millis(10));
+    }
+    assert_fails(model.send_completion_request(request()), "rank 2 was stopped");
+    assert_fails(staying.join().unwrap(), "rank 2 was stopped");
+}
+
+#[test]
+fn what_a_cluster_cannot_do_is_refused() {
+    let (folder, configs) = (Tiny::named("llama").folder(), ring(2));
+    let two = || divided(&folder, 2, Split::Tensor);
+    assert_fails(two().with_lora("any").build_blocking(), "must be merged");
+    assert_fails(two().with_prefix_cache_dir("any").build_blocking(), "cannot be saved");
+    assert_fails(two().follow_blocking(), "other than 0");
+    assert_fails(rank(&builder(&folder), &configs[1]).build_blocking(), "only rank 0");
+    assert_fails(divided(&folder, 3, Split::Layers).build_blocking(), "3 ranks cannot share 2 layers");
+    assert_fails(Cluster::local(0), "between 1 and 256");
+    for (key, value, words) in [
+        ("rank", json!(2), "less than `world_size`"),
+        ("world_size", json!(100_000), "between 1 and 256"),
+        ("port", json!(70_000), "expected u16"),
+        ("master_ip", Value::Null, "needs `master_ip`"),
+        ("secrte", json!("tide"), "unknown field `secrte`"),
+    ] {
+        let mut config = configs[1].clone();
+        config[key] = value;
+        assert_fails(cluster(&config), words);
+    }
+}
