@@ -4,7 +4,9 @@ use std::path::PathBuf;
 use std::sync::{Arc, Mutex, PoisonError};
 
 use futures_util::stream;
-use hanzo_engine::{AnyMoeGate, Error, McpClientConfig, ModelBuilder, ModelKind, TokenSource, Topology};
+use hanzo_engine::{
+    AnyMoeGate, Cluster, Error, McpClientConfig, ModelBuilder, ModelKind, TokenSource, Topology,
+};
 use pyo3::prelude::*;
 
 use crate::errors::{ClosedError, InvalidRequestError, from_loading};
@@ -42,6 +44,9 @@ pub(crate) struct Options {
     n_gpu_layers: Option<i64>,
     device_layers: Option<Vec<(String, usize)>>,
     max_gpu_bytes: Option<u64>,
+    ring_config: Option<PathBuf>,
+    local_world_size: Option<usize>,
+    split: Option<String>,
     cache_type: Option<String>,
     threads: Option<usize>,
     context_length: Option<usize>,
@@ -185,6 +190,11 @@ impl Options {
             self.device_layers.into_iter().flatten().map(|(device, layers)| Ok((device.parse()?, layers)));
         builder = builder.with_device_layers(shares.collect::<Result<Vec<_>, Error>>()?);
         builder = self.max_gpu_bytes.into_iter().fold(builder, Builder::with_max_gpu_bytes);
+        if let Some(cluster) =
+            self.ring_config.map(Cluster::ring).or(self.local_world_size.map(Cluster::local))
+        {
+            builder = builder.with_cluster(parsed(self.split)?.fold(cluster?, Cluster::with_split));
+        }
         builder = parsed(self.cache_type)?.fold(builder, Builder::with_cache_type);
         builder = self.threads.into_iter().fold(builder, Builder::with_threads);
         builder = self.context_length.into_iter().fold(builder, Builder::with_context_length);

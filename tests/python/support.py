@@ -74,6 +74,14 @@ def eventually(condition, seconds=120):
     return value
 
 
+def free_ports(count):
+    sockets = [socket.create_server(("127.0.0.1", 0)) for _ in range(count)]
+    ports = [each.getsockname()[1] for each in sockets]
+    for each in sockets:
+        each.close()
+    return ports
+
+
 def program(*names):
     """The first of these that is installed. Only CI must have them all."""
     if found := next(filter(None, map(shutil.which, names)), None):
@@ -87,11 +95,12 @@ def run(*arguments, stdin="", **variables):
 
 
 class Server:
-    def __init__(self, *arguments, key=None, **variables):
+    def __init__(self, *arguments, key=None, launcher=(), **variables):
         self.key, self.folder = key, tempfile.TemporaryDirectory()
         self.log = Path(self.folder.name) / "log"
         with self.log.open("w") as log:
-            self.process = subprocess.Popen([PROGRAM, *map(str, arguments)], stderr=log, env=os.environ | variables)
+            command = [*launcher, PROGRAM, *map(str, arguments)]
+            self.process = subprocess.Popen(command, stdin=subprocess.DEVNULL, stderr=log, env=os.environ | variables)
         eventually(lambda: "ready:" in self.log.read_text() or self.process.poll() is not None, 600)
         assert self.process.poll() is None, self.log.read_text()
         self.port = int(re.search(r"listening on http://\S+:(\d+)", self.log.read_text())[1])

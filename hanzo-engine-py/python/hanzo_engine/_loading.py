@@ -14,7 +14,7 @@ from ._waiting import poll
 from .errors import EngineError, InvalidRequestError
 
 StrPath = str | os.PathLike[str]
-HOME_RELATIVE = ("model_id", "prefix_cache_dir", "mcp_client_config")
+HOME_RELATIVE = ("model_id", "prefix_cache_dir", "mcp_client_config", "ring_config")
 
 
 class ModelDType(str, enum.Enum):
@@ -115,6 +115,12 @@ class LoadOptions(TypedDict, total=False):
     """Layers for each device in turn, such as `[("cuda:0", 16), ("cuda:1", 16)]`. The CPU gets the rest."""
     max_gpu_bytes: int | None
     """The most that the weights and the cache take of each GPU."""
+    ring_config: StrPath | None
+    """The JSON file of a ring's rank 0. Its other ranks run `hanzo-engine serve`."""
+    local_world_size: int | None
+    """Divides the model among this many GPUs."""
+    split: Literal["tensor", "layers"] | None
+    """How either of those divides it."""
     cache_type: Literal["auto", "f8e4m3", "q8"] | None
     threads: int | None
     context_length: int | None
@@ -176,6 +182,11 @@ def native_options(which: Source, options: LoadOptions) -> dict[str, Any]:
             raise InvalidRequestError(f"invalid `{name}`: it must not be negative", name)
         if value is not None:
             fields[name] = value
+    clusters = [name for name in ("ring_config", "local_world_size") if fields[name] is not None]
+    if len(clusters) > 1:
+        raise InvalidRequestError("invalid `ring_config`: it cannot be given with `local_world_size`", "ring_config")
+    if fields["split"] and not clusters:
+        raise InvalidRequestError("invalid `split`: it needs `ring_config` or `local_world_size`", "split")
     return fields
 
 

@@ -2,6 +2,7 @@
 
 mod args;
 mod attachment;
+mod cluster;
 mod commands;
 mod config;
 mod tools;

@@ -110,6 +110,7 @@ impl App {
 }
 
 pub(super) async fn health(app: State) -> Result<Json<Health>, Refusal> {
+    app.options.models.list().iter().try_for_each(|(_, model)| model.check_health())?;
     app.model(None).map(|_| Json(Health { status: "ok" }))
 }
 

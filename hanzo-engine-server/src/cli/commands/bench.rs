@@ -9,6 +9,7 @@ use serde::Serialize;
 
 use super::show;
 use crate::cli::args::LoadArgs;
+use crate::cli::cluster::lead_or_follow;
 
 #[derive(clap::Args)]
 pub struct Args {
@@ -63,7 +64,8 @@ impl Args {
         let most_streams = self.concurrency.iter().copied().max().unwrap_or(1);
         let started = Instant::now();
         let builder = self.load.source.model.builder_of(&self.load.settings()?.for_timing())?;
-        let model = builder.with_max_num_seqs(most_streams).build_blocking()?;
+        let Some(builder) = lead_or_follow(builder.with_max_num_seqs(most_streams))? else { return Ok(()) };
+        let model = builder.build_blocking()?;
         let load_seconds = started.elapsed().as_secs_f64();
         let depths = self.depth.iter().filter(|_| self.decode > 0);
         let needs = self

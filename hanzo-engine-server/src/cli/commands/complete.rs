@@ -7,6 +7,7 @@ use hanzo_engine::CompletionRequest;
 
 use super::show;
 use crate::cli::args::{LoadArgs, MAX_PROMPT_MIB, SamplingArgs, read_input};
+use crate::cli::cluster::lead_or_follow;
 
 #[derive(clap::Args)]
 pub struct Args {
@@ -21,7 +22,7 @@ pub struct Args {
 
 impl Args {
     pub fn run(self) -> Result<()> {
-        let builder = self.load.builder()?;
+        let Some(builder) = lead_or_follow(self.load.builder()?)? else { return Ok(()) };
         let prompt = match self.prompt {
             Some(prompt) => prompt,
             None if std::io::stdin().is_terminal() => {

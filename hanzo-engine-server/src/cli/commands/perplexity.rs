@@ -7,6 +7,7 @@ use hanzo_engine::PerplexityRequest;
 
 use super::show;
 use crate::cli::args::{LoadArgs, MAX_PROMPT_MIB, read_input};
+use crate::cli::cluster::lead_or_follow;
 use crate::model_settings::{ModelSettings, set};
 
 #[derive(clap::Args)]
@@ -32,11 +33,12 @@ pub struct Args {
 
 impl Args {
     pub fn run(self) -> Result<()> {
+        let Some(builder) = lead_or_follow(self.load.builder()?)? else { return Ok(()) };
         let request = PerplexityRequest::new(read_input(&self.text, MAX_PROMPT_MIB)?)
             .with_chunk_tokens(self.chunk_tokens);
         let mut request = set(request, self.chunks, PerplexityRequest::with_max_chunks);
         let (ModelSettings { threads, device, .. }, model) =
-            (self.load.settings()?, self.load.builder()?.build_blocking()?);
+            (self.load.settings()?, builder.build_blocking()?);
         if let Some(model_id) = self.base {
             let base = ModelSettings { model_id, threads, device, ..ModelSettings::default() };
             let base = self.load.source.model.builder_of(&base)?.build_blocking()?;

@@ -18,6 +18,7 @@ use serde_json::{Value, json};
 use super::{note, show};
 use crate::cli::args::{LoadArgs, SamplingArgs};
 use crate::cli::attachment::attach;
+use crate::cli::cluster::lead_or_follow;
 use crate::cli::tools::ToolSettings;
 use crate::model_settings::set;
 
@@ -74,7 +75,8 @@ struct Turn {
 
 impl Args {
     pub fn run(self) -> Result<()> {
-        let model = set(self.load.builder()?, self.chat_template, ModelBuilder::with_chat_template)
+        let Some(builder) = lead_or_follow(self.load.builder()?)? else { return Ok(()) };
+        let model = set(builder, self.chat_template, ModelBuilder::with_chat_template)
             .with_toolbox(self.tools.start(false)?)
             .build_blocking()?;
         ensure!(

@@ -6,8 +6,8 @@ use std::time::Duration;
 
 use anyhow::{Context, Result, ensure};
 use clap::builder::NonEmptyStringValueParser;
-use hanzo_engine::ModelRegistry;
 use hanzo_engine::openai::ImageAccess;
+use hanzo_engine::{Cluster, ModelBuilder, ModelRegistry};
 use serde::Deserialize;
 use tokio::net::TcpListener;
 use tracing::level_filters::LevelFilter;
@@ -16,12 +16,14 @@ use tracing_subscriber::prelude::*;
 
 use crate::Server;
 use crate::cli::args::LoadArgs;
+use crate::cli::cluster::lead_or_follow;
 use crate::cli::config::Config;
 use crate::cli::tools::ToolSettings;
 use crate::model_settings::{ModelSettings, parsed, set};
 
 const DEFAULT_HOST: &str = "127.0.0.1";
 const DEFAULT_PORT: u16 = 36900;
+const HOST_VARIABLE: &str = "HANZO_ENGINE_HOST";
 const KEY_VARIABLE: &str = "HANZO_ENGINE_API_KEY";
 
 #[derive(clap::Args)]
@@ -58,7 +60,7 @@ pub struct FromConfig {
 #[command(next_help_heading = "Server")]
 #[serde(default, deny_unknown_fields)]
 pub struct ServerSettings {
-    /// The address to listen on; 0.0.0.0 for all [default: 127.0.0.1]
+    /// The address to listen on; 0.0.0.0 for all [default: $HANZO_ENGINE_HOST, or 127.0.0.1]
     #[arg(long)]
     host: Option<String>,
     /// The port to listen on; 0 for any free one [default: 36900]
@@ -123,6 +125,7 @@ impl ServerSettings {
             .with(format)
             .with(Targets::new().with_target("hanzo_engine", level))
             .try_init();
+        let Some(builders) = builders(models, level >= LevelFilter::INFO)? else { return Ok(()) };
         let server = server.with_toolbox(tools.start(self.allow_private_urls)?);
 
         let runtime = tokio::runtime::Builder::new_multi_thread().worker_threads(2).enable_all().build()?;
@@ -143,7 +146,7 @@ impl ServerSettings {
                 }
             };
             tokio::select! {
-                loaded = load(models, &registry, level >= LevelFilter::INFO) => loaded?,
+                loaded = load(builders, &registry) => loaded?,
                 () = signals.next() => return Ok(()),
             }
             let page = if self.ui { "ui" } else { "docs" };
@@ -161,7 +164,8 @@ impl ServerSettings {
     }
 
     async fn listen(&self, port: u16, flag: &str) -> Result<TcpListener> {
-        let host = self.host.as_deref().unwrap_or(DEFAULT_HOST);
+        let host = self.host.clone().or(env::var(HOST_VARIABLE).ok().filter(|host| !host.is_empty()));
+        let host = host.as_deref().unwrap_or(DEFAULT_HOST);
         let listener = TcpListener::bind((host, port)).await;
         listener.with_context(|| format!("cannot listen on {host}:{port}; choose another --host or {flag}"))
     }
@@ -211,16 +215,27 @@ impl ServerSettings {
     }
 }
 
-/// They are offered only once all have loaded, so that a healthy server has them all.
-async fn load(models: &[ModelSettings], registry: &ModelRegistry, show_progress: bool) -> Result<()> {
-    let mut loaded = Vec::new();
-    for (index, settings) in models.iter().enumerate() {
+/// Each with its model's name. On a rank that follows there are none, once its leader has ended.
+fn builders(models: &[ModelSettings], show_progress: bool) -> Result<Option<Vec<(&str, ModelBuilder)>>> {
+    ensure!(models.len() == 1 || Cluster::from_env()?.is_none(), "a cluster serves one model");
+    let mut builders = Vec::new();
+    for settings in models {
         let name = settings.name();
         ensure!(
-            models[..index].iter().all(|earlier| earlier.name() != name),
+            builders.iter().all(|(earlier, _)| *earlier != name),
             "two models are named `{name}`; give one a `name`"
         );
         let builder = if show_progress { settings.builder()?.with_logging() } else { settings.builder()? };
+        let Some(builder) = lead_or_follow(builder)? else { return Ok(None) };
+        builders.push((name, builder));
+    }
+    Ok(Some(builders))
+}
+
+/// They are offered only once all have loaded, so that a healthy server has them all.
+async fn load(builders: Vec<(&str, ModelBuilder)>, registry: &ModelRegistry) -> Result<()> {
+    let mut loaded = Vec::new();
+    for (name, builder) in builders {
         loaded.push((name, builder.build().await?));
     }
     Ok(loaded.into_iter().try_for_each(|(name, model)| registry.insert(name, model))?)
