@@ -1,0 +1,85 @@
+import hashlib
+import json
+import os
+import platform
+import re
+import subprocess
+import sys
+import tarfile
+import zipfile
+from pathlib import Path
+
+import pytest
+import yaml
+
+from support import MODEL, PROGRAM, TESTS, Server, program
+
+ROOT = TESTS.parent
+DEPLOY = ROOT / "deploy"
+
+
+def output_of(*command, **variables):
+    done = subprocess.run(command, cwd=ROOT, env=os.environ | variables, capture_output=True, text=True)
+    assert done.returncode == 0, done.stdout + done.stderr
+    return done.stdout
+
+
+def test_scripts_workflows_and_manifests_pass_their_checkers():
+    output_of(program("shellcheck"), "deploy/install.sh", "tests/run", "tests/arm", ".ci/run")
+    output_of(program("actionlint"), ".github/workflows/release.yml")
+    manifests = sorted(DEPLOY.glob("kubernetes/*.yaml"))
+    report = output_of(Path(sys.executable).with_name("kubernetes-validate"), "--strict", *manifests)
+    assert report.count(" passed ") == 5 and "WARN" not in report
+
+
+def test_the_containers_commands_run_and_listen_where_the_image_says():
+    files = ["-f", "deploy/compose.yaml", "-f", "deploy/compose.cuda.yaml"]
+    service = json.loads(output_of(program("docker-compose"), *files, "config", "--format=json"))["services"]["engine"]
+    dockerfile = (ROOT / service["build"]["dockerfile"]).read_text()
+    assert f"HF_HOME={service['volumes'][0]['target']} " in dockerfile
+    assert f" AS {service['build']['args']['DEVICE']}\n" in dockerfile
+    pod = yaml.safe_load((DEPLOY / "kubernetes/deployment.yaml").read_text())["spec"]["template"]["spec"]
+    metric = yaml.safe_load((DEPLOY / "kubernetes/autoscaler.yaml").read_text())["spec"]["metrics"][0]["pods"]["metric"]
+    variable = re.search(r"(\w+)=0\.0\.0\.0", dockerfile)[1]
+    for command in [service["command"], pod["containers"][0]["args"]]:
+        arguments = [MODEL if "/" in word else word.replace("8000", "0") for word in command]
+        with Server(*arguments, **{variable: "localhost"}) as server:
+            assert metric["name"] in server.send("/metrics").text
+    failed = subprocess.run([PROGRAM, "serve", MODEL], env=os.environ | {variable: "not a host"}, capture_output=True)
+    assert b"cannot listen on not a host" in failed.stderr
+
+
+def test_every_crate_can_be_packaged(tmp_path):
+    flags = ["--workspace", "--exclude=hanzo-engine-py", "--no-verify", "--allow-dirty", "--exclude-lockfile"]
+    output_of(program("cargo"), "package", *flags, f"--target-dir={tmp_path}")
+    assert len(list(tmp_path.glob("package/*.crate"))) == 4
+
+
+@pytest.mark.parametrize("script", ["install.sh", "install.ps1"])
+def test_an_installer_checks_what_it_installs(script, tmp_path):
+    release, folder = tmp_path / "a [release]", tmp_path / "Zoë's $bin"
+    release.mkdir()
+    if script == "install.sh":
+        command, name, archive = ["sh"], "hanzo-engine", release / f"hanzo-engine-linux-{platform.machine()}.tar.gz"
+        with tarfile.open(archive, "w:gz") as file:
+            file.add(PROGRAM, name)
+    else:
+        command, name = [program("pwsh"), "-NoProfile", "-File"], "hanzo-engine.exe"
+        with zipfile.ZipFile(archive := release / "hanzo-engine-windows-x86_64.zip", "w") as file:
+            file.write(PROGRAM, name)
+
+    def install(checksum, source=str(release)):
+        (release / "SHA256SUMS").write_text(f"{'0' * 64}  other.whl\n{checksum}  {archive.name}\n")
+        quiet = {"POWERSHELL_TELEMETRY_OPTOUT": "1", "POWERSHELL_UPDATECHECK": "Off"}
+        variables = os.environ | quiet | {"HANZO_ENGINE_RELEASE": source, "HANZO_ENGINE_BIN": str(folder)}
+        return subprocess.run([*command, DEPLOY / script], env=variables, capture_output=True, text=True)
+
+    folder.mkdir()
+    (folder / name).write_text("older")
+    for checksum, source, words in [("f" * 64, str(release), "checksum"), ("", "", "HANZO_ENGINE_RELEASE")]:
+        failed = install(checksum, source)
+        assert failed.returncode != 0 and words in failed.stderr
+        assert (folder / name).read_text() == "older"
+    done = install(hashlib.sha256(archive.read_bytes()).hexdigest())
+    assert "Installed hanzo-engine" in done.stdout, done.stderr
+    assert os.listdir(folder) == [name] and (folder / name).read_bytes() == PROGRAM.read_bytes()
