@@ -87,8 +87,10 @@ CASES: dict[str, Config] = {
     # transformers never takes this model's long factors, as its makers' code does, so here they are the short ones.
     "phimoe": WHOLE_HEADS
     | LOCAL_EXPERTS
-    | {"attention_bias": True, "lm_head_bias": True, "router_jitter_noise": 0.2}
+    | {"attention_bias": True, "lm_head_bias": True}
     | {"rope_scaling": longrope(16, 1 / 8) | SHORT | dict.fromkeys(["short_mscale", "long_mscale"], 1.25**0.5)},
+    # GGUF has no key for the jitter.
+    "phimoe-only": WHOLE_HEADS | LOCAL_EXPERTS | {"router_jitter_noise": 0.2},
     "starcoder2": LAYER_NORMS | {"norm_epsilon": 0.02, "tie_word_embeddings": True},
     "starcoder2-window": LAYER_NORMS | {"sliding_window": 21},
     "deepseek_v2": DEEPSEEK | {"norm_topk_prob": False, "n_group": 1, "topk_group": 1, "n_shared_experts": 2},
