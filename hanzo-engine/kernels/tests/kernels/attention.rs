@@ -1,7 +1,10 @@
 //! Attention to keys and values, and to latents.
 
+use hanzo_engine_kernels::{
+    CacheType, Cpu, Entries, KvPages, LatentPages, PAGE_TOKENS, Reads, Scoring, Span,
+};
+
 use super::{bits, cpus, noise};
-use crate::{CacheType, Cpu, Entries, KvPages, LatentPages, PAGE_TOKENS, Reads, Scoring, Span};
 
 const CONTEXT: usize = 531;
 const SINKS: [f32; 4] = [2.0, -1.0, 200.0, 5.0];

@@ -3,12 +3,10 @@
 use std::sync::Arc;
 
 use half::f16;
+use hanzo_engine_kernels::{Block, Cpu, DType, Isa, Mapped, Matrix, Source};
 use memmap2::MmapMut;
 
-use super::{bits, cpus, noise};
-use crate::quant::{Block, Quantized, with_format};
-use crate::simd::{Simd, dispatch};
-use crate::{Cpu, DType, Isa, Mapped, Matrix, Source};
+use super::{bits, cpus, every_isa, noise};
 
 fn encode(dtype: DType, values: &[f32]) -> Vec<u8> {
     dtype.example(values)
@@ -25,7 +23,7 @@ fn pack(cpu: &Cpu, dtype: DType, columns: usize, bytes: &[u8]) -> [Matrix; 1] {
 }
 
 /// Checks a product against dequantized weights times activations rounded as the kernels round them.
-fn check_product(cpu: &Cpu, dtype: DType, columns: usize, bytes: &[u8], x: &[f32]) {
+fn check_product((isa, cpu): &(Isa, Cpu), dtype: DType, columns: usize, bytes: &[u8], x: &[f32]) {
     let mut rounded = x.to_vec();
     for block in rounded.chunks_mut(dtype.block_len()).filter(|_| dtype.is_quantized()) {
         let scale = block.iter().fold(0.0f32, |max, value| max.max(value.abs())) / 127.0;
@@ -33,7 +31,7 @@ fn check_product(cpu: &Cpu, dtype: DType, columns: usize, bytes: &[u8], x: &[f32
             *value = (*value * (1.0 / scale)).round_ties_even() * scale;
         }
     }
-    if dtype == DType::BF16 && columns.is_multiple_of(2) && dispatch!(cpu.isa, |s| s.dots_bf16()) {
+    if dtype == DType::BF16 && columns.is_multiple_of(2) && isa.name() == "avx512bf16" {
         rounded = decode(dtype, &encode(dtype, x));
     }
     let weights = decode(dtype, bytes);
@@ -44,18 +42,14 @@ fn check_product(cpu: &Cpu, dtype: DType, columns: usize, bytes: &[u8], x: &[f32
             let products = || row.iter().zip(x).map(|(&w, &x)| f64::from(w) * f64::from(x));
             let (expected, size) = (products().sum::<f64>(), products().map(f64::abs).sum::<f64>());
             let actual = f64::from(*actual.next().unwrap());
-            assert!(
-                (actual - expected).abs() <= 1e-5 * size,
-                "{dtype} on {:?}: {actual} != {expected}",
-                cpu.isa
-            );
+            assert!((actual - expected).abs() <= 1e-5 * size, "{dtype} on {:?}: {actual} != {expected}", isa);
         }
     }
 }
 
 #[test]
 fn products_match_the_naive_form_at_ragged_sizes() {
-    for cpu in cpus(2) {
+    for cpu in every_isa().into_iter().zip(cpus(2)) {
         let blocks =
             DType::ALL.map(|dtype| (dtype, if dtype.is_quantized() { 3 * dtype.block_len() } else { 37 }));
         for (dtype, columns) in blocks.into_iter().chain([(DType::BF16, 38)]) {
@@ -71,22 +65,31 @@ fn products_match_the_naive_form_at_ragged_sizes() {
 
 #[test]
 fn extreme_codes_and_inputs_do_not_saturate() {
-    fn extreme_rows<Q: Quantized>() -> Vec<u8> {
-        let top = ((1u16 << Q::SCHEME.bits()) - 1) as u8;
+    fn extreme_rows(dtype: DType) -> Vec<u8> {
+        let top = match dtype {
+            DType::Q1_0 => 1,
+            DType::MXFP4 => 15,
+            _ => ((1u16 << dtype.coding().unwrap().bits) - 1) as u8,
+        };
         let mut bytes = Vec::new();
         for (code, filler) in [(0, 0x80), (top, 0xff), (top / 2, 0x7f), (top / 2 + 1, 0x00), (0, 0xff)] {
-            let (mut stored, mut block) = (vec![filler; Q::SCHEME.bytes], Block::new());
-            block.read::<Q>(&stored);
+            let (mut stored, mut block) = (vec![filler; dtype.block_bytes()], Block::default());
+            dtype.read_blocks(&stored, |_, read| {
+                (block.group_scales, block.group_mins) = (read.group_scales, read.group_mins);
+            });
             (block.scale, block.min_scale, block.codes) = (f16::ONE, f16::from_f32(0.25), [code; _]);
-            block.exponent = 128;
-            block.write::<Q>(&mut stored);
+            dtype.write_block(&block, &mut stored);
+            if dtype == DType::MXFP4 {
+                // Its exponent, for a scale of one.
+                stored[0] = 128;
+            }
             bytes.extend(stored);
         }
         bytes
     }
-    for cpu in cpus(1) {
+    for cpu in every_isa().into_iter().zip(cpus(1)) {
         for dtype in DType::ALL.into_iter().filter(|dtype| dtype.is_quantized() && !dtype.is_transcoded()) {
-            let bytes = with_format!(dtype, |Q| extreme_rows::<Q>(), |_E| unreachable!());
+            let bytes = extreme_rows(dtype);
             for (value, tokens) in [(1.0, 1), (-1.0, 1), (1.0, 9), (-1.0, 9)] {
                 check_product(
                     &cpu,
@@ -180,7 +183,8 @@ fn a_stack_gives_the_bits_of_its_chosen_matrices_whether_packed_or_mapped() {
     let (x, bias) = (noise(19, 90 * 256), noise(20, 4 * 35));
     let choices =
         Vec::from_iter(noise(21, 90 * 2).iter().map(|value| [0, 0, 3, 1][(value.abs() * 2.0) as usize % 4]));
-    for (cpu, dtype) in cpus(2).flat_map(|cpu| DType::ALL.map(|dtype| (Cpu::new(cpu.isa, 2).unwrap(), dtype)))
+    for (cpu, dtype) in
+        every_isa().into_iter().flat_map(|isa| DType::ALL.map(|dtype| (Cpu::new(isa, 2).unwrap(), dtype)))
     {
         let bytes = encode(dtype, &noise(22, 4 * 35 * 256));
         let sources =

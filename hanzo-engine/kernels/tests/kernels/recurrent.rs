@@ -1,7 +1,8 @@
 //! The convolution and the recurrence.
 
+use hanzo_engine_kernels::{Entries, Leg, Recurrence, Slots, Update};
+
 use super::{bits, cpus, noise};
-use crate::{Entries, Leg, Recurrence, Slots, Update};
 
 const TOKENS: usize = 70;
 
