@@ -27,9 +27,8 @@ pub(super) fn connect() -> Result<Links> {
     // MPI must be finalized by the thread that started it.
     let keep = move || {
         let Some((universe, threading)) = mpi::initialize_with_threading(Threading::Multiple) else {
-            return drop(
-                started.send(Err("MPI has been used in this process already, and cannot start twice")),
-            );
+            let _ = started.send(Err("MPI has been used in this process already, and cannot start twice"));
+            return;
         };
         // Finalizing waits for every rank, so it is left out if one has failed.
         let universe = ManuallyDrop::new(universe);

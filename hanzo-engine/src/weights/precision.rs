@@ -107,6 +107,10 @@ impl Precision {
         if is_for_images(name) {
             return DType::Q8_0;
         }
+        // This is small too, and half of it is rounded again when it is transposed.
+        if name.contains(".kv_b_proj.") {
+            return DType::Q8_0;
+        }
         // Outside the layers are the embeddings and the head, whose error goes straight to the logits.
         let Some(layer) = layer_of(name) else {
             return if isq.ordinary == DType::Q8_0 { DType::Q8_0 } else { DType::Q6K };

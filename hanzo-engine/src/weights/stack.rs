@@ -1,6 +1,6 @@
 //! Loading stacks of layers, which are stored either as one tensor or as one for each.
 
-use hanzo_engine_kernels::{DType, Mapped, Source};
+use hanzo_engine_kernels::{DType, Isa, Mapped, Source};
 
 use super::part::Located;
 use super::{Part, Plan, Purpose, Share, Stack, Stacks, Weights, names, precision};
@@ -62,18 +62,24 @@ impl<'a> Weights<'a> {
         }
         let (layers, mut row) = (found.source(share, inputs)?.matrices, vec![0.0; inputs]);
         let (count, columns) = (layers.len(), layers[0].rows());
-        let mut values = vec![0.0; count * inputs * columns];
+        let (mut values, planned) = (vec![0.0; count * inputs * columns], found.plan.dtype);
+        let mut rounded = vec![0; planned.bytes_for(inputs)];
         for (layer, transposed) in layers.iter().zip(values.chunks_exact_mut(inputs * columns)) {
             for column in 0..columns {
                 layer.read_row(column, &mut row);
+                // As a written file would hold it, so that both give the same bits.
+                if planned != found.stored {
+                    planned.encode(Isa::best(), &row, &mut rounded);
+                    planned.decode(&rounded, &mut row);
+                }
                 transposed[column..].iter_mut().step_by(columns).zip(&row).for_each(|(to, from)| *to = *from);
             }
         }
         // Its blocks would run the other way, and quantizing twice at few bits loses much.
-        let dtype = match found.plan.dtype.is_quantized() {
+        let dtype = match planned.is_quantized() {
             true if columns.is_multiple_of(DType::Q8_0.block_len()) => DType::Q8_0,
             true => DType::F16,
-            false => found.plan.dtype,
+            false => planned,
         };
         let stack = StackSource {
             matrices: values

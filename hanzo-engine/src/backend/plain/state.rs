@@ -139,7 +139,8 @@ impl KvCache for Rows {
         let (both, mut outputs, mut first) = (Tensor::cat(vec![keys, values], 1), Vec::new(), 0);
         for span in spans {
             for token in 0..span.len {
-                self.rows[row_of(span, span.start + token)] = Some(both.clone().narrow(0, first + token, 1));
+                self.rows[row_of(span, span.start + token)] =
+                    Some(both.clone().narrow(0, first + token, 1).reshape(self.shape));
             }
             outputs.push(self.attend_span(
                 span,
