@@ -91,7 +91,7 @@ def program(*names):
 
 def run(*arguments, stdin="", **variables):
     command = [PROGRAM, *map(str, arguments)]
-    return subprocess.run(command, input=stdin, capture_output=True, text=True, env=os.environ | variables, timeout=300)
+    return subprocess.run(command, input=stdin, capture_output=True, text=True, env=os.environ | variables, timeout=600)
 
 
 class Server:

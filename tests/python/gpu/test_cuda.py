@@ -1,6 +1,7 @@
 """The CUDA path without a GPU: NVIDIA's compiler is real, and the driver is the stand-in beside this file."""
 
 import os
+import re
 import subprocess
 import sysconfig
 from pathlib import Path
@@ -32,12 +33,21 @@ def on_stand_in(tmp_path):
     return command
 
 
-@pytest.mark.parametrize("arch", ["86", "90"])
-def test_every_kernel_compiles(on_stand_in, arch):
-    outcome, calls = on_stand_in("doctor", "--check=cuda:0", STAND_IN_ARCH=arch, HANZO_ENGINE_MATRIX_UNITS="1")
+# A type takes ten seconds to compile, so each architecture gets about half of the layouts.
+TYPES = {
+    "86": "F32,F16,Q4_0,Q5_1,Q2_K,Q5_K,MXFP4,IQ2_S,NVFP4S",
+    "90": "BF16,Q8_0,Q3_K,Q4_K,Q6_K,PQ2_0,AFQ3,IQ4_NL,IQ4_XS",
+}
+
+
+@pytest.mark.parametrize("arch", TYPES)
+def test_kernels_compile(on_stand_in, arch):
+    variables = {"HANZO_ENGINE_MATRIX_UNITS": "1", "HANZO_ENGINE_CHECK_TYPES": TYPES[arch]}
+    outcome, calls = on_stand_in("doctor", "--check=cuda:0", STAND_IN_ARCH=arch, **variables)
     # A kernel that does not compile ends the check with the compiler's words instead.
     assert outcome.stderr.endswith("cuda:0 gives wrong results; please report this\n"), outcome.stderr
     assert "attention in F8E4M3" in outcome.stdout
+    assert set(re.findall(r"chosen products of (\w+)", outcome.stdout)) == set(TYPES[arch].split(","))
     assert ("compiled-for-warps", 0) in calls
     assert (("compiled-for-warpgroups", 0) in calls) == (arch == "90")
     shared_memory = {"86": 99, "90": 227}[arch] << 10

@@ -6,11 +6,18 @@ use burn::tensor::Tensor;
 use hanzo_engine_kernels::{Activation, DType, Source};
 
 use super::{Backend, Kernels, LinearSource, OpenGpu, Outputs, StackSource};
+use crate::weights::parse_choice;
 use crate::{KernelCheck, Result};
 
+const TYPES_VARIABLE: &str = "HANZO_ENGINE_CHECK_TYPES";
 const EXACT: f32 = 1e-4;
 /// With inputs that are rounded to F16, and to BF16.
 const ROUNDED: [f32; 2] = [4e-3, 2e-2];
+
+/// A GPU keeps the product of NVFP4's two scales as one F16.
+fn bound_of(dtype: DType) -> f32 {
+    if dtype == DType::NVFP4S { ROUNDED[0] } else { EXACT }
+}
 
 struct Checker<'a> {
     ours: &'a dyn Backend,
@@ -19,8 +26,19 @@ struct Checker<'a> {
     checks: Vec<KernelCheck>,
 }
 
+/// Each type has kernels of its own, which take seconds to compile.
+fn chosen_types() -> Result<Vec<DType>> {
+    let names = std::env::var(TYPES_VARIABLE).unwrap_or_default();
+    if names.trim().is_empty() {
+        return Ok(DType::ALL.into());
+    }
+    let all = DType::ALL.map(|dtype| dtype.to_string());
+    let choices = Vec::from_iter(all.iter().map(String::as_str).zip(DType::ALL));
+    names.split(',').map(|name| parse_choice(TYPES_VARIABLE, name, &choices)).collect()
+}
+
 pub(crate) fn check_kernels(gpu: &OpenGpu) -> Result<Vec<KernelCheck>> {
-    let plain = Kernels::Plain.start(1)?;
+    let (types, plain) = (chosen_types()?, Kernels::Plain.start(1)?);
     let mut checker = Checker {
         ours: &*gpu.backend,
         plain: &*plain,
@@ -30,7 +48,7 @@ pub(crate) fn check_kernels(gpu: &OpenGpu) -> Result<Vec<KernelCheck>> {
     super::gpu::session(|| {
         checker.rows()?;
         checker.best()?;
-        DType::ALL.into_iter().try_for_each(|dtype| checker.products(dtype))?;
+        types.into_iter().try_for_each(|dtype| checker.products(dtype))?;
         checker.attention()?;
         checker.latents()?;
         checker.recurrences()
@@ -154,7 +172,7 @@ impl Checker<'_> {
         let bound = if self.has_matrix_units && dtype != DType::F32 {
             ROUNDED[usize::from(dtype == DType::BF16)]
         } else {
-            EXACT
+            bound_of(dtype)
         };
         let (ragged, rows) =
             ((if dtype.is_quantized() { 3 * dtype.block_len() } else { 76 }), [150, 16, 33, 5]);
@@ -187,7 +205,7 @@ impl Checker<'_> {
         let (bytes, bias) = (dtype.example(&noise(1, 5 * 21 * columns)), noise(2, 5 * 21));
         let matrices = bytes.chunks(bytes.len() / 5).map(|bytes| Source::new(dtype, columns, bytes));
         let stacks = [StackSource { matrices: matrices.collect(), dtype, bias: Some(&bias), mapped: None }];
-        self.compare(format!("chosen products of {dtype}"), EXACT, |b| {
+        self.compare(format!("chosen products of {dtype}"), bound_of(dtype), |b| {
             let (stacks, choices) = (b.stacks(&stacks)?, [4, 1, 1, 0, 1, 4, 1, 3, 1, 0, 4, 1]);
             Ok([1, 6]
                 .into_iter()
