@@ -19,7 +19,8 @@ def vision_server():
 
 @pytest.fixture(scope="session")
 def strict_server():
-    with Server.of_model("--isq=8", "--chat-template", STRICT_TEMPLATE, "--context-length=256", key="secret") as server:
+    flags = ["--isq=8", "--chat-template", STRICT_TEMPLATE, "--context-length=256", "--api-key=secret"]
+    with Server.of_model(*flags, key="secret") as server:
         yield server
 
 

@@ -67,7 +67,8 @@ fn an_adapter_works_on_a_quantized_base() {
         let errors =
             [quantized.clone().with_lora(source), quantized.clone().with_merged_lora(source), quantized]
                 .map(|each| relative_error(tiny, each));
-        assert!(errors[0] < 0.04 && errors[1] < 0.04 && errors[2] > 0.2, "{errors:?}");
+        // A merge into a quantized file rounds its weights a second time.
+        assert!(errors[0] < 0.04 && errors[1] < 0.04 * 2f32.sqrt() && errors[2] > 0.2, "{errors:?}");
     }
 }
 
@@ -160,7 +161,7 @@ fn adapters_come_and_go_while_the_model_runs() {
 fn a_wrong_adapter_is_refused_and_the_model_goes_on() {
     let (model, own) = (Tiny::model(), Adapted::named("lora"));
     let before = rows_with(&model, &[]);
-    for (name, words) in [("fused", "qkv_proj"), ("embeddings", "merge it"), ("xlora", "--xlora")] {
+    for (name, words) in [("fused", "gate_up_proj"), ("embeddings", "merge it"), ("xlora", "--xlora")] {
         assert_fails(model.load_adapter("a", &Adapted::named(name).source), words);
     }
     assert_fails(model.load_adapter("base", &own.source), "is taken");

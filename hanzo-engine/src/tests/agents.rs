@@ -31,6 +31,11 @@ pub fn saying(turns: &[&str]) -> RequestBuilder {
     scripted(RequestBuilder::new().add_message(Role::User, "hello"), &script)
 }
 
+/// Each byte is a token, so the usual context has no room for long results.
+pub fn roomy() -> BlockingModel {
+    builder(&Tiny::named("llama").with("max_position_embeddings", 4096).folder()).build_blocking().unwrap()
+}
+
 pub fn answer(model: &BlockingModel, request: RequestBuilder) -> Choice {
     model.send_chat_request(request).unwrap().choices.remove(0)
 }
@@ -77,7 +82,7 @@ fn whatever_goes_wrong_is_told_to_the_model() {
         .with_callback(Tool::new("long"), |_: Value| Ok("é".repeat(100_000)));
     let late = Toolbox::new()
         .with_callback(Tool::new("wait"), move |_: Value| Ok(held.recv().map(|()| "".into())?));
-    let model = Tiny::model();
+    let model = roomy();
     for (toolbox, name, words) in [
         (&toolbox, "fail", "Error: the shelf is empty"),
         (&toolbox, "panic", "it panicked: on purpose"),

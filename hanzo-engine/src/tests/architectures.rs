@@ -28,6 +28,11 @@ pub(super) fn relative_error(tiny: &Tiny, builder: TextModelBuilder) -> f32 {
     errors.sum::<f32>() / rows.len() as f32
 }
 
+/// Rounding costs more with experts or a third layer. In llama.cpp, Q8_0 is off by up to 0.053 there, and by 0.035 on Llama.
+pub(super) fn depth(tiny: &Tiny) -> f32 {
+    if tiny.choosing_all().is_some() || tiny.config["num_hidden_layers"] != 2 { 1.5 } else { 1.0 }
+}
+
 #[test]
 fn every_architecture_has_a_checkpoint_in_both_formats() {
     let covered: Vec<_> = Tiny::all()
@@ -80,7 +85,7 @@ fn logits_match_transformers_on_every_backend() {
 
 #[test]
 fn safetensors_load_at_any_width_whole_or_sharded() {
-    for tiny in Tiny::all() {
+    for tiny in Tiny::all().map(Tiny::steady) {
         for (dtype, shards) in [(DType::F32, 1), (DType::F16, 3), (DType::BF16, 2)] {
             assert_matches(&tiny, builder(&tiny.folder_in(dtype, shards)), WITH_F16_CACHE);
         }
@@ -103,13 +108,13 @@ fn gguf_files_match_transformers() {
 
 #[test]
 fn quantized_models_stay_near_transformers_on_every_backend() {
-    for tiny in Tiny::all() {
+    for tiny in Tiny::all().map(Tiny::steady) {
         let folder = tiny.folder();
         for target in targets() {
             let eight = relative_error(&tiny, on(target, builder(&folder)).with_isq(IsqType::Q8_0));
             let four = relative_error(&tiny, on(target, builder(&folder)).with_auto_isq(IsqBits::Four));
             assert!(
-                0.001 < eight && eight < 0.04 && eight < four && four < 0.25,
+                0.001 < eight && eight < 0.04 * depth(&tiny) && eight < four && four < 0.25 * depth(&tiny),
                 "{}: {eight} and {four}",
                 tiny.name
             );

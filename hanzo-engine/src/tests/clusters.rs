@@ -10,7 +10,7 @@ use futures::FutureExt;
 use hanzo_engine_kernels::DType;
 use serde_json::{Value, json};
 
-use super::architectures::{FULL_PRECISION, assert_matches, decoded, relative_error};
+use super::architectures::{FULL_PRECISION, assert_matches, decoded, depth, relative_error};
 use super::support::{Tiny, assert_fails, builder, far_logits, gpus};
 use crate::{Cluster, IsqBits, IsqType, ModelDType, Result, Split, TextModelBuilder};
 
@@ -72,10 +72,14 @@ fn a_split_by_layers_gives_one_process_s_bits() {
 #[test]
 fn quantized_shares_stay_near_transformers_and_keep_their_bits_in_a_crowd() {
     for tiny in ["qwen3", "qwen3_moe", "qwen3_next", "deepseek_v3", "gpt_oss"].map(Tiny::named) {
-        let folder = tiny.folder();
+        let (folder, steady) = (tiny.folder(), tiny.clone().steady());
         for ranks in [2, 3] {
+            let error = relative_error(
+                &steady,
+                divided(&steady.folder(), ranks, Split::Tensor).with_isq(IsqType::Q8_0),
+            );
+            assert!(error < 0.04 * depth(&tiny), "{} is off by {error}", tiny.name);
             let builder = divided(&folder, ranks, Split::Tensor);
-            assert!(relative_error(&tiny, builder.clone().with_isq(IsqType::Q8_0)) < 0.04, "{}", tiny.name);
             let build = |chunk| {
                 builder.clone().with_auto_isq(IsqBits::Four).with_prefill_chunk(chunk).build_blocking()
             };

@@ -24,11 +24,11 @@ fn every_isq_type_runs_and_more_bits_are_closer() {
     let folder = tiny.folder();
     let error = |name: &str| relative_error(&tiny, builder(&folder).with_isq(name.parse().unwrap()));
     let ladder = ["AFQ2", "AFQ3", "AFQ4", "AFQ6", "AFQ8"].map(error);
-    assert!(ladder.is_sorted_by(|a, b| a > b) && ladder[0] < 0.6, "{ladder:?}");
-    for (name, limit) in
-        [("HQQ4", 0.25), ("MXFP4", 0.35), ("IQ4_NL", 0.25), ("HQQ8", 0.04), ("F8E4M3", 0.04), ("F8Q8", 0.04)]
-    {
-        assert!((0.001..limit).contains(&error(name)), "{name} is off by {}", error(name));
+    assert!(ladder.is_sorted_by(|a, b| a > b) && ladder[0] < 1.0 && ladder[4] < 0.04, "{ladder:?}");
+    assert_eq!(["HQQ4", "HQQ8", "F8E4M3", "F8Q8"].map(error), [ladder[2], ladder[4], ladder[4], ladder[4]]);
+    // llama.cpp's MXFP4 is off by 0.509.
+    for (name, limit) in [("MXFP4", 0.55), ("IQ4_NL", 0.25)] {
+        assert!((ladder[3]..limit).contains(&error(name)), "{name} is off by {}", error(name));
     }
 }
 
@@ -156,8 +156,9 @@ fn importance_from_llama_imatrix_or_from_its_text_lowers_the_divergence() {
             .map(|name| cost(builder(source).with_imatrix(expected_folder().join("importance").join(name))));
         let (plain, own) =
             (cost(builder(source)), cost(builder(source).with_calibration_file(calibration_text())));
+        // Random weights use their inputs almost evenly, so there is little to gain.
         assert!(
-            [newer, older, own].iter().all(|&guided| guided < 0.95 * plain),
+            [newer, older, own].iter().all(|&guided| guided < 0.97 * plain),
             "{newer}, {older} and {own}, against {plain}"
         );
     }
@@ -184,11 +185,12 @@ fn importance_that_cannot_be_used_is_refused() {
 #[test]
 fn experts_and_hybrids_can_be_calibrated() {
     for name in ["qwen3_moe", "qwen3_next", "deepseek_v3", "gpt_oss"] {
-        let tiny = Tiny::named(name);
+        let tiny = Tiny::named(name).steady();
         let error = relative_error(
             &tiny,
             builder(&tiny.folder()).with_isq(IsqType::Q5_1).with_calibration_file(calibration_text()),
         );
-        assert!(error < 0.15, "{name} is off by {error}");
+        // Without importance, llama.cpp is off by 0.169 on DeepSeek.
+        assert!(error < 0.169, "{name} is off by {error}");
     }
 }

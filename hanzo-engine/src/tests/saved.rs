@@ -33,13 +33,16 @@ fn pages(folder: &Path) -> Vec<PathBuf> {
 
 #[test]
 fn a_restored_prompt_gives_the_same_bits_for_every_kind_of_cache() {
-    for name in ["llama", "gemma3_text", "qwen3_5_text", "granitemoehybrid", "deepseek_v32"] {
+    // Windows and recurrent states are saved a page earlier, where a chat's next turn can start.
+    let resumed = ["gemma3_text", "qwen3_5_text", "granitemoehybrid"].map(|name| (name, WHOLE_PAGES - 16));
+    for (name, expected) in [("llama", WHOLE_PAGES), ("deepseek_v32", WHOLE_PAGES)].into_iter().chain(resumed)
+    {
         let files = Tiny::named(name).folder();
         for target in targets() {
             let folder = tempfile::tempdir().unwrap();
             let saving = || on(target, builder(&files)).with_prefix_cache_dir(folder.path());
             let ((cold, none), (warm, restored)) = (run(saving()), run(saving()));
-            assert_eq!((none, restored), (0, WHOLE_PAGES), "{name} on {target:?}");
+            assert_eq!((none, restored), (0, expected), "{name} on {target:?}");
             // A GPU's sums depend on how many tokens a step has.
             let allowed = if matches!(target, Target::Cpu(Kernels::Cpu(_))) { 0.0 } else { 2e-3 };
             let difference = largest_difference(warm.iter().flatten(), &cold.concat());
@@ -109,7 +112,7 @@ fn the_first_version_is_still_restored() {
     for entry in expected_folder().join("stored/context-version-1").read_dir().unwrap().flatten() {
         fs::copy(entry.path(), folder.path().join(entry.file_name())).unwrap();
     }
-    let portable = || on(Target::Cpu(Kernels::Cpu(Isa::Portable)), builder(&files));
+    let portable = || on(Target::Cpu(Kernels::Cpu(Isa::available()[0])), builder(&files));
     let (warm, restored) = run(portable().with_prefix_cache_dir(folder.path()));
     assert_eq!(restored, 2 * 16);
     assert!(largest_difference(warm.iter().flatten(), &run(portable()).0.concat()) < 1e-3);

@@ -2,7 +2,7 @@
 
 use serde_json::json;
 
-use super::agents::{answer, call, saying};
+use super::agents::{answer, call, roomy, saying};
 use super::support::{Tiny, assert_fails};
 use crate::{Choice, SearchResult, Toolbox, WebSearch, WebSearchOptions};
 
@@ -12,7 +12,7 @@ fn searched(options: WebSearchOptions, turns: &[&str]) -> Choice {
     let pages = [("https://sea.example/", tides), ("https://www.land.example/", "Brest is a port.".into())];
     let pages = pages.map(|(url, text)| SearchResult::new(url, "A page", "").with_text(text));
     let toolbox = Toolbox::new().with_search(WebSearch::callback(move |_| Ok(pages.to_vec())));
-    answer(&Tiny::model(), saying(turns).with_toolbox(toolbox).with_web_search_options(options))
+    answer(&roomy(), saying(turns).with_toolbox(toolbox).with_web_search_options(options))
 }
 
 fn cited(choice: &Choice) -> Vec<(&str, usize, usize)> {

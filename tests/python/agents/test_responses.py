@@ -97,19 +97,20 @@ def test_the_tool_types_that_codex_sends(server, streamed):
         {"type": "namespace", "name": "hotel", "description": "A hotel", "tools": [rooms, BELL]},
         {"type": "web_search"},
     ]
-    script = tool_call("list_rooms") + tool_call("patch", input='a "b"\n') + tool_call("hotel.ring")
-    first = respond(server, streamed, tools=tools, max_output_tokens=200, extra_body=server.scripted(script))
-    listing, patch, ring = first.output
+
+    def forced(kind, name):
+        choice = {"tool_choice": {"type": kind, "name": name}, "parallel_tool_calls": False}
+        return respond(server, streamed, tools=tools, max_output_tokens=200, **choice)
+
+    responses = [forced("function", "list_rooms"), forced("custom", "patch"), forced("function", "hotel.ring")]
+    (listing,), (patch,), (ring,) = (response.output for response in responses)
     assert [(call.namespace, call.name) for call in [listing, ring]] == [("hotel", "list_rooms"), ("hotel", "ring")]
-    assert (patch.type, patch.input) == ("custom_tool_call", 'a "b"\n')
-    results = [{"type": f"{call.type}_output", "call_id": call.call_id, "output": "Done."} for call in first.output]
-    assert respond(server, streamed, tools=tools, previous_response_id=first.id, input=results).output
-    # Only a tool that is in the prompt can be required.
-    assert (
-        respond(server, streamed, tools=tools, tool_choice={"type": "function", "name": "list_rooms"})
-        .output[0]
-        .namespace
-    )
+    assert (patch.type, patch.status) == ("custom_tool_call", "completed") and not patch.input.startswith('{"input"')
+    for response in responses:
+        results = [
+            {"type": f"{call.type}_output", "call_id": call.call_id, "output": "Done."} for call in response.output
+        ]
+        assert respond(server, streamed, tools=tools, previous_response_id=response.id, input=results).output
 
 
 def test_stored_responses(server, client):
@@ -135,20 +136,23 @@ class Animal(pydantic.BaseModel):
 
 def test_a_schema_binds_after_the_reasoning(strict_server):
     assert strict_server.client.responses.parse(**QUESTION, text_format=Animal).output_parsed.legs
-    # The closing tag is three tokens, and a bias with a penalty makes the model say each once, in order.
+    # The closing tag is three tokens. They are in the question, so one penalty leaves only their biases, and the other
+    # makes the model say each once, in order.
+    question = "How many legs has a cat? Hmm</think>"
     tag = strict_server.send("/tokenize", {"content": " Hmm</think>"}).json["tokens"]
-    steering = {"logit_bias": {token: 100 - 15 * at for at, token in enumerate(tag)}, "repetition_penalty": 1000}
+    steering = {"logit_bias": {token: 100 - at / 2 for at, token in enumerate(tag)}}
+    steering |= {"repetition_penalty": 1000, "presence_penalty": 2}
     schema = Animal.model_json_schema() | {"additionalProperties": False}
     named = {"name": "animal", "schema": schema}
     for streamed in [False, True]:
         request = {"reasoning": {"effort": "low"}, "text": {"format": {"type": "json_schema"} | named}}
-        response = respond(strict_server, streamed, **request, extra_body=steering)
+        response = respond(strict_server, streamed, input=question, **request, extra_body=steering)
         assert (response.output[0].type, response.output[0].content[0].text) == ("reasoning", "Hmm")
         assert (
             Animal.model_validate_json(response.output_text) and response.usage.output_tokens_details.reasoning_tokens
         )
     request = {"reasoning_effort": "low", "response_format": {"type": "json_schema", "json_schema": named}}
-    message = strict_server.chat(QUESTION["input"], max_tokens=40, **request, **steering).json["choices"][0]["message"]
+    message = strict_server.chat(question, max_tokens=40, **request, **steering).json["choices"][0]["message"]
     assert (message["reasoning_content"], message["content"]) == ("Hmm", response.output_text)
 
 

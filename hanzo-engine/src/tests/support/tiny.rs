@@ -1,6 +1,7 @@
 //! Tiny checkpoints, as the reference scripts describe them.
 
 use std::collections::BTreeMap;
+use std::path::Path;
 
 use hanzo_engine_kernels::DType;
 use serde::Deserialize;
@@ -9,8 +10,8 @@ use tempfile::TempDir;
 
 use super::gguf_file::{GgufFile, GgufTensor};
 use super::tensor::{Tensor, gguf_tensor, in_gguf, write_safetensors};
-use super::{builder, expected, expected_folder, typed};
-use crate::BlockingModel;
+use super::{builder, expected, expected_folder, logits, reference_tokens, typed};
+use crate::{BlockingModel, ModelDType};
 
 pub const VOCAB_SIZE: usize = 263;
 /// One logit in this many is kept in the expected values.
@@ -90,6 +91,48 @@ impl Tiny {
     pub fn with(mut self, key: &str, value: impl Into<Value>) -> Self {
         self.config[key] = value.into();
         self
+    }
+
+    /// The same with every expert and every earlier token chosen, if it chooses among them. In so small a model one
+    /// other choice changes everything, which would hide what rounding itself costs.
+    pub fn choosing_all(&self) -> Option<Self> {
+        let mut all = self.clone();
+        let config = match all.config.get("text_config") {
+            Some(_) => &mut all.config["text_config"],
+            None => &mut all.config,
+        };
+        let experts = ["n_routed_experts", "num_local_experts", "num_experts"]
+            .into_iter()
+            .find_map(|key| config[key].as_u64().filter(|&experts| experts > 0))?;
+        for (key, value) in [
+            ("num_experts_per_tok", experts),
+            ("n_group", 1),
+            ("topk_group", 1),
+            ("index_topk", 1024),
+            ("router_jitter_noise", 0),
+        ] {
+            config.get_mut(key).into_iter().for_each(|own| *own = json!(value));
+        }
+        let metadata = all.gguf.iter_mut().flat_map(|recipe| &mut recipe.metadata);
+        metadata
+            .filter(|(key, _)| key.ends_with(".expert_used_count"))
+            .for_each(|(_, own)| *own = json!(experts));
+        Some(all)
+    }
+
+    /// Takes its expected logits from a file, in full precision.
+    pub fn expecting(mut self, path: &(impl AsRef<Path> + ?Sized)) -> Self {
+        let model = builder(path).with_dtype(ModelDType::F32).build_blocking().unwrap();
+        for row in &mut self.rows {
+            let all = logits(&model, &reference_tokens(row.position + 1));
+            row.logits = all.into_iter().step_by(KEPT_LOGITS).collect();
+        }
+        self
+    }
+
+    /// For tests of rounding. One that [chooses](Self::choosing_all) is compared with itself in full precision.
+    pub fn steady(self) -> Self {
+        self.choosing_all().map_or(self, |all| all.clone().expecting(&all.folder()))
     }
 
     pub fn folder(&self) -> TempDir {
