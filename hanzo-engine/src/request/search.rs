@@ -114,6 +114,7 @@ impl SearchResult {
 /// Offers a request's model the tool `web_search`.
 #[derive(Clone, Debug, Default)]
 #[must_use]
+#[cfg_attr(not(feature = "search"), expect(dead_code, reason = "only a search reads them"))]
 pub struct WebSearchOptions {
     pub(crate) searches_first: bool,
     pub(crate) max_tokens: Option<usize>,

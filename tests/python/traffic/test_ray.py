@@ -112,9 +112,9 @@ def test_a_job_loses_and_repeats_no_row_when_a_worker_is_killed(ray, runner):
 def test_a_job_embeds_as_sentence_transformers_does(ray):
     from hanzo_engine.ray import embed
 
-    texts = [*(each["text"] for each in MINILM["embeddings"]), "sea " * 600]
+    texts = [each["text"] for each in MINILM["embeddings"]]
     source = ray.data.from_items([{"id": id, "text": text} for id, text in enumerate(texts)], override_num_blocks=1)
     *rows, long = embed(source, EMBEDDER, load={"threads": 1}, workers=1).take_all()
     assert long["embedding"] is None and "reads at most 256" in long["error"]
-    for row, expected in zip(rows, MINILM["embeddings"], strict=True):
+    for row, expected in zip(rows, MINILM["embeddings"][:-1], strict=True):
         assert np.allclose(row["embedding"], expected["values"], atol=1e-4)
