@@ -31,7 +31,7 @@ const MAX_YAML_BRACKETS: usize = 4096;
 ///     pattern = 'mlp\.experts'
 ///     device = "cpu"
 /// "#.parse()?;
-/// # hanzo_engine::Result::Ok(())
+/// # Ok::<(), hanzo_engine::Error>(())
 /// ```
 #[derive(Clone, Debug, Default)]
 pub struct Topology {

@@ -84,7 +84,11 @@ impl Rows {
         let (mut outputs, mut first) = (Vec::new(), 0);
         for leg in legs {
             let state = match leg.from {
-                Some(from) => self.read([from as usize].into_iter()),
+                // A restored state is flat, and has the padding that other backends need.
+                Some(from) => {
+                    let flat = self.read([from as usize].into_iter()).flatten::<1>(0, 1);
+                    flat.narrow(0, 0, rows * width).reshape([rows, width])
+                }
                 None => self.backend.upload(vec![0.0; rows * width], width),
             };
             let [state, output] = advance(state, first, leg.len);
@@ -113,8 +117,8 @@ impl Store for Rows {
     fn read_entry(&mut self, number: u32, bytes: &mut [u8]) -> Result<()> {
         let rows = &self.rows[number as usize * self.per_entry..];
         for (row, bytes) in rows.iter().zip(bytes.chunks_exact_mut(self.entry_bytes() / self.per_entry)) {
-            let values = row.clone().map(|row| self.backend.download(row)).transpose()?;
-            values.inspect(|values| bytes.copy_from_slice(bytemuck::cast_slice(values)));
+            let values = row.clone().map(|row| self.backend.download(row)).transpose()?.unwrap_or_default();
+            bytes[..size_of_val(&values[..])].copy_from_slice(bytemuck::cast_slice(&values));
         }
         Ok(())
     }
