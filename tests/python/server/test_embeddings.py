@@ -113,7 +113,8 @@ def test_the_commands_print_a_line_for_each_text():
 def test_responses_fit_the_generated_specification(server):
     specification = server.send("/openapi.json").json
     for path, operations in specification["paths"].items():
-        if "post" in operations and "/models/" not in path:
+        # The examples of the routes that load things name ones that are not here.
+        if "post" in operations and "/models/" not in path and "_adapter" not in path:
             example = operations["post"]["requestBody"]["content"]["application/json"]["example"]
             schema = operations["post"]["responses"]["200"]["content"]["application/json"]["schema"]
             jsonschema.validate(server.send(path, example).json, schema | {"components": specification["components"]})
