@@ -15,6 +15,7 @@ import time
 from pathlib import Path
 
 import anthropic
+import jsonschema
 import numpy as np
 import openai
 import pytest
@@ -168,6 +169,12 @@ class Server:
 
     def resident_mib(self):
         return int(re.search(r"VmRSS:\s*(\d+)", Path(f"/proc/{self.process.pid}/status").read_text())[1]) / 1024
+
+
+def assert_fits_specification(server, path, answer):
+    specification = server.send("/openapi.json").json
+    schema = specification["paths"][path]["post"]["responses"]["200"]["content"]["application/json"]["schema"]
+    jsonschema.validate(answer, schema | {"components": specification["components"]})
 
 
 def assert_error(response, status, words="", param=None):

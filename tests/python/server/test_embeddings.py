@@ -3,12 +3,11 @@
 import base64
 import json
 
-import jsonschema
 import numpy as np
 import openai
 import pytest
 
-from support import EMBEDDER, MINILM, MODEL, RERANKER, Server, assert_error, run
+from support import EMBEDDER, MINILM, MODEL, RERANKER, Server, assert_error, assert_fits_specification, run
 
 EMBEDDINGS = "/v1/embeddings"
 HARBOUR = MINILM["embeddings"][0]
@@ -116,5 +115,4 @@ def test_responses_fit_the_generated_specification(server):
         # The examples of the routes that load things name ones that are not here.
         if "post" in operations and "/models/" not in path and "_adapter" not in path:
             example = operations["post"]["requestBody"]["content"]["application/json"]["example"]
-            schema = operations["post"]["responses"]["200"]["content"]["application/json"]["schema"]
-            jsonschema.validate(server.send(path, example).json, schema | {"components": specification["components"]})
+            assert_fits_specification(server, path, server.send(path, example).json)

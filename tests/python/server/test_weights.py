@@ -7,7 +7,7 @@ import subprocess
 
 import pytest
 
-from support import MODEL, PROGRAM, TESTS, TEXT, Server, assert_error, run, write_lora
+from support import MODEL, PROGRAM, TESTS, TEXT, Server, assert_error, assert_fits_specification, run, write_lora
 
 
 def said(server, **fields):
@@ -49,13 +49,16 @@ def test_requests_choose_adapters_that_come_and_go(server, tmp_path):
     with Server.of_model("--isq=8", "--lora", first) as adapted:
         loaded = adapted.send("/v1/load_lora_adapter", {"lora_name": "second", "lora_path": str(second)})
         assert loaded.json["parent"] == MODEL
+        assert_fits_specification(adapted, "/v1/load_lora_adapter", loaded.json)
         assert [model.id for model in adapted.client.models.list()] == [MODEL, "lora", "second"]
         assert said(adapted, adapters=[]) == said(server)
         assert said(adapted) == said(adapted, model="lora")
         assert said(adapted, model="second") == said(adapted, adapters=["second"])
         assert len({said(adapted), said(adapted, model="second"), said(server)}) == 3
 
-        assert adapted.send("/v1/unload_lora_adapter", {"lora_name": "second"}).json["deleted"]
+        unloaded = adapted.send("/v1/unload_lora_adapter", {"lora_name": "second"})
+        assert unloaded.json["deleted"]
+        assert_fits_specification(adapted, "/v1/unload_lora_adapter", unloaded.json)
         assert_error(adapted.chat(adapters=["second"]), 400, "`second` is not loaded", "adapters")
         wrong = {"lora_name": "wrong", "lora_path": str(TESTS / "expected/stored/lora.gguf")}
         assert_error(adapted.send("/v1/load_lora_adapter", wrong), 400, "another model")
