@@ -3,7 +3,8 @@
 use hanzo_engine_kernels::CacheType;
 
 use crate::Result;
-use crate::backend::{Backends, KvCache, LatentCache, Slots, Store};
+use crate::backend::{Backends, KvCache, LatentCache, Memory, Slots, Store};
+use crate::picture::Digest;
 use crate::step::{EntrySet, Shares};
 
 /// What one layer needs to remember.
@@ -15,6 +16,10 @@ pub(crate) enum StateKind {
     Latent(Vec<usize>),
     /// For each sequence, a state of each of these lengths.
     Recurrent(Vec<usize>),
+    /// For each set of images that is being looked at, their keys and values.
+    Cross,
+    /// It reads another layer's.
+    Borrowed,
 }
 
 enum State {
@@ -22,6 +27,8 @@ enum State {
     Window(Box<dyn KvCache>),
     Latent(Vec<Box<dyn LatentCache>>),
     Recurrent(Vec<Box<dyn Slots>>),
+    /// The last to be used comes last.
+    Cross(Vec<(Digest, Memory)>),
 }
 
 /// All the layers' state. The number of a page or a slot means the same in each.
@@ -44,12 +51,13 @@ impl State {
             Self::Attention(store) | Self::Window(store) => vec![&mut **store],
             Self::Latent(stores) => stores.iter_mut().map(|store| &mut **store as _).collect(),
             Self::Recurrent(stores) => stores.iter_mut().map(|store| &mut **store as _).collect(),
+            Self::Cross(_) => Vec::new(),
         }
     }
 
     fn share<'a>(&self, all: &'a mut Shares) -> &'a mut usize {
         match self {
-            Self::Attention(_) | Self::Latent(_) => &mut all.pages,
+            Self::Attention(_) | Self::Latent(_) | Self::Cross(_) => &mut all.pages,
             Self::Window(_) => &mut all.window_pages,
             Self::Recurrent(_) => &mut all.states,
         }
@@ -83,6 +91,8 @@ impl Cache {
                 &StateKind::Attention { heads, head_dim, .. } => {
                     State::Attention(backend.kv_cache(kind, heads, head_dim))
                 }
+                StateKind::Cross => State::Cross(Vec::new()),
+                StateKind::Borrowed => State::Latent(Vec::new()),
                 StateKind::Latent(widths) => {
                     State::Latent(widths.iter().map(|&width| backend.latent_cache(kind, width)).collect())
                 }
@@ -131,7 +141,7 @@ impl Cache {
     ) -> Result<()> {
         for layer in self.layers.iter_mut().chain(self.twin.iter_mut().flat_map(|twin| &mut twin.layers)) {
             let numbers = match layer {
-                State::Attention(_) | State::Latent(_) => &entries.pages,
+                State::Attention(_) | State::Latent(_) | State::Cross(_) => &entries.pages,
                 State::Window(_) => &entries.window_pages,
                 State::Recurrent(_) => &entries.states,
             };
@@ -156,6 +166,11 @@ impl Cache {
     pub fn latents(&mut self, layer: usize, part: usize) -> &mut dyn LatentCache {
         let State::Latent(caches) = &mut self.layers[layer] else { unreachable!("{DECLARED}") };
         &mut *caches[part]
+    }
+
+    pub fn memories(&mut self, layer: usize) -> &mut Vec<(Digest, Memory)> {
+        let State::Cross(memories) = &mut self.layers[layer] else { unreachable!("{DECLARED}") };
+        memories
     }
 
     pub fn slots(&mut self, layer: usize, part: usize) -> &mut dyn Slots {

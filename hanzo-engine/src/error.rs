@@ -110,7 +110,7 @@ pub enum Error {
     },
 
     /// The model was given to the wrong builder, or asked for what its kind cannot do.
-    #[error("this is {} {kind} model: {remedy}", if *kind == ModelKind::Embedding { "an" } else { "a" })]
+    #[error("this is {} {kind} model: {remedy}", if matches!(kind, ModelKind::Embedding | ModelKind::Audio) { "an" } else { "a" })]
     #[non_exhaustive]
     WrongKind {
         /// The kind that it is.
@@ -239,7 +239,11 @@ fn message(panic: &(dyn Any + Send)) -> String {
 }
 
 /// The innermost cause of an error, which is the one that says what happened.
-#[cfg(any(all(feature = "vision", feature = "hub"), feature = "mcp", feature = "search"))]
+#[cfg(any(
+    all(any(feature = "audio", feature = "vision"), feature = "hub"),
+    feature = "mcp",
+    feature = "search"
+))]
 pub(crate) fn innermost(error: impl std::error::Error) -> String {
     let causes = std::iter::successors(error.source(), |cause| cause.source());
     causes.last().map_or_else(|| error.to_string(), ToString::to_string)

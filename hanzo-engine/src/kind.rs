@@ -9,25 +9,45 @@ use std::fmt;
 pub enum ModelKind {
     /// Continues text.
     Text,
-    /// Continues text, and reads images too.
+    /// Continues text, and reads images too. Some also [hear](crate::Model::hears).
     Vision,
+    /// Continues text, and hears too. It also transcribes.
+    Audio,
     /// Turns a text into a vector.
     Embedding,
     /// Scores a text or a pair of texts: a reranker or a guard.
     Classification,
+    /// Turns speech into text.
+    Transcription,
+    /// Turns text into speech.
+    Speech,
+    /// Turns text into images.
+    Diffusion,
 }
 
 impl ModelKind {
     /// Whether it answers chats and continues prompts.
     pub fn generates(self) -> bool {
-        matches!(self, Self::Text | Self::Vision)
+        matches!(self, Self::Text | Self::Vision | Self::Audio)
+    }
+
+    /// Whether it turns speech into text.
+    pub fn transcribes(self) -> bool {
+        matches!(self, Self::Audio | Self::Transcription)
+    }
+
+    /// Whether it takes one request at a time, and has no scheduler or paged cache.
+    pub(crate) fn runs_whole_jobs(self) -> bool {
+        matches!(self, Self::Transcription | Self::Speech | Self::Diffusion)
     }
 
     /// How Rust and Python load it.
     pub(crate) fn loaders(self) -> &'static str {
         match self {
             Self::Text => "`TextModelBuilder` (`Which.Plain` in Python)",
-            Self::Vision => "`VisionModelBuilder` (`Which.VisionPlain` in Python)",
+            Self::Transcription | Self::Speech => "`SpeechModelBuilder` (`Which.Speech` in Python)",
+            Self::Diffusion => "`DiffusionModelBuilder` (`Which.DiffusionPlain` in Python)",
+            Self::Vision | Self::Audio => "`VisionModelBuilder` (`Which.VisionPlain` in Python)",
             Self::Embedding | Self::Classification => "`EmbeddingModelBuilder` (`Which.Embedding` in Python)",
         }
     }
@@ -36,6 +56,10 @@ impl ModelKind {
     pub(crate) fn cannot(self, task: &str) -> crate::Error {
         let own = match self {
             Self::Text | Self::Vision => "chats and completions",
+            Self::Audio => "chats, completions and transcriptions",
+            Self::Transcription => "transcriptions",
+            Self::Speech => "speech",
+            Self::Diffusion => "images",
             Self::Embedding => "embeddings",
             Self::Classification => "reranking and classification",
         };
@@ -48,6 +72,10 @@ impl fmt::Display for ModelKind {
         f.pad(match self {
             Self::Text => "text",
             Self::Vision => "vision",
+            Self::Audio => "audio",
+            Self::Transcription => "transcription",
+            Self::Speech => "speech",
+            Self::Diffusion => "diffusion",
             Self::Embedding => "embedding",
             Self::Classification => "classification",
         })

@@ -17,6 +17,8 @@
 //! A [`Toolbox`] has the tools that the engine runs for a model.
 //! [`VisionModelBuilder`] loads a model whose messages can hold an [`Image`], and [`EmbeddingModelBuilder`] one
 //! that takes an [`EmbeddingRequest`], a [`RerankRequest`] or a [`ClassificationRequest`].
+//! With the `audio` and `diffusion` features, `SpeechModelBuilder` loads one that transcribes or speaks, and
+//! `DiffusionModelBuilder` one that draws.
 //!
 //! The engine is a guest in its host. No panic crosses the API, nothing is printed unless asked for, no
 //! particular async runtime is needed, and an idle model uses no CPU. On the CPU, a request gives the same bits
@@ -88,10 +90,10 @@ pub use format::{CachedModel, HubCache, TokenSource, read_gguf_metadata};
 pub use image;
 pub use kind::ModelKind;
 pub use request::{
-    ClassificationRequest, CompletionRequest, Constraint, EmbeddingRequest, EmbeddingRequestBuilder, Image,
-    LogitsProcessor, Message, Prompt, ReasoningEffort, Request, RequestBuilder, RerankRequest, SearchResult,
-    StopTokens, TextMessageRole, TextMessages, Tool, ToolChoice, ToolError, Toolbox, VisionMessages,
-    WebSearch, WebSearchOptions,
+    AudioInput, ClassificationRequest, CompletionRequest, Constraint, EmbeddingRequest,
+    EmbeddingRequestBuilder, Image, LogitsProcessor, Message, Prompt, ReasoningEffort, Request,
+    RequestBuilder, RerankRequest, SearchResult, StopTokens, TextMessageRole, TextMessages, Tool, ToolChoice,
+    ToolError, Toolbox, VisionMessages, WebSearch, WebSearchOptions,
 };
 pub use response::{
     CalledFunction, ChatCompletionChunkResponse, ChatCompletionResponse, Choice, ChunkChoice, Citation,
@@ -104,3 +106,11 @@ pub use runner::{ModelInfo, Speculation};
 pub use text::Tokenizer;
 pub use weights::adapt::AnyMoeGate;
 pub use weights::{IsqBits, IsqType, ModelDType, PagedCacheType, Topology};
+#[cfg(feature = "diffusion")]
+pub use {api::DiffusionModelBuilder, request::ImageRequest, response::GeneratedImage};
+#[cfg(feature = "audio")]
+pub use {
+    api::SpeechModelBuilder,
+    request::{SpeechRequest, TranscriptionRequest},
+    response::{Segment, Speech, Transcription},
+};

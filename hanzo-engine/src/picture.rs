@@ -1,7 +1,9 @@
-//! Decoded images, and the tiles that a vision model looks at.
+//! Decoded images, and the tiles that a model looks at or listens to.
+
+use std::ops::Range;
 
 /// Pixels of three bytes, row after row.
-#[derive(Clone, PartialEq)]
+#[derive(Clone, Default, PartialEq)]
 pub(crate) struct Picture {
     pub width: usize,
     pub height: usize,
@@ -11,37 +13,96 @@ pub(crate) struct Picture {
 /// Stands for a tile's contents in the caches.
 pub(crate) type Digest = [u8; 32];
 
-/// A picture that is encoded in one go, into a grid of tokens.
-#[derive(Debug)]
+/// A picture or a stretch of sound that is encoded in one go, into a grid of tokens.
+#[derive(Default)]
 pub(crate) struct Tile {
     pub picture: Picture,
+    /// A small copy of the whole, for a tower that cuts `picture` into crops. It may be empty.
+    pub overview: Picture,
+    /// A sound's spectrogram, frame after frame.
+    pub frames: Vec<f32>,
+    /// What else an architecture's cutter tells its tower, such as how much of the contents is not padding.
+    pub notes: [usize; 3],
     pub rows: usize,
     pub columns: usize,
     pub digest: Digest,
 }
 
 impl Picture {
-    /// The rows of the square whose corner is `row` sides down and `column` sides across.
-    pub fn square(&self, side: usize, row: usize, column: usize) -> impl Iterator<Item = &[u8]> {
-        let lines = self.pixels.chunks_exact(3 * self.width).skip(row * side).take(side);
-        lines.map(move |line| &line[3 * column * side..][..3 * side])
+    pub fn crop(&self, columns: Range<usize>, rows: Range<usize>) -> Self {
+        let lines = self.pixels.chunks_exact(3 * self.width).take(rows.end).skip(rows.start);
+        let pixels = Vec::from_iter(lines.map(|line| &line[3 * columns.start..3 * columns.end])).concat();
+        Self { width: columns.len(), height: rows.len(), pixels }
+    }
+
+    /// Its parts of this width and height, row after row.
+    pub fn crops(&self, [width, height]: [usize; 2]) -> impl Iterator<Item = Self> {
+        let across = self.width / width;
+        (0..across * (self.height / height)).map(move |index| {
+            let (left, top) = (index % across * width, index / across * height);
+            self.crop(left..left + width, top..top + height)
+        })
+    }
+
+    /// Puts it on a larger canvas of one colour, this far from the left and the top.
+    pub fn padded(&self, [width, height]: [usize; 2], [left, top]: [usize; 2], colour: [u8; 3]) -> Self {
+        let mut pixels = colour.repeat(width * height);
+        for (line, own) in
+            pixels.chunks_exact_mut(3 * width).skip(top).zip(self.pixels.chunks_exact(3 * self.width))
+        {
+            line[3 * left..][..own.len()].copy_from_slice(own);
+        }
+        Self { width, height, pixels }
+    }
+
+    pub fn centred(&self, [width, height]: [usize; 2], colour: [u8; 3]) -> Self {
+        self.padded([width, height], [(width - self.width) / 2, (height - self.height) / 2], colour)
     }
 }
 
 impl Tile {
     pub fn new(picture: Picture, rows: usize, columns: usize) -> Self {
-        let digest =
-            blake3::Hasher::new().update(&picture.width.to_le_bytes()).update(&picture.pixels).finalize();
-        Self { picture, rows, columns, digest: digest.into() }
+        Self { picture, rows, columns, ..Self::default() }.sealed()
+    }
+
+    /// A picture whose tokens are not a plain grid.
+    pub fn mosaic(picture: Picture, overview: Picture, notes: [usize; 3], tokens: usize) -> Self {
+        Self { picture, overview, notes, rows: 1, columns: tokens, ..Self::default() }.sealed()
+    }
+
+    #[cfg(feature = "audio")]
+    pub fn sound(frames: Vec<f32>, notes: [usize; 3], tokens: usize) -> Self {
+        Self { frames, notes, rows: 1, columns: tokens, ..Self::default() }.sealed()
+    }
+
+    fn sealed(self) -> Self {
+        let mut hasher = blake3::Hasher::new();
+        hasher.update(&self.picture.width.to_le_bytes()).update(&self.picture.pixels);
+        hasher.update(&self.overview.pixels).update(bytemuck::cast_slice(&self.frames));
+        // Saved contexts know a plain picture by its pixels alone.
+        if self.notes != [0; 3] {
+            hasher.update(bytemuck::cast_slice(&self.notes));
+        }
+        Self { digest: hasher.finalize().into(), ..self }
     }
 
     pub fn tokens(&self) -> usize {
         self.rows * self.columns
+    }
+
+    pub fn is_sound(&self) -> bool {
+        !self.frames.is_empty()
     }
 }
 
 impl std::fmt::Debug for Picture {
     fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
         write!(f, "Picture({}x{})", self.width, self.height)
+    }
+}
+
+impl std::fmt::Debug for Tile {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        write!(f, "Tile({}x{} tokens)", self.columns, self.rows)
     }
 }

@@ -83,8 +83,10 @@ pub(crate) struct Span {
 /// What a prompt's token ids leave unsaid.
 #[derive(Debug, Default)]
 pub(crate) struct Outline {
-    /// The tiles of its images, each with the position of the first token that it replaces, in order.
+    /// The tiles of its images and sounds, each with the position of the first token that it replaces, in order.
     pub tiles: Vec<(usize, Arc<Tile>)>,
+    /// Whether any token may look at any tile, through cross-attention.
+    pub sees_all_tiles: bool,
     /// Runs of tokens that all see each other, in order. A step never ends inside one.
     pub together: Vec<Range<usize>>,
     /// Where the second of a pair of texts starts, for the models that mark it.
@@ -109,6 +111,11 @@ pub(crate) struct AdapterRef {
 }
 
 impl Outline {
+    /// The tiles that the tokens at `positions` depend on directly.
+    pub fn tiles_for(&self, positions: Range<usize>) -> impl Iterator<Item = &(usize, Arc<Tile>)> {
+        self.tiles_in(if self.sees_all_tiles { 0..usize::MAX } else { positions })
+    }
+
     /// The tiles that have a token in `positions`.
     pub fn tiles_in(&self, positions: Range<usize>) -> impl Iterator<Item = &(usize, Arc<Tile>)> {
         let passed = self.tiles.partition_point(|(start, tile)| start + tile.tokens() <= positions.start);
@@ -123,10 +130,14 @@ impl Outline {
             .map_or(position, |run| run.end)
     }
 
+    pub fn pictures(&self) -> impl Iterator<Item = &(usize, Arc<Tile>)> {
+        self.tiles.iter().filter(|(_, tile)| !tile.is_sound())
+    }
+
     /// A token's time, row and column, where a tile takes only as many positions as its longer side has tokens.
     pub fn place(&self, position: usize) -> [usize; 3] {
         let mut saved = 0;
-        for (start, tile) in self.tiles.iter().take_while(|(start, _)| *start <= position) {
+        for (start, tile) in self.pictures().take_while(|(start, _)| *start <= position) {
             let (origin, index) = (start - saved, position - start);
             if index < tile.tokens() {
                 return [origin, origin + index / tile.columns, origin + index % tile.columns];

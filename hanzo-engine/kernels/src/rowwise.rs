@@ -70,6 +70,17 @@ impl Cpu {
         out
     }
 
+    /// These rows of `x`, each of `width`. One that is past its end is zeros.
+    pub fn gather(&self, x: &[f32], width: usize, rows: &[u32]) -> Vec<f32> {
+        let mut out = vec![0.0; rows.len() * width];
+        self.for_rows(&mut out, width, |index, out| {
+            if let Some(row) = x.chunks_exact(width).nth(rows[index] as usize) {
+                out.copy_from_slice(row);
+            }
+        });
+        out
+    }
+
     /// The orthonormal Walsh-Hadamard transform of each `block` values. Each row is first multiplied by `signs`,
     /// or afterwards if this is the inverse.
     pub fn hadamard(&self, x: &mut [f32], signs: &[f32], block: usize, is_inverse: bool) {

@@ -2,6 +2,7 @@
 
 use std::sync::{Arc, PoisonError, RwLock, RwLockReadGuard, RwLockWriteGuard};
 
+use super::model::Stepper;
 use super::{Model, in_background};
 use crate::engine::Job;
 use crate::error::contain;
@@ -76,6 +77,10 @@ impl State {
         Ok(found)
     }
 
+    pub fn has(&self, name: &str) -> bool {
+        self.position(name).is_ok()
+    }
+
     fn position(&self, name: &str) -> Result<usize> {
         self.named.iter().position(|(known, _)| known == name).ok_or_else(|| {
             let known: String = self.named.iter().map(|(known, _)| format!(", {known}")).collect();
@@ -96,25 +101,26 @@ impl Model {
     /// `source` is a LoRA, as a PEFT folder, a GGUF file or a Hub id. It can also be a whole fine-tune of this
     /// model, of which the feed-forward blocks are taken.
     pub async fn load_adapter(&self, name: impl ToString, source: impl ToString) -> Result<()> {
-        let (name, source, base) = (name.to_string(), source.to_string(), self.0.adapters.base.clone());
+        let (name, source, base) =
+            (name.to_string(), source.to_string(), self.stepper()?.adapters.base.clone());
         if !self.kind().generates() {
             return Err(self.kind().cannot("load adapters"));
         }
-        self.0.adapters.read().check_new(&name)?;
+        self.stepper()?.adapters.read().check_new(&name)?;
         let (files, (sender, loaded)) =
             (in_background(move || base.open(&source, None)).await?, flume::bounded(1));
-        self.0.engine.submit(vec![Job::Call(Box::new(move |runner| {
+        self.stepper()?.engine.submit(vec![Job::Call(Box::new(move |runner| {
             let _ = sender.send(contain(Error::Internal, || runner.load_adapter(&files)));
         }))]);
         let adapter =
             loaded.into_recv_async().await.map_err(|_| Error::Internal("the engine stopped".into()))??;
-        let mut state = self.0.adapters.write();
+        let mut state = self.stepper()?.adapters.write();
         state.check_new(&name).map(|()| state.named.push((name, adapter)))
     }
 
     /// Forgets an adapter. Its memory is freed once the requests that use it have ended.
     pub fn unload_adapter(&self, name: &str) -> Result<()> {
-        let mut state = self.0.adapters.write();
+        let mut state = self.stepper()?.adapters.write();
         let index = state.position(name)?;
         if state.gate.iter().flat_map(|gate| gate.experts()).any(|expert| expert == name) {
             return Err(Error::argument("adapter", format!("`{name}` is one of the gate's experts")));
@@ -126,6 +132,8 @@ impl Model {
 
     /// The names of its adapters, in the order in which they were loaded.
     pub fn adapters(&self) -> Vec<String> {
-        self.0.adapters.read().named.iter().map(|(name, _)| name.clone()).collect()
+        let names =
+            |stepper: &Stepper| stepper.adapters.read().named.iter().map(|(name, _)| name.clone()).collect();
+        self.stepper().map(names).unwrap_or_default()
     }
 }

@@ -11,6 +11,7 @@ use super::prepare::Prepared;
 use super::{Model, in_background};
 use crate::engine::{Job, Summary};
 use crate::format::file::read_text;
+use crate::models::vision::phi4;
 use crate::runner::Pooling;
 use crate::step::{AdapterRef, Outline};
 use crate::{AnyMoeGate, Error, Result};
@@ -128,7 +129,7 @@ impl Model {
     ///
     /// It reads the last user message of a chat, or the start of a raw prompt.
     pub fn set_gate(&self, gate: Option<AnyMoeGate>) -> Result<()> {
-        let mut state = self.0.adapters.write();
+        let mut state = self.stepper()?.adapters.write();
         if let Some(gate) = &gate {
             state.find(Some(&Vec::from_iter(gate.experts().map(String::from))))?;
             if Some(gate.width()) != self.info().hidden_size {
@@ -145,7 +146,7 @@ impl Model {
     /// The expert that the gate would send a prompt to.
     pub async fn route(&self, prompt: &str) -> Result<String> {
         let gate = self
-            .0
+            .stepper()?
             .adapters
             .read()
             .gate
@@ -156,13 +157,20 @@ impl Model {
 
     /// This blocks while any gate reads the prompt.
     pub(super) fn adapters_for(&self, request: &Prepared) -> Result<Vec<AdapterRef>> {
-        let (mut names, gate) = (request.sampling.adapters.clone(), self.0.adapters.read().gate.clone());
+        let (mut names, gate) =
+            (request.sampling.adapters.clone(), self.stepper()?.adapters.read().gate.clone());
         if let (None, Some(gate)) = (&names, gate) {
             let own = request.topic.as_deref().and_then(|text| self.gate_tokens(text).ok());
             let state = pollster::block_on(self.mean_state(own.unwrap_or_else(|| request.prompt.clone())))?;
             names = Some(vec![gate.choose(&state).into()]);
         }
-        self.0.adapters.read().find(names.as_deref())
+        let adapters = self.stepper()?.adapters.read();
+        // Phi 4 Multimodal reads images and sound only with the adapter for each.
+        let sense = request.outline.tiles.iter().map(|(_, tile)| usize::from(tile.is_sound())).min();
+        let own = sense
+            .map(|sense| phi4::ADAPTERS[sense])
+            .filter(|name| self.info().architecture.starts_with("phi4") && adapters.has(name));
+        adapters.find(names.or(own.map(|name| vec![name.into()])).as_deref())
     }
 
     fn gate_tokens(&self, text: &str) -> Result<Vec<u32>> {
@@ -179,7 +187,7 @@ impl Model {
         // A model's first state is huge, and much the same for any text.
         let (positions, (sender, result)) = (usize::from(tokens.len() > 1)..tokens.len(), flume::bounded(1));
         let outline = Outline { is_read: true, ..Outline::default() };
-        self.0.engine.submit(vec![Job::Summary(
+        self.stepper()?.engine.submit(vec![Job::Summary(
             tokens,
             outline,
             Summary::new(0, positions, &[Pooling::Mean], sender),

@@ -13,11 +13,19 @@ use crate::{
 /// Loads a model that continues text.
 pub type TextModelBuilder = Builder<expects::Text>;
 
-/// Loads a model that reads images as well as text.
+/// Loads a model that takes images or recordings as well as text.
 pub type VisionModelBuilder = Builder<expects::Vision>;
 
 /// Loads a model that embeds, reranks or classifies.
 pub type EmbeddingModelBuilder = Builder<expects::Embedding>;
+
+/// Loads a model that transcribes, such as Whisper, or that speaks, such as Dia.
+#[cfg(feature = "audio")]
+pub type SpeechModelBuilder = Builder<expects::Speech>;
+
+/// Loads a model that makes images, such as FLUX.
+#[cfg(feature = "diffusion")]
+pub type DiffusionModelBuilder = Builder<expects::Diffusion>;
 
 /// Loads a model of any kind. [`Model::kind`] then says which it is.
 pub type ModelBuilder = Builder<expects::Any>;
@@ -50,9 +58,19 @@ pub mod expects {
         Embedding = Some(ModelKind::Embedding), "EmbeddingModelBuilder";
         Any = None, "ModelBuilder";
     }
+
+    #[cfg(feature = "audio")]
+    markers! {
+        Speech = Some(ModelKind::Speech), "SpeechModelBuilder";
+    }
+
+    #[cfg(feature = "diffusion")]
+    markers! {
+        Diffusion = Some(ModelKind::Diffusion), "DiffusionModelBuilder";
+    }
 }
 
-/// The options of [`TextModelBuilder`], [`VisionModelBuilder`], [`EmbeddingModelBuilder`] and [`ModelBuilder`].
+/// The options of [`TextModelBuilder`], [`VisionModelBuilder`] and the other builders.
 ///
 /// The model's architecture, quantization and chat template are detected. A model of the wrong kind is an
 /// error, and so is an option that its kind has no use for.
@@ -151,8 +169,17 @@ impl<Kind: expects::sealed::Expects> Builder<Kind> {
     }
 
     /// Takes the tokenizer, chat template and generation config from another model, such as a GGUF file's original.
+    ///
+    /// For FLUX's transformer in a GGUF file, it names the pipeline that has all the other parts.
     pub fn with_tok_model_id(mut self, model_id: impl ToString) -> Self {
         self.options.tokenizer_model = Some(model_id.to_string());
+        self
+    }
+
+    /// Names the codec of a model that speaks, instead of the one that its files name.
+    #[cfg(feature = "audio")]
+    pub fn with_dac_model_id(mut self, model_id: impl ToString) -> Self {
+        self.options.codec_model = Some(model_id.to_string());
         self
     }
 

@@ -27,6 +27,6 @@ impl<Kind: Expects> Builder<Kind> {
 impl Model {
     /// Fails if the model can no longer answer, as when a rank of its cluster has gone.
     pub fn check_health(&self) -> Result<()> {
-        self.0.group.iter().try_for_each(|group| group.check())
+        self.stepper().iter().flat_map(|stepper| &stepper.group).try_for_each(|group| group.check())
     }
 }

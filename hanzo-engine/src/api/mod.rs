@@ -2,11 +2,13 @@
 
 mod adapters;
 mod anymoe;
+mod attachments;
 mod background;
 mod blocking;
 mod builder;
 mod cluster;
-mod images;
+#[cfg(feature = "diffusion")]
+mod drawing;
 mod inputs;
 mod model;
 mod perplexity;
@@ -14,6 +16,8 @@ mod prepare;
 mod reading;
 mod registry;
 mod rounds;
+#[cfg(feature = "audio")]
+mod speech;
 mod stream;
 mod submit;
 mod system;
@@ -23,6 +27,10 @@ mod weights;
 pub use anymoe::GateExamples;
 use background::in_background;
 pub use blocking::{BlockingModel, BlockingStream};
+#[cfg(feature = "diffusion")]
+pub use builder::DiffusionModelBuilder;
+#[cfg(feature = "audio")]
+pub use builder::SpeechModelBuilder;
 pub use builder::{
     Builder, EmbeddingModelBuilder, GgufModelBuilder, ModelBuilder, TextModelBuilder, VisionModelBuilder,
     expects,

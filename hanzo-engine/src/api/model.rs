@@ -8,9 +8,9 @@ use super::prepare::Preparer;
 use super::rounds::Rounds;
 use super::stream::{Kind, Stream};
 use crate::cluster::Group;
-use crate::engine::Engine;
+use crate::engine::{Engine, Studio};
 use crate::error::contain;
-use crate::runner::{Loaded, Options, Setup};
+use crate::runner::{Either, Loaded, Options, Setup, whole};
 use crate::{
     ChatCompletionResponse, CompletionRequest, CompletionResponse, Device, Error, ModelInfo, ModelKind,
     ModelStats, RequestBuilder, Result, TextMessageRole, TextMessages, Tokenizer, Toolbox,
@@ -24,13 +24,10 @@ use crate::{
 pub struct Model(pub(super) Arc<Inner>);
 
 pub(super) struct Inner {
-    pub engine: Engine,
-    /// `None` if the model generates.
-    pub reader: Option<Arc<Reader>>,
-    pub adapters: Adapters,
+    core: Core,
     pub toolbox: Toolbox,
-    pub group: Option<Arc<Group>>,
-    pub preparer: Preparer,
+    tokenizer: Tokenizer,
+    context_length: usize,
     info: ModelInfo,
     threads: usize,
     devices: Vec<Device>,
@@ -38,40 +35,79 @@ pub(super) struct Inner {
     alive: (flume::Sender<()>, flume::Receiver<()>),
 }
 
+enum Core {
+    Steps(Box<Stepper>),
+    Jobs(Studio),
+}
+
+/// What a model has if it is run a step at a time.
+pub(super) struct Stepper {
+    pub engine: Engine,
+    /// `None` if the model generates.
+    pub reader: Option<Arc<Reader>>,
+    pub adapters: Adapters,
+    pub group: Option<Arc<Group>>,
+    pub preparer: Preparer,
+}
+
 impl Model {
-    pub(super) fn start(
-        Loaded { runner, guessing, limits, setup, context_length, threads, devices, isa }: Loaded,
-        options: &Options,
-        toolbox: Toolbox,
-    ) -> Result<Self> {
-        let (Setup { text, sight, reading, info, base, adapters }, vocab_size) = (setup, runner.vocab_size());
-        let reader = reading.map(|reading| {
-            let (tokenizer, is_bidirectional) = (text.tokenizer.clone(), runner.is_bidirectional());
-            Arc::new(Reader {
-                reading,
-                tokenizer,
-                vocab_size,
-                limit: context_length,
-                is_bidirectional,
-                threads,
-            })
-        });
-        let preparer = Preparer::new(text, sight, vocab_size, context_length, isa);
-        let group = runner.group();
-        let engine = Engine::start(runner, guessing, limits)?;
-        let model = Self(Arc::new(Inner {
-            adapters: Adapters::new(base, adapters, options)?,
-            engine,
-            reader,
-            toolbox,
-            group,
-            preparer,
-            info,
+    pub(super) fn start(loaded: Either, options: &Options, toolbox: Toolbox) -> Result<Self> {
+        let alive = flume::bounded(0);
+        let Loaded { runner, guessing, limits, setup, context_length, threads, devices, isa } = match loaded {
+            Either::Steps(loaded) => *loaded,
+            Either::Jobs(loaded) => {
+                let whole::Loaded { model, backends, tokenizer, context_length, info, threads, device } =
+                    *loaded;
+                let (core, devices) = (Core::Jobs(Studio::start(model, backends)?), vec![device]);
+                return Ok(Self(Arc::new(Inner {
+                    core,
+                    toolbox,
+                    tokenizer,
+                    context_length,
+                    info,
+                    threads,
+                    devices,
+                    alive,
+                })));
+            }
+        };
+        let (Setup { text, senses, reading, info, base, adapters }, vocab_size) =
+            (setup, runner.vocab_size());
+        let (tokenizer, is_bidirectional) = (text.tokenizer.clone(), runner.is_bidirectional());
+        let reader = |reading| Reader {
+            reading,
+            tokenizer: tokenizer.clone(),
+            vocab_size,
+            limit: context_length,
+            is_bidirectional,
             threads,
-            devices,
-            alive: flume::bounded(0),
+        };
+        let core = Core::Steps(Box::new(Stepper {
+            reader: reading.map(reader).map(Arc::new),
+            adapters: Adapters::new(base, adapters, options)?,
+            group: runner.group(),
+            preparer: Preparer::new(text, senses, vocab_size, context_length, isa),
+            engine: Engine::start(runner, guessing, limits)?,
         }));
+        let model =
+            Self(Arc::new(Inner { core, toolbox, tokenizer, context_length, info, threads, devices, alive }));
         model.set_gate(options.gate.clone()).map(|()| model)
+    }
+
+    pub(super) fn stepper(&self) -> Result<&Stepper> {
+        match &self.0.core {
+            Core::Steps(stepper) => Ok(stepper),
+            Core::Jobs(_) => Err(self.kind().cannot("take chats, prompts or adapters")),
+        }
+    }
+
+    /// That of a model of this kind.
+    #[cfg(any(feature = "audio", feature = "diffusion"))]
+    pub(super) fn studio(&self, kind: ModelKind, task: &str) -> Result<&Studio> {
+        match &self.0.core {
+            Core::Jobs(studio) if self.kind() == kind => Ok(studio),
+            _ => Err(self.kind().cannot(task)),
+        }
     }
 
     /// Answers one user message, with the default options.
@@ -153,7 +189,7 @@ impl Model {
 
     /// The model's tokenizer.
     pub fn tokenizer(&self) -> &Tokenizer {
-        &self.0.preparer.text.tokenizer
+        &self.0.tokenizer
     }
 
     /// See [`Tokenizer::encode`].
@@ -169,13 +205,13 @@ impl Model {
     /// The text of the prompt that the chat template makes of a chat. Each image is one marker in it.
     pub fn apply_chat_template(&self, chat: impl Into<RequestBuilder>) -> Result<String> {
         let chat = self.with_own_tools(chat.into())?;
-        contain(Error::Template, || Ok(self.0.preparer.text.chat.render(&chat)?.text))
+        contain(Error::Template, || Ok(self.stepper()?.preparer.text.chat.render(&chat)?.text))
     }
 
     /// The exact tokens that the model is given for a chat. Its images are read, since their sizes decide that.
     pub fn tokenize_chat(&self, chat: impl Into<RequestBuilder>) -> Result<Vec<u32>> {
         let chat = self.with_own_tools(chat.into())?;
-        contain(Error::Template, || self.0.preparer.tokenize(&chat))
+        contain(Error::Template, || self.stepper()?.preparer.tokenize(&chat))
     }
 
     #[cfg(feature = "openai")]
@@ -192,6 +228,11 @@ impl Model {
         self.0.info.kind.unwrap_or(ModelKind::Text)
     }
 
+    /// Whether its chats can have recordings.
+    pub fn hears(&self) -> bool {
+        self.stepper().is_ok_and(|stepper| stepper.preparer.senses.hearing.is_some())
+    }
+
     /// A description of the files that the model was loaded from.
     pub fn info(&self) -> &ModelInfo {
         &self.0.info
@@ -199,7 +240,7 @@ impl Model {
 
     /// The most tokens that a prompt and its answer can have together, or that an input to embed or score can have.
     pub fn context_length(&self) -> usize {
-        self.0.preparer.context_length
+        self.0.context_length
     }
 
     /// The number of threads that compute.
@@ -207,14 +248,17 @@ impl Model {
         self.0.threads
     }
 
-    /// The device of each layer.
+    /// The device of each layer, or the only one of a model that transcribes, speaks or draws.
     pub fn layer_devices(&self) -> &[Device] {
         &self.0.devices
     }
 
     /// Its queue, its cache and its token counts.
     pub fn stats(&self) -> ModelStats {
-        self.0.engine.stats()
+        match &self.0.core {
+            Core::Steps(stepper) => stepper.engine.stats(),
+            Core::Jobs(studio) => studio.stats(),
+        }
     }
 
     /// Drops this handle, and waits until all the others are gone.

@@ -6,11 +6,11 @@ use flume::Sender;
 use hanzo_engine_kernels::{Isa, PAGE_TOKENS};
 
 use super::anymoe::GATE_BYTES;
-use super::images::Cuts;
+use super::attachments::Cuts;
 use crate::engine::{Generation, Job, Output, Piece};
 use crate::grammar::{Grammars, Guide, Reply};
 use crate::request::Sampling;
-use crate::runner::{Sight, TextSetup};
+use crate::runner::{Senses, TextSetup};
 use crate::sample::Sampler;
 use crate::step::{AdapterRef, Outline};
 use crate::text::TextStream;
@@ -23,7 +23,7 @@ pub(super) const GENEROUS_TOKEN_BYTES: usize = 8;
 pub(super) struct Preparer {
     pub text: TextSetup,
     pub context_length: usize,
-    sight: Option<Sight>,
+    pub senses: Senses,
     grammars: Grammars,
     vocab_size: usize,
     isa: Isa,
@@ -33,7 +33,7 @@ pub(super) struct Prepared {
     pub prompt: Vec<u32>,
     /// The start of a chat's last user message.
     pub topic: Option<String>,
-    outline: Outline,
+    pub outline: Outline,
     pub sampling: Sampling,
     guide: Option<Guide>,
     output: Output,
@@ -48,21 +48,15 @@ struct Rendered {
 }
 
 impl Preparer {
-    pub fn new(
-        text: TextSetup,
-        sight: Option<Sight>,
-        vocab_size: usize,
-        context_length: usize,
-        isa: Isa,
-    ) -> Self {
+    pub fn new(text: TextSetup, senses: Senses, vocab_size: usize, context_length: usize, isa: Isa) -> Self {
         let grammars =
             Grammars::new(text.tokenizer.clone(), vocab_size, &text.end_tokens, &text.markup_tokens);
-        Self { text, context_length, sight, grammars, vocab_size, isa }
+        Self { text, context_length, senses, grammars, vocab_size, isa }
     }
 
     pub fn chat(&self, RequestBuilder { input: chat, sampling }: RequestBuilder) -> Result<Prepared> {
         sampling.validate(self.vocab_size)?;
-        let cuts = Cuts::new(self.sight.as_ref());
+        let cuts = Cuts::new(&self.senses);
         let Rendered { text, tokens: mut prompt, outline } = match sampling.truncate {
             true => self.recent_turns(&chat, &cuts, self.room(&sampling))?,
             false => self.render(&chat, &cuts, true)?,
@@ -96,21 +90,36 @@ impl Preparer {
         Ok(self.assemble(prompt, Outline::default(), sampling, guide, None))
     }
 
+    /// A raw prompt that has one marker, for `audio`.
+    #[cfg(feature = "audio")]
+    pub fn hearing(&self, text: &str, audio: crate::AudioInput, sampling: Sampling) -> Result<Prepared> {
+        let chat = TextMessages::new().add_audio_message(crate::TextMessageRole::User, "", [audio]);
+        let (attached, tokenizer) =
+            (Cuts::new(&self.senses).of(&chat, Some(self.context_length))?, &self.text.tokenizer);
+        let (mut prompt, placeholders) = crate::text::markers::encode(
+            text,
+            &attached.expansions(tokenizer, self.vocab_size),
+            None,
+            tokenizer,
+        )?;
+        self.fit(&mut prompt, &sampling, false)?;
+        Ok(self.assemble(prompt, attached.outline(&placeholders), sampling, None, None))
+    }
+
     pub fn tokenize(&self, chat: &TextMessages) -> Result<Vec<u32>> {
-        Ok(self.render(chat, &Cuts::new(self.sight.as_ref()), false)?.tokens)
+        Ok(self.render(chat, &Cuts::new(&self.senses), false)?.tokens)
     }
 
     fn render(&self, chat: &TextMessages, cuts: &Cuts, must_fit: bool) -> Result<Rendered> {
-        let images = cuts.of(chat, must_fit.then_some(self.context_length))?;
+        let attached = cuts.of(chat, must_fit.then_some(self.context_length))?;
         let prompt = self.text.chat.render(chat)?;
         if must_fit {
             self.refuse_far_too_long(&prompt.text)?;
         }
-        let expansions =
-            images.as_ref().map(|images| images.expansions(&self.text.tokenizer, self.vocab_size));
+        let expansions = attached.expansions(&self.text.tokenizer, self.vocab_size);
         let (tokens, placeholders) =
-            self.text.chat.encode(chat, &prompt, &self.text.tokenizer, expansions.as_ref())?;
-        let outline = images.map(|images| images.outline(&placeholders)).unwrap_or_default();
+            self.text.chat.encode(chat, &prompt, &self.text.tokenizer, &expansions)?;
+        let outline = attached.outline(&placeholders);
         Ok(Rendered { text: prompt.text, tokens, outline })
     }
 
@@ -160,7 +169,7 @@ impl Preparer {
         let too_long =
             starts.partition_point(|&start| !from(start, true).is_ok_and(|rest| rest.tokens.len() <= room));
         let start = starts.get(too_long).or(starts.last()).copied().unwrap_or(0);
-        from(start, chat.messages[start..].iter().any(|message| !message.images.is_empty()))
+        from(start, chat.messages[start..].iter().any(|message| !message.attachments.is_empty()))
     }
 
     fn fit(&self, prompt: &mut Vec<u32>, sampling: &Sampling, can_be_cut: bool) -> Result<()> {

@@ -107,7 +107,11 @@ impl Model {
     }
 
     fn reader(&self, kind: ModelKind, task: &str) -> Result<&Arc<Reader>> {
-        self.0.reader.as_ref().filter(|_| self.kind() == kind).ok_or_else(|| self.kind().cannot(task))
+        self.stepper()
+            .ok()
+            .and_then(|stepper| stepper.reader.as_ref())
+            .filter(|_| self.kind() == kind)
+            .ok_or_else(|| self.kind().cannot(task))
     }
 
     /// The model's output for each input. Nothing runs unless all of them are good.
@@ -133,7 +137,7 @@ impl Model {
         );
         for done in 0..outputs.len() {
             if done.is_multiple_of(WINDOW) {
-                self.0
+                self.stepper()?
                     .engine
                     .submit(jobs.by_ref().take(if done == 0 { 2 * WINDOW } else { WINDOW }).collect());
             }

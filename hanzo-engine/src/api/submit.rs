@@ -39,15 +39,15 @@ impl Model {
             Stream::new(kind, prompt, choices, pieces, self.clone())
         };
         let streams = admitted.into_iter().map(|admitted| admitted.map(&mut stream_of)).collect();
-        self.0.engine.submit(all);
+        self.stepper().into_iter().for_each(|stepper| stepper.engine.submit(std::mem::take(&mut all)));
         streams
     }
 
     pub(super) fn admit_chat(&self, request: RequestBuilder) -> Result<Admitted> {
         let Some(rounds) = Rounds::new(self, &request)? else {
-            return self.admit(self.0.preparer.chat(request)?);
+            return self.admit(self.stepper()?.preparer.chat(request)?);
         };
-        let first = self.admit(self.0.preparer.chat(rounds.request().clone())?)?;
+        let first = self.admit(self.stepper()?.preparer.chat(rounds.request().clone())?)?;
         match rounds.searches_first() {
             true => Ok(Admitted { jobs: Vec::new(), pieces: rounds.start(None)?, ..first }),
             false => Ok(Admitted { pieces: rounds.start(Some(first.pieces))?, ..first }),
@@ -55,17 +55,17 @@ impl Model {
     }
 
     pub(super) fn admit_completion(&self, request: CompletionRequest) -> Result<Admitted> {
-        self.admit(self.0.preparer.completion(request)?)
+        self.admit(self.stepper()?.preparer.completion(request)?)
     }
 
     /// Starts a chat as it is, and runs none of its calls.
     pub(super) fn begin_round(&self, request: RequestBuilder) -> Result<Receiver<Result<Piece>>> {
-        let Admitted { jobs, pieces, .. } = self.admit(self.0.preparer.chat(request)?)?;
-        self.0.engine.submit(jobs);
+        let Admitted { jobs, pieces, .. } = self.admit(self.stepper()?.preparer.chat(request)?)?;
+        self.stepper()?.engine.submit(jobs);
         Ok(pieces)
     }
 
-    fn admit(&self, mut prepared: Prepared) -> Result<Admitted> {
+    pub(super) fn admit(&self, mut prepared: Prepared) -> Result<Admitted> {
         let (sender, pieces) = flume::unbounded();
         let jobs = prepared.generations(self.adapters_for(&prepared)?, &sender);
         Ok(Admitted { choices: jobs.len(), jobs, prompt: prepared.prompt, pieces })

@@ -8,6 +8,7 @@ mod cpu;
 #[cfg_attr(not(feature = "gpu"), path = "no_gpu.rs")]
 pub(crate) mod gpu;
 mod kernels;
+mod memory;
 mod plain;
 mod rank;
 mod state;
@@ -18,6 +19,7 @@ use burn::tensor::{Device, Int, Tensor, TensorData};
 pub(crate) use check::check_kernels;
 use hanzo_engine_kernels::{Activation, CacheType, DType, Mapped, Source};
 pub(crate) use kernels::Kernels;
+pub(crate) use memory::{Memory, pages_for, seeing};
 pub(crate) use rank::Rank;
 pub(crate) use state::{KvCache, LatentCache, Slots, Store};
 
@@ -81,6 +83,15 @@ pub(crate) trait Backend: Send + Sync {
     /// The orthonormal Walsh-Hadamard transform of each `block` values. Each row is first multiplied by `signs`,
     /// or afterwards if this is the inverse.
     fn hadamard(&self, x: Tensor<2>, signs: Tensor<1>, block: usize, is_inverse: bool) -> Tensor<2>;
+
+    /// These rows of a table. One that is past its end is zeros, which is how convolutions are padded.
+    fn gather_padded(&self, table: &Tensor<2>, rows: &[u32]) -> Tensor<2> {
+        let len = table.dims()[0] as u32;
+        let inside = Vec::from_iter(rows.iter().map(|&row| if row < len { row as i32 } else { 0 }));
+        let inside = Tensor::<1, Int>::from_data(TensorData::new(inside, [rows.len()]), &self.device());
+        table.clone().select(0, inside)
+            * self.upload(rows.iter().map(|&row| f32::from(row < len)).collect(), 1)
+    }
 
     fn upload(&self, values: Vec<f32>, width: usize) -> Tensor<2> {
         let shape = [values.len() / width, width];

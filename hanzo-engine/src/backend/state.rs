@@ -23,15 +23,30 @@ pub(crate) trait Store: Send {
 }
 
 pub(crate) trait KvCache: Store {
-    /// Stores the spans' keys and values, then attends to all that each token can see. Pages that lie before
-    /// a span's window are not read. `sinks` has, for each query head, the score of a position that has no value.
-    fn attend(
-        &mut self,
+    /// Stores the spans' keys and values.
+    fn write(&mut self, spans: &[Span], keys_and_values: [Tensor<2>; 2]);
+
+    /// Attends to all that each token can see. Pages that lie before a span's window are not read. `sinks` has,
+    /// for each query head, the score of a position that has no value.
+    fn read(
+        &self,
         spans: &[Span],
-        qkv: [Tensor<2>; 3],
+        queries: Tensor<2>,
         scoring: Scoring,
         sinks: Option<Tensor<1>>,
     ) -> Tensor<2>;
+
+    /// Both in turn.
+    fn attend(
+        &mut self,
+        spans: &[Span],
+        [queries, keys, values]: [Tensor<2>; 3],
+        scoring: Scoring,
+        sinks: Option<Tensor<1>>,
+    ) -> Tensor<2> {
+        self.write(spans, [keys, values]);
+        self.read(spans, queries, scoring, sinks)
+    }
 }
 
 /// One row for each position, which is the key of every head.

@@ -49,7 +49,10 @@ impl Folder {
     }
 
     fn configured(self) -> Result<Self> {
-        let reason = match self.text("config.json")? {
+        let reason = match self
+            .text("config.json")?
+            .map_or_else(|| self.text("model_index.json"), |text| Ok(Some(text)))?
+        {
             Some((path, text)) => return Ok(Self { config: parse_json(&path, &text)?, ..self }),
             None if self.repository.has("adapter_config.json") => {
                 "it is an adapter; give its base model, and this with `--lora`"
@@ -61,6 +64,10 @@ impl Folder {
 
     pub fn name(&self) -> &str {
         &self.repository.name
+    }
+
+    pub fn has(&self, name: &str) -> bool {
+        self.repository.has(name) || self.texts.borrow().contains_key(name)
     }
 
     pub fn text(&self, name: &str) -> Result<Option<Text>> {
@@ -98,6 +105,42 @@ impl Folder {
             return Err(Error::not_found(self.name(), format!("in {subfolder}, {PICKLES}")));
         }
         safetensors::read(&self.repository.required(&file)?)
+    }
+
+    /// Fetches the weights of one part of a diffusers pipeline, and reads their headers.
+    #[cfg(feature = "diffusion")]
+    pub fn part(&self, subfolder: &str, as_floats: bool) -> Result<Tensors> {
+        let (mut tensors, mut files) = (Tensors::new(), BTreeSet::new());
+        for stem in ["model", "diffusion_pytorch_model"].map(|stem| format!("{subfolder}/{stem}.safetensors"))
+        {
+            let index = self.json(&format!("{stem}.index.json"))?;
+            let shards = index["weight_map"]
+                .as_object()
+                .into_iter()
+                .flat_map(|map| map.values().filter_map(Value::as_str));
+            match self.repository.has(&stem) {
+                true => _ = files.insert(stem),
+                false => files.extend(shards.map(|shard| format!("{subfolder}/{shard}"))),
+            }
+        }
+        if files.is_empty() {
+            return Err(Error::not_found(
+                self.name(),
+                format!("it has no safetensors weights in {subfolder}"),
+            ));
+        }
+        for file in files {
+            tensors.append(&mut safetensors::read(&self.repository.required(&file)?)?);
+        }
+        let config = self.json(&format!("{subfolder}/config.json"))?;
+        prequantized::check_method(&config)?;
+        prequantized::join(tensors, &config, as_floats)
+    }
+
+    /// Says that all that the model needs has been fetched.
+    #[cfg(feature = "diffusion")]
+    pub fn complete(&self) {
+        self.repository.origin.complete();
     }
 
     /// Fetches the weights and reads their headers. Quantized layers are joined from their parts, `as_floats` or not.

@@ -1,13 +1,18 @@
-//! From an image, wherever it is, to pixels of the size that a model wants. Web pages are fetched by the same rules.
+//! From an image or a recording, wherever it is, to the pixels or the spectrum that a model wants.
+//! Web pages are fetched by the same rules.
 
 #[cfg(not(feature = "vision"))]
 mod absent;
 #[cfg(feature = "vision")]
 mod decode;
-#[cfg(any(all(feature = "vision", feature = "hub"), feature = "search"))]
+#[cfg(any(all(any(feature = "audio", feature = "vision"), feature = "hub"), feature = "search"))]
 pub(crate) mod fetch;
+#[cfg(any(feature = "audio", feature = "vision"))]
+mod locate;
 #[cfg(feature = "vision")]
 mod resize;
+#[cfg(feature = "audio")]
+pub(crate) mod sound;
 #[cfg(feature = "vision")]
 mod source;
 
@@ -15,6 +20,9 @@ mod source;
 pub(crate) use absent::{resize, with_picture};
 #[cfg(feature = "vision")]
 pub(crate) use {resize::resize, source::with_picture};
+
+#[cfg(feature = "audio")]
+pub(crate) use sound::samples_of;
 
 use crate::Error;
 
@@ -26,6 +34,12 @@ pub(crate) enum Filter {
     Bicubic,
 }
 
-pub(crate) fn unsupported() -> Error {
-    Error::Unsupported("this build lacks the `vision` feature, which images need".into())
+pub(crate) fn lacks_feature(feature: &str, needy: &str) -> Error {
+    Error::Unsupported(format!("this build lacks the `{feature}` feature, which {needy} need"))
+}
+
+/// All of a recording in a chat, at the rate that models hear.
+#[cfg(not(feature = "audio"))]
+pub(crate) fn samples_of(_: &crate::AudioInput) -> crate::Result<Vec<f32>> {
+    Err(lacks_feature("audio", "recordings"))
 }

@@ -1,7 +1,7 @@
 //! BERT, and RoBERTa and XLM-R, which differ only in where their positions start.
 
 use burn::tensor::Tensor;
-use hanzo_engine_kernels::Activation;
+use hanzo_engine_kernels::{Activation, Scoring};
 use serde::Deserialize;
 use serde_json::{Value, json};
 
@@ -107,6 +107,7 @@ fn configure(config: &Value, first_position: usize) -> Result<Assemble> {
             let weights = model.at("encoder.layer").at(index);
             let (attention, widths) = (weights.at("attention"), [width, config.intermediate_size.0, width]);
             Ok(EncoderLayer {
+                attention_gain: None,
                 qkv: attention
                     .at("self")
                     .linears(width, ["query", "key", "value"].map(|name| (name, width)))?,
@@ -149,6 +150,7 @@ fn configure(config: &Value, first_position: usize) -> Result<Assemble> {
             is_bidirectional: true,
             long_after: usize::MAX,
             logit_cap: None,
+            has_own_tables: false,
         })
     }))
 }
@@ -186,6 +188,8 @@ impl Stack for Bert {
         let mut x = self.norm.forward(x, backend);
         let spans = step.attention_spans(false);
         let mut view = View {
+            reads: None,
+            scoring: Scoring::of_heads(self.head_dim),
             backend,
             cache: pass.cache.attention(0),
             spans: &spans,

@@ -3,7 +3,7 @@
 use hanzo_engine_kernels::Activation;
 use serde::de::DeserializeOwned;
 use serde::{Deserialize, Deserializer};
-use serde_json::Value;
+use serde_json::{Value, json};
 
 use crate::{Error, Result};
 
@@ -24,25 +24,58 @@ impl<'de> Deserialize<'de> for Size {
 }
 
 pub(crate) fn architecture_name(config: &Value) -> Result<&str> {
-    let name = config["model_type"].as_str().or(config["architectures"][0].as_str());
+    let name = config["model_type"]
+        .as_str()
+        .or(config["architectures"][0].as_str())
+        .or(config["_class_name"].as_str());
     name.ok_or_else(|| Error::InvalidModel("its config has no `model_type`".into()))
 }
 
 /// Lifts the settings under `text_config` to the top, where they override all but the model's names.
 pub(crate) fn flatten(config: &Value) -> Value {
-    let mut flat = config.clone();
-    for (key, value) in config["text_config"].as_object().into_iter().flatten() {
+    let config = &thinker(config);
+    let (mut flat, text) = (config.clone(), &config["text_config"]);
+    for (key, value) in with_defaults(text, class_sizes(text)).as_object().into_iter().flatten() {
         let keeps_outer = match key.as_str() {
             "model_type" | "architectures" => !config[key].is_null(),
             // Exporters set this at either level and leave the other at its default.
             "tie_word_embeddings" => config[key] == true,
-            _ => value.is_null(),
+            _ => false,
         };
         if !keeps_outer {
             flat[key] = value.clone();
         }
     }
+    // For this, null says something: that there is none.
+    for key in ["sliding_window", "attention_chunk_size"].into_iter().filter(|&key| text.get(key).is_some()) {
+        flat[key] = text[key].clone();
+    }
     flat
+}
+
+/// Of a model that also speaks, the part that writes.
+pub(crate) fn thinker(config: &Value) -> Value {
+    match &config["thinker_config"] {
+        inner @ Value::Object(_) => {
+            with_defaults(&json!({"model_type": config["model_type"]}), inner.clone())
+        }
+        _ => config.clone(),
+    }
+}
+
+/// The first vision models state only the sizes in which their decoder differs from its class's.
+fn class_sizes(text_config: &Value) -> Value {
+    let own = match text_config["model_type"].as_str() {
+        Some("llama") => json!({"intermediate_size": 11_008}),
+        Some("mistral") => {
+            json!({"intermediate_size": 14_336, "num_key_value_heads": 8, "max_position_embeddings": 131_072})
+        }
+        _ => return json!({}),
+    };
+    with_defaults(
+        &own,
+        json!({"vocab_size": 32_000, "hidden_size": 4096, "num_hidden_layers": 32, "num_attention_heads": 32}),
+    )
 }
 
 /// The config with these values wherever it has none. Exporters leave out those that are a class's defaults.

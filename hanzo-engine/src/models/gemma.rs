@@ -102,16 +102,7 @@ fn configure(config: &Value, is_third: bool) -> Result<Assemble> {
     config["hidden_act"] = config["hidden_activation"].clone();
     let own: Config = parse(&config)?;
 
-    let (ropes, mut local_config) = (config["rope_parameters"].clone(), config.clone());
-    if is_third {
-        // The layers with a window have a rope of their own, which is never scaled.
-        local_config["rope_theta"] = config["rope_local_base_freq"].clone();
-        local_config["rope_scaling"] = Value::Null;
-        local_config["rope_parameters"] = ropes["sliding_attention"].clone();
-    }
-    if ropes["full_attention"].is_object() {
-        config["rope_parameters"] = ropes["full_attention"].clone();
-    }
+    let [config, local_config] = if is_third { with_each_rope(config) } else { [config.clone(), config] };
     let local = base(&local_config, &own)?;
 
     Ok(base(&config, &own)?.assemble_from(move |global, weights, index| {
@@ -130,11 +121,23 @@ fn configure(config: &Value, is_third: bool) -> Result<Assemble> {
         let norm = |name| global.norm(&weights.at(name), global.width());
         let feed_forward = Normalized(global.feed_forward(weights)?, norm("post_feedforward_layernorm")?);
         Ok(Layer {
-            mixer_norm: norm("input_layernorm")?,
+            mixer_norm: Some(norm("input_layernorm")?),
             mixer: Box::new(Normalized(Box::new(attention), norm("post_attention_layernorm")?)),
             feed_forward: Some((norm("pre_feedforward_layernorm")?, Box::new(feed_forward))),
         })
     }))
+}
+
+/// The configs of the layers that see all, and of those with a window, whose rope is their own and is never scaled.
+pub(super) fn with_each_rope(mut config: Value) -> [Value; 2] {
+    let (ropes, mut local) = (config["rope_parameters"].clone(), config.clone());
+    local["rope_theta"] = config["rope_local_base_freq"].clone();
+    local["rope_scaling"] = Value::Null;
+    local["rope_parameters"] = ropes["sliding_attention"].clone();
+    if ropes["full_attention"].is_object() {
+        config["rope_parameters"] = ropes["full_attention"].clone();
+    }
+    [config, local]
 }
 
 fn gguf_settings(file: &Gguf, config: &mut Value) {

@@ -12,7 +12,7 @@ use super::names::replacing;
 use super::{Architecture, Assemble, Task, gguf};
 use crate::nn::{
     Attention, Decoder, Experts, FeedForward, GatedMlp, Gating, Heads, Layer, Mixer, Mlp, Network, Norm,
-    Rope, RopeConfig,
+    Rope, RopeConfig, Stack,
 };
 use crate::weights::{Linear, Weights};
 use crate::{Error, Result};
@@ -52,7 +52,7 @@ pub(super) struct Llama {
     config: Config,
     pub heads: Heads,
     pub rope: Arc<Rope>,
-    activation: Activation,
+    pub activation: Activation,
     mixture: Option<Mixture>,
     variation: Variation,
 }
@@ -72,6 +72,9 @@ pub(super) struct Variation {
     pub logit_scale: Option<f32>,
     pub logit_cap: Option<f32>,
     pub is_bidirectional: bool,
+    pub has_own_tables: bool,
+    /// How many more tokens it can read than write.
+    pub spare_embeddings: usize,
 }
 
 impl Llama {
@@ -80,11 +83,7 @@ impl Llama {
         let queries = config.num_attention_heads.0;
         let keys = config.num_key_value_heads.map_or(queries, |keys| keys.0);
         let dim = config.head_dim.map_or(config.hidden_size.0 / queries, |dim| dim.0);
-        if !queries.is_multiple_of(keys) || !dim.is_multiple_of(2) || !(2..=4096).contains(&dim) {
-            return Err(Error::InvalidModel(format!(
-                "{queries} query and {keys} key heads of size {dim} cannot work together"
-            )));
-        }
+        let heads = Heads::new(queries, keys, dim)?;
         let mut scaling = config.rope_scaling.clone().or(config.rope_parameters.clone()).unwrap_or_default();
         let original = &mut scaling.original_max_position_embeddings;
         *original = original.or(config.original_max_position_embeddings);
@@ -105,7 +104,7 @@ impl Llama {
             config.max_position_embeddings.map_or(2048, |length| length.0),
         )?;
         Ok(Self {
-            heads: Heads { queries, keys, dim },
+            heads,
             rope: Arc::new(rope),
             activation: activation(config.hidden_act.as_deref().unwrap_or("silu"))?,
             mixture: mixture?,
@@ -128,6 +127,10 @@ impl Llama {
 
     pub fn width(&self) -> usize {
         self.config.hidden_size.0
+    }
+
+    pub fn layers(&self) -> usize {
+        self.config.num_hidden_layers.0
     }
 
     pub fn norm(&self, weights: &Weights, len: usize) -> Result<Norm> {
@@ -186,7 +189,7 @@ impl Llama {
     ) -> Result<Layer> {
         let norm = |name| self.norm(&weights.at(name), self.width());
         Ok(Layer {
-            mixer_norm: norm("input_layernorm")?,
+            mixer_norm: Some(norm("input_layernorm")?),
             mixer,
             feed_forward: Some((norm("post_attention_layernorm")?, feed_forward)),
         })
@@ -206,26 +209,35 @@ impl Llama {
         self,
         layer: impl Fn(&Self, &Weights, usize) -> Result<Layer> + 'static,
     ) -> Assemble {
+        self.assemble_around(move |llama, model, embedding, norm| {
+            let layers = (0..llama.layers()).map(|index| layer(llama, &model.at("layers").at(index), index));
+            let (embedding_scale, layers) = (llama.variation.embedding_scale, layers.collect::<Result<_>>()?);
+            Ok(Box::new(Decoder { embedding, embedding_scale, layers, norm }))
+        })
+    }
+
+    /// Llama's head, on a stack that is given the embedding and the last norm.
+    pub fn assemble_around(
+        self,
+        stack: impl FnOnce(&Self, &Weights, Linear, Norm) -> Result<Box<dyn Stack>> + 'static,
+    ) -> Assemble {
         Box::new(move |root, task| {
             let (model, width) = (root.holding("embed_tokens.weight", "model"), self.width());
             // The largest matrices go first, while there is most room for their mapped originals.
-            let embedding = model.linear("embed_tokens", width, self.config.vocab_size.0)?;
+            let embedding = model.linear(
+                "embed_tokens",
+                width,
+                self.config.vocab_size.0 + self.variation.spare_embeddings,
+            )?;
             let head = match task {
                 Task::Generate => self.language_head(root, &model, &embedding)?.into(),
                 Task::Embed => Mlp::default(),
                 Task::Classify { labels } => root.linear("score", width, labels)?.into(),
             };
-            let layers = (0..self.config.num_hidden_layers.0)
-                .map(|index| layer(&self, &model.at("layers").at(index), index));
             let logit_scale = self.variation.logit_scale.filter(|_| matches!(task, Task::Generate));
-            let decoder = Decoder {
-                embedding,
-                embedding_scale: self.variation.embedding_scale,
-                layers: layers.collect::<Result<_>>()?,
-                norm: logit_scale.into_iter().fold(self.norm(&model.at("norm"), width)?, Norm::scaled_by),
-            };
+            let norm = logit_scale.into_iter().fold(self.norm(&model.at("norm"), width)?, Norm::scaled_by);
             Ok(Network {
-                stack: Box::new(decoder),
+                stack: stack(&self, &model, embedding, norm)?,
                 head,
                 vocab_size: self.config.vocab_size.0,
                 width,
@@ -233,6 +245,7 @@ impl Llama {
                 is_bidirectional: self.variation.is_bidirectional,
                 long_after: self.rope.long_after(),
                 logit_cap: self.variation.logit_cap,
+                has_own_tables: self.variation.has_own_tables,
             })
         })
     }

@@ -4,10 +4,11 @@ use serde::Deserialize;
 use serde_json::{Value, json};
 
 use super::config::{Size, parse, with_defaults};
-use super::llama::{self, Llama};
+use super::llama::{self, Llama, Variation};
 use super::names::{Names, replacing};
 use super::{Architecture, Assemble};
 use crate::Result;
+use crate::nn::Warming;
 
 // Converters write both as Llama, with no window.
 pub(super) const MISTRAL: Architecture = Architecture {
@@ -19,6 +20,26 @@ pub(super) const MISTRAL: Architecture = Architecture {
             Llama::new(config)?,
             config.get("sliding_window").map_or(Ok(Some(4096)), |_| window(config))?,
         ))
+    },
+    ..llama::ARCHITECTURE
+};
+
+pub(super) const MINISTRAL3: Architecture = Architecture {
+    name: "ministral3",
+    class: "Ministral3ForCausalLM",
+    configure: |config| {
+        let (rope, window) = (&config["rope_parameters"], window(config)?);
+        let warming =
+            rope["llama_4_scaling_beta"].as_f64().zip(rope["original_max_position_embeddings"].as_u64());
+        let warming = warming.map(|(gain, period)| Warming {
+            gain: gain as f32,
+            period: period.max(1) as usize,
+            first: 0,
+        });
+        let llama = Llama::new(config)?.with(Variation { has_own_tables: true, ..Variation::default() });
+        Ok(llama.assemble(move |llama, layer, _| {
+            Ok(llama.attention(layer, false)?.with_window(window).with_warming(warming))
+        }))
     },
     ..llama::ARCHITECTURE
 };

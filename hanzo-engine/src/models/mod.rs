@@ -1,21 +1,29 @@
 //! The architectures. Adding one takes a file here and a line in [`REGISTRY`], or in that of [`vision`].
 
+#[cfg(feature = "audio")]
+pub(crate) mod audio;
 mod bert;
 pub(crate) mod config;
 mod deepseek;
+#[cfg(feature = "diffusion")]
+pub(crate) mod flux;
 mod gemma;
+mod gemma3n;
 pub(crate) mod gguf;
 mod glm;
 mod gpt_oss;
 mod granite;
 mod llama;
+mod llama4;
 mod mistral;
 mod mixture;
+mod mllama;
 mod names;
 mod phi;
 mod qwen2;
 mod qwen3;
 mod qwen3_next;
+pub(crate) mod senses;
 mod smollm3;
 mod starcoder2;
 pub(crate) mod vision;
@@ -64,6 +72,15 @@ pub(crate) const REGISTRY: &[Architecture] = &[
     bert::XLM_ROBERTA,
 ];
 
+/// The decoders that come inside models which see, and are tested through those.
+const INNER: &[Architecture] = &[
+    gemma3n::ARCHITECTURE,
+    llama4::ARCHITECTURE,
+    mllama::ARCHITECTURE,
+    mistral::MINISTRAL3,
+    qwen3::QWEN3_VL_MOE,
+];
+
 pub(crate) struct Architecture {
     /// Its `model_type` in transformers.
     pub name: &'static str,
@@ -92,6 +109,7 @@ impl Architecture {
     pub fn for_config(config: &Value) -> Result<&'static Self> {
         let name = match vision::Architecture::for_config(config) {
             Some(vision) => vision.decoder_in(config),
+            None if config["model_type"] == "voxtral" => "llama",
             None => config::architecture_name(config)?,
         };
         // A fine-tune may have a `model_type` of its own, and keep its parent's class.
@@ -104,15 +122,21 @@ impl Architecture {
         Self::find(name, |each| each.gguf.names.contains(&name))
     }
 
+    /// Whether its layers use each other's state or an image's, which a cluster's ranks would have to exchange.
+    pub fn is_indivisible(&self) -> bool {
+        [gemma3n::ARCHITECTURE.name, mllama::ARCHITECTURE.name].contains(&self.name)
+    }
+
     /// Whether it can only read a text, and not continue it.
     pub fn is_encoder(&self) -> bool {
         self.gguf.names == bert::BERT.gguf.names
     }
 
     fn find(name: &str, matches: impl Fn(&&Self) -> bool) -> Result<&'static Self> {
-        REGISTRY.iter().find(matches).ok_or_else(|| {
+        REGISTRY.iter().chain(INNER).find(matches).ok_or_else(|| {
             let names =
                 REGISTRY.iter().map(|each| each.name).chain(vision::REGISTRY.iter().map(|each| each.name));
+            let names = names.chain(["voxtral", "whisper", "dia", "flux"]);
             Error::UnsupportedArchitecture {
                 name: name.into(),
                 supported: names.collect::<Vec<_>>().join(", "),

@@ -30,3 +30,20 @@ pub(super) fn replacing(tensors: Tensors, parts: &Names) -> Tensors {
     };
     tensors.into_iter().map(|(name, tensor)| (renamed(name), tensor)).collect()
 }
+
+/// Some checkpoints have each expert's inputs before its outputs, which shows in the shapes.
+pub(super) fn with_experts_upright(mut tensors: Tensors) -> Tensors {
+    let blocks = Vec::from_iter(
+        tensors.keys().filter_map(|name| Some(name.strip_suffix("experts.gate_up_proj.weight")?.to_owned())),
+    );
+    for block in blocks {
+        let names = ["gate_up_proj", "down_proj"].map(|layer| format!("{block}experts.{layer}.weight"));
+        let shapes = names.each_ref().map(|name| tensors.get(name).map(|tensor| &tensor.shape[..]));
+        if matches!(shapes, [Some(&[_, _, both]), Some(&[_, inner, _])] if both == 2 * inner) {
+            names.into_iter().for_each(|name| {
+                _ = tensors.entry(name).and_modify(|tensor| *tensor = tensor.clone().transposed())
+            });
+        }
+    }
+    tensors
+}

@@ -27,7 +27,7 @@ pub(super) const PHI2: Architecture = Architecture {
         });
         Ok(llama.assemble_from(|llama, weights, _| {
             Ok(Layer {
-                mixer_norm: llama.norm(&weights.at("input_layernorm"), llama.width())?,
+                mixer_norm: Some(llama.norm(&weights.at("input_layernorm"), llama.width())?),
                 mixer: Box::new(Parallel(llama.attention(weights, false)?, llama.feed_forward(weights)?)),
                 feed_forward: None,
             })

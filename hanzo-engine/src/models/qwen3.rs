@@ -4,6 +4,7 @@ use serde_json::json;
 
 use super::config::{parse, with_defaults};
 use super::llama::{self, Llama};
+use super::names::with_experts_upright;
 use super::qwen2::Windows;
 use super::{Architecture, gguf};
 
@@ -27,4 +28,12 @@ pub(super) const QWEN3_MOE: Architecture = Architecture {
     // If any layer has a window, all have.
     configure: |config| (QWEN3.configure)(&with_defaults(&json!({"max_window_layers": 0}), config.clone())),
     ..QWEN3
+};
+
+pub(super) const QWEN3_VL_MOE: Architecture = Architecture {
+    name: "qwen3_vl_moe_text",
+    class: "Qwen3VLMoeTextModel",
+    gguf: gguf::Mapping::decoder(&["qwen3vlmoe"]),
+    configure: |config| (QWEN3_MOE.configure)(&with_defaults(config, json!({"norm_topk_prob": true}))),
+    adapt: |tensors| (QWEN3.adapt)(tensors).map(with_experts_upright),
 };

@@ -3,13 +3,13 @@
 use std::sync::Arc;
 
 use burn::tensor::Tensor;
-use hanzo_engine_kernels::{Activation, Scoring};
+use hanzo_engine_kernels::{Activation, PAGE_TOKENS, Scoring, Span};
 
-use super::{Mixer, Norm, Pass, Rope};
-use crate::Result;
+use super::{Mixer, Norm, Pass, Rope, head_dim};
 use crate::backend::HeadNorms;
 use crate::cache::StateKind;
 use crate::weights::{Linear, Linears, Part, Share, Weights};
+use crate::{Error, Result};
 
 #[derive(Clone, Copy, Debug)]
 pub(crate) struct Heads {
@@ -32,9 +32,35 @@ pub(crate) struct Attention {
     sinks: Option<Tensor<1>>,
     /// The most later positions that a token sees, among those that see each other.
     reach: usize,
+    /// Whether its window is a fixed run of positions, which starts afresh at each multiple of its length.
+    is_chunked: bool,
+    warming: Option<Warming>,
+}
+
+/// Sharpens attention as a sequence grows: queries are multiplied by `1 + gain × ln(1 + whole periods so far)`.
+#[derive(Clone, Copy)]
+pub(crate) struct Warming {
+    pub gain: f32,
+    pub period: usize,
+    /// What the first token counts as.
+    pub first: usize,
 }
 
 impl Heads {
+    pub fn new(queries: usize, keys: usize, dim: usize) -> Result<Self> {
+        if !queries.is_multiple_of(keys) || !dim.is_multiple_of(2) || !(2..=4096).contains(&dim) {
+            return Err(Error::InvalidModel(format!(
+                "{queries} query and {keys} key heads of size {dim} cannot work together"
+            )));
+        }
+        Ok(Self { queries, keys, dim })
+    }
+
+    /// A width that is divided among heads, each of which has its own keys.
+    pub fn even(width: usize, count: usize) -> Result<Self> {
+        Self::new(count, count, head_dim(width, count)?)
+    }
+
     /// The layers that make the queries, keys and values, which may be stored as one.
     pub fn parts(self, weights: &Weights) -> [Part<'static>; 3] {
         let (queries, keys) = (self.queries * self.dim, self.keys * self.dim);
@@ -73,6 +99,8 @@ impl Attention {
                 .transpose()?
                 .map(|all| weights.upload(all[queries].to_vec(), 1).flatten(0, 1)),
             reach: usize::MAX,
+            is_chunked: false,
+            warming: None,
             share,
         })
     }
@@ -106,6 +134,15 @@ impl Attention {
         Self { reach, ..self.with_window(Some(reach + 1)) }
     }
 
+    /// Limits each token to its own run of `chunk` positions, which must be whole pages.
+    pub fn with_chunks(self, chunk: Option<usize>) -> Self {
+        Self { is_chunked: chunk.is_some(), ..self.with_window(chunk) }
+    }
+
+    pub fn with_warming(self, warming: Option<Warming>) -> Self {
+        Self { warming, ..self }
+    }
+
     /// Replaces the factor of the scores, which is usually one over the root of the head size.
     pub fn with_scale(self, scale: f32) -> Self {
         Self { scoring: Scoring { scale, ..self.scoring }, ..self }
@@ -126,7 +163,17 @@ impl Mixer for Attention {
         if let Some(rope) = &self.rope {
             [queries, keys] = pass.rotate(rope, [queries, keys], self.qk_norms.clone(), self.heads.dim);
         }
+        if let Some(Warming { gain, period, first }) = self.warming {
+            let factors = pass
+                .step
+                .positions()
+                .map(|position| 1.0 + gain * (((first + position) / period) as f32).ln_1p());
+            queries = queries * pass.backend.upload(factors.collect(), 1);
+        }
         let mut spans = pass.step.attention_spans(self.scoring.window.is_some());
+        if let Some(chunk) = self.scoring.window.filter(|_| self.is_chunked) {
+            spans = spans.into_iter().flat_map(|span| by_chunks(span, chunk)).collect();
+        }
         spans.iter_mut().for_each(|span| span.ahead = span.ahead.min(self.reach));
         let heads = pass.cache.attention(layer).attend(
             &spans,
@@ -140,4 +187,14 @@ impl Mixer for Attention {
         };
         self.share.total(own, pass.backend)
     }
+}
+
+/// Makes each chunk that a span touches a sequence of its own.
+fn by_chunks(span: Span<'_>, chunk: usize) -> impl Iterator<Item = Span<'_>> {
+    let end = span.start + span.len;
+    (span.start / chunk * chunk..end).step_by(chunk).map(move |origin| {
+        let start = span.start.max(origin);
+        let (len, pages) = (end.min(origin + chunk) - start, &span.pages[origin / PAGE_TOKENS..]);
+        Span { start: start - origin, len, pages, ..span }
+    })
 }

@@ -8,7 +8,8 @@ use crate::weights::Linear;
 use crate::{Result, Split};
 
 pub(crate) struct Layer {
-    pub mixer_norm: Norm,
+    /// `None` for a mixer that is a whole layer, with norms of its own.
+    pub mixer_norm: Option<Norm>,
     pub mixer: Box<dyn Mixer>,
     /// With the norm before it.
     pub feed_forward: Option<(Norm, Box<dyn FeedForward>)>,
@@ -51,7 +52,13 @@ impl Stack for Decoder {
             if index > 0 && pass.has_images_for(index) {
                 residual = residual.map(|x| pass.merge_images(x, index, Tensor::add));
             }
-            let (x, normalized) = layer.mixer_norm.after_adding(residual.x, residual.addend, pass.backend);
+            let (x, normalized) = match &layer.mixer_norm {
+                Some(norm) => norm.after_adding(residual.x, residual.addend, pass.backend),
+                None => {
+                    let x = residual.sum();
+                    (x.clone(), x)
+                }
+            };
             residual = Residual { x, addend: Some(layer.mixer.forward(normalized, index, pass)?) };
             // Nothing after the last mixer is cached, so only the wanted rows need to go on.
             if index + 1 == self.layers.len() && rows.len() < pass.step.tokens.len() {

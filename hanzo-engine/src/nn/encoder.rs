@@ -1,19 +1,59 @@
-//! The layer of text and image encoders, in which each token sees its whole input.
+//! Encoders of text, images and sound, in which each token sees its whole input unless it is told otherwise.
 
 use burn::tensor::Tensor;
-use hanzo_engine_kernels::{Scoring, Span};
+use hanzo_engine_kernels::{Activation, CacheType, PAGE_TOKENS, Scoring, Span};
 
-use super::{FeedForward, Norm};
-use crate::backend::{Backend, KvCache};
-use crate::weights::{Linear, Linears};
+use super::{FeedForward, Heads, Mlp, Norm, StillWanted};
+use crate::backend::{Backend, KvCache, pages_for, seeing};
+use crate::weights::{Linear, Linears, Part, Weights};
 use crate::{Error, Result};
+
+pub(crate) struct Encoder {
+    pub layers: Vec<EncoderLayer>,
+    pub heads: Heads,
+    pub scoring: Scoring,
+    cache_type: CacheType,
+}
 
 pub(crate) struct EncoderLayer {
     pub attention_norm: Norm,
     pub qkv: Linears<3>,
     pub output: Linear,
+    pub attention_gain: Option<f32>,
     pub feed_forward_norm: Norm,
     pub feed_forward: Box<dyn FeedForward>,
+}
+
+/// That of the usual encoder, which has layer norms and no gate.
+#[derive(Clone, Copy)]
+pub(crate) struct EncoderShape {
+    pub width: usize,
+    pub inner: usize,
+    pub layers: usize,
+    pub heads: usize,
+    pub epsilon: f32,
+    pub activation: Activation,
+}
+
+/// What a family calls the parts of the usual layer.
+pub(crate) struct EncoderNames {
+    pub norms: [&'static str; 2],
+    pub output: &'static str,
+    pub mlp: [&'static str; 2],
+    /// Whether a head's neighbours rotate together, rather than its halves.
+    pub rotates_pairs: bool,
+}
+
+/// Which tokens each token sees.
+#[derive(Clone, Copy)]
+pub(crate) enum Reach<'a> {
+    All,
+    #[cfg(feature = "diffusion")]
+    Earlier,
+    /// Those in its own run, given the runs' lengths. In the layers that are listed, it sees all.
+    Windows(&'a [usize], &'a [usize]),
+    /// For each run of tokens in turn: its length, and how many of the first tokens it sees.
+    Leading(&'a [[usize; 2]]),
 }
 
 /// What the tokens of an encoder's layer can see.
@@ -22,32 +62,144 @@ pub(crate) struct View<'a> {
     /// Nothing outlives a layer, so they can all use one.
     pub cache: &'a mut dyn KvCache,
     pub spans: &'a [Span<'a>],
+    /// For the queries, if they do not see what `spans` says.
+    pub reads: Option<&'a [Span<'a>]>,
     pub head_dim: usize,
+    pub scoring: Scoring,
     pub angles: Option<&'a Tensor<2>>,
 }
 
+impl EncoderNames {
+    /// SigLIP's too.
+    pub const CLIP: Self = Self {
+        norms: ["layer_norm1", "layer_norm2"],
+        output: "out_proj",
+        mlp: ["mlp.fc1", "mlp.fc2"],
+        rotates_pairs: false,
+    };
+    pub const LLAMA: Self =
+        Self { norms: ["input_layernorm", "post_attention_layernorm"], output: "o_proj", ..Self::CLIP };
+}
+
+impl Encoder {
+    pub fn new(
+        weights: &Weights,
+        heads: Heads,
+        layers: impl Iterator<Item = Result<EncoderLayer>>,
+    ) -> Result<Self> {
+        let (scoring, cache_type) = (Scoring::of_heads(heads.dim), weights.scratch_cache_type());
+        Ok(Self { layers: layers.collect::<Result<_>>()?, heads, scoring, cache_type })
+    }
+
+    /// The usual layers, which are numbered under `weights`.
+    pub fn load(weights: &Weights, names: &EncoderNames, shape: EncoderShape) -> Result<Self> {
+        let layers = (0..shape.layers).map(|index| EncoderLayer::load(&weights.at(index), names, shape));
+        Self::new(weights, Heads::even(shape.width, shape.heads)?, layers)
+    }
+
+    /// Returns the outputs of the layers at `taps`, and then of the last.
+    pub fn tapped(
+        &self,
+        mut x: Tensor<2>,
+        (reach, angles): (Reach, Option<&Tensor<2>>),
+        taps: &[usize],
+        backend: &dyn Backend,
+        still_wanted: StillWanted,
+    ) -> Result<Vec<Tensor<2>>> {
+        let (all, head_dim) = ([x.dims()[0]], self.heads.dim);
+        let (lens, whole_layers) =
+            if let Reach::Windows(lens, layers) = reach { (lens, layers) } else { (&all[..], &[][..]) };
+        let pages = pages_for(lens.iter().map(|len| len.next_multiple_of(PAGE_TOKENS)).sum());
+        let mut cache = backend.kv_cache(self.cache_type, self.heads.keys, head_dim);
+        cache.grow(pages.len(), pages.len())?;
+        let (whole, windowed) = (spans(&all, &pages), spans(lens, &pages));
+        let reads: Option<Vec<_>> = match reach {
+            Reach::All | Reach::Windows(..) => None,
+            #[cfg(feature = "diffusion")]
+            Reach::Earlier => Some(vec![Span { ahead: 0, ..whole[0] }]),
+            Reach::Leading(runs) => {
+                Some(runs.iter().flat_map(|&[len, seen]| seeing(len, seen, &pages)).collect())
+            }
+        };
+        let mut outputs = Vec::new();
+        for (index, layer) in self.layers.iter().enumerate() {
+            still_wanted()?;
+            let spans = if whole_layers.contains(&index) { &whole } else { &windowed };
+            let (cache, reads, scoring) = (&mut *cache, reads.as_deref(), self.scoring);
+            x = layer.forward(x, &mut View { backend, cache, spans, reads, head_dim, scoring, angles })?;
+            outputs.extend(taps.contains(&index).then(|| x.clone()));
+        }
+        outputs.push(x);
+        Ok(outputs)
+    }
+
+    pub fn forward(
+        &self,
+        x: Tensor<2>,
+        reach: Reach,
+        angles: Option<&Tensor<2>>,
+        backend: &dyn Backend,
+        still_wanted: StillWanted,
+    ) -> Result<Tensor<2>> {
+        Ok(self.tapped(x, (reach, angles), &[], backend, still_wanted)?.remove(0))
+    }
+}
+
 impl EncoderLayer {
+    pub fn load(weights: &Weights, names: &EncoderNames, shape: EncoderShape) -> Result<Self> {
+        let (EncoderShape { width, inner, .. }, attention) = (shape, weights.at("self_attn"));
+        let (dim, mut qkv) = (
+            head_dim(width, shape.heads)?,
+            ["q_proj", "k_proj", "v_proj"].map(|name| Part::whole(name, width)),
+        );
+        qkv.iter_mut()
+            .take(2)
+            .filter(|_| names.rotates_pairs)
+            .for_each(|part| *part = part.rotating_pairs(dim, dim));
+        let [first, second] = names.norms.map(|name| Norm::layer(&weights.at(name), width, shape.epsilon));
+        Ok(Self {
+            attention_norm: first?,
+            qkv: attention.parts(width, qkv)?,
+            output: attention.linear(names.output, width, width)?,
+            attention_gain: None,
+            feed_forward_norm: second?,
+            feed_forward: Box::new(Mlp::load(weights, names.mlp, [width, inner, width], shape.activation)?),
+        })
+    }
+
     pub fn attend(&self, x: Tensor<2>, view: &mut View) -> Tensor<2> {
         let [queries, keys, values] = self.qkv.forward_each(x);
         let [queries, keys] = view.angles.into_iter().fold([queries, keys], |heads, angles| {
             view.backend.rotate(heads, None, angles.clone(), view.head_dim)
         });
-        self.output.forward(view.cache.attend(
-            view.spans,
-            [queries, keys, values],
-            Scoring::of_heads(view.head_dim),
-            None,
-        ))
+        let heads = match view.reads {
+            Some(reads) => {
+                view.cache.write(view.spans, [keys, values]);
+                view.cache.read(reads, queries, view.scoring, None)
+            }
+            None => view.cache.attend(view.spans, [queries, keys, values], view.scoring, None),
+        };
+        self.attention_gain.into_iter().fold(self.output.forward(heads), Tensor::mul_scalar)
     }
 
     /// Normalizes before each block.
-    pub fn forward(&self, x: Tensor<2>, view: &mut View) -> Result<Tensor<2>> {
+    fn forward(&self, x: Tensor<2>, view: &mut View) -> Result<Tensor<2>> {
         let x = self.attend(self.attention_norm.forward(x.clone(), view.backend), view) + x;
         Ok(self
             .feed_forward
             .forward(self.feed_forward_norm.forward(x.clone(), view.backend), view.backend)?
             + x)
     }
+}
+
+/// Runs of these lengths, each of which starts on a page.
+fn spans<'a>(lens: &[usize], mut pages: &'a [u32]) -> Vec<Span<'a>> {
+    let span = |&len: &usize| {
+        let own;
+        (own, pages) = pages.split_at(len.div_ceil(PAGE_TOKENS));
+        Span { start: 0, len, ahead: usize::MAX, pages: own }
+    };
+    lens.iter().map(span).collect()
 }
 
 pub(crate) fn head_dim(width: usize, heads: usize) -> Result<usize> {

@@ -16,6 +16,8 @@ pub(crate) enum Gating {
     Plain(Activation),
     /// `QuickGelu(gate) × (up + 1)`, after each is limited to this.
     Clamped(f32),
+    /// The plain form, where the router's weight multiplies an expert's input and not its output.
+    Weighted(Activation),
 }
 
 pub(crate) struct Experts {
@@ -60,10 +62,14 @@ impl Experts {
     }
 
     /// A row for each of `choices`. The rows of `x` have equal shares of them.
-    fn run(&self, x: Tensor<2>, choices: &[u32], backend: &dyn Backend) -> Tensor<2> {
+    fn run(&self, x: Tensor<2>, choices: &[u32], weights: &[f32], backend: &dyn Backend) -> Tensor<2> {
         let [gate, up] = self.gate_and_up.forward(x, choices);
         let inner = match self.gating {
             Gating::Plain(activation) => backend.activate(activation, gate, Some(up)),
+            Gating::Weighted(activation) => {
+                let weights = backend.upload(weights.to_vec(), 1);
+                backend.activate(activation, gate * weights.clone(), Some(up * weights))
+            }
             Gating::Clamped(limit) => backend.activate(
                 Activation::QuickGelu,
                 gate.clamp_max(limit),
@@ -75,7 +81,7 @@ impl Experts {
     }
 
     /// The same, with zeros for the experts that other ranks have.
-    fn run_own(&self, x: &Tensor<2>, choices: &[u32], backend: &dyn Backend) -> Tensor<2> {
+    fn run_own(&self, x: &Tensor<2>, choices: &[u32], weights: &[f32], backend: &dyn Backend) -> Tensor<2> {
         let (own, [_, width]) = (&self.share.own, x.dims());
         let places =
             Vec::from_iter((0..choices.len()).filter(|&place| own.contains(&(choices[place] as usize))));
@@ -83,7 +89,8 @@ impl Experts {
         if !places.is_empty() {
             let inputs = backend.gather(x, places.iter().map(|place| place / self.router.chosen));
             let experts = Vec::from_iter(places.iter().map(|&place| choices[place] - own.start as u32));
-            table.push(self.run(inputs, &experts, backend));
+            let weights = Vec::from_iter(places.iter().map(|&place| weights[place]));
+            table.push(self.run(inputs, &experts, &weights, backend));
         }
         let rows = (0..choices.len()).map(|place| places.binary_search(&place).map_or(0, |row| row + 1));
         backend.gather(&Tensor::cat(table, 0), rows)
@@ -92,11 +99,14 @@ impl Experts {
 
 impl FeedForward for Experts {
     fn forward(&self, x: Tensor<2>, backend: &dyn Backend) -> Result<Tensor<2>> {
-        let (choices, weights) = self.router.route(backend.download(self.logits.forward(x.clone()))?);
+        let (choices, mut weights) = self.router.route(backend.download(self.logits.forward(x.clone()))?);
         let outputs = match self.share.is_whole() {
-            true => self.run(x.clone(), &choices, backend),
-            false => self.run_own(&x, &choices, backend),
+            true => self.run(x.clone(), &choices, &weights, backend),
+            false => self.run_own(&x, &choices, &weights, backend),
         };
+        if matches!(self.gating, Gating::Weighted(_)) {
+            weights.fill(1.0);
+        }
         let routed = self.share.total(backend.mix(outputs, weights, self.router.chosen), backend)?;
         let Some(shared) = &self.shared else { return Ok(routed) };
         let gates = self

@@ -32,12 +32,21 @@ pub(super) fn gate_and_up(weights: &Weights, inner: usize) -> [Part<'static>; 2]
 
 impl GatedMlp {
     pub fn load(weights: &Weights, hidden: usize, inner: usize, activation: Activation) -> Result<Self> {
+        Self::between(weights, [hidden, inner, hidden], activation)
+    }
+
+    /// Is given the widths before, inside and after.
+    pub fn between(
+        weights: &Weights,
+        [inputs, inner, outputs]: [usize; 3],
+        activation: Activation,
+    ) -> Result<Self> {
         let share = weights.share(inner, "down_proj", inner);
         Ok(Self {
             gate_and_up: weights
-                .parts(hidden, gate_and_up(weights, inner).map(|part| part.within(&share)))?,
+                .parts(inputs, gate_and_up(weights, inner).map(|part| part.within(&share)))?,
             activation,
-            down: weights.last_layer("down_proj", inner, hidden, &share)?,
+            down: weights.last_layer("down_proj", inner, outputs, &share)?,
             share,
         })
     }

@@ -1,6 +1,10 @@
 //! The blocks that architectures are assembled from.
 
 mod attention;
+#[cfg(any(feature = "audio", feature = "diffusion"))]
+mod biased;
+mod convolution;
+mod cross;
 mod decoder;
 mod encoder;
 mod experts;
@@ -9,33 +13,42 @@ mod latent;
 mod mlp;
 mod norm;
 mod pass;
+mod patches;
 mod recurrent;
 mod rope;
 mod routing;
-mod vit;
 mod wrappers;
 
-pub(crate) use attention::{Attention, Heads};
+pub(crate) use attention::{Attention, Heads, Warming};
+#[cfg(any(feature = "audio", feature = "diffusion"))]
+pub(crate) use biased::{attend_with_bias, bias_by_distance};
 use burn::tensor::Tensor;
+pub(crate) use convolution::{Convolution, Grid, Padding};
+pub(crate) use cross::CrossAttention;
 pub(crate) use decoder::{Decoder, Layer};
-pub(crate) use encoder::{EncoderLayer, View, head_dim};
+pub(crate) use encoder::{Encoder, EncoderLayer, EncoderNames, EncoderShape, Reach, View, head_dim};
 pub(crate) use experts::{Experts, Gating};
 use hanzo_engine_kernels::Activation;
 pub(crate) use indexer::{Indexer, IndexerShape};
 pub(crate) use latent::{LatentAttention, LatentShape};
 pub(crate) use mlp::{GatedMlp, Mlp};
 pub(crate) use norm::Norm;
-pub(crate) use pass::{ImageRows, Pass};
+pub(crate) use pass::{ImageRows, Pass, Seen};
+pub(crate) use patches::{Colours, Levels, Patches, Place, angles_of, in_blocks};
 pub(crate) use recurrent::{DeltaNet, Mamba, RecurrentShape};
-pub(crate) use rope::{Rope, RopeConfig};
+pub(crate) use rope::{Rope, RopeConfig, frequencies};
+#[cfg(feature = "audio")]
+pub(crate) use routing::largest;
 pub(crate) use routing::{Router, Scores};
-pub(crate) use vit::{Patches, StillWanted, Vit, Windows};
 pub(crate) use wrappers::{Normalized, Parallel, Scaled};
 
 use crate::Result;
 use crate::backend::Backend;
 use crate::cache::StateKind;
 use crate::picture::Tile;
+
+/// Is called between layers, and fails once the result is no longer wanted.
+pub(crate) type StillWanted<'a> = &'a dyn Fn() -> Result<()>;
 
 /// A whole model of text.
 pub(crate) struct Network {
@@ -52,6 +65,8 @@ pub(crate) struct Network {
     pub long_after: usize,
     /// Squeezes the logits to within this of zero.
     pub logit_cap: Option<f32>,
+    /// Whether it sends a device more than a step's usual tables, so that its steps cannot be replayed.
+    pub has_own_tables: bool,
 }
 
 impl Network {
@@ -73,9 +88,10 @@ pub(crate) trait Stack: Send {
     }
 }
 
-/// An image encoder, with its projection into a decoder.
+/// An encoder of images or sounds, with its projection into a decoder.
 pub(crate) trait Tower: Send {
     /// The rows that replace the tile's tokens, and then any that are added to them before each later layer.
+    /// For a decoder with cross-attention, the later ones are instead what it attends to, and then any padding.
     fn encode(&self, tile: &Tile, backend: &dyn Backend, still_wanted: StillWanted)
     -> Result<Vec<Tensor<2>>>;
 }
@@ -102,4 +118,9 @@ pub(crate) fn select(x: Tensor<2>, rows: &[usize], backend: &dyn Backend) -> Opt
         all if all == x.dims()[0] => Some(x),
         _ => Some(backend.gather(&x, rows.iter().copied())),
     }
+}
+
+/// `matrix`, whose rows have `columns` values, with its rows and columns exchanged.
+pub(crate) fn transposed(matrix: &[f32], columns: usize) -> Vec<f32> {
+    (0..columns).flat_map(|column| matrix[column..].iter().step_by(columns)).copied().collect()
 }

@@ -18,6 +18,19 @@ impl Norm {
         Ok(Self { weight: weights.vector("weight", len)?, bias: None, epsilon })
     }
 
+    /// For inputs that have been rearranged: `stored` gives the place that each had.
+    #[cfg(feature = "diffusion")]
+    pub fn rms_in_order(
+        weights: &Weights,
+        len: usize,
+        epsilon: f32,
+        stored: impl Fn(usize) -> usize,
+    ) -> Result<Self> {
+        let all = weights.values("weight", &[len])?;
+        let weight = weights.upload((0..len).map(|at| all[stored(at)]).collect(), len).reshape([len]);
+        Ok(Self { weight, bias: None, epsilon })
+    }
+
     pub fn layer(weights: &Weights, len: usize, epsilon: f32) -> Result<Self> {
         Self::layer_in_order(weights, len, epsilon, |row| row)
     }

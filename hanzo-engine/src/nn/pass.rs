@@ -1,5 +1,6 @@
 //! One step on its way through a model, which itself never changes.
 
+use std::ops::Range;
 use std::sync::Arc;
 
 use burn::tensor::Tensor;
@@ -10,6 +11,7 @@ use crate::Result;
 use crate::backend::{Backend, Backends, HeadNorms};
 use crate::cache::Cache;
 use crate::cluster::Group;
+use crate::picture::Digest;
 use crate::step::Step;
 
 pub(crate) struct Pass<'a> {
@@ -23,6 +25,8 @@ pub(crate) struct Pass<'a> {
     /// Whether an indexer chose those.
     pub(super) is_sparse: bool,
     images: Vec<ImageRows>,
+    /// In the order of their rows.
+    pub seen: Vec<Seen>,
     pub angles: Vec<(Arc<Rope>, Tensor<2>)>,
 }
 
@@ -30,6 +34,16 @@ pub(crate) struct Pass<'a> {
 pub(crate) struct ImageRows {
     pub first_row: usize,
     pub by_layer: Vec<Tensor<2>>,
+}
+
+/// What consecutive tokens of a step look at through cross-attention.
+pub(crate) struct Seen {
+    pub rows: Range<usize>,
+    /// Stands for `features`.
+    pub digest: Digest,
+    pub features: Vec<Tensor<2>>,
+    /// Whether the tokens come before the first image.
+    pub is_ahead: bool,
 }
 
 impl<'a> Pass<'a> {
@@ -42,6 +56,7 @@ impl<'a> Pass<'a> {
             reads: None,
             is_sparse: false,
             images,
+            seen: Vec::new(),
             angles: Vec::new(),
         }
     }
@@ -56,7 +71,7 @@ impl<'a> Pass<'a> {
     }
 
     /// Rotates the start of each head, after any norms.
-    pub(super) fn rotate(
+    pub fn rotate(
         &mut self,
         rope: &Arc<Rope>,
         heads: [Tensor<2>; 2],
@@ -67,7 +82,7 @@ impl<'a> Pass<'a> {
     }
 
     /// Goes to the backend of a layer, or with `None` to that outside the layers. Returns whether it is another.
-    pub(super) fn go_to(&mut self, layer: Option<usize>) -> bool {
+    pub fn go_to(&mut self, layer: Option<usize>) -> bool {
         let next = layer.map_or(&*self.backends.outer, |layer| &**self.backends.of_layer(layer));
         let moves = !std::ptr::addr_eq(self.backend, next);
         self.backend = next;
@@ -75,6 +90,10 @@ impl<'a> Pass<'a> {
             self.angles.clear();
         }
         moves
+    }
+
+    pub fn backend_of(&self, layer: usize) -> &'a dyn Backend {
+        &**self.backends.of_layer(layer)
     }
 
     /// Gives the next rank all that its layers need of this one's.
@@ -95,7 +114,7 @@ impl<'a> Pass<'a> {
     }
 
     /// Combines the rows of image tokens with what their tower has for this layer, if anything.
-    pub(super) fn merge_images(
+    pub fn merge_images(
         &self,
         mut x: Tensor<2>,
         layer: usize,

@@ -73,9 +73,8 @@ impl RopeConfig {
 impl Rope {
     /// The arithmetic is f32 throughout, as in transformers: far positions magnify any difference.
     pub fn new(config: &RopeConfig, theta: f32, turned: usize, context_length: usize) -> Result<Self> {
-        let frequency = |pair: usize| 1.0 / theta.powf((2 * pair) as f32 / turned as f32);
         let mut rope = Self {
-            frequencies: (0..turned / 2).map(frequency).collect(),
+            frequencies: frequencies(theta, turned / 2),
             axes: config.axes(turned / 2)?,
             amplitude: 1.0,
             context_length,
@@ -200,4 +199,9 @@ impl Rope {
 
 fn required<T>(value: Option<T>, name: &str) -> Result<T> {
     value.ok_or_else(|| Error::InvalidModel(format!("its rope scaling has no `{name}`")))
+}
+
+/// Radians per position, for each of so many pairs.
+pub(crate) fn frequencies(theta: f32, pairs: usize) -> Vec<f32> {
+    (0..pairs).map(|pair| 1.0 / theta.powf(pair as f32 / pairs as f32)).collect()
 }

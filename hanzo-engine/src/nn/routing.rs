@@ -25,7 +25,7 @@ pub(crate) struct Router {
 }
 
 /// The places of the `count` largest values, in the order of those places. The earlier wins a tie.
-pub(super) fn largest(values: &[f32], count: usize) -> Vec<usize> {
+pub(crate) fn largest(values: &[f32], count: usize) -> Vec<usize> {
     let mut places = Vec::from_iter(0..values.len());
     if count < values.len() {
         places.select_nth_unstable_by(count, |&a, &b| values[b].total_cmp(&values[a]).then(a.cmp(&b)));

@@ -1,5 +1,6 @@
 //! Builds a chat from blocks, which is how the Responses and Messages APIs have one.
 
+use crate::request::Attachment;
 use crate::{Image, Message, RequestBuilder, TextMessageRole, ToolCallResponse};
 
 #[derive(Default)]
@@ -24,16 +25,16 @@ impl History {
 
     /// Neighbouring texts get a line each.
     pub fn add_text(&mut self, text: &str) {
-        let Message { text: own, images, .. } = self.last();
-        if images.last().map_or(0, |(at, _)| *at) < own.len() {
+        let Message { text: own, attachments, .. } = self.last();
+        if attachments.last().map_or(0, |(at, _)| *at) < own.len() {
             own.push('\n');
         }
         own.push_str(text);
     }
 
     pub fn add_image(&mut self, image: Image) {
-        let Message { text, images, .. } = self.last();
-        images.push((text.len(), image));
+        let Message { text, attachments, .. } = self.last();
+        attachments.push((text.len(), Attachment::Image(image)));
     }
 
     pub fn add_reasoning(&mut self, text: &str) {

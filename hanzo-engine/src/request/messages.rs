@@ -2,7 +2,9 @@
 
 use serde_json::{Map, Value};
 
-use crate::{Image, ReasoningEffort, Tool, ToolCallResponse, ToolChoice, Toolbox, WebSearchOptions};
+use crate::{
+    AudioInput, Image, ReasoningEffort, Tool, ToolCallResponse, ToolChoice, Toolbox, WebSearchOptions,
+};
 
 /// Who a message is from.
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -39,11 +41,35 @@ pub struct Message {
     pub(crate) role: String,
     pub(crate) text: String,
     /// In order, each with the byte of the text that it comes before.
-    pub(crate) images: Vec<(usize, Image)>,
+    pub(crate) attachments: Vec<(usize, Attachment)>,
     pub(crate) name: Option<String>,
     pub(crate) reasoning: Option<String>,
     pub(crate) tool_calls: Vec<ToolCallResponse>,
     pub(crate) tool_call_id: Option<String>,
+}
+
+#[derive(Clone, Debug, PartialEq)]
+pub(crate) enum Attachment {
+    Image(Image),
+    Audio(AudioInput),
+}
+
+impl Attachment {
+    /// What chat templates call each sense's parts, sight first.
+    pub const NAMES: [&str; 2] = ["image", "audio"];
+
+    /// Its place among things that come in pairs, one for each sense.
+    pub fn sense(&self) -> usize {
+        usize::from(matches!(self, Self::Audio(_)))
+    }
+
+    pub fn is_clone_of(&self, other: &Self) -> bool {
+        match (self, other) {
+            (Self::Image(own), Self::Image(other)) => std::sync::Arc::ptr_eq(&own.0, &other.0),
+            (Self::Audio(own), Self::Audio(other)) => std::sync::Arc::ptr_eq(&own.0, &other.0),
+            _ => false,
+        }
+    }
 }
 
 impl Message {
@@ -53,7 +79,7 @@ impl Message {
         Self {
             role,
             text,
-            images: Vec::new(),
+            attachments: Vec::new(),
             name: None,
             reasoning: None,
             tool_calls: Vec::new(),
@@ -63,7 +89,13 @@ impl Message {
 
     /// Puts an image after what the message has so far.
     pub fn add_image(mut self, image: impl Into<Image>) -> Self {
-        self.images.push((self.text.len(), image.into()));
+        self.attachments.push((self.text.len(), Attachment::Image(image.into())));
+        self
+    }
+
+    /// Puts a recording of up to 30 minutes after what the message has so far.
+    pub fn add_audio(mut self, audio: AudioInput) -> Self {
+        self.attachments.push((self.text.len(), Attachment::Audio(audio)));
         self
     }
 
@@ -125,7 +157,7 @@ pub struct TextMessages {
     pub(crate) web_search: Option<WebSearchOptions>,
 }
 
-/// A chat with images is the same type as one without.
+/// A chat with images or sound is the same type as one without.
 pub type VisionMessages = TextMessages;
 
 impl TextMessages {
@@ -141,16 +173,36 @@ impl TextMessages {
 
     /// Appends a message of images, each an [`Image`] or a `DynamicImage`, and then text.
     ///
-    /// A chat can have up to 128 images. [`Message::add_image`] puts one anywhere in a text.
+    /// A chat can have up to 128 images and recordings. [`Message::add_image`] puts one anywhere in a text.
     pub fn add_image_message(
         self,
         role: TextMessageRole,
         text: impl ToString,
         images: impl IntoIterator<Item = impl Into<Image>>,
     ) -> Self {
-        self.push(
-            images.into_iter().fold(Message::new(role, ""), Message::add_image).add_text(text.to_string()),
-        )
+        self.add_multimodal_message(role, text, images, [])
+    }
+
+    /// Appends a message of recordings, and then text.
+    pub fn add_audio_message(
+        self,
+        role: TextMessageRole,
+        text: impl ToString,
+        audios: impl IntoIterator<Item = AudioInput>,
+    ) -> Self {
+        self.add_multimodal_message(role, text, None::<Image>, audios)
+    }
+
+    /// Appends a message of images, then recordings, and then text.
+    pub fn add_multimodal_message(
+        self,
+        role: TextMessageRole,
+        text: impl ToString,
+        images: impl IntoIterator<Item = impl Into<Image>>,
+        audios: impl IntoIterator<Item = AudioInput>,
+    ) -> Self {
+        let message = images.into_iter().fold(Message::new(role, ""), Message::add_image);
+        self.push(audios.into_iter().fold(message, Message::add_audio).add_text(text.to_string()))
     }
 
     /// Appends a [`Message`], or a model's answer.
@@ -179,8 +231,8 @@ impl TextMessages {
         self
     }
 
-    pub(crate) fn images(&self) -> impl DoubleEndedIterator<Item = &Image> {
-        self.messages.iter().flat_map(|message| &message.images).map(|(_, image)| image)
+    pub(crate) fn attachments(&self) -> impl DoubleEndedIterator<Item = &Attachment> {
+        self.messages.iter().flat_map(|message| &message.attachments).map(|(_, attachment)| attachment)
     }
 
     /// The tools that the model is shown.

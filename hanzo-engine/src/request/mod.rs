@@ -1,10 +1,17 @@
 //! What is asked of a model.
 
+mod audio;
+#[cfg(feature = "diffusion")]
+mod drawing;
 mod image;
 mod messages;
+#[cfg(any(feature = "audio", feature = "diffusion"))]
+mod progress;
 mod reading;
 mod sampling;
 mod search;
+#[cfg(feature = "audio")]
+mod speech;
 mod toolbox;
 mod tools;
 
@@ -14,6 +21,12 @@ use std::sync::Arc;
 pub use self::image::Image;
 #[cfg(feature = "vision")]
 pub(crate) use self::image::ImageSource;
+pub use audio::AudioInput;
+#[cfg(feature = "audio")]
+pub(crate) use audio::AudioSource;
+#[cfg(feature = "diffusion")]
+pub use drawing::ImageRequest;
+pub(crate) use messages::Attachment;
 pub use messages::{Message, TextMessageRole, TextMessages, VisionMessages};
 pub use reading::{ClassificationRequest, EmbeddingRequest, EmbeddingRequestBuilder, RerankRequest};
 pub(crate) use reading::{Input, Inputs};
@@ -22,6 +35,8 @@ pub(crate) use sampling::{Observer, Sampling};
 #[cfg(feature = "search")]
 pub(crate) use search::Provider;
 pub use search::{SearchResult, WebSearch, WebSearchOptions};
+#[cfg(feature = "audio")]
+pub use speech::{SpeechRequest, TranscriptionRequest};
 #[cfg(feature = "mcp")]
 pub(crate) use toolbox::Callable;
 pub use toolbox::{ToolError, Toolbox};
@@ -76,6 +91,27 @@ impl RequestBuilder {
         images: impl IntoIterator<Item = impl Into<Image>>,
     ) -> Self {
         Self { input: self.input.add_image_message(role, text, images), ..self }
+    }
+
+    /// See [`TextMessages::add_audio_message`].
+    pub fn add_audio_message(
+        self,
+        role: TextMessageRole,
+        text: impl ToString,
+        audios: impl IntoIterator<Item = AudioInput>,
+    ) -> Self {
+        Self { input: self.input.add_audio_message(role, text, audios), ..self }
+    }
+
+    /// See [`TextMessages::add_multimodal_message`].
+    pub fn add_multimodal_message(
+        self,
+        role: TextMessageRole,
+        text: impl ToString,
+        images: impl IntoIterator<Item = impl Into<Image>>,
+        audios: impl IntoIterator<Item = AudioInput>,
+    ) -> Self {
+        Self { input: self.input.add_multimodal_message(role, text, images, audios), ..self }
     }
 
     /// See [`TextMessages::push`].

@@ -1,13 +1,21 @@
 //! What a model returns. The shapes follow OpenAI's API.
 
+#[cfg(feature = "diffusion")]
+mod drawing;
 mod reading;
+#[cfg(feature = "audio")]
+mod speech;
 mod tools;
 
 use std::time::Duration;
 
+#[cfg(feature = "diffusion")]
+pub use drawing::GeneratedImage;
 pub use reading::{
     ClassificationResponse, EmbeddingResponse, InputUsage, LabelScore, Ranking, RerankResponse,
 };
+#[cfg(feature = "audio")]
+pub use speech::{Segment, Speech, Transcription};
 pub use tools::{Citation, Source, ToolRun};
 
 use crate::Error;

@@ -7,7 +7,7 @@ use serde_json::Value;
 
 use super::open::{architecture_of, config_of, kind_of};
 use super::text::template_source;
-use super::{Options, Reading};
+use super::{Options, Reading, whole};
 use crate::format::{Checkpoint, Tensors};
 use crate::models::config::architecture_name;
 use crate::models::vision;
@@ -44,10 +44,15 @@ pub struct ModelInfo {
 impl ModelInfo {
     pub(crate) fn inspect(options: &Options) -> Result<Self> {
         let (checkpoint, projectors) = options.locator.open_with_projectors(&options.monitor)?;
+        if let Some(kind) = whole::kind_of(&checkpoint) {
+            return whole::describe(&checkpoint, kind, None);
+        }
         let config = config_of(&checkpoint)?;
         let reading = architecture_of(&checkpoint)
             .and_then(|architecture| Reading::detect(&checkpoint, &config, architecture));
-        let kind = |sees| reading.ok().map(|reading| kind_of(reading.as_ref(), sees));
+        let kind = |sees| {
+            reading.ok().map(|reading| kind_of(reading.as_ref(), sees, config["model_type"] == "voxtral"))
+        };
         match &checkpoint {
             Checkpoint::Folder(folder) => Self::new(
                 &checkpoint,

@@ -10,7 +10,7 @@ use super::open::Opened;
 use super::options::{DEFAULT_GAMMA, MAX_THREADS};
 use super::placement::{Placement, place};
 use super::ranks::{self, Seat};
-use super::{Guessing, ModelInfo, Options, Runner, Saving, Setup, Speculation, draft};
+use super::{Guessing, ModelInfo, Options, Runner, Saving, Setup, Speculation, draft, whole};
 use crate::backend::{Kernels, Rank};
 use crate::monitor::Size;
 use crate::schedule::Limits;
@@ -44,28 +44,59 @@ pub(crate) struct Loaded {
 }
 
 pub(crate) fn download(options: &Options) -> Result<ModelInfo> {
-    let setup = Opened::new(options)?.setup;
+    let (checkpoint, projectors) = options.locator.open_with_projectors(&options.monitor)?;
+    if let Some(opened) = whole::Opened::of(&checkpoint, options)? {
+        return Ok(opened.info);
+    }
+    let setup = Opened::of(&checkpoint, &projectors, options)?.setup;
     draft::open(options, &setup.text.tokenizer)?;
     Ok(setup.info)
 }
 
-pub(crate) fn load(options: &Options) -> Result<Loaded> {
-    options.validate()?;
-    match &options.cluster {
-        Some(cluster) => ranks::lead(options, cluster),
-        None => load_share(options, None),
-    }
+/// A model that is run a step at a time, or a job at a time.
+pub(crate) enum Either {
+    Steps(Box<Loaded>),
+    Jobs(Box<whole::Loaded>),
 }
 
-/// Without a `seat` in a cluster, that is all of the model.
+pub(crate) fn load(options: &Options) -> Result<Either> {
+    options.validate()?;
+    if let Some(cluster) = &options.cluster {
+        return Ok(Either::Steps(ranks::lead(options, cluster)?.into()));
+    }
+    let kernels = choose_kernels(options)?;
+    let (checkpoint, projectors) = options.locator.open_with_projectors(&options.monitor)?;
+    Ok(match whole::Opened::of(&checkpoint, options)? {
+        Some(opened) => Either::Jobs(opened.load(options, kernels)?.into()),
+        None => {
+            let opened = Opened::of(&checkpoint, &projectors, options)?;
+            drop((checkpoint, projectors));
+            Either::Steps(load_opened(opened, options, kernels, None)?.into())
+        }
+    })
+}
+
 pub(super) fn load_share(options: &Options, seat: Option<&Seat>) -> Result<Loaded> {
+    load_opened(Opened::new(options)?, options, choose_kernels(options)?, seat)
+}
+
+fn choose_kernels(options: &Options) -> Result<Kernels> {
     let kernels = options.kernels.map_or_else(Kernels::choose, Ok)?;
     if !hanzo_engine_kernels::IS_OPTIMIZED {
         options.monitor.warn(format_args!(
             "the kernels were built without optimization and will be very slow; use --release"
         ));
     }
-    let mut opened = Opened::new(options)?;
+    Ok(kernels)
+}
+
+/// Without a `seat` in a cluster, it loads all of the model.
+fn load_opened(
+    mut opened: Opened,
+    options: &Options,
+    kernels: Kernels,
+    seat: Option<&Seat>,
+) -> Result<Loaded> {
     let kernels = match kernels {
         Kernels::Cpu(isa) if opened.may_round_to_bf16 => Kernels::Cpu(isa.rounding_to_bf16().unwrap_or(isa)),
         kernels => kernels,
@@ -102,8 +133,9 @@ pub(super) fn load_share(options: &Options, seat: Option<&Seat>) -> Result<Loade
             format!("the model's own is {trained}, and it cannot be longer"),
         ));
     }
-    let step =
-        limits.prefill_chunk.min(wanted) + gamma + setup.sight.as_ref().map_or(0, |_| MAX_TOKENS_TOGETHER);
+    let step = limits.prefill_chunk.min(wanted)
+        + gamma
+        + setup.senses.sight.as_ref().map_or(0, |_| MAX_TOKENS_TOGETHER);
     // Neither end of a window is on the edge of a page, and it moves a page at a time.
     let window_pages = limits
         .window
@@ -180,7 +212,7 @@ fn limits(
     }
 }
 
-fn describe(placement: &Placement, threads: usize, kernels: Kernels) -> String {
+pub(super) fn describe(placement: &Placement, threads: usize, kernels: Kernels) -> String {
     let layers_on = |device| placement.devices.iter().filter(|own| **own == device).count();
     let gpus = placement
         .gpus

@@ -12,9 +12,10 @@ mod placement;
 mod ranks;
 mod reading;
 mod saved;
-mod sight;
+mod senses;
 mod text;
 mod tiles;
+pub(crate) mod whole;
 
 use std::sync::Arc;
 
@@ -23,14 +24,14 @@ pub(crate) use adapters::{AdapterFiles, Base};
 use burn::tensor::Tensor;
 pub(crate) use export::{export, propose_topology};
 pub use info::ModelInfo;
-pub(crate) use load::{Loaded, download, load};
+pub(crate) use load::{Either, Loaded, download, load};
 pub(crate) use open::{Setup, load_tokenizer};
 pub(crate) use options::Options;
 pub use options::Speculation;
 pub(crate) use ranks::follow;
 pub(crate) use reading::{Pooling, Reading, Scoring};
 use saved::Saving;
-pub(crate) use sight::Sight;
+pub(crate) use senses::Senses;
 pub(crate) use text::TextSetup;
 use tiles::TileEncoder;
 
@@ -92,7 +93,7 @@ impl Runner {
         let prepare = |(_, tile): &(_, Arc<_>)| {
             session(self.backends.uses_gpu, || tiles.prepare(tile, &*self.backends.outer, still_wanted))
         };
-        span.outline.tiles_in(span.positions()).try_for_each(prepare)
+        span.outline.tiles_for(span.positions()).try_for_each(prepare)
     }
 
     pub fn recorded_steps(&self) -> usize {
@@ -169,6 +170,7 @@ impl Runner {
             }
         }
         let mut pass = Pass::new(backends, step, cache, images);
+        pass.seen = self.tiles.iter().flat_map(|tiles| tiles.seen_by(step)).collect();
         let output = run(&mut pass);
         *ropes = pass.angles.into_iter().map(|(rope, _)| rope).collect();
         output

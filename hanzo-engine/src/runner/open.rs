@@ -9,14 +9,15 @@ use serde_json::Value;
 
 use super::adapters::Adapting;
 use super::saved::{Saving, identify};
-use super::sight::{self, Search};
+use super::senses::{Found, Search};
 use super::text::tokenizer_of;
 use super::tiles::TileEncoder;
-use super::{AdapterFiles, Base, ModelInfo, Options, Reading, Runner, Sight, TextSetup};
+use super::{AdapterFiles, Base, ModelInfo, Options, Reading, Runner, Senses, TextSetup, whole};
 use crate::backend::{Backends, session};
 use crate::cache::{Cache, StateKind};
 use crate::format::adapter::XLora;
 use crate::format::{Checkpoint, Identity, Projectors, Tensors, imatrix, prequantized};
+use crate::models::senses::AssembleTower;
 use crate::models::{self, Architecture, Assemble, Task, vision};
 use crate::nn::{Network, Tower};
 use crate::step::AdapterRef;
@@ -40,12 +41,13 @@ pub(super) struct Opened {
     pub setup: Setup,
 }
 
-struct Recipe(Assemble, Option<vision::AssembleTower>);
+struct Recipe(Assemble, [Option<AssembleTower>; 2]);
+type Towers = [Option<Box<dyn Tower>>; 2];
 
 /// All that is known of a model besides its weights.
 pub(crate) struct Setup {
     pub text: TextSetup,
-    pub sight: Option<Sight>,
+    pub senses: Senses,
     pub reading: Option<Reading>,
     pub info: ModelInfo,
     pub base: Base,
@@ -73,14 +75,25 @@ impl Opened {
         {
             return Err(Error::file(&file.path, "it holds only a vocabulary, and no weights to run"));
         }
+        if let Some(kind) = whole::kind_of(checkpoint) {
+            return Err(kind.cannot("be shared, written to a file or run by steps"));
+        }
         let (config, architecture) = (config_of(checkpoint)?, architecture_of(checkpoint)?);
+        if architecture.is_indivisible() && (options.cluster.is_some() || options.xlora.is_some()) {
+            return Err(Error::Unsupported(format!(
+                "`{}` cannot run in a cluster or with an X-LoRA",
+                architecture.name
+            )));
+        }
         let assemble = (architecture.configure)(&config)?;
         let reading = Reading::detect(checkpoint, &config, architecture)?;
         let lender = open_tokenizer_model(options)?;
-        let text = TextSetup::load(lender.as_ref().unwrap_or(checkpoint), &config, options)?;
+        let mut text = TextSetup::load(lender.as_ref().unwrap_or(checkpoint), &config, options)?;
         let search = Search { options, decoder: architecture, config: &config, tokenizer: &text.tokenizer };
-        let mut tower = if reading.is_none() { search.run(checkpoint, projectors)? } else { None };
-        let kind = kind_of(reading.as_ref(), tower.is_some());
+        let Found { senses, towers, tensors: mut of_towers } =
+            if reading.is_none() { search.run(checkpoint, projectors)? } else { Found::default() };
+        text.chat.prepare_for(senses.markups());
+        let kind = kind_of(reading.as_ref(), senses.sight.is_some(), senses.hearing.is_some());
         let is_gguf = matches!(checkpoint, Checkpoint::Gguf(_));
         options.validate_for(kind, is_gguf)?;
 
@@ -90,9 +103,9 @@ impl Opened {
         {
             tensors.extend(reading.dense_tensors(folder)?);
         }
-        tensors.extend(tower.iter_mut().filter_map(|tower| tower.tensors.take()).flatten());
+        tensors.append(&mut of_towers);
         let layers = config["num_hidden_layers"].as_u64().map_or(usize::MAX, |layers| layers as usize);
-        tensors.retain(|name, _| weights::is_used(name, layers, tower.is_some()));
+        tensors.retain(|name, _| weights::is_used(name, layers, towers.iter().any(Option::is_some)));
         let info = ModelInfo::new(checkpoint, &config, Some(&tensors), Some(kind))?;
         // A model that only reads has no requests that could choose.
         let (apart, merged) = if kind.generates() { (&options.lora, &None) } else { (&None, &options.lora) };
@@ -107,8 +120,12 @@ impl Opened {
             .iter()
             .map(|source| (Options::DEFAULT_ADAPTER, source))
             .chain(options.adapters.iter().map(|(name, source)| (&**name, source)));
-        let adapters = named
-            .map(|(name, source)| Ok((name.to_owned(), base.open(source, Some(&options.monitor))?)))
+        let own = vision::phi4::own_loras(&config, &tensors).into_iter();
+        let adapters = own
+            .map(|(name, lora)| Ok((name.to_owned(), AdapterFiles::Lora(lora))))
+            .chain(
+                named.map(|(name, source)| Ok((name.to_owned(), base.open(source, Some(&options.monitor))?))),
+            )
             .collect::<Result<_>>()?;
         let xlora =
             options.xlora.as_ref().map(|source| base.open_xlora(source, &options.monitor)).transpose()?;
@@ -126,10 +143,8 @@ impl Opened {
         // GGUF files are made for llama.cpp, which rounds too.
         let may_round_to_bf16 = options.dtype == ModelDType::BF16
             || is_gguf && tensors.values().any(|tensor| matches!(tensor.dtype, Ok(DType::BF16)));
-        let (sight, assemble_tower) =
-            tower.map(|sight::Found { sight, assemble, .. }| (sight, assemble)).unzip();
         Ok(Self {
-            recipe: Recipe(assemble, assemble_tower),
+            recipe: Recipe(assemble, towers),
             config,
             adapters,
             xlora,
@@ -139,7 +154,7 @@ impl Opened {
             saving: None,
             is_encoder: architecture.is_encoder(),
             may_round_to_bf16,
-            setup: Setup { text, sight, reading, info, base, adapters: Vec::new() },
+            setup: Setup { text, senses, reading, info, base, adapters: Vec::new() },
         })
     }
 
@@ -168,7 +183,7 @@ impl Opened {
         let sites = RefCell::default();
         let purpose = options.calibration.as_ref().map_or(Purpose::Adaptable(&sites), Purpose::Calibration);
         let root = Weights::new(&self.tensors, &self.precision, &backends, &options.monitor, purpose);
-        let (model, tower) = self.recipe.assemble(&root, self.setup.reading.as_mut())?;
+        let (model, towers) = self.recipe.assemble(&root, self.setup.reading.as_mut())?;
         let (generates, sites) = (self.setup.reading.is_none(), sites.into_inner());
         let mixer = self
             .xlora
@@ -179,11 +194,10 @@ impl Opened {
         let cache = mixer.iter().fold(new_cache(), |cache, _| cache.with_twin(new_cache()));
         // The other kinds of layer send the GPU more than a step's usual tables, and experts are chosen on the host.
         let is_plain = states.iter().all(|state| matches!(state, StateKind::Attention { .. }))
-            && !model.stack.has_experts();
-        let (replayer, tiles) = (
-            backends.outer.replayer().filter(|_| is_plain && backends.is_one()),
-            tower.map(TileEncoder::new),
-        );
+            && !model.stack.has_experts()
+            && !model.has_own_tables;
+        let (replayer, tiles) =
+            (backends.outer.replayer().filter(|_| is_plain && backends.is_one()), TileEncoder::new(towers));
         self.precision.importance = Importance::default();
         let adapting = Adapting { sites, precision: self.precision, mixer, loaded: 0 };
         let mut runner = Runner {
@@ -220,18 +234,14 @@ impl Opened {
 }
 
 impl Recipe {
-    fn assemble(
-        self,
-        root: &Weights,
-        reading: Option<&mut Reading>,
-    ) -> Result<(Network, Option<Box<dyn Tower>>)> {
+    fn assemble(self, root: &Weights, reading: Option<&mut Reading>) -> Result<(Network, Towers)> {
         if root.is_follower() {
-            return Ok(((self.0)(root, Task::Embed)?, None));
+            return Ok(((self.0)(root, Task::Embed)?, [None, None]));
         }
         let mut model = (self.0)(root, reading.as_deref().map_or(Task::Generate, Reading::task))?;
         reading.map(|reading| reading.complete(&mut model, root)).transpose()?;
-        let tower = self.1.map(|assemble| assemble(root, model.width)).transpose()?;
-        Ok((model, tower))
+        let [sight, hearing] = self.1.map(|own| own.map(|assemble| assemble(root, model.width)).transpose());
+        Ok((model, [sight?, hearing?]))
     }
 }
 
@@ -240,7 +250,10 @@ pub(super) fn tensors_of(checkpoint: &Checkpoint, as_floats: bool) -> Result<Ten
     match (checkpoint.baked(), checkpoint) {
         (Some(baked), _) => Ok(baked.clone()),
         (None, Checkpoint::Folder(folder)) => {
-            (architecture_of(checkpoint)?.adapt)(folder.tensors(as_floats)?)
+            let outer = vision::Architecture::for_config(&folder.config).into_iter();
+            (architecture_of(checkpoint)?.adapt)(
+                outer.fold(folder.tensors(as_floats)?, |tensors, own| (own.adapt)(tensors)),
+            )
         }
         (None, Checkpoint::Gguf(file)) => architecture_of(checkpoint)?.gguf.tensors(file),
     }
@@ -260,8 +273,13 @@ fn read_importance(path: &Path, architecture: &Architecture, is_gguf: bool) -> R
     }
 }
 
-pub(super) fn kind_of(reading: Option<&Reading>, sees: bool) -> ModelKind {
-    reading.map_or(if sees { ModelKind::Vision } else { ModelKind::Text }, Reading::kind)
+pub(super) fn kind_of(reading: Option<&Reading>, sees: bool, hears: bool) -> ModelKind {
+    match reading {
+        Some(reading) => reading.kind(),
+        None if sees => ModelKind::Vision,
+        None if hears => ModelKind::Audio,
+        None => ModelKind::Text,
+    }
 }
 
 fn open_tokenizer_model(options: &Options) -> Result<Option<Checkpoint>> {

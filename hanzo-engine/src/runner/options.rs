@@ -62,6 +62,7 @@ pub(crate) struct Options {
     pub chat_template: Option<String>,
     pub tokenizer_json: Option<PathBuf>,
     pub tokenizer_model: Option<String>,
+    pub codec_model: Option<String>,
     pub kernels: Option<Kernels>,
     pub cluster: Option<Cluster>,
     pub device: Device,
@@ -121,6 +122,7 @@ impl Options {
             chat_template: None,
             tokenizer_json: None,
             tokenizer_model: None,
+            codec_model: None,
             kernels: None,
             cluster: None,
             device: Device::Auto,
@@ -165,7 +167,24 @@ impl Options {
             return Err(Error::WrongKind { kind, remedy });
         }
         let (sees, generates) = (kind == ModelKind::Vision, kind.generates());
+        let (is_whole, usual) = (kind.runs_whole_jobs(), Self::new(String::new()));
         let unused = [
+            ("dac_model_id", self.codec_model.is_some() && kind != ModelKind::Speech),
+            ("tok_model_id", self.tokenizer_model.is_some() && is_whole && !is_gguf),
+            ("tokenizer_json", self.tokenizer_json.is_some() && is_whole && kind != ModelKind::Transcription),
+            ("lora", (self.lora.is_some() || !self.merged_loras.is_empty()) && is_whole),
+            ("imatrix", self.imatrix.is_some() && is_whole),
+            ("topology", !self.topology.is_empty() && is_whole),
+            ("device_layers", !self.device_layers.is_empty() && is_whole),
+            (
+                "n_gpu_layers",
+                self.gpu_layers.is_some_and(|layers| (1..usize::MAX).contains(&layers)) && is_whole,
+            ),
+            ("context_length", self.context_length.is_some() && is_whole),
+            ("max_cache_bytes", self.cache_bytes.is_some() && is_whole),
+            ("cache_type", self.cache_type != usual.cache_type && is_whole),
+            ("block_size", self.block_size != usual.block_size && is_whole),
+            ("prefill_chunk", self.prefill_chunk.is_some() && is_whole),
             ("max_edge", self.max_edge.is_some() && !sees),
             ("mmproj", self.projector.is_some() && !sees),
             ("chat_template", self.chat_template.is_some() && !generates),

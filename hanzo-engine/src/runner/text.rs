@@ -12,6 +12,8 @@ use crate::text::tokenizer::gguf::Vocabulary;
 use crate::text::{ChatFormat, Tokenizer};
 use crate::{Error, Result};
 
+const TEKKEN: &str = "tekken.json";
+
 /// The names that templates use, each with its role in GGUF.
 const NAMED_TOKENS: [(&str, &str); 4] =
     [("bos_token", "bos"), ("eos_token", "eos"), ("unk_token", "unknown"), ("pad_token", "padding")];
@@ -53,7 +55,8 @@ impl TextSetup {
         // Each source may know of an end token that the others lack.
         let mut end_tokens = [ids(&config["eos_token_id"]), ids(&generation["eos_token_id"])].concat();
         end_tokens.extend(Tokenizer::named_token(&names, "eos_token").and_then(|token| tokenizer.id(token)));
-        if matches!(checkpoint, Checkpoint::Gguf(_)) || options.chat_template.is_some() {
+        let names_none = end_tokens.is_empty();
+        if names_none || matches!(checkpoint, Checkpoint::Gguf(_)) || options.chat_template.is_some() {
             let usual = USUAL_END_TOKENS.iter().filter_map(|token| tokenizer.id(token));
             end_tokens.extend(usual.filter(|&token| tokenizer.is_control(token)));
         }
@@ -79,22 +82,35 @@ impl TextSetup {
 }
 
 pub(super) fn tokenizer_of(checkpoint: &Checkpoint, options: &Options) -> Result<Tokenizer> {
-    let (path, text) = match (&options.tokenizer_json, checkpoint) {
-        (Some(path), _) => (path.clone(), read_text(path)?.into()),
-        (None, Checkpoint::Gguf(file)) => return Vocabulary(file).tokenizer(),
-        (None, Checkpoint::Folder(folder)) => folder.text("tokenizer.json")?.ok_or_else(|| {
-            let remedy = "save one with transformers, and put it there or name it (`--tokenizer-json`, `with_tokenizer_json`)";
-            Error::not_found(folder.name(), format!("it has no tokenizer.json; {remedy}"))
-        })?,
+    match (&options.tokenizer_json, checkpoint) {
+        (Some(path), _) => Tokenizer::from_json(path, &read_text(path)?, &tokenizer_config(checkpoint)?),
+        (None, Checkpoint::Gguf(file)) => Vocabulary(file).tokenizer(),
+        (None, Checkpoint::Folder(folder)) => tokenizer_in(folder, "", &tokenizer_config(checkpoint)?),
+    }
+}
+
+/// `place` is empty, or a subfolder with its slash.
+pub(super) fn tokenizer_in(folder: &Folder, place: &str, config: &Value) -> Result<Tokenizer> {
+    let text = |name: &str| folder.text(&format!("{place}{name}"));
+    if let Some((path, text)) = text("tokenizer.json")? {
+        return Tokenizer::from_json(&path, &text, config);
+    }
+    if let Some((path, text)) = text(TEKKEN)? {
+        return Tokenizer::from_tekken(&path, &text);
+    }
+    let Some(((path, vocab), (_, merges))) = text("vocab.json")?.zip(text("merges.txt")?) else {
+        let remedy = "save one with transformers, and put it there or name it (`--tokenizer-json`, `with_tokenizer_json`)";
+        return Err(Error::not_found(folder.name(), format!("it has no {place}tokenizer.json; {remedy}")));
     };
-    Tokenizer::from_json(&path, &text, &tokenizer_config(checkpoint)?)
+    Tokenizer::from_merges(&path, &vocab, &merges, config)
 }
 
 pub(super) fn template_source(checkpoint: &Checkpoint) -> Result<Option<String>> {
     let in_folder = |folder: &Folder| match folder.text("chat_template.jinja")? {
         Some((_, text)) => Ok(Some(text.to_string())),
         None => Ok(template::source_in(&folder.json("tokenizer_config.json")?)
-            .or(template::source_in(&folder.json("chat_template.json")?))),
+            .or(template::source_in(&folder.json("chat_template.json")?))
+            .or_else(|| folder.has(TEKKEN).then(|| template::TEKKEN.into()))),
     };
     match checkpoint {
         Checkpoint::Folder(folder) => in_folder(folder),

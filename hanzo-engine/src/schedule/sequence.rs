@@ -112,7 +112,7 @@ impl Sequence {
     }
 
     pub fn contents(&self, page: usize) -> Contents {
-        let tiles = self.outline.tiles_in(page * PAGE_TOKENS..(page + 1) * PAGE_TOKENS);
+        let tiles = self.outline.tiles_for(page * PAGE_TOKENS..(page + 1) * PAGE_TOKENS);
         Contents {
             tokens: self.tokens.as_chunks().0[page],
             tiles: tiles.map(|(start, tile)| (*start, tile.digest)).collect(),

@@ -6,6 +6,12 @@ mod stream;
 pub(crate) mod template;
 pub(crate) mod tokenizer;
 
-pub(crate) use chat::{ChatFormat, Expansions, validate as validate_chat};
+#[cfg(feature = "audio")]
+pub(crate) use chat::markers;
+pub(crate) use chat::{
+    ChatFormat,
+    markers::{Expansions, Markup},
+    validate as validate_chat,
+};
 pub(crate) use stream::TextStream;
 pub use tokenizer::Tokenizer;

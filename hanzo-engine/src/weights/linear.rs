@@ -71,12 +71,11 @@ impl Weights<'_> {
 
     /// A layer whose matrix a model has made from [`values`](Self::values), with this place's bias if it has one.
     pub fn linear_of(&self, matrix: &[f32], inputs: usize) -> Result<Linear> {
-        let bias = self.bias(&[matrix.len() / inputs])?;
-        let source = LinearSource {
-            matrix: Source::of_floats(inputs, matrix),
-            dtype: DType::F32,
-            bias: bias.as_deref(),
-        };
+        self.linear_with(matrix, inputs, self.bias(&[matrix.len() / inputs])?.as_deref())
+    }
+
+    pub fn linear_with(&self, matrix: &[f32], inputs: usize, bias: Option<&[f32]>) -> Result<Linear> {
+        let source = LinearSource { matrix: Source::of_floats(inputs, matrix), dtype: DType::F32, bias };
         let runs = self
             .runs(&[source], &[Default::default()], inputs, |backend, sources| backend.matrices(sources))?;
         Ok(Linears { runs, hook: None })

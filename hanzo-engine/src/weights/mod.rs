@@ -10,6 +10,7 @@ mod names;
 mod part;
 mod precision;
 mod share;
+mod shelf;
 mod stack;
 mod topology;
 
@@ -29,6 +30,9 @@ pub(crate) use names::is_used;
 pub(crate) use part::{Part, halves_order};
 pub(crate) use precision::{Precision, WeightBytes};
 pub(crate) use share::Share;
+pub(crate) use shelf::Shelf;
+#[cfg(feature = "diffusion")]
+pub(crate) use shelf::Staged;
 pub use topology::Topology;
 
 use crate::backend::{Backend, Backends};
@@ -93,7 +97,32 @@ impl<'a> Weights<'a> {
 
     /// For keys and values that last only a layer. F32 is the faster on a CPU, and F16 on a GPU.
     pub fn scratch_cache_type(&self) -> CacheType {
-        if self.backends.uses_gpu { self.precision.cache(PagedCacheType::Auto) } else { CacheType::F32 }
+        if self.backends.uses_gpu { self.cache_type() } else { CacheType::F32 }
+    }
+
+    /// For keys and values that are read many times, and are not in the paged cache.
+    pub fn cache_type(&self) -> CacheType {
+        self.precision.cache(PagedCacheType::Auto)
+    }
+
+    /// For layers whose rows are not a step's tokens, which adapters cannot follow.
+    pub fn without_adapters(&self) -> Self {
+        let purpose =
+            if matches!(self.purpose, Purpose::Adaptable(_)) { Purpose::Plain } else { self.purpose };
+        Self { purpose, ..self.clone() }
+    }
+
+    /// Whether there is any tensor under this place.
+    pub fn exists(&self) -> bool {
+        self.tensors
+            .range(self.prefix.clone()..)
+            .next()
+            .is_some_and(|(name, _)| name.starts_with(&self.prefix))
+    }
+
+    /// The places below this one that are numbered from zero.
+    pub fn numbered(&self) -> Vec<Self> {
+        (0..).map(|index| self.at(index)).take_while(Self::exists).collect()
     }
 
     pub fn has(&self, name: &str) -> bool {
@@ -104,6 +133,10 @@ impl<'a> Weights<'a> {
     pub fn rows_of(&self, name: &str) -> Result<usize> {
         let rows = self.tensors.get(&self.path(name)).and_then(|tensor| tensor.shape.first().copied());
         rows.filter(|&rows| rows > 0).ok_or_else(|| self.lacks(name))
+    }
+
+    pub fn shape_of(&self, name: &str) -> Result<&[usize]> {
+        self.tensors.get(&self.path(name)).map(|tensor| &tensor.shape[..]).ok_or_else(|| self.lacks(name))
     }
 
     pub fn columns_of(&self, name: &str) -> Result<usize> {
@@ -124,6 +157,17 @@ impl<'a> Weights<'a> {
     /// A small tensor's values, for a model to arrange before they are uploaded.
     pub fn values(&self, name: &str, shape: &[usize]) -> Result<Vec<f32>> {
         self.find(name, shape)?.floats()
+    }
+
+    /// One row of a large matrix.
+    pub fn row(&self, name: &str, row: usize, columns: usize) -> Result<Vec<f32>> {
+        let (rows, mut values) = (self.rows_of(name)?.max(row + 1), vec![0.0; columns]);
+        self.find(name, &[rows, columns])?.contents()?.source(columns).read_row(row, &mut values);
+        Ok(values)
+    }
+
+    pub fn scalar(&self, name: &str) -> Result<f32> {
+        Ok(self.values(name, &[1])?[0])
     }
 
     pub fn vector(&self, name: &str, len: usize) -> Result<Tensor<1>> {
@@ -151,7 +195,7 @@ impl<'a> Weights<'a> {
         Ok(Plan { dtype, importance })
     }
 
-    fn bias(&self, shape: &[usize]) -> Result<Option<Vec<f32>>> {
+    pub fn bias(&self, shape: &[usize]) -> Result<Option<Vec<f32>>> {
         self.has("bias").then(|| self.values("bias", shape)).transpose()
     }
 

@@ -1,19 +1,32 @@
 //! What a tensor's name says of it.
 
-pub(super) fn is_for_images(name: &str) -> bool {
-    name.split('.').any(|part| ["vision_model", "vision_tower", "visual", "connector"].contains(&part))
+/// Whether it is in an encoder of images or sounds, or in its projection into a decoder.
+pub(super) fn is_in_tower(name: &str) -> bool {
+    const TOWERS: [&str; 10] = [
+        "audio_tower",
+        "connector",
+        "embed_tokens_extend",
+        "multi_modal_projector",
+        "resampler",
+        "vision_embed_tokens",
+        "vision_model",
+        "vision_tower",
+        "visual",
+        "vpm",
+    ];
+    name.split('.').any(|part| TOWERS.contains(&part))
 }
 
-/// Checkpoints may have further layers that predict later tokens, or an image encoder that is not wanted.
-pub(crate) fn is_used(name: &str, layers: usize, sees: bool) -> bool {
+/// Checkpoints may have further layers that predict later tokens, or a tower that is not wanted.
+pub(crate) fn is_used(name: &str, layers: usize, has_towers: bool) -> bool {
     !name.starts_with("mtp.")
         && text_layer(name).is_none_or(|layer| layer < layers)
-        && (sees || !is_for_images(name))
+        && (has_towers || !is_in_tower(name))
 }
 
-/// The number of the layer that a tensor is in, unless it is in an image encoder.
+/// The number of the layer that a tensor is in, unless it is in a tower.
 pub(super) fn text_layer(name: &str) -> Option<usize> {
-    layer_of(name).filter(|_| !is_for_images(name))
+    layer_of(name).filter(|_| !is_in_tower(name))
 }
 
 pub(super) fn layer_of(name: &str) -> Option<usize> {

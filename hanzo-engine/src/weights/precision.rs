@@ -2,7 +2,7 @@
 
 use hanzo_engine_kernels::{CacheType, DType};
 
-use super::names::{is_for_images, layer_of, text_layer};
+use super::names::{is_in_tower, layer_of, text_layer};
 use super::{Importance, Isq, ModelDType, PagedCacheType, Topology};
 use crate::Device;
 use crate::format::{StoredTensor, Tensors};
@@ -103,8 +103,8 @@ impl Precision {
     }
 
     fn wanted(&self, isq: Isq, name: &str) -> DType {
-        // An image encoder is small beside its decoder, and loses much below eight bits.
-        if is_for_images(name) {
+        // A tower is small beside its decoder, and loses much below eight bits.
+        if is_in_tower(name) {
             return DType::Q8_0;
         }
         // This is small too, and half of it is rounded again when it is transposed.
@@ -125,8 +125,8 @@ impl Precision {
 /// These run once for a whole text, or are small and steer the rest, so quantizing them would only lose accuracy.
 fn stays_unquantized(name: &str) -> bool {
     const HEADS: [&str; 3] = ["classifier", "pooler", "score"];
-    const GATES: [&str; 6] =
-        ["gate", "shared_expert_gate", "in_proj_a", "in_proj_b", "in_proj_ba", "indexer"];
+    const GATES: [&str; 7] =
+        ["gate", "shared_expert_gate", "in_proj_a", "in_proj_b", "in_proj_ba", "indexer", "altup"];
     name.split('.').any(|part| HEADS.contains(&part) || GATES.contains(&part) || part.ends_with("_Dense"))
 }
 

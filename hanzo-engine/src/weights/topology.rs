@@ -193,6 +193,10 @@ fn from_yaml(text: &str) -> Result<Vec<Rule>> {
 }
 
 impl Topology {
+    pub(crate) fn is_empty(&self) -> bool {
+        self.rules.is_empty()
+    }
+
     /// Reads a file of either form, of up to 1 MiB.
     pub fn from_path(path: impl AsRef<Path>) -> Result<Self> {
         read_text(path.as_ref())?.parse().map_err(|error| Error::file(path.as_ref(), error))

@@ -31,8 +31,8 @@ const STATISTICS: usize = 2;
 /// One call's inputs.
 #[derive(Clone, Copy)]
 pub struct Attend<'a> {
-    /// The queries, keys and values, with a row for each of the spans' tokens.
-    pub qkv: [&'a Handle; 3],
+    /// A row for each of the spans' tokens.
+    pub queries: &'a Handle,
     /// The spans, and their words on the GPU.
     pub spans: (&'a Spans, &'a Handle),
     /// The factor of the scores.
@@ -46,13 +46,12 @@ pub struct Attend<'a> {
 }
 
 impl Gpu {
-    /// Stores the keys and values, then attends to all that each token sees. The cache must have the spans' pages.
+    /// Attends to all that each token sees, which must have been written.
     pub fn attend(&self, cache: &KvPages, call: Attend) -> Handle {
-        let (Attend { qkv: [queries, keys, values], spans: (spans, table), .. }, head) = (call, cache.head);
+        let (Attend { queries, spans: (spans, table), .. }, head) = (call, cache.head);
         let buffer = cache.buffer.as_ref().expect("the cache has been grown");
-        self.write_cache(cache, buffer, table, [keys, values]);
-
-        let (group, rows) = (words(queries) / words(keys), words(queries) / head.dim);
+        let rows = words(queries) / head.dim;
+        let group = rows / spans.tokens / cache.heads;
         let (band_rows, least_pages) =
             if cache.uses_matrix_units { (warps::ROWS, 2) } else { (portable::ROWS, 4) };
         let bands = (spans.longest_tile * group).div_ceil(band_rows);

@@ -99,13 +99,9 @@ impl Gpu {
         Ok(())
     }
 
-    pub(super) fn write_cache(
-        &self,
-        cache: &KvPages,
-        buffer: &Handle,
-        table: &Handle,
-        [keys, values]: [&Handle; 2],
-    ) {
+    /// Stores a row of keys and of values for each token of a table of spans. The cache must have their pages.
+    pub fn write_cache(&self, cache: &KvPages, table: &Handle, [keys, values]: [&Handle; 2]) {
+        let buffer = cache.buffer.as_ref().expect("the cache has been grown");
         let count = words(keys) / cache.head.dim * cache.head.words;
         let [keys, values, table, buffer] = [keys, values, table, buffer].map(arg);
         // SAFETY: the table has a slot for each token, and the caller has grown the cache to hold them.

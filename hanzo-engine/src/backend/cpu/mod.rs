@@ -134,6 +134,11 @@ impl Backend for CpuBackend {
         self.upload(self.0.mix(Floats::of(x).get(), &weights, count), width)
     }
 
+    fn gather_padded(&self, table: &Tensor<2>, rows: &[u32]) -> Tensor<2> {
+        let [_, width] = table.dims();
+        self.upload(self.0.gather(Floats::of(table.clone()).get(), width, rows), width)
+    }
+
     fn hadamard(&self, x: Tensor<2>, signs: Tensor<1>, block: usize, is_inverse: bool) -> Tensor<2> {
         let mut x = Floats::of(x);
         self.0.hadamard(x.get_mut(), Floats::of(signs).get(), block, is_inverse);

@@ -42,20 +42,21 @@ impl<T: Entries + Send> Store for Kept<T> {
 }
 
 impl KvCache for Kept<KvPages> {
-    fn attend(
-        &mut self,
+    fn write(&mut self, spans: &[Span], keys_and_values: [Tensor<2>; 2]) {
+        let (Self(backend, pages), [keys, values]) = (self, keys_and_values.map(Floats::of));
+        backend.0.write_cache(pages, spans, keys.get(), values.get());
+    }
+
+    fn read(
+        &self,
         spans: &[Span],
-        qkv: [Tensor<2>; 3],
+        queries: Tensor<2>,
         scoring: Scoring,
         sinks: Option<Tensor<1>>,
     ) -> Tensor<2> {
-        let (Self(backend, pages), [_, width]) = (self, qkv[0].dims());
-        let ([queries, keys, values], sinks) = (qkv.map(Floats::of), sinks.map(Floats::of));
-        backend.0.write_cache(pages, spans, keys.get(), values.get());
-        backend.upload(
-            backend.0.attend(pages, spans, queries.get(), scoring, sinks.as_ref().map(Floats::get)),
-            width,
-        )
+        let (Self(backend, pages), [_, width], sinks) = (self, queries.dims(), sinks.map(Floats::of));
+        let sinks = sinks.as_ref().map(Floats::get);
+        backend.upload(backend.0.attend(pages, spans, Floats::of(queries).get(), scoring, sinks), width)
     }
 }
 

@@ -68,28 +68,64 @@ impl Entries for KvPages {
     }
 }
 
-impl KvCache for Kept<KvPages> {
-    fn attend(
-        &mut self,
+impl Kept<KvPages> {
+    /// Gives `work` the spans as a table on the GPU, which is sent only once for all the layers that have it.
+    fn with_table<T>(
+        &self,
         spans: &[Span],
-        qkv: [Tensor<2>; 3],
+        has_window: bool,
+        work: impl FnOnce((&Spans, &Handle)) -> T,
+    ) -> T {
+        let (sent, spans) = (&mut self.1.sent().spans[usize::from(has_window)], Spans::new(spans));
+        sent.take_if(|(known, _)| *known != spans);
+        let (spans, table) = sent.get_or_insert_with(|| (spans.clone(), self.1.0.gpu.upload(spans.words)));
+        work((spans, table))
+    }
+
+    fn write_at(&self, table: &Handle, keys_and_values: [Tensor<2>; 2]) {
+        self.1.0.gpu.write_cache(&self.0, table, keys_and_values.map(buffer).each_ref());
+    }
+
+    fn read_at(
+        &self,
+        spans: (&Spans, &Handle),
+        queries: Tensor<2>,
         Scoring { scale, window, soft_cap }: Scoring,
         sinks: Option<Tensor<1>>,
     ) -> Tensor<2> {
-        let Self(pages, backend) = self;
-        let (gpu, sent, spans) =
-            (&backend.0.gpu, &mut backend.sent().spans[usize::from(window.is_some())], Spans::new(spans));
-        sent.take_if(|(known, _)| *known != spans);
-        let (spans, table) = sent.get_or_insert_with(|| (spans.clone(), gpu.upload(spans.words)));
-        let ([_, width], qkv, sinks) = (qkv[0].dims(), qkv.map(buffer), sinks.map(buffer));
-        let spans = (&*spans, &*table);
-        backend.tensor(
-            gpu.attend(
-                pages,
-                Attend { qkv: qkv.each_ref(), spans, scale, window, soft_cap, sinks: sinks.as_ref() },
-            ),
-            width,
-        )
+        let (Self(pages, backend), [_, width], sinks) = (self, queries.dims(), sinks.map(buffer));
+        let call =
+            Attend { queries: &buffer(queries), spans, scale, window, soft_cap, sinks: sinks.as_ref() };
+        backend.tensor(backend.0.gpu.attend(pages, call), width)
+    }
+}
+
+impl KvCache for Kept<KvPages> {
+    fn write(&mut self, spans: &[Span], keys_and_values: [Tensor<2>; 2]) {
+        self.with_table(spans, false, |(_, table)| self.write_at(table, keys_and_values));
+    }
+
+    fn read(
+        &self,
+        spans: &[Span],
+        queries: Tensor<2>,
+        scoring: Scoring,
+        sinks: Option<Tensor<1>>,
+    ) -> Tensor<2> {
+        self.with_table(spans, scoring.window.is_some(), |spans| self.read_at(spans, queries, scoring, sinks))
+    }
+
+    fn attend(
+        &mut self,
+        spans: &[Span],
+        [queries, keys, values]: [Tensor<2>; 3],
+        scoring: Scoring,
+        sinks: Option<Tensor<1>>,
+    ) -> Tensor<2> {
+        self.with_table(spans, scoring.window.is_some(), |spans| {
+            self.write_at(spans.1, [keys, values]);
+            self.read_at(spans, queries, scoring, sinks)
+        })
     }
 }
 

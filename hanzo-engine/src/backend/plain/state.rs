@@ -20,7 +20,7 @@ impl Rows {
         Self { backend: backend.clone(), per_entry, shape, rows: Vec::new() }
     }
 
-    fn read(&self, rows: impl Iterator<Item = usize>) -> Tensor<2> {
+    fn joined(&self, rows: impl Iterator<Item = usize>) -> Tensor<2> {
         Tensor::cat(
             rows.map(|row| self.rows[row].clone().expect("a row is written before it is read")).collect(),
             0,
@@ -37,7 +37,7 @@ impl Rows {
         let (window, [_, width], [both, dim]) =
             (scoring.window.unwrap_or(usize::MAX), queries.dims(), self.shape);
         let (seen, heads) = ((span.start + 1).saturating_sub(window)..span.start + span.len, width / dim);
-        let stored = self.read(seen.clone().map(|position| row_of(span, position))).reshape([
+        let stored = self.joined(seen.clone().map(|position| row_of(span, position))).reshape([
             seen.len(),
             both,
             1,
@@ -67,7 +67,7 @@ impl Rows {
     /// For each token, the rows that it reads and its queries' products with them.
     fn products(&self, reads: &Reads, queries: Tensor<2>) -> impl Iterator<Item = [Tensor<2>; 2]> {
         let (all, heads) =
-            (self.read(reads.rows.iter().map(|&row| row as usize)), queries.dims()[0] / reads.tokens.len());
+            (self.joined(reads.rows.iter().map(|&row| row as usize)), queries.dims()[0] / reads.tokens.len());
         reads.tokens.iter().enumerate().map(move |(token, own)| {
             let rows = all.clone().narrow(0, own.start, own.len());
             [rows.clone(), queries.clone().narrow(0, token * heads, heads).matmul(rows.transpose())]
@@ -86,7 +86,7 @@ impl Rows {
             let state = match leg.from {
                 // A restored state is flat, and has the padding that other backends need.
                 Some(from) => {
-                    let flat = self.read([from as usize].into_iter()).flatten::<1>(0, 1);
+                    let flat = self.joined([from as usize].into_iter()).flatten::<1>(0, 1);
                     flat.narrow(0, 0, rows * width).reshape([rows, width])
                 }
                 None => self.backend.upload(vec![0.0; rows * width], width),
@@ -133,28 +133,33 @@ impl Store for Rows {
 }
 
 impl KvCache for Rows {
-    fn attend(
-        &mut self,
+    fn write(&mut self, spans: &[Span], keys_and_values: [Tensor<2>; 2]) {
+        let both = Tensor::cat(keys_and_values.into(), 1);
+        let rows =
+            spans.iter().flat_map(|span| (0..span.len).map(move |token| row_of(span, span.start + token)));
+        for (token, row) in rows.enumerate() {
+            self.rows[row] = Some(both.clone().narrow(0, token, 1).reshape(self.shape));
+        }
+    }
+
+    fn read(
+        &self,
         spans: &[Span],
-        [queries, keys, values]: [Tensor<2>; 3],
+        queries: Tensor<2>,
         scoring: Scoring,
         sinks: Option<Tensor<1>>,
     ) -> Tensor<2> {
-        let (both, mut outputs, mut first) = (Tensor::cat(vec![keys, values], 1), Vec::new(), 0);
-        for span in spans {
-            for token in 0..span.len {
-                self.rows[row_of(span, span.start + token)] =
-                    Some(both.clone().narrow(0, first + token, 1).reshape(self.shape));
-            }
-            outputs.push(self.attend_span(
+        let mut end = 0;
+        let attend = |span: &Span| {
+            end += span.len;
+            self.attend_span(
                 span,
-                queries.clone().narrow(0, first, span.len),
+                queries.clone().narrow(0, end - span.len, span.len),
                 scoring,
                 sinks.clone(),
-            ));
-            first += span.len;
-        }
-        Tensor::cat(outputs, 0)
+            )
+        };
+        Tensor::cat(spans.iter().map(attend).collect(), 0)
     }
 }
 

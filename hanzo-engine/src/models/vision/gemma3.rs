@@ -3,11 +3,12 @@
 use burn::tensor::Tensor;
 use serde_json::json;
 
-use super::pixels::Pixels;
+use super::clip::Shape;
+use super::pixels::{Pixels, refuse_max_edge};
 use super::siglip::{self, Siglip};
-use super::{Architecture, Configured, Cut, Settings, projector};
+use super::{Architecture, Configured, Cut, Gaze, Markup, Settings, projector};
 use crate::backend::Backend;
-use crate::nn::{Norm, StillWanted, Tower};
+use crate::nn::{Norm, StillWanted, Tower, transposed};
 use crate::picture::Tile;
 use crate::step::MAX_TOKENS_TOGETHER;
 use crate::weights::Linear;
@@ -21,14 +22,14 @@ const GGUF_TENSORS: [(&str, &str); 2] = [
 ];
 
 pub(super) const ARCHITECTURE: Architecture = Architecture {
-    name: "gemma3",
-    decoder: "gemma3_text",
-    marker: MARKER,
-    placeholder: PLACEHOLDER,
-    sees_whole_tiles: true,
-    is_optional: false,
-    projector: projector::Mapping { name: "gemma3", tensors: &[&GGUF_TENSORS, &siglip::GGUF_TENSORS] },
-    configure,
+    gaze: Gaze::WholeTiles,
+    projector: Some(projector::Mapping { name: "gemma3", tensors: &[&GGUF_TENSORS, &siglip::GGUF_TENSORS] }),
+    ..Architecture::new(
+        "gemma3",
+        "gemma3_text",
+        Markup { marker: MARKER, ..Markup::of(PLACEHOLDER) },
+        configure,
+    )
 };
 
 struct Gemma3 {
@@ -37,15 +38,10 @@ struct Gemma3 {
     projection: Linear,
 }
 
-fn configure(Settings { config, processor, max_edge }: &Settings) -> Result<Configured> {
-    let (vision, pixels) = (siglip::Config::new(config, json!({}))?, Pixels::new(processor, 2)?);
-    let side = vision.image_size.0;
-    if max_edge.is_some() {
-        return Err(Error::argument(
-            "max_edge",
-            format!("this model sees every image as {side} pixels square"),
-        ));
-    }
+fn configure(Settings { config, processor, max_edge, .. }: &Settings) -> Result<Configured> {
+    let (vision, pixels) = (Shape::new(config, json!({}))?, Pixels::new(processor, 2)?);
+    let side = vision.image;
+    refuse_max_edge(*max_edge)?;
     if processor["do_pan_and_scan"] == true {
         return Err(Error::Unsupported("Gemma 3 is not supported with `do_pan_and_scan`".into()));
     }
@@ -56,7 +52,8 @@ fn configure(Settings { config, processor, max_edge }: &Settings) -> Result<Conf
     if across.saturating_mul(across) > MAX_TOKENS_TOGETHER {
         return Err(Error::Unsupported(format!("an image can have at most {MAX_TOKENS_TOGETHER} tokens")));
     }
-    let (block, offset) = (vision.side_over(across)?, config["norm_offset"].as_f64().unwrap_or(1.0) as f32);
+    vision.side_over(across)?;
+    let offset = config["norm_offset"].as_f64().unwrap_or(1.0) as f32;
     Ok(Configured {
         cut: Box::new(move |picture| {
             Ok(Cut {
@@ -66,20 +63,18 @@ fn configure(Settings { config, processor, max_edge }: &Settings) -> Result<Conf
         }),
         assemble: Box::new(move |root, width| {
             let (projector, inputs) =
-                (root.holding("mm_soft_emb_norm.weight", "multi_modal_projector"), vision.hidden_size.0);
+                (root.holding("mm_soft_emb_norm.weight", "multi_modal_projector"), vision.encoder.width);
             let name = if projector.has("mm_input_projection.weight") {
                 "mm_input_projection.weight"
             } else {
                 "mm_input_projection_weight"
             };
             let stored = projector.values(name, &[inputs, width])?;
-            let transposed: Vec<_> =
-                (0..width).flat_map(|output| stored[output..].iter().step_by(width)).copied().collect();
             Ok(Box::new(Gemma3 {
-                encoder: Siglip::load(root, &vision, &pixels, block)?,
-                norm: Norm::rms(&projector.at("mm_soft_emb_norm"), inputs, vision.layer_norm_eps)?
+                encoder: Siglip::load(root, vision, &pixels)?,
+                norm: Norm::rms(&projector.at("mm_soft_emb_norm"), inputs, vision.encoder.epsilon)?
                     .offset_by(offset),
-                projection: projector.linear_of(&transposed, inputs)?,
+                projection: projector.linear_of(&transposed(&stored, width), inputs)?,
             }))
         }),
     })

@@ -4,9 +4,10 @@ use burn::tensor::Tensor;
 use serde::Deserialize;
 use serde_json::json;
 
+use super::clip::Shape;
 use super::pixels::{MAX_SIDE, Pixels};
 use super::siglip::{self, Siglip};
-use super::{Architecture, Configured, Cut, Settings, projector};
+use super::{Architecture, Configured, Cut, Markup, Settings, projector};
 use crate::Result;
 use crate::backend::Backend;
 use crate::models::config::{Size, parse, with_defaults};
@@ -18,17 +19,11 @@ const PLACEHOLDER: &str = "<image>";
 const FENCE: &str = "<fake_token_around_image>";
 
 pub(super) const IDEFICS3: Architecture = Architecture {
-    name: "idefics3",
-    decoder: "llama",
-    marker: PLACEHOLDER,
-    placeholder: PLACEHOLDER,
-    sees_whole_tiles: false,
-    is_optional: false,
-    projector: projector::Mapping {
+    projector: Some(projector::Mapping {
         name: "idefics3",
         tensors: &[&[("mm.model.fc", "connector.modality_projection.proj")], &siglip::GGUF_TENSORS],
-    },
-    configure,
+    }),
+    ..Architecture::new("idefics3", "llama", Markup::of(PLACEHOLDER), configure)
 };
 
 pub(super) const SMOLVLM: Architecture = Architecture { name: "smolvlm", ..IDEFICS3 };
@@ -65,12 +60,12 @@ struct Idefics3 {
 }
 
 fn configure(settings: &Settings) -> Result<Configured> {
-    let vision = siglip::Config::new(
+    let vision = Shape::new(
         &settings.config,
         json!({"hidden_size": 1152, "num_attention_heads": 16, "patch_size": 32}),
     )?;
     let (block, side) =
-        (parse::<Config>(&settings.config)?.scale_factor.map_or(2, |size| size.0), vision.image_size.0);
+        (parse::<Config>(&settings.config)?.scale_factor.map_or(2, |size| size.0), vision.image);
     let defaults = json!({"do_resize": true, "do_image_splitting": true, "size": {"longest_edge": 4 * side}});
     let pixels = Pixels::new(&settings.processor, 1)?;
     let splitter = Splitter {
@@ -85,10 +80,10 @@ fn configure(settings: &Settings) -> Result<Configured> {
         assemble: Box::new(move |root, width| {
             let connector = root.holding("modality_projection.proj.weight", "model.connector");
             Ok(Box::new(Idefics3 {
-                encoder: Siglip::load(root, &vision, &pixels, block)?,
+                encoder: Siglip::load(root, vision, &pixels)?,
                 projection: connector.linear(
                     "modality_projection.proj",
-                    vision.hidden_size.0 * block * block,
+                    vision.encoder.width * block * block,
                     width,
                 )?,
             }))
@@ -109,10 +104,9 @@ impl Splitter {
         let placeholders = PLACEHOLDER.repeat(self.tokens_across * self.tokens_across);
         if self.processor.do_image_splitting && edge > side {
             picture = self.scale(picture, edge.next_multiple_of(side), side)?;
+            tiles.extend(picture.crops([side; 2]).map(tile));
             for row in 0..picture.height / side {
                 for column in 0..picture.width / side {
-                    let pixels = picture.square(side, row, column).collect::<Vec<_>>().concat();
-                    tiles.push(tile(Picture { width: side, height: side, pixels }));
                     text += &format!("{FENCE}<row_{}_col_{}>{placeholders}", row + 1, column + 1);
                 }
                 text += "\n";

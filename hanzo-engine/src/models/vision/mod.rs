@@ -1,7 +1,19 @@
 //! The architectures that let a decoder see: how each cuts up an image, and the tower that encodes the tiles.
 
+mod canvas;
+mod clip;
 mod gemma3;
+mod gemma3n;
+mod idefics2;
 mod idefics3;
+mod llama4;
+mod llava;
+mod minicpm;
+mod mistral3;
+mod mllama;
+mod mobilenet;
+mod phi3;
+pub(crate) mod phi4;
 mod pixels;
 pub(crate) mod projector;
 mod qwen;
@@ -10,20 +22,34 @@ mod siglip;
 use serde_json::Value;
 
 use super::config::architecture_name;
+use super::senses::{Cut, Settings};
 use crate::Result;
-use crate::nn::Tower;
-use crate::picture::{Picture, Tile};
-use crate::weights::Weights;
+use crate::format::Tensors;
+use crate::picture::Picture;
+use crate::text::Markup;
 
 pub(crate) const REGISTRY: &[Architecture] = &[
+    idefics2::ARCHITECTURE,
     idefics3::IDEFICS3,
     idefics3::SMOLVLM,
     qwen::QWEN2_VL,
     qwen::QWEN2_5_VL,
     qwen::QWEN3_VL,
+    qwen::QWEN3_VL_MOE,
+    qwen::QWEN3_OMNI,
     qwen::QWEN3_5,
     qwen::QWEN3_5_MOE,
     gemma3::ARCHITECTURE,
+    gemma3n::ARCHITECTURE,
+    llama4::ARCHITECTURE,
+    mllama::ARCHITECTURE,
+    mistral3::ARCHITECTURE,
+    llava::LLAVA,
+    llava::LLAVA_NEXT,
+    phi3::ARCHITECTURE,
+    phi4::CONVERTED,
+    phi4::ORIGINAL,
+    minicpm::ARCHITECTURE,
 ];
 
 pub(crate) struct Architecture {
@@ -31,44 +57,52 @@ pub(crate) struct Architecture {
     pub name: &'static str,
     /// The `model_type` of its usual decoder.
     pub decoder: &'static str,
-    /// The token that a chat template writes for an image.
-    pub marker: &'static str,
-    /// The token whose place the tower's rows take.
-    pub placeholder: &'static str,
-    /// Whether the tokens of a tile all see each other in the decoder.
-    pub sees_whole_tiles: bool,
+    pub markup: Markup,
+    pub gaze: Gaze,
     /// Whether it is as much a text model, and loads as one when that is asked for.
     pub is_optional: bool,
-    pub projector: projector::Mapping,
+    /// `None` if it is not read from GGUF.
+    pub projector: Option<projector::Mapping>,
+    /// Renames tensors, before the decoder's architecture does, and drops those of parts that are not run.
+    pub adapt: fn(Tensors) -> Tensors,
     pub configure: fn(&Settings) -> Result<Configured>,
 }
 
-pub(crate) struct Settings {
-    /// The whole model's, in transformers' form.
-    pub config: Value,
-    /// That of its image processor.
-    pub processor: Value,
-    /// The user's limit on an image's longer side.
-    pub max_edge: Option<usize>,
-}
-
-pub(crate) struct Configured {
-    pub cut: Cutter,
-    pub assemble: AssembleTower,
+/// How a decoder's tokens see those of an image.
+#[derive(Clone, Copy, PartialEq)]
+pub(crate) enum Gaze {
+    /// As they see text.
+    Causal,
+    /// The tokens of a tile all see each other.
+    WholeTiles,
+    /// Through cross-attention.
+    Across,
 }
 
 /// Resizes an image as the model's processor does.
 pub(crate) type Cutter = Box<dyn Fn(Picture) -> Result<Cut> + Send + Sync>;
-/// Is given the weights and the width of the decoder.
-pub(crate) type AssembleTower = Box<dyn FnOnce(&Weights, usize) -> Result<Box<dyn Tower>>>;
-
-pub(crate) struct Cut {
-    /// Takes the place of the marker. It has a run of placeholders for each tile.
-    pub text: String,
-    pub tiles: Vec<Tile>,
-}
+type Configured = super::senses::Configured<Cutter>;
 
 impl Architecture {
+    const fn new(
+        name: &'static str,
+        decoder: &'static str,
+        markup: Markup,
+        configure: fn(&Settings) -> Result<Configured>,
+    ) -> Self {
+        let adapt = std::convert::identity;
+        Self {
+            name,
+            decoder,
+            markup,
+            gaze: Gaze::Causal,
+            is_optional: false,
+            projector: None,
+            adapt,
+            configure,
+        }
+    }
+
     pub fn for_config(config: &Value) -> Option<&'static Self> {
         let name = architecture_name(config).ok()?;
         REGISTRY.iter().find(|each| each.name == name)

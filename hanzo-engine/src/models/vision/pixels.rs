@@ -5,11 +5,13 @@ use serde_json::{Value, json};
 
 use crate::media::{self, Filter};
 use crate::models::config::{parse, with_defaults};
+use crate::nn::Levels;
 use crate::picture::Picture;
 use crate::{Error, Result};
 
 /// No processor scales an image beyond this.
 pub(super) const MAX_SIDE: usize = 4096;
+const MAX_ASPECT_RATIO: usize = 200;
 
 #[derive(Deserialize)]
 struct Config {
@@ -24,13 +26,25 @@ struct Config {
 #[derive(Clone, Copy)]
 pub(super) struct Pixels {
     filter: Filter,
-    /// For each channel, what each byte stands for.
-    pub levels: [[f32; 256]; 3],
+    pub levels: Levels,
+    /// The colour that stands for zero.
+    pub mean: [u8; 3],
 }
 
 impl Pixels {
     /// `resample` is Pillow's number for the processor's default filter.
     pub fn new(processor: &Value, resample: u8) -> Result<Self> {
+        Self::rounding(processor, resample, std::convert::identity)
+    }
+
+    /// The same where the colours are normalized as CLIP's are, unless the processor says otherwise.
+    pub fn like_clip(processor: &Value, resample: u8) -> Result<Self> {
+        let colours = json!({"image_mean": [0.481_454_66, 0.457_827_5, 0.408_210_73], "image_std": [0.268_629_54, 0.261_302_58, 0.275_777_11]});
+        Self::new(&with_defaults(processor, colours), resample)
+    }
+
+    /// For a processor whose arithmetic is less precise.
+    pub fn rounding(processor: &Value, resample: u8, round: fn(f32) -> f32) -> Result<Self> {
         let defaults = json!({
             "resample": resample, "do_rescale": true, "rescale_factor": 1.0 / 255.0, "do_normalize": true,
             "image_mean": [0.5, 0.5, 0.5], "image_std": [0.5, 0.5, 0.5],
@@ -45,20 +59,44 @@ impl Pixels {
             }
         };
         let level = |channel: usize, byte: usize| {
-            let value = byte as f32 * if config.do_rescale { config.rescale_factor } else { 1.0 };
+            let value = round(byte as f32 * if config.do_rescale { config.rescale_factor } else { 1.0 });
             if config.do_normalize {
-                (value - config.image_mean[channel]) / config.image_std[channel]
+                round(round(value - round(config.image_mean[channel])) / round(config.image_std[channel]))
             } else {
                 value
             }
         };
         Ok(Self {
             filter,
+            mean: config.image_mean.map(|mean| (mean * 255.0) as u8),
             levels: std::array::from_fn(|channel| std::array::from_fn(|byte| level(channel, byte))),
         })
     }
 
     pub fn resize(&self, picture: Picture, width: usize, height: usize) -> Result<Picture> {
-        media::resize(picture, width, height, self.filter)
+        media::resize(picture, width.max(1), height.max(1), self.filter)
     }
+
+    /// Scales a picture down until it keeps to the user's limit.
+    pub fn within(&self, picture: Picture, max_edge: Option<usize>) -> Result<Picture> {
+        let longer = picture.width.max(picture.height);
+        let [width, height] =
+            [picture.width, picture.height].map(|len| len * max_edge.unwrap_or(longer).min(longer) / longer);
+        self.resize(picture, width, height)
+    }
+}
+
+/// For the processors that would make a very thin picture huge.
+pub(super) fn refuse_sliver(picture: &Picture) -> Result<()> {
+    if picture.width.max(picture.height) > MAX_ASPECT_RATIO * picture.width.min(picture.height) {
+        let reason = format!("for this model, one side can be at most {MAX_ASPECT_RATIO} times the other");
+        return Err(Error::argument("image", reason));
+    }
+    Ok(())
+}
+
+pub(super) fn refuse_max_edge(max_edge: Option<usize>) -> Result<()> {
+    max_edge.map_or(Ok(()), |_| {
+        Err(Error::argument("max_edge", "this model scales every image to a size of its own"))
+    })
 }

@@ -7,7 +7,7 @@ use crate::format::Tensors;
 use crate::format::gguf::Gguf;
 use crate::models::gguf::rows_of;
 use crate::models::names::{Names, rename};
-use crate::{Error, Result};
+use crate::{Error, Result, Tokenizer};
 
 pub(crate) struct Mapping {
     /// The value of `clip.projector_type`.
@@ -18,6 +18,7 @@ pub(crate) struct Mapping {
 
 pub(crate) struct Projector {
     pub architecture: &'static Architecture,
+    mapping: &'static Mapping,
     file: Gguf,
 }
 
@@ -31,14 +32,14 @@ impl Projector {
                 "it has no `clip.projector_type`, so it is not an mmproj file",
             ));
         };
-        let Some(architecture) = REGISTRY
+        let Some((architecture, mapping)) = REGISTRY
             .iter()
-            .filter(|each| each.projector.name == name)
-            .min_by_key(|each| each.decoder != decoder.name)
+            .filter_map(|each| Some((each, each.projector.as_ref().filter(|own| own.name == name)?)))
+            .min_by_key(|(each, _)| each.decoder != decoder.name)
         else {
             return Err(Error::file(&file.path, format!("its projector `{name}` is not supported")));
         };
-        let projector = Self { architecture, file };
+        let projector = Self { architecture, mapping, file };
         if architecture.decoder != decoder.name || projector.setting("projection_dim") != *width {
             return Err(Error::file(
                 &projector.file.path,
@@ -60,7 +61,7 @@ impl Projector {
     }
 
     /// Each setting has all the names that any of the architectures gives it.
-    pub fn settings(&self, max_edge: Option<usize>) -> Settings {
+    pub fn settings(&self, max_edge: Option<usize>, tokenizer: Tokenizer) -> Settings {
         let (width, layers, heads) = (
             self.setting("embedding_length"),
             self.setting("block_count"),
@@ -90,6 +91,7 @@ impl Projector {
                 "size": edge.is_u64().then(|| json!({"longest_edge": edge})),
             }),
             max_edge,
+            tokenizer,
         }
     }
 
@@ -108,7 +110,7 @@ impl Projector {
                     format!("it is a variant that is not supported: it has a tensor `{name}`"),
                 )
             };
-            Ok((rename(&meant, self.architecture.projector.tensors).ok_or_else(unknown)?, tensor.clone()))
+            Ok((rename(&meant, self.mapping.tensors).ok_or_else(unknown)?, tensor.clone()))
         });
         renamed.collect()
     }

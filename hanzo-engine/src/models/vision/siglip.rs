@@ -1,17 +1,14 @@
-//! SigLIP's image encoder, which takes squares of one size.
+//! SigLIP's image encoder, which its users also give pictures that are not its own square.
 
 use burn::tensor::Tensor;
-use hanzo_engine_kernels::Activation;
-use serde::Deserialize;
-use serde_json::{Value, json};
 
-use super::pixels::{MAX_SIDE, Pixels};
+use super::clip::Shape;
+use super::pixels::Pixels;
+use crate::Result;
 use crate::backend::Backend;
-use crate::models::config::{Size, activation, parse, with_defaults};
-use crate::nn::{EncoderLayer, Mlp, Norm, Patches, StillWanted, Vit, head_dim};
-use crate::picture::Tile;
+use crate::nn::{Colours, Encoder, EncoderNames, Norm, Patches, Place, Reach, StillWanted, in_blocks};
+use crate::picture::{Picture, Tile};
 use crate::weights::Weights;
-use crate::{Error, Result};
 
 pub(super) const GGUF_TENSORS: [(&str, &str); 11] = [
     ("v.patch_embd", "vision_model.embeddings.patch_embedding"),
@@ -27,99 +24,85 @@ pub(super) const GGUF_TENSORS: [(&str, &str); 11] = [
     ("v.post_ln", "vision_model.post_layernorm"),
 ];
 
-#[derive(Deserialize)]
-pub(super) struct Config {
-    pub hidden_size: Size,
-    intermediate_size: Size,
-    num_hidden_layers: Size,
-    num_attention_heads: Size,
-    pub image_size: Size,
-    patch_size: Size,
-    pub layer_norm_eps: f32,
-    hidden_act: String,
-}
-
 pub(super) struct Siglip {
-    vit: Vit,
+    pub patches: Patches,
+    positions: Tensor<2>,
+    /// Of the square that has those positions, in patches.
+    side: usize,
+    encoder: Encoder,
     norm: Norm,
 }
 
-impl Config {
-    /// `defaults` has those in which the model's class differs from SigLIP's own.
-    pub fn new(config: &Value, defaults: Value) -> Result<Self> {
-        let usual = json!({
-            "hidden_size": 768, "intermediate_size": 3072, "num_hidden_layers": 12, "num_attention_heads": 12,
-            "image_size": 224, "patch_size": 16, "layer_norm_eps": 1e-6, "hidden_act": "gelu_pytorch_tanh",
-        });
-        let config: Self = parse(&with_defaults(&config["vision_config"], with_defaults(&defaults, usual)))?;
-        if !(config.patch_size.0..=MAX_SIDE).contains(&config.image_size.0) {
-            return Err(Error::InvalidModel(format!(
-                "its images must be from one patch to {MAX_SIDE} pixels wide"
-            )));
-        }
-        config.heads_and_activation()?;
-        Ok(config)
-    }
-
-    /// How many runs of `len` patches an image's side has.
-    pub fn side_over(&self, len: usize) -> Result<usize> {
-        let side = self.image_size.0 / self.patch_size.0;
-        let uneven = || Error::InvalidModel(format!("its {side} patches a side cannot be merged by {len}"));
-        side.is_multiple_of(len).then(|| side / len).ok_or_else(uneven)
-    }
-
-    fn heads_and_activation(&self) -> Result<(usize, Activation)> {
-        Ok((head_dim(self.hidden_size.0, self.num_attention_heads.0)?, activation(&self.hidden_act)?))
-    }
-}
-
 impl Siglip {
-    pub fn load(root: &Weights, config: &Config, pixels: &Pixels, block: usize) -> Result<Self> {
-        let model = root.holding("embeddings.patch_embedding.weight", "vision_model");
-        let (width, side, (head_dim, activation)) =
-            (config.hidden_size.0, config.side_over(1)?, config.heads_and_activation()?);
-        let norm = |weights: Weights| Norm::layer(&weights, width, config.layer_norm_eps);
-        let layer = |index| {
-            let weights = model.at("encoder.layers").at(index);
-            let (attention, widths) = (weights.at("self_attn"), [width, config.intermediate_size.0, width]);
-            Ok(EncoderLayer {
-                attention_norm: norm(weights.at("layer_norm1"))?,
-                qkv: attention.linears(width, ["q_proj", "k_proj", "v_proj"].map(|name| (name, width)))?,
-                output: attention.linear("out_proj", width, width)?,
-                feed_forward_norm: norm(weights.at("layer_norm2"))?,
-                feed_forward: Box::new(Mlp::load(&weights.at("mlp"), ["fc1", "fc2"], widths, activation)?),
-            })
-        };
-        let embeddings = model.at("embeddings");
-        let vit = Vit {
-            patches: Patches::load(
-                &embeddings.at("patch_embedding"),
-                width,
-                config.patch_size.0,
-                1,
-                pixels.levels,
+    pub fn load(root: &Weights, shape: Shape, pixels: &Pixels) -> Result<Self> {
+        let (model, side) = (root.holding("embeddings.patch_embedding.weight", "vision_model"), shape.side());
+        Ok(Self {
+            patches: shape.patches(&model.at("embeddings.patch_embedding"), pixels)?,
+            positions: model.table(
+                "embeddings.position_embedding.weight",
+                side * side,
+                shape.encoder.width,
             )?,
-            block,
-            positions: Some((embeddings.values("position_embedding.weight", &[side * side, width])?, side)),
-            rotates: false,
-            windows: None,
-            cache_type: root.scratch_cache_type(),
-            heads: config.num_attention_heads.0,
-            head_dim,
-            layers: (0..config.num_hidden_layers.0).map(layer).collect::<Result<_>>()?,
-        };
-        Ok(Self { vit, norm: norm(model.at("post_layernorm"))? })
+            side,
+            encoder: Encoder::load(&model.at("encoder.layers"), &EncoderNames::CLIP, shape.encoder)?,
+            norm: shape.layer_norm(&model.at("post_layernorm"))?,
+        })
     }
 
-    /// Returns `[token, patch of its block, width]`.
+    /// For its own square. Returns `[token, patch of its block, width]`.
     pub fn forward(
         &self,
         tile: &Tile,
         backend: &dyn Backend,
         still_wanted: StillWanted,
     ) -> Result<Tensor<3>> {
-        let x = self.norm.forward(self.vit.forward(tile, &[], backend, still_wanted)?.remove(0), backend);
+        let places = in_blocks([tile.rows, tile.columns], self.side / tile.rows);
+        let positions =
+            backend.gather(&self.positions, places.iter().map(|[row, column]| row * self.side + column));
+        let x = self.patches.embed(&self.patches.colours(&tile.picture), &places, backend) + positions;
+        let x = self.norm.forward(self.encoder.forward(x, Reach::All, None, backend, still_wanted)?, backend);
         let [patches, width] = x.dims();
         Ok(x.reshape([tile.tokens(), patches / tile.tokens(), width]))
+    }
+
+    /// For any shape. Returns a row for each patch, line after line.
+    pub fn forward_any(
+        &self,
+        picture: &Picture,
+        backend: &dyn Backend,
+        still_wanted: StillWanted,
+    ) -> Result<Tensor<2>> {
+        let grid = [picture.height, picture.width].map(|len| len / self.patches.side);
+        let x = self.unnormalized(
+            &self.patches.colours(picture),
+            &in_blocks(grid, 1),
+            grid,
+            backend,
+            still_wanted,
+        )?;
+        Ok(self.norm.forward(x, backend))
+    }
+
+    /// The positions are spread over the first patches, which fill `grid`. The others are padding, and are not seen.
+    pub fn unnormalized(
+        &self,
+        colours: &Colours,
+        places: &[Place],
+        grid: [usize; 2],
+        backend: &dyn Backend,
+        still_wanted: StillWanted,
+    ) -> Result<Tensor<2>> {
+        let ([rows, columns], seen) = (grid.map(|len| self.nearest_positions(len)), grid[0] * grid[1]);
+        let position = |&[row, column]: &Place| Some(rows.get(row)? * self.side + columns.get(column)?);
+        let positions =
+            backend.gather(&self.positions, places.iter().map(|place| position(place).unwrap_or(0)));
+        let x = self.patches.embed(colours, places, backend) + positions;
+        self.encoder.forward(x, Reach::Leading(&[[places.len(), seen]]), None, backend, still_wanted)
+    }
+
+    /// The arithmetic rounds as transformers' does, which decides for a patch that starts on an edge.
+    fn nearest_positions(&self, len: usize) -> Vec<usize> {
+        let edges = Vec::from_iter((1..self.side).map(|edge| (edge as f64 / self.side as f64) as f32));
+        (0..len).map(|at| edges.partition_point(|&edge| edge <= at as f32 * (len as f32).recip())).collect()
     }
 }

@@ -47,7 +47,7 @@ pub(in crate::runner) fn announce(
         window_pages: span.window_pages.clone(),
         is_long: span.is_long,
         outputs: span.outputs,
-        tiles: span.outline.tiles.iter().map(|(start, tile)| [*start, tile.rows, tile.columns]).collect(),
+        tiles: span.outline.pictures().map(|(start, tile)| [*start, tile.rows, tile.columns]).collect(),
         together: span.outline.together.clone(),
     };
     let shapes =
@@ -65,9 +65,8 @@ pub(in crate::runner) fn announce(
 
 pub(super) fn receive(group: &Group, backend: &dyn Backend) -> Result<(Step, Vec<ImageRows>)> {
     let (SentStep { tokens, spans, legs, counts, images }, values) = group.relay()?;
-    let tile = |[start, rows, columns]: [usize; 3]| {
-        (start, Arc::new(Tile::new(Picture { width: 0, height: 0, pixels: Vec::new() }, rows, columns)))
-    };
+    let tile =
+        |[start, rows, columns]: [usize; 3]| (start, Arc::new(Tile::new(Picture::default(), rows, columns)));
     let span = |SentSpan { positions, pages, window_pages, is_long, outputs, tiles, together }| {
         let outline =
             Outline { tiles: tiles.into_iter().map(tile).collect(), together, ..Outline::default() };

@@ -5,6 +5,7 @@ use std::collections::HashMap;
 use serde_json::{Value, json};
 
 use super::ChatFormat;
+use crate::request::Attachment;
 use crate::{Message, TextMessageRole, TextMessages, Tool, ToolCallResponse};
 
 /// Without this, small models answer a result by repeating their call.
@@ -118,7 +119,7 @@ fn join(text: &mut String, separator: &str, more: &str) {
 fn merge(message: &mut Message, separator: &str, more: &Message) {
     join(&mut message.text, separator, &more.text);
     let shift = message.text.len() - more.text.len();
-    message.images.extend(more.images.iter().map(|(at, image)| (at + shift, image.clone())));
+    message.attachments.extend(more.attachments.iter().map(|(at, own)| (at + shift, own.clone())));
 }
 
 impl SystemTurns {
@@ -152,13 +153,13 @@ impl SystemTurns {
     }
 }
 
-/// A message's text and images, in the form that vision models' templates take.
+/// A message's text and attachments, in the form that vision models' templates take.
 fn parts(message: &Message) -> Value {
     let text = |text: &str| json!({"type": "text", "text": text});
     let (mut parts, mut done) = (Vec::new(), 0);
-    for &(at, _) in &message.images {
+    for &(at, ref attachment) in &message.attachments {
         parts.extend((at > done).then(|| text(&message.text[done..at])));
-        parts.push(json!({"type": "image"}));
+        parts.push(json!({"type": Attachment::NAMES[attachment.sense()]}));
         done = at;
     }
     parts.extend((done < message.text.len() || parts.is_empty()).then(|| text(&message.text[done..])));
@@ -176,8 +177,11 @@ pub(super) fn to_json(messages: &[Message], arguments: Arguments, always_parts: 
         json!({"id": id, "type": "function", "function": {"name": function.name, "arguments": arguments}})
     };
     let message = |message: &Message| {
-        let content =
-            if always_parts || !message.images.is_empty() { parts(message) } else { json!(message.text) };
+        let content = if always_parts || !message.attachments.is_empty() {
+            parts(message)
+        } else {
+            json!(message.text)
+        };
         let mut json = json!({"role": message.role, "content": content});
         // Harmony's template has its own name for reasoning, and refuses it beside both text and calls.
         let thinking =

@@ -1,22 +1,22 @@
 //! From a chat to the text and the tokens of a prompt.
 
 mod history;
-mod images;
+pub(crate) mod markers;
 
 use std::collections::HashSet;
 
 use history::{Arguments, SystemTurns};
-pub(crate) use images::Expansions;
+use markers::{Encoded, Expansions, Markup};
 use serde_json::{Map, Value, json};
 
 use super::Tokenizer;
 use super::reply::{Body, CallFormat, Dialect, HERMES, Thinking};
 use super::template::ChatTemplate;
 use super::tokenizer::unused_character;
-use crate::request::is_tool_name;
+use crate::request::{Attachment, is_tool_name};
 use crate::{Error, Message, Result, TextMessageRole, TextMessages, Tool, ToolCallResponse, ToolChoice};
 
-const MAX_IMAGES: usize = 128;
+const MAX_ATTACHMENTS: usize = 128;
 const MAX_TOOLS: usize = 1024;
 const RESERVED_VARIABLES: [&str; 3] = ["messages", "tools", "add_generation_prompt"];
 
@@ -32,6 +32,8 @@ pub(crate) struct ChatFormat {
     knows_developer: bool,
     /// Whether it takes even plain text as a list of parts.
     needs_parts: bool,
+    /// If it takes only text, what stands there for an image and for a recording.
+    inlined: Option<[String; 2]>,
 }
 
 /// A rendered chat.
@@ -55,6 +57,7 @@ impl ChatFormat {
             shows_calls: true,
             knows_developer,
             needs_parts: false,
+            inlined: None,
         };
 
         let greeting = TextMessages::new().add_message(TextMessageRole::User, "probe_text");
@@ -82,6 +85,34 @@ impl ChatFormat {
         format
     }
 
+    /// Finds out whether the markers of a model's senses must be written into its messages.
+    pub fn prepare_for(&mut self, markups: [Option<&Markup>; 2]) {
+        let Some(sight) = markups[0].filter(|markup| markup.inline.is_some()) else { return };
+        let probe =
+            TextMessages::new().add_image_message(TextMessageRole::User, "?", [crate::Image::from_bytes([])]);
+        if !self.render(&probe).is_ok_and(|prompt| prompt.text.contains(sight.marker)) {
+            self.inlined = Some(markups.map(|own| {
+                own.map(|own| [own.marker, own.inline.unwrap_or("")].concat()).unwrap_or_default()
+            }));
+        }
+    }
+
+    fn fill(&self, template: &ChatTemplate, variables: &Map<String, Value>) -> Result<String> {
+        let Some(markers) = &self.inlined else { return template.render(variables) };
+        let mut variables = variables.clone();
+        for message in variables["messages"].as_array_mut().into_iter().flatten() {
+            let written = |part: &Value| match Attachment::NAMES.iter().position(|name| part["type"] == *name)
+            {
+                Some(sense) => markers[sense].clone(),
+                None => part["text"].as_str().unwrap_or_default().to_owned(),
+            };
+            if let Some(parts) = message["content"].as_array() {
+                message["content"] = parts.iter().map(written).collect::<String>().into();
+            }
+        }
+        template.render(&variables)
+    }
+
     /// The prompt as transformers would write it. Where the template would refuse the chat or lose an
     /// instruction, the nearest chat that it takes whole is rendered instead.
     pub fn render(&self, chat: &TextMessages) -> Result<Prompt> {
@@ -99,7 +130,7 @@ impl ChatFormat {
                     "messages".into(),
                     history::to_json(&turns.arrange(&messages), arguments, self.needs_parts),
                 );
-                match template.render(&variables) {
+                match self.fill(template, &variables) {
                     Ok(text) if shows_all(&text, &instructions) => return Ok(Prompt { text, variables }),
                     Ok(text) => {
                         _ = lossy.get_or_insert_with(|| Prompt { text, variables: variables.clone() })
@@ -111,16 +142,14 @@ impl ChatFormat {
         lossy.ok_or_else(|| refusal.unwrap_or_else(ChatTemplate::missing))
     }
 
-    /// Returns the tokens, and the positions of those that stand in for images.
-    ///
     /// Control tokens that the chat only quotes stay text, unless it asks otherwise.
     pub fn encode(
         &self,
         chat: &TextMessages,
         prompt: &Prompt,
         tokenizer: &Tokenizer,
-        images: Option<&Expansions>,
-    ) -> Result<(Vec<u32>, Vec<usize>)> {
+        senses: &[Expansions],
+    ) -> Result<Encoded> {
         let (template, mut variables) =
             (self.template.as_ref().map_err(Error::clone)?, prompt.variables.clone());
         let (marker, mut quotes) = (unused_character(&prompt.text)?, false);
@@ -129,13 +158,13 @@ impl ChatFormat {
                 if !chat.parse_control_tokens && tokenizer.has_control_token(text) {
                     (*text, quotes) = (tokenizer.mark_control_tokens(text, marker), true);
                 }
-                quotes |= images.is_some_and(|images| images.mark_quoted(text, marker));
+                senses.iter().for_each(|sense| quotes |= sense.markup.mark_quoted(text, marker));
             });
         }
-        let marked = quotes.then(|| template.render(&variables)).transpose()?;
+        let marked = quotes.then(|| self.fill(template, &variables)).transpose()?;
         let (text, marker) = (marked.as_ref().unwrap_or(&prompt.text), quotes.then_some(marker));
-        if let Some(images) = images {
-            return images.encode(text, marker, tokenizer);
+        if !senses.is_empty() {
+            return markers::encode(text, senses, marker, tokenizer);
         }
         let mut tokens = tokenizer.encode_marked(text, marker)?;
         if template.is_builtin() {
@@ -172,8 +201,11 @@ pub(crate) fn validate(chat: &TextMessages) -> Result<()> {
     if let Some(name) = RESERVED_VARIABLES.iter().find(|&&name| chat.template_variables.contains_key(name)) {
         return Err(Error::argument("chat_template_kwargs", format!("`{name}` is set by the engine")));
     }
-    if chat.images().count() > MAX_IMAGES {
-        return Err(Error::argument("messages", format!("they can have at most {MAX_IMAGES} images")));
+    if chat.attachments().count() > MAX_ATTACHMENTS {
+        return Err(Error::argument(
+            "messages",
+            format!("they can have at most {MAX_ATTACHMENTS} images and recordings"),
+        ));
     }
     if chat.tools.len() > MAX_TOOLS {
         return Err(Error::argument("tools", format!("there can be at most {MAX_TOOLS}")));

@@ -14,6 +14,8 @@ use serde_json::{Map, Value};
 use crate::format::file::{read_json, read_text};
 use crate::{Error, Result};
 
+/// For the Mistral models that come with only a `tekken.json`, and no template.
+pub(crate) const TEKKEN: &str = include_str!("builtin/tekken.jinja");
 const BUILTIN: [(&str, &str); 6] = [
     ("chatml", include_str!("builtin/chatml.jinja")),
     ("llama", include_str!("builtin/llama.jinja")),

@@ -12,6 +12,11 @@ use crate::{Error, Result};
 impl Tokenizer {
     /// `config` is the contents of `tokenizer_config.json`.
     pub(crate) fn from_json(path: &Path, text: &str, config: &Value) -> Result<Self> {
+        Self::scored(path, text, config, None)
+    }
+
+    /// With `scores`, words are merged by those and not by the file's merges.
+    pub(super) fn scored(path: &Path, text: &str, config: &Value, scores: Option<Vec<f32>>) -> Result<Self> {
         let mut library: tokenizers::Tokenizer = text.parse().map_err(|error| bad_json(path, text, error))?;
         if let ModelWrapper::BPE(model) = library.get_model() {
             // The cache lives in the caller's threads, where it would outlast the model.
@@ -34,7 +39,7 @@ impl Tokenizer {
             frame.start = if add { bos.map_or(frame.start, |bos| vec![bos]) } else { Vec::new() };
         }
         let stages = library.get_pre_tokenizer().map(Stage::like).unwrap_or_default();
-        Self::new(Parts { library, stages, scores: None, spelling, adds_space, frame })
+        Self::new(Parts { library, stages, scores, spelling, adds_space, frame })
             .map_err(|error| Error::file(path, error))
     }
 

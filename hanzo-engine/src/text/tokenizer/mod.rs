@@ -1,5 +1,6 @@
 //! The tokenizer: the `tokenizers` crate's parts, driven so that long runs and quoted control tokens are safe.
 
+mod assembled;
 pub(crate) mod gguf;
 mod json;
 mod pieces;

@@ -83,7 +83,7 @@ fn hex_byte(token: &str) -> Option<u8> {
 }
 
 /// Printable Latin-1 bytes stand for themselves, and the others take the characters from U+0100 on.
-fn byte_alphabet() -> HashMap<char, u8> {
+pub(super) fn byte_alphabet() -> HashMap<char, u8> {
     let printable = |byte: &u8| matches!(byte, 33..=126 | 161..=172 | 174..=255);
     let others = ('\u{100}'..).zip((0..=255).filter(|byte| !printable(byte)));
     (0..=255).filter(printable).map(|byte| (char::from(byte), byte)).chain(others).collect()

@@ -1,17 +1,20 @@
-//! Qwen 2-VL, 2.5-VL, 3-VL and 3.5: an image keeps its shape, and is one tile of as many tokens as that takes.
+//! Qwen 2-VL, 2.5-VL, 3-VL, 3 Omni and 3.5: an image keeps its shape, and is one tile of as many tokens as that takes.
+
+mod vit;
 
 use burn::tensor::Tensor;
 use hanzo_engine_kernels::Activation;
 use serde::Deserialize;
 use serde_json::{Value, json};
+use vit::{Vit, Windows};
 
-use super::pixels::Pixels;
-use super::{Architecture, Configured, Cut, Settings, projector};
+use super::pixels::{Pixels, refuse_sliver};
+use super::{Architecture, Configured, Cut, Markup, Settings, projector};
 use crate::backend::Backend;
 use crate::models::config::{Size, activation, parse, with_defaults};
-use crate::models::names::Names;
+use crate::models::names::{Names, replacing};
 use crate::nn::{
-    EncoderLayer, FeedForward, GatedMlp, Mlp, Norm, Patches, StillWanted, Tower, Vit, Windows, head_dim,
+    Encoder, EncoderLayer, FeedForward, GatedMlp, Heads, Mlp, Norm, Patches, StillWanted, Tower, head_dim,
 };
 use crate::picture::{Picture, Tile};
 use crate::weights::{Part, Weights};
@@ -19,24 +22,22 @@ use crate::{Error, Result};
 
 const PLACEHOLDER: &str = "<|image_pad|>";
 const EPSILON: f32 = 1e-6;
-const MAX_ASPECT_RATIO: usize = 200;
 /// The largest patch or block that is believed, so that a damaged config cannot ask for a huge image.
 const MAX_CELL: usize = 256;
 
 pub(super) const QWEN2_VL: Architecture = Architecture {
-    name: "qwen2_vl",
-    decoder: "qwen2",
-    marker: PLACEHOLDER,
-    placeholder: PLACEHOLDER,
-    sees_whole_tiles: false,
-    is_optional: false,
-    projector: projector::Mapping { name: "qwen2vl_merger", tensors: &[GGUF_TENSORS] },
-    configure: |settings| configure(settings, Generation::Two),
+    projector: Some(projector::Mapping { name: "qwen2vl_merger", tensors: &[GGUF_TENSORS] }),
+    ..Architecture::new("qwen2_vl", "qwen2", Markup::of(PLACEHOLDER), |settings| {
+        configure(settings, Generation::Two)
+    })
 };
 
 pub(super) const QWEN2_5_VL: Architecture = Architecture {
     name: "qwen2_5_vl",
-    projector: projector::Mapping { name: "qwen2.5vl_merger", tensors: &[GGUF_TENSORS_2_5, GGUF_TENSORS] },
+    projector: Some(projector::Mapping {
+        name: "qwen2.5vl_merger",
+        tensors: &[GGUF_TENSORS_2_5, GGUF_TENSORS],
+    }),
     configure: |settings| configure(settings, Generation::TwoAndAHalf),
     ..QWEN2_VL
 };
@@ -44,20 +45,42 @@ pub(super) const QWEN2_5_VL: Architecture = Architecture {
 pub(super) const QWEN3_VL: Architecture = Architecture {
     name: "qwen3_vl",
     decoder: "qwen3",
-    projector: projector::Mapping { name: "qwen3vl_merger", tensors: &[GGUF_TENSORS_3, GGUF_TENSORS] },
+    projector: Some(projector::Mapping { name: "qwen3vl_merger", tensors: &[GGUF_TENSORS_3, GGUF_TENSORS] }),
     configure: |settings| configure(settings, Generation::Three),
     ..QWEN2_VL
 };
+
+pub(super) const QWEN3_VL_MOE: Architecture =
+    Architecture { name: "qwen3_vl_moe", decoder: "qwen3_vl_moe_text", ..QWEN3_VL };
+
+/// Only its thinker is run, which writes text.
+pub(super) const QWEN3_OMNI: Architecture = Architecture {
+    name: "qwen3_omni_moe",
+    projector: None,
+    adapt: |mut tensors| {
+        tensors.retain(|name, _| !name.starts_with("talker.") && !name.starts_with("code2wav."));
+        replacing(tensors, OMNI_NAMES)
+    },
+    ..QWEN3_VL_MOE
+};
+
+const OMNI_NAMES: &Names = &[
+    ("thinker.", ""),
+    (".merger_list.", ".deepstack_merger_list."),
+    (".ln_q.", ".norm."),
+    (".mlp.0.", ".linear_fc1."),
+    (".mlp.2.", ".linear_fc2."),
+];
 
 pub(super) const QWEN3_5: Architecture = Architecture {
     name: "qwen3_5",
     decoder: "qwen3_5_text",
     is_optional: true,
-    configure: |Settings { config, processor, max_edge }| {
-        let mut config = config.clone();
-        config["vision_config"] =
-            with_defaults(&config["vision_config"], json!({"deepstack_visual_indexes": []}));
-        configure(&Settings { config, processor: processor.clone(), max_edge: *max_edge }, Generation::Three)
+    configure: |settings| {
+        let mut settings = settings.clone();
+        let vision = &mut settings.config["vision_config"];
+        *vision = with_defaults(vision, json!({"deepstack_visual_indexes": []}));
+        configure(&settings, Generation::Three)
     },
     ..QWEN3_VL
 };
@@ -143,14 +166,11 @@ struct Merger {
 }
 
 fn configure(settings: &Settings, generation: Generation) -> Result<Configured> {
-    let (mut defaults, mut usual_processor) = (
-        json!({
-            "depth": 32, "hidden_size": 1280, "mlp_ratio": 4, "num_heads": 16, "hidden_act": "quick_gelu", "patch_size": 14,
-            "temporal_patch_size": 2, "spatial_merge_size": 2, "window_size": 112, "fullatt_block_indexes": [7, 15, 23, 31],
-            "num_position_embeddings": 2304, "deepstack_visual_indexes": [],
-        }),
-        json!({"image_mean": [0.481_454_66, 0.457_827_5, 0.408_210_73], "image_std": [0.268_629_54, 0.261_302_58, 0.275_777_11]}),
-    );
+    let mut defaults = json!({
+        "depth": 32, "hidden_size": 1280, "mlp_ratio": 4, "num_heads": 16, "hidden_act": "quick_gelu", "patch_size": 14,
+        "temporal_patch_size": 2, "spatial_merge_size": 2, "window_size": 112, "fullatt_block_indexes": [7, 15, 23, 31],
+        "num_position_embeddings": 2304, "deepstack_visual_indexes": [],
+    });
     let mut usual_areas = [4, 16_384];
     match generation {
         Generation::Two => defaults["embed_dim"] = json!(1280),
@@ -162,12 +182,13 @@ fn configure(settings: &Settings, generation: Generation) -> Result<Configured> 
                 "depth": 27, "hidden_size": 1152, "intermediate_size": 4304, "hidden_act": "gelu_pytorch_tanh",
                 "patch_size": 16, "deepstack_visual_indexes": [8, 16, 24],
             });
-            (defaults, usual_processor, usual_areas[0]) = (with_defaults(&own, defaults), json!({}), 64);
+            (defaults, usual_areas[0]) = (with_defaults(&own, defaults), 64);
         }
     }
     let config: Config = parse(&with_defaults(&settings.config["vision_config"], defaults))?;
-    let processor = with_defaults(&settings.processor, usual_processor);
-    let (pixels, cell) = (Pixels::new(&processor, 3)?, config.patch_size.0 * config.spatial_merge_size.0);
+    let (processor, colours) =
+        (&settings.processor, if generation == Generation::Three { Pixels::new } else { Pixels::like_clip });
+    let (pixels, cell) = (colours(processor, 3)?, config.patch_size.0 * config.spatial_merge_size.0);
     if cell > MAX_CELL || !head_dim(config.width(), config.num_heads.0)?.is_multiple_of(4) {
         return Err(Error::InvalidModel("its image encoder has an impossible patch or head size".into()));
     }
@@ -208,10 +229,7 @@ fn grid(
     max_edge: Option<usize>,
 ) -> Result<[usize; 2]> {
     let longer = picture.width.max(picture.height);
-    if longer > MAX_ASPECT_RATIO * picture.width.min(picture.height) {
-        let reason = format!("for this model, one side can be at most {MAX_ASPECT_RATIO} times the other");
-        return Err(Error::argument("image", reason));
-    }
+    refuse_sliver(picture)?;
     let shrink = max_edge.map_or(1.0, |edge| (edge as f64 / longer as f64).min(1.0));
     let (sides, cell) = ([picture.width, picture.height].map(|len| len as f64 * shrink), cell as f64);
     let (nearest, area) = (sides.map(|len| (len / cell).round_ties_even()), sides[0] * sides[1]);
@@ -250,6 +268,7 @@ impl Config {
                     true => attention.linears(width, ["q", "k", "v"].map(|name| (name, width)))?,
                     false => attention.parts(width, Part::split("qkv", 1, [width; 3]))?,
                 },
+                attention_gain: None,
                 output: attention.linear("proj", width, width)?,
                 feed_forward_norm: norm(weights.at("norm2"), width)?,
                 feed_forward: match generation {
@@ -290,15 +309,15 @@ impl Config {
             )?,
             block,
             positions: table.transpose()?.map(|table| (table, side)),
-            rotates: true,
             windows: (generation == Generation::TwoAndAHalf).then(|| Windows {
                 side: (self.window_size.0 / block / self.patch_size.0).max(1),
                 full_layers: self.fullatt_block_indexes.clone(),
             }),
-            cache_type: model.scratch_cache_type(),
-            heads: self.num_heads.0,
-            head_dim: width / self.num_heads.0,
-            layers: (0..self.depth.0).map(layer).collect::<Result<_>>()?,
+            encoder: Encoder::new(
+                model,
+                Heads::even(width, self.num_heads.0)?,
+                (0..self.depth.0).map(layer),
+            )?,
         };
         let mergers = taps
             .iter()

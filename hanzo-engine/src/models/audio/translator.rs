@@ -1,0 +1,83 @@
+//! A decoder that writes one sequence while it looks at another, as Whisper's and Dia's do.
+
+use burn::tensor::Tensor;
+use hanzo_engine_kernels::{CacheType, PAGE_TOKENS, Scoring, Span};
+
+use crate::Result;
+use crate::backend::{Backend, KvCache, Memory, pages_for};
+use crate::nn::{CrossAttention, EncoderLayer, Heads, Norm, View, angles_of};
+
+pub(super) struct Translator {
+    pub layers: Vec<Layer>,
+    pub norm: Norm,
+    pub heads: Heads,
+    pub scoring: Scoring,
+    /// Of its rope, if it has one.
+    pub frequencies: Option<Vec<f32>>,
+    pub cache_type: CacheType,
+}
+
+/// An encoder's layer, with cross-attention between its two blocks.
+pub(super) struct Layer {
+    pub blocks: EncoderLayer,
+    pub cross_norm: Norm,
+    pub cross: CrossAttention,
+}
+
+/// What has been written so far, in streams that keep in step. Each looks at a source of its own.
+pub(super) struct Draft {
+    /// For each layer.
+    states: Vec<(Box<dyn KvCache>, Vec<Memory>)>,
+    pages: Vec<u32>,
+    streams: usize,
+    /// It can be set back, to write again from there.
+    pub len: usize,
+}
+
+impl Translator {
+    pub fn begin(&self, sources: &[Tensor<2>], max_len: usize, backend: &dyn Backend) -> Result<Draft> {
+        let pages = pages_for(sources.len() * max_len.next_multiple_of(PAGE_TOKENS));
+        let state = |layer: &Layer| {
+            let mut cache = backend.kv_cache(self.cache_type, self.heads.keys, self.heads.dim);
+            cache.grow(pages.len(), pages.len())?;
+            Ok((
+                cache,
+                sources
+                    .iter()
+                    .map(|source| layer.cross.remember(source.clone(), backend))
+                    .collect::<Result<_>>()?,
+            ))
+        };
+        Ok(Draft {
+            states: self.layers.iter().map(state).collect::<Result<_>>()?,
+            pages,
+            streams: sources.len(),
+            len: 0,
+        })
+    }
+
+    /// Adds the same rows to each stream, and returns each one's last hidden state.
+    pub fn advance(&self, draft: &mut Draft, rows: Tensor<2>, backend: &dyn Backend) -> Result<Tensor<2>> {
+        let (Draft { states, pages, streams, len: start }, [len, _]) = (draft, rows.dims());
+        let spans = Vec::from_iter(pages.chunks(pages.len() / *streams).map(|pages| Span {
+            start: *start,
+            len,
+            ahead: 0,
+            pages,
+        }));
+        let places = (0..*streams * len).map(|row| [*start + row % len]);
+        let angles = self.frequencies.as_ref().map(|frequencies| angles_of(places, [frequencies], backend));
+        let mut x = Tensor::cat(vec![rows; *streams], 0);
+        for (Layer { blocks, cross_norm, cross }, (cache, memories)) in self.layers.iter().zip(states) {
+            let (cache, head_dim, scoring, angles) =
+                (&mut **cache, self.heads.dim, self.scoring, angles.as_ref());
+            let mut view = View { backend, cache, spans: &spans, reads: None, head_dim, scoring, angles };
+            x = blocks.attend(blocks.attention_norm.forward(x.clone(), backend), &mut view) + x;
+            x = cross.forward(cross_norm.forward(x.clone(), backend), memories, backend) + x;
+            x = blocks.feed_forward.forward(blocks.feed_forward_norm.forward(x.clone(), backend), backend)?
+                + x;
+        }
+        *start += len;
+        Ok(self.norm.forward(backend.gather(&x, (1..=*streams).map(|stream| stream * len - 1)), backend))
+    }
+}

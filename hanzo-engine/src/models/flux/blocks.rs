@@ -1,0 +1,176 @@
+//! The blocks of FLUX's transformer. The step's conditioning shifts, scales and gates each of their parts.
+
+use burn::tensor::Tensor;
+use hanzo_engine_kernels::{Activation, Scoring, Span};
+
+use crate::Result;
+use crate::backend::{Backend, HeadNorms, KvCache};
+use crate::nn::{FeedForward, Heads, Mlp, Norm};
+use crate::weights::{Linear, Linears, Part, Weights, halves_order};
+
+const EPSILON: f32 = 1e-6;
+/// How much wider the inside of a feed-forward block is.
+const WIDENING: usize = 4;
+
+/// What all the blocks of one step share.
+pub(super) struct Scene<'a> {
+    pub backend: &'a dyn Backend,
+    /// After its activation.
+    pub conditioning: Tensor<2>,
+    /// For the text's tokens, and then the image's.
+    pub angles: Tensor<2>,
+    pub cache: &'a mut dyn KvCache,
+    pub span: Span<'a>,
+    pub head_dim: usize,
+}
+
+/// The text and the image have weights of their own, and meet only in attention.
+pub(super) struct Double([Stream; 2]);
+
+struct Stream {
+    modulation: Linear,
+    qkv: Linears<3>,
+    norms: HeadNorms,
+    output: Linear,
+    feed_forward: Mlp,
+}
+
+/// The text and the image are one sequence, and attention runs beside the feed-forward block.
+pub(super) struct Single {
+    modulation: Linear,
+    qkv_and_up: Linears<4>,
+    norms: HeadNorms,
+    output: Linear,
+}
+
+impl Scene<'_> {
+    pub fn modulations<const N: usize>(&self, layer: &Linear) -> [Tensor<2>; N] {
+        let all = layer.forward(self.conditioning.clone());
+        let width = all.dims()[1] / N;
+        std::array::from_fn(|index| all.clone().narrow(1, index * width, width))
+    }
+
+    pub fn normalize(&self, x: Tensor<2>, shift: Tensor<2>, scale: Tensor<2>) -> Tensor<2> {
+        self.backend.layer_norm(x, (scale + 1.0).flatten(0, 1), shift.flatten(0, 1), EPSILON)
+    }
+
+    /// `first` is the place of the first row among all the tokens.
+    fn rotate(
+        &self,
+        [queries, keys, values]: [Tensor<2>; 3],
+        norms: &HeadNorms,
+        first: usize,
+    ) -> [Tensor<2>; 3] {
+        let angles = self.angles.clone().narrow(0, first, queries.dims()[0]);
+        let [queries, keys] =
+            self.backend.rotate([queries, keys], Some(norms.clone()), angles, self.head_dim);
+        [queries, keys, values]
+    }
+
+    fn attend(&mut self, qkv: [Tensor<2>; 3]) -> Tensor<2> {
+        self.cache.attend(&[self.span], qkv, Scoring::of_heads(self.head_dim), None)
+    }
+}
+
+/// The layers that read one input, whether they are stored `apart` or as the one that is `fused`. The first two
+/// make heads whose neighbours rotate together.
+fn parts<const N: usize>(
+    weights: &Weights,
+    fused: &'static str,
+    apart: [&'static str; N],
+    lens: [usize; N],
+    dim: usize,
+) -> [Part<'static>; N] {
+    let mut parts = match weights.at(fused).exists() {
+        true => Part::split(fused, 1, lens),
+        false => std::array::from_fn(|index| Part::whole(apart[index], lens[index])),
+    };
+    parts.iter_mut().take(2).for_each(|part| *part = part.rotating_pairs(dim, dim));
+    parts
+}
+
+fn head_norms(weights: &Weights, names: [&str; 2], dim: usize) -> Result<HeadNorms> {
+    let [queries, keys] = names
+        .map(|name| Norm::rms_in_order(&weights.at(name), dim, EPSILON, |at| halves_order(at, dim, dim)));
+    Ok(Norm::of_heads([queries?, keys?]))
+}
+
+impl Double {
+    pub fn load(weights: &Weights, Heads { queries, dim, .. }: Heads) -> Result<Self> {
+        let width = queries * dim;
+        let stream = |[modulation, fused, output, mlp]: [&'static str; 4], qkv, norms| -> Result<_> {
+            let widths = [width, WIDENING * width, width];
+            Ok(Stream {
+                modulation: weights.linear(modulation, width, 6 * width)?,
+                qkv: weights.parts(width, parts(weights, fused, qkv, [width; 3], dim))?,
+                norms: head_norms(&weights.at("attn"), norms, dim)?,
+                output: weights.linear(output, width, width)?,
+                feed_forward: Mlp::load(&weights.at(mlp), ["0.proj", "2"], widths, Activation::GeluTanh)?,
+            })
+        };
+        Ok(Self([
+            stream(
+                ["norm1_context.linear", "txt_attn.qkv", "attn.to_add_out", "ff_context.net"],
+                ["attn.add_q_proj", "attn.add_k_proj", "attn.add_v_proj"],
+                ["norm_added_q", "norm_added_k"],
+            )?,
+            stream(
+                ["norm1.linear", "img_attn.qkv", "attn.to_out.0", "ff.net"],
+                ["attn.to_q", "attn.to_k", "attn.to_v"],
+                ["norm_q", "norm_k"],
+            )?,
+        ]))
+    }
+
+    /// Takes and gives the text's rows, and the image's.
+    pub fn forward(&self, x: [Tensor<2>; 2], scene: &mut Scene) -> Result<[Tensor<2>; 2]> {
+        let (firsts, modulations) =
+            ([0, x[0].dims()[0]], self.0.each_ref().map(|stream| scene.modulations::<6>(&stream.modulation)));
+        let [text, image] = [0, 1].map(|side| {
+            let (stream, [shift, scale, ..]) = (&self.0[side], modulations[side].clone());
+            scene.rotate(
+                stream.qkv.forward_each(scene.normalize(x[side].clone(), shift, scale)),
+                &stream.norms,
+                firsts[side],
+            )
+        });
+        let heads =
+            scene.attend([0, 1, 2].map(|part| Tensor::cat(vec![text[part].clone(), image[part].clone()], 0)));
+        drop([text, image]);
+        let [text, image] = [0, 1].map(|side| -> Result<_> {
+            let (stream, [_, _, gate, shift, scale, last_gate]) = (&self.0[side], modulations[side].clone());
+            let own = heads.clone().narrow(0, firsts[side], x[side].dims()[0]);
+            let x = stream.output.forward(own) * gate + x[side].clone();
+            Ok(stream.feed_forward.forward(scene.normalize(x.clone(), shift, scale), scene.backend)?
+                * last_gate
+                + x)
+        });
+        Ok([text?, image?])
+    }
+}
+
+impl Single {
+    pub fn load(weights: &Weights, Heads { queries, dim, .. }: Heads) -> Result<Self> {
+        let (width, apart) = (queries * dim, ["attn.to_q", "attn.to_k", "attn.to_v", "proj_mlp"]);
+        Ok(Self {
+            modulation: weights.linear("norm.linear", width, 3 * width)?,
+            qkv_and_up: weights.parts(
+                width,
+                parts(weights, "linear1", apart, [width, width, width, WIDENING * width], dim),
+            )?,
+            norms: head_norms(&weights.at("attn"), ["norm_q", "norm_k"], dim)?,
+            output: weights.linear("proj_out", (1 + WIDENING) * width, width)?,
+        })
+    }
+
+    pub fn forward(&self, x: Tensor<2>, scene: &mut Scene) -> Tensor<2> {
+        let [shift, scale, gate] = scene.modulations(&self.modulation);
+        let [queries, keys, values, up] =
+            self.qkv_and_up.forward_each(scene.normalize(x.clone(), shift, scale));
+        let heads = scene.attend(scene.rotate([queries, keys, values], &self.norms, 0));
+        self.output
+            .forward(Tensor::cat(vec![heads, scene.backend.activate(Activation::GeluTanh, up, None)], 1))
+            * gate
+            + x
+    }
+}

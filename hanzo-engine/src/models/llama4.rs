@@ -1,0 +1,75 @@
+//! Llama 4: most layers attend within fixed chunks, and the others see all and have no rope.
+
+use hanzo_engine_kernels::{Activation, PAGE_TOKENS};
+use serde::Deserialize;
+use serde_json::{Value, json};
+
+use super::config::{Size, parse, with_defaults};
+use super::llama::{Llama, Variation};
+use super::names::{Names, replacing, with_experts_upright};
+use super::{Architecture, Assemble, gguf};
+use crate::nn::{Gating, Norm, Warming};
+use crate::{Error, Result};
+
+pub(super) const ARCHITECTURE: Architecture = Architecture {
+    name: "llama4_text",
+    class: "Llama4ForCausalLM",
+    gguf: gguf::Mapping::decoder(&[]),
+    configure,
+    adapt: |tensors| Ok(with_experts_upright(replacing(tensors, NAMES))),
+};
+
+const NAMES: &Names =
+    &[(".feed_forward.", ".mlp."), (".router.", ".gate."), (".shared_expert.", ".shared_experts.")];
+
+#[derive(Deserialize)]
+struct Config {
+    /// In spite of its name, it has a one for each layer that has a rope.
+    no_rope_layers: Vec<u8>,
+    no_rope_layer_interval: Size,
+    attention_chunk_size: Option<Size>,
+    use_qk_norm: bool,
+    floor_scale: Size,
+    attn_scale: f32,
+}
+
+fn configure(stated: &Value) -> Result<Assemble> {
+    let defaults = json!({
+        "intermediate_size": 8192, "intermediate_size_mlp": 16_384, "head_dim": 128, "rms_norm_eps": 1e-5,
+        "rope_theta": 5e5, "max_position_embeddings": 131_072, "num_local_experts": 16, "num_experts_per_tok": 1,
+        "no_rope_layers": [], "no_rope_layer_interval": 4, "use_qk_norm": true, "floor_scale": 8192, "attn_scale": 0.1,
+    });
+    let mut config = with_defaults(stated, defaults);
+    // Null means no chunks.
+    config["attention_chunk_size"] = stated.get("attention_chunk_size").map_or(json!(8192), Value::clone);
+    config["moe_intermediate_size"] = config["intermediate_size"].take();
+    config["intermediate_size"] = config["intermediate_size_mlp"].take();
+    config["scoring_func"] = json!("sigmoid");
+    let own: Config = parse(&config)?;
+    let chunk = own.attention_chunk_size.map(|size| size.0);
+    if chunk.is_some_and(|chunk| !chunk.is_multiple_of(PAGE_TOKENS)) {
+        return Err(Error::Unsupported(format!(
+            "its `attention_chunk_size` must be a multiple of {PAGE_TOKENS}"
+        )));
+    }
+    // The first releases have a number here.
+    let warms = config["attn_temperature_tuning"] != false && config["attn_temperature_tuning"] != 0;
+    let warming = warms.then_some(Warming { gain: own.attn_scale, period: own.floor_scale.0, first: 1 });
+    let llama = Llama::new(&config)?.with(Variation {
+        rotates_pairs: true,
+        expert_gating: Some(Gating::Weighted(Activation::Silu)),
+        has_own_tables: true,
+        ..Variation::default()
+    });
+    Ok(llama.assemble(move |llama, weights, index| {
+        let attention = llama.attention(weights, false)?;
+        let usual = !(index + 1).is_multiple_of(own.no_rope_layer_interval.0);
+        match own.no_rope_layers.get(index).map_or(usual, |&flag| flag != 0) {
+            false => Ok(attention.with_rope(false).with_warming(warming)),
+            true if own.use_qk_norm => attention
+                .with_chunks(chunk)
+                .with_qk_norms(weights, |weights, len| Ok(Norm::uniform(weights, len, 1.0, llama.epsilon()))),
+            true => Ok(attention.with_chunks(chunk)),
+        }
+    }))
+}

@@ -1,0 +1,141 @@
+//! Mistral 3, with Pixtral's encoder: an image keeps its shape, and a token of text ends each line of it.
+
+use burn::tensor::Tensor;
+use serde_json::json;
+
+use super::clip::Shape;
+use super::pixels::{MAX_SIDE, Pixels};
+use super::{Architecture, Configured, Cut, Markup, Settings};
+use crate::backend::Backend;
+use crate::models::config::activation;
+use crate::nn::{
+    Encoder, EncoderLayer, EncoderShape, FeedForward, GatedMlp, Heads, Mlp, Norm, Patches, Reach,
+    StillWanted, Tower, angles_of, frequencies, in_blocks,
+};
+use crate::picture::{Picture, Tile};
+use crate::weights::{Linear, Weights};
+use crate::{Error, Result};
+
+const PLACEHOLDER: &str = "[IMG]";
+const NEWLINE: &str = "[IMG_BREAK]";
+const EPSILON: f32 = 1e-5;
+
+pub(super) const ARCHITECTURE: Architecture =
+    Architecture::new("mistral3", "mistral", Markup::of(PLACEHOLDER), configure);
+
+struct Mistral3 {
+    patches: Patches,
+    /// Before and after the encoder.
+    norms: [Norm; 2],
+    encoder: Encoder,
+    theta: f32,
+    block: usize,
+    merger: Linear,
+    projection: Mlp,
+    newline: Tensor<2>,
+}
+
+fn configure(Settings { config, processor, max_edge, tokenizer }: &Settings) -> Result<Configured> {
+    let defaults = json!({
+        "hidden_size": 1024, "intermediate_size": 4096, "num_hidden_layers": 24, "num_attention_heads": 16,
+        "image_size": 1024, "hidden_act": "gelu",
+    });
+    let shape = Shape::new(config, defaults)?.up_to(&config["vision_feature_layer"], -1)?;
+    let (pixels, vision) = (Pixels::like_clip(processor, 3)?, &config["vision_config"]);
+    let theta =
+        vision["rope_parameters"]["rope_theta"].as_f64().or(vision["rope_theta"].as_f64()).unwrap_or(1e4)
+            as f32;
+    let block = config["spatial_merge_size"].as_u64().unwrap_or(2).clamp(1, 16) as usize;
+    let longest = processor["size"]["longest_edge"].as_u64().map_or(shape.image, |edge| edge as usize);
+    let (cell, longest) = (block * shape.patch, longest.min(max_edge.unwrap_or(MAX_SIDE)).clamp(1, MAX_SIDE));
+    let newline = tokenizer
+        .id(NEWLINE)
+        .ok_or_else(|| Error::InvalidModel(format!("its tokenizer lacks `{NEWLINE}`")))?;
+    let between = activation(config["projector_hidden_act"].as_str().unwrap_or("gelu"))?;
+    let text_epsilon = config["text_config"]["rms_norm_eps"].as_f64().unwrap_or(1e-6) as f32;
+    Ok(Configured {
+        cut: Box::new(move |picture| {
+            let shrink = (picture.width.max(picture.height) as f64 / longest as f64).max(1.0);
+            let [columns, rows] = [picture.width, picture.height]
+                .map(|len| ((len as f64 / shrink) as usize).div_ceil(cell).max(1));
+            let picture = pixels.resize(picture, columns * cell, rows * cell)?;
+            let tile = Tile::mosaic(picture, Picture::default(), [0; 3], rows * (columns + 1) - 1);
+            Ok(Cut {
+                text: vec![PLACEHOLDER.repeat(columns); rows].join(NEWLINE) + "[IMG_END]",
+                tiles: vec![tile],
+            })
+        }),
+        assemble: Box::new(move |root, outputs| {
+            let (model, width) = (root.holding("patch_conv.weight", "vision_tower"), shape.encoder.width);
+            let projector = root.holding("linear_1.weight", "multi_modal_projector");
+            let layers = (0..shape.encoder.layers)
+                .map(|index| layer(&model.at("transformer.layers").at(index), shape.encoder));
+            let newline = root.holding("embed_tokens.weight", "model").row(
+                "embed_tokens.weight",
+                newline as usize,
+                outputs,
+            )?;
+            Ok(Box::new(Mistral3 {
+                patches: shape.patches(&model.at("patch_conv"), &pixels)?,
+                norms: [
+                    Norm::rms(&model.at("ln_pre"), width, EPSILON)?,
+                    Norm::rms(&projector.at("norm"), width, text_epsilon)?,
+                ],
+                encoder: Encoder::new(&model, Heads::even(width, shape.encoder.heads)?, layers)?,
+                theta,
+                block,
+                merger: projector.linear("patch_merger.merging_layer", width * block * block, width)?,
+                projection: Mlp::load(
+                    &projector,
+                    ["linear_1", "linear_2"],
+                    [width, outputs, outputs],
+                    between,
+                )?,
+                newline: root.upload(newline, outputs),
+            }))
+        }),
+    })
+}
+
+fn layer(
+    weights: &Weights,
+    EncoderShape { width, inner, activation, .. }: EncoderShape,
+) -> Result<EncoderLayer> {
+    let attention = weights.at("attention");
+    Ok(EncoderLayer {
+        attention_norm: Norm::rms(&weights.at("attention_norm"), width, EPSILON)?,
+        qkv: attention.linears(width, ["q_proj", "k_proj", "v_proj"].map(|name| (name, width)))?,
+        output: attention.linear("o_proj", width, width)?,
+        attention_gain: None,
+        feed_forward_norm: Norm::rms(&weights.at("ffn_norm"), width, EPSILON)?,
+        feed_forward: Box::new(GatedMlp::load(&weights.at("feed_forward"), width, inner, activation)?),
+    })
+}
+
+impl Tower for Mistral3 {
+    fn encode(
+        &self,
+        tile: &Tile,
+        backend: &dyn Backend,
+        still_wanted: StillWanted,
+    ) -> Result<Vec<Tensor<2>>> {
+        let [rows, columns] =
+            [tile.picture.height, tile.picture.width].map(|len| len / self.patches.side / self.block);
+        let (places, [before, after]) = (in_blocks([rows, columns], self.block), &self.norms);
+        let x = before
+            .forward(self.patches.embed(&self.patches.colours(&tile.picture), &places, backend), backend);
+        // Rows and columns take the frequencies in turn.
+        let all = frequencies(self.theta, self.encoder.heads.dim / 2);
+        let [down, across] = [0, 1].map(|first| Vec::from_iter(all.iter().copied().skip(first).step_by(2)));
+        let angles = angles_of(places, [&down, &across], backend);
+        let x = after
+            .forward(self.encoder.forward(x, Reach::All, Some(&angles), backend, still_wanted)?, backend);
+
+        let (tokens, [_, width]) = (rows * columns, x.dims());
+        let by_channel = x.reshape([tokens, self.block * self.block, width]).swap_dims(1, 2).flatten(1, 2);
+        let table =
+            vec![self.projection.forward(self.merger.forward(by_channel), backend)?, self.newline.clone()];
+        let lines = (0..rows).flat_map(|row| (row * columns..(row + 1) * columns).chain([tokens]));
+        Ok(vec![backend.gather(&Tensor::cat(table, 0), lines.take(tile.tokens()))])
+    }
+}

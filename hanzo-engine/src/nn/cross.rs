@@ -1,0 +1,52 @@
+//! Attention from one sequence to another.
+
+use burn::tensor::Tensor;
+use hanzo_engine_kernels::{CacheType, Scoring};
+
+use super::{Heads, Norm};
+use crate::Result;
+use crate::backend::{Backend, Memory};
+use crate::weights::{Linear, Linears, Weights};
+
+pub(crate) struct CrossAttention {
+    queries: Linear,
+    keys_and_values: Linears<2>,
+    output: Linear,
+    /// Of each query head and each key head.
+    pub norms: Option<[Norm; 2]>,
+    pub scoring: Scoring,
+    head_dim: usize,
+    cache_type: CacheType,
+}
+
+impl CrossAttention {
+    /// Is given the widths of the sequence that looks, and of that which it looks at.
+    pub fn load(weights: &Weights, [width, source]: [usize; 2], heads: Heads) -> Result<Self> {
+        let (inner, keys) = (heads.queries * heads.dim, heads.keys * heads.dim);
+        let output = if weights.at("out_proj").exists() { "out_proj" } else { "o_proj" };
+        Ok(Self {
+            queries: weights.linear("q_proj", width, inner)?,
+            keys_and_values: weights.linears(source, [("k_proj", keys), ("v_proj", keys)])?,
+            output: weights.linear(output, inner, width)?,
+            norms: None,
+            scoring: Scoring::of_heads(heads.dim),
+            head_dim: heads.dim,
+            cache_type: weights.cache_type(),
+        })
+    }
+
+    pub fn remember(&self, source: Tensor<2>, backend: &dyn Backend) -> Result<Memory> {
+        let [keys, values] = self.keys_and_values.forward_each(source);
+        let keys = self.norms.iter().fold(keys, |keys, [_, norm]| norm.forward(keys, backend));
+        Memory::new(backend, self.cache_type, self.head_dim, [keys, values])
+    }
+
+    /// The rows of `x` are shared equally among the memories, in order.
+    pub fn forward(&self, x: Tensor<2>, memories: &[Memory], backend: &dyn Backend) -> Tensor<2> {
+        let queries =
+            self.norms.iter().fold(self.queries.forward(x), |x, [norm, _]| norm.forward(x, backend));
+        let heads = queries.chunk(memories.len(), 0).into_iter().zip(memories);
+        self.output
+            .forward(Tensor::cat(heads.map(|(own, memory)| memory.attend(own, self.scoring)).collect(), 0))
+    }
+}
