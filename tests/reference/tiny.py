@@ -51,7 +51,8 @@ def stored(tensor: dict[str, Any]) -> NDArray[Any]:
         least, count = tensor["bytes"]
         values = least + random_below(tensor["name"], int(np.prod(tensor["shape"])), count)
         return values.astype(np.uint8).reshape(tensor["shape"])
-    return weights(tensor["name"], tensor["shape"]) - np.float32(tensor.get("offset", 0))
+    values = weights(tensor["name"], tensor["shape"]) / np.float32(tensor.get("shrink", 1))
+    return values - np.float32(tensor.get("offset", 0))
 
 
 def byte_tokens() -> list[str]:

@@ -7,6 +7,8 @@ mod architectures;
 mod bad_files;
 mod clusters;
 mod configs;
+#[cfg(feature = "diffusion")]
+mod drawing;
 mod experts;
 mod folding;
 mod generation;
@@ -15,6 +17,8 @@ mod gguf;
 mod gpus;
 #[cfg(feature = "grammar")]
 mod grammars;
+#[cfg(all(feature = "audio", feature = "vision"))]
+mod hearing;
 mod host;
 #[cfg(feature = "hub")]
 mod hub;
@@ -34,11 +38,15 @@ mod sampling;
 mod saved;
 #[cfg(feature = "search")]
 mod search;
+#[cfg(feature = "audio")]
+mod speaking;
 mod speculation;
 mod support;
 mod templates;
 mod tokenizers;
 mod tools;
+#[cfg(feature = "audio")]
+mod transcribing;
 mod uqff;
 #[cfg(feature = "vision")]
 mod vision;

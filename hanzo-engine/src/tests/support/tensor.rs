@@ -17,6 +17,8 @@ pub struct Tensor {
     /// What is taken off its values, except in GGUF.
     #[serde(default)]
     offset: f32,
+    /// A power of two that its values are divided by, such as for all that a convolution sums.
+    shrink: Option<f32>,
     /// For a tensor of bytes: the least, and how many values there are.
     bytes: Option<[usize; 2]>,
     #[serde(default)]
@@ -40,6 +42,7 @@ impl Tensor {
         let (centre, divisor) = if is_scale { (1.0, 128) } else { (0.0, 32 << (columns.ilog2() / 2)) };
         (0..self.shape.iter().product())
             .map(|_| centre + (random.below(128) as f32 - 64.0) / divisor as f32)
+            .map(|value| value / self.shrink.unwrap_or(1.0))
             .collect()
     }
 
