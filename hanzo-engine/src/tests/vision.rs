@@ -17,9 +17,9 @@ use crate::{
     Usage, VisionMessages, VisionModelBuilder,
 };
 
-const FULL_PRECISION: f32 = 1e-3;
+pub(super) const FULL_PRECISION: f32 = 1e-3;
 /// Resizing rounds some pixels the other way.
-const WITH_RESIZING: f32 = 2e-2;
+pub(super) const WITH_RESIZING: f32 = 2e-2;
 
 pub(super) fn viewer(path: &(impl AsRef<Path> + ?Sized)) -> VisionModelBuilder {
     VisionModelBuilder::new(path.as_ref().display()).with_threads(1).with_force_cpu()
@@ -29,12 +29,12 @@ pub(super) fn load(name: &str) -> BlockingModel {
     viewer(&Tiny::of("vision", name).folder()).build_blocking().unwrap()
 }
 
-fn noise(width: u32, height: u32) -> DynamicImage {
+pub(super) fn noise(width: u32, height: u32) -> DynamicImage {
     let mut random = Random::new(&format!("{width}x{height}"));
     RgbImage::from_fn(width, height, |_, _| Rgb([(); 3].map(|()| random.below(256) as u8))).into()
 }
 
-fn chat_of(case: &Value) -> VisionMessages {
+pub(super) fn chat_of(case: &Value) -> VisionMessages {
     let message = |(role, parts): (String, Vec<Value>)| {
         parts.iter().fold(Message::new(Custom(role), ""), |message, part| match part.as_str() {
             Some(text) => message.add_text(text),
@@ -48,7 +48,7 @@ fn chat_of(case: &Value) -> VisionMessages {
 }
 
 /// The logits before each token of `answer`.
-fn run(model: &BlockingModel, chat: VisionMessages, answer: &[u32]) -> (Vec<Vec<f32>>, Usage) {
+pub(super) fn run(model: &BlockingModel, chat: VisionMessages, answer: &[u32]) -> (Vec<Vec<f32>>, Usage) {
     let recording = Recording::default();
     let request = scripted(recording.of(RequestBuilder::from(chat)), answer).set_sampler_ignore_eos(true);
     let usage = model.send_chat_request(request).unwrap().usage;
@@ -56,7 +56,7 @@ fn run(model: &BlockingModel, chat: VisionMessages, answer: &[u32]) -> (Vec<Vec<
 }
 
 /// For each chat. Its prompt must be exactly transformers'.
-fn errors(tiny: &Tiny, builder: VisionModelBuilder) -> Vec<f32> {
+pub(super) fn errors(tiny: &Tiny, builder: VisionModelBuilder) -> Vec<f32> {
     let model = builder.build_blocking().unwrap();
     let error = |case: &Value| {
         assert_eq!(
@@ -75,7 +75,7 @@ fn errors(tiny: &Tiny, builder: VisionModelBuilder) -> Vec<f32> {
 }
 
 #[track_caller]
-fn assert_matches(tiny: &Tiny, builder: VisionModelBuilder) {
+pub(super) fn assert_matches(tiny: &Tiny, builder: VisionModelBuilder) {
     let (target, errors) = (
         (builder.options.device, builder.options.kernels),
         errors(tiny, builder.with_dtype(ModelDType::F32)),
