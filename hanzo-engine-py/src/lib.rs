@@ -3,6 +3,7 @@
 //! No thread of the engine ever calls into Python, so none can hold up the interpreter or outlive it badly.
 
 mod errors;
+mod jobs;
 mod load;
 mod logs;
 mod model;

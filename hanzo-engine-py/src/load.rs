@@ -27,6 +27,7 @@ pub(crate) struct Options {
     hf_cache_path: Option<PathBuf>,
     tokenizer_json: Option<String>,
     tok_model_id: Option<String>,
+    dac_model_id: Option<String>,
     chat_template: Option<String>,
     in_situ_quant: Option<String>,
     topology: Option<PathBuf>,
@@ -154,6 +155,8 @@ impl Options {
             Some("Plain") => builder.expecting(ModelKind::Text),
             Some("VisionPlain") => builder.expecting(ModelKind::Vision),
             Some("Embedding") => builder.expecting(ModelKind::Embedding),
+            Some("Speech") => builder.expecting(ModelKind::Speech),
+            Some("DiffusionPlain") => builder.expecting(ModelKind::Diffusion),
             _ => builder,
         };
         builder = self.mmproj.into_iter().fold(builder, Builder::with_mmproj);
@@ -162,6 +165,7 @@ impl Options {
         builder = self.hf_cache_path.into_iter().fold(builder, Builder::from_hf_cache_path);
         builder = self.tokenizer_json.into_iter().fold(builder, Builder::with_tokenizer_json);
         builder = self.tok_model_id.into_iter().fold(builder, Builder::with_tok_model_id);
+        builder = self.dac_model_id.into_iter().fold(builder, Builder::with_dac_model_id);
         builder = self.chat_template.into_iter().fold(builder, Builder::with_chat_template);
         builder = self
             .topology

@@ -5,13 +5,14 @@ use std::path::PathBuf;
 
 use futures_util::{StreamExt, TryFutureExt, TryStreamExt, stream};
 use hanzo_engine::openai::{
-    ApiError, ChatRequest, ClassifyRequest, EmbeddingsRequest, Event, ImageAccess, Reply, RerankRequest,
+    ApiError, ChatRequest, ClassifyRequest, EmbeddingsRequest, Event, MediaAccess, Reply, RerankRequest,
     TextRequest, parse,
 };
 use hanzo_engine::{GateExamples, PerplexityRequest};
 use pyo3::prelude::*;
 
 use crate::errors::{contain, from_loading, from_request};
+use crate::jobs;
 use crate::owned::Owned;
 use crate::task::Task;
 use crate::toolbox::Toolbox;
@@ -71,7 +72,7 @@ enum Examples {
 /// The program is its own client, so it may name any file or address.
 fn chat_of(request: &str, toolbox: Option<&Toolbox>) -> Result<ChatRequest, ApiError> {
     Ok(parse::<ChatRequest>(request.as_bytes())?
-        .with_image_access(ImageAccess::unrestricted())
+        .with_media_access(MediaAccess::unrestricted())
         .with_toolbox(Toolbox::take(toolbox)))
 }
 
@@ -108,6 +109,9 @@ impl Model {
                     let request: ClassifyRequest = parse(body)?;
                     task_of_one(async move { request.send(&model, &name).await })
                 }
+                "transcribe" | "translate" => jobs::transcribe(model, body, route == "translate")?,
+                "speak" => jobs::speak(model, body)?,
+                "draw" => jobs::draw(model, body)?,
                 _ => return Err(ApiError::invalid("route", "there is no such route")),
             })
         })

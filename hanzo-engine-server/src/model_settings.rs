@@ -30,6 +30,10 @@ pub(crate) struct ModelSettings {
     pub revision: Option<String>,
     /// A `tokenizer.json` to use instead of the model's own.
     pub tokenizer_json: Option<String>,
+    /// A model to take the tokenizer and chat template from, or for FLUX in a GGUF file all the other parts.
+    pub tok_model_id: Option<String>,
+    /// The codec of a model that speaks, instead of the one that its files name.
+    pub dac_model_id: Option<String>,
     /// A Jinja file, Jinja text, or one of chatml, llama, mistral, vicuna, alpaca and zephyr.
     pub chat_template: Option<String>,
     /// Quantize while loading: a mix for 2, 3, 4, 5, 6 or 8 bits, or one type such as `Q4K`.
@@ -124,6 +128,8 @@ impl ModelSettings {
         builder = set(builder, self.max_edge, ModelBuilder::with_max_edge);
         builder = set(builder, self.revision.as_ref(), ModelBuilder::with_hf_revision);
         builder = set(builder, self.tokenizer_json.as_ref(), ModelBuilder::with_tokenizer_json);
+        builder = set(builder, self.tok_model_id.as_ref(), ModelBuilder::with_tok_model_id);
+        builder = set(builder, self.dac_model_id.as_ref(), ModelBuilder::with_dac_model_id);
         builder = set(builder, self.chat_template.as_ref(), ModelBuilder::with_chat_template);
         builder = set(builder, self.dtype, ModelBuilder::with_dtype);
         builder = set(builder, self.device, ModelBuilder::with_device);
@@ -180,6 +186,8 @@ impl ModelSettings {
             &mut self.draft_model,
             &mut self.mmproj,
             &mut self.tokenizer_json,
+            &mut self.tok_model_id,
+            &mut self.dac_model_id,
             &mut self.chat_template,
             &mut self.topology,
             &mut self.imatrix,

@@ -6,7 +6,9 @@
 """
 
 from ._async_runner import AsyncRunner
+from ._audio import Audio
 from ._gguf import GGUFMetadata, GGUFReader, is_gguf_file
+from ._jobs import GeneratedImage, ImageOptions, Segment, Speech, SpeechOptions, Transcription, TranscriptionOptions
 from ._loading import LoadOptions, ModelDType, Which
 from ._native import VERSION as __version__
 from ._options import ChatOptions, Conversation, SamplingOptions
@@ -39,6 +41,7 @@ from .errors import (
 
 __all__ = [
     "AsyncRunner",
+    "Audio",
     "ChatCompletionChunkResponse",
     "ChatCompletionRequest",
     "ChatCompletionResponse",
@@ -57,6 +60,8 @@ __all__ = [
     "EngineError",
     "GGUFMetadata",
     "GGUFReader",
+    "GeneratedImage",
+    "ImageOptions",
     "InvalidRequestError",
     "LoadOptions",
     "ModelDType",
@@ -70,11 +75,16 @@ __all__ = [
     "Runner",
     "SamplingOptions",
     "Score",
+    "Segment",
+    "Speech",
+    "SpeechOptions",
     "Stats",
     "ToolCall",
     "ToolChoice",
     "ToolRun",
     "Toolbox",
+    "Transcription",
+    "TranscriptionOptions",
     "Usage",
     "Which",
     "__version__",

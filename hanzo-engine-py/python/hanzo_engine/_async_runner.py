@@ -10,7 +10,20 @@ from typing import Any, Literal, TypeVar, overload
 import pydantic
 from typing_extensions import Self, Unpack
 
+from ._audio import Recording
 from ._base import BaseRunner, Examples, batch_items, blame
+from ._jobs import (
+    GeneratedImage,
+    ImageOptions,
+    Speech,
+    SpeechOptions,
+    Transcription,
+    TranscriptionOptions,
+    image_job,
+    note_step,
+    speech_job,
+    transcription_job,
+)
 from ._loading import LoadOptions, Source, StrPath
 from ._native import Task
 from ._options import ChatOptions, Conversation, Format, Job, Prompt, SamplingOptions, ToolOptions
@@ -212,6 +225,21 @@ class AsyncRunner(BaseRunner):
         vectors: list[list[float]] = await self._finish(lambda: self._request_job(request, model_id))
         return vectors
 
+    async def transcribe(self, audio: Recording, **options: Unpack[TranscriptionOptions]) -> Transcription:
+        """See `Runner.transcribe`."""
+        transcription: Transcription = await self._finish(lambda: transcription_job(audio, options))
+        return transcription
+
+    async def generate_audio(self, text: str, **options: Unpack[SpeechOptions]) -> Speech:
+        """See `Runner.generate_audio`."""
+        speech: Speech = await self._finish_steps(speech_job(text, options))
+        return speech
+
+    async def generate_image(self, prompt: str, **options: Unpack[ImageOptions]) -> list[GeneratedImage]:
+        """See `Runner.generate_image`."""
+        images: list[GeneratedImage] = await self._finish_steps(image_job(prompt, options))
+        return images
+
     async def kind(self) -> str:
         """See `Runner.kind`."""
         return (await self.ready())._model.kind()
@@ -274,6 +302,14 @@ class AsyncRunner(BaseRunner):
         job = job_of()
         _accepted, response = [item async for item in async_items(self._start(job, asyncio.get_running_loop()))]
         return job.read(response)
+
+    async def _finish_steps(self, job: Job) -> Any:
+        await self.ready()
+        async with contextlib.aclosing(async_items(self._start(job))) as steps:
+            with progress_bar(self._progress, unit="step") as bar:
+                async for item in steps:
+                    note_step(bar, item)
+        return job.read(item)
 
     async def _stream(self, job_of: Callable[[], Job]) -> AsyncGenerator[Any, None]:
         await self.ready()

@@ -3,7 +3,6 @@
 import base64
 import io
 import os
-from collections.abc import Mapping, Sequence
 from typing import Any, Protocol, runtime_checkable
 
 from .errors import InvalidRequestError
@@ -21,34 +20,6 @@ class PillowImage(Protocol):
 
 Image = str | bytes | bytearray | memoryview | os.PathLike[str] | PillowImage
 """A path, a URL, a data URI, the contents of a file, or a Pillow image."""
-
-
-def with_images(messages: Sequence[Any], images: Image | Sequence[Image] | None) -> list[Any]:
-    """The messages with plain parts, and with `images` before the text of the last."""
-    messages = list(messages)
-    if images is not None and not (isinstance(images, list | tuple) and not images):
-        if not messages or not isinstance(messages[-1], Mapping):
-            raise InvalidRequestError("`images` go with the last message, which must be a string or a dict", "images")
-        content = messages[-1].get("content") or []
-        parts = [image_part(image) for image in (images if isinstance(images, list | tuple) else [images])]
-        messages[-1] = {**messages[-1], "content": [*parts, *([content] if isinstance(content, str) else content)]}
-    return [
-        {**message, "content": [plain_part(part) for part in message["content"]]}
-        if isinstance(message, Mapping) and isinstance(message.get("content"), list | tuple)
-        else message
-        for message in messages
-    ]
-
-
-def plain_part(part: Any) -> Any:
-    """A part may be a bare string or image, or have the form that transformers gives an image."""
-    if isinstance(part, str):
-        return {"type": "text", "text": part}
-    if isinstance(part, bytes | bytearray | memoryview | os.PathLike | PillowImage):
-        return image_part(part)
-    if isinstance(part, Mapping) and part.get("type") == "image":
-        return image_part(next((part[key] for key in ("image", "url", "path") if key in part), None))
-    return part
 
 
 def image_part(image: Any) -> dict[str, Any]:

@@ -61,6 +61,18 @@ class Which:
         """A model that embeds, reranks or classifies."""
 
     @dataclass(frozen=True)
+    class Speech(Saved):
+        """A model that speaks, or one that only transcribes."""
+
+        _: KW_ONLY
+        dac_model_id: StrPath | None = None
+        """The codec of a model that speaks, instead of the one that its files name."""
+
+    @dataclass(frozen=True)
+    class DiffusionPlain(Saved):
+        """A pipeline that makes images, as diffusers saves one."""
+
+    @dataclass(frozen=True)
     class GGUF:
         """A GGUF file, or the shards of one, in a Hub repository or a folder."""
 
@@ -68,7 +80,7 @@ class Which:
         quantized_filename: str | Sequence[str]
         _: KW_ONLY
         tok_model_id: StrPath | None = None
-        """Another model, whose tokenizer and chat template are used instead of the file's."""
+        """Another model, whose tokenizer and chat template are used, or for FLUX all the other parts."""
 
 
 class LoadOptions(TypedDict, total=False):
@@ -146,10 +158,10 @@ class LoadOptions(TypedDict, total=False):
     seed: int | None
     """The seed of each request that has none of its own."""
     progress: bool | None
-    """Whether downloads and batches show a bar. By default they do in a terminal or a notebook."""
+    """Whether downloads, batches, speech and images show a bar. By default they do in a terminal or a notebook."""
 
 
-Source = StrPath | Which.Plain | Which.VisionPlain | Which.Embedding | Which.GGUF
+Source = StrPath | Which.Plain | Which.VisionPlain | Which.Embedding | Which.Speech | Which.DiffusionPlain | Which.GGUF
 
 
 def native_options(which: Source, options: LoadOptions) -> dict[str, Any]:
@@ -158,6 +170,7 @@ def native_options(which: Source, options: LoadOptions) -> dict[str, Any]:
         "which": type(which).__name__ if isinstance(which, Saved) else None,
         "files": [],
         "tok_model_id": None,
+        "dac_model_id": None,
         "token_source": "cache",
     }
     given: dict[str, Any]

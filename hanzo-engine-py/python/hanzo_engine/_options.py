@@ -7,7 +7,9 @@ from typing import Any, Literal, NamedTuple, TypedDict
 
 import pydantic
 
-from ._images import Image, with_images
+from ._audio import Recording
+from ._images import Image
+from ._parts import with_media
 from ._reply import Reply
 from ._tools import Tool, Toolbox, describe_tool
 from .errors import InvalidRequestError
@@ -23,7 +25,7 @@ Format = type[pydantic.BaseModel] | Mapping[str, Any] | None
 class Job(NamedTuple):
     """A request that has not started, and what to make of each of its task's items after the first."""
 
-    route: Literal["chat", "complete", "embed", "rerank", "classify"]
+    route: Literal["chat", "complete", "embed", "rerank", "classify", "transcribe", "translate", "speak", "draw"]
     fields: Mapping[str, Any]
     read: Callable[[str], Any]
 
@@ -60,6 +62,8 @@ class ChatOptions(SamplingOptions, total=False):
 
     images: Image | Sequence[Image] | None
     """Paths, URLs, the contents of files, or Pillow images, to go before the text of the last message."""
+    audio: Recording | Sequence[Recording] | None
+    """Paths, URLs, the contents of files, or `Audio`, to go after those."""
     enable_thinking: bool | None
     reasoning_effort: Literal["none", "low", "medium", "high"] | None
     chat_template_kwargs: Mapping[str, Any] | None
@@ -91,7 +95,7 @@ def chat_fields(messages: Conversation, response_format: Format, options: Mappin
         messages = [{"role": "user", "content": messages}]
     listed = [message.message if isinstance(message, Reply) else message for message in messages]
     fields = {"max_tokens": DEFAULT_MAX_TOKENS, **options}
-    fields["messages"] = with_images(listed, fields.pop("images", None))
+    fields["messages"] = with_media(listed, fields.pop("images", None), fields.pop("audio", None))
     fields["tools"] = [describe_tool(tool) for tool in fields.get("tools") or []]
     if not isinstance(fields.get("toolbox"), Toolbox | None):
         raise InvalidRequestError("`toolbox` must be a `Toolbox`, such as `Toolbox([function])`", "toolbox")

@@ -9,7 +9,20 @@ from typing import Any, Literal, TypeVar, overload
 import pydantic
 from typing_extensions import Self, Unpack
 
+from ._audio import Recording
 from ._base import BaseRunner, Examples, batch_items, blame
+from ._jobs import (
+    GeneratedImage,
+    ImageOptions,
+    Speech,
+    SpeechOptions,
+    Transcription,
+    TranscriptionOptions,
+    image_job,
+    note_step,
+    speech_job,
+    transcription_job,
+)
 from ._loading import LoadOptions, Source, StrPath
 from ._native import Doorbell, Task
 from ._options import ChatOptions, Conversation, Format, Job, Prompt, SamplingOptions, ToolOptions
@@ -198,8 +211,23 @@ class Runner(BaseRunner):
         vectors: list[list[float]] = self._finish(self._request_job(request, model_id))
         return vectors
 
+    def transcribe(self, audio: Recording, **options: Unpack[TranscriptionOptions]) -> Transcription:
+        """Writes down a recording: a path, a URL, the contents of a file, or `Audio`."""
+        transcription: Transcription = self._finish(transcription_job(audio, options))
+        return transcription
+
+    def generate_audio(self, text: str, **options: Unpack[SpeechOptions]) -> Speech:
+        """Speaks a text. For Dia, `[S1]` and `[S2]` start each speaker's turn."""
+        speech: Speech = self._finish_steps(speech_job(text, options))
+        return speech
+
+    def generate_image(self, prompt: str, **options: Unpack[ImageOptions]) -> list[GeneratedImage]:
+        """Makes `n` images, by default one."""
+        images: list[GeneratedImage] = self._finish_steps(image_job(prompt, options))
+        return images
+
     def kind(self) -> str:
-        """What the model is for: text, vision, embedding or classification."""
+        """Its use: text, vision, audio, embedding, classification, transcription, speech or diffusion."""
         return self._model.kind()
 
     def send_chat_completion_request(
@@ -244,6 +272,12 @@ class Runner(BaseRunner):
     def _finish(self, job: Job) -> Any:
         _accepted, response = items(self._start(job))
         return job.read(response)
+
+    def _finish_steps(self, job: Job) -> Any:
+        with contextlib.closing(items(self._start(job))) as steps, progress_bar(self._progress, unit="step") as bar:
+            for item in steps:
+                note_step(bar, item)
+        return job.read(item)
 
     def _stream(self, job: Job) -> Generator[Any, None, None]:
         def pieces() -> Generator[Any, None, None]:

@@ -69,6 +69,12 @@ pub struct LoadArgs {
     /// The file that has a GGUF model's image encoder [default: the mmproj file beside the model]
     #[arg(long, value_name = "FILE")]
     mmproj: Option<String>,
+    /// A model to take the tokenizer and chat template from, or for FLUX in a GGUF file all the other parts
+    #[arg(long, value_name = "MODEL")]
+    tok_model_id: Option<String>,
+    /// The codec of a model that speaks [default: the one that its files name]
+    #[arg(long, value_name = "MODEL")]
+    dac_model_id: Option<String>,
     /// Scale images down until their longer side is about this long [default: as the model does]
     #[arg(long, value_name = "PIXELS")]
     max_edge: Option<u32>,
@@ -167,6 +173,8 @@ impl LoadArgs {
             gamma,
             max_edge,
             mmproj: self.mmproj.clone(),
+            tok_model_id: self.tok_model_id.clone(),
+            dac_model_id: self.dac_model_id.clone(),
             ..source
         })
     }

@@ -13,8 +13,8 @@ use std::io::{ErrorKind, Write};
 
 use clap::{CommandFactory, Parser, Subcommand};
 use commands::{
-    bench, cache, complete, doctor, info, login, perplexity, pull, quantize, read, run, serve, tokenize,
-    train_gate, tune,
+    bench, cache, complete, doctor, draw, info, login, perplexity, pull, quantize, read, run, serve, speech,
+    tokenize, train_gate, tune,
 };
 
 /// Runs open language models on this machine.
@@ -43,6 +43,12 @@ enum Command {
     Rerank(read::Rerank),
     /// Print the scores of a classifier's labels for each text
     Classify(read::Texts),
+    /// Write down a recording
+    Transcribe(speech::Transcribe),
+    /// Speak a text into a WAV file
+    Speak(speech::Speak),
+    /// Make images as PNG files
+    Draw(draw::Args),
     /// Download a model, so that it later runs with no network
     Pull(pull::Args),
     /// Write a model, quantized, as one UQFF or GGUF file
@@ -99,6 +105,9 @@ impl Command {
             Self::Embed(args) => args.run(),
             Self::Rerank(args) => args.run(),
             Self::Classify(texts) => texts.classify(),
+            Self::Transcribe(args) => args.run(),
+            Self::Speak(args) => args.run(),
+            Self::Draw(args) => args.run(),
             Self::Pull(args) => args.run(),
             Self::Quantize(args) => args.run(),
             Self::Perplexity(args) => args.run(),

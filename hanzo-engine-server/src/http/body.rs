@@ -1,4 +1,4 @@
-//! Reads a JSON body within limits.
+//! Reads a body within limits.
 
 use std::future::ready;
 use std::sync::Arc;
@@ -22,22 +22,21 @@ impl<T: DeserializeOwned + Send + 'static> FromRequest<Arc<App>> for Body<T> {
     type Rejection = Refusal;
 
     async fn from_request(request: Request, app: &Arc<App>) -> Result<Self, Refusal> {
-        let (timeout, asks_first) =
-            (app.options.request_timeout, request.headers().contains_key(header::EXPECT));
-        let (declared, mut chunks) =
-            (request.body().size_hint().lower(), request.into_body().into_data_stream());
-        let late = |_| Refusal::new(StatusCode::REQUEST_TIMEOUT, "the body did not arrive in time");
-        let outcome = tokio::time::timeout(timeout, read(&mut chunks, declared, app)).await.map_err(late)?;
-        if outcome.is_err() && !asks_first {
-            // Most clients read no response until they have sent everything, and would see only a reset.
-            tokio::spawn(tokio::time::timeout(
-                timeout,
-                chunks.take_while(|chunk| ready(chunk.is_ok())).count(),
-            ));
-        }
-        let (bytes, share) = outcome?;
+        let (bytes, share) = receive(request, app).await?;
         tokio::task::spawn_blocking(move || Ok(Self(parse(&bytes)?, share))).await?
     }
+}
+
+pub(super) async fn receive(request: Request, app: &App) -> Result<(Vec<u8>, OwnedSemaphorePermit), Refusal> {
+    let (timeout, asks_first) = (app.options.request_timeout, request.headers().contains_key(header::EXPECT));
+    let (declared, mut chunks) = (request.body().size_hint().lower(), request.into_body().into_data_stream());
+    let late = |_| Refusal::new(StatusCode::REQUEST_TIMEOUT, "the body did not arrive in time");
+    let outcome = tokio::time::timeout(timeout, read(&mut chunks, declared, app)).await.map_err(late)?;
+    if outcome.is_err() && !asks_first {
+        // Most clients read no response until they have sent everything, and would see only a reset.
+        tokio::spawn(tokio::time::timeout(timeout, chunks.take_while(|chunk| ready(chunk.is_ok())).count()));
+    }
+    outcome
 }
 
 async fn read(

@@ -59,6 +59,14 @@ impl Operations {
         json!({"post": operation})
     }
 
+    fn transcription(&mut self, summary: &str) -> Value {
+        let example = json!({"file": "https://example.com/talk.mp3"});
+        let mut path = self.post::<openai::AudioTranscriptionRequest, Object>(summary, example);
+        let content = &mut path["post"]["requestBody"]["content"];
+        content["multipart/form-data"] = json!({"schema": content["application/json"]["schema"]});
+        path
+    }
+
     fn streamed<Chunk: JsonSchema>(&mut self, mut path: Value) -> Value {
         path["post"]["responses"]["200"]["content"]["text/event-stream"] =
             json!({"schema": self.0.subschema_for::<Chunk>()});
@@ -91,6 +99,12 @@ fn specification() -> Value {
     stored["delete"] = api.get::<Object>("Delete a stored response")["get"].take();
     let describe = with_parameter("model", api.get::<models::ModelEntry>("Describe a model"));
     let small = json!({"model_id": "HuggingFaceTB/SmolLM2-135M-Instruct", "name": "small"});
+    let mut speech =
+        api.post::<openai::AudioSpeechRequest, Object>("Speak a text", json!({"input": "Hello!"}));
+    speech["post"]["responses"]["200"]["content"] = json!({"audio/wav": {}, "audio/pcm": {}});
+    let harbour = json!({"prompt": "A harbour at dawn", "size": "512x512"});
+    let images = api.post::<openai::ImagesRequest, openai::ImagesResponse>("Make images", harbour);
+    let image = json!({"get": {"summary": "Get an image that was made", "responses": {"200": {"description": "A PNG file"}}}});
     let paths = json!({
         "/v1/chat/completions": api.streamed::<openai::ChatChunk>(chat),
         "/v1/completions": api.streamed::<openai::TextResponse>(completion),
@@ -101,6 +115,11 @@ fn specification() -> Value {
         "/v1/embeddings": api.post::<openai::EmbeddingsRequest, openai::EmbeddingsResponse>("Turn texts into vectors", json!({"input": ["quiet harbour"]})),
         "/v1/rerank": api.post::<openai::RerankRequest, openai::RerankResponse>("Put documents in order of relevance", json!({"query": "What makes tides?", "documents": ["Salt.", "The moon."]})),
         "/v1/classify": api.post::<openai::ClassifyRequest, openai::ClassifyResponse>("Score texts against a classifier's labels", json!({"input": ["What a lovely day"]})),
+        "/v1/audio/transcriptions": api.transcription("Write down a recording"),
+        "/v1/audio/translations": api.transcription("Write down a recording in English"),
+        "/v1/audio/speech": speech,
+        "/v1/images/generations": api.streamed::<Object>(images),
+        "/v1/images/files/{name}": with_parameter("name", image),
         "/v1/models": api.get::<models::ModelList>("List the loaded models"),
         "/v1/models/{model}": describe,
         "/v1/models/load": api.post::<ModelSettings, models::ModelEntry>("Load a model", small),

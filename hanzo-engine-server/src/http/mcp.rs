@@ -90,7 +90,7 @@ impl Tools {
         let request = if is_adapter { request.with_default_adapter(&name) } else { request };
         let _place = app.admission.admit_answers(request.answers()?)?;
         let request =
-            request.with_image_access(app.options.images.clone()).with_toolbox(app.options.toolbox.clone());
+            request.with_media_access(app.options.media.clone()).with_toolbox(app.options.toolbox.clone());
         let response = model.send_chat_request(request.to_chat()?).await?;
         app.record(&name, &response.usage);
         let texts = response.choices.into_iter().map(|choice| choice.message.content.unwrap_or_default());

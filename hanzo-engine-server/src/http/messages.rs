@@ -44,7 +44,7 @@ pub(super) async fn count_tokens(
 }
 
 fn hosted(app: &State, request: MessagesRequest) -> MessagesRequest {
-    request.with_image_access(app.options.images.clone()).with_toolbox(app.options.toolbox.clone())
+    request.with_media_access(app.options.media.clone()).with_toolbox(app.options.toolbox.clone())
 }
 
 /// Gives Anthropic's shape to the errors of these routes, whichever layer they come from.

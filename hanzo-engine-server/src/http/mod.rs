@@ -3,11 +3,13 @@
 mod access;
 mod adapters;
 mod admission;
+mod audio;
 mod body;
 mod connections;
 mod docs;
 mod error;
 mod generate;
+mod images;
 mod mcp;
 mod messages;
 mod metrics;
@@ -27,7 +29,7 @@ use axum::middleware::{from_fn, from_fn_with_state};
 use axum::routing::{get, post};
 use error::Refusal;
 use futures_util::FutureExt;
-use hanzo_engine::openai::{ImageAccess, ResponseStore};
+use hanzo_engine::openai::{MediaAccess, ResponseStore};
 use hanzo_engine::{ModelRegistry, Toolbox};
 use metrics::Metrics;
 use tokio::net::TcpListener;
@@ -41,7 +43,7 @@ pub struct Server {
     api_key: Option<String>,
     origins: Vec<String>,
     hosts: Vec<String>,
-    images: ImageAccess,
+    media: MediaAccess,
     toolbox: Toolbox,
     exposed: bool,
     ui: bool,
@@ -56,6 +58,7 @@ struct App {
     admission: Admission,
     metrics: Metrics,
     responses: ResponseStore,
+    gallery: images::Gallery,
 }
 
 type State = axum::extract::State<Arc<App>>;
@@ -68,7 +71,7 @@ impl Server {
             api_key: None,
             origins: Vec::new(),
             hosts: Vec::new(),
-            images: ImageAccess::default(),
+            media: MediaAccess::default(),
             toolbox: Toolbox::new(),
             exposed: true,
             ui: false,
@@ -78,7 +81,8 @@ impl Server {
         }
     }
 
-    /// Requires this key, as a bearer token or in `x-api-key`, for all but `/health`, `/docs` and the chat page.
+    /// Requires this key, as a bearer token or in `x-api-key`, for all but `/health`, `/docs`, the chat page
+    /// and the URLs of generated images.
     pub fn with_api_key(self, key: impl ToString) -> Self {
         Self { api_key: Some(key.to_string()), ..self }
     }
@@ -103,9 +107,9 @@ impl Server {
         Self { exposed: false, ..self }
     }
 
-    /// Says where requests' images may come from. By default no file is read, and no private address fetched.
-    pub fn with_image_access(self, images: ImageAccess) -> Self {
-        Self { images, ..self }
+    /// Says where requests' images and recordings may come from. By default no file is read, and no private address fetched.
+    pub fn with_media_access(self, media: MediaAccess) -> Self {
+        Self { media, ..self }
     }
 
     /// Offers these tools in every chat, with any model, and runs them when the model calls them.
@@ -166,7 +170,13 @@ impl Server {
 
     fn into_app(self) -> Arc<App> {
         let (admission, responses) = (Admission::new(self.max_requests), ResponseStore::default());
-        Arc::new(App { admission, metrics: Metrics::new(), responses, options: self })
+        Arc::new(App {
+            admission,
+            metrics: Metrics::new(),
+            responses,
+            gallery: Default::default(),
+            options: self,
+        })
     }
 }
 
@@ -182,6 +192,10 @@ impl App {
             .route("/v1/embeddings", post(read::embeddings))
             .route("/v1/rerank", post(read::rerank))
             .route("/v1/classify", post(read::classify))
+            .route("/v1/audio/transcriptions", post(audio::transcribe))
+            .route("/v1/audio/translations", post(audio::translate))
+            .route("/v1/audio/speech", post(audio::speak))
+            .route("/v1/images/generations", post(images::generate))
             .route("/v1/models", get(models::list))
             .route("/v1/models/load", post(models::load))
             .route("/v1/models/unload", post(models::unload))
@@ -192,7 +206,9 @@ impl App {
             .route("/detokenize", post(text::detokenize))
             .route("/apply-template", post(text::apply_template))
             .route("/metrics", get(metrics::report));
-        let open = docs::routes().route("/health", get(models::health));
+        let open = docs::routes()
+            .route("/health", get(models::health))
+            .route("/v1/images/files/{name}", get(images::file));
         self.guarded(keyed, if self.options.ui { open.merge(ui::routes()) } else { open })
     }
 

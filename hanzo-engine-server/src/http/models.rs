@@ -27,7 +27,7 @@ pub(super) struct ModelEntry {
     /// Always 0.
     created: u64,
     owned_by: &'static str,
-    /// `text`, `vision`, `embedding` or `classification`.
+    /// `text`, `vision`, `audio`, `embedding`, `classification`, `transcription`, `speech` or `diffusion`.
     kind: String,
     /// The most tokens in a prompt and its answer.
     context_length: usize,

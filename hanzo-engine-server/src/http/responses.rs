@@ -22,7 +22,7 @@ pub(super) async fn create(
     let request = if is_adapter { request.with_default_adapter(&name) } else { request };
     let place = app.admission.admit_answers(1)?;
     let request =
-        request.with_image_access(app.options.images.clone()).with_toolbox(app.options.toolbox.clone());
+        request.with_media_access(app.options.media.clone()).with_toolbox(app.options.toolbox.clone());
     let reply = request.send(&model, &name, &app.responses).await?;
     drop(share);
     respond(app, name, reply, place, None).await

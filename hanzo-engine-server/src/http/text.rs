@@ -64,7 +64,7 @@ pub(super) async fn apply_template(
 ) -> Result<Json<RenderedPrompt>, Refusal> {
     let (_, model) = app.suited_model(request.model(), ModelKind::generates)?;
     let chat = request
-        .with_image_access(app.options.images.clone())
+        .with_media_access(app.options.media.clone())
         .with_toolbox(app.options.toolbox.clone())
         .to_chat()?;
     Ok(Json(RenderedPrompt { prompt: spawn_blocking(move || model.apply_chat_template(chat)).await?? }))

@@ -7,7 +7,7 @@ use serde::Deserialize;
 use serde_json::Value;
 
 use crate::openai::history::History;
-use crate::openai::{ApiError, ImageAccess, read, required};
+use crate::openai::{ApiError, MediaAccess, read, required};
 use crate::{Image, RequestBuilder, TextMessageRole, ToolCallResponse};
 
 /// Claude Code begins its system prompt with such a block, and changes it each time, so that no prefix would be reused.
@@ -59,7 +59,7 @@ struct Block {
 pub(super) fn to_chat(
     system: Option<&Content>,
     turns: &[Turn],
-    access: &ImageAccess,
+    access: &MediaAccess,
 ) -> Result<RequestBuilder, ApiError> {
     match turns.last().map(|last| &last.role) {
         None => return Err(ApiError::invalid("messages", "there must be at least one")),
@@ -86,7 +86,7 @@ pub(super) fn to_chat(
 
 struct Reader<'a> {
     history: History,
-    access: &'a ImageAccess,
+    access: &'a MediaAccess,
 }
 
 impl Reader<'_> {

@@ -13,7 +13,7 @@ use serde_json::{Value, json};
 use tools::{Choice, Definition};
 
 use crate::openai::fields::{Effort, at_least_one, hosted, request, set_effort, unsupported};
-use crate::openai::{ApiError, ImageAccess, Reply, blocks, set};
+use crate::openai::{ApiError, MediaAccess, Reply, blocks, set};
 use crate::{Constraint, Error, Model, Request, RequestBuilder, StopTokens, Toolbox};
 
 request! {
@@ -32,7 +32,7 @@ request! {
         #[schemars(skip)]
         mcp_servers: Option<Vec<Value>>,
         #[serde(skip)]
-        image_access: ImageAccess,
+        media_access: MediaAccess,
         #[serde(skip)]
         toolbox: Toolbox,
     }
@@ -72,7 +72,7 @@ impl MessagesRequest {
             has_servers,
             "only the operator names them, with --mcp-client-config",
         )])?;
-        let chat = input::to_chat(self.system.as_ref(), &self.messages, &self.image_access)?;
+        let chat = input::to_chat(self.system.as_ref(), &self.messages, &self.media_access)?;
         let chat = tools::apply(chat, self.tools.as_deref().unwrap_or_default(), self.tool_choice.as_ref())?;
         let mut chat = self.sampling().apply(self.with_thinking(chat).with_toolbox(self.toolbox.clone()))?;
         chat = set(chat, at_least_one("max_tokens", self.max_tokens)?, Request::set_sampler_max_len);

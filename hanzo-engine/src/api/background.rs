@@ -4,7 +4,7 @@ use crate::error::contain;
 use crate::machine::STACK_BYTES;
 use crate::{Error, Result};
 
-pub(super) async fn in_background<T: Send + 'static>(
+pub(crate) async fn in_background<T: Send + 'static>(
     work: impl FnOnce() -> Result<T> + Send + 'static,
 ) -> Result<T> {
     let (sender, result) = flume::bounded(1);

@@ -25,7 +25,7 @@ mod tools;
 mod weights;
 
 pub use anymoe::GateExamples;
-use background::in_background;
+pub(crate) use background::in_background;
 pub use blocking::{BlockingModel, BlockingStream};
 #[cfg(feature = "diffusion")]
 pub use builder::DiffusionModelBuilder;

@@ -13,7 +13,7 @@ use super::messages::{ChatMessage, ChatTool, ChatToolChoice};
 use super::reply::{Delivery, Item, Reply, unexpected};
 use super::search::SearchFields;
 use super::set;
-use super::{ApiError, ImageAccess};
+use super::{ApiError, MediaAccess};
 
 request! {
     /// The body of `/v1/chat/completions`. Unknown fields, such as `user` and `metadata`, are ignored.
@@ -46,7 +46,7 @@ request! {
         return_token_ids: Option<bool>,
         stream_options: Option<StreamOptions>,
         #[serde(skip)]
-        image_access: ImageAccess,
+        media_access: MediaAccess,
         #[serde(skip)]
         toolbox: Toolbox,
     }
@@ -74,7 +74,7 @@ impl ChatRequest {
         let mut chat =
             RequestBuilder::new().set_tools(self.tools.iter().flatten().map(ChatTool::to_tool).collect());
         for (index, message) in self.messages.iter().enumerate() {
-            chat = chat.push(message.to_message(index, &self.image_access)?);
+            chat = chat.push(message.to_message(index, &self.media_access)?);
         }
         chat = set(
             chat,

@@ -95,14 +95,14 @@ macro_rules! request {
 }
 pub(crate) use request;
 
-/// Gives a request of messages the setters of its `image_access` and its `toolbox`, which no client can set.
+/// Gives a request of messages the setters of its `media_access` and its `toolbox`, which no client can set.
 macro_rules! hosted {
     ($name:ident) => {
         impl $name {
-            /// Says where its images may come from. By default no file is read, and no private address fetched.
+            /// Says where its images and recordings may come from. By default no file is read, and no private address fetched.
             #[must_use]
-            pub fn with_image_access(self, image_access: $crate::openai::ImageAccess) -> Self {
-                Self { image_access, ..self }
+            pub fn with_media_access(self, media_access: $crate::openai::MediaAccess) -> Self {
+                Self { media_access, ..self }
             }
 
             /// Gives it tools for the engine to run, beside the model's own.
@@ -193,8 +193,7 @@ impl Sampling<'_> {
         let presence = within("presence_penalty", self.presence_penalty, -2.0..=2.0)?;
         request = set(request, presence, Request::set_sampler_presence_penalty);
         request = set(request, self.repetition_penalty, Request::set_sampler_repetition_penalty);
-        let seed = within("seed", self.seed, i64::MIN.into()..=u64::MAX.into())?;
-        request = set(request, seed.map(|seed| seed as u64), Request::set_sampler_seed);
+        request = set(request, seed(self.seed)?, Request::set_sampler_seed);
         request = set(request, self.ignore_eos, Request::set_sampler_ignore_eos);
         request = set(request, self.truncate_sequence, Request::with_truncate_sequence);
         request = set(request, self.adapters.cloned(), Request::set_adapters);
@@ -255,6 +254,11 @@ pub(crate) fn within<T: PartialOrd + std::fmt::Display>(
         }
         value => Ok(value),
     }
+}
+
+/// Clients send signed seeds and unsigned ones.
+pub(super) fn seed(seed: Option<i128>) -> Result<Option<u64>, ApiError> {
+    Ok(within("seed", seed, i64::MIN.into()..=u64::MAX.into())?.map(|seed| seed as u64))
 }
 
 pub(crate) fn at_least_one(field: &str, value: Option<usize>) -> Result<Option<usize>, ApiError> {

@@ -1,12 +1,12 @@
 //! Messages and tools, as OpenAI's clients write them.
 
-use crate::{Message, TextMessageRole, Tool, ToolCallResponse, ToolChoice};
+use crate::{AudioInput, Message, TextMessageRole, Tool, ToolCallResponse, ToolChoice};
 use schemars::JsonSchema;
 use serde::Deserialize;
 use serde_json::Value;
 
 use super::set;
-use super::{ApiError, ImageAccess};
+use super::{ApiError, MediaAccess};
 
 #[derive(Deserialize, JsonSchema)]
 #[serde(expecting = "a message with `role` and `content`")]
@@ -42,17 +42,26 @@ enum Content {
 
 #[derive(Deserialize, JsonSchema)]
 struct Part {
-    /// `text`, `image_url` or `refusal`.
+    /// `text`, `image_url`, `input_audio`, `audio_url` or `refusal`.
     r#type: String,
     #[serde(alias = "refusal")]
     text: Option<String>,
-    image_url: Option<ImageUrl>,
+    image_url: Option<Url>,
+    input_audio: Option<InputAudio>,
+    audio_url: Option<Url>,
+}
+
+/// Its `format` is not needed, since a file shows its own.
+#[derive(Deserialize, JsonSchema)]
+struct InputAudio {
+    /// A file in base64.
+    data: String,
 }
 
 /// A `data:` URI or an HTTP URL.
 #[derive(Deserialize, JsonSchema)]
 #[serde(untagged)]
-enum ImageUrl {
+enum Url {
     Bare(String),
     Object { url: String },
 }
@@ -75,7 +84,7 @@ struct EarlierFunction {
 
 impl ChatMessage {
     /// `index` is its place in the request, for errors.
-    pub fn to_message(&self, index: usize, access: &ImageAccess) -> Result<Message, ApiError> {
+    pub fn to_message(&self, index: usize, access: &MediaAccess) -> Result<Message, ApiError> {
         let invalid = |field: &str, reason: &str| {
             ApiError::invalid(&format!("messages[{index}].content{field}"), reason)
         };
@@ -117,22 +126,35 @@ impl ChatMessage {
 fn add_parts(
     mut message: Message,
     parts: &[Part],
-    access: &ImageAccess,
+    access: &MediaAccess,
 ) -> Result<Message, (String, String)> {
     for (at, part) in parts.iter().enumerate() {
         let fault = |field: &str, reason: &str| (format!("[{at}].{field}"), reason.to_owned());
-        message = match (part.r#type.as_str(), &part.text, &part.image_url) {
-            ("text" | "refusal", Some(text), _) if at > 0 && parts[at - 1].r#type != "image_url" => {
-                message.add_text("\n").add_text(text)
+        let missing = |field: &str| fault(field, "it is required");
+        message = match part.r#type.as_str() {
+            "text" | "refusal" => {
+                let follows_text = at > 0 && matches!(&*parts[at - 1].r#type, "text" | "refusal");
+                let text = part.text.as_ref().ok_or_else(|| missing("text"))?;
+                message.add_text(if follows_text { "\n" } else { "" }).add_text(text)
             }
-            ("text" | "refusal", Some(text), _) => message.add_text(text),
-            ("text" | "refusal", None, _) => return Err(fault("text", "it is required")),
-            ("image_url", _, Some(ImageUrl::Bare(url) | ImageUrl::Object { url })) => {
-                message.add_image(access.image(url).map_err(|reason| fault("image_url", reason))?)
+            field @ "image_url" => {
+                let (Url::Bare(url) | Url::Object { url }) =
+                    part.image_url.as_ref().ok_or_else(|| missing(field))?;
+                message.add_image(access.image(url).map_err(|reason| fault(field, reason))?)
             }
-            ("image_url", _, None) => return Err(fault("image_url", "it is required")),
-            (other, ..) => {
-                return Err(fault("type", &format!("it must be `text` or `image_url`, not `{other:.50}`")));
+            field @ "audio_url" => {
+                let (Url::Bare(url) | Url::Object { url }) =
+                    part.audio_url.as_ref().ok_or_else(|| missing(field))?;
+                message.add_audio(access.audio(url).map_err(|reason| fault(field, reason))?)
+            }
+            field @ "input_audio" => {
+                let InputAudio { data } = part.input_audio.as_ref().ok_or_else(|| missing(field))?;
+                let scheme = if data.starts_with("data:") { "" } else { "data:;base64," };
+                message.add_audio(AudioInput::from_public_url(format!("{scheme}{data}")))
+            }
+            other => {
+                let kinds = "`text`, `image_url`, `input_audio` or `audio_url`";
+                return Err(fault("type", &format!("it must be {kinds}, not `{other:.50}`")));
             }
         };
     }

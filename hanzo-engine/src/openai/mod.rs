@@ -24,27 +24,39 @@ mod embeddings;
 mod error;
 pub(crate) mod fields;
 pub(crate) mod history;
+#[cfg(feature = "diffusion")]
 mod images;
 mod legacy_logprobs;
+mod media;
 mod messages;
 mod parse;
 mod reply;
 mod responses;
 mod scores;
 mod search;
+#[cfg(feature = "audio")]
+mod speech;
+#[cfg(feature = "audio")]
+mod transcriptions;
 
 pub use chat::ChatRequest;
 pub use chat_response::{ChatChunk, ChatResponse};
 pub use completions::{TextRequest, TextResponse};
 pub use embeddings::{EmbeddingsRequest, EmbeddingsResponse};
 pub use error::ApiError;
-pub use images::ImageAccess;
+#[cfg(feature = "diffusion")]
+pub use images::{ImagesRequest, ImagesResponse};
+pub use media::MediaAccess;
 pub use parse::parse;
 pub(crate) use parse::{read, required};
+#[cfg(feature = "audio")]
+pub use reply::Document;
 pub(crate) use reply::new_id;
 pub use reply::{Event, Reply};
 pub use responses::{ResponseStore, ResponsesRequest};
 pub use scores::{ClassifyRequest, ClassifyResponse, RerankRequest, RerankResponse};
+#[cfg(feature = "audio")]
+pub use {speech::AudioSpeechRequest, transcriptions::AudioTranscriptionRequest};
 
 /// Calls a builder's method if its field was given.
 pub(crate) fn set<B, T>(builder: B, value: Option<T>, method: impl Fn(B, T) -> B) -> B {

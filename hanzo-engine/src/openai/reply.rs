@@ -27,7 +27,7 @@ pub struct Reply {
 pub enum Event {
     /// The whole response, or if the request asked for a stream then one chunk.
     Json(String),
-    /// An event of a stream from `/v1/responses` or `/v1/messages`. Such a stream reports a failure as an event too.
+    /// An event of a stream from `/v1/responses`, `/v1/messages` or `/v1/images`. Such a stream reports a failure as an event too.
     #[non_exhaustive]
     Named {
         /// Its type.
@@ -37,6 +37,17 @@ pub enum Event {
     },
     /// One prompt's answers have all ended.
     Finished(Usage),
+}
+
+/// A response that need not be JSON.
+#[cfg(feature = "audio")]
+#[derive(Clone, Debug)]
+#[non_exhaustive]
+pub struct Document {
+    /// Its media type, such as `audio/wav`.
+    pub content_type: &'static str,
+    /// Its contents.
+    pub bytes: Vec<u8>,
 }
 
 /// A response or a chunk.

@@ -21,7 +21,7 @@ LOG = logging.getLogger("ray.serve")
 # The others would change or describe one replica alone.
 ROUTES = re.compile(
     r"/(health|tokenize|detokenize|apply-template|v1/(chat/completions|completions|embeddings|rerank|classify"
-    r"|responses|messages|messages/count_tokens))"
+    r"|responses|messages|messages/count_tokens|audio/(transcriptions|translations|speech)))"
 )
 MODEL_ROUTES = re.compile(r"/v1/models(/[^?#]+)?")
 OWN_FLAGS = ("--host", "--port", "--mcp-port", "--threads", "--log", "--quiet", "-q")

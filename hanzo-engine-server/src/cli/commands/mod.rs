@@ -4,6 +4,7 @@ pub mod bench;
 pub mod cache;
 pub mod complete;
 pub mod doctor;
+pub mod draw;
 pub mod info;
 pub mod login;
 pub mod perplexity;
@@ -12,11 +13,15 @@ pub mod quantize;
 pub mod read;
 pub mod run;
 pub mod serve;
+pub mod speech;
 pub mod tokenize;
 pub mod train_gate;
 pub mod tune;
 
 use std::io::{IsTerminal, Write};
+use std::path::Path;
+
+use anyhow::Context;
 
 /// Writes generated text at once.
 fn show(text: &str) -> std::io::Result<()> {
@@ -40,4 +45,29 @@ fn note(text: &str) {
 
 fn wait_for<T>(future: impl Future<Output = T>) -> std::io::Result<T> {
     Ok(tokio::runtime::Builder::new_current_thread().build()?.block_on(future))
+}
+
+/// Counts steps on one line of a terminal.
+fn step_counter(quiet: bool) -> impl Fn(usize, usize) + Send + Sync {
+    let is_shown = !quiet && std::io::stderr().is_terminal();
+    move |done, total| {
+        if is_shown {
+            let _ = write!(std::io::stderr(), "step {done} of {total}\r");
+        }
+    }
+}
+
+/// So that a slow job is not done for nothing. It leaves the file as it was.
+fn check_writable(path: &Path) -> anyhow::Result<()> {
+    let is_new = path.symlink_metadata().is_err();
+    let opened = std::fs::OpenOptions::new().append(true).create(true).open(path);
+    opened.with_context(|| format!("cannot write {}", path.display()))?;
+    if is_new {
+        std::fs::remove_file(path)?;
+    }
+    Ok(())
+}
+
+fn save(path: &Path, bytes: &[u8]) -> anyhow::Result<()> {
+    std::fs::write(path, bytes).with_context(|| format!("cannot write {}", path.display()))
 }

@@ -8,8 +8,8 @@ use std::time::Duration;
 
 use anyhow::{Context, Result, bail, ensure};
 use hanzo_engine::{
-    BlockingModel, Delta, FinishReason, Image, Message, ModelBuilder, RequestBuilder, Response,
-    TextMessageRole, ToolRun, WebSearchOptions,
+    BlockingModel, Delta, FinishReason, Message, ModelBuilder, RequestBuilder, Response, TextMessageRole,
+    ToolRun, WebSearchOptions,
 };
 use rustyline::DefaultEditor;
 use rustyline::error::ReadlineError;
@@ -17,7 +17,7 @@ use serde_json::{Value, json};
 
 use super::{note, show};
 use crate::cli::args::{LoadArgs, SamplingArgs};
-use crate::cli::attachment::attach;
+use crate::cli::attachment::Attachment;
 use crate::cli::cluster::lead_or_follow;
 use crate::cli::tools::ToolSettings;
 use crate::model_settings::set;
@@ -27,6 +27,7 @@ const SIGNAL_CHECK: Duration = Duration::from_millis(50);
 const HELP: &str = "\
 /clear          forget the conversation
 /image FILE     attach an image, or its URL, to the next message
+/audio FILE     attach a recording in the same way
 /system TEXT    set the system prompt, or remove it
 /temp VALUE     set the temperature, from 0 to 2
 /save FILE      save the conversation as JSON
@@ -42,6 +43,9 @@ pub struct Args {
     /// An image for the first message, as a file or a URL; may be repeated
     #[arg(long, value_name = "FILE")]
     image: Vec<String>,
+    /// A recording for the first message, as a file or a URL; may be repeated
+    #[arg(long, value_name = "FILE")]
+    audio: Vec<String>,
     /// The system prompt
     #[arg(long, allow_hyphen_values = true)]
     system: Option<String>,
@@ -62,15 +66,15 @@ struct Chat {
     sampling: SamplingArgs,
     system: Option<String>,
     turns: Vec<Turn>,
-    /// The URLs of the images for the next message.
-    attached: Vec<String>,
+    /// For the next message.
+    attached: Vec<Attachment>,
 }
 
 #[derive(Clone)]
 struct Turn {
     role: TextMessageRole,
     text: String,
-    images: Vec<String>,
+    attached: Vec<Attachment>,
 }
 
 impl Args {
@@ -81,10 +85,12 @@ impl Args {
             .build_blocking()?;
         ensure!(
             model.kind().generates(),
-            "{} models cannot chat; use `embed`, `rerank` or `classify`",
+            "{} models cannot chat; use `embed`, `rerank`, `classify`, `transcribe`, `speak` or `draw`",
             model.kind()
         );
-        let attached = self.image.iter().map(|name| attach(name, &model)).collect::<Result<_>>()?;
+        let images = self.image.iter().map(|name| Attachment::image(name, &model));
+        let recordings = self.audio.iter().map(|name| Attachment::audio(name, &model));
+        let attached = images.chain(recordings).collect::<Result<_>>()?;
         let search = self.tools.search.map(|_| WebSearchOptions::new());
         let mut chat =
             Chat { model, search, sampling: self.sampling, system: self.system, turns: Vec::new(), attached };
@@ -124,8 +130,9 @@ impl Chat {
     fn obey(&mut self, command: &str, argument: &str) -> Result<()> {
         match command {
             "clear" => (self.turns, self.attached) = Default::default(),
-            "image" if argument.is_empty() => bail!("/image takes a file name or a URL"),
-            "image" => self.attached.push(attach(argument, &self.model)?),
+            "image" | "audio" if argument.is_empty() => bail!("/{command} takes a file name or a URL"),
+            "image" => self.attached.push(Attachment::image(argument, &self.model)?),
+            "audio" => self.attached.push(Attachment::audio(argument, &self.model)?),
             "system" => self.system = Some(argument.to_owned()).filter(|text| !text.is_empty()),
             "temp" => match argument.parse() {
                 Ok(temperature @ 0.0..=2.0) => self.sampling.temperature = Some(temperature),
@@ -146,7 +153,7 @@ impl Chat {
 
     /// An answer that is stopped stays in the conversation as far as it got.
     fn answer(&mut self, text: String) -> Result<()> {
-        let question = Turn { role: TextMessageRole::User, text, images: self.attached.clone() };
+        let question = Turn { role: TextMessageRole::User, text, attached: self.attached.clone() };
         let messages = self.messages().chain([question.clone()]).map(Turn::into_message);
         let request = self.sampling.apply(messages.fold(RequestBuilder::new(), RequestBuilder::push));
         let request = set(request, self.search.clone(), RequestBuilder::with_web_search_options);
@@ -208,23 +215,22 @@ impl Chat {
 
 impl Turn {
     fn new(role: TextMessageRole, text: String) -> Self {
-        Self { role, text, images: Vec::new() }
+        Self { role, text, attached: Vec::new() }
     }
 
     fn into_message(self) -> Message {
-        self.images
+        self.attached
             .into_iter()
-            .map(Image::from_url)
-            .fold(Message::new(self.role, ""), Message::add_image)
+            .fold(Message::new(self.role, ""), |message, part| part.add_to(message))
             .add_text(self.text)
     }
 
     /// As OpenAI's API has it.
     fn into_json(self) -> Value {
-        let images = self.images.iter().map(|url| json!({"type": "image_url", "image_url": {"url": url}}));
-        let content = match self.images.is_empty() {
+        let parts = self.attached.iter().map(Attachment::to_json);
+        let content = match self.attached.is_empty() {
             true => json!(self.text),
-            false => images.chain([json!({"type": "text", "text": self.text})]).collect(),
+            false => parts.chain([json!({"type": "text", "text": self.text})]).collect(),
         };
         json!({"role": self.role.to_string(), "content": content})
     }

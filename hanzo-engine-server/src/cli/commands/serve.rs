@@ -6,7 +6,7 @@ use std::time::Duration;
 
 use anyhow::{Context, Result, ensure};
 use clap::builder::NonEmptyStringValueParser;
-use hanzo_engine::openai::ImageAccess;
+use hanzo_engine::openai::MediaAccess;
 use hanzo_engine::{Cluster, ModelBuilder, ModelRegistry};
 use serde::Deserialize;
 use tokio::net::TcpListener;
@@ -81,10 +81,10 @@ pub struct ServerSettings {
     /// Answer to this host name too, as behind a proxy; may be repeated
     #[arg(long = "allowed-host", value_name = "NAME")]
     allowed_hosts: Vec<String>,
-    /// Fetch images and searches' pages from this machine and from private networks too
+    /// Fetch images, recordings and searches' pages from this machine and from private networks too
     #[arg(long)]
     allow_private_urls: bool,
-    /// Let requests name image files under this folder; may be repeated
+    /// Let requests name image and audio files under this folder; may be repeated
     #[arg(long = "media-dir", value_name = "FOLDER")]
     pub media_dirs: Vec<PathBuf>,
     /// Answers running or waiting before requests get 429 [default: 256]
@@ -200,10 +200,10 @@ impl ServerSettings {
         for folder in &self.media_dirs {
             ensure!(folder.is_dir(), "the media folder {} is not a folder", folder.display());
         }
-        let images = self.media_dirs.iter().fold(ImageAccess::default(), ImageAccess::with_folder);
-        let images = if self.allow_private_urls { images.with_private_urls() } else { images };
+        let media = self.media_dirs.iter().fold(MediaAccess::default(), MediaAccess::with_folder);
+        let media = if self.allow_private_urls { media.with_private_urls() } else { media };
 
-        let mut server = set(Server::new(models).with_image_access(images), key, Server::with_api_key);
+        let mut server = set(Server::new(models).with_media_access(media), key, Server::with_api_key);
         server = self.cors_origins.iter().fold(server, Server::with_cors_origin);
         server = self.allowed_hosts.iter().fold(server, Server::with_allowed_host);
         server = set(server, self.max_requests, Server::with_max_requests);

@@ -14,7 +14,7 @@ async function call(path, key, options = {}) {
 /** Those that can chat. */
 export async function listModels(key) {
   const { data } = await (await call("models", key)).json();
-  return data.filter(({ kind }) => kind === "text" || kind === "vision");
+  return data.filter(({ kind }) => ["text", "vision", "audio"].includes(kind));
 }
 
 /** Yields the chunks of an answer. */

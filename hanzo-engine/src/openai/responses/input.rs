@@ -6,7 +6,7 @@ use serde_json::{Value, json};
 
 use super::{Offer, ResponseStore};
 use crate::openai::history::History;
-use crate::openai::{ApiError, ImageAccess, read, required};
+use crate::openai::{ApiError, MediaAccess, read, required};
 use crate::{RequestBuilder, TextMessageRole, ToolCallResponse};
 
 #[derive(Deserialize, JsonSchema)]
@@ -83,7 +83,7 @@ pub(super) fn to_chat(
     items: &[Value],
     inherited: usize,
     offer: &Offer,
-    access: &ImageAccess,
+    access: &MediaAccess,
 ) -> Result<RequestBuilder, ApiError> {
     if items.is_empty() {
         return Err(ApiError::invalid("input", "it is required"));
@@ -104,7 +104,7 @@ pub(super) fn to_chat(
 struct Reader<'a> {
     history: History,
     offer: &'a Offer,
-    access: &'a ImageAccess,
+    access: &'a MediaAccess,
 }
 
 impl Reader<'_> {

@@ -14,7 +14,7 @@ pub use store::ResponseStore;
 use tools::Offer;
 
 use super::fields::{Effort, at_least_one, hosted, request, set_effort, unsupported};
-use super::{ApiError, ImageAccess, Reply, blocks, read, set};
+use super::{ApiError, MediaAccess, Reply, blocks, read, set};
 use crate::{Constraint, Model, Request, RequestBuilder, Toolbox, WebSearchOptions};
 
 const LOGPROBS: &str = "message.output_text.logprobs";
@@ -51,7 +51,7 @@ request! {
         #[schemars(skip)]
         prompt: Option<Value>,
         #[serde(skip)]
-        image_access: ImageAccess,
+        media_access: MediaAccess,
         #[serde(skip)]
         toolbox: Toolbox,
     }
@@ -87,7 +87,7 @@ impl ResponsesRequest {
 
         let offer = Offer::new(self.tools.as_deref().unwrap_or_default(), self.tool_choice.as_ref())?;
         let chat =
-            input::to_chat(self.instructions.as_deref(), &items, inherited, &offer, &self.image_access)?;
+            input::to_chat(self.instructions.as_deref(), &items, inherited, &offer, &self.media_access)?;
         let can_search = self.toolbox.search.is_some() || model.can_search();
         let search = offer.search.clone().filter(|_| can_search);
         let search =

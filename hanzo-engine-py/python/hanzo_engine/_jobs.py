@@ -1,0 +1,148 @@
+"""The requests and results of the models that transcribe, speak and draw."""
+
+import base64
+import io
+import json
+import os
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, Literal, TypedDict
+
+from ._audio import Audio, Recording, audio_url
+from ._options import Job, check_keywords
+from ._responses import Record
+
+if TYPE_CHECKING:
+    import numpy
+    from numpy.typing import NDArray
+
+
+class TranscriptionOptions(TypedDict, total=False):
+    """The keywords of `transcribe`."""
+
+    language: str | None
+    """A code such as "en". By default it is detected."""
+    prompt: str | None
+    """A text that might have come before, to guide Whisper's spelling and style."""
+    temperature: float | None
+    timestamps: bool | None
+    """Has Whisper time each phrase, as it always does in a recording of over 30 seconds."""
+    translate: bool | None
+    """Has Whisper write in English, whatever is spoken."""
+
+
+class SpeechOptions(TypedDict, total=False):
+    """The keywords of `generate_audio`. What is not given is as the model's generation config has it."""
+
+    seed: int | None
+    temperature: float | None
+    top_k: int | None
+    top_p: float | None
+    guidance_scale: float | None
+    """How strongly the text steers the sound, from 1 to 20."""
+    max_seconds: float | None
+
+
+class ImageOptions(TypedDict, total=False):
+    """The keywords of `generate_image`."""
+
+    width: int | None
+    """A multiple of 16, up to 2,048. The default is 1,024."""
+    height: int | None
+    n: int | None
+    """How many images, up to 10. Each one's seed is one more than the last's."""
+    seed: int | None
+    steps: int | None
+    """The default is 4 for FLUX schnell and 28 for dev."""
+    guidance_scale: float | None
+    """How closely FLUX dev keeps to the prompt. The default is 3.5."""
+
+
+class Segment(Record):
+    """A part of a transcription, with its times in seconds."""
+
+    start: float
+    end: float
+    text: str
+
+
+class Transcription(Record):
+    """What was said in a recording. `srt` and `vtt` are its segments as subtitles."""
+
+    text: str
+    language: str | None
+    duration: float
+    segments: list[Segment]
+    srt: str
+    vtt: str
+
+    def __str__(self) -> str:
+        return self.text
+
+
+@dataclass(frozen=True, eq=False)
+class Speech(Audio):
+    """A spoken text."""
+
+    samples: "NDArray[numpy.float32]"
+    sample_rate: int
+    finish_reason: Literal["stop", "length"]
+
+
+@dataclass(frozen=True)
+class GeneratedImage:
+    """A PNG file, and the seed that makes it again."""
+
+    png: bytes = field(repr=False)
+    seed: int
+
+    def save(self, path: str | os.PathLike[str]) -> None:
+        """Writes the PNG file."""
+        Path(path).expanduser().write_bytes(self.png)
+
+    def to_pillow(self) -> Any:
+        """It needs Pillow."""
+        import PIL.Image
+
+        return PIL.Image.open(io.BytesIO(self.png))
+
+    def _repr_png_(self) -> bytes:
+        return self.png
+
+
+def transcription_job(audio: Recording, options: Mapping[str, Any]) -> Job:
+    check_keywords(options, TranscriptionOptions)
+    own = {"file": audio_url(audio), "response_format": "verbose_json" if options.get("timestamps") else "json"}
+    route: Literal["translate", "transcribe"] = "translate" if options.get("translate") else "transcribe"
+    return Job(route, {**options, **own}, Transcription.model_validate_json)
+
+
+def speech_job(text: str, options: Mapping[str, Any]) -> Job:
+    check_keywords(options, SpeechOptions)
+
+    def read(response: str) -> Speech:
+        import numpy
+
+        fields = json.loads(response)
+        samples = numpy.frombuffer(bytearray(base64.b64decode(fields.pop("samples"))), "<f4")
+        return Speech(samples, **fields)
+
+    return Job("speak", {**options, "input": text}, read)
+
+
+def image_job(prompt: str, options: Mapping[str, Any]) -> Job:
+    check_keywords(options, ImageOptions)
+    size = "x".join(str(1024 if options.get(side) is None else options[side]) for side in ("width", "height"))
+
+    def read(response: str) -> list[GeneratedImage]:
+        return [GeneratedImage(base64.b64decode(each["png"]), each["seed"]) for each in json.loads(response)["images"]]
+
+    return Job("draw", {**options, "prompt": prompt, "size": size}, read)
+
+
+def note_step(bar: Any, item: str) -> None:
+    """Only the items of steps are lists."""
+    if item.startswith("["):
+        done, bar.total = json.loads(item)
+        bar.update(done - bar.n)
