@@ -211,6 +211,11 @@ impl Step {
         self.spans.iter().flat_map(|span| std::iter::repeat_n(span.outline.is_read, span.outputs))
     }
 
+    /// The indices of the outputs that are only read, or of the others.
+    pub fn outputs_that(&self, are_read: bool) -> Vec<usize> {
+        (0..).zip(self.outputs_read()).filter(|&(_, is_read)| is_read == are_read).map(|(row, _)| row).collect()
+    }
+
     /// The indices of the tokens whose logits are needed.
     pub fn output_rows(&self) -> Vec<usize> {
         let mut end = 0;

@@ -26,6 +26,23 @@ impl Rank {
         self.group.rank == 0
     }
 
+    /// Every rank's `x`, side by side.
+    pub fn join(&self, x: Tensor<2>, backend: &dyn Backend) -> Result<Tensor<2>> {
+        let [rows, _] = x.dims();
+        let parts = self.group.gather_floats(&backend.download(x)?)?;
+        let mut joined = Vec::with_capacity(parts.iter().map(Vec::len).sum());
+        for row in 0..rows {
+            parts.iter().for_each(|part| joined.extend(&part[row * (part.len() / rows)..][..part.len() / rows]));
+        }
+        let width = joined.len() / rows;
+        Ok(backend.upload(joined, width))
+    }
+
+    /// Whether each rank has a part of the embeddings and the head. With NCCL, logits had better stay on one device.
+    pub fn divides_vocabulary(&self) -> bool {
+        self.split == Split::Tensor && self.nccl_devices.is_none()
+    }
+
     /// The sum of every rank's `x`.
     pub fn sum(&self, x: Tensor<2>, backend: &dyn Backend) -> Result<Tensor<2>> {
         #[cfg(feature = "nccl")]

@@ -83,6 +83,12 @@ impl Group {
         self.gather_frames(encode(own, &[])?)?.iter().map(|frame| Ok(decode(frame)?.0)).collect()
     }
 
+    /// Every rank's values, in order.
+    pub fn gather_floats(&self, own: &[f32]) -> Result<Vec<Vec<f32>>> {
+        let frames = self.gather_frames(bytes_of(own).collect())?;
+        Ok(frames.iter().map(|frame| floats_of(frame).collect()).collect())
+    }
+
     /// They are added in the order of the ranks, so that all get the same bits, whatever else is in the step.
     pub fn sum(&self, mut values: Vec<f32>) -> Result<Vec<f32>> {
         let frames = self.gather_frames(bytes_of(&values).collect())?;

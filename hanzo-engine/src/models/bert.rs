@@ -10,7 +10,7 @@ use super::{Architecture, Assemble, Task, gguf};
 use crate::cache::StateKind;
 use crate::format::gguf::Gguf;
 use crate::nn::{EncoderLayer, Mlp, Network, Norm, Pass, Stack, View, head_dim, select};
-use crate::weights::{Linear, Weights};
+use crate::weights::{Linear, Share, Weights};
 use crate::{Error, Result};
 
 pub(super) const BERT: Architecture = Architecture {
@@ -142,6 +142,7 @@ fn configure(config: &Value, first_position: usize) -> Result<Assemble> {
         };
         let vocab_size = config.vocab_size.0;
         Ok(Network {
+            head_share: Share::default(),
             stack: Box::new(bert),
             head,
             vocab_size,

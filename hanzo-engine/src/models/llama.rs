@@ -14,7 +14,7 @@ use crate::nn::{
     Attention, Decoder, Experts, FeedForward, GatedMlp, Gating, Heads, Layer, Mixer, Mlp, Network, Norm,
     Rope, RopeConfig, Stack,
 };
-use crate::weights::{Linear, Weights};
+use crate::weights::{Linear, Part, Share, Weights};
 use crate::{Error, Result};
 
 pub(super) const ARCHITECTURE: Architecture = Architecture {
@@ -212,7 +212,8 @@ impl Llama {
         self.assemble_around(move |llama, model, embedding, norm| {
             let layers = (0..llama.layers()).map(|index| layer(llama, &model.at("layers").at(index), index));
             let (embedding_scale, layers) = (llama.variation.embedding_scale, layers.collect::<Result<_>>()?);
-            Ok(Box::new(Decoder { embedding, embedding_scale, layers, norm }))
+            let embedding_share = llama.embedding_share(model);
+            Ok(Box::new(Decoder { embedding, embedding_share, embedding_scale, layers, norm }))
         })
     }
 
@@ -224,13 +225,10 @@ impl Llama {
         Box::new(move |root, task| {
             let (model, width) = (root.holding("embed_tokens.weight", "model"), self.width());
             // The largest matrices go first, while there is most room for their mapped originals.
-            let embedding = model.linear(
-                "embed_tokens",
-                width,
-                self.config.vocab_size.0 + self.variation.spare_embeddings,
-            )?;
+            let (share, head_share) = (self.embedding_share(&model), root.share_of_tokens(self.config.vocab_size.0));
+            let embedding = model.parts(width, [Part::whole("embed_tokens", share.count).within(&share)])?;
             let head = match task {
-                Task::Generate => self.language_head(root, &model, &embedding)?.into(),
+                Task::Generate => self.language_head(root, &model, &embedding, &head_share)?.into(),
                 Task::Embed => Mlp::default(),
                 Task::Classify { labels } => root.linear("score", width, labels)?.into(),
             };
@@ -239,6 +237,7 @@ impl Llama {
             Ok(Network {
                 stack: stack(&self, &model, embedding, norm)?,
                 head,
+                head_share,
                 vocab_size: self.config.vocab_size.0,
                 width,
                 context_length: self.rope.context_length,
@@ -250,8 +249,12 @@ impl Llama {
         })
     }
 
+    fn embedding_share(&self, model: &Weights) -> Share {
+        model.share_of_tokens(self.config.vocab_size.0 + self.variation.spare_embeddings)
+    }
+
     /// A stored head is used whatever the config says, unless it only repeats the embedding.
-    fn language_head(&self, root: &Weights, model: &Weights, embedding: &Linear) -> Result<Linear> {
+    fn language_head(&self, root: &Weights, model: &Weights, embedding: &Linear, share: &Share) -> Result<Linear> {
         let outer =
             if root.has("language_model.lm_head.weight") { root.at("language_model") } else { root.clone() };
         let tied = match outer.has("lm_head.weight") {
@@ -264,7 +267,7 @@ impl Llama {
         if tied {
             Ok(embedding.clone())
         } else {
-            outer.linear("lm_head", self.width(), self.config.vocab_size.0)
+            outer.parts(self.width(), [Part::whole("lm_head", share.count).within(share)])
         }
     }
 }

@@ -4,7 +4,7 @@ use burn::tensor::Tensor;
 
 use super::{FeedForward, Mixer, Norm, Pass, Stack, select};
 use crate::cache::StateKind;
-use crate::weights::Linear;
+use crate::weights::{Linear, Share};
 use crate::{Result, Split};
 
 pub(crate) struct Layer {
@@ -17,6 +17,7 @@ pub(crate) struct Layer {
 
 pub(crate) struct Decoder {
     pub embedding: Linear,
+    pub embedding_share: Share,
     pub embedding_scale: Option<f32>,
     pub layers: Vec<Layer>,
     pub norm: Norm,
@@ -38,7 +39,7 @@ impl Stack for Decoder {
         let x = match relay.filter(|rank| !rank.is_leader()) {
             Some(rank) => pass.take_over(&rank.group)?,
             None => {
-                let x = self.embedding.rows(&pass.step.tokens);
+                let x = self.embedding_share.rows(&self.embedding, &pass.step.tokens, &*backends.outer)?;
                 pass.merge_images(
                     self.embedding_scale.into_iter().fold(x, Tensor::mul_scalar),
                     0,

@@ -46,6 +46,7 @@ use crate::Result;
 use crate::backend::Backend;
 use crate::cache::StateKind;
 use crate::picture::Tile;
+use crate::weights::Share;
 
 /// Is called between layers, and fails once the result is no longer wanted.
 pub(crate) type StillWanted<'a> = &'a dyn Fn() -> Result<()>;
@@ -55,6 +56,8 @@ pub(crate) struct Network {
     pub stack: Box<dyn Stack>,
     /// From a token's hidden state to its logits, or from a text's pooled states to its scores or embedding.
     pub head: Mlp,
+    /// The tokens whose logits the head gives.
+    pub head_share: Share,
     pub vocab_size: usize,
     pub width: usize,
     /// The number of positions that it was trained for.
@@ -73,7 +76,8 @@ impl Network {
     pub fn logits(&self, hidden: Tensor<2>, backend: &dyn Backend) -> Result<Tensor<2>> {
         let capped =
             |logits: Tensor<2>, cap: f32| backend.activate(Activation::Tanh, logits / cap, None) * cap;
-        Ok(self.logit_cap.into_iter().fold(self.head.forward(hidden, backend)?, capped))
+        let own = self.logit_cap.into_iter().fold(self.head.forward(hidden, backend)?, capped);
+        self.head_share.joined(own, backend)
     }
 }
 

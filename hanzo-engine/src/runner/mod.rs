@@ -135,10 +135,7 @@ impl Runner {
         if let Some(rank) = &backends.rank {
             ranks::announce(&rank.group, step, &images, &*backends.outer)?;
         }
-        let (read, predicted): (Vec<_>, Vec<_>) =
-            (0..).zip(step.outputs_read()).partition(|&(_, is_read)| is_read);
-        let [read, predicted] =
-            [read, predicted].map(|rows| Vec::from_iter(rows.into_iter().map(|(row, _)| row)));
+        let [read, predicted] = [true, false].map(|are_read| step.outputs_that(are_read));
         let mut run = |pass: &mut Pass| {
             let Some(hidden) = model.stack.hidden(&rows, pass)? else { return Ok(None) };
             if !*generates {

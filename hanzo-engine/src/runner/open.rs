@@ -236,7 +236,7 @@ impl Opened {
 impl Recipe {
     fn assemble(self, root: &Weights, reading: Option<&mut Reading>) -> Result<(Network, Towers)> {
         if root.is_follower() {
-            return Ok(((self.0)(root, Task::Embed)?, [None, None]));
+            return Ok(((self.0)(root, if root.has_head() { Task::Generate } else { Task::Embed })?, [None, None]));
         }
         let mut model = (self.0)(root, reading.as_deref().map_or(Task::Generate, Reading::task))?;
         reading.map(|reading| reading.complete(&mut model, root)).transpose()?;

@@ -10,7 +10,7 @@ use super::{Linear, Linears, Part, Weights, names};
 use crate::backend::{Backend, Rank};
 use crate::{Result, Split};
 
-/// Which of a block's heads, inner columns or experts are here. Outside a cluster, all are.
+/// Which of a block's heads, inner columns or experts are here, or which of the tokens. Outside a cluster, all are.
 #[derive(Clone, Default)]
 pub(crate) struct Share {
     pub own: Range<usize>,
@@ -41,6 +41,25 @@ impl Share {
             None => Ok(own),
         }
     }
+
+    /// All of a layer's outputs, given this share's.
+    pub fn joined(&self, own: Tensor<2>, backend: &dyn Backend) -> Result<Tensor<2>> {
+        match &self.rank {
+            Some(rank) => rank.join(own, backend),
+            None => Ok(own),
+        }
+    }
+
+    /// These rows of a table, of which `own` is this share.
+    pub fn rows(&self, own: &Linear, rows: &[u32], backend: &dyn Backend) -> Result<Tensor<2>> {
+        if self.is_whole() {
+            return Ok(own.rows(rows));
+        }
+        let place = |&row: &u32| self.own.contains(&(row as usize)).then(|| row - self.own.start as u32);
+        let found = own.rows(&Vec::from_iter(rows.iter().map(|row| place(row).unwrap_or(0))));
+        let kept = backend.upload(rows.iter().map(|row| f32::from(place(row).is_some())).collect(), 1);
+        self.total(found * kept, backend)
+    }
 }
 
 impl Weights<'_> {
@@ -70,12 +89,20 @@ impl Weights<'_> {
         self.divide(count, 1)
     }
 
+    /// Of the rows of the embeddings and of the head.
+    pub fn share_of_tokens(&self, count: usize) -> Share {
+        let rank = self.backends.rank.as_ref().filter(|rank| rank.divides_vocabulary() && count >= rank.group.size);
+        let Some(rank) = rank else { return Share::whole(count) };
+        let edge = |place: usize| count * place / rank.group.size;
+        Share { own: edge(rank.group.rank)..edge(rank.group.rank + 1), count, rank: Some(Arc::clone(rank)) }
+    }
+
     /// For a block that every rank must compute.
     pub fn undivided(&self, count: usize) -> Share {
         self.divide(count, count)
     }
 
-    /// The leader gets no more than the others, since it has the head too.
+    /// The leader gets no more than the others, since it has other work too.
     fn divide(&self, count: usize, together: usize) -> Share {
         let is_divided =
             |rank: &&Arc<Rank>| rank.split == Split::Tensor && names::text_layer(&self.prefix).is_some();
@@ -105,7 +132,12 @@ impl Weights<'_> {
         names::text_layer(&self.prefix).is_some_and(|layer| !self.backends.has_layer(layer))
     }
 
-    /// Only a cluster's leader has the head and any image encoder.
+    /// Whether it has any of the head.
+    pub fn has_head(&self) -> bool {
+        self.backends.rank.iter().all(|rank| rank.is_leader() || rank.divides_vocabulary())
+    }
+
+    /// Only a cluster's leader has encoders of images and sounds.
     pub fn is_follower(&self) -> bool {
         self.backends.is_follower()
     }

@@ -15,7 +15,7 @@ use super::{Options, Runner, Speculation};
 use crate::backend::{gpu, session};
 use crate::cluster::Group;
 use crate::error::contain;
-use crate::nn::Pass;
+use crate::nn::{Pass, select};
 use crate::{Cluster, Device, Error, Result, Split, machine};
 
 /// The leader's hold on the other ranks. Dropping it lets them go.
@@ -135,6 +135,9 @@ impl Runner {
         let (step, images) = steps::receive(group, &*self.backends.outer)?;
         self.grow_cache(step.counts)?;
         let mut pass = Pass::new(&self.backends, &step, &mut self.cache, images);
-        self.model.stack.hidden(&step.output_rows(), &mut pass).map(drop)
+        let hidden = self.model.stack.hidden(&step.output_rows(), &mut pass)?;
+        let predicting = hidden.filter(|_| !self.model.head_share.is_whole());
+        let predicting = predicting.and_then(|hidden| select(hidden, &step.outputs_that(false), pass.backend));
+        predicting.map_or(Ok(()), |hidden| self.model.logits(hidden, pass.backend).map(drop))
     }
 }

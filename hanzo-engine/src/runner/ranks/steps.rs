@@ -30,6 +30,7 @@ struct SentSpan {
     window_pages: Vec<u32>,
     is_long: bool,
     outputs: usize,
+    is_read: bool,
     /// Each one's position, rows and columns.
     tiles: Vec<[usize; 3]>,
     together: Vec<Range<usize>>,
@@ -47,6 +48,7 @@ pub(in crate::runner) fn announce(
         window_pages: span.window_pages.clone(),
         is_long: span.is_long,
         outputs: span.outputs,
+        is_read: span.outline.is_read,
         tiles: span.outline.pictures().map(|(start, tile)| [*start, tile.rows, tile.columns]).collect(),
         together: span.outline.together.clone(),
     };
@@ -67,9 +69,9 @@ pub(super) fn receive(group: &Group, backend: &dyn Backend) -> Result<(Step, Vec
     let (SentStep { tokens, spans, legs, counts, images }, values) = group.relay()?;
     let tile =
         |[start, rows, columns]: [usize; 3]| (start, Arc::new(Tile::new(Picture::default(), rows, columns)));
-    let span = |SentSpan { positions, pages, window_pages, is_long, outputs, tiles, together }| {
+    let span = |SentSpan { positions, pages, window_pages, is_long, outputs, is_read, tiles, together }| {
         let outline =
-            Outline { tiles: tiles.into_iter().map(tile).collect(), together, ..Outline::default() };
+            Outline { tiles: tiles.into_iter().map(tile).collect(), together, is_read, ..Outline::default() };
         let (start, len) = (positions.start, positions.len());
         Span { sequence: 0, start, len, pages, window_pages, is_long, outputs, outline: Arc::new(outline) }
     };
