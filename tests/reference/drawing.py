@@ -25,10 +25,11 @@ from tiny import Tensors, added_tokens, byte_tokens, stored
 KEPT_VALUES = 61
 WIDTH, HEAD, LAYERS = 96, 32, 2
 PROMPT = "The  cat's 12 red Hats, in a café!"
+ODD_PROMPT = " A ﬁne café's\tsign:  “No. 42”\n{open} ＡＢ 7½ "
 REAL_TOKENIZER = "google-t5/t5-small"
 
 MERGES = ["t h", "th e</w>", "c a", "ca t</w>", "r e", "re d</w>", "' s</w>", "1 2</w>"]
-LETTERS = [*byte_tokens()[33:127], *(byte_tokens()[byte] for byte in "é".encode())]
+LETTERS = [byte_tokens()[byte] for byte in sorted({*range(33, 127), *ODD_PROMPT.lower().encode()} - {9, 10, 32})]
 CLIP_TOKENS = [*LETTERS, *(f"{letter}</w>" for letter in LETTERS), *(merge.replace(" ", "") for merge in MERGES)]
 CLIP_ENDS, T5_CONTROLS = ["<|startoftext|>", "<|endoftext|>"], ["<pad>", "</s>", "<unk>"]
 T5_TOKENS = [*T5_CONTROLS, "▁The", "▁cat", "▁red", "ats", "▁in", "▁", *string.ascii_letters, *"12,'!"]
@@ -140,6 +141,9 @@ def describe(name: str, shape: list[int]) -> dict[str, Any]:
     if len(shape) == 4:
         shrink = 1 << int(np.prod(shape[1:])).bit_length() // 2
         return tensor | {"shrink": shrink * (4 if "conv_out" in name else 1)}
+    # Unless attention is sharp, the prompt's padding drowns the image's tokens, and their places do not show.
+    if name.endswith(("norm_q.weight", "norm_added_q.weight", "query_norm.scale")):
+        return tensor | {"shrink": 0.125}
     if len(shape) == 2 and "norm" in name:
         return tensor | {"shrink": 4, "offset": 0.25}
     return tensor | ({"shrink": 4} if name.endswith(("SelfAttention.q.weight", "conv_out.bias")) else {})
@@ -165,7 +169,7 @@ def original_tensors() -> Tensors:
             shapes |= {f"{block}{attention}norm.{kind}_norm.scale": [HEAD] for kind in ["query", "key"]}
     for name, (rows, columns) in layers.items():
         shapes |= {f"{name}.weight": [rows, columns], f"{name}.bias": [rows]}
-    return [{"name": name, "shape": shape} for name, shape in shapes.items()]
+    return [describe(name, shape) for name, shape in shapes.items()]
 
 
 def converted(tensors: Tensors) -> Any:
@@ -235,6 +239,7 @@ def main() -> None:
         picture(schnell, "tiled", 256, size=[112, 80], steps=1),
         picture(schnell, "long prompt", 512, repeats=14, size=[32, 48], steps=1),
         picture(schnell, "empty prompt", 256, prompt="", size=[16, 16], steps=1),
+        picture(schnell, "one step", 256, size=[48, 32], steps=1),
     ]
     save("drawing/schnell", {"files": files, "parts": parts, "pictures": pictures})
 
@@ -243,21 +248,20 @@ def main() -> None:
     guided = tensors_of(FluxTransformer2DModel.from_config(more_files["transformer/config.json"]))
     dev = load(files | more_files, parts | {TRANSFORMER: guided})
     pictures = [
-        picture(dev, "usual", 512, size=[48, 64], steps=3),
-        picture(dev, "guided", 512, size=[32, 32], steps=2, guidance=7.25),
+        picture(dev, "usual", 512, size=[48, 64], steps=2),
+        picture(dev, "guided", 512, size=[48, 32], steps=1, guidance=7.25),
     ]
     more_parts = {TRANSFORMER: [tensor for tensor in guided if tensor not in parts[TRANSFORMER]]}
     save("drawing/dev", {"files": more_files, "parts": more_parts, "pictures": pictures})
 
     dev.transformer.load_state_dict(converted(original := original_tensors()))
-    save("drawing/gguf", {"tensors": original, "pictures": [picture(dev, "usual", 512, steps=2)]})
+    save("drawing/gguf", {"tensors": original, "pictures": [picture(dev, "usual", 512, steps=1)]})
 
     more_files = changed("text_encoder_2/config.json", vocab_size=32128)
     more_parts = {T5_SHARDS[0]: [describe("shared.weight", [32128, 64])]}
     real = {"tokenizer_2/tokenizer.json": Path(hf_hub_download(REAL_TOKENIZER, "tokenizer.json")).read_text("utf-8")}
     real |= changed("tokenizer_2/tokenizer_config.json", extra_ids=100)
-    prompt = " A ﬁne café's\tsign:  “No. 42”\n{open} ＡＢ 7½ "
-    pictures = [picture(load(files | more_files | real, parts | more_parts), "usual", 256, prompt=prompt, steps=1)]
+    pictures = [picture(load(files | more_files | real, parts | more_parts), "usual", 256, prompt=ODD_PROMPT, steps=1)]
     save("drawing/t5_tokenizer", {"files": more_files, "parts": more_parts, "pictures": pictures})
 
 
