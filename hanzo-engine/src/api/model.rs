@@ -103,7 +103,7 @@ impl Model {
 
     /// That of a model of this kind.
     #[cfg(any(feature = "audio", feature = "diffusion"))]
-    pub(super) fn studio(&self, kind: ModelKind, task: &str) -> Result<&Studio> {
+    pub(crate) fn studio(&self, kind: ModelKind, task: &str) -> Result<&Studio> {
         match &self.0.core {
             Core::Jobs(studio) if self.kind() == kind => Ok(studio),
             _ => Err(self.kind().cannot(task)),

@@ -32,7 +32,9 @@ impl Rank {
         let parts = self.group.gather_floats(&backend.download(x)?)?;
         let mut joined = Vec::with_capacity(parts.iter().map(Vec::len).sum());
         for row in 0..rows {
-            parts.iter().for_each(|part| joined.extend(&part[row * (part.len() / rows)..][..part.len() / rows]));
+            parts
+                .iter()
+                .for_each(|part| joined.extend(&part[row * (part.len() / rows)..][..part.len() / rows]));
         }
         let width = joined.len() / rows;
         Ok(backend.upload(joined, width))

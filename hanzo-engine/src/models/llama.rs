@@ -225,7 +225,8 @@ impl Llama {
         Box::new(move |root, task| {
             let (model, width) = (root.holding("embed_tokens.weight", "model"), self.width());
             // The largest matrices go first, while there is most room for their mapped originals.
-            let (share, head_share) = (self.embedding_share(&model), root.share_of_tokens(self.config.vocab_size.0));
+            let (share, head_share) =
+                (self.embedding_share(&model), root.share_of_tokens(self.config.vocab_size.0));
             let embedding = model.parts(width, [Part::whole("embed_tokens", share.count).within(&share)])?;
             let head = match task {
                 Task::Generate => self.language_head(root, &model, &embedding, &head_share)?.into(),
@@ -254,7 +255,13 @@ impl Llama {
     }
 
     /// A stored head is used whatever the config says, unless it only repeats the embedding.
-    fn language_head(&self, root: &Weights, model: &Weights, embedding: &Linear, share: &Share) -> Result<Linear> {
+    fn language_head(
+        &self,
+        root: &Weights,
+        model: &Weights,
+        embedding: &Linear,
+        share: &Share,
+    ) -> Result<Linear> {
         let outer =
             if root.has("language_model.lm_head.weight") { root.at("language_model") } else { root.clone() };
         let tied = match outer.has("lm_head.weight") {

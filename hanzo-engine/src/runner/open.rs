@@ -120,8 +120,12 @@ impl Opened {
             .iter()
             .map(|source| (Options::DEFAULT_ADAPTER, source))
             .chain(options.adapters.iter().map(|(name, source)| (&**name, source)));
-        let own = vision::phi4::own_loras(&config, &tensors).into_iter();
+        let own = vision::phi4::own_loras(&config, &tensors);
+        if !own.is_empty() && options.cluster.is_some() {
+            return Err(Error::Unsupported("a model with LoRAs of its own cannot run in a cluster".into()));
+        }
         let adapters = own
+            .into_iter()
             .map(|(name, lora)| Ok((name.to_owned(), AdapterFiles::Lora(lora))))
             .chain(
                 named.map(|(name, source)| Ok((name.to_owned(), base.open(source, Some(&options.monitor))?))),
@@ -236,7 +240,10 @@ impl Opened {
 impl Recipe {
     fn assemble(self, root: &Weights, reading: Option<&mut Reading>) -> Result<(Network, Towers)> {
         if root.is_follower() {
-            return Ok(((self.0)(root, if root.has_head() { Task::Generate } else { Task::Embed })?, [None, None]));
+            return Ok((
+                (self.0)(root, if root.has_head() { Task::Generate } else { Task::Embed })?,
+                [None, None],
+            ));
         }
         let mut model = (self.0)(root, reading.as_deref().map_or(Task::Generate, Reading::task))?;
         reading.map(|reading| reading.complete(&mut model, root)).transpose()?;

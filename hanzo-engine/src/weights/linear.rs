@@ -3,7 +3,7 @@
 use std::ops::Range;
 use std::sync::Arc;
 
-use hanzo_engine_kernels::{DType, Source};
+use hanzo_engine_kernels::{DType, Isa, Source};
 
 use super::layers::Runs;
 use super::{Linear, Linears, Part, Purpose, Weights};
@@ -27,6 +27,17 @@ impl Weights<'_> {
             hook = sites.borrow_mut().add(self.backend(), inputs, named.collect());
         }
         Ok(Linears { runs, hook })
+    }
+
+    /// The part of a layer that reads these of its inputs. The first part has its bias.
+    #[cfg(feature = "diffusion")]
+    pub fn columns(
+        &self,
+        name: &str,
+        [inputs, outputs]: [usize; 2],
+        columns: Range<usize>,
+    ) -> Result<Linear> {
+        Ok(Linears { runs: self.narrowed(inputs, columns, &[Part::whole(name, outputs)])?, hook: None })
     }
 
     pub(super) fn matrices(&self, inputs: usize, parts: &[Part]) -> Result<Runs<dyn Matrices>> {
@@ -63,7 +74,14 @@ impl Weights<'_> {
                 .source(contents.source(inputs), 0)
                 .weighted(plan.importance.as_deref())
                 .narrowed(columns.clone()),
-            dtype: plan.dtype,
+            dtype: match plan.dtype {
+                DType::F32
+                    if self.halves_exact_floats && is_exact_in_f16(contents.source(inputs), inputs) =>
+                {
+                    DType::F16
+                }
+                dtype => dtype,
+            },
             bias: bias.as_deref(),
         });
         self.runs(&Vec::from_iter(sources), &origins, inputs, |backend, sources| backend.matrices(sources))
@@ -80,4 +98,15 @@ impl Weights<'_> {
             .runs(&[source], &[Default::default()], inputs, |backend, sources| backend.matrices(sources))?;
         Ok(Linears { runs, hook: None })
     }
+}
+
+fn is_exact_in_f16(matrix: Source, columns: usize) -> bool {
+    let (isa, mut halves) = (Isa::best(), vec![0; DType::F16.bytes_for(columns)]);
+    let (mut values, mut rounded) = (vec![0.0; columns], vec![0.0; columns]);
+    (0..matrix.rows()).all(|row| {
+        matrix.read_row(row, &mut values);
+        DType::F16.encode(isa, &values, &mut halves);
+        DType::F16.decode(&halves, &mut rounded);
+        bytemuck::cast_slice::<f32, u32>(&values) == bytemuck::cast_slice::<f32, u32>(&rounded)
+    })
 }

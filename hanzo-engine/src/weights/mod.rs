@@ -49,6 +49,7 @@ pub(crate) struct Weights<'a> {
     monitor: &'a Monitor,
     purpose: Purpose<'a>,
     prefix: String,
+    halves_exact_floats: bool,
 }
 
 /// What a model is being assembled for.
@@ -79,7 +80,15 @@ impl<'a> Weights<'a> {
         monitor: &'a Monitor,
         purpose: Purpose<'a>,
     ) -> Self {
-        Self { tensors, precision, backends, monitor, purpose, prefix: String::new() }
+        Self {
+            tensors,
+            precision,
+            backends,
+            monitor,
+            purpose,
+            prefix: String::new(),
+            halves_exact_floats: false,
+        }
     }
 
     pub fn at(&self, name: impl Display) -> Self {
@@ -110,6 +119,12 @@ impl<'a> Weights<'a> {
         let purpose =
             if matches!(self.purpose, Purpose::Adaptable(_)) { Purpose::Plain } else { self.purpose };
         Self { purpose, ..self.clone() }
+    }
+
+    /// Keeps F32 matrices in F16 where that loses nothing. A CPU then reads half the bytes for the same products.
+    #[cfg(feature = "audio")]
+    pub fn halving_exact_floats(&self) -> Self {
+        Self { halves_exact_floats: !self.backends.uses_gpu, ..self.clone() }
     }
 
     /// Whether there is any tensor under this place.

@@ -91,7 +91,8 @@ impl Weights<'_> {
 
     /// Of the rows of the embeddings and of the head.
     pub fn share_of_tokens(&self, count: usize) -> Share {
-        let rank = self.backends.rank.as_ref().filter(|rank| rank.divides_vocabulary() && count >= rank.group.size);
+        let rank =
+            self.backends.rank.as_ref().filter(|rank| rank.divides_vocabulary() && count >= rank.group.size);
         let Some(rank) = rank else { return Share::whole(count) };
         let edge = |place: usize| count * place / rank.group.size;
         Share { own: edge(rank.group.rank)..edge(rank.group.rank + 1), count, rank: Some(Arc::clone(rank)) }

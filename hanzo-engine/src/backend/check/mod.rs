@@ -128,6 +128,9 @@ impl Checker<'_> {
         self.compare("weighted sums".into(), EXACT, |b| {
             Ok(vec![b.mix(strided(b, 1, 21, 150), noise(2, 21), 3)])
         })?;
+        self.compare("rows with padding".into(), 0.0, |b| {
+            Ok(vec![b.gather_padded(&strided(b, 1, 9, 70), &[8, 9, 0, 3, 3, u32::MAX, 5])])
+        })?;
         for block in [1, 32, 512] {
             self.compare(format!("Hadamard transforms of {block}"), EXACT, |b| {
                 Ok([false, true]

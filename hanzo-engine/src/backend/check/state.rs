@@ -51,7 +51,16 @@ impl Checker<'_> {
                 })?;
             }
         }
-        Ok(())
+        self.compare("attention to what was written earlier".into(), EXACT, |b| {
+            let (mut cache, heads, dim) = (b.kv_cache(CacheType::F32, 3, 72), 3, 72);
+            cache.grow(pages.len(), pages.len())?;
+            cache.write(&[span(0, 70, 0, 0)], [1, 2].map(|seed| strided(b, seed, 70, heads * dim)));
+            let read = |span: Span| {
+                let queries = strided(b, 3, span.len, heads * dim);
+                cache.read(&[span], queries, Scoring::of_heads(dim), None)
+            };
+            Ok([span(69, 1, 0, 0), span(50, 20, 0, 0), span(0, 70, usize::MAX, 0)].map(read).into())
+        })
     }
 
     pub(super) fn latents(&mut self) -> Result<()> {

@@ -31,7 +31,7 @@ impl Resampler {
             return Err(Error::argument("audio", reason));
         }
         let mut shape =
-            SincInterpolationParameters::new(TAPS * from.div_ceil(to), WindowFunction::BlackmanHarris2);
+            SincInterpolationParameters::new(TAPS * from.div_ceil(to), WindowFunction::BlackmanHarris);
         (shape.interpolation, shape.oversampling_factor) = (SincInterpolationType::Linear, 256);
         let filter = (from != to)
             .then(|| Async::new_sinc(to as f64 / from as f64, 1.0, &shape, CHUNK, 1, FixedAsync::Input));
@@ -52,7 +52,7 @@ impl Resampler {
 
     /// Gives out what the filter still holds.
     pub fn finish(&mut self, output: &mut Vec<f32>) -> Result<()> {
-        while self.filter.as_ref().is_some_and(|filter| self.made < filter.output_delay() + self.due()) {
+        while self.filter.as_ref().is_some_and(|filter| self.made < delay_of(filter) + self.due()) {
             self.filter(&[0.0; CHUNK], output)?;
         }
         Ok(())
@@ -69,7 +69,7 @@ impl Resampler {
             return Ok(());
         };
         self.waiting.extend_from_slice(samples);
-        let (delay, chunks) = (filter.output_delay(), self.waiting.chunks_exact(CHUNK));
+        let (delay, chunks) = (delay_of(filter), self.waiting.chunks_exact(CHUNK));
         let used = chunks.len() * CHUNK;
         for chunk in chunks {
             let made = filter
@@ -92,6 +92,11 @@ pub(crate) fn resampled(samples: &[f32], from: usize, to: usize) -> Result<Vec<f
     let (mut resampler, mut output) = (Resampler::new(from, to)?, Vec::new());
     resampler.push(samples, &mut output)?;
     resampler.finish(&mut output).map(|()| output)
+}
+
+/// The samples that it makes before that of time zero, which are one fewer than it states.
+fn delay_of(filter: &Async<f32>) -> usize {
+    filter.output_delay() - 1
 }
 
 fn failed(error: impl std::fmt::Display) -> Error {

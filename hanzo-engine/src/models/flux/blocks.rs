@@ -4,7 +4,7 @@ use burn::tensor::Tensor;
 use hanzo_engine_kernels::{Activation, Scoring, Span};
 
 use crate::Result;
-use crate::backend::{Backend, HeadNorms, KvCache};
+use crate::backend::{Backend, HeadNorms, KvCache, seeing};
 use crate::nn::{FeedForward, Heads, Mlp, Norm};
 use crate::weights::{Linear, Linears, Part, Weights, halves_order};
 
@@ -40,7 +40,9 @@ pub(super) struct Single {
     modulation: Linear,
     qkv_and_up: Linears<4>,
     norms: HeadNorms,
+    /// These two are stored as one layer. Apart, their large inputs need not be joined.
     output: Linear,
+    down: Linear,
 }
 
 impl Scene<'_> {
@@ -54,21 +56,25 @@ impl Scene<'_> {
         self.backend.layer_norm(x, (scale + 1.0).flatten(0, 1), shift.flatten(0, 1), EPSILON)
     }
 
-    /// `first` is the place of the first row among all the tokens.
-    fn rotate(
-        &self,
+    /// Stores the keys and values of the tokens from `first` on, and returns their queries.
+    fn offer(
+        &mut self,
         [queries, keys, values]: [Tensor<2>; 3],
         norms: &HeadNorms,
         first: usize,
-    ) -> [Tensor<2>; 3] {
-        let angles = self.angles.clone().narrow(0, first, queries.dims()[0]);
+    ) -> Tensor<2> {
+        let [len, _] = queries.dims();
+        let angles = self.angles.clone().narrow(0, first, len);
         let [queries, keys] =
             self.backend.rotate([queries, keys], Some(norms.clone()), angles, self.head_dim);
-        [queries, keys, values]
+        self.cache.write(&[Span { start: first, len, ..self.span }], [keys, values]);
+        queries
     }
 
-    fn attend(&mut self, qkv: [Tensor<2>; 3]) -> Tensor<2> {
-        self.cache.attend(&[self.span], qkv, Scoring::of_heads(self.head_dim), None)
+    /// Every token must have been offered.
+    fn attend(&self, queries: Tensor<2>) -> Tensor<2> {
+        let spans = Vec::from_iter(seeing(queries.dims()[0], self.span.len, self.span.pages));
+        self.cache.read(&spans, queries, Scoring::of_heads(self.head_dim), None)
     }
 }
 
@@ -126,21 +132,14 @@ impl Double {
     pub fn forward(&self, x: [Tensor<2>; 2], scene: &mut Scene) -> Result<[Tensor<2>; 2]> {
         let (firsts, modulations) =
             ([0, x[0].dims()[0]], self.0.each_ref().map(|stream| scene.modulations::<6>(&stream.modulation)));
-        let [text, image] = [0, 1].map(|side| {
+        let queries = [0, 1].map(|side| {
             let (stream, [shift, scale, ..]) = (&self.0[side], modulations[side].clone());
-            scene.rotate(
-                stream.qkv.forward_each(scene.normalize(x[side].clone(), shift, scale)),
-                &stream.norms,
-                firsts[side],
-            )
+            let qkv = stream.qkv.forward_each(scene.normalize(x[side].clone(), shift, scale));
+            scene.offer(qkv, &stream.norms, firsts[side])
         });
-        let heads =
-            scene.attend([0, 1, 2].map(|part| Tensor::cat(vec![text[part].clone(), image[part].clone()], 0)));
-        drop([text, image]);
         let [text, image] = [0, 1].map(|side| -> Result<_> {
             let (stream, [_, _, gate, shift, scale, last_gate]) = (&self.0[side], modulations[side].clone());
-            let own = heads.clone().narrow(0, firsts[side], x[side].dims()[0]);
-            let x = stream.output.forward(own) * gate + x[side].clone();
+            let x = stream.output.forward(scene.attend(queries[side].clone())) * gate + x[side].clone();
             Ok(stream.feed_forward.forward(scene.normalize(x.clone(), shift, scale), scene.backend)?
                 * last_gate
                 + x)
@@ -152,6 +151,7 @@ impl Double {
 impl Single {
     pub fn load(weights: &Weights, Heads { queries, dim, .. }: Heads) -> Result<Self> {
         let (width, apart) = (queries * dim, ["attn.to_q", "attn.to_k", "attn.to_v", "proj_mlp"]);
+        let joined = (1 + WIDENING) * width;
         Ok(Self {
             modulation: weights.linear("norm.linear", width, 3 * width)?,
             qkv_and_up: weights.parts(
@@ -159,7 +159,8 @@ impl Single {
                 parts(weights, "linear1", apart, [width, width, width, WIDENING * width], dim),
             )?,
             norms: head_norms(&weights.at("attn"), ["norm_q", "norm_k"], dim)?,
-            output: weights.linear("proj_out", (1 + WIDENING) * width, width)?,
+            output: weights.columns("proj_out", [joined, width], 0..width)?,
+            down: weights.columns("proj_out", [joined, width], width..joined)?,
         })
     }
 
@@ -167,10 +168,8 @@ impl Single {
         let [shift, scale, gate] = scene.modulations(&self.modulation);
         let [queries, keys, values, up] =
             self.qkv_and_up.forward_each(scene.normalize(x.clone(), shift, scale));
-        let heads = scene.attend(scene.rotate([queries, keys, values], &self.norms, 0));
-        self.output
-            .forward(Tensor::cat(vec![heads, scene.backend.activate(Activation::GeluTanh, up, None)], 1))
-            * gate
-            + x
+        let queries = scene.offer([queries, keys, values], &self.norms, 0);
+        let fed = self.down.after(Activation::GeluTanh, up, None, scene.backend);
+        (self.output.forward(scene.attend(queries)) + fed) * gate + x
     }
 }

@@ -48,6 +48,9 @@ fn configure(Settings { config, processor, max_edge, tokenizer }: &Settings) -> 
             let [width, height] = if is_upright { [shorter, longer] } else { [longer, shorter] };
             let size = [width, height].map(|len| len.next_multiple_of(side));
             let [columns, rows] = size.map(|len| len / side * across);
+            // Its processor turns an upright picture over, and so scales its height first.
+            let (own_width, first_height) = (picture.width, if is_upright { height } else { picture.height });
+            let picture = pixels.resize(picture, own_width, first_height)?;
             let canvas = pixels.resize(picture, width, height)?.centred(size, [255; 3]);
             let tokens = rows * (columns + 1) + 1 + across * (across + 1);
             let cut = Cut::plain(&MARKUP, vec![Tile::mosaic(canvas, Picture::default(), [0; 3], tokens)]);

@@ -137,7 +137,8 @@ impl Runner {
         let mut pass = Pass::new(&self.backends, &step, &mut self.cache, images);
         let hidden = self.model.stack.hidden(&step.output_rows(), &mut pass)?;
         let predicting = hidden.filter(|_| !self.model.head_share.is_whole());
-        let predicting = predicting.and_then(|hidden| select(hidden, &step.outputs_that(false), pass.backend));
+        let predicting =
+            predicting.and_then(|hidden| select(hidden, &step.outputs_that(false), pass.backend));
         predicting.map_or(Ok(()), |hidden| self.model.logits(hidden, pass.backend).map(drop))
     }
 }

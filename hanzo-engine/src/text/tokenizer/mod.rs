@@ -194,7 +194,14 @@ impl Parts {
             match (added, &self.scores) {
                 (Some(tokens), _) => ids.extend(tokens.iter().map(|token| token.id)),
                 (None, Some(scores)) => {
-                    sentencepiece::encode(word, |piece| model.token_to_id(piece), scores, &mut ids)
+                    // Tekken takes a word that is a token whole, even if no merges lead to it.
+                    let is_tekken = matches!(self.spelling, Spelling::ByteLevel);
+                    match is_tekken.then(|| model.token_to_id(word)).flatten() {
+                        Some(id) => ids.push(id),
+                        None => {
+                            sentencepiece::encode(word, |piece| model.token_to_id(piece), scores, &mut ids)
+                        }
+                    }
                 }
                 (None, None) => ids.extend(model.tokenize(word)?.iter().map(|token| token.id)),
             }

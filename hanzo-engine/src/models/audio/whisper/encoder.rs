@@ -40,7 +40,7 @@ pub(in crate::models::audio) struct Shape {
     pub positions: usize,
 }
 
-pub(in crate::models::audio) struct LogMel(Spectrum);
+pub(crate) struct LogMel(Spectrum);
 
 pub(in crate::models::audio) struct Ear {
     bands: usize,

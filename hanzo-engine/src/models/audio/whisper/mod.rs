@@ -1,6 +1,6 @@
 //! Whisper, which writes down a recording a window at a time.
 
-pub(super) mod encoder;
+pub(crate) mod encoder;
 mod rules;
 
 use burn::tensor::Tensor;
@@ -81,8 +81,9 @@ impl Design {
     }
 
     pub fn load(self, root: &Weights) -> Result<Whisper> {
-        let (model, config, width) =
-            (root.holding("embed_tokens.weight", "model.decoder"), &self.config, self.shape.encoder.width);
+        // It was trained in F16 and is published in F32, and each token reads all of the decoder.
+        let model = root.holding("embed_tokens.weight", "model.decoder").halving_exact_floats();
+        let (config, width) = (&self.config, self.shape.encoder.width);
         let shape = EncoderShape {
             inner: config.decoder_ffn_dim.0,
             heads: config.decoder_attention_heads.0,

@@ -3,6 +3,7 @@
 use std::collections::BTreeMap;
 use std::ops::Range;
 
+use hanzo_engine_kernels::Isa;
 use serde::Deserialize;
 
 use crate::{Error, Result, TranscriptionRequest};
@@ -103,7 +104,7 @@ impl Rules {
         }
         // A time is taken if all of them together are likelier than any one word.
         let (words, times) = logits.split_at_mut(first_time);
-        if log_sum_exp(times) > words.iter().copied().fold(f32::NEG_INFINITY, f32::max) {
+        if log_sum_exp(times) > Isa::best().checked_max(words) {
             words.fill(f32::NEG_INFINITY);
         }
     }
@@ -133,13 +134,7 @@ pub(super) fn code_of(token: &str) -> &str {
 }
 
 pub(super) fn log_sum_exp(logits: &[f32]) -> f32 {
-    // Any that is this far behind adds nothing.
-    const REACH: f32 = 20.0;
-    let best = logits.iter().copied().fold(f32::MIN, f32::max);
-    best + logits
-        .iter()
-        .filter(|&&logit| logit > best - REACH)
-        .map(|logit| (logit - best).exp())
-        .sum::<f32>()
-        .ln()
+    let isa = Isa::best();
+    let best = isa.checked_max(logits).max(f32::MIN);
+    best + isa.sum_exp(logits, best, 1.0).ln()
 }
