@@ -2,13 +2,14 @@
 
 import copy
 import tempfile
+from collections.abc import Callable
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 import gguf
 import numpy as np
 import torch
-from llama_cpp import mtmd_cpp as mtmd
 from PIL import Image
 from transformers import AutoConfig, AutoModelForImageTextToText, AutoProcessor
 
@@ -209,6 +210,10 @@ def projector_metadata(kind: str, vision: Any) -> dict[str, Any]:
 
 def llama_cpp_features(folder: Path, recipe: dict[str, Any], tensors: tiny.Tensors, case: dict[str, Any]) -> Any:
     """What llama.cpp's encoder makes of the last tile of an image."""
+    # Not every build of llama.cpp has it, and the scripts that import this one do without.
+    from llama_cpp import mtmd_cpp as mtmd
+
+    mtmd.mtmd_log_set(IGNORE_LOG, None)
     tokens = tiny.byte_tokens() + tiny.ADDED_TOKENS + case["tokens"]
     tokens += [f"<unused{at}>" for at in range(len(tokens), TEXT["vocab_size"])]
     keys = {"model": "gpt2", "pre": "gpt-2", "tokens": tokens, "merges": ["\x01 \x02"]}
@@ -231,25 +236,39 @@ def llama_cpp_features(folder: Path, recipe: dict[str, Any], tensors: tiny.Tenso
     return np.ctypeslib.as_array(mtmd.mtmd_get_output_embd(context), shape)[:, 0]
 
 
-def tiny_model(name: str, case: dict[str, Any], folder: Path) -> None:
-    fields = {"model_type": name} | case["config"]
+def describe_checkpoint(name: str, case: dict[str, Any]) -> dict[str, Any]:
+    """All but its tensors."""
     files = {
         "preprocessor_config.json": case["processor"],
         "processor_config.json": case.get("wrapper", {}),
         "tokenizer_config.json": {"extra_special_tokens": case.get("names", {})},
         "chat_template.json": {"chat_template": template(case["marker"])},
     }
-    model = AutoModelForImageTextToText.from_config(AutoConfig.for_model(**copy.deepcopy(fields)))
-    tensors = tiny.write_folder(folder, model, fields, files, case["tokens"])
-    model, processor = AutoModelForImageTextToText.from_pretrained(folder), AutoProcessor.from_pretrained(folder)
+    return {"config": {"model_type": name} | case["config"], "files": files, "more_tokens": case["tokens"]}
+
+
+def write_checkpoint(folder: Path, saved: dict[str, Any]) -> tiny.Tensors:
+    model = AutoModelForImageTextToText.from_config(AutoConfig.for_model(**copy.deepcopy(saved["config"])))
+    return tiny.write_folder(folder, model, saved["config"], saved["files"], saved["more_tokens"])
+
+
+def answers(model: Any, prepare: Callable[[Any], Any], exact: list[int]) -> list[dict[str, Any]]:
+    """`prepare` makes the model's inputs of a chat."""
     chats = []
-    for chat in [*CHATS, [("user", [case["exact"], "As it is."])]]:
-        inputs = inputs_of(processor, chat)
+    for chat in [*CHATS, [("user", [exact, "As it is."])]]:
         output = model.generate(
-            **inputs, max_new_tokens=3, do_sample=False, output_logits=True, return_dict_in_generate=True
+            **prepare(chat), max_new_tokens=3, do_sample=False, output_logits=True, return_dict_in_generate=True
         )
         ids, logits = output.sequences[0].tolist(), [rounded(row[0, KEPT_LOGITS]) for row in output.logits]
         chats.append({"messages": chat, "prompt": ids[: -len(logits)], "answer": ids[-len(logits) :], "logits": logits})
+    return chats
+
+
+def tiny_model(name: str, case: dict[str, Any], folder: Path) -> None:
+    saved = describe_checkpoint(name, case)
+    tensors = write_checkpoint(folder, saved)
+    model, processor = AutoModelForImageTextToText.from_pretrained(folder), AutoProcessor.from_pretrained(folder)
+    chats = answers(model, partial(inputs_of, processor), case["exact"])
 
     text, (architecture, kind) = model.config.get_text_config(), case["gguf"]
     in_tower = [
@@ -267,8 +286,7 @@ def tiny_model(name: str, case: dict[str, Any], folder: Path) -> None:
     reference = features.pooler_output[-1].numpy()
     scale = np.abs(reference).max()
     tiny.require_agreement(name, llama_cpp_features(folder, recipe, tensors, case) / scale, reference / scale)
-    saved = {"config": fields, "files": files, "more_tokens": case["tokens"], "tensors": tensors, "gguf": recipe}
-    save(f"vision/{name}", saved | {"chats": chats})
+    save(f"vision/{name}", saved | {"tensors": tensors, "gguf": recipe, "chats": chats})
 
 
 def sign(word: str) -> Image.Image:
@@ -293,7 +311,6 @@ def real() -> None:
 
 if __name__ == "__main__":
     torch.set_grad_enabled(False)
-    mtmd.mtmd_log_set(IGNORE_LOG, None)
     for name, case in CASES.items():
         with tempfile.TemporaryDirectory() as folder:
             tiny_model(name, case, Path(folder))

@@ -73,6 +73,18 @@ impl Hub {
     }
 }
 
+fn names_in(folder: &Path) -> Vec<String> {
+    let names = |name: String| match folder.join(&name) {
+        inner if inner.is_dir() => names_in(&inner).iter().map(|own| format!("{name}/{own}")).collect(),
+        _ => vec![name],
+    };
+    folder
+        .read_dir()
+        .unwrap()
+        .flat_map(|file| names(file.unwrap().file_name().into_string().unwrap()))
+        .collect()
+}
+
 fn answer(mut client: &TcpStream, files: &Path, state: &Mutex<State>) {
     let head: Vec<_> =
         BufReader::new(client).lines().map_while(Result::ok).take_while(|line| !line.is_empty()).collect();
@@ -84,10 +96,7 @@ fn answer(mut client: &TcpStream, files: &Path, state: &Mutex<State>) {
     let (status, headers, body) = match target.split('/').collect::<Vec<_>>()[1..] {
         _ if state.mood == Mood::Down => (503, String::new(), Vec::new()),
         ["api", "models", "acme", "tiny", "revision", "main" | "v2"] => {
-            let names = files
-                .read_dir()
-                .unwrap()
-                .map(|file| json!({"rfilename": file.unwrap().file_name().to_str()}));
+            let names = names_in(files).into_iter().map(|name| json!({"rfilename": name}));
             (
                 200,
                 String::new(),
@@ -98,10 +107,10 @@ fn answer(mut client: &TcpStream, files: &Path, state: &Mutex<State>) {
         }
         ["api", "models", "acme", "tiny", ..] => refusal(404, "RevisionNotFound"),
         ["acme", "tiny", ..] if state.mood == Mood::Gated && !has_token => refusal(401, "GatedRepo"),
-        ["acme", "tiny", "resolve", COMMIT, name] => (
+        ["acme", "tiny", "resolve", COMMIT, ref path @ ..] => (
             200,
-            format!("X-Repo-Commit: {COMMIT}\r\nETag: \"of-{name}\"\r\n"),
-            std::fs::read(files.join(name)).unwrap(),
+            format!("X-Repo-Commit: {COMMIT}\r\nETag: \"of-{}\"\r\n", path.join("-")),
+            std::fs::read(files.join(path.join("/"))).unwrap(),
         ),
         _ => refusal(401, "RepoNotFound"),
     };
@@ -129,6 +138,28 @@ fn a_model_is_downloaded_once_into_the_standard_layout() {
         hub.assert_loads(builder("acme/tiny").with_hf_revision("v2"));
         assert_eq!(hub.switch_to(Mood::Down), ["GET /api/models/acme/tiny/revision/v2"]);
         hub.assert_loads(builder("acme/tiny"));
+    });
+}
+
+#[cfg(feature = "diffusion")]
+#[test]
+fn only_the_parts_of_a_pipeline_are_downloaded() {
+    use super::support::Pipeline;
+
+    in_own_process(&[], || {
+        let (hub, pipeline) = (Hub::start(), Pipeline::named("schnell").published());
+        std::fs::remove_dir_all(&hub.files).unwrap();
+        pipeline.write_into(hub.files.path());
+        let draw = |model| {
+            pipeline.picture("one step").drawn_by(&Pipeline::builder(&model).build_blocking().unwrap()).image
+        };
+        let (local, remote) = (draw(hub.files.path()), Path::new("acme/tiny"));
+        assert!(draw(remote) == local);
+        let mut fetched = names_in(&hub.cached(&format!("snapshots/{COMMIT}")));
+        fetched.retain(|name| !name.contains('/'));
+        assert_eq!(fetched, ["model_index.json"]);
+        hub.switch_to(Mood::Down);
+        assert!(draw(remote) == local);
     });
 }
 

@@ -5,7 +5,7 @@ use base64::prelude::{BASE64_STANDARD, BASE64_URL_SAFE_NO_PAD};
 use image::{DynamicImage, GrayImage};
 
 use super::support::{Tiny, assert_fails, expected, items, typed};
-use super::vision::load;
+use super::vision::{check_each, load};
 use crate::media::with_picture;
 use crate::picture::Picture;
 use crate::{Image, RequestBuilder, Result, TextMessageRole, VisionMessages};
@@ -88,8 +88,10 @@ fn damaged_files_give_a_picture_or_an_error() {
 
 #[test]
 fn huge_and_tiny_images_are_scaled_or_refused() {
-    for tiny in Tiny::all_of("vision") {
+    check_each(Tiny::all_of("vision"), |tiny| {
         let model = load(&tiny.name);
+        let refuses_slivers =
+            tiny.name.starts_with("qwen") || ["llava", "llava-padded", "minicpmo"].contains(&&*tiny.name);
         for (width, height) in [(7000, 5000), (1, 1), (3, 700), (700, 3), (1, 60_000)] {
             let chat = VisionMessages::new().add_image_message(
                 TextMessageRole::User,
@@ -97,10 +99,10 @@ fn huge_and_tiny_images_are_scaled_or_refused() {
                 [DynamicImage::from(GrayImage::new(width, height))],
             );
             let response = model.send_chat_request(RequestBuilder::from(chat).set_sampler_max_len(1));
-            match tiny.name.starts_with("qwen") && width.min(height) * 200 < width.max(height) {
+            match refuses_slivers && width.min(height) * 200 < width.max(height) {
                 true => assert_fails(response, "at most 200 times"),
                 false => assert!(response.unwrap().usage.prompt_tokens < 400),
             }
         }
-    }
+    });
 }

@@ -1,5 +1,6 @@
 //! Vision models against transformers, and what their caches may and may not reuse.
 
+use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::path::Path;
 
 use hanzo_engine_kernels::DType;
@@ -55,16 +56,17 @@ pub(super) fn run(model: &BlockingModel, chat: VisionMessages, answer: &[u32]) -
     (recording.rows(), usage)
 }
 
+/// Llama 3.2 Vision has no logit for its image's token, so another stands in for it.
+fn in_our_prompts(tiny: &Tiny, token: u32) -> u32 {
+    if tiny.name == "mllama" && token == 260 { 0 } else { token }
+}
+
 /// For each chat. Its prompt must be exactly transformers'.
 pub(super) fn errors(tiny: &Tiny, builder: VisionModelBuilder) -> Vec<f32> {
     let model = builder.build_blocking().unwrap();
     let error = |case: &Value| {
-        assert_eq!(
-            model.tokenize_chat(chat_of(case)).unwrap(),
-            typed::<Vec<u32>>(&case["prompt"]),
-            "{}",
-            tiny.name
-        );
+        let prompt = typed::<Vec<u32>>(&case["prompt"]).into_iter().map(|token| in_our_prompts(tiny, token));
+        assert_eq!(model.tokenize_chat(chat_of(case)).unwrap(), Vec::from_iter(prompt), "{}", tiny.name);
         let (rows, _) = run(&model, chat_of(case), &typed::<Vec<u32>>(&case["answer"]));
         largest_difference(
             rows.iter().flat_map(|row| row.iter().step_by(KEPT_LOGITS)),
@@ -90,28 +92,44 @@ pub(super) fn assert_matches(tiny: &Tiny, builder: VisionModelBuilder) {
     );
 }
 
+/// Goes on after a model fails, so that one run names them all.
+pub(super) fn check_each(models: impl Iterator<Item = Tiny>, check: impl Fn(Tiny)) {
+    let failed = models.filter_map(|tiny| {
+        let name = tiny.name.clone();
+        catch_unwind(AssertUnwindSafe(|| check(tiny))).err().map(|_| name)
+    });
+    assert_eq!(Vec::from_iter(failed), [""; 0]);
+}
+
 #[test]
 fn every_architecture_matches_transformers_on_every_backend() {
+    // Those that also hear have tests of their own.
+    let hearing = Vec::from_iter(Tiny::all_of("hearing").map(|tiny| tiny.config["model_type"].clone()));
+    let names = REGISTRY.iter().map(|each| each.name).filter(|&name| !hearing.contains(&name.into()));
     // SmolVLM is only another name for Idefics 3.
-    for architecture in REGISTRY {
-        let tiny = Tiny::of("vision", architecture.name.replace("smolvlm", "idefics3").as_str());
-        let folder = tiny.clone().with("model_type", architecture.name).folder();
+    let models =
+        names.map(|name| Tiny::of("vision", &name.replace("smolvlm", "idefics3")).with("model_type", name));
+    let variants = Tiny::all_of("vision").filter(|tiny| tiny.name.contains('-'));
+    check_each(models.chain(variants), |tiny| {
+        let folder = tiny.folder();
         for target in targets() {
             assert_matches(&tiny, on(target, viewer(&folder)));
         }
-    }
+    });
 }
 
 #[test]
 fn every_architecture_matches_transformers_in_a_cluster() {
-    for tiny in Tiny::all_of("vision") {
+    check_each(Tiny::all_of("vision"), |tiny| {
+        let folder = tiny.folder();
         for split in [Split::Tensor, Split::Layers] {
-            assert_matches(
-                &tiny,
-                viewer(&tiny.folder()).with_cluster(Cluster::local(2).unwrap().with_split(split)),
-            );
+            let builder = viewer(&folder).with_cluster(Cluster::local(2).unwrap().with_split(split));
+            match &*tiny.name {
+                "mllama" => assert_fails(builder.build_blocking(), "cannot run in a cluster"),
+                _ => assert_matches(&tiny, builder),
+            }
         }
-    }
+    });
 }
 
 #[test]
@@ -125,7 +143,7 @@ fn quantized_models_stay_near_transformers() {
         }
         tiny
     };
-    for tiny in Tiny::all_of("vision") {
+    check_each(Tiny::all_of("vision"), |tiny| {
         let tiny = tiny.choosing_all().map_or(tiny, expecting_itself);
         let errors = errors(&tiny, viewer(&tiny.folder()).with_isq(IsqType::Q8_0));
         assert!(
@@ -133,14 +151,14 @@ fn quantized_models_stay_near_transformers() {
             "{}: {errors:?}",
             tiny.name
         );
-    }
+    });
 }
 
 #[test]
 fn a_gguf_file_finds_its_mmproj_and_matches_transformers() {
     for tiny in Tiny::all_of("vision") {
-        let folder = tempfile::tempdir().unwrap();
-        let file = tiny.gguf(DType::F16).unwrap().save(&folder, "Tiny-VL-Q4_K_M.gguf");
+        let (Some(decoder), folder) = (tiny.gguf(DType::F16), tempfile::tempdir().unwrap()) else { continue };
+        let file = decoder.save(&folder, "Tiny-VL-Q4_K_M.gguf");
         tiny.projector(DType::F16).save(&folder, "mmproj-tiny-vl-f16.gguf");
         assert_matches(&tiny, viewer(&file));
         assert_matches(&tiny, viewer(&folder));
@@ -171,7 +189,7 @@ fn another_models_mmproj_is_not_used() {
 
 #[test]
 fn logits_have_the_same_bits_however_they_are_computed() {
-    for tiny in Tiny::all_of("vision") {
+    check_each(Tiny::all_of("vision"), |tiny| {
         let (folder, chats) =
             (tiny.folder(), Vec::from_iter(items(&tiny.expected["chats"]).iter().map(chat_of)));
         let whole =
@@ -193,7 +211,7 @@ fn logits_have_the_same_bits_however_they_are_computed() {
                 }
             });
         }
-    }
+    });
 }
 
 #[test]
@@ -208,10 +226,10 @@ fn the_caches_are_keyed_on_what_an_image_shows() {
     };
     let (green, orange) = (ask([0, 160, 0]), ask([255, 140, 0]));
     let later = green.clone().add_message(Assistant, "Green.").add_message(User, "Sure?");
-    for tiny in Tiny::all_of("vision") {
+    check_each(Tiny::all_of("vision"), |tiny| {
         let model = load(&tiny.name);
         let tokens = model.tokenize_chat(green.clone()).unwrap();
-        let image_start = tokens.iter().position(|&token| token == 260).unwrap();
+        let image_start = tokens.iter().position(|&token| token == in_our_prompts(&tiny, 260)).unwrap();
         let mut tiles = 0;
         for (chat, is_new) in [(&green, true), (&orange, true), (&green, false), (&later, false)] {
             let (rows, usage) = run(&model, chat.clone(), &[1, 2]);
@@ -228,7 +246,7 @@ fn the_caches_are_keyed_on_what_an_image_shows() {
         // With another text before it, the image's tokens are computed again, but its encoding is not.
         let moved = VisionMessages::new().add_message(User, "Hello").push(green.messages[0].clone());
         assert_eq!((run(&model, moved, &[1]).1.cached_tokens, model.stats().encoded_tiles), (0, tiles));
-    }
+    });
 }
 
 #[test]

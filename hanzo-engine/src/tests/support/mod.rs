@@ -3,6 +3,8 @@
 mod adapted;
 mod allocations;
 mod gguf_file;
+#[cfg(feature = "diffusion")]
+mod pipeline;
 mod process;
 mod tensor;
 mod tiny;
@@ -13,6 +15,8 @@ use std::sync::{Arc, Mutex};
 pub(super) use adapted::Adapted;
 pub(super) use allocations::bytes_allocated_by;
 pub(super) use gguf_file::GgufFile;
+#[cfg(feature = "diffusion")]
+pub(super) use pipeline::Pipeline;
 pub(super) use process::{in_own_process, printed_by};
 use serde_json::Value;
 pub(super) use tensor::gguf_tensor;

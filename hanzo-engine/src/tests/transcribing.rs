@@ -1,0 +1,294 @@
+//! Whisper against transformers, and recordings as people save them.
+
+use std::collections::BTreeMap;
+use std::f64::consts::TAU;
+use std::path::Path;
+use std::sync::LazyLock;
+
+use serde_json::{Value, json};
+
+use super::support::{
+    Random, Tiny, assert_fails, expected, expected_folder, items, largest_difference, on, targets, typed,
+};
+use crate::media::sound::{RATE, Recording, resampled, samples_of};
+use crate::models::audio::whisper::encoder::LogMel;
+use crate::{
+    AudioInput, BlockingModel, IsqType, ModelDType, Segment, SpeechModelBuilder, Transcription,
+    TranscriptionRequest,
+};
+
+const REAL_WHISPER: &str = "openai/whisper-tiny";
+
+/// The samples of each of the recordings.
+static DECODED: LazyLock<BTreeMap<String, Vec<f32>>> = LazyLock::new(|| {
+    let decode = |name: String| (name.clone(), samples_of(&AudioInput::from_path(path_of(&name))).unwrap());
+    items(&expected("speech/recordings")["files"]).iter().map(|file| decode(typed(&file["name"]))).collect()
+});
+
+fn path_of(name: &str) -> std::path::PathBuf {
+    expected_folder().join("speech").join(name)
+}
+
+fn builder(path: &(impl AsRef<Path> + ?Sized)) -> SpeechModelBuilder {
+    SpeechModelBuilder::new(path.as_ref().display()).with_threads(1).with_force_cpu()
+}
+
+fn tiny_whisper() -> BlockingModel {
+    builder(&Tiny::of("speech", "whisper").folder()).build_blocking().unwrap()
+}
+
+fn audio(samples: impl Into<Vec<f32>>) -> AudioInput {
+    AudioInput::from_samples(samples, RATE as u32)
+}
+
+/// A rising tone in noise, which fades. The reference script makes the same.
+fn whistle(hertz: f64, len: usize) -> Vec<f32> {
+    let mut random = Random::new("noise");
+    let sample = |at: usize| {
+        let (time, noise) = (at as f64 / RATE as f64, random.below(256) as f64 / 1280.0 - 0.1);
+        ((0.5 * (TAU * hertz * time * (1.0 + time)).sin() + noise) * (-9.0 * time).exp()) as f32
+    };
+    (0..len).map(sample).collect()
+}
+
+/// `format` is 1 for integers and 3 for floats.
+fn wav(format: u32, channels: u32, rate: u32, bits: u32, data: &[u8]) -> Vec<u8> {
+    let (frame, len) = (channels * bits / 8, data.len() as u32);
+    let fields = [16, channels << 16 | format, rate, rate * frame, bits << 16 | frame].map(u32::to_le_bytes);
+    let [file_len, data_len] = [len + 36, len].map(u32::to_le_bytes);
+    [b"RIFF", &file_len[..], b"WAVEfmt ", fields.as_flattened(), b"data", &data_len, data].concat()
+}
+
+fn root_mean_square(samples: &[f32]) -> f32 {
+    (samples.iter().map(|sample| sample * sample).sum::<f32>() / samples.len() as f32).sqrt()
+}
+
+fn request_for(case: &Value) -> TranscriptionRequest {
+    let part = |part: &Value| match part.as_str() {
+        Some(name) => DECODED[name].clone(),
+        None => vec![0.0; typed::<usize>(part) * RATE],
+    };
+    let request =
+        TranscriptionRequest::new(audio(Vec::from_iter(items(&case["parts"]).iter().flat_map(part))))
+            .with_timestamps(case["timestamps"] == true)
+            .with_translation(case["translates"] == true)
+            .with_prompt(case["prompt"].as_str().unwrap_or(""));
+    case["language"].as_str().into_iter().fold(request, TranscriptionRequest::with_language)
+}
+
+#[test]
+fn the_real_model_writes_what_transformers_writes() {
+    let model = builder(REAL_WHISPER).with_dtype(ModelDType::F32).build_blocking().unwrap();
+    let mut faults = Vec::new();
+    for case in items(&expected("speech/recordings")["transcripts"]) {
+        let ours = model.transcribe(request_for(case)).unwrap();
+        let hundredths = |seconds: f64| (seconds * 100.0).round() / 100.0;
+        let timed = |part: &Segment| json!([hundredths(part.start), hundredths(part.end), part.text]);
+        let segments = Value::from_iter(ours.segments.iter().map(timed));
+        if ours.text != case["text"]
+            || json!(ours.language) != case["spoken"]
+            || case.get("segments").is_some_and(|theirs| *theirs != segments)
+        {
+            faults.push(format!("{case}\n{:?} {segments}", ours.language));
+        }
+    }
+    assert!(faults.is_empty(), "{}", faults.join("\n"));
+}
+
+#[test]
+fn the_real_model_still_hears_when_it_is_quantized() {
+    let case = &expected("speech/recordings")["transcripts"][0];
+    // A full stop and a comma are almost equally likely in it.
+    let letters = |text: &str| text.to_lowercase().replace(['.', ','], "");
+    for isq in [IsqType::Q8_0, IsqType::Q4K] {
+        let model = builder(REAL_WHISPER).with_isq(isq).build_blocking().unwrap();
+        let ours = model.transcribe(request_for(case)).unwrap().text;
+        assert_eq!(letters(&ours), letters(case["text"].as_str().unwrap()), "{isq:?}");
+    }
+}
+
+#[test]
+fn a_tiny_model_writes_what_transformers_writes_on_every_target() {
+    let (tiny, mut faults) = (Tiny::of("speech", "whisper"), Vec::new());
+    let folder = tiny.folder();
+    for target in targets() {
+        let model = on(target, builder(&folder)).with_dtype(ModelDType::F32).build_blocking().unwrap();
+        for case in items(&tiny.expected["cases"]) {
+            let ours = model.transcribe(audio(whistle(typed(&case["hertz"]), 12_000))).unwrap().text;
+            faults.extend((ours != case["text"]).then(|| format!("{target:?} writes {ours} for {case}")));
+        }
+    }
+    assert!(faults.is_empty(), "{faults:#?}");
+}
+
+#[test]
+fn spectrograms_match_transformers() {
+    for case in items(&expected("speech/recordings")["spectrograms"]) {
+        let mel = LogMel::new(&Value::Null, typed(&case["bands"])).unwrap();
+        let frames = mel.frames(&whistle(700.0, typed(&case["len"])), RATE);
+        let error = largest_difference(frames.iter().step_by(53), &typed::<Vec<f32>>(&case["values"]));
+        assert!(error < 1e-4, "{} bands are off by {error}", case["bands"]);
+    }
+}
+
+#[test]
+fn each_format_is_as_long_and_as_loud_as_ffmpeg_and_soxr_make_it() {
+    let mut faults = Vec::new();
+    for file in items(&expected("speech/recordings")["files"]) {
+        let (name, theirs) = (typed::<String>(&file["name"]), typed::<Vec<f32>>(&file["loudness"]));
+        let samples = &DECODED[&name];
+        let ours = Vec::from_iter(samples.chunks_exact(RATE / 4).map(root_mean_square));
+        let (error, excess) =
+            (largest_difference(&ours, &theirs), samples.len().abs_diff(typed(&file["len"])));
+        if error > 1e-3 || excess > 1 {
+            faults.push(format!("{name} is off by {error}, and by {excess} samples"));
+        }
+    }
+    assert!(faults.is_empty(), "{faults:#?}");
+}
+
+#[test]
+fn resampling_keeps_the_tones_that_fit_and_removes_the_others() {
+    let mut faults = Vec::new();
+    let pairs = [8000, 11_025, 22_050, 44_100, 48_000, 192_000, 768_000].map(|from| [from, RATE]);
+    for [from, to] in pairs.into_iter().chain([[44_100, 24_000], [1000, RATE]]) {
+        let (len, highest) = (from * 400 / from.min(to), from.min(to) as f64 / 2.0);
+        for hertz in [0.05, 0.8, 1.1]
+            .map(|share| share * highest)
+            .into_iter()
+            .filter(|hertz| 2.0 * hertz < from as f64)
+        {
+            let angle = |at: usize, rate: usize| TAU * hertz * at as f64 / rate as f64;
+            let tone = Vec::from_iter((0..len).map(|at| angle(at, from).sin() as f32));
+            let ours = resampled(&tone, from, to).unwrap();
+            assert_eq!(ours.len(), (len * to).div_ceil(from));
+            // The middle half holds a whole number of cycles of each tone that fits.
+            let middle = ours.len() / 4..ours.len() / 4 * 3;
+            let [sine, cosine] = [f64::sin, f64::cos].map(|wave| {
+                let sum: f64 = middle.clone().map(|at| f64::from(ours[at]) * wave(angle(at, to))).sum();
+                2.0 * sum / middle.len() as f64
+            });
+            let (height, lead) = if hertz < highest { (1.0, cosine.atan2(sine)) } else { (0.0, 0.0) };
+            let ideal =
+                Vec::from_iter(middle.clone().map(|at| (height * (angle(at, to) + lead).sin()) as f32));
+            let (error, shift) = (largest_difference(&ours[middle], &ideal), lead / angle(1, from.min(to)));
+            if error > 1e-2 || shift.abs() > 1.0 {
+                faults.push(format!(
+                    "{hertz} Hz from {from} to {to} is off by {error}, and {shift} samples early"
+                ));
+            }
+        }
+    }
+    assert!(faults.is_empty(), "{faults:#?}");
+}
+
+#[test]
+fn wav_files_of_any_depth_have_their_channels_averaged() {
+    let theirs = whistle(300.0, 500);
+    for (format, channels, bits) in [(1, 1, 8), (1, 2, 16), (1, 6, 24), (1, 1, 32), (3, 2, 32)] {
+        let encode = |sample: f32| match (format, bits) {
+            (3, _) => sample.to_le_bytes().to_vec(),
+            (_, 8) => vec![(sample * 128.0 + 128.0) as u8],
+            _ => ((sample * 2_f32.powi(31)) as i32).to_le_bytes()[4 - bits as usize / 8..].to_vec(),
+        };
+        let gains: &[f32] = if channels == 1 { &[1.0] } else { &[0.5, 1.5].repeat(channels as usize / 2) };
+        let data = Vec::from_iter(
+            theirs.iter().flat_map(|sample| gains.iter().flat_map(move |gain| encode(sample * gain))),
+        );
+        let ours = samples_of(&AudioInput::from_bytes(wav(format, channels, 16_000, bits, &data))).unwrap();
+        let error = largest_difference(&ours, &theirs);
+        assert!(error <= 2_f32.powi(1 - bits.min(22) as i32), "{bits} bits are off by {error}");
+    }
+}
+
+#[test]
+fn a_recording_with_nothing_in_it_has_no_words() {
+    let model = tiny_whisper();
+    for (recording, duration) in [
+        (audio([]), 0.0),
+        (AudioInput::from_bytes(wav(1, 1, 8000, 16, &[])), 0.0),
+        (AudioInput::from_bytes(wav(1, 2, 8000, 16, &[0; 8000])), 0.25),
+        (audio(vec![1e-5; 40_000]), 2.5),
+        (audio(vec![f32::NAN; 8000]), 0.5),
+    ] {
+        assert_eq!(model.transcribe(recording).unwrap(), Transcription { duration, ..Default::default() });
+    }
+    let wild = model.transcribe(audio([f32::INFINITY, -1e30, f32::NAN, 1.0])).unwrap();
+    assert_eq!(wild.duration, 4.0 / RATE as f64);
+}
+
+#[test]
+fn what_cannot_be_heard_is_refused_with_a_reason() {
+    let model = tiny_whisper();
+    let (file, tone) = (AudioInput::from_bytes, TranscriptionRequest::new(audio(whistle(300.0, 800))));
+    let cases: [(TranscriptionRequest, _); _] = [
+        (file(Vec::new()).into(), "the file is empty"),
+        (file(b"This is no recording. ".repeat(99)).into(), "WAV, MP3, FLAC"),
+        (file(wav(1, 1, 8000, 16, &[])[..30].to_vec()).into(), "cut short"),
+        (file(wav(1, 0, 8000, 16, &[1; 64])).into(), "audio"),
+        (file(wav(1, 1, 0, 16, &[1; 64])).into(), "audio"),
+        (file(wav(1, 1, 1, 16, &[1; 64])).into(), "its rate is 1 Hz"),
+        (AudioInput::from_samples([0.5], 0).into(), "its rate is 0 Hz"),
+        (AudioInput::from_path(path_of("unread.opus")).into(), "Opus"),
+        (AudioInput::from_path(path_of("absent.wav")).into(), "absent.wav"),
+        (tone.clone().with_language("fr"), "knows only: de, en"),
+        (tone.clone().with_language("English"), "a code such as"),
+        (tone.with_temperature(f64::NAN), "between 0 and 2"),
+    ];
+    let faults =
+        Vec::from_iter(cases.into_iter().filter_map(|(request, words)| match model.transcribe(request) {
+            Err(error @ crate::Error::InvalidArgument { .. }) if error.to_string().contains(words) => None,
+            outcome => Some(format!("{outcome:?} does not say `{words}`")),
+        }));
+    assert!(faults.is_empty(), "{faults:#?}");
+    assert_fails(model.generate_speech("Hello"), "speak");
+    assert_fails(Tiny::model().transcribe(audio([0.5])), "transcribe");
+}
+
+#[test]
+fn a_file_that_is_cut_short_or_damaged_gives_what_it_still_has() {
+    let mut faults = Vec::new();
+    for name in ["spanish.mp3", "sentence.flac", "sentence.ogg"] {
+        let (whole, bytes) = (&DECODED[name], std::fs::read(path_of(name)).unwrap());
+        let (half, mut damaged) = (bytes.len() / 2, bytes.clone());
+        damaged[half..half + 300].fill(0x55);
+        for (harm, bytes, least) in [("cut", bytes[..half].to_vec(), 0.2), ("damaged", damaged, 0.7)] {
+            let start = ..RATE / 2;
+            match samples_of(&AudioInput::from_bytes(bytes)) {
+                Ok(ours) if ours.len() as f64 > least * whole.len() as f64 && ours[start] == whole[start] => {
+                }
+                outcome => faults.push(format!("{name}, {harm}: {:?}", outcome.map(|ours| ours.len()))),
+            }
+        }
+    }
+    assert!(faults.is_empty(), "{faults:#?}");
+    // Its index is at its end.
+    let bytes = std::fs::read(path_of("sentence.m4a")).unwrap();
+    assert_fails(samples_of(&AudioInput::from_bytes(&bytes[..bytes.len() / 2])), "audio");
+}
+
+#[test]
+fn a_long_recording_is_read_only_as_far_as_is_needed_and_only_up_to_the_limit() {
+    let mut recording = Recording::open(&audio(vec![0.0; 100 * RATE]), 1).unwrap();
+    assert_eq!(recording.peek(40 * RATE).unwrap().len(), 40 * RATE);
+    recording.skip(40 * RATE);
+    assert_fails(recording.peek(40 * RATE).map(<[f32]>::len), "over the limit");
+}
+
+#[test]
+fn subtitles_have_the_times_and_keep_their_shape_whatever_is_said() {
+    let segments = [(0.0, 1.9996, "Fish & <chips>"), (59.5, 3723.04, "one\n\ntwo --> three")]
+        .map(|(start, end, text)| Segment { start, end, text: text.into() });
+    let transcription = Transcription { segments: segments.into(), ..Transcription::default() };
+    assert_eq!(
+        transcription.to_srt(),
+        "1\n00:00:00,000 --> 00:00:02,000\nFish & <chips>\n\n\
+         2\n00:00:59,500 --> 01:02:03,040\none two -- > three\n\n"
+    );
+    assert_eq!(
+        transcription.to_vtt(),
+        "WEBVTT\n\n00:00:00.000 --> 00:00:02.000\nFish &amp; &lt;chips&gt;\n\n\
+         00:00:59.500 --> 01:02:03.040\none two --&gt; three\n\n"
+    );
+    assert_eq!(Transcription::default().to_vtt(), "WEBVTT\n\n");
+}
