@@ -30,7 +30,7 @@ pub(crate) fn speak(model: Model, body: &[u8]) -> Result<Task, ApiError> {
         let samples =
             BASE64_STANDARD.encode(Vec::from_iter(speech.samples.into_iter().flat_map(f32::to_le_bytes)));
         Ok(
-            json!({"samples": samples, "sample_rate": speech.sample_rate, "finish_reason": speech.finish_reason}),
+            json!({"samples": samples, "sample_rate": speech.sample_rate, "finish_reason": speech.finish_reason.to_string()}),
         )
     }))
 }

@@ -1,7 +1,7 @@
 import pytest
 
 from hanzo_engine import Runner
-from support import MODEL, STRICT_TEMPLATE, VISION_MODEL, Server
+from support import MODEL, STRICT_TEMPLATE, VISION_MODEL, Server, write_tiny
 
 
 @pytest.fixture(scope="session")
@@ -33,3 +33,10 @@ def client(server):
 def runner():
     with Runner(MODEL, in_situ_quant=8) as runner:
         yield runner
+
+
+@pytest.fixture(scope="session")
+def tiny(tmp_path_factory):
+    """The folders of tiny models that hear, speak and draw."""
+    names = {"voxtral": "hearing", "dia": "speech", "dac": "speech", "schnell": "drawing"}
+    return {name: write_tiny(tmp_path_factory.mktemp(name), f"{group}/{name}") for name, group in names.items()}

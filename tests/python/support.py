@@ -27,9 +27,11 @@ PROGRAM = Path(sys.executable).with_name("hanzo-engine")
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 VISION_MODEL = "HuggingFaceTB/SmolVLM-256M-Instruct"
 EMBEDDER, RERANKER = "sentence-transformers/all-MiniLM-L6-v2", "cross-encoder/ms-marco-MiniLM-L6-v2"
+WHISPER = "openai/whisper-tiny"
 TESTS = Path(__file__).parent.parent
 MINILM = json.loads((TESTS / "expected/minilm.json").read_text(encoding="utf-8"))
 TEXT = TESTS / "expected/importance/text.txt"
+RECORDING = TESTS / "expected/speech/sentence.mp3"
 CHAT, COMPLETIONS = "/v1/chat/completions", "/v1/completions"
 # Like many, it allows one system message, at the start. It opens the reasoning itself.
 STRICT_TEMPLATE = (
@@ -64,6 +66,20 @@ def write_lora(folder, seed):
     folder.mkdir()
     save_file(tensors, folder / "adapter_model.safetensors")
     (folder / "adapter_config.json").write_text(json.dumps({"peft_type": "LORA", "r": 4, "lora_alpha": 4}))
+    return folder
+
+
+def write_tiny(folder, name):
+    """Random weights in the shape of one of the tiny checkpoints."""
+    tiny, random = json.loads((TESTS / f"expected/{name}.json").read_text()), np.random.default_rng(0)
+    files = tiny.get("files", {}) | ({"config.json": tiny["config"]} if "config" in tiny else {})
+    for path, contents in files.items():
+        (folder / path).parent.mkdir(parents=True, exist_ok=True)
+        (folder / path).write_text(contents if isinstance(contents, str) else json.dumps(contents))
+    for path, listed in (tiny.get("parts") or {"model.safetensors": tiny["tensors"]}).items():
+        tensors = {each["name"]: random.normal(each.get("offset", 0), 0.1, each["shape"]) for each in listed}
+        tensors = {name: values + ("norm" in name and "files" in tiny) for name, values in tensors.items()}
+        save_file({name: values.astype(np.float32) for name, values in tensors.items()}, folder / path)
     return folder
 
 
@@ -156,9 +172,8 @@ class Server:
     def begin(self, path, body):
         """Sends a request, and returns the socket without waiting for an answer."""
         data, connection = json.dumps(body).encode(), self.connect()
-        connection.sendall(
-            f"POST {path} HTTP/1.1\r\nHost: localhost\r\nContent-Length: {len(data)}\r\n\r\n".encode() + data
-        )
+        headers = f"Host: localhost\r\nContent-Length: {len(data)}\r\nX-Api-Key: {self.key}"
+        connection.sendall(f"POST {path} HTTP/1.1\r\n{headers}\r\n\r\n".encode() + data)
         return connection
 
     def metric(self, name):

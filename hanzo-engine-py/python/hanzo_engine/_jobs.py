@@ -59,7 +59,7 @@ class ImageOptions(TypedDict, total=False):
     """How closely FLUX dev keeps to the prompt. The default is 3.5."""
 
 
-class Segment(Record):
+class Segment(Record, frozen=True):
     """A part of a transcription, with its times in seconds."""
 
     start: float
@@ -67,7 +67,7 @@ class Segment(Record):
     text: str
 
 
-class Transcription(Record):
+class Transcription(Record, frozen=True):
     """What was said in a recording. `srt` and `vtt` are its segments as subtitles."""
 
     text: str

@@ -60,7 +60,7 @@ impl Operations {
     }
 
     fn transcription(&mut self, summary: &str) -> Value {
-        let example = json!({"file": "https://example.com/talk.mp3"});
+        let example = json!({"file": "data:audio/mpeg;base64,..."});
         let mut path = self.post::<openai::AudioTranscriptionRequest, Object>(summary, example);
         let content = &mut path["post"]["requestBody"]["content"];
         content["multipart/form-data"] = json!({"schema": content["application/json"]["schema"]});

@@ -112,7 +112,7 @@ def test_the_commands_print_a_line_for_each_text():
 def test_responses_fit_the_generated_specification(server):
     specification = server.send("/openapi.json").json
     for path, operations in specification["paths"].items():
-        # The examples of the routes that load things name ones that are not here.
-        if "post" in operations and "/models/" not in path and "_adapter" not in path:
+        # The examples of the routes that load things name ones that are not here, and test_media.py has the media.
+        if "post" in operations and not any(part in path for part in ["/models/", "_adapter", "/audio/", "/images/"]):
             example = operations["post"]["requestBody"]["content"]["application/json"]["example"]
             assert_fits_specification(server, path, server.send(path, example).json)

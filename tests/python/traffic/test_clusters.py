@@ -9,10 +9,21 @@ from pathlib import Path
 
 import numpy as np
 import pytest
-from safetensors.numpy import save_file
 
 from hanzo_engine import InvalidRequestError, Runner
-from support import COMPLETIONS, MODEL, PROGRAM, TESTS, Server, assert_error, eventually, free_ports, program, run
+from support import (
+    COMPLETIONS,
+    MODEL,
+    PROGRAM,
+    TESTS,
+    Server,
+    assert_error,
+    eventually,
+    free_ports,
+    program,
+    run,
+    write_tiny,
+)
 
 TEXT = "The tide comes in twice a day, because the Moon pulls the sea towards itself as the Earth turns."
 needs_mpi = pytest.mark.skipif("mpi" not in os.environ.get("FEATURES", ""), reason="it needs the mpi feature")
@@ -78,14 +89,9 @@ def mpi(_, size, *arguments):
 LAUNCHERS = pytest.mark.parametrize("launch", [ring, pytest.param(mpi, marks=needs_mpi)])
 
 
-def write_tiny(folder, name):
-    """Random weights in the shape of one of the tiny checkpoints."""
-    tiny, random = json.loads((TESTS / f"expected/models/{name}.json").read_text()), np.random.default_rng(0)
-    tensors = {each["name"]: random.normal(each.get("offset", 0), 0.1, each["shape"]) for each in tiny["tensors"]}
-    save_file({name: values.astype(np.float32) for name, values in tensors.items()}, folder / "model.safetensors")
-    (folder / "config.json").write_text(json.dumps(tiny["config"]))
+def write_decoder(folder, name):
     shutil.copy(TESTS / "expected/stored/mistral.rs/tokenizer.json", folder)
-    return folder
+    return write_tiny(folder, f"models/{name}")
 
 
 def logprobs(server, prompt):
@@ -97,7 +103,7 @@ def logprobs(server, prompt):
 def references(tmp_path_factory):
     """Real weights, a mixture and a hybrid, each with one process's logprobs."""
     found = []
-    for model in [MODEL, *(write_tiny(tmp_path_factory.mktemp(name), name) for name in ["qwen3_moe", "qwen3_next"])]:
+    for model in [MODEL, *(write_decoder(tmp_path_factory.mktemp(name), name) for name in ["qwen3_moe", "qwen3_next"])]:
         with Server("serve", model, "--port=0", "--dtype=f32") as server:
             found.append((model, logprobs(server, TEXT)))
     return found
