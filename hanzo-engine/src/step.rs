@@ -213,7 +213,11 @@ impl Step {
 
     /// The indices of the outputs that are only read, or of the others.
     pub fn outputs_that(&self, are_read: bool) -> Vec<usize> {
-        (0..).zip(self.outputs_read()).filter(|&(_, is_read)| is_read == are_read).map(|(row, _)| row).collect()
+        (0..)
+            .zip(self.outputs_read())
+            .filter(|&(_, is_read)| is_read == are_read)
+            .map(|(row, _)| row)
+            .collect()
     }
 
     /// The indices of the tokens whose logits are needed.
