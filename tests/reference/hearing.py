@@ -216,7 +216,9 @@ def written(
     used, kept = (transformers.AutoConfig.for_model(**copy.deepcopy(config)) for _ in range(2))
     blank = kind(used)
     blank.config = kept
-    tensors = [describe(each["name"], each["shape"]) for each in tiny.write_folder(folder, blank, config, files, tokens)]
+    tensors = [
+        describe(each["name"], each["shape"]) for each in tiny.write_folder(folder, blank, config, files, tokens)
+    ]
     save_file({each["name"]: tiny.stored(each) for each in tensors}, folder / "model.safetensors")
     return kind.from_pretrained(folder, attn_implementation="eager"), tensors
 

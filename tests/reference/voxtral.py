@@ -126,7 +126,10 @@ def tiny_model(folder: Path) -> None:
         for title, chat in (chats_for({"long": 3 * WINDOW_SECONDS * RATE}) | MORE_CHATS).items()
     ]
     saved = {"config": CONFIG, "files": files, "tensors": tensors, "chats": chats}
-    save("hearing/voxtral", saved | {"transcriptions": [transcription(model, processor, *each) for each in TRANSCRIPTIONS]})
+    save(
+        "hearing/voxtral",
+        saved | {"transcriptions": [transcription(model, processor, *each) for each in TRANSCRIPTIONS]},
+    )
 
 
 if __name__ == "__main__":

@@ -53,11 +53,8 @@ fn every_architecture_has_a_checkpoint_in_both_formats() {
 #[test]
 fn the_docs_list_exactly_the_registries() {
     let docs = std::fs::read_to_string(concat!(env!("CARGO_MANIFEST_DIR"), "/../docs/models.md")).unwrap();
-    let rows = docs
-        .lines()
-        .skip_while(|line| !line.contains("| `model_type` |"))
-        .skip(2)
-        .take_while(|line| line.starts_with('|'));
+    let tables = docs.split("| `model_type` |").skip(1);
+    let rows = tables.flat_map(|table| table.lines().skip(2).take_while(|line| line.starts_with('|')));
     let listed = rows.flat_map(|row| row.split('|').nth(2).unwrap().split('`').skip(1).step_by(2));
     let registered =
         REGISTRY.iter().map(|each| each.name).chain(vision::REGISTRY.iter().map(|each| each.name));

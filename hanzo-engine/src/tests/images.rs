@@ -92,7 +92,10 @@ fn huge_and_tiny_images_are_scaled_or_refused() {
         let model = load(&tiny.name);
         let refuses_slivers =
             tiny.name.starts_with("qwen") || ["llava", "llava-padded", "minicpmo"].contains(&&*tiny.name);
-        for (width, height) in [(7000, 5000), (1, 1), (3, 700), (700, 3), (1, 60_000)] {
+        // A camera's size is slow to scale, and one model of each way of scaling will do.
+        let is_typical = ["gemma3", "idefics3", "llava_next", "qwen2_vl"].contains(&&*tiny.name);
+        let large = if is_typical { (7000, 5000) } else { (1400, 1000) };
+        for (width, height) in [large, (1, 1), (3, 700), (700, 3), (1, 60_000)] {
             let chat = VisionMessages::new().add_image_message(
                 TextMessageRole::User,
                 "",

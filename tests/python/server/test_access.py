@@ -6,7 +6,7 @@ import pytest
 from support import CHAT, MODEL, Server, assert_error, user
 
 
-def test_an_api_key_guards_all_but_health_and_the_pages():
+def test_an_api_key_guards_all_but_health_the_pages_and_drawn_images():
     with Server.of_model("--ui", key="open sesame", HANZO_ENGINE_API_KEY="open sesame") as server:
         assert server.client.models.list().data
         with pytest.raises(openai.AuthenticationError):
@@ -15,7 +15,8 @@ def test_an_api_key_guards_all_but_health_and_the_pages():
             assert server.send("/v1/models", headers=headers).status == 200
         for path, operations in server.send("/openapi.json", headers={}).json["paths"].items():
             response = server.send(path, {} if "post" in operations else None, headers={})
-            assert response.status == (200 if path == "/health" else 401), path
+            # An image's name is its own secret, so that a page can show it.
+            assert response.status == {"/health": 200, "/v1/images/files/{name}": 404}.get(path, 401), path
         assert server.send("/ui/", headers={}).status == 200
 
 

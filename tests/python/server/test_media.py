@@ -46,7 +46,7 @@ def test_the_sdk_transcribes_in_every_format(client):
     assert transcribe(response_format="srt").startswith("1\n00:00:00,000 --> 00:00:0")
     assert transcribe(response_format="vtt").startswith("WEBVTT\n\n00:00:00.000 --> ")
     full = transcribe(response_format="verbose_json", timestamp_granularities=["segment"])
-    assert full.language == "en" and SAID in full.segments[0].text and 1 < full.segments[-1].end <= full.duration + 1
+    assert full.language == "en" and SAID in full.segments[-1].text and 1 < full.segments[-1].end <= full.duration + 1
     spanish = TESTS / "expected/speech/spanish.mp3"
     heard = client.audio.transcriptions.create(model="default", file=spanish).text
     assert client.audio.translations.create(model="default", file=spanish).text not in ("", heard)
