@@ -10,7 +10,7 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
-import diffusers  # type: ignore[import-not-found, unused-ignore]
+import diffusers
 import torch
 from transformers import CLIPTextConfig, CLIPTextModel, T5Config, T5EncoderModel
 
@@ -70,19 +70,15 @@ def faster_peer(folder: Path) -> tuple[str, Any]:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.ArgumentDefaultsHelpFormatter)
     parser.add_argument("--engine", type=Path, required=True, help="the hanzo-engine binary")
-    parser.add_argument(
-        "--steps", type=int, default=2, help="that the longer run adds to the shorter one's single step"
-    )
+    parser.add_argument("--steps", type=int, default=2, help="that the longer run adds to the shorter one's")
     parser.add_argument("--threads", type=int, default=2, help="for every engine")
     parser.add_argument("--rounds", type=int, default=5, help="runs of each engine")
     args = parser.parse_args()
     torch.set_num_threads(args.threads)
     with tempfile.TemporaryDirectory() as scratch:
         write_pipeline(folder := Path(scratch))
-        (peer_name, peer), start = (
-            faster_peer(folder),
-            partial(Server, args.engine, folder, f"--threads={args.threads}"),
-        )
+        peer_name, peer = faster_peer(folder)
+        start = partial(Server, args.engine, folder, f"--threads={args.threads}")
         with start() as whole, start("--isq=8") as eight:
             engines = {
                 "Ours, BF16 weights": partial(ours, whole),

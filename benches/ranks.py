@@ -5,6 +5,7 @@ import json
 import os
 import subprocess
 import tempfile
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 
@@ -57,14 +58,16 @@ def main() -> None:
     parser.add_argument("--work", type=Path, required=True, help="where the GGUF files are kept")
     parser.add_argument("--mpirun", help="the command that starts two ranks, if the binary has the mpi feature")
     parser.add_argument("--port", type=int, default=29_400, help="the first of three that are free")
+    parser.add_argument("--rounds", type=int, default=9, help="runs of each way")
     args = parser.parse_args()
 
     ways: Engines = {ALONE: partial(launched, args.engine, [])}
+    ways["Two threads"] = lambda work: launched(args.engine, [], replace(work, threads=2))
     ways |= {f"Ring, {split}": partial(ring, args.engine, split, args.port) for split in ["tensor", "layers"]}
     if args.mpirun:
         ways["MPI, tensor"] = partial(launched, args.engine, args.mpirun.split())
     work = Work(make_gguf.smollm("1.7B", "Q4_K_M", args.work), 1, 288, 48)
-    runs = alternating(ways, work, 3)
+    runs = alternating(ways, work, args.rounds)
     print_rates(runs, work, ALONE)
     for name, own in runs.items():
         print(f"{name}: {max(run.peak_memory or 0 for run in own) / 1e6:,.0f} MB at its peak")

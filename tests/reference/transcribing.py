@@ -145,7 +145,7 @@ def main() -> None:
     save("speech/whisper", tiny())
     model, processor = WhisperForConditionalGeneration.from_pretrained(MODEL), WhisperProcessor.from_pretrained(MODEL)
     fields = {
-        "files": [loudness(name) for name in FILES],
+        "files": [loudness(name) for name in [*FILES, "adpcm.wav"]],
         "spectrograms": [spectrogram(80, 16_000), spectrogram(128, 7_001)],
         "transcripts": [transcript(model, processor, case) for case in CASES],
     }

@@ -31,6 +31,14 @@ impl Kernels {
         plain.into_iter().chain(Isa::available().into_iter().map(Self::Cpu)).collect()
     }
 
+    /// With the processor's BF16 products, if it has them.
+    pub fn rounding_to_bf16(self) -> Self {
+        match self {
+            Self::Cpu(isa) => Self::Cpu(isa.rounding_to_bf16().unwrap_or(isa)),
+            plain => plain,
+        }
+    }
+
     /// The fastest, unless the environment names others.
     pub fn choose() -> Result<Self> {
         let Some(name) = std::env::var_os(KERNELS_VARIABLE).filter(|name| !name.is_empty()) else {

@@ -3,6 +3,7 @@
 //! Activations are Burn tensors of `[tokens, width]`. Weights and the cache are kept in whatever form
 //! the backend's kernels want.
 
+mod ahead;
 mod check;
 mod cpu;
 #[cfg_attr(not(feature = "gpu"), path = "no_gpu.rs")]
@@ -13,6 +14,7 @@ mod plain;
 mod rank;
 mod state;
 
+use std::ops::Range;
 use std::sync::Arc;
 
 use burn::tensor::{Device, Int, Tensor, TensorData};
@@ -181,6 +183,9 @@ pub(crate) trait Matrices: Send + Sync {
 
     /// Rows of the first matrix.
     fn rows(&self, rows: &[u32]) -> Tensor<2>;
+
+    /// Brings these of their bytes into the processor's cache, if it is the processor that will read them.
+    fn read_ahead(&self, _bytes: Range<usize>) {}
 }
 
 /// The rows that a step gives.

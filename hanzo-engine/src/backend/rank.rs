@@ -7,6 +7,7 @@ use std::sync::atomic::AtomicUsize;
 use burn::tensor::Tensor;
 
 use super::Backend;
+use super::ahead::Openers;
 use crate::cluster::Group;
 use crate::{Result, Split};
 
@@ -19,6 +20,7 @@ pub(crate) struct Rank {
     pub nccl_devices: Option<Range<usize>>,
     /// How many blocks could not be divided, so that every rank has them whole.
     pub whole_blocks: AtomicUsize,
+    pub openers: Openers,
 }
 
 impl Rank {
@@ -46,7 +48,7 @@ impl Rank {
     }
 
     /// The sum of every rank's `x`.
-    pub fn sum(&self, x: Tensor<2>, backend: &dyn Backend) -> Result<Tensor<2>> {
+    pub fn sum(&self, x: Tensor<2>, next_block: usize, backend: &dyn Backend) -> Result<Tensor<2>> {
         #[cfg(feature = "nccl")]
         if let Some(devices) = self.nccl_devices.clone() {
             use burn::tensor::distributed::{ReduceOperation, all_reduce};
@@ -56,6 +58,6 @@ impl Rank {
             return Ok(all_reduce(x, ReduceOperation::Sum, devices).resolve());
         }
         let [_, width] = x.dims();
-        Ok(backend.upload(self.group.sum(backend.download(x)?)?, width))
+        Ok(backend.upload(self.group.sum(backend.download(x)?, self.openers.reader(next_block))?, width))
     }
 }

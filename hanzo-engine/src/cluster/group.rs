@@ -64,34 +64,35 @@ impl Group {
 
     /// Gives a message to the next rank: something small, and any number of floats.
     pub fn send(&self, head: &impl Serialize, values: &[f32]) -> Result<()> {
-        self.pass(Some(&encode(head, values)?), false).map(drop)
+        self.pass(Some(&encode(head, values)?), false, || ()).map(drop)
     }
 
     pub fn receive<Head: DeserializeOwned>(&self) -> Result<(Head, Vec<f32>)> {
-        decode(&self.pass(None, true)?)
+        decode(&self.pass(None, true, || ())?)
     }
 
     /// Receives what the leader sent, and passes it on to the ranks that have not had it.
     pub fn relay<Head: DeserializeOwned>(&self) -> Result<(Head, Vec<f32>)> {
-        let frame = self.pass(None, true)?;
-        self.pass((self.rank + 1 < self.size).then_some(&frame[..]), false)?;
+        let frame = self.pass(None, true, || ())?;
+        self.pass((self.rank + 1 < self.size).then_some(&frame[..]), false, || ())?;
         decode(&frame)
     }
 
     /// Every rank's value, in order.
     pub fn gather<T: Serialize + DeserializeOwned>(&self, own: &T) -> Result<Vec<T>> {
-        self.gather_frames(encode(own, &[])?)?.iter().map(|frame| Ok(decode(frame)?.0)).collect()
+        self.gather_frames(encode(own, &[])?, || ())?.iter().map(|frame| Ok(decode(frame)?.0)).collect()
     }
 
     /// Every rank's values, in order.
     pub fn gather_floats(&self, own: &[f32]) -> Result<Vec<Vec<f32>>> {
-        let frames = self.gather_frames(bytes_of(own).collect())?;
+        let frames = self.gather_frames(bytes_of(own).collect(), || ())?;
         Ok(frames.iter().map(|frame| floats_of(frame).collect()).collect())
     }
 
     /// They are added in the order of the ranks, so that all get the same bits, whatever else is in the step.
-    pub fn sum(&self, mut values: Vec<f32>) -> Result<Vec<f32>> {
-        let frames = self.gather_frames(bytes_of(&values).collect())?;
+    /// `meanwhile` is called again and again while it waits.
+    pub fn sum(&self, mut values: Vec<f32>, meanwhile: impl FnMut()) -> Result<Vec<f32>> {
+        let frames = self.gather_frames(bytes_of(&values).collect(), meanwhile)?;
         if frames.iter().any(|frame| frame.len() != size_of_val(&values[..])) {
             return Err(out_of_step("a sum's parts differ in size"));
         }
@@ -102,10 +103,10 @@ impl Group {
         Ok(values)
     }
 
-    fn gather_frames(&self, own: Vec<u8>) -> Result<Vec<Vec<u8>>> {
+    fn gather_frames(&self, own: Vec<u8>, mut meanwhile: impl FnMut()) -> Result<Vec<Vec<u8>>> {
         let mut frames = vec![own];
         for latest in 0..self.size - 1 {
-            frames.push(self.pass(Some(&frames[latest]), true)?);
+            frames.push(self.pass(Some(&frames[latest]), true, &mut meanwhile)?);
         }
         frames.reverse();
         frames.rotate_right((self.rank + 1) % self.size);
@@ -113,16 +114,19 @@ impl Group {
     }
 
     /// Sends and receives at once, since ranks that all sent first would wait for each other.
-    fn pass(&self, frame: Option<&[u8]>, receives: bool) -> Result<Vec<u8>> {
+    fn pass(&self, frame: Option<&[u8]>, receives: bool, mut meanwhile: impl FnMut()) -> Result<Vec<u8>> {
         let Neighbours { previous, next } = &mut *self.ring.lock().unwrap_or_else(PoisonError::into_inner);
         frame.into_iter().for_each(|frame| next.send(frame));
         let mut received = (!receives).then(Vec::new);
         wait_for(|| {
             self.check()?;
+            let has_left = next.flush().map_err(|error| self.explain(&error))?;
             if received.is_none() {
                 received = previous.receive(MAX_FRAME_BYTES).map_err(|error| self.explain(&error))?;
             }
-            let has_left = next.flush().map_err(|error| self.explain(&error))?;
+            if has_left && received.is_none() {
+                meanwhile();
+            }
             Ok(received.take_if(|_| has_left))
         })
     }

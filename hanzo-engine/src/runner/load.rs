@@ -97,10 +97,7 @@ fn load_opened(
     kernels: Kernels,
     seat: Option<&Seat>,
 ) -> Result<Loaded> {
-    let kernels = match kernels {
-        Kernels::Cpu(isa) if opened.may_round_to_bf16 => Kernels::Cpu(isa.rounding_to_bf16().unwrap_or(isa)),
-        kernels => kernels,
-    };
+    let kernels = if opened.may_round_to_bf16 { kernels.rounding_to_bf16() } else { kernels };
     let draft = draft::open(options, &opened.setup.text.tokenizer)?;
 
     let started = Instant::now();

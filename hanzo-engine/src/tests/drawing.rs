@@ -32,7 +32,6 @@ fn small() -> ImageRequest {
 
 #[track_caller]
 fn assert_within(errors: &[(String, f32)], limit: f32) {
-    println!("ERRORS {errors:?}");
     let wrong = Vec::from_iter(errors.iter().filter(|(_, error)| *error > limit));
     assert!(!errors.is_empty() && wrong.is_empty(), "{wrong:#?}");
 }

@@ -36,7 +36,7 @@ pub(super) struct Run<Layers: ?Sized> {
     /// The signs and the block of a Hadamard transform.
     rotation: Option<(Tensor<1>, usize)>,
     sums: Option<Sums>,
-    layers: Box<Layers>,
+    pub(super) layers: Arc<Layers>,
 }
 
 /// The name of a layer's weight, and its fold.
@@ -69,7 +69,7 @@ impl Weights<'_> {
                 } else {
                     None
                 },
-                layers: load(&**backend, sources.split_off(..origins.len()).unwrap_or_default())?,
+                layers: load(&**backend, sources.split_off(..origins.len()).unwrap_or_default())?.into(),
             })
         };
         origins.chunk_by(|a, b| a.1 == b.1 && pin(a) == pin(b)).map(run).collect()

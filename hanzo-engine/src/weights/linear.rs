@@ -84,7 +84,12 @@ impl Weights<'_> {
             },
             bias: bias.as_deref(),
         });
-        self.runs(&Vec::from_iter(sources), &origins, inputs, |backend, sources| backend.matrices(sources))
+        let sources = Vec::from_iter(sources);
+        let runs = self.runs(&sources, &origins, inputs, |backend, sources| backend.matrices(sources))?;
+        if let Some((rank, run)) = self.backends.rank.as_ref().zip(runs.first()) {
+            rank.openers.offer(&run.layers);
+        }
+        Ok(runs)
     }
 
     /// A layer whose matrix a model has made from [`values`](Self::values), with this place's bias if it has one.

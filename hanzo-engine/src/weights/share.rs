@@ -17,11 +17,13 @@ pub(crate) struct Share {
     pub count: usize,
     /// `None` if it is whole.
     rank: Option<Arc<Rank>>,
+    /// Among the divided ones.
+    next_block: usize,
 }
 
 impl Share {
     pub fn whole(count: usize) -> Self {
-        Self { own: 0..count, count, rank: None }
+        Self { own: 0..count, count, ..Self::default() }
     }
 
     pub fn is_whole(&self) -> bool {
@@ -37,7 +39,7 @@ impl Share {
     /// The block's output, given this share's.
     pub fn total(&self, own: Tensor<2>, backend: &dyn Backend) -> Result<Tensor<2>> {
         match &self.rank {
-            Some(rank) => rank.sum(own, backend),
+            Some(rank) => rank.sum(own, self.next_block, backend),
             None => Ok(own),
         }
     }
@@ -95,7 +97,8 @@ impl Weights<'_> {
             self.backends.rank.as_ref().filter(|rank| rank.divides_vocabulary() && count >= rank.group.size);
         let Some(rank) = rank else { return Share::whole(count) };
         let edge = |place: usize| count * place / rank.group.size;
-        Share { own: edge(rank.group.rank)..edge(rank.group.rank + 1), count, rank: Some(Arc::clone(rank)) }
+        let own = edge(rank.group.rank)..edge(rank.group.rank + 1);
+        Share { own, count, rank: Some(Arc::clone(rank)), next_block: 0 }
     }
 
     /// For a block that every rank must compute.
@@ -114,7 +117,8 @@ impl Weights<'_> {
             return Share::whole(count);
         }
         let edge = |place: usize| count.min(runs * place / size * together);
-        Share { own: edge(place)..edge(place + 1), count, rank: Some(Arc::clone(rank)) }
+        let next_block = rank.openers.begin_block();
+        Share { own: edge(place)..edge(place + 1), count, rank: Some(Arc::clone(rank)), next_block }
     }
 
     /// The columns of a block's last layer that a share feeds. The first share has its bias.

@@ -4,6 +4,8 @@ import os
 import re
 import subprocess
 import sysconfig
+import uuid
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import pytest
@@ -19,13 +21,13 @@ COMPLETE = ("complete", "-m", MODEL, "--temperature=0", "--speculative=off", "--
 @pytest.fixture
 def on_stand_in(tmp_path):
     """Runs the command, and returns its outcome and what the driver was asked to do."""
-    source, log = Path(__file__).with_name("driver.c"), tmp_path / "log"
+    source = Path(__file__).with_name("driver.c")
     subprocess.run(
         ["cc", "-shared", "-fPIC", f"-I{TOOLKIT}/include", source, "-o", tmp_path / "libcuda.so"], check=True
     )
 
     def command(*arguments, **variables):
-        log.write_text("")
+        (log := tmp_path / f"{uuid.uuid4()}.log").touch()
         paths = {"LD_LIBRARY_PATH": f"{tmp_path}:{TOOLKIT}/lib", "CUDA_PATH": str(TOOLKIT), "STAND_IN_LOG": str(log)}
         outcome = run(*arguments, **paths | variables)
         return outcome, [(what, int(size)) for what, size in map(str.split, log.read_text().splitlines())]
@@ -40,8 +42,13 @@ TYPES = {
 }
 
 
-@pytest.mark.parametrize("arch", TYPES)
-def test_kernels_compile(on_stand_in, arch):
+def test_kernels_compile(on_stand_in):
+    with ThreadPoolExecutor() as pool:
+        for check in [pool.submit(assert_kernels_compile, on_stand_in, arch) for arch in TYPES]:
+            check.result()
+
+
+def assert_kernels_compile(on_stand_in, arch):
     variables = {"HANZO_ENGINE_MATRIX_UNITS": "1", "HANZO_ENGINE_CHECK_TYPES": TYPES[arch]}
     outcome, calls = on_stand_in("doctor", "--check=cuda:0", STAND_IN_ARCH=arch, **variables)
     # A kernel that does not compile ends the check with the compiler's words instead.

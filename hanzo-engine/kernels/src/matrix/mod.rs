@@ -21,7 +21,7 @@ use crate::buffer::Buffer;
 use crate::float::PANEL;
 use crate::quant::Table;
 use crate::rowwise::padded;
-use crate::simd::Isa;
+use crate::simd::{Isa, Simd, dispatch};
 use crate::{Cpu, DType};
 pub use source::{Scratch, Source};
 
@@ -85,6 +85,18 @@ impl Cpu {
             columns,
             Storage::Mapped(self.isa, stack),
         )
+    }
+
+    /// Brings part of some single matrices into the cache. Their bytes count as if they followed each other.
+    pub fn read_ahead(&self, matrices: &[Matrix], Range { mut start, mut end }: Range<usize>) {
+        const LINE: usize = 64;
+        for all in matrices.iter().map(Matrix::bytes) {
+            let part = &all[start.min(all.len())..end.min(all.len())];
+            dispatch!(self.isa, |s| for line in part.chunks(LINE) {
+                s.prefetch(line.as_ptr());
+            });
+            [start, end] = [start, end].map(|at| at.saturating_sub(all.len()));
+        }
     }
 
     /// A matrix in `dtype`, row after row.

@@ -17,6 +17,9 @@ use crate::{Cpu, DType};
 
 /// Enough to repay unpacking the weights, and few enough that their inputs stay in the cache.
 pub(super) const TOKENS_PER_TASK: usize = 72;
+/// BF16 products are fast enough to wait for their weights, so they take more tokens, up to this many bytes of input.
+const BF16_BYTES_PER_TASK: usize = 13 << 17;
+const MAX_BF16_TOKENS_PER_TASK: usize = 264;
 /// How far ahead of the kernels the weights are fetched.
 pub(super) const PREFETCH_BYTES: usize = 4096;
 
@@ -46,8 +49,8 @@ impl Rows<'_> {
 type Batch = (usize, Range<usize>);
 
 /// Equal batches of whole tiles, for both kinds of kernel.
-fn batches(layer: usize, products: Range<usize>) -> impl Iterator<Item = Batch> {
-    let count = products.len().div_ceil(TOKENS_PER_TASK).max(1);
+fn batches(layer: usize, products: Range<usize>, most: usize) -> impl Iterator<Item = Batch> {
+    let count = products.len().div_ceil(most).max(1);
     let (len, end) = (products.len().div_ceil(count).max(1).next_multiple_of(24), products.end);
     products.step_by(len).map(move |first| (layer, first..end.min(first + len)))
 }
@@ -58,7 +61,12 @@ impl Cpu {
     /// The products run as one job, and matrices of one type share the converted input.
     pub fn multiply(&self, x: &[f32], matrices: &[Matrix]) -> Vec<Vec<f32>> {
         let x = Rows { values: x, columns: matrices[0].columns, order: None, fan_out: 1 };
-        let batches = Vec::from_iter(batches(0, 0..x.len()));
+        let dots_bf16 = select!(self.isa, |s| s.dots_bf16());
+        let most = match dots_bf16 && matrices.iter().all(|matrix| matrix.dtype == DType::BF16) {
+            true => (BF16_BYTES_PER_TASK / (2 * x.columns)).clamp(TOKENS_PER_TASK, MAX_BF16_TOKENS_PER_TASK),
+            false => TOKENS_PER_TASK,
+        };
+        let batches = Vec::from_iter(batches(0, 0..x.len(), most));
         select!(self.isa, |s| self.multiply_with(s, x, &batches, matrices))
     }
 
@@ -72,7 +80,7 @@ impl Cpu {
         let mut end = 0;
         let groups = order.chunk_by(|&a, &b| choices[a as usize] == choices[b as usize]).flat_map(|group| {
             end += group.len();
-            batches(choices[group[0] as usize] as usize, end - group.len()..end)
+            batches(choices[group[0] as usize] as usize, end - group.len()..end, TOKENS_PER_TASK)
         });
         let (batches, fan_out) = (Vec::from_iter(groups), (choices.len() * columns / x.len()) as u32);
         select!(self.isa, |s| self.multiply_with(

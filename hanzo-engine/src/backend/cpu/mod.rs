@@ -2,6 +2,7 @@
 
 mod state;
 
+use std::ops::Range;
 use std::sync::Arc;
 
 use burn::backend::Flex;
@@ -179,5 +180,9 @@ impl Matrices for Packed {
             matrix.read_row(row as usize, values);
         }
         self.backend.upload(values, matrix.columns())
+    }
+
+    fn read_ahead(&self, bytes: Range<usize>) {
+        self.backend.0.read_ahead(&self.matrices, bytes);
     }
 }

@@ -121,7 +121,7 @@ fn track_of(format: &dyn FormatReader) -> Result<Track> {
         Ok(decoder) => Ok((id, decoder)),
         Err(Fault::Unsupported(_)) => Err(Error::argument(
             "audio",
-            format!("its codec, such as Opus, is not read; save it as {FORMATS}"),
+            format!("its codec, such as Opus or surround AAC, is not read; save it as {FORMATS}"),
         )),
         Err(fault) => Err(undecodable(fault.to_string())),
     }

@@ -11,6 +11,8 @@ use crate::weights::{Linear, Linears, Part, Weights, halves_order};
 const EPSILON: f32 = 1e-6;
 /// How much wider the inside of a feed-forward block is.
 const WIDENING: usize = 4;
+/// The tokens that go through a layer at once. Few enough that their activations stay in the cache.
+const BAND: usize = 256;
 
 /// What all the blocks of one step share.
 pub(super) struct Scene<'a> {
@@ -132,17 +134,23 @@ impl Double {
     pub fn forward(&self, x: [Tensor<2>; 2], scene: &mut Scene) -> Result<[Tensor<2>; 2]> {
         let (firsts, modulations) =
             ([0, x[0].dims()[0]], self.0.each_ref().map(|stream| scene.modulations::<6>(&stream.modulation)));
-        let queries = [0, 1].map(|side| {
-            let (stream, [shift, scale, ..]) = (&self.0[side], modulations[side].clone());
-            let qkv = stream.qkv.forward_each(scene.normalize(x[side].clone(), shift, scale));
-            scene.offer(qkv, &stream.norms, firsts[side])
+        let bands = [0, 1].map(|side| {
+            let (stream, [shift, scale, ..]) = (&self.0[side], &modulations[side]);
+            Vec::from_iter(bands_of(&x[side]).map(|(first, x)| {
+                let qkv = stream.qkv.forward_each(scene.normalize(x.clone(), shift.clone(), scale.clone()));
+                (x, scene.offer(qkv, &stream.norms, firsts[side] + first))
+            }))
         });
         let [text, image] = [0, 1].map(|side| -> Result<_> {
-            let (stream, [_, _, gate, shift, scale, last_gate]) = (&self.0[side], modulations[side].clone());
-            let x = stream.output.forward(scene.attend(queries[side].clone())) * gate + x[side].clone();
-            Ok(stream.feed_forward.forward(scene.normalize(x.clone(), shift, scale), scene.backend)?
-                * last_gate
-                + x)
+            let finish = |(x, queries): (Tensor<2>, _)| {
+                let (stream, [_, _, gate, shift, scale, last_gate]) =
+                    (&self.0[side], modulations[side].clone());
+                let x = stream.output.forward(scene.attend(queries)) * gate + x;
+                let fed =
+                    stream.feed_forward.forward(scene.normalize(x.clone(), shift, scale), scene.backend)?;
+                Ok(fed * last_gate + x)
+            };
+            Ok(Tensor::cat(bands[side].iter().cloned().map(finish).collect::<Result<_>>()?, 0))
         });
         Ok([text?, image?])
     }
@@ -166,10 +174,20 @@ impl Single {
 
     pub fn forward(&self, x: Tensor<2>, scene: &mut Scene) -> Tensor<2> {
         let [shift, scale, gate] = scene.modulations(&self.modulation);
-        let [queries, keys, values, up] =
-            self.qkv_and_up.forward_each(scene.normalize(x.clone(), shift, scale));
-        let queries = scene.offer([queries, keys, values], &self.norms, 0);
-        let fed = self.down.after(Activation::GeluTanh, up, None, scene.backend);
-        (self.output.forward(scene.attend(queries)) + fed) * gate + x
+        let bands = Vec::from_iter(bands_of(&x).map(|(first, x)| {
+            let [queries, keys, values, up] =
+                self.qkv_and_up.forward_each(scene.normalize(x, shift.clone(), scale.clone()));
+            let queries = scene.offer([queries, keys, values], &self.norms, first);
+            (queries, self.down.after(Activation::GeluTanh, up, None, scene.backend))
+        }));
+        let outputs =
+            bands.into_iter().map(|(queries, fed)| self.output.forward(scene.attend(queries)) + fed);
+        Tensor::cat(outputs.collect(), 0) * gate + x
     }
+}
+
+/// Each with the number of its first row.
+fn bands_of(x: &Tensor<2>) -> impl Iterator<Item = (usize, Tensor<2>)> {
+    let [len, _] = x.dims();
+    (0..len).step_by(BAND).map(move |first| (first, x.clone().narrow(0, first, BAND.min(len - first))))
 }

@@ -53,7 +53,14 @@ impl Seat {
             *bytes = if layers.contains(&layer) { *bytes / parts } else { 0 };
         }
         let (group, split, nccl_devices) = (Arc::clone(&self.group), self.split, self.nccl_devices.clone());
-        Ok(Arc::new(Rank { group, split, layers, nccl_devices, whole_blocks: 0.into() }))
+        Ok(Arc::new(Rank {
+            group,
+            split,
+            layers,
+            nccl_devices,
+            whole_blocks: 0.into(),
+            openers: Default::default(),
+        }))
     }
 }
 

@@ -16,7 +16,7 @@ use crate::backend::{Backends, Kernels, session};
 use crate::format::{Checkpoint, Tensors};
 use crate::monitor::Size;
 use crate::weights::{Precision, Shelf, WeightBytes};
-use crate::{Device, ModelKind, Result, Tokenizer, machine, media};
+use crate::{Device, ModelDType, ModelKind, Result, Tokenizer, machine, media};
 
 /// One whose files are here and have been checked, and whose weights have not been read.
 pub(super) struct Opened {
@@ -97,6 +97,12 @@ impl Opened {
             Self { info, plan: Plan { tokenizer, context_length, parts, can_take_turns, assemble } },
             started,
         ) = (self, Instant::now());
+        // FLUX is made to run in BF16, and nearly all its time goes to products.
+        let rounds = match options.dtype {
+            ModelDType::Auto => info.kind == Some(ModelKind::Diffusion),
+            dtype => dtype == ModelDType::BF16,
+        };
+        let kernels = if rounds { kernels.rounding_to_bf16() } else { kernels };
         let precise = |(tensors, is_quantized): (Tensors, bool)| {
             (Precision::new(options.dtype, options.isq.filter(|_| is_quantized), &tensors), tensors)
         };
