@@ -68,6 +68,33 @@ fn held_out_prompts_go_to_the_right_expert() {
     }
 }
 
+#[cfg(feature = "vision")]
+#[test]
+fn a_chat_with_an_image_goes_to_its_expert() {
+    use super::support::{largest_difference, vision_lora};
+    use super::vision::{FULL_PRECISION, check_each, noise, run, viewer};
+    use crate::{ModelDType, TextMessageRole, VisionMessages};
+
+    let loras = ["sums", "letters"].map(vision_lora);
+    let [sums, letters] = loras.each_ref().map(|lora| lora.path().display().to_string());
+    let names = ["gemma3", "idefics3", "llava", "llava_next", "mistral3"];
+    check_each(names.into_iter().map(|name| Tiny::of("vision", name)), |tiny| {
+        let folder = tiny.folder();
+        let base = || viewer(&folder).with_dtype(ModelDType::F32);
+        let model =
+            base().with_adapter("sums", &sums).with_adapter("letters", &letters).build_blocking().unwrap();
+        model.train_gate(read_examples(EXAMPLES).unwrap()).unwrap();
+        let chat =
+            VisionMessages::new().add_image_message(TextMessageRole::User, "12 + 7 = ?", [noise(40, 30)]);
+        let routed = run(&model, chat.clone(), &[1]).0.concat();
+        let [own, other] = [&sums, &letters].map(|lora| {
+            let merged = base().with_merged_lora(lora).build_blocking().unwrap();
+            largest_difference(&routed, &run(&merged, chat.clone(), &[1]).0.concat())
+        });
+        assert!(own < FULL_PRECISION && other > 20.0 * FULL_PRECISION, "{own} and {other}");
+    });
+}
+
 #[test]
 fn a_fine_tune_is_an_expert_too() {
     let Adapted { tiny, base, source, .. } = &Adapted::named("feed-forward");

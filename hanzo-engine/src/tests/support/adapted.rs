@@ -32,3 +32,18 @@ impl Adapted {
         Self { base: tiny.folder(), tiny, source: files.path().display().to_string(), _files: files }
     }
 }
+
+/// A LoRA for one layer of a tiny vision model's decoder.
+#[cfg(feature = "vision")]
+pub fn vision_lora(seed: &str) -> TempDir {
+    use serde_json::json;
+
+    let (folder, layer) = (tempfile::tempdir().unwrap(), "model.language_model.layers.0.mlp.down_proj");
+    let tensors = [("A", [4, 160]), ("B", [96, 4])].map(|(half, shape)| {
+        typed(&json!({"name": format!("{seed}base_model.model.{layer}.lora_{half}.weight"), "shape": shape}))
+    });
+    write_safetensors(&folder.path().join("adapter_model.safetensors"), seed, &tensors, DType::F32);
+    let config = json!({"peft_type": "LORA", "r": 4, "lora_alpha": 4});
+    std::fs::write(folder.path().join("adapter_config.json"), config.to_string()).unwrap();
+    folder
+}

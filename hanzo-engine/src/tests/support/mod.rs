@@ -13,6 +13,8 @@ use std::path::{Path, PathBuf};
 use std::sync::{Arc, Mutex};
 
 pub(super) use adapted::Adapted;
+#[cfg(feature = "vision")]
+pub(super) use adapted::vision_lora;
 pub(super) use allocations::bytes_allocated_by;
 pub(super) use gguf_file::GgufFile;
 #[cfg(feature = "diffusion")]
