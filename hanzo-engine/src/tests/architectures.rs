@@ -58,7 +58,8 @@ fn the_docs_list_exactly_the_registries() {
     let listed = rows.flat_map(|row| row.split('|').nth(2).unwrap().split('`').skip(1).step_by(2));
     let registered =
         REGISTRY.iter().map(|each| each.name).chain(vision::REGISTRY.iter().map(|each| each.name));
-    assert_eq!(BTreeSet::from_iter(listed), BTreeSet::from_iter(registered));
+    // Voxtral hears but does not see, so it is in neither.
+    assert_eq!(BTreeSet::from_iter(listed), BTreeSet::from_iter(registered.chain(["voxtral"])));
 }
 
 #[test]
