@@ -50,9 +50,9 @@ def test_the_containers_commands_run_and_listen_where_the_image_says():
 
 
 def test_every_crate_can_be_packaged(tmp_path):
-    flags = ["--workspace", "--exclude=hanzo-engine-py", "--no-verify", "--allow-dirty", "--exclude-lockfile"]
+    flags = ["--workspace", "--no-verify", "--allow-dirty", "--exclude-lockfile"]
     output_of(program("cargo"), "package", *flags, f"--target-dir={tmp_path}")
-    assert len(list(tmp_path.glob("package/*.crate"))) == 4
+    assert len(list(tmp_path.glob("package/*.crate"))) == 5
 
 
 @pytest.mark.parametrize("script", ["install.sh", "install.ps1"])
