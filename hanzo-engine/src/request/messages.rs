@@ -150,6 +150,7 @@ pub struct TextMessages {
     pub(crate) reasoning_effort: Option<ReasoningEffort>,
     pub(crate) template_variables: Map<String, Value>,
     pub(crate) parse_control_tokens: bool,
+    pub(crate) continue_final_message: bool,
     pub(crate) tools: Vec<Tool>,
     pub(crate) tool_choice: ToolChoice,
     pub(crate) one_call_only: bool,
@@ -223,6 +224,26 @@ impl TextMessages {
     pub fn parse_control_tokens(mut self, parse: bool) -> Self {
         self.parse_control_tokens = parse;
         self
+    }
+
+    /// Has the model go on with the last message, which must be the assistant's, instead of starting a new one.
+    ///
+    /// The answer holds only the text that follows.
+    pub fn continue_final_message(mut self, continues: bool) -> Self {
+        self.continue_final_message = continues;
+        self
+    }
+
+    /// Appends what the model said, joining it to the last message if that one was being continued.
+    pub(crate) fn push_answer(&mut self, mut answer: Message) {
+        let was_continued = std::mem::take(&mut self.continue_final_message);
+        if let Some(start) = self.messages.pop_if(|_| was_continued) {
+            answer.text.insert_str(0, &start.text);
+            if let Some(reasoning) = &start.reasoning {
+                answer.reasoning.get_or_insert_default().insert_str(0, reasoning);
+            }
+        }
+        self.messages.push(answer);
     }
 
     /// Removes all the messages, and keeps the options.

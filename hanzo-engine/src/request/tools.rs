@@ -14,14 +14,20 @@ pub struct Tool {
     pub(crate) description: Option<String>,
     pub(crate) parameters: Option<Value>,
     pub(crate) strict: bool,
+    /// For a tool that takes free text: the regex or Lark grammar that its one string argument,
+    /// [`Tool::TEXT_ARGUMENT`], must match.
+    pub(crate) input_grammar: Option<Constraint>,
 }
 
 impl Tool {
+    /// The name of the one argument of a tool that takes free text.
+    pub(crate) const TEXT_ARGUMENT: &str = "input";
+
     /// A function with no description and no parameters yet.
     ///
     /// Its name is up to 128 letters, digits, `_`, `-`, `.` and `:`.
     pub fn new(name: impl ToString) -> Self {
-        Self { name: name.to_string(), description: None, parameters: None, strict: false }
+        Self { name: name.to_string(), description: None, parameters: None, strict: false, input_grammar: None }
     }
 
     /// Tells the model what the function is for.
@@ -37,6 +43,21 @@ impl Tool {
     /// Holds the arguments to the schema even when the model is free not to call a tool.
     pub fn with_strict(self, strict: bool) -> Self {
         Self { strict, ..self }
+    }
+
+    /// Makes it take one text, as the string argument `input`, like OpenAI's custom tools.
+    ///
+    /// A [`Constraint::Regex`] or a [`Constraint::Lark`] is shown to the model and enforced.
+    /// [`Constraint::None`] allows any text.
+    pub fn with_text_input(self, grammar: Constraint) -> Self {
+        let mut input = json!({"type": "string"});
+        if let Constraint::Regex(source) | Constraint::Lark(source) = &grammar {
+            input["description"] = format!("Text that follows this grammar:\n{source}").into();
+        }
+        let name = Self::TEXT_ARGUMENT;
+        let parameters = json!({"type": "object", "properties": {name: input}, "required": [name]});
+        let input_grammar = (grammar != Constraint::None).then_some(grammar);
+        Self { parameters: Some(parameters), input_grammar, ..self }
     }
 
     /// The form that chat templates expect, which is OpenAI's.

@@ -8,7 +8,7 @@ use serde_json::{Value, json};
 use crate::agent::SEARCH_TOOL;
 use crate::openai::search::SearchFields;
 use crate::openai::{ApiError, read, required, set};
-use crate::{RequestBuilder, Tool, ToolChoice, WebSearchOptions};
+use crate::{Constraint, RequestBuilder, Tool, ToolChoice, WebSearchOptions};
 
 /// The tools that the model is shown.
 #[derive(Default)]
@@ -35,7 +35,8 @@ struct Entry {
     description: Option<String>,
     parameters: Option<Value>,
     strict: Option<bool>,
-    format: Option<Value>,
+    #[serde(default)]
+    format: Value,
     tools: Option<Vec<Value>>,
 }
 
@@ -76,7 +77,7 @@ impl Offer {
             let entry: Entry = read(&place, json)?;
             let name = required(entry.name.clone(), &place, "name");
             match &*entry.r#type {
-                "function" | "custom" => self.functions.push(entry.into_function(namespace, name?)),
+                "function" | "custom" => self.functions.push(entry.into_function(namespace, name?, &place)?),
                 "namespace" => {
                     self.add_all(&entry.tools.unwrap_or_default(), &format!("{place}.tools"), Some(&name?))?
                 }
@@ -122,18 +123,27 @@ impl Offer {
 }
 
 impl Entry {
-    fn into_function(self, namespace: Option<&str>, name: String) -> Function {
-        let (is_custom, mut parameters) = (self.r#type == "custom", self.parameters);
-        if is_custom {
-            let mut input = json!({"type": "string"});
-            if let Some(grammar) = self.format.as_ref().and_then(|format| format["definition"].as_str()) {
-                input["description"] = format!("Text that follows this grammar:\n{grammar}").into();
-            }
-            parameters =
-                Some(json!({"type": "object", "properties": {"input": input}, "required": ["input"]}));
-        }
+    fn into_function(self, namespace: Option<&str>, name: String, place: &str) -> Result<Function, ApiError> {
+        let is_custom = self.r#type == "custom";
         let tool = set(Tool::new(&name), self.description, Tool::with_description);
-        let shown = set(tool, parameters, Tool::with_parameters).with_strict(self.strict == Some(true));
-        Function { namespace: namespace.map(String::from), name, is_custom, shown }
+        let shown = if is_custom {
+            tool.with_text_input(input_grammar(&self.format, place)?)
+        } else {
+            set(tool, self.parameters, Tool::with_parameters).with_strict(self.strict == Some(true))
+        };
+        Ok(Function { namespace: namespace.map(String::from), name, is_custom, shown })
+    }
+}
+
+/// Reads the `format` of the custom tool at `place`.
+fn input_grammar(format: &Value, place: &str) -> Result<Constraint, ApiError> {
+    if format.is_null() || format["type"] == "text" {
+        return Ok(Constraint::None);
+    }
+    let definition = required(format["definition"].as_str(), place, "format.definition")?;
+    match format["syntax"].as_str() {
+        Some("lark") => Ok(Constraint::Lark(definition.into())),
+        Some("regex") => Ok(Constraint::Regex(definition.into())),
+        _ => Err(ApiError::invalid(&format!("{place}.format.syntax"), "it must be `lark` or `regex`")),
     }
 }

@@ -50,6 +50,7 @@ pub(crate) struct ReplyParser {
     /// for that close.
     calls_in_reasoning: bool,
     one_call_only: bool,
+    continues_message: bool,
     state: State,
     pending: String,
     /// White space that is dropped if markup follows it. `None` just after markup, where it is dropped anyway.
@@ -71,6 +72,7 @@ impl ReplyParser {
             tools: chat.offered_tools().into(),
             calls_in_reasoning: !chat.must_call() && !dialect.calls.is_bare() && !dialect.is_harmony(),
             one_call_only: chat.one_call_only,
+            continues_message: chat.continue_final_message,
             state,
             pending: String::new(),
             space: (state != State::Text(Section::Reasoning)).then(String::new),
@@ -87,6 +89,11 @@ impl ReplyParser {
     /// Whether there is any markup to look for.
     pub fn expects_markup(&self) -> bool {
         self.state != State::Text(Section::Content) || !self.tools.is_empty()
+    }
+
+    /// Whether the output goes on with the prompt's last message, so that a leading space is part of it.
+    pub fn continues_message(&self) -> bool {
+        self.continues_message
     }
 
     pub fn has_calls(&self) -> bool {
