@@ -41,6 +41,19 @@ impl CrossAttention {
         Memory::new(backend, self.cache_type, self.head_dim, [keys, values])
     }
 
+    /// The queries of `x` and the keys of `source`, heads side by side, for a caller that needs the attention weights.
+    #[cfg(feature = "audio")]
+    pub fn queries_and_keys(&self, x: Tensor<2>, source: Tensor<2>, backend: &dyn Backend) -> [Tensor<2>; 2] {
+        let queries = self.queries.forward(x);
+        let [keys, _] = self.keys_and_values.forward_each(source);
+        match &self.norms {
+            Some([query_norm, key_norm]) => {
+                [query_norm.forward(queries, backend), key_norm.forward(keys, backend)]
+            }
+            None => [queries, keys],
+        }
+    }
+
     /// The rows of `x` are shared equally among the memories, in order.
     pub fn forward(&self, x: Tensor<2>, memories: &[Memory], backend: &dyn Backend) -> Tensor<2> {
         let queries =
