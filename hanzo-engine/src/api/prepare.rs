@@ -7,13 +7,12 @@ use hanzo_engine_kernels::{Isa, PAGE_TOKENS};
 
 use super::anymoe::GATE_BYTES;
 use super::attachments::Cuts;
-use crate::engine::{Generation, Job, Output, Piece};
+use crate::engine::{Generation, Job, Output, Piece, Stops};
 use crate::grammar::{Grammars, Guide, Reply};
 use crate::request::Sampling;
 use crate::runner::{Senses, TextSetup};
 use crate::sample::Sampler;
 use crate::step::{AdapterRef, Outline};
-use crate::text::TextStream;
 use crate::text::reply::ReplyParser;
 use crate::{CompletionRequest, Error, Prompt, RequestBuilder, Result, TextMessages};
 
@@ -206,16 +205,16 @@ impl Preparer {
     ) -> Prepared {
         let is_control = |&at: &usize| self.text.tokenizer.is_control(prompt[at]);
         let preamble = (PAGE_TOKENS..prompt.len()).find(is_control).unwrap_or(0);
-        let mut end_tokens = std::mem::take(&mut sampling.stop_tokens);
-        end_tokens.extend(self.text.end_tokens.iter().filter(|_| !sampling.ignore_eos));
+        sampling.stop_tokens.extend(self.text.end_tokens.iter().filter(|_| !sampling.ignore_eos));
         let has_markup = guide.is_some() || parser.as_ref().is_some_and(ReplyParser::expects_markup);
         let output = Output {
             tokenizer: self.text.tokenizer.clone(),
-            text: TextStream::new(std::mem::take(&mut sampling.stop_strings)),
+            stops: Stops::new(std::mem::take(&mut sampling.stop_strings), parser.as_ref()),
             markup_tokens: if has_markup { self.text.markup_tokens.clone() } else { Vec::new() },
-            end_tokens,
+            end_tokens: sampling.stop_tokens.clone(),
+            min_tokens: sampling.min_tokens,
             max_tokens: sampling.max_tokens.unwrap_or(usize::MAX).min(self.context_length - prompt.len()),
-            starts_text: parser.is_some() && guide.is_none(),
+            starts_text: parser.as_ref().is_some_and(|parser| !parser.continues_message()) && guide.is_none(),
             parser,
         };
         Prepared {

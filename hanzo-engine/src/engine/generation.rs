@@ -5,12 +5,11 @@ use std::time::Instant;
 
 use flume::Sender;
 
-use crate::sample::{Sampler, Scores};
+use super::Output;
+use crate::sample::Sampler;
 use crate::speculate::Decoding;
 use crate::step::{Outline, SequenceId};
-use crate::text::reply::ReplyParser;
-use crate::text::{TextStream, Tokenizer};
-use crate::{Delta, FinishReason, Logprob, Result, TokenLogprobs, Usage};
+use crate::{Delta, FinishReason, Result, TokenLogprobs, Usage};
 
 /// What one step adds to one of a request's answers.
 #[derive(Default)]
@@ -22,21 +21,6 @@ pub(crate) struct Piece {
     pub prompt_logprobs: Option<Vec<TokenLogprobs>>,
     pub end: Option<(FinishReason, Usage)>,
     pub stop_sequence: Option<String>,
-}
-
-/// Turns tokens into what the caller sees.
-#[derive(Clone)]
-pub(crate) struct Output {
-    pub tokenizer: Tokenizer,
-    pub text: TextStream,
-    /// `None` for a raw completion.
-    pub parser: Option<ReplyParser>,
-    /// The control tokens that are not left out of the text.
-    pub markup_tokens: Vec<u32>,
-    pub end_tokens: Vec<u32>,
-    pub max_tokens: usize,
-    /// Whether the output begins a text of its own, as an answer does, rather than going on with the prompt's.
-    pub starts_text: bool,
 }
 
 pub(crate) struct Generation {
@@ -131,7 +115,7 @@ impl Generation {
         let completion_tokens = total_tokens - self.prompt_tokens;
         let reason;
         (piece.delta, reason) = self.output.push(piece.token, completion_tokens, self.sampler.is_finished());
-        piece.stop_sequence = self.output.text.stopped_by().map(String::from);
+        piece.stop_sequence = self.output.stopped_by().map(String::from);
         piece.end = reason.map(|reason| {
             let usage = Usage {
                 prompt_tokens: self.prompt_tokens,
@@ -145,50 +129,5 @@ impl Generation {
             (reason, usage)
         });
         Ok(Some(piece))
-    }
-}
-
-impl Output {
-    /// Adds the `count`th token. Returns what can now be shown, and why the output has ended if it has.
-    fn push(
-        &mut self,
-        token: Option<u32>,
-        count: usize,
-        grammar_finished: bool,
-    ) -> (Delta, Option<FinishReason>) {
-        let is_end = token.is_some_and(|token| self.end_tokens.contains(&token));
-        let shown = |token: &u32| {
-            !is_end && (!self.tokenizer.is_control(*token) || self.markup_tokens.contains(token))
-        };
-        let mut text = String::new();
-        if let Some(bytes) = token.filter(shown).map(|token| self.tokenizer.bytes(token)) {
-            let starts_text = std::mem::take(&mut self.starts_text);
-            text =
-                self.text.push(if starts_text { self.tokenizer.without_added_space(bytes) } else { bytes });
-        }
-        let stopped = is_end || grammar_finished || self.text.stopped_by().is_some();
-        let last = stopped || count >= self.max_tokens;
-        if last {
-            text += &self.text.finish();
-        }
-        let reason = last.then_some(if stopped { FinishReason::Stop } else { FinishReason::Length });
-        let Some(parser) = &mut self.parser else {
-            return (Delta { content: Some(text), ..Delta::default() }, reason);
-        };
-        let delta = parser.push(&text, last);
-        (
-            delta,
-            if parser.is_done() || (stopped && parser.has_calls()) {
-                Some(FinishReason::ToolCalls)
-            } else {
-                reason
-            },
-        )
-    }
-
-    fn describe(&self, token: u32, Scores { logprob, top }: Scores) -> TokenLogprobs {
-        let describe =
-            |(token, logprob)| Logprob { token, logprob, bytes: self.tokenizer.bytes(token).to_vec() };
-        TokenLogprobs { chosen: describe((token, logprob)), top: top.into_iter().map(describe).collect() }
     }
 }

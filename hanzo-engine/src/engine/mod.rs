@@ -2,14 +2,16 @@
 
 mod generation;
 mod inbox;
+mod output;
 mod studio;
 mod summary;
 mod worker;
 
 use std::sync::{Arc, Mutex, PoisonError};
 
-pub(crate) use generation::{Generation, Output, Piece};
+pub(crate) use generation::{Generation, Piece};
 use inbox::Inbox;
+pub(crate) use output::{Output, Stops};
 pub(crate) use studio::Studio;
 pub(crate) use summary::Summary;
 use worker::Worker;

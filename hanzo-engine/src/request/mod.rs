@@ -183,6 +183,11 @@ impl RequestBuilder {
         Self { input: self.input.enable_thinking(enable), ..self }
     }
 
+    /// See [`TextMessages::continue_final_message`].
+    pub fn continue_final_message(self, continues: bool) -> Self {
+        Self { input: self.input.continue_final_message(continues), ..self }
+    }
+
     /// See [`TextMessages::parse_control_tokens`].
     pub fn parse_control_tokens(self, parse: bool) -> Self {
         Self { input: self.input.parse_control_tokens(parse), ..self }
@@ -297,6 +302,13 @@ impl<Input> Request<Input> {
         self
     }
 
+    /// The fewest tokens to generate. Until then end tokens and stop tokens cannot be drawn, and stop strings
+    /// are ordinary text. A grammar that is complete, or the end of the context, still ends the output.
+    pub fn set_sampler_min_len(mut self, tokens: usize) -> Self {
+        self.sampling.min_tokens = tokens;
+        self
+    }
+
     /// Generates up to 128 answers to the one input.
     pub fn set_sampler_n_choices(mut self, n: usize) -> Self {
         self.sampling.choices = Some(n);
@@ -320,6 +332,9 @@ impl<Input> Request<Input> {
     }
 
     /// Ends the output before any of these strings or tokens. Call it twice to give both.
+    ///
+    /// In a chat, the strings are looked for in the answer's text, and not in its reasoning or its tool calls.
+    /// One that has the tag that closes the reasoning, such as `</think>`, is looked for in all of the output.
     pub fn set_sampler_stop_toks(mut self, stop: StopTokens) -> Self {
         match stop {
             StopTokens::Seqs(strings) => self.sampling.stop_strings = strings,

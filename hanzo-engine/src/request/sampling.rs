@@ -66,6 +66,7 @@ pub(crate) struct Sampling {
     pub presence_penalty: f32,
     pub logit_bias: HashMap<u32, f32>,
     pub seed: Option<u64>,
+    pub min_tokens: usize,
     pub max_tokens: Option<usize>,
     pub stop_strings: Vec<String>,
     pub stop_tokens: Vec<u32>,
@@ -131,6 +132,8 @@ impl Sampling {
         require(self.logit_bias.keys().all(known), "logit_bias", &token_rule)?;
         let biases = self.logit_bias.values().all(|&bias| bias < f32::INFINITY);
         require(biases, "logit_bias", "each bias must be finite, or negative infinity")?;
+        let is_reachable = self.max_tokens.is_none_or(|max_tokens| self.min_tokens <= max_tokens);
+        require(is_reachable, "min_tokens", "it must be at most `max_tokens`")?;
         let choices = (1..=MAX_CHOICES).contains(&self.choices.unwrap_or(1));
         require(choices, "n", &format!("it must be between 1 and {MAX_CHOICES}"))?;
         require(self.stop_tokens.iter().all(known), "stop", &token_rule)?;

@@ -15,7 +15,7 @@ pub use reading::{
     ClassificationResponse, EmbeddingResponse, InputUsage, LabelScore, Ranking, RerankResponse,
 };
 #[cfg(feature = "audio")]
-pub use speech::{Segment, Speech, Transcription};
+pub use speech::*;
 pub use tools::{Citation, Source, ToolRun};
 
 use crate::Error;

@@ -27,6 +27,7 @@ pub(crate) struct Sampler {
     isa: Isa,
     seed: u64,
     tokens: Vec<u32>,
+    prompt_len: usize,
     seen: HashSet<u32>,
     times_generated: HashMap<u32, u32>,
     guide: Option<Guide>,
@@ -42,7 +43,9 @@ impl Sampler {
     pub fn new(options: Sampling, isa: Isa, prompt: Vec<u32>) -> Self {
         let seed = options.seed.unwrap_or_else(|| RandomState::new().hash_one(0));
         let seen = prompt.iter().copied().collect();
-        Self { options, isa, seed, tokens: prompt, seen, times_generated: HashMap::new(), guide: None }
+        let prompt_len = prompt.len();
+        let times_generated = HashMap::new();
+        Self { options, isa, seed, tokens: prompt, prompt_len, seen, times_generated, guide: None }
     }
 
     pub fn guided_by(self, guide: Option<Guide>) -> Self {
@@ -81,6 +84,23 @@ impl Sampler {
             || !options.logit_bias.is_empty()
             || !options.processors.is_empty()
             || self.guide.is_some()
+            || self.is_below_min_tokens(0)
+    }
+
+    /// Whether the output is still too short to end, `ahead` tokens from now.
+    fn is_below_min_tokens(&self, ahead: usize) -> bool {
+        self.tokens.len() + ahead - self.prompt_len < self.options.min_tokens
+    }
+
+    fn forbid_early_stop(&self, logits: &mut [f32], ahead: usize) {
+        if !self.is_below_min_tokens(ahead) {
+            return;
+        }
+        for &token in &self.options.stop_tokens {
+            if let Some(logit) = logits.get_mut(token as usize) {
+                *logit = f32::NEG_INFINITY;
+            }
+        }
     }
 
     /// Draws the next token and adds it to the history. `logits` is used as scratch space.
@@ -92,6 +112,7 @@ impl Sampler {
         if self.changes_logits() {
             self.penalize(logits);
             self.process(logits)?;
+            self.forbid_early_stop(logits, 0);
             if let Some(guide) = &self.guide {
                 guide.restrict(logits, !self.options.ignore_eos);
             }
@@ -113,6 +134,7 @@ impl Sampler {
     /// the same draw as the real one will be, so similar logits give the same token.
     pub fn guess(&self, logits: &mut [f32], ahead: usize) -> Option<(u32, f64)> {
         self.penalize(logits);
+        self.forbid_early_stop(logits, ahead);
         if let Some(guide) = self.guide.as_ref().filter(|_| ahead == 0) {
             guide.restrict(logits, !self.options.ignore_eos);
         }

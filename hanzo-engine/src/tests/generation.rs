@@ -48,6 +48,43 @@ fn a_stop_string_never_leaks_and_held_text_is_not_lost() {
 }
 
 #[test]
+fn stop_strings_apply_to_the_answer_and_not_to_the_reasoning() {
+    let model = Tiny::with_template("{{ messages[0].content }}<think>\n");
+    let script = bytes("Hm. Peru.\nYes.</think>\n\nLima. It is\nby the sea");
+    for (stop, answer) in [(".", "Lima"), ("\n", "Lima. It is"), ("</think>", "")] {
+        let request = chat().set_sampler_stop_toks(StopTokens::Seqs(vec![stop.into()]));
+        let choice = model.send_chat_request(scripted(request, &script)).unwrap().choices.remove(0);
+        assert_eq!(choice.message.reasoning_content.as_deref(), Some("Hm. Peru.\nYes."));
+        assert_eq!(choice.message.content.as_deref(), Some(answer));
+        assert_eq!((choice.finish_reason, choice.stop_sequence.as_deref()), (FinishReason::Stop, Some(stop)));
+    }
+}
+
+#[test]
+fn nothing_stops_an_output_that_is_below_its_minimum_length() {
+    let model = Tiny::model();
+    // The model would rather end, then write the stop token `b`, then write `a`.
+    let eager_to_end = chat()
+        .set_deterministic_sampler()
+        .set_sampler_logits_bias([(Tiny::END, 300.0), (98, 200.0), (97, 100.0)].into())
+        .set_sampler_stop_toks(StopTokens::Ids(vec![98]));
+    for min_len in [0, 1, 20] {
+        let response = model.send_chat_request(eager_to_end.clone().set_sampler_min_len(min_len)).unwrap();
+        assert_eq!(response.choices[0].token_ids, [vec![97; min_len], vec![Tiny::END]].concat());
+    }
+
+    let request = chat().set_sampler_stop_toks(StopTokens::Seqs(vec!["##".into()]));
+    for (min_len, text) in [(2, "a"), (3, "a##b"), (5, "a##b"), (6, "a##b##c")] {
+        let (pieces, _) = stream(&model, request.clone().set_sampler_min_len(min_len), &bytes("a##b##c"));
+        assert_eq!(pieces.concat(), text, "with a minimum of {min_len}");
+    }
+    assert_fails(
+        model.send_chat_request(chat().set_sampler_min_len(3).set_sampler_max_len(2)),
+        "`min_tokens`",
+    );
+}
+
+#[test]
 fn stop_tokens_end_the_output_and_end_tokens_can_be_ignored() {
     let (model, script) = (Tiny::model(), [97, Tiny::PLAN, Tiny::END, 98, 99, 100]);
     let text = |request| stream(&model, request, &script).0.concat();

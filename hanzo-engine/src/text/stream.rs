@@ -21,18 +21,29 @@ impl TextStream {
     }
 
     /// Adds a token's bytes, and returns the text that is now certain.
-    pub fn push(&mut self, bytes: &[u8]) -> String {
+    ///
+    /// Unless it `may_stop`, a stop string that ends in these bytes is ordinary text.
+    pub fn push(&mut self, bytes: &[u8], may_stop: bool) -> String {
+        let earlier_len = self.held.len();
         self.decode(bytes);
-        if let Some((at, stop)) =
-            self.stop_strings.iter().filter_map(|stop| Some((self.held.find(stop)?, stop))).min()
+        let find = |stop: &str| {
+            let from = self.held.ceil_char_boundary((earlier_len + 1).saturating_sub(stop.len()));
+            Some(from + self.held[from..].find(stop)?)
+        };
+        if may_stop
+            && let Some((at, stop)) =
+                self.stop_strings.iter().filter_map(|stop| Some((find(stop)?, stop))).min()
         {
             self.stopped_by = Some(stop.clone());
             self.partial.clear();
             self.held.truncate(at);
             return std::mem::take(&mut self.held);
         }
-        let may_stop = |&at: &usize| self.stop_strings.iter().any(|stop| stop.starts_with(&self.held[at..]));
-        let certain = self.held.char_indices().map(|(at, _)| at).find(may_stop).unwrap_or(self.held.len());
+        let starts_stop = |&at: &usize| {
+            let end = &self.held[at..];
+            self.stop_strings.iter().any(|stop| stop.len() > end.len() && stop.starts_with(end))
+        };
+        let certain = self.held.char_indices().map(|(at, _)| at).find(starts_stop).unwrap_or(self.held.len());
         self.held.drain(..certain).collect()
     }
 
@@ -73,7 +84,7 @@ mod tests {
             let (mut stream, mut text, mut rest) =
                 (TextStream::new(vec![stop.into()]), String::new(), &bytes[..]);
             while !rest.is_empty() && stream.stopped_by().is_none() {
-                text += &stream.push(rest.split_off(..1 + random.below(rest.len().min(5))).unwrap());
+                text += &stream.push(rest.split_off(..1 + random.below(rest.len().min(5))).unwrap(), true);
             }
             text += &stream.finish();
             let whole = String::from_utf8_lossy(&bytes);
