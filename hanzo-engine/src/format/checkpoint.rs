@@ -35,6 +35,12 @@ impl Checkpoint {
         }
     }
 
+    /// Reads all the weights that have checksums, and fails if any are damaged.
+    pub fn verify(&self, monitor: &Monitor) -> Result<()> {
+        let files = super::tensor::files_of(self.baked().into_iter().flat_map(Tensors::values));
+        files.iter().try_for_each(|file| file.verify(&|| monitor.check()))
+    }
+
     pub fn format(&self) -> &'static str {
         match self {
             _ if self.baked().is_some() => "uqff",

@@ -2,8 +2,10 @@
 
 use std::fs::File;
 use std::io::Read;
+use std::ops::Range;
 use std::path::{Path, PathBuf};
 use std::sync::{Arc, OnceLock};
+use std::time::SystemTime;
 
 use memmap2::{Mmap, MmapOptions};
 use serde_json::Value;
@@ -15,12 +17,29 @@ use crate::{Error, Result};
 const MAX_TEXT_BYTES: u64 = 256 << 20;
 pub(super) const CUT_SHORT: &str = "the file is cut short, perhaps by an interrupted download; get it again";
 
+const CHANGED: &str = "the file was changed while the model was using it; load the model again. \
+                       To replace such a file, write the new one beside it and rename that";
+const VERIFIED_AT_ONCE: usize = 1 << 20;
+
+/// The hash that some bytes of a file had when they were written.
+#[derive(Debug)]
+pub(super) struct Checksum {
+    /// What they hold, as a message names it.
+    pub subject: String,
+    pub bytes: Range<u64>,
+    pub hash: blake3::Hash,
+}
+
 /// An open file of a model.
 #[derive(Debug)]
 pub(crate) struct ModelFile {
     pub path: PathBuf,
     pub len: u64,
+    /// When it had last been written, as of its opening.
+    modified: Option<SystemTime>,
     file: File,
+    /// Those that its format records.
+    pub(super) checksums: Vec<Checksum>,
     whole: OnceLock<Result<Arc<Mmap>>>,
 }
 
@@ -31,16 +50,63 @@ impl ModelFile {
         if !metadata.is_file() {
             return Err(Error::file(path, "it is not a regular file"));
         }
+        let file = File::open(path).map_err(Error::io(path))?;
+        let metadata = file.metadata().map_err(Error::io(path))?;
         Ok(Self {
             path: path.into(),
             len: metadata.len(),
-            file: File::open(path).map_err(Error::io(path))?,
+            modified: metadata.modified().ok(),
+            file,
+            checksums: Vec::new(),
             whole: OnceLock::new(),
         })
     }
 
     pub fn metadata(&self) -> std::io::Result<std::fs::Metadata> {
         self.file.metadata()
+    }
+
+    /// Fails if it has been written since it was opened. Renaming or deleting it changes nothing.
+    pub(super) fn check_unchanged(&self) -> Result<()> {
+        // A network file system can fail to answer for a moment, and that says nothing of the file.
+        match self.metadata() {
+            Ok(now) if now.len() != self.len || now.modified().ok() != self.modified => {
+                Err(Error::file(&self.path, CHANGED))
+            }
+            _ => Ok(()),
+        }
+    }
+
+    /// Whether anything besides this file holds its whole map.
+    pub(super) fn is_mapped(&self) -> bool {
+        matches!(self.whole.get(), Some(Ok(map)) if Arc::strong_count(map) > 1)
+    }
+
+    pub(super) fn has_checksums(&self) -> bool {
+        !self.checksums.is_empty()
+    }
+
+    /// Reads all that has a checksum. `proceed` is called before each piece, and can wait or fail.
+    pub(super) fn verify(&self, proceed: &dyn Fn() -> Result<()>) -> Result<()> {
+        self.checksums.iter().try_for_each(|checksum| self.verify_part(checksum, proceed))
+    }
+
+    /// It reads without a map, so that a file that shrinks meanwhile is an error and not SIGBUS.
+    pub(super) fn verify_part(&self, checksum: &Checksum, proceed: &dyn Fn() -> Result<()>) -> Result<()> {
+        let mut hasher = blake3::Hasher::new();
+        let mut piece = Vec::new();
+        for offset in checksum.bytes.clone().step_by(VERIFIED_AT_ONCE) {
+            proceed()?;
+            piece.resize((checksum.bytes.end - offset).min(VERIFIED_AT_ONCE as u64) as usize, 0);
+            read_at(&self.file, offset, &mut piece).map_err(Error::io(&self.path))?;
+            hasher.update(&piece);
+        }
+        if hasher.finalize() != checksum.hash {
+            let subject = &checksum.subject;
+            let reason = format!("{subject} does not match its checksum, so the file is damaged; get or write it again");
+            return Err(Error::file(&self.path, reason));
+        }
+        Ok(())
     }
 
     /// One map for all that stays in the file, since a process may have only so many.
@@ -50,14 +116,26 @@ impl ModelFile {
 
     /// Maps part of the file. Its pages stop counting against the process when the map is dropped.
     pub fn map(&self, offset: u64, len: usize) -> Result<Mmap> {
-        let len_now = self.metadata().map_err(Error::io(&self.path))?.len();
-        if offset.saturating_add(len as u64) > len_now {
+        self.check_unchanged()?;
+        if offset.saturating_add(len as u64) > self.len {
             return Err(Error::file(&self.path, CUT_SHORT));
         }
         // SAFETY: the range is inside the file. As with any mapping, another process must not rewrite the file
-        // meanwhile: while the model loads, or for as long as it leaves weights there.
+        // meanwhile: while the model loads, or for as long as it leaves weights there. `MappedFiles` notices one that
+        // has done so between two steps.
         unsafe { MmapOptions::new().offset(offset).len(len).map(&self.file) }.map_err(Error::io(&self.path))
     }
+}
+
+#[cfg(unix)]
+fn read_at(file: &File, offset: u64, bytes: &mut [u8]) -> std::io::Result<()> {
+    std::os::unix::fs::FileExt::read_exact_at(file, bytes, offset)
+}
+
+#[cfg(not(unix))]
+fn read_at(mut file: &File, offset: u64, bytes: &mut [u8]) -> std::io::Result<()> {
+    std::io::Seek::seek(&mut file, std::io::SeekFrom::Start(offset))?;
+    file.read_exact(bytes)
 }
 
 /// Recognizes what people often save in place of a model file.
@@ -79,8 +157,8 @@ pub(super) fn impostor(bytes: &[u8]) -> Option<&'static str> {
     }
 }
 
-/// Reads text as editors save it: UTF-8 or UTF-16, with or without a byte order mark.
-pub(crate) fn read_text(path: &Path) -> Result<String> {
+/// Reads a file that holds no weights, such as a config or a tokenizer.
+pub(super) fn read_small(path: &Path) -> Result<Vec<u8>> {
     let ModelFile { len, mut file, .. } = ModelFile::open(path)?;
     if len > MAX_TEXT_BYTES {
         return Err(Error::file(
@@ -90,6 +168,12 @@ pub(crate) fn read_text(path: &Path) -> Result<String> {
     }
     let mut bytes = Vec::with_capacity(len as usize);
     file.read_to_end(&mut bytes).map_err(Error::io(path))?;
+    Ok(bytes)
+}
+
+/// Reads text as editors save it: UTF-8 or UTF-16, with or without a byte order mark.
+pub(crate) fn read_text(path: &Path) -> Result<String> {
+    let bytes = read_small(path)?;
     let utf16 = |bytes: &[u8], unit: fn([u8; 2]) -> u16| {
         char::decode_utf16(bytes.as_chunks().0.iter().map(|&pair| unit(pair)))
             .collect::<Result<String, _>>()

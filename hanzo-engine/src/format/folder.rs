@@ -4,9 +4,11 @@ use std::cell::RefCell;
 use std::collections::{BTreeMap, BTreeSet};
 use std::path::{Path, PathBuf};
 
+use base64::Engine;
+use base64::prelude::BASE64_STANDARD;
 use serde_json::{Value, json};
 
-use super::file::{bad_json, parse_json, read_text};
+use super::file::{bad_json, parse_json, read_small, read_text};
 use super::repository::Repository;
 use super::{Tensors, prequantized, safetensors};
 use crate::{Error, Result};
@@ -78,6 +80,19 @@ impl Folder {
             texts.insert(name.into(), (path.clone(), read_text(&path)?.into()));
         }
         Ok(texts.get(name).cloned())
+    }
+
+    /// A small file that is not text. It is kept among the texts as base64, so that a UQFF file holds it too.
+    pub fn binary(&self, name: &str) -> Result<Option<(PathBuf, Vec<u8>)>> {
+        let key = format!("{name}.base64");
+        if let Some((path, text)) = self.texts.borrow().get(&key) {
+            let bytes = BASE64_STANDARD.decode(text.as_bytes()).map_err(|error| Error::file(path, error))?;
+            return Ok(Some((path.clone(), bytes)));
+        }
+        let Some(path) = self.repository.optional(name)? else { return Ok(None) };
+        let bytes = read_small(&path)?;
+        self.texts.borrow_mut().insert(key, (path.clone(), BASE64_STANDARD.encode(&bytes).into()));
+        Ok(Some((path, bytes)))
     }
 
     /// The files that loading the model has needed so far, besides those of its weights.

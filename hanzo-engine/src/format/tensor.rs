@@ -264,6 +264,17 @@ impl StoredTensor {
     }
 }
 
+/// The files that some tensors are in, each once.
+pub(super) fn files_of<'a>(tensors: impl IntoIterator<Item = &'a StoredTensor>) -> Vec<Arc<ModelFile>> {
+    let mut files: Vec<Arc<ModelFile>> = Vec::new();
+    for StoredTensor { file, .. } in tensors {
+        if !files.iter().any(|known| Arc::ptr_eq(known, file)) {
+            files.push(Arc::clone(file));
+        }
+    }
+    files
+}
+
 fn anonymous(len: usize, write: impl FnOnce(&mut [u8]) -> Result<()>) -> Result<Mmap> {
     let failed = |error| Error::OutOfMemory(format!("cannot rearrange a tensor: {error}"));
     let mut bytes = MmapMut::map_anon(len).map_err(failed)?;

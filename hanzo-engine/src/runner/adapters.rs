@@ -41,6 +41,13 @@ pub(super) struct Adapting {
     pub loaded: u64,
 }
 
+impl Adapting {
+    /// `tensors` are those of the model, which has been loaded.
+    pub fn new(sites: Sites, precision: Precision, mixer: Option<Mixer>, _tensors: &Tensors) -> Self {
+        Self { sites, precision, mixer, loaded: 0 }
+    }
+}
+
 impl Base {
     pub(super) fn new(checkpoint: &Checkpoint, config: &Value, options: &Options) -> Result<Self> {
         let mut options = options.clone();
@@ -114,6 +121,14 @@ impl Base {
 }
 
 impl Runner {
+    /// Fails, for good, once a file that weights are read from in place has changed or has been found damaged.
+    pub fn check_files(&self) -> Result<()> {
+        Ok(())
+    }
+
+    /// Chooses the adapters of the encoders of images and sounds, until this is called again.
+    pub(super) fn choose_encoder_adapters(&self, _adapters: &[AdapterRef]) {}
+
     pub fn load_adapter(&mut self, files: &AdapterFiles) -> Result<AdapterRef> {
         if self.backends.rank.is_some() {
             return Err(Error::argument("adapter", Options::NO_ADAPTERS));

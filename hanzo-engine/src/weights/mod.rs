@@ -13,10 +13,12 @@ mod share;
 mod shelf;
 mod stack;
 mod topology;
+mod unread;
 
 use std::cell::RefCell;
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 use std::fmt::Display;
+use std::rc::Rc;
 use std::sync::Arc;
 
 pub(crate) use budget::propose;
@@ -49,6 +51,8 @@ pub(crate) struct Weights<'a> {
     monitor: &'a Monitor,
     purpose: Purpose<'a>,
     prefix: String,
+    /// The names of the tensors that have been read, from here or from any other place in the tree.
+    read: Rc<RefCell<BTreeSet<&'a str>>>,
     halves_exact_floats: bool,
 }
 
@@ -87,6 +91,7 @@ impl<'a> Weights<'a> {
             monitor,
             purpose,
             prefix: String::new(),
+            read: Rc::default(),
             halves_exact_floats: false,
         }
     }
@@ -224,7 +229,8 @@ impl<'a> Weights<'a> {
 
     fn find(&self, name: &str, shape: &[usize]) -> Result<&'a StoredTensor> {
         self.monitor.check()?;
-        let tensor = self.tensors.get(&self.path(name)).ok_or_else(|| self.lacks(name))?;
+        let (path, tensor) = self.tensors.get_key_value(&self.path(name)).ok_or_else(|| self.lacks(name))?;
+        self.read.borrow_mut().insert(path);
         if !without_ones(&tensor.shape).eq(without_ones(shape)) {
             let (name, stored) = (&tensor.name, &tensor.shape);
             return Err(Error::InvalidModel(format!(

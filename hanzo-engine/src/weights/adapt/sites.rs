@@ -1,6 +1,6 @@
 //! The layers of a loaded model that adapters can change, and loading such changes.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
 
 use hanzo_engine_kernels::{DType, Source};
@@ -20,6 +20,8 @@ use crate::{ModelDType, Result};
 pub(crate) struct Sites {
     all: Vec<Site>,
     switch: Arc<Switch>,
+    /// The bare names of the checkpoint's tensors that the model does not use.
+    unused: BTreeSet<String>,
 }
 
 /// Layers that read the same input.
@@ -63,6 +65,10 @@ impl Sites {
             site: self.all.len() - 1,
             backend: Arc::clone(backend),
         })
+    }
+
+    pub(in crate::weights) fn note_unused(&mut self, name: &str) {
+        self.unused.insert(bare(name).into());
     }
 
     /// Chooses the adapters of the next pass. After its last mixer, that has only the `output_rows` of its tokens.
