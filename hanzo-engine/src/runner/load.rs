@@ -29,7 +29,7 @@ const GPU_CHUNK: usize = 512;
 const MATRIX_UNIT_CHUNK: usize = 2048;
 /// Each guess takes a copy of a recurrent model's state.
 const RECURRENT_GAMMA: usize = 4;
-/// Finished sequences' pages, and their snapshots, beyond this much are reused before the cache grows.
+/// Finished sequences' pages, and their snapshots, may always take this much before they are evicted.
 const IDLE_CACHE_BYTES: usize = 1 << 30;
 
 pub(crate) struct Loaded {
@@ -45,6 +45,7 @@ pub(crate) struct Loaded {
 
 pub(crate) fn download(options: &Options) -> Result<ModelInfo> {
     let (checkpoint, projectors) = options.locator.open_with_projectors(&options.monitor)?;
+    checkpoint.verify(&options.monitor)?;
     if let Some(opened) = whole::Opened::of(&checkpoint, options)? {
         return Ok(opened.info);
     }
@@ -164,7 +165,12 @@ fn load_opened(
         started.elapsed().as_secs_f32(),
         describe(&placement, threads, kernels),
     ));
-    let (limits, devices) = (Limits { capacity, window_pages, ..limits }, placement.devices);
+    // A cache whose size the user chose is all theirs to fill. Otherwise idle prefixes leave most of the memory free.
+    let cached = match options.cache_bytes {
+        Some(_) => capacity,
+        None => limits.cached.combine(capacity, |least, all| least.max(all / 4)),
+    };
+    let (limits, devices) = (Limits { capacity, cached, window_pages, ..limits }, placement.devices);
     Ok(Loaded { runner, guessing, limits, setup, context_length, threads, devices, isa: kernels.isa() })
 }
 

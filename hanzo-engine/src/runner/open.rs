@@ -203,7 +203,7 @@ impl Opened {
         let (replayer, tiles) =
             (backends.outer.replayer().filter(|_| is_plain && backends.is_one()), TileEncoder::new(towers));
         self.precision.importance = Importance::default();
-        let adapting = Adapting { sites, precision: self.precision, mixer, loaded: 0 };
+        let adapting = Adapting::new(sites, self.precision, mixer, &self.tensors);
         let mut runner = Runner {
             replayer,
             ropes: Vec::new(),
@@ -240,15 +240,16 @@ impl Opened {
 impl Recipe {
     fn assemble(self, root: &Weights, reading: Option<&mut Reading>) -> Result<(Network, Towers)> {
         if root.is_follower() {
-            return Ok((
-                (self.0)(root, if root.has_head() { Task::Generate } else { Task::Embed })?,
-                [None, None],
-            ));
+            let model = (self.0)(root, if root.has_head() { Task::Generate } else { Task::Embed })?;
+            root.check_all_read()?;
+            return Ok((model, [None, None]));
         }
         let mut model = (self.0)(root, reading.as_deref().map_or(Task::Generate, Reading::task))?;
         reading.map(|reading| reading.complete(&mut model, root)).transpose()?;
         let [sight, hearing] = self.1.map(|own| own.map(|assemble| assemble(root, model.width)).transpose());
-        Ok((model, [sight?, hearing?]))
+        let towers = [sight?, hearing?];
+        root.check_all_read()?;
+        Ok((model, towers))
     }
 }
 

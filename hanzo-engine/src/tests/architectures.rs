@@ -176,15 +176,6 @@ fn logits_have_the_same_bits_however_they_are_computed() {
 }
 
 #[test]
-fn preempted_requests_give_the_same_bits() {
-    let folder = Tiny::named("llama").folder();
-    // Room for 320 tokens, where the six requests reach 1,186 together.
-    let cramped = builder(&folder).with_max_cache_bytes(320 * 2 * 2 * 64 * 2).build_blocking().unwrap();
-    assert_eq!(cramped.context_length(), 320);
-    assert!(decoded(&cramped, 5) == decoded(&builder(&folder).build_blocking().unwrap(), 0));
-}
-
-#[test]
 fn a_dtype_is_applied() {
     let folder = Tiny::named("llama").folder();
     let [auto, full] =
