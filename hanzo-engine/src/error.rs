@@ -38,7 +38,7 @@ pub enum Error {
 
     /// The Hub could not be reached, or a transfer broke off.
     #[error(
-        "cannot download `{model}`: {reason}. Check the connection and try again; finished files are kept"
+        "cannot download `{model}`: {reason}. Check the connection and try again; what has arrived is kept"
     )]
     #[non_exhaustive]
     Download {
@@ -83,7 +83,9 @@ pub enum Error {
     },
 
     /// The model's config, weights and tokenizer do not fit together.
-    #[error("the model is inconsistent: {0}. Download or convert it again")]
+    #[error(
+        "cannot run this model: {0}. It is a variant that is not supported, or its files do not belong together"
+    )]
     InvalidModel(String),
 
     /// The model is of an architecture that this engine does not have.
@@ -147,7 +149,7 @@ pub enum Error {
 
     /// The prompt leaves no room in the context for an answer.
     #[error(
-        "the prompt has {}{tokens} tokens, and must have fewer than the context's {context}; shorten it",
+        "the prompt is too long: it has {}{tokens} tokens, and must have fewer than the context's {context}; shorten it",
         if *counted_all { "" } else { "over " }
     )]
     #[non_exhaustive]
@@ -162,7 +164,7 @@ pub enum Error {
 
     /// A text to embed or score is longer than the model reads.
     #[error(
-        "input {index} has {}{tokens} tokens, and the model reads at most {limit}; split it, or ask for truncation",
+        "input {index} has {}{tokens} tokens, and the model reads at most {limit}; split it, or set `truncate_sequence` (`--truncate` on the command line)",
         if *counted_all { "" } else { "over " }
     )]
     #[non_exhaustive]
@@ -236,15 +238,4 @@ fn message(panic: &(dyn Any + Send)) -> String {
     let text =
         panic.downcast_ref::<&str>().copied().or_else(|| panic.downcast_ref::<String>().map(String::as_str));
     text.unwrap_or("a panic").to_owned()
-}
-
-/// The innermost cause of an error, which is the one that says what happened.
-#[cfg(any(
-    all(any(feature = "audio", feature = "vision"), feature = "hub"),
-    feature = "mcp",
-    feature = "search"
-))]
-pub(crate) fn innermost(error: impl std::error::Error) -> String {
-    let causes = std::iter::successors(error.source(), |cause| cause.source());
-    causes.last().map_or_else(|| error.to_string(), ToString::to_string)
 }

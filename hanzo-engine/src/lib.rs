@@ -25,12 +25,17 @@
 //! alone or among others, and whether or not its prompt was cached.
 
 // Each group of modules imports only from the groups above it.
+mod budget;
+mod cancel;
 mod device;
 mod error;
+#[cfg(feature = "http")]
+mod http;
 mod kind;
 mod machine;
 mod monitor;
 mod picture;
+mod preprocess;
 mod request;
 mod response;
 mod step;
@@ -89,6 +94,7 @@ pub use format::{CachedModel, HubCache, TokenSource, read_gguf_metadata};
 #[cfg(feature = "vision")]
 pub use image;
 pub use kind::ModelKind;
+pub use preprocess::preprocess;
 pub use request::{
     AudioInput, ClassificationRequest, CompletionRequest, Constraint, EmbeddingRequest,
     EmbeddingRequestBuilder, Image, LogitsProcessor, Message, Prompt, ReasoningEffort, Request,

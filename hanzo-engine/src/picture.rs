@@ -2,7 +2,12 @@
 
 use std::ops::Range;
 
+use crate::budget::Lease;
+
 /// Pixels of three bytes, row after row.
+///
+/// A picture with no pixels stands for its size alone. It is resized and cut like any other at no cost, which is how
+/// an image's tokens are counted.
 #[derive(Clone, Default, PartialEq)]
 pub(crate) struct Picture {
     pub width: usize,
@@ -26,9 +31,15 @@ pub(crate) struct Tile {
     pub rows: usize,
     pub columns: usize,
     pub digest: Digest,
+    /// Counts its bytes against the budget of all requests.
+    pub lease: Option<Lease>,
 }
 
 impl Picture {
+    pub fn size_only(width: usize, height: usize) -> Self {
+        Self { width, height, pixels: Vec::new() }
+    }
+
     pub fn crop(&self, columns: Range<usize>, rows: Range<usize>) -> Self {
         let lines = self.pixels.chunks_exact(3 * self.width).take(rows.end).skip(rows.start);
         let pixels = Vec::from_iter(lines.map(|line| &line[3 * columns.start..3 * columns.end])).concat();
@@ -46,6 +57,9 @@ impl Picture {
 
     /// Puts it on a larger canvas of one colour, this far from the left and the top.
     pub fn padded(&self, [width, height]: [usize; 2], [left, top]: [usize; 2], colour: [u8; 3]) -> Self {
+        if self.pixels.is_empty() {
+            return Self::size_only(width, height);
+        }
         let mut pixels = colour.repeat(width * height);
         for (line, own) in
             pixels.chunks_exact_mut(3 * width).skip(top).zip(self.pixels.chunks_exact(3 * self.width))
@@ -88,6 +102,10 @@ impl Tile {
 
     pub fn tokens(&self) -> usize {
         self.rows * self.columns
+    }
+
+    pub fn bytes(&self) -> usize {
+        self.picture.pixels.len() + self.overview.pixels.len() + size_of_val(&*self.frames)
     }
 
     pub fn is_sound(&self) -> bool {

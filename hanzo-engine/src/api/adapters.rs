@@ -6,6 +6,8 @@ use super::model::Stepper;
 use super::{Model, in_background};
 use crate::engine::Job;
 use crate::error::contain;
+use crate::format::with_cache_fallback;
+use crate::monitor::Monitor;
 use crate::runner::{Base, Options};
 use crate::step::AdapterRef;
 use crate::{AnyMoeGate, Error, Result};
@@ -107,8 +109,11 @@ impl Model {
             return Err(self.kind().cannot("load adapters"));
         }
         self.stepper()?.adapters.read().check_new(&name)?;
-        let (files, (sender, loaded)) =
-            (in_background(move || base.open(&source, None)).await?, flume::bounded(1));
+        let (files, (sender, loaded)) = (
+            in_background(move || with_cache_fallback(&Monitor::default(), || base.open(&source, None)))
+                .await?,
+            flume::bounded(1),
+        );
         self.stepper()?.engine.submit(vec![Job::Call(Box::new(move |runner| {
             let _ = sender.send(contain(Error::Internal, || runner.load_adapter(&files)));
         }))]);

@@ -4,6 +4,8 @@ use std::cell::RefCell;
 use std::rc::Rc;
 use std::sync::Arc;
 
+use crate::budget::TileAllowance;
+use crate::media::Detail;
 use crate::models::senses::Cut;
 use crate::models::vision::Gaze;
 use crate::picture::Tile;
@@ -11,11 +13,14 @@ use crate::request::Attachment;
 use crate::runner::Senses;
 use crate::step::Outline;
 use crate::text::Expansions;
-use crate::{Error, Result, TextMessages, Tokenizer, media};
+use crate::{Error, Result, TextMessages, Tokenizer, cancel, media};
 
 /// Reads each attachment of a request once, however often its chat is shortened and tried again.
 pub(super) struct Cuts<'a> {
     senses: &'a Senses,
+    detail: Detail,
+    /// Taken when the first attachment is read.
+    allowance: RefCell<Option<TileAllowance>>,
     /// Each with whether its chat had images, which some models' hearing depends on.
     known: RefCell<Vec<(Attachment, bool, Rc<Piece>)>>,
 }
@@ -34,7 +39,12 @@ pub(super) struct Attached<'a> {
 
 impl<'a> Cuts<'a> {
     pub fn new(senses: &'a Senses) -> Self {
-        Self { senses, known: RefCell::default() }
+        Self { senses, detail: Detail::Pixels, allowance: RefCell::default(), known: RefCell::default() }
+    }
+
+    /// For a prompt whose tokens are wanted, and which will not be run. No image is decoded.
+    pub fn for_counting(senses: &'a Senses) -> Self {
+        Self { detail: Detail::Size, ..Self::new(senses) }
     }
 
     /// Reading starts from the newest, and stops once `context` is full.
@@ -62,9 +72,14 @@ impl<'a> Cuts<'a> {
         if let Some((.., piece)) = self.known.borrow().iter().find(is_same) {
             return Ok(Rc::clone(piece));
         }
-        let Cut { text, tiles } = match (attachment, self.senses) {
+        cancel::check()?;
+        let mut allowance = self.allowance.borrow_mut();
+        if self.detail == Detail::Pixels && allowance.is_none() {
+            *allowance = Some(TileAllowance::wait()?);
+        }
+        let Cut { text, mut tiles } = match (attachment, self.senses) {
             (Attachment::Image(image), Senses { sight: Some((_, cut)), .. }) => {
-                media::with_picture(image, cut)?
+                media::with_picture(image, self.detail, cut)?
             }
             (Attachment::Audio(audio), Senses { hearing: Some((_, cut)), .. }) => {
                 cut(&media::samples_of(audio)?, has_images)?
@@ -82,6 +97,12 @@ impl<'a> Cuts<'a> {
                 return Err(Error::argument("audio", "this model cannot hear; use one such as Voxtral"));
             }
         };
+        for tile in &mut tiles {
+            match allowance.as_mut() {
+                Some(allowance) => tile.lease = Some(allowance.spend(tile.bytes())?),
+                None => tile.frames = Vec::new(),
+            }
+        }
         let piece = Rc::new(Piece { text, tiles: tiles.into_iter().map(Arc::new).collect() });
         self.known.borrow_mut().push((attachment.clone(), has_images, Rc::clone(&piece)));
         Ok(piece)

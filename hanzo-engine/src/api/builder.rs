@@ -345,7 +345,9 @@ impl<Kind: expects::sealed::Expects> Builder<Kind> {
     }
 
     /// Fetches and checks all the files that [`build`](Self::build) would, so that it needs no network. Nothing is loaded.
-    pub async fn download(self) -> Result<ModelInfo> {
+    /// Cached files that do not match the Hub's checksums are fetched again.
+    pub async fn download(mut self) -> Result<ModelInfo> {
+        self.options.locator.hub.verify = true;
         self.run(runner::download).await
     }
 
@@ -366,11 +368,17 @@ impl<Kind: expects::sealed::Expects> Builder<Kind> {
 
     pub(super) async fn run<T: Send + 'static>(
         mut self,
-        work: impl FnOnce(&Options) -> Result<T> + Send + 'static,
+        work: impl Fn(&Options) -> Result<T> + Send + 'static,
     ) -> Result<T> {
         let (_waiting, caller) = flume::bounded(0);
         self.options.monitor.caller = Some(caller);
-        in_background(move || work(&self.options)).await
+        let options = self.options;
+        in_background(move || match options.cluster {
+            // The other ranks cannot be asked to start their loads again.
+            Some(_) => work(&options),
+            None => crate::format::with_cache_fallback(&options.monitor, || work(&options)),
+        })
+        .await
     }
 }
 

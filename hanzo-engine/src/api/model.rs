@@ -208,7 +208,7 @@ impl Model {
         contain(Error::Template, || Ok(self.stepper()?.preparer.text.chat.render(&chat)?.text))
     }
 
-    /// The exact tokens that the model is given for a chat. Its images are read, since their sizes decide that.
+    /// The exact tokens that the model is given for a chat. Its images' headers are read, since their sizes decide that.
     pub fn tokenize_chat(&self, chat: impl Into<RequestBuilder>) -> Result<Vec<u32>> {
         let chat = self.with_own_tools(chat.into())?;
         contain(Error::Template, || self.stepper()?.preparer.tokenize(&chat))

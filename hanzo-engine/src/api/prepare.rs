@@ -106,7 +106,7 @@ impl Preparer {
     }
 
     pub fn tokenize(&self, chat: &TextMessages) -> Result<Vec<u32>> {
-        Ok(self.render(chat, &Cuts::new(&self.senses), false)?.tokens)
+        Ok(self.render(chat, &Cuts::for_counting(&self.senses), false)?.tokens)
     }
 
     fn render(&self, chat: &TextMessages, cuts: &Cuts, must_fit: bool) -> Result<Rendered> {

@@ -173,7 +173,7 @@ impl Rounds {
         turn.calls.truncate(MAX_CALLS_IN_A_ROUND);
         let (chat, is_wanted) = (&mut self.request.input, || !output.is_disconnected());
         let said = Message::new(TextMessageRole::Assistant, turn.content).with_tool_calls(turn.calls.clone());
-        chat.messages.push(Message { reasoning: turn.reasoning, ..said });
+        chat.push_answer(Message { reasoning: turn.reasoning, ..said });
         chat.tool_choice = ToolChoice::Auto;
         for call in turn.calls.into_iter().take_while(|_| is_wanted()) {
             let run = self.agent.run(call, &is_wanted);

@@ -2,13 +2,13 @@
 
 use flume::Receiver;
 
+use super::Model;
 use super::prepare::Prepared;
 use super::rounds::Rounds;
 use super::stream::{Kind, Stream};
-use super::{Model, in_background};
 use crate::engine::{Job, Piece};
 use crate::error::contain;
-use crate::{CompletionRequest, Error, RequestBuilder, Result};
+use crate::{CompletionRequest, Error, RequestBuilder, Result, budget, cancel, preprocess};
 
 /// A valid request.
 pub(super) struct Admitted {
@@ -30,8 +30,11 @@ impl Model {
         if !self.kind().generates() {
             return (0..count).map(|_| Err(self.kind().cannot("generate text"))).collect();
         }
-        let admit_one = move |request| contain(Error::Internal, || admit(&model, request));
-        let admitted = in_background(move || Ok(Vec::from_iter(requests.into_iter().map(admit_one)))).await;
+        let admit_one =
+            move |request| cancel::check().and_then(|()| contain(Error::Internal, || admit(&model, request)));
+        let admit_all = move || Vec::from_iter(requests.into_iter().map(admit_one));
+        let admitted =
+            preprocess(move || if count > 1 { budget::as_one_batch(admit_all) } else { admit_all() }).await;
         let admitted = admitted.unwrap_or_else(|error| (0..count).map(|_| Err(error.clone())).collect());
         let mut all = Vec::new();
         let mut stream_of = |Admitted { jobs, choices, prompt, pieces }| {
@@ -60,7 +63,9 @@ impl Model {
 
     /// Starts a chat as it is, and runs none of its calls.
     pub(super) fn begin_round(&self, request: RequestBuilder) -> Result<Receiver<Result<Piece>>> {
-        let Admitted { jobs, pieces, .. } = self.admit(self.stepper()?.preparer.chat(request)?)?;
+        let model = self.clone();
+        let admit = move || model.admit(model.stepper()?.preparer.chat(request)?);
+        let Admitted { jobs, pieces, .. } = pollster::block_on(preprocess(admit))??;
         self.stepper()?.engine.submit(jobs);
         Ok(pieces)
     }

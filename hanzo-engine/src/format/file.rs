@@ -103,7 +103,9 @@ impl ModelFile {
         }
         if hasher.finalize() != checksum.hash {
             let subject = &checksum.subject;
-            let reason = format!("{subject} does not match its checksum, so the file is damaged; get or write it again");
+            let reason = format!(
+                "{subject} does not match its checksum, so the file is damaged; get or write it again"
+            );
             return Err(Error::file(&self.path, reason));
         }
         Ok(())

@@ -69,7 +69,11 @@ impl Shared {
                     break;
                 }
             }
-            if stopped.is_disconnected() { Err(Error::Internal("the model was dropped".into())) } else { Ok(()) }
+            if stopped.is_disconnected() {
+                Err(Error::Internal("the model was dropped".into()))
+            } else {
+                Ok(())
+            }
         };
         for file in files {
             // A file that is not read in place may be replaced freely, and that is no damage to the model.

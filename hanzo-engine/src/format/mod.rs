@@ -25,10 +25,10 @@ pub(crate) use checkpoint::{Checkpoint, Locator};
 pub(crate) use fold::Fold;
 pub(crate) use folder::Folder;
 pub use gguf::read_gguf_metadata;
-pub(crate) use hub::Settings as HubSettings;
 #[cfg(feature = "hub")]
 pub(crate) use hub::account;
 pub use hub::{CachedModel, HubCache, TokenSource};
+pub(crate) use hub::{Settings as HubSettings, with_cache_fallback};
 pub(crate) use identity::Identity;
 pub(crate) use mapped::MappedFiles;
 pub(crate) use output::Output;

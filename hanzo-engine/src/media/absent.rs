@@ -1,10 +1,10 @@
 //! Stands in for the image libraries in a build without them.
 
-use super::{Filter, lacks_feature};
+use super::{Detail, Filter, lacks_feature};
 use crate::picture::Picture;
 use crate::{Image, Result};
 
-pub(crate) fn with_picture<T>(_: &Image, _: impl FnOnce(Picture) -> Result<T>) -> Result<T> {
+pub(crate) fn with_picture<T>(_: &Image, _: Detail, _: impl FnOnce(Picture) -> Result<T>) -> Result<T> {
     Err(lacks_feature("vision", "images"))
 }
 

@@ -6,19 +6,20 @@ use std::sync::{Mutex, MutexGuard, PoisonError};
 use image::metadata::Orientation;
 use image::{DynamicImage, ImageDecoder, ImageError, ImageReader, Limits, RgbImage};
 
+use super::Detail;
 use crate::picture::Picture;
 use crate::{Error, Result};
 
-const MAX_PIXELS: u64 = 1 << 27;
+const MAX_PIXELS: u64 = 1 << 26;
 /// The most that JPEG can hold. A longer side, however thin, would make a huge image on its way to being resized.
 const MAX_SIDE: u32 = 65_535;
-/// Four channels of 16 bits at the largest size.
-const MAX_DECODED_BYTES: u64 = 8 * MAX_PIXELS;
+/// Four channels of a byte at the largest size.
+const MAX_DECODED_BYTES: u64 = 4 * MAX_PIXELS;
 /// Larger images take turns, so that a crowd of them cannot use up the memory.
 const LARGE_PIXELS: u64 = 1 << 22;
 const FORMATS: &str = "PNG, JPEG, WebP, GIF, BMP or TIFF";
 
-pub(super) fn decode<T>(bytes: &[u8], work: impl FnOnce(Picture) -> Result<T>) -> Result<T> {
+pub(super) fn decode<T>(bytes: &[u8], detail: Detail, work: impl FnOnce(Picture) -> Result<T>) -> Result<T> {
     let mut reader = ImageReader::new(Cursor::new(bytes))
         .with_guessed_format()
         .map_err(|error| unreadable(error.into()))?;
@@ -29,28 +30,50 @@ pub(super) fn decode<T>(bytes: &[u8], work: impl FnOnce(Picture) -> Result<T>) -
     limits.max_alloc = Some(MAX_DECODED_BYTES);
     reader.limits(limits.clone());
     let mut decoder = reader.into_decoder().map_err(unreadable)?;
-    let _turn = admit(decoder.dimensions())?;
+    let (width, height) = decoder.dimensions();
+    check_size(width, height)?;
     limits.reserve(decoder.total_bytes()).map_err(unreadable)?;
     let orientation = decoder.orientation().unwrap_or(Orientation::NoTransforms);
+    if detail == Detail::Size {
+        let mut probe = DynamicImage::new_luma8(2, 1);
+        probe.apply_orientation(orientation);
+        let is_turned = probe.width() == 1;
+        let (width, height) = if is_turned { (height, width) } else { (width, height) };
+        return work(Picture::size_only(width as usize, height as usize));
+    }
+    let _turn = wait_for_turn(width, height);
     let mut image = DynamicImage::from(on_white(DynamicImage::from_decoder(decoder).map_err(unreadable)?));
     image.apply_orientation(orientation);
     work(picture(image.into_rgb8()))
 }
 
-pub(super) fn convert<T>(image: &DynamicImage, work: impl FnOnce(Picture) -> Result<T>) -> Result<T> {
-    let _turn = admit((image.width(), image.height()))?;
+pub(super) fn convert<T>(
+    image: &DynamicImage,
+    detail: Detail,
+    work: impl FnOnce(Picture) -> Result<T>,
+) -> Result<T> {
+    check_size(image.width(), image.height())?;
+    if detail == Detail::Size {
+        return work(Picture::size_only(image.width() as usize, image.height() as usize));
+    }
+    let _turn = wait_for_turn(image.width(), image.height());
     work(picture(on_white(image.clone())))
 }
 
-/// Refuses an impossible size, and waits for a large image's turn.
-fn admit((width, height): (u32, u32)) -> Result<Option<MutexGuard<'static, ()>>> {
-    static ONE_LARGE_IMAGE: Mutex<()> = Mutex::new(());
+fn check_size(width: u32, height: u32) -> Result<()> {
     let pixels = u64::from(width) * u64::from(height);
     if !(1..=MAX_PIXELS).contains(&pixels) || width.max(height) > MAX_SIDE {
         let rule = format!("it must have from 1 to {MAX_PIXELS} pixels, and at most {MAX_SIDE} on a side");
         return Err(Error::argument("image", format!("it is {width}x{height}, and {rule}")));
     }
-    Ok((pixels > LARGE_PIXELS).then(|| ONE_LARGE_IMAGE.lock().unwrap_or_else(PoisonError::into_inner)))
+    Ok(())
+}
+
+/// A large image waits until no other is being decoded. A small one needs no turn.
+fn wait_for_turn(width: u32, height: u32) -> Option<MutexGuard<'static, ()>> {
+    static ONE_LARGE_IMAGE: Mutex<()> = Mutex::new(());
+    let is_large = u64::from(width) * u64::from(height) > LARGE_PIXELS;
+    is_large.then(|| ONE_LARGE_IMAGE.lock().unwrap_or_else(PoisonError::into_inner))
 }
 
 fn on_white(image: DynamicImage) -> RgbImage {
@@ -75,7 +98,9 @@ fn unreadable(error: ImageError) -> Error {
         "image",
         match error {
             ImageError::Limits(_) => {
-                format!("it is too large to decode; it can have at most {MAX_PIXELS} pixels")
+                format!(
+                    "it is too large to decode; it can have at most {MAX_PIXELS} pixels, or half as many of 16 bits"
+                )
             }
             ImageError::Unsupported(error) => format!("{error}; save it as a plain {FORMATS} file"),
             error => format!("it is damaged or cut short: {error}"),

@@ -7,7 +7,7 @@ use reqwest::header::{CONTENT_TYPE, LOCATION};
 use reqwest::redirect::Policy;
 use reqwest::{Client, Response, Url};
 
-use crate::error::innermost;
+use crate::http::innermost;
 use crate::monitor::Size;
 
 const MAX_REDIRECTS: usize = 5;
@@ -53,13 +53,19 @@ pub(crate) struct Download {
 
 /// `secret` is a header, which is not sent on to another origin.
 pub(crate) fn download(url: &str, rules: Rules, secret: Option<(&str, &str)>) -> Result<Download, String> {
+    let caller = crate::cancel::caller();
     // The caller's own thread may be inside a runtime, where another cannot start.
     std::thread::scope(|scope| {
         let download = std::thread::Builder::new().spawn_scoped(scope, || {
             let runtime =
                 tokio::runtime::Builder::new_current_thread().enable_all().build().map_err(innermost)?;
-            let outcome = runtime
-                .block_on(async { tokio::time::timeout(rules.time, follow(url, rules, secret)).await });
+            let outcome = runtime.block_on(async {
+                let caller_left = async { Some(caller?.recv_async().await) };
+                tokio::select! {
+                    outcome = tokio::time::timeout(rules.time, follow(url, rules, secret)) => outcome,
+                    Some(_) = caller_left => Ok(Err("the request was cancelled".into())),
+                }
+            });
             // A thread may still be waiting for a name server.
             runtime.shutdown_background();
             outcome.unwrap_or_else(|_| Err(format!("it took over {} s", rules.time.as_secs_f32())))
@@ -95,9 +101,7 @@ async fn client_for(url: &Url, rules: Rules) -> Result<Client, String> {
     else {
         return Err("only `http:`, `https:` and `data:` URLs are read".into());
     };
-    let mut client = Client::builder()
-        .user_agent(concat!("hanzo-engine/", env!("CARGO_PKG_VERSION")))
-        .redirect(Policy::none());
+    let mut client = crate::http::client()?.redirect(Policy::none());
     if rules.public_only {
         let addresses: Vec<SocketAddr> = tokio::net::lookup_host((host.trim_matches(['[', ']']), port))
             .await

@@ -31,9 +31,11 @@ pub(super) fn download(name: &'static str, url: &str, public_only: bool) -> Resu
         return data_of(name, url);
     }
     #[cfg(feature = "hub")]
-    return super::fetch::download(url, super::fetch::Rules { public_only, ..Default::default() }, None)
-        .map(|download| download.bytes)
-        .map_err(|reason| Error::argument(name, format!("cannot fetch `{url:.200}`: {reason}")));
+    return crate::budget::downloading(|| {
+        super::fetch::download(url, super::fetch::Rules { public_only, ..Default::default() }, None)
+            .map(|download| download.bytes)
+            .map_err(|reason| Error::argument(name, format!("cannot fetch `{url:.200}`: {reason}")))
+    });
     #[cfg(not(feature = "hub"))]
     Err(super::lacks_feature("hub", "URLs"))
 }

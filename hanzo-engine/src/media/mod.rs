@@ -26,6 +26,14 @@ pub(crate) use sound::samples_of;
 
 use crate::Error;
 
+/// How much of an image is read.
+#[derive(Clone, Copy, PartialEq)]
+pub(crate) enum Detail {
+    /// Only its header, which is all that its number of tokens depends on.
+    Size,
+    Pixels,
+}
+
 /// These are Pillow's, which widen as an image shrinks.
 #[derive(Clone, Copy)]
 pub(crate) enum Filter {

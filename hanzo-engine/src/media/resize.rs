@@ -9,6 +9,9 @@ use crate::{Error, Result};
 
 /// Each pass rounds to bytes, so their order matters. Pillow and PyTorch go across first.
 pub(crate) fn resize(picture: Picture, width: usize, height: usize, filter: Filter) -> Result<Picture> {
+    if picture.pixels.is_empty() {
+        return Ok(Picture::size_only(width, height));
+    }
     let own_height = picture.height;
     pass(pass(picture, width, own_height, filter)?, width, height, filter)
 }

@@ -3,7 +3,7 @@
 use std::path::PathBuf;
 use std::sync::Arc;
 
-/// A PNG, JPEG, WebP, GIF, BMP or TIFF image of up to 134 million pixels. It is read when its request is sent.
+/// A PNG, JPEG, WebP, GIF, BMP or TIFF image of up to 67 million pixels. It is read when its request is sent.
 ///
 /// Its EXIF orientation is applied, and what is transparent becomes white. Clones share their data.
 #[derive(Clone, PartialEq)]

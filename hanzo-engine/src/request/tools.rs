@@ -27,7 +27,13 @@ impl Tool {
     ///
     /// Its name is up to 128 letters, digits, `_`, `-`, `.` and `:`.
     pub fn new(name: impl ToString) -> Self {
-        Self { name: name.to_string(), description: None, parameters: None, strict: false, input_grammar: None }
+        Self {
+            name: name.to_string(),
+            description: None,
+            parameters: None,
+            strict: false,
+            input_grammar: None,
+        }
     }
 
     /// Tells the model what the function is for.

@@ -109,8 +109,11 @@ fn the_context_limits_the_prompt_and_the_output() {
         (response.usage.completion_tokens, response.choices[0].finish_reason),
         (7, FinishReason::Length)
     );
-    assert_fails(send(40), "the prompt has 40 tokens");
-    assert_fails(model.send_completion_request("a".repeat(50 << 20)), "the prompt has over 65536 tokens");
+    assert_fails(send(40), "the prompt is too long: it has 40 tokens");
+    assert_fails(
+        model.send_completion_request("a".repeat(50 << 20)),
+        "the prompt is too long: it has over 65536 tokens",
+    );
 }
 
 #[test]

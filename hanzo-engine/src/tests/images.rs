@@ -6,12 +6,12 @@ use image::{DynamicImage, GrayImage};
 
 use super::support::{Tiny, assert_fails, expected, items, typed};
 use super::vision::{check_each, load};
-use crate::media::with_picture;
+use crate::media::{Detail, with_picture};
 use crate::picture::Picture;
 use crate::{Image, RequestBuilder, Result, TextMessageRole, VisionMessages};
 
 pub(super) fn read(image: Image) -> Result<Picture> {
-    with_picture(&image, Ok)
+    with_picture(&image, Detail::Pixels, Ok)
 }
 
 pub(super) fn sample(name: &str) -> Vec<u8> {
@@ -26,6 +26,8 @@ fn every_kind_of_file_gives_the_upright_picture_on_white() {
         let name = file["name"].as_str().unwrap();
         let picture = read(Image::from_bytes(sample(name))).unwrap_or_else(|error| panic!("{name}: {error}"));
         assert_eq!((picture.width, picture.height), (60, 36), "{name}");
+        let measured = with_picture(&Image::from_bytes(sample(name)), Detail::Size, Ok).unwrap();
+        assert_eq!(measured, Picture::size_only(60, 36), "{name}");
         let centres = [(15, 9), (45, 9), (15, 27), (45, 27)]
             .map(|(x, y)| &picture.pixels[3 * (60 * y + x)..][..3])
             .concat();
@@ -67,7 +69,7 @@ fn what_is_not_an_image_is_refused_with_the_reason() {
     assert_fails(read(Image::from_url("data:image/png,abc")), "must start like");
     assert_fails(read(DynamicImage::new_rgb8(0, 5).into()), "0x5");
     let bomb = BASE64_STANDARD.decode(expected("images")["bomb"].as_str().unwrap()).unwrap();
-    assert_fails(read(Image::from_bytes(bomb)), "134217728 pixels");
+    assert_fails(read(Image::from_bytes(bomb)), "67108864 pixels");
 }
 
 #[test]

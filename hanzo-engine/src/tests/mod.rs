@@ -23,6 +23,8 @@ mod host;
 #[cfg(feature = "hub")]
 mod hub;
 mod hybrids;
+#[cfg(feature = "vision")]
+mod image_budget;
 #[cfg(all(feature = "vision", feature = "hub"))]
 mod image_urls;
 #[cfg(feature = "vision")]
@@ -51,4 +53,4 @@ mod uqff;
 #[cfg(feature = "vision")]
 mod vision;
 
-pub(crate) use support::Random;
+pub(crate) use support::{Random, in_own_process};

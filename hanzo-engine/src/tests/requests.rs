@@ -78,7 +78,7 @@ fn truncation_keeps_the_instructions_and_the_latest_turns() {
     let chat = (1..=9)
         .fold(RequestBuilder::new().add_message(Role::System, "rule:"), turn)
         .add_message(Role::User, "last");
-    assert_fails(model.send_chat_request(chat.clone()), "the prompt has 117 tokens");
+    assert_fails(model.send_chat_request(chat.clone()), "the prompt is too long: it has 117 tokens");
     assert_eq!(prompt(chat), "rule:ask 9.answerlast");
     let long = format!("<{}>", "x".repeat(100));
     assert_eq!(prompt(RequestBuilder::new().add_message(Role::User, long)), format!("<{}>", "x".repeat(28)));

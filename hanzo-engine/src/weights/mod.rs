@@ -52,7 +52,7 @@ pub(crate) struct Weights<'a> {
     purpose: Purpose<'a>,
     prefix: String,
     /// The names of the tensors that have been read, from here or from any other place in the tree.
-    read: Rc<RefCell<BTreeSet<&'a str>>>,
+    read: Rc<RefCell<BTreeSet<String>>>,
     halves_exact_floats: bool,
 }
 
@@ -230,7 +230,7 @@ impl<'a> Weights<'a> {
     fn find(&self, name: &str, shape: &[usize]) -> Result<&'a StoredTensor> {
         self.monitor.check()?;
         let (path, tensor) = self.tensors.get_key_value(&self.path(name)).ok_or_else(|| self.lacks(name))?;
-        self.read.borrow_mut().insert(path);
+        self.read.borrow_mut().insert(path.clone());
         if !without_ones(&tensor.shape).eq(without_ones(shape)) {
             let (name, stored) = (&tensor.name, &tensor.shape);
             return Err(Error::InvalidModel(format!(

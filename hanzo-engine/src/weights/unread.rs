@@ -61,8 +61,9 @@ impl Weights<'_> {
     #[cfg_attr(not(test), allow(dead_code))]
     pub fn skip(&self, name: &str) {
         let path = self.path(name);
-        let is_within = |own: &str| own.strip_prefix(&path).is_some_and(|rest| rest.is_empty() || rest.starts_with('.'));
-        self.read.borrow_mut().extend(self.tensors.keys().map(String::as_str).filter(|own| is_within(own)));
+        let is_within =
+            |own: &str| own.strip_prefix(&path).is_some_and(|rest| rest.is_empty() || rest.starts_with('.'));
+        self.read.borrow_mut().extend(self.tensors.keys().filter(|own| is_within(own)).cloned());
     }
 
     /// Is called once the whole model has been assembled.
@@ -110,11 +111,11 @@ impl Weights<'_> {
 }
 
 /// The names of the tensors that a model has read.
-struct Read<'a>(&'a BTreeSet<&'a str>);
+struct Read<'a>(&'a BTreeSet<String>);
 
 impl Read<'_> {
     fn has_any_under(&self, prefix: &str) -> bool {
-        self.0.range(prefix..).next().is_some_and(|name| name.starts_with(prefix))
+        self.0.range(prefix.to_owned()..).next().is_some_and(|name| name.starts_with(prefix))
     }
 
     /// Whether nothing was read of the outermost module around `name` that `is_module` accepts.

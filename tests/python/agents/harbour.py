@@ -1,14 +1,15 @@
 """An MCP server written with the `mcp` package. It speaks stdio, or streamable HTTP on the port it is given."""
 
+import asyncio
 import os
 import sys
-import time
 from typing import Literal
 
 from mcp.server.mcpserver import MCPServer
 from mcp.server.mcpserver.exceptions import ToolError
 
 server = MCPServer("harbour")
+cancelled: list[str] = []
 
 
 @server.tool()
@@ -28,9 +29,18 @@ def fail() -> str:
 
 
 @server.tool()
-def stall() -> str:
-    time.sleep(600)
+async def stall() -> str:
+    try:
+        await asyncio.sleep(600)
+    except asyncio.CancelledError:
+        cancelled.append("stall")
+        raise
     return "late"
+
+
+@server.tool()
+def cancellations() -> str:
+    return f"cancelled: {cancelled}"
 
 
 @server.tool()

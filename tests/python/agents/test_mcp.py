@@ -48,6 +48,7 @@ def test_a_server_on_stdio_may_fail_die_and_stall(monkeypatch):
         second = call(runner, "sea_process").output.split()[0]
         assert is_running(second) and not is_running(first)
         assert call(runner, "sea_stall", 0.2).output == "Error: it gave no answer within 0.2 s"
+        assert call(runner, "sea_cancellations").output == "cancelled: ['stall']"
     eventually(lambda: not is_running(second))
 
 

@@ -75,7 +75,7 @@ def test_a_batch_is_in_order_and_gives_the_lone_answers(runner):
 
 def test_a_bad_input_in_a_batch_is_named_or_returned(runner):
     chats = [FRANCE, "owl " * 9000, user(FRANCE)]
-    with pytest.raises(hanzo_engine.ContextLengthError, match="input 1: the prompt has"):
+    with pytest.raises(hanzo_engine.ContextLengthError, match="input 1: the prompt is too long"):
         runner.chat_batch(chats)
     first, error, last = runner.chat_batch(chats, return_exceptions=True, temperature=0, max_tokens=7)
     assert first == last and "Paris" in first and isinstance(error, hanzo_engine.ContextLengthError)

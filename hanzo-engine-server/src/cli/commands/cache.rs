@@ -47,8 +47,11 @@ impl Action {
 }
 
 fn table(cache: &HubCache, models: &[CachedModel]) -> String {
-    let rows: String =
-        models.iter().map(|model| format!("{:>10}  {}\n", Bytes(model.bytes), model.id)).collect();
+    let row = |model: &CachedModel| {
+        let state = if model.is_partial { " (partial: `pull` finishes it)" } else { "" };
+        format!("{:>10}  {}{state}\n", Bytes(model.bytes), model.id)
+    };
+    let rows: String = models.iter().map(row).collect();
     let total = Bytes(models.iter().map(|model| model.bytes).sum());
     format!("{rows}{total:>10}  in all, in {}\n", cache.path().display())
 }

@@ -4,6 +4,8 @@ use std::process::Stdio;
 use std::sync::Arc;
 use std::time::Duration;
 
+use reqwest::StatusCode;
+use reqwest::redirect::Policy;
 use rmcp::model::{
     CallToolRequestParams, ClientCapabilities, ClientConfig, ContentBlock, Implementation, ResourceContents,
 };
@@ -18,13 +20,14 @@ use tokio::sync::Mutex;
 
 use super::config::{Address, Server};
 use crate::agent::too_late;
-use crate::error::innermost;
+use crate::http::innermost;
 
 /// `npx` and `uvx` may have to download the server first.
 const START_TIME: Duration = Duration::from_secs(60);
 /// For a server that has failed to finish saying why.
 const LAST_WORDS_TIME: Duration = Duration::from_millis(500);
 const LAST_WORDS_BYTES: usize = 1000;
+const MAX_REDIRECTS: usize = 10;
 /// A server gets only these of the process's variables, since the others may be secrets.
 const INHERITED: &str = "HOME LANG LOGNAME PATH SHELL TERM TMPDIR USER \
     APPDATA HOMEDRIVE HOMEPATH LOCALAPPDATA PATHEXT PROGRAMFILES SYSTEMDRIVE SYSTEMROOT TEMP USERNAME USERPROFILE";
@@ -96,7 +99,7 @@ async fn open(address: &Address) -> Result<Session, String> {
             let headers = headers.iter().map(header).collect::<Result<_, _>>()?;
             let config = StreamableHttpClientTransportConfig::with_uri(&**url).custom_headers(headers);
             client
-                .serve(StreamableHttpClientTransport::from_config(config))
+                .serve(StreamableHttpClientTransport::with_client(http_client()?, config))
                 .await
                 .map(Arc::new)
                 .map_err(innermost)
@@ -122,6 +125,23 @@ async fn open(address: &Address) -> Result<Session, String> {
             }
         }
     }
+}
+
+/// Follows only the redirects that keep a message's body, and keep the server's secret headers on its own origin.
+fn http_client() -> Result<reqwest::Client, String> {
+    let redirects = Policy::custom(|attempt| {
+        let keeps_body =
+            [StatusCode::TEMPORARY_REDIRECT, StatusCode::PERMANENT_REDIRECT].contains(&attempt.status());
+        let keeps_origin =
+            attempt.previous().iter().all(|earlier| earlier.origin() == attempt.url().origin());
+        if keeps_body && keeps_origin && attempt.previous().len() <= MAX_REDIRECTS {
+            attempt.follow()
+        } else {
+            attempt.stop()
+        }
+    });
+    // The SDK leaves some responses half read, and a connection that is reused after one stalls.
+    crate::http::client()?.pool_max_idle_per_host(0).redirect(redirects).build().map_err(innermost)
 }
 
 /// For when this process is killed, and so cannot stop its servers.

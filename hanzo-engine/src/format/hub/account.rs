@@ -2,12 +2,32 @@
 
 use std::io::Write;
 use std::path::Path;
+use std::time::Duration;
 
-use hf_hub::HFError;
+use reqwest::StatusCode;
+use serde::Deserialize;
 
-use super::client::Client;
+use super::client::{Client, Failure, Patience};
 use crate::monitor::Monitor;
 use crate::{Error, Result};
+
+/// Someone is waiting at a prompt for the answer.
+const PATIENCE: Patience = Patience { timeout: Duration::from_secs(10), retries: 1 };
+
+#[derive(Deserialize)]
+struct User {
+    name: String,
+}
+
+/// `HF_TOKEN`, or else the token that a login saved.
+pub(super) fn saved_token() -> Option<String> {
+    if super::is_set("HF_HUB_DISABLE_IMPLICIT_TOKEN") {
+        return None;
+    }
+    let is_given = |token: &String| !token.trim().is_empty();
+    let saved = || std::fs::read_to_string(super::token_path()).ok().filter(is_given);
+    std::env::var("HF_TOKEN").ok().filter(is_given).or_else(saved)
+}
 
 /// Asks the Hub whose token this is, or the saved one if it is `None`. The answer is `None` if the Hub
 /// knows no such token.
@@ -15,12 +35,11 @@ pub(crate) fn owner_of(token: Option<&str>) -> Result<Option<String>> {
     if super::is_offline() {
         return Err(Error::Hub("HF_HUB_OFFLINE is set".into()));
     }
-    match Client::new(&super::default_cache(), token, &Monitor::default())
-        .and_then(|client| client.wait_for(client.hub.whoami().send()))
-    {
-        Ok(user) => Ok(Some(user.username)),
-        Err(HFError::AuthRequired { .. } | HFError::Forbidden { .. }) => Ok(None),
-        Err(error) => Err(Error::Hub(error.to_string())),
+    let client = Client::new(token.map(String::from).or_else(saved_token), &Monitor::default())?;
+    match client.get_json::<User>(&client.url(["api", "whoami-v2"]), PATIENCE) {
+        Ok(user) => Ok(Some(user.name)),
+        Err(Failure::Refused { status: StatusCode::UNAUTHORIZED | StatusCode::FORBIDDEN, .. }) => Ok(None),
+        Err(failure) => Err(Error::Hub(failure.to_string())),
     }
 }
 

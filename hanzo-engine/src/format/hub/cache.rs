@@ -5,6 +5,8 @@ use std::path::{Path, PathBuf};
 use crate::{Error, Result};
 
 const MODEL_PREFIX: &str = "models--";
+/// Ends the name of a blob that is still being downloaded.
+pub(super) const INCOMPLETE_SUFFIX: &str = ".incomplete";
 
 /// The folder that models are downloaded to. Python's `huggingface_hub` and other tools share it.
 #[derive(Clone, Debug)]
@@ -18,6 +20,8 @@ pub struct CachedModel {
     pub id: String,
     /// The size of its files.
     pub bytes: u64,
+    /// Whether a file's download has begun and not finished. Loading or downloading the model resumes it.
+    pub is_partial: bool,
     folder: PathBuf,
 }
 
@@ -46,7 +50,13 @@ impl HubCache {
         }
         let model = |entry: std::fs::DirEntry| {
             let id = entry.file_name().to_str()?.strip_prefix(MODEL_PREFIX)?.replace("--", "/");
-            Some(CachedModel { id, bytes: size_of_tree(&entry.path()), folder: entry.path() })
+            let folder = entry.path();
+            Some(CachedModel {
+                id,
+                bytes: size_of_tree(&folder),
+                is_partial: has_unfinished_blob(&folder),
+                folder,
+            })
         };
         let mut models: Vec<_> =
             self.0.read_dir().map_err(Error::io(&self.0))?.flatten().filter_map(model).collect();
@@ -60,6 +70,17 @@ impl CachedModel {
     pub fn delete(self) -> Result<()> {
         std::fs::remove_dir_all(&self.folder).map_err(Error::write(&self.folder))
     }
+}
+
+/// Python's client leaves `ETAG.RANDOM.incomplete` files behind when it is killed, even if a later try succeeds.
+fn has_unfinished_blob(folder: &Path) -> bool {
+    let blobs = folder.join("blobs");
+    blobs.read_dir().into_iter().flatten().flatten().any(|entry| {
+        let name = entry.file_name().to_string_lossy().into_owned();
+        let Some(stem) = name.strip_suffix(INCOMPLETE_SUFFIX) else { return false };
+        let etag = stem.split_once('.').map_or(stem, |(etag, _)| etag);
+        !blobs.join(etag).exists()
+    })
 }
 
 /// Links are not followed: snapshots link to blobs that are counted already.

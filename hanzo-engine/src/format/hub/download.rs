@@ -1,84 +1,110 @@
-//! Downloads into the cache, all from one commit.
+//! A repository on the Hub, whose files are downloaded into the cache as they are asked for, all from one commit.
 
 use std::path::{Path, PathBuf};
 
-use hf_hub::HFError;
-use hf_hub::progress::{DownloadEvent, Progress, ProgressEvent, ProgressHandler};
-use indicatif::{ProgressBar, ProgressDrawTarget, ProgressStyle};
+use reqwest::StatusCode;
+use serde::Deserialize;
 
-use super::client::Client;
-use super::{CacheEntry, TokenSource, is_plain_name};
+use super::blob::Blob;
+use super::client::{Client, Failure, Patience};
+use super::fallback::{ATTEMPT, Attempt, GAVE_UP_EARLY};
+use super::{CacheEntry, Settings, TokenSource, account, is_plain_name};
 use crate::format::file::read_text;
 use crate::format::repository::{Origin, Repository};
-use crate::monitor::{DownloadHook, Monitor};
+use crate::monitor::Monitor;
 use crate::{Error, Result};
+
+/// The Hub's description of a revision.
+#[derive(Deserialize)]
+struct Listing {
+    sha: String,
+    #[serde(default)]
+    siblings: Vec<ListedFile>,
+}
+
+#[derive(Deserialize)]
+struct ListedFile {
+    rfilename: String,
+}
 
 struct Remote {
     entry: CacheEntry,
     commit: String,
     client: Client,
-    monitor: Monitor,
+    /// Whether cached files are checked against the Hub's checksums.
+    verify: bool,
+    /// The snapshot that the cache held for this revision, if a failing Hub can be passed over for it.
+    fallback: Option<PathBuf>,
 }
 
-/// Asks the Hub what the revision holds, or else falls back to the cache.
-pub(super) fn open(entry: CacheEntry, token: &TokenSource, monitor: &Monitor) -> Result<Repository> {
-    let token = match token {
-        TokenSource::CacheToken => None,
-        TokenSource::Literal(token) => Some(token.clone()),
-        TokenSource::EnvVar(name) => Some(
-            std::env::var(name)
-                .map_err(|error| Error::argument("token_source", format!("{name}: {error}")))?,
-        ),
-        TokenSource::Path(path) => Some(read_text(Path::new(path))?),
-    };
-    let client =
-        Client::new(&entry.root, token.as_deref(), monitor).map_err(|error| explain(&entry, &error))?;
-    let listing = client
-        .wait_for(client.model(&entry.id).info().revision(entry.revision.clone()).send())
-        .and_then(|info| {
-            let commit = info.sha.filter(|commit| is_plain_name(commit));
-            let commit = commit.ok_or_else(|| HFError::Other("the Hub's answer names no commit".into()))?;
-            Ok((commit, info.siblings.into_iter().flatten().map(|file| file.rfilename).collect()))
-        });
-    monitor.check()?;
-    match listing {
-        Ok((commit, files)) => Ok(Repository::new(
-            entry.id.clone(),
-            files,
-            Remote { entry, commit, client, monitor: monitor.clone() },
-        )),
-        Err(error) => {
-            let cached = entry.snapshot().ok_or_else(|| explain(&entry, &error))?;
-            monitor.warn(format_args!(
-                "using the cached copy of {}, as the Hub did not list it: {error}",
-                entry.id
-            ));
-            cached
+/// Asks the Hub what the revision holds. If it does not say, the cached copy is used.
+pub(super) fn open(entry: CacheEntry, settings: &Settings, monitor: &Monitor) -> Result<Repository> {
+    let client = Client::new(read_token(&settings.token)?, monitor)?;
+    let fallback = entry.cached_snapshot().filter(|_| ATTEMPT.get() == Attempt::First && !settings.verify);
+    let url = client
+        .url(["api", "models"].into_iter().chain(entry.id.split('/')).chain(["revision", entry.revision()]));
+    let listing = ask(fallback.is_some(), |patience| match client.get_json::<Listing>(&url, patience)? {
+        listing if is_plain_name(&listing.sha) => Ok(listing),
+        _ => Err(Failure::transient("the Hub's answer names no commit")),
+    });
+    match (listing, entry.cached_snapshot()) {
+        (Ok(Listing { sha: commit, siblings }), _) => {
+            let files = siblings.into_iter().map(|file| file.rfilename).collect();
+            let id = entry.id.clone();
+            Ok(Repository::new(
+                id,
+                files,
+                Remote { entry, commit, client, verify: settings.verify, fallback },
+            ))
+        }
+        (Err(failure @ Failure::Local(_)), _) | (Err(failure), None) => Err(explain(&entry, failure)),
+        (Err(failure), Some(snapshot)) => {
+            let id = entry.id;
+            monitor
+                .warn(format_args!("using the cached copy of {id}, as the Hub did not list it: {failure}"));
+            Repository::folder(id, &snapshot)
         }
     }
 }
 
-fn explain(entry: &CacheEntry, error: &HFError) -> Error {
+fn read_token(source: &TokenSource) -> Result<Option<String>> {
+    match source {
+        TokenSource::CacheToken => Ok(account::saved_token()),
+        TokenSource::Literal(token) => Ok(Some(token.clone())),
+        TokenSource::EnvVar(name) => std::env::var(name)
+            .map(Some)
+            .map_err(|error| Error::argument("token_source", format!("{name}: {error}"))),
+        TokenSource::Path(path) => read_text(Path::new(path)).map(Some),
+    }
+}
+
+/// Runs `request` with little patience if the cache has a copy of what it is for, and with much if not.
+fn ask<T>(is_cached: bool, request: impl FnOnce(Patience) -> Result<T, Failure>) -> Result<T, Failure> {
+    if is_cached {
+        request(Patience::SHORT).inspect_err(|_| GAVE_UP_EARLY.set(true))
+    } else {
+        request(Patience::LONG)
+    }
+}
+
+fn explain(entry: &CacheEntry, failure: Failure) -> Error {
     let model = entry.id.clone();
-    let code = match error {
-        HFError::AuthRequired { context }
-        | HFError::Forbidden { context }
-        | HFError::RevisionNotFound { context: Some(context), .. } => context.error_code.as_deref(),
-        _ => None,
-    };
-    match (error, code) {
-        (_, Some("GatedRepo")) => Error::AccessDenied { model },
-        (_, Some("RevisionNotFound")) => {
-            Error::not_found(model, format!("it has no revision `{}`", entry.revision))
+    match failure {
+        Failure::Local(error) => error,
+        Failure::Refused { code, .. } if code == "GatedRepo" => Error::AccessDenied { model },
+        Failure::Refused { code, .. } if code == "RevisionNotFound" => {
+            Error::not_found(model, format!("it has no revision `{}`", entry.revision()))
         }
         // To a stranger, the Hub gives the same answer for a private repository as for none.
-        (HFError::AuthRequired { .. } | HFError::Forbidden { .. }, _)
-        | (HFError::RepoNotFound { .. } | HFError::RevisionNotFound { .. }, _) => Error::not_found(
-            model,
-            "it is neither a folder nor a Hub repository that you can read; check the spelling, \
-             or set HF_TOKEN if it is private",
-        ),
-        _ => Error::Download { model, reason: error.to_string() },
+        Failure::Refused {
+            status: StatusCode::UNAUTHORIZED | StatusCode::FORBIDDEN | StatusCode::NOT_FOUND,
+            code,
+        } if code != "EntryNotFound" => {
+            let reason = "it is neither a folder nor a Hub repository that you can read; check the spelling, \
+                          or set HF_TOKEN if it is private";
+            Error::not_found(model, reason)
+        }
+        failure => Error::Download { model, reason: failure.to_string() },
     }
 }
 
@@ -87,74 +113,32 @@ impl Origin for Remote {
         if let Some(path) = self.local(file) {
             return Ok(path);
         }
-        let target =
-            if self.monitor.print { ProgressDrawTarget::stderr() } else { ProgressDrawTarget::hidden() };
-        let bar = ProgressBar::with_draw_target(None, target).with_message(file.to_owned());
-        if let Ok(style) =
-            ProgressStyle::with_template("{msg} {wide_bar} {bytes}/{total_bytes} {bytes_per_sec} {eta}")
-        {
-            bar.set_style(style);
-        }
-        self.monitor.info(format_args!("downloading {}/{file}", self.entry.id));
-        let (hub, report) = (
-            self.client.model(&self.entry.id),
-            Bar { bar: bar.clone(), hook: self.monitor.on_download.clone() },
-        );
-        let download = hub.download_file().filename(file).revision(self.commit.clone());
-        let path = self.client.wait_for(download.progress(Progress::new(report)).send());
-        bar.finish_and_clear();
-        let path = path.map_err(|error| explain(&self.entry, &error))?;
-
-        // The client stores whatever body arrives, even that of an error.
-        let len = path.metadata().map_err(Error::io(&path))?.len();
-        if let Some(expected) = bar.length().filter(|&expected| expected != 0 && expected != len) {
-            let _ = path.canonicalize().and_then(std::fs::remove_file);
-            let _ = std::fs::remove_file(&path);
-            let reason = format!("{file} arrived with {len} of its {expected} bytes");
-            return Err(Error::Download { model: self.entry.id.clone(), reason });
-        }
-        if !self.entry.path("refs", &self.entry.revision).exists() {
+        let pointer = self.entry.snapshot(&self.commit).join(file);
+        let url =
+            self.client.url(self.entry.id.split('/').chain(["resolve", &self.commit]).chain(file.split('/')));
+        // A file that is new in this commit is one that the cached commit can do without.
+        let is_update =
+            self.fallback.as_ref().is_some_and(|cached| *cached != self.entry.snapshot(&self.commit));
+        ask(is_update, |patience| {
+            Blob::describe(&self.client, url, file, patience)?.store(&self.entry, &pointer, self.verify)
+        })
+        .map_err(|failure| explain(&self.entry, failure))?;
+        if self.entry.cached_snapshot().is_none() {
             self.complete();
         }
-        Ok(path)
+        Ok(pointer)
     }
 
+    /// A file that is to be verified does not count until it has been fetched.
     fn local(&self, file: &str) -> Option<PathBuf> {
-        self.entry.path("snapshots", &self.commit).local(file)
+        self.entry.snapshot(&self.commit).local(file).filter(|_| !self.verify)
     }
 
     /// Points the branch at this commit. Until then, an older whole copy stays the one used offline.
     fn complete(&self) {
-        let reference = self.entry.path("refs", &self.entry.revision);
-        let current = std::fs::read_to_string(&reference).unwrap_or_else(|_| self.entry.revision.clone());
-        if current != self.commit {
+        if self.entry.cached_commit() != self.commit {
             // A read-only cache is no reason to fail.
-            let _ = reference.parent().map(std::fs::create_dir_all);
-            let _ = std::fs::write(reference, &self.commit);
-        }
-    }
-}
-
-struct Bar {
-    bar: ProgressBar,
-    hook: Option<DownloadHook>,
-}
-
-impl ProgressHandler for Bar {
-    fn on_progress(&self, event: &ProgressEvent) {
-        let bar = &self.bar;
-        match event {
-            ProgressEvent::Download(DownloadEvent::Start { total_bytes, .. }) => bar.set_length(*total_bytes),
-            ProgressEvent::Download(DownloadEvent::Progress { files }) => {
-                files.iter().for_each(|file| bar.set_position(file.bytes_completed));
-            }
-            ProgressEvent::Download(DownloadEvent::AggregateProgress { bytes_completed, .. }) => {
-                bar.set_position(*bytes_completed)
-            }
-            _ => return,
-        }
-        if let Some(hook) = &self.hook {
-            hook(&bar.message(), bar.position(), bar.length().unwrap_or(0));
+            let _ = self.entry.cache().create_ref(&self.commit);
         }
     }
 }

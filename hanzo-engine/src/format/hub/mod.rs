@@ -1,17 +1,28 @@
 //! Models on the Hugging Face Hub, in the cache that its Python client uses.
+//!
+//! `hf-hub` names the cache's folders and refs. The transfers are made here, since no version of it checks what it
+//! downloads or waits for another process, and the one that resumes cannot be timed out or cancelled.
 
 #[cfg(feature = "hub")]
 pub(crate) mod account;
+#[cfg(feature = "hub")]
+mod blob;
 mod cache;
 #[cfg(feature = "hub")]
 mod client;
 #[cfg(feature = "hub")]
 mod download;
+mod fallback;
+#[cfg(feature = "hub")]
+mod progress;
 
 use std::env;
-use std::path::{Path, PathBuf};
+use std::path::PathBuf;
 
 pub use cache::{CachedModel, HubCache};
+pub(crate) use fallback::with_cache_fallback;
+use fallback::{ATTEMPT, Attempt};
+use hf_hub::{Cache, CacheRepo, Repo, RepoType};
 
 use super::repository::Repository;
 use crate::monitor::Monitor;
@@ -48,12 +59,14 @@ pub(crate) struct Settings {
     pub revision: Option<String>,
     pub cache: Option<PathBuf>,
     pub token: TokenSource,
+    /// Whether files that are cached already are checked against the Hub, and fetched again if they differ.
+    pub verify: bool,
 }
 
 /// One revision of a repository, and its place in the cache.
 struct CacheEntry {
     id: String,
-    revision: String,
+    repo: Repo,
     root: PathBuf,
 }
 
@@ -72,24 +85,38 @@ pub(super) fn open(id: &str, settings: &Settings, monitor: &Monitor) -> Result<R
     if !revision.split('/').all(is_plain_name) {
         return Err(Error::argument("revision", format!("`{revision}` is not a branch, a tag or a commit")));
     }
-    let entry =
-        CacheEntry { id: id.into(), revision, root: settings.cache.clone().unwrap_or_else(default_cache) };
-    let offline = is_offline();
-    #[cfg(feature = "hub")]
-    if !offline {
-        return download::open(entry, &settings.token, monitor);
-    }
-    entry.snapshot().unwrap_or_else(|| {
-        let why = if offline { "HF_HUB_OFFLINE is set" } else { "this build lacks the `hub` feature" };
-        Err(Error::not_found(
+    let entry = CacheEntry {
+        id: id.into(),
+        repo: Repo::with_revision(id.into(), RepoType::Model, revision),
+        root: settings.cache.clone().unwrap_or_else(default_cache),
+    };
+    let why_no_download = if is_offline() {
+        "HF_HUB_OFFLINE is set"
+    } else if ATTEMPT.get() == Attempt::Cached {
+        "the Hub is failing"
+    } else {
+        #[cfg(feature = "hub")]
+        return download::open(entry, settings, monitor);
+        #[cfg(not(feature = "hub"))]
+        "this build lacks the `hub` feature"
+    };
+    let Some(snapshot) = entry.cached_snapshot() else {
+        let cache = entry.root.display();
+        return Err(Error::not_found(
             id,
-            format!("it is not a folder or in the cache at {}, and {why}", entry.root.display()),
-        ))
-    })
+            format!("it is not a folder or in the cache at {cache}, and {why_no_download}"),
+        ));
+    };
+    Repository::folder(entry.id, &snapshot)
 }
 
 fn is_offline() -> bool {
-    env::var("HF_HUB_OFFLINE").is_ok_and(|value| ["1", "on", "yes", "true"].contains(&&*value.to_lowercase()))
+    is_set("HF_HUB_OFFLINE")
+}
+
+/// Reads a switch in the environment as Python's client does.
+fn is_set(variable: &str) -> bool {
+    env::var(variable).is_ok_and(|value| ["1", "on", "yes", "true"].contains(&&*value.to_lowercase()))
 }
 
 fn default_cache() -> PathBuf {
@@ -118,16 +145,32 @@ fn user_home() -> PathBuf {
 }
 
 impl CacheEntry {
-    fn path(&self, kind: &str, name: impl AsRef<Path>) -> PathBuf {
-        self.root.join(format!("models--{}", self.id.replace('/', "--"))).join(kind).join(name)
+    fn revision(&self) -> &str {
+        self.repo.revision()
     }
 
-    /// What is cached of the revision, if anything.
-    fn snapshot(&self) -> Option<Result<Repository>> {
-        let commit = std::fs::read_to_string(self.path("refs", &self.revision))
-            .unwrap_or_else(|_| self.revision.clone());
-        let folder = self.path("snapshots", commit.trim());
-        (is_plain_name(commit.trim()) && folder.is_dir())
-            .then(|| Repository::folder(self.id.clone(), &folder))
+    fn cache(&self) -> CacheRepo {
+        Cache::new(self.root.clone()).repo(self.repo.clone())
+    }
+
+    /// The repository's folder, which holds `blobs`, `refs` and `snapshots`.
+    fn folder(&self) -> PathBuf {
+        self.root.join(self.repo.folder_name())
+    }
+
+    fn snapshot(&self, commit: &str) -> PathBuf {
+        self.cache().pointer_path(commit)
+    }
+
+    /// The commit that the cache has for the revision. A revision with no ref may be a commit itself.
+    fn cached_commit(&self) -> String {
+        let reference = std::fs::read_to_string(self.folder().join("refs").join(self.revision()));
+        reference.as_deref().unwrap_or(self.revision()).trim().to_owned()
+    }
+
+    /// The folder of what is cached of the revision, if anything is.
+    fn cached_snapshot(&self) -> Option<PathBuf> {
+        let commit = self.cached_commit();
+        Some(self.snapshot(&commit)).filter(|folder| is_plain_name(&commit) && folder.is_dir())
     }
 }

@@ -45,6 +45,7 @@ impl Recording {
         while self.samples.len() < len
             && let Some(decoder) = &mut self.decoder
         {
+            crate::cancel::check()?;
             let Some((mut block, rate)) = contain(undecodable, || decoder.next())? else {
                 self.decoder = None;
                 self.resampler.finish(&mut self.samples)?;

@@ -3,6 +3,8 @@
 mod adapted;
 mod allocations;
 mod gguf_file;
+#[cfg(feature = "hub")]
+pub mod mock_hub;
 #[cfg(feature = "diffusion")]
 mod pipeline;
 mod process;
@@ -19,7 +21,8 @@ pub(super) use allocations::bytes_allocated_by;
 pub(super) use gguf_file::GgufFile;
 #[cfg(feature = "diffusion")]
 pub(super) use pipeline::Pipeline;
-pub(super) use process::{in_own_process, printed_by};
+pub(crate) use process::in_own_process;
+pub(super) use process::printed_by;
 use serde_json::Value;
 pub(super) use tensor::gguf_tensor;
 pub(super) use tiny::{KEPT_LOGITS, Tiny, byte_vocabulary};
