@@ -22,8 +22,10 @@ export async function* streamChat(request, key, signal) {
   const body = JSON.stringify({ ...request, stream: true, stream_options: { include_usage: true } });
   const response = await call("chat/completions", key, { method: "POST", body, signal });
   const reader = response.body.pipeThrough(new TextDecoderStream()).getReader();
+  // A broken connection ends as one that is closed early does.
+  const next = () => reader.read().catch(() => ({ done: true }));
   let unfinished = "";
-  for (let read = await reader.read(); !read.done; read = await reader.read()) {
+  for (let read = await next(); !read.done; read = await next()) {
     const lines = (unfinished + read.value).split("\n");
     unfinished = lines.pop();
     for (const line of lines.filter((line) => line.startsWith("data: "))) {

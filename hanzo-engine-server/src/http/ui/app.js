@@ -1,186 +1,199 @@
-// The page's state, and what its controls do.
+// Shows the open chat, and says what the page's controls do.
 
-import { listModels, streamChat } from "./api.js";
-import { contentOf, readImage, thumbnail } from "./images.js";
-import { element } from "./markdown.js";
-import { assistantMessage, userMessage } from "./messages.js";
+import { answerQuestion, arriving } from "./answers.js";
+import { listModels } from "./api.js";
+import * as chats from "./chats.js";
+import { readImage, thumbnail } from "./images.js";
+import { element, setText } from "./markdown.js";
+import { turnView } from "./messages.js";
+import { deleteUnmigrated, migrate } from "./migrate.js";
 import * as store from "./store.js";
 
-const NUMBERS = ["temperature", "top_p", "top_k", "repetition_penalty", "max_tokens", "seed"];
 const RETRY_MODELS_MS = 2000;
 const NEAR_BOTTOM_PX = 80;
+const UNSAVED = "The browser's storage is full or blocked, so some of this is only in this tab. Delete a chat to make room.";
+const UNREADABLE = new Error("The browser's storage cannot be read, so saved chats are not shown.");
 
 const $ = (id) => document.getElementById(id);
-const settings = store.loadSettings();
-let chat = store.newChat();
-/** Cancels the answer that is arriving, if there is one. */
-let running = null;
-/** The images for the next message, as data URLs. */
-let attached = [];
+/** The id of the open chat. It is in the address too, so that a reload comes back to it. */
+let chat = null;
+/** Resolves when the open chat has been read. */
+let opening;
+/** The views of the open chat's turns, by the id of their question. */
+const views = new Map();
+/** The latest error of each chat. */
+const errors = new Map();
+/** It is never stored, and lasts only as long as the page. */
+let apiKey = "";
 let visionModels = [];
 
-function notify(error) {
-  $("notice").textContent = error?.message ?? "";
-  $("notice").hidden = !error;
+function settings() {
+  return { ...Object.fromEntries(store.all("settings").map(({ id, value }) => [id, value])), key: apiKey };
 }
 
-function attempt(action) {
+/** Each setting is stored by itself, so that those changed in another tab are kept. */
+function change({ key = apiKey, ...changed }) {
+  apiKey = key;
+  store.save(Object.entries(changed).map(([id, value]) => store.put("settings", { id, value })));
+  show();
+}
+
+function notify(error, about = chat) {
+  errors.set(about, error);
+  show();
+}
+
+/** Rebuilds a list only when its `signature` changes, so that an arriving answer does not disturb a click in it. */
+function showList(parent, signature, build) {
+  if (parent.signature === signature) return;
+  parent.signature = signature;
+  parent.replaceChildren(...build());
+}
+
+async function deleteChat({ id, title }) {
+  if (!confirm(`Delete “${title}”?`)) return;
   try {
-    action();
-  } catch (error) {
-    notify(error);
+    deleteUnmigrated(id);
+    await store.deleteChat(id);
+  } catch {
+    notify(new Error(`The browser's storage did not delete “${title}”.`));
   }
 }
 
 function showHistory() {
-  const entry = (saved) => {
-    const title = saved.messages[0].content.slice(0, 80) || "An image";
-    const remove = () => {
-      if (!confirm(`Delete “${title}”?`)) return;
-      if (saved.id === chat.id) {
-        chat.deleted = true;
-        open(store.newChat());
-      }
-      store.deleteChat(saved);
-      showHistory();
-    };
-    return element(
+  const listed = chats.list().filter(({ id, isDraft }) => !(isDraft && id === chat));
+  const entry = ({ id, title, isDraft }) =>
+    element(
       "li",
-      { ariaCurrent: saved.id === chat.id },
-      element("button", { className: "title", onclick: () => open(saved.id === chat.id ? chat : saved) }, title),
-      element("button", { className: "delete", ariaLabel: `Delete ${title}`, onclick: remove }, "×"),
+      { ariaCurrent: id === chat },
+      element("button", { className: isDraft ? "title draft" : "title", onclick: () => open(id) }, title),
+      element("button", { className: "delete", ariaLabel: `Delete ${title}`, onclick: () => deleteChat({ id, title }) }, "×"),
     );
-  };
-  $("history").replaceChildren(...store.loadChats().map(entry));
+  const signature = JSON.stringify([chat, listed.map(({ id, title, isDraft }) => [id, title, isDraft])]);
+  showList($("history"), signature, () => listed.map(entry));
 }
 
-function showChat() {
-  const show = (message) => (message.role === "user" ? userMessage(message) : assistantMessage(message, retry).node);
-  $("messages").replaceChildren(...chat.messages.map(show));
-  $("welcome").hidden = chat.messages.length > 0;
-  $("scroller").scrollTop = $("scroller").scrollHeight;
-  showHistory();
-}
-
-function open(other) {
-  document.body.classList.remove("menu-open");
-  if (other === chat) return;
-  running?.abort();
-  chat = other;
-  notify(null);
-  showChat();
-}
-
-function request() {
-  const system = settings.system ? [{ role: "system", content: settings.system }] : [];
-  const messages = [...system, ...chat.messages.map((message) => ({ role: message.role, content: contentOf(message) }))];
-  const numbers = NUMBERS.filter((name) => settings[name]).map((name) => [name, Number(settings[name])]);
-  const enable_thinking = { on: true, off: false }[settings.thinking];
-  // Token ids put each token in a chunk of its own, which is how they are counted.
-  return { model: $("model").value, messages, enable_thinking, return_token_ids: true, ...Object.fromEntries(numbers) };
-}
-
-/** Streams the reply to the chat's last message. Returns whether it started. */
-async function answer() {
-  const [own, body, message] = [chat, request(), { role: "assistant", content: "", reasoning: "", tokens: 0 }];
-  notify(null);
-  showChat();
-  const view = assistantMessage(message, retry);
-  let [frame, started] = [0, 0];
-  const draw = (busy) => {
-    const { scrollHeight, scrollTop, clientHeight } = $("scroller");
-    view.update(busy);
-    if (scrollHeight - scrollTop - clientHeight < NEAR_BOTTOM_PX) $("scroller").scrollTop = $("scroller").scrollHeight;
-    frame = 0;
-  };
-  $("messages").append(view.node);
-  draw(true);
-  setRunning(new AbortController());
-  try {
-    for await (const { choices: [choice] } of streamChat(body, settings.key, running.signal)) {
-      message.content += choice?.delta.content ?? "";
-      message.reasoning += choice?.delta.reasoning_content ?? "";
-      message.ending = choice?.finish_reason ?? message.ending;
-      if (choice?.token_ids?.length) {
-        message.tokens += choice.token_ids.length;
-        if (started) message.rate = ((message.tokens - 1) * 1000) / Math.max(1, performance.now() - started);
-        started ||= performance.now();
-      }
-      if (!own.messages.includes(message)) own.messages.push(message);
-      frame ||= requestAnimationFrame(() => draw(true));
-    }
-  } catch (error) {
-    message.ending = "stopped";
-    if (error.name !== "AbortError") notify(error);
+function showTurns() {
+  const { scrollHeight, scrollTop, clientHeight } = $("scroller");
+  const turns = chats.turnsOf(chat);
+  const actions = { retry: ask, edit: chats.takeBack, choose: chats.chooseAnswer };
+  for (const turn of turns) {
+    const { id } = turn.question;
+    if (!views.has(id)) views.set(id, turnView(turn.question, actions));
+    views.get(id).update(turn, arriving.get(chat), turn === turns.at(-1));
   }
-  cancelAnimationFrame(frame);
-  draw(false);
-  setRunning(null);
-  const began = own.messages.includes(message);
-  if (began && !own.deleted) attempt(() => store.saveChat(own));
+  const ids = turns.map(({ question }) => question.id);
+  showList($("messages"), ids.join(), () => ids.map((id) => views.get(id).node));
+  $("welcome").hidden = turns.length > 0 || Boolean(store.get("chats", chat));
+  const wasAtEnd = scrollHeight - scrollTop - clientHeight < NEAR_BOTTOM_PX;
+  if (wasAtEnd && $("scroller").scrollHeight > scrollHeight) scrollToEnd();
+}
+
+const scrollToEnd = () => ($("scroller").scrollTop = $("scroller").scrollHeight);
+
+function fitPrompt() {
+  $("prompt").style.height = "auto";
+  $("prompt").style.height = `${$("prompt").scrollHeight}px`;
+}
+
+function showComposer() {
+  const { text, attachments } = chats.draftOf(chat);
+  if ($("prompt").value !== text) {
+    $("prompt").value = text;
+    fitPrompt();
+  }
+  const removable = (attachment) =>
+    element("button", { ariaLabel: "Remove this image", onclick: () => chats.detach(attachment) }, thumbnail(attachment.url));
+  showList($("attached"), attachments.map(({ id }) => id).join(), () => attachments.map(removable));
+  $("attached").hidden = !attachments.length;
+  $("send").hidden = arriving.has(chat);
+  $("stop").hidden = !arriving.has(chat);
+}
+
+/** Brings the page up to date with the store. */
+function show() {
+  document.documentElement.dataset.theme = settings().theme ?? "";
+  if (chat === null) return;
+  for (const [id, { controller }] of arriving) {
+    if (store.isDeleted(id)) controller.abort();
+  }
+  if (store.isDeleted(chat)) return open(chats.newId());
   showHistory();
-  return began;
+  showTurns();
+  showComposer();
+  setText($("notice"), [errors.get(chat)?.message, store.hasUnsaved() && UNSAVED].filter(Boolean).join(" "));
+  $("notice").hidden = !$("notice").textContent;
 }
 
-function setRunning(controller) {
-  running = controller;
-  $("send").hidden = Boolean(running);
-  $("stop").hidden = !running;
+function open(id) {
+  document.body.classList.remove("menu-open");
+  if (id === chat) return;
+  chat = id;
+  views.clear();
+  history.replaceState(null, "", `#${id}`);
+  show();
+  opening = chats.load(id).catch(() => errors.set(id, UNREADABLE));
+  opening.then(() => {
+    show();
+    scrollToEnd();
+  });
 }
 
-/** A message that the server refuses goes back to the box, to be changed or sent again. */
-async function send(text) {
-  if (running || !(text.trim() || attached.length)) return;
-  const [own, images] = [chat, attached];
-  setPrompt("");
-  setAttached([]);
-  own.messages.push({ role: "user", content: text, ...(images.length && { images }) });
-  if (await answer()) return;
-  own.messages.pop();
-  setPrompt($("prompt").value || text);
-  setAttached([...images, ...attached]);
-  showChat();
+/** Stores `changes`, and then has the question answered. */
+async function ask(question, changes) {
+  const answered = answerQuestion(question, { ...settings(), model: $("model").value }, changes);
+  notify(null, question.chat);
+  scrollToEnd();
+  await answered.catch((error) => errors.set(question.chat, error));
+  show();
 }
 
-async function retry() {
-  if (running) return;
-  const [own, earlier] = [chat, chat.messages.pop()];
-  if (await answer()) return;
-  own.messages.push(earlier);
-  showChat();
-}
+/** Sends the draft, or an `idea` in its place. */
+async function send(idea) {
+  await started;
+  const own = chat;
+  await opening;
+  const { text, attachments } = chats.draftOf(own);
+  if (arriving.has(own) || !(idea || text.trim() || attachments.length)) return;
+  const question = idea ? chats.newQuestion(own, idea) : chats.newQuestion(own, text, attachments.map(({ url }) => url));
+  // A browser may otherwise clear the site's storage when the disk is short of room.
+  navigator.storage?.persist?.().catch(() => {});
+  await ask(question, [...chats.questionChanges(question), ...(idea ? [] : chats.clearedDraft(own))]);
 
-function setPrompt(text) {
-  const box = $("prompt");
-  if (box.value !== text) box.value = text;
-  box.style.height = "auto";
-  box.style.height = `${box.scrollHeight}px`;
-}
-
-function setAttached(images) {
-  attached = images;
-  const removable = (image, index) => {
-    const onclick = () => setAttached(attached.toSpliced(index, 1));
-    return element("button", { ariaLabel: "Remove this image", onclick }, thumbnail(image));
-  };
-  $("attached").replaceChildren(...images.map(removable));
-  $("attached").hidden = !images.length;
+  // A question that got no answer goes back to the box, to be changed or sent again, unless the box is in use.
+  const turn = chats.turnsOf(own).find((each) => each.question.id === question.id);
+  const draft = chats.draftOf(own);
+  if (turn && !turn.answer && !draft.text && !draft.attachments.length) {
+    chats.takeBack(question);
+    show();
+  }
 }
 
 async function attach(files) {
+  await started;
+  const own = chat;
   notify($("attach").hidden ? new Error("This model reads only text. Choose a vision model.") : null);
   if ($("attach").hidden) return;
-  for (const file of files) await readImage(file).then((image) => setAttached([...attached, image]), notify);
+  for (const file of files) {
+    try {
+      await chats.attach(own, await readImage(file));
+    } catch (error) {
+      notify(error, own);
+    }
+  }
 }
 
 const offerImages = () => ($("attach").hidden = !visionModels.includes($("model").value));
 
 async function showModels() {
+  await started;
   try {
-    const models = await listModels(settings.key);
+    const models = await listModels(apiKey);
     const names = models.map(({ id }) => id);
     visionModels = models.filter(({ kind }) => kind === "vision").map(({ id }) => id);
-    const option = (name) => element("option", { value: name, selected: name === settings.model }, name);
+    // A tab keeps its model when another tab chooses a different one.
+    const chosen = $("model").value || settings().model;
+    const option = (name) => element("option", { value: name, selected: name === chosen }, name);
     $("model").replaceChildren(...names.map(option));
     offerImages();
     if (names.length) return;
@@ -191,17 +204,28 @@ async function showModels() {
   }
 }
 
-function change(changes) {
-  Object.assign(settings, changes);
-  document.documentElement.dataset.theme = settings.theme ?? "";
-  attempt(() => store.saveSettings(settings));
+function openAddressedChat() {
+  const id = location.hash.slice(1);
+  open(chats.list().some((listed) => listed.id === id) ? id : chats.newId());
+}
+
+async function start() {
+  const outcomes = await Promise.allSettled([migrate(), store.load("settings"), chats.loadList()]);
+  openAddressedChat();
+  if (outcomes.some(({ status }) => status === "rejected")) notify(UNREADABLE);
+  await opening;
+  // Until now, typing would have replaced a stored draft.
+  $("prompt").readOnly = false;
 }
 
 $("composer").onsubmit = (event) => {
   event.preventDefault();
-  send($("prompt").value);
+  send();
 };
-$("prompt").oninput = () => setPrompt($("prompt").value);
+$("prompt").oninput = () => {
+  chats.setDraftText(chat, $("prompt").value);
+  fitPrompt();
+};
 $("prompt").onkeydown = (event) => {
   if (event.key !== "Enter" || event.shiftKey || event.isComposing) return;
   event.preventDefault();
@@ -224,9 +248,10 @@ document.ondrop = (event) => {
   event.preventDefault();
   attach([...event.dataTransfer.files]);
 };
-$("stop").onclick = () => running?.abort();
-$("new-chat").onclick = () => {
-  open(store.newChat());
+$("stop").onclick = () => arriving.get(chat)?.controller.abort();
+$("new-chat").onclick = async () => {
+  await started;
+  open(chats.newId());
   $("prompt").focus();
 };
 $("menu").onclick = $("backdrop").onclick = () => document.body.classList.toggle("menu-open");
@@ -235,25 +260,34 @@ $("model").onchange = () => {
   offerImages();
 };
 $("theme").onclick = () => {
-  const current = settings.theme ?? (matchMedia("(prefers-color-scheme: dark)").matches ? "dark" : "light");
+  const current = settings().theme ?? (matchMedia("(prefers-color-scheme: dark)").matches ? "dark" : "light");
   change({ theme: current === "dark" ? "light" : "dark" });
 };
 for (const idea of $("ideas").children) idea.onclick = () => send(idea.textContent);
 
 const form = $("settings").querySelector("form");
-$("open-settings").onclick = () => {
-  for (const field of form.querySelectorAll("[name]")) field.value = settings[field.name] ?? "";
+let fieldsAtOpening = {};
+$("open-settings").onclick = async () => {
+  await started;
+  const current = settings();
+  for (const field of form.querySelectorAll("[name]")) field.value = current[field.name] ?? "";
+  fieldsAtOpening = Object.fromEntries(new FormData(form));
   $("settings").showModal();
 };
 form.onsubmit = () => {
   notify(null);
-  change(Object.fromEntries(new FormData(form)));
+  change(Object.fromEntries([...new FormData(form)].filter(([name, value]) => value !== fieldsAtOpening[name])));
   showModels();
 };
-addEventListener("storage", showHistory);
-addEventListener("focus", showModels);
-addEventListener("pagehide", () => running && chat.messages.at(-1).role === "assistant" && store.saveChat(chat));
+addEventListener("hashchange", () => started.then(openAddressedChat));
+addEventListener("focus", () => {
+  store.retryUnsaved();
+  showModels();
+});
+addEventListener("beforeunload", (event) => {
+  if (store.hasUnsaved()) event.preventDefault();
+});
 
-document.documentElement.dataset.theme = settings.theme ?? "";
-showChat();
+store.onChange(show);
+const started = start();
 showModels();

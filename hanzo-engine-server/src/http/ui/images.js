@@ -2,7 +2,7 @@
 
 import { element } from "./markdown.js";
 
-/** Larger files are scaled down and made JPEG, since the browser stores only a few megabytes of chats. */
+/** Larger files are scaled down and made JPEG, since each message sends all of its chat's images again. */
 const KEPT_BYTES = 400_000;
 const MAX_EDGE_PX = 2048;
 const SENT_AS_THEY_ARE = ["image/png", "image/jpeg", "image/webp", "image/gif", "image/bmp"];

@@ -119,3 +119,8 @@ function blocks(lines, depth) {
 }
 
 export const markdown = (text) => blocks(text.split(/\r?\n/), 0);
+
+/** Leaves a node alone if it has this text, since a screen reader announces every change. */
+export function setText(node, text) {
+  if (node.textContent !== text) node.textContent = text;
+}

@@ -13,15 +13,19 @@ use super::App;
 const POLICY: &str = "default-src 'none'; script-src 'self'; style-src 'self'; connect-src 'self'; \
     img-src 'self' data:; base-uri 'none'; form-action 'none'; frame-ancestors 'none'";
 
-const FILES: [(&str, &str, &str); 9] = [
+const FILES: [(&str, &str, &str); 13] = [
     ("/ui/", "text/html; charset=utf-8", include_str!("index.html")),
     ("/ui/icon.svg", "image/svg+xml", include_str!("icon.svg")),
     ("/ui/style.css", "text/css; charset=utf-8", include_str!("style.css")),
-    ("/ui/app.js", "text/javascript; charset=utf-8", include_str!("app.js")),
+    ("/ui/answers.js", "text/javascript; charset=utf-8", include_str!("answers.js")),
     ("/ui/api.js", "text/javascript; charset=utf-8", include_str!("api.js")),
+    ("/ui/app.js", "text/javascript; charset=utf-8", include_str!("app.js")),
+    ("/ui/chats.js", "text/javascript; charset=utf-8", include_str!("chats.js")),
+    ("/ui/database.js", "text/javascript; charset=utf-8", include_str!("database.js")),
     ("/ui/images.js", "text/javascript; charset=utf-8", include_str!("images.js")),
     ("/ui/markdown.js", "text/javascript; charset=utf-8", include_str!("markdown.js")),
     ("/ui/messages.js", "text/javascript; charset=utf-8", include_str!("messages.js")),
+    ("/ui/migrate.js", "text/javascript; charset=utf-8", include_str!("migrate.js")),
     ("/ui/store.js", "text/javascript; charset=utf-8", include_str!("store.js")),
 ];
 
