@@ -42,7 +42,8 @@ fn logprobs_match_transformers_in_short_and_long_chats() {
 #[cfg(feature = "gpu")]
 #[test]
 fn logprobs_match_transformers_on_a_gpu_whole_or_half() {
-    for gpu in crate::SystemInfo::gpus().into_iter().filter(|gpu| gpu.name.is_ok()) {
+    let working = super::support::gpus();
+    for gpu in crate::SystemInfo::gpus().into_iter().filter(|gpu| working.contains(&gpu.device)) {
         // lavapipe reads two tokens a second.
         let longest_prompt = if gpu.is_software { 100 } else { usize::MAX };
         for layers in [-1, 15] {

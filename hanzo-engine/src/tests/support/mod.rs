@@ -1,7 +1,7 @@
 //! What the tests share.
 
 mod adapted;
-mod allocations;
+pub(super) mod allocations;
 mod gguf_file;
 #[cfg(feature = "hub")]
 pub mod mock_hub;
@@ -11,6 +11,7 @@ mod process;
 mod tensor;
 mod tiny;
 
+use std::io::Write;
 use std::path::{Path, PathBuf};
 use std::sync::{Arc, Mutex};
 
@@ -90,17 +91,32 @@ pub(super) enum Target {
     Gpu(Device),
 }
 
-/// Every GPU that works, software ones included. Only CI must have one.
+/// Every GPU that works, software ones included.
 pub(super) fn gpus() -> Vec<Device> {
-    let found: Vec<_> =
-        SystemInfo::gpus().into_iter().filter(|gpu| gpu.name.is_ok()).map(|gpu| gpu.device).collect();
-    let is_needed = cfg!(feature = "wgpu") && std::env::var_os("CI").is_some();
-    assert!(!(is_needed && found.is_empty()), "there is no GPU; install lavapipe");
+    let working = SystemInfo::gpus().into_iter().filter(|gpu| gpu.name.is_ok());
+    let found = Vec::from_iter(working.map(|gpu| gpu.device));
+    if found.is_empty() {
+        skip_for_lack_of_a_gpu();
+    }
     found
 }
 
+/// Says that the running test skips its GPU part. In CI, a build with a GPU feature fails instead.
+pub(super) fn skip_for_lack_of_a_gpu() {
+    let is_built = cfg!(feature = "gpu");
+    let is_ci = std::env::var("CI").is_ok_and(|value| !matches!(value.as_str(), "" | "0" | "false"));
+    assert!(!(is_built && is_ci), "CI needs a GPU that works; install lavapipe, and build with `wgpu`");
+    let reason = if is_built { "none works here" } else { "the build has no GPU feature" };
+    let test = std::thread::current();
+    let line = format!("{}: skipped on GPUs, as {reason}\n", test.name().unwrap_or("a test"));
+    // The harness hides what a passing test prints with `eprintln!`, but not this.
+    std::io::stderr().write_all(line.as_bytes()).unwrap();
+}
+
+/// Every set of CPU kernels, and in a build with a GPU feature every GPU.
 pub(super) fn targets() -> impl Iterator<Item = Target> {
-    Kernels::available().into_iter().map(Target::Cpu).chain(gpus().into_iter().map(Target::Gpu))
+    let gpus = if cfg!(feature = "gpu") { gpus() } else { Vec::new() };
+    Kernels::available().into_iter().map(Target::Cpu).chain(gpus.into_iter().map(Target::Gpu))
 }
 
 pub(super) fn on<Kind>(target: Target, mut builder: Builder<Kind>) -> Builder<Kind> {
