@@ -1,7 +1,12 @@
-"""Expected logits of tiny checkpoints with adapters, from peft. The adapters' weights come from their names."""
+"""Expected logits of tiny checkpoints with adapters, from peft.
+
+The adapters' weights come from their names. Arguments name the only cases to make.
+"""
 
 import json
+import sys
 import tempfile
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -11,15 +16,18 @@ import numpy as np
 import torch
 from peft import LoraConfig, PeftModel, XLoraConfig, get_peft_model
 from safetensors.numpy import load_file, save_file
-from transformers import AutoModelForCausalLM
+from transformers import AutoModelForCausalLM, AutoModelForImageTextToText, AutoProcessor
 
 import conversion
 import models
 import tiny
+import vision
 from common import EXPECTED, save, write_gguf
 
 CONFIG, WEIGHTS = "adapter_config.json", "adapter_model.safetensors"
 ALL = {"target_modules": "all-linear", "r": 4, "lora_alpha": 1}
+USUAL = ALL | {"target_modules": ["q_proj", "k_proj", "v_proj", "o_proj", "gate_proj", "up_proj", "down_proj"]}
+EXPERTS = ALL | {"target_modules": ["q_proj"], "target_parameters": ["experts.gate_up_proj", "experts.down_proj"]}
 LORAS: dict[str, tuple[str, dict[str, Any]]] = {
     "lora": ("llama", ALL),
     "rslora": ("llama", ALL | {"r": 9, "use_rslora": True}),
@@ -36,7 +44,12 @@ LORAS: dict[str, tuple[str, dict[str, Any]]] = {
     "embeddings": ("llama", ALL | {"target_modules": ["embed_tokens", "v_proj"], "modules_to_save": ["lm_head"]}),
     "fused": ("phi3", ALL),
     "hybrid": ("qwen3_5_text", ALL),
+    "experts": ("qwen3_moe", USUAL),
+    "experts-stacked": ("qwen3_5_moe_text-stacked", EXPERTS | {"rank_pattern": {"experts.down_proj": 2}}),
+    "experts-interleaved": ("gpt_oss", EXPERTS),
 }
+# The usual targets name layers of these models' image encoders too.
+VISION_LORAS = {"sight-gemma3": "gemma3", "sight-qwen2_5_vl": "qwen2_5_vl"}
 X_LORAS: dict[str, dict[str, Any]] = {
     "xlora": {"xlora_depth": 1},
     "xlora-layerwise": {
@@ -53,7 +66,7 @@ X_LORAS: dict[str, dict[str, Any]] = {
 
 
 def base_of(name: str, scratch: Path) -> Any:
-    models.write_folder(scratch / "base", models.recorded(name)["config"])
+    models.write_folder(scratch / "base", models.recorded(name)["config"], is_original=not name.endswith("-stacked"))
     options = {"dtype": torch.float32, "attn_implementation": "eager", "use_cache": False}
     return AutoModelForCausalLM.from_pretrained(scratch / "base", **options)
 
@@ -76,6 +89,16 @@ def lora(case: str, scratch: Path) -> None:
     save(f"adapters/{case}", {"base": base, "configs": {"": config}, "tensors": tensors, "rows": models.kept(rows)})
     if case == "patterns":
         as_gguf(model, rows, scratch)
+
+
+def vision_lora(case: str, scratch: Path) -> None:
+    name, folder = VISION_LORAS[case], scratch / "adapter"
+    vision.write_checkpoint(scratch / "base", vision.describe_checkpoint(name, vision.CASES[name]))
+    base = partial(AutoModelForImageTextToText.from_pretrained, scratch / "base")
+    config, tensors = save_named(get_peft_model(base(), LoraConfig(**USUAL)), folder, f"{case}/:")
+    prepare = partial(vision.inputs_of, AutoProcessor.from_pretrained(scratch / "base"))
+    chats = vision.answers(PeftModel.from_pretrained(base(), folder), prepare, vision.CASES[name]["exact"])
+    save(f"adapters/{case}", {"base": name, "configs": {"": config}, "tensors": tensors, "chats": chats})
 
 
 def as_gguf(model: Any, rows: Any, scratch: Path) -> None:
@@ -128,7 +151,8 @@ def x_lora(case: str, scratch: Path) -> None:
 
 if __name__ == "__main__":
     torch.set_grad_enabled(False)
-    for cases, make in [(LORAS, lora), (X_LORAS, x_lora)]:
+    for cases, make in [(LORAS, lora), (VISION_LORAS, vision_lora), (X_LORAS, x_lora)]:
         for name in cases:
-            with tempfile.TemporaryDirectory() as scratch:
-                make(name, Path(scratch))
+            if name in sys.argv or len(sys.argv) == 1:
+                with tempfile.TemporaryDirectory() as scratch:
+                    make(name, Path(scratch))

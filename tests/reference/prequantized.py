@@ -19,8 +19,9 @@ import torch
 import transformers
 from compressed_tensors import ModelCompressor
 from compressed_tensors.quantization.lifecycle.forward import fake_quantize
-from compressed_tensors.quantization.utils import calculate_qparams
+from compressed_tensors.quantization.utils import calculate_qparams, generate_gparam
 from hqq.core.quantize import BaseQuantizeConfig, HQQLinear
+from modelopt.torch.quantization.qtensor import FP8QTensor, NVFP4QTensor
 from safetensors.torch import save_file
 from transformers.integrations.finegrained_fp8 import Fp8Dequantize, Fp8Quantize
 
@@ -139,6 +140,34 @@ def mlx(layer: Any, bits: int, group: int) -> Packed:
     return tensors, {"quantization": {"group_size": group, "bits": bits}}, torch.tensor(np.array(weight))
 
 
+def modelopt_fp8(layer: Any) -> Packed:
+    packed, scale = FP8QTensor.quantize(layer.weight.data)
+    tensors = {"weight": packed._quantized_data, "weight_scale": scale.reshape(()), "input_scale": torch.ones(())}
+    settings = {"quant_method": "modelopt", "quant_algo": "FP8"}
+    return tensors, {"quantization_config": settings}, packed.dequantize(torch.float32, scale=scale)
+
+
+def modelopt_nvfp4(layer: Any) -> Packed:
+    packed, scales, overall = NVFP4QTensor.quantize(layer.weight.data, 16)
+    tensors = {"weight": packed._quantized_data, "weight_scale": scales, "weight_scale_2": overall}
+    weight = packed.dequantize(torch.float32, scale=scales, double_scale=overall, block_sizes={-1: 16})
+    settings = {"quant_method": "modelopt", "quant_algo": "NVFP4"}
+    return tensors | {"input_scale": torch.ones(())}, {"quantization_config": settings}, weight
+
+
+def compressed_nvfp4(layer: Any) -> Packed:
+    model, scheme = torch.nn.Sequential(layer), ct.preset_name_to_scheme("NVFP4A16", ["Linear"])
+    ct.apply_quantization_config(model, ct.QuantizationConfig(config_groups={"group_0": scheme}))
+    groups = layer.weight.unflatten(1, (-1, 16))
+    overall = generate_gparam(layer.weight.min(), layer.weight.max())
+    scale, zero = calculate_qparams(groups.amin(2), groups.amax(2), scheme.weights, overall)
+    layer.weight_scale.data, layer.weight_global_scale.data = scale, overall
+    weight = fake_quantize(layer.weight, scale, zero, scheme.weights, global_scale=overall)
+    compressor = ModelCompressor.from_pretrained_model(model)
+    compressor.compress_model(model)
+    return layer.state_dict(), {"quantization_config": compressor.quantization_config.model_dump(mode="json")}, weight
+
+
 FLOATS: dict[str, Any] = {"num_bits": 8, "type": "float"}
 # Each has the type that the engine should keep it in.
 CASES: dict[str, tuple[str, Callable[[Any], Packed]]] = {
@@ -164,6 +193,9 @@ CASES: dict[str, tuple[str, Callable[[Any], Packed]]] = {
     "mlx-4": ("AFQ4", partial(mlx, bits=4, group=64)),
     "mlx-5": ("Q5_1", partial(mlx, bits=5, group=32)),
     "mlx-6": ("AFQ6", partial(mlx, bits=6, group=128)),
+    "modelopt-fp8": ("Q8_0", modelopt_fp8),
+    "modelopt-nvfp4": ("NVFP4S", modelopt_nvfp4),
+    "compressed-nvfp4": ("NVFP4S", compressed_nvfp4),
 }
 
 

@@ -4,8 +4,8 @@ use std::path::{Path, PathBuf};
 
 use super::builder::expects::sealed::Expects;
 use super::{Builder, Model};
-use crate::format::Locator;
 use crate::format::file::read_text;
+use crate::format::{Locator, Staging};
 use crate::runner::{self, Options};
 use crate::weights::Calibration;
 use crate::{AnyMoeGate, CompletionRequest, Error, IsqType, Result, Speculation, Toolbox, Topology};
@@ -87,10 +87,15 @@ impl<Kind: Expects> Builder<Kind> {
 
     /// Writes the model, quantized as it would be loaded, to a `.uqff` or a `.gguf` file.
     ///
-    /// The file appears whole or not at all. One tensor is in memory at a time.
+    /// The file appears whole or not at all, and dropping the future leaves nothing behind. One tensor is in memory at a time.
     pub async fn quantize(self, output: impl Into<PathBuf>) -> Result<()> {
         let output = output.into();
-        self.run(move |options| runner::export(&calibrated(options)?, &output)).await
+        let staging = Staging::beside(&output)?;
+        let folder = staging.path().to_owned();
+        self.run(move |options| {
+            Staging::write_through(&folder, &output, |path| runner::export(&calibrated(options)?, path))
+        })
+        .await
     }
 
     /// The blocking form of [`quantize`](Self::quantize).

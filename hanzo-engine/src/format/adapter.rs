@@ -7,27 +7,38 @@ use regex_automata::meta::Regex;
 use serde_json::Value;
 
 use super::file::read_json;
+use super::folder::read_first_of;
 use super::gguf::Gguf;
 use super::repository::Repository;
-use super::{Checkpoint, Locator, StoredTensor, Tensors, safetensors};
+use super::{Checkpoint, ExpertShape, Locator, StoredTensor, Tensors, expert_lora};
 use crate::monitor::Monitor;
 use crate::{Error, Result};
 
 const CONFIG: &str = "adapter_config.json";
 const WEIGHTS: &str = "adapter_model.safetensors";
+const PYTORCH_WEIGHTS: &str = "adapter_model.bin";
 const CLASSIFIER: &str = "internal_xlora_classifier.";
-/// Options that make a LoRA compute something else.
-const VARIANTS: [&str; 9] = [
-    "use_dora",
-    "use_qalora",
+/// Options that make a LoRA compute something else. So does any `use_*` or `*_config` that is not listed below.
+const VARIANTS: [&str; 5] = [
     "lora_bias",
     "fan_in_fan_out",
     "alora_invocation_tokens",
     "layer_replication",
-    "target_parameters",
     "trainable_token_indices",
-    "arrow_config",
 ];
+/// Options of those forms that are followed, or that concern only training.
+const KNOWN_OPTIONS: [&str; 8] = [
+    "use_rslora",
+    "corda_config",
+    "eva_config",
+    "loftq_config",
+    "lora_ga_config",
+    "megatron_config",
+    "runtime_config",
+    "velora_config",
+];
+/// The values of `init_lora_weights` with which peft changes the base model's own weights as it loads an adapter.
+const BASE_CHANGING_INITS: [&str; 5] = ["pissa", "olora", "corda", "loftq", "lora_ga"];
 
 /// A layer's weight changes by `scale × up × down`.
 #[derive(Clone)]
@@ -46,6 +57,13 @@ pub(crate) struct Lora {
     pub is_gguf: bool,
 }
 
+impl Lora {
+    /// Those of all the tensors that it changes.
+    pub fn names(&self) -> impl Iterator<Item = &str> {
+        self.pairs.keys().chain(self.replaced.keys()).map(String::as_str)
+    }
+}
+
 pub(crate) struct XLora {
     pub config: Value,
     /// Its tensors, such as `layers.0.weight`.
@@ -60,15 +78,22 @@ pub(crate) enum Adapter {
 }
 
 impl Locator {
-    pub fn open_adapter(&self, monitor: &Monitor) -> Result<Adapter> {
+    /// `experts` are those of the base model, if it has any.
+    pub fn open_adapter(&self, experts: Option<ExpertShape>, monitor: &Monitor) -> Result<Adapter> {
         let path = Path::new(&self.model);
-        if path.is_file() && path.file_name().is_some_and(|name| name == WEIGHTS || name == CONFIG) {
+        if path.is_file()
+            && path
+                .file_name()
+                .is_some_and(|name| name == WEIGHTS || name == PYTORCH_WEIGHTS || name == CONFIG)
+        {
             return Err(Error::file(path, "this is one of an adapter's files; give its folder instead"));
         }
         if !path.is_file() {
             let (repository, _) = self.repository(monitor)?;
             if repository.has(CONFIG) {
-                return peft(&repository, "").inspect(|_| repository.origin.complete()).map(Adapter::Lora);
+                return peft(&repository, "", experts)
+                    .inspect(|_| repository.origin.complete())
+                    .map(Adapter::Lora);
             }
         }
         Ok(match self.open(monitor)? {
@@ -92,12 +117,12 @@ impl Locator {
         };
         let open = |(name, place): (&String, &Value)| {
             if repository.has(&format!("{name}/{CONFIG}")) {
-                return peft(&repository, &format!("{name}/"));
+                return peft(&repository, &format!("{name}/"), None);
             }
             let locator = Self { model: place.as_str().unwrap_or(name).into(), ..self.clone() };
-            peft(&locator.repository(monitor)?.0, "")
+            peft(&locator.repository(monitor)?.0, "", None)
         };
-        let tensors = safetensors::read(&repository.required(WEIGHTS)?)?.into_iter();
+        let tensors = weights_in(&repository, "")?.into_iter();
         let classifier = tensors
             .filter_map(|(name, tensor)| Some((name.split_once(CLASSIFIER)?.1.to_owned(), tensor)))
             .collect();
@@ -107,30 +132,41 @@ impl Locator {
     }
 }
 
-fn peft(repository: &Repository, folder: &str) -> Result<Lora> {
+fn weights_in(repository: &Repository, folder: &str) -> Result<Tensors> {
+    read_first_of(repository, &[WEIGHTS, PYTORCH_WEIGHTS].map(|name| format!("{folder}{name}")))
+}
+
+/// The option that makes a LoRA something other than a product added to the base model's weights.
+fn variant_in(config: &Value) -> Option<&str> {
+    let is_set = |value: &Value| match value {
+        Value::Null | Value::Bool(false) => false,
+        Value::Array(items) => !items.is_empty(),
+        Value::Object(items) => !items.is_empty(),
+        _ => true,
+    };
+    let is_variant = |(key, value): &(&String, &Value)| match key.as_str() {
+        "init_lora_weights" => value.as_str().is_some_and(|init| {
+            BASE_CHANGING_INITS.iter().any(|known| init.to_lowercase().starts_with(known))
+        }),
+        key if KNOWN_OPTIONS.contains(&key) => false,
+        key => {
+            is_set(value) && (VARIANTS.contains(&key) || key.starts_with("use_") || key.ends_with("_config"))
+        }
+    };
+    config.as_object()?.iter().find(is_variant).map(|(key, _)| key.as_str())
+}
+
+fn peft(repository: &Repository, folder: &str, experts: Option<ExpertShape>) -> Result<Lora> {
     let path = repository.required(&format!("{folder}{CONFIG}"))?;
     let config = read_json(&path)?;
-    let is_set = |value: &Value| {
-        !value.is_null() && *value != false && value.as_array().is_none_or(|list| !list.is_empty())
-    };
-    let refusal = match (
-        config["peft_type"].as_str().unwrap_or("LORA"),
-        VARIANTS.iter().find(|&&key| is_set(&config[key])),
-    ) {
+    let refusal = match (config["peft_type"].as_str().unwrap_or("LORA"), variant_in(&config)) {
         ("LORA", None) => None,
-        ("LORA", Some(key)) => Some(format!("a LoRA with `{key}` is not supported; merge it with peft")),
+        ("LORA", Some(key)) => Some(format!("a LoRA with this `{key}` is not supported; merge it with peft")),
         ("XLORA", _) => Some("it is an X-LoRA; give it with `--xlora` or `with_xlora`".into()),
         (other, _) => Some(format!("it is an adapter of type {other}, and only LoRA is supported")),
     };
     if let Some(reason) = refusal {
         return Err(Error::file(&path, reason));
-    }
-    if !repository.has(&format!("{folder}{WEIGHTS}")) && repository.has(&format!("{folder}adapter_model.bin"))
-    {
-        return Err(Error::not_found(
-            &repository.name,
-            "its weights are PyTorch pickles, which are not read; save it again with peft",
-        ));
     }
     let mut alphas = Vec::new();
     for (pattern, alpha) in config["alpha_pattern"].as_object().into_iter().flatten() {
@@ -141,23 +177,25 @@ fn peft(repository: &Repository, folder: &str) -> Result<Lora> {
     let scale = |layer: &str, rank: usize| {
         let alpha = alphas
             .iter()
-            .find(|(layers, _)| layers.is_match(layer))
+            .find(|(layers, _)| layers.is_match(layer) || layers.is_match(&format!("{layer}.weight")))
             .map_or(&config["lora_alpha"], |(_, alpha)| alpha);
         alpha.as_f64().unwrap_or(8.0) as f32
             / if config["use_rslora"] == true { (rank as f32).sqrt() } else { rank as f32 }
     };
-    let tensors = safetensors::read(&repository.required(&format!("{folder}{WEIGHTS}"))?)?.into_iter().map(
-        |(name, tensor)| {
-            let name = name.strip_prefix("base_model.model.").unwrap_or(&name).replace(".base_layer.", ".");
-            // An embedding's pair is stored transposed, and so in the other order.
-            match (name.strip_suffix(".lora_embedding_A"), name.strip_suffix(".lora_embedding_B")) {
-                (Some(layer), _) => (format!("{layer}.lora_B.weight"), tensor.transposed()),
-                (_, Some(layer)) => (format!("{layer}.lora_A.weight"), tensor.transposed()),
-                _ => (name, tensor),
-            }
-        },
-    );
-    paired(tensors.collect(), [".lora_A.weight", ".lora_B.weight"], scale, &path)
+    let unwrapped =
+        |(name, tensor): (String, _)| (name.trim_start_matches("base_model.model.").to_owned(), tensor);
+    let mut tensors: Tensors = weights_in(repository, folder)?.into_iter().map(unwrapped).collect();
+    let of_experts = expert_lora::take_pairs(&mut tensors, experts, scale)?;
+    let tensors = tensors.into_iter().map(|(name, tensor)| {
+        let name = name.replace(".base_layer.", ".");
+        // An embedding's pair is stored transposed, and so in the other order.
+        match (name.strip_suffix(".lora_embedding_A"), name.strip_suffix(".lora_embedding_B")) {
+            (Some(layer), _) => (format!("{layer}.lora_B.weight"), tensor.transposed()),
+            (_, Some(layer)) => (format!("{layer}.lora_A.weight"), tensor.transposed()),
+            _ => (name, tensor),
+        }
+    });
+    paired(tensors.collect(), of_experts, [".lora_A.weight", ".lora_B.weight"], scale, &path)
 }
 
 fn from_gguf(file: &Gguf) -> Result<Lora> {
@@ -181,16 +219,20 @@ fn from_gguf(file: &Gguf) -> Result<Lora> {
         ]);
     }
     let scale = |_: &str, rank| alpha.map_or(1.0, |alpha| alpha as f32 / rank as f32);
-    Ok(Lora { is_gguf: true, ..paired(tensors, [".weight.lora_a", ".weight.lora_b"], scale, &file.path)? })
+    Ok(Lora {
+        is_gguf: true,
+        ..paired(tensors, BTreeMap::new(), [".weight.lora_a", ".weight.lora_b"], scale, &file.path)?
+    })
 }
 
+/// Adds the pairs among `tensors` to `pairs`.
 fn paired(
     mut tensors: Tensors,
+    mut pairs: BTreeMap<String, Pair>,
     [down_end, up_end]: [&str; 2],
     scale: impl Fn(&str, usize) -> f32,
     path: &Path,
 ) -> Result<Lora> {
-    let mut pairs = BTreeMap::new();
     for layer in Vec::from_iter(
         tensors
             .keys()

@@ -4,7 +4,7 @@ use std::path::Path;
 
 use super::gguf::{Gguf, shard_names};
 use super::repository::Repository;
-use super::{Folder, Projectors, Tensors, hub, uqff};
+use super::{Folder, Projectors, Tensors, ambiguity, hub, uqff};
 use crate::monitor::Monitor;
 use crate::{Error, Result};
 
@@ -16,7 +16,7 @@ const DEFAULT_QUANTIZATIONS: [&str; 2] = ["Q4_K_M", "PQ2_0"];
 pub(crate) struct Locator {
     /// A file, or a folder or Hub id with an optional `:QUANTIZATION`.
     pub model: String,
-    /// One GGUF or UQFF file in that folder or repository, or the shards of one.
+    /// One GGUF or UQFF file in that folder or repository, or the shards of one. `config.json` stands for its safetensors.
     pub files: Vec<String>,
     pub hub: hub::Settings,
 }
@@ -62,6 +62,9 @@ impl Locator {
             return Ok((self.open_file(path)?, Projectors { model: path.into(), repository: None }));
         }
         let (repository, quantization) = self.repository(monitor)?;
+        if self.files == ["config.json"] {
+            return Ok((Checkpoint::Folder(Folder::open(repository, Vec::new())?), Projectors::default()));
+        }
         if let Some(shards) = uqff::choose(&repository, &self.files, quantization)? {
             let path = repository.required(&shards[0])?;
             if !uqff::is_ours(&path)? {
@@ -75,7 +78,11 @@ impl Locator {
         let wants_gguf =
             quantization.is_some() || !self.files.is_empty() || (has(".gguf") && !has(".safetensors"));
         if !wants_gguf {
-            return Ok((Checkpoint::Folder(Folder::open(repository, Vec::new())?), Projectors::default()));
+            let beside =
+                Vec::from_iter(ambiguity::local_model_files(&repository).into_iter().map(String::from));
+            let folder = Folder::open(repository, Vec::new())?;
+            ambiguity::require_conversions_of(&folder, &beside)?;
+            return Ok((Checkpoint::Folder(folder), Projectors::default()));
         }
         let chosen = match self.files.first() {
             Some(file) => file,
@@ -131,6 +138,16 @@ impl Locator {
                 path,
                 "a safetensors file needs its config and tokenizer; give its folder instead",
             )),
+            Some("bin")
+                if path
+                    .file_name()
+                    .is_some_and(|name| name.to_string_lossy().starts_with("pytorch_model")) =>
+            {
+                Err(Error::file(
+                    path,
+                    "a PyTorch file needs its config and tokenizer; give its folder instead",
+                ))
+            }
             Some("zse") => Err(Error::file(
                 path,
                 "ZSE's files are not read; convert the model that it was made from (`hanzo-engine convert MODEL -o model.uqff`)",
@@ -159,11 +176,19 @@ impl Locator {
 }
 
 fn choose_gguf<'a>(repository: &'a Repository, quantization: Option<&str>) -> Result<&'a str> {
-    let is_first_shard = |file: &&str| shard_names(file).is_none_or(|shards| shards[0] == *file);
-    let files = repository.files().filter(|file| file.ends_with(".gguf") && !file.contains("mmproj"));
-    let files: Vec<_> = files.filter(is_first_shard).collect();
-    let tagged = |tag| files.iter().filter(|file| has_tag(file, tag)).min_by_key(|file| file.len());
-    let chosen = quantization.map_or_else(|| DEFAULT_QUANTIZATIONS.into_iter().find_map(tagged), tagged);
+    let files = ambiguity::gguf_models(repository);
+    if quantization.is_none() {
+        ambiguity::require_one_model(repository, &ambiguity::local_model_files(repository))?;
+    }
+    let tagged = |tag| Vec::from_iter(files.iter().copied().filter(|file| has_tag(file, tag)));
+    let candidates = match quantization {
+        Some(tag) => tagged(tag),
+        None => {
+            DEFAULT_QUANTIZATIONS.map(tagged).into_iter().find(|files| !files.is_empty()).unwrap_or_default()
+        }
+    };
+    ambiguity::require_one_model(repository, &candidates)?;
+    let chosen = candidates.into_iter().min_by_key(|file| file.len());
     let tag = quantization.unwrap_or(DEFAULT_QUANTIZATIONS[0]);
     match (chosen, files.as_slice()) {
         (Some(file), _) => Ok(file),

@@ -1,4 +1,4 @@
-//! A model as transformers saves it: a config, small text files, and safetensors.
+//! A model as transformers saves it: a config, small text files, and weights in safetensors or PyTorch's format.
 
 use std::cell::RefCell;
 use std::collections::{BTreeMap, BTreeSet};
@@ -10,13 +10,16 @@ use serde_json::{Value, json};
 
 use super::file::{bad_json, parse_json, read_small, read_text};
 use super::repository::Repository;
-use super::{Tensors, prequantized, safetensors};
+use super::{Tensors, mlx, prequantized, pytorch, safetensors};
 use crate::{Error, Result};
 
 const SHARD_INDEX: &str = "model.safetensors.index.json";
 /// What mistral.rs leaves unquantized.
 const RESIDUAL: &str = "residual.safetensors";
-const PICKLES: &str = "its weights are PyTorch pickles, which are not read; convert them to safetensors";
+const PYTORCH_WEIGHTS: &str = "pytorch_model.bin";
+const PYTORCH_SHARD_INDEX: &str = "pytorch_model.bin.index.json";
+/// Where NVIDIA's Model Optimizer describes its quantization. Its older exports do so nowhere else.
+const MODELOPT_CONFIG: &str = "hf_quant_config.json";
 
 pub(crate) struct Folder {
     pub config: Value,
@@ -55,13 +58,35 @@ impl Folder {
             .text("config.json")?
             .map_or_else(|| self.text("model_index.json"), |text| Ok(Some(text)))?
         {
-            Some((path, text)) => return Ok(Self { config: parse_json(&path, &text)?, ..self }),
-            None if self.repository.has("adapter_config.json") => {
-                "it is an adapter; give its base model, and this with `--lora`"
+            Some((path, text)) => {
+                let config = self.with_modelopt_settings(parse_json(&path, &text)?)?;
+                return Ok(Self { config, ..self });
             }
-            None => "it has neither a config.json nor a GGUF file",
+            None if self.repository.has("adapter_config.json") => {
+                "it is an adapter; give its base model, and this with `--lora`".into()
+            }
+            None => {
+                let inner = Vec::from_iter(
+                    self.repository.files().filter_map(|file| file.strip_suffix("/config.json")),
+                );
+                let hint = if inner.is_empty() {
+                    String::new()
+                } else {
+                    format!("; its subfolders have models: {}", inner.join(", "))
+                };
+                format!("it has neither a config.json nor a GGUF file{hint}")
+            }
         };
         Err(Error::not_found(self.name(), reason))
+    }
+
+    fn with_modelopt_settings(&self, mut config: Value) -> Result<Value> {
+        if config["quantization_config"].is_null() && self.has(MODELOPT_CONFIG) {
+            let file = self.json(MODELOPT_CONFIG)?;
+            let algorithm = &file.get("quantization").unwrap_or(&file)["quant_algo"];
+            config["quantization_config"] = json!({"quant_method": "modelopt", "quant_algo": algorithm});
+        }
+        Ok(config)
     }
 
     pub fn name(&self) -> &str {
@@ -99,6 +124,7 @@ impl Folder {
     pub fn used(&self) -> BTreeMap<String, Text> {
         let mut texts = self.texts.borrow().clone();
         texts.remove(SHARD_INDEX);
+        texts.remove(PYTORCH_SHARD_INDEX);
         texts
     }
 
@@ -115,11 +141,8 @@ impl Folder {
 
     /// The weights in a subfolder.
     pub fn tensors_in(&self, subfolder: &str) -> Result<Tensors> {
-        let file = format!("{subfolder}/model.safetensors");
-        if !self.repository.has(&file) && self.repository.has(&format!("{subfolder}/pytorch_model.bin")) {
-            return Err(Error::not_found(self.name(), format!("in {subfolder}, {PICKLES}")));
-        }
-        safetensors::read(&self.repository.required(&file)?)
+        let names = ["model.safetensors", PYTORCH_WEIGHTS].map(|name| format!("{subfolder}/{name}"));
+        read_first_of(&self.repository, &names)
     }
 
     /// Fetches the weights of one part of a diffusers pipeline, and reads their headers.
@@ -184,35 +207,66 @@ impl Folder {
         if self.repository.has("model.safetensors") {
             return Ok(["model.safetensors".into()].into());
         }
-        let files: BTreeSet<String> = match self.json(SHARD_INDEX)?["weight_map"].as_object() {
-            Some(index) => index.values().filter_map(Value::as_str).map(String::from).collect(),
-            None => self
-                .repository
-                .files()
-                .filter(|file| file.ends_with(".safetensors") && !file.contains('/'))
-                .map(String::from)
-                .collect(),
-        };
-        if files.is_empty() {
-            let reason =
-                match self.repository.files().any(|file| file.ends_with(".bin") || file.ends_with(".pth")) {
-                    true => PICKLES,
-                    false => "it has no safetensors or GGUF weights; download them",
-                };
-            return Err(Error::not_found(self.name(), reason));
+        if let Some(shards) = self.shards_in(SHARD_INDEX)? {
+            return Ok(shards);
         }
-        Ok(files)
+        let is_weights = |file: &&str| {
+            file.ends_with(".safetensors") && !file.contains('/') && *file != "adapter_model.safetensors"
+        };
+        let unlisted: BTreeSet<_> = self.repository.files().filter(is_weights).map(String::from).collect();
+        // A folder with PyTorch's files may have a safetensors file for something else, such as another head.
+        if self.repository.has(PYTORCH_WEIGHTS) {
+            return Ok([PYTORCH_WEIGHTS.into()].into());
+        }
+        if !unlisted.is_empty() {
+            return Ok(unlisted);
+        }
+        let reason = "it has no weights as safetensors, GGUF or pytorch_model.bin; download them";
+        self.shards_in(PYTORCH_SHARD_INDEX)?.ok_or_else(|| Error::not_found(self.name(), reason))
+    }
+
+    /// The files that an index of shards names.
+    fn shards_in(&self, index: &str) -> Result<Option<BTreeSet<String>>> {
+        let index = self.json(index)?;
+        let files = index["weight_map"].as_object().filter(|files| !files.is_empty());
+        Ok(files.map(|files| files.values().filter_map(Value::as_str).map(String::from).collect()))
     }
 
     fn read_all(&self, paths: &[PathBuf], as_floats: bool) -> Result<Tensors> {
+        let are_shards =
+            !self.uqff_shards.is_empty() || self.has(SHARD_INDEX) || self.has(PYTORCH_SHARD_INDEX);
         let mut tensors = Tensors::new();
         for path in paths {
-            tensors.append(&mut safetensors::read(path)?);
+            let mut more = read_weights(path)?;
+            if !are_shards && let Some(earlier) = more.keys().find_map(|name| tensors.get(name)) {
+                let [first, second] =
+                    [&earlier.file.path, path].map(|path| path.file_name().unwrap_or_default().display());
+                let reason = format!(
+                    "it holds several models: {first} and {second} both have `{}`; name one model.safetensors",
+                    earlier.name
+                );
+                return Err(Error::not_found(self.name(), reason));
+            }
+            tensors.append(&mut more);
         }
         match self.uqff_shards.is_empty() {
             true if prequantized::check_method(&self.config).is_err() => Ok(tensors),
-            true => prequantized::join(tensors, &self.config, as_floats),
+            true => mlx::as_in_transformers(prequantized::join(tensors, &self.config, as_floats)?),
             false => prequantized::join_uqff(tensors, self.name(), as_floats),
         }
+    }
+}
+
+/// Reads the header of the first of `names` that is there. If none is, the error names the first.
+pub(super) fn read_first_of(repository: &Repository, names: &[String]) -> Result<Tensors> {
+    let name = names.iter().find(|name| repository.has(name)).unwrap_or(&names[0]);
+    read_weights(&repository.required(name)?)
+}
+
+fn read_weights(path: &Path) -> Result<Tensors> {
+    if path.extension().is_some_and(|extension| extension == "bin") {
+        pytorch::read(path)
+    } else {
+        safetensors::read(path)
     }
 }

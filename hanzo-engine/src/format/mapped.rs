@@ -53,6 +53,11 @@ impl MappedFiles {
     /// Fails if a file has changed or is damaged. It costs one `fstat` for each file that is read in place.
     pub fn check(&self) -> Result<()> {
         self.shared.is_busy.store(true, Ordering::Relaxed);
+        self.check_idle()
+    }
+
+    /// The same outside a step, so that it does not put off the verifying of checksums.
+    pub fn check_idle(&self) -> Result<()> {
         if let Some(fault) = self.shared.fault.get() {
             return Err(fault.clone());
         }

@@ -3,7 +3,7 @@
 use std::io::{BufWriter, Seek, SeekFrom, Write};
 use std::path::{Path, PathBuf};
 
-use tempfile::NamedTempFile;
+use tempfile::{NamedTempFile, TempDir};
 
 use crate::{Error, Result};
 
@@ -12,14 +12,13 @@ pub(crate) struct Output {
     path: PathBuf,
     file: BufWriter<NamedTempFile>,
     pub len: u64,
+    /// If there is one, it is given all that is written.
+    pub(super) hasher: Option<blake3::Hasher>,
 }
 
 impl Output {
     pub fn create(path: &Path) -> Result<Self> {
-        if path.exists() && !path.is_file() {
-            return Err(Error::write(path)(std::io::Error::other("it is not a regular file")));
-        }
-        let folder = path.parent().filter(|folder| !folder.as_os_str().is_empty()).unwrap_or(Path::new("."));
+        let folder = folder_for(path)?;
         let mut builder = tempfile::Builder::new();
         // The usual permissions, less the umask, in the place of a temporary file's.
         #[cfg(unix)]
@@ -29,11 +28,14 @@ impl Output {
             .suffix(".partial")
             .tempfile_in(folder)
             .map_err(Error::write(path))?;
-        Ok(Self { path: path.into(), file: BufWriter::new(file), len: 0 })
+        Ok(Self { path: path.into(), file: BufWriter::new(file), len: 0, hasher: None })
     }
 
     pub fn write(&mut self, bytes: &[u8]) -> Result<()> {
         self.len += bytes.len() as u64;
+        if let Some(hasher) = &mut self.hasher {
+            hasher.update(bytes);
+        }
         self.file.write_all(bytes).map_err(Error::write(&self.path))
     }
 
@@ -52,4 +54,45 @@ impl Output {
         };
         place().map_err(Error::write(&self.path))
     }
+}
+
+/// A hidden folder beside a file that another thread is to write.
+///
+/// Dropping it deletes the unfinished file at once. The writer would do so only on reaching its next tensor, and a
+/// process that has been interrupted does not last that long.
+pub(crate) struct Staging(TempDir);
+
+impl Staging {
+    pub fn beside(destination: &Path) -> Result<Self> {
+        let folder = tempfile::Builder::new().prefix(".hanzo-engine-").tempdir_in(folder_for(destination)?);
+        folder.map(Self).map_err(Error::write(destination))
+    }
+
+    pub fn path(&self) -> &Path {
+        self.0.path()
+    }
+
+    /// Has `write` make the file in the staging `folder`, and then moves it to its destination.
+    pub fn write_through(
+        folder: &Path,
+        destination: &Path,
+        write: impl FnOnce(&Path) -> Result<()>,
+    ) -> Result<()> {
+        let staged = folder.join(destination.file_name().unwrap_or_default());
+        write(&staged).map_err(|error| match error {
+            Error::Write { path, cause } if path == staged => {
+                Error::Write { path: destination.into(), cause }
+            }
+            other => other,
+        })?;
+        std::fs::rename(staged, destination).map_err(Error::write(destination))
+    }
+}
+
+/// The folder of a file that may be created or replaced.
+fn folder_for(path: &Path) -> Result<&Path> {
+    if path.exists() && !path.is_file() {
+        return Err(Error::write(path)(std::io::Error::other("it is not a regular file")));
+    }
+    Ok(path.parent().filter(|folder| !folder.as_os_str().is_empty()).unwrap_or(Path::new(".")))
 }

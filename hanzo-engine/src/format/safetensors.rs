@@ -21,6 +21,16 @@ struct Entry {
     data_offsets: [u64; 2],
 }
 
+/// Our type for one of safetensors' names, or else that name.
+pub(super) fn float_type(name: &str) -> Result<DType, String> {
+    match name {
+        "F32" => Ok(DType::F32),
+        "F16" => Ok(DType::F16),
+        "BF16" => Ok(DType::BF16),
+        other => Err(other.into()),
+    }
+}
+
 pub(super) fn read(path: &Path) -> Result<Tensors> {
     let file = Arc::new(ModelFile::open(path)?);
     let start = file.map(0, file.len.min(256) as usize)?;
@@ -43,12 +53,7 @@ pub(super) fn read(path: &Path) -> Result<Tensors> {
     for (name, entry) in header.into_iter().filter(|(name, _)| name != "__metadata__") {
         let Entry { dtype, shape, data_offsets: [begin, end] } =
             serde_json::from_value(entry).map_err(|error| damaged(&format_args!("`{name}`: {error}")))?;
-        let dtype = match dtype.as_str() {
-            "F32" => Ok(DType::F32),
-            "F16" => Ok(DType::F16),
-            "BF16" => Ok(DType::BF16),
-            _ => Err(dtype),
-        };
+        let dtype = float_type(&dtype);
         let tensor = StoredTensor::new(&file, name, shape, dtype, begin.saturating_add(8 + header_len))?;
         if let Ok(dtype) = tensor.dtype
             && end.checked_sub(begin) != Some(dtype.bytes_for(tensor.elements()) as u64)

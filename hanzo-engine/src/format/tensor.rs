@@ -178,6 +178,32 @@ impl StoredTensor {
         })
     }
 
+    /// Some of its floats, as a strided view in PyTorch takes them. `start` and `strides` count elements.
+    pub fn strided(&self, shape: Vec<usize>, start: usize, strides: Vec<usize>) -> Result<Self> {
+        let dtype = self.supported_dtype()?;
+        if dtype.is_quantized() {
+            return Err(self.invalid("is quantized, so it cannot be rearranged"));
+        }
+        let reach = |(len, stride): (&usize, &usize)| len.saturating_sub(1).saturating_mul(*stride);
+        let last = shape.iter().zip(&strides).map(reach).fold(start, usize::saturating_add);
+        let elements = shape.iter().fold(1, |product: usize, &len| product.saturating_mul(len.max(1)));
+        if last >= self.elements() || elements > self.elements() {
+            return Err(self.invalid("is a view that is larger than what is stored of it"));
+        }
+        let (whole, size) = (self.clone(), dtype.block_bytes());
+        Ok(self.made(dtype, shape.clone(), move |bytes| {
+            let stored = whole.map()?;
+            fill_rows(bytes, size, |mut index, value| {
+                let mut place = start;
+                for (len, stride) in shape.iter().zip(&strides).rev() {
+                    place += index % len * stride;
+                    index /= len;
+                }
+                value.copy_from_slice(&stored[place * size..][..size]);
+            })
+        }))
+    }
+
     /// Whether its file has it row after row, as the model wants it.
     pub fn is_direct(&self) -> bool {
         matches!(self.view, View::Direct) && self.row_order.is_none()
@@ -243,6 +269,18 @@ impl StoredTensor {
         if self.shape.len() == 1 || self.name.ends_with("bias") { 1 } else { self.columns() }
     }
 
+    /// One row of a matrix or of a stack of them, in the model's order. `contents` must be this tensor's.
+    pub fn read_row(&self, contents: &Contents, row: usize) -> Vec<f32> {
+        let stored_row =
+            self.row_order.as_ref().map_or(row, |order| row - row % order.len() + order[row % order.len()]);
+        let mut values = vec![0.0; self.columns()];
+        contents.source(self.columns()).read_row(stored_row, &mut values);
+        if let Some(order) = self.fold.as_ref().and_then(|fold| fold.columns()) {
+            values.clone().into_iter().zip(order).for_each(|(value, &column)| values[column] = value);
+        }
+        values
+    }
+
     /// Its values, with its rows and columns in the model's order.
     pub fn floats(&self) -> Result<Vec<f32>> {
         let mut values = vec![0.0; self.elements()];
@@ -262,6 +300,13 @@ impl StoredTensor {
         }
         Ok(values)
     }
+}
+
+/// The distance between neighbours along each dimension, when the last dimension is the innermost.
+pub(super) fn contiguous_strides(shape: &[usize]) -> Vec<usize> {
+    let inner =
+        |axis: usize| shape[axis + 1..].iter().fold(1, |product: usize, &len| product.saturating_mul(len));
+    (0..shape.len()).map(inner).collect()
 }
 
 /// The files that some tensors are in, each once.

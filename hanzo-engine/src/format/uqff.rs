@@ -10,14 +10,14 @@ use hanzo_engine_kernels::DType;
 use serde::{Deserialize, Serialize};
 
 use super::checkpoint::has_tag;
-use super::file::{CUT_SHORT, ModelFile};
+use super::file::{CUT_SHORT, Checksum, ModelFile};
 use super::gguf::{Gguf, writer};
 use super::repository::Repository;
 use super::{Checkpoint, Fold, Folder, Output, StoredTensor, Tensors};
 use crate::{Error, Result};
 
 const MAGIC: &[u8; 4] = b"UQFF";
-const VERSION: u32 = 1;
+const VERSION: u32 = 2;
 const HEADER_BYTES: usize = 64;
 const ALIGNMENT: u64 = 64;
 const MAX_INDEX_BYTES: u64 = 256 << 20;
@@ -30,6 +30,8 @@ struct Index {
     files: BTreeMap<String, String>,
     /// Where the header of a model that came from GGUF is.
     gguf: Option<u64>,
+    /// That of the GGUF header. Version 1 has none.
+    gguf_checksum: Option<Hashed>,
     folds: Vec<Fold>,
     tensors: BTreeMap<String, Entry>,
 }
@@ -41,6 +43,32 @@ struct Entry {
     offset: u64,
     panels: bool,
     fold: Option<usize>,
+    /// Version 1 has none.
+    checksum: Option<Hashed>,
+}
+
+/// How many bytes something has, and their BLAKE3 hash in hexadecimal.
+#[derive(Clone, Serialize, Deserialize)]
+struct Hashed {
+    bytes: u64,
+    blake3: String,
+}
+
+impl Hashed {
+    fn new(bytes: u64, hash: blake3::Hash) -> Self {
+        Self { bytes, blake3: hash.to_string() }
+    }
+
+    fn at(&self, file: &ModelFile, offset: u64, subject: String) -> Result<Checksum> {
+        let end = offset.checked_add(self.bytes).filter(|&end| end <= file.len);
+        match (end, blake3::Hash::from_hex(&self.blake3)) {
+            (Some(end), Ok(hash)) => Ok(Checksum { subject, bytes: offset..end, hash }),
+            _ => Err(Error::file(
+                &file.path,
+                format!("its index is damaged: {subject} has an impossible checksum"),
+            )),
+        }
+    }
 }
 
 pub(super) fn is_ours(path: &Path) -> Result<bool> {
@@ -86,10 +114,16 @@ pub(super) fn shards_with(repository: &Repository, file: &str) -> Vec<String> {
 }
 
 pub(super) fn open(path: &Path) -> Result<Checkpoint> {
-    let file = Arc::new(ModelFile::open(path)?);
-    let Index { files, gguf, folds, tensors: entries } = read_index(&file)?;
+    let mut file = ModelFile::open(path)?;
+    let Index { files, gguf, gguf_checksum, folds, tensors: entries } = read_index(&file)?;
+    // A start reads the GGUF header, so that is verified now. The tensors are not read until they are used.
+    if let Some((start, hashed)) = gguf.zip(gguf_checksum) {
+        file.verify_part(&hashed.at(&file, start, "its GGUF header".into())?, &|| Ok(()))?;
+    }
+    file.checksums = checksums_of(&entries, &file)?;
+    let file = Arc::new(file);
     let (folds, mut tensors) = (Vec::from_iter(folds.into_iter().map(Arc::new)), Tensors::new());
-    for (name, Entry { dtype, shape, offset, panels, fold }) in entries {
+    for (name, Entry { dtype, shape, offset, panels, fold, .. }) in entries {
         let dtype = DType::from_id(dtype).ok_or_else(|| dtype.to_string());
         let mut tensor = StoredTensor::new(&file, name.clone(), shape, dtype, offset)?;
         let fitting = |index: usize| folds.get(index).filter(|fold| fold.fits(tensor.columns())).cloned();
@@ -103,6 +137,19 @@ pub(super) fn open(path: &Path) -> Result<Checkpoint> {
     }
     let texts = files.into_iter().map(|(name, text)| (name.clone(), (path.join(name), text.into())));
     Folder::inside(path, texts.collect(), tensors).map(Checkpoint::Folder)
+}
+
+/// In the order of the file, and once for a tensor that has two names.
+fn checksums_of(entries: &BTreeMap<String, Entry>, file: &ModelFile) -> Result<Vec<Checksum>> {
+    let mut checksums = Vec::new();
+    for (name, Entry { offset, checksum, .. }) in entries {
+        if let Some(hashed) = checksum {
+            checksums.push(hashed.at(file, *offset, format!("the tensor `{name}`"))?);
+        }
+    }
+    checksums.sort_by_key(|checksum| checksum.bytes.start);
+    checksums.dedup_by_key(|checksum| checksum.bytes.start);
+    Ok(checksums)
 }
 
 fn read_index(file: &ModelFile) -> Result<Index> {
@@ -152,10 +199,14 @@ impl Writer {
                     shape: tensor.shape.clone(),
                     dtype: tensor.dtype.clone().ok().filter(|_| tensor.elements() <= SMALL_TENSOR),
                 }));
-                index.gguf = Some(output.len);
+                let start = output.len;
+                output.hasher = Some(blake3::Hasher::new());
                 writer::write(&mut output, &writer::Keys::of(file)?, &entries, |at| {
                     Ok(tensors[at].map()?.to_vec())
                 })?;
+                index.gguf = Some(start);
+                index.gguf_checksum =
+                    output.hasher.take().map(|hasher| Hashed::new(output.len - start, hasher.finalize()));
             }
         }
         Ok(Self { output, index })
@@ -178,8 +229,15 @@ impl Writer {
             })
         });
         self.output.align(ALIGNMENT)?;
-        let entry =
-            Entry { dtype: dtype as u32, shape: like.shape.clone(), offset: self.output.len, panels, fold };
+        let checksum = Some(Hashed::new(bytes.len() as u64, blake3::hash(bytes)));
+        let entry = Entry {
+            dtype: dtype as u32,
+            shape: like.shape.clone(),
+            offset: self.output.len,
+            panels,
+            fold,
+            checksum,
+        };
         self.index.tensors.insert(name.into(), entry);
         self.output.write(bytes)
     }

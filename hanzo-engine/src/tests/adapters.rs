@@ -9,7 +9,8 @@ use super::support::{
 };
 use crate::{BlockingModel, CompletionRequest, IsqType, ModelDType, TextModelBuilder};
 
-const APART: [&str; 5] = ["lora", "rslora", "patterns", "fused", "hybrid"];
+const APART: [&str; 8] =
+    ["lora", "rslora", "patterns", "fused", "hybrid", "experts", "experts-stacked", "experts-interleaved"];
 
 fn exact(builder: TextModelBuilder) -> TextModelBuilder {
     builder.with_dtype(ModelDType::F32)
@@ -57,6 +58,54 @@ fn either_format_of_adapter_fits_either_format_of_model() {
             assert_matches(tiny, exact(builder(model)).with_merged_lora(&adapter), FULL_PRECISION);
         }
     }
+}
+
+#[test]
+fn a_peft_adapter_fits_the_stacked_experts_and_the_tiled_heads_of_gguf() {
+    for Adapted { tiny, base, source, .. } in &["experts", "experts-stacked", "hybrid"].map(Adapted::named) {
+        let gguf = tiny.gguf(DType::F32).unwrap().save(base, "tiny.gguf");
+        assert_matches(tiny, exact(builder(&gguf)).with_lora(source), FULL_PRECISION);
+        assert_matches(tiny, exact(builder(&gguf)).with_merged_lora(source), FULL_PRECISION);
+    }
+}
+
+#[test]
+fn an_adapter_of_experts_changes_only_its_own_requests_in_a_batch() {
+    let Adapted { base, source, .. } = &Adapted::named("experts");
+    let model = || builder(base).with_adapter("a", source).with_prefill_chunk(50).build_blocking().unwrap();
+    let choices: [&[&str]; 3] = [&[], &["a"], &[]];
+    let alone = choices.map(|names| rows_with(&model(), names));
+    assert!(alone[0] != alone[1] && alone[0] == rows_with(&builder(base).build_blocking().unwrap(), &[]));
+
+    let recordings = choices.map(|_| Recording::default());
+    let requests = recordings.iter().zip(choices).map(|(each, names)| request(each, names));
+    assert!(model().send_completion_batch(requests).into_iter().all(|response| response.is_ok()));
+    assert!(recordings.map(|each| each.rows()) == alone);
+}
+
+#[cfg(feature = "vision")]
+#[test]
+fn an_adapter_that_changes_an_image_encoder_matches_peft() {
+    use super::vision::{assert_matches, viewer};
+
+    for Adapted { tiny, base, source, .. } in &["sight-gemma3", "sight-qwen2_5_vl"].map(Adapted::named) {
+        assert_matches(tiny, viewer(base).with_lora(source));
+        assert_matches(tiny, viewer(base).with_merged_lora(source));
+    }
+}
+
+#[cfg(feature = "vision")]
+#[test]
+fn an_image_is_encoded_anew_under_another_adapter() {
+    use super::vision::{chat_of, run, viewer};
+
+    let Adapted { tiny, base, source, .. } = &Adapted::named("sight-gemma3");
+    let look = |model: &BlockingModel| run(model, chat_of(&tiny.expected["chats"][1]), &[0]).0;
+    let model = viewer(base).with_lora(source).build_blocking().unwrap();
+    let adapted = look(&model);
+    model.unload_adapter("lora").unwrap();
+    let plain = look(&model);
+    assert!(plain != adapted && plain == look(&viewer(base).build_blocking().unwrap()));
 }
 
 #[test]
@@ -173,7 +222,12 @@ fn a_wrong_adapter_is_refused_and_the_model_goes_on() {
         .map(|name| std::path::Path::new(&own.source).join(name));
     std::fs::File::options().write(true).open(weights).unwrap().set_len(9000).unwrap();
     assert_fails(model.load_adapter("a", &own.source), "cut short");
-    std::fs::write(config, r#"{"peft_type": "LORA", "use_dora": true}"#).unwrap();
-    assert_fails(model.load_adapter("a", &own.source), "use_dora");
+    for (key, value) in
+        [("use_dora", "true"), ("kasa_config", r#"{"beta": 1}"#), ("init_lora_weights", r#""pissa""#)]
+    {
+        std::fs::write(&config, format!(r#"{{"peft_type": "LORA", "{key}": {value}}}"#)).unwrap();
+        assert_fails(model.load_adapter("a", &own.source), key);
+    }
+    assert_fails(model.load_adapter("a", &Adapted::named("experts").source), "another model");
     assert!(model.adapters().is_empty() && rows_with(&model, &[]) == before);
 }

@@ -1,5 +1,7 @@
 //! Checkpoints that other tools have quantized, against what their makers' packages read from them.
 
+mod layouts;
+
 use serde_json::json;
 use tempfile::TempDir;
 
@@ -95,11 +97,25 @@ fn a_layer_whose_parts_are_missing_is_refused() {
 }
 
 #[test]
+fn an_export_of_modelopt_may_name_its_method_in_a_file_of_its_own() {
+    for Case { mut tiny, folder, .. } in
+        cases().into_iter().filter(|case| case.tiny.name.starts_with("modelopt"))
+    {
+        let settings = tiny.config.as_object_mut().unwrap().remove("quantization_config").unwrap();
+        let own = json!({"quantization": {"quant_algo": settings["quant_algo"]}});
+        std::fs::write(folder.path().join("config.json"), tiny.config.to_string()).unwrap();
+        std::fs::write(folder.path().join("hf_quant_config.json"), own.to_string()).unwrap();
+        assert_matches(&tiny, builder(&folder).with_dtype(ModelDType::F32), FULL_PRECISION);
+    }
+}
+
+#[test]
 fn methods_that_are_not_read_are_named() {
     for (settings, words) in [
         (json!({"quant_method": "aqlm"}), "with aqlm are not supported"),
         (json!({"quant_method": "awq", "version": "GEMV"}), "awq (gemv)"),
         (json!({"quant_method": "gptq", "checkpoint_format": "marlin"}), "gptq (marlin)"),
+        (json!({"quant_method": "modelopt", "quant_algo": "W4A8_AWQ"}), "modelopt (w4a8_awq)"),
     ] {
         assert_fails(
             builder(&Tiny::named("llama").with("quantization_config", settings).folder()).build_blocking(),

@@ -6,7 +6,10 @@ use hanzo_engine_kernels::DType;
 
 use super::architectures::{FULL_PRECISION, assert_matches, relative_error};
 use super::support::{Tiny, assert_fails, builder, expected_folder, logits, on, reference_tokens, targets};
-use crate::{IsqBits, IsqType, ModelBuilder, ModelDType, TextMessageRole, TextMessages, TextModelBuilder};
+use crate::{
+    BlockingModel, CompletionRequest, IsqBits, IsqType, ModelBuilder, ModelDType, TextMessageRole,
+    TextMessages, TextModelBuilder,
+};
 
 fn some_logits(builder: TextModelBuilder) -> Vec<f32> {
     logits(&builder.build_blocking().unwrap(), &reference_tokens(41))
@@ -77,7 +80,8 @@ fn embedders_give_the_same_bits_from_their_files() {
 #[test]
 fn a_stored_file_of_each_version_opens() {
     let tiny = Tiny::of("stored", "model");
-    for name in ["version-1.uqff", "version-1-from-gguf.uqff"] {
+    for name in ["version-1.uqff", "version-1-from-gguf.uqff", "version-2-from-gguf.uqff"] {
+        builder(&expected_folder().join("stored").join(name)).download_blocking().unwrap();
         let error = relative_error(&tiny, builder(&expected_folder().join("stored").join(name)));
         assert!(error < 0.15, "{name} is off by {error}");
     }
@@ -107,13 +111,69 @@ fn a_damaged_or_newer_file_is_refused() {
         builder(&scratch.path().join(name)).build_blocking()
     };
     let with_byte = |at: usize, value: u8| [&sound[..at], &[value], &sound[at + 1..]].concat();
-    assert_fails(load("a.uqff", &with_byte(4, 2)), "UQFF version 2, and this release reads up to 1");
+    assert_fails(load("a.uqff", &with_byte(4, 3)), "UQFF version 3, and this release reads up to 2");
     assert_fails(load("a.uqff", &with_byte(sound.len() - 20, b'#')), "does not match its checksum");
     assert_fails(load("a.uqff", &with_byte(23, 1)), "header is damaged");
     for len in [4, 63, sound.len() / 2, sound.len() - 1] {
         assert_fails(load("a.uqff", &sound[..len]), "cut short");
     }
     assert_fails(load("a.zse", b"ZSE\0 and so on"), "convert the model that it was made from");
+}
+
+/// A copy of the stored file of version 2, with one byte inverted.
+fn damaged_at(folder: &Path, place: impl FnOnce(usize) -> usize) -> std::path::PathBuf {
+    let mut bytes = std::fs::read(expected_folder().join("stored/version-2-from-gguf.uqff")).unwrap();
+    let index_start = u64::from_le_bytes(bytes[8..16].try_into().unwrap()) as usize;
+    bytes[place(index_start)] ^= 0xff;
+    std::fs::write(folder.join("damaged.uqff"), bytes).unwrap();
+    folder.join("damaged.uqff")
+}
+
+fn one_token(model: &BlockingModel) -> crate::Result<()> {
+    model.send_completion_request(CompletionRequest::from_tokens([1, 2, 3]).set_sampler_max_len(1)).map(drop)
+}
+
+#[test]
+fn a_damaged_tensor_is_found_by_a_download_and_by_a_conversion() {
+    let scratch = tempfile::tempdir().unwrap();
+    let path = damaged_at(scratch.path(), |index_start| index_start - 1);
+    let words = "the tensor `model.norm.weight` does not match its checksum";
+    assert_fails(builder(&path).download_blocking(), words);
+    assert_fails(builder(&path).quantize_blocking(scratch.path().join("copy.uqff")), words);
+    assert_fails(
+        builder(&damaged_at(scratch.path(), |_| 200)).build_blocking(),
+        "GGUF header does not match",
+    );
+}
+
+#[test]
+fn a_start_does_not_wait_for_checksums_and_an_idle_model_finds_the_damage() {
+    let scratch = tempfile::tempdir().unwrap();
+    let model =
+        builder(&damaged_at(scratch.path(), |index_start| index_start - 9000)).build_blocking().unwrap();
+    let failure = (0..30)
+        .map(|_| std::thread::sleep(std::time::Duration::from_millis(2500)))
+        .find_map(|()| one_token(&model).err());
+    assert_fails(failure.map_or(Ok(()), Err), "does not match its checksum");
+}
+
+#[test]
+fn a_file_that_is_written_into_while_it_runs_fails_the_next_step() {
+    let scratch = tempfile::tempdir().unwrap();
+    let (path, folder) = (scratch.path().join("tiny.uqff"), Tiny::named("llama").folder());
+    // As `cp` has left it when it has only begun, and when it has ended.
+    for is_finished in [false, true] {
+        builder(&folder).quantize_blocking(&path).unwrap();
+        let model = builder(&path).build_blocking().unwrap();
+        one_token(&model).unwrap();
+        let len = if is_finished { path.metadata().unwrap().len() as usize } else { 0 };
+        std::fs::write(&path, vec![0; len]).unwrap();
+        assert_fails(one_token(&model), "tiny.uqff: the file was changed while the model was using it");
+    }
+    // Weights that were copied as they loaded do not depend on their file.
+    let model = builder(&folder).build_blocking().unwrap();
+    std::fs::write(folder.path().join("model.safetensors"), "").unwrap();
+    one_token(&model).unwrap();
 }
 
 #[test]

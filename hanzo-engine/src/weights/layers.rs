@@ -21,7 +21,10 @@ pub(crate) struct Linears<const N: usize> {
 pub(crate) type Linear = Linears<1>;
 
 /// The same where each is a stack of layers, among which each row of the input chooses.
-pub(crate) struct Stacks<const N: usize>(pub(super) Runs<dyn backend::Stacks>);
+pub(crate) struct Stacks<const N: usize> {
+    pub(super) runs: Runs<dyn backend::Stacks>,
+    pub(super) hook: Option<Hook>,
+}
 pub(crate) type Stack = Stacks<1>;
 
 pub(super) type Runs<Layers> = Arc<[Run<Layers>]>;
@@ -156,14 +159,23 @@ impl Linear {
 }
 
 impl<const N: usize> Stacks<N> {
+    /// Stands for stacks that this process does not run.
+    pub(super) fn absent() -> Self {
+        Self { runs: [].into(), hook: None }
+    }
+
     /// For each stack, a row for each of `choices`: that layer of a row of `x`. The rows have equal shares of them, in order.
     pub fn forward(&self, x: Tensor<2>, choices: &[u32]) -> [Tensor<2>; N] {
-        let outputs = self.0.iter().flat_map(|run| {
+        let outputs = self.runs.iter().flat_map(|run| {
             run.layers
                 .multiply(run.input(x.clone(), Some(choices)), choices)
                 .into_iter()
                 .map(|y| run.output(y))
         });
-        each(outputs.collect())
+        let mut outputs = Vec::from_iter(outputs);
+        if let Some(hook) = &self.hook {
+            hook.add_to_experts(&mut outputs, &x, choices);
+        }
+        each(outputs)
     }
 }

@@ -24,7 +24,7 @@ impl Weights<'_> {
         let (runs, mut hook) = (self.matrices(inputs, &parts)?, None);
         if let Purpose::Adaptable(sites) = self.purpose {
             let named = parts.iter().map(|part| (self.at(part.name).path("weight"), part.named("")));
-            hook = sites.borrow_mut().add(self.backend(), inputs, named.collect());
+            hook = sites.borrow_mut().add(self.backend(), inputs, named.collect(), None);
         }
         Ok(Linears { runs, hook })
     }

@@ -28,7 +28,7 @@ pub use choices::{IsqBits, IsqType, ModelDType, PagedCacheType};
 use hanzo_engine_kernels::{CacheType, DType};
 pub(crate) use importance::{Calibration, Importance};
 pub(crate) use layers::{Linear, Linears, Stack, Stacks};
-pub(crate) use names::is_used;
+pub(crate) use names::{is_in_tower, is_used};
 pub(crate) use part::{Part, halves_order};
 pub(crate) use precision::{Precision, WeightBytes};
 pub(crate) use share::Share;

@@ -1,7 +1,7 @@
 //! What a tensor's name says of it.
 
 /// Whether it is in an encoder of images or sounds, or in its projection into a decoder.
-pub(super) fn is_in_tower(name: &str) -> bool {
+pub(crate) fn is_in_tower(name: &str) -> bool {
     const TOWERS: [&str; 10] = [
         "audio_tower",
         "connector",
@@ -39,4 +39,14 @@ pub(super) fn bare(name: &str) -> &str {
         .iter()
         .find_map(|wrapper| name.strip_prefix(wrapper));
     inner.map_or(name, bare)
+}
+
+/// The bare name, with one spelling for the root of an image encoder, which each exporter names in its own way.
+pub(super) fn canonical(name: &str) -> String {
+    const ROOTS: [&str; 4] = ["vision_tower.vision_model.", "vision_tower.", "vision_model.", "visual."];
+    let name = bare(name);
+    match ROOTS.iter().find_map(|root| name.strip_prefix(root)) {
+        Some(inner) => format!("vision_tower.{inner}"),
+        None => name.into(),
+    }
 }

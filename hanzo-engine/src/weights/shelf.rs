@@ -21,7 +21,11 @@ pub(crate) struct Shelf {
 #[cfg(any(feature = "audio", feature = "diffusion"))]
 impl Shelf {
     pub fn load<Part>(&self, load: impl FnOnce(&Weights) -> Result<Part>) -> Result<Part> {
-        load(&Weights::new(&self.tensors, &self.precision, &self.backends, &self.monitor, Purpose::Plain))
+        let root =
+            Weights::new(&self.tensors, &self.precision, &self.backends, &self.monitor, Purpose::Plain);
+        let part = load(&root)?;
+        root.check_used_modules_read()?;
+        Ok(part)
     }
 }
 

@@ -37,28 +37,36 @@ impl<'a> Weights<'a> {
         parts: [Part; N],
     ) -> Result<Stacks<N>> {
         if self.is_elsewhere() {
-            return Ok(Stacks([].into()));
+            return Ok(Stacks::absent());
         }
         let found =
             parts.into_iter().map(|part| self.find_stack(share, inputs, part)).collect::<Result<Vec<_>>>()?;
         if matches!(self.purpose, Purpose::Survey(_)) {
-            return Ok(Stacks([].into()));
+            return Ok(Stacks::absent());
         }
         let sources = found.iter().map(|stack| stack.source(share, inputs)).collect::<Result<Vec<_>>>()?;
         let origins =
             Vec::from_iter(found.iter().map(|stack| (stack.path.clone(), stack.tensors[0].fold.clone())));
-        self.runs(&sources, &origins, share.count * inputs, |backend, sources| backend.stacks(sources))
-            .map(Stacks)
+        let runs =
+            self.runs(&sources, &origins, share.count * inputs, |backend, sources| backend.stacks(sources))?;
+        let hook = match self.purpose {
+            Purpose::Adaptable(sites) if found[0].path.contains(".experts.") => {
+                let named = found.iter().zip(parts).map(|(stack, part)| (stack.path.clone(), part.named("")));
+                sites.borrow_mut().add(self.backend(), inputs, named.collect(), Some(share.count))
+            }
+            _ => None,
+        };
+        Ok(Stacks { runs, hook })
     }
 
     /// The same of the transposes of a part of each layer.
     pub fn transposed_stack(&self, share: &Share, inputs: usize, part: Part) -> Result<Stack> {
         if self.is_elsewhere() {
-            return Ok(Stacks([].into()));
+            return Ok(Stacks::absent());
         }
         let found = self.find_stack(share, inputs, part)?;
         if matches!(self.purpose, Purpose::Survey(_)) {
-            return Ok(Stacks([].into()));
+            return Ok(Stacks::absent());
         }
         let (layers, mut row) = (found.source(share, inputs)?.matrices, vec![0.0; inputs]);
         let (count, columns) = (layers.len(), layers[0].rows());
@@ -93,7 +101,7 @@ impl<'a> Weights<'a> {
         self.runs(&[stack], &[Default::default()], count * columns, |backend, sources| {
             backend.stacks(sources)
         })
-        .map(Stacks)
+        .map(|runs| Stacks { runs, hook: None })
     }
 
     fn find_stack(&self, share: &Share, inputs: usize, part: Part) -> Result<Found<'a>> {

@@ -20,13 +20,14 @@ const BUFFERS: [&str; 8] = [
 ];
 
 /// The endings of settings for quantizing activations and the KV cache, which are not quantized so here.
-const ACTIVATION_SETTINGS: [&str; 16] = [
+const ACTIVATION_SETTINGS: [&str; 17] = [
     "activation_scale",
     "input_global_scale",
     "input_scale",
     "input_scale_ub",
     "input_zero_point",
-    "output_scale",
+    ".output_scale",
+    "kv_cache_scaling_factor",
     "_quantizer._amax",
     ".q_scale",
     ".k_scale",
@@ -57,15 +58,6 @@ const HEADS: [&str; 10] = [
 const TOWER_EXTRAS: [&str; 4] = [".post_layernorm.", ".head.", ".wte.", "resampler.pos_embed"];
 
 impl Weights<'_> {
-    /// Declares that the model has no use for the tensor `name`, or for any under it.
-    #[cfg_attr(not(test), allow(dead_code))]
-    pub fn skip(&self, name: &str) {
-        let path = self.path(name);
-        let is_within =
-            |own: &str| own.strip_prefix(&path).is_some_and(|rest| rest.is_empty() || rest.starts_with('.'));
-        self.read.borrow_mut().extend(self.tensors.keys().filter(|own| is_within(own)).cloned());
-    }
-
     /// Is called once the whole model has been assembled.
     pub fn check_all_read(&self) -> Result<()> {
         self.check_read_among(|_, _| true)

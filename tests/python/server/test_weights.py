@@ -4,6 +4,7 @@ import json
 import resource
 import signal
 import subprocess
+import time
 
 import pytest
 
@@ -32,6 +33,17 @@ def test_a_full_disk_leaves_the_old_file(tmp_path, name):
     done = subprocess.run([*command, "-o", tmp_path / name], preexec_fn=fill_the_disk, capture_output=True, text=True)
     assert done.returncode == 1 and name in done.stderr and "File too large" in done.stderr, done.stderr
     assert [path.read_text() for path in tmp_path.iterdir()] == ["old"]
+
+
+@pytest.mark.parametrize("interruption", [signal.SIGINT, signal.SIGTERM])
+def test_an_interrupted_write_leaves_nothing(tmp_path, interruption):
+    command = [PROGRAM, "quantize", MODEL, "--isq=Q4K", "--threads=1", "-o", tmp_path / "model.uqff"]
+    with subprocess.Popen(command, stderr=subprocess.PIPE, text=True) as process:
+        while process.poll() is None and not any(path.is_file() for path in tmp_path.rglob("*")):
+            time.sleep(0.01)
+        process.send_signal(interruption)
+        assert "interrupted" in process.communicate()[1]
+    assert process.returncode == 1 and not list(tmp_path.iterdir())
 
 
 def test_a_proposed_topology_costs_more_than_eight_bits(tmp_path):

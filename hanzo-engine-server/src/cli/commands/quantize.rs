@@ -2,7 +2,7 @@
 
 use std::path::PathBuf;
 
-use anyhow::Result;
+use anyhow::{Result, bail};
 
 use super::note;
 use crate::cli::args::FileArgs;
@@ -27,10 +27,35 @@ impl Args {
     pub fn run(self) -> Result<()> {
         let settings =
             ModelSettings { threads: self.threads, ..self.quantization.apply(self.source.settings()?) };
-        self.source.model.builder_of(&settings)?.quantize_blocking(&self.output)?;
+        let builder = self.source.model.builder_of(&settings)?;
+        tokio::runtime::Builder::new_current_thread().enable_io().build()?.block_on(async {
+            // The signals are caught before the file is begun. Dropping the work deletes that.
+            tokio::select! {
+                biased;
+                caught = interruption() => {
+                    caught?;
+                    bail!("interrupted before {} was written", self.output.display())
+                }
+                written = builder.quantize(&self.output) => Ok(written?),
+            }
+        })?;
         if !self.source.model.quiet {
             note(&format!("Wrote {} ({}).", self.output.display(), Bytes(self.output.metadata()?.len())));
         }
         Ok(())
     }
+}
+
+/// Waits for Ctrl-C, or on Unix for SIGTERM.
+async fn interruption() -> std::io::Result<()> {
+    #[cfg(unix)]
+    {
+        let mut terminate = tokio::signal::unix::signal(tokio::signal::unix::SignalKind::terminate())?;
+        tokio::select! {
+            caught = tokio::signal::ctrl_c() => caught,
+            _ = terminate.recv() => Ok(()),
+        }
+    }
+    #[cfg(not(unix))]
+    tokio::signal::ctrl_c().await
 }

@@ -5,8 +5,8 @@ use serde_json::Value;
 
 use super::Parts;
 use super::layer::{Layer, Levels, Reader};
-use crate::Result;
 use crate::format::StoredTensor;
+use crate::{Error, Result};
 
 /// `name` is that of the weight within its layer.
 pub(super) fn read(parts: &mut Parts, name: &str, settings: &Value) -> Result<Layer> {
@@ -21,6 +21,10 @@ pub(super) fn read(parts: &mut Parts, name: &str, settings: &Value) -> Result<La
         return scaled(parts, largest, 127.0, None);
     }
     let scales = parts.take(&[&format!("{name}_scale"), &format!("{name}_scale_inv")])?;
+    // MXFP8 keeps exponents so, which must not be taken for the scales themselves.
+    if scales.type_name() == "U8" {
+        return Err(Error::UnsupportedTensorType { tensor: parts.main.name.clone(), name: "MXFP8".into() });
+    }
     if let Some(zeros) = parts.optional(&format!("{name}_zero_point"))
         && zeros.numbers()?.iter().any(|&zero| zero != 0.0)
     {

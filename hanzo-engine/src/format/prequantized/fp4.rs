@@ -1,8 +1,8 @@
 //! Floats of four bits whose scales are kept in tensors of their own.
 
-use half::f16;
 use hanzo_engine_kernels::DType;
 
+use super::nvfp4::scale_blocks;
 use crate::format::{StoredTensor, Tensors, fill_rows};
 use crate::{Error, Result};
 
@@ -53,11 +53,7 @@ pub(crate) fn with_tensor_scales(mut tensors: Tensors) -> Result<Tensors> {
         }
         let (dtype, blocks) = (DType::NVFP4S, stored.elements() / DType::NVFP4.block_len() / scales.len());
         let scaled = stored.clone().made(dtype, stored.shape.clone(), move |bytes| {
-            DType::NVFP4.read_blocks(&stored.map()?, |index, block| {
-                let mut scaled = block.clone();
-                scaled.scale = f16::from_f32(block.scale.to_f32() * scales[index / blocks]);
-                dtype.write_block(&scaled, &mut bytes[index * dtype.block_bytes()..]);
-            });
+            scale_blocks(&stored.map()?, |index| scales[index / blocks], bytes);
             Ok(())
         });
         tensors.remove(&scale_name);

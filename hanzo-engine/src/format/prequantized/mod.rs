@@ -6,6 +6,7 @@ mod fp4;
 mod hqq;
 mod layer;
 mod mistral_rs;
+mod nvfp4;
 mod packed;
 
 pub(crate) use fp4::{with_mxfp4_scales, with_tensor_scales};
@@ -15,8 +16,21 @@ use serde_json::Value;
 use super::{StoredTensor, Tensors};
 use crate::{Error, Result};
 
-const METHODS: [&str; 9] =
-    ["gptq", "awq", "hqq", "fp8", "fbgemm_fp8", "compressed-tensors", "bitsandbytes", "affine", "mxfp4"];
+const METHODS: [&str; 10] = [
+    "gptq",
+    "awq",
+    "hqq",
+    "fp8",
+    "fbgemm_fp8",
+    "compressed-tensors",
+    "bitsandbytes",
+    "affine",
+    "mxfp4",
+    "modelopt",
+];
+/// With `mixed_precision`, each layer's tensors show which of the others it has.
+const MODELOPT_ALGORITHMS: [&str; 5] =
+    ["fp8", "fp8_per_channel_per_token", "nvfp4", "w4a16_nvfp4", "mixed_precision"];
 
 /// The settings and the name of a config's quantization. MLX names only its mode, and that only lately.
 fn method(config: &Value) -> Option<(&Value, &str)> {
@@ -24,6 +38,9 @@ fn method(config: &Value) -> Option<(&Value, &str)> {
         .into_iter()
         .map(|key| &config[key])
         .find(|value| value.is_object())?;
+    if settings.get("quant_algo").is_some() && settings["quant_method"] != "fp8" {
+        return Some((settings, "modelopt"));
+    }
     let unnamed = if config["quantization"].is_object() {
         "affine"
     } else if settings.get("load_in_8bit").is_some() {
@@ -51,14 +68,18 @@ pub(crate) fn check_method(config: &Value) -> Result<()> {
             Some("with transforms".into())
         }
         "compressed-tensors" => said(&["format"]).filter(|format| {
-            !["pack-quantized", "float-quantized", "int-quantized", "naive-quantized", "dense"]
-                .contains(&&**format)
+            ![
+                "pack-quantized",
+                "float-quantized",
+                "int-quantized",
+                "naive-quantized",
+                "nvfp4-pack-quantized",
+                "dense",
+            ]
+            .contains(&&**format)
         }),
         "mxfp4" if model != "gpt_oss" || is_mlx => Some("outside GPT-OSS's own files".into()),
-        // MLX's converter changes the norms and convolutions of these.
-        "affine" if model.starts_with("qwen3_next") || model.starts_with("qwen3_5") => {
-            Some(format!("MLX's, of {model}"))
-        }
+        "modelopt" => said(&["quant_algo"]).filter(|algorithm| !MODELOPT_ALGORITHMS.contains(&&**algorithm)),
         _ => None,
     };
     if METHODS.contains(&method) && variant.is_none() {
@@ -81,6 +102,13 @@ pub(super) fn join(mut tensors: Tensors, config: &Value, as_floats: bool) -> Res
             continue;
         };
         let parts = &mut Parts { tensors: &mut tensors, path, main: &main };
+        if ["weight", "weight_packed"].contains(&last) && nvfp4::is_stored_in(parts) {
+            let weight = format!("{path}.weight");
+            let tensor = nvfp4::read(parts, &weight, as_floats)?;
+            tensors.remove(&name);
+            joined.insert(weight, tensor);
+            continue;
+        }
         let layer = match (last, main.type_name().as_str()) {
             ("qweight", _) if method == "awq" => packed::awq(parts)?,
             ("qweight", _) => packed::gptq(parts, settings)?,
@@ -96,7 +124,7 @@ pub(super) fn join(mut tensors: Tensors, config: &Value, as_floats: bool) -> Res
         tensors.remove(&name);
         let name = if last.ends_with("_proj") { name.clone() } else { format!("{path}.weight") };
         let tensor = layer.into_tensor(&name, &main, as_floats)?;
-        joined.insert(name.replace(".switch_mlp.", ".experts."), tensor);
+        joined.insert(name, tensor);
     }
     tensors.append(&mut joined);
     Ok(tensors)

@@ -51,12 +51,23 @@ pub(crate) fn export(options: &Options, path: &Path) -> Result<()> {
     }
     // A GGUF's image encoder stays in its own file.
     let checkpoint = options.locator.open(&options.monitor)?;
+    // Damaged weights must not be given new checksums.
+    checkpoint.verify(&options.monitor)?;
     let is_gguf = matches!(checkpoint, Checkpoint::Gguf(_));
     let options = &Options {
         expected: options.expected.filter(|&kind| !is_gguf || kind != ModelKind::Vision),
         ..options.clone()
     };
     let opened = Opened::of(&checkpoint, &Default::default(), options)?;
+    for source in options.merged_loras.iter().filter(|_| is_gguf) {
+        let lora = opened.setup.base.open_lora(source, &options.monitor)?;
+        if let Some(name) = lora.names().find(|name| weights::is_in_tower(name)) {
+            let reason = format!(
+                "it changes `{name}`, which stays in the mmproj file; give it when the model is loaded"
+            );
+            return Err(Error::argument("merge_lora", reason));
+        }
+    }
     let (kernels, threads) = (Kernels::choose()?, options.threads.unwrap_or_else(machine::default_threads));
     let kind = opened.setup.info.kind;
     let (tensors, plans) = opened.survey(&Backends::only(&kernels.start(1)?, false), options)?;

@@ -27,8 +27,15 @@ impl Adapted {
             std::fs::write(folder.join("adapter_config.json"), config.to_string()).unwrap();
             write_safetensors(&folder.join("adapter_model.safetensors"), &prefix, &own, DType::F32);
         }
-        let mut tiny = Tiny::named(case["base"].as_str().unwrap());
-        (tiny.name, tiny.rows) = (name.into(), typed(&case["rows"]));
+        let mut tiny = Tiny::of(
+            if case["chats"].is_null() { "models" } else { "vision" },
+            case["base"].as_str().unwrap(),
+        );
+        tiny.name = name.into();
+        match case.get("chats") {
+            Some(chats) => tiny.expected["chats"] = chats.clone(),
+            None => tiny.rows = typed(&case["rows"]),
+        }
         Self { base: tiny.folder(), tiny, source: files.path().display().to_string(), _files: files }
     }
 }

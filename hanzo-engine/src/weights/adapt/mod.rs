@@ -1,9 +1,11 @@
 //! Adapters: changes to a model's linear layers that are merged into them, or kept apart and chosen by each request.
 
+mod delta;
 mod gate;
 mod merge;
 mod sites;
 mod switch;
+mod tiled_heads;
 mod xlora;
 
 pub use gate::AnyMoeGate;
@@ -11,6 +13,7 @@ pub(crate) use merge::merge;
 pub(crate) use sites::{Adapter, Sites};
 pub(super) use switch::Hook;
 pub(crate) use switch::Use;
+pub(crate) use tiled_heads::TiledHeads;
 pub(crate) use xlora::Mixer;
 
 use crate::Error;

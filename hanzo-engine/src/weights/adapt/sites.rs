@@ -5,14 +5,15 @@ use std::sync::Arc;
 
 use hanzo_engine_kernels::{DType, Source};
 
+use super::delta::{Delta, Deltas, LowRank};
 use super::switch::{Hook, Switch, Use};
 use super::{unfit, wrong_shape};
-use crate::backend::{Backend, Backends, LinearSource, Matrices};
+use crate::backend::{Backend, Backends, LinearSource, Matrices, StackSource, Stacks};
 use crate::format::Tensors;
-use crate::format::adapter::{Lora, Pair};
+use crate::format::adapter::Lora;
 use crate::monitor::Monitor;
 use crate::weights::layers::Runs;
-use crate::weights::names::{bare, text_layer};
+use crate::weights::names::{bare, canonical, is_in_tower, text_layer};
 use crate::weights::{Part, Precision, Purpose, Weights};
 use crate::{ModelDType, Result};
 
@@ -20,7 +21,9 @@ use crate::{ModelDType, Result};
 pub(crate) struct Sites {
     all: Vec<Site>,
     switch: Arc<Switch>,
-    /// The bare names of the checkpoint's tensors that the model does not use.
+    /// The towers run apart from the decoder's steps, on one request's input at a time.
+    tower_switch: Arc<Switch>,
+    /// The canonical names of the checkpoint's tensors that the model does not use.
     unused: BTreeSet<String>,
 }
 
@@ -30,6 +33,8 @@ struct Site {
     inputs: usize,
     /// Each with the name of the weight that it is part of.
     parts: Vec<(String, Part<'static>)>,
+    /// How many experts each part has, if they are stacks.
+    experts: Option<usize>,
 }
 
 /// A change for each site, or none.
@@ -38,6 +43,8 @@ pub(crate) struct Adapter(pub(super) Vec<Option<Change>>);
 pub(super) enum Change {
     /// A matrix of `down` for each of `ups`.
     LowRank { down: Box<dyn Matrices>, ups: Vec<Up> },
+    /// The same with a matrix for each expert. Each of `ups` has the output that it adds to.
+    Stacked { down: Box<dyn Stacks>, ups: Vec<(Box<dyn Stacks>, usize)> },
     /// Other layers in their place.
     Whole(Runs<dyn Matrices>),
 }
@@ -51,29 +58,35 @@ pub(super) struct Up {
 }
 
 impl Sites {
-    /// Only the layers of the text model see a step's tokens row for row.
+    /// Outside the towers, only the decoder's layers see a step's tokens row for row.
     pub(in crate::weights) fn add(
         &mut self,
         backend: &Arc<dyn Backend>,
         inputs: usize,
         parts: Vec<(String, Part<'static>)>,
+        experts: Option<usize>,
     ) -> Option<Hook> {
-        text_layer(&parts[0].0)?;
-        self.all.push(Site { backend: Arc::clone(backend), inputs, parts });
-        Some(Hook {
-            switch: Arc::clone(&self.switch),
-            site: self.all.len() - 1,
-            backend: Arc::clone(backend),
-        })
+        let switch = match &parts[0].0 {
+            name if is_in_tower(name) => &self.tower_switch,
+            name => text_layer(name).map(|_| &self.switch)?,
+        };
+        self.all.push(Site { backend: Arc::clone(backend), inputs, parts, experts });
+        Some(Hook { switch: Arc::clone(switch), site: self.all.len() - 1, backend: Arc::clone(backend) })
     }
 
     pub(in crate::weights) fn note_unused(&mut self, name: &str) {
-        self.unused.insert(bare(name).into());
+        self.unused.insert(canonical(name));
     }
 
     /// Chooses the adapters of the next pass. After its last mixer, that has only the `output_rows` of its tokens.
     pub fn switch(&self, uses: Vec<Use>, output_rows: &[usize]) {
         self.switch.set(uses, output_rows);
+    }
+
+    /// Chooses the adapters of the towers. Each applies in full to all of their input.
+    pub fn switch_towers(&self, adapters: impl IntoIterator<Item = Arc<Adapter>>) {
+        let uses = adapters.into_iter().map(|adapter| Use { adapter, strengths: Vec::new(), per_token: 1 });
+        self.tower_switch.set(uses.collect(), &[]);
     }
 
     /// The weights that it knows, in the order in which the model loaded them.
@@ -88,19 +101,23 @@ impl Sites {
         dtype: ModelDType,
         strength: impl Fn(&str) -> usize,
     ) -> Result<Adapter> {
-        let pairs = BTreeMap::from_iter(lora.pairs.iter().map(|(name, pair)| (bare(name), pair)));
-        let unknown = pairs.keys().copied().find(|name| !self.names().any(|known| known == *name));
-        if let Some(name) = unknown.or(lora.replaced.keys().next().map(String::as_str)) {
+        let dtype = if dtype == ModelDType::F32 { DType::F32 } else { DType::F16 };
+        let mut deltas = Deltas::new(lora);
+        let change = |site: &Site| match site.experts {
+            Some(count) => site.stacked(&mut deltas, count, dtype),
+            None => site.low_rank(&mut deltas, dtype, &strength),
+        };
+        let changes = self.all.iter().map(change).collect::<Result<_>>()?;
+
+        // A model that was loaded without its towers takes no input that their changes could affect.
+        let has_towers = self.names().any(is_in_tower);
+        let matters = |name: &&str| (has_towers || !is_in_tower(name)) && !self.unused.contains(*name);
+        if let Some(name) = deltas.unplaced().chain(lora.replaced.keys().map(String::as_str)).find(matters) {
             return Err(unfit(format!(
                 "it changes `{name}`, which is not a linear layer of this model's blocks; if it is for this model, merge it (`--merge-lora`, `with_merged_lora`)"
             )));
         }
-        let dtype = if dtype == ModelDType::F32 { DType::F32 } else { DType::F16 };
-        self.all
-            .iter()
-            .map(|site| site.low_rank(&pairs, dtype, &strength))
-            .collect::<Result<_>>()
-            .map(Adapter)
+        Ok(Adapter(changes))
     }
 
     /// Takes the dense feed-forward blocks of a fine-tune.
@@ -113,7 +130,8 @@ impl Sites {
         let own_names = BTreeMap::from_iter(
             tensors.keys().filter_map(|name| Some((bare(name), name.strip_suffix(".weight")?))),
         );
-        let is_feed_forward = |site: &&Site| site.parts[0].0.contains(".mlp.");
+        let is_feed_forward =
+            |site: &&Site| site.parts[0].0.contains(".mlp.") && !is_in_tower(&site.parts[0].0);
         if self.names().any(|name| name.ends_with(".mlp.gate.weight"))
             || !self.all.iter().any(|site| is_feed_forward(&site))
         {
@@ -148,7 +166,7 @@ impl Sites {
 impl Site {
     fn low_rank(
         &self,
-        pairs: &BTreeMap<&str, &Pair>,
+        deltas: &mut Deltas,
         dtype: DType,
         strength: impl Fn(&str) -> usize,
     ) -> Result<Option<Change>> {
@@ -162,19 +180,42 @@ impl Site {
         };
         let (mut downs, mut ups) = (Vec::new(), Vec::new());
         for (output, (name, part)) in self.parts.iter().enumerate() {
-            let Some(Pair { down, up, scale }) = pairs.get(bare(name)) else { continue };
-            let (rank, shape) = (down.shape[0], [up.shape[0], down.shape[1]]);
-            if shape != [part.stored, self.inputs] {
-                return Err(wrong_shape(name, &shape, &[part.stored, self.inputs]));
-            }
-            let (down, up) = (down.floats()?, up.floats()?);
-            if !down.iter().chain(&up).all(|value| (value * scale).is_finite()) {
-                return Err(unfit(format!("its weights for `{name}` are not all numbers")));
-            }
-            let rows = part.rows().flat_map(|row| &up[row * rank..][..rank]).map(|value| value * scale);
-            ups.push(Up { matrix: load(&[rows.collect()], rank)?, output, strength: strength(bare(name)) });
+            let delta = deltas.of_matrix(name, [part.stored, self.inputs])?;
+            let rank @ 1.. = delta.rank() else { continue };
+            let LowRank { down, up } = read_part(&delta, rank, *part)?;
+            ups.push(Up { matrix: load(&[up], rank)?, output, strength: strength(bare(name)) });
             downs.push(down);
         }
         (!ups.is_empty()).then(|| Ok(Change::LowRank { down: load(&downs, self.inputs)?, ups })).transpose()
     }
+
+    /// An expert that the LoRA leaves alone, or changes at a lower rank, is padded with zeros.
+    fn stacked(&self, deltas: &mut Deltas, count: usize, dtype: DType) -> Result<Option<Change>> {
+        let load = |stacks: &[Vec<Vec<f32>>], columns| {
+            let sources = stacks.iter().map(|stack| StackSource {
+                matrices: stack.iter().map(|values| Source::of_floats(columns, values)).collect(),
+                dtype,
+                bias: None,
+                mapped: None,
+            });
+            self.backend.stacks(&Vec::from_iter(sources))
+        };
+        let (mut downs, mut ups) = (Vec::new(), Vec::new());
+        for (output, (name, part)) in self.parts.iter().enumerate() {
+            let each = deltas.of_experts(name, count, [part.stored, self.inputs])?;
+            let Some(rank @ 1..) = each.iter().map(Delta::rank).max() else { continue };
+            let each = each.iter().map(|delta| read_part(delta, rank, *part)).collect::<Result<Vec<_>>>()?;
+            let (down, up): (Vec<_>, Vec<_>) =
+                each.into_iter().map(|LowRank { down, up }| (down, up)).unzip();
+            ups.push((load(&[up], rank)?, output));
+            downs.push(down);
+        }
+        (!ups.is_empty()).then(|| Ok(Change::Stacked { down: load(&downs, self.inputs)?, ups })).transpose()
+    }
+}
+
+/// The change to those rows of a matrix that `part` takes.
+fn read_part(delta: &Delta, rank: usize, part: Part) -> Result<LowRank> {
+    let LowRank { down, up } = delta.read(rank)?;
+    Ok(LowRank { down, up: part.rows().flat_map(|row| &up[row * rank..][..rank]).copied().collect() })
 }

@@ -1,5 +1,6 @@
 //! Applies the adapters of the pass that is running. Models never see them.
 
+use std::sync::atomic::{AtomicUsize, Ordering};
 use std::sync::{Arc, PoisonError, RwLock, RwLockReadGuard};
 
 use burn::tensor::Tensor;
@@ -11,7 +12,7 @@ use crate::weights::layers::{Runs, multiply};
 /// An adapter in a pass.
 pub(crate) struct Use {
     pub adapter: Arc<Adapter>,
-    /// For each token, `per_token` factors of what it adds.
+    /// For each token, `per_token` factors of what it adds. With none, every factor is one.
     pub strengths: Vec<f32>,
     pub per_token: usize,
 }
@@ -23,11 +24,15 @@ struct Setting {
 }
 
 #[derive(Default)]
-pub(super) struct Switch(RwLock<Setting>);
+pub(super) struct Switch {
+    setting: RwLock<Setting>,
+    /// How many tokens the latest linear layer was given. Experts are given those of their router.
+    latest_tokens: AtomicUsize,
+}
 
 impl Switch {
     pub fn set(&self, uses: Vec<Use>, output_rows: &[usize]) {
-        *self.0.write().unwrap_or_else(PoisonError::into_inner) =
+        *self.setting.write().unwrap_or_else(PoisonError::into_inner) =
             Setting { uses, output_rows: output_rows.to_vec() };
     }
 }
@@ -42,7 +47,7 @@ pub(in crate::weights) struct Hook {
 
 impl Hook {
     fn setting(&self) -> RwLockReadGuard<'_, Setting> {
-        self.switch.0.read().unwrap_or_else(PoisonError::into_inner)
+        self.switch.setting.read().unwrap_or_else(PoisonError::into_inner)
     }
 
     pub fn is_on(&self) -> bool {
@@ -52,14 +57,8 @@ impl Hook {
     /// A factor of one or zero changes no bits, so a token's outputs do not depend on the other tokens' adapters.
     pub fn forward(&self, base: &Runs<dyn Matrices>, x: &Tensor<2>) -> Vec<Tensor<2>> {
         let (setting, [rows, _]) = (self.setting(), x.dims());
-        let factors = |each: &Use, which: usize| {
-            let token = |row: usize| {
-                if rows * each.per_token == each.strengths.len() { row } else { setting.output_rows[row] }
-            };
-            let factors =
-                Vec::from_iter((0..rows).map(|row| each.strengths[token(row) * each.per_token + which]));
-            factors.iter().any(|&factor| factor != 1.0).then(|| self.backend.upload(factors, 1))
-        };
+        self.switch.latest_tokens.store(rows, Ordering::Relaxed);
+        let factors = |each: &Use, which: usize| self.factors(&setting, each, which, rows, 1);
         let changes =
             || setting.uses.iter().filter_map(|each| Some((each, each.adapter.0[self.site].as_ref()?)));
         let mut outputs = None;
@@ -85,5 +84,42 @@ impl Hook {
             }
         }
         outputs
+    }
+
+    /// Adds the adapters' changes to the `outputs` of stacks of experts, which have a row for each of `choices`.
+    pub fn add_to_experts(&self, outputs: &mut [Tensor<2>], x: &Tensor<2>, choices: &[u32]) {
+        let setting = self.setting();
+        for each in &setting.uses {
+            let Some(Change::Stacked { down, ups }) = &each.adapter.0[self.site] else { continue };
+            let tokens = self.switch.latest_tokens.load(Ordering::Relaxed);
+            let factors = self.factors(&setting, each, 0, tokens, choices.len() / tokens);
+            for (mut inner, (up, output)) in down.multiply(x.clone(), choices).into_iter().zip(ups) {
+                if let Some(factors) = &factors {
+                    inner = inner * factors.clone();
+                }
+                outputs[*output] = up.multiply(inner, choices).remove(0) + outputs[*output].clone();
+            }
+        }
+    }
+
+    /// A column with strength number `which` of each of `tokens`, `repeats` times each. `None` if all are one.
+    fn factors(
+        &self,
+        setting: &Setting,
+        each: &Use,
+        which: usize,
+        tokens: usize,
+        repeats: usize,
+    ) -> Option<Tensor<2>> {
+        if each.strengths.is_empty() {
+            return None;
+        }
+        let has_all_tokens = tokens * each.per_token == each.strengths.len();
+        let factor = |row: usize| {
+            let token = if has_all_tokens { row } else { setting.output_rows[row] };
+            each.strengths[token * each.per_token + which]
+        };
+        let factors = Vec::from_iter((0..tokens * repeats).map(|row| factor(row / repeats)));
+        factors.iter().any(|&factor| factor != 1.0).then(|| self.backend.upload(factors, 1))
     }
 }

@@ -10,7 +10,7 @@ use serde::Deserialize;
 use super::{Adapter, Sites, Use, unfit};
 use crate::backend::{Backend, LinearSource, Matrices};
 use crate::format::adapter::XLora;
-use crate::weights::names::{bare, text_layer};
+use crate::weights::names::{bare, is_in_tower, text_layer};
 use crate::{ModelDType, Result};
 
 #[derive(Deserialize)]
@@ -60,6 +60,11 @@ impl Mixer {
         let adapted = BTreeSet::from_iter(
             files.adapters.iter().flat_map(|lora| lora.pairs.keys()).map(|name| bare(name)),
         );
+        if let Some(name) = adapted.iter().find(|name| is_in_tower(name) || name.contains(".experts.")) {
+            return Err(unfit(format!(
+                "it changes `{name}`, and an X-LoRA can change neither towers nor experts"
+            )));
+        }
         let mut layers =
             Vec::from_iter(sites.names().filter(|name| adapted.contains(name) && config.layerwise_scalings));
         layers.dedup();
