@@ -210,7 +210,7 @@ fn adapters_come_and_go_while_the_model_runs() {
 fn a_wrong_adapter_is_refused_and_the_model_goes_on() {
     let (model, own) = (Tiny::model(), Adapted::named("lora"));
     let before = rows_with(&model, &[]);
-    for (name, words) in [("fused", "gate_up_proj"), ("embeddings", "merge it"), ("xlora", "--xlora")] {
+    for (name, words) in [("fused", "another model"), ("embeddings", "merge it"), ("xlora", "--xlora")] {
         assert_fails(model.load_adapter("a", &Adapted::named(name).source), words);
     }
     assert_fails(model.load_adapter("base", &own.source), "is taken");

@@ -151,7 +151,7 @@ fn a_start_does_not_wait_for_checksums_and_an_idle_model_finds_the_damage() {
     let scratch = tempfile::tempdir().unwrap();
     let model =
         builder(&damaged_at(scratch.path(), |index_start| index_start - 9000)).build_blocking().unwrap();
-    let failure = (0..30)
+    let failure = (0..12)
         .map(|_| std::thread::sleep(std::time::Duration::from_millis(2500)))
         .find_map(|()| one_token(&model).err());
     assert_fails(failure.map_or(Ok(()), Err), "does not match its checksum");
