@@ -15,11 +15,10 @@ fn run_answers_and_saves_the_chat_in_format_1() {
     let folder = tempfile::tempdir().unwrap();
     let path = folder.path().join("my chat.json");
     let script = format!(
-        "/system Be brief.\n/temp 0\n/clear\nWhat is the capital of France?\n/save {}\n/quit\nunread",
+        "\u{feff}/temp 1\nHi\r/system Be brief.\r\n/temp 0\r/clear\nWhat is the capital of France?\n/save {}\n/quit\nunread",
         path.display()
     );
-    let answers =
-        output_of(&["chat", MODEL, "--system", "Ramble.", "-p", "Hi", "--max-tokens", "9"], &script);
+    let answers = output_of(&["chat", MODEL, "--system", "Ramble.", "--max-tokens", "9"], &script);
     assert!(answers.ends_with("\nThe capital of France is Paris.\n"), "{answers}");
     assert_eq!(std::fs::read_to_string(&path).unwrap(), include_str!("../../../tests/samples/chat-v1.json"));
 
@@ -28,13 +27,40 @@ fn run_answers_and_saves_the_chat_in_format_1() {
     assert_eq!(std::fs::read_to_string(&path).unwrap(), "a diary");
 }
 
+#[test]
+fn a_document_that_is_piped_to_a_prompt_gets_one_answer_and_stays_text() {
+    let folder = tempfile::tempdir().unwrap();
+    let path = folder.path().join("chat.json");
+    let document = format!("a\n/save {}\n/quit\nc\n", path.display());
+    // The template's refusal shows exactly what the model was given.
+    let template = "{% if 'Summarize' in messages[-1].content %}\
+        {{ raise_exception('<' ~ messages[-1].content | replace('\\n', '|') ~ '>') }}\
+        {% endif %}{{ messages[-1].content }}";
+    let arguments = ["run", MODEL, "--chat-template", template, "-p", "Summarize:"];
+    assert_fails(&arguments, &document, &format!("<Summarize:||{}>", document.replace('\n', "|")));
+    assert_fails(&arguments, "", "<Summarize:>");
+
+    let outcome = finish(
+        &mut program(&["run", MODEL, "--max-tokens=1", "--temperature=0", "-p", "Summarize:"]),
+        &document,
+    );
+    assert_eq!((outcome.status, outcome.stdout.lines().count()), (Some(0), 1), "{}", outcome.stdout);
+    assert!(!path.exists());
+}
+
+#[test]
+fn embed_takes_lines_that_end_in_a_carriage_return() {
+    let embed = |input| output_of(&["embed", "sentence-transformers/all-MiniLM-L6-v2"], input);
+    let vectors = embed("one\rtwo\rthree\r");
+    assert_eq!(vectors.lines().count(), 3);
+    assert_eq!(vectors, embed("one\ntwo\r\nthree"));
+}
+
 #[cfg(unix)]
 #[test]
 fn an_interrupt_stops_the_answer_and_not_the_chat() {
-    let mut child =
-        program(&["run", MODEL, "--temperature=0", "--max-tokens=4000", "-p", "Count from 1 to 1000."])
-            .spawn()
-            .unwrap();
+    let mut child = program(&["run", MODEL, "--temperature=0", "--max-tokens=4000"]).spawn().unwrap();
+    child.stdin.as_mut().unwrap().write_all(b"Count from 1 to 1000.\n").unwrap();
     child.stdout.as_mut().unwrap().read_exact(&mut [0]).unwrap();
     let interrupt = format!("kill -INT {}", child.id());
     assert!(std::process::Command::new("sh").args(["-c", &interrupt]).status().unwrap().success());

@@ -6,6 +6,7 @@ pub mod complete;
 pub mod doctor;
 pub mod draw;
 pub mod info;
+mod lines;
 pub mod login;
 pub mod perplexity;
 pub mod pull;

@@ -6,6 +6,7 @@ use anyhow::{Result, ensure};
 use hanzo_engine::{ClassificationRequest, EmbeddingRequest, InputUsage, RerankRequest};
 use serde::Serialize;
 
+use super::lines::Lines;
 use super::note;
 use crate::cli::args::{LoadArgs, read_input};
 use crate::model_settings::set;
@@ -111,7 +112,8 @@ impl Texts {
             return Ok(self.text.clone());
         }
         ensure!(!std::io::stdin().is_terminal(), "give texts with -t, or one to a line on standard input");
-        Ok(read_input("-".as_ref(), MAX_INPUT_MIB)?.lines().map(String::from).collect())
+        let input = read_input("-".as_ref(), MAX_INPUT_MIB)?;
+        Lines::new(input.as_bytes(), MAX_INPUT_MIB).collect()
     }
 }
 

@@ -1,6 +1,7 @@
 //! `run`: a chat in the terminal.
 
 use std::io::{IsTerminal, Write};
+use std::ops::ControlFlow;
 use std::path::Path;
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::task::Poll;
@@ -15,8 +16,9 @@ use rustyline::DefaultEditor;
 use rustyline::error::ReadlineError;
 use serde_json::{Value, json};
 
+use super::lines::Lines;
 use super::{note, show};
-use crate::cli::args::{LoadArgs, SamplingArgs};
+use crate::cli::args::{LoadArgs, MAX_PROMPT_MIB, SamplingArgs, read_input};
 use crate::cli::attachment::Attachment;
 use crate::cli::cluster::lead_or_follow;
 use crate::cli::tools::ToolSettings;
@@ -37,7 +39,7 @@ static INTERRUPTED: AtomicBool = AtomicBool::new(false);
 
 #[derive(clap::Args)]
 pub struct Args {
-    /// The first message
+    /// The first message. Text that is piped in is added to it, and there is then one answer
     #[arg(short, long, allow_hyphen_values = true)]
     prompt: Option<String>,
     /// An image for the first message, as a file or a URL; may be repeated
@@ -80,6 +82,11 @@ struct Turn {
 impl Args {
     pub fn run(self) -> Result<()> {
         let Some(builder) = lead_or_follow(self.load.builder()?)? else { return Ok(()) };
+        let interactive = std::io::stdin().is_terminal();
+        let prompt = match self.prompt {
+            Some(prompt) if !interactive => Some(with_piped_document(prompt)?),
+            prompt => prompt,
+        };
         let model = set(builder, self.chat_template, ModelBuilder::with_chat_template)
             .with_toolbox(self.tools.start(false)?)
             .build_blocking()?;
@@ -94,39 +101,75 @@ impl Args {
         let search = self.tools.search.map(|_| WebSearchOptions::new());
         let mut chat =
             Chat { model, search, sampling: self.sampling, system: self.system, turns: Vec::new(), attached };
-        let mut editor = DefaultEditor::new()?;
-        let interactive = std::io::stdin().is_terminal();
         ctrlc::set_handler(|| INTERRUPTED.store(true, Ordering::Relaxed))?;
-        if interactive && !self.load.source.model.quiet {
-            note("Type a message, or /help.");
-        }
-
-        let mut outcome = self.prompt.map_or(Ok(()), |prompt| chat.answer(prompt));
-        loop {
-            // A person can try again, but a script must hear of the failure.
-            match outcome {
-                Err(error) if interactive => note(&format!("error: {error:#}")),
-                outcome => outcome?,
+        if interactive {
+            if !self.load.source.model.quiet {
+                note("Type a message, or /help.");
             }
-            let line = match editor.readline(if interactive { "> " } else { "" }) {
+            return chat.follow_terminal(prompt);
+        }
+        let Some(prompt) = prompt else { return chat.follow_script() };
+        chat.answer(prompt)?;
+        ensure!(!INTERRUPTED.load(Ordering::Relaxed), "the answer was interrupted");
+        Ok(())
+    }
+}
+
+/// Appends all of standard input to the prompt, as text in which no line is a command.
+fn with_piped_document(prompt: String) -> Result<String> {
+    let document = read_input("-".as_ref(), MAX_PROMPT_MIB)?;
+    if document.trim().is_empty() {
+        return Ok(prompt);
+    }
+    Ok(format!("{prompt}\n\n{document}"))
+}
+
+impl Chat {
+    /// Takes messages and commands from a person, who can try again after an error.
+    fn follow_terminal(&mut self, first_message: Option<String>) -> Result<()> {
+        let report = |error: anyhow::Error| note(&format!("error: {error:#}"));
+        let mut editor = DefaultEditor::new()?;
+        if let Some(message) = first_message {
+            self.answer(message).unwrap_or_else(report);
+        }
+        loop {
+            let line = match editor.readline("> ") {
                 Ok(line) => line,
-                Err(ReadlineError::Interrupted) => String::new(),
+                Err(ReadlineError::Interrupted) => continue,
                 Err(ReadlineError::Eof) => return Ok(()),
                 Err(error) => return Err(error).context("cannot read the next message"),
             };
             editor.add_history_entry(&line)?;
-            let (word, rest) = line.trim().split_once(char::is_whitespace).unwrap_or((line.trim(), ""));
-            outcome = match word.strip_prefix('/').filter(|name| name.chars().all(char::is_alphabetic)) {
-                Some("quit" | "exit") => return Ok(()),
-                Some(command) => chat.obey(command, rest.trim()),
-                None if word.is_empty() => Ok(()),
-                None => chat.answer(line),
-            };
+            match self.take_line(line) {
+                Ok(ControlFlow::Break(())) => return Ok(()),
+                Ok(ControlFlow::Continue(())) => {}
+                Err(error) => report(error),
+            }
         }
     }
-}
 
-impl Chat {
+    /// Takes each piped line as a message or a command, and stops at the first error.
+    fn follow_script(&mut self) -> Result<()> {
+        for line in Lines::new(std::io::stdin(), MAX_PROMPT_MIB) {
+            if self.take_line(line.context("cannot read the next message")?)?.is_break() {
+                break;
+            }
+        }
+        Ok(())
+    }
+
+    /// Answers a message or runs a command. It breaks when the line asks to leave.
+    fn take_line(&mut self, line: String) -> Result<ControlFlow<()>> {
+        let (word, rest) = line.trim().split_once(char::is_whitespace).unwrap_or((line.trim(), ""));
+        match word.strip_prefix('/').filter(|name| name.chars().all(char::is_alphabetic)) {
+            Some("quit" | "exit") => return Ok(ControlFlow::Break(())),
+            Some(command) => self.obey(command, rest.trim())?,
+            None if word.is_empty() => {}
+            None => self.answer(line)?,
+        }
+        Ok(ControlFlow::Continue(()))
+    }
+
     fn obey(&mut self, command: &str, argument: &str) -> Result<()> {
         match command {
             "clear" => (self.turns, self.attached) = Default::default(),
