@@ -20,7 +20,8 @@ use crate::{Error, Result};
 const MAX_RANKS: usize = 256;
 const LOCAL_VARIABLE: &str = "HANZO_ENGINE_LOCAL_WORLD_SIZE";
 const NO_NCCL_VARIABLE: &str = "HANZO_ENGINE_NO_NCCL";
-/// As Open MPI and MPICH name them.
+const NO_MPI_VARIABLE: &str = "HANZO_ENGINE_NO_MPI";
+/// As Open MPI and MPICH name them. Slurm sets the second too, also for tasks that are meant to work alone.
 const MPI_SIZE_VARIABLES: [&str; 2] = ["OMPI_COMM_WORLD_SIZE", "PMI_SIZE"];
 
 /// Several processes or GPUs, each of which holds a share of one model. They are its ranks.
@@ -74,6 +75,8 @@ impl Cluster {
     }
 
     /// One of a ring of processes that are joined by TCP, as a JSON file describes it.
+    ///
+    /// Off loopback it needs a secret, in the file or in `HANZO_ENGINE_RING_SECRET`.
     pub fn ring(config: impl AsRef<Path>) -> Result<Self> {
         RingConfig::read(config.as_ref()).map(Kind::Ring).map(Self::of)
     }
@@ -88,26 +91,51 @@ impl Cluster {
 
     /// The cluster that `RING_CONFIG`, `mpirun` or `HANZO_ENGINE_LOCAL_WORLD_SIZE` asks for, if any does.
     ///
-    /// `HANZO_ENGINE_SPLIT` chooses its split, and `HANZO_ENGINE_NO_NCCL=1` stands for `layers` there.
+    /// `HANZO_ENGINE_NO_MPI=1` declines the ranks that `mpirun` or Slurm offers, and so does `RING_CONFIG`.
+    /// `HANZO_ENGINE_SPLIT` chooses the split, and `HANZO_ENGINE_NO_NCCL=1` stands for `layers` there.
     pub fn from_env() -> Result<Option<Self>> {
-        let is_several = |count: &String| count != "1";
-        let local = variable(LOCAL_VARIABLE).filter(is_several).map(|count| {
-            let count = count.parse().map_err(|_| Error::argument(LOCAL_VARIABLE, "it must be a number"));
-            count.and_then(Self::local)
-        });
-        let mpi = MPI_SIZE_VARIABLES.into_iter().find_map(variable).filter(is_several).map(|_| Self::mpi());
-        let mut asked = [variable("RING_CONFIG").map(Self::ring), mpi, local].into_iter().flatten();
-        let Some(cluster) = asked.next().transpose()? else { return Ok(None) };
-        if asked.next().is_some() {
-            let reason = format!("use only one of RING_CONFIG, mpirun and {LOCAL_VARIABLE}");
-            return Err(Error::argument("cluster", reason));
-        }
-        let split = match variable(NO_NCCL_VARIABLE).as_deref() {
-            Some("1") if cluster.local_ranks() > 1 => Some(Split::Layers),
-            None | Some("0" | "1") => {
-                variable("HANZO_ENGINE_SPLIT").map(|split| split.parse()).transpose()?
+        Self::from_variables(variable)
+    }
+
+    pub(crate) fn from_variables(variable: impl Fn(&str) -> Option<String>) -> Result<Option<Self>> {
+        let is_on = |name| match variable(name).as_deref() {
+            None | Some("0") => Ok(false),
+            Some("1") => Ok(true),
+            Some(_) => Err(Error::argument(name, "it must be 0 or 1")),
+        };
+        let declines_mpi = is_on(NO_MPI_VARIABLE)?;
+        let mpi_size = MPI_SIZE_VARIABLES
+            .into_iter()
+            .find_map(|name| Some((name, variable(name)?.parse::<usize>().ok()?)))
+            .filter(|&(_, size)| size > 1 && !declines_mpi);
+        let refuse_mpi = |(name, size), reason: &str| {
+            let advice = format!("set {NO_MPI_VARIABLE}=1 for each process to run a whole model");
+            Error::argument(
+                "cluster",
+                format!("{name} is {size}, which asks for MPI, but {reason}; {advice}"),
+            )
+        };
+        let local_ranks = variable(LOCAL_VARIABLE).filter(|count| count != "1");
+
+        let cluster = match (variable("RING_CONFIG"), local_ranks, mpi_size) {
+            (None, None, None) => return Ok(None),
+            (Some(config), None, _) => Self::ring(config)?,
+            (Some(_), Some(_), _) => {
+                let reason = format!("use only one of RING_CONFIG and {LOCAL_VARIABLE}");
+                return Err(Error::argument("cluster", reason));
             }
-            Some(_) => return Err(Error::argument(NO_NCCL_VARIABLE, "it must be 0 or 1")),
+            (None, Some(count), None) => Self::local(
+                count.parse().map_err(|_| Error::argument(LOCAL_VARIABLE, "it must be a number"))?,
+            )?,
+            (None, Some(_), Some(size)) => {
+                return Err(refuse_mpi(size, &format!("that cannot be combined with {LOCAL_VARIABLE}")));
+            }
+            (None, None, Some(size)) => Self::mpi().map_err(|error| refuse_mpi(size, &error.to_string()))?,
+        };
+        let split = if is_on(NO_NCCL_VARIABLE)? && cluster.local_ranks() > 1 {
+            Some(Split::Layers)
+        } else {
+            variable("HANZO_ENGINE_SPLIT").map(|split| split.parse()).transpose()?
         };
         Ok(Some(Self { split, ..cluster }))
     }

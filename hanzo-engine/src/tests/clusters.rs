@@ -198,3 +198,46 @@ fn what_a_cluster_cannot_do_is_refused() {
         assert_fails(cluster(&config), words);
     }
 }
+
+/// Reading a config opens no socket and looks up no name, so these addresses are never contacted.
+#[test]
+fn a_ring_off_loopback_needs_a_secret() {
+    let config = |key: &str, host: &str, secret: &str| {
+        let mut config = json!({
+            "rank": 0, "world_size": 2, "master_port": 1, "port": 2, "right_port": 3, "secret": secret,
+        });
+        config[key] = host.into();
+        cluster(&config)
+    };
+    for key in ["master_ip", "right_ip"] {
+        for host in ["192.0.2.1", "2001:db8::1", "rank.invalid", "localhost.invalid", "::"] {
+            assert_fails(config(key, host, ""), "HANZO_ENGINE_RING_SECRET");
+            config(key, host, "tide").unwrap();
+        }
+        for host in ["127.0.0.1", "127.0.0.2", "::1", "localhost"] {
+            config(key, host, "").unwrap();
+        }
+    }
+    assert_fails(config("master_ip", "0.0.0.0", ""), "HANZO_ENGINE_RING_SECRET");
+}
+
+#[test]
+fn the_ranks_that_a_launcher_offers_can_be_declined() {
+    let under_slurm = |more: &[(&str, &str)]| {
+        Cluster::from_variables(|name| {
+            let mut variables = more.iter().chain(&[("PMI_SIZE", "4")]);
+            variables.find(|(own, _)| *own == name).map(|(_, value)| value.to_string())
+        })
+    };
+    let (declined, two_gpus) = (("HANZO_ENGINE_NO_MPI", "1"), ("HANZO_ENGINE_LOCAL_WORLD_SIZE", "2"));
+    assert!(under_slurm(&[declined]).unwrap().is_none());
+    assert_eq!(under_slurm(&[declined, two_gpus]).unwrap().unwrap().local_ranks(), 2);
+    assert_fails(under_slurm(&[]), "HANZO_ENGINE_NO_MPI=1");
+    assert_fails(under_slurm(&[two_gpus]), "HANZO_ENGINE_NO_MPI=1");
+    assert_fails(under_slurm(&[("HANZO_ENGINE_NO_MPI", "yes")]), "0 or 1");
+
+    let mut file = tempfile::NamedTempFile::new().unwrap();
+    write!(file, "{}", ring(2)[1]).unwrap();
+    let follower = under_slurm(&[("RING_CONFIG", file.path().to_str().unwrap())]).unwrap().unwrap();
+    assert!(!follower.is_leader());
+}

@@ -170,3 +170,5 @@ def test_the_environment_divides_a_command_s_model():
     assert "with layers 15 to 29" in complete(HANZO_ENGINE_LOCAL_WORLD_SIZE="2", HANZO_ENGINE_NO_NCCL="1").stderr
     assert "must be a number" in complete(HANZO_ENGINE_LOCAL_WORLD_SIZE="two").stderr
     assert "cannot read absent.json" in complete(RING_CONFIG="absent.json").stderr
+    alone = complete(PMI_SIZE="4", HANZO_ENGINE_NO_MPI="1")
+    assert alone.returncode == 0 and alone.stdout and "rank 0" not in alone.stderr

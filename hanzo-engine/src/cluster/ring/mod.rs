@@ -3,7 +3,7 @@
 mod greeting;
 mod socket;
 
-use std::net::{Ipv4Addr, Ipv6Addr, SocketAddr, TcpListener, TcpStream, ToSocketAddrs};
+use std::net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr, TcpListener, TcpStream, ToSocketAddrs};
 use std::path::Path;
 use std::time::{Duration, Instant};
 
@@ -17,6 +17,7 @@ use crate::format::file::read_text;
 use crate::monitor::Monitor;
 use crate::{Error, Result};
 
+const SECRET_VARIABLE: &str = "HANZO_ENGINE_RING_SECRET";
 /// How long ranks may take to be started.
 const GATHERING: Duration = Duration::from_secs(600);
 /// Once all have been, each is listening already.
@@ -63,7 +64,7 @@ impl RingConfig {
         let mut config: Self =
             serde_json::from_str(&read_text(path)?).map_err(|error| Error::file(path, error))?;
         if config.secret.0.is_empty() {
-            config.secret.0 = variable("HANZO_ENGINE_RING_SECRET").unwrap_or_default();
+            config.secret.0 = variable(SECRET_VARIABLE).unwrap_or_default();
         }
         let fault = if !(1..=MAX_RANKS).contains(&config.world_size) {
             format!("`world_size` must be between 1 and {MAX_RANKS}")
@@ -74,9 +75,29 @@ impl RingConfig {
         } else if config.rank > 0 && config.master_ip.is_none() {
             "every rank but 0 needs `master_ip`".into()
         } else {
+            config.check_secret()?;
             return Ok(config);
         };
         Err(Error::file(path, fault))
+    }
+
+    /// Whoever joins a ring sees its prompts and can change its answers, so only loopback may go without a secret.
+    fn check_secret(&self) -> Result<()> {
+        if !self.secret.0.is_empty() {
+            return Ok(());
+        }
+        // `0.0.0.0` is dialled as this machine, but as `master_ip` it also asks to listen on every interface.
+        let right_ip = self.right_ip.as_deref().filter(|host| *host != "0.0.0.0");
+        for (key, host) in [("master_ip", self.master_ip.as_deref()), ("right_ip", right_ip)] {
+            if let Some(host) = host.filter(|host| !is_loopback(host)) {
+                let reason = format!(
+                    "`{key}` is {host:.100}, and a ring off loopback needs a secret; \
+                     set {SECRET_VARIABLE} to the same value on every rank"
+                );
+                return Err(Error::argument("secret", reason));
+            }
+        }
+        Ok(())
     }
 
     pub fn connect(&self, monitor: &Monitor) -> Result<Links> {
@@ -122,14 +143,19 @@ impl RingConfig {
         Ok(link)
     }
 
-    /// On every interface, unless the leader is named by a loopback address.
-    fn listen(&self, port: u16) -> Result<TcpListener> {
+    /// Every interface is used only with a secret, and only if the leader is not named by a loopback address.
+    fn listening_address(&self, port: u16) -> SocketAddr {
         let master = self.master_ip.as_deref().and_then(|host| (host, port).to_socket_addrs().ok()?.min());
-        let address = match master {
+        match master {
             Some(master) if master.ip().is_loopback() => master,
+            _ if self.secret.0.is_empty() => (Ipv4Addr::LOCALHOST, port).into(),
             Some(SocketAddr::V6(_)) => (Ipv6Addr::UNSPECIFIED, port).into(),
             _ => (Ipv4Addr::UNSPECIFIED, port).into(),
-        };
+        }
+    }
+
+    fn listen(&self, port: u16) -> Result<TcpListener> {
+        let address = self.listening_address(port);
         TcpListener::bind(address)
             .and_then(|listener| listener.set_nonblocking(true).map(|()| listener))
             .map_err(|error| Error::Cluster(format!("cannot listen on {address}: {error}")))
@@ -175,5 +201,27 @@ impl RingConfig {
         };
         hello.check(self, |other| other == rank)?;
         Ok(Box::new(socket))
+    }
+}
+
+/// Judged by the name alone: what DNS answers now need not be what it answers when the host is dialled.
+fn is_loopback(host: &str) -> bool {
+    host.eq_ignore_ascii_case("localhost") || host.parse().is_ok_and(|address: IpAddr| address.is_loopback())
+}
+
+#[cfg(test)]
+mod tests {
+    use serde_json::json;
+
+    use super::*;
+
+    #[test]
+    fn a_leader_that_names_no_address_leaves_loopback_only_with_a_secret() {
+        let address_with = |secret: &str| {
+            let config = json!({"rank": 0, "world_size": 2, "master_port": 1, "port": 2, "right_port": 3, "secret": secret});
+            RingConfig::deserialize(config).unwrap().listening_address(2).ip()
+        };
+        assert!(address_with("").is_loopback());
+        assert!(address_with("tide").is_unspecified());
     }
 }
