@@ -133,6 +133,7 @@ impl Runner {
 
     fn follow_step(&mut self, group: &Group) -> Result<()> {
         let (step, images) = steps::receive(group, &*self.backends.outer)?;
+        self.check_files()?;
         self.grow_cache(step.counts)?;
         let mut pass = Pass::new(&self.backends, &step, &mut self.cache, images);
         let hidden = self.model.stack.hidden(&step.output_rows(), &mut pass)?;
