@@ -7,6 +7,7 @@ import json
 import os
 import re
 import shutil
+import signal
 import socket
 import subprocess
 import sys
@@ -38,6 +39,11 @@ STRICT_TEMPLATE = (
     "{% for m in messages %}{% if m.role == 'system' and not loop.first %}{{ raise_exception('no') }}{% endif %}"
     "{{ m.content }} {% endfor %}{{ reasoning_effort }}{{ mood }}{{ '<think>' if enable_thinking }}"
 )
+
+# A shell starts a background job with SIGINT ignored, and children inherit that, so no test could interrupt one. A
+# handler that does nothing is the same to this process, but its children start with the default.
+if signal.getsignal(signal.SIGINT) is signal.SIG_IGN:
+    signal.signal(signal.SIGINT, lambda *_: None)
 
 
 def tool_call(name, /, **arguments):
