@@ -8,7 +8,16 @@
 from ._async_runner import AsyncRunner
 from ._audio import Audio
 from ._gguf import GGUFMetadata, GGUFReader, is_gguf_file
-from ._jobs import GeneratedImage, ImageOptions, Segment, Speech, SpeechOptions, Transcription, TranscriptionOptions
+from ._jobs import (
+    GeneratedImage,
+    ImageOptions,
+    Segment,
+    Speech,
+    SpeechOptions,
+    Transcription,
+    TranscriptionOptions,
+    Word,
+)
 from ._loading import LoadOptions, ModelDType, Which
 from ._native import VERSION as __version__
 from ._options import ChatOptions, Conversation, SamplingOptions
@@ -87,6 +96,7 @@ __all__ = [
     "TranscriptionOptions",
     "Usage",
     "Which",
+    "Word",
     "__version__",
     "is_gguf_file",
     "propose_topology",

@@ -12,6 +12,7 @@ from typing import TYPE_CHECKING, Any, Literal, TypedDict
 from ._audio import Audio, Recording, audio_url
 from ._options import Job, check_keywords
 from ._responses import Record
+from .errors import InvalidRequestError
 
 if TYPE_CHECKING:
     import numpy
@@ -26,8 +27,10 @@ class TranscriptionOptions(TypedDict, total=False):
     prompt: str | None
     """A text that might have come before, to guide Whisper's spelling and style."""
     temperature: float | None
-    timestamps: bool | None
-    """Has Whisper time each phrase, as it always does in a recording of over 30 seconds."""
+    seed: int | None
+    """For the draws above temperature 0. By default it is the runner's, or else 0."""
+    timestamps: bool | Literal["segment", "word"] | None
+    """True or "segment" has Whisper time each phrase, as it always does beyond 30 seconds. "word" fills `words` too."""
     translate: bool | None
     """Has Whisper write in English, whatever is spoken."""
 
@@ -67,6 +70,14 @@ class Segment(Record, frozen=True):
     text: str
 
 
+class Word(Record, frozen=True):
+    """A word with its punctuation, and its times in seconds."""
+
+    start: float
+    end: float
+    text: str
+
+
 class Transcription(Record, frozen=True):
     """What was said in a recording. `srt` and `vtt` are its segments as subtitles."""
 
@@ -74,6 +85,8 @@ class Transcription(Record, frozen=True):
     language: str | None
     duration: float
     segments: list[Segment]
+    words: list[Word]
+    """It is empty without `timestamps="word"`."""
     srt: str
     vtt: str
 
@@ -113,9 +126,17 @@ class GeneratedImage:
 
 def transcription_job(audio: Recording, options: Mapping[str, Any]) -> Job:
     check_keywords(options, TranscriptionOptions)
-    own = {"file": audio_url(audio), "response_format": "verbose_json" if options.get("timestamps") else "json"}
-    route: Literal["translate", "transcribe"] = "translate" if options.get("translate") else "transcribe"
-    return Job(route, {**options, **own}, Transcription.model_validate_json)
+    fields = dict(options)
+    timestamps, translate = fields.pop("timestamps", None), fields.pop("translate", None)
+    if timestamps not in (None, False, True, "segment", "word"):
+        raise InvalidRequestError('invalid `timestamps`: it must be True, False, "segment" or "word"', "timestamps")
+    if translate not in (None, False, True):
+        raise InvalidRequestError("invalid `translate`: it must be True or False, and gives only English", "translate")
+    fields["file"] = audio_url(audio)
+    if timestamps:
+        fields["response_format"] = "verbose_json"
+        fields["timestamp_granularities"] = ["word" if timestamps == "word" else "segment"]
+    return Job("translate" if translate else "transcribe", fields, Transcription.model_validate_json)
 
 
 def speech_job(text: str, options: Mapping[str, Any]) -> Job:

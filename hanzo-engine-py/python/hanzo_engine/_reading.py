@@ -77,7 +77,7 @@ def embedding_job(inputs: Embeddable, options: Mapping[str, Any], model_dimensio
             vectors if is_single else vectors.reshape(len(listed), options.get("dimensions") or model_dimensions or 0)
         )
 
-    return Job("embed", {**options, "input": listed, "encoding_format": "base64"}, read)
+    return Job("embed", {**options, "input": listed, "encoding_format": "base64", "model_token_ids": True}, read)
 
 
 def rerank_job(query: str, documents: Iterable[str], top_n: int | None, truncate_sequence: bool) -> Job:

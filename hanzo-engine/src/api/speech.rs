@@ -1,14 +1,16 @@
 //! Transcribing and speaking. A long recording goes a window at a time, so other requests get turns in between.
 
 use super::stream::Kind;
-use super::{BlockingModel, Model, in_background};
+use super::{BlockingModel, Model};
 use crate::media::sound::{RATE, Recording, resampled};
 use crate::models::audio::dia::Dia;
 use crate::models::audio::voxtral::transcription_prompt;
 use crate::models::audio::whisper::{Heard, Whisper};
 use crate::request::Sampling;
+use crate::response::Word;
 use crate::{
-    AudioInput, Error, ModelKind, Result, Segment, Speech, SpeechRequest, Transcription, TranscriptionRequest,
+    AudioInput, Error, ModelKind, Result, Segment, Speech, SpeechRequest, Transcription,
+    TranscriptionRequest, preprocess,
 };
 
 const MAX_MINUTES: usize = 12 * 60;
@@ -26,18 +28,24 @@ impl Model {
     pub async fn transcribe(&self, request: impl Into<TranscriptionRequest>) -> Result<Transcription> {
         let mut request: TranscriptionRequest = request.into();
         self.check_transcription(&request)?;
+        request.timestamps |= request.word_timestamps;
         let (audio, mut transcription) = (request.audio.clone(), Transcription::default());
-        let mut recording = in_background(move || Recording::open(&audio, MAX_MINUTES)).await?;
+        let mut recording = preprocess(move || Recording::open(&audio, MAX_MINUTES)).await??;
         loop {
             let (start, heard) = (recording.position() as f64 / RATE as f64, self.hear(recording, request));
-            let (segments, len, language);
-            (recording, request, Heard { segments, len, language }) = heard.await?;
+            let (segments, words, len, language, settles_language);
+            (recording, request, Heard { segments, words, len, language, settles_language }) = heard.await?;
             if len == 0 {
-                let (text, language) = (transcription.text.trim().into(), request.language);
+                let (text, language) =
+                    (transcription.text.trim().into(), request.language.or(transcription.language));
                 return Ok(Transcription { text, language, duration: start, ..transcription });
             }
             recording.skip(len);
-            request.language = request.language.or(language);
+            if settles_language {
+                request.language = language;
+            } else {
+                transcription.language = transcription.language.or(language);
+            }
             for segment in segments.into_iter().filter(|segment| !segment.text.trim().is_empty()) {
                 transcription.text += &segment.text;
                 transcription.segments.push(Segment {
@@ -45,6 +53,9 @@ impl Model {
                     end: start + segment.end,
                     text: segment.text.trim().into(),
                 });
+            }
+            for word in words {
+                transcription.words.push(Word { start: start + word.start, end: start + word.end, ..word });
             }
         }
     }
@@ -63,6 +74,9 @@ impl Model {
             }
             ModelKind::Audio if request.translates => {
                 Err(self.kind().cannot("translate a recording but in a chat"))
+            }
+            ModelKind::Audio if request.word_timestamps => {
+                Err(Error::argument("word_timestamps", "only Whisper times words"))
             }
             kind if kind.transcribes() => request.validate(),
             kind => Err(kind.cannot("transcribe")),
@@ -86,9 +100,10 @@ impl Model {
             });
             return job.await;
         }
-        let (samples, recording) =
-            in_background(move || Ok((up_to_a_pause(recording.peek(CHAT_WINDOW + 1)?).to_vec(), recording)))
-                .await?;
+        let next_window = move || -> Result<_> {
+            Ok((up_to_a_pause(recording.peek(CHAT_WINDOW + 1)?).to_vec(), recording))
+        };
+        let (samples, recording) = preprocess(next_window).await??;
         if let Some(heard) = silence(&samples) {
             return Ok((recording, request, heard));
         }
@@ -98,7 +113,7 @@ impl Model {
             temperature,
             top_k: Some(0),
             top_p: Some(1.0),
-            seed: Some(0),
+            seed: Some(request.seed),
             max_tokens,
             ..Sampling::default()
         };
@@ -122,8 +137,7 @@ impl Model {
             request,
             Heard {
                 segments: vec![Segment { start: 0.0, end: len as f64 / RATE as f64, text }],
-                len,
-                language: None,
+                ..Heard::nothing(len)
             },
         ))
     }
@@ -150,11 +164,7 @@ impl Speech {
 }
 
 fn silence(samples: &[f32]) -> Option<Heard> {
-    samples.iter().all(|sample| sample.abs() < SILENCE).then_some(Heard {
-        segments: Vec::new(),
-        len: samples.len(),
-        language: None,
-    })
+    samples.iter().all(|sample| sample.abs() < SILENCE).then(|| Heard::nothing(samples.len()))
 }
 
 fn up_to_a_pause(samples: &[f32]) -> &[f32] {

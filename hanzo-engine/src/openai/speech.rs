@@ -1,7 +1,10 @@
 //! `/v1/audio/speech`.
 
+pub(super) mod foreign;
+
 use schemars::JsonSchema;
 use serde::Deserialize;
+use serde_json::{Map, Value};
 
 use super::fields::{seed, unsupported};
 use super::{ApiError, Document, set};
@@ -30,10 +33,9 @@ pub struct AudioSpeechRequest {
     max_seconds: Option<f64>,
     /// Only 1.
     speed: Option<f64>,
+    #[serde(flatten)]
     #[schemars(skip)]
-    instructions: Option<String>,
-    #[schemars(skip)]
-    stream_format: Option<String>,
+    other_fields: Map<String, Value>,
 }
 
 #[derive(Clone, Copy, Deserialize, JsonSchema)]
@@ -53,11 +55,8 @@ impl AudioSpeechRequest {
 
     /// What it asks of the model.
     pub fn to_request(&self) -> Result<SpeechRequest, ApiError> {
-        unsupported([
-            ("speed", self.speed.is_some_and(|speed| speed != 1.0), "the model has one speed"),
-            ("instructions", self.instructions.iter().any(|text| !text.is_empty()), "the model takes none"),
-            ("stream_format", self.stream_format.iter().any(|kind| kind != "audio"), "it must be `audio`"),
-        ])?;
+        unsupported([("speed", self.speed.is_some_and(|speed| speed != 1.0), "the model has one speed")])?;
+        foreign::refuse(&self.other_fields, foreign::OF_SPEECH)?;
         let seed = seed(self.seed)?.or(self.voice.as_deref().map(seed_of_voice));
         let mut request = set(SpeechRequest::new(&self.input), seed, SpeechRequest::with_seed);
         request = set(request, self.temperature, SpeechRequest::with_temperature);

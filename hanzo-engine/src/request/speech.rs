@@ -13,7 +13,9 @@ pub struct TranscriptionRequest {
     pub(crate) language: Option<String>,
     pub(crate) prompt: Option<String>,
     pub(crate) temperature: f64,
+    pub(crate) seed: u64,
     pub(crate) timestamps: bool,
+    pub(crate) word_timestamps: bool,
     pub(crate) translates: bool,
 }
 
@@ -34,7 +36,16 @@ pub struct SpeechRequest {
 impl TranscriptionRequest {
     /// The language is detected, and the likeliest words are taken.
     pub fn new(audio: AudioInput) -> Self {
-        Self { audio, language: None, prompt: None, temperature: 0.0, timestamps: false, translates: false }
+        Self {
+            audio,
+            language: None,
+            prompt: None,
+            temperature: 0.0,
+            seed: 0,
+            timestamps: false,
+            word_timestamps: false,
+            translates: false,
+        }
     }
 
     /// Names the language that is spoken by its code, such as `en`.
@@ -47,14 +58,26 @@ impl TranscriptionRequest {
         Self { prompt: Some(text.to_string()).filter(|text| !text.trim().is_empty()), ..self }
     }
 
-    /// Draws the words at this temperature, from 0 to 2, always with the same seed.
+    /// Draws the words at this temperature, from 0 to 2.
+    ///
+    /// Whisper decodes a window again at higher ones, up to 1, while its text is repetitive or improbable.
     pub fn with_temperature(self, temperature: f64) -> Self {
         Self { temperature, ..self }
+    }
+
+    /// Seeds the draws above temperature 0. The default is 0, so a recording always gives the same text.
+    pub fn with_seed(self, seed: u64) -> Self {
+        Self { seed, ..self }
     }
 
     /// Has Whisper time each phrase, as it always does in a recording of over 30 seconds.
     pub fn with_timestamps(self, timestamps: bool) -> Self {
         Self { timestamps, ..self }
+    }
+
+    /// Has Whisper time each word as well as each phrase, in [`Transcription::words`](crate::Transcription::words).
+    pub fn with_word_timestamps(self, word_timestamps: bool) -> Self {
+        Self { word_timestamps, ..self }
     }
 
     /// Has Whisper write in English, whatever is spoken.

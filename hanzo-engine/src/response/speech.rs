@@ -14,6 +14,8 @@ pub struct Transcription {
     pub duration: f64,
     /// The same text in timed parts: Whisper's phrases if it timed them, and otherwise up to 30 seconds each.
     pub segments: Vec<Segment>,
+    /// The same text word by word, if word timestamps were asked for.
+    pub words: Vec<Word>,
 }
 
 /// A part of a [`Transcription`].
@@ -25,6 +27,18 @@ pub struct Segment {
     /// In seconds from the start of the recording.
     pub end: f64,
     /// What was said.
+    pub text: String,
+}
+
+/// A word of a [`Transcription`]. In a language that is written without spaces, it is a few characters.
+#[derive(Clone, Debug, PartialEq, serde::Serialize)]
+#[non_exhaustive]
+pub struct Word {
+    /// In seconds from the start of the recording.
+    pub start: f64,
+    /// In seconds from the start of the recording.
+    pub end: f64,
+    /// The word with its punctuation, and no space around it.
     pub text: String,
 }
 

@@ -76,9 +76,78 @@ fn request_for(case: &Value) -> TranscriptionRequest {
     case["language"].as_str().into_iter().fold(request, TranscriptionRequest::with_language)
 }
 
+fn real_whisper() -> BlockingModel {
+    builder(REAL_WHISPER).with_dtype(ModelDType::F32).build_blocking().unwrap()
+}
+
+/// A sum of white noises, each of which changes half as often as the last. The reference script makes the same.
+fn pink_noise(volume: f64, seconds: usize) -> Vec<f32> {
+    const OCTAVES: usize = 10;
+    let mut sums = vec![0.0; seconds * RATE];
+    for octave in 0..OCTAVES {
+        let mut random = Random::new(&format!("octave {octave}"));
+        for run in sums.chunks_mut(1 << octave) {
+            let level = random.below(256) as f64 / 127.5 - 1.0;
+            for sum in run {
+                *sum += level;
+            }
+        }
+    }
+    sums.into_iter().map(|sum| (volume * sum / OCTAVES as f64) as f32).collect()
+}
+
+#[test]
+fn noise_has_no_words_as_in_faster_whisper() {
+    let model = real_whisper();
+    for case in items(&expected("speech/decoding")["noises"]) {
+        let request =
+            TranscriptionRequest::new(audio(pink_noise(typed(&case["volume"]), typed(&case["seconds"]))));
+        let ours = model.transcribe(request.with_timestamps(case["seconds"] == 30)).unwrap();
+        assert_eq!((json!(ours.text), ours.language), (case["text"].clone(), None), "{case}");
+    }
+}
+
+#[test]
+fn noise_decides_no_language() {
+    let samples = [pink_noise(0.03, 30), DECODED["spanish.mp3"].clone()].concat();
+    let ours = real_whisper().transcribe(audio(samples)).unwrap();
+    assert_eq!(ours.language.as_deref(), Some("es"));
+    assert_eq!(ours.text, expected("speech/recordings")["transcripts"][4]["text"]);
+}
+
+#[test]
+fn a_loop_is_decoded_again_and_always_gives_the_same_text() {
+    let theirs = &expected("speech/decoding")["refusal"];
+    assert!(typed::<usize>(&theirs["greedy_words"]) > 100, "this recording no longer makes Whisper loop");
+    let model = real_whisper();
+    let [ours, again] =
+        [(); 2].map(|()| model.transcribe(AudioInput::from_path(path_of("refusal.ogg"))).unwrap());
+    assert_eq!(ours, again);
+    // The draws differ from faster-whisper's, so only the start and the length of the text can be compared.
+    for text in [&ours.text, theirs["with_fallback"].as_str().unwrap()] {
+        let words = Vec::from_iter(text.split_whitespace());
+        assert!(text.starts_with("No") && (6..25).contains(&words.len()), "{text}");
+    }
+}
+
+#[test]
+fn words_are_timed_as_transformers_times_them() {
+    let model = real_whisper();
+    for case in items(&expected("speech/decoding")["timed"]) {
+        let ours = model.transcribe(request_for(case).with_word_timestamps(true)).unwrap();
+        let theirs: Vec<(f64, f64, String)> = typed(&case["words"]);
+        assert!(ours.words.iter().map(|word| &word.text).eq(theirs.iter().map(|word| &word.2)), "{ours:?}");
+        for (word, (start, end, _)) in ours.words.iter().zip(theirs) {
+            // Our decoder and resampler are not FFmpeg's and soxr's, which may move a boundary by one frame.
+            let error = (word.start - start).abs().max((word.end - end).abs());
+            assert!(error < 0.021, "{word:?} should be from {start} to {end} in {}", case["parts"]);
+        }
+    }
+}
+
 #[test]
 fn the_real_model_writes_what_transformers_writes() {
-    let model = builder(REAL_WHISPER).with_dtype(ModelDType::F32).build_blocking().unwrap();
+    let model = real_whisper();
     let mut faults = Vec::new();
     for case in items(&expected("speech/recordings")["transcripts"]) {
         let ours = model.transcribe(request_for(case)).unwrap();
@@ -119,6 +188,15 @@ fn a_tiny_model_writes_what_transformers_writes_on_every_target() {
         }
     }
     assert!(faults.is_empty(), "{faults:#?}");
+}
+
+#[test]
+fn the_seed_decides_the_draws() {
+    let (model, tone) = (tiny_whisper(), TranscriptionRequest::new(audio(whistle(300.0, 12_000))));
+    let [first, again, other] =
+        [1, 1, 2].map(|seed| model.transcribe(tone.clone().with_temperature(2.0).with_seed(seed)).unwrap());
+    assert_eq!(first, again);
+    assert_ne!(first, other);
 }
 
 #[test]
@@ -233,6 +311,7 @@ fn what_cannot_be_heard_is_refused_with_a_reason() {
         (AudioInput::from_path(path_of("absent.wav")).into(), "absent.wav"),
         (tone.clone().with_language("fr"), "knows only: de, en"),
         (tone.clone().with_language("English"), "a code such as"),
+        (tone.clone().with_word_timestamps(true), "no `alignment_heads`"),
         (tone.with_temperature(f64::NAN), "between 0 and 2"),
     ];
     let faults =

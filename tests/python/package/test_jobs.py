@@ -15,6 +15,12 @@ def test_a_path_bytes_and_samples_are_transcribed():
         assert runner.kind() == "transcription" and "to the park" in str(heard) and heard.language == "en"
         assert heard.segments[0].text in heard.srt and heard.vtt.startswith("WEBVTT")
         assert runner.transcribe(RECORDING.read_bytes(), timestamps=True) == heard
+        words = runner.transcribe(RECORDING, timestamps="word").words
+        assert [word.text for word in words] == heard.text.split() and heard.words == []
+        assert words[0].start < words[0].end < words[-1].start < words[-1].end <= heard.duration
+        for option, value in [("timestamps", "letter"), ("translate", "de")]:
+            with pytest.raises(InvalidRequestError, match=f"`{option}`"):
+                runner.transcribe(RECORDING, **{option: value})
         quiet = runner.transcribe(Audio(np.zeros(66150, np.int16), 44100))
         assert (quiet.text, quiet.duration) == ("", 1.5)
         for audio, words in [(Audio(np.zeros((9, 2)), 8000), "one row"), ([0.0], "must be a path"), ("none", "none")]:

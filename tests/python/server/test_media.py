@@ -2,6 +2,7 @@
 
 import base64
 import io
+import itertools
 import json
 import urllib.request
 import wave
@@ -24,6 +25,7 @@ from support import (
 
 IMAGES, SPEECH, TRANSCRIPTIONS = "/v1/images/generations", "/v1/audio/speech", "/v1/audio/transcriptions"
 SAID = "to the park"
+WORDS = {"response_format": "verbose_json", "timestamp_granularities": ["word"]}
 HAT = {"prompt": "a red hat", "size": "64x48", "seed": 7}
 
 
@@ -52,6 +54,15 @@ def test_the_sdk_transcribes_in_every_format(client):
     assert client.audio.translations.create(model="default", file=spanish).text not in ("", heard)
 
 
+def test_the_sdk_gets_words_and_may_send_other_servers_defaults(client):
+    defaults = {"top_p": 1.0, "use_beam_search": False, "n": 1, "temperature_inc": 0.2, "seed": 3}
+    full = client.audio.transcriptions.create(
+        model="default", file=RECORDING, chunking_strategy="auto", stream=False, extra_body=defaults, **WORDS
+    )
+    assert [word.word for word in full.words] == full.text.split() and SAID in full.text
+    assert all(word.start <= word.end <= after.start for word, after in itertools.pairwise(full.words))
+
+
 def test_an_upload_may_be_large_and_silence_gives_no_words(client):
     with wave.open(file := io.BytesIO(), "wb") as sound:
         sound.setparams((2, 2, 48000, 0, "NONE", ""))
@@ -67,7 +78,15 @@ def test_an_upload_may_be_large_and_silence_gives_no_words(client):
         ({"language": "english"}, "language", "code"),
         ({"temperature": "hot"}, "temperature", "hot"),
         ({"response_format": "xml"}, "response_format", "srt"),
-        ({"timestamp_granularities": ["word"]}, "timestamp_granularities", "segments"),
+        ({"timestamp_granularities": ["word"]}, "timestamp_granularities", "verbose_json"),
+        (WORDS | {"timestamp_granularities": ["letter"]}, "timestamp_granularities[0]", "`word`"),
+        (WORDS | {"model": "voxtral"}, "timestamp_granularities", "only Whisper"),
+        ({"include": ["logprobs"]}, "include", "logprobs"),
+        ({"known_speaker_names": ["Ada"]}, "known_speaker_names", "speakers"),
+        ({"chunking_strategy": {"type": "server_vad"}}, "chunking_strategy", "voice detector"),
+        ({"extra_body": {"hotwords": "Brest"}}, "hotwords", "`prompt`"),
+        ({"extra_body": {"repetition_penalty": 1.3}}, "repetition_penalty", "`temperature`"),
+        ({"extra_body": {"to_language": "de"}}, "to_language", "translations"),
         ({"stream": True}, "stream", "whole"),
         ({"model": MODEL}, "model", "cannot transcribe"),
     ],
@@ -86,6 +105,9 @@ def test_a_bad_form_names_its_field(client, fields, param, words):
         (SPEECH, {"input": " "}, "input", "no text"),
         (SPEECH, {"input": "Hi", "response_format": "mp3"}, "response_format", "wav"),
         (SPEECH, {"input": "Hi", "speed": 2}, "speed", "one speed"),
+        (SPEECH, {"input": "Hi", "instructions": "Whisper it."}, "instructions", "takes none"),
+        (SPEECH, {"input": "Hi", "ref_audio": "data:;base64,AA=="}, "ref_audio", "cloned"),
+        (SPEECH, {"input": "Hi", "max_new_tokens": 9}, "max_new_tokens", "`max_seconds`"),
         (IMAGES, HAT | {"size": "big"}, "size", "1024x768"),
         (IMAGES, HAT | {"size": "4096x4096"}, "size", "2048"),
         (IMAGES, HAT | {"n": 11, "stream": True}, "n", "10"),
@@ -153,7 +175,10 @@ def test_chats_go_on_during_long_jobs_which_end_when_their_clients_leave(server)
 
 
 def test_the_commands_transcribe_speak_and_draw(tiny, tmp_path):
-    assert SAID in json.loads(run("transcribe", WHISPER, "-a", RECORDING, "--output-format=json").stdout)["text"]
+    transcribe = ["transcribe", WHISPER, "-a", RECORDING, "--word-timestamps"]
+    heard = json.loads(run(*transcribe, "--output-format=json").stdout)
+    assert SAID in heard["text"] and [word["text"] for word in heard["words"]] == heard["text"].split()
+    assert "--output-format json" in run(*transcribe).stderr
 
     speak = ["speak", tiny["dia"], "--dac-model-id", tiny["dac"], "-p", "Hello", "--seed=1", "--max-seconds=0.05"]
     assert run(*speak, "-o", tmp_path / "a.wav").returncode == 0

@@ -28,6 +28,9 @@ pub struct Transcribe {
     /// Have Whisper write in English, whatever is spoken
     #[arg(long)]
     translate: bool,
+    /// Have Whisper time each word; it needs --output-format json
+    #[arg(long)]
+    word_timestamps: bool,
     #[command(flatten)]
     load: LoadArgs,
 }
@@ -70,8 +73,13 @@ pub struct Speak {
 
 impl Transcribe {
     pub fn run(self) -> Result<()> {
+        ensure!(
+            !self.word_timestamps || self.output_format == Format::Json,
+            "only JSON holds the times of words; add --output-format json"
+        );
         let mut request = TranscriptionRequest::new(recording(&self.audio))
             .with_timestamps(self.output_format != Format::Text)
+            .with_word_timestamps(self.word_timestamps)
             .with_translation(self.translate);
         request = set(request, self.language, TranscriptionRequest::with_language);
         request = set(request, self.prompt, TranscriptionRequest::with_prompt);

@@ -58,6 +58,17 @@ impl Translator {
 
     /// Adds the same rows to each stream, and returns each one's last hidden state.
     pub fn advance(&self, draft: &mut Draft, rows: Tensor<2>, backend: &dyn Backend) -> Result<Tensor<2>> {
+        self.advance_observed(draft, rows, backend, |_| {})
+    }
+
+    /// Like [`Self::advance`], and shows `observe` the input of each layer's cross-attention in turn.
+    pub fn advance_observed(
+        &self,
+        draft: &mut Draft,
+        rows: Tensor<2>,
+        backend: &dyn Backend,
+        mut observe: impl FnMut(&Tensor<2>),
+    ) -> Result<Tensor<2>> {
         let (Draft { states, pages, streams, len: start }, [len, _]) = (draft, rows.dims());
         let spans = Vec::from_iter(pages.chunks(pages.len() / *streams).map(|pages| Span {
             start: *start,
@@ -73,7 +84,9 @@ impl Translator {
                 (&mut **cache, self.heads.dim, self.scoring, angles.as_ref());
             let mut view = View { backend, cache, spans: &spans, reads: None, head_dim, scoring, angles };
             x = blocks.attend(blocks.attention_norm.forward(x.clone(), backend), &mut view) + x;
-            x = cross.forward(cross_norm.forward(x.clone(), backend), memories, backend) + x;
+            let cross_input = cross_norm.forward(x.clone(), backend);
+            observe(&cross_input);
+            x = cross.forward(cross_input, memories, backend) + x;
             x = blocks.feed_forward.forward(blocks.feed_forward_norm.forward(x.clone(), backend), backend)?
                 + x;
         }

@@ -21,11 +21,12 @@ pub(super) struct Rules {
     #[serde(rename = "prev_sot_token_id")]
     pub earlier: Option<u32>,
     #[serde(rename = "lang_to_id")]
-    pub languages: BTreeMap<String, u32>,
+    languages: BTreeMap<String, u32>,
     task_to_id: BTreeMap<String, u32>,
     suppress_tokens: Vec<u32>,
     begin_suppress_tokens: Vec<u32>,
     max_initial_timestamp_index: Option<u32>,
+    pub alignment_heads: Vec<[usize; 2]>,
 }
 
 /// Some of a window's tokens, and the times that are stated for them.
@@ -45,6 +46,20 @@ impl Rules {
                 Err(Error::InvalidModel("its generation config names tokens that it does not have".into()))
             }
         }
+    }
+
+    /// The likeliest language and its share of all the languages' probability, from the start token's logits.
+    pub fn detect_language(&self, logits: &[f32]) -> (&str, f32) {
+        let of_languages = Vec::from_iter(self.languages.values().map(|&token| logits[token as usize]));
+        match self.languages.keys().zip(&of_languages).max_by(|(_, a), (_, b)| a.total_cmp(b)) {
+            Some((token, logit)) => (code_of(token), (logit - log_sum_exp(&of_languages)).exp()),
+            None => ("en", 1.0),
+        }
+    }
+
+    /// From the start token's logits. In every Whisper vocabulary, the no-speech token precedes `<|notimestamps|>`.
+    pub fn no_speech_probability(&self, logits: &[f32]) -> f32 {
+        (logits[self.untimed as usize - 1] - log_sum_exp(logits)).exp()
     }
 
     /// Those that follow the start token.
@@ -129,7 +144,7 @@ impl Rules {
     }
 }
 
-pub(super) fn code_of(token: &str) -> &str {
+fn code_of(token: &str) -> &str {
     token.trim_matches(['<', '|', '>'])
 }
 
