@@ -54,6 +54,10 @@ struct Block {
     #[serde(default)]
     content: Value,
     is_error: Option<bool>,
+    title: Option<String>,
+    context: Option<String>,
+    #[serde(default)]
+    citations: Value,
 }
 
 pub(super) fn to_chat(
@@ -61,16 +65,9 @@ pub(super) fn to_chat(
     turns: &[Turn],
     access: &MediaAccess,
 ) -> Result<RequestBuilder, ApiError> {
-    match turns.last().map(|last| &last.role) {
-        None => return Err(ApiError::invalid("messages", "there must be at least one")),
-        Some(Speaker::Assistant) => {
-            return Err(ApiError::invalid(
-                "messages",
-                "the last one cannot be the assistant's; prefill is not supported",
-            ));
-        }
-        Some(_) => {}
-    }
+    let Some(last) = turns.last() else {
+        return Err(ApiError::invalid("messages", "there must be at least one"));
+    };
     let mut reader = Reader { history: History::default(), access };
     system.map(|content| reader.add(content, &TextMessageRole::System, "system")).transpose()?;
     for (index, Turn { role, content }) in turns.iter().enumerate() {
@@ -81,7 +78,10 @@ pub(super) fn to_chat(
         };
         reader.add(content, &role, &format!("messages[{index}].content"))?;
     }
-    Ok(reader.history.into_chat())
+    let chat = reader.history.into_chat();
+    // An assistant's message that ends with the result of one of the engine's tools has no text to continue.
+    let ends_with_assistant = chat.input.messages.last().is_some_and(|message| message.role == "assistant");
+    Ok(chat.continue_final_message(last.role == Speaker::Assistant && ends_with_assistant))
 }
 
 struct Reader<'a> {
@@ -117,7 +117,17 @@ impl Reader<'_> {
     fn add_block(&mut self, block: Block, role: &TextMessageRole, place: &str) -> Result<(), ApiError> {
         match &*block.r#type {
             "text" => self.add_text(&required(block.text, place, "text")?, role),
+            "document" if block.citations["enabled"] == true => {
+                let error = ApiError::invalid(
+                    &format!("{place}.citations"),
+                    "documents are not cited; ask for quotes",
+                );
+                return Err(error.with_code("unsupported_parameter"));
+            }
             "document" if block.source["type"] == "text" => {
+                for heading in [&block.title, &block.context].into_iter().flatten() {
+                    self.add_text(heading, role);
+                }
                 self.add_text(required(block.source["data"].as_str(), place, "source.data")?, role);
             }
             "image" => {

@@ -1,6 +1,7 @@
 //! Anthropic's Messages API in and out, with no HTTP. It shares [`parse`](crate::openai::parse), its replies and its
 //! errors with [`openai`](crate::openai).
 
+mod context;
 mod input;
 mod output;
 mod tools;
@@ -9,16 +10,19 @@ use input::{Content, Turn};
 use output::Output;
 use schemars::JsonSchema;
 use serde::Deserialize;
-use serde_json::{Value, json};
+use serde_json::{Map, Value, json};
 use tools::{Choice, Definition};
 
-use crate::openai::fields::{Effort, at_least_one, hosted, request, set_effort, unsupported};
-use crate::openai::{ApiError, MediaAccess, Reply, blocks, set};
+use crate::openai::fields::{
+    Effort, at_least_one, hosted, request, set_effort, set_template_variables, unsupported,
+};
+use crate::openai::{ApiError, CONTEXT_LENGTH_EXCEEDED, MediaAccess, Reply, blocks, foreign, set};
 use crate::{Constraint, Error, Model, Request, RequestBuilder, StopTokens, Toolbox};
 
 request! {
-    /// The body of `/v1/messages` and `/v1/messages/count_tokens`. Unknown fields, such as `cache_control`, are ignored.
+    /// The body of `/v1/messages` and `/v1/messages/count_tokens`. Unknown fields are ignored, unless they change the output in other servers.
     struct MessagesRequest {
+        /// If the last one is the assistant's, the answer goes on from it.
         messages: Vec<Turn>,
         system: Option<Content>,
         stop_sequences: Option<Vec<String>>,
@@ -27,6 +31,10 @@ request! {
         /// It is off unless this is given.
         thinking: Option<Thinking>,
         output_config: Option<OutputConfig>,
+        /// Of its `edits`, only `clear_thinking`.
+        context_management: Option<Value>,
+        /// More variables for the chat template.
+        chat_template_kwargs: Option<Map<String, Value>>,
         #[schemars(skip)]
         output_format: Option<Format>,
         #[schemars(skip)]
@@ -66,19 +74,31 @@ struct Format {
 impl MessagesRequest {
     /// The same request in the library's own terms.
     pub fn to_chat(&self) -> Result<RequestBuilder, ApiError> {
+        self.other_fields.refuse(&[foreign::MESSAGES, foreign::GENERATION])?;
         let has_servers = self.mcp_servers.as_ref().is_some_and(|servers| !servers.is_empty());
         unsupported([(
             "mcp_servers",
             has_servers,
             "only the operator names them, with --mcp-client-config",
         )])?;
-        let chat = input::to_chat(self.system.as_ref(), &self.messages, &self.media_access)?;
+        let mut chat = input::to_chat(self.system.as_ref(), &self.messages, &self.media_access)?;
+        if let Some(settings) = &self.context_management {
+            context::apply_edits(settings, &mut chat.input.messages)?;
+        }
+        let chat = set_template_variables(chat, self.chat_template_kwargs.as_ref());
         let chat = tools::apply(chat, self.tools.as_deref().unwrap_or_default(), self.tool_choice.as_ref())?;
         let mut chat = self.sampling().apply(self.with_thinking(chat).with_toolbox(self.toolbox.clone()))?;
         chat = set(chat, at_least_one("max_tokens", self.max_tokens)?, Request::set_sampler_max_len);
-        chat = set(chat, self.stop_sequences.clone().map(StopTokens::Seqs), Request::set_sampler_stop_toks);
+        if let Some(stops) = &self.stop_sequences {
+            let stops = [&chat.sampling.stop_strings[..], stops].concat();
+            chat = chat.set_sampler_stop_toks(StopTokens::Seqs(stops));
+        }
         let format = self.output_config.as_ref().and_then(|config| config.format.as_ref());
         let schema = format.or(self.output_format.as_ref()).map(|format| format.schema.clone());
+        if schema.is_some() && (self.grammar.is_some() || self.response_format.is_some()) {
+            let reason = "it cannot be given with `grammar` or `response_format`";
+            return Err(ApiError::invalid("output_config.format", reason));
+        }
         Ok(set(chat, schema.map(Constraint::JsonSchema), Request::set_constraint))
     }
 
@@ -116,10 +136,10 @@ impl MessagesRequest {
                 400u16,
                 format!("prompt is too long: {tokens} tokens > {} maximum", context - 1),
             )
-            .with_code("context_length_exceeded"),
-            error => self
-                .explain(error)
+            .with_code(CONTEXT_LENGTH_EXCEEDED),
+            error => self.explainer()(error)
                 .renaming("prompt", "messages")
+                .renaming("continue_final_message", "messages")
                 .renaming("stop", "stop_sequences")
                 .renaming("response_format", "output_config.format")
                 .renaming("web_search_options", "tools"),

@@ -7,6 +7,7 @@ use serde_json::{Map, Value, json};
 use super::error_json;
 use crate::openai::blocks::{Block, Dialect, Ending, merged};
 use crate::openai::{ApiError, new_id};
+use crate::text::reply::replace_lone_surrogates;
 use crate::{Citation, FinishReason, ToolCallResponse, ToolRun};
 
 pub(super) struct Output {
@@ -75,6 +76,10 @@ impl Dialect for Output {
         events
     }
 
+    fn heartbeat(&mut self, _: Option<&Block>) -> Vec<Value> {
+        vec![json!({"type": "ping"})]
+    }
+
     fn end(&mut self, Ending { reason, stop_sequence, usage, .. }: &Ending) -> (Vec<Value>, String) {
         let reason = match reason {
             FinishReason::Length => "max_tokens",
@@ -121,7 +126,8 @@ fn block_of(block: &Block) -> Value {
 
 /// Arguments that are not a whole object give an empty input.
 fn use_of(kind: &str, call: &ToolCallResponse) -> Value {
-    let input: Map<String, Value> = serde_json::from_str(&call.function.arguments).unwrap_or_default();
+    let arguments = replace_lone_surrogates(&call.function.arguments);
+    let input: Map<String, Value> = serde_json::from_str(&arguments).unwrap_or_default();
     json!({"type": kind, "id": call.id, "name": call.function.name, "input": input})
 }
 

@@ -17,6 +17,8 @@ pub(super) struct Definition {
     name: Option<String>,
     description: Option<String>,
     input_schema: Option<Value>,
+    /// The model is shown them as the schema's `examples`.
+    input_examples: Option<Vec<Value>>,
     /// Hold the input to the schema even when the model is free not to call a tool.
     strict: Option<bool>,
     max_uses: Option<usize>,
@@ -80,11 +82,11 @@ impl Definition {
     fn to_tool(&self, place: &str) -> Result<Tool, ApiError> {
         let tool =
             Tool::new(required(self.name.as_ref(), place, "name")?).with_strict(self.strict == Some(true));
-        Ok(set(
-            set(tool, self.description.as_ref(), Tool::with_description),
-            self.input_schema.clone(),
-            Tool::with_parameters,
-        ))
+        let mut schema = self.input_schema.clone();
+        if let (Some(Value::Object(schema)), Some(examples)) = (&mut schema, &self.input_examples) {
+            schema.insert("examples".into(), examples.clone().into());
+        }
+        Ok(set(set(tool, self.description.as_ref(), Tool::with_description), schema, Tool::with_parameters))
     }
 
     fn to_search(&self) -> WebSearchOptions {

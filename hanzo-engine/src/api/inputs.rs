@@ -6,7 +6,7 @@ use super::prepare::GENEROUS_TOKEN_BYTES;
 use crate::request::{Input, Inputs};
 use crate::runner::Reading;
 use crate::step::Outline;
-use crate::{Error, Result, Tokenizer};
+use crate::{Error, RerankRequest, Result, Tokenizer, cancel};
 
 /// Fewer inputs than this are not worth a thread.
 const INPUTS_PER_THREAD: usize = 64;
@@ -60,10 +60,19 @@ impl Reader {
         })
     }
 
-    pub fn encode_against(&self, query: &str, documents: &[String], truncate: bool) -> Result<Vec<Encoded>> {
-        let query = self.words(query, false)?;
-        self.in_parallel(documents, |index, document| {
-            self.framed(index, &query, Some(&self.words(document, false)?), truncate)
+    /// Encodes the query with each document.
+    pub fn encode_pairs(&self, request: &RerankRequest) -> Result<Vec<Encoded>> {
+        let document_limit = request.max_tokens_per_doc.unwrap_or(usize::MAX);
+        if document_limit == 0 {
+            return Err(Error::argument("max_tokens_per_doc", "it must be at least 1"));
+        }
+        let query = self.words(&request.query, false)?;
+        self.in_parallel(&request.documents, |index, document| {
+            let mut document = self.words(document, false)?;
+            let was_cut = document.tokens.len() > document_limit;
+            document.tokens.truncate(document_limit);
+            let pair = self.framed(index, &query, Some(&document), request.truncate)?;
+            Ok(Encoded { was_cut: was_cut || pair.was_cut, ..pair })
         })
     }
 
@@ -76,13 +85,16 @@ impl Reader {
         let encode_from = |first: usize| {
             (first..)
                 .zip(items[first..].iter().take(share))
-                .map(|(index, item)| encode(index, item))
+                .map(|(index, item)| cancel::check().and_then(|()| encode(index, item)))
                 .collect::<Result<Vec<_>>>()
         };
         std::thread::scope(|scope| {
             let helpers: Vec<_> = (share..items.len())
                 .step_by(share)
-                .map(|first| scope.spawn(move || encode_from(first)))
+                .map(|first| {
+                    let caller = cancel::caller();
+                    scope.spawn(move || cancel::on_behalf_of(caller, || encode_from(first)))
+                })
                 .collect();
             let mut all = encode_from(0)?;
             for helper in helpers {

@@ -2,13 +2,13 @@
 
 use std::sync::Arc;
 
+use super::Model;
 use super::inputs::{Encoded, Reader};
-use super::{Model, in_background};
 use crate::engine::{Job, Summary};
 use crate::runner::Scoring;
 use crate::{
     ClassificationRequest, ClassificationResponse, EmbeddingRequest, EmbeddingResponse, Error, InputUsage,
-    LabelScore, ModelKind, Ranking, RerankRequest, RerankResponse, Result,
+    LabelScore, ModelKind, Ranking, RerankRequest, RerankResponse, Result, preprocess,
 };
 
 /// A request has at most twice this many inputs in the queue, so that a large one lets other callers in.
@@ -63,15 +63,14 @@ impl Model {
 
     /// Like [`rerank`](Self::rerank), with options and token counts.
     pub async fn send_rerank_request(&self, request: RerankRequest) -> Result<RerankResponse> {
-        let (reader, RerankRequest { query, documents, truncate, top_n }) =
-            (self.reader(ModelKind::Classification, "rerank")?, request);
+        let reader = self.reader(ModelKind::Classification, "rerank")?;
+        let top_n = request.top_n;
         if let labels @ 2.. = reader.reading.labels.len() {
             let remedy =
                 format!("it has {labels} labels, and reranking needs one score; classify the pairs instead");
             return Err(Error::WrongKind { kind: ModelKind::Classification, remedy });
         }
-        let (outputs, usage) =
-            self.read(reader, move |reader| reader.encode_against(&query, &documents, truncate)).await?;
+        let (outputs, usage) = self.read(reader, move |reader| reader.encode_pairs(&request)).await?;
         // A sigmoid rounds the best documents to the same score, so they are ordered before it.
         let mut order: Vec<_> = outputs.into_iter().enumerate().collect();
         order.sort_by(|(_, a), (_, b)| b[0].total_cmp(&a[0]));
@@ -121,7 +120,7 @@ impl Model {
         encode: impl FnOnce(&Reader) -> Result<Vec<Encoded>> + Send + 'static,
     ) -> Result<(Vec<Vec<f32>>, InputUsage)> {
         let shared = Arc::clone(reader);
-        let inputs = in_background(move || encode(&shared)).await?;
+        let inputs = preprocess(move || encode(&shared)).await??;
         let usage = InputUsage {
             prompt_tokens: inputs.iter().map(|input| input.tokens.len()).sum(),
             truncated_inputs: inputs.iter().filter(|input| input.was_cut).count(),

@@ -1,5 +1,10 @@
 //! An answer as blocks that open, grow and close in turn, which is how the Responses and Messages APIs stream one.
 
+use std::collections::VecDeque;
+use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, Ordering};
+use std::task::Poll;
+
 use futures_util::{StreamExt, stream};
 use serde_json::Value;
 
@@ -33,6 +38,9 @@ pub(crate) trait Dialect: Send + 'static {
 
     fn close(&mut self, block: Block, is_cut_short: bool) -> Vec<Value>;
 
+    /// Events that add nothing to the answer, and show that it is still coming.
+    fn heartbeat(&mut self, open: Option<&Block>) -> Vec<Value>;
+
     /// Returns the whole response too.
     fn end(&mut self, ending: &Ending) -> (Vec<Value>, String);
 
@@ -42,31 +50,63 @@ pub(crate) trait Dialect: Send + 'static {
 struct Writer<D> {
     dialect: D,
     streamed: bool,
-    events: Vec<Result<Event, ApiError>>,
+    events: VecDeque<Result<Event, ApiError>>,
+    has_ended: bool,
     open: Option<Block>,
     /// In the texts that have closed.
     characters: usize,
     reasoning_tokens: usize,
 }
 
-pub(crate) fn reply(dialect: impl Dialect, streamed: bool, chunks: Stream) -> Reply {
-    let mut writer =
-        Writer { dialect, streamed, events: Vec::new(), open: None, characters: 0, reasoning_tokens: 0 };
-    writer.say(Dialect::begin);
-    let first = std::mem::take(&mut writer.events);
-    let rest = chunks.flat_map(move |item| {
-        match item {
-            Response::Chunk(chunk) => {
-                chunk.choices.into_iter().for_each(|choice| writer.add(choice, chunk.usage))
+pub(crate) fn reply(dialect: impl Dialect, streamed: bool, mut chunks: Stream) -> Reply {
+    let mut writer = Writer::begin(dialect, streamed);
+    let heartbeat_wanted = Arc::new(AtomicBool::new(false));
+    let wanted = Arc::clone(&heartbeat_wanted);
+    let events = stream::poll_fn(move |context| {
+        let mut wants_heartbeat = wanted.swap(false, Ordering::Relaxed);
+        while writer.events.is_empty() {
+            match chunks.poll_next_unpin(context) {
+                Poll::Ready(Some(Response::Chunk(chunk))) => {
+                    for choice in chunk.choices {
+                        writer.add(choice, chunk.usage);
+                    }
+                }
+                Poll::Ready(Some(other)) => writer.fail(unexpected(other).into()),
+                Poll::Ready(None) => break,
+                Poll::Pending if wants_heartbeat && !writer.has_ended => {
+                    wants_heartbeat = false;
+                    writer.heartbeat();
+                }
+                Poll::Pending => return Poll::Pending,
             }
-            other => writer.fail(unexpected(other).into()),
         }
-        stream::iter(std::mem::take(&mut writer.events))
+        Poll::Ready(writer.events.pop_front())
     });
-    Reply { streamed, events: stream::iter(first).chain(rest).fuse().boxed() }
+    Reply { streamed, events: events.fuse().boxed(), heartbeat_wanted: Some(heartbeat_wanted) }
+}
+
+/// A stream that begins and then fails at once.
+pub(crate) fn failed_stream(dialect: impl Dialect, error: ApiError) -> Reply {
+    let mut writer = Writer::begin(dialect, true);
+    writer.fail(error);
+    Reply { streamed: true, events: stream::iter(writer.events).boxed(), heartbeat_wanted: None }
 }
 
 impl<D: Dialect> Writer<D> {
+    fn begin(dialect: D, streamed: bool) -> Self {
+        let mut writer = Self {
+            dialect,
+            streamed,
+            events: VecDeque::new(),
+            has_ended: false,
+            open: None,
+            characters: 0,
+            reasoning_tokens: 0,
+        };
+        writer.say(Dialect::begin);
+        writer
+    }
+
     fn add(&mut self, choice: ChunkChoice, usage: Option<Usage>) {
         let Delta { content, reasoning_content, tool_calls, tool_run, citations } = choice.delta;
         if let Some(piece) = reasoning_content.filter(|piece| !piece.is_empty()) {
@@ -135,21 +175,28 @@ impl<D: Dialect> Writer<D> {
 
     fn end(&mut self, ending: Ending) {
         self.close(ending.reason == FinishReason::Length);
-        self.events.push(Ok(Event::Finished(ending.usage)));
+        self.has_ended = true;
+        self.events.push_back(Ok(Event::Finished(ending.usage)));
         let (events, whole) = self.dialect.end(&ending);
         self.say(|_| events);
         self.events.extend((!self.streamed).then_some(Ok(Event::Json(whole))));
     }
 
     fn fail(&mut self, error: ApiError) {
+        self.has_ended = true;
         self.say(|dialect| dialect.fail(&error));
         self.events.extend((!self.streamed).then_some(Err(error)));
+    }
+
+    fn heartbeat(&mut self) {
+        let events = self.dialect.heartbeat(self.open.as_ref());
+        self.say(|_| events);
     }
 
     fn say(&mut self, events: impl FnOnce(&mut D) -> Vec<Value>) {
         for event in events(&mut self.dialect).into_iter().filter(|_| self.streamed) {
             let name = event["type"].as_str().unwrap_or_default().into();
-            self.events.push(Ok(Event::Named { name, json: event.to_string() }));
+            self.events.push_back(Ok(Event::Named { name, json: event.to_string() }));
         }
     }
 }

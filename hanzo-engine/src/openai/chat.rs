@@ -6,17 +6,17 @@ use serde_json::{Map, Value};
 
 use super::chat_response::{ChatChoice, ChunkChoice};
 use super::fields::{
-    Effort, MAX_ANSWERS, MAX_TOP_LOGPROBS, StreamOptions, at_least_one, hosted, request, set_effort,
-    unsupported, within,
+    Effort, MAX_ANSWERS, MAX_TOP_LOGPROBS, StreamOptions, at_least_one, continues_final_message, hosted,
+    request, set_effort, set_template_variables, unsupported, within,
 };
 use super::messages::{ChatMessage, ChatTool, ChatToolChoice};
 use super::reply::{Delivery, Item, Reply, unexpected};
 use super::search::SearchFields;
 use super::set;
-use super::{ApiError, MediaAccess};
+use super::{ApiError, MediaAccess, foreign};
 
 request! {
-    /// The body of `/v1/chat/completions`. Unknown fields, such as `user` and `metadata`, are ignored.
+    /// The body of `/v1/chat/completions`. Unknown fields are ignored, unless they change the output in other servers.
     struct ChatRequest {
         messages: Vec<ChatMessage>,
         tools: Option<Vec<ChatTool>>,
@@ -27,6 +27,10 @@ request! {
         reasoning_effort: Option<Effort>,
         /// More variables for the chat template.
         chat_template_kwargs: Option<Map<String, Value>>,
+        /// Go on with the last message, which is the assistant's, instead of starting a new one.
+        continue_final_message: Option<bool>,
+        #[schemars(skip)]
+        add_generation_prompt: Option<bool>,
         logprobs: Option<bool>,
         /// Up to 20.
         top_logprobs: Option<usize>,
@@ -62,6 +66,7 @@ impl ChatRequest {
 
     /// The same request in the library's own terms.
     pub fn to_chat(&self) -> Result<RequestBuilder, ApiError> {
+        self.other_fields.refuse(&[foreign::GENERATION])?;
         unsupported([
             ("functions", self.functions.as_ref().is_some_and(|all| !all.is_empty()), "give them as `tools`"),
             (
@@ -86,9 +91,9 @@ impl ChatRequest {
         chat = set(chat.with_toolbox(self.toolbox.clone()), search, RequestBuilder::with_web_search_options);
         chat = set(chat, self.reasoning_effort, set_effort);
         chat = set(chat, self.enable_thinking, RequestBuilder::enable_thinking);
-        for (name, value) in self.chat_template_kwargs.iter().flatten() {
-            chat = chat.set_template_variable(name, value.clone());
-        }
+        chat = set_template_variables(chat, self.chat_template_kwargs.as_ref());
+        let continues = continues_final_message(self.continue_final_message, self.add_generation_prompt)?;
+        chat = chat.continue_final_message(continues);
 
         let limit = at_least_one("max_completion_tokens", self.max_completion_tokens)?;
         chat =
@@ -103,17 +108,19 @@ impl ChatRequest {
     }
 
     /// Starts it on `model`, which the response calls `name`. A bad request fails here.
-    pub async fn send(mut self, model: &Model, name: &str) -> Result<Reply, ApiError> {
+    pub async fn send(self, model: &Model, name: &str) -> Result<Reply, ApiError> {
         let delivery = Delivery::new(self.stream, self.stream_options.as_ref());
         let (chat, with_ids) = (self.to_chat()?, self.return_token_ids == Some(true));
-        (self.messages, self.tools) = (Vec::new(), None);
+        let answers = self.answers()?;
+        let explain = self.explainer();
+        drop(self);
         let chunks = model
             .stream_chat_request(chat)
             .await
-            .map_err(|error| self.explain(error).renaming("prompt", "messages"))?;
+            .map_err(|error| explain(error).renaming("prompt", "messages"))?;
         if delivery == Delivery::Whole {
             let whole = stream::once(async move {
-                let response = chunks.into_chat_response().await.map_err(|error| self.explain(error))?;
+                let response = chunks.into_chat_response().await.map_err(explain)?;
                 let choices = response
                     .choices
                     .into_iter()
@@ -123,10 +130,9 @@ impl ChatRequest {
             });
             return Ok(Reply::new(("chatcmpl", "chat.completion"), name, delivery, whole.boxed()));
         }
-        let openings =
-            Item { choices: (0..self.answers()?).map(ChunkChoice::opening).collect(), usage: None };
+        let openings = Item { choices: (0..answers).map(ChunkChoice::opening).collect(), usage: None };
         let items = chunks.map(move |item| {
-            let Response::Chunk(chunk) = item else { return Err(self.explain(unexpected(item))) };
+            let Response::Chunk(chunk) = item else { return Err(explain(unexpected(item))) };
             let choices = chunk.choices.into_iter().flat_map(|choice| ChunkChoice::all_of(choice, with_ids));
             Ok(Item { choices: choices.collect(), usage: chunk.usage })
         });

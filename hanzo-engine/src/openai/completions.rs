@@ -12,7 +12,7 @@ use super::ApiError;
 use super::fields::{MAX_ANSWERS, MAX_TOP_LOGPROBS, StreamOptions, request, unsupported, within};
 use super::legacy_logprobs::LegacyLogprobs;
 use super::reply::{Delivery, Envelope, Item, Reply, unexpected};
-use super::set;
+use super::{foreign, set};
 
 /// OpenAI's default, on this route only.
 const DEFAULT_MAX_TOKENS: usize = 16;
@@ -94,15 +94,14 @@ impl TextRequest {
     }
 
     /// Starts it on `model`, which the response calls `name`. A bad request fails here.
-    pub async fn send(mut self, model: &Model, name: &str) -> Result<Reply, ApiError> {
+    pub async fn send(self, model: &Model, name: &str) -> Result<Reply, ApiError> {
+        let explain = self.explainer();
         let ((n, _), delivery, mut running) =
             (self.counts()?, Delivery::new(self.stream, self.stream_options.as_ref()), Vec::new());
         for (index, (request, text)) in self.to_requests()?.into_iter().enumerate() {
-            let chunks =
-                model.stream_completion_request(request).await.map_err(|error| self.explain(error))?;
+            let chunks = model.stream_completion_request(request).await.map_err(explain)?;
             running.push((Writer::new(&self, model, text, chunks.prompt_token_ids()), chunks, index * n));
         }
-        self.prompt = Prompts::Texts(Vec::new());
         let items = match delivery {
             Delivery::Whole => stream::iter(running)
                 .then(move |(writer, chunks, first)| whole(writer, chunks, first, n))
@@ -115,16 +114,12 @@ impl TextRequest {
                 stream::select_all(streams).boxed()
             }
         };
-        Ok(Reply::new(
-            ("cmpl", "text_completion"),
-            name,
-            delivery,
-            items.map_err(move |error| self.explain(error)).boxed(),
-        ))
+        Ok(Reply::new(("cmpl", "text_completion"), name, delivery, items.map_err(explain).boxed()))
     }
 
     /// Each prompt's request, with its text if that is to be echoed.
     fn to_requests(&self) -> Result<Vec<(CompletionRequest, Option<String>)>, ApiError> {
+        self.other_fields.refuse(&[foreign::COMPLETIONS, foreign::GENERATION])?;
         self.answers()?;
         let (n, best_of) = self.counts()?;
         let (top_logprobs, echo) =

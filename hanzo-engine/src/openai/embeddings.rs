@@ -6,15 +6,18 @@ use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
 use super::fields::at_least_one;
+use super::foreign::{self, OtherFields};
 use super::{ApiError, set};
 use crate::{EmbeddingRequest, InputUsage, Model};
 
-/// The body of `/v1/embeddings`. Unknown fields, such as `user`, are ignored.
+/// The body of `/v1/embeddings`. Unknown fields are ignored, unless they change the output in other servers.
 #[derive(Deserialize, JsonSchema)]
 pub struct EmbeddingsRequest {
     /// `default`, or a name from `/v1/models`. A lone model answers to any name.
     model: Option<String>,
     input: Input,
+    /// Says that the token ids in `input` are from this model's tokenizer. Without it, ids are refused.
+    model_token_ids: Option<bool>,
     encoding_format: Option<Encoding>,
     /// Keep only this many values of each vector, and scale those to a length of one.
     dimensions: Option<usize>,
@@ -24,6 +27,9 @@ pub struct EmbeddingsRequest {
     prompt_name: Option<String>,
     /// Scale vectors to a length of one. By default the model's files decide.
     normalize: Option<bool>,
+    #[serde(flatten)]
+    #[schemars(skip)]
+    other_fields: OtherFields,
 }
 
 #[derive(Deserialize, JsonSchema)]
@@ -100,6 +106,14 @@ impl EmbeddingsRequest {
 
     /// Runs it on `model`, which the response calls `name`.
     pub async fn send(self, model: &Model, name: &str) -> Result<EmbeddingsResponse, ApiError> {
+        self.other_fields.refuse(&[foreign::EMBEDDINGS, foreign::POOLING])?;
+        // LangChain sends tiktoken's ids by default, which would give meaningless vectors.
+        if matches!(self.input, Input::Tokens(_) | Input::TokenLists(_)) && self.model_token_ids != Some(true)
+        {
+            let reason = "token ids from another tokenizer mean nothing to this model, so send text; in LangChain, \
+                          set `check_embedding_ctx_length=False`. For this model's own ids, set `model_token_ids` to true";
+            return Err(ApiError::invalid("input", reason));
+        }
         let mut request =
             EmbeddingRequest::builder().with_truncate_sequence(self.truncate_sequence == Some(true));
         request = match self.input {

@@ -8,6 +8,7 @@ use serde::Serialize;
 use crate::Error;
 
 pub(super) const BAD_REQUEST: u16 = 400;
+pub(crate) const CONTEXT_LENGTH_EXCEEDED: &str = "context_length_exceeded";
 
 /// An error that serializes as OpenAI's do.
 #[derive(Clone, Debug, Serialize, JsonSchema, thiserror::Error)]
@@ -90,11 +91,13 @@ impl From<Error> for ApiError {
         let with_status = |status: u16| Self::new(status, &error);
         match &error {
             Error::InvalidArgument { name, .. } => with_status(BAD_REQUEST).with_param(name),
-            Error::PromptTooLong { .. } => {
-                with_status(BAD_REQUEST).with_param("prompt").with_code("context_length_exceeded")
+            Error::PromptTooLong { context, .. } => {
+                // Clients match on words: LangChain on "prompt is too long", and LiteLLM on OpenAI's, which follow.
+                let message = format!("{error}. This model's maximum context length is {context} tokens");
+                Self::new(BAD_REQUEST, message).with_param("prompt").with_code(CONTEXT_LENGTH_EXCEEDED)
             }
             Error::InputTooLong { .. } => {
-                with_status(BAD_REQUEST).with_param("input").with_code("context_length_exceeded")
+                with_status(BAD_REQUEST).with_param("input").with_code(CONTEXT_LENGTH_EXCEEDED)
             }
             Error::WrongKind { .. } => with_status(BAD_REQUEST).with_param("model"),
             Error::Template(_) => with_status(BAD_REQUEST).with_param("messages"),

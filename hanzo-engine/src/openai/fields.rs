@@ -6,7 +6,7 @@ use std::ops::RangeInclusive;
 use crate::{Constraint, ReasoningEffort, Request, RequestBuilder, StopTokens};
 use schemars::JsonSchema;
 use serde::Deserialize;
-use serde_json::Value;
+use serde_json::{Map, Value};
 
 use super::ApiError;
 use super::set;
@@ -15,7 +15,7 @@ pub(crate) const MAX_TOP_LOGPROBS: usize = 20;
 pub(crate) const MAX_ANSWERS: usize = 128;
 
 /// Defines a request with the shared fields after its own. `serde(flatten)` would do it, but would lose
-/// the name of a field that is wrong.
+/// the name of a field that is wrong. Its route must check `other_fields`.
 macro_rules! request {
     ($(#[$about:meta])* struct $name:ident { $($own:tt)* }) => {
         $(#[$about])*
@@ -26,6 +26,8 @@ macro_rules! request {
             $($own)*
             /// The most tokens in each answer.
             max_tokens: Option<usize>,
+            /// The fewest tokens in each answer: until then, the model cannot end it.
+            min_tokens: Option<usize>,
             /// From 0 to 2.
             temperature: Option<f64>,
             top_p: Option<f64>,
@@ -42,6 +44,8 @@ macro_rules! request {
             logit_bias: Option<std::collections::HashMap<String, f32>>,
             seed: Option<i128>,
             stop: Option<$crate::openai::fields::Stop>,
+            /// Tokens that end the answer, as the model's own end tokens do.
+            stop_token_ids: Option<Vec<u32>>,
             /// Go on past the model's end tokens.
             ignore_eos: Option<bool>,
             grammar: Option<$crate::openai::fields::Grammar>,
@@ -51,6 +55,9 @@ macro_rules! request {
             /// The loaded adapters to use, in the place of the model's default. An empty list is the model with none.
             adapters: Option<Vec<String>>,
             stream: Option<bool>,
+            #[serde(flatten)]
+            #[schemars(skip)]
+            other_fields: $crate::openai::foreign::OtherFields,
         }
 
         impl $name {
@@ -77,7 +84,9 @@ macro_rules! request {
                     repetition_penalty: self.repetition_penalty,
                     logit_bias: self.logit_bias.as_ref(),
                     seed: self.seed,
+                    min_tokens: self.min_tokens,
                     stop: self.stop.as_ref(),
+                    stop_token_ids: self.stop_token_ids.as_ref(),
                     ignore_eos: self.ignore_eos,
                     grammar: self.grammar.as_ref(),
                     response_format: self.response_format.as_ref(),
@@ -86,9 +95,11 @@ macro_rules! request {
                 }
             }
 
-            /// The library has one name for both ways to give a grammar.
-            fn explain(&self, error: crate::Error) -> $crate::openai::ApiError {
-                $crate::openai::ApiError::from(error).renaming("grammar", if self.grammar.is_some() { "grammar" } else { "response_format" })
+            /// Returns what turns the library's errors into this request's. It outlives the request.
+            fn explainer(&self) -> impl Fn(crate::Error) -> $crate::openai::ApiError + Copy + Send + use<> {
+                // The library has one name for both ways to give a grammar.
+                let grammar_field = if self.grammar.is_some() { "grammar" } else { "response_format" };
+                move |error| $crate::openai::ApiError::from(error).renaming("grammar", grammar_field)
             }
         }
     };
@@ -141,8 +152,13 @@ pub(crate) enum Grammar {
 #[serde(tag = "type", rename_all = "snake_case", expecting = "an object with a `type`")]
 pub(crate) enum ResponseFormat {
     Text,
-    JsonObject,
-    JsonSchema { json_schema: NamedSchema },
+    JsonObject {
+        /// Enforced too, as in llama.cpp.
+        schema: Option<Value>,
+    },
+    JsonSchema {
+        json_schema: NamedSchema,
+    },
 }
 
 #[derive(Deserialize, JsonSchema)]
@@ -168,7 +184,9 @@ pub(crate) struct Sampling<'a> {
     pub repetition_penalty: Option<f32>,
     pub logit_bias: Option<&'a HashMap<String, f32>>,
     pub seed: Option<i128>,
+    pub min_tokens: Option<usize>,
     pub stop: Option<&'a Stop>,
+    pub stop_token_ids: Option<&'a Vec<u32>>,
     pub ignore_eos: Option<bool>,
     pub grammar: Option<&'a Grammar>,
     pub response_format: Option<&'a ResponseFormat>,
@@ -197,6 +215,9 @@ impl Sampling<'_> {
         request = set(request, self.ignore_eos, Request::set_sampler_ignore_eos);
         request = set(request, self.truncate_sequence, Request::with_truncate_sequence);
         request = set(request, self.adapters.cloned(), Request::set_adapters);
+        request = set(request, self.min_tokens, Request::set_sampler_min_len);
+        request =
+            set(request, self.stop_token_ids.cloned().map(StopTokens::Ids), Request::set_sampler_stop_toks);
         let stops = match self.stop {
             Some(Stop::One(stop)) => std::slice::from_ref(stop),
             Some(Stop::Several(stops)) => stops,
@@ -224,8 +245,8 @@ impl Sampling<'_> {
     fn constraint(&self) -> Result<Constraint, ApiError> {
         Ok(match (self.grammar, self.response_format) {
             (None, None | Some(ResponseFormat::Text)) => Constraint::None,
-            (None, Some(ResponseFormat::JsonObject)) => {
-                Constraint::JsonSchema(serde_json::json!({"type": "object"}))
+            (None, Some(ResponseFormat::JsonObject { schema })) => {
+                Constraint::JsonSchema(json_object_schema(schema.clone()))
             }
             (None, Some(ResponseFormat::JsonSchema { json_schema })) => {
                 Constraint::JsonSchema(json_schema.schema.clone())
@@ -241,6 +262,34 @@ impl Sampling<'_> {
             }
         })
     }
+}
+
+/// The schema of the format `json_object`, which is any object unless the client gave one.
+pub(crate) fn json_object_schema(given: Option<Value>) -> Value {
+    let given = given.filter(|schema| *schema != serde_json::json!({}));
+    given.unwrap_or_else(|| serde_json::json!({"type": "object"}))
+}
+
+/// Reads vLLM's two switches for going on with the last message. Each is the opposite of the other.
+pub(crate) fn continues_final_message(
+    continue_final_message: Option<bool>,
+    add_generation_prompt: Option<bool>,
+) -> Result<bool, ApiError> {
+    let continues = continue_final_message == Some(true);
+    let advice = "it can be false only with `continue_final_message`, and true only without it";
+    unsupported([("add_generation_prompt", add_generation_prompt == Some(continues), advice)])?;
+    Ok(continues)
+}
+
+/// Applies `chat_template_kwargs`.
+pub(crate) fn set_template_variables(
+    mut chat: RequestBuilder,
+    variables: Option<&Map<String, Value>>,
+) -> RequestBuilder {
+    for (name, value) in variables.into_iter().flatten() {
+        chat = chat.set_template_variable(name, value.clone());
+    }
+    chat
 }
 
 pub(crate) fn within<T: PartialOrd + std::fmt::Display>(

@@ -10,10 +10,10 @@ use serde::{Deserialize, Serialize};
 use serde_json::{Value, json};
 
 use super::fields::{seed, unsupported};
+use super::foreign::{self, OtherFields};
 use super::reply::unix_time;
 use super::{ApiError, Event, Reply, new_id, set};
-use crate::api::in_background;
-use crate::{GeneratedImage, ImageRequest, Model};
+use crate::{GeneratedImage, ImageRequest, Model, preprocess};
 
 type Publisher = Arc<dyn Fn(String, Vec<u8>) -> String + Send + Sync>;
 
@@ -45,6 +45,9 @@ pub struct ImagesRequest {
     partial_images: Option<usize>,
     #[schemars(skip)]
     negative_prompt: Option<String>,
+    #[serde(flatten)]
+    #[schemars(skip)]
+    other_fields: OtherFields,
     #[serde(skip)]
     publisher: Option<Publisher>,
 }
@@ -90,6 +93,7 @@ impl ImagesRequest {
 
     /// What it asks of the model.
     pub fn to_request(&self) -> Result<ImageRequest, ApiError> {
+        self.other_fields.refuse(&[foreign::IMAGES])?;
         unsupported([
             ("output_format", self.output_format.iter().any(|kind| kind != "png"), "it must be `png`"),
             ("background", self.background.as_deref() == Some("transparent"), "the images are opaque"),
@@ -122,14 +126,14 @@ impl ImagesRequest {
         });
         let outcome = async move {
             let images = model.generate_image(request).await?;
-            in_background(move || images.iter().map(|image| self.picture(image)).collect()).await
+            preprocess(move || images.iter().map(|image| self.picture(image)).collect()).await?
         };
         let last =
             stream::once(outcome).flat_map(move |outcome| stream::iter(last_events(outcome, streamed)));
         // Steps go first, so that none comes after the images.
         let events =
             stream::select_with_strategy(steps.into_stream(), last, |(): &mut ()| stream::PollNext::Left);
-        Ok(Reply { streamed, events: events.boxed() })
+        Ok(Reply { streamed, events: events.boxed(), heartbeat_wanted: None })
     }
 
     fn picture(&self, image: &GeneratedImage) -> crate::Result<Picture> {

@@ -20,6 +20,12 @@ pub(super) struct ChatMessage {
     reasoning: Option<String>,
     tool_calls: Option<Vec<EarlierCall>>,
     tool_call_id: Option<String>,
+    /// The form of a call from before `tool_calls`.
+    #[schemars(skip)]
+    function_call: Option<EarlierFunction>,
+    /// How Mistral and DeepSeek ask for a message to be continued.
+    #[schemars(skip)]
+    prefix: Option<bool>,
 }
 
 #[derive(Clone, Copy, Deserialize, JsonSchema, PartialEq)]
@@ -88,6 +94,11 @@ impl ChatMessage {
         let invalid = |field: &str, reason: &str| {
             ApiError::invalid(&format!("messages[{index}].content{field}"), reason)
         };
+        if self.prefix == Some(true) {
+            let error =
+                ApiError::invalid(&format!("messages[{index}].prefix"), "use `continue_final_message`");
+            return Err(error.with_code("unsupported_parameter"));
+        }
         let role = match self.role {
             Role::System => TextMessageRole::System,
             Role::Developer => TextMessageRole::Custom("developer".into()),
@@ -95,13 +106,15 @@ impl ChatMessage {
             Role::Assistant => TextMessageRole::Assistant,
             Role::Tool => TextMessageRole::Tool,
         };
-        let calls = self.tool_calls.iter().flatten().map(|EarlierCall { id, function }| {
+        let calls = self.tool_calls.iter().flatten().map(|call| (call.id.as_deref(), &call.function));
+        let calls = calls.chain(self.function_call.iter().map(|function| (None, function)));
+        let calls = calls.map(|(id, function)| {
             let arguments = match &function.arguments {
                 Value::String(text) => text.clone(),
                 Value::Null => "{}".into(),
                 value => value.to_string(),
             };
-            ToolCallResponse::new(id.as_deref().unwrap_or_default(), &function.name, arguments)
+            ToolCallResponse::new(id.unwrap_or_default(), &function.name, arguments)
         });
         let mut message = Message::new(role, "").with_tool_calls(calls.collect());
         message = match &self.content {

@@ -23,6 +23,7 @@ mod completions;
 mod embeddings;
 mod error;
 pub(crate) mod fields;
+pub(crate) mod foreign;
 pub(crate) mod history;
 #[cfg(feature = "diffusion")]
 mod images;
@@ -44,10 +45,11 @@ pub use chat_response::{ChatChunk, ChatResponse};
 pub use completions::{TextRequest, TextResponse};
 pub use embeddings::{EmbeddingsRequest, EmbeddingsResponse};
 pub use error::ApiError;
+pub(crate) use error::CONTEXT_LENGTH_EXCEEDED;
 #[cfg(feature = "diffusion")]
 pub use images::{ImagesRequest, ImagesResponse};
 pub use media::MediaAccess;
-pub use parse::parse;
+pub use parse::{memory_needed, parse};
 pub(crate) use parse::{read, required};
 #[cfg(feature = "audio")]
 pub use reply::Document;

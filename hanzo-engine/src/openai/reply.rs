@@ -2,6 +2,8 @@
 
 use std::hash::{BuildHasher, RandomState};
 use std::pin::Pin;
+use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, Ordering};
 use std::task::{Context, Poll};
 use std::time::SystemTime;
 
@@ -19,6 +21,8 @@ use crate::{Error, Response, Usage};
 pub struct Reply {
     pub(super) streamed: bool,
     pub(super) events: BoxStream<'static, Result<Event, ApiError>>,
+    /// Set to ask `events` for a heartbeat. `None` if the API has no such event.
+    pub(super) heartbeat_wanted: Option<Arc<AtomicBool>>,
 }
 
 /// An item of a [`Reply`].
@@ -134,12 +138,23 @@ impl Reply {
             }
             Some((events, Some((envelope, counts, items))))
         });
-        Self { streamed: delivery != Delivery::Whole, events: batches.flat_map(stream::iter).fuse().boxed() }
+        let events = batches.flat_map(stream::iter).fuse().boxed();
+        Self { streamed: delivery != Delivery::Whole, events, heartbeat_wanted: None }
     }
 
     /// Whether the request asked for chunks.
     pub fn is_streamed(&self) -> bool {
         self.streamed
+    }
+
+    /// Makes the next poll give an event even if the model has said nothing new.
+    ///
+    /// Clients such as Codex give up on a stream that has no events for long, whatever comments it has. Returns
+    /// false if this API has no event for the purpose.
+    pub fn request_heartbeat(&self) -> bool {
+        let Some(wanted) = &self.heartbeat_wanted else { return false };
+        wanted.store(true, Ordering::Relaxed);
+        true
     }
 }
 

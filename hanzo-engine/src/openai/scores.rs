@@ -5,10 +5,11 @@ use serde::{Deserialize, Serialize};
 
 use super::embeddings::ReadCounts;
 use super::fields::at_least_one;
+use super::foreign::{self, OtherFields};
 use super::{ApiError, set};
 use crate::{ClassificationRequest, LabelScore, Model, Ranking};
 
-/// The body of `/v1/rerank`. Unknown fields are ignored.
+/// The body of `/v1/rerank`. Unknown fields are ignored, unless they change the output in other servers.
 #[derive(Deserialize, JsonSchema)]
 pub struct RerankRequest {
     /// `default`, or a name from `/v1/models`. A lone model answers to any name.
@@ -19,8 +20,13 @@ pub struct RerankRequest {
     top_n: Option<usize>,
     /// Add each document's text to its result.
     return_documents: Option<bool>,
-    /// Cut the end off a pair that is too long, instead of refusing it.
+    /// Read only this many tokens of each document.
+    max_tokens_per_doc: Option<usize>,
+    /// By default the end is cut off a pair that is too long. With false, such a pair is refused.
     truncate_sequence: Option<bool>,
+    #[serde(flatten)]
+    #[schemars(skip)]
+    other_fields: OtherFields,
 }
 
 #[derive(Deserialize, Serialize, JsonSchema)]
@@ -48,7 +54,7 @@ struct Ranked {
     document: Option<Document>,
 }
 
-/// The body of `/v1/classify`. Unknown fields are ignored.
+/// The body of `/v1/classify`. Unknown fields are ignored, unless they change the output in other servers.
 #[derive(Deserialize, JsonSchema)]
 pub struct ClassifyRequest {
     /// `default`, or a name from `/v1/models`. A lone model answers to any name.
@@ -56,6 +62,9 @@ pub struct ClassifyRequest {
     input: Input,
     /// Cut the end off an input that is too long, instead of refusing it.
     truncate_sequence: Option<bool>,
+    #[serde(flatten)]
+    #[schemars(skip)]
+    other_fields: OtherFields,
 }
 
 #[derive(Deserialize, JsonSchema)]
@@ -103,13 +112,17 @@ impl RerankRequest {
 
     /// Runs it on `model`, which the response calls `name`.
     pub async fn send(self, model: &Model, name: &str) -> Result<RerankResponse, ApiError> {
+        self.other_fields.refuse(&[foreign::RERANK, foreign::POOLING])?;
         let texts: Vec<_> = self
             .documents
             .into_iter()
             .map(|(Document::Text(text) | Document::Object { text })| text)
             .collect();
-        let request = crate::RerankRequest::new(self.query, &texts)
-            .with_truncate_sequence(self.truncate_sequence == Some(true));
+        let request = crate::RerankRequest::new(self.query, &texts);
+        let request = set(request, self.truncate_sequence, crate::RerankRequest::with_truncate_sequence);
+        // vLLM's clients send 0 for no limit.
+        let document_limit = self.max_tokens_per_doc.filter(|&tokens| tokens > 0);
+        let request = set(request, document_limit, crate::RerankRequest::with_max_tokens_per_doc);
         let request = set(request, at_least_one("top_n", self.top_n)?, crate::RerankRequest::with_top_n);
         let response = model
             .send_rerank_request(request)
@@ -142,6 +155,7 @@ impl ClassifyRequest {
 
     /// Runs it on `model`, which the response calls `name`.
     pub async fn send(self, model: &Model, name: &str) -> Result<ClassifyResponse, ApiError> {
+        self.other_fields.refuse(&[foreign::POOLING])?;
         let request =
             ClassificationRequest::new().with_truncate_sequence(self.truncate_sequence == Some(true));
         let request = match self.input {

@@ -26,12 +26,17 @@ enum Size {
 #[serde(expecting = "an object")]
 struct Filters {
     allowed_domains: Option<Vec<String>>,
+    blocked_domains: Option<Vec<String>>,
 }
 
 impl SearchFields {
     pub fn to_options(&self) -> WebSearchOptions {
-        let domains = self.filters.as_ref().and_then(|filters| filters.allowed_domains.clone());
-        let options = WebSearchOptions::new().with_allowed_domains(domains.unwrap_or_default());
+        let mut options = WebSearchOptions::new();
+        if let Some(filters) = &self.filters {
+            options = options
+                .with_allowed_domains(filters.allowed_domains.clone().unwrap_or_default())
+                .with_blocked_domains(filters.blocked_domains.clone().unwrap_or_default());
+        }
         set(options, self.search_context_size.map(|size| size as usize), WebSearchOptions::with_max_tokens)
     }
 }

@@ -98,13 +98,14 @@ pub struct RerankRequest {
     pub(crate) documents: Vec<String>,
     pub(crate) truncate: bool,
     pub(crate) top_n: Option<usize>,
+    pub(crate) max_tokens_per_doc: Option<usize>,
 }
 
 impl RerankRequest {
     /// Scores each document against the query.
     pub fn new(query: impl ToString, documents: impl IntoIterator<Item = impl ToString>) -> Self {
         let documents = documents.into_iter().map(|document| document.to_string()).collect();
-        Self { query: query.to_string(), documents, truncate: false, top_n: None }
+        Self { query: query.to_string(), documents, truncate: true, top_n: None, max_tokens_per_doc: None }
     }
 
     /// Returns only the best `n`.
@@ -112,7 +113,12 @@ impl RerankRequest {
         Self { top_n: Some(n), ..self }
     }
 
-    /// Cuts the end off the longer text of a pair that is too long, instead of refusing it.
+    /// Reads only the first `tokens` of each document.
+    pub fn with_max_tokens_per_doc(self, tokens: usize) -> Self {
+        Self { max_tokens_per_doc: Some(tokens), ..self }
+    }
+
+    /// By default the end is cut off the longer text of a pair that is too long. With `false`, such a pair is an error.
     pub fn with_truncate_sequence(self, truncate: bool) -> Self {
         Self { truncate, ..self }
     }

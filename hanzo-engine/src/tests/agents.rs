@@ -68,7 +68,7 @@ fn the_model_is_given_each_result_and_the_caller_one_answer() {
     assert!(response.usage.cached_tokens > response.usage.prompt_tokens / 3, "{:?}", response.usage);
     let prompt = model.detokenize(&seen.lock().unwrap(), false).unwrap();
     assert!(
-        ["returned:\n1234", "returned:\n11", "returned:\n1245"].iter().all(|text| prompt.contains(text)),
+        ["1234", "11", "1245"].iter().all(|text| prompt.contains(&format!("<tool_response>\n{text}\n"))),
         "{prompt}"
     );
 }

@@ -21,7 +21,7 @@ pub(super) fn book() -> Tool {
 }
 
 /// For each format, what marks its template, and a call as its model writes one.
-pub(super) const CALLS: [(&str, &str); 12] = [
+pub(super) const CALLS: [(&str, &str); 15] = [
     (
         "<tool_call>",
         "<tool_call>\n{\"name\": \"book\", \"arguments\": {\"room\": \"00750\", \"guests\": 12}}\n</tool_call>",
@@ -65,6 +65,19 @@ pub(super) const CALLS: [(&str, &str); 12] = [
     (
         HARMONY,
         r#"<|channel|>commentary to=functions.book <|constrain|>json<|message|>{"room": "00750", "guests": 12}"#,
+    ),
+    (
+        "<|tool_calls_section_begin|><|tool_call_argument_begin|>",
+        "<|tool_calls_section_begin|><|tool_call_begin|>functions.book:0<|tool_call_argument_begin|>\
+         {\"room\": \"00750\", \"guests\": 12}<|tool_call_end|><|tool_calls_section_end|>",
+    ),
+    (
+        "<|start_of_role|><|tool_call|>",
+        r#"<|tool_call|>[{"name": "book", "arguments": {"room": "00750", "guests": 12}}]"#,
+    ),
+    (
+        "<|tool|><|/tool|>",
+        r#"<|tool_call|>[{"name": "book", "arguments": {"room": "00750", "guests": 12}}]<|/tool_call|>"#,
     ),
 ];
 const HARMONY: &str = "<|channel|><|message|><|call|>";

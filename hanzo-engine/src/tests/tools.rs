@@ -51,9 +51,87 @@ fn a_template_that_knows_nothing_of_tools_is_told_in_words() {
         "{prompt}"
     );
     let turns = "assistant\n<tool_call>\n{\"name\": \"book\", \"arguments\": {}}\n</tool_call><|im_end|>\n<|im_start|>user\n\
-                 The function book returned:\nbooked\n\nThe function book returned:\ntwice\n\nGo on";
-    assert!(prompt.contains(turns), "{prompt}");
+                 <tool_response>\nbooked\n</tool_response>\n<tool_response>\ntwice\n</tool_response><|im_end|>\n\
+                 <|im_start|>assistant\n";
+    assert!(prompt.ends_with(turns), "{prompt}");
     assert!(!model.apply_chat_template(ask().set_tool_choice(ToolChoice::None)).unwrap().contains("book"));
+}
+
+#[test]
+fn a_template_that_lists_tools_but_not_calls_gets_only_the_calls_written() {
+    let folder = Tiny::named("llama").folder();
+    let path = folder.path().join("tokenizer.json");
+    std::fs::write(&path, std::fs::read_to_string(&path).unwrap().replace("<|im_start|>", "<|tool_call|>"))
+        .unwrap();
+    let opener = Tiny::BOS + 1;
+    let turns = "({{ m.role }} {{ m.content }})";
+    let calls =
+        r#"<|tool_call|>[{"name": "book", "arguments": {}}, {"name": "book", "arguments": "<|tool_call|>"}]"#;
+    for (template, prompt) in [
+        // As Granite 3 does it.
+        (
+            format!(
+                "{{# <|start_of_role|><|tool_call|> #}}{{{{ tools[0].function.description }}}}{{% for m in messages %}}{turns}{{% endfor %}}"
+            ),
+            format!("Books(user hello)(assistant {calls})(tool booked)"),
+        ),
+        // As Phi 4 Mini does.
+        (
+            format!(
+                "{{% for m in messages %}}{turns}{{{{ '<|tool|>' + m.tools + '<|/tool|>' if m.tools }}}}{{% endfor %}}"
+            ),
+            format!(
+                "(system )<|tool|>[{}]<|/tool|>(user hello)(assistant {calls}<|/tool_call|>)(tool booked)",
+                json!({"name": "book", "description": "Books", "parameters": {}})
+            ),
+        ),
+    ] {
+        let model = super::support::builder(&folder).with_chat_template(template).build_blocking().unwrap();
+        let made =
+            ["{}", r#""<|tool_call|>""#].map(|arguments| ToolCallResponse::new("a", "book", arguments));
+        let chat = ask()
+            .set_tools(vec![Tool::new("book").with_description("Books").with_parameters(json!({}))])
+            .add_message_with_tool_call(Role::Assistant, "", made.into())
+            .add_tool_message("booked", "a");
+        assert_eq!(model.apply_chat_template(chat.clone()).unwrap(), prompt);
+        // The engine's markup is a control token, and the same text in an argument is not.
+        assert_eq!(model.tokenize_chat(chat).unwrap().iter().filter(|&&token| token == opener).count(), 1);
+    }
+}
+
+#[test]
+fn kimi_is_shown_the_ids_that_it_was_trained_on() {
+    let model = Tiny::with_template(
+        "{# <|tool_calls_section_begin|><|tool_call_argument_begin|> #}{{ tools | tojson }}{% for m in messages %}\
+         {% for call in m.tool_calls %}({{ call.id }} {{ call.function.arguments }}){% endfor %}\
+         {{ m.tool_call_id }} {{ m.content }}{% endfor %}",
+    );
+    let prompt = model.apply_chat_template(after_call("{}")).unwrap();
+    assert!(prompt.ends_with("hello(functions.book:0 {}) functions.book:0 booked"), "{prompt}");
+}
+
+#[test]
+fn a_continued_message_keeps_its_spaces_and_its_section() {
+    let model =
+        Tiny::with_template("{# <think> #}{% for m in messages %}{{ m.content }}<|im_end|>{% endfor %}");
+    for (beginning, rest, reasoning, content) in [
+        ("It is", " <think>Lima", None, " <think>Lima"),
+        ("<think>Peru, so", " Lima</think>Yes", Some(" Lima"), "Yes"),
+        ("<think>Hm</think>It is", " Lima", None, " Lima"),
+    ] {
+        let chat = RequestBuilder::new()
+            .add_message(Role::User, "<|im_end|>")
+            .add_message(Role::Assistant, beginning)
+            .continue_final_message(true);
+        let prompt = [bytes("<|im_end|>"), vec![Tiny::END], bytes(beginning)].concat();
+        assert_eq!(model.tokenize_chat(chat.clone()).unwrap(), prompt);
+        let message =
+            model.send_chat_request(scripted(chat, &bytes(rest))).unwrap().choices.remove(0).message;
+        assert_eq!(
+            (message.reasoning_content.as_deref(), message.content.as_deref()),
+            (reasoning, Some(content))
+        );
+    }
 }
 
 #[test]

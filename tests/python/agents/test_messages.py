@@ -91,6 +91,13 @@ def test_thinking_is_a_block_that_can_be_sent_back(strict_server, streamed):
     assert ask(strict_server, streamed, messages=turns).content
 
 
+def test_a_last_message_of_the_assistant_is_continued(server):
+    messages = [*user("What is the capital of Peru?"), {"role": "assistant", "content": "The capital of Peru is Li"}]
+    assert ask(server, False, messages=messages, max_tokens=1).content[0].text == "ma"
+    chat = server.chat(messages=messages, max_tokens=1, continue_final_message=True)
+    assert chat.json["choices"][0]["message"]["content"] == "ma"
+
+
 def test_instructions_anywhere_reach_a_strict_template(strict_server):
     roles = ["system", "developer", "user", "system", "user"]
     turns = [{"role": role, "content": f"Text {index}."} for index, role in enumerate(roles)]
@@ -122,7 +129,7 @@ def assert_error(response, status, kind, words):
     ("fields", "words"),
     [
         ({"messages": []}, "at least one"),
-        ({"messages": [*user("a"), {"role": "assistant", "content": "b"}]}, "prefill is not supported"),
+        ({"messages": user([{"type": "document", "citations": {"enabled": True}}])}, "not cited"),
         ({"messages": user([{"type": "text"}])}, "`messages[0].content[0].text`: it is required"),
         ({"messages": user([{"type": "document", "source": {"type": "base64"}}])}, "plain text"),
         ({"messages": user([{"type": "image", "source": {"type": "url", "url": "a.png"}}])}, "media-dir"),

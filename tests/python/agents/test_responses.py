@@ -113,6 +113,11 @@ def test_the_tool_types_that_codex_sends(server, streamed):
         assert respond(server, streamed, tools=tools, previous_response_id=response.id, input=results).output
 
 
+def test_a_stream_whose_prompt_is_too_long_fails_as_codex_expects(client):
+    *_, last = client.responses.create(**QUESTION | {"input": "owl " * 9000}, stream=True)
+    assert (last.type, last.response.error.code) == ("response.failed", "context_length_exceeded")
+
+
 def test_stored_responses(server, client):
     first = client.responses.create(**QUESTION, instructions="Be brief.")
     assert client.responses.retrieve(first.id) == first
@@ -199,7 +204,8 @@ def test_a_long_conversation_computes_only_its_new_tokens(server):
             "input[0].content[0].image_url",
             "media-dir",
         ),
-        ({"input": "owl " * 9000}, "input", "fewer than the context"),
+        ({"input": "owl " * 9000, "stream": False}, "input", "prompt is too long"),
+        ({"tools": [{"type": "file_search"}]}, "tools[0]", "hosted tool"),
         ({"tools": [{"type": "function"}]}, "tools[0].name", "required"),
         ({"tools": [{"type": "mcp", "server_label": "a", "command": "true"}]}, "tools[0]", "cannot name an MCP server"),
         ({"tool_choice": "any"}, "tool_choice", "auto"),

@@ -49,10 +49,10 @@ def test_base64_holds_the_same_floats(server):
 def test_input_can_be_text_or_ids_alone_or_in_a_list(server, client):
     ids = server.send("/tokenize", {"content": "quiet harbour", "add_special": True}).json["tokens"]
     forms = ["quiet harbour", ["quiet harbour"], ids, [ids]]
-    first, *others = (server.send(EMBEDDINGS, {"input": form}).json["data"] for form in forms)
+    first, *others = (server.send(EMBEDDINGS, {"input": form, "model_token_ids": True}).json["data"] for form in forms)
     assert all(other == first for other in others)
     with pytest.raises(openai.BadRequestError, match="check_embedding_ctx_length"):
-        client.embeddings.create(model="default", input=[[100_257, 15339]])
+        client.embeddings.create(model="default", input=[[15339, 1917]])
 
 
 def test_a_long_input_is_refused_or_reported_as_cut(server):
@@ -75,7 +75,7 @@ def test_a_long_input_is_refused_or_reported_as_cut(server):
         (EMBEDDINGS, {"input": "a", "encoding_format": "hex"}, "encoding_format"),
         (EMBEDDINGS, {"input": "a", "prompt_name": "walrus"}, "prompt_name"),
         ("/v1/rerank", {"documents": ["a"]}, "query"),
-        ("/v1/rerank", {"query": "a", "documents": ["a " * 600]}, "documents"),
+        ("/v1/rerank", {"query": "a", "documents": ["a " * 600], "truncate_sequence": False}, "documents"),
         ("/v1/rerank", {"query": "a", "documents": ["a"], "top_n": 0}, "top_n"),
         ("/v1/classify", {"input": [["a", "b", "c"]]}, "input"),
     ],

@@ -7,7 +7,7 @@ use serde_json::{Value, json};
 use super::{Offer, ResponseStore};
 use crate::openai::history::History;
 use crate::openai::{ApiError, MediaAccess, read, required};
-use crate::{RequestBuilder, TextMessageRole, ToolCallResponse};
+use crate::{RequestBuilder, TextMessageRole, Tool, ToolCallResponse};
 
 #[derive(Deserialize, JsonSchema)]
 #[serde(untagged, expecting = "it must be a string or a list of items")]
@@ -59,13 +59,16 @@ struct Part {
 }
 
 impl Input {
+    /// The memory that the stored items which it refers to would take.
+    pub fn referenced_memory(&self, store: &ResponseStore) -> usize {
+        let Self::Items(items) = self else { return 0 };
+        items.iter().filter_map(referenced_id).map_while(|id| store.item_memory(id)).sum()
+    }
+
     /// With the stored items in the place of references to them.
     pub fn into_items(input: Option<Self>, store: &ResponseStore) -> Result<Vec<Value>, ApiError> {
         let resolve = |(index, item): (usize, Value)| {
-            let is_bare = item["type"].is_null() && item["role"].is_null();
-            let Some(id) = item["id"].as_str().filter(|_| is_bare || item["type"] == "item_reference") else {
-                return Ok(item);
-            };
+            let Some(id) = referenced_id(&item) else { return Ok(item) };
             let reason = "no stored response has that item; send the item itself";
             store.item(id).ok_or_else(|| ApiError::invalid(&format!("input[{index}].id"), reason))
         };
@@ -75,6 +78,12 @@ impl Input {
             Some(Self::Items(items)) => items.into_iter().enumerate().map(resolve).collect(),
         }
     }
+}
+
+/// The id in an item that is only a reference to a stored one.
+fn referenced_id(item: &Value) -> Option<&str> {
+    let is_bare = item["type"].is_null() && item["role"].is_null();
+    item["id"].as_str().filter(|_| is_bare || item["type"] == "item_reference")
 }
 
 /// The first `inherited` of the items are from an earlier response.
@@ -131,7 +140,7 @@ impl Reader<'_> {
                 let name = required(item.name, place, "name")?;
                 let arguments = match kind {
                     "function_call" => item.arguments.unwrap_or_else(|| "{}".into()),
-                    _ => json!({"input": required(item.input, place, "input")?}).to_string(),
+                    _ => json!({Tool::TEXT_ARGUMENT: required(item.input, place, "input")?}).to_string(),
                 };
                 let shown = self.offer.shown_name(item.namespace.as_deref(), &name);
                 self.history.add_call(ToolCallResponse::new(

@@ -13,14 +13,17 @@ use serde_json::{Map, Value, json};
 pub use store::ResponseStore;
 use tools::Offer;
 
-use super::fields::{Effort, at_least_one, hosted, request, set_effort, unsupported};
-use super::{ApiError, MediaAccess, Reply, blocks, read, set};
+use super::fields::{
+    Effort, at_least_one, continues_final_message, hosted, json_object_schema, request, set_effort,
+    set_template_variables, unsupported,
+};
+use super::{ApiError, CONTEXT_LENGTH_EXCEEDED, MediaAccess, Reply, blocks, foreign, read, set};
 use crate::{Constraint, Model, Request, RequestBuilder, Toolbox, WebSearchOptions};
 
 const LOGPROBS: &str = "message.output_text.logprobs";
 
 request! {
-    /// The body of `/v1/responses`. Unknown fields, such as `user` and `prompt_cache_key`, are ignored.
+    /// The body of `/v1/responses`. Unknown fields are ignored, unless they change the output in other servers.
     struct ResponsesRequest {
         input: Option<Input>,
         /// A system message for this response alone.
@@ -29,7 +32,7 @@ request! {
         previous_response_id: Option<String>,
         /// Whether later requests can name this response. The default is true.
         store: Option<bool>,
-        /// Of the types `function`, `custom`, `namespace` and `web_search`. OpenAI's hosted tools are left out.
+        /// Of the types `function`, `custom`, `namespace` and `web_search`.
         tools: Option<Vec<Value>>,
         tool_choice: Option<Value>,
         parallel_tool_calls: Option<bool>,
@@ -40,6 +43,12 @@ request! {
         max_output_tokens: Option<usize>,
         truncation: Option<Truncation>,
         metadata: Option<Map<String, Value>>,
+        /// More variables for the chat template.
+        chat_template_kwargs: Option<Map<String, Value>>,
+        /// Go on with the last message, which is the assistant's, instead of starting a new one.
+        continue_final_message: Option<bool>,
+        #[schemars(skip)]
+        add_generation_prompt: Option<bool>,
         #[schemars(skip)]
         include: Option<Vec<String>>,
         #[schemars(skip)]
@@ -70,12 +79,19 @@ enum Truncation {
 #[serde(tag = "type", rename_all = "snake_case", expecting = "an object with a `type`")]
 enum Format {
     Text,
-    JsonObject,
+    JsonObject { schema: Option<Value> },
     JsonSchema { schema: Value },
 }
 
 impl ResponsesRequest {
-    /// Starts it on `model`, which the response calls `name`. A bad request fails here.
+    /// The memory that what it names in `store` would take, beyond its own [`memory_needed`](super::memory_needed).
+    pub fn stored_memory_needed(&self, store: &ResponseStore) -> usize {
+        let conversation = self.previous_response_id.as_ref().map_or(0, |id| store.conversation_memory(id));
+        conversation + self.input.as_ref().map_or(0, |input| input.referenced_memory(store))
+    }
+
+    /// Starts it on `model`, which the response calls `name`. A bad request fails here, except that a stream whose
+    /// prompt is too long begins and then fails, which is what makes Codex shorten its history.
     ///
     /// `store` has the responses that it may name, and is given this one.
     pub async fn send(mut self, model: &Model, name: &str, store: &ResponseStore) -> Result<Reply, ApiError> {
@@ -93,19 +109,27 @@ impl ResponsesRequest {
         let search =
             search.map(|search| set(search, self.max_tool_calls, WebSearchOptions::with_max_searches));
         let chat = set(offer.apply(chat), search, RequestBuilder::with_web_search_options);
-        let chunks = model.stream_chat_request(self.configure(chat)?).await.map_err(|error| {
-            let error = self.explain(error).renaming("prompt", "input").renaming("messages", "input");
-            if self.response_format.is_none() {
-                error.renaming("response_format", "text.format")
-            } else {
-                error
-            }
-        })?;
+        let started = model.stream_chat_request(self.configure(chat)?).await;
+        let streamed = self.stream == Some(true);
         let keeping = (self.store != Some(false)).then(|| (store.clone(), items));
-        Ok(blocks::reply(Output::new(self.echo(name), offer, keeping), self.stream == Some(true), chunks))
+        let output = Output::new(self.echo(name), offer, keeping);
+        match started.map_err(|error| self.translate(error)) {
+            Ok(chunks) => Ok(blocks::reply(output, streamed, chunks)),
+            Err(error) if streamed && error.code() == Some(CONTEXT_LENGTH_EXCEEDED) => {
+                Ok(blocks::failed_stream(output, error))
+            }
+            Err(error) => Err(error),
+        }
+    }
+
+    /// Names the field at fault as this API does.
+    fn translate(&self, error: crate::Error) -> ApiError {
+        let error = self.explainer()(error).renaming("prompt", "input").renaming("messages", "input");
+        if self.response_format.is_none() { error.renaming("response_format", "text.format") } else { error }
     }
 
     fn refuse_the_unsupported(&self) -> Result<(), ApiError> {
+        self.other_fields.refuse(&[foreign::RESPONSES, foreign::GENERATION])?;
         let no_logprobs = "logprobs come from /v1/chat/completions";
         unsupported([
             ("background", self.background == Some(true), "use `stream` for a long answer"),
@@ -118,6 +142,9 @@ impl ResponsesRequest {
 
     fn configure(&self, chat: RequestBuilder) -> Result<RequestBuilder, ApiError> {
         let mut chat = self.sampling().apply(chat.with_toolbox(self.toolbox.clone()))?;
+        chat = set_template_variables(chat, self.chat_template_kwargs.as_ref());
+        let continues = continues_final_message(self.continue_final_message, self.add_generation_prompt)?;
+        chat = chat.continue_final_message(continues);
         chat = set(chat, self.parallel_tool_calls, RequestBuilder::set_parallel_tool_calls);
         chat = set(
             chat,
@@ -131,7 +158,7 @@ impl ResponsesRequest {
             set(chat, limit.or(at_least_one("max_tokens", self.max_tokens)?), Request::set_sampler_max_len);
         let schema = match read("text.format", &json!(self.text)["format"])? {
             None | Some(Format::Text) => return Ok(chat),
-            Some(Format::JsonObject) => json!({"type": "object"}),
+            Some(Format::JsonObject { schema }) => json_object_schema(schema),
             Some(Format::JsonSchema { schema }) => schema,
         };
         if self.grammar.is_some() || self.response_format.is_some() {

@@ -6,8 +6,9 @@ use super::{Offer, ResponseStore};
 use crate::openai::blocks::{Block, Dialect, Ending, merged};
 use crate::openai::chat_response::UrlCitation;
 use crate::openai::reply::unix_time;
-use crate::openai::{ApiError, new_id};
-use crate::{FinishReason, ToolCallResponse, ToolRun};
+use crate::openai::{ApiError, CONTEXT_LENGTH_EXCEEDED, new_id};
+use crate::text::reply::replace_lone_surrogates;
+use crate::{FinishReason, Tool, ToolCallResponse, ToolRun};
 
 /// Stands for the server of a tool that is a callback.
 const OWN_LABEL: &str = "engine";
@@ -97,9 +98,13 @@ impl Output {
             item["namespace"] = namespace.into();
         }
         match self.is_custom(call) {
-            true => {
-                ("ctc", merged(item, json!({"type": "custom_tool_call", "input": argument(call, "input")})))
-            }
+            true => (
+                "ctc",
+                merged(
+                    item,
+                    json!({"type": "custom_tool_call", "input": argument(call, Tool::TEXT_ARGUMENT)}),
+                ),
+            ),
             false => ("fc", merged(item, json!({"type": "function_call", "arguments": arguments}))),
         }
     }
@@ -172,6 +177,20 @@ impl Dialect for Output {
         events
     }
 
+    fn heartbeat(&mut self, open: Option<&Block>) -> Vec<Value> {
+        match open {
+            Some(Block::Call(call)) if self.is_custom(call) => {
+                vec![self.item_event("custom_tool_call_input.delta", json!({"delta": ""}))]
+            }
+            // A client may replace its copy of the response with that of `in_progress`, which has no open item.
+            Some(block) => self.grow(block, ""),
+            None => {
+                let response = merged(self.response.clone(), json!({"output": self.items}));
+                vec![self.event("in_progress", json!({"response": response}))]
+            }
+        }
+    }
+
     fn end(&mut self, Ending { reason, usage, reasoning_tokens, .. }: &Ending) -> (Vec<Value>, String) {
         let usage = json!({
             "input_tokens": usage.prompt_tokens,
@@ -187,15 +206,18 @@ impl Dialect for Output {
             ),
             _ => self.conclude("completed", json!({"usage": usage, "completed_at": unix_time()})),
         };
-        if let Some((store, mut conversation)) = self.keeping.take() {
-            conversation.append(&mut self.items);
-            store.insert(format!("resp_{}", self.stem), response.to_string(), conversation);
+        if let Some((store, input)) = self.keeping.take() {
+            store.insert(format!("resp_{}", self.stem), response.to_string(), input, &self.items);
         }
         (events, response.to_string())
     }
 
     fn fail(&mut self, error: &ApiError) -> Vec<Value> {
-        let code = if error.status() < 500 { "invalid_prompt" } else { "server_error" };
+        let code = match error.code() {
+            Some(CONTEXT_LENGTH_EXCEEDED) => CONTEXT_LENGTH_EXCEEDED,
+            _ if error.status() < 500 => "invalid_prompt",
+            _ => "server_error",
+        };
         self.conclude("failed", json!({"error": {"code": code, "message": error.to_string()}})).0
     }
 }
@@ -219,6 +241,7 @@ fn run_item(ToolRun { call, output, is_error, server, sources }: &ToolRun) -> (&
 
 /// One argument that is a string, or else all that the model wrote.
 fn argument(call: &ToolCallResponse, name: &str) -> String {
-    let arguments: Value = serde_json::from_str(&call.function.arguments).unwrap_or_default();
+    let arguments: Value =
+        serde_json::from_str(&replace_lone_surrogates(&call.function.arguments)).unwrap_or_default();
     arguments[name].as_str().unwrap_or(&call.function.arguments).into()
 }

@@ -3,7 +3,7 @@
 use std::collections::HashMap;
 
 use serde::Deserialize;
-use serde_json::{Value, json};
+use serde_json::Value;
 
 use crate::agent::SEARCH_TOOL;
 use crate::openai::search::SearchFields;
@@ -89,7 +89,11 @@ impl Offer {
                         "a request cannot name an MCP server; the operator does, with --mcp-client-config";
                     return Err(ApiError::invalid(&place, reason).with_code("unsupported_parameter"));
                 }
-                // Agents send these whatever the server is, and work without them.
+                "file_search" | "code_interpreter" | "computer" | "computer_use_preview" => {
+                    let reason = "the engine does not have this hosted tool; offer a `function` in its place";
+                    return Err(ApiError::invalid(&place, reason).with_code("unsupported_parameter"));
+                }
+                // Agents send the others whatever the server is, and work without them.
                 kind => tracing::debug!(target: "hanzo_engine", "a hosted tool was left out: {kind:.50}"),
             }
         }

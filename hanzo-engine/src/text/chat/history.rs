@@ -4,12 +4,13 @@ use std::collections::HashMap;
 
 use serde_json::{Value, json};
 
-use super::ChatFormat;
+use super::{ChatFormat, ToolListing};
 use crate::request::Attachment;
+use crate::text::reply::{KIMI, replace_lone_surrogates};
 use crate::{Message, TextMessageRole, TextMessages, Tool, ToolCallResponse};
 
-/// Without this, small models answer a result by repeating their call.
-const AFTER_RESULTS: &str = "Go on from there. If that answers my request, tell me in plain words.";
+/// The Hermes format's tags for a tool's result, where a template has no turn for one.
+const RESULT_TAGS: [&str; 2] = ["<tool_response>\n", "\n</tool_response>"];
 
 /// Where a template allows instructions.
 #[derive(Clone, Copy, PartialEq)]
@@ -30,6 +31,7 @@ pub(super) enum Arguments {
 pub(super) fn in_terms_of(format: &ChatFormat, chat: &TextMessages) -> Vec<Message> {
     let (mut messages, calls) = (Vec::<Message>::new(), format.dialect.calls);
     let mut names = HashMap::new();
+    let mut kimi_ids = KimiIds::default();
     for (index, original) in chat.messages.iter().enumerate() {
         let mut message = original.clone();
         if message.role == "developer" && !format.knows_developer {
@@ -43,25 +45,21 @@ pub(super) fn in_terms_of(format: &ChatFormat, chat: &TextMessages) -> Vec<Messa
             let ids = message.tool_calls.iter_mut().map(|call| &mut call.id).chain(&mut message.tool_call_id);
             ids.for_each(|id| *id = mistral_id(id));
         }
-        if !format.shows_calls {
-            for call in std::mem::take(&mut message.tool_calls) {
-                join(&mut message.text, "\n", &calls.write(&call.function.name, &call.function.arguments));
-            }
-            if message.role == "tool" {
-                let name = message.name.as_deref().unwrap_or("that you called");
-                let mut told =
-                    Message::new(TextMessageRole::User, format!("The function {name} returned:\n"));
-                merge(&mut told, "", &message);
-                if chat.messages.get(index + 1).is_none_or(|next| next.role != "tool") {
-                    join(&mut told.text, "\n\n", AFTER_RESULTS);
-                }
-                message = told;
-                if let Some(previous) =
-                    messages.last_mut().filter(|_| chat.messages[index - 1].role == "tool")
-                {
-                    merge(previous, "\n\n", &message);
-                    continue;
-                }
+        if *calls == KIMI {
+            kimi_ids.rename(&mut message);
+        }
+        if !format.shows_calls && !message.tool_calls.is_empty() {
+            let made = std::mem::take(&mut message.tool_calls);
+            let made = made.iter().map(|call| (&*call.function.name, &*call.function.arguments));
+            join(&mut message.text, "\n", &format.stand_ins.write_calls(made));
+        }
+        if !format.shows_results && message.role == "tool" {
+            let mut result = Message::new(TextMessageRole::User, RESULT_TAGS[0]);
+            merge(&mut result, "", &message);
+            message = result.add_text(RESULT_TAGS[1]);
+            if let Some(previous) = messages.last_mut().filter(|_| chat.messages[index - 1].role == "tool") {
+                merge(previous, "\n", &message);
+                continue;
             }
         }
         if !calls.allows_several() && message.tool_calls.len() > 1 {
@@ -77,15 +75,26 @@ pub(super) fn in_terms_of(format: &ChatFormat, chat: &TextMessages) -> Vec<Messa
         }
         messages.push(message);
     }
-    if !format.lists_tools && !chat.offered_tools().is_empty() {
+    if format.tool_listing != ToolListing::Variable && !chat.offered_tools().is_empty() {
         if !messages[0].is_instruction() {
             messages.insert(0, Message::new(TextMessageRole::System, ""));
         }
-        join(&mut messages[0].text, "\n\n", &describe(chat.offered_tools(), format));
+        if format.tool_listing == ToolListing::Described {
+            join(&mut messages[0].text, "\n\n", &describe(chat.offered_tools(), format));
+        }
+    }
+    if let Some(last) = messages.last_mut().filter(|_| chat.continue_final_message) {
+        last.text += &format.stand_ins.end_of_message();
     }
     messages
 }
 
+/// The tools as one text, which is how a template takes them in a field of the system message.
+pub(super) fn tools_field(tools: &[Tool]) -> String {
+    Value::from_iter(tools.iter().map(|tool| tool.to_json()["function"].take())).to_string()
+}
+
+/// What stands in for the part of a template that lists the tools, and says how to call them.
 fn describe(tools: &[Tool], format: &ChatFormat) -> String {
     let list: Vec<_> = tools.iter().map(|tool| tool.to_json()["function"].to_string()).collect();
     // Small models copy a made-up name from the example, so it shows a real one.
@@ -93,7 +102,8 @@ fn describe(tools: &[Tool], format: &ChatFormat) -> String {
     let names =
         first["function"]["parameters"]["properties"].as_object().into_iter().flat_map(|all| all.keys());
     let arguments: Vec<_> = names.take(2).map(|name| format!("{}: ...", json!(name))).collect();
-    let example = format.dialect.calls.write(&tools[0].name, &format!("{{{}}}", arguments.join(", ")));
+    let example =
+        format.stand_ins.write_calls([(&*tools[0].name, &*format!("{{{}}}", arguments.join(", ")))]);
     format!(
         "These functions are yours to use:\n{}\n\nWhen one of them would help, call it exactly like this, and \
          wait for its result:\n{example}\nWhen none is needed, just answer.",
@@ -107,6 +117,29 @@ fn mistral_id(id: &str) -> String {
         return id.into();
     }
     format!("{:09x}", id.bytes().fold(0, |hash, byte| crate::sample::mix(hash ^ u64::from(byte))) >> 28)
+}
+
+/// Kimi writes a call's id in the place of its name, and copies the form of the ids that it is shown. So OpenAI's
+/// kind, which the engine gives too, becomes the kind that it was trained on: `functions.NAME:NUMBER`.
+#[derive(Default)]
+struct KimiIds {
+    renamed: HashMap<String, String>,
+    calls: usize,
+}
+
+impl KimiIds {
+    fn rename(&mut self, message: &mut Message) {
+        for call in &mut message.tool_calls {
+            if call.id.starts_with("call_") {
+                let id = format!("functions.{}:{}", call.function.name, self.calls);
+                self.renamed.insert(std::mem::replace(&mut call.id, id.clone()), id);
+            }
+            self.calls += 1;
+        }
+        if let Some(id) = message.tool_call_id.as_ref().and_then(|id| self.renamed.get(id)) {
+            message.tool_call_id = Some(id.clone());
+        }
+    }
 }
 
 fn join(text: &mut String, separator: &str, more: &str) {
@@ -168,7 +201,8 @@ fn parts(message: &Message) -> Value {
 
 pub(super) fn to_json(messages: &[Message], arguments: Arguments, always_parts: bool) -> Value {
     let call = |ToolCallResponse { id, function }: &ToolCallResponse| {
-        let arguments = match (arguments, serde_json::from_str(&function.arguments)) {
+        let arguments = match (arguments, serde_json::from_str(&replace_lone_surrogates(&function.arguments)))
+        {
             (Arguments::Text, _) => json!(function.arguments),
             (_, Ok(object @ Value::Object(_))) => object,
             _ if function.arguments.trim().is_empty() => json!({}),

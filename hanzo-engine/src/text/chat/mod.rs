@@ -2,12 +2,14 @@
 
 mod history;
 pub(crate) mod markers;
+mod stand_in;
 
 use std::collections::HashSet;
 
 use history::{Arguments, SystemTurns};
 use markers::{Encoded, Expansions, Markup};
 use serde_json::{Map, Value, json};
+use stand_in::StandIns;
 
 use super::Tokenizer;
 use super::reply::{Body, CallFormat, Dialect, HERMES, Thinking};
@@ -26,14 +28,28 @@ pub(crate) struct ChatFormat {
     /// `bos_token` and its like.
     variables: Map<String, Value>,
     pub dialect: Dialect,
-    /// What the template does for itself. The rest is written into the messages' text.
-    lists_tools: bool,
+    tool_listing: ToolListing,
+    /// Whether the template shows earlier calls. If not, they are written into the messages' text.
     shows_calls: bool,
+    /// Whether it has a turn for a tool's result. If not, that becomes a turn of the user.
+    shows_results: bool,
+    stand_ins: StandIns,
     knows_developer: bool,
     /// Whether it takes even plain text as a list of parts.
     needs_parts: bool,
     /// If it takes only text, what stands there for an image and for a recording.
     inlined: Option<[String; 2]>,
+}
+
+/// How the model is shown its tools.
+#[derive(Clone, Copy, PartialEq)]
+enum ToolListing {
+    /// The template reads the variable `tools`.
+    Variable,
+    /// It reads the field `tools` of the system message, as Phi 4 Mini's does.
+    SystemField,
+    /// The engine describes them in the system message.
+    Described,
 }
 
 /// A rendered chat.
@@ -53,8 +69,10 @@ impl ChatFormat {
             template,
             variables,
             dialect,
-            lists_tools: true,
+            tool_listing: ToolListing::Variable,
             shows_calls: true,
+            shows_results: true,
+            stand_ins: StandIns::new(),
             knows_developer,
             needs_parts: false,
             inlined: None,
@@ -68,21 +86,41 @@ impl ChatFormat {
             format.needs_parts = greets(&format);
         }
 
-        let call = ToolCallResponse::new("call00001", "probe_tool", r#"{"probe_key": 1}"#);
+        format.probe_tools(native.is_some());
+        format
+    }
+
+    /// Finds out how much the template does with tools, by rendering some.
+    ///
+    /// A template's own way is used only if `format_is_known`, since the calls that it leads to must be parsed.
+    fn probe_tools(&mut self, format_is_known: bool) {
+        let shows = |format: &Self, chat: &TextMessages, text| {
+            format_is_known && format.render(chat).is_ok_and(|prompt| prompt.text.contains(text))
+        };
         let mut probe = TextMessages::new().add_message(TextMessageRole::User, "?");
         probe.tools.push(Tool::new("probe_tool").with_description("probe_text"));
-        let shows =
-            |chat: &TextMessages, text| format.render(chat).is_ok_and(|prompt| prompt.text.contains(text));
-        let lists_tools = native.is_some() && shows(&probe, "probe_text");
-        let probe = probe.push(Message::new(TextMessageRole::Assistant, "").with_tool_calls(vec![call]));
-        let probe =
-            probe.push(Message::new(TextMessageRole::Tool, "probe_result").with_tool_call_id("call00001"));
-        let shows_calls = native.is_some() && shows(&probe, "probe_key") && shows(&probe, "probe_result");
-        (format.lists_tools, format.shows_calls) = (lists_tools, shows_calls);
-        if !(lists_tools && shows_calls) && matches!(dialect.calls.body, Body::Tagged(_)) {
-            (format.dialect.calls, format.lists_tools, format.shows_calls) = (&HERMES, false, false);
+        if !shows(self, &probe, "probe_text") {
+            self.tool_listing = ToolListing::SystemField;
+            if !shows(self, &probe, "probe_text") {
+                self.tool_listing = ToolListing::Described;
+            }
         }
-        format
+
+        let call = ToolCallResponse::new("call00001", "probe_tool", r#"{"probe_key": 1}"#);
+        let probe = probe
+            .push(Message::new(TextMessageRole::Assistant, "").with_tool_calls(vec![call]))
+            .push(Message::new(TextMessageRole::Tool, "probe_result").with_tool_call_id("call00001"));
+        self.shows_calls = shows(self, &probe, "probe_key") && shows(self, &probe, "probe_result");
+        self.shows_results = shows(self, &probe, "probe_result");
+
+        // The engine can write only the formats whose arguments are JSON.
+        let must_write_calls = self.tool_listing == ToolListing::Described || !self.shows_calls;
+        if must_write_calls && matches!(self.dialect.calls.body, Body::Tagged(_)) {
+            self.dialect.calls = &HERMES;
+            self.tool_listing = ToolListing::Described;
+            self.shows_calls = false;
+            self.shows_results = false;
+        }
     }
 
     /// Finds out whether the markers of a model's senses must be written into its messages.
@@ -97,7 +135,20 @@ impl ChatFormat {
         }
     }
 
+    /// Renders the template, and resolves the stand-ins in its messages.
     fn fill(&self, template: &ChatTemplate, variables: &Map<String, Value>) -> Result<String> {
+        let mut prompt = self.render_with_inlined_media(template, variables)?;
+        if variables["add_generation_prompt"] == false {
+            prompt = self.stand_ins.cut_at_end_of_message(prompt)?;
+        }
+        Ok(self.stand_ins.spell_calls(prompt, self.dialect.calls))
+    }
+
+    fn render_with_inlined_media(
+        &self,
+        template: &ChatTemplate,
+        variables: &Map<String, Value>,
+    ) -> Result<String> {
         let Some(markers) = &self.inlined else { return template.render(variables) };
         let mut variables = variables.clone();
         for message in variables["messages"].as_array_mut().into_iter().flatten() {
@@ -126,10 +177,11 @@ impl ChatFormat {
         for turns in [SystemTurns::AsGiven, SystemTurns::OneLeading, SystemTurns::None] {
             for arguments in [Arguments::Parsed, Arguments::Text].into_iter().take(1 + usize::from(has_calls))
             {
-                variables.insert(
-                    "messages".into(),
-                    history::to_json(&turns.arrange(&messages), arguments, self.needs_parts),
-                );
+                let mut listed = history::to_json(&turns.arrange(&messages), arguments, self.needs_parts);
+                if self.tool_listing == ToolListing::SystemField && !chat.offered_tools().is_empty() {
+                    listed[0]["tools"] = history::tools_field(chat.offered_tools()).into();
+                }
+                variables.insert("messages".into(), listed);
                 match self.fill(template, &variables) {
                     Ok(text) if shows_all(&text, &instructions) => return Ok(Prompt { text, variables }),
                     Ok(text) => {
@@ -174,14 +226,15 @@ impl ChatFormat {
     }
 
     fn variables_for(&self, chat: &TextMessages) -> Map<String, Value> {
-        let tools = Some(chat.offered_tools()).filter(|tools| self.lists_tools && !tools.is_empty());
+        let tools = Some(chat.offered_tools())
+            .filter(|tools| self.tool_listing == ToolListing::Variable && !tools.is_empty());
         let mut variables = self.variables.clone();
         variables.insert(
             "tools".into(),
             json!(tools.map(|tools| Vec::from_iter(tools.iter().map(Tool::to_json)))),
         );
         variables.insert("documents".into(), Value::Null);
-        variables.insert("add_generation_prompt".into(), true.into());
+        variables.insert("add_generation_prompt".into(), (!chat.continue_final_message).into());
         if let Some(effort) = chat.reasoning_effort {
             variables.insert("reasoning_effort".into(), format!("{effort:?}").to_lowercase().into());
         }
@@ -200,6 +253,9 @@ pub(crate) fn validate(chat: &TextMessages) -> Result<()> {
     }
     if let Some(name) = RESERVED_VARIABLES.iter().find(|&&name| chat.template_variables.contains_key(name)) {
         return Err(Error::argument("chat_template_kwargs", format!("`{name}` is set by the engine")));
+    }
+    if chat.continue_final_message {
+        validate_continuation(chat)?;
     }
     if chat.attachments().count() > MAX_ATTACHMENTS {
         return Err(Error::argument(
@@ -229,6 +285,18 @@ pub(crate) fn validate(chat: &TextMessages) -> Result<()> {
         }
         _ => Ok(()),
     }
+}
+
+fn validate_continuation(chat: &TextMessages) -> Result<()> {
+    let fault = match chat.messages.last() {
+        Some(last) if last.role != "assistant" => "only a last message of the assistant can be continued",
+        Some(last) if !last.tool_calls.is_empty() => {
+            "a message with tool calls cannot be continued; add their results"
+        }
+        _ if chat.must_call() => "a message cannot be continued when `tool_choice` forces a call",
+        _ => return Ok(()),
+    };
+    Err(Error::argument("continue_final_message", fault))
 }
 
 /// Only the start of each is looked for, since templates trim instructions and take switches out of them.

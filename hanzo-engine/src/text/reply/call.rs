@@ -4,7 +4,7 @@
 
 use serde_json::Value;
 
-use super::dialect::{Body, CallFormat, Tags};
+use super::dialect::{Body, CallFormat, KIMI, Tags};
 use super::without_start_of;
 use crate::Tool;
 use crate::request::is_tool_name;
@@ -32,7 +32,7 @@ pub(super) fn read(format: &CallFormat, tools: &[Tool], text: &str) -> Option<Ca
     let mut reader = Reader { rest: text, call: Call::default(), tools };
     let outcome = match &format.body {
         Body::Object => reader.object(format.is_bare()),
-        Body::NameThenJson => reader.name_then_json(),
+        Body::NameThenJson => reader.name_then_json(*format == KIMI),
         Body::Tagged(tags) => reader.tagged(tags),
     };
     let Reader { rest, mut call, .. } = reader;
@@ -147,8 +147,12 @@ impl<'a> Reader<'a> {
         }
     }
 
-    fn name_then_json(&mut self) -> Result<(), Halt> {
-        let name = self.name()?;
+    /// A `numbered` name ends with a colon and the number of the call.
+    fn name_then_json(&mut self, numbered: bool) -> Result<(), Halt> {
+        let mut name = self.name()?;
+        if let Some((own, _)) = name.rsplit_once(':').filter(|_| numbered) {
+            name = own;
+        }
         match self.rest.find('{') {
             Some(len @ ..=MAX_PUNCTUATION) => self.take(len),
             None if self.rest.len() <= MAX_PUNCTUATION => return Err(Halt::NeedsMore),

@@ -103,8 +103,24 @@ pub(crate) static HARMONY: CallFormat = CallFormat {
     spelling: ["", "<|channel|>commentary to=functions.", " <|constrain|>json<|message|>", "", "", ""],
 };
 
+/// Kimi K2, which writes a colon and the call's number after each name.
+pub(crate) static KIMI: CallFormat = CallFormat {
+    signs: &["<|tool_calls_section_begin|>", "<|tool_call_argument_begin|>"],
+    opener: "<|tool_call_begin|>functions.",
+    body: Body::NameThenJson,
+    wrappers: &["<|tool_calls_section_begin|>", "<|tool_calls_section_end|>", "<|tool_call_end|>"],
+    spelling: [
+        "<|tool_calls_section_begin|>",
+        "<|tool_call_begin|>functions.",
+        ":0<|tool_call_argument_begin|>",
+        "<|tool_call_end|>",
+        "",
+        "<|tool_calls_section_end|>",
+    ],
+};
+
 /// The first whose signs match is the one.
-pub(crate) static FORMATS: [&CallFormat; 12] = [
+pub(crate) static FORMATS: [&CallFormat; 15] = [
     &HARMONY,
     // Qwen 3 Coder and 3.5.
     &CallFormat {
@@ -211,6 +227,23 @@ pub(crate) static FORMATS: [&CallFormat; 12] = [
             "</｜DSML｜tool_calls>",
         ],
     },
+    &KIMI,
+    // Granite 3.
+    &CallFormat {
+        signs: &["<|start_of_role|>", "<|tool_call|>"],
+        opener: "<|tool_call|>",
+        body: Body::Object,
+        wrappers: &[],
+        spelling: ["<|tool_call|>[", "{\"name\": \"", "\", \"arguments\": ", "}", ", ", "]"],
+    },
+    // Phi 4 Mini.
+    &CallFormat {
+        signs: &["<|tool|>", "<|/tool|>"],
+        opener: "<|tool_call|>",
+        body: Body::Object,
+        wrappers: &["<|/tool_call|>"],
+        spelling: ["<|tool_call|>[", "{\"name\": \"", "\", \"arguments\": ", "}", ", ", "]<|/tool_call|>"],
+    },
     // Llama 3, whose calls are bare JSON.
     &CallFormat {
         signs: &["<|start_header_id|>ipython", "\"parameters\": "],
@@ -234,12 +267,6 @@ impl CallFormat {
     /// Whether a turn can hold several calls.
     pub fn allows_several(&self) -> bool {
         !self.is_bare() && *self != HARMONY
-    }
-
-    /// A whole call, whose arguments are given as JSON. Only formats that hold JSON can be written.
-    pub fn write(&self, name: &str, arguments: &str) -> String {
-        let [start, before_name, before_arguments, after_arguments, _, end] = self.spelling;
-        [start, before_name, name, before_arguments, arguments, after_arguments, end].concat()
     }
 }
 

@@ -4,6 +4,7 @@
 
 mod call;
 mod dialect;
+mod surrogates;
 
 use std::hash::{BuildHasher, RandomState};
 use std::sync::Arc;
@@ -11,6 +12,7 @@ use std::sync::Arc;
 #[cfg(feature = "grammar")]
 pub(crate) use call::types_of;
 pub(crate) use dialect::*;
+pub(crate) use surrogates::replace_lone_surrogates;
 
 use crate::{Delta, TextMessages, Tool, ToolCallDelta};
 
@@ -61,7 +63,15 @@ pub(crate) struct ReplyParser {
 impl ReplyParser {
     /// `prompt` is the rendered prompt, whose end may have opened or closed the reasoning.
     pub fn new(dialect: Dialect, chat: &TextMessages, prompt: &str) -> Self {
+        let continued = chat.messages.last().filter(|_| chat.continue_final_message);
+        let begun = continued.map(|message| message.text.trim()).filter(|text| !text.is_empty());
+        let leaves_open = |tags: Thinking, text: &str| text.rfind(tags.open) > text.rfind(tags.close);
         let state = match dialect.thinking {
+            Some(tags) if begun.is_some_and(|text| leaves_open(tags, text)) => {
+                State::Text(Section::Reasoning)
+            }
+            _ if begun.is_some() => State::Text(Section::Content),
+            _ if dialect.is_harmony() && continued.is_some() => State::Text(Section::Content),
             _ if dialect.is_harmony() => State::Header,
             Some(tags) if prompt.trim_end().ends_with(tags.open) => State::Text(Section::Reasoning),
             Some(tags) if !prompt.trim_end().ends_with(tags.close) => State::Start,
@@ -75,7 +85,7 @@ impl ReplyParser {
             continues_message: chat.continue_final_message,
             state,
             pending: String::new(),
-            space: (state != State::Text(Section::Reasoning)).then(String::new),
+            space: (begun.is_some() || state != State::Text(Section::Reasoning)).then(String::new),
             calls: 0,
         }
     }
@@ -88,7 +98,7 @@ impl ReplyParser {
 
     /// Whether there is any markup to look for.
     pub fn expects_markup(&self) -> bool {
-        self.state != State::Text(Section::Content) || !self.tools.is_empty()
+        self.state != State::Text(Section::Content) || !self.tools.is_empty() || self.dialect.is_harmony()
     }
 
     /// Whether the output goes on with the prompt's last message, so that a leading space is part of it.

@@ -9,13 +9,13 @@ use minijinja::syntax::SyntaxConfig;
 use minijinja::value::Serde;
 use minijinja::{AutoEscape, Environment};
 use regex_automata::meta::Regex;
+use serde::Deserialize;
 use serde_json::{Map, Value};
 
 use crate::format::file::{read_json, read_text};
 use crate::{Error, Result};
 
-/// For the Mistral models that come with only a `tekken.json`, and no template.
-pub(crate) const TEKKEN: &str = include_str!("builtin/tekken.jinja");
+pub(crate) const TEKKEN: &str = concat!("{%- set version = 7 -%}", include_str!("builtin/tekken.jinja"));
 const BUILTIN: [(&str, &str); 6] = [
     ("chatml", include_str!("builtin/chatml.jinja")),
     ("llama", include_str!("builtin/llama.jinja")),
@@ -90,6 +90,28 @@ impl ChatTemplate {
             .and_then(|template| template.render(Serde(variables)))
             .map_err(describe)
     }
+}
+
+/// The template of a Mistral model that comes with only a `tekken.json`, whose text this is.
+///
+/// Each version of that tokenizer writes tools in its own way.
+pub(crate) fn source_for_tekken(path: &Path, text: &str) -> Result<String> {
+    #[derive(Deserialize)]
+    struct File {
+        config: Config,
+    }
+    #[derive(Deserialize)]
+    struct Config {
+        version: String,
+    }
+
+    let File { config } = serde_json::from_str(text).map_err(|error| Error::file(path, error))?;
+    let Some(version) = config.version.strip_prefix('v').and_then(|digits| digits.parse::<u32>().ok()) else {
+        return Err(Error::file(path, format!("its version, `{:.20}`, is not like `v13`", config.version)));
+    };
+    // The format of calls is told from a template's source, so only the versions that have `[ARGS]` may name it.
+    let arguments = if version >= 11 { "{%- set before_arguments = '[ARGS]' -%}" } else { "" };
+    Ok(format!("{{%- set version = {version} -%}}{arguments}{}", include_str!("builtin/tekken.jinja")))
 }
 
 /// The template in a tokenizer config, which may hold several by name.

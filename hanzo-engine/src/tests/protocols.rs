@@ -1,0 +1,304 @@
+//! OpenAI's and Anthropic's JSON, from the request to the prompt and the events.
+
+use std::path::Path;
+
+use futures::executor::block_on;
+use futures::{FutureExt, StreamExt};
+use serde::de::DeserializeOwned;
+use serde_json::{Value, json};
+
+use super::support::{Tiny, builder, expected, items};
+use crate::anthropic::MessagesRequest;
+use crate::openai::{
+    ApiError, ChatRequest, ClassifyRequest, EmbeddingsRequest, Event, Reply, RerankRequest, ResponseStore,
+    ResponsesRequest, TextRequest, memory_needed, parse,
+};
+use crate::text::template::source_for_tekken;
+use crate::{BlockingModel, Constraint, ModelBuilder};
+
+const GENERATING_ROUTES: [&str; 4] = ["chat", "completions", "responses", "messages"];
+
+/// Parses `base` with `fields` added.
+fn request<T: DeserializeOwned>(mut base: Value, fields: &Value) -> Result<T, ApiError> {
+    base.as_object_mut().unwrap().extend(fields.as_object().unwrap().clone());
+    parse(base.to_string().as_bytes())
+}
+
+fn hello() -> Value {
+    json!({"messages": [{"role": "user", "content": "hello"}], "max_tokens": 4})
+}
+
+fn start(model: &BlockingModel, route: &str, fields: &Value) -> Result<Reply, ApiError> {
+    match route {
+        "chat" => block_on(request::<ChatRequest>(hello(), fields)?.send(model, "tiny")),
+        "messages" => block_on(request::<MessagesRequest>(hello(), fields)?.send(model, "tiny")),
+        "completions" => {
+            let request: TextRequest = request(json!({"prompt": "hello", "max_tokens": 4}), fields)?;
+            block_on(request.send(model, "tiny"))
+        }
+        _ => {
+            let request: ResponsesRequest = request(json!({"input": "hello", "max_tokens": 4}), fields)?;
+            block_on(request.send(model, "tiny", &ResponseStore::default()))
+        }
+    }
+}
+
+fn json_of(event: Result<Event, ApiError>) -> Option<Value> {
+    let (Event::Json(json) | Event::Named { json, .. }) = event.unwrap() else { return None };
+    serde_json::from_str(&json).ok()
+}
+
+fn documents(reply: Reply) -> Vec<Value> {
+    block_on(reply.collect::<Vec<_>>()).into_iter().filter_map(json_of).collect()
+}
+
+fn answer(model: &BlockingModel, route: &str, fields: Value) -> Value {
+    documents(start(model, route, &fields).unwrap()).remove(0)
+}
+
+fn chat_prompt(model: &BlockingModel, fields: &Value) -> String {
+    model.apply_chat_template(request::<ChatRequest>(hello(), fields).unwrap().to_chat().unwrap()).unwrap()
+}
+
+fn messages_prompt(model: &BlockingModel, fields: &Value) -> String {
+    model
+        .apply_chat_template(request::<MessagesRequest>(hello(), fields).unwrap().to_chat().unwrap())
+        .unwrap()
+}
+
+#[track_caller]
+fn assert_refused<T>(outcome: Result<T, ApiError>, param: &str, words: &str) {
+    let error = outcome.err().unwrap_or_else(|| panic!("`{param}` was accepted"));
+    assert_eq!((error.status(), error.param()), (400, Some(param)), "{error}");
+    assert!(error.to_string().contains(words), "{error}");
+}
+
+#[test]
+fn other_servers_fields_are_refused_with_our_spelling_unless_they_change_nothing() {
+    let model = Tiny::model();
+    for route in GENERATING_ROUTES {
+        for (name, value, ours) in [
+            ("json_schema", json!({}), "`response_format`"),
+            ("guided_choice", json!(["a", "b"]), "`grammar`"),
+            ("structured_outputs", json!({"regex": "a"}), "`grammar`"),
+            ("repeat_penalty", json!(1.1), "`repetition_penalty`"),
+            ("n_predict", json!(3), "`max_tokens`"),
+            ("mirostat", json!(2), "`top_p`"),
+            ("truncate_prompt_tokens", json!(-1), "`truncate_sequence`"),
+        ] {
+            assert_refused(start(&model, route, &json!({name: value})), name, ours);
+        }
+        let harmless = json!({
+            "repeat_penalty": 1.0, "mirostat": 0, "mirostat_tau": 5, "guided_json": null, "bad_words": [],
+            "skip_special_tokens": true, "cache_prompt": true, "user": "a", "n": 1,
+        });
+        assert!(start(&model, route, &harmless).is_ok(), "{route}");
+        assert_refused(start(&model, route, &json!({"top_p": "all"})), "top_p", "invalid type");
+    }
+    assert_refused(start(&model, "responses", &json!({"n": 2})), "n", "one answer");
+    assert_refused(
+        start(&model, "messages", &json!({"enable_thinking": false})),
+        "enable_thinking",
+        "`thinking`",
+    );
+    assert_refused(start(&model, "completions", &json!({"n_predict": -1})), "n_predict", "`max_tokens`");
+    assert!(start(&model, "chat", &json!({"n_predict": -1})).is_ok());
+}
+
+#[test]
+fn min_tokens_and_stop_token_ids_decide_where_an_answer_ends() {
+    let model = Tiny::model();
+    let ends_after = |min_tokens: usize| {
+        let fields = json!({"logit_bias": {"97": 100}, "stop_token_ids": [97], "min_tokens": min_tokens});
+        let response = answer(&model, "chat", fields);
+        assert_eq!(response["choices"][0]["finish_reason"], "stop");
+        response["usage"]["completion_tokens"].as_u64().unwrap()
+    };
+    assert_eq!(ends_after(2), ends_after(0) + 2);
+}
+
+#[test]
+fn the_schema_of_a_json_object_format_is_kept() {
+    let schema = json!({"type": "object", "required": ["a"]});
+    let fields = json!({"response_format": {"type": "json_object", "schema": schema}});
+    let chat = request::<ChatRequest>(hello(), &fields).unwrap().to_chat().unwrap();
+    assert_eq!(chat.sampling.constraint, Constraint::JsonSchema(schema));
+}
+
+#[test]
+fn a_last_message_is_continued_as_in_transformers() {
+    for case in items(&expected("prompts")["continued"]) {
+        let model = Tiny::with_template(case["template"].as_str().unwrap());
+        let messages = json!({"messages": case["messages"]});
+        assert_eq!(messages_prompt(&model, &messages), case["prompt"]);
+        assert!(chat_prompt(&model, &messages).ends_with("</s><assistant>"));
+        let fields = json!({"messages": case["messages"], "continue_final_message": true, "add_generation_prompt": false});
+        assert_eq!(chat_prompt(&model, &fields), case["prompt"]);
+    }
+    let model = Tiny::model();
+    let name = "continue_final_message";
+    assert_refused(start(&model, "chat", &json!({name: true})), name, "of the assistant");
+    assert_refused(
+        start(&model, "chat", &json!({"add_generation_prompt": false})),
+        "add_generation_prompt",
+        name,
+    );
+}
+
+#[test]
+fn tekken_models_are_shown_tools_as_in_mistral_common() {
+    let expected = expected("prompts");
+    for case in items(&expected["tekken"]) {
+        let file = json!({"config": {"version": case["version"]}}).to_string();
+        let model = Tiny::with_template(&source_for_tekken(Path::new("tekken.json"), &file).unwrap());
+        assert_eq!(chat_prompt(&model, &expected["chat"]), case["prompt"], "{}", case["version"]);
+    }
+}
+
+#[test]
+fn old_thinking_is_cleared_as_asked() {
+    let model =
+        Tiny::with_template("{% for m in messages %}{{ m.reasoning_content }}{{ m.content }}{% endfor %}");
+    let user = json!({"role": "user", "content": "?"});
+    let thought =
+        |text: &str| json!({"role": "assistant", "content": [{"type": "thinking", "thinking": text}]});
+    let messages = json!([user, thought("A"), user, thought("B"), user, thought("C"), user]);
+    let with_edit = |edit: Value| json!({"messages": messages, "context_management": {"edits": [edit]}});
+    for (keep, prompt) in [
+        (json!("all"), "?A?B?C?"),
+        (json!({"type": "thinking_turns", "value": 2}), "??B?C?"),
+        (Value::Null, "???C?"),
+    ] {
+        let fields = with_edit(json!({"type": "clear_thinking_20251015", "keep": keep}));
+        assert_eq!(messages_prompt(&model, &fields), prompt);
+    }
+    let compact = with_edit(json!({"type": "compact_20260112"}));
+    assert_refused(start(&model, "messages", &compact), "context_management.edits[0].type", "shorten");
+}
+
+#[test]
+fn half_of_a_surrogate_pair_is_a_replacement_character() {
+    let model = Tiny::with_template(
+        "{# <tool_call> #}{{ tools }}{% for m in messages %}{{ m.content }}{% for call in m.tool_calls %}\
+         {{ call.function.arguments | tojson }}{% endfor %}{% endfor %}",
+    );
+    let body = br#"{"messages": [{"role": "user", "content": "a\ud83d"},
+        {"role": "assistant", "function_call": {"name": "f", "arguments": "{\"b\": \"\\ude00\"}"}}]}"#;
+    let prompt = model.apply_chat_template(parse::<ChatRequest>(body).unwrap().to_chat().unwrap()).unwrap();
+    assert!(prompt.ends_with("a\u{fffd}{\"b\": \"\u{fffd}\"}"), "{prompt}");
+}
+
+#[test]
+fn a_prompt_that_is_too_long_says_so_as_each_client_expects() {
+    let model = Tiny::model();
+    let long = "a".repeat(model.context_length());
+    let chat = json!({"messages": [{"role": "user", "content": long}]});
+    for (route, fields) in [
+        ("chat", chat.clone()),
+        ("messages", chat),
+        ("completions", json!({"prompt": long})),
+        ("responses", json!({"input": long})),
+    ] {
+        let error = start(&model, route, &fields).unwrap_err();
+        assert_eq!((error.status(), error.code()), (400, Some("context_length_exceeded")));
+        assert!(error.to_string().contains("prompt is too long"), "{error}");
+        assert!(route == "messages" || error.to_string().contains("This model's maximum context length is"));
+    }
+    let events = documents(start(&model, "responses", &json!({"input": long, "stream": true})).unwrap());
+    let (first, last) = (&events[0], events.last().unwrap());
+    assert_eq!([&first["type"], &last["type"]], ["response.created", "response.failed"]);
+    assert_eq!(last["response"]["error"]["code"], "context_length_exceeded");
+}
+
+#[test]
+fn a_silent_stream_has_heartbeats_in_its_own_api() {
+    let model = builder(&Tiny::named("llama").folder()).build_blocking().unwrap();
+    for (route, heartbeat) in [("responses", "response.in_progress"), ("messages", "ping")] {
+        // A request whose logits processor waits holds up the engine, and so all others.
+        let (gate, held) = flume::bounded::<()>(0);
+        let waits = move |_: &mut [f32], _: &[u32]| {
+            held.iter().for_each(drop);
+            Ok(())
+        };
+        let blocker = crate::CompletionRequest::new("a").add_logits_processor(std::sync::Arc::new(waits));
+        let _blocker = model.stream_completion_request(blocker.set_sampler_max_len(1)).unwrap();
+        gate.send(()).unwrap();
+
+        let mut reply = start(&model, route, &json!({"stream": true})).unwrap();
+        let mut events = Vec::new();
+        while let Some(event) = reply.next().now_or_never() {
+            events.extend(json_of(event.unwrap()));
+        }
+        assert!(reply.request_heartbeat());
+        events.extend(json_of(reply.next().now_or_never().unwrap().unwrap()));
+        assert_eq!(events.last().unwrap()["type"], heartbeat);
+        assert!(reply.next().now_or_never().is_none());
+        drop(gate);
+        events.extend(documents(reply));
+        assert!(
+            route == "messages" || events.iter().zip(0..).all(|(event, at)| event["sequence_number"] == at)
+        );
+    }
+    assert!(!start(&model, "chat", &json!({"stream": true})).unwrap().request_heartbeat());
+}
+
+#[test]
+fn what_a_request_names_in_the_store_counts_towards_its_memory() {
+    let (model, store) = (Tiny::model(), ResponseStore::default());
+    let fields = json!({"max_tokens": 4, "logit_bias": {"97": 100}});
+    let first: ResponsesRequest = request(json!({"input": "a".repeat(100)}), &fields).unwrap();
+    let first = documents(block_on(first.send(&model, "tiny", &store)).unwrap()).remove(0);
+    let needed =
+        |body: Value| request::<ResponsesRequest>(body, &fields).unwrap().stored_memory_needed(&store);
+    let reference = json!({"type": "item_reference", "id": first["output"][0]["id"]});
+    let item = memory_needed(first["output"][0].to_string().as_bytes()).unwrap();
+    assert_eq!(needed(json!({"input": vec![reference; 50]})), 50 * item);
+    assert!(needed(json!({"previous_response_id": first["id"]})) > item + 100);
+    assert_eq!(needed(json!({"input": "a"})), 0);
+}
+
+fn pooling_model(name: &str) -> BlockingModel {
+    let folder = Tiny::of("readers", name).folder();
+    ModelBuilder::new(folder.path().display()).with_threads(1).with_force_cpu().build_blocking().unwrap()
+}
+
+#[test]
+fn token_ids_are_embedded_only_if_they_are_said_to_be_the_models() {
+    let model = pooling_model("bert-mean");
+    let embed = |fields: Value| {
+        let request: EmbeddingsRequest = request(json!({"input": "a"}), &fields)?;
+        block_on(request.send(&model, "tiny")).map(|response| json!(response)["data"].take())
+    };
+    let ids = model.tokenize("a", true).unwrap();
+    for input in [json!(ids), json!([ids])] {
+        assert_refused(embed(json!({"input": input})), "input", "`check_embedding_ctx_length=False`");
+        assert_eq!(
+            embed(json!({"input": input, "model_token_ids": true})).unwrap(),
+            embed(json!({})).unwrap()
+        );
+    }
+    assert_refused(embed(json!({"input": "a ".repeat(5000)})), "input", "truncate_sequence");
+    assert_refused(embed(json!({"input_type": "query"})), "input_type", "`prompt_name`");
+}
+
+#[test]
+fn a_long_document_is_cut_to_be_ranked() {
+    let model = pooling_model("bert-reranker");
+    let rerank = |document: &str, fields: Value| {
+        let request: RerankRequest = request(json!({"query": "a", "documents": [document]}), &fields)?;
+        block_on(request.send(&model, "tiny")).map(|response| json!(response))
+    };
+    let long = "b c d ".repeat(5000);
+    let usage = &rerank(&long, json!({})).unwrap()["usage"];
+    assert_eq!([&usage["prompt_tokens"], &usage["truncated_inputs"]], [model.context_length(), 1]);
+    assert_refused(rerank(&long, json!({"truncate_sequence": false})), "documents", "truncate_sequence");
+
+    let tokens = model.tokenize("b c", false).unwrap().len();
+    let cut = rerank(&long, json!({"max_tokens_per_doc": tokens})).unwrap();
+    assert_eq!(cut["results"], rerank("b c", json!({})).unwrap()["results"]);
+    assert_eq!(cut["usage"]["truncated_inputs"], 1);
+
+    assert_refused(rerank("b", json!({"top_k": 1})), "top_k", "`top_n`");
+    let raw: ClassifyRequest = request(json!({"input": "a"}), &json!({"use_activation": false})).unwrap();
+    assert_refused(block_on(raw.send(&model, "tiny")), "use_activation", "raw");
+}
