@@ -1,17 +1,43 @@
 //! Who may use the server.
 
 use std::net::IpAddr;
+use std::sync::Arc;
 
-use axum::extract::Request;
+use axum::extract::{FromRequestParts, Request};
+use axum::http::request::Parts;
 use axum::http::uri::Authority;
-use axum::http::{HeaderValue, Method, StatusCode, header};
+use axum::http::{HeaderValue, Method, StatusCode, Version, header};
 use axum::middleware::Next;
 use axum::response::{IntoResponse, Response};
 use hanzo_engine::openai::ApiError;
 use subtle::ConstantTimeEq;
 use tower_http::cors::{AllowHeaders, AllowOrigin, CorsLayer};
 
-use super::{Refusal, Server, State};
+use super::{App, Refusal, Server, State};
+
+/// Proxies and tunnels add one of these, or one that starts with `x-forwarded-`.
+const PROXY_HEADERS: [&str; 6] =
+    ["forwarded", "via", "x-real-ip", "x-client-ip", "true-client-ip", "cf-connecting-ip"];
+
+/// A caller who may load and unload models and adapters, and so have the server read its files.
+///
+/// That is one who has the API key. Where there is no key, it is a program on this machine that connects directly.
+pub(super) struct Operator;
+
+impl FromRequestParts<Arc<App>> for Operator {
+    type Rejection = Refusal;
+
+    async fn from_request_parts(request: &mut Parts, app: &Arc<App>) -> Result<Self, Refusal> {
+        let server = &app.options;
+        // `require_key` has already checked a key.
+        if server.api_key.is_some() || !server.may_be_remote(request) {
+            return Ok(Self);
+        }
+        let rule = "models and adapters can be loaded and unloaded only with an API key, or directly on a loopback \
+                    address with no proxy in front; start the server with --api-key";
+        Err(Refusal::new(StatusCode::FORBIDDEN, rule))
+    }
+}
 
 pub(super) async fn require_key(app: State, request: Request, next: Next) -> Response {
     let Some(key) = &app.options.api_key else { return next.run(request).await };
@@ -50,6 +76,25 @@ pub(super) async fn refuse_foreign_pages(app: State, request: Request, next: Nex
 }
 
 impl Server {
+    /// Whether a request could be from anyone but a program on this machine.
+    fn may_be_remote(&self, request: &Parts) -> bool {
+        let headers = &request.headers;
+        let text = |name| headers.get(name).map(|value: &HeaderValue| value.to_str().unwrap_or_default());
+        let host = text(header::HOST).or(request.uri.authority().map(Authority::as_str));
+        // A host name is allowed for the sake of a proxy, whose clients can then send any `Host`.
+        let expects_proxy = !self.hosts.is_empty();
+        let names_proxy = |name: &str| name.starts_with("x-forwarded-") || PROXY_HEADERS.contains(&name);
+        // A bare `proxy_pass` of nginx adds no header, but has long spoken HTTP/1.0, which clients do not.
+        let is_proxied =
+            headers.keys().any(|name| names_proxy(name.as_str())) || request.version < Version::HTTP_11;
+        let is_from_other_site = text(header::ORIGIN).is_some_and(|origin| !is_own_origin(origin, host));
+        self.exposed
+            || expects_proxy
+            || is_proxied
+            || is_from_other_site
+            || !host.is_none_or(is_loopback_host)
+    }
+
     /// No page can have an address or `localhost` as a name of its own.
     fn answers_to(&self, host: &str) -> bool {
         let is_known = |name: &str| {
@@ -62,10 +107,19 @@ impl Server {
     }
 
     fn accepts_pages_from(&self, origin: &str, host: Option<&str>) -> bool {
-        let is_own =
-            origin.split_once("://").zip(host).is_some_and(|((_, own), host)| own.eq_ignore_ascii_case(host));
-        is_own || self.origins.iter().any(|allowed| allowed == "*" || allowed == origin)
+        is_own_origin(origin, host) || self.origins.iter().any(|allowed| allowed == "*" || allowed == origin)
     }
+}
+
+fn is_own_origin(origin: &str, host: Option<&str>) -> bool {
+    origin.split_once("://").zip(host).is_some_and(|((_, own), host)| own.eq_ignore_ascii_case(host))
+}
+
+fn is_loopback_host(host: &str) -> bool {
+    let Ok(authority) = host.parse::<Authority>() else { return false };
+    let address = authority.host().trim_matches(['[', ']']).parse::<IpAddr>();
+    authority.host().eq_ignore_ascii_case("localhost")
+        || address.is_ok_and(|address| address.to_canonical().is_loopback())
 }
 
 /// Other origins have been refused by the time that this layer sees a request.

@@ -5,6 +5,7 @@ use hanzo_engine::{Model, ModelKind};
 use schemars::JsonSchema;
 use serde::Deserialize;
 
+use super::access::Operator;
 use super::body::Body;
 use super::models::{ModelEntry, Unloaded};
 use super::{App, Refusal, State};
@@ -46,9 +47,9 @@ impl App {
 
 pub(super) async fn load(
     app: State,
+    _: Operator,
     Body(request, _): Body<LoadAdapter>,
 ) -> Result<Json<ModelEntry>, Refusal> {
-    app.allow_changes()?;
     let parent = app.suited_model(request.model.as_deref(), ModelKind::generates)?;
     parent.1.load_adapter(&request.lora_name, request.lora_path).await.map_err(Refusal::from_loading)?;
     tracing::info!("loaded the adapter {} in {}", request.lora_name, parent.0);
@@ -57,9 +58,9 @@ pub(super) async fn load(
 
 pub(super) async fn unload(
     app: State,
+    _: Operator,
     Body(request, _): Body<UnloadAdapter>,
 ) -> Result<Json<Unloaded>, Refusal> {
-    app.allow_changes()?;
     let owner = app.owner_of(&request.lora_name).filter(|_| request.model.is_none());
     let (_, model) =
         owner.map_or_else(|| app.suited_model(request.model.as_deref(), ModelKind::generates), Ok)?;

@@ -1,4 +1,4 @@
-//! Bounds the work that the server has taken on.
+//! Bounds the work that the server has taken on, and the memory that its requests take.
 
 use std::sync::Arc;
 
@@ -8,17 +8,18 @@ use tokio::sync::{OwnedSemaphorePermit, Semaphore};
 
 use super::Refusal;
 
-/// Parsing and tokenizing take many times a body's size, so only so many bytes are in hand at once.
-const BODY_BYTES_IN_HAND: usize = 2 * super::body::MAX_BYTES;
+/// For all the bodies that are being read, parsed or run. The largest body that is allowed needs all of it.
+const MEMORY_BYTES: usize = 320 << 20;
 /// Transcriptions, speech and images are slow, and queue apart so that they never turn a chat away.
 const JOB_PLACES: usize = 64;
-/// A recording is held for as long as its job, which takes a further place for each so many bytes.
-const BYTES_PER_PLACE: usize = 8 << 20;
+/// A job holds its input for as long as it waits, so it takes a further place for each so many bytes of its body's
+/// share of memory. That is 2 MiB of an upload.
+const MEMORY_PER_JOB_PLACE: usize = super::body::COPIES_OF_BODY * (2 << 20);
 
 pub(super) struct Admission {
     answers: Arc<Semaphore>,
     max_answers: usize,
-    body_bytes: Arc<Semaphore>,
+    memory: Arc<Semaphore>,
     jobs: Arc<Semaphore>,
 }
 
@@ -29,7 +30,7 @@ impl Admission {
         Self {
             answers: semaphore(max_answers),
             max_answers,
-            body_bytes: semaphore(BODY_BYTES_IN_HAND),
+            memory: semaphore(MEMORY_BYTES),
             jobs: semaphore(JOB_PLACES),
         }
     }
@@ -37,6 +38,11 @@ impl Admission {
     /// The answers and jobs that are running or waiting.
     pub fn in_flight(&self) -> usize {
         self.max_answers - self.answers.available_permits() + JOB_PLACES - self.jobs.available_permits()
+    }
+
+    /// The bytes of memory that requests have been given.
+    pub fn memory_in_use(&self) -> usize {
+        MEMORY_BYTES - self.memory.available_permits()
     }
 
     pub fn admit_answers(&self, count: usize) -> Result<OwnedSemaphorePermit, Refusal> {
@@ -48,12 +54,33 @@ impl Admission {
     }
 
     /// Takes over from the body's share of memory.
-    pub fn admit_job(&self, body: OwnedSemaphorePermit) -> Result<OwnedSemaphorePermit, Refusal> {
-        take(&self.jobs, 1 + body.num_permits() / BYTES_PER_PLACE)
+    pub fn admit_job(&self, share: OwnedSemaphorePermit) -> Result<OwnedSemaphorePermit, Refusal> {
+        take(&self.jobs, 1 + share.num_permits() / MEMORY_PER_JOB_PLACE)
     }
 
-    pub fn admit_bytes(&self, count: usize) -> Result<OwnedSemaphorePermit, Refusal> {
-        take(&self.body_bytes, count)
+    /// A request's share of memory, which has a permit for each byte, and none yet.
+    pub fn empty_share(&self) -> Result<OwnedSemaphorePermit, Refusal> {
+        take(&self.memory, 0)
+    }
+
+    /// Adds `bytes` to a request's share of memory.
+    pub fn grow_share(&self, share: &mut OwnedSemaphorePermit, bytes: usize) -> Result<(), Refusal> {
+        if bytes > MEMORY_BYTES - share.num_permits() {
+            let reason =
+                format!("the request would take over {} MiB of memory; split it", MEMORY_BYTES >> 20);
+            return Err(Refusal::new(StatusCode::PAYLOAD_TOO_LARGE, reason));
+        }
+        share.merge(take(&self.memory, bytes)?);
+        Ok(())
+    }
+
+    /// Adds the expected size of a response to a share. A huge one gets all the memory, and so runs alone.
+    pub fn reserve_for_response(
+        &self,
+        share: &mut OwnedSemaphorePermit,
+        bytes: usize,
+    ) -> Result<(), Refusal> {
+        self.grow_share(share, bytes.min(MEMORY_BYTES - share.num_permits()))
     }
 }
 

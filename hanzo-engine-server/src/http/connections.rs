@@ -15,6 +15,8 @@ use tokio::net::{TcpListener, TcpStream};
 use tokio::time::{Sleep, sleep};
 
 const PAUSE_AFTER_FAILED_ACCEPT: Duration = Duration::from_millis(100);
+/// For each connection, and so also the most that a request's headers can have.
+const BUFFER_BYTES: usize = 64 << 10;
 
 pub(super) async fn serve(
     listener: TcpListener,
@@ -24,7 +26,7 @@ pub(super) async fn serve(
 ) {
     let (connections, mut http, mut shutdown) =
         (GracefulShutdown::new(), http1::Builder::new(), pin!(shutdown));
-    http.timer(TokioTimer::new()).header_read_timeout(timeout);
+    http.timer(TokioTimer::new()).header_read_timeout(timeout).max_buf_size(BUFFER_BYTES);
     loop {
         let accepted = tokio::select! {
             accepted = listener.accept() => accepted,

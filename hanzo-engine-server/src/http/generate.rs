@@ -1,15 +1,13 @@
 //! `/v1/chat/completions` and `/v1/completions`, and the sending of any reply.
 
 use std::convert::Infallible;
-use std::future::ready;
 
 use axum::http::header;
-use axum::response::sse::{self, KeepAlive};
-use axum::response::{IntoResponse, Response, Sse};
+use axum::response::{IntoResponse, Response, Sse, sse};
 use futures_util::{StreamExt, stream};
-use hanzo_engine::openai::{ChatRequest, Event, Reply, TextRequest};
+use hanzo_engine::openai::{ApiError, ChatRequest, Event, Reply, TextRequest};
 use hanzo_engine::{Error, Usage};
-use tokio::sync::OwnedSemaphorePermit;
+use tokio::time::timeout;
 
 use super::body::Body;
 use super::{App, Refusal, State};
@@ -39,40 +37,67 @@ pub(super) async fn completions(
     respond(app, name, reply, place, Some(DONE)).await
 }
 
-/// `place` in the queue is kept until the response has been sent or dropped. A stream ends with the data `last`.
+/// `permits`, such as a place in the queue, are kept until the response has been sent or dropped. A stream ends with
+/// the data `last`.
 pub(super) async fn respond(
     app: State,
     model: String,
     reply: Reply,
-    place: OwnedSemaphorePermit,
+    permits: impl Send + 'static,
     last: Option<&'static str>,
 ) -> Result<Response, Refusal> {
-    let (streamed, keep_alive) = (reply.is_streamed(), KeepAlive::new().interval(app.options.keep_alive));
-    let mut documents = reply.filter_map(move |event| {
-        let _kept = &place;
-        if let Ok(Event::Finished(usage)) = &event {
-            app.record(&model, usage);
-        }
-        ready(match event {
-            Ok(Event::Json(json)) => Some(Ok((sse::Event::default(), json))),
-            Ok(Event::Named { name, json, .. }) => Some(Ok((sse::Event::default().event(name), json))),
-            Ok(_) => None,
-            Err(error) => Some(Err(error)),
-        })
-    });
-    if !streamed {
+    let mut sending = Sending { app, model, reply, _permits: permits };
+    if !sending.reply.is_streamed() {
         let (_, json) =
-            documents.next().await.ok_or_else(|| Error::Internal("there was no response".into()))??;
+            sending.next().await.ok_or_else(|| Error::Internal("there was no response".into()))??;
         return Ok(([(header::CONTENT_TYPE, "application/json")], json).into_response());
     }
-    let events = documents
-        .map(|document| {
-            document.unwrap_or_else(|error| (sse::Event::default(), serde_json::json!(error).to_string()))
-        })
-        .chain(stream::iter(last.map(|data| (sse::Event::default(), data.into()))))
-        .map(|(event, data)| Ok::<_, Infallible>(event.data(data)));
+    let events =
+        stream::unfold(sending, |mut sending| async move { Some((sending.next_event().await?, sending)) })
+            .chain(stream::iter(last.map(|data| sse::Event::default().data(data))))
+            .map(Ok::<_, Infallible>);
     // Proxies such as nginx would otherwise hold the chunks back.
-    Ok(([("x-accel-buffering", "no")], Sse::new(events).keep_alive(keep_alive)).into_response())
+    Ok(([("x-accel-buffering", "no")], Sse::new(events)).into_response())
+}
+
+/// A reply on its way to the client.
+struct Sending<Permits> {
+    app: State,
+    model: String,
+    reply: Reply,
+    _permits: Permits,
+}
+
+impl<Permits> Sending<Permits> {
+    /// The next JSON document, with the name of its event if it has one.
+    async fn next(&mut self) -> Option<Result<(Option<String>, String), ApiError>> {
+        loop {
+            match self.reply.next().await? {
+                Ok(Event::Json(json)) => return Some(Ok((None, json))),
+                Ok(Event::Named { name, json, .. }) => return Some(Ok((Some(name), json))),
+                Ok(Event::Finished(usage)) => self.app.record(&self.model, &usage),
+                Ok(_) => {}
+                Err(error) => return Some(Err(error)),
+            }
+        }
+    }
+
+    /// The next server-sent event. A long silence is broken by the API's heartbeat, or else by a comment.
+    async fn next_event(&mut self) -> Option<sse::Event> {
+        let event = sse::Event::default();
+        let document = loop {
+            match timeout(self.app.options.keep_alive, self.next()).await {
+                Ok(document) => break document?,
+                Err(_) if self.reply.request_heartbeat() => {}
+                Err(_) => return Some(event.comment("")),
+            }
+        };
+        Some(match document {
+            Ok((Some(name), json)) => event.event(name).data(json),
+            Ok((None, json)) => event.data(json),
+            Err(error) => event.data(serde_json::json!(error).to_string()),
+        })
+    }
 }
 
 impl App {

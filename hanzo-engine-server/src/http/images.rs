@@ -14,7 +14,7 @@ use super::body::Body;
 use super::generate::respond;
 use super::{Refusal, State};
 
-const KEPT_BYTES: usize = 256 << 20;
+const KEPT_BYTES: usize = 128 << 20;
 const KEPT_IMAGES: usize = 4096;
 
 /// The latest images, oldest first.

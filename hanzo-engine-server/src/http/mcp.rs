@@ -3,6 +3,9 @@
 use std::sync::Arc;
 
 use axum::Router;
+use axum::extract::Request;
+use axum::middleware::{Next, from_fn_with_state};
+use axum::response::Response;
 use hanzo_engine::ModelKind;
 use hanzo_engine::openai::{ApiError, ChatRequest, EmbeddingsRequest, parse};
 use rmcp::model::{
@@ -15,7 +18,7 @@ use rmcp::transport::streamable_http_server::{StreamableHttpServerConfig, Stream
 use rmcp::{ErrorData, RoleServer, ServerHandler};
 use serde_json::{Map, Value, json};
 
-use super::{App, Refusal, read};
+use super::{App, Refusal, State, body, read};
 
 const MAX_BYTES: usize = 16 << 20;
 
@@ -27,13 +30,24 @@ pub(super) fn routes(app: &Arc<App>) -> Router<Arc<App>> {
         // The server's own rules for hosts and origins stand in front of it.
         .disable_allowed_hosts()
         .disable_allowed_origins();
+    let counting = from_fn_with_state(Arc::clone(app), count_body);
     let app = Arc::clone(app);
     let service = StreamableHttpService::new(
         move || Ok(Tools(Arc::clone(&app))),
         Arc::new(NeverSessionManager::default()),
         config,
     );
-    Router::new().route_service("/mcp", service)
+    Router::new().route_service("/mcp", service).route_layer(counting)
+}
+
+/// Reads a body as the other routes do, so that it counts against the same memory.
+async fn count_body(app: State, request: Request, next: Next) -> Result<Response, Refusal> {
+    let (mut parts, incoming) = request.into_parts();
+    let (bytes, mut share) = body::receive(Request::from_parts(parts.clone(), incoming), &app).await?;
+    body::reserve_for_parsing(&bytes, &mut share, &app)?;
+    // The service hands the parts to the tool's call, so the share lasts as long as that does.
+    parts.extensions.insert(Arc::new(share));
+    Ok(next.run(Request::from_parts(parts, bytes.into())).await)
 }
 
 struct Tools(Arc<App>);
@@ -99,7 +113,8 @@ impl Tools {
 
     async fn embed(&self, arguments: Map<String, Value>) -> Result<CallToolResult, Refusal> {
         let request: EmbeddingsRequest = parse(json!(arguments).to_string().as_bytes())?;
-        let response = json!(read::embed(&self.0, request).await?);
+        let mut share = self.0.admission.empty_share()?;
+        let response = json!(read::embed(&self.0, request, &mut share).await?);
         let vectors =
             response["data"].as_array().into_iter().flatten().map(|entry| entry["embedding"].clone());
         Ok(CallToolResult::structured(json!({"embeddings": Value::from_iter(vectors)})))

@@ -7,9 +7,9 @@ use axum::middleware::Next;
 use axum::response::Response;
 use hanzo_engine::anthropic::{MessagesRequest, error_json};
 use hanzo_engine::openai::ApiError;
+use hanzo_engine::preprocess;
 use schemars::JsonSchema;
 use serde::Serialize;
-use tokio::task::spawn_blocking;
 
 use super::body::Body;
 use super::generate::respond;
@@ -40,7 +40,7 @@ pub(super) async fn count_tokens(
 ) -> Result<Json<TokenCount>, Refusal> {
     let ((_, model, _), _place) = (app.generator(request.model())?, app.admission.admit_answers(1)?);
     let request = hosted(&app, request);
-    Ok(Json(TokenCount { input_tokens: spawn_blocking(move || request.count_tokens(&model)).await?? }))
+    Ok(Json(TokenCount { input_tokens: preprocess(move || request.count_tokens(&model)).await?? }))
 }
 
 fn hosted(app: &State, request: MessagesRequest) -> MessagesRequest {

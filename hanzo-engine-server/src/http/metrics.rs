@@ -80,6 +80,8 @@ pub(super) async fn report(app: State) -> impl IntoResponse {
     let (mut registry, metrics) = (Registry::with_prefix("engine"), &app.metrics);
     let in_flight = ConstGauge::new(app.admission.in_flight() as i64);
     registry.register("requests_in_flight", "Answers running or waiting", in_flight);
+    let memory = ConstGauge::new(app.admission.memory_in_use() as i64);
+    registry.register("request_memory_bytes", "The memory set aside for the bodies of requests", memory);
     registry.register("responses", "HTTP responses", metrics.responses.clone());
     registry.register("prompt_tokens", "Prompt tokens of finished requests", metrics.prompt_tokens.clone());
     registry.register(

@@ -93,7 +93,7 @@ impl Server {
         self
     }
 
-    /// Lets a loopback server be reached by this host name too, as through a proxy.
+    /// Lets a loopback server be reached by this host name too, as through a proxy. Loading models then needs a key.
     pub fn with_allowed_host(mut self, name: impl ToString) -> Self {
         self.hosts.push(name.to_string());
         self
@@ -101,8 +101,8 @@ impl Server {
 
     /// Says that only this machine can connect, which [`serve`](Self::serve) finds out for itself.
     ///
-    /// Models can then be loaded and unloaded without an API key, and requests for a foreign host name
-    /// are refused, since that is how a web page would reach the server.
+    /// Models can then be loaded and unloaded without an API key, though not through a proxy, and requests for a
+    /// foreign host name are refused, since that is how a web page would reach the server.
     pub fn with_loopback_only(self) -> Self {
         Self { exposed: false, ..self }
     }
@@ -127,7 +127,7 @@ impl Server {
         Self { max_requests: answers, ..self }
     }
 
-    /// Sets how long a stream may be silent before a comment is sent. The default is 10 seconds.
+    /// Sets how long a stream may be silent before a heartbeat or a comment is sent. The default is 10 seconds.
     pub fn with_keep_alive_interval(self, interval: Duration) -> Self {
         Self { keep_alive: interval.max(Duration::from_millis(1)), ..self }
     }

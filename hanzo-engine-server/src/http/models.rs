@@ -10,6 +10,7 @@ use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 use tokio::sync::Mutex;
 
+use super::access::Operator;
 use super::body::Body;
 use super::{App, Refusal, State};
 use crate::model_settings::ModelSettings;
@@ -99,14 +100,6 @@ impl App {
             .models
             .get_suited(name.filter(|name| !name.is_empty()).unwrap_or("default"), suits)?)
     }
-
-    pub(super) fn allow_changes(&self) -> Result<(), Refusal> {
-        if self.options.exposed && self.options.api_key.is_none() {
-            let rule = "models and adapters can be loaded and unloaded only on a loopback address or with an API key";
-            return Err(Refusal::new(StatusCode::FORBIDDEN, rule));
-        }
-        Ok(())
-    }
 }
 
 pub(super) async fn health(app: State) -> Result<Json<Health>, Refusal> {
@@ -138,11 +131,11 @@ pub(super) async fn describe(
 
 pub(super) async fn load(
     app: State,
+    _: Operator,
     Body(settings, _): Body<ModelSettings>,
 ) -> Result<Json<ModelEntry>, Refusal> {
     /// Two loads at once would each count on the same free memory.
     static LOADING: Mutex<()> = Mutex::const_new(());
-    app.allow_changes()?;
     if settings.prefix_cache_dir.is_some() {
         return Err(
             ApiError::invalid("prefix_cache_dir", "only the operator can name a folder to write in").into()
@@ -165,9 +158,9 @@ pub(super) async fn load(
 
 pub(super) async fn unload(
     app: State,
+    _: Operator,
     Body(request, _): Body<UnloadRequest>,
 ) -> Result<Json<Unloaded>, Refusal> {
-    app.allow_changes()?;
     let id = app.options.models.unload(&request.model).await?;
     tracing::info!("unloaded {id}");
     Ok(Json(Unloaded::new(id)))

@@ -1,38 +1,48 @@
 //! `/v1/embeddings`, `/v1/rerank` and `/v1/classify`.
 
 use axum::Json;
+use axum::response::Response;
 use hanzo_engine::ModelKind;
 use hanzo_engine::openai::{
     ApiError, ClassifyRequest, ClassifyResponse, EmbeddingsRequest, EmbeddingsResponse, RerankRequest,
-    RerankResponse,
 };
 use tokio::sync::OwnedSemaphorePermit;
 
-use super::body::Body;
+use super::body::{Body, json_response};
 use super::{App, Refusal, State};
 
 const MAX_INPUTS: usize = 4096;
+/// Each value of a vector is held as a float, and then as text.
+const BYTES_PER_VALUE: usize = 16;
 
 pub(super) async fn embeddings(
     app: State,
-    Body(request, _share): Body<EmbeddingsRequest>,
-) -> Result<Json<EmbeddingsResponse>, Refusal> {
-    embed(&app, request).await.map(Json)
+    Body(request, mut share): Body<EmbeddingsRequest>,
+) -> Result<Response, Refusal> {
+    let response = embed(&app, request, &mut share).await?;
+    json_response(&response, share)
 }
 
-pub(super) async fn embed(app: &App, request: EmbeddingsRequest) -> Result<EmbeddingsResponse, Refusal> {
+/// `share` grows by the size of the response.
+pub(super) async fn embed(
+    app: &App,
+    request: EmbeddingsRequest,
+    share: &mut OwnedSemaphorePermit,
+) -> Result<EmbeddingsResponse, Refusal> {
     let (name, model) = app.suited_model(request.model(), |kind| kind == ModelKind::Embedding)?;
     let _place = admit(app, "input", request.inputs())?;
+    let values = request.inputs() * model.embedding_dimensions().unwrap_or(0);
+    app.admission.reserve_for_response(share, values * BYTES_PER_VALUE)?;
     Ok(request.send(&model, &name).await?)
 }
 
 pub(super) async fn rerank(
     app: State,
-    Body(request, _share): Body<RerankRequest>,
-) -> Result<Json<RerankResponse>, Refusal> {
+    Body(request, share): Body<RerankRequest>,
+) -> Result<Response, Refusal> {
     let (name, model) = app.suited_model(request.model(), |kind| kind == ModelKind::Classification)?;
     let _place = admit(&app, "documents", request.inputs())?;
-    Ok(Json(request.send(&model, &name).await?))
+    json_response(&request.send(&model, &name).await?, share)
 }
 
 pub(super) async fn classify(

@@ -16,16 +16,17 @@ type Id = Result<Path<String>, PathRejection>;
 
 pub(super) async fn create(
     app: State,
-    Body(request, share): Body<ResponsesRequest>,
+    Body(request, mut share): Body<ResponsesRequest>,
 ) -> Result<Response, Refusal> {
     let (name, model, is_adapter) = app.generator(request.model())?;
     let request = if is_adapter { request.with_default_adapter(&name) } else { request };
     let place = app.admission.admit_answers(1)?;
+    app.admission.grow_share(&mut share, request.stored_memory_needed(&app.responses))?;
     let request =
         request.with_media_access(app.options.media.clone()).with_toolbox(app.options.toolbox.clone());
     let reply = request.send(&model, &name, &app.responses).await?;
-    drop(share);
-    respond(app, name, reply, place, None).await
+    // The reply keeps the request's input and tools until it ends, to repeat and store them.
+    respond(app, name, reply, (place, share), None).await
 }
 
 pub(super) async fn retrieve(app: State, id: Id) -> Result<impl IntoResponse, Refusal> {

@@ -48,6 +48,27 @@ def test_named_origins_and_hosts_are_let_in():
         assert_error(server.send("/ui/"), 404)
 
 
+@pytest.mark.parametrize("path", ["models/load", "models/unload", "load_lora_adapter", "unload_lora_adapter"])
+def test_without_a_key_nothing_is_loaded_through_a_proxy(server, path):
+    # The empty body is a 400 once the caller has been let in.
+    assert_error(server.send(f"/v1/{path}", {}), 400)
+    for name in ["X-Forwarded-For", "X-Forwarded-Host", "Forwarded", "X-Real-IP", "Via", "Host"]:
+        assert_error(server.send(f"/v1/{path}", {}, {name: "192.0.2.1"}), 403, "--api-key")
+    with server.connect() as old:
+        old.sendall(f"POST /v1/{path} HTTP/1.0\r\nHost: localhost\r\nContent-Length: 2\r\n\r\n{{}}".encode())
+        assert old.recv(100).split()[1] == b"403"
+
+
+@pytest.mark.parametrize(
+    ("flag", "headers"),
+    [("--allowed-host=llm.example.com", {}), ("--cors-origin=*", {"Origin": "https://example.com"})],
+)
+def test_the_strangers_that_a_flag_lets_in_load_nothing_without_a_key(flag, headers):
+    with Server.of_model(flag) as server:
+        assert server.send("/v1/models", headers=headers).status == 200
+        assert_error(server.send("/v1/models/unload", {"model": MODEL}, headers), 403, "--api-key")
+
+
 @pytest.mark.parametrize(("key", "status"), [(None, 403), ("k", 200)])
 def test_an_exposed_server_changes_its_models_only_with_a_key(key, status):
     with Server.of_model("--host=0.0.0.0", *([f"--api-key={key}"] if key else []), key=key) as server:

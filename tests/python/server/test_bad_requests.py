@@ -45,7 +45,8 @@ TOOL = {
         ({"messages": [{"content": "a"}]}, "messages[0].role"),
         ({"messages": [{"role": "user"}]}, "messages[0].content"),
         ({"messages": user(7)}, "messages[0].content"),
-        ({"messages": user("\ud800")}, "messages[0].content"),
+        ({"repeat_penalty": 1.1}, "repeat_penalty"),
+        ({"min_tokens": 9}, "min_tokens"),
         ({"messages": user([{"type": "video_url"}])}, "messages[0].content[0].type"),
         ({"messages": user([{"type": "input_audio"}])}, "messages[0].content[0].input_audio"),
         ({"messages": user([{"type": "image_url"}])}, "messages[0].content[0].image_url"),
@@ -82,6 +83,8 @@ def test_a_bad_chat_field(server, fields, param, stream):
         (COMPLETIONS, {"prompt": "a", "suffix": "b"}, "suffix"),
         ("/tokenize", {"content": 1}, "content"),
         ("/tokenize", {"content": "a" * (9 << 20)}, "content"),
+        ("/tokenize", {"content": "a", "parse_special": False}, "parse_special"),
+        ("/tokenize", {"content": "a", "add_special_tokens": True}, "add_special_tokens"),
         ("/detokenize", {"tokens": [49152]}, "tokens"),
         ("/v1/models/load", {"model_id": "a", "isq": "Q9"}, "isq"),
     ],
@@ -101,7 +104,8 @@ def test_a_bad_field_elsewhere(server, path, body, param):
         (b'{"messages": "\xff"}', "not UTF-8"),
         (b'{"temperature": 1e999}', "temperature"),
         (b'{"x": ' + b"[" * 1_000_000, "nested more than 64"),
-        (b'{"x": [' + b"0," * 3_000_000, "values"),
+        (b'{"x": [' + b"0," * 600_000, "values"),
+        (b'{"x": [' + b"{}," * 200_000, "objects and arrays"),
     ],
     ids=lambda value: str(value)[:20],
 )
@@ -111,6 +115,10 @@ def test_a_bad_body(server, body, words):
 
 def test_a_body_with_a_byte_order_mark_is_fine(server):
     assert server.send("/tokenize", b'\xef\xbb\xbf{"content": "a"}').status == 200
+
+
+def test_half_of_a_surrogate_pair_is_a_replacement_character(server):
+    assert "a\ufffd<" in server.send("/apply-template", {"messages": user("a\ud83d")}).json["prompt"]
 
 
 def test_an_oversized_body_is_refused_before_it_is_sent(server):

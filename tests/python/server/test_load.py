@@ -2,6 +2,7 @@
 
 import signal
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import ExitStack
 
 import pytest
 
@@ -56,6 +57,8 @@ def test_a_hang_up_ends_the_work_wherever_it_is(narrow, stream):
                 full = narrow.chat()
                 assert_error(full, 429, "queue is full")
                 assert full.getheader("retry-after") == "1"
+                for path in ["/tokenize", "/detokenize", "/apply-template", "/v1/messages/count_tokens"]:
+                    assert narrow.send(path, {"content": "a", "tokens": [7], "messages": user("a")}).status == 429
             eventually(lambda: narrow.metric("requests_waiting") == 0, 20)
         eventually(lambda: narrow.metric("requests_running") == 1, 20)
         assert narrow.chat().json["choices"] == alone
@@ -65,6 +68,25 @@ def test_a_hang_up_ends_the_work_wherever_it_is(narrow, stream):
 
 def test_a_silent_stream_is_kept_alive(narrow):
     assert narrow.send(COMPLETIONS, {"prompt": [7] * 600, "max_tokens": 1, "stream": True}).text.startswith(":")
+
+
+@pytest.mark.parametrize(("path", "event"), [("/v1/responses", "response.in_progress"), ("/v1/messages", "ping")])
+def test_an_agents_stream_is_kept_alive_by_events(narrow, path, event):
+    text = "owl " * 600
+    body = {"input": text, "messages": user(text), "max_tokens": 1, "stream": True}
+    assert narrow.send(path, body).text.count(f"event: {event}\n") > 1
+
+
+def test_bodies_in_flight_share_a_bounded_memory(server):
+    """Each body is 400 kB, and counts for the 78 MB that so many lists may take."""
+    body = {"input": "a", "max_tokens": 8000, "ignore_eos": True, "metadata": {"a": [[]] * 100_000}}
+    with ExitStack() as running:
+        for count in range(1, 5):
+            running.enter_context(server.begin("/v1/responses", body))
+            eventually(lambda count=count: server.metric("requests_running") == count)
+        assert_error(server.send("/v1/responses", body), 429, "queue is full")
+        assert server.chat(max_tokens=1).status == 200
+    eventually(lambda: server.metric("request_memory_bytes") == 0)
 
 
 def test_a_slow_client_is_dropped(narrow):
