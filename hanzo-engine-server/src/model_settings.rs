@@ -95,7 +95,7 @@ pub(crate) struct ModelSettings {
     #[serde(default, deserialize_with = "parsed")]
     #[schemars(with = "Option<String>")]
     pub cache_size: Option<Bytes>,
-    /// How many finished requests' prefixes are kept. 0 turns prefix caching off.
+    /// The most finished requests whose prefixes are kept: by default, as many as fit. 0 turns prefix caching off.
     pub prefix_cache_n: Option<usize>,
     /// A folder that keeps long prompts' cache across restarts.
     #[schemars(skip)]

@@ -2,10 +2,10 @@
 
 use hanzo_engine_kernels::CacheType;
 
-use crate::Result;
 use crate::backend::{Backends, KvCache, LatentCache, Memory, Slots, Store};
 use crate::picture::Digest;
 use crate::step::{EntrySet, Shares};
+use crate::{Error, Result};
 
 /// What one layer needs to remember.
 #[derive(Clone, Debug)]
@@ -39,6 +39,11 @@ pub(crate) struct Cache {
     pub is_recurrent: bool,
     /// The most entries that it may grow to.
     pub capacity: Shares,
+    /// The entries that every layer has room for.
+    grown: Shares,
+    /// Stands in for a machine that runs out of memory beyond this many pages.
+    #[cfg(test)]
+    pub fails_beyond: Option<usize>,
     /// The memory that an entry takes in each layer.
     pub entry_bytes: Vec<Shares>,
     /// For a model that goes through each step twice. Its entries have the same numbers.
@@ -77,6 +82,9 @@ impl Cache {
             window: layers.iter().filter_map(window).max(),
             is_recurrent: layers.iter().any(|layer| matches!(layer, StateKind::Recurrent(_))),
             capacity,
+            grown: Shares::default(),
+            #[cfg(test)]
+            fails_beyond: None,
             entry_bytes: Vec::new(),
             twin: None,
         };
@@ -114,14 +122,38 @@ impl Cache {
         Self { entry_bytes, twin: Some(Box::new(twin)), ..self }
     }
 
-    /// Calls `on_move` if any entry moves.
+    /// Makes room for `counts` entries, and calls `on_move` if any entry moves.
+    ///
+    /// A failure lowers the capacity for that kind of entry. The first time that is to the count asked for, since a GPU
+    /// tries for more than it is asked. After that it is halfway down to what the cache has.
     pub fn grow(&mut self, mut counts: Shares, mut on_move: impl FnMut()) -> Result<()> {
+        if counts.combine(self.grown, usize::max) == self.grown {
+            return Ok(());
+        }
+        if counts.combine(self.capacity, usize::max) != self.capacity {
+            return Err(Error::OutOfMemory("the cache could not grow so far before".into()));
+        }
         for layer in self.layers.iter_mut().chain(self.twin.iter_mut().flat_map(|twin| &mut twin.layers)) {
-            let (count, limit) = (*layer.share(&mut counts), *layer.share(&mut self.capacity));
+            let (count, grown) = (*layer.share(&mut counts), *layer.share(&mut self.grown));
+            let limit = layer.share(&mut self.capacity);
             for store in layer.stores() {
-                store.grow(count, limit)?.then(&mut on_move);
+                let moved = store.grow(count, *limit);
+                #[cfg(test)]
+                let moved = match self.fails_beyond {
+                    Some(most) if count > most => Err(Error::OutOfMemory("the test allows no more".into())),
+                    _ => moved,
+                };
+                match moved {
+                    Ok(true) => on_move(),
+                    Ok(false) => {}
+                    Err(error) => {
+                        *limit = grown.max(if count < *limit { count } else { grown.midpoint(count) });
+                        return Err(error);
+                    }
+                }
             }
         }
+        self.grown = self.grown.combine(counts, usize::max);
         Ok(())
     }
 

@@ -13,6 +13,9 @@ pub(crate) const MAX_TOKENS_TOGETHER: usize = 4096;
 /// Names a sequence for as long as it is scheduled.
 pub(crate) type SequenceId = u64;
 
+/// Names the sequences that were submitted together, such as a request's choices. Later ones have larger ids.
+pub(crate) type RequestId = u64;
+
 #[derive(Debug, Default)]
 pub(crate) struct Step {
     /// The spans' tokens, one span after another.
@@ -114,6 +117,13 @@ impl Outline {
     /// The tiles that the tokens at `positions` depend on directly.
     pub fn tiles_for(&self, positions: Range<usize>) -> impl Iterator<Item = &(usize, Arc<Tile>)> {
         self.tiles_in(if self.sees_all_tiles { 0..usize::MAX } else { positions })
+    }
+
+    /// What the encoder cache knows a tile by. Adapters can change an encoder, so they are part of it.
+    pub fn tile_key(&self, tile: &Tile) -> Digest {
+        self.adapters
+            .iter()
+            .fold(tile.digest, |key, adapter| blake3::keyed_hash(&key, &adapter.id.to_le_bytes()).into())
     }
 
     /// The tiles that have a token in `positions`.

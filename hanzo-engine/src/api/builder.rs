@@ -275,8 +275,9 @@ impl<Kind: expects::sealed::Expects> Builder<Kind> {
         self
     }
 
-    /// Keeps the cache of about this many finished requests, for later prompts that start the same way.
-    /// The default is 16, and `None` turns prefix caching off.
+    /// Caps the prefix cache at about this many finished requests. `None` turns prefix caching off.
+    ///
+    /// Without this call only its bytes limit it, and short prompts that were used once are evicted first.
     pub fn with_prefix_cache_n(mut self, sequences: Option<usize>) -> Self {
         self.options.cached_sequences = sequences.unwrap_or(0);
         self

@@ -25,8 +25,26 @@ impl<Kind: Expects> Builder<Kind> {
 }
 
 impl Model {
-    /// Fails if the model can no longer answer, as when a rank of its cluster has gone.
+    /// Fails, with the cause, if the model cannot answer.
+    ///
+    /// That is for good once its thread has panicked, a file that it has mapped has changed, or a rank of its cluster has
+    /// gone. It is also so, until a step succeeds, after three steps in a row have failed or given NaN, or after one if
+    /// the model has never answered. The call never waits for a step.
     pub fn check_health(&self) -> Result<()> {
-        self.stepper().iter().flat_map(|stepper| &stepper.group).try_for_each(|group| group.check())
+        #[cfg(any(feature = "audio", feature = "diffusion"))]
+        if let Ok(studio) = self.studio(self.kind(), "run jobs") {
+            return studio.check_health();
+        }
+        let stepper = self.stepper()?;
+        if let Some(group) = &stepper.group {
+            group.check()?;
+        }
+        stepper.engine.check_health()
+    }
+
+    /// Runs `work` on the engine's thread, before any later request.
+    #[cfg(test)]
+    pub(crate) fn between_steps(&self, work: impl FnOnce(&mut runner::Runner) + Send + 'static) {
+        self.stepper().unwrap().engine.submit(vec![crate::engine::Job::Call(Box::new(work))]);
     }
 }

@@ -7,7 +7,7 @@ use hanzo_engine_kernels::{Isa, PAGE_TOKENS};
 
 use super::anymoe::GATE_BYTES;
 use super::attachments::Cuts;
-use crate::engine::{Generation, Job, Output, Piece, Stops};
+use crate::engine::{Generation, Job, Output, Piece, Siblings, Stops};
 use crate::grammar::{Grammars, Guide, Reply};
 use crate::request::Sampling;
 use crate::runner::{Senses, TextSetup};
@@ -233,6 +233,7 @@ impl Prepared {
     /// One for each answer.
     pub fn generations(&mut self, adapters: Vec<AdapterRef>, pieces: &Sender<Result<Piece>>) -> Vec<Job> {
         let outline = Arc::new(Outline { adapters, ..std::mem::take(&mut self.outline) });
+        let siblings = Arc::new(Siblings::new(&self.sampling));
         let generation = |index| {
             let sampler = Sampler::new(self.sampling.for_choice(index), self.isa, self.prompt.clone());
             Generation::new(
@@ -240,6 +241,7 @@ impl Prepared {
                 sampler.guided_by(self.guide.as_ref().map(Guide::fork)),
                 Arc::clone(&outline),
                 self.output.clone(),
+                Arc::clone(&siblings),
                 pieces.clone(),
             )
         };

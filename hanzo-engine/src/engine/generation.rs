@@ -1,11 +1,13 @@
 //! One answer while it runs: from each row of logits to a piece of output, until it ends.
 
-use std::sync::Arc;
+use std::sync::{Arc, OnceLock};
 use std::time::Instant;
 
 use flume::Sender;
 
 use super::Output;
+use super::masks::MaskThread;
+use crate::request::Sampling;
 use crate::sample::Sampler;
 use crate::speculate::Decoding;
 use crate::step::{Outline, SequenceId};
@@ -23,14 +25,38 @@ pub(crate) struct Piece {
     pub stop_sequence: Option<String>,
 }
 
+/// What the choices of one request share.
+pub(crate) struct Siblings {
+    /// Present if the request wants them. The first choice computes them, and the others wait for that.
+    prompt_logprobs: Option<OnceLock<Vec<TokenLogprobs>>>,
+    pub(super) mask_thread: MaskThread,
+}
+
+impl Siblings {
+    pub fn new(sampling: &Sampling) -> Self {
+        Self {
+            prompt_logprobs: sampling.prompt_logprobs.then(OnceLock::new),
+            mask_thread: MaskThread {
+                tasks: OnceLock::new(),
+                #[cfg(test)]
+                permits: sampling.mask_permits.clone(),
+            },
+        }
+    }
+}
+
 pub(crate) struct Generation {
     index: usize,
-    sampler: Sampler,
+    pub(super) sampler: Sampler,
+    pub(super) siblings: Arc<Siblings>,
     pub(super) outline: Arc<Outline>,
     output: Output,
     prompt_tokens: usize,
-    /// The prompt's logprobs, while they are wanted and have not been sent.
+    cached_tokens: usize,
+    /// The prompt's logprobs, while this choice is computing them.
     prompt_logprobs: Option<Vec<TokenLogprobs>>,
+    /// What has been drawn, until its piece is finished.
+    drawn: Piece,
     submitted: Instant,
     first_token: Option<Instant>,
     pieces: Sender<Result<Piece>>,
@@ -43,6 +69,7 @@ impl Generation {
         sampler: Sampler,
         outline: Arc<Outline>,
         output: Output,
+        siblings: Arc<Siblings>,
         pieces: Sender<Result<Piece>>,
     ) -> Self {
         let (prompt_tokens, prompt_logprobs) =
@@ -52,8 +79,11 @@ impl Generation {
             sampler,
             outline,
             output,
+            siblings,
             prompt_tokens,
+            cached_tokens: 0,
             prompt_logprobs,
+            drawn: Piece::default(),
             submitted: Instant::now(),
             first_token: None,
             pieces,
@@ -66,6 +96,20 @@ impl Generation {
 
     pub(super) fn scores_prompt(&self) -> bool {
         self.sampler.scores_prompt()
+    }
+
+    /// Whether it must wait for the first choice to score the prompt.
+    pub(super) fn awaits_prompt_logprobs(&self) -> bool {
+        self.index > 0 && self.siblings.prompt_logprobs.as_ref().is_some_and(|shared| shared.get().is_none())
+    }
+
+    /// Gives the other choices whatever it has scored of the prompt, which ends their wait.
+    pub(super) fn share_prompt_logprobs(&mut self) {
+        if let Some((scores, shared)) =
+            self.prompt_logprobs.take().zip(self.siblings.prompt_logprobs.as_ref())
+        {
+            shared.get_or_init(|| scores);
+        }
     }
 
     /// `None` until the first token, which should not wait for any guessing.
@@ -90,36 +134,51 @@ impl Generation {
         let _ = self.pieces.send(piece);
     }
 
-    /// Takes the logits that follow `position`, as a sampler does. There is a piece if that is the last known token.
-    pub(super) fn step(
+    /// Takes the logits that follow `position`, as a sampler does. Returns whether that is the last known token, in which
+    /// case any guide must be advanced, and then the piece [finished](Self::finish_piece).
+    pub(super) fn draw(
         &mut self,
         position: usize,
         (logits, tokens): (&mut [f32], &[u32]),
         cached_tokens: usize,
-    ) -> Result<Option<Piece>> {
+    ) -> Result<bool> {
         if let Some(&next) = self.sampler.tokens().get(position + 1) {
             self.sampler.show(logits, position);
             let scored = self.output.describe(next, self.sampler.score(logits, next)?);
             self.prompt_logprobs.get_or_insert_default().push(scored);
-            return Ok(None);
+            return Ok(false);
         }
-        let mut piece =
-            Piece { index: self.index, prompt_logprobs: self.prompt_logprobs.take(), ..Piece::default() };
-        let first_token = *self.first_token.get_or_insert_with(Instant::now);
+        if self.first_token.is_none() {
+            self.first_token = Some(Instant::now());
+            self.cached_tokens = cached_tokens;
+            self.share_prompt_logprobs();
+            self.drawn.prompt_logprobs =
+                self.siblings.prompt_logprobs.as_ref().and_then(OnceLock::get).cloned();
+        }
         if self.output.max_tokens > 0 && !self.sampler.is_finished() {
             let (token, scores) = self.sampler.sample(logits, tokens)?;
-            (piece.token, piece.logprobs) =
-                (Some(token), scores.map(|scores| self.output.describe(token, scores)));
+            self.drawn.token = Some(token);
+            self.drawn.logprobs = scores.map(|scores| self.output.describe(token, scores));
         }
+        Ok(true)
+    }
+
+    /// The token of the piece that is not finished yet.
+    pub(super) fn drawn_token(&self) -> Option<u32> {
+        self.drawn.token
+    }
+
+    /// Adds the text of what was drawn, and says whether the answer ends with it.
+    pub(super) fn finish_piece(&mut self) -> Piece {
+        let drawn = std::mem::take(&mut self.drawn);
+        let first_token = self.first_token.unwrap_or(self.submitted);
         let total_tokens = self.sampler.tokens().len();
         let completion_tokens = total_tokens - self.prompt_tokens;
-        let reason;
-        (piece.delta, reason) = self.output.push(piece.token, completion_tokens, self.sampler.is_finished());
-        piece.stop_sequence = self.output.stopped_by().map(String::from);
-        piece.end = reason.map(|reason| {
+        let (delta, reason) = self.output.push(drawn.token, completion_tokens, self.sampler.is_finished());
+        let end = reason.map(|reason| {
             let usage = Usage {
                 prompt_tokens: self.prompt_tokens,
-                cached_tokens,
+                cached_tokens: self.cached_tokens,
                 completion_tokens,
                 total_tokens,
                 time_to_first_token: first_token - self.submitted,
@@ -128,6 +187,7 @@ impl Generation {
             tracing::debug!(target: "hanzo_engine", %reason, ?usage, "request ended");
             (reason, usage)
         });
-        Ok(Some(piece))
+        let stop_sequence = self.output.stopped_by().map(String::from);
+        Piece { index: self.index, delta, end, stop_sequence, ..drawn }
     }
 }

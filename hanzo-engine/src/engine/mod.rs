@@ -1,7 +1,9 @@
 //! The thread that owns a model and all its state.
 
 mod generation;
+mod health;
 mod inbox;
+mod masks;
 mod output;
 mod studio;
 mod summary;
@@ -9,7 +11,8 @@ mod worker;
 
 use std::sync::{Arc, Mutex, PoisonError};
 
-pub(crate) use generation::{Generation, Piece};
+pub(crate) use generation::{Generation, Piece, Siblings};
+use health::Health;
 use inbox::Inbox;
 pub(crate) use output::{Output, Stops};
 pub(crate) use studio::Studio;
@@ -33,19 +36,26 @@ pub(crate) enum Job {
 pub(crate) struct Engine {
     inbox: Inbox<Vec<Job>>,
     stats: Arc<Mutex<ModelStats>>,
+    health: Arc<Health>,
 }
 
 impl Engine {
     pub fn start(runner: Runner, guessing: Option<Guessing>, limits: Limits) -> Result<Self> {
         let worker = Worker::new(runner, guessing, limits);
         let stats = Arc::clone(&worker.published);
-        Ok(Self { inbox: Inbox::start(move |requests| worker.run(&requests))?, stats })
+        let health = Arc::clone(&worker.health);
+        Ok(Self { inbox: Inbox::start(move |requests| worker.run(&requests))?, stats, health })
+    }
+
+    pub fn check_health(&self) -> Result<()> {
+        self.health.check()
     }
 
     pub fn stats(&self) -> ModelStats {
         *self.stats.lock().unwrap_or_else(PoisonError::into_inner)
     }
 
+    /// The jobs of one call are one request to the scheduler, which is fair between requests.
     pub fn submit(&self, jobs: Vec<Job>) {
         self.inbox.send(jobs);
     }

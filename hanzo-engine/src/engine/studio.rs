@@ -4,7 +4,7 @@ use std::any::Any;
 use std::sync::{Arc, Mutex, PoisonError};
 use std::time::Instant;
 
-use super::Inbox;
+use super::{Health, Inbox};
 use crate::backend::{Backend, Backends, session};
 use crate::error::contain;
 use crate::nn::StillWanted;
@@ -16,12 +16,18 @@ type Job = Box<dyn FnOnce(&dyn Any, &Backends) + Send>;
 pub(crate) struct Studio {
     inbox: Inbox<Job>,
     stats: Arc<Mutex<ModelStats>>,
+    health: Arc<Health>,
 }
 
 impl Studio {
     pub fn start(model: Box<dyn Any + Send>, backends: Backends) -> Result<Self> {
         let inbox = Inbox::start(move |jobs| jobs.into_iter().for_each(|job: Job| job(&*model, &backends)))?;
-        Ok(Self { inbox, stats: Arc::default() })
+        Ok(Self { inbox, stats: Arc::default(), health: Arc::default() })
+    }
+
+    #[cfg_attr(not(any(feature = "audio", feature = "diffusion")), expect(dead_code))]
+    pub fn check_health(&self) -> Result<()> {
+        self.health.check()
     }
 
     pub fn stats(&self) -> ModelStats {
@@ -38,6 +44,7 @@ impl Studio {
         let note = move |change: &dyn Fn(&mut ModelStats)| {
             change(&mut stats.lock().unwrap_or_else(PoisonError::into_inner))
         };
+        let health = Arc::clone(&self.health);
         note(&|stats| stats.waiting += 1);
         self.inbox.send(Box::new(move |model, backends| {
             note(&|stats| (stats.waiting, stats.running) = (stats.waiting - 1, 1));
@@ -60,6 +67,16 @@ impl Studio {
                 (stats.running, stats.computing_seconds) =
                     (0, stats.computing_seconds + started.elapsed().as_secs_f64())
             });
+            match &outcome {
+                Ok(_) => health.succeeded(),
+                Err(error @ (Error::Internal(_) | Error::InvalidModel(_) | Error::Device(_)))
+                    if !sender.is_disconnected() =>
+                {
+                    health.failed(error);
+                }
+                // The request was at fault, or was cancelled.
+                Err(_) => {}
+            }
             let _ = sender.send(outcome);
         }));
         result.into_recv_async().await.unwrap_or_else(|_| Err(Error::Internal("the engine stopped".into())))

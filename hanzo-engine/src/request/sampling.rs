@@ -81,6 +81,9 @@ pub(crate) struct Sampling {
     pub observer: Option<Observer>,
     /// `None` leaves the choice to the model.
     pub adapters: Option<Vec<String>>,
+    /// Stands in for a slow grammar: the request's mask thread takes one of these before each mask.
+    #[cfg(test)]
+    pub mask_permits: Option<flume::Receiver<()>>,
 }
 
 type Observe = dyn Fn(usize, &[f32]) + Send + Sync;
@@ -108,10 +111,11 @@ impl Sampling {
         }
     }
 
-    /// Each answer has its own draws, and the first has those that it would have alone.
+    /// Each answer has its own draws, and the first has those that it would have alone. Only the first scores the prompt.
     pub fn for_choice(&self, index: usize) -> Self {
         let seed = self.seed.map(|seed| seed.wrapping_add((index as u64) << 40));
-        Self { seed, constraint: Constraint::None, ..self.clone() }
+        let prompt_logprobs = self.prompt_logprobs && index == 0;
+        Self { seed, prompt_logprobs, constraint: Constraint::None, ..self.clone() }
     }
 
     pub fn validate(&self, vocab_size: usize) -> Result<()> {

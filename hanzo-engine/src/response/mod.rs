@@ -357,6 +357,8 @@ pub struct ModelStats {
     pub guessed_tokens: u64,
     /// How many of those were right, and each saved a step.
     pub accepted_guesses: u64,
+    /// Times that a running answer was sent back to wait, for want of cache or to give another request a place.
+    pub preemptions: u64,
     /// Tiles of images put through the image encoder. One that was seen lately is not encoded again.
     pub encoded_tiles: u64,
     /// How many shapes of step a GPU has recorded, to repeat each with one launch.

@@ -12,6 +12,9 @@ use crate::{Device, Error, Result};
 const STATES_PER_SEQUENCE: [usize; 2] = [2, 12];
 /// Unless a context is asked for, it is shortened so that this many long sequences can have their windows.
 const WINDOWS_AT_ONCE: usize = 4;
+/// Unless the prefix cache is capped by count, snapshots and window pages have room for this many finished sequences
+/// at their largest. The rest of the memory goes to pages.
+const FINISHED_SEQUENCES: usize = 16;
 
 /// What the longest sequence needs by itself.
 #[derive(Clone, Copy)]
@@ -56,23 +59,22 @@ pub(super) fn capacity(
 
 /// How many entries fit in `memory`, when each takes `bytes`. There is no limit to those that take nothing.
 fn divide(memory: u64, bytes: Shares, needs: Needs, options: &Options) -> Shares {
-    let (memory, sequences) = (usize::try_from(memory).unwrap_or(usize::MAX), options.max_sequences);
+    let memory = usize::try_from(memory).unwrap_or(usize::MAX);
+    let finished =
+        if options.cached_sequences == usize::MAX { FINISHED_SEQUENCES } else { options.cached_sequences };
+    let sequences = options.max_sequences.saturating_add(finished);
     let fitting = |memory: usize, bytes: usize| memory.checked_div(bytes).unwrap_or(usize::MAX);
     let [least, most] = STATES_PER_SEQUENCE;
     let states = match bytes.states {
         0 => usize::MAX,
-        _ => fitting(memory / 2, bytes.states)
-            .clamp(least, sequences.saturating_add(options.cached_sequences).saturating_mul(most)),
+        _ => fitting(memory / 2, bytes.states).clamp(least, sequences.saturating_mul(most)),
     };
     let left = memory.saturating_sub(states.saturating_mul(bytes.states));
     let mut window_pages = usize::MAX;
     if bytes.window_pages > 0 {
         let whole_context = needs.context_length.div_ceil(PAGE_TOKENS).saturating_mul(bytes.pages);
         let least = needs.window_pages * if options.context_length.is_some() { 1 } else { WINDOWS_AT_ONCE };
-        let most = needs
-            .window_pages
-            .saturating_mul(sequences.saturating_add(options.cached_sequences))
-            .saturating_mul(2);
+        let most = needs.window_pages.saturating_mul(sequences).saturating_mul(2);
         let spare = fitting(left.saturating_sub(whole_context), bytes.window_pages);
         // A short sequence has as many of one kind of page as of the other.
         window_pages = spare.min(most).max(least).min(fitting(left, bytes.pages + bytes.window_pages));

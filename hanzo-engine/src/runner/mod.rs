@@ -17,6 +17,7 @@ mod text;
 mod tiles;
 pub(crate) mod whole;
 
+use std::collections::HashSet;
 use std::sync::Arc;
 
 use adapters::Adapting;
@@ -33,13 +34,15 @@ pub(crate) use reading::{Pooling, Reading, Scoring};
 use saved::Saving;
 pub(crate) use senses::Senses;
 pub(crate) use text::TextSetup;
-use tiles::TileEncoder;
+pub(crate) use tiles::Towers;
+use tiles::{Encoded, TileEncoder};
 
 use crate::Result;
 use crate::backend::{Backends, Outputs, Replayer, session};
 use crate::cache::Cache;
-use crate::nn::{FeedForward, Network, Pass, Rope, StillWanted, select};
-use crate::step::{Shares, Span, Step};
+use crate::nn::{FeedForward, Network, Pass, Rope, select};
+use crate::picture::{Digest, Tile};
+use crate::step::{AdapterRef, Shares, Span, Step};
 
 pub(crate) struct Runner {
     /// Dropped first, since what it has recorded uses the rest.
@@ -87,13 +90,48 @@ impl Runner {
         self.tiles.as_ref().map_or(0, |tiles| tiles.encoded_tiles)
     }
 
-    /// Encodes the span's tiles, which must be done before its step is executed.
-    pub fn look_at(&mut self, span: &Span, still_wanted: StillWanted) -> Result<()> {
-        let Some(tiles) = &mut self.tiles else { return Ok(()) };
-        let prepare = |(_, tile): &(_, Arc<_>)| {
-            session(self.backends.uses_gpu, || tiles.prepare(tile, &*self.backends.outer, still_wanted))
-        };
-        span.outline.tiles_for(span.positions()).try_for_each(prepare)
+    /// `None` if the model neither sees nor hears.
+    pub fn take_towers(&mut self) -> Option<Towers> {
+        self.tiles.as_mut().map(|tiles| tiles.take_towers(&self.backends))
+    }
+
+    /// The tiles that must be encoded, and [kept](Self::keep_tile), before the span's step is executed.
+    pub fn missing_tiles(&mut self, span: &Span) -> Vec<Arc<Tile>> {
+        self.tiles.as_mut().map(|tiles| tiles.missing(span)).unwrap_or_default()
+    }
+
+    pub fn has_tile(&self, key: &Digest) -> bool {
+        self.tiles.as_ref().is_some_and(|tiles| tiles.has(key))
+    }
+
+    /// Chooses the adapters with which the towers encode, until this is called again.
+    pub fn encode_with(&self, adapters: &[AdapterRef]) {
+        self.choose_encoder_adapters(adapters);
+    }
+
+    /// The tiles that are `in_use` are not forgotten to make room for this one.
+    pub fn keep_tile(&mut self, key: Digest, encoded: Encoded, in_use: HashSet<Digest>) {
+        if let Some(tiles) = &mut self.tiles {
+            tiles.insert(key, encoded, in_use);
+        }
+    }
+
+    /// Makes room for a step's entries. A failure lowers the [capacity](Self::cache_capacity).
+    pub fn reserve_cache(&mut self, counts: Shares) -> Result<()> {
+        session(self.backends.uses_gpu, || self.grow_cache(counts))
+    }
+
+    pub fn cache_capacity(&self) -> Shares {
+        self.cache.capacity
+    }
+
+    pub fn set_cache_capacity(&mut self, capacity: Shares) {
+        self.cache.capacity = capacity;
+    }
+
+    #[cfg(test)]
+    pub fn fail_to_grow_beyond(&mut self, pages: usize) {
+        self.cache.fails_beyond = Some(pages);
     }
 
     pub fn recorded_steps(&self) -> usize {

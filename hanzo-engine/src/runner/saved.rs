@@ -17,6 +17,10 @@ use crate::{Error, Result};
 
 const DEFAULT_BYTES: u64 = 8 << 30;
 
+/// Raise this with any change to the numbers that a model puts in its cache: to its mathematics, to how its files are
+/// read, to a quantizer or to a kernel. What earlier revisions saved is then computed again, and evicted in its turn.
+pub(super) const NUMERICS_REVISION: u32 = 2;
+
 pub(super) struct Saving {
     pub archive: Archive,
     /// Stands for all that the cache's contents depend on, but for a request's tokens, images and adapters.
@@ -34,6 +38,10 @@ impl Saving {
     ) -> Result<Option<Self>> {
         let Some(folder) = &options.prefix_cache_dir else { return Ok(None) };
         let mut archive = Archive::open(folder, options.prefix_cache_dir_bytes.unwrap_or(DEFAULT_BYTES))?;
+        // The keys of the first revision do not name it.
+        if options.numerics_revision > 1 {
+            identity.note(format_args!("numerics revision {}", options.numerics_revision));
+        }
         identity.note(kernels.name());
         placement.devices.iter().for_each(|device| identity.note(device));
         placement.gpus.iter().for_each(|(_, gpu)| identity.note(&gpu.name));

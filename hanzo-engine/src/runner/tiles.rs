@@ -1,30 +1,51 @@
 //! Encoding the tiles of images and sounds, and remembering the results for later questions.
 
-use std::collections::HashMap;
+use std::collections::{HashMap, HashSet};
+use std::sync::Arc;
 
 use burn::tensor::Tensor;
 
-use crate::backend::Backend;
+use crate::backend::{Backend, Backends, session};
 use crate::nn::{ImageRows, Seen, StillWanted, Tower};
 use crate::picture::{Digest, Tile};
-use crate::step::Step;
+use crate::step::{Span, Step};
 use crate::{Error, Result};
 
 /// Beyond this, the tiles that have been unused the longest are forgotten.
 const KEPT_BYTES: usize = 256 << 20;
 
 pub(super) struct TileEncoder {
-    /// For sight, and for hearing.
+    /// For sight, and for hearing, until the engine takes them.
     towers: [Option<Box<dyn Tower>>; 2],
     known: HashMap<Digest, Encoded>,
     steps: u64,
     pub encoded_tiles: u64,
 }
 
-struct Encoded {
+/// A model's encoders, apart from its runner, so that the runner can execute steps while a tile is being encoded.
+pub(crate) struct Towers {
+    /// For sight, and for hearing.
+    towers: [Option<Box<dyn Tower>>; 2],
+    backend: Arc<dyn Backend>,
+    uses_gpu: bool,
+}
+
+pub(crate) struct Encoded {
     by_layer: Vec<Tensor<2>>,
     bytes: usize,
     last_step: u64,
+}
+
+impl Towers {
+    /// Calls `between_layers` before each of the tower's layers, and stops if that fails.
+    pub fn encode(&self, tile: &Tile, between_layers: StillWanted) -> Result<Encoded> {
+        let tower = self.towers[usize::from(tile.is_sound())].as_ref();
+        let tower = tower.ok_or_else(|| Error::Internal("a tile has no tower".into()))?;
+        let by_layer = session(self.uses_gpu, || tower.encode(tile, &*self.backend, between_layers))?;
+        let bytes =
+            by_layer.iter().map(|rows| rows.dims().iter().product::<usize>() * size_of::<f32>()).sum();
+        Ok(Encoded { by_layer, bytes, last_step: 0 })
+    }
 }
 
 impl TileEncoder {
@@ -38,28 +59,37 @@ impl TileEncoder {
         })
     }
 
-    /// Makes sure that the tile is known until the end of the coming step.
-    pub fn prepare(&mut self, tile: &Tile, backend: &dyn Backend, still_wanted: StillWanted) -> Result<()> {
-        if let Some(known) = self.known.get_mut(&tile.digest) {
-            known.last_step = self.steps;
-            return Ok(());
+    pub fn take_towers(&mut self, backends: &Backends) -> Towers {
+        let towers = std::mem::take(&mut self.towers);
+        Towers { towers, backend: Arc::clone(&backends.outer), uses_gpu: backends.uses_gpu }
+    }
+
+    pub fn has(&self, key: &Digest) -> bool {
+        self.known.contains_key(key)
+    }
+
+    /// The span's tiles that must be encoded before it can be executed. Its others count as used.
+    pub fn missing(&mut self, span: &Span) -> Vec<Arc<Tile>> {
+        let mut missing = Vec::new();
+        for (_, tile) in span.outline.tiles_for(span.positions()) {
+            match self.known.get_mut(&span.outline.tile_key(tile)) {
+                Some(known) => known.last_step = self.steps,
+                None => missing.push(Arc::clone(tile)),
+            }
         }
-        let tower = self.towers[usize::from(tile.is_sound())].as_ref();
-        let by_layer = tower.ok_or_else(|| Error::Internal("a tile has no tower".into()))?.encode(
-            tile,
-            backend,
-            still_wanted,
-        )?;
-        let bytes =
-            by_layer.iter().map(|rows| rows.dims().iter().product::<usize>() * size_of::<f32>()).sum();
-        self.known.insert(tile.digest, Encoded { by_layer, bytes, last_step: self.steps });
+        missing
+    }
+
+    /// Keeps a tile's encoding. To make room it forgets others, but none that is `in_use`.
+    pub fn insert(&mut self, key: Digest, encoded: Encoded, mut in_use: HashSet<Digest>) {
+        self.known.insert(key, Encoded { last_step: self.steps, ..encoded });
+        in_use.insert(key);
         self.encoded_tiles += 1;
         while self.known.values().map(|known| known.bytes).sum::<usize>() > KEPT_BYTES {
-            let unused = self.known.iter().filter(|(_, known)| known.last_step < self.steps);
+            let unused = self.known.iter().filter(|(digest, _)| !in_use.contains(*digest));
             let Some((&oldest, _)) = unused.min_by_key(|(_, known)| known.last_step) else { break };
             self.known.remove(&oldest);
         }
-        Ok(())
     }
 
     /// The parts of the prepared tiles that are in this step.
@@ -68,11 +98,9 @@ impl TileEncoder {
         for span in &step.spans {
             for (start, tile) in span.outline.tiles_in(span.positions()) {
                 let (first, end) = (span.start.max(*start), span.positions().end.min(start + tile.tokens()));
-                let layers = self.known[&tile.digest].by_layer.iter().take(if span.outline.sees_all_tiles {
-                    1
-                } else {
-                    usize::MAX
-                });
+                let known = &self.known[&span.outline.tile_key(tile)];
+                let layers =
+                    known.by_layer.iter().take(if span.outline.sees_all_tiles { 1 } else { usize::MAX });
                 images.push(ImageRows {
                     first_row: span_row + first - span.start,
                     by_layer: layers.map(|rows| rows.clone().narrow(0, first - start, end - first)).collect(),
@@ -98,9 +126,10 @@ impl TileEncoder {
                 let (is_ahead, mut digest, mut features) =
                     (neighbours.is_none(), blake3::Hasher::new(), Vec::new());
                 for (_, tile) in neighbours.unwrap_or(tiles) {
-                    let parts = &self.known[&tile.digest].by_layer[1..];
+                    let key = span.outline.tile_key(tile);
+                    let parts = &self.known[&key].by_layer[1..];
                     let parts = if is_ahead { parts } else { &parts[..1] };
-                    digest.update(&tile.digest).update(&[parts.len() as u8]);
+                    digest.update(&key).update(&[parts.len() as u8]);
                     features.extend_from_slice(parts);
                 }
                 seen.push(Seen {

@@ -52,6 +52,15 @@ impl Sampler {
         Self { guide, ..self }
     }
 
+    /// Takes the guide out, so that its next mask can be computed on another thread.
+    pub fn take_guide(&mut self) -> Option<Guide> {
+        self.guide.take()
+    }
+
+    pub fn return_guide(&mut self, guide: Guide) {
+        self.guide = Some(guide);
+    }
+
     /// The prompt and the output so far.
     pub fn tokens(&self) -> &[u32] {
         &self.tokens
@@ -105,7 +114,9 @@ impl Sampler {
 
     /// Draws the next token and adds it to the history. `logits` is used as scratch space.
     ///
-    /// If they are only the best ones, `tokens` has the token of each, in order. Otherwise it is empty.
+    /// Any guide must then be [taken](Self::take_guide), advanced by that token and given back.
+    ///
+    /// If the logits are only the best ones, `tokens` has the token of each, in order. Otherwise it is empty.
     pub fn sample(&mut self, logits: &mut [f32], tokens: &[u32]) -> Result<(u32, Option<Scores>)> {
         let mut max = self.largest(logits)?;
         let unchanged = self.options.top_logprobs.map(|_| logits.to_vec());
@@ -121,9 +132,6 @@ impl Sampler {
         let reason = "biases, penalties, processors and the grammar must leave a finite logit, and none that is NaN or infinite";
         let (token, _) =
             self.draw(logits, max, tokens, 0).ok_or_else(|| Error::argument("logit_bias", reason))?;
-        if let Some(guide) = &mut self.guide {
-            guide.advance(token)?;
-        }
         self.tokens.push(token);
         self.seen.insert(token);
         *self.times_generated.entry(token).or_default() += 1;

@@ -6,11 +6,11 @@ use super::{Pools, Scheduler, Sequence};
 use crate::step::{SequenceId, Shares, Span, Step};
 
 impl Scheduler {
-    /// The running sequences that have only their newest token to compute.
+    /// The running sequences that have only their newest token to compute, and are not paused.
     pub fn decoding(&self) -> impl Iterator<Item = SequenceId> {
         self.running
             .iter()
-            .filter(|sequence| sequence.computed + 1 == sequence.tokens.len())
+            .filter(|sequence| sequence.gap() == 1 && !self.paused.contains(&sequence.id))
             .map(|sequence| sequence.id)
     }
 

@@ -3,6 +3,7 @@
 //! A sequence has a count of tokens known and a count computed. Each step spends a budget closing the
 //! gaps, so decoding, chunked prefill, prefix hits and recovery from preemption are all one case.
 
+mod fairness;
 mod guesses;
 mod pages;
 mod pool;
@@ -12,14 +13,15 @@ mod sequence;
 mod tests;
 mod trail;
 
-use std::collections::VecDeque;
+use std::collections::{BTreeMap, BTreeSet, VecDeque};
 use std::sync::Arc;
 
 use hanzo_engine_kernels::PAGE_TOKENS;
 pub(crate) use saved::Shelf;
 use sequence::{Pools, Sequence};
 
-use crate::step::{Outline, SequenceId, Shares, Span, Step};
+use crate::picture::Digest;
+use crate::step::{Outline, RequestId, SequenceId, Shares, Span, Step};
 
 #[derive(Clone, Copy, Debug)]
 pub(crate) struct Limits {
@@ -30,9 +32,9 @@ pub(crate) struct Limits {
     pub shared_chunk: usize,
     /// No sequence may need more than this by itself.
     pub capacity: Shares,
-    /// Idle entries are reused, before the cache grows, once there are more than this.
+    /// Idle entries are evicted, before the cache grows, while there are more than this.
     pub cached: Shares,
-    /// The same, once this many later sequences have ended. Zero turns prefix caching off.
+    /// An idle entry is also evicted once this many later sequences have ended. Zero turns prefix caching off.
     pub cached_sequences: usize,
     /// Prefixes are shared in whole blocks of this many.
     pub pages_per_block: usize,
@@ -47,33 +49,62 @@ pub(crate) struct Limits {
 
 pub(crate) struct Scheduler {
     pools: Pools,
-    /// Oldest first, in both.
+    /// In the order in which they started.
     running: Vec<Sequence>,
-    waiting: VecDeque<Sequence>,
+    /// Each request's sequences, in the order in which they will start. No queue is empty.
+    waiting: BTreeMap<RequestId, VecDeque<Sequence>>,
+    /// These keep what they hold, but neither start nor join a step.
+    paused: BTreeSet<SequenceId>,
+    preemptions: u64,
 }
 
 impl Scheduler {
     pub fn new(limits: Limits) -> Self {
-        Self { pools: Pools::new(limits), running: Vec::new(), waiting: VecDeque::new() }
+        Self {
+            pools: Pools::new(limits),
+            running: Vec::new(),
+            waiting: BTreeMap::new(),
+            paused: BTreeSet::new(),
+            preemptions: 0,
+        }
     }
 
     /// The logits of its last token are needed, or with `scored` those of every token.
-    pub fn add(&mut self, id: SequenceId, tokens: Vec<u32>, outline: Arc<Outline>, scored: bool) {
+    pub fn add(
+        &mut self,
+        request: RequestId,
+        id: SequenceId,
+        tokens: Vec<u32>,
+        outline: Arc<Outline>,
+        scored: bool,
+    ) {
         let wanted_from = if scored { 0 } else { tokens.len() - 1 };
-        self.waiting.push_back(Sequence::new(
-            id,
-            tokens,
-            outline,
-            wanted_from,
-            self.pools.limits.pages_per_block,
-        ));
+        let sequence =
+            Sequence::new(request, id, tokens, outline, wanted_from, self.pools.limits.pages_per_block);
+        self.waiting.entry(request).or_default().push_back(sequence);
     }
 
     pub fn remove(&mut self, id: SequenceId) {
+        self.paused.remove(&id);
         match self.running.iter().position(|sequence| sequence.id == id) {
             Some(index) => self.running.remove(index).release(&mut self.pools),
-            None => self.waiting.retain(|sequence| sequence.id != id),
+            None => self.waiting.retain(|_, queue| {
+                queue.retain(|sequence| sequence.id != id);
+                !queue.is_empty()
+            }),
         }
+    }
+
+    /// Leaves a sequence out of the steps until it is resumed, while something that it needs is made. Its guesses are dropped.
+    pub fn pause(&mut self, id: SequenceId) {
+        self.paused.insert(id);
+        if let Some(sequence) = self.running.iter_mut().find(|sequence| sequence.id == id) {
+            sequence.drop_guesses(&mut self.pools);
+        }
+    }
+
+    pub fn resume(&mut self, id: SequenceId) {
+        self.paused.remove(&id);
     }
 
     /// How many of a running sequence's prompt tokens came from the prefix cache.
@@ -87,7 +118,43 @@ impl Scheduler {
 
     /// The numbers of running and waiting sequences.
     pub fn sequences(&self) -> (usize, usize) {
-        (self.running.len(), self.waiting.len())
+        (self.running.len(), self.waiting.values().map(VecDeque::len).sum())
+    }
+
+    /// How many times a running sequence has been sent back to wait.
+    pub fn preemptions(&self) -> u64 {
+        self.preemptions
+    }
+
+    /// The keys of the tiles that running sequences have yet to look at.
+    pub fn tiles_in_use(&self) -> impl Iterator<Item = Digest> {
+        self.running.iter().flat_map(|Sequence { outline, computed, tokens, .. }| {
+            outline.tiles_for(*computed..tokens.len()).map(move |(_, tile)| outline.tile_key(tile))
+        })
+    }
+
+    pub fn capacity(&self) -> Shares {
+        self.pools.limits.capacity
+    }
+
+    /// Changes how many entries the cache may have. If it has more already, every running sequence is preempted.
+    pub fn set_capacity(&mut self, capacity: Shares) {
+        let (_, created) = self.entries();
+        if created.combine(capacity, usize::min) != created {
+            while !self.running.is_empty() {
+                self.preempt(self.running.len() - 1);
+            }
+        }
+        self.pools.set_capacity(capacity);
+    }
+
+    /// The sequence that the latest plan could not start although it had the whole cache. There is one only after
+    /// the capacity has been lowered.
+    pub fn too_large(&self) -> Option<SequenceId> {
+        if !self.running.is_empty() {
+            return None;
+        }
+        self.next_to_start(self.budget()).filter(|next| next.is_looked_up()).map(|next| next.id)
     }
 
     /// The numbers of entries that sequences hold, and that have been allocated.
@@ -116,23 +183,16 @@ impl Scheduler {
         was_guessed
     }
 
-    /// The next step. It is empty only if there is no sequence.
+    /// The next step. If it is empty, each request has a paused sequence or one that is yet to be looked up on disk,
+    /// or one is [too large](Self::too_large).
     pub fn plan(&mut self) -> Step {
         self.make_room();
-        let (limits, is_shared) = (self.pools.limits, self.decoding().next().is_some());
-        let mut budget = if is_shared { limits.shared_chunk } else { limits.prefill_chunk };
-        let (mut step, mut index) = (Step::default(), 0);
-        while index < self.running.len() || (budget > 0 && self.admit()) {
-            let sequence = &mut self.running[index];
-            let (start, gap) = (sequence.computed, sequence.tokens.len() - sequence.computed);
-            let len = match (gap, budget) {
-                (1, _) => 1 + sequence.guesses.len(),
-                (_, 0) => 0,
-                _ => sequence.outline.next_break(start + gap.min(budget)) - start,
-            };
-            if gap > 1 {
-                budget = budget.saturating_sub(len);
-            }
+        let (limits, budget) = (self.pools.limits, self.budget());
+        while self.admit(budget) {}
+        let lens = self.divide(budget);
+        let mut step = Step::default();
+        for (sequence, len) in self.running.iter_mut().zip(lens) {
+            let start = sequence.computed;
             if len > 0 && limits.is_recurrent {
                 let (known, states) = (start + len - sequence.guesses.len(), &mut self.pools.states);
                 // They are left over from a plan that was never run.
@@ -157,7 +217,6 @@ impl Scheduler {
                     outline: Arc::clone(&sequence.outline),
                 });
             }
-            index += 1;
         }
         Step { counts: self.pools.created(), ..step }
     }
@@ -191,14 +250,7 @@ impl Scheduler {
     fn preempt(&mut self, index: usize) {
         let mut sequence = self.running.remove(index);
         sequence.release(&mut self.pools);
-        self.waiting.push_front(sequence);
-    }
-
-    /// Starts the oldest waiting sequence, if all its known tokens fit.
-    fn admit(&mut self) -> bool {
-        let has_place = self.running.len() < self.pools.limits.sequences;
-        let started =
-            self.waiting.pop_front_if(|sequence| has_place && sequence.start(&mut self.pools).is_some());
-        started.map(|sequence| self.running.push(sequence)).is_some()
+        self.waiting.entry(sequence.request).or_default().push_front(sequence);
+        self.preemptions += 1;
     }
 }

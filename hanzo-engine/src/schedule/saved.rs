@@ -3,6 +3,7 @@
 //! Each page of a long prompt is saved under a hash of all that it was computed from. At the prompt's marks, so are the
 //! window pages and the snapshot with which to go on. What is restored becomes ordinary idle entries, which the sequence then finds.
 
+use std::collections::VecDeque;
 use std::time::{Duration, SystemTime};
 
 use hanzo_engine_kernels::PAGE_TOKENS;
@@ -11,7 +12,7 @@ use super::Scheduler;
 use super::pages::{Contents, PrefixId};
 use super::sequence::{Pools, Sequence};
 use crate::picture::Digest;
-use crate::step::{EntrySet, SequenceId, Shares};
+use crate::step::{EntrySet, RequestId, Shares};
 
 /// Shorter prompts are quick to compute, and would only push longer ones out.
 const MIN_PAGES: usize = 256 / PAGE_TOKENS;
@@ -59,9 +60,9 @@ fn key_after(before: &Digest, Contents { tokens, tiles, .. }: Contents) -> Diges
 }
 
 impl Scheduler {
-    /// Lets a sequence that has just been added use a shelf. `model` stands for all that its results depend on.
-    pub fn link(&mut self, id: SequenceId, model: &Digest) {
-        let Some(sequence) = self.waiting.iter_mut().rfind(|sequence| sequence.id == id) else { return };
+    /// Lets the sequence that has just been added to `request` use a shelf. `model` stands for all that its results depend on.
+    pub fn link(&mut self, request: RequestId, model: &Digest) {
+        let Some(sequence) = self.waiting.get_mut(&request).and_then(VecDeque::back_mut) else { return };
         let pages = sequence.wanted_from / PAGE_TOKENS;
         if pages < MIN_PAGES {
             return;
@@ -76,8 +77,8 @@ impl Scheduler {
 
     /// Brings back what the shelf has for the sequence that is next to start.
     pub fn restore(&mut self, shelf: &mut impl Shelf) {
-        let has_place = self.running.len() < self.pools.limits.sequences;
-        let Some(sequence) = self.waiting.front_mut().filter(|_| has_place) else { return };
+        let Some(request) = self.next_to_start(self.budget()).map(|next| next.request) else { return };
+        let Some(sequence) = self.waiting.get_mut(&request).and_then(VecDeque::front_mut) else { return };
         if let Some(mut chain) = sequence.chain.take_if(|chain| !chain.is_looked_up) {
             self.pools.restore(sequence, &chain, shelf);
             chain.is_looked_up = true;
@@ -87,12 +88,15 @@ impl Scheduler {
 
     /// Shelves what the running prompts have computed, or found in memory.
     pub fn save(&mut self, shelf: &mut impl Shelf) {
-        for Sequence { chain, computed, pages, prefixes, marks, .. } in &mut self.running {
+        for Sequence { chain, computed, cached, pages, prefixes, marks, .. } in &mut self.running {
             let Some(own) = chain else { continue };
             let done = (*computed / PAGE_TOKENS).min(own.keys.len() - 1);
             for count in own.saved + 1..=done {
+                // What had to be computed is written even if a file has its name. Restoring stopped before that file, at
+                // one that was torn or missing, and whatever did that may have torn this one too.
+                let was_computed = count * PAGE_TOKENS > cached.unwrap_or(0);
                 let mut offer = |key: &Digest, entries: EntrySet| {
-                    if !shelf.touch(key, own.used(count)) {
+                    if was_computed || !shelf.touch(key, own.used(count)) {
                         shelf.save(key, &entries, own.used(count));
                     }
                 };
@@ -147,12 +151,21 @@ impl Pools {
             prefixes.push(self.pages.publish(page, prefixes[index], sequence.contents(index)));
         }
         if let Some(prefixes) = prefixes.get(..=target).filter(|_| self.needs_resumption()) {
-            self.restore_resumption(&chain.resumption_key(target), prefixes, shelf);
+            self.restore_resumption(&chain.resumption_key(target), prefixes, sequence.worth(), shelf);
         }
-        pages.into_iter().rev().for_each(|page| self.pages.pool.release(page));
+        for page in pages.into_iter().rev() {
+            self.pages.pool.raise_worth(page, sequence.worth());
+            self.pages.pool.release(page);
+        }
     }
 
-    fn restore_resumption(&mut self, key: &Digest, prefixes: &[PrefixId], shelf: &mut impl Shelf) {
+    fn restore_resumption(
+        &mut self,
+        key: &Digest,
+        prefixes: &[PrefixId],
+        worth: u64,
+        shelf: &mut impl Shelf,
+    ) {
         let pages = prefixes.len() - 1;
         let in_window = &prefixes[self.first_in_window(pages) + 1..];
         let at_end = &prefixes[pages..][..self.limits.is_recurrent.into()];
@@ -171,6 +184,7 @@ impl Pools {
             for (number, &prefix) in numbers.into_iter().zip(prefixes) {
                 if is_restored {
                     pool.publish(number, prefix);
+                    pool.raise_worth(number, worth);
                 }
                 pool.release(number);
             }

@@ -13,10 +13,12 @@ use super::pages::{Contents, Pages, PrefixId};
 use super::pool::{Pool, PoolLimits};
 use super::saved::Chain;
 use super::trail::{States, Trail};
-use crate::step::{Outline, SequenceId, Shares};
+use crate::step::{Outline, RequestId, SequenceId, Shares};
 
 /// A template may write this many of a prompt's last tokens differently once their turn has been answered.
 const OPENING_TOKENS: usize = 16;
+/// A finished sequence's entries outlast this many pages of other work for each page that it has.
+const WORTH_PER_PAGE: usize = 4;
 
 pub(super) struct Pools {
     pub limits: Limits,
@@ -47,6 +49,22 @@ impl Pools {
         }
     }
 
+    /// No sequence may hold an entry beyond the new capacity.
+    pub fn set_capacity(&mut self, capacity: Shares) {
+        self.limits.capacity = capacity;
+        self.pages.pool.set_capacity(capacity.pages);
+        self.window_pages.set_capacity(capacity.window_pages);
+        self.states.set_capacity(capacity.states);
+        self.draft_states.set_capacity(capacity.states);
+    }
+
+    fn age(&mut self, pages: usize) {
+        self.pages.pool.age(pages);
+        self.window_pages.age(pages);
+        self.states.age(pages);
+        self.draft_states.age(pages);
+    }
+
     /// The first window page that is read after `pages` whole pages.
     pub fn first_in_window(&self, pages: usize) -> usize {
         self.limits
@@ -71,6 +89,7 @@ impl Pools {
 #[derive(Default)]
 pub(super) struct Sequence {
     pub id: SequenceId,
+    pub request: RequestId,
     pub tokens: Vec<u32>,
     pub outline: Arc<Outline>,
     pub computed: usize,
@@ -100,6 +119,7 @@ pub(super) struct Sequence {
 
 impl Sequence {
     pub fn new(
+        request: RequestId,
         id: SequenceId,
         tokens: Vec<u32>,
         outline: Arc<Outline>,
@@ -108,7 +128,23 @@ impl Sequence {
     ) -> Self {
         let marks = [outline.preamble, tokens.len().saturating_sub(OPENING_TOKENS)];
         let marks = marks.map(|position| position / PAGE_TOKENS / pages_per_block * pages_per_block).into();
-        Self { id, tokens, outline, wanted_from, marks, ..Self::default() }
+        Self { id, request, tokens, outline, wanted_from, marks, ..Self::default() }
+    }
+
+    /// How many of its known tokens are still to be computed.
+    pub fn gap(&self) -> usize {
+        self.tokens.len() - self.computed
+    }
+
+    /// What its entries are worth to the prefix cache. A longer prompt costs more to compute again, and the part
+    /// that was found in the cache counts twice, since what has come back once is likely to come back again.
+    pub fn worth(&self) -> u64 {
+        (WORTH_PER_PAGE * (self.tokens.len() + self.cached.unwrap_or(0)) / PAGE_TOKENS) as u64
+    }
+
+    /// False until the disk prefix cache has been asked for its prompt.
+    pub fn is_looked_up(&self) -> bool {
+        self.chain.as_ref().is_none_or(|chain| chain.is_looked_up)
     }
 
     pub fn contents(&self, page: usize) -> Contents {
@@ -122,7 +158,6 @@ impl Sequence {
 
     /// Takes what the prefix cache has of its tokens, and room for the rest. If they do not all fit, it takes nothing.
     pub fn start(&mut self, pools: &mut Pools) -> Option<()> {
-        self.chain.as_ref().is_none_or(|chain| chain.is_looked_up).then_some(())?;
         let (limits, needed) = (pools.limits, self.tokens.len().div_ceil(PAGE_TOKENS));
         self.is_long = self.tokens.len() > limits.long_after;
         // A token whose logits are needed must be computed.
@@ -151,6 +186,9 @@ impl Sequence {
         self.drafted =
             if limits.has_recurrent_draft { 0 } else { pools.pages.count_drafted(&self.pages) * PAGE_TOKENS };
         self.cached.get_or_insert(self.computed);
+        if let Some(slot) = snapshot {
+            pools.states.raise_worth(slot, self.worth());
+        }
         self.reserve(0, pools).or_else(|| {
             self.release(pools);
             None
@@ -185,8 +223,11 @@ impl Sequence {
         while let Some((position, slot)) = self.trail.advance(computed, &mut pools.states) {
             let (pages, prefix) = (position / PAGE_TOKENS, self.prefixes[position / PAGE_TOKENS]);
             let is_block_end = position.is_multiple_of(PAGE_TOKENS * pools.limits.pages_per_block);
-            if is_block_end && pools.states.publish(slot, prefix) && !self.marks.contains(&pages) {
-                self.passing_snapshot.replace(prefix).inspect(|older| pools.states.discard(older));
+            if is_block_end && pools.states.publish(slot, prefix) {
+                pools.states.raise_worth(slot, self.worth());
+                if !self.marks.contains(&pages) {
+                    self.passing_snapshot.replace(prefix).inspect(|older| pools.states.discard(older));
+                }
             }
         }
     }
@@ -194,6 +235,7 @@ impl Sequence {
     /// Gives back the pages that its window has left.
     fn slide(&mut self, pools: &mut Pools) {
         while self.slid < pools.first_in_window(self.computed / PAGE_TOKENS).min(self.window_pages.len()) {
+            pools.window_pages.raise_worth(self.window_pages[self.slid], self.worth());
             pools.window_pages.release(self.window_pages[self.slid]);
             if !self.marks.iter().any(|&mark| (pools.first_in_window(mark)..mark).contains(&self.slid)) {
                 pools.window_pages.discard(&self.prefixes[self.slid + 1]);
@@ -204,12 +246,18 @@ impl Sequence {
 
     pub fn release(&mut self, pools: &mut Pools) {
         pools.pages.mark_drafted(&self.pages[..self.drafted.min(self.computed) / PAGE_TOKENS]);
-        self.pages.drain(..).rev().for_each(|page| pools.pages.pool.release(page));
-        self.window_pages.drain(..).skip(self.slid).rev().for_each(|page| pools.window_pages.release(page));
-        pools.pages.pool.age();
-        pools.window_pages.age();
+        let worth = self.worth();
+        for page in self.pages.drain(..).rev() {
+            pools.pages.pool.raise_worth(page, worth);
+            pools.pages.pool.release(page);
+        }
+        for page in self.window_pages.drain(..).skip(self.slid).rev() {
+            pools.window_pages.raise_worth(page, worth);
+            pools.window_pages.release(page);
+        }
         std::mem::take(&mut self.trail).release(&mut pools.states);
         std::mem::take(&mut self.draft_trail).release(&mut pools.draft_states);
+        pools.age(self.computed.saturating_sub(self.cached.unwrap_or(0)).div_ceil(PAGE_TOKENS));
         self.guesses.clear();
     }
 }

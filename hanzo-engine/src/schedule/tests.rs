@@ -74,7 +74,8 @@ fn audit(Scheduler { pools, running, .. }: &Scheduler) {
 
 /// Any mix of windows, recurrent layers and a rope for long sequences, often with no more room than one sequence needs.
 fn random_limits(random: &mut Random) -> Limits {
-    let mut limits = limits(8 + random.below(12), random.below(4), 1 + random.below(40));
+    let mut limits =
+        limits(8 + random.below(12), [0, 1, 3, usize::MAX][random.below(4)], 1 + random.below(40));
     limits.window = (random.below(2) == 0).then(|| 1 + random.below(50));
     limits.window_pages =
         limits.window.map_or(0, |window| ((window + limits.prefill_chunk + 3) / PAGE_TOKENS + 3).min(8));
@@ -86,7 +87,7 @@ fn random_limits(random: &mut Random) -> Limits {
 
 /// Runs a prompt to its first token, and returns how much of it was cached.
 fn prefill(scheduler: &mut Scheduler, tokens: Vec<u32>) -> usize {
-    scheduler.add(0, tokens, Arc::default(), false);
+    scheduler.add(0, 0, tokens, Arc::default(), false);
     let step = scheduler.plan();
     scheduler.commit(&step);
     let cached = scheduler.cached_tokens(0);
@@ -97,6 +98,7 @@ fn prefill(scheduler: &mut Scheduler, tokens: Vec<u32>) -> usize {
 #[test]
 fn every_sequence_finishes_and_reads_only_its_own_history() {
     let (mut preemptions, mut hits, mut accepted) = (0, [0; 2], 0);
+    let (mut pauses, mut shrinks) = (0, 0);
     for seed in 0..600 {
         let mut random = Random::new(&format!("schedule {seed}"));
         let limits = random_limits(&mut random);
@@ -108,7 +110,8 @@ fn every_sequence_finishes_and_reads_only_its_own_history() {
                 let (len, fork) = (1 + random.below(70), random.below(90));
                 let tokens: Vec<u32> =
                     (0..len).map(|at| if at < fork { 7 } else { random.below(3) as u32 }).collect();
-                scheduler.add(round, tokens.clone(), Arc::default(), false);
+                // Sequences that come at about the same time are one request.
+                scheduler.add(round / (1 + seed % 3 * 15), round, tokens.clone(), Arc::default(), false);
                 live.insert(round, (tokens, len + 1 + random.below(55)));
             }
             let cancelled = random.below(120) as u64;
@@ -131,16 +134,33 @@ fn every_sequence_finishes_and_reads_only_its_own_history() {
                 }
             }
 
-            let waiting = scheduler.waiting.len();
+            if random.below(100) == 0 {
+                let least = Shares { pages: 8, window_pages: limits.window_pages, states: 2 };
+                let created = scheduler.entries().1;
+                scheduler.set_capacity(if random.below(2) == 0 { least } else { limits.capacity });
+                shrinks += usize::from(scheduler.entries().1 != created);
+            }
+            let paused = scheduler.running.get(random.below(30)).map(|sequence| sequence.id);
+            if let Some(id) = paused {
+                scheduler.pause(id);
+                pauses += 1;
+            }
+
+            let earlier_preemptions = scheduler.preemptions();
             let step = scheduler.plan();
             // A plan is dropped when one of its images fails.
             let step = if random.below(10) == 0 { scheduler.plan() } else { step };
-            preemptions += usize::from(scheduler.waiting.len() > waiting);
-            assert_eq!(step.spans.is_empty(), live.is_empty(), "seed {seed}");
+            preemptions += scheduler.preemptions() - earlier_preemptions;
+            assert!(paused.is_some() || step.spans.is_empty() == live.is_empty(), "seed {seed}");
+            assert!(step.spans.iter().all(|span| Some(span.sequence) != paused), "seed {seed}");
+            assert_eq!(scheduler.too_large(), None, "seed {seed}");
+            if let Some(id) = paused {
+                scheduler.resume(id);
+            }
             assert!(
                 step.spans.len() <= 4 && step.tokens.len() <= limits.prefill_chunk + 4 * step.spans.len()
             );
-            assert_eq!(step.legs.is_empty(), !limits.is_recurrent || live.is_empty());
+            assert_eq!(step.legs.is_empty(), !limits.is_recurrent || step.spans.is_empty());
             cache.run(&step, limits.window, |id| live[&id].0.clone());
             let mut given = &step.tokens[..];
             scheduler.commit(&step);
@@ -180,13 +200,14 @@ fn every_sequence_finishes_and_reads_only_its_own_history() {
         preemptions > 100 && hits.iter().all(|&hits| hits > 1000) && accepted > 1000,
         "{preemptions}, {hits:?} and {accepted} prove too little"
     );
+    assert!(pauses > 1000 && shrinks > 50, "{pauses} pauses and {shrinks} shrinks prove too little");
 }
 
 #[test]
 fn a_long_prompt_does_not_stall_a_decoding_sequence() {
     let mut scheduler = scheduler(100, 1, 8);
-    scheduler.add(0, vec![1, 2], Arc::default(), false);
-    scheduler.add(1, vec![3; 500], Arc::default(), false);
+    scheduler.add(0, 0, vec![1, 2], Arc::default(), false);
+    scheduler.add(1, 1, vec![3; 500], Arc::default(), false);
     for round in 0..10 {
         let step = scheduler.plan();
         let lens: Vec<_> = step.spans.iter().map(|span| span.len).collect();
@@ -196,6 +217,87 @@ fn a_long_prompt_does_not_stall_a_decoding_sequence() {
     }
     scheduler.remove(0);
     assert_eq!(scheduler.plan().tokens.len(), 8);
+}
+
+/// Runs one step, in which every sequence that has logits draws a 9. Returns each span's sequence and length.
+fn advance(scheduler: &mut Scheduler) -> Vec<(SequenceId, usize)> {
+    let step = scheduler.plan();
+    scheduler.commit(&step);
+    for span in step.spans.iter().filter(|span| span.outputs > 0) {
+        scheduler.append(span.sequence, 9);
+    }
+    audit(scheduler);
+    step.spans.iter().map(|span| (span.sequence, span.len)).collect()
+}
+
+#[test]
+fn a_short_prompt_shares_the_next_step_with_long_ones_which_keep_their_order() {
+    let mut scheduler = scheduler(2000, 1, 64);
+    scheduler.add(0, 0, vec![1; 8000], Arc::default(), false);
+    scheduler.add(1, 1, vec![2; 7000], Arc::default(), false);
+    assert_eq!(advance(&mut scheduler), [(0, 64)]);
+    scheduler.add(2, 2, vec![3; 100], Arc::default(), false);
+    scheduler.add(3, 3, vec![4; 2], Arc::default(), false);
+    assert_eq!(advance(&mut scheduler), [(0, 32), (2, 30), (3, 2)]);
+    assert_eq!(advance(&mut scheduler), [(0, 16), (2, 16), (3, 1)]);
+}
+
+#[test]
+fn a_request_takes_a_place_from_one_that_has_many_and_not_from_one_that_has_one() {
+    let mut scheduler = scheduler(100, 1, 64);
+    (0..128).for_each(|id| scheduler.add(0, id, vec![1, 2], Arc::default(), false));
+    assert_eq!(advance(&mut scheduler), [(0, 2), (1, 2), (2, 2), (3, 2)]);
+    scheduler.add(1, 200, vec![3, 4], Arc::default(), false);
+    assert_eq!(advance(&mut scheduler), [(0, 1), (1, 1), (2, 1), (200, 2)]);
+    (2..5).for_each(|request| scheduler.add(request, 200 + request, vec![5, 6], Arc::default(), false));
+    assert_eq!(advance(&mut scheduler), [(0, 1), (200, 1), (202, 2), (203, 2)]);
+    assert_eq!(scheduler.preemptions(), 3);
+    // The next place goes to the request that has none, and the one after it to a sequence that gave its place up.
+    scheduler.remove(200);
+    assert_eq!(advance(&mut scheduler), [(0, 1), (202, 1), (203, 1), (204, 2)]);
+    scheduler.remove(202);
+    assert_eq!(advance(&mut scheduler), [(0, 1), (203, 1), (204, 1), (1, 4)]);
+}
+
+#[test]
+fn a_prefix_that_requests_share_is_computed_once() {
+    let mut scheduler = scheduler(1000, 1, 64);
+    scheduler.add(0, 0, [vec![1; 320], vec![2; 1000]].concat(), Arc::default(), false);
+    scheduler.add(1, 1, [vec![1; 320], vec![3; 5]].concat(), Arc::default(), false);
+    for _ in 0..5 {
+        assert_eq!(advance(&mut scheduler), [(0, 64)]);
+    }
+    assert_eq!(advance(&mut scheduler), [(0, 59), (1, 5)]);
+}
+
+#[test]
+fn a_long_prompt_outlasts_short_ones_in_a_full_cache_but_not_for_ever() {
+    let cached_after = |short_prompts: u32| {
+        let mut limits = limits(10_000, usize::MAX, 2000);
+        limits.cached.pages = 80;
+        let mut scheduler = Scheduler::new(limits);
+        prefill(&mut scheduler, vec![0; 1071]);
+        (1..=short_prompts).for_each(|prompt| _ = prefill(&mut scheduler, vec![prompt; 33]));
+        assert!(scheduler.pools.created().pages <= 80 + 3);
+        prefill(&mut scheduler, vec![0; 1071])
+    };
+    assert_eq!([40, 400].map(cached_after), [1056, 0]);
+}
+
+#[test]
+fn a_prompt_that_came_back_outlasts_a_later_one_that_did_not() {
+    let mut scheduler = scheduler(25, usize::MAX, 1000);
+    for prompt in [1, 1, 2, 3] {
+        prefill(&mut scheduler, vec![prompt; 161]);
+    }
+    assert_eq!(prefill(&mut scheduler, vec![1; 161]), 160);
+    assert!(prefill(&mut scheduler, vec![2; 161]) < 160);
+}
+
+#[test]
+fn prefixes_are_shared_in_whole_blocks() {
+    let mut scheduler = Scheduler::new(Limits { pages_per_block: 4, ..limits(100, 1, 1000) });
+    assert_eq!([120, 120].map(|len| prefill(&mut scheduler, vec![1; len])), [0, 64]);
 }
 
 #[test]
@@ -214,7 +316,7 @@ fn old_prefixes_are_reused_before_the_cache_grows() {
 fn a_step_never_ends_among_tokens_that_see_each_other() {
     let mut scheduler = scheduler(100, 1, 8);
     let outline = Outline { together: vec![5..30, 38..41], ..Outline::default() };
-    scheduler.add(0, vec![3; 50], Arc::new(outline), false);
+    scheduler.add(0, 0, vec![3; 50], Arc::new(outline), false);
     let mut parts = Vec::new();
     for _ in 0..4 {
         let step = scheduler.plan();

@@ -79,6 +79,5 @@ impl Trail {
 
     pub fn release(self, states: &mut States) {
         self.slots().for_each(|slot| states.release(slot));
-        states.age();
     }
 }

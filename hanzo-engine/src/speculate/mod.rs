@@ -128,6 +128,7 @@ impl Speculator {
         // Vocabularies may differ in their padding.
         let vocab_size = model.vocab_size();
         step.tokens.iter_mut().for_each(|token| *token = (*token).min(vocab_size as u32 - 1));
+        model.check_files()?;
         let logits = model.execute(&step, false)?.values;
         scheduler.commit_draft(&step);
         if step.tokens.len() <= 2 * step.spans.len() {

@@ -130,6 +130,21 @@ fn a_repeated_prefix_is_reported_as_cached() {
 }
 
 #[test]
+fn many_short_requests_evict_a_long_prompt_only_under_a_cap() {
+    let folder = Tiny::named("llama").folder();
+    for (builder, cached) in [(builder(&folder), 496), (builder(&folder).with_prefix_cache_n(Some(4)), 0)] {
+        let model = builder.build_blocking().unwrap();
+        let cached_tokens = |tokens: Vec<u32>| {
+            let request = CompletionRequest::from_tokens(tokens).set_sampler_max_len(1);
+            model.send_completion_request(request).unwrap().usage.cached_tokens
+        };
+        cached_tokens(reference_tokens(500));
+        (0..40).for_each(|token| _ = cached_tokens(vec![token; 33]));
+        assert_eq!(cached_tokens(reference_tokens(500)), cached);
+    }
+}
+
+#[test]
 fn one_failure_in_a_batch_leaves_the_others_whole_and_in_order() {
     let failing = |panics: bool| {
         CompletionRequest::new("a").add_logits_processor(Arc::new(move |_: &mut [f32], _: &[u32]| {

@@ -1,6 +1,5 @@
 //! Models that do not keep every position: with recurrent layers, or with windows.
 
-use super::architectures::decoded;
 use super::speculation::{eager, outputs};
 use super::support::{Recording, Tiny, assert_fails, builder, bytes, logits, reference_tokens, scripted};
 use crate::{BlockingModel, RequestBuilder, Speculation, TextMessageRole, TextMessages};
@@ -78,13 +77,29 @@ fn guesses_leave_the_output_as_it_is_whichever_model_is_the_hybrid() {
 
 #[test]
 fn preempted_requests_give_the_same_bits() {
-    for (name, cache_bytes) in
-        MODELS.into_iter().zip([270_000, 150_000, 150_000]).chain([("deepseek_v32", 150_000)])
+    for (name, cache_bytes) in MODELS
+        .into_iter()
+        .zip([270_000, 150_000, 150_000])
+        .chain([("deepseek_v32", 150_000), ("llama", 170_000)])
     {
         let folder = Tiny::named(name).folder();
         let cramped = builder(&folder).with_prefill_chunk(32).with_context_length(320);
         let cramped = cramped.with_max_cache_bytes(cache_bytes).build_blocking().unwrap();
-        assert!(decoded(&cramped, 5) == decoded(&builder(&folder).build_blocking().unwrap(), 0), "{name}");
+        // All five fit at first, and they grow to five times what the cache holds.
+        let tokens = reference_tokens(310);
+        let rows = |model: &BlockingModel| {
+            let recordings = [(); 5].map(|()| Recording::default());
+            let requests = (0..5).map(|index| recordings[index].request(&tokens[index..], 20));
+            assert!(model.send_completion_batch(requests).iter().all(Result::is_ok));
+            recordings.map(|recording| recording.rows())
+        };
+        let roomy = builder(&folder).build_blocking().unwrap();
+        assert!(rows(&cramped) == rows(&roomy), "{name}");
+        assert!(
+            cramped.stats().preemptions > 0 && roomy.stats().preemptions == 0,
+            "{name}: {:?}",
+            cramped.stats()
+        );
         assert!(cramped.stats().cache_allocated_bytes <= cache_bytes, "{name}: {:?}", cramped.stats());
         assert_fails(builder(&folder).with_max_cache_bytes(1000).build_blocking(), "holds 0 tokens");
     }
@@ -108,6 +123,7 @@ fn a_sequence_that_outgrows_its_rope_goes_on_as_a_long_prompt_would() {
     let (folder, tokens) = (Tiny::named("phi3").folder(), reference_tokens(262));
     let (model, recording) = (eager(builder(&folder)), Recording::default());
     model.send_completion_request(recording.request(&tokens, 250)).unwrap();
+    assert_eq!((model.stats().preemptions, recording.rows().len()), (1, 13));
     let cold = builder(&folder).with_prefix_cache_n(None).build_blocking().unwrap();
     for (len, row) in (250..).zip(recording.rows()) {
         assert!(row == logits(&cold, &tokens[..len]), "after {len} tokens");

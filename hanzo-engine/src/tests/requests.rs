@@ -1,12 +1,17 @@
 //! Several answers, scoring, truncation, and sharing models by name.
 
+mod failures;
+mod fairness;
+
 use std::sync::Arc;
 
 use futures::FutureExt;
 use futures::executor::block_on;
 
 use super::support::{Tiny, assert_fails, builder, logits, reference_tokens};
-use crate::{CompletionRequest, FinishReason, ModelRegistry, RequestBuilder, TextMessageRole as Role};
+use crate::{
+    CompletionRequest, FinishReason, ModelRegistry, RequestBuilder, Response, TextMessageRole as Role,
+};
 
 #[test]
 fn several_answers_differ_unless_greedy_and_the_first_is_the_lone_one() {
@@ -56,6 +61,24 @@ fn a_prompt_is_scored_as_it_would_have_been_generated() {
     assert!(
         scores.iter().zip(expected).all(|(entry, expected)| (entry.chosen.logprob - expected).abs() < 1e-4)
     );
+}
+
+#[test]
+fn a_prompt_is_scored_once_for_all_its_choices() {
+    let request = CompletionRequest::from_tokens(reference_tokens(321))
+        .return_prompt_logprobs(true)
+        .set_sampler_max_len(1);
+    let alone = Tiny::model().send_completion_request(request.clone()).unwrap().prompt_logprobs;
+    assert_eq!(alone.as_ref().map(Vec::len), Some(320));
+
+    let model = Tiny::model();
+    let chunks = Vec::from_iter(model.stream_completion_request(request.set_sampler_n_choices(8)).unwrap());
+    assert_eq!(chunks.len(), 8);
+    for chunk in chunks {
+        assert!(matches!(chunk, Response::CompletionChunk(chunk) if chunk.prompt_logprobs == alone));
+    }
+    // Each later choice computes only the last token, for its logits.
+    assert_eq!(model.stats().computed_tokens, 321 + 7);
 }
 
 #[test]

@@ -89,3 +89,50 @@ fn penalties_count_what_they_should_and_logprobs_ignore_them() {
     assert!((chosen - (8.0 - log_total)).abs() < 1e-5 && (top[1].1 - (2.0 - log_total)).abs() < 1e-5);
     assert_eq!([top[0].0, top[1].0], [2, 0]);
 }
+
+#[test]
+fn the_best_logits_give_the_same_draws_as_all_of_them_whenever_the_sampler_says_so() {
+    const BEST: usize = 64;
+    let rank = |token: u32| token * 337 % 1000;
+    let logit = |token: u32| -(rank(token) as f32) / 100.0;
+    let best_tokens = Vec::from_iter((0..1000).filter(|&token| rank(token) < BEST as u32));
+    let usual = || CompletionRequest::new("").set_sampler_seed(5);
+    for (request, best_will_do) in [
+        (usual(), true),
+        (usual().set_sampler_topk(63).set_sampler_topp(1.0), true),
+        (usual().set_sampler_topk(0).set_deterministic_sampler(), true),
+        (usual().set_sampler_topk(0), false),
+        (usual().set_sampler_topk(65), false),
+        (usual().return_logprobs(true), false),
+        (usual().return_prompt_logprobs(true), false),
+        (usual().set_sampler_presence_penalty(1.0), false),
+        (usual().set_sampler_min_len(1), false),
+    ] {
+        let [mut whole, mut partial] =
+            [(); 2].map(|()| Sampler::new(request.sampling.clone(), Isa::best(), Vec::new()));
+        assert_eq!(partial.needs_only_best(BEST), best_will_do, "{request:?}");
+        if best_will_do {
+            for _ in 0..100 {
+                whole.sample(&mut Vec::from_iter((0..1000).map(logit)), &[]).unwrap();
+                partial
+                    .sample(&mut Vec::from_iter(best_tokens.iter().copied().map(logit)), &best_tokens)
+                    .unwrap();
+            }
+            assert_eq!(whole.tokens(), partial.tokens());
+        }
+    }
+}
+
+#[test]
+fn each_penalty_changes_the_draw_when_it_is_the_only_option() {
+    let greedy = || CompletionRequest::new("").set_deterministic_sampler();
+    for (request, expected) in [
+        (greedy(), [0, 0, 0]),
+        (greedy().set_sampler_repetition_penalty(2.0), [0, 1, 0]),
+        (greedy().set_sampler_presence_penalty(1.5), [0, 1, 0]),
+        (greedy().set_sampler_frequency_penalty(0.6), [0, 0, 1]),
+    ] {
+        let mut sampler = Sampler::new(request.sampling, Isa::best(), Vec::new());
+        assert_eq!([(); 3].map(|()| sampler.sample(&mut [3.0, 2.0, -5.0], &[]).unwrap().0), expected);
+    }
+}

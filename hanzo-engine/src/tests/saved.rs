@@ -2,6 +2,7 @@
 
 use std::fs;
 use std::path::{Path, PathBuf};
+use std::time::SystemTime;
 
 use hanzo_engine_kernels::Isa;
 
@@ -10,6 +11,7 @@ use super::support::{
     reference_tokens, targets,
 };
 use crate::backend::Kernels;
+use crate::format::Archive;
 use crate::{IsqType, PagedCacheType, TextModelBuilder};
 
 const PROMPT: usize = 300;
@@ -92,6 +94,45 @@ fn a_torn_changed_swapped_or_newer_entry_is_computed_again_and_replaced() {
 }
 
 #[test]
+fn one_run_heals_every_torn_entry() {
+    for name in ["llama", "qwen3_5_text"] {
+        let (files, folder) = (Tiny::named(name).folder(), tempfile::tempdir().unwrap());
+        let saving = || builder(&files).with_prefix_cache_dir(folder.path());
+        let (cold, warm) = (run(saving()), run(saving()));
+        for page in pages(folder.path()) {
+            fs::File::options().write(true).open(page).unwrap().set_len(200).unwrap();
+        }
+        assert!(run(saving()) == cold, "{name}");
+        assert!(warm.1 > 0 && run(saving()) == warm, "{name}");
+    }
+}
+
+#[test]
+fn writers_that_share_a_folder_keep_to_its_size_together() {
+    const ENTRY_BYTES: u64 = 1040;
+    let folder = tempfile::tempdir().unwrap();
+    // Each is below the limit by itself.
+    let mut archives = [0, 1].map(|_| Archive::open(folder.path(), 50 * ENTRY_BYTES).unwrap());
+    let mut most = 0;
+    for index in 0..90 {
+        archives[usize::from(index % 2)].write(&[index; 32], &[index; 1000], SystemTime::now()).unwrap();
+        most = most.max(pages(folder.path()).len());
+    }
+    assert_eq!(most, 50);
+
+    std::thread::scope(|scope| {
+        for (writer, archive) in (0..).zip(&mut archives) {
+            scope.spawn(move || {
+                for index in 100 + 70 * writer..170 + 70 * writer {
+                    archive.write(&[index; 32], &[index; 1000], SystemTime::now()).unwrap();
+                }
+            });
+        }
+    });
+    assert!((40..=50).contains(&pages(folder.path()).len()));
+}
+
+#[test]
 fn the_folder_keeps_to_its_size_and_to_its_own_files() {
     let (files, folder) = (Tiny::named("llama").folder(), tempfile::tempdir().unwrap());
     let (saving, notes) =
@@ -107,13 +148,18 @@ fn the_folder_keeps_to_its_size_and_to_its_own_files() {
 }
 
 #[test]
-fn the_first_version_is_still_restored() {
+fn the_first_version_is_restored_only_by_the_numerics_that_wrote_it() {
     let (files, folder) = (Tiny::of("stored", "model").folder(), tempfile::tempdir().unwrap());
     for entry in expected_folder().join("stored/context-version-1").read_dir().unwrap().flatten() {
         fs::copy(entry.path(), folder.path().join(entry.file_name())).unwrap();
     }
     let portable = || on(Target::Cpu(Kernels::Cpu(Isa::available()[0])), builder(&files));
-    let (warm, restored) = run(portable().with_prefix_cache_dir(folder.path()));
+    let (cold, mut saving) = (run(portable()), portable().with_prefix_cache_dir(folder.path()));
+    assert!(run(saving.clone()) == cold);
+    assert!(run(saving.clone()) == (cold.0.clone(), WHOLE_PAGES));
+
+    saving.options.numerics_revision = 1;
+    let (warm, restored) = run(saving);
     assert_eq!(restored, 2 * 16);
-    assert!(largest_difference(warm.iter().flatten(), &run(portable()).0.concat()) < 1e-3);
+    assert!(largest_difference(warm.iter().flatten(), &cold.0.concat()) < 1e-3);
 }

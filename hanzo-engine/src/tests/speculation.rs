@@ -43,11 +43,11 @@ fn the_output_has_the_same_bits_with_any_kind_of_guessing() {
     let (folder, stranger) = (Tiny::named("llama").folder(), Tiny::named("qwen2").folder());
     let expected = outputs(&builder(&folder).with_speculation(Speculation::Off).build_blocking().unwrap(), 1);
     let twin = builder(&folder).with_draft_model(folder.path().display());
-    for (builder, least_accepted) in [
-        (builder(&folder).with_speculation(Speculation::Ngram), 0.03),
-        (twin.clone().with_speculative_gamma(4), 0.6),
-        (twin.with_max_cache_bytes(2 * 200 * 512), 0.3),
-        (builder(&folder).with_draft_model(stranger.path().display()), 0.0),
+    for (builder, least_accepted, is_cramped) in [
+        (builder(&folder).with_speculation(Speculation::Ngram), 0.03, false),
+        (twin.clone().with_speculative_gamma(4), 0.6, false),
+        (twin.with_max_cache_bytes(2 * 200 * 512), 0.3, true),
+        (builder(&folder).with_draft_model(stranger.path().display()), 0.0, false),
     ] {
         assert!(outputs(&builder.clone().build_blocking().unwrap(), 1) == expected);
         let model = eager(builder);
@@ -55,6 +55,7 @@ fn the_output_has_the_same_bits_with_any_kind_of_guessing() {
             assert!(outputs(&model, together) == expected);
         }
         let stats = model.stats();
+        assert_eq!(stats.preemptions > 0, is_cramped, "{stats:?}");
         assert!(stats.accepted_guesses < stats.guessed_tokens, "{stats:?}");
         assert!(stats.accepted_guesses as f64 >= least_accepted * stats.generated_tokens as f64, "{stats:?}");
     }
@@ -68,8 +69,11 @@ fn a_rejected_guess_never_reaches_the_prefix_cache() {
     let mut tokens = reference_tokens(7).repeat(20);
     (30..tokens.len()).step_by(11).for_each(|at| tokens[at] = at as u32);
     model.send_completion_request(Recording::default().request(&tokens, 15)).unwrap();
-    assert!(model.stats().accepted_guesses > 20);
+    let stats = model.stats();
+    assert!(stats.accepted_guesses > 20 && stats.guessed_tokens > stats.accepted_guesses + 20, "{stats:?}");
     assert!(logits(&model, &tokens) == logits(&cold, &tokens));
+    // All but the last, partial page came from the cache.
+    assert_eq!(model.stats().computed_tokens - stats.computed_tokens, tokens.len() as u64 % 16);
 }
 
 #[test]

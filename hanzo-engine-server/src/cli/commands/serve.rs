@@ -39,7 +39,7 @@ pub struct Args {
     /// Answers computed at once; others wait [default: 32]
     #[arg(long, value_name = "COUNT")]
     max_seqs: Option<usize>,
-    /// Finished requests whose prefixes are kept; 0 turns prefix caching off [default: 16]
+    /// The most finished requests whose prefixes are kept; 0 turns prefix caching off [default: as many as fit]
     #[arg(long, value_name = "COUNT")]
     prefix_cache_n: Option<usize>,
     #[command(flatten)]
