@@ -3,9 +3,9 @@
 use cubecl::prelude::*;
 use cubecl::server::Handle;
 
-use crate::Gpu;
 use crate::device::{arg, cubes, units, words};
 use crate::floats::LOWEST;
+use crate::{Gpu, bounds};
 
 /// At least this many of the highest logits are found, and any that tie with them.
 const BEST: usize = 64;
@@ -17,9 +17,12 @@ const READ_AT_ONCE: usize = 8;
 impl Gpu {
     /// Selects from each row of `len` logits. [`best_of`] reads the result.
     pub fn select_best(&self, logits: &Handle, len: usize) -> Handle {
-        let (rows, width) = (words(logits) / len, self.max_units());
+        let rows = bounds::rows("logits", words(logits), len);
+        let width = self.max_units();
         let out = self.empty(rows * ROW_WORDS);
-        // SAFETY: the kernel reads `rows` rows of `len`, and writes at most `CAPACITY` entries for each.
+        // SAFETY: `logits` is `rows` rows of `len`, and the kernel clamps the row and the token of each read
+        // to those. `out` has `ROW_WORDS` for each row, of which it writes a count and at most `CAPACITY`
+        // pairs; spare cubes write nothing. Its shared arrays have a place for each of the `width` units.
         unsafe {
             select_best::launch_unchecked(
                 &self.client,

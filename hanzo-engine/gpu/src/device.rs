@@ -9,6 +9,8 @@ use cubecl::prelude::*;
 use cubecl::server::Handle;
 use cubecl_environment::stream::StreamId;
 
+use crate::bounds;
+
 /// All work goes on one stream, whichever thread asks for it, so that nothing waits on another stream.
 const STREAM: StreamId = StreamId { value: 1 << 40 };
 /// Keeps every index within 32 bits.
@@ -96,7 +98,9 @@ impl Adapter {
     pub fn open(&self) -> Result<Gpu, Error> {
         #[cfg(feature = "cuda")]
         if self.is_cuda
-            // SAFETY: this only tries to open the library.
+            // SAFETY: this opens NVIDIA's NVRTC library by its usual names and closes it again. That runs
+            // only the library's own initializers, which have no preconditions, and none of its symbols is
+            // called.
             && !(unsafe { cudarc::nvrtc::sys::is_culib_present() }
                 && cubecl::cuda::install::cuda_path().is_some())
         {
@@ -157,9 +161,10 @@ impl Gpu {
         self.client.create(Bytes::from_elems(values))
     }
 
-    /// Replaces a buffer's values where they are, as a recorded graph needs.
-    pub fn overwrite(&self, buffer: &Handle, words: Vec<u32>) {
-        self.client.write(buffer, Bytes::from_elems(words));
+    /// Replaces all of a buffer's values where they are, as a recorded graph needs.
+    pub fn overwrite(&self, buffer: &Handle, values: Vec<u32>) {
+        bounds::overwrite(words(buffer), values.len());
+        self.client.write(buffer, Bytes::from_elems(values));
     }
 
     /// Waits for a buffer's values. This is where the failure of any kernel that led to them shows.
@@ -211,10 +216,12 @@ impl Gpu {
 
     /// Some words of a buffer.
     pub fn part(buffer: &Handle, start: usize, len: usize) -> Handle {
+        bounds::part(words(buffer), start, len);
         buffer.clone().offset_start(4 * start as u64).offset_end((words(buffer) - start - len) as u64 * 4)
     }
 
     pub(crate) fn empty(&self, words: usize) -> Handle {
+        bounds::addressable(words);
         self.client.empty(4 * words)
     }
 
@@ -242,7 +249,9 @@ pub(crate) fn words(buffer: &Handle) -> usize {
 
 /// A buffer as a kernel's argument, whether that reads it by words or by fours.
 pub(crate) fn arg(buffer: &Handle) -> BufferArg {
-    // SAFETY: the length is the buffer's own.
+    bounds::addressable(words(buffer));
+    // SAFETY: the length is the number of whole words between the handle's offsets, so it claims no memory
+    // beyond the buffer. A kernel that reads by fours is launched unchecked and never asks for the length.
     unsafe { BufferArg::from_raw_parts(buffer.clone(), words(buffer)) }
 }
 

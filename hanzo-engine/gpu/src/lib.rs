@@ -3,10 +3,14 @@
 //! Each kernel has a portable form that needs only 32-bit arithmetic and shared memory. Products and
 //! attention have a second form for NVIDIA's matrix units, over the same data.
 //!
-//! This crate is internal to hanzo-engine and has no stable API. Shapes are the caller's to check.
+//! Kernels index without checks. Each launch first checks on the host, in `bounds`, every length and index that its
+//! kernel relies on, and panics if one is wrong.
+//!
+//! This crate is internal to hanzo-engine and has no stable API.
 
 mod attention;
 mod best;
+mod bounds;
 mod device;
 mod floats;
 mod matrix;
@@ -15,7 +19,7 @@ mod ptx;
 mod recurrent;
 mod rowwise;
 
-pub use attention::{Attend, KvPages, LatentPages, Spans};
+pub use attention::{Attend, KvPages, LatentPages, SpanLayout, SpanTable, Spans};
 pub use best::best_of;
 pub use cubecl::client::Graph;
 pub use cubecl::server::Handle;

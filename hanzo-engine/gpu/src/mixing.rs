@@ -3,17 +3,20 @@
 use cubecl::prelude::*;
 use cubecl::server::Handle;
 
-use crate::Gpu;
 use crate::device::{arg, cubes, units, words};
+use crate::{Gpu, bounds};
 
 const UNITS: usize = 128;
 
 impl Gpu {
     /// Sums each `count` rows of `x`, each times its own weight.
     pub fn mix(&self, x: &Handle, weights: &Handle, count: usize) -> Handle {
-        let (len, width) = (words(x) / count, words(x) / words(weights));
+        let width = bounds::mixture(words(x), words(weights), count);
+        let len = words(x) / count;
         let out = self.empty(len);
-        // SAFETY: the kernel writes `len` values, and reads `count` for each.
+        // SAFETY: `bounds::mixture` showed that `x` has a row of `width` for each weight, in whole groups of
+        // `count`. `out` has `len` values, a row for each group. Only units below `len` run, and each reads
+        // one column of its own group and that group's weights.
         unsafe {
             mix::launch_unchecked(
                 &self.client,
@@ -33,8 +36,11 @@ impl Gpu {
     /// The orthonormal transform of each `block` values, of which there are at most 4,096. Each row is first
     /// multiplied by `signs`, or afterwards if this is the inverse.
     pub fn hadamard(&self, x: &Handle, signs: &Handle, block: usize, is_inverse: bool) -> Handle {
-        let (out, blocks) = (self.empty(words(x)), words(x) / block);
-        // SAFETY: the kernel stays within `blocks` blocks, and within the signs.
+        let blocks = bounds::hadamard(words(x), words(signs), block);
+        let out = self.empty(words(x));
+        // SAFETY: `x` and `out` are `blocks` whole blocks, and a cube clamps its block to those. The signs
+        // are whole blocks too, so a block that starts among them ends among them. `block` is a power of two,
+        // so both values of each butterfly are in the shared array of that length.
         unsafe {
             hadamard::launch_unchecked(
                 &self.client,

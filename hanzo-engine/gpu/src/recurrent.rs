@@ -6,7 +6,7 @@ use hanzo_engine_kernels::{Leg, Recurrence, Update};
 
 use crate::device::{arg, cubes, units, words};
 use crate::rowwise::sigmoid;
-use crate::{Error, Gpu};
+use crate::{Error, Gpu, bounds};
 
 const UNITS: usize = 64;
 /// Its length, one more than the slot that it starts from or else zero, and the slot that it ends in.
@@ -47,7 +47,7 @@ impl Slots {
 impl Gpu {
     /// Moves the slots to a buffer of `count`.
     pub fn grow_slots(&self, slots: &mut Slots, count: usize) -> Result<(), Error> {
-        self.extend(&mut slots.buffer, count * slots.len)
+        self.extend(&mut slots.buffer, count.saturating_mul(slots.len))
     }
 
     fn upload_legs(&self, legs: &[Leg]) -> Handle {
@@ -59,10 +59,14 @@ impl Gpu {
     /// Convolves each channel of `x` with its own past. `taps` has a row for each token that is seen, the oldest
     /// first, and then the biases.
     pub fn convolve(&self, slots: &Slots, legs: &[Leg], x: &Handle, taps: &Handle) -> Handle {
-        let (channels, table, out) =
-            ((words(taps) - slots.len) / 2, self.upload_legs(legs), self.empty(words(x)));
-        let (cubes, kept) = (cubes(channels.div_ceil(UNITS)), slots.len / channels);
-        // SAFETY: the legs' tokens are the rows of `x`, and the caller has grown the slots that they name.
+        let [channels, kept] = bounds::convolution(slots.count(), slots.len, legs, words(x), words(taps));
+        let table = self.upload_legs(legs);
+        let out = self.empty(words(x));
+        let cubes = cubes(channels.div_ceil(UNITS));
+        // SAFETY: `bounds::convolution` showed that `x`, and so `out`, has a row of `channels` for each of
+        // the legs' tokens, that the taps are `kept + 2` such rows and a slot is `kept`, and that every slot
+        // that a leg names exists. A leg with no start reads slot 0, which exists since its end does. `table`
+        // holds those legs, and only units below `channels` run.
         unsafe {
             convolve::launch_unchecked(
                 &self.client,
@@ -83,13 +87,18 @@ impl Gpu {
 
     /// Takes each leg's state through its tokens, and gives their outputs.
     pub fn recur(&self, slots: &Slots, legs: &[Leg], shape: Recurrence, update: Update<&Handle>) -> Handle {
+        bounds::recurrence(slots.count(), slots.len, legs, shape, update.map(words));
         let (table, out) = (self.upload_legs(legs), self.empty(words(update.qkv[2])));
         let (cubes, is_delta) =
             (cubes((shape.heads * shape.value_dim).div_ceil(UNITS)), update.strengths.is_some());
         let ([queries, keys, values], strengths) =
             (update.qkv.map(arg), arg(update.strengths.unwrap_or(update.steps)));
         let [steps, constants, table] = [update.steps, update.constants, &table].map(arg);
-        // SAFETY: the legs' tokens are the inputs' rows, and the caller has grown the slots that they name.
+        // SAFETY: `bounds::recurrence` showed that each input has a row of the width that `shape` gives it
+        // for each of the legs' tokens, that there are three constants for each head, that each head has a
+        // key head, that a slot holds a state of `shape`, and that every slot that a leg names exists. A leg
+        // with no start reads slot 0, which exists since its end does. `out` is as long as the values,
+        // `table` holds those legs, and only units that have a channel run.
         unsafe {
             recur::launch_unchecked(
                 &self.client,

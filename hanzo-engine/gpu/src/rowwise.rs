@@ -4,9 +4,9 @@ use cubecl::prelude::*;
 use cubecl::server::Handle;
 use hanzo_engine_kernels::Activation;
 
-use crate::Gpu;
 use crate::device::{arg, cubes, units, words};
 use crate::floats::safe_tanh;
+use crate::{Gpu, bounds};
 
 const UNITS: usize = 256;
 const HEAD_UNITS: usize = 64;
@@ -26,12 +26,17 @@ pub struct Heads<'a>(pub &'a Handle, pub Option<Norm<'a>>);
 impl Gpu {
     /// Normalizes each run of the weight's length, after adding `addend`. Returns the sum and the result.
     pub fn normalize(&self, x: &Handle, addend: Option<&Handle>, norm: Norm) -> (Handle, Handle) {
-        let (len, out) = (words(norm.weight), self.empty(words(x)));
-        let (sum, rows) = (self.empty(if addend.is_some() { words(x) } else { 1 }), words(x) / len);
+        let len = words(norm.weight);
+        let rows = bounds::norm(words(x), addend.map(words), len, norm.bias.map(words));
+        let out = self.empty(words(x));
+        let sum = self.empty(if addend.is_some() { words(x) } else { 1 });
         let width = len.div_ceil(4).next_power_of_two().clamp(32, self.max_units());
         let [own, other, weight, bias] =
             [x, addend.unwrap_or(x), norm.weight, norm.bias.unwrap_or(norm.weight)].map(arg);
-        // SAFETY: the kernel stays within `rows` runs of `len`, and writes `sum` only if there is an addend.
+        // SAFETY: `bounds::norm` showed that `x` and any addend are `rows` runs of `len`, and that any bias
+        // has `len` values, as the weight does. `out` is as long as `x`, and so is `sum` when there is an
+        // addend, without which it is not written. The kernel clamps its row to `rows` and its column to
+        // `len`.
         unsafe {
             normalize::launch_unchecked(
                 &self.client,
@@ -62,13 +67,17 @@ impl Gpu {
         turned: usize,
         head_dim: usize,
     ) -> [Handle; 2] {
-        let (tokens, outs) = (words(angles) / turned, [queries.0, keys.0].map(|x| self.empty(words(x))));
-        let [query_heads, key_heads] = [queries.0, keys.0].map(|x| words(x) / tokens / head_dim);
+        let norms = [queries.1, keys.1].map(|norm| norm.map(|norm| words(norm.weight)));
+        let (tokens, [query_heads, key_heads]) =
+            bounds::rotation([queries.0, keys.0].map(words), norms, words(angles), turned, head_dim);
+        let outs = [queries.0, keys.0].map(|x| self.empty(words(x)));
         let [first, second] = [queries.1, keys.1].map(|norm| arg(norm.map_or(angles, |norm| norm.weight)));
         let (count, epsilon) =
             (cubes(tokens * (query_heads + key_heads)), queries.1.map_or(0.0, |norm| norm.epsilon));
-        assert_eq!(queries.1.is_some(), keys.1.is_some());
-        // SAFETY: the kernel stays within `tokens` rows of the heads that each buffer has.
+        // SAFETY: `bounds::rotation` showed that for each of `tokens` there are `turned` angles,
+        // `query_heads` queries and `key_heads` keys of `head_dim`, and that both norms have `head_dim`
+        // weights or neither is read. `turned` is even and at most `head_dim`, so a value's partner is in its
+        // own head. Each output is as long as its input, and the kernel clamps its token and column.
         unsafe {
             rotate::launch_unchecked(
                 &self.client,
@@ -95,9 +104,11 @@ impl Gpu {
 
     /// `activation(x)`, times `factors` if there are any.
     pub fn activate(&self, activation: Activation, x: &Handle, factors: Option<&Handle>) -> Handle {
+        bounds::factors(words(x), factors.map(words));
         let (len, out) = (words(x), self.empty(words(x)));
         let [x, other] = [x, factors.unwrap_or(x)].map(arg);
-        // SAFETY: the kernel stays within the first `len` values.
+        // SAFETY: `x`, `out` and, by `bounds::factors`, any factors all have `len` values. Only units below
+        // `len` run, and each touches only its own index.
         unsafe {
             activate::launch_unchecked(
                 &self.client,

@@ -1,12 +1,16 @@
 //! What only a GPU has: its kernels, offloading, recorded steps and its own memory.
 
+mod refusals;
+
 use super::architectures::{FULL_PRECISION, assert_matches, decoded};
 use super::support::{
-    Tiny, assert_fails, builder, gpus, in_own_process, largest_difference, reference_tokens,
+    Tiny, assert_fails, builder, gpus, in_own_process, largest_difference, printed_by, reference_tokens,
+    skip_for_lack_of_a_gpu,
 };
 use crate::backend::{check_kernels, gpu};
+use crate::error::contain;
 use crate::{
-    BlockingModel, CompletionRequest, Device, KernelCheck, ModelDType, Speculation, SystemInfo,
+    BlockingModel, CompletionRequest, Device, Error, KernelCheck, ModelDType, Speculation, SystemInfo,
     TextModelBuilder,
 };
 
@@ -17,6 +21,23 @@ fn exact(folder: &tempfile::TempDir, device: Device) -> TextModelBuilder {
 fn assert_passed(checks: Vec<KernelCheck>) {
     let failed: Vec<_> = checks.iter().filter(|check| !check.passed()).collect();
     assert!(checks.len() > 40 && failed.is_empty(), "{failed:#?}");
+}
+
+#[test]
+fn a_test_without_a_gpu_fails_in_ci() {
+    in_own_process(&[("CI", "true")], || {
+        let outcome = contain(Error::Device, || {
+            skip_for_lack_of_a_gpu();
+            Ok(())
+        });
+        assert_fails(outcome, "CI needs a GPU");
+    });
+}
+
+#[test]
+fn a_test_without_a_gpu_says_that_it_was_skipped() {
+    let printed = printed_by(&[("CI", "")], skip_for_lack_of_a_gpu);
+    assert!(printed.contains("says_that_it_was_skipped: skipped on GPUs"), "{printed}");
 }
 
 #[test]
@@ -66,11 +87,12 @@ fn a_full_gpu_takes_what_fits_or_says_what_would() {
 
 #[test]
 fn recorded_steps_give_the_logits_of_the_cpu_alone_or_in_a_crowd() {
+    let devices = gpus();
     // Nothing is recorded while another model is using the GPU.
     in_own_process(&[], || {
         let folder = Tiny::named("gemma3_text").folder();
         let expected = decoded(&exact(&folder, Device::Cpu).build_blocking().unwrap(), 0).concat();
-        for device in gpus() {
+        for device in devices {
             let model = exact(&folder, device).with_prefill_chunk(100).build_blocking().unwrap();
             for others in [0, 5, 0] {
                 let error = largest_difference(&decoded(&model, others).concat(), &expected);

@@ -8,7 +8,7 @@ use hanzo_engine_kernels::{CacheType, PAGE_TOKENS, Reads};
 use super::pages::{Head, word_of};
 use crate::device::{arg, cubes, units, words};
 use crate::floats::{F16, LOWEST, widen};
-use crate::{Error, Gpu};
+use crate::{Error, Gpu, bounds};
 
 const UNITS: usize = 64;
 /// Where its rows are in the table, how many they are, and how many the earlier tokens have.
@@ -49,14 +49,17 @@ impl LatentPages {
 impl Gpu {
     /// Moves the cache to a buffer of `pages` pages.
     pub fn grow_latents(&self, cache: &mut LatentPages, pages: usize) -> Result<(), Error> {
-        let len = pages * cache.page_bytes() / 4;
+        let len = pages.saturating_mul(cache.page_bytes() / 4);
         self.extend(&mut cache.buffer, len)
     }
 
     /// Stores each row of `values` as the row of the cache that has its place in `rows`.
     pub fn write_latents(&self, cache: &LatentPages, rows: &[u32], values: &Handle) {
+        bounds::latent_write(cache.pages(), cache.row.dim, rows, words(values));
         let (count, rows) = (rows.len() * cache.row.words, self.upload(rows.to_vec()));
-        // SAFETY: there is a row number for each row of values, and the caller has grown the cache to hold them.
+        // SAFETY: `bounds::latent_write` showed that `values` has a row for each row number, and that each
+        // number is a row of the cache. Only units below `count` run, one for each word of those rows, and
+        // they clamp the columns that they read to the row's length.
         unsafe {
             write::launch_unchecked(
                 &self.client,
@@ -80,9 +83,14 @@ impl Gpu {
         value_len: usize,
         scale: f32,
     ) -> Handle {
-        let (count, table) = (words(queries) / cache.row.dim, self.upload_reads(reads));
-        let (out, heads) = (self.empty(count * value_len), count / reads.tokens.len());
-        // SAFETY: the kernel stays within `count` queries, and the rows that they read are in the cache.
+        let heads = bounds::latent_attention(cache.pages(), cache.row.dim, reads, words(queries), value_len);
+        let count = reads.tokens.len() * heads;
+        let table = self.upload_reads(reads);
+        let out = self.empty(count * value_len);
+        // SAFETY: `bounds::latent_attention` showed that there are `heads` queries for each token of `reads`,
+        // that each token's range is inside the list of rows and not empty, that each of those is a row of
+        // the cache, and that `value_len` is within a row. `table` holds those reads, and `out` has
+        // `value_len` values for each of the `count` queries, to which a cube clamps its own.
         unsafe {
             attend::launch_unchecked(
                 &self.client,
@@ -111,12 +119,17 @@ impl Gpu {
         queries: &Handle,
         weights: &Handle,
     ) -> Handle {
+        let heads =
+            bounds::latent_ranking(cache.pages(), cache.row.dim, reads, words(queries), words(weights));
         let (lens, tokens, table) =
             (reads.tokens.iter().map(|own| own.len()), reads.tokens.len(), self.upload_reads(reads));
-        let (longest, out, heads) =
-            (lens.clone().max().unwrap_or(1), self.empty(lens.sum()), words(weights) / tokens);
+        let longest = lens.clone().max().unwrap_or(1);
+        let out = self.empty(lens.sum());
         let cubes = cubes((tokens * longest).div_ceil(UNITS));
-        // SAFETY: the kernel writes one value for each row that is read, and those are in the cache.
+        // SAFETY: `bounds::latent_ranking` showed that each token of `reads` has `heads` queries and as many
+        // weights, that its range is inside the list of rows, and that each of those is a row of the cache.
+        // `table` holds those reads, and `out` has a value for each row of each range. A unit runs only if
+        // its token exists and its index is within that token's range.
         unsafe {
             rank::launch_unchecked(
                 &self.client,

@@ -13,13 +13,13 @@ use cubecl::prelude::*;
 use cubecl::server::Handle;
 pub use latent::LatentPages;
 pub use pages::KvPages;
-pub use spans::Spans;
 use spans::{Sizes, SizesLaunch, Work};
+pub use spans::{SpanLayout, SpanTable, Spans};
 
-use crate::Gpu;
 use crate::device::{arg, cubes, units, words};
 use crate::floats::{LOWEST, safe_tanh};
 use crate::ptx::LANES;
+use crate::{Gpu, bounds};
 
 /// About as many as a large GPU runs at once.
 const WANTED_WORKERS: usize = 2048;
@@ -33,8 +33,8 @@ const STATISTICS: usize = 2;
 pub struct Attend<'a> {
     /// A row for each of the spans' tokens.
     pub queries: &'a Handle,
-    /// The spans, and their words on the GPU.
-    pub spans: (&'a Spans, &'a Handle),
+    /// Which positions those tokens are, and where their sequences' pages are.
+    pub spans: &'a SpanTable,
     /// The factor of the scores.
     pub scale: f32,
     /// Limits each token to this many positions back, its own included.
@@ -48,10 +48,19 @@ pub struct Attend<'a> {
 impl Gpu {
     /// Attends to all that each token sees, which must have been written.
     pub fn attend(&self, cache: &KvPages, call: Attend) -> Handle {
-        let (Attend { queries, spans: (spans, table), .. }, head) = (call, cache.head);
+        let queries = call.queries;
+        let head = cache.head;
+        let spans = call.spans.spans().layout();
+        let group = bounds::attention(
+            spans.tokens,
+            [cache.heads, head.dim],
+            words(queries),
+            call.sinks.map(words),
+            call.window,
+        );
+        let table = call.spans.buffer_for(cache);
         let buffer = cache.buffer.as_ref().expect("the cache has been grown");
         let rows = words(queries) / head.dim;
-        let group = rows / spans.tokens / cache.heads;
         let (band_rows, least_pages) =
             if cache.uses_matrix_units { (warps::ROWS, 2) } else { (portable::ROWS, 4) };
         let bands = (spans.longest_tile * group).div_ceil(band_rows);
@@ -62,7 +71,7 @@ impl Gpu {
         let partial =
             self.empty(if is_partial { rows * splits * (head.dim + STATISTICS) } else { rows * head.dim });
         let (window, soft_cap) =
-            (call.window.unwrap_or(usize::MAX).min(1 << 30), call.soft_cap.unwrap_or(0.0));
+            (call.window.unwrap_or(usize::MAX).min(bounds::MAX_POSITIONS), call.soft_cap.unwrap_or(0.0));
         let sizes = SizesLaunch::new(
             spans.tokens,
             spans.tiles,
@@ -75,7 +84,12 @@ impl Gpu {
             soft_cap,
         );
         let [queries, buffer, table, out] = [queries, buffer, table, &partial].map(arg);
-        // SAFETY: the table's tokens are the queries' rows, its pages are in the cache, and spare workers write nothing.
+        // SAFETY: `bounds::attention` showed that each of the table's tokens has `group` queries for each of
+        // the cache's heads, and that the window is not empty. The table lists a page for each position up to
+        // a span's end, no worker reads a position beyond that, and `buffer_for` showed that all those pages
+        // are in the cache, whole. `partial` has a result, or `splits` of them, for each query. A spare
+        // worker takes the last tile with no rows and no positions, so it reads only that tile's queries and
+        // writes nothing.
         unsafe {
             if cache.uses_matrix_units {
                 // The bands of a tile read the same pages, so they share a cube and its cache.
@@ -112,7 +126,10 @@ impl Gpu {
         }
         let (len, sinks) = (rows * head.dim, call.sinks.unwrap_or(&partial));
         let out = self.empty(len);
-        // SAFETY: the kernel reads `splits` results for each of the `len` values that it writes.
+        // SAFETY: `partial` has `splits` results, each with its statistics, for each of the `rows` queries,
+        // and the kernel clamps the split that it reads. `out` has `len` values, and only units below `len`
+        // run. The sinks are read only if there are any, and `bounds::attention` showed that each query head
+        // has one.
         unsafe {
             merge::launch_unchecked(
                 &self.client,

@@ -4,9 +4,10 @@ use cubecl::prelude::*;
 use cubecl::server::Handle;
 use hanzo_engine_kernels::{CacheType, PAGE_TOKENS};
 
+use super::SpanTable;
 use crate::device::{arg, cubes, units, words};
 use crate::floats::{E4M3, F16, Small, narrow};
-use crate::{Error, Gpu};
+use crate::{Error, Gpu, bounds};
 
 const UNITS: usize = 128;
 /// With longer heads, the matrix-unit kernel would run out of registers.
@@ -75,15 +76,17 @@ impl Gpu {
 
     /// Moves the cache to a buffer of `pages` pages. New ones are zeros, since masked values are still multiplied.
     pub fn grow(&self, cache: &mut KvPages, pages: usize) -> Result<(), Error> {
-        let len = pages * cache.page_bytes() / 4;
+        let len = pages.saturating_mul(cache.page_bytes() / 4);
         self.extend(&mut cache.buffer, len)
     }
 
     /// Moves a buffer's words to the start of one of `len`, which ends with zeros.
     pub(crate) fn extend(&self, buffer: &mut Option<Handle>, len: usize) -> Result<(), Error> {
+        bounds::growth(buffer.as_ref().map_or(0, words), len);
         let new = self.keep(|| self.empty(len))?;
         let (old, kept) = buffer.take().map_or_else(|| (self.empty(1), 0), |old| (old.clone(), words(&old)));
-        // SAFETY: the kernel reads the old buffer's own length, and writes the new one's.
+        // SAFETY: `old` has at least `kept` words and `new` has `len`, which `bounds::growth` showed is no
+        // fewer. A unit reads its own index only below `kept`, and writes it only below `len`.
         unsafe {
             extend::launch_unchecked(
                 &self.client,
@@ -99,12 +102,18 @@ impl Gpu {
         Ok(())
     }
 
-    /// Stores a row of keys and of values for each token of a table of spans. The cache must have their pages.
-    pub fn write_cache(&self, cache: &KvPages, table: &Handle, [keys, values]: [&Handle; 2]) {
+    /// Stores a row of keys and of values for each token of a table of spans. Panics unless the cache has their pages.
+    pub fn write_cache(&self, cache: &KvPages, table: &SpanTable, [keys, values]: [&Handle; 2]) {
+        let tokens = table.spans().layout().tokens;
+        bounds::cache_write(tokens, [cache.heads, cache.head.dim], words(keys), words(values));
+        let table = table.buffer_for(cache);
         let buffer = cache.buffer.as_ref().expect("the cache has been grown");
         let count = words(keys) / cache.head.dim * cache.head.words;
         let [keys, values, table, buffer] = [keys, values, table, buffer].map(arg);
-        // SAFETY: the table has a slot for each token, and the caller has grown the cache to hold them.
+        // SAFETY: `bounds::cache_write` showed that there is a key and a value for each head of each of the
+        // table's tokens. The table starts with a slot for each token, and `buffer_for` showed that the page
+        // of every slot is in the cache. Only units below `count` run, one for each word of those keys, and
+        // they clamp the columns that they read to a head's length.
         unsafe {
             write::launch_unchecked(
                 &self.client,

@@ -1,7 +1,15 @@
 //! A step's spans as one table of words, which all its layers read.
 
+use std::sync::Arc;
+use std::sync::atomic::AtomicUsize;
+use std::sync::atomic::Ordering::Relaxed;
+
 use cubecl::prelude::*;
+use cubecl::server::Handle;
 use hanzo_engine_kernels::{PAGE_TOKENS, Span};
+
+use super::KvPages;
+use crate::{Gpu, bounds};
 
 /// The most tokens in a tile.
 const TILE_TOKENS: usize = 16;
@@ -10,20 +18,77 @@ const TILE_WORDS: usize = 6;
 /// Each token's slot in the cache, then the tiles, then each span's pages.
 #[derive(Clone, PartialEq)]
 pub struct Spans {
-    /// The table, padded so that its length seldom changes from one step to the next.
-    pub words: Vec<u32>,
+    words: Vec<u32>,
+    layout: SpanLayout,
+    highest_page: Option<u32>,
+}
+
+/// The sizes of a table, which decide how kernels are launched on it.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub struct SpanLayout {
     pub(super) tokens: usize,
     pub(super) tiles: usize,
     pub(super) longest_tile: usize,
     /// A power of two that no span has more pages than.
-    pub page_bound: usize,
+    pub(super) page_bound: usize,
+    words: usize,
+}
+
+/// Spans whose words are on a GPU.
+#[derive(Clone)]
+pub struct SpanTable {
+    spans: Spans,
+    buffer: Handle,
+    /// The size of the smallest cache that a kernel has used this table, or a clone of it, on.
+    fewest_pages: Arc<AtomicUsize>,
+}
+
+impl Gpu {
+    /// Copies the spans' table to the GPU.
+    pub fn upload_spans(&self, spans: Spans) -> SpanTable {
+        let buffer = self.upload(spans.words.clone());
+        // SAFETY: the buffer was just made from these words, and the table has its only handle.
+        unsafe { SpanTable::in_buffer(spans, buffer) }
+    }
+}
+
+impl SpanTable {
+    /// A table that is already on the GPU, as part of a recorded step's inputs.
+    ///
+    /// # Safety
+    ///
+    /// Whenever a kernel reads this table, `buffer` must hold the words of `spans`, or of spans that
+    /// [`check_replacement`](Self::check_replacement) accepted after that kernel was recorded.
+    pub unsafe fn in_buffer(spans: Spans, buffer: Handle) -> Self {
+        Self { spans, buffer, fewest_pages: Arc::new(AtomicUsize::new(usize::MAX)) }
+    }
+
+    /// The spans that it was made from.
+    pub fn spans(&self) -> &Spans {
+        &self.spans
+    }
+
+    /// Panics unless every kernel that was launched on this table could have been launched, unchanged, on `spans`.
+    pub fn check_replacement(&self, spans: &Spans) {
+        bounds::same_layout(self.spans.layout, spans.layout);
+        bounds::indices("page", spans.highest_page, self.fewest_pages.load(Relaxed));
+    }
+
+    /// The buffer, for a kernel that uses it on `cache`. Panics unless the cache has every page that it names.
+    pub(super) fn buffer_for(&self, cache: &KvPages) -> &Handle {
+        bounds::indices("page", self.spans.highest_page, cache.pages());
+        self.fewest_pages.fetch_min(cache.pages(), Relaxed);
+        &self.buffer
+    }
 }
 
 impl Spans {
-    /// Cuts the spans into tiles.
+    /// Cuts the spans into tiles. Panics if one has positions beyond its pages.
     pub fn new(spans: &[Span]) -> Self {
+        let highest_page = bounds::spans(spans);
+        // A slot that does not fit 32 bits is in a page that no cache has, so no kernel is given it.
         let slot = |span: &Span, position: usize| {
-            span.pages[position / PAGE_TOKENS] * PAGE_TOKENS as u32 + (position % PAGE_TOKENS) as u32
+            (span.pages[position / PAGE_TOKENS] as usize * PAGE_TOKENS + position % PAGE_TOKENS) as u32
         };
         let mut words: Vec<_> = spans
             .iter()
@@ -53,7 +118,18 @@ impl Spans {
         spans.iter().for_each(|span| words.extend(&span.pages[..pages_of(span)]));
         words.resize(len, 0);
         let longest_tile = spans.iter().map(|span| span.len.min(TILE_TOKENS)).max().unwrap_or(0);
-        Self { words, tokens, tiles, longest_tile, page_bound }
+        let layout = SpanLayout { tokens, tiles, longest_tile, page_bound, words: len };
+        Self { words, layout, highest_page }
+    }
+
+    /// The table, padded so that its length seldom changes from one step to the next.
+    pub fn words(&self) -> &[u32] {
+        &self.words
+    }
+
+    /// The sizes of the table.
+    pub fn layout(&self) -> SpanLayout {
+        self.layout
     }
 }
 

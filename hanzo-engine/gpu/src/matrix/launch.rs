@@ -9,9 +9,9 @@ use super::rounding::{OCTET_VECTORS, round_inputs};
 use super::tiling::{Inputs, OCTET, Tiling};
 use super::unpack::ShapeLaunch;
 use super::{Matrices, Merged, Piece, warpgroups, warps};
-use crate::Gpu;
 use crate::device::{arg, cubes, units, words};
 use crate::ptx::LANES;
+use crate::{Gpu, bounds};
 
 const UNITS: usize = 128;
 
@@ -31,14 +31,21 @@ impl Gpu {
         outputs.collect()
     }
 
-    pub(super) fn multiply_merged(
+    fn multiply_merged(
         &self,
         x: &Handle,
         before: Before,
         merged: &Merged,
         mut tiling: Option<Tiling>,
     ) -> Vec<(Handle, usize)> {
-        let tokens = words(x) / merged.columns;
+        let tokens = bounds::rows("inputs", words(x), merged.columns);
+        let factors = before.and_then(|(_, factors)| factors);
+        bounds::factors(words(x), factors.map(words));
+        if tiling.is_some() {
+            for buffer in std::iter::once(x).chain(factors) {
+                bounds::vector_aligned(buffer.offset_start.unwrap_or(0));
+            }
+        }
         let x = match (&mut tiling, before) {
             (None | Some(Tiling { inputs: Inputs::Raw, .. }), None) => x.clone(),
             (None, Some((activation, factors))) => self.activate(activation, x, factors),
@@ -59,7 +66,13 @@ impl Gpu {
                 ($kernel:path, $cube_tiles:expr, $cube_tokens:expr, $warps:expr $(, $option:expr)?) => {{
                     let count = cubes(piece.tiles.len().div_ceil($cube_tiles) * tokens.div_ceil($cube_tokens));
                     let (client, units) = (&self.client, units($warps * LANES));
-                    // SAFETY: the kernels check each tile and token against `shape`, which describes these buffers.
+                    // SAFETY: `x` is `tokens` whole rows of the matrices' columns, or what `round_inputs`
+                    // made of those for this tiling, padded to its batches and chunks. Unrounded rows are
+                    // read as vectors only if they are aligned and whole chunks. `load_merged` sized the
+                    // piece's buffers for its tiles, in whole blocks, and the biases for every tile. `out`
+                    // has `tokens` rows for each matrix, from its place in `starts`. `shape` holds these
+                    // sizes, and the kernels clamp or skip each tile, chunk, row and token that is beyond
+                    // them.
                     unsafe { $kernel(client, count, units, codes, extras, biases, x, out, shape, merged.format $(, $option)?) }
                 }};
             }
@@ -85,7 +98,10 @@ impl Gpu {
             (words(x) / columns, columns.div_ceil(CHUNK).next_multiple_of(tiling.chunks_at_once()));
         let count = tokens.div_ceil(OCTET).next_multiple_of(tiling.octets) * chunks * OCTET_VECTORS;
         let (out, (activation, factors)) = (self.empty(4 * count), before.unzip());
-        // SAFETY: the kernel writes `count` vectors, and reads only `tokens` rows of `columns`.
+        // SAFETY: `multiply_merged`, the only caller, showed that `x` and any factors are `tokens` rows of
+        // `columns`, aligned for vectors, and a tiling is chosen only if `columns` is a multiple of four. The
+        // kernel clamps the token and the column that it reads. `out` has `count` vectors, which is whole
+        // warps, and only units below `count` run, each writing among its own warp's.
         unsafe {
             round_inputs::launch_unchecked(
                 &self.client,
@@ -106,15 +122,18 @@ impl Gpu {
         out
     }
 
-    /// These rows of the first matrix, and their length.
-    pub fn gather(&self, rows: &Handle, matrices: &Matrices) -> (Handle, usize) {
-        let (merged, tokens) = (&matrices.0[0], words(rows));
+    /// These rows of the first matrix, and their length. `uploaded` is the same numbers on the GPU.
+    pub fn gather(&self, rows: &[u32], uploaded: &Handle, matrices: &Matrices) -> (Handle, usize) {
+        let (merged, tokens) = (&matrices.0[0], rows.len());
+        bounds::gather(rows, words(uploaded), merged.rows[0]);
         let (out, threads) =
             (self.empty(tokens * merged.columns), tokens * merged.columns.div_ceil(CHUNK) * 4);
         for piece in &merged.pieces {
             let ([codes, extras, rows, out], shape) =
-                ([&piece.codes, &piece.extras, rows, &out].map(arg), merged.shape(piece, tokens, &[]));
-            // SAFETY: the kernel checks each row, token and column against `shape`.
+                ([&piece.codes, &piece.extras, uploaded, &out].map(arg), merged.shape(piece, tokens, &[]));
+            // SAFETY: `bounds::gather` showed that `uploaded` has `tokens` numbers, and `out` has a row for
+            // each. Whatever those numbers are, the kernel skips any that is not in this piece's tiles, for
+            // which `load_merged` sized its buffers, and any token or column beyond `shape`.
             unsafe {
                 portable::gather::launch_unchecked(
                     &self.client,

@@ -19,7 +19,7 @@ use hanzo_engine_kernels::{DType, Isa, Scratch, Source};
 pub use launch::Before;
 pub use stack::Stack;
 
-use crate::{Error, Gpu};
+use crate::{Error, Gpu, bounds};
 
 const MAX_MERGED: usize = 3;
 /// Weights are packed and sent this much at a time, so that the host never holds much of them.
@@ -62,6 +62,8 @@ impl Gpu {
     }
 
     fn load_merged(&self, layers: &[Layer], threads: usize) -> Result<Merged, Error> {
+        let matrices = Vec::from_iter(layers.iter().map(|layer| layer.matrix));
+        bounds::merged(&matrices, layers[0].dtype.block_len());
         let (format, columns) = (Format::of(layers[0].dtype), layers[0].matrix.columns);
         let tiles: Vec<_> = layers
             .iter()

@@ -10,7 +10,7 @@ use super::{Layer, Merged};
 use crate::device::{arg, cubes, units, words};
 use crate::floats::{Floats, Words};
 use crate::ptx::LANES;
-use crate::{Error, Gpu};
+use crate::{Error, Gpu, bounds};
 
 /// The most products that share one read of a matrix.
 const BATCH: usize = 4;
@@ -21,13 +21,15 @@ pub struct Stack(Merged);
 impl Gpu {
     /// Converts and packs the layers on `threads` threads, and sends them to the GPU.
     pub fn load_stack(&self, layers: &[Layer], threads: usize) -> Result<Stack, Error> {
+        bounds::stack(&Vec::from_iter(layers.iter().map(|layer| layer.matrix)));
         self.load_merged(layers, threads).map(Stack)
     }
 
     /// A row of products for each of `choices`, and its length. Each row of `x` has an equal share of them, in order.
     pub fn multiply_chosen(&self, x: &Handle, choices: &[u32], Stack(merged): &Stack) -> (Handle, usize) {
-        let (rows, tokens, mut order) =
-            (merged.rows[0], words(x) / merged.columns, Vec::from_iter(0..choices.len() as u32));
+        let tokens = bounds::choices(words(x), merged.columns, choices, merged.rows.len());
+        let rows = merged.rows[0];
+        let mut order = Vec::from_iter(0..choices.len() as u32);
         order.sort_by_key(|&row| choices[row as usize]);
         let groups = || order.chunk_by(|&a, &b| choices[a as usize] == choices[b as usize]);
         let batch = if groups().count() == order.len() { 1 } else { BATCH };
@@ -42,7 +44,12 @@ impl Gpu {
             let [codes, extras, biases, x, jobs, out] =
                 [&piece.codes, &piece.extras, &merged.biases, x, &jobs, &out].map(arg);
             let (cubes, shape) = (cubes(count * rows.div_ceil(TILE_ROWS)), merged.shape(piece, tokens, &[]));
-            // SAFETY: the kernel reads only this piece's tiles, and writes only the rows that the jobs name.
+            // SAFETY: `bounds::choices` showed that `x` is `tokens` rows of the stack's columns, which have
+            // equal shares of the choices, and that each choice is one of its matrices. All of those have
+            // `rows` rows, by `bounds::stack`. `jobs` holds `count` jobs, to which a cube clamps its own, and
+            // each names rows of `out`, which has one for each choice. A cube reads weights and writes only
+            // if its tile is in this piece, whose buffers `load_merged` sized for its tiles; the biases cover
+            // every tile.
             unsafe {
                 chosen::launch_unchecked(
                     &self.client,

@@ -12,7 +12,7 @@ use burn_cubecl::tensor::CubeTensor;
 use burn_cubecl::{CubeDevice, kernel};
 pub(crate) use find::{choose, list, open};
 pub(crate) use hanzo_engine_gpu::session;
-use hanzo_engine_gpu::{self as kernels, Before, Gpu, Handle, Heads, LatentPages, Norm, Spans};
+use hanzo_engine_gpu::{self as kernels, Before, Gpu, Handle, Heads, LatentPages, Norm, SpanTable};
 use hanzo_engine_kernels::{Activation, CacheType};
 use state::Kept;
 
@@ -38,7 +38,7 @@ struct Shared {
 struct Sent {
     tokens: Option<(Vec<u32>, Handle)>,
     /// For the layers without a window, and for those with one.
-    spans: [Option<(Spans, Handle)>; 2],
+    spans: [Option<SpanTable>; 2],
 }
 
 impl Drop for Shared {
@@ -254,8 +254,8 @@ impl Matrices for Packed {
     fn rows(&self, rows: &[u32]) -> Tensor<2> {
         let (gpu, sent) = (&self.backend.0.gpu, &mut self.backend.sent().tokens);
         sent.take_if(|(tokens, _)| tokens != rows);
-        let (_, rows) = sent.get_or_insert_with(|| (rows.to_vec(), gpu.upload(rows.to_vec())));
-        let (output, width) = gpu.gather(rows, &self.matrices);
+        let (_, uploaded) = sent.get_or_insert_with(|| (rows.to_vec(), gpu.upload(rows.to_vec())));
+        let (output, width) = gpu.gather(rows, uploaded, &self.matrices);
         self.backend.tensor(output, width)
     }
 }

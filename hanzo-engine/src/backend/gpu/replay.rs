@@ -3,7 +3,7 @@
 use std::collections::{HashMap, VecDeque};
 
 use burn::tensor::Tensor;
-use hanzo_engine_gpu::{Gpu, Graph, Handle, Spans};
+use hanzo_engine_gpu::{Gpu, Graph, Handle, SpanLayout, SpanTable, Spans};
 
 use super::{GpuBackend, Sent, failure};
 use crate::Result;
@@ -18,8 +18,8 @@ const MAX_GRAPHS: usize = 16;
 /// In a larger step, launching is a small part of the time.
 const MAX_TOKENS: usize = 256;
 
-/// All that decides which kernels a step launches: the lengths of its spans, and a bound on their pages.
-type Shape = (Vec<usize>, usize);
+/// All that decides which kernels a step launches: the lengths of its spans, and the sizes of their two tables.
+type Shape = (Vec<usize>, [SpanLayout; 2]);
 
 pub(super) struct Graphs {
     /// The most recently used is last.
@@ -33,6 +33,8 @@ struct Recorded {
     shape: Shape,
     graph: Graph,
     inputs: Handle,
+    /// The parts of `inputs` that attention reads, without a window and with one.
+    span_tables: [SpanTable; 2],
     output: Tensor<2>,
 }
 
@@ -58,10 +60,10 @@ impl Replayer for Graphs {
         }
         let backend = self.backend.clone();
         let spans = [false, true].map(|has_window| Spans::new(&step.attention_spans(has_window)));
-        let (gpu, shape) =
-            (&backend.0.gpu, (step.spans.iter().map(|span| span.len).collect(), spans[0].page_bound));
+        let gpu = &backend.0.gpu;
+        let shape = (step.spans.iter().map(|span| span.len).collect(), spans.each_ref().map(Spans::layout));
         let tables = std::iter::once(&step.tokens[..])
-            .chain(spans.iter().map(|spans| &spans.words[..]))
+            .chain(spans.iter().map(Spans::words))
             .chain(angles.iter().map(|angles| bytemuck::cast_slice(angles)));
         let (tables, mut words) = (Vec::from_iter(tables), Vec::new());
         let (starts, _) = Gpu::aligned(tables.iter().map(|table| table.len()));
@@ -77,6 +79,9 @@ impl Replayer for Graphs {
             .and_then(|index| self.recorded.remove(index));
         let recorded = match known {
             Some(recorded) => {
+                for (table, spans) in recorded.span_tables.iter().zip(&spans) {
+                    table.check_replacement(spans);
+                }
                 gpu.overwrite(&recorded.inputs, words);
                 recorded
             }
@@ -85,9 +90,15 @@ impl Replayer for Graphs {
                 let part = |index: usize| Gpu::part(&inputs, starts[index], tables[index].len());
                 let angles =
                     |index: usize| backend.tensor(part(index), tables[index].len() / step.tokens.len());
+                let span_tables = [0, 1].map(|index| {
+                    // SAFETY: this part of `inputs` was just uploaded from these spans' words. It is
+                    // overwritten only in the arm above, at the same place, with spans that
+                    // `check_replacement` has accepted.
+                    unsafe { SpanTable::in_buffer(spans[index].clone(), part(1 + index)) }
+                });
                 *backend.sent() = Sent {
                     tokens: Some((step.tokens.clone(), part(0))),
-                    spans: [0, 1].map(|index| Some((spans[index].clone(), part(1 + index)))),
+                    spans: span_tables.clone().map(Some),
                 };
                 let outcome = gpu.record(|| forward((1 + spans.len()..tables.len()).map(angles).collect()));
                 // Those buffers will be overwritten.
@@ -98,12 +109,15 @@ impl Replayer for Graphs {
                 }
                 let Ok(Some((graph, Some(output)))) = outcome else { return Ok(None) };
                 self.recorded.drain(..self.recorded.len().saturating_sub(MAX_GRAPHS - 1));
-                Recorded { shape, graph, inputs, output }
+                Recorded { shape, graph, inputs, span_tables, output }
             }
             None => return Ok(None),
         };
-        // SAFETY: the graph keeps its activations, its inputs and output are here, the weights outlive it, and it is
-        // forgotten when the cache moves. All work is on one stream.
+        // SAFETY: every buffer that the graph uses is alive: it keeps its activations, `recorded` has its
+        // inputs and output, the weights outlive it, and `forget` drops it when the cache moves. Its launches
+        // were checked when they were recorded. Since then only `inputs` has changed: the spans passed
+        // `check_replacement`, the kernel that reads the tokens is safe for any, and angles are not indices.
+        // All work is on one stream, so nothing else is using those buffers.
         unsafe { recorded.graph.replay() }.map_err(|error| failure(error.into()))?;
         let output = recorded.output.clone();
         self.recorded.push_back(recorded);

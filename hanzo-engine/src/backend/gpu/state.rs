@@ -1,7 +1,7 @@
 //! Caches and recurrent states, each in one buffer of a GPU.
 
 use burn::tensor::Tensor;
-use hanzo_engine_gpu::{self as kernels, Attend, Gpu, Handle, KvPages, LatentPages, Spans};
+use hanzo_engine_gpu::{self as kernels, Attend, Gpu, Handle, KvPages, LatentPages, SpanTable, Spans};
 use hanzo_engine_kernels::{Leg, Reads, Recurrence, Scoring, Span, Update};
 
 use super::{GpuBackend, buffer, failure};
@@ -70,25 +70,19 @@ impl Entries for KvPages {
 
 impl Kept<KvPages> {
     /// Gives `work` the spans as a table on the GPU, which is sent only once for all the layers that have it.
-    fn with_table<T>(
-        &self,
-        spans: &[Span],
-        has_window: bool,
-        work: impl FnOnce((&Spans, &Handle)) -> T,
-    ) -> T {
+    fn with_table<T>(&self, spans: &[Span], has_window: bool, work: impl FnOnce(&SpanTable) -> T) -> T {
         let (sent, spans) = (&mut self.1.sent().spans[usize::from(has_window)], Spans::new(spans));
-        sent.take_if(|(known, _)| *known != spans);
-        let (spans, table) = sent.get_or_insert_with(|| (spans.clone(), self.1.0.gpu.upload(spans.words)));
-        work((spans, table))
+        sent.take_if(|table| *table.spans() != spans);
+        work(sent.get_or_insert_with(|| self.1.0.gpu.upload_spans(spans)))
     }
 
-    fn write_at(&self, table: &Handle, keys_and_values: [Tensor<2>; 2]) {
+    fn write_at(&self, table: &SpanTable, keys_and_values: [Tensor<2>; 2]) {
         self.1.0.gpu.write_cache(&self.0, table, keys_and_values.map(buffer).each_ref());
     }
 
     fn read_at(
         &self,
-        spans: (&Spans, &Handle),
+        spans: &SpanTable,
         queries: Tensor<2>,
         Scoring { scale, window, soft_cap }: Scoring,
         sinks: Option<Tensor<1>>,
@@ -102,7 +96,7 @@ impl Kept<KvPages> {
 
 impl KvCache for Kept<KvPages> {
     fn write(&mut self, spans: &[Span], keys_and_values: [Tensor<2>; 2]) {
-        self.with_table(spans, false, |(_, table)| self.write_at(table, keys_and_values));
+        self.with_table(spans, false, |table| self.write_at(table, keys_and_values));
     }
 
     fn read(
@@ -123,7 +117,7 @@ impl KvCache for Kept<KvPages> {
         sinks: Option<Tensor<1>>,
     ) -> Tensor<2> {
         self.with_table(spans, scoring.window.is_some(), |spans| {
-            self.write_at(spans.1, [keys, values]);
+            self.write_at(spans, [keys, values]);
             self.read_at(spans, queries, scoring, sinks)
         })
     }
