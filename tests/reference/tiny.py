@@ -75,6 +75,12 @@ def write_folder(
     path = folder / "model.safetensors"
     tensors = [describe(name, list(values.shape), config["model_type"]) for name, values in load_file(path).items()]
     save_file({tensor["name"]: stored(tensor) for tensor in tensors}, path)
+    write_files(folder, config, files, more)
+    return tensors
+
+
+def write_files(folder: Path, config: dict[str, Any], files: dict[str, Any], more: list[str]) -> None:
+    """All but the weights."""
     spelling = {"type": "ByteLevel", "add_prefix_space": False, "trim_offsets": True, "use_regex": True}
     usual = {
         "config.json": config,
@@ -94,7 +100,6 @@ def write_folder(
         (folder / name).parent.mkdir(exist_ok=True)
         contents = usual[name] | files.get(name, {}) if name in usual else files[name]
         (folder / name).write_text(json.dumps(contents))
-    return tensors
 
 
 def open_in_llama_cpp(path: Path, metadata: dict[str, Any], tensors: dict[str, Any], embeds: bool = False) -> Any:

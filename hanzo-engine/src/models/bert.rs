@@ -6,9 +6,9 @@ use serde::Deserialize;
 use serde_json::{Value, json};
 
 use super::config::{Size, activation, parse, with_defaults};
+use super::settings::KeySet;
 use super::{Architecture, Assemble, Task, gguf};
 use crate::cache::StateKind;
-use crate::format::gguf::Gguf;
 use crate::nn::{EncoderLayer, Mlp, Network, Norm, Pass, Stack, View, head_dim, select};
 use crate::weights::{Linear, Share, Weights};
 use crate::{Error, Result};
@@ -16,11 +16,12 @@ use crate::{Error, Result};
 pub(super) const BERT: Architecture = Architecture {
     name: "bert",
     class: "BertModel",
+    keys: &[&KEYS],
     gguf: gguf::Mapping {
-        names: &["bert"],
-        interleaves_rope: false,
         tensors: &[&GGUF_TENSORS],
         settings: gguf_settings,
+        rearrange: gguf::fused::split_attention,
+        ..gguf::Mapping::decoder(&["bert"])
     },
     configure: |config| configure(config, 0),
     adapt: Ok,
@@ -29,6 +30,7 @@ pub(super) const BERT: Architecture = Architecture {
 pub(super) const ROBERTA: Architecture = Architecture {
     name: "roberta",
     class: "RobertaModel",
+    keys: BERT.keys,
     // Converters write it as BERT, without the positions that are never used.
     gguf: BERT.gguf,
     configure: |config| {
@@ -39,6 +41,16 @@ pub(super) const ROBERTA: Architecture = Architecture {
 
 pub(super) const XLM_ROBERTA: Architecture =
     Architecture { name: "xlm-roberta", class: "XLMRobertaModel", ..ROBERTA };
+
+const KEYS: KeySet = KeySet {
+    read: "vocab_size hidden_size intermediate_size num_hidden_layers num_attention_heads max_position_embeddings
+        type_vocab_size layer_norm_eps hidden_act position_embedding_type is_decoder",
+    // Google's first configs have most of these, and transformers ignores them.
+    harmless: "directionality pooler_fc_size pooler_num_attention_heads pooler_num_fc_layers pooler_size_per_head
+        pooler_type embedding_size",
+    fixed: "is_causal=false use_bidirectional_attention=true",
+    ..KeySet::NONE
+};
 
 const GGUF_TENSORS: [(&str, &str); 14] = [
     ("token_embd", "embeddings.word_embeddings"),
@@ -166,6 +178,10 @@ fn classifier(root: &Weights, model: &Weights, width: usize, labels: usize) -> R
             Activation::Tanh,
         );
     }
+    // llama.cpp's converter drops BERT's pooler, and llama.cpp then applies the last layer alone.
+    if root.has("classifier.out_proj.weight") {
+        return Ok(root.linear("classifier.out_proj", width, labels)?.into());
+    }
     let pooler = Mlp::default().then(model.linear("pooler.dense", width, width)?, Some(Activation::Tanh));
     Ok(pooler.then(root.linear("classifier", width, labels)?, None))
 }
@@ -210,6 +226,6 @@ impl Stack for Bert {
     }
 }
 
-fn gguf_settings(file: &Gguf, config: &mut Value) {
-    config["type_vocab_size"] = json!(gguf::rows_of(file, "token_types.weight"));
+fn gguf_settings(keys: &gguf::Keys, config: &mut Value) {
+    config["type_vocab_size"] = json!(gguf::rows_of(keys.file, "token_types.weight"));
 }

@@ -31,6 +31,11 @@ pub(crate) fn architecture_name(config: &Value) -> Result<&str> {
     name.ok_or_else(|| Error::InvalidModel("its config has no `model_type`".into()))
 }
 
+/// Whether a decoder's tokens see those after them too, as in some embedders.
+pub(crate) fn is_bidirectional(config: &Value) -> bool {
+    config["is_causal"] == false || config["use_bidirectional_attention"] == true
+}
+
 /// Lifts the settings under `text_config` to the top, where they override all but the model's names.
 pub(crate) fn flatten(config: &Value) -> Value {
     let config = &thinker(config);

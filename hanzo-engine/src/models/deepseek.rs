@@ -8,14 +8,15 @@ use serde_json::{Value, json};
 use super::config::{Size, parse, with_defaults};
 use super::llama::{self, Llama};
 use super::names::Names;
+use super::settings::KeySet;
 use super::{Architecture, Assemble, gguf};
-use crate::format::gguf::Gguf;
 use crate::nn::{Indexer, IndexerShape, LatentAttention, LatentShape};
 use crate::{Error, Result};
 
 pub(super) const V2: Architecture = Architecture {
     name: "deepseek_v2",
     class: "DeepseekV2ForCausalLM",
+    keys: &[&llama::KEYS, &KEYS],
     gguf: gguf::Mapping {
         tensors: &[GGUF_TENSORS, gguf::DECODER_TENSORS],
         settings: gguf_settings,
@@ -40,6 +41,14 @@ pub(super) const V3_2: Architecture = Architecture {
     gguf: gguf::Mapping { names: &["deepseek32"], ..V2.gguf },
     configure: |config| configure(config, with_defaults(&json!({"index_topk": 2048}), v3_defaults())),
     ..V2
+};
+
+const KEYS: KeySet = KeySet {
+    read: "q_lora_rank kv_lora_rank qk_nope_head_dim qk_rope_head_dim v_head_dim rope_interleave index_topk index_n_heads
+        index_head_dim indexer_rope_interleave indexer_types index_topk_pattern index_topk_freq index_skip_topk_offset",
+    harmless: "qk_head_dim",
+    layer_types: "indexed_attention deepseek_sparse_attention",
+    ..KeySet::NONE
 };
 
 const GGUF_TENSORS: &Names = &[
@@ -69,6 +78,34 @@ struct Config {
     index_head_dim: Size,
     indexer_rope_interleave: bool,
     indexer_types: Vec<String>,
+    index_topk_pattern: Option<IndexerPattern>,
+    index_topk_freq: Option<Size>,
+    index_skip_topk_offset: Option<usize>,
+}
+
+#[derive(Deserialize)]
+#[serde(untagged)]
+enum IndexerPattern {
+    /// `F` for each layer with a full indexer, and `S` for each that shares one.
+    Letters(String),
+    Names(Vec<String>),
+}
+
+impl Config {
+    /// Whether a layer has an indexer of its own, if the config says so in any of transformers' three ways.
+    fn has_indexer(&self, layer: usize) -> Option<bool> {
+        if let Some(kind) = self.indexer_types.get(layer) {
+            return Some(kind != "shared");
+        }
+        match &self.index_topk_pattern {
+            Some(IndexerPattern::Letters(letters)) => letters.chars().nth(layer).map(|letter| letter != 'S'),
+            Some(IndexerPattern::Names(kinds)) => kinds.get(layer).map(|kind| kind != "shared"),
+            None => {
+                let since_start = (layer + 1).saturating_sub(self.index_skip_topk_offset.unwrap_or(2));
+                self.index_topk_freq.map(|period| since_start.is_multiple_of(period.0))
+            }
+        }
+    }
 }
 
 fn v3_defaults() -> Value {
@@ -101,8 +138,8 @@ pub(super) fn configure(config: &Value, defaults: Value) -> Result<Assemble> {
     Ok(llama.assemble(move |llama, layer, index| {
         let (weights, rope) = (layer.at("self_attn"), || Arc::clone(&llama.rope));
         // A layer without an indexer of its own shares the last one's choice.
-        let has_own = index == 0
-            || own.indexer_types.get(index).map_or(weights.has("indexer.wk.weight"), |kind| kind != "shared");
+        let has_own =
+            index == 0 || own.has_indexer(index).unwrap_or_else(|| weights.has("indexer.wk.weight"));
         let widths = [shape.hidden, shape.query_rank.unwrap_or(shape.hidden)];
         let indexer = sparse
             .filter(|_| has_own)
@@ -111,7 +148,7 @@ pub(super) fn configure(config: &Value, defaults: Value) -> Result<Assemble> {
     }))
 }
 
-fn gguf_settings(file: &Gguf, config: &mut Value) {
+fn gguf_settings(keys: &gguf::Keys, config: &mut Value) {
     let names = [
         ("attention.q_lora_rank", "q_lora_rank"),
         ("attention.kv_lora_rank", "kv_lora_rank"),
@@ -125,35 +162,27 @@ fn gguf_settings(file: &Gguf, config: &mut Value) {
         ("attention.indexer.head_count", "index_n_heads"),
         ("attention.indexer.key_length", "index_head_dim"),
     ];
-    gguf::copy_settings(file, &names, config);
+    keys.copy(&names, config);
     let size = |key: &str| config[key].as_u64().unwrap_or(0);
     config["qk_nope_head_dim"] = json!(size("head_dim").saturating_sub(size("qk_rope_head_dim")));
     config["q_lora_rank"] = json!(config["q_lora_rank"].as_u64().filter(|&rank| rank > 0));
-    if let Some(tenth) = file.setting("rope.scaling.yarn_log_multiplier").and_then(|value| value.as_f64()) {
+    if let Some(tenth) = keys.number("rope.scaling.yarn_log_multiplier") {
         ["mscale", "mscale_all_dim"]
             .iter()
             .for_each(|&key| config["rope_parameters"][key] = json!(10.0 * tenth));
     }
-    let has_own =
-        file.setting("attention.indexer.types").and_then(|types| types.as_list()).unwrap_or_default();
-    let kinds = has_own.iter().map(|own| {
-        if own.as_bool().or(own.as_usize().map(|flag| flag > 0)) == Some(false) { "shared" } else { "full" }
-    });
-    config["indexer_types"] = kinds.collect();
-    routing_settings(file, config);
+    let has_own = keys.flags("attention.indexer.types").unwrap_or_default();
+    config["indexer_types"] = has_own.into_iter().map(|own| if own { "full" } else { "shared" }).collect();
+    routing_settings(keys, config);
 }
 
 /// Files leave out what is off, so none of a family's defaults may apply.
-pub(super) fn routing_settings(file: &Gguf, config: &mut Value) {
-    const SIGMOID: usize = 2;
-    let has_bias = || file.tensors.keys().any(|name| name.contains("exp_probs_b"));
-    let is_sigmoid = file
-        .setting("expert_gating_func")
-        .and_then(|kind| kind.as_usize())
-        .map_or_else(has_bias, |kind| kind == SIGMOID);
-    config["scoring_func"] = json!(if is_sigmoid { "sigmoid" } else { "softmax" });
-    config["norm_topk_prob"] =
-        json!(file.setting("expert_weights_norm").and_then(|flag| flag.as_bool()) == Some(true));
+pub(super) fn routing_settings(keys: &gguf::Keys, config: &mut Value) {
+    if config["scoring_func"].is_null() {
+        let has_bias = keys.file.tensors.keys().any(|name| name.contains("exp_probs_b"));
+        config["scoring_func"] = json!(if has_bias { "sigmoid" } else { "softmax" });
+    }
+    config["norm_topk_prob"] = json!(keys.flag("expert_weights_norm") == Some(true));
     *config = with_defaults(
         config,
         json!({"routed_scaling_factor": 1, "n_group": 1, "topk_method": "group_limited_greedy"}),

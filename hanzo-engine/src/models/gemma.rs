@@ -7,14 +7,15 @@ use serde_json::{Value, json};
 use super::config::{Size, parse, with_defaults};
 use super::llama::{self, Llama, Variation};
 use super::names::Names;
+use super::settings::{BIDIRECTIONAL, KeySet, ROPE_SECTION};
 use super::{Architecture, Assemble, gguf};
 use crate::Result;
-use crate::format::gguf::Gguf;
 use crate::nn::{Layer, Normalized};
 
 pub(super) const GEMMA: Architecture = Architecture {
     name: "gemma",
     class: "GemmaForCausalLM",
+    keys: &[&llama::KEYS, &BIDIRECTIONAL, &FIRST_KEYS],
     gguf: gguf::Mapping { settings: gguf_settings, ..gguf::Mapping::decoder(&["gemma"]) },
     configure: |config| {
         let mut config = with_defaults(config, json!({}));
@@ -31,6 +32,7 @@ pub(super) const GEMMA: Architecture = Architecture {
 pub(super) const GEMMA2: Architecture = Architecture {
     name: "gemma2",
     class: "Gemma2ForCausalLM",
+    keys: &[&llama::KEYS, &BIDIRECTIONAL, &KEYS],
     gguf: gguf::Mapping { names: &["gemma2"], ..GEMMA3.gguf },
     configure: |config| {
         let mut config = config.clone();
@@ -49,6 +51,7 @@ pub(super) const GEMMA2: Architecture = Architecture {
 pub(super) const GEMMA3: Architecture = Architecture {
     name: "gemma3_text",
     class: "Gemma3ForCausalLM",
+    keys: &[&llama::KEYS, &BIDIRECTIONAL, &KEYS, &ROPE_KEYS],
     gguf: gguf::Mapping {
         names: &["gemma3", "gemma-embedding"],
         tensors: &[GGUF_TENSORS, gguf::DECODER_TENSORS],
@@ -58,7 +61,24 @@ pub(super) const GEMMA3: Architecture = Architecture {
     ..GEMMA
 };
 
-const GGUF_TENSORS: &Names = &[
+const FIRST_KEYS: KeySet =
+    KeySet { fixed: r#"hidden_activation="gelu_pytorch_tanh"|"gelu""#, ..KeySet::NONE };
+
+const KEYS: KeySet = KeySet {
+    read:
+        "hidden_activation query_pre_attn_scalar attn_logit_softcapping final_logit_softcapping sliding_window
+        sliding_window_pattern rope_local_base_freq",
+    // A copy of `sliding_window`.
+    harmless: "sliding_window_size",
+    layer_types: "sliding_attention",
+    ..KeySet::NONE
+};
+
+/// For [`with_each_rope`].
+pub(super) const ROPE_KEYS: KeySet =
+    KeySet { section: ROPE_SECTION, read: "full_attention sliding_attention", ..KeySet::NONE };
+
+pub(super) const GGUF_TENSORS: &Names = &[
     ("blk.#.ffn_norm", "model.layers.#.pre_feedforward_layernorm"),
     ("blk.#.post_ffw_norm", "model.layers.#.post_feedforward_layernorm"),
 ];
@@ -92,7 +112,6 @@ fn base(config: &Value, own: &Config) -> Result<Llama> {
         norm_offset: own.norm_offset,
         embedding_scale: Some((own.hidden_size.0 as f32).sqrt()),
         logit_cap: own.final_logit_softcapping.filter(|&cap| cap > 0.0),
-        is_bidirectional: own.use_bidirectional_attention,
         ..Variation::default()
     }))
 }
@@ -110,9 +129,10 @@ fn configure(config: &Value, is_third: bool) -> Result<Assemble> {
             Some(types) => types.get(index).is_some_and(|kind| kind == "sliding_attention"),
             None => !(index + 1).is_multiple_of(own.sliding_window_pattern.0),
         };
-        let attention = match (slides, own.use_bidirectional_attention) {
+        let attention = match (slides, own.use_bidirectional_attention && is_third) {
             (false, _) => global.attention(weights, is_third)?,
             (true, false) => local.attention(weights, is_third)?.with_window(Some(own.sliding_window.0)),
+            // EmbeddingGemma's window covers both sides together.
             (true, true) => local.attention(weights, is_third)?.with_reach(own.sliding_window.0 / 2),
         };
         let attention = attention
@@ -140,18 +160,22 @@ pub(super) fn with_each_rope(mut config: Value) -> [Value; 2] {
     [config, local]
 }
 
-fn gguf_settings(file: &Gguf, config: &mut Value) {
+fn gguf_settings(keys: &gguf::Keys, config: &mut Value) {
     let is_second = config["model_type"] == "gemma2";
     let names = [
         ("attention.sliding_window", "sliding_window"),
-        ("attention.sliding_window_pattern", "sliding_window_pattern"),
         ("rope.freq_base_swa", "rope_local_base_freq"),
         ("attn_logit_softcapping", "attn_logit_softcapping"),
         ("final_logit_softcapping", "final_logit_softcapping"),
     ];
-    gguf::copy_settings(file, &names, config);
-    if config["sliding_window"].is_null() && !is_second {
+    keys.copy(&names, config);
+    config["sliding_window_pattern"] =
+        json!(keys.read("attention.sliding_window_pattern", |period| period.as_usize()));
+    config["layer_types"] = json!(keys.layer_types());
+    if config["sliding_window"] == 0 || config["sliding_window"].is_null() && !is_second {
+        config["sliding_window"] = Value::Null;
         config["sliding_window_pattern"] = json!(1);
+        config["layer_types"] = Value::Null;
     }
     // The files do not say, and only the 27B models scale their scores by other than their head size.
     let size = |key: &str| config[key].as_f64().unwrap_or(0.0);
@@ -159,7 +183,8 @@ fn gguf_settings(file: &Gguf, config: &mut Value) {
         true => json!(size("hidden_size") / size("num_attention_heads")),
         false => config["head_dim"].clone(),
     };
-    config["use_bidirectional_attention"] = json!(config["model_type"] == "gemma-embedding");
+    config["use_bidirectional_attention"] =
+        json!(config["model_type"] == "gemma-embedding" || config["is_causal"] == false);
     // The converter has added it already.
     config["norm_offset"] = json!(0);
 }

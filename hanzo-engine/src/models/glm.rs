@@ -6,6 +6,7 @@ use serde_json::{Value, json};
 use super::config::with_defaults;
 use super::llama::{self, Llama, Variation};
 use super::names::Names;
+use super::settings::{BIDIRECTIONAL, KeySet};
 use super::{Architecture, deepseek, gguf};
 use crate::Result;
 use crate::nn::Normalized;
@@ -13,6 +14,7 @@ use crate::nn::Normalized;
 pub(super) const GLM: Architecture = Architecture {
     name: "glm",
     class: "GlmForCausalLM",
+    keys: &[&llama::KEYS, &BIDIRECTIONAL],
     gguf: gguf::Mapping {
         tensors: &[gguf::FUSED_GATE, gguf::DECODER_TENSORS],
         ..gguf::Mapping::decoder(&["chatglm"])
@@ -27,6 +29,7 @@ pub(super) const GLM4: Architecture = Architecture {
     class: "Glm4ForCausalLM",
     gguf: gguf::Mapping {
         tensors: &[GGUF_TENSORS, gguf::FUSED_GATE, gguf::DECODER_TENSORS],
+        unpairs_multimodal_rope: true,
         ..gguf::Mapping::decoder(&["glm4"])
     },
     configure: |config| {
@@ -49,9 +52,12 @@ const GGUF_TENSORS: &Names = &[
     ("blk.#.post_ffw_norm", "model.layers.#.post_mlp_layernorm"),
 ];
 
+const MOE_KEYS: KeySet = KeySet { harmless: "use_qk_norm", ..KeySet::NONE };
+
 pub(super) const GLM4_MOE: Architecture = Architecture {
     name: "glm4_moe",
     class: "Glm4MoeForCausalLM",
+    keys: &[&llama::KEYS, &BIDIRECTIONAL, &MOE_KEYS],
     gguf: gguf::Mapping { settings: deepseek::routing_settings, ..gguf::Mapping::decoder(&["glm4moe"]) },
     configure: |config| {
         let llama = Llama::new(&with_defaults(config, mixture(json!({"partial_rotary_factor": 0.5}))))?;

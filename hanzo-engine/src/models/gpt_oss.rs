@@ -4,11 +4,11 @@ use serde::Deserialize;
 use serde_json::{Value, json};
 
 use super::config::{Size, parse, with_defaults};
-use super::llama::{Llama, Variation};
+use super::llama::{self, Llama, Variation};
 use super::names::replacing;
+use super::settings::KeySet;
 use super::{Architecture, Assemble, gguf};
 use crate::format::Tensors;
-use crate::format::gguf::Gguf;
 use crate::format::prequantized::with_mxfp4_scales;
 use crate::nn::Gating;
 use crate::weights::halves_order;
@@ -17,9 +17,18 @@ use crate::{Error, Result};
 pub(super) const ARCHITECTURE: Architecture = Architecture {
     name: "gpt_oss",
     class: "GptOssForCausalLM",
+    keys: &[&llama::KEYS, &KEYS],
     gguf: gguf::Mapping { settings: gguf_settings, ..gguf::Mapping::decoder(&["gpt-oss"]) },
     configure,
     adapt,
+};
+
+const KEYS: KeySet = KeySet {
+    read: "sliding_window swiglu_limit swiglu_alpha",
+    // OpenAI's names for `num_experts_per_tok` and the rope's original context.
+    harmless: "experts_per_token initial_context_length",
+    layer_types: "sliding_attention",
+    ..KeySet::NONE
 };
 
 #[derive(Deserialize)]
@@ -76,8 +85,9 @@ fn adapt(tensors: Tensors) -> Result<Tensors> {
     Ok(adapted)
 }
 
-fn gguf_settings(file: &Gguf, config: &mut Value) {
-    gguf::copy_settings(file, &[("attention.sliding_window", "sliding_window")], config);
-    // The files have no key for this.
-    config["rope_parameters"]["truncate"] = json!(false);
+fn gguf_settings(keys: &gguf::Keys, config: &mut Value) {
+    keys.copy(&[("attention.sliding_window", "sliding_window")], config);
+    config["layer_types"] = json!(keys.layer_types());
+    // Only recent files have a key for this.
+    config["rope_parameters"]["truncate"] = json!(keys.flag("rope.scaling.yarn_truncate") == Some(true));
 }

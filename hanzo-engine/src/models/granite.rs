@@ -7,14 +7,15 @@ use serde_json::{Value, json};
 use super::config::{Size, parse, with_defaults};
 use super::llama::{self, Llama, Variation};
 use super::names::{Names, replacing};
+use super::settings::KeySet;
 use super::{Architecture, Assemble, gguf};
-use crate::format::gguf::Gguf;
 use crate::nn::{Mamba, Mixer, RecurrentShape, Scaled};
 use crate::{Error, Result};
 
 pub(super) const DENSE: Architecture = Architecture {
     name: "granite",
     class: "GraniteForCausalLM",
+    keys: &[&llama::KEYS, &KEYS],
     gguf: gguf::Mapping {
         names: &["granite", "granitemoe", "granitehybrid"],
         tensors: &[GGUF_TENSORS, gguf::DECODER_TENSORS],
@@ -31,6 +32,16 @@ pub(super) const MOE_SHARED: Architecture =
     Architecture { name: "granitemoeshared", class: "GraniteMoeSharedForCausalLM", ..DENSE };
 pub(super) const HYBRID: Architecture =
     Architecture { name: "granitemoehybrid", class: "GraniteMoeHybridForCausalLM", configure, ..DENSE };
+
+const KEYS: KeySet = KeySet {
+    read: "embedding_multiplier attention_multiplier residual_multiplier logits_scaling
+        mamba_expand mamba_n_heads mamba_n_groups mamba_d_state mamba_d_conv time_step_limit",
+    // The bounds of the time step only initialize it.
+    harmless: "mamba_d_head mamba_chunk_size mamba_conv_bias mamba_proj_bias layers_block_type time_step_min time_step_max",
+    fixed: r#"normalization_function="rmsnorm" position_embedding_type="nope""#,
+    layer_types: "attention mamba linear_attention",
+    ..KeySet::NONE
+};
 
 const NAMES: &Names = &[
     (".router.layer.", ".router."),
@@ -102,8 +113,8 @@ fn configure(config: &Value) -> Result<Assemble> {
     }))
 }
 
-fn gguf_settings(file: &Gguf, config: &mut Value) {
-    let number = |key| file.setting(key).and_then(|value| value.as_f64());
+fn gguf_settings(keys: &gguf::Keys, config: &mut Value) {
+    let number = |key| keys.number(key);
     let head_dim = number("attention.key_length").or(number("embedding_length")
         .zip(number("attention.head_count"))
         .map(|(width, heads)| width / heads));
@@ -120,9 +131,9 @@ fn gguf_settings(file: &Gguf, config: &mut Value) {
         ("ssm.state_size", "mamba_d_state"),
         ("ssm.conv_kernel", "mamba_d_conv"),
     ];
-    gguf::copy_settings(file, &names, config);
+    keys.copy(&names, config);
     // Converters use this key to say whether there is a rope at all.
-    if file.setting("rope.scaling.finetuned").and_then(|flag| flag.as_bool()) == Some(false) {
+    if keys.flag("rope.scaling.finetuned") == Some(false) {
         config["position_embedding_type"] = json!("nope");
     }
 }

@@ -6,9 +6,10 @@ use hanzo_engine_kernels::Activation;
 use serde::Deserialize;
 use serde_json::Value;
 
-use super::config::{Size, activation, parse};
+use super::config::{Size, activation, is_bidirectional, parse};
 use super::mixture::Mixture;
 use super::names::replacing;
+use super::settings::{BIDIRECTIONAL, KeySet};
 use super::{Architecture, Assemble, Task, gguf};
 use crate::nn::{
     Attention, Decoder, Experts, FeedForward, GatedMlp, Gating, Heads, Layer, Mixer, Mlp, Network, Norm,
@@ -20,9 +21,33 @@ use crate::{Error, Result};
 pub(super) const ARCHITECTURE: Architecture = Architecture {
     name: "llama",
     class: "LlamaForCausalLM",
+    keys: &[&KEYS, &BIDIRECTIONAL, &LEFTOVERS],
     gguf: gguf::Mapping { interleaves_rope: true, ..gguf::Mapping::decoder(&["llama"]) },
     configure: |config| Ok(Llama::new(config)?.assemble(|llama, layer, _| llama.attention(layer, false))),
     adapt: |tensors| Ok(replacing(tensors, &[(".shared_expert.", ".shared_experts.")])),
+};
+
+/// Those of [`Config`] and of [`Mixture`], which all of Llama's relatives have.
+pub(super) const KEYS: KeySet = KeySet {
+    read: "vocab_size hidden_size intermediate_size num_hidden_layers num_attention_heads num_key_value_heads head_dim
+        rotary_dim partial_rotary_factor max_position_embeddings original_max_position_embeddings hidden_act
+        rms_norm_eps layer_norm_eps norm_epsilon rope_theta rope_scaling rope_parameters tie_word_embeddings
+        num_experts num_local_experts n_routed_experts num_experts_per_tok moe_intermediate_size scoring_func
+        router_jitter_noise n_group topk_group norm_topk_prob routed_scaling_factor",
+    // The tensors show which layers have biases, experts and shared experts. The last few are for training.
+    harmless: "attention_bias mlp_bias lm_head_bias use_bias decoder_sparse_step first_k_dense_replace mlp_layer_types
+        mlp_only_layers moe_layer_freq n_shared_experts shared_expert_intermediate_size shared_intermediate_size
+        input_jitter_noise output_router_logits",
+    fixed: r#"is_causal=true use_bidirectional_attention=false rope_interleaved=false use_mrope=false
+        position_embedding_type="rope" topk_method="greedy"|"group_limited_greedy"|"noaux_tc""#,
+    ..KeySet::NONE
+};
+
+/// Models that were converted to Llama keep these from their first family, and transformers' Llama has no window.
+const LEFTOVERS: KeySet = KeySet {
+    harmless: "is_llama_config sliding_window max_window_layers",
+    fixed: "use_sliding_window=false",
+    ..KeySet::NONE
 };
 
 #[derive(Deserialize)]
@@ -54,6 +79,7 @@ pub(super) struct Llama {
     pub rope: Arc<Rope>,
     pub activation: Activation,
     mixture: Option<Mixture>,
+    pub is_bidirectional: bool,
     variation: Variation,
 }
 
@@ -71,7 +97,6 @@ pub(super) struct Variation {
     pub embedding_scale: Option<f32>,
     pub logit_scale: Option<f32>,
     pub logit_cap: Option<f32>,
-    pub is_bidirectional: bool,
     pub has_own_tables: bool,
     /// How many more tokens it can read than write.
     pub spare_embeddings: usize,
@@ -79,6 +104,7 @@ pub(super) struct Variation {
 
 impl Llama {
     pub fn new(config: &Value) -> Result<Self> {
+        let is_bidirectional = is_bidirectional(config);
         let (mixture, config) = (Mixture::new(config), parse::<Config>(config)?);
         let queries = config.num_attention_heads.0;
         let keys = config.num_key_value_heads.map_or(queries, |keys| keys.0);
@@ -108,6 +134,7 @@ impl Llama {
             rope: Arc::new(rope),
             activation: activation(config.hidden_act.as_deref().unwrap_or("silu"))?,
             mixture: mixture?,
+            is_bidirectional,
             variation: Variation::default(),
             config,
         })
@@ -145,7 +172,8 @@ impl Llama {
         for part in qkv.iter_mut().take(2).filter(|_| self.variation.rotates_pairs) {
             *part = part.rotating_pairs(self.heads.dim, self.rope.turned());
         }
-        let attention = Attention::load(&weights, self.width(), self.heads, qkv, Arc::clone(&self.rope))?;
+        let attention = Attention::load(&weights, self.width(), self.heads, qkv, Arc::clone(&self.rope))?
+            .bidirectional(self.is_bidirectional);
         match normalized {
             true => attention.with_qk_norms(&weights, |weights, len| self.norm(weights, len)),
             false => Ok(attention),
@@ -242,7 +270,7 @@ impl Llama {
                 vocab_size: self.config.vocab_size.0,
                 width,
                 context_length: self.rope.context_length,
-                is_bidirectional: self.variation.is_bidirectional,
+                is_bidirectional: self.is_bidirectional,
                 long_after: self.rope.long_after(),
                 logit_cap: self.variation.logit_cap,
                 has_own_tables: self.variation.has_own_tables,

@@ -5,8 +5,9 @@ use serde::Deserialize;
 use serde_json::{Value, json};
 
 use super::config::{Size, parse, with_defaults};
-use super::llama::{Llama, Variation};
+use super::llama::{self, Llama, Variation};
 use super::names::{Names, replacing, with_experts_upright};
+use super::settings::KeySet;
 use super::{Architecture, Assemble, gguf};
 use crate::nn::{Gating, Norm, Warming};
 use crate::{Error, Result};
@@ -14,9 +15,19 @@ use crate::{Error, Result};
 pub(super) const ARCHITECTURE: Architecture = Architecture {
     name: "llama4_text",
     class: "Llama4ForCausalLM",
-    gguf: gguf::Mapping::decoder(&[]),
+    keys: &[&llama::KEYS, &KEYS],
+    gguf: gguf::Mapping { settings: gguf_settings, ..gguf::Mapping::decoder(&["llama4"]) },
     configure,
     adapt: |tensors| Ok(with_experts_upright(replacing(tensors, NAMES))),
+};
+
+const KEYS: KeySet = KeySet {
+    read: "intermediate_size_mlp no_rope_layers no_rope_layer_interval attention_chunk_size use_qk_norm floor_scale
+        attn_scale attn_temperature_tuning",
+    harmless: "interleave_moe_layer_step moe_layers for_llm_compressor",
+    fixed: "nope_layer_interval=4",
+    layer_types: "chunked_attention",
+    ..KeySet::NONE
 };
 
 const NAMES: &Names =
@@ -27,6 +38,7 @@ struct Config {
     /// In spite of its name, it has a one for each layer that has a rope.
     no_rope_layers: Vec<u8>,
     no_rope_layer_interval: Size,
+    layer_types: Option<Vec<String>>,
     attention_chunk_size: Option<Size>,
     use_qk_norm: bool,
     floor_scale: Size,
@@ -64,12 +76,32 @@ fn configure(stated: &Value) -> Result<Assemble> {
     Ok(llama.assemble(move |llama, weights, index| {
         let attention = llama.attention(weights, false)?;
         let usual = !(index + 1).is_multiple_of(own.no_rope_layer_interval.0);
-        match own.no_rope_layers.get(index).map_or(usual, |&flag| flag != 0) {
+        let rotates = own.no_rope_layers.get(index).map_or(usual, |&flag| flag != 0);
+        let kind = own.layer_types.as_ref().and_then(|kinds| kinds.get(index));
+        let is_chunked = kind.map_or(rotates, |kind| kind == "chunked_attention");
+        let attention = attention.with_chunks(chunk.filter(|_| is_chunked));
+        match rotates {
             false => Ok(attention.with_rope(false).with_warming(warming)),
             true if own.use_qk_norm => attention
-                .with_chunks(chunk)
                 .with_qk_norms(weights, |weights, len| Ok(Norm::uniform(weights, len, 1.0, llama.epsilon()))),
-            true => Ok(attention.with_chunks(chunk)),
+            true => Ok(attention),
         }
     }))
+}
+
+fn gguf_settings(keys: &gguf::Keys, config: &mut Value) {
+    const MAVERICK_EXPERTS: usize = 128;
+    config["intermediate_size_mlp"] = config["intermediate_size"].take();
+    config["intermediate_size"] = config["moe_intermediate_size"].take();
+    config["norm_topk_prob"] = json!(keys.flag("expert_weights_norm") == Some(true));
+    config["no_rope_layers"] = keys.rope_layers();
+    // The files do not say, so llama.cpp too goes by the number of experts.
+    config["use_qk_norm"] = json!(config["num_experts"] != MAVERICK_EXPERTS);
+    // The converter writes a window of zero for a model without chunks, all of whose layers have a rope.
+    if keys.read("attention.sliding_window", |window| (window.as_usize() == Some(0)).then_some(())).is_some()
+    {
+        config["attention_chunk_size"] = Value::Null;
+        config["no_rope_layer_interval"] =
+            json!(config["num_hidden_layers"].as_u64().map(|layers| layers + 1));
+    }
 }

@@ -5,6 +5,7 @@ use serde_json::json;
 
 use super::config::with_defaults;
 use super::llama::{self, Llama, Variation};
+use super::settings::KeySet;
 use super::{Architecture, gguf};
 use crate::Result;
 use crate::cache::StateKind;
@@ -17,6 +18,7 @@ const IDLE_MEMORIES: usize = 2;
 pub(super) const ARCHITECTURE: Architecture = Architecture {
     name: "mllama_text_model",
     class: "MllamaForCausalLM",
+    keys: &[&llama::KEYS, &KEYS],
     gguf: gguf::Mapping::decoder(&[]),
     configure: |config| {
         let defaults = json!({"rms_norm_eps": 1e-5, "rope_theta": 5e5, "max_position_embeddings": 131_072});
@@ -34,6 +36,8 @@ pub(super) const ARCHITECTURE: Architecture = Architecture {
     },
     ..llama::ARCHITECTURE
 };
+
+const KEYS: KeySet = KeySet { harmless: "cross_attention_layers", ..KeySet::NONE };
 
 struct Looking {
     norms: [Norm; 2],

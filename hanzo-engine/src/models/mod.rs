@@ -24,6 +24,7 @@ mod qwen2;
 mod qwen3;
 mod qwen3_next;
 pub(crate) mod senses;
+pub(crate) mod settings;
 mod smollm3;
 mod starcoder2;
 pub(crate) mod vision;
@@ -86,6 +87,8 @@ pub(crate) struct Architecture {
     pub name: &'static str,
     /// Its name in the `architectures` of a config that has no `model_type`.
     pub class: &'static str,
+    /// What it does with each key of its config.
+    pub keys: &'static [&'static settings::KeySet],
     pub gguf: gguf::Mapping,
     /// Checks a config in transformers' form. That comes first, so that no download is wasted.
     pub configure: fn(&Value) -> Result<Assemble>,

@@ -6,14 +6,15 @@ use super::config::with_defaults;
 use super::llama::{self, Llama, Variation};
 use super::mistral::{MIXTRAL, window, windowed};
 use super::names::{Names, replacing};
+use super::settings::KeySet;
 use super::{Architecture, gguf};
 use crate::Error;
-use crate::format::gguf::Gguf;
 use crate::nn::{Layer, Parallel};
 
 pub(super) const PHI2: Architecture = Architecture {
     name: "phi",
     class: "PhiForCausalLM",
+    keys: &[&llama::KEYS, &PHI2_KEYS],
     gguf: gguf::Mapping::decoder(&["phi2"]),
     configure: |config| {
         if config["qk_layernorm"] == true {
@@ -36,6 +37,8 @@ pub(super) const PHI2: Architecture = Architecture {
     adapt: |tensors| Ok(replacing(tensors, PHI2_NAMES)),
 };
 
+const PHI2_KEYS: KeySet = KeySet { read: "qk_layernorm", ..KeySet::NONE };
+
 const PHI2_NAMES: &Names = &[
     (".dense.", ".o_proj."),
     (".fc1.", ".up_proj."),
@@ -46,6 +49,7 @@ const PHI2_NAMES: &Names = &[
 pub(super) const PHI3: Architecture = Architecture {
     name: "phi3",
     class: "Phi3ForCausalLM",
+    keys: MIXTRAL.keys,
     gguf: gguf::Mapping {
         tensors: &[gguf::FUSED_GATE, gguf::DECODER_TENSORS],
         settings: gguf_settings,
@@ -62,7 +66,7 @@ pub(super) const PHI3: Architecture = Architecture {
 pub(super) const PHI_MOE: Architecture = Architecture {
     name: "phimoe",
     class: "PhiMoEForCausalLM",
-    gguf: gguf::Mapping { settings: gguf_settings, ..gguf::Mapping::decoder(&["phimoe"]) },
+    gguf: gguf::Mapping { settings: moe_gguf_settings, ..gguf::Mapping::decoder(&["phimoe"]) },
     configure: |config| {
         let config = with_defaults(config, json!({"scoring_func": "sparsemixer", "rope_theta": 1e6}));
         Ok(windowed(
@@ -73,10 +77,23 @@ pub(super) const PHI_MOE: Architecture = Architecture {
     ..MIXTRAL
 };
 
-fn gguf_settings(file: &Gguf, config: &mut Value) {
-    config["sliding_window"] = json!(
-        file.setting("attention.sliding_window")
-            .and_then(|window| window.as_usize())
-            .filter(|&window| window > 0)
-    );
+fn gguf_settings(keys: &gguf::Keys, config: &mut Value) {
+    config["sliding_window"] = json!(keys.count("attention.sliding_window").filter(|&window| window > 0));
+}
+
+/// The `short_mscale` and `long_mscale` of Phi 3.5 MoE, which stretches a context of 4,096 to 131,072.
+const PHI_3_5_MOE_MSCALE: f64 = 1.243_163_121_016_122;
+
+/// The converter drops the rope's amplitudes, and writes what Phi 3's formula would give. Only one published model of
+/// this architecture has LongRoPE, so its amplitudes are restored where the contexts are its own.
+fn moe_gguf_settings(keys: &gguf::Keys, config: &mut Value) {
+    gguf_settings(keys, config);
+    let context = config["max_position_embeddings"].as_u64();
+    let rope = &mut config["rope_parameters"];
+    if rope["long_factor"].is_array()
+        && rope["original_max_position_embeddings"] == 4096
+        && context == Some(131_072)
+    {
+        rope["attention_factor"] = json!(PHI_3_5_MOE_MSCALE);
+    }
 }

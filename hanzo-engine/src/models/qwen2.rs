@@ -4,11 +4,13 @@ use serde::Deserialize;
 
 use super::config::{Size, parse};
 use super::llama::{self, Llama};
+use super::settings::{BIDIRECTIONAL, KeySet};
 use super::{Architecture, gguf};
 
 pub(super) const ARCHITECTURE: Architecture = Architecture {
     name: "qwen2",
     class: "Qwen2ForCausalLM",
+    keys: &[&llama::KEYS, &BIDIRECTIONAL, &KEYS],
     gguf: gguf::Mapping::decoder(&["qwen2", "qwen2vl"]),
     configure: |config| {
         let windows: Windows = parse(config)?;
@@ -17,6 +19,14 @@ pub(super) const ARCHITECTURE: Architecture = Architecture {
         }))
     },
     ..llama::ARCHITECTURE
+};
+
+pub(super) const KEYS: KeySet = KeySet {
+    read: "use_sliding_window sliding_window max_window_layers",
+    // transformers ignores it too. It is vLLM's way past the context that the model was trained on.
+    harmless: "dual_chunk_attention_config",
+    layer_types: "sliding_attention",
+    ..KeySet::NONE
 };
 
 #[derive(Deserialize)]

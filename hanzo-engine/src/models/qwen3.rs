@@ -5,12 +5,14 @@ use serde_json::json;
 use super::config::{parse, with_defaults};
 use super::llama::{self, Llama};
 use super::names::with_experts_upright;
-use super::qwen2::Windows;
+use super::qwen2::{self, Windows};
+use super::settings::{BIDIRECTIONAL, KeySet};
 use super::{Architecture, gguf};
 
 pub(super) const QWEN3: Architecture = Architecture {
     name: "qwen3",
     class: "Qwen3ForCausalLM",
+    keys: qwen2::ARCHITECTURE.keys,
     gguf: gguf::Mapping::decoder(&["qwen3", "qwen3vl"]),
     configure: |config| {
         let windows: Windows = parse(config)?;
@@ -33,7 +35,11 @@ pub(super) const QWEN3_MOE: Architecture = Architecture {
 pub(super) const QWEN3_VL_MOE: Architecture = Architecture {
     name: "qwen3_vl_moe_text",
     class: "Qwen3VLMoeTextModel",
+    keys: &[&llama::KEYS, &BIDIRECTIONAL, &qwen2::KEYS, &OMNI_KEYS],
     gguf: gguf::Mapping::decoder(&["qwen3vlmoe"]),
     configure: |config| (QWEN3_MOE.configure)(&with_defaults(config, json!({"norm_topk_prob": true}))),
     adapt: |tensors| (QWEN3.adapt)(tensors).map(with_experts_upright),
 };
+
+/// Qwen 3 Omni has this, and transformers normalizes whatever it says.
+const OMNI_KEYS: KeySet = KeySet { harmless: "use_qk_norm", ..KeySet::NONE };

@@ -9,8 +9,10 @@ use serde_json::{Value, json};
 use super::config::{Size, parse, with_defaults};
 use super::llama::{self, Llama, Variation};
 use super::names::Names;
+use super::settings::{BIDIRECTIONAL, KeySet};
 use super::{Architecture, Assemble, gguf};
 use crate::Result;
+use crate::format::Tensors;
 use crate::format::gguf::Gguf;
 use crate::nn::{Attention, DeltaNet, Mixer, RecurrentShape};
 use crate::weights::{Part, Weights};
@@ -18,6 +20,7 @@ use crate::weights::{Part, Weights};
 pub(super) const QWEN3_NEXT: Architecture = Architecture {
     name: "qwen3_next",
     class: "Qwen3NextForCausalLM",
+    keys: &[&llama::KEYS, &BIDIRECTIONAL, &KEYS],
     gguf: mapping(&["qwen3next"]),
     configure,
     ..llama::ARCHITECTURE
@@ -37,10 +40,20 @@ pub(super) const QWEN3_5_MOE: Architecture = Architecture {
     ..QWEN3_NEXT
 };
 
+const KEYS: KeySet = KeySet {
+    read: "linear_num_value_heads linear_num_key_heads linear_key_head_dim linear_value_head_dim linear_conv_kernel_dim
+        value_heads_are_tiled norm_offset",
+    harmless: "full_attention_interval max_window_layers",
+    fixed: r#"attn_output_gate=true output_gate_type="swish"|"silu" use_sliding_window=false"#,
+    layer_types: "linear_attention",
+    ..KeySet::NONE
+};
+
 const fn mapping(names: &'static [&'static str]) -> gguf::Mapping {
     gguf::Mapping {
         tensors: &[GGUF_TENSORS, gguf::DECODER_TENSORS],
         settings: gguf_settings,
+        rearrange: unfuse,
         ..gguf::Mapping::decoder(names)
     }
 }
@@ -104,11 +117,31 @@ fn gated_attention(llama: &Llama, weights: &Weights) -> Result<Attention> {
     let ([queries, gates], [_, keys, values]) =
         (Part::split("q_proj", heads.queries, [heads.dim; 2]), heads.parts(weights));
     Attention::load(weights, width, heads, [queries, keys, values], Arc::clone(&llama.rope))?
+        .bidirectional(llama.is_bidirectional)
         .with_gate(weights, width, gates)?
         .with_qk_norms(weights, |weights, len| llama.norm(weights, len))
 }
 
-fn gguf_settings(file: &Gguf, config: &mut Value) {
+fn unfuse(file: &Gguf, tensors: &mut Tensors) {
+    let size = |key| file.setting(key).and_then(|size| size.as_usize()).unwrap_or(0);
+    gguf::fused::split_attention(file, tensors);
+    gguf::fused::split(
+        tensors,
+        "attn_qkv_gate",
+        &["attn_qkv", "attn_gate"],
+        &[size("ssm.inner_size")],
+        |_| true,
+    );
+    gguf::fused::split(
+        tensors,
+        "ssm_beta_alpha",
+        &["ssm_beta", "ssm_alpha"],
+        &[size("ssm.time_step_rank")],
+        |_| true,
+    );
+}
+
+fn gguf_settings(keys: &gguf::Keys, config: &mut Value) {
     let names = [
         ("ssm.time_step_rank", "linear_num_value_heads"),
         ("ssm.group_count", "linear_num_key_heads"),
@@ -116,7 +149,10 @@ fn gguf_settings(file: &Gguf, config: &mut Value) {
         ("ssm.state_size", "linear_value_head_dim"),
         ("ssm.conv_kernel", "linear_conv_kernel_dim"),
     ];
-    gguf::copy_settings(file, &names, config);
+    keys.copy(&names, config);
+    if let Some((values, heads)) = keys.count("ssm.inner_size").zip(keys.count("ssm.time_step_rank")) {
+        config["linear_value_head_dim"] = json!(values.checked_div(heads));
+    }
     config["value_heads_are_tiled"] = json!(config["model_type"] != "qwen3next");
     // The converter has added it already.
     config["norm_offset"] = json!(0);

@@ -5,12 +5,18 @@ use serde_json::json;
 
 use super::config::{Size, parse, with_defaults};
 use super::llama::{self, Llama};
+use super::settings::{BIDIRECTIONAL, KeySet};
 use super::{Architecture, gguf};
 
 pub(super) const ARCHITECTURE: Architecture = Architecture {
     name: "smollm3",
     class: "SmolLM3ForCausalLM",
-    gguf: gguf::Mapping { names: &["smollm3"], ..llama::ARCHITECTURE.gguf },
+    keys: &[&llama::KEYS, &BIDIRECTIONAL, &KEYS],
+    gguf: gguf::Mapping {
+        names: &["smollm3"],
+        settings: |keys, config| config["no_rope_layers"] = keys.rope_layers(),
+        ..llama::ARCHITECTURE.gguf
+    },
     configure: |config| {
         let config = with_defaults(config, json!({"rope_theta": 2e6, "no_rope_layer_interval": 4}));
         let own: Config = parse(&config)?;
@@ -28,6 +34,14 @@ pub(super) const ARCHITECTURE: Architecture = Architecture {
         }))
     },
     ..llama::ARCHITECTURE
+};
+
+const KEYS: KeySet = KeySet {
+    read: "no_rope_layers no_rope_layer_interval use_sliding_window sliding_window",
+    // transformers ignores it too.
+    harmless: "max_window_layers",
+    layer_types: "sliding_attention",
+    ..KeySet::NONE
 };
 
 #[derive(Deserialize)]

@@ -3,14 +3,16 @@
 use serde_json::json;
 
 use super::config::with_defaults;
-use super::llama::{Llama, Variation};
-use super::mistral::{window, windowed};
+use super::llama::{self, Llama, Variation};
+use super::mistral::{WINDOW_KEYS, window, windowed};
 use super::names::replacing;
+use super::settings::KeySet;
 use super::{Architecture, gguf};
 
 pub(super) const ARCHITECTURE: Architecture = Architecture {
     name: "starcoder2",
     class: "Starcoder2ForCausalLM",
+    keys: &[&llama::KEYS, &WINDOW_KEYS, &KEYS],
     // Converters leave out its window.
     gguf: gguf::Mapping::decoder(&["starcoder2"]),
     configure: |config| {
@@ -21,4 +23,11 @@ pub(super) const ARCHITECTURE: Architecture = Architecture {
         ))
     },
     adapt: |tensors| Ok(replacing(tensors, &[(".c_fc.", ".up_proj."), (".c_proj.", ".down_proj.")])),
+};
+
+/// The published configs keep settings of the code that trained them.
+const KEYS: KeySet = KeySet {
+    harmless: "activation_function attention_softmax_in_fp32 scale_attention_softmax_in_fp32 layer_norm_epsilon",
+    fixed: r#"norm_type="layer_norm" mlp_type="default" scale_attn_weights=true"#,
+    ..KeySet::NONE
 };

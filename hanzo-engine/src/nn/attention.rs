@@ -32,6 +32,7 @@ pub(crate) struct Attention {
     sinks: Option<Tensor<1>>,
     /// The most later positions that a token sees, among those that see each other.
     reach: usize,
+    is_bidirectional: bool,
     /// Whether its window is a fixed run of positions, which starts afresh at each multiple of its length.
     is_chunked: bool,
     warming: Option<Warming>,
@@ -99,6 +100,7 @@ impl Attention {
                 .transpose()?
                 .map(|all| weights.upload(all[queries].to_vec(), 1).flatten(0, 1)),
             reach: usize::MAX,
+            is_bidirectional: false,
             is_chunked: false,
             warming: None,
             share,
@@ -124,14 +126,23 @@ impl Attention {
         Ok(Self { qk_norms: Some(Norm::of_heads([norm("q_norm")?, norm("k_norm")?])), ..self })
     }
 
-    /// Limits each token to the last `window` positions, its own included.
+    /// Says that tokens see those after them too, so that a window given later lies on both sides.
+    pub fn bidirectional(self, is_bidirectional: bool) -> Self {
+        Self { is_bidirectional, ..self }
+    }
+
+    /// Limits each token to the last `window` positions, its own included. In bidirectional attention it sees that
+    /// many on either side, as in transformers.
     pub fn with_window(self, window: Option<usize>) -> Self {
-        Self { scoring: Scoring { window, ..self.scoring }, ..self }
+        match window {
+            Some(window) if self.is_bidirectional => self.with_reach(window),
+            _ => Self { scoring: Scoring { window, ..self.scoring }, ..self },
+        }
     }
 
     /// Limits each token to `reach` positions on either side.
     pub fn with_reach(self, reach: usize) -> Self {
-        Self { reach, ..self.with_window(Some(reach + 1)) }
+        Self { reach, scoring: Scoring { window: Some(reach + 1), ..self.scoring }, ..self }
     }
 
     /// Limits each token to its own run of `chunk` positions, which must be whole pages.

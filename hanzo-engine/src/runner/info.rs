@@ -10,7 +10,7 @@ use super::text::template_source;
 use super::{Options, Reading, whole};
 use crate::format::{Checkpoint, Tensors};
 use crate::models::config::architecture_name;
-use crate::models::vision;
+use crate::models::{settings, vision};
 use crate::{ModelKind, Result};
 
 /// A description of a model's files. A size is `None` if they do not state it.
@@ -21,7 +21,7 @@ pub struct ModelInfo {
     pub format: String,
     /// The architecture, as the files name it.
     pub architecture: String,
-    /// Whether this engine has that architecture.
+    /// Whether this engine has that architecture, and knows all of the model's settings.
     pub supported: bool,
     /// What it is for, if it is supported.
     pub kind: Option<ModelKind>,
@@ -48,8 +48,12 @@ impl ModelInfo {
             return whole::describe(&checkpoint, kind, None);
         }
         let config = config_of(&checkpoint)?;
-        let reading = architecture_of(&checkpoint)
-            .and_then(|architecture| Reading::detect(&checkpoint, &config, architecture));
+        let reading = architecture_of(&checkpoint).and_then(|architecture| {
+            if checkpoint.baked().is_none() {
+                settings::check(&checkpoint, &config, architecture)?;
+            }
+            Reading::detect(&checkpoint, &config, architecture)
+        });
         let kind = |sees| {
             reading.ok().map(|reading| kind_of(reading.as_ref(), sees, config["model_type"] == "voxtral"))
         };

@@ -86,7 +86,18 @@ impl Opened {
             )));
         }
         let assemble = (architecture.configure)(&config)?;
+        match models::settings::check(checkpoint, &config, architecture) {
+            // A UQFF file's settings are checked when it is written, and one from before that check must still open.
+            Err(error) if checkpoint.baked().is_some() => options.monitor.warn(format_args!("{error}")),
+            checked => checked?,
+        }
         let reading = Reading::detect(checkpoint, &config, architecture)?;
+        if reading.as_ref().is_some_and(|reading| reading.lacks_pooler) {
+            options.monitor.warn(format_args!(
+                "this file has no pooler, which llama.cpp's converter drops, so its scores are llama.cpp's and not the \
+                 original model's; use the model's safetensors for those"
+            ));
+        }
         let lender = open_tokenizer_model(options)?;
         let mut text = TextSetup::load(lender.as_ref().unwrap_or(checkpoint), &config, options)?;
         let search = Search { options, decoder: architecture, config: &config, tokenizer: &text.tokenizer };

@@ -7,6 +7,7 @@ use serde_json::Value;
 
 use crate::format::gguf::Gguf;
 use crate::format::{Checkpoint, Folder, Tensors};
+use crate::models::config::is_bidirectional;
 use crate::models::gguf::rows_of;
 use crate::models::{Architecture, Task};
 use crate::nn::{Mlp, Network};
@@ -60,6 +61,8 @@ pub(crate) struct Reading {
     pub scoring: Scoring,
     /// The length of what the model returns. It is known once the weights are loaded.
     pub outputs: usize,
+    /// Whether it is an encoder whose GGUF file has a classifier without the dense layer that goes before it.
+    pub(super) lacks_pooler: bool,
     pub(super) max_length: Option<usize>,
     /// The layers that follow the pooling, by the name of their folder.
     dense: Vec<(String, Option<Activation>)>,
@@ -73,7 +76,7 @@ impl Reading {
         architecture: &Architecture,
     ) -> Result<Option<Self>> {
         let is_encoder = architecture.is_encoder();
-        let is_bidirectional = is_encoder || config["use_bidirectional_attention"] == true;
+        let is_bidirectional = is_encoder || is_bidirectional(config);
         let usual = Self {
             poolings: vec![if is_bidirectional { Pooling::Mean } else { Pooling::Last }],
             normalizes: true,
@@ -81,7 +84,7 @@ impl Reading {
         };
         let own_token = vec![if is_encoder { Pooling::First } else { Pooling::Last }];
         let folder = match checkpoint {
-            Checkpoint::Gguf(file) => return Ok(usual.of_gguf(file, is_bidirectional, own_token)),
+            Checkpoint::Gguf(file) => return usual.of_gguf(file, is_bidirectional, own_token),
             Checkpoint::Folder(folder) => folder,
         };
         let (class, modules) =
@@ -108,23 +111,36 @@ impl Reading {
         }))
     }
 
-    fn of_gguf(self, file: &Gguf, is_bidirectional: bool, own_token: Vec<Pooling>) -> Option<Self> {
+    fn of_gguf(self, file: &Gguf, is_bidirectional: bool, own_token: Vec<Pooling>) -> Result<Option<Self>> {
         if let Some(count) = rows_of(file, "cls.output.weight") {
             let names = file.setting("classifier.output_labels").map_or(Value::Null, |names| names.to_json());
             let labels = labels(count.min(MAX_LABELS), |index| &names[index]);
             let scoring = if count == 1 { Scoring::Sigmoid } else { Scoring::Softmax };
-            return Some(Self { poolings: own_token, labels, scoring, ..Self::default() });
+            let lacks_pooler = own_token == [Pooling::First] && !file.tensors.contains_key("cls.weight");
+            return Ok(Some(Self { poolings: own_token, labels, scoring, lacks_pooler, ..Self::default() }));
         }
         let poolings = match file.setting("pooling_type").and_then(|number| number.as_usize()) {
             Some(1) => vec![Pooling::Mean],
             Some(2) => vec![Pooling::First],
             Some(3) => vec![Pooling::Last],
-            _ if is_bidirectional => self.poolings,
-            _ => return None,
+            Some(0) | None if is_bidirectional => self.poolings,
+            Some(0) | None => return Ok(None),
+            Some(4) => {
+                return Err(Error::Unsupported(
+                    "its `pooling_type` says that it ranks, which is supported only with a tensor `cls.output.weight`".into(),
+                ));
+            }
+            Some(other) => {
+                return Err(Error::Unsupported(format!("its `pooling_type` of {other} is not supported")));
+            }
         };
         let dense =
             [2, 3].into_iter().filter(|index| file.tensors.contains_key(&format!("dense_{index}.weight")));
-        Some(Self { poolings, dense: dense.map(|index| (format!("{index}_Dense"), None)).collect(), ..self })
+        Ok(Some(Self {
+            poolings,
+            dense: dense.map(|index| (format!("{index}_Dense"), None)).collect(),
+            ..self
+        }))
     }
 
     fn classifier(config: &Value, own: &Value) -> Result<Self> {

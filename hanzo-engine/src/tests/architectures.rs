@@ -82,6 +82,13 @@ fn logits_match_transformers_on_every_backend() {
 }
 
 #[test]
+fn models_that_choose_all_their_experts_match_transformers() {
+    for tiny in Tiny::all().filter(|tiny| tiny.choosing_all().is_some()).map(Tiny::steady) {
+        assert_matches(&tiny, builder(&tiny.folder()).with_dtype(ModelDType::F32), FULL_PRECISION);
+    }
+}
+
+#[test]
 fn safetensors_load_at_any_width_whole_or_sharded() {
     for tiny in Tiny::all().map(Tiny::steady) {
         for (dtype, shards) in [(DType::F32, 1), (DType::F16, 3), (DType::BF16, 2)] {
@@ -169,7 +176,14 @@ fn logits_have_the_same_bits_however_they_are_computed() {
             for (chunk, threads) in [(1, 1), (13, 3), (256, 2)] {
                 let model = build(builder.clone().with_prefill_chunk(chunk).with_threads(threads));
                 assert!(decoded(&model, 5) == expected, "{}: cold, in chunks of {chunk}", tiny.name);
+                let before = model.stats().computed_tokens;
                 assert!(decoded(&model, 0) == expected, "{}: warm, in chunks of {chunk}", tiny.name);
+                let computed = model.stats().computed_tokens - before;
+                assert!(
+                    computed < 100,
+                    "{}: {computed} tokens were computed, so the cache was not used",
+                    tiny.name
+                );
             }
         }
     }

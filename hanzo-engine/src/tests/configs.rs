@@ -1,5 +1,7 @@
 //! Configs as they are found in the wild.
 
+mod keys;
+
 use hanzo_engine_kernels::DType;
 use serde_json::{Value, json};
 

@@ -34,9 +34,8 @@ fn every_ternary_type_gives_the_logits_of_its_unfolded_twin() {
         for dtype in TERNARY {
             let path = folded(&tiny, dtype).save(&folder, "tiny.gguf");
             assert_matches(&tiny, builder(&path).with_dtype(ModelDType::F32), FULL_PRECISION);
-            let steady = tiny.choosing_all().map_or(tiny.clone(), |all| {
-                all.clone().expecting(&folded(&all, dtype).save(&folder, "tiny.gguf"))
-            });
+            let steady = tiny.clone().steady();
+            let path = folded(&steady, dtype).save(&folder, "steady.gguf");
             for target in targets() {
                 let error = relative_error(&steady, on(target, builder(&path)));
                 assert!(error < 0.04, "{} in {dtype} is off by {error} on {target:?}", tiny.name);

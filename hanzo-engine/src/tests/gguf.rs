@@ -1,5 +1,7 @@
 //! Sound GGUF files in all their forms.
 
+mod converted;
+
 use hanzo_engine_kernels::DType;
 
 use super::support::{GgufFile, Random, Tiny, assert_fails, builder, expected, far_logits, items, typed};

@@ -94,6 +94,40 @@ fn gguf_files_match_the_reference() {
 }
 
 #[test]
+fn a_decoder_whose_tokens_see_each_other_matches_transformers() {
+    let names =
+        ["qwen2-bidirectional", "qwen2-bidirectional-window", "qwen3-bidirectional", "qwen35-bidirectional"];
+    for name in names {
+        let tiny = Tiny::of("converted", name);
+        let (folder, elsewhere) = (tiny.folder(), tempfile::tempdir().unwrap());
+        let file = tiny.gguf(DType::F32).map(|file| file.save(&elsewhere, "tiny.gguf"));
+        for path in file.as_deref().into_iter().chain([folder.path()]) {
+            for target in targets() {
+                // No step may end inside a text, however small its budget.
+                let builder = on(target, reader(path)).with_dtype(ModelDType::F32).with_prefill_chunk(7);
+                let error = largest_error(&tiny, &builder.build_blocking().unwrap());
+                assert!(error < 1e-4, "{name} is off by {error} on {target:?}, from {}", path.display());
+            }
+        }
+    }
+}
+
+#[test]
+fn a_reranker_whose_pooler_the_converter_dropped_scores_without_it() {
+    let (tiny, folder) = (Tiny::of("converted", "bert-no-pooler"), tempfile::tempdir().unwrap());
+    let mut file = tiny.gguf(DType::F16).unwrap();
+    assert!(file.tensors.iter().all(|tensor| tensor.name != "cls.weight"));
+    let builder =
+        reader(&file.save(&folder, "tiny.gguf")).with_dtype(ModelDType::F32).with_context_length(80);
+    let error = largest_error(&tiny, &builder.build_blocking().unwrap());
+    assert!(error < 1e-4, "off by {error}");
+
+    file.tensors.retain(|tensor| !tensor.name.starts_with("cls."));
+    let headless = file.with("bert.pooling_type", 4).save(&folder, "headless.gguf");
+    assert_fails(reader(&headless).build_blocking(), "`pooling_type`");
+}
+
+#[test]
 fn a_vector_has_the_same_bits_however_it_is_batched() {
     let texts: Vec<_> = (0..200).map(|index| "the harbour ".repeat(index % 5) + &index.to_string()).collect();
     for tiny in Tiny::all_of("readers").filter(|tiny| tiny.expected["scores"].is_null()) {

@@ -8,8 +8,8 @@ use image::{DynamicImage, GrayImage, Rgb, RgbImage};
 use serde_json::Value;
 
 use super::support::{
-    KEPT_LOGITS, Random, Recording, Tiny, assert_fails, builder, expected, items, largest_difference, on,
-    scripted, targets, typed,
+    KEPT_LOGITS, Random, Recording, Tiny, assert_fails, builder, expected, gguf_tensor, items,
+    largest_difference, on, scripted, targets, typed,
 };
 use crate::TextMessageRole::{Assistant, Custom, User};
 use crate::models::vision::REGISTRY;
@@ -134,17 +134,8 @@ fn every_architecture_matches_transformers_in_a_cluster() {
 
 #[test]
 fn quantized_models_stay_near_transformers() {
-    let expecting_itself = |mut tiny: Tiny| {
-        let model = viewer(&tiny.folder()).with_dtype(ModelDType::F32).build_blocking().unwrap();
-        for case in tiny.expected["chats"].as_array_mut().unwrap() {
-            let (rows, _) = run(&model, chat_of(case), &typed::<Vec<u32>>(&case["answer"]));
-            case["logits"] =
-                rows.into_iter().map(|row| Value::from_iter(row.into_iter().step_by(KEPT_LOGITS))).collect();
-        }
-        tiny
-    };
     check_each(Tiny::all_of("vision"), |tiny| {
-        let tiny = tiny.choosing_all().map_or(tiny, expecting_itself);
+        let tiny = tiny.steady();
         let errors = errors(&tiny, viewer(&tiny.folder()).with_isq(IsqType::Q8_0));
         assert!(
             errors.iter().all(|error| (FULL_PRECISION..0.25).contains(error)),
@@ -162,6 +153,30 @@ fn a_gguf_file_finds_its_mmproj_and_matches_transformers() {
         tiny.projector(DType::F16).save(&folder, "mmproj-tiny-vl-f16.gguf");
         assert_matches(&tiny, viewer(&file));
         assert_matches(&tiny, viewer(&folder));
+    }
+}
+
+#[test]
+fn what_llama_cpps_converter_writes_of_a_model_and_its_tower_matches_transformers() {
+    for name in ["qwen3_vl_moe-mmproj", "mistral3-mmproj"] {
+        let (tiny, folder) = (Tiny::of("converted", name), tempfile::tempdir().unwrap());
+        let file = tiny.gguf(DType::F16).unwrap().save(&folder, "tiny.gguf");
+        let mut projector = tiny.projector(DType::F16);
+        if name.starts_with("mistral3") {
+            projector.tensors.push(gguf_tensor("v.token_embd.img_break", vec![96], DType::F32, &[0.0; 96]));
+            // The file's one epsilon also serves the projector's norm, which has the decoder's. Published models' are equal.
+            projector = projector.with("clip.vision.attention.layer_norm_epsilon", 0.02);
+        } else {
+            // The converter leaves out the processor's limits, which are tiny here.
+            projector = projector
+                .with("clip.vision.image_min_pixels", 256)
+                .with("clip.vision.image_max_pixels", 4096);
+        }
+        projector.save(&folder, "mmproj-f16.gguf");
+        assert_matches(&tiny, viewer(&file));
+
+        projector.with("clip.vision.feature_layer", [1]).save(&folder, "mmproj-f16.gguf");
+        assert_fails(viewer(&file).build_blocking(), "`clip.vision.feature_layer` = [1]");
     }
 }
 
@@ -201,13 +216,17 @@ fn logits_have_the_same_bits_however_they_are_computed() {
             std::thread::scope(|scope| {
                 for (chat, expected) in chats.iter().zip(&expected) {
                     let (model, name) = (&model, &tiny.name);
-                    let check = move |state| {
+                    scope.spawn(move || {
+                        let (cold, _) = run(model, chat.clone(), &[1, 2]);
+                        assert!(cold == *expected, "{name}: cold, in chunks of {chunk}");
+                        let (warm, usage) = run(model, chat.clone(), &[1, 2]);
+                        assert!(warm == *expected, "{name}: warm, in chunks of {chunk}");
+                        // A shorter prompt may have no whole page outside an image that is read whole.
                         assert!(
-                            run(model, chat.clone(), &[1, 2]).0 == *expected,
-                            "{name}: {state}, in chunks of {chunk}"
-                        )
-                    };
-                    scope.spawn(move || ["cold", "warm"].map(check));
+                            usage.cached_tokens > 0 || usage.prompt_tokens < 48,
+                            "{name}: the cache was not used"
+                        );
+                    });
                 }
             });
         }

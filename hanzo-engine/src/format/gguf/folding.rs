@@ -28,7 +28,7 @@ impl Gguf {
         }
         Keys(self)
             .folds()
-            .map_err(|fault| Error::file(&self.path, format!("its Hadamard folding is invalid: {fault}")))
+            .map_err(|fault| Error::file(&self.path, format!("its Hadamard folding cannot be used: {fault}")))
     }
 }
 

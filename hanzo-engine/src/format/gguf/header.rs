@@ -91,7 +91,7 @@ impl Reader<'_> {
     fn count(&mut self, things: &str, limit: usize) -> Parsed<usize> {
         match self.u64()? {
             count if count > limit as u64 => {
-                Err(format!("its header is damaged: it declares {count} {things}, and the limit is {limit}"))
+                Err(format!("its header declares {count} {things}, and the limit is {limit}"))
             }
             count if count > self.rest.len() as u64 => Err(CUT_SHORT.into()),
             count => Ok(count as usize),

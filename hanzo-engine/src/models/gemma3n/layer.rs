@@ -58,6 +58,10 @@ impl Layer {
             Some(pattern) => pattern.get(index).copied().unwrap_or(0.0),
             None => 0.95 * f64::from(llama.layers() > 10 && index < 10),
         };
+        let cutoff = match &config.activation_sparsity_cutoffs {
+            Some(cutoffs) => cutoffs.get(index).copied().flatten(),
+            None => (sparsity > 0.0).then(|| normal_quantile(sparsity)),
+        };
         let bypass = Mlp::from(weights.linear("laurel.linear_left", width, rank)?)
             .then(weights.linear("laurel.linear_right", rank, width)?, None);
         Ok(Self {
@@ -76,7 +80,7 @@ impl Layer {
             attention: Attention::load(&weights.at("self_attn"), index, llama, config)?,
             bypass: (bypass, norm("laurel.post_laurel_norm")?),
             gate_and_up: weights.linears(width, [("mlp.gate_proj", inner), ("mlp.up_proj", inner)])?,
-            cutoff: (sparsity > 0.0).then(|| normal_quantile(sparsity)),
+            cutoff,
             down: weights.linear("mlp.down_proj", inner, width)?,
             activation: llama.activation,
             input_scale: config

@@ -2,6 +2,7 @@
 //! input of its own for each layer. The last layers read earlier ones' keys and values.
 
 mod embedder;
+mod gguf;
 mod layer;
 
 use burn::tensor::Tensor;
@@ -11,23 +12,35 @@ use serde::Deserialize;
 use serde_json::{Value, json};
 
 use super::config::{Size, parse, with_defaults};
-use super::gemma::with_each_rope;
-use super::llama::{Llama, Variation};
+use super::gemma::{ROPE_KEYS, with_each_rope};
+use super::llama::{self, Llama, Variation};
 use super::names::replacing;
-use super::{Architecture, Assemble, gguf};
+use super::settings::KeySet;
+use super::{Architecture, Assemble};
 use crate::backend::Backend;
 use crate::cache::StateKind;
 use crate::nn::{Norm, Pass, Stack, select};
-use crate::weights::{Linear, Weights};
+use crate::weights::{Linear, Part, Weights};
 use crate::{Error, Result};
 
 pub(super) const ARCHITECTURE: Architecture = Architecture {
     name: "gemma3n_text",
     class: "Gemma3nForCausalLM",
-    gguf: gguf::Mapping::decoder(&[]),
+    keys: &[&llama::KEYS, &KEYS, &ROPE_KEYS],
+    gguf: gguf::MAPPING,
     configure,
     // A number that stood alone would be taken for a layer's.
     adapt: |tensors| Ok(replacing(tensors, &[("_projections.", "_projections_")])),
+};
+
+const KEYS: KeySet = KeySet {
+    read: "hidden_activation vocab_size_per_layer_input hidden_size_per_layer_input sliding_window rope_local_base_freq
+        activation_sparsity_pattern num_kv_shared_layers altup_num_inputs altup_active_idx altup_correct_scale
+        final_logit_softcapping",
+    // transformers clips only in training, and ignores the scalar.
+    harmless: "laurel_rank altup_coef_clip query_pre_attn_scalar",
+    layer_types: "sliding_attention",
+    ..KeySet::NONE
 };
 
 #[derive(Deserialize)]
@@ -37,6 +50,8 @@ struct Config {
     sliding_window: Size,
     layer_types: Option<Vec<String>>,
     activation_sparsity_pattern: Option<Vec<f64>>,
+    /// GGUF has these instead: for each layer with sparse gates, the deviations above their mean at which they are cut.
+    activation_sparsity_cutoffs: Option<Vec<Option<f32>>>,
     num_kv_shared_layers: usize,
     altup_num_inputs: Size,
     altup_active_idx: usize,
@@ -81,9 +96,17 @@ fn configure(config: &Value) -> Result<Assemble> {
     Ok(global?.with(variation).assemble_around(move |global, model, embedding, norm| {
         let (width, each) = (global.width(), own.hidden_size_per_layer_input.0);
         let (inputs, tokens) = (global.layers() * each, own.vocab_size_per_layer_input.0);
-        let stream = |index| -> Result<_> {
-            let layer = |name| model.linear(&format!("altup_{name}projections_{index}"), width, width);
-            Ok([layer("")?, layer("unembed_")?])
+        let stream = |index: usize| -> Result<_> {
+            let layer = |name: &str| {
+                if !model.has(&format!("{name}.weight")) {
+                    return model.linear(&format!("{name}_{index}"), width, width);
+                }
+                // GGUF has all the streams' matrices in one tensor.
+                let later = own.altup_num_inputs.0 - 2 - index;
+                let [_, part, _] = Part::split(name, 1, [index * width, width, later * width]);
+                model.parts(width, [part])
+            };
+            Ok([layer("altup_projections")?, layer("altup_unembed_projections")?])
         };
         let layer = |index| {
             Layer::load(

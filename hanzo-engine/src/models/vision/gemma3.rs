@@ -23,7 +23,7 @@ const GGUF_TENSORS: [(&str, &str); 2] = [
 
 pub(super) const ARCHITECTURE: Architecture = Architecture {
     gaze: Gaze::WholeTiles,
-    projector: Some(projector::Mapping { name: "gemma3", tensors: &[&GGUF_TENSORS, &siglip::GGUF_TENSORS] }),
+    projector: Some(projector::Mapping::new("gemma3", &[&GGUF_TENSORS, &siglip::GGUF_TENSORS])),
     ..Architecture::new(
         "gemma3",
         "gemma3_text",

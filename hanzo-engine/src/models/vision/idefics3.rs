@@ -19,10 +19,10 @@ const PLACEHOLDER: &str = "<image>";
 const FENCE: &str = "<fake_token_around_image>";
 
 pub(super) const IDEFICS3: Architecture = Architecture {
-    projector: Some(projector::Mapping {
-        name: "idefics3",
-        tensors: &[&[("mm.model.fc", "connector.modality_projection.proj")], &siglip::GGUF_TENSORS],
-    }),
+    projector: Some(projector::Mapping::new(
+        "idefics3",
+        &[&[("mm.model.fc", "connector.modality_projection.proj")], &siglip::GGUF_TENSORS],
+    )),
     ..Architecture::new("idefics3", "llama", Markup::of(PLACEHOLDER), configure)
 };
 

@@ -5,9 +5,10 @@ use serde_json::json;
 
 use super::clip::Shape;
 use super::pixels::{MAX_SIDE, Pixels};
-use super::{Architecture, Configured, Cut, Markup, Settings};
+use super::{Architecture, Configured, Cut, Markup, Settings, projector};
 use crate::backend::Backend;
 use crate::models::config::activation;
+use crate::models::names::Names;
 use crate::nn::{
     Encoder, EncoderLayer, EncoderShape, FeedForward, GatedMlp, Heads, Mlp, Norm, Patches, Reach,
     StillWanted, Tower, angles_of, frequencies, in_blocks,
@@ -20,8 +21,34 @@ const PLACEHOLDER: &str = "[IMG]";
 const NEWLINE: &str = "[IMG_BREAK]";
 const EPSILON: f32 = 1e-5;
 
-pub(super) const ARCHITECTURE: Architecture =
-    Architecture::new("mistral3", "mistral", Markup::of(PLACEHOLDER), configure);
+pub(super) const ARCHITECTURE: Architecture = Architecture {
+    projector: Some(projector::Mapping {
+        // Converters write Mistral as Llama.
+        other_decoders: &["llama", "ministral3"],
+        // Pixtral 12B merges no patches.
+        required_tensor: Some("mm.patch_merger.weight"),
+        interleaves_rope: true,
+        ..projector::Mapping::new("pixtral", &[GGUF_TENSORS])
+    }),
+    ..Architecture::new("mistral3", "mistral", Markup::of(PLACEHOLDER), configure)
+};
+
+const GGUF_TENSORS: &Names = &[
+    ("v.patch_embd", "vision_tower.patch_conv"),
+    ("v.pre_ln", "vision_tower.ln_pre"),
+    ("v.blk.#.ln1", "vision_tower.transformer.layers.#.attention_norm"),
+    ("v.blk.#.attn_q", "vision_tower.transformer.layers.#.attention.q_proj"),
+    ("v.blk.#.attn_k", "vision_tower.transformer.layers.#.attention.k_proj"),
+    ("v.blk.#.attn_v", "vision_tower.transformer.layers.#.attention.v_proj"),
+    ("v.blk.#.attn_out", "vision_tower.transformer.layers.#.attention.o_proj"),
+    ("v.blk.#.ln2", "vision_tower.transformer.layers.#.ffn_norm"),
+    ("v.blk.#.ffn_gate", "vision_tower.transformer.layers.#.feed_forward.gate_proj"),
+    ("v.blk.#.ffn_up", "vision_tower.transformer.layers.#.feed_forward.up_proj"),
+    ("v.blk.#.ffn_down", "vision_tower.transformer.layers.#.feed_forward.down_proj"),
+    ("mm.input_norm", "multi_modal_projector.norm"),
+    ("mm.patch_merger", "multi_modal_projector.patch_merger.merging_layer"),
+    ("mm.#", "multi_modal_projector.linear_#"),
+];
 
 struct Mistral3 {
     patches: Patches,

@@ -6,6 +6,7 @@ mod gemma3;
 mod gemma3n;
 mod idefics2;
 mod idefics3;
+pub(super) mod keys;
 mod llama4;
 mod llava;
 mod minicpm;

@@ -5,8 +5,10 @@ use serde_json::{Value, json};
 use super::{Architecture, REGISTRY, Settings};
 use crate::format::Tensors;
 use crate::format::gguf::Gguf;
-use crate::models::gguf::rows_of;
+use crate::models::gguf::{Keys, rows_of};
 use crate::models::names::{Names, rename};
+use crate::models::settings;
+use crate::weights::halves_order;
 use crate::{Error, Result, Tokenizer};
 
 pub(crate) struct Mapping {
@@ -14,7 +16,28 @@ pub(crate) struct Mapping {
     pub name: &'static str,
     /// The first match counts.
     pub(super) tensors: &'static [&'static Names],
+    /// The decoders that it can feed, besides its architecture's usual one.
+    pub other_decoders: &'static [&'static str],
+    /// A tensor that the projectors of this name which are not supported lack.
+    pub required_tensor: Option<&'static str>,
+    /// Whether the converter reordered query and key rows, so that neighbours rotate together.
+    pub interleaves_rope: bool,
 }
+
+impl Mapping {
+    pub(super) const fn new(name: &'static str, tensors: &'static [&'static Names]) -> Self {
+        Self { name, tensors, other_decoders: &[], required_tensor: None, interleaves_rope: false }
+    }
+}
+
+/// The keys under `clip.vision.` that [`Projector`] reads, and then those that the tensors repeat.
+const KEYS: &str = "projector_type projection_dim embedding_length block_count attention.head_count image_size patch_size
+    attention.layer_norm_epsilon n_wa_pattern spatial_merge_size window_size preproc_image_size projector.scale_factor
+    image_mean image_std image_min_pixels image_max_pixels
+    feed_forward_length is_deepstack_layers attention.head_dim";
+
+/// A copy of one row of the decoder's embedding, from which the tower takes it.
+const LINE_BREAK_EMBEDDING: &str = "v.token_embd.img_break";
 
 pub(crate) struct Projector {
     pub architecture: &'static Architecture,
@@ -40,12 +63,25 @@ impl Projector {
             return Err(Error::file(&file.path, format!("its projector `{name}` is not supported")));
         };
         let projector = Self { architecture, mapping, file };
-        if architecture.decoder != decoder.name || projector.setting("projection_dim") != *width {
+        let feeds_decoder =
+            architecture.decoder == decoder.name || mapping.other_decoders.contains(&decoder.name);
+        if !feeds_decoder || projector.setting("projection_dim") != *width {
             return Err(Error::file(
                 &projector.file.path,
                 "it was made for another model; get this model's own mmproj file",
             ));
         }
+        if let Some(tensor) =
+            mapping.required_tensor.filter(|&name| !projector.file.tensors.contains_key(name))
+        {
+            return Err(Error::Unsupported(format!(
+                "a `{}` projector without `{tensor}` is not supported",
+                mapping.name
+            )));
+        }
+        let keys = Keys::new(&projector.file, "clip.vision");
+        KEYS.split_whitespace().for_each(|key| keys.accept(key));
+        settings::refuse(keys.unread())?;
         Ok(projector)
     }
 
@@ -72,7 +108,11 @@ impl Projector {
         let period = self.setting("n_wa_pattern").as_u64().unwrap_or(1);
         let is_tapped =
             |layer: &u64| self.file.tensors.contains_key(&format!("v.deepstack.{layer}.norm.weight"));
+        let is_on = |key: &str| self.file.metadata.get(key).and_then(|flag| flag.as_bool()) == Some(true);
+        let activations = [("clip.use_gelu", "gelu_pytorch_tanh"), ("clip.use_silu", "silu")];
+        let activation = activations.into_iter().find(|(key, _)| is_on(key)).map(|(_, name)| name);
         let vision = json!({
+            "hidden_act": activation,
             "hidden_size": width, "embed_dim": width, "num_hidden_layers": layers, "depth": layers,
             "num_attention_heads": heads, "num_heads": heads, "intermediate_size": rows_of(&self.file, up),
             "image_size": self.setting("image_size"), "patch_size": self.setting("patch_size"),
@@ -84,7 +124,10 @@ impl Projector {
         });
         let edge = self.setting("preproc_image_size");
         Settings {
-            config: json!({"vision_config": vision, "scale_factor": self.setting("projector.scale_factor"), "norm_offset": 0}),
+            config: json!({
+                "vision_config": vision, "scale_factor": self.setting("projector.scale_factor"), "norm_offset": 0,
+                "spatial_merge_size": self.setting("spatial_merge_size"), "text_config": {"rms_norm_eps": self.setting("attention.layer_norm_epsilon")},
+            }),
             processor: json!({
                 "image_mean": self.setting("image_mean"), "image_std": self.setting("image_std"),
                 "min_pixels": self.setting("image_min_pixels"), "max_pixels": self.setting("image_max_pixels"),
@@ -98,20 +141,34 @@ impl Projector {
     /// The tower's tensors under transformers' names. One that has no such name is an error, as in a decoder.
     pub fn tensors(&self) -> Result<Tensors> {
         let swapped = self.has_swapped_names();
-        let renamed = self.file.tensors.iter().map(|(name, tensor)| {
-            let meant = match swapped {
-                true if name.contains("ffn_up") => name.replace("ffn_up", "ffn_down"),
-                true => name.replace("ffn_down", "ffn_up"),
-                false => name.clone(),
-            };
-            let unknown = || {
-                Error::file(
-                    &self.file.path,
-                    format!("it is a variant that is not supported: it has a tensor `{name}`"),
-                )
-            };
-            Ok((rename(&meant, self.mapping.tensors).ok_or_else(unknown)?, tensor.clone()))
-        });
+        let renamed = self.file.tensors.iter().filter(|(name, _)| *name != LINE_BREAK_EMBEDDING).map(
+            |(name, tensor)| {
+                let meant = match swapped {
+                    true if name.contains("ffn_up") => name.replace("ffn_up", "ffn_down"),
+                    true => name.replace("ffn_down", "ffn_up"),
+                    false => name.clone(),
+                };
+                let unknown = || {
+                    Error::file(
+                        &self.file.path,
+                        format!("it is a variant that is not supported: it has a tensor `{name}`"),
+                    )
+                };
+                let mut tensor = tensor.clone();
+                tensor.row_order = self.row_order(name, &tensor.shape);
+                Ok((rename(&meant, self.mapping.tensors).ok_or_else(unknown)?, tensor))
+            },
+        );
         renamed.collect()
+    }
+
+    /// For each row as transformers has it, where it is in the tensor `name`.
+    fn row_order(&self, name: &str, shape: &[usize]) -> Option<Vec<usize>> {
+        let rotates =
+            self.mapping.interleaves_rope && (name.contains(".attn_q.") || name.contains(".attn_k."));
+        let rows = *shape.first().filter(|&&rows| rotates && rows <= 1 << 20)?;
+        let heads = self.setting("attention.head_count").as_u64()? as usize;
+        let head_dim = rows.checked_div(heads).filter(|dim| dim * heads == rows && dim.is_multiple_of(2))?;
+        Some((0..rows).map(|row| halves_order(row, head_dim, head_dim)).collect())
     }
 }

@@ -27,13 +27,15 @@ impl Exporter<'_> {
         let mut tensors: Vec<(String, Option<String>, StoredTensor)> = Vec::new();
         let keys = match self.checkpoint {
             Checkpoint::Gguf(file) if file.baked.is_none() => {
-                for (name, stored) in &file.tensors {
-                    let own = mapping.rename(name).filter(|own| self.tensors.contains_key(own));
-                    tensors.push((
-                        name.clone(),
-                        own.clone(),
-                        own.map_or(stored, |own| &self.tensors[&own]).clone(),
-                    ));
+                // The keys of a folded file name its matrices, so those must keep their names.
+                let unfused = mapping.unfused(file, file.tensors.clone());
+                if let Some(name) = file.folds()?.into_keys().find(|&name| !unfused.contains_key(name)) {
+                    return Err(cannot(format!("its tensor `{name}` is both fused and folded")));
+                }
+                for (name, stored) in unfused {
+                    let own = mapping.rename(&name).filter(|own| self.tensors.contains_key(own));
+                    let tensor = own.as_ref().map_or(stored, |own| self.tensors[own].clone());
+                    tensors.push((name, own, tensor));
                 }
                 // A merged adapter may have untied the head.
                 let head = self
@@ -93,7 +95,17 @@ impl Exporter<'_> {
                     plan.dtype
                 )));
             }
-            entries.push(Entry { name: name.clone(), shape: tensor.shape.clone(), dtype: Some(plan.dtype) });
+            // A model may read a stack of matrices as one tall matrix.
+            let stored = match self.checkpoint {
+                Checkpoint::Gguf(file) => file.tensors.get(name),
+                Checkpoint::Folder(_) => None,
+            };
+            let shape = stored
+                .filter(|stored| stored.elements() == tensor.elements())
+                .unwrap_or(tensor)
+                .shape
+                .clone();
+            entries.push(Entry { name: name.clone(), shape, dtype: Some(plan.dtype) });
             plans.push(plan);
         }
         let mut output = Output::create(path)?;

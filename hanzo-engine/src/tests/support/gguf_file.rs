@@ -4,6 +4,9 @@ use std::path::{Path, PathBuf};
 
 use serde_json::{Value, json};
 
+/// JSON has no such number.
+const MINUS_INFINITY: &str = "-inf";
+
 #[derive(Clone)]
 pub struct GgufFile {
     pub version: u32,
@@ -93,6 +96,7 @@ fn put_text(out: &mut Vec<u8>, text: &str) {
 fn type_of(value: &Value) -> u32 {
     match value {
         Value::Bool(_) => 7,
+        _ if value == MINUS_INFINITY => 6,
         Value::String(_) => 8,
         Value::Array(_) => 9,
         _ if value.is_f64() => 6,
@@ -104,6 +108,7 @@ fn type_of(value: &Value) -> u32 {
 fn put_value(out: &mut Vec<u8>, value: &Value) {
     match value {
         Value::Bool(flag) => out.push(u8::from(*flag)),
+        _ if value == MINUS_INFINITY => out.extend(f32::NEG_INFINITY.to_le_bytes()),
         Value::String(text) => put_text(out, text),
         Value::Array(items) => {
             out.extend(items.iter().map(type_of).max().unwrap_or(8).to_le_bytes());

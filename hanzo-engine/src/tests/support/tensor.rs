@@ -14,7 +14,7 @@ pub struct Tensor {
     pub name: String,
     shape: Vec<usize>,
     gguf: Option<String>,
-    /// What is taken off its values, except in GGUF.
+    /// What is taken off its values, except that a converter adds back a positive one.
     #[serde(default)]
     offset: f32,
     /// A power of two that its values are divided by, such as for all that a convolution sums.
@@ -65,7 +65,7 @@ impl Tensor {
 pub fn in_gguf<'a>(tensors: impl Iterator<Item = &'a Tensor>, dtype: DType) -> Vec<GgufTensor> {
     let mut made: Vec<(String, Vec<usize>, Vec<f32>)> = Vec::new();
     for tensor in tensors {
-        let mut values = tensor.values();
+        let mut values = Vec::from_iter(tensor.values().iter().map(|value| value - tensor.offset.min(0.0)));
         values.iter_mut().filter(|_| tensor.name.ends_with("A_log")).for_each(|value| *value = -value.exp());
         made.extend(tensor.gguf.iter().map(|name| (name.clone(), tensor.shape.clone(), values.clone())));
         for Piece(name, shape, start, sizes, strides) in &tensor.pieces {

@@ -1,7 +1,6 @@
 //! Tiny checkpoints, as the reference scripts describe them.
 
 use std::collections::BTreeMap;
-use std::path::Path;
 
 use hanzo_engine_kernels::DType;
 use serde::Deserialize;
@@ -10,8 +9,8 @@ use tempfile::TempDir;
 
 use super::gguf_file::{GgufFile, GgufTensor};
 use super::tensor::{Tensor, gguf_tensor, in_gguf, write_safetensors};
-use super::{builder, expected, expected_folder, logits, reference_tokens, typed};
-use crate::{BlockingModel, ModelDType};
+use super::{builder, expected, expected_folder, items, typed};
+use crate::BlockingModel;
 
 pub const VOCAB_SIZE: usize = 263;
 /// One logit in this many is kept in the expected values.
@@ -23,6 +22,9 @@ const TEMPLATE: &str = include_str!("../../text/template/builtin/chatml.jinja");
 pub struct Tiny {
     #[serde(skip)]
     pub name: String,
+    /// Its folder among the expected values.
+    #[serde(skip)]
+    group: String,
     pub config: Value,
     pub tensors: Vec<Tensor>,
     gguf: Option<Recipe>,
@@ -66,7 +68,13 @@ impl Tiny {
     }
 
     pub fn of(group: &str, name: &str) -> Self {
-        Self { name: name.into(), ..typed(&expected(&format!("{group}/{name}"))) }
+        let mut description = expected(&format!("{group}/{name}"));
+        // It may state only how it differs from another.
+        let base = description["base"].as_str().map(expected);
+        for (key, value) in base.iter().filter_map(Value::as_object).flatten() {
+            description.as_object_mut().unwrap().entry(key).or_insert_with(|| value.clone());
+        }
+        Self { name: name.into(), group: group.into(), ..typed(&description) }
     }
 
     /// The text models.
@@ -104,15 +112,12 @@ impl Tiny {
         let experts = ["n_routed_experts", "num_local_experts", "num_experts"]
             .into_iter()
             .find_map(|key| config[key].as_u64().filter(|&experts| experts > 0))?;
-        for (key, value) in [
-            ("num_experts_per_tok", experts),
-            ("n_group", 1),
-            ("topk_group", 1),
-            ("index_topk", 1024),
-            ("router_jitter_noise", 0),
-        ] {
+        let changes =
+            [("num_experts_per_tok", experts), ("n_group", 1), ("topk_group", 1), ("index_topk", 1024)];
+        for (key, value) in changes {
             config.get_mut(key).into_iter().for_each(|own| *own = json!(value));
         }
+        config["router_jitter_noise"] = json!(0);
         let metadata = all.gguf.iter_mut().flat_map(|recipe| &mut recipe.metadata);
         metadata
             .filter(|(key, _)| key.ends_with(".expert_used_count"))
@@ -120,19 +125,20 @@ impl Tiny {
         Some(all)
     }
 
-    /// Takes its expected logits from a file, in full precision.
-    pub fn expecting(mut self, path: &(impl AsRef<Path> + ?Sized)) -> Self {
-        let model = builder(path).with_dtype(ModelDType::F32).build_blocking().unwrap();
-        for row in &mut self.rows {
-            let all = logits(&model, &reference_tokens(row.position + 1));
-            row.logits = all.into_iter().step_by(KEPT_LOGITS).collect();
-        }
-        self
-    }
-
-    /// For tests of rounding. One that [chooses](Self::choosing_all) is compared with itself in full precision.
+    /// For tests of rounding. One that chooses among experts [chooses all](Self::choosing_all), and expects what
+    /// transformers gives then.
     pub fn steady(self) -> Self {
-        self.choosing_all().map_or(self, |all| all.clone().expecting(&all.folder()))
+        let Some(mut all) = self.choosing_all() else { return self };
+        let steady = expected("steady");
+        let logits = items(&steady[format!("{}/{}", self.group, self.name)]);
+        for (row, logits) in all.rows.iter_mut().zip(logits) {
+            row.logits = typed(logits);
+        }
+        let chats = all.expected.get_mut("chats").and_then(Value::as_array_mut);
+        for (chat, logits) in chats.into_iter().flatten().zip(logits) {
+            chat["logits"] = logits.clone();
+        }
+        all
     }
 
     pub fn folder(&self) -> TempDir {

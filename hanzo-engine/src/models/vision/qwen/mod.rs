@@ -26,7 +26,7 @@ const EPSILON: f32 = 1e-6;
 const MAX_CELL: usize = 256;
 
 pub(super) const QWEN2_VL: Architecture = Architecture {
-    projector: Some(projector::Mapping { name: "qwen2vl_merger", tensors: &[GGUF_TENSORS] }),
+    projector: Some(projector::Mapping::new("qwen2vl_merger", &[GGUF_TENSORS])),
     ..Architecture::new("qwen2_vl", "qwen2", Markup::of(PLACEHOLDER), |settings| {
         configure(settings, Generation::Two)
     })
@@ -34,10 +34,7 @@ pub(super) const QWEN2_VL: Architecture = Architecture {
 
 pub(super) const QWEN2_5_VL: Architecture = Architecture {
     name: "qwen2_5_vl",
-    projector: Some(projector::Mapping {
-        name: "qwen2.5vl_merger",
-        tensors: &[GGUF_TENSORS_2_5, GGUF_TENSORS],
-    }),
+    projector: Some(projector::Mapping::new("qwen2.5vl_merger", &[GGUF_TENSORS_2_5, GGUF_TENSORS])),
     configure: |settings| configure(settings, Generation::TwoAndAHalf),
     ..QWEN2_VL
 };
@@ -45,7 +42,7 @@ pub(super) const QWEN2_5_VL: Architecture = Architecture {
 pub(super) const QWEN3_VL: Architecture = Architecture {
     name: "qwen3_vl",
     decoder: "qwen3",
-    projector: Some(projector::Mapping { name: "qwen3vl_merger", tensors: &[GGUF_TENSORS_3, GGUF_TENSORS] }),
+    projector: Some(projector::Mapping::new("qwen3vl_merger", &[GGUF_TENSORS_3, GGUF_TENSORS])),
     configure: |settings| configure(settings, Generation::Three),
     ..QWEN2_VL
 };

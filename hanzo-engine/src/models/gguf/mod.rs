@@ -1,8 +1,13 @@
 //! Presents a GGUF file as transformers would have saved the model, so that one definition serves both.
 
+pub(super) mod fused;
+mod keys;
+
+pub(super) use keys::Keys;
 use serde_json::{Value, json};
 
 use super::names::{Names, rename};
+use super::settings::Unread;
 use crate::format::gguf::{self, Gguf};
 use crate::format::prequantized::with_tensor_scales;
 use crate::format::{StoredTensor, Tensors};
@@ -15,10 +20,14 @@ pub(crate) struct Mapping {
     pub names: &'static [&'static str],
     /// Whether the converter reordered query and key rows, so that neighbours rotate together.
     pub interleaves_rope: bool,
+    /// Whether it did the opposite in a model with a multimodal rope, for which llama.cpp rotates only halves.
+    pub unpairs_multimodal_rope: bool,
     /// The first match counts.
     pub(super) tensors: &'static [&'static Names],
     /// Adds the settings that only this architecture has.
-    pub settings: fn(&Gguf, &mut Value),
+    pub(super) settings: fn(&Keys, &mut Value),
+    /// Gives the tensors, still under GGUF's names, the forms that the model knows.
+    pub(super) rearrange: fn(&Gguf, &mut Tensors),
 }
 
 /// GGUF's names, then transformers'.
@@ -32,6 +41,7 @@ const SETTINGS: &Names = &[
     ("attention.layer_norm_epsilon", "layer_norm_eps"),
     ("rope.freq_base", "rope_theta"),
     ("rope.dimension_count", "rotary_dim"),
+    ("attention.causal", "is_causal"),
     ("expert_count", "num_experts"),
     ("expert_used_count", "num_experts_per_tok"),
     ("expert_feed_forward_length", "moe_intermediate_size"),
@@ -42,13 +52,13 @@ const SETTINGS: &Names = &[
 ];
 
 const ROPE_SETTINGS: &Names = &[
-    ("rope.dimension_sections", "mrope_section"),
     ("rope.scale_linear", "factor"),
     ("rope.scaling.type", "rope_type"),
     ("rope.scaling.factor", "factor"),
     ("rope.scaling.original_context_length", "original_max_position_embeddings"),
     ("rope.scaling.yarn_beta_fast", "beta_fast"),
     ("rope.scaling.yarn_beta_slow", "beta_slow"),
+    ("rope.scaling.yarn_truncate", "truncate"),
 ];
 
 pub(super) const DECODER_TENSORS: &Names = &[
@@ -96,63 +106,92 @@ const ROPE_VECTORS: &Names = &[
 
 /// The config that the file's metadata amounts to.
 pub(crate) fn config(file: &Gguf) -> Result<Value> {
-    let (mut config, mut rope) = (json!({"norm_topk_prob": true}), json!({}));
-    copy_settings(file, SETTINGS, &mut config);
-    copy_settings(file, ROPE_SETTINGS, &mut rope);
-    rope["mrope_interleaved"] = json!(file.architecture()?.starts_with("qwen3"));
-    if rope["rope_type"].is_null() && rope["factor"].as_f64().is_some_and(|factor| factor != 0.0) {
-        rope["rope_type"] = json!("linear");
-    }
-    // A longer list could only be damage, which the check against the head size then reports.
-    for (divisors, key) in ROPE_VECTORS.iter().filter_map(|&(name, key)| Some((file.tensors.get(name)?, key)))
-    {
-        let (dtype, mut values) = (divisors.supported_dtype()?, vec![0.0; divisors.elements().min(1 << 16)]);
-        dtype.decode(&divisors.map()?[..dtype.bytes_for(values.len())], &mut values);
-        rope[key] = json!(values);
-    }
-    if rope["long_factor"].is_array() {
-        copy_settings(file, &[("rope.scaling.attn_factor", "attention_factor")], &mut rope);
-    }
+    translate(&Keys::new(file, file.architecture()?))
+}
+
+/// The keys that could change the result, and that [`config`] leaves out.
+pub(super) fn unread_keys(file: &Gguf) -> Result<Vec<Unread>> {
+    let keys = Keys::new(file, file.architecture()?);
+    translate(&keys)?;
+    Ok(keys.unread())
+}
+
+fn translate(keys: &Keys) -> Result<Value> {
+    let file = keys.file;
+    let mut config = json!({"norm_topk_prob": true});
+    keys.copy(SETTINGS, &mut config);
     for key in ["intermediate_size", "moe_intermediate_size", "routed_scaling_factor"] {
         if config[key].as_f64() == Some(0.0) {
             config[key] = Value::Null;
         }
     }
-    config["num_key_value_heads"] = json!(key_heads(file));
-    config["num_hidden_layers"] = json!(layers(file));
+    config["scoring_func"] = json!(keys.read("expert_gating_func", |kind| match kind.as_usize()? {
+        1 => Some("softmax"),
+        2 => Some("sigmoid"),
+        _ => None,
+    }));
+    config["num_key_value_heads"] = json!(keys.read("attention.head_count_kv", key_heads));
+    config["num_hidden_layers"] = json!(layers(keys));
     let embedded = file.tensors.get("token_embd.weight").and_then(|tensor| tensor.shape.first().copied());
     config["vocab_size"] = json!(embedded.unwrap_or(Vocabulary(file).len()));
     config["model_type"] = json!(file.architecture()?);
-    config["rope_parameters"] = rope;
+    config["rope_parameters"] = rope(keys)?;
     if let Ok(architecture) = super::Architecture::for_gguf(file.architecture()?) {
-        (architecture.gguf.settings)(file, &mut config);
+        (architecture.gguf.settings)(keys, &mut config);
     }
     Ok(config)
 }
 
-/// Less those at the end that predict later tokens.
-fn layers(file: &Gguf) -> Option<usize> {
-    let [all, predictors] = ["block_count", "nextn_predict_layers"].map(|key| file.setting(key)?.as_usize());
-    Some(all?.saturating_sub(predictors.unwrap_or(0)))
-}
-
-/// A hybrid has a count for each layer, which is zero where there is no attention.
-fn key_heads(file: &Gguf) -> Option<usize> {
-    let count = file.setting("attention.head_count_kv")?;
-    count
-        .as_list()
-        .unwrap_or(std::slice::from_ref(count))
-        .iter()
-        .filter_map(gguf::Value::as_usize)
-        .max()
-        .filter(|&heads| heads > 0 || count.as_list().is_none())
-}
-
-/// Copies the settings that the file has, each from its first name to its second.
-pub(super) fn copy_settings(file: &Gguf, names: &[(&str, &str)], config: &mut Value) {
-    for (to, value) in names.iter().filter_map(|&(from, to)| Some((to, file.setting(from)?))) {
-        config[to] = value.to_json();
+/// transformers' `rope_parameters`.
+fn rope(keys: &Keys) -> Result<Value> {
+    let mut rope = json!({"mrope_interleaved": keys.file.architecture()?.starts_with("qwen3")});
+    keys.copy(ROPE_SETTINGS, &mut rope);
+    rope["mrope_section"] = json!(rope_sections(keys));
+    if rope["rope_type"].is_null() && rope["factor"].as_f64().is_some_and(|factor| factor != 0.0) {
+        rope["rope_type"] = json!("linear");
     }
+    for &(name, key) in ROPE_VECTORS {
+        let Some(divisors) = keys.file.tensors.get(name) else { continue };
+        // A longer list could only be damage, which the check against the head size then reports.
+        let (dtype, mut values) = (divisors.supported_dtype()?, vec![0.0; divisors.elements().min(1 << 16)]);
+        dtype.decode(&divisors.map()?[..dtype.bytes_for(values.len())], &mut values);
+        rope[key] = json!(values);
+    }
+    if rope["long_factor"].is_array() {
+        keys.copy(&[("rope.scaling.attn_factor", "attention_factor")], &mut rope);
+    }
+    // Mistral's files have the weight itself, under `llama` too. DeepSeek's have a tenth of it, and say so themselves.
+    if let Some(weight) = keys.number("rope.scaling.yarn_log_multiplier") {
+        rope["mscale"] = json!(1);
+        rope["mscale_all_dim"] = json!(weight);
+    }
+    // The converter writes two settings under this key: `attention_factor`, which is at least one, and vLLM's
+    // `attn_factor`, which is published only below one, and which transformers and llama.cpp both ignore.
+    if let Some(factor) = keys.number("rope.scaling.yarn_attn_factor").filter(|&factor| factor >= 1.0) {
+        rope["attention_factor"] = json!(factor);
+    }
+    Ok(rope)
+}
+
+/// Sections that are all empty mean that there are none.
+fn rope_sections(keys: &Keys) -> Option<Vec<usize>> {
+    let sections: Vec<_> = keys
+        .read("rope.dimension_sections", |all| all.as_list()?.iter().map(gguf::Value::as_usize).collect())?;
+    sections.iter().any(|&len| len > 0).then_some(sections)
+}
+
+/// Less those at the end that predict later tokens.
+fn layers(keys: &Keys) -> Option<usize> {
+    let predictors = keys.count("nextn_predict_layers").unwrap_or(0);
+    Some(keys.count("block_count")?.saturating_sub(predictors))
+}
+
+/// A hybrid has a count for each layer, which is zero where there is no attention. The others must be equal.
+fn key_heads(count: &gguf::Value) -> Option<usize> {
+    let Some(counts) = count.as_list() else { return count.as_usize() };
+    let mut attending = counts.iter().map(gguf::Value::as_usize).filter(|&heads| heads != Some(0));
+    let first = attending.next()?;
+    first.filter(|_| attending.all(|heads| heads == first))
 }
 
 /// The number of rows of a matrix, which is stored as a vector if that is one.
@@ -162,20 +201,37 @@ pub(crate) fn rows_of(file: &Gguf, tensor: &str) -> Option<usize> {
 
 impl Mapping {
     pub(super) const fn decoder(names: &'static [&'static str]) -> Self {
-        Self { names, interleaves_rope: false, tensors: &[DECODER_TENSORS], settings: |_, _| {} }
+        Self {
+            names,
+            interleaves_rope: false,
+            unpairs_multimodal_rope: false,
+            tensors: &[DECODER_TENSORS],
+            settings: |_, _| {},
+            rearrange: |_, _| {},
+        }
+    }
+
+    /// The file's tensors under GGUF's names, with those that the converter fused taken apart.
+    pub fn unfused(&self, file: &Gguf, mut tensors: Tensors) -> Tensors {
+        (self.rearrange)(file, &mut tensors);
+        tensors
     }
 
     /// The file's tensors under transformers' names. One that has no such name is an error, because the
     /// model would run without it and be wrong.
     pub fn tensors(&self, file: &Gguf) -> Result<Tensors> {
-        let (mut tensors, mut folds, layers) =
-            (Tensors::new(), file.folds()?, layers(file).unwrap_or(usize::MAX));
+        let mut stored = with_tensor_scales(file.tensors.clone())?;
+        for (name, fold) in file.folds()? {
+            if let Some(tensor) = stored.get_mut(name) {
+                tensor.fold = Some(fold);
+            }
+        }
+        let layers = layers(&Keys::new(file, file.architecture()?)).unwrap_or(usize::MAX);
         let is_weight = |name: &str| {
             ROPE_VECTORS.iter().all(|(setting, _)| *setting != name) && is_used(name, layers, true)
         };
-        for (name, mut tensor) in
-            with_tensor_scales(file.tensors.clone())?.into_iter().filter(|(name, _)| is_weight(name))
-        {
+        let mut tensors = Tensors::new();
+        for (name, mut tensor) in self.unfused(file, stored).into_iter().filter(|(name, _)| is_weight(name)) {
             tensor.supported_dtype()?;
             let renamed = self.rename(&name).ok_or_else(|| {
                 Error::Unsupported(format!(
@@ -184,7 +240,6 @@ impl Mapping {
                 ))
             })?;
             tensor.row_order = self.row_order(&name, &tensor, heads_of(file));
-            tensor.fold = folds.remove(name.as_str());
             tensors.insert(renamed, tensor);
         }
         Ok(tensors)
@@ -206,15 +261,20 @@ impl Mapping {
         &self,
         name: &str,
         tensor: &StoredTensor,
-        Heads { queries, keys, turned }: Heads,
+        Heads { queries, keys, turned, is_multimodal }: Heads,
     ) -> Option<Vec<usize>> {
-        let heads = match name.split('.').nth(2).filter(|_| self.interleaves_rope)? {
+        let stored_row = match self {
+            Self { interleaves_rope: true, .. } => halves_order,
+            Self { unpairs_multimodal_rope: true, .. } if is_multimodal => pairs_order,
+            _ => return None,
+        };
+        let heads = match name.split('.').nth(2)? {
             "attn_q" => [queries, 0],
             "attn_k" => [keys, 0],
             "attn_qkv" => [queries.saturating_add(keys), keys],
             _ => return None,
         };
-        rotation_order(tensor, heads, turned)
+        rotation_order(tensor, heads, turned, stored_row)
     }
 }
 
@@ -224,20 +284,42 @@ pub(crate) struct Heads {
     queries: usize,
     keys: usize,
     turned: Option<usize>,
+    /// Whether its rope has sections for time, rows and columns.
+    is_multimodal: bool,
 }
 
 impl Heads {
     pub fn in_config(config: &Value) -> Self {
         let count = |key: &str| config[key].as_u64().map(|count| count as usize);
         let queries = count("num_attention_heads").unwrap_or(0);
-        Self { queries, keys: count("num_key_value_heads").unwrap_or(queries), turned: count("rotary_dim") }
+        Self {
+            queries,
+            keys: count("num_key_value_heads").unwrap_or(queries),
+            turned: count("rotary_dim"),
+            is_multimodal: config["rope_parameters"]["mrope_section"].is_array(),
+        }
     }
 }
 
 fn heads_of(file: &Gguf) -> Heads {
-    let count = |key| file.setting(key).and_then(|count| count.as_usize());
+    let settings = Keys::new(file, file.architecture().unwrap_or_default());
+    let count = |key| settings.count(key);
     let queries = count("attention.head_count").unwrap_or(0);
-    Heads { queries, keys: key_heads(file).unwrap_or(queries), turned: count("rope.dimension_count") }
+    let keys = file.setting("attention.head_count_kv").and_then(key_heads).unwrap_or(queries);
+    Heads {
+        queries,
+        keys,
+        turned: count("rope.dimension_count"),
+        is_multimodal: rope_sections(&settings).is_some(),
+    }
+}
+
+/// The inverse of [`halves_order`].
+fn pairs_order(row: usize, head_dim: usize, turned: usize) -> usize {
+    match row % head_dim {
+        in_head if in_head < turned => row - in_head + in_head / 2 + in_head % 2 * (turned / 2),
+        _ => row,
+    }
 }
 
 /// Undoes the converter's order in the `rotated` heads, which others may follow. A tensor that cannot be so divided is
@@ -246,6 +328,7 @@ fn rotation_order(
     tensor: &StoredTensor,
     [rotated, others]: [usize; 2],
     turned: Option<usize>,
+    stored_row: fn(usize, usize, usize) -> usize,
 ) -> Option<Vec<usize>> {
     let (rows, heads) =
         (*tensor.shape.first().filter(|&&rows| rows <= 1 << 20)?, rotated.checked_add(others)?);
@@ -254,7 +337,7 @@ fn rotation_order(
         Some(turned.unwrap_or(head_dim)).filter(|&turned| turned <= head_dim && turned.is_multiple_of(2))?;
     Some(
         (0..rows)
-            .map(|row| if row < rotated * head_dim { halves_order(row, head_dim, turned) } else { row })
+            .map(|row| if row < rotated * head_dim { stored_row(row, head_dim, turned) } else { row })
             .collect(),
     )
 }
