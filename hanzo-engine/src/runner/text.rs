@@ -8,7 +8,7 @@ use crate::format::gguf::Gguf;
 use crate::format::{Checkpoint, Folder};
 use crate::request::Sampling;
 use crate::text::template::{self, ChatTemplate};
-use crate::text::tokenizer::gguf::Vocabulary;
+use crate::text::tokenizer::gguf::{END_TOKENS, END_TOKENS_IF_CONTROL, Vocabulary};
 use crate::text::{ChatFormat, Tokenizer};
 use crate::{Error, Result};
 
@@ -18,17 +18,8 @@ const TEKKEN: &str = "tekken.json";
 const NAMED_TOKENS: [(&str, &str); 4] =
     [("bos_token", "bos"), ("eos_token", "eos"), ("unk_token", "unknown"), ("pad_token", "padding")];
 
-/// GGUF has no list of end tokens, so these count if they are control tokens.
-const USUAL_END_TOKENS: [&str; 8] = [
-    "</s>",
-    "<|im_end|>",
-    "<|endoftext|>",
-    "<|end_of_text|>",
-    "<|eot_id|>",
-    "<|eom_id|>",
-    "<|end|>",
-    "<end_of_turn>",
-];
+/// The roles of the tokens at which llama.cpp stops, if a GGUF file names them.
+const END_ROLES: [&str; 6] = ["eos", "eot", "eom", "fim_pad", "fim_rep", "fim_sep"];
 
 pub(crate) struct TextSetup {
     pub tokenizer: Tokenizer,
@@ -57,7 +48,8 @@ impl TextSetup {
         end_tokens.extend(Tokenizer::named_token(&names, "eos_token").and_then(|token| tokenizer.id(token)));
         let names_none = end_tokens.is_empty();
         if names_none || matches!(checkpoint, Checkpoint::Gguf(_)) || options.chat_template.is_some() {
-            let usual = USUAL_END_TOKENS.iter().filter_map(|token| tokenizer.id(token));
+            let usual =
+                END_TOKENS.iter().chain(&END_TOKENS_IF_CONTROL).filter_map(|token| tokenizer.id(token));
             end_tokens.extend(usual.filter(|&token| tokenizer.is_control(token)));
         }
 
@@ -82,11 +74,15 @@ impl TextSetup {
 }
 
 pub(super) fn tokenizer_of(checkpoint: &Checkpoint, options: &Options) -> Result<Tokenizer> {
-    match (&options.tokenizer_json, checkpoint) {
+    let tokenizer = match (&options.tokenizer_json, checkpoint) {
         (Some(path), _) => Tokenizer::from_json(path, &read_text(path)?, &tokenizer_config(checkpoint)?),
         (None, Checkpoint::Gguf(file)) => Vocabulary(file).tokenizer(),
         (None, Checkpoint::Folder(folder)) => tokenizer_in(folder, "", &tokenizer_config(checkpoint)?),
-    }
+    }?;
+    Ok(match checkpoint {
+        Checkpoint::Gguf(_) => tokenizer.starting_every_prompt(),
+        Checkpoint::Folder(_) => tokenizer,
+    })
 }
 
 /// `place` is empty, or a subfolder with its slash.
@@ -98,11 +94,39 @@ pub(super) fn tokenizer_in(folder: &Folder, place: &str, config: &Value) -> Resu
     if let Some((path, text)) = text(TEKKEN)? {
         return Tokenizer::from_tekken(&path, &text);
     }
-    let Some(((path, vocab), (_, merges))) = text("vocab.json")?.zip(text("merges.txt")?) else {
-        let remedy = "save one with transformers, and put it there or name it (`--tokenizer-json`, `with_tokenizer_json`)";
-        return Err(Error::not_found(folder.name(), format!("it has no {place}tokenizer.json; {remedy}")));
+
+    // The other files leave their added tokens to the config, or to an older file beside it.
+    let mut config = config.clone();
+    if config["added_tokens_decoder"].is_null() {
+        config["added_tokens_decoder"] = older_added_tokens(folder, place, &config)?;
+    }
+    if let Some(((path, vocab), (_, merges))) = text("vocab.json")?.zip(text("merges.txt")?) {
+        return Tokenizer::from_merges(&path, &vocab, &merges, &config);
+    }
+    if let Some((path, bytes)) = folder.binary(&format!("{place}tokenizer.model"))? {
+        return Tokenizer::from_sentencepiece(&path, &bytes, &config);
+    }
+    if let Some((path, text)) = text("tiktoken.model")? {
+        return Tokenizer::from_tiktoken(&path, &text, &config);
+    }
+    let remedy =
+        "save one with transformers, and put it there or name it (`--tokenizer-json`, `with_tokenizer_json`)";
+    Err(Error::not_found(folder.name(), format!("it has no {place}tokenizer.json; {remedy}")))
+}
+
+/// The tokens of `added_tokens.json`, in the form of a config's `added_tokens_decoder`.
+fn older_added_tokens(folder: &Folder, place: &str, config: &Value) -> Result<Value> {
+    let special_tokens = folder.json(&format!("{place}special_tokens_map.json"))?;
+    let is_special = |token: &str| {
+        let lists = [config, &special_tokens].map(|names| names["additional_special_tokens"].as_array());
+        lists.into_iter().flatten().flatten().any(|listed| listed == token || listed["content"] == token)
+            || NAMED_TOKENS.iter().any(|(name, _)| Tokenizer::named_token(config, name) == Some(token))
     };
-    Tokenizer::from_merges(&path, &vocab, &merges, config)
+    let added = folder.json(&format!("{place}added_tokens.json"))?;
+    let tokens = added.as_object().into_iter().flatten();
+    Ok(tokens
+        .map(|(token, id)| (id.to_string(), json!({"content": token, "special": is_special(token)})))
+        .collect())
 }
 
 pub(super) fn template_source(checkpoint: &Checkpoint) -> Result<Option<String>> {
@@ -131,7 +155,10 @@ pub(super) fn tokenizer_config(checkpoint: &Checkpoint) -> Result<Value> {
             Ok(config)
         }
         Checkpoint::Gguf(file) => {
-            let mut config = json!({"add_bos_token": metadata(file, "tokenizer.ggml.add_bos_token")});
+            let mut config = json!({
+                "add_bos_token": metadata(file, "tokenizer.ggml.add_bos_token"),
+                "add_eos_token": metadata(file, "tokenizer.ggml.add_eos_token"),
+            });
             for (name, role) in NAMED_TOKENS {
                 config[name] = json!(Vocabulary(file).special(role).map(|(_, text)| text));
             }
@@ -144,7 +171,7 @@ fn generation_config(checkpoint: &Checkpoint) -> Result<Value> {
     match checkpoint {
         Checkpoint::Folder(folder) => folder.json("generation_config.json"),
         Checkpoint::Gguf(file) => Ok(json!({
-            "eos_token_id": (["eos", "eot", "eom"].map(|role| Vocabulary(file).special(role).map(|(id, _)| id))),
+            "eos_token_id": (END_ROLES.map(|role| Vocabulary(file).special(role).map(|(id, _)| id))),
             "temperature": metadata(file, "general.sampling.temp"),
             "top_k": metadata(file, "general.sampling.top_k"),
             "top_p": metadata(file, "general.sampling.top_p"),

@@ -1,4 +1,7 @@
-//! Tokenizers rebuilt from GGUF metadata.
+//! Tokenizers, against the package that each format comes from.
+
+mod files;
+mod long_texts;
 
 use serde_json::{Value, json};
 
@@ -47,7 +50,9 @@ fn every_pre_tokenizer_gives_the_ids_of_llama_cpp() {
         (json!({"model": "gpt2", "tokens": tokens, "merges": model["merges"]}), expected("tokens"));
     for family in FAMILIES {
         let pre = family.names[0];
-        let case = items(&expected["byte_level"]).iter().find(|case| case["pre"] == pre).expect(pre);
+        // In llama.cpp these two differ only in their start token.
+        let recorded = if pre == "glm4" { "llama-bpe" } else { pre };
+        let case = items(&expected["byte_level"]).iter().find(|case| case["pre"] == recorded).expect(pre);
         assert_encodes(&from_gguf(&vocabulary, pre).unwrap(), &case["ids"], pre);
     }
 }

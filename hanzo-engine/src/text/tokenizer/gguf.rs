@@ -3,7 +3,7 @@
 use tokenizers::models::bpe::{BPE, Vocab};
 use tokenizers::models::unigram::Unigram;
 use tokenizers::models::wordpiece::WordPiece;
-use tokenizers::normalizers::{BertNormalizer, Precompiled, Prepend, Replace, Sequence};
+use tokenizers::normalizers::{BertNormalizer, NFC, Precompiled, Prepend, Replace, Sequence};
 use tokenizers::pre_tokenizers::bert::BertPreTokenizer;
 use tokenizers::pre_tokenizers::metaspace::{Metaspace, PrependScheme};
 use tokenizers::pre_tokenizers::whitespace::WhitespaceSplit;
@@ -12,14 +12,48 @@ use tokenizers::{AddedToken, ModelWrapper};
 pub(crate) use super::pre_tokenizers::FAMILIES;
 use super::pre_tokenizers::Family;
 use super::split::Splitter;
+use super::token_type::{CONTROL, UNKNOWN, USER_DEFINED};
 use super::{Frame, Parts, Spelling, Stage, Tokenizer};
 use crate::format::gguf::{Gguf, Value};
 use crate::{Error, Result};
 
-// Values of `tokenizer.ggml.token_type`.
-const UNKNOWN: usize = 2;
-const CONTROL: usize = 3;
-const USER_DEFINED: usize = 4;
+/// GGUF has no list of end tokens, so llama.cpp knows them by their text. Converters have given these the wrong
+/// type, so they are control tokens whatever the file says.
+pub(crate) const END_TOKENS: [&str; 13] = [
+    "<|im_end|>",
+    "<|endoftext|>",
+    "<|end_of_text|>",
+    "<|eot_id|>",
+    "<|eom_id|>",
+    "<|eot|>",
+    "<|end|>",
+    "<|return|>",
+    "<|call|>",
+    "<end_of_turn>",
+    "<end_of_utterance>",
+    "<turn|>",
+    "<｜end▁of▁sentence｜>",
+];
+/// These end the output only where the file makes them control tokens: in other vocabularies `</s>` is an HTML tag.
+pub(crate) const END_TOKENS_IF_CONTROL: [&str; 12] = [
+    "</s>",
+    "<eos>",
+    "<EOT>",
+    "[EOT]",
+    "[EOS]",
+    "[e~[",
+    "<|fim_pad|>",
+    "<|fim_repo|>",
+    "<|repo_name|>",
+    "<|file_sep|>",
+    "<fim_pad>",
+    "<reponame>",
+];
+
+/// GGUF does not record which added tokens swallow the white space after them. In llama.cpp all but
+/// [`NEVER_STRIPPING`] do, if `general.name` holds one of these.
+const STRIPPING_MODELS: [&str; 2] = ["phi-3", "phi3"];
+const NEVER_STRIPPING: [&str; 3] = ["<unk>", "<s>", "<|endoftext|>"];
 
 /// The `tokenizer.ggml.` keys of a file.
 #[derive(Clone, Copy)]
@@ -113,7 +147,7 @@ impl<'a> Vocabulary<'a> {
         for pattern in family.patterns {
             parts.stages.push(Stage::Split(Splitter::new(pattern)?));
         }
-        parts.stages.push(Stage::bytes());
+        parts.stages.push(Stage::Bytes);
         Ok(parts)
     }
 
@@ -168,11 +202,19 @@ impl<'a> Vocabulary<'a> {
             self.parts(Unigram::from(scored, unknown, false)?.into(), Spelling::SentencePiece, true)?;
         let table =
             self.list("precompiled_charsmap").iter().map(|byte| byte.as_f64().unwrap_or(0.0) as i64 as u8);
-        if table.len() > 0 {
-            parts.library.with_normalizer(Some(Precompiled::from(&table.collect::<Vec<_>>())?))?;
+        let mut steps = Vec::new();
+        if self.flag("normalizer.nfc") == Some(true) {
+            steps.push(NFC.into());
         }
-        let stages = [WhitespaceSplit.into(), Metaspace::new('▁', PrependScheme::Always, true).into()];
-        Ok(Parts { stages: stages.into_iter().map(Stage::Library).collect(), adds_space: true, ..parts })
+        if table.len() > 0 {
+            steps.push(Precompiled::from(&table.collect::<Vec<_>>())?.into());
+        }
+        parts.library.with_normalizer(Some(Sequence::new(steps)))?;
+        let stages = vec![
+            Stage::Library(WhitespaceSplit.into()),
+            Stage::Metaspace(Metaspace::new('▁', PrependScheme::Always, true)),
+        ];
+        Ok(Parts { stages, adds_space: true, ..parts })
     }
 
     fn tokens(self) -> tokenizers::Result<Vec<&'a str>> {
@@ -205,14 +247,7 @@ impl<'a> Vocabulary<'a> {
 
     fn parts(self, model: ModelWrapper, spelling: Spelling, adds_start: bool) -> tokenizers::Result<Parts> {
         let mut library = tokenizers::Tokenizer::new(model);
-        let added = self.tokens()?.into_iter().zip(self.list("token_type")).filter_map(|(token, kind)| {
-            match kind.as_usize()? {
-                UNKNOWN | CONTROL => Some(AddedToken::from(token, true)),
-                USER_DEFINED => Some(AddedToken::from(token, false).normalized(false)),
-                _ => None,
-            }
-        });
-        library.add_tokens(added)?;
+        library.add_tokens(self.added_tokens()?)?;
         // RoBERTa and XLM-R always have both, and two end tokens between texts.
         let is_encoder = self.0.architecture().is_ok_and(|name| name == "bert");
         let marker = |role, default| {
@@ -222,7 +257,26 @@ impl<'a> Vocabulary<'a> {
         let (start, end) = (marker("bos", adds_start), marker("eos", false));
         let between = if is_encoder { end.repeat(2) } else { start.clone() };
         let frame = Frame { start, between, end, marks_second: false };
-        Ok(Parts { library, stages: Vec::new(), scores: None, spelling, adds_space: false, frame })
+        let is_space = |character| matches!(character, ' ' | '\t'..='\r');
+        Ok(Parts { frame, is_space, ..Parts::new(library, spelling) })
+    }
+
+    fn added_tokens(self) -> tokenizers::Result<Vec<AddedToken>> {
+        let model_name = self.0.metadata.get("general.name").and_then(Value::as_str).unwrap_or_default();
+        let strips = STRIPPING_MODELS.iter().any(|name| model_name.to_lowercase().contains(name));
+        let kinds = self.list("token_type");
+        let mut added = Vec::new();
+        for (id, token) in self.tokens()?.into_iter().enumerate() {
+            let is_control = match kinds.get(id).and_then(Value::as_usize) {
+                Some(UNKNOWN | CONTROL) => true,
+                _ if END_TOKENS.contains(&token) => true,
+                Some(USER_DEFINED) => false,
+                _ => continue,
+            };
+            let rstrip = strips && !NEVER_STRIPPING.contains(&token);
+            added.push(AddedToken::from(token, is_control).normalized(false).rstrip(rstrip));
+        }
+        Ok(added)
     }
 }
 

@@ -38,8 +38,17 @@ impl Tokenizer {
             let bos = Self::named_token(config, "bos_token").and_then(|token| library.token_to_id(token));
             frame.start = if add { bos.map_or(frame.start, |bos| vec![bos]) } else { Vec::new() };
         }
+        // Some embedders ask for their end token only here, and pool the state at it.
+        if config["add_eos_token"] == true
+            && frame.end.is_empty()
+            && let Some(eos) =
+                Self::named_token(config, "eos_token").and_then(|token| library.token_to_id(token))
+        {
+            frame.end.push(eos);
+            frame.between.insert(0, eos);
+        }
         let stages = library.get_pre_tokenizer().map(Stage::like).unwrap_or_default();
-        Self::new(Parts { library, stages, scores, spelling, adds_space, frame })
+        Self::new(Parts { stages, scores, adds_space, frame, ..Parts::new(library, spelling) })
             .map_err(|error| Error::file(path, error))
     }
 

@@ -1,38 +1,60 @@
-//! The tokenizer: the `tokenizers` crate's parts, driven so that long runs and quoted control tokens are safe.
+//! The tokenizer: the `tokenizers` crate's parts, driven so that long texts and quoted control tokens are safe.
 
+mod added;
 mod assembled;
+mod encode;
 pub(crate) mod gguf;
 mod json;
+mod model_file;
+mod normalize;
 mod pieces;
 mod pre_tokenizers;
 mod sentencepiece;
 mod split;
 
 use std::collections::HashSet;
-use std::sync::{Arc, Mutex};
+use std::sync::Arc;
 
+use added::AddedTokens;
 use aho_corasick::AhoCorasick;
+use encode::Encoder;
+use normalize::Normalizer;
 use pieces::{Pieces, Spelling};
 use split::Stage;
-use tokenizers::{Model as _, OffsetReferential, OffsetType};
 
 use crate::error::contain;
 use crate::{Error, Result};
 
-/// Tokenizing takes many times the size of its text in memory. This is about two million tokens.
+/// About two million tokens.
 const MAX_TEXT_BYTES: usize = 8 << 20;
-/// Longer texts take turns, for the same reason.
-const LONG_TEXT_BYTES: usize = 256 << 10;
+
+/// SentencePiece's types of piece, which are also the values of GGUF's `tokenizer.ggml.token_type`.
+mod token_type {
+    pub const NORMAL: usize = 1;
+    pub const UNKNOWN: usize = 2;
+    pub const CONTROL: usize = 3;
+    pub const USER_DEFINED: usize = 4;
+}
 
 /// Converts between text and token ids. Clones share one vocabulary.
 #[derive(Clone)]
-pub struct Tokenizer(Arc<Inner>);
+pub struct Tokenizer {
+    inner: Arc<Inner>,
+    /// See [`Self::for_context`].
+    context_length: Option<usize>,
+    /// See [`Self::starts_every_prompt`].
+    starts_every_prompt: bool,
+}
 
 struct Inner {
     parts: Parts,
     pieces: Pieces,
     control_tokens: AhoCorasick,
-    one_long_text: Mutex<()>,
+    normalizer: Normalizer,
+    /// The added tokens that are looked for before the text is normalized.
+    raw_tokens: AddedTokens,
+    /// The added tokens that are looked for after it.
+    normalized_tokens: AddedTokens,
 }
 
 /// What a file says about its tokenizer.
@@ -45,7 +67,35 @@ struct Parts {
     spelling: Spelling,
     /// Whether encoding puts a space before the text, which decoding removes.
     adds_space: bool,
+    dummy_prefix: DummyPrefix,
+    /// The white space that an added token may swallow.
+    is_space: fn(char) -> bool,
     frame: Frame,
+}
+
+impl Parts {
+    /// Parts that add nothing to what `library` does, and have no pre-tokenizer.
+    fn new(library: tokenizers::Tokenizer, spelling: Spelling) -> Self {
+        Self {
+            library,
+            stages: Vec::new(),
+            scores: None,
+            spelling,
+            adds_space: false,
+            dummy_prefix: DummyPrefix::Never,
+            is_space: char::is_whitespace,
+            frame: Frame::default(),
+        }
+    }
+}
+
+/// Where SentencePiece's `▁` is put before normalized text. A `tokenizer.json` has steps of its own for that.
+#[derive(Clone, Copy)]
+enum DummyPrefix {
+    Never,
+    AtStart,
+    /// At the start too.
+    AfterAddedTokens,
 }
 
 /// The special tokens that go around a text, or a pair of texts.
@@ -60,16 +110,48 @@ pub(crate) struct Frame {
 
 impl Tokenizer {
     fn new(parts: Parts) -> Result<Self, tokenizers::Error> {
-        let added = parts.library.get_added_vocabulary().get_added_tokens_decoder().values();
+        let added = parts.library.get_added_vocabulary().get_added_tokens_decoder();
         let control_tokens =
-            AhoCorasick::new(added.filter(|token| token.special).map(|token| &token.content))?;
-        let pieces = Pieces::new(&parts.library, parts.spelling)?;
-        Ok(Self(Arc::new(Inner { parts, pieces, control_tokens, one_long_text: Mutex::new(()) })))
+            AhoCorasick::new(added.values().filter(|token| token.special).map(|token| &token.content))?;
+        let normalizer = Normalizer::like(parts.library.get_normalizer());
+        let (mut raw, mut normalized) = (Vec::new(), Vec::new());
+        for (&id, token) in added {
+            if token.normalized {
+                let content = normalizer.apply(&token.content)?.into_owned();
+                normalized.push((id, tokenizers::AddedToken { content, ..*token }));
+            } else {
+                raw.push((id, token.clone()));
+            }
+        }
+        let inner = Inner {
+            pieces: Pieces::new(&parts.library, parts.spelling)?,
+            control_tokens,
+            normalizer,
+            raw_tokens: AddedTokens::new(raw, parts.is_space)?,
+            normalized_tokens: AddedTokens::new(normalized, parts.is_space)?,
+            parts,
+        };
+        Ok(Self { inner: Arc::new(inner), context_length: None, starts_every_prompt: false })
+    }
+
+    /// A clone that gives up on a long text with [`Error::PromptTooLong`], soon after it has filled the context.
+    pub(crate) fn for_context(&self, context_length: usize) -> Self {
+        Self { context_length: Some(context_length), ..self.clone() }
+    }
+
+    /// Whether a chat gets the start token even if its template writes none. llama.cpp does so, and some GGUF
+    /// files rely on it, while transformers leaves it to the template.
+    pub(crate) fn starts_every_prompt(&self) -> bool {
+        self.starts_every_prompt
+    }
+
+    pub(crate) fn starting_every_prompt(self) -> Self {
+        Self { starts_every_prompt: true, ..self }
     }
 
     /// One more than the highest token id.
     pub fn vocab_size(&self) -> usize {
-        self.0.pieces.len()
+        self.inner.pieces.len()
     }
 
     /// The ids of `text`, in which control tokens are parsed as transformers parses them.
@@ -105,7 +187,7 @@ impl Tokenizer {
     }
 
     pub(crate) fn frame(&self) -> &Frame {
-        &self.0.parts.frame
+        &self.inner.parts.frame
     }
 
     /// Encodes a text in which control tokens are only text.
@@ -118,21 +200,21 @@ impl Tokenizer {
     }
 
     pub(crate) fn id(&self, token: &str) -> Option<u32> {
-        self.0.parts.library.token_to_id(token)
+        self.inner.parts.library.token_to_id(token)
     }
 
     /// A token's text. It is empty for the unused ids that pad many models' vocabularies.
     pub(crate) fn bytes(&self, token: u32) -> &[u8] {
-        self.0.pieces.bytes(token)
+        self.inner.pieces.bytes(token)
     }
 
     pub(crate) fn is_control(&self, token: u32) -> bool {
-        self.0.pieces.is_control(token)
+        self.inner.pieces.is_control(token)
     }
 
     /// The start of a text, less the space that SentencePiece puts before it.
     pub(crate) fn without_added_space<'a>(&self, bytes: &'a [u8]) -> &'a [u8] {
-        bytes.strip_prefix(b" ").filter(|_| self.0.parts.adds_space).unwrap_or(bytes)
+        bytes.strip_prefix(b" ").filter(|_| self.inner.parts.adds_space).unwrap_or(bytes)
     }
 
     /// Adds the start token, if the model uses one and it is not there already.
@@ -143,13 +225,13 @@ impl Tokenizer {
     }
 
     pub(crate) fn has_control_token(&self, text: &str) -> bool {
-        self.0.control_tokens.is_match(text)
+        self.inner.control_tokens.is_match(text)
     }
 
     /// Puts `marker` inside each control token in `text`, so that it is no longer recognized.
     pub(crate) fn mark_control_tokens(&self, text: &str, marker: char) -> String {
         let mut starts: Vec<_> =
-            self.0.control_tokens.find_overlapping_iter(text).map(|found| found.start()).collect();
+            self.inner.control_tokens.find_overlapping_iter(text).map(|found| found.start()).collect();
         starts.sort_unstable();
         let mut marked = String::with_capacity(text.len());
         for (at, character) in text.char_indices() {
@@ -166,48 +248,12 @@ impl Tokenizer {
                 format!("it has {} bytes of text, and the limit is {} MiB", text.len(), MAX_TEXT_BYTES >> 20);
             return Err(Error::argument("prompt", reason));
         }
-        let _turn = (text.len() > LONG_TEXT_BYTES).then(|| self.0.one_long_text.lock());
-        contain(Error::Internal, || {
-            self.0
-                .parts
-                .encode(text, marker)
-                .map_err(|error| Error::InvalidModel(format!("its tokenizer failed: {error}")))
-        })
+        contain(Error::Internal, || Encoder::new(&self.inner, marker, self.context_length).encode(text))
     }
 }
 
-impl Parts {
-    fn encode(&self, text: &str, marker: Option<char>) -> Result<Vec<u32>, tokenizers::Error> {
-        let (added, model) = (self.library.get_added_vocabulary(), self.library.get_model());
-        let mut words = added.extract_and_normalize(self.library.get_normalizer(), text);
-        if let Some(marker) = marker {
-            words.normalize(|text| {
-                text.filter(|character| character != marker);
-                Ok(())
-            })?;
-        }
-        for stage in &self.stages {
-            stage.apply(&mut words)?;
-        }
-        let mut ids = Vec::new();
-        for (word, _, added) in words.get_splits(OffsetReferential::Normalized, OffsetType::None) {
-            match (added, &self.scores) {
-                (Some(tokens), _) => ids.extend(tokens.iter().map(|token| token.id)),
-                (None, Some(scores)) => {
-                    // Tekken takes a word that is a token whole, even if no merges lead to it.
-                    let is_tekken = matches!(self.spelling, Spelling::ByteLevel);
-                    match is_tekken.then(|| model.token_to_id(word)).flatten() {
-                        Some(id) => ids.push(id),
-                        None => {
-                            sentencepiece::encode(word, |piece| model.token_to_id(piece), scores, &mut ids)
-                        }
-                    }
-                }
-                (None, None) => ids.extend(model.tokenize(word)?.iter().map(|token| token.id)),
-            }
-        }
-        Ok(ids)
-    }
+fn failed(error: tokenizers::Error) -> Error {
+    Error::InvalidModel(format!("its tokenizer failed: {error}"))
 }
 
 impl std::fmt::Debug for Tokenizer {

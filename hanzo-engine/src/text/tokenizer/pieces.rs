@@ -1,6 +1,7 @@
 //! The bytes that each token stands for.
 
 use std::collections::HashMap;
+use std::sync::LazyLock;
 
 /// How a vocabulary writes its tokens.
 #[derive(Clone, Copy, PartialEq, Eq)]
@@ -82,8 +83,20 @@ fn hex_byte(token: &str) -> Option<u8> {
     u8::from_str_radix(digits, 16).ok().filter(|_| digits.len() == 2)
 }
 
+/// Bytes as a byte-level vocabulary writes them.
+pub(super) fn spell_bytes(bytes: &[u8]) -> String {
+    static LETTERS: LazyLock<[char; 256]> = LazyLock::new(|| {
+        let mut letters = ['\0'; 256];
+        for (letter, byte) in byte_alphabet() {
+            letters[usize::from(byte)] = letter;
+        }
+        letters
+    });
+    bytes.iter().map(|&byte| LETTERS[usize::from(byte)]).collect()
+}
+
 /// Printable Latin-1 bytes stand for themselves, and the others take the characters from U+0100 on.
-pub(super) fn byte_alphabet() -> HashMap<char, u8> {
+fn byte_alphabet() -> HashMap<char, u8> {
     let printable = |byte: &u8| matches!(byte, 33..=126 | 161..=172 | 174..=255);
     let others = ('\u{100}'..).zip((0..=255).filter(|byte| !printable(byte)));
     (0..=255).filter(printable).map(|byte| (char::from(byte), byte)).chain(others).collect()

@@ -52,7 +52,7 @@ const GPT4O: &str = pattern!(
         | r" ?[^\s\p{L}\p{N}]+[\r\n/]*"
         | r"\s*[\r\n]+"
 );
-const KIMI_K2: &str = pattern!(
+pub(super) const KIMI_K2: &str = pattern!(
     r"\p{Han}+"
         | r"[^\r\n\p{L}\p{N}]?[\p{Lu}\p{Lt}\p{Lm}\p{Lo}\p{M}--\p{Han}]*[\p{Ll}\p{Lm}\p{Lo}\p{M}--\p{Han}]+(?i:'s|'t|'re|'ve|'m|'ll|'d)?"
         | r"[^\r\n\p{L}\p{N}]?[\p{Lu}\p{Lt}\p{Lm}\p{Lo}\p{M}--\p{Han}]+[\p{Ll}\p{Lm}\p{Lo}\p{M}--\p{Han}]*(?i:'s|'t|'re|'ve|'m|'ll|'d)?"
@@ -76,16 +76,33 @@ pub(crate) const FAMILIES: &[Family] = &[
     Family {
         whole_words: true,
         adds_start: true,
-        ..family(&["llama-bpe", "llama3", "llama-v3", "falcon3", "falcon-h1", "pixtral", "lfm2"], &[LLAMA3])
+        ..family(
+            &["llama-bpe", "llama3", "llama-v3", "falcon3", "falcon-h1", "lfm2", "midm-2.0", "jina-v5-nano"],
+            &[LLAMA3],
+        )
     },
-    Family { whole_words: true, adds_start: true, ..family(&["tekken"], &[TEKKEN]) },
-    family(&["dbrx", "smaug-bpe", "glm4", "chatglm-bpe"], &[LLAMA3]),
-    family(&["qwen2", "deepseek-r1-qwen", "stablelm2", "megrez", "hunyuan"], &[QWEN2]),
+    Family { whole_words: true, adds_start: true, ..family(&["tekken", "pixtral"], &[TEKKEN]) },
+    family(&["dbrx", "smaug-bpe", "chatglm-bpe"], &[LLAMA3]),
+    Family { whole_words: true, ..family(&["glm4", "glm5"], &[LLAMA3]) },
+    family(&["qwen2", "deepseek-r1-qwen", "stablelm2", "megrez", "hunyuan", "kormo", "f2llmv2"], &[QWEN2]),
     family(&["qwen35"], &[QWEN35]),
     family(&["kimi-k2"], &[KIMI_K2]),
-    family(&["gpt-4o", "llama4", "minimax-m2"], &[GPT4O]),
+    family(&["gpt-4o", "llama4", "minimax-m2", "kanana2"], &[GPT4O]),
     family(
-        &["gpt-2", "phi-2", "mpt", "olmo", "jais", "exaone4", "trillion", "granite-docling", "roberta-bpe"],
+        &[
+            "gpt-2",
+            "phi-2",
+            "mpt",
+            "olmo",
+            "jais",
+            "exaone4",
+            "trillion",
+            "granite-docling",
+            "roberta-bpe",
+            "gigachat",
+            "a.x-4.0",
+            "mellum",
+        ],
         &[GPT2],
     ),
     family(

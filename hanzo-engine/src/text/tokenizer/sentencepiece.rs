@@ -4,7 +4,15 @@ use std::cmp::Reverse;
 use std::collections::BinaryHeap;
 
 /// Starts from characters, and keeps joining the neighbours whose union has the best score, leftmost first.
-pub(super) fn encode(text: &str, id_of: impl Fn(&str) -> Option<u32>, scores: &[f32], ids: &mut Vec<u32>) {
+///
+/// Emits each token with the byte at which it starts.
+pub(super) fn encode(
+    text: &str,
+    id_of: impl Fn(&str) -> Option<u32>,
+    scores: &[f32],
+    unknown: Option<u32>,
+    mut emit: impl FnMut(u32, usize),
+) {
     // Indexed by the byte at which a symbol starts. A symbol that has been absorbed ends at zero.
     let (mut ends, mut previous) = (vec![0; text.len()], vec![0; text.len() + 1]);
     for (start, character) in text.char_indices() {
@@ -28,12 +36,26 @@ pub(super) fn encode(text: &str, id_of: impl Fn(&str) -> Option<u32>, scores: &[
     }
 
     let mut start = 0;
+    let mut follows_unknown = false;
     while let Some(&end) = ends.get(start) {
-        let byte_id = |byte| id_of(&format!("<0x{byte:02X}>")).or_else(|| id_of("<unk>"));
-        match id_of(&text[start..end]) {
-            Some(id) => ids.push(id),
-            None => ids.extend(text[start..end].bytes().filter_map(byte_id)),
+        let symbol = &text[start..end];
+        let byte_ids =
+            || symbol.bytes().map(|byte| id_of(&format!("<0x{byte:02X}>"))).collect::<Option<Vec<_>>>();
+        let mut is_unknown = false;
+        if let Some(id) = id_of(symbol) {
+            emit(id, start);
+        } else if let Some(ids) = byte_ids() {
+            for (offset, id) in ids.into_iter().enumerate() {
+                emit(id, start + offset);
+            }
+        } else {
+            // A run of characters that the vocabulary lacks is one unknown token.
+            is_unknown = true;
+            if !follows_unknown && let Some(id) = unknown {
+                emit(id, start);
+            }
         }
+        follows_unknown = is_unknown;
         start = end;
     }
 }

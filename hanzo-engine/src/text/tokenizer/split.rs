@@ -1,56 +1,134 @@
-//! Cutting text into words in linear time.
+//! Pre-tokenization: cutting text into words in linear time, and handing on each as it is found.
 //!
 //! The patterns that models use need a backtracking engine only for `\s+(?!\S)`, and such engines give
 //! up on long runs. Here that one look-ahead is done by hand, and the rest by an automaton.
 
 use regex_automata::meta::{BuildError, Regex};
 use regex_automata::{Input, PatternID};
-use tokenizers::pattern::Pattern;
-use tokenizers::pre_tokenizers::byte_level::ByteLevel;
+use tokenizers::pre_tokenizers::metaspace::{Metaspace, PrependScheme};
 use tokenizers::pre_tokenizers::split::SplitPattern;
-use tokenizers::{Offsets, PreTokenizedString, PreTokenizer, PreTokenizerWrapper, SplitDelimiterBehavior};
+use tokenizers::{
+    OffsetReferential, OffsetType, PreTokenizedString, PreTokenizer, PreTokenizerWrapper,
+    SplitDelimiterBehavior,
+};
 
+use super::added::Span;
+use super::failed;
+use super::pieces::spell_bytes;
 use super::pre_tokenizers::GPT2;
+use crate::{Result, cancel};
+
+/// How much text the crate's pre-tokenizers are given at once. They take hundreds of bytes for each word.
+const WINDOW_BYTES: usize = 8 << 10;
+
+type Emit<'a> = dyn FnMut(Span) -> Result<()> + 'a;
 
 pub(super) enum Stage {
     Split(Splitter),
+    /// Puts a space before a word that has none.
+    PrefixSpace,
+    /// Spells each byte as a character.
+    Bytes,
+    Metaspace(Metaspace),
+    /// One of the crate's that only cuts text, and does not change it.
     Library(PreTokenizerWrapper),
 }
 
 impl Stage {
-    /// The stage that spells each byte as a character.
-    pub fn bytes() -> Self {
-        Self::Library(ByteLevel::new(false, false, false).into())
-    }
-
     /// Stages that do what `original` does, with a [`Splitter`] wherever its pattern allows.
     pub fn like(original: &PreTokenizerWrapper) -> Vec<Self> {
-        let replacement = match original {
-            PreTokenizerWrapper::Sequence(stages) => {
-                Some(stages.as_ref().iter().flat_map(Self::like).collect())
-            }
-            PreTokenizerWrapper::ByteLevel(stage) if stage.use_regex && !stage.add_prefix_space => {
-                Splitter::new(GPT2).ok().map(|splitter| vec![Self::Split(splitter), Self::bytes()])
-            }
-            PreTokenizerWrapper::Split(stage) if stage.behavior == SplitDelimiterBehavior::Isolated => {
-                match &stage.pattern {
-                    SplitPattern::Regex(pattern) => {
-                        Splitter::new(pattern).ok().map(|splitter| vec![Self::Split(splitter)])
-                    }
-                    SplitPattern::String(_) => None,
-                }
-            }
-            _ => None,
+        let split = |pattern: &str| match Splitter::new(pattern) {
+            Ok(splitter) => Self::Split(splitter),
+            Err(_) => Self::Library(original.clone()),
         };
-        replacement.unwrap_or_else(|| vec![Self::Library(original.clone())])
+        match original {
+            PreTokenizerWrapper::Sequence(stages) => stages.as_ref().iter().flat_map(Self::like).collect(),
+            PreTokenizerWrapper::ByteLevel(stage) => {
+                let space = stage.add_prefix_space.then_some(Self::PrefixSpace);
+                let words = stage.use_regex.then(|| split(GPT2));
+                space.into_iter().chain(words).chain([Self::Bytes]).collect()
+            }
+            PreTokenizerWrapper::Metaspace(stage) => vec![Self::Metaspace(stage.clone())],
+            PreTokenizerWrapper::Digits(stage) => {
+                vec![split(if stage.individual_digits { r"\p{N}" } else { r"\p{N}+" })]
+            }
+            PreTokenizerWrapper::Split(stage) => match &stage.pattern {
+                SplitPattern::Regex(pattern) if stage.behavior == SplitDelimiterBehavior::Isolated => {
+                    vec![split(pattern)]
+                }
+                _ => vec![Self::Library(original.clone())],
+            },
+            _ => vec![Self::Library(original.clone())],
+        }
     }
 
-    pub fn apply(&self, words: &mut PreTokenizedString) -> tokenizers::Result<()> {
+    /// Emits the words of `span` in order. Some may be empty.
+    pub fn apply(&self, span: Span, emit: &mut Emit) -> Result<()> {
         match self {
-            Self::Split(splitter) => {
-                words.split(|_, word| word.split(splitter, SplitDelimiterBehavior::Isolated))
-            }
-            Self::Library(stage) => stage.pre_tokenize(words),
+            Self::Split(splitter) => splitter.split(span, emit),
+            Self::PrefixSpace if span.text.starts_with(' ') => emit(span),
+            Self::PrefixSpace => emit(Span { text: &format!(" {}", span.text), ..span }),
+            Self::Bytes => emit(Span { text: &spell_bytes(span.text.as_bytes()), ..span }),
+            Self::Metaspace(stage) => metaspace(stage, span, emit),
+            Self::Library(stage) if lacks_delimiter(stage, span.text) => emit(span),
+            Self::Library(stage) => split_in_windows(stage, span, emit),
+        }
+    }
+}
+
+fn metaspace(stage: &Metaspace, span: Span, emit: &mut Emit) -> Result<()> {
+    let space = stage.get_replacement();
+    let mut text = span.text.replace(' ', space.encode_utf8(&mut [0; 4]));
+    let prepends = match stage.prepend_scheme {
+        PrependScheme::Always => true,
+        PrependScheme::First => span.starts_input,
+        PrependScheme::Never => false,
+    };
+    if prepends && !text.starts_with(space) {
+        text.insert(0, space);
+    }
+    let span = Span { text: &text, ..span };
+    let mut done = 0;
+    if stage.split {
+        for (start, _) in text.match_indices(space) {
+            emit(span.slice(done, start))?;
+            done = start;
+        }
+    }
+    emit(span.slice(done, text.len()))
+}
+
+/// Gemma splits at the spaces that its normalizer has already replaced.
+fn lacks_delimiter(stage: &PreTokenizerWrapper, text: &str) -> bool {
+    let PreTokenizerWrapper::Split(stage) = stage else { return false };
+    !stage.invert && matches!(&stage.pattern, SplitPattern::String(delimiter) if !text.contains(delimiter))
+}
+
+/// The last two words of a window may depend on the text after it, so the next window starts with them.
+fn split_in_windows(stage: &PreTokenizerWrapper, span: Span, emit: &mut Emit) -> Result<()> {
+    let mut start = 0;
+    let mut len = WINDOW_BYTES;
+    loop {
+        let end = span.text.floor_char_boundary(start + len);
+        let mut window = PreTokenizedString::from(&span.text[start..end]);
+        stage.pre_tokenize(&mut window).map_err(failed)?;
+        let words = window.get_splits(OffsetReferential::Original, OffsetType::Byte);
+        let is_last = end == span.text.len();
+        let certain = if is_last { words.len() } else { words.len().saturating_sub(2) };
+        for &(_, (from, to), _) in &words[..certain] {
+            emit(span.slice(start + from, start + to))?;
+        }
+        if is_last {
+            return Ok(());
+        }
+        cancel::check()?;
+        if certain == 0 {
+            // Growing by a small share keeps the time linear, and takes in few words beyond a long one.
+            len += WINDOW_BYTES.max(len / 8);
+        } else {
+            let (_, (next_word, _), _) = words[certain];
+            start += next_word;
+            len = WINDOW_BYTES;
         }
     }
 }
@@ -65,13 +143,13 @@ impl Splitter {
         };
         Ok(Self(regex?))
     }
-}
 
-impl Pattern for &Splitter {
-    fn find_matches(&self, text: &str) -> tokenizers::Result<Vec<(Offsets, bool)>> {
-        let (mut parts, mut done, mut from) = (Vec::new(), 0, 0);
-        while let Some(found) =
-            (from < text.len()).then(|| self.0.search(&Input::new(text).range(from..))).flatten()
+    /// Emits each match, and the text between matches.
+    fn split(&self, span: Span, emit: &mut Emit) -> Result<()> {
+        let text = span.text;
+        let (mut done, mut from) = (0, 0);
+        while from < text.len()
+            && let Some(found) = self.0.search(&Input::new(text).range(from..))
         {
             let (start, mut end) = (found.start(), found.end());
             if start == end {
@@ -82,11 +160,10 @@ impl Pattern for &Splitter {
             if found.pattern() != PatternID::ZERO && end < text.len() {
                 end = Some(text.floor_char_boundary(end - 1)).filter(|&last| last > start).unwrap_or(end);
             }
-            parts.extend((done < start).then_some(((done, start), false)));
-            parts.push(((start, end), true));
+            emit(span.slice(done, start))?;
+            emit(span.slice(start, end))?;
             (done, from) = (end, end);
         }
-        parts.extend((done < text.len() || parts.is_empty()).then_some(((done, text.len()), false)));
-        Ok(parts)
+        emit(span.slice(done, text.len()))
     }
 }
