@@ -2,18 +2,24 @@
 
 use std::sync::{Arc, OnceLock};
 
+use llguidance::Matcher;
 use llguidance::api::TopLevelGrammar;
-use llguidance::toktrie::{ApproximateTokEnv, SimpleVob, TokEnv, TokRxInfo, TokTrie};
-use llguidance::{Matcher, ParserFactory};
+use llguidance::toktrie::{SimpleVob, TokTrie};
 
-use super::{Reply, compose, is_needed, schema};
+use super::compiler::{Compiler, Rules, check_mask_work, on_deep_stack, reason};
+use super::compose::{self, ReplyGrammar, in_tool};
+use super::cost::{Budget, MAX_WORK};
+use super::input::InputGuide;
+use super::{Reply, is_needed};
 use crate::error::contain;
 use crate::text::Tokenizer;
-use crate::{Constraint, Error, Result};
+use crate::{Constraint, Error, Result, cancel};
 
-/// llguidance's compiler recurses once for each rule that a chain of rules names. This is enough for the
-/// longest chain that fits in the largest grammar, and takes no memory until it is used.
-const COMPILER_STACK_BYTES: usize = 512 << 20;
+/// If the tools' schemas are more work than this, each is compiled only once the model has named its tool.
+/// One grammar could not hold them all.
+const MAX_EAGER_WORK: usize = MAX_WORK / 10;
+/// More than the bytes from the opening of a call to the start of its first argument.
+const RECENT_BYTES: usize = 512;
 
 /// Compiles grammars for one model.
 pub(crate) struct Grammars {
@@ -23,16 +29,34 @@ pub(crate) struct Grammars {
     /// Control tokens that are markup, and that grammars therefore see as their text.
     markup_tokens: Vec<u32>,
     /// Indexing the vocabulary takes a moment, so it waits for the first grammar.
-    factory: OnceLock<Result<ParserFactory>>,
+    compiler: OnceLock<Result<Arc<Compiler>>>,
 }
 
 /// One generation's place in its grammar.
+#[derive(Clone)]
 pub(crate) struct Guide {
     matcher: Matcher,
-    /// One more entry than there are tokens. The last says whether the text may end here.
+    rules: Rules,
+    /// The model's tokens, then the extra ones. The first of those says whether the text may end here.
     allowed: SimpleVob,
     vocab_size: usize,
     end_tokens: Arc<[u32]>,
+    compiler: Arc<Compiler>,
+    /// Only if what is enforced depends on which tool is named.
+    calls: Option<Calls>,
+}
+
+#[derive(Clone)]
+struct Calls {
+    grammar: Arc<ReplyGrammar>,
+    /// The end of the output so far.
+    recent: Vec<u8>,
+    /// All that the matcher has taken, to bring a new one to the same place.
+    tokens: Vec<u32>,
+    /// The tools whose schemas the matcher holds, unless it holds them all.
+    compiled: Option<Vec<usize>>,
+    /// While the model writes the input of a tool that has a grammar for it.
+    input: Option<InputGuide>,
 }
 
 impl Grammars {
@@ -43,7 +67,7 @@ impl Grammars {
             vocab_size,
             end_tokens,
             markup_tokens: markup_tokens.into(),
-            factory: OnceLock::new(),
+            compiler: OnceLock::new(),
         }
     }
 
@@ -52,45 +76,74 @@ impl Grammars {
         if !is_needed(constraint, reply) {
             return Ok(None);
         }
-        std::thread::scope(|scope| {
-            let compiler =
-                std::thread::Builder::new().name("hanzo-grammar".into()).stack_size(COMPILER_STACK_BYTES);
-            let compiler =
-                compiler.spawn_scoped(scope, || contain(Error::Internal, || self.compile(constraint, reply)));
-            let compiler =
-                compiler.map_err(|error| Error::OutOfMemory(format!("cannot start a thread: {error}")))?;
-            compiler
-                .join()
-                .unwrap_or_else(|_| Err(Error::Internal("the grammar compiler stopped".into())))
-                .map(Some)
-        })
+        if *constraint != Constraint::None && reply.is_some_and(|reply| reply.chat.continue_final_message) {
+            let reason = "a message cannot be continued under a grammar or a response format";
+            return Err(Error::argument("continue_final_message", reason));
+        }
+        on_deep_stack(|| self.compile(constraint, reply)).map(Some)
     }
 
     fn compile(&self, constraint: &Constraint, reply: Option<Reply>) -> Result<Guide> {
-        let answer = compose::answer(constraint).map_err(|reason| Error::argument("grammar", reason))?;
-        let Some(reply) = reply else {
-            return self.start(answer.unwrap_or_else(|| TopLevelGrammar::from_regex("")));
+        let answer = compose::of_constraint(constraint, &mut Budget::default()).map_err(invalid)?;
+        let has_lark =
+            answer.iter().flat_map(|answer| &answer.grammars).any(|part| part.lark_grammar.is_some());
+        let rules = if has_lark && !matches!(constraint, Constraint::Regex(_)) {
+            Rules::Lark
+        } else {
+            Rules::Generated
         };
-        let grammar = reply.grammar(answer.clone()).map_err(|reason| Error::argument("tools", reason))?;
-        self.start(grammar).map_err(|error| {
-            // Compiled apart, the parts show which of them is at fault.
-            let in_tool = reply.tools().find_map(|tool| {
-                let alone = self.start(TopLevelGrammar::from_json_schema(schema::of_arguments(tool).ok()?));
-                let Err(Error::InvalidArgument { reason, .. }) = alone else { return None };
-                Some(Error::argument("tools", format!("in the tool `{}`: {reason}", tool.name)))
-            });
-            answer.and_then(|answer| self.start(answer).err()).or(in_tool).unwrap_or(error)
-        })
+        let Some(reply) = reply else {
+            return self.start(answer.unwrap_or_else(|| TopLevelGrammar::from_regex("")), rules);
+        };
+
+        let compiler = self.compiler()?;
+        let mut grammar = ReplyGrammar::new(reply, answer.clone(), rules, compiler)?;
+        if grammar.tools.iter().map(|tool| tool.work).sum::<usize>() <= MAX_EAGER_WORK
+            && let Ok(guide) = self.start(grammar.with_schemas(|_| true), rules)
+        {
+            let has_inputs = grammar.tools.iter().any(|tool| tool.input.is_some());
+            return Ok(Guide { calls: has_inputs.then(|| Calls::new(grammar, None)), ..guide });
+        }
+
+        // Compiled apart, the parts show which of them is at fault, if any is.
+        if let Some(answer) = answer {
+            self.start(answer, rules)?;
+        }
+        for index in 0..grammar.tools.len() {
+            cancel::check()?;
+            if let Some(Err(reason)) = grammar.arguments_alone(index).map(|alone| compiler.build(alone)) {
+                let tool = &mut grammar.tools[index];
+                if tool.is_strict {
+                    return Err(in_tool(&tool.name, &reason));
+                }
+                tool.arguments = None;
+            }
+        }
+        let guide = self.start(grammar.with_schemas(|_| false), rules)?;
+        Ok(Guide { calls: Some(Calls::new(grammar, Some(Vec::new()))), ..guide })
     }
 
-    fn start(&self, grammar: TopLevelGrammar) -> Result<Guide> {
-        let factory = self.factory.get_or_init(|| self.index_vocabulary()).as_ref().map_err(Error::clone)?;
-        let mut matcher = Matcher::new(Ok(factory.create_parser(grammar).map_err(invalid)?));
-        let allowed = matcher.compute_mask_or_eos().map_err(invalid)?;
-        Ok(Guide { matcher, allowed, vocab_size: self.vocab_size, end_tokens: Arc::clone(&self.end_tokens) })
+    fn start(&self, grammar: TopLevelGrammar, rules: Rules) -> Result<Guide> {
+        cancel::check()?;
+        let compiler = Arc::clone(self.compiler()?);
+        let mut guide = Guide {
+            matcher: Matcher::new(Ok(compiler.parser(grammar, rules).map_err(invalid)?)),
+            rules,
+            allowed: SimpleVob::new(),
+            vocab_size: self.vocab_size,
+            end_tokens: Arc::clone(&self.end_tokens),
+            compiler,
+            calls: None,
+        };
+        guide.compute_mask()?;
+        Ok(guide)
     }
 
-    fn index_vocabulary(&self) -> Result<ParserFactory> {
+    fn compiler(&self) -> Result<&Arc<Compiler>> {
+        self.compiler.get_or_init(|| self.index_vocabulary().map(Arc::new)).as_ref().map_err(Error::clone)
+    }
+
+    fn index_vocabulary(&self) -> Result<Compiler> {
         let word = |token| {
             let hidden = self.tokenizer.is_control(token) && !self.markup_tokens.contains(&token);
             let marker: &[u8] = if hidden || self.end_tokens.contains(&token) {
@@ -100,23 +153,57 @@ impl Grammars {
             };
             [marker, self.tokenizer.bytes(token)].concat()
         };
-        // A model may have several end tokens or none, so the grammar gets one of its own.
-        let end = self.vocab_size as u32;
-        let words: Vec<_> = (0..end).map(word).chain([b"\xff<end of grammar>".to_vec()]).collect();
-        let vocabulary: TokEnv =
-            Arc::new(ApproximateTokEnv::new(TokTrie::from(&TokRxInfo::new(end + 1, end), &words)));
-        let mut factory =
-            ParserFactory::new_simple(&vocabulary).map_err(|error| Error::Internal(error.to_string()))?;
-        factory.quiet().limits_mut().verbose_errors = false;
-        Ok(factory)
+        Compiler::new((0..self.vocab_size as u32).map(word).collect())
+    }
+}
+
+impl Calls {
+    fn new(grammar: ReplyGrammar, compiled: Option<Vec<usize>>) -> Self {
+        Self { grammar: Arc::new(grammar), recent: Vec::new(), tokens: Vec::new(), compiled, input: None }
+    }
+
+    fn push(&mut self, token: u32, compiler: &Compiler) -> Result<()> {
+        let bytes = compiler.trie().token(token);
+        self.tokens.push(token);
+        self.recent.extend(bytes);
+        self.recent.drain(..self.recent.len().saturating_sub(RECENT_BYTES));
+        if let Some(input) = &mut self.input {
+            contain(invalid, || input.advance(bytes, compiler).map_err(invalid))?;
+        }
+        self.input.take_if(|input| input.has_ended());
+        Ok(())
+    }
+
+    /// If a tool has just been named whose schema the matcher lacks, a matcher that has it, at the same place.
+    fn matcher_with_named_tool(&mut self, compiler: &Compiler) -> Result<Option<Matcher>> {
+        let Some(compiled) = &mut self.compiled else { return Ok(None) };
+        let (grammar, tokens) = (&self.grammar, &self.tokens);
+        let Some(named) = grammar.last_named(&self.recent).filter(|named| !compiled.contains(named)) else {
+            return Ok(None);
+        };
+        let tool = &grammar.tools[named];
+        // The schemas of earlier calls are kept while there is room, since an argument can look like a new call.
+        if compiled.iter().map(|&earlier| grammar.tools[earlier].work).sum::<usize>() + tool.work
+            > MAX_WORK / 4
+        {
+            compiled.clear();
+        }
+        compiled.push(named);
+        let matcher = on_deep_stack(|| {
+            let parser =
+                compiler.parser(grammar.with_schemas(|tool| compiled.contains(&tool)), grammar.rules);
+            let mut matcher = Matcher::new(Ok(parser.map_err(|reason| in_tool(&tool.name, &reason))?));
+            matcher.consume_tokens(tokens).map_err(invalid)?;
+            Ok(matcher)
+        });
+        if tool.is_strict { matcher.map(Some) } else { Ok(matcher.ok()) }
     }
 }
 
 impl Guide {
     /// A copy that goes its own way, and shares the compiled grammar.
     pub fn fork(&self) -> Self {
-        let (allowed, end_tokens) = (self.allowed.clone(), Arc::clone(&self.end_tokens));
-        Self { matcher: self.matcher.clone(), allowed, end_tokens, ..*self }
+        self.clone()
     }
 
     /// Forbids the tokens that cannot come next. The model's end tokens are among them unless it `may_end`.
@@ -141,7 +228,34 @@ impl Guide {
             return Ok(());
         }
         self.matcher.consume_token(token).map_err(invalid)?;
+        if let Some(calls) = &mut self.calls {
+            calls.push(token, &self.compiler)?;
+            if let Some(matcher) = calls.matcher_with_named_tool(&self.compiler)? {
+                self.matcher = matcher;
+            }
+        }
+        self.compute_mask()
+    }
+
+    fn compute_mask(&mut self) -> Result<()> {
         self.allowed = self.matcher.compute_mask_or_eos().map_err(invalid)?;
+        if self.rules == Rules::Lark {
+            check_mask_work(self.matcher.last_step_stats().map_err(invalid)?).map_err(invalid)?;
+        }
+        let Some(calls) = &mut self.calls else { return Ok(()) };
+        let input_start = self.compiler.extra.input_start;
+        if self.allowed.is_allowed(input_start)
+            && let Some(tool) = calls.grammar.last_named(&calls.recent)
+            && let Some(input) = &calls.grammar.tools[tool].input
+        {
+            calls.input = Some(input.clone());
+            calls.tokens.push(input_start);
+            self.matcher.consume_token(input_start).map_err(invalid)?;
+            self.allowed = self.matcher.compute_mask_or_eos().map_err(invalid)?;
+        }
+        if let Some(input) = &mut calls.input {
+            self.allowed.and(&contain(invalid, || input.mask(&self.compiler).map_err(invalid))?);
+        }
         Ok(())
     }
 
@@ -151,6 +265,12 @@ impl Guide {
     }
 }
 
+impl std::fmt::Debug for Guide {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        f.debug_struct("Guide").field("allowed_tokens", &self.allowed.num_set()).finish_non_exhaustive()
+    }
+}
+
 fn invalid(error: impl std::fmt::Display) -> Error {
-    Error::argument("grammar", format!("{:.600}", error.to_string().trim()))
+    Error::argument("grammar", reason(error))
 }

@@ -1,5 +1,7 @@
 //! Constrained output from a model whose weights are noise, so that only the grammar can make it valid.
 
+mod masks;
+
 use std::sync::Arc;
 
 use serde::Deserialize;
@@ -189,6 +191,22 @@ fn every_format_can_be_enforced_and_allows_what_its_model_writes() {
             arguments["floor"].is_u64() && ["up", "down"].contains(&arguments["way"].as_str().unwrap()),
             "{arguments}"
         );
+    }
+}
+
+#[test]
+fn every_format_holds_the_input_of_a_tool_to_its_grammar() {
+    let grammar = Constraint::Lark(r#"start: "<\"" /[0-9]{3}/ "\\\n" /[a-c]/~2"#.into());
+    let request = ask()
+        .set_tools(vec![book(), Tool::new("write").with_text_input(grammar)])
+        .set_tool_choice(ToolChoice::Named("write".into()))
+        // Harmony may think first, which noise would never finish.
+        .set_sampler_logits_bias([(u32::from(b'a'), -50.0)].into());
+    let shape = regex_automata::meta::Regex::new("^<\"[0-9]{3}\\\\\n[a-c]{2}$").unwrap();
+    for (signs, _) in CALLS {
+        let calls = answer(&with_signs(signs, ""), request.clone()).message.tool_calls.expect(signs);
+        let arguments: Value = serde_json::from_str(&calls[0].function.arguments).unwrap();
+        assert!(shape.is_match(arguments["input"].as_str().unwrap()), "{signs}: {arguments}");
     }
 }
 
