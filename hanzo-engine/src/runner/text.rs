@@ -130,16 +130,22 @@ fn older_added_tokens(folder: &Folder, place: &str, config: &Value) -> Result<Va
 }
 
 pub(super) fn template_source(checkpoint: &Checkpoint) -> Result<Option<String>> {
-    let in_folder = |folder: &Folder| match folder.text("chat_template.jinja")? {
-        Some((_, text)) => Ok(Some(text.to_string())),
-        None => Ok(template::source_in(&folder.json("tokenizer_config.json")?)
-            .or(template::source_in(&folder.json("chat_template.json")?))
-            .or_else(|| folder.has(TEKKEN).then(|| template::TEKKEN.into()))),
-    };
     match checkpoint {
-        Checkpoint::Folder(folder) => in_folder(folder),
+        Checkpoint::Folder(folder) => template_in(folder),
         Checkpoint::Gguf(file) => Ok(metadata(file, "tokenizer.chat_template").as_str().map(String::from)),
     }
+}
+
+fn template_in(folder: &Folder) -> Result<Option<String>> {
+    if let Some((_, text)) = folder.text("chat_template.jinja")? {
+        return Ok(Some(text.to_string()));
+    }
+    for name in ["tokenizer_config.json", "chat_template.json"] {
+        if let Some(source) = template::source_in(&folder.json(name)?) {
+            return Ok(Some(source));
+        }
+    }
+    folder.text(TEKKEN)?.map(|(path, text)| template::source_for_tekken(&path, &text)).transpose()
 }
 
 pub(super) fn tokenizer_config(checkpoint: &Checkpoint) -> Result<Value> {
