@@ -9,7 +9,10 @@ use rustls_platform_verifier::BuilderVerifierExt;
 /// Its cryptography is ring's, which builds in a fraction of the time of rustls's default. The provider is given to each
 /// client instead of being installed for the process, since that choice belongs to the host.
 pub(crate) fn client() -> Result<reqwest::ClientBuilder, String> {
-    #[allow(deprecated, reason = "only aws-lc has post-quantum key exchange, and it is what takes so long to build")]
+    #[allow(
+        deprecated,
+        reason = "only aws-lc has post-quantum key exchange, and it is what takes so long to build"
+    )]
     let provider = Arc::new(rustls::crypto::ring::default_provider());
     let tls = rustls::ClientConfig::builder_with_provider(provider)
         .with_safe_default_protocol_versions()

@@ -1,7 +1,8 @@
 //! Scaling a picture as the models' own processors do.
 
-use fast_image_resize::images::{Image, ImageRef};
-use fast_image_resize::{FilterType, PixelType, ResizeAlg, ResizeOptions, Resizer};
+use fast_image_resize::images::{TypedImage, TypedImageRef};
+use fast_image_resize::pixels::U8x3;
+use fast_image_resize::{FilterType, ResizeAlg, ResizeOptions, Resizer};
 
 use super::Filter;
 use crate::picture::Picture;
@@ -25,10 +26,14 @@ fn pass(picture: Picture, width: usize, height: usize, filter: Filter) -> Result
         Filter::Bilinear => FilterType::Bilinear,
         Filter::Bicubic => FilterType::CatmullRom,
     }));
-    let source = ImageRef::new(picture.width as u32, picture.height as u32, &picture.pixels, PixelType::U8x3);
-    let mut target = Image::new(width as u32, height as u32, PixelType::U8x3);
-    Resizer::new().resize(&source.map_err(failed)?, &mut target, &options).map_err(failed)?;
-    Ok(Picture { width, height, pixels: target.into_vec() })
+    let mut pixels = vec![0; 3 * width * height];
+    // The untyped calls would compile the resizer for every other type of pixel too.
+    let source =
+        TypedImageRef::<U8x3>::from_buffer(picture.width as u32, picture.height as u32, &picture.pixels)
+            .map_err(failed)?;
+    let mut target = TypedImage::from_buffer(width as u32, height as u32, &mut pixels).map_err(failed)?;
+    Resizer::new().resize_typed(&source, &mut target, &options).map_err(failed)?;
+    Ok(Picture { width, height, pixels })
 }
 
 fn failed(error: impl std::fmt::Display) -> Error {

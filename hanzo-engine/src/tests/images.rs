@@ -2,7 +2,7 @@
 
 use base64::Engine;
 use base64::prelude::{BASE64_STANDARD, BASE64_URL_SAFE_NO_PAD};
-use image::{DynamicImage, GrayImage};
+use image::{DynamicImage, RgbImage};
 
 use super::support::{Tiny, assert_fails, expected, items, typed};
 use super::vision::{check_each, load};
@@ -101,7 +101,7 @@ fn huge_and_tiny_images_are_scaled_or_refused() {
             let chat = VisionMessages::new().add_image_message(
                 TextMessageRole::User,
                 "",
-                [DynamicImage::from(GrayImage::new(width, height))],
+                [DynamicImage::from(RgbImage::new(width, height))],
             );
             let response = model.send_chat_request(RequestBuilder::from(chat).set_sampler_max_len(1));
             match refuses_slivers && width.min(height) * 200 < width.max(height) {
