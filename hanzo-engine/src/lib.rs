@@ -118,5 +118,5 @@ pub use {api::DiffusionModelBuilder, request::ImageRequest, response::GeneratedI
 pub use {
     api::SpeechModelBuilder,
     request::{SpeechRequest, TranscriptionRequest},
-    response::{Segment, Speech, Transcription},
+    response::{Segment, Speech, Transcription, Word},
 };

@@ -31,6 +31,8 @@ mod image_urls;
 mod images;
 mod placement;
 mod prequantized;
+#[cfg(feature = "openai")]
+mod protocols;
 mod quantizing;
 mod readers;
 mod real_model;
