@@ -206,10 +206,18 @@ class AsyncRunner(BaseRunner):
         return vectors
 
     async def rerank(
-        self, query: str, documents: Iterable[str], *, top_n: int | None = None, truncate_sequence: bool = False
+        self,
+        query: str,
+        documents: Iterable[str],
+        *,
+        top_n: int | None = None,
+        truncate_sequence: bool = True,
+        max_tokens_per_doc: int | None = None,
     ) -> list[Ranking]:
         """See `Runner.rerank`."""
-        rankings: list[Ranking] = await self._finish(lambda: rerank_job(query, documents, top_n, truncate_sequence))
+        rankings: list[Ranking] = await self._finish(
+            lambda: rerank_job(query, documents, top_n, truncate_sequence, max_tokens_per_doc)
+        )
         return rankings
 
     @overload

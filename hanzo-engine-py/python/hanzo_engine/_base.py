@@ -19,6 +19,7 @@ from ._options import (
     Prompt,
     ToolOptions,
     chat_fields,
+    check_attributes,
     check_keywords,
     completion_fields,
     to_json,
@@ -140,6 +141,7 @@ class BaseRunner:
         if model_id not in (None, "default", self._name):
             raise InvalidRequestError(f"this runner has only the model `{self._name}`", "model_id")
         if isinstance(request, EmbeddingRequest):
+            check_attributes(request)
             job = self._embedding_job(request.input, {"truncate_sequence": request.truncate_sequence})
             return job._replace(
                 read=lambda text: job.read(text).reshape(-1, self._model.embedding_dimensions()).tolist()

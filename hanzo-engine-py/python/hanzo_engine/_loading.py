@@ -140,7 +140,7 @@ class LoadOptions(TypedDict, total=False):
     """How many answers are computed at once; others wait. The default is 32."""
     max_cache_bytes: int | None
     prefix_cache_n: int | None
-    """How many finished requests' prefixes are kept. The default is 16, and 0 keeps none."""
+    """The most finished requests whose prefixes are kept, and 0 keeps none. By default only bytes limit them."""
     prefix_cache_dir: StrPath | None
     """A folder that keeps long prompts' cache, so that it outlasts the process."""
     prefix_cache_dir_bytes: int | None

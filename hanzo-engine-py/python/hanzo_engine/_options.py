@@ -1,8 +1,9 @@
 """The keywords of `chat` and `complete`, and the request that they make."""
 
+import dataclasses
 import difflib
 import json
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from typing import Any, Literal, NamedTuple, TypedDict
 
 import pydantic
@@ -35,6 +36,8 @@ class SamplingOptions(TypedDict, total=False):
 
     max_tokens: int | None
     """The default is 2,048. None lets the answer fill the context."""
+    min_tokens: int | None
+    """The answer does not end by itself, or at a stop, before it has this many tokens."""
     temperature: float | None
     """From 0 to 2. The fallback is 0.7."""
     top_p: float | None
@@ -48,6 +51,7 @@ class SamplingOptions(TypedDict, total=False):
     logit_bias: Mapping[int, float] | None
     seed: int | None
     stop: str | Sequence[str] | None
+    stop_token_ids: Sequence[int] | None
     ignore_eos: bool | None
     truncate_sequence: bool | None
     """Drops the start of a prompt that is too long, instead of raising."""
@@ -64,6 +68,8 @@ class ChatOptions(SamplingOptions, total=False):
     """Paths, URLs, the contents of files, or Pillow images, to go before the text of the last message."""
     audio: Recording | Sequence[Recording] | None
     """Paths, URLs, the contents of files, or `Audio`, to go after those."""
+    continue_final_message: bool | None
+    """Continues the last message, which must be the assistant's, instead of starting a new one."""
     enable_thinking: bool | None
     reasoning_effort: Literal["none", "low", "medium", "high"] | None
     chat_template_kwargs: Mapping[str, Any] | None
@@ -82,12 +88,19 @@ class ToolOptions(ChatOptions, total=False):
 
 
 def check_keywords(given: Iterable[str], known: type) -> None:
+    check_names(given, known.__annotations__, "keyword argument")
+
+
+def check_attributes(request: Any) -> None:
+    """A dataclass checks its arguments, but not the attributes that are set on it later."""
+    check_names(vars(request), [field.name for field in dataclasses.fields(request)], "attribute")
+
+
+def check_names(given: Iterable[str], known: Collection[str], kind: str) -> None:
     for name in given:
-        if name not in known.__annotations__:
-            guesses = difflib.get_close_matches(name, known.__annotations__, 1)
-            raise TypeError(
-                f"unexpected keyword argument `{name}`" + "".join(f"; did you mean `{guess}`?" for guess in guesses)
-            )
+        if name not in known:
+            guesses = difflib.get_close_matches(name, known, 1)
+            raise TypeError(f"unexpected {kind} `{name}`" + "".join(f"; did you mean `{guess}`?" for guess in guesses))
 
 
 def chat_fields(messages: Conversation, response_format: Format, options: Mapping[str, Any]) -> dict[str, Any]:

@@ -80,7 +80,9 @@ def embedding_job(inputs: Embeddable, options: Mapping[str, Any], model_dimensio
     return Job("embed", {**options, "input": listed, "encoding_format": "base64", "model_token_ids": True}, read)
 
 
-def rerank_job(query: str, documents: Iterable[str], top_n: int | None, truncate_sequence: bool) -> Job:
+def rerank_job(
+    query: str, documents: Iterable[str], top_n: int | None, truncate_sequence: bool, max_tokens_per_doc: int | None
+) -> Job:
     if isinstance(documents, str):
         raise TypeError("`documents` is a list of texts, not one string")
     fields = {"query": query, "documents": list(documents), "top_n": top_n, "truncate_sequence": truncate_sequence}
@@ -91,7 +93,7 @@ def rerank_job(query: str, documents: Iterable[str], top_n: int | None, truncate
             for item in json.loads(response)["results"]
         ]
 
-    return Job("rerank", fields | {"return_documents": True}, read)
+    return Job("rerank", fields | {"max_tokens_per_doc": max_tokens_per_doc, "return_documents": True}, read)
 
 
 def classification_job(inputs: str | Classifiable, truncate_sequence: bool) -> Job:

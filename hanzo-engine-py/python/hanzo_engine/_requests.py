@@ -6,7 +6,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import KW_ONLY, dataclass
 from typing import Any
 
-from ._options import Conversation, Format, Prompt, chat_fields
+from ._options import Conversation, Format, Prompt, chat_fields, check_attributes
 from ._tools import Toolbox
 from .errors import InvalidRequestError
 
@@ -25,6 +25,7 @@ class ToolChoice(str, enum.Enum):
 class Request:
     max_tokens: int | None = None
     """By default the context is the only limit."""
+    min_tokens: int | None = None
     n_choices: int = 1
     temperature: float | None = None
     top_p: float | None = None
@@ -36,6 +37,7 @@ class Request:
     logit_bias: Mapping[int, float] | None = None
     seed: int | None = None
     stop_seqs: Sequence[str] | None = None
+    stop_token_ids: Sequence[int] | None = None
     grammar: str | None = None
     grammar_type: str | None = None
     """One of regex, lark, json_schema and llguidance. Give it with `grammar`."""
@@ -43,6 +45,7 @@ class Request:
     adapters: Sequence[str] | None = None
 
     def _fields(self) -> dict[str, Any]:
+        check_attributes(self)
         fields = {OPENAI_NAMES.get(name, name): value for name, value in vars(self).items()}
         kind = fields.pop("grammar_type")
         if (kind is None) != (self.grammar is None):
@@ -67,6 +70,7 @@ class ChatCompletionRequest(Request):
     tool_schemas: Sequence[str | Mapping[str, Any]] | None = None
     """Tools as OpenAI's API has them, or their JSON."""
     tool_choice: ToolChoice | str | None = None
+    continue_final_message: bool = False
     enable_thinking: bool | None = None
     reasoning_effort: str | None = None
     toolbox: Toolbox | None = None

@@ -36,6 +36,7 @@ class Stats(Record, frozen=True):
     generated_tokens: int
     guessed_tokens: int
     accepted_guesses: int
+    preemptions: int
     encoded_tiles: int
     recorded_steps: int
     computing_seconds: float

@@ -192,10 +192,21 @@ class Runner(BaseRunner):
         return vectors
 
     def rerank(
-        self, query: str, documents: Iterable[str], *, top_n: int | None = None, truncate_sequence: bool = False
+        self,
+        query: str,
+        documents: Iterable[str],
+        *,
+        top_n: int | None = None,
+        truncate_sequence: bool = True,
+        max_tokens_per_doc: int | None = None,
     ) -> list[Ranking]:
-        """Scores documents against a query with a cross-encoder, and returns the best first."""
-        rankings: list[Ranking] = self._finish(rerank_job(query, documents, top_n, truncate_sequence))
+        """Scores documents against a query with a cross-encoder, and returns the best first.
+
+        A document is cut to `max_tokens_per_doc`, and to what the model can read unless `truncate_sequence` is False.
+        """
+        rankings: list[Ranking] = self._finish(
+            rerank_job(query, documents, top_n, truncate_sequence, max_tokens_per_doc)
+        )
         return rankings
 
     @overload

@@ -60,6 +60,16 @@ def test_mistakes_are_named(embedder, runner):
         Runner(Which.Plain(EMBEDDER))
 
 
+def test_a_reranker_cuts_long_documents():
+    with Runner(RERANKER) as reranker:
+        long = "tide " * 600
+        assert len(reranker.rerank("sea", [long])) == 1
+        with pytest.raises(ContextLengthError):
+            reranker.rerank("sea", [long], truncate_sequence=False)
+        cut, short = reranker.rerank("sea", [long, "tide tide"], max_tokens_per_doc=2)
+        assert cut.score == short.score
+
+
 def test_a_reranker_ranks_and_classifies_under_asyncio():
     async def work():
         async with AsyncRunner(RERANKER, dtype="f32") as reranker:

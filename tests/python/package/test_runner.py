@@ -57,6 +57,41 @@ def test_a_reply_is_a_string_that_knows_more(runner):
     assert f"assistant\n{reply}<|im_end|>" in runner.apply_chat_template([*user(FRANCE), reply, *user("And of Peru?")])
 
 
+def test_an_answer_can_be_continued_lengthened_and_stopped_at_a_token(runner):
+    begun = [*user("What is the capital of Peru?"), {"role": "assistant", "content": "The capital of Peru is Li"}]
+    assert runner.chat(begun, continue_final_message=True, temperature=0, max_tokens=1) == "ma"
+    request = ChatCompletionRequest(begun, continue_final_message=True, temperature=0, max_tokens=1)
+    assert runner.send_chat_completion_request(request).choices[0].message.content == "ma"
+    short, long = (runner.chat(FRANCE, temperature=0, max_tokens=20, min_tokens=least) for least in (0, 20))
+    assert short.usage.completion_tokens < long.usage.completion_tokens == 20
+    assert runner.complete("one, two,", temperature=0, stop_token_ids=runner.tokenize(",")) == " three"
+
+
+def test_a_lone_surrogate_is_read_as_a_replacement_character(runner):
+    assert runner.apply_chat_template("a\ud800") == runner.apply_chat_template("a\ufffd")
+
+
+def test_no_option_is_ignored(runner):
+    """Whatever reads an option refuses a value of the wrong type, so an option that takes one is read by nothing."""
+    nonsense = [[0.5]]
+    calls = [
+        (hanzo_engine.SamplingOptions, lambda options: runner.complete("a", **{"max_tokens": 1} | options)),
+        (hanzo_engine.ChatOptions, lambda options: runner.chat("a", **{"max_tokens": 1} | options)),
+        (hanzo_engine.LoadOptions, lambda options: Runner(MODEL, **options)),
+    ]
+    for keywords, call in calls:
+        # `progress` is only tested for truth, and a runner's `seed` is read by its requests.
+        unchecked = {"progress", "seed"} if keywords is hanzo_engine.LoadOptions else set()
+        for name in {*keywords.__annotations__, "unheard_of"} - unchecked:
+            with pytest.raises((TypeError, hanzo_engine.InvalidRequestError)):
+                call({name: nonsense})
+                pytest.fail(f"`{name}` was ignored")
+    request = CompletionRequest("a")
+    request.max_token = 1
+    with pytest.raises(TypeError, match="did you mean `max_tokens`"):
+        runner.send_completion_request(request)
+
+
 def test_completions_of_text_and_of_ids(runner):
     options = {"temperature": 0, "max_tokens": 4}
     tokens = runner.tokenize("one, two, three,")
@@ -148,7 +183,6 @@ def test_load_options_are_applied_and_messages_are_logged(caplog):
         (lambda runner: runner.chat("a", temperature=math.nan), ValueError, "`temperature`"),
         (lambda runner: runner.chat_stream("a", top_p=2), hanzo_engine.InvalidRequestError, "`top_p`"),
         (lambda runner: runner.chat([{"role": "user", "content": b"a"}]), hanzo_engine.InvalidRequestError, "bytes"),
-        (lambda runner: runner.chat("\ud800"), hanzo_engine.InvalidRequestError, "content"),
         (lambda runner: runner.chat_batch("a"), TypeError, "not one string"),
         (lambda runner: runner.complete(["a", "b"]), hanzo_engine.InvalidRequestError, "complete_batch"),
         (lambda runner: runner.detokenize([-1]), hanzo_engine.InvalidRequestError, "`tokens`"),

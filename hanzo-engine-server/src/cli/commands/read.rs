@@ -18,7 +18,7 @@ pub struct Texts {
     /// A text; may be repeated [default: each line of standard input]
     #[arg(short, long, allow_hyphen_values = true)]
     text: Vec<String>,
-    /// Cut the end off a text that is too long, instead of refusing it
+    /// Cut the end off a text that is too long, instead of refusing it; `rerank` always does
     #[arg(long)]
     truncate: bool,
     #[command(flatten)]
@@ -45,6 +45,9 @@ pub struct Rerank {
     /// Print only this many of the best
     #[arg(long, value_name = "COUNT")]
     top_n: Option<usize>,
+    /// Read only this many tokens of each text [default: as many as fit]
+    #[arg(long, value_name = "COUNT")]
+    max_tokens_per_doc: Option<usize>,
     #[command(flatten)]
     texts: Texts,
 }
@@ -78,12 +81,9 @@ impl Embed {
 impl Rerank {
     pub fn run(self) -> Result<()> {
         let (builder, texts) = (self.texts.load.builder()?, self.texts.read()?);
-        let request = RerankRequest::new(self.query, &texts).with_truncate_sequence(self.texts.truncate);
-        let response = builder.build_blocking()?.send_rerank_request(set(
-            request,
-            self.top_n,
-            RerankRequest::with_top_n,
-        ))?;
+        let mut request = set(RerankRequest::new(self.query, &texts), self.top_n, RerankRequest::with_top_n);
+        request = set(request, self.max_tokens_per_doc, RerankRequest::with_max_tokens_per_doc);
+        let response = builder.build_blocking()?.send_rerank_request(request)?;
         print(
             response.results.iter().map(|found| Ranked {
                 index: found.index,
