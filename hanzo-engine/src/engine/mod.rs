@@ -19,6 +19,7 @@ pub(crate) use studio::Studio;
 pub(crate) use summary::Summary;
 use worker::Worker;
 
+use crate::format::MappedFiles;
 use crate::runner::{Guessing, Runner};
 use crate::schedule::Limits;
 use crate::step::Outline;
@@ -37,17 +38,20 @@ pub(crate) struct Engine {
     inbox: Inbox<Vec<Job>>,
     stats: Arc<Mutex<ModelStats>>,
     health: Arc<Health>,
+    files: Arc<MappedFiles>,
 }
 
 impl Engine {
     pub fn start(runner: Runner, guessing: Option<Guessing>, limits: Limits) -> Result<Self> {
+        let files = runner.files();
         let worker = Worker::new(runner, guessing, limits);
         let stats = Arc::clone(&worker.published);
         let health = Arc::clone(&worker.health);
-        Ok(Self { inbox: Inbox::start(move |requests| worker.run(&requests))?, stats, health })
+        Ok(Self { inbox: Inbox::start(move |requests| worker.run(&requests))?, stats, health, files })
     }
 
     pub fn check_health(&self) -> Result<()> {
+        self.files.check_idle()?;
         self.health.check()
     }
 

@@ -1,9 +1,11 @@
 //! Seeded workloads against a fake cache, in which each position and each state holds a hash of all the tokens up to it.
 
 use std::collections::HashMap;
+use std::time::SystemTime;
 
 use super::*;
 use crate::sample::mix;
+use crate::step::EntrySet;
 use crate::tests::Random;
 
 fn limits(capacity: usize, cached_sequences: usize, prefill_chunk: usize) -> Limits {
@@ -327,4 +329,99 @@ fn a_step_never_ends_among_tokens_that_see_each_other() {
         parts,
         [&[(5, false), (25, true)][..], &[(8, false)], &[(3, true), (5, false)], &[(4, false)]]
     );
+}
+
+fn recurrent_scheduler(states: usize) -> Scheduler {
+    let mut limits = Limits { is_recurrent: true, ..limits(1000, usize::MAX, 2000) };
+    limits.capacity.states = states;
+    Scheduler::new(limits)
+}
+
+#[test]
+fn a_snapshot_is_kept_where_two_prompts_parted() {
+    let mut scheduler = recurrent_scheduler(100);
+    let cached = [2, 3, 4].map(|ending| prefill(&mut scheduler, [vec![1; 64], vec![ending; 100]].concat()));
+    assert_eq!(cached, [0, 0, 64]);
+}
+
+#[test]
+fn a_long_prompts_snapshot_outlasts_those_of_short_ones() {
+    let mut scheduler = recurrent_scheduler(6);
+    prefill(&mut scheduler, vec![0; 1071]);
+    (1..=20).for_each(|prompt| _ = prefill(&mut scheduler, vec![prompt; 33]));
+    assert_eq!(prefill(&mut scheduler, vec![0; 1071]), 1040);
+}
+
+#[test]
+fn an_answer_keeps_only_its_latest_snapshot() {
+    let mut scheduler = recurrent_scheduler(100);
+    scheduler.add(0, 0, vec![1, 2], Arc::default(), false);
+    (0..200).for_each(|_| _ = advance(&mut scheduler));
+    scheduler.remove(0);
+    assert!(scheduler.pools.created().states <= 3);
+    assert_eq!(prefill(&mut scheduler, [vec![1, 2], vec![9; 200]].concat()), 192);
+}
+
+#[test]
+fn the_draft_model_does_not_compute_a_cached_prefix_again() {
+    let mut scheduler = scheduler(100, 1, 1000);
+    let drafted_from = [0, 1].map(|id| {
+        scheduler.add(id, id, vec![1; 100], Arc::default(), false);
+        advance(&mut scheduler);
+        let draft = scheduler.plan_draft([id].into_iter(), 1000);
+        scheduler.commit_draft(&draft);
+        scheduler.remove(id);
+        draft.spans[0].start
+    });
+    assert_eq!(drafted_from, [0, 96]);
+}
+
+/// A prompt whose first four tokens are an image.
+fn with_image(digest: u8) -> Arc<Outline> {
+    let tile = crate::picture::Tile { rows: 2, columns: 2, digest: [digest; 32], ..Default::default() };
+    Arc::new(Outline { tiles: vec![(0, Arc::new(tile))], ..Outline::default() })
+}
+
+#[test]
+fn a_prompt_does_not_wait_for_one_with_the_same_tokens_and_another_image() {
+    let mut scheduler = scheduler(1000, 1, 64);
+    scheduler.add(0, 0, vec![1; 1000], with_image(1), false);
+    scheduler.add(1, 1, vec![1; 20], with_image(2), false);
+    assert_eq!(advance(&mut scheduler), [(0, 44), (1, 20)]);
+}
+
+/// A shelf that has nothing, and remembers what it was given.
+#[derive(Default)]
+struct SavedKeys(BTreeSet<Digest>);
+
+impl Shelf for SavedKeys {
+    fn touch(&mut self, _: &Digest, _: SystemTime) -> bool {
+        false
+    }
+
+    fn save(&mut self, key: &Digest, _: &EntrySet, _: SystemTime) {
+        self.0.insert(*key);
+    }
+
+    fn restore(&mut self, _: &Digest, _: &EntrySet, _: Shares) -> bool {
+        false
+    }
+}
+
+#[test]
+fn only_long_prompts_are_saved_and_their_keys_tell_images_and_ropes_apart() {
+    let keys = |len: usize, image: u8| {
+        let mut scheduler = Scheduler::new(Limits { long_after: 400, ..limits(100, 1, 1000) });
+        let mut shelf = SavedKeys::default();
+        scheduler.add(0, 0, vec![1; len], with_image(image), false);
+        scheduler.link(0, &[0; 32]);
+        scheduler.restore(&mut shelf);
+        advance(&mut scheduler);
+        scheduler.save(&mut shelf);
+        shelf.0
+    };
+    let usual = keys(300, 1);
+    assert_eq!([keys(256, 1).len(), usual.len()], [0, 18]);
+    assert!(usual.is_subset(&keys(400, 1)));
+    assert!(usual.is_disjoint(&keys(401, 1)) && usual.is_disjoint(&keys(300, 2)));
 }

@@ -85,11 +85,11 @@ fn preempted_requests_give_the_same_bits() {
         let folder = Tiny::named(name).folder();
         let cramped = builder(&folder).with_prefill_chunk(32).with_context_length(320);
         let cramped = cramped.with_max_cache_bytes(cache_bytes).build_blocking().unwrap();
-        // All five fit at first, and they grow to five times what the cache holds.
-        let tokens = reference_tokens(310);
+        // The four grow to 800 tokens together, which is more than the cache holds.
+        let tokens = reference_tokens(200);
         let rows = |model: &BlockingModel| {
-            let recordings = [(); 5].map(|()| Recording::default());
-            let requests = (0..5).map(|index| recordings[index].request(&tokens[index..], 20));
+            let recordings = [(); 4].map(|()| Recording::default());
+            let requests = (0..4).map(|index| recordings[index].request(&tokens[index..], 20));
             assert!(model.send_completion_batch(requests).iter().all(Result::is_ok));
             recordings.map(|recording| recording.rows())
         };

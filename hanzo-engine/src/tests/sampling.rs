@@ -24,6 +24,9 @@ fn tokens_are_drawn_in_proportion_to_what_the_filters_leave() {
         (unfiltered().set_sampler_topp(0.0), [0.0, 1.0, 0.0, 0.0, 0.0]),
         (unfiltered().set_sampler_topk(3).set_sampler_topp(0.7), [0.0, 0.4, 0.0, 0.25, 0.0]),
         (unfiltered().set_sampler_minp(0.2), [0.1, 0.4, 0.0, 0.25, 0.2]),
+        (unfiltered().set_sampler_topk(4).set_sampler_minp(0.3), [0.0, 0.4, 0.0, 0.25, 0.2]),
+        // At the default temperature of 0.7 the best three come to 0.91, which is past the default top-p.
+        (CompletionRequest::new(""), [0.0, 0.4, 0.0, 0.25, 0.2].map(|p: f32| p.powf(1.0 / 0.7))),
         (
             unfiltered().set_sampler_logits_bias([(1, f32::NEG_INFINITY), (2, 2f32.ln())].into()),
             [0.1, 0.0, 0.1, 0.25, 0.2],
@@ -135,4 +138,11 @@ fn each_penalty_changes_the_draw_when_it_is_the_only_option() {
         let mut sampler = Sampler::new(request.sampling, Isa::best(), Vec::new());
         assert_eq!([(); 3].map(|()| sampler.sample(&mut [3.0, 2.0, -5.0], &[]).unwrap().0), expected);
     }
+}
+
+#[test]
+fn a_guess_from_the_same_logits_is_the_token_that_is_drawn_later() {
+    let mut sampler = Sampler::new(unfiltered().set_sampler_seed(5).sampling, Isa::best(), Vec::new());
+    let guesses = [0, 1, 2, 3].map(|ahead| sampler.guess(&mut [0.0; 100], ahead).unwrap().0);
+    assert_eq!(guesses, [(); 4].map(|()| sampler.sample(&mut [0.0; 100], &[]).unwrap().0));
 }

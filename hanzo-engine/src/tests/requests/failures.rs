@@ -72,3 +72,15 @@ fn a_cache_that_cannot_grow_lowers_its_capacity_and_its_requests_go_on() {
     complete(&model, &tokens).unwrap();
     model.check_health().unwrap();
 }
+
+#[cfg(unix)]
+#[test]
+fn a_mapped_file_that_changes_fails_the_health_check_before_any_request() {
+    let scratch = tempfile::tempdir().unwrap();
+    let path = scratch.path().join("tiny.uqff");
+    builder(&Tiny::named("llama").folder()).quantize_blocking(&path).unwrap();
+    let model = builder(&path).build_blocking().unwrap();
+    model.check_health().unwrap();
+    std::fs::write(&path, "").unwrap();
+    assert_fails(model.check_health(), "the file was changed");
+}
