@@ -92,10 +92,10 @@ def test_thinking_is_a_block_that_can_be_sent_back(strict_server, streamed):
 
 
 def test_a_last_message_of_the_assistant_is_continued(server):
-    messages = [*user("What is the capital of Peru?"), {"role": "assistant", "content": "The capital of Peru is Li"}]
-    assert ask(server, False, messages=messages, max_tokens=1).content[0].text == "ma"
+    messages = [*QUESTION["messages"], {"role": "assistant", "content": "The capital of France is"}]
+    assert ask(server, False, messages=messages, max_tokens=1).content[0].text == " Paris"
     chat = server.chat(messages=messages, max_tokens=1, continue_final_message=True)
-    assert chat.json["choices"][0]["message"]["content"] == "ma"
+    assert chat.json["choices"][0]["message"]["content"] == " Paris"
 
 
 def test_instructions_anywhere_reach_a_strict_template(strict_server):

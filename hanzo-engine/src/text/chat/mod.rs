@@ -219,7 +219,7 @@ impl ChatFormat {
             return markers::encode(text, senses, marker, tokenizer);
         }
         let mut tokens = tokenizer.encode_marked(text, marker)?;
-        if template.is_builtin() {
+        if template.is_builtin() || tokenizer.starts_every_prompt() {
             tokenizer.ensure_start(&mut tokens);
         }
         Ok((tokens, Vec::new()))

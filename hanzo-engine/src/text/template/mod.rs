@@ -15,7 +15,6 @@ use serde_json::{Map, Value};
 use crate::format::file::{read_json, read_text};
 use crate::{Error, Result};
 
-pub(crate) const TEKKEN: &str = concat!("{%- set version = 7 -%}", include_str!("builtin/tekken.jinja"));
 const BUILTIN: [(&str, &str); 6] = [
     ("chatml", include_str!("builtin/chatml.jinja")),
     ("llama", include_str!("builtin/llama.jinja")),
