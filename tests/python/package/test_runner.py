@@ -58,11 +58,11 @@ def test_a_reply_is_a_string_that_knows_more(runner):
 
 
 def test_an_answer_can_be_continued_lengthened_and_stopped_at_a_token(runner):
-    begun = [*user("What is the capital of Peru?"), {"role": "assistant", "content": "The capital of Peru is Li"}]
-    assert runner.chat(begun, continue_final_message=True, temperature=0, max_tokens=1) == "ma"
+    begun = [*user(FRANCE), {"role": "assistant", "content": "The capital of France is"}]
+    assert runner.chat(begun, continue_final_message=True, temperature=0, max_tokens=1) == " Paris"
     request = ChatCompletionRequest(begun, continue_final_message=True, temperature=0, max_tokens=1)
-    assert runner.send_chat_completion_request(request).choices[0].message.content == "ma"
-    short, long = (runner.chat(FRANCE, temperature=0, max_tokens=20, min_tokens=least) for least in (0, 20))
+    assert runner.send_chat_completion_request(request).choices[0].message.content == " Paris"
+    short, long = (runner.chat(FRANCE, temperature=0, stop=".", max_tokens=20, min_tokens=least) for least in (0, 20))
     assert short.usage.completion_tokens < long.usage.completion_tokens == 20
     assert runner.complete("one, two,", temperature=0, stop_token_ids=runner.tokenize(",")) == " three"
 
