@@ -3,7 +3,8 @@
 use half::{bf16, f16};
 
 use crate::float::Element;
-use crate::quant::{self, Block, Codes, Quantized, Table, with_format};
+use crate::quant::affine::{self, Method};
+use crate::quant::{self, Block, Codes, Quantized, Table, fp8, with_format};
 use crate::simd::Isa;
 
 /// Ids from this one on are ours.
@@ -48,17 +49,25 @@ pub enum DType {
     AFQ3 = 1003,
     AFQ4 = 1004,
     AFQ6 = 1006,
+    AFQ8 = 1008,
     /// bitsandbytes' levels, rounded to bytes.
     NF4 = 1010,
     FP4 = 1011,
     /// NVFP4 with its tensor's scale in each block.
     NVFP4S = 1012,
+    /// FP8 codes, with a scale for each 32.
+    F8E4M3 = 1013,
+    /// Q8_0's blocks, whose scales are FP8 values.
+    F8Q8 = 1014,
+    /// The blocks of AFQ4 and AFQ8, whose offsets come from half-quadratic quantization.
+    HQQ4 = 1024,
+    HQQ8 = 1028,
 }
 
 /// What the fields of a [`Block`] mean, as [`DType::read_blocks`] shows it.
 #[derive(Clone, Copy, Debug)]
 pub struct Coding {
-    /// Of a code. One of 8 bits is signed.
+    /// Of a code. One of 8 bits is signed, or for `F8E4M3` a float.
     pub bits: usize,
     /// The code that stands for zero.
     pub zero: u8,
@@ -72,12 +81,12 @@ pub struct Coding {
 
 impl DType {
     /// Every type.
-    pub const ALL: [Self; 37] = {
+    pub const ALL: [Self; 42] = {
         use DType::*;
         [
             F32, F16, BF16, Q4_0, Q4_1, Q5_0, Q5_1, Q8_0, Q2K, Q3K, Q4K, Q5K, Q6K, MXFP4, Q1_0, Q2_0, PQ2_0,
             TQ2_0, PTQ1_0, TQ1_0, IQ1_S, IQ1_M, IQ2_XXS, IQ2_XS, IQ2_S, IQ3_XXS, IQ3_S, IQ4_XS, IQ4_NL,
-            NVFP4, AFQ2, AFQ3, AFQ4, AFQ6, NF4, FP4, NVFP4S,
+            NVFP4, AFQ2, AFQ3, AFQ4, AFQ6, AFQ8, NF4, FP4, NVFP4S, F8E4M3, F8Q8, HQQ4, HQQ8,
         ]
     };
 
@@ -109,6 +118,11 @@ impl DType {
     /// Whether this is a block format.
     pub fn is_quantized(self) -> bool {
         self.block_len() > 1
+    }
+
+    /// Whether the CPU rounds the activations that it multiplies to int8.
+    pub fn rounds_activations(self) -> bool {
+        self.is_quantized() && self != Self::F8E4M3
     }
 
     /// The number of weights in a block, which must divide the length of a row.
@@ -199,6 +213,11 @@ impl DType {
             Self::BF16 => {
                 map_into(values, bytes.as_chunks_mut().0, |value| bf16::from_f32(value).to_le_bytes())
             }
+            Self::AFQ8 => affine::encode::<quant::AFQ8>(isa, Method::Range, values, bytes),
+            Self::HQQ4 => affine::encode::<quant::AFQ4>(isa, Method::HalfQuadratic, values, bytes),
+            Self::HQQ8 => affine::encode::<quant::AFQ8>(isa, Method::HalfQuadratic, values, bytes),
+            Self::F8E4M3 => fp8::encode_codes(values, bytes),
+            Self::F8Q8 => fp8::encode_scales(values, bytes),
             _ => with_format!(
                 self,
                 |Q| quant::encode::<Q>(isa, self.table(), values, importance, bytes),

@@ -25,11 +25,56 @@ fn every_isq_type_runs_and_more_bits_are_closer() {
     let error = |name: &str| relative_error(&tiny, builder(&folder).with_isq(name.parse().unwrap()));
     let ladder = ["AFQ2", "AFQ3", "AFQ4", "AFQ6", "AFQ8"].map(error);
     assert!(ladder.is_sorted_by(|a, b| a > b) && ladder[0] < 1.0 && ladder[4] < 0.04, "{ladder:?}");
-    assert_eq!(["HQQ4", "HQQ8", "F8E4M3", "F8Q8"].map(error), [ladder[2], ladder[4], ladder[4], ladder[4]]);
+    for (name, limit) in
+        [("HQQ4", ladder[1]), ("HQQ8", ladder[3]), ("F8Q8", ladder[3]), ("F8E4M3", ladder[2])]
+    {
+        assert!(error(name) < limit, "{name} is off by {}", error(name));
+    }
     // llama.cpp's MXFP4 is off by 0.509.
     for (name, limit) in [("MXFP4", 0.55), ("IQ4_NL", 0.25)] {
         assert!((ladder[3]..limit).contains(&error(name)), "{name} is off by {}", error(name));
     }
+}
+
+#[test]
+fn an_isq_name_gives_the_type_that_it_names() {
+    let folder = Tiny::of("stored", "model").folder();
+    for name in ["AFQ8", "HQQ4", "HQQ8", "F8E4M3", "F8Q8"] {
+        let source = builder(&folder).with_isq(name.parse().unwrap());
+        let types = kept_types(source);
+        // Two of the layer's seven matrices are half as high.
+        assert!(types[name] >= 6 * 64 * 64, "{name}: {types:?}");
+    }
+}
+
+#[test]
+fn hqq_and_fp8_give_the_values_of_their_references() {
+    let reference = expected("isq");
+    let weights: Vec<f32> = typed(&reference["weights"]);
+    let rounded = |dtype: DType| {
+        let mut values = vec![0.0; weights.len()];
+        dtype.decode(&dtype.example(&weights), &mut values);
+        values
+    };
+    let distance = |a: &[f32], b: &[f32]| a.iter().zip(b).map(|(a, b)| (a - b).abs()).sum::<f32>();
+    // HQQ's scales and offsets are rounded to F16 here.
+    for (dtype, share) in [(DType::F8E4M3, 1e-4), (DType::HQQ4, 0.03), (DType::HQQ8, 0.2)] {
+        let (ours, theirs): (_, Vec<f32>) = (rounded(dtype), typed(&reference[dtype.to_string()]));
+        for ((ours, theirs), weights) in ours.chunks(64).zip(theirs.chunks(64)).zip(weights.chunks(64)) {
+            let (apart, error) = (distance(ours, theirs), distance(theirs, weights));
+            assert!(apart < share * error, "{dtype} is {apart} from a reference that is off by {error}");
+        }
+    }
+    // AFQ8 has 256 even levels over each group's range, and the scales of F8Q8 are FP8 values over 448.
+    for (ours, weights) in rounded(DType::AFQ8).chunks(64).zip(weights.chunks(64)) {
+        let range = weights.iter().copied().fold(0.0, f32::max) - weights.iter().copied().fold(0.0, f32::min);
+        assert!(ours.iter().zip(weights).all(|(ours, weight)| (ours - weight).abs() < 0.51 * range / 255.0));
+    }
+    DType::F8Q8.read_blocks(&DType::F8Q8.example(&weights), |_, block| {
+        let is_scale =
+            |byte| half::f16::from_f32(hanzo_engine_kernels::widen_e4m3(byte) / 448.0) == block.scale;
+        assert!((1..127).any(is_scale), "{}", block.scale);
+    });
 }
 
 #[test]

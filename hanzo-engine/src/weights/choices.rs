@@ -67,15 +67,15 @@ pub enum IsqType {
     AFQ4,
     /// 6.5 bits a weight.
     AFQ6,
-    /// Kept as `Q8_0`, which has the same size.
+    /// 8.5 bits a weight.
     AFQ8,
-    /// Kept as `AFQ4`, which has the same blocks.
+    /// 4.5 bits a weight: a scale and a zero point for each 64 weights, by half-quadratic quantization.
     HQQ4,
-    /// Kept as `Q8_0`, which has the same size.
+    /// The same at 8.5 bits a weight.
     HQQ8,
-    /// Kept as `Q8_0`, which is half a bit larger, and more accurate.
+    /// 8.5 bits a weight: floats of eight bits, with a scale for each 32. `Q8_0` is more accurate, and faster on a CPU.
     F8E4M3,
-    /// Kept as `Q8_0`, which has the same codes and a finer scale.
+    /// Signed bytes with an FP8 scale for each 32. In memory that takes 8.5 bits a weight.
     F8Q8,
     /// 4.25 bits a weight: floats of four bits, with a power of two for each 32.
     MXFP4,
@@ -225,7 +225,7 @@ impl From<IsqType> for Isq {
             IsqType::Q4_1 => DType::Q4_1,
             IsqType::Q5_0 => DType::Q5_0,
             IsqType::Q5_1 => DType::Q5_1,
-            IsqType::Q8_0 | IsqType::AFQ8 | IsqType::HQQ8 | IsqType::F8E4M3 | IsqType::F8Q8 => DType::Q8_0,
+            IsqType::Q8_0 => DType::Q8_0,
             IsqType::Q2K => DType::Q2K,
             IsqType::Q3K => DType::Q3K,
             IsqType::Q4K => DType::Q4K,
@@ -233,8 +233,13 @@ impl From<IsqType> for Isq {
             IsqType::Q6K => DType::Q6K,
             IsqType::AFQ2 => DType::AFQ2,
             IsqType::AFQ3 => DType::AFQ3,
-            IsqType::AFQ4 | IsqType::HQQ4 => DType::AFQ4,
+            IsqType::AFQ4 => DType::AFQ4,
             IsqType::AFQ6 => DType::AFQ6,
+            IsqType::AFQ8 => DType::AFQ8,
+            IsqType::HQQ4 => DType::HQQ4,
+            IsqType::HQQ8 => DType::HQQ8,
+            IsqType::F8E4M3 => DType::F8E4M3,
+            IsqType::F8Q8 => DType::F8Q8,
             IsqType::MXFP4 => DType::MXFP4,
             IsqType::IQ4_NL => DType::IQ4_NL,
         };

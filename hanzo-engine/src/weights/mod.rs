@@ -16,7 +16,7 @@ mod topology;
 mod unread;
 
 use std::cell::RefCell;
-use std::collections::{BTreeMap, BTreeSet};
+use std::collections::{BTreeMap, BTreeSet, HashSet};
 use std::fmt::Display;
 use std::rc::Rc;
 use std::sync::Arc;
@@ -53,6 +53,8 @@ pub(crate) struct Weights<'a> {
     prefix: String,
     /// The names of the tensors that have been read, from here or from any other place in the tree.
     read: Rc<RefCell<BTreeSet<String>>>,
+    /// Each type that was asked for, with one that has been announced in its place.
+    substitutes: Rc<RefCell<HashSet<[DType; 2]>>>,
     halves_exact_floats: bool,
 }
 
@@ -92,6 +94,7 @@ impl<'a> Weights<'a> {
             purpose,
             prefix: String::new(),
             read: Rc::default(),
+            substitutes: Rc::default(),
             halves_exact_floats: false,
         }
     }
@@ -211,8 +214,25 @@ impl<'a> Weights<'a> {
     /// For `count` matrices of one name.
     fn plan(&self, path: &str, stored: DType, count: usize, inputs: usize) -> Result<Plan> {
         let dtype = self.precision.matrix(path, stored, inputs);
+        if let Some(asked) = self.precision.asked(path).filter(|&asked| asked != dtype) {
+            self.announce_substitute(path, [asked, dtype], inputs);
+        }
         let importance = self.precision.importance.of(path, count, inputs)?.filter(|_| dtype != stored);
         Ok(Plan { dtype, importance })
+    }
+
+    /// Says, once for each pair of types, that a matrix cannot be given the type that was asked for.
+    fn announce_substitute(&self, path: &str, [asked, kept]: [DType; 2], inputs: usize) {
+        if !self.substitutes.borrow_mut().insert([asked, kept]) {
+            return;
+        }
+        let reason = if inputs.is_multiple_of(asked.block_len()) {
+            "they are stored in no more bits than that".into()
+        } else {
+            format!("its blocks of {} do not divide rows of {inputs}", asked.block_len())
+        };
+        self.monitor
+            .info(format_args!("`{path}` and the matrices like it are {kept}, and not {asked}: {reason}"));
     }
 
     pub fn bias(&self, shape: &[usize]) -> Result<Option<Vec<f32>>> {

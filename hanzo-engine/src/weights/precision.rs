@@ -51,9 +51,9 @@ impl Precision {
         }
     }
 
-    /// The type to keep a matrix in.
-    pub fn matrix(&self, name: &str, stored: DType, columns: usize) -> DType {
-        let wanted = match self.topology.isq_by_name(name) {
+    /// The type that ISQ or a topology asks for a matrix, if any.
+    pub(super) fn asked(&self, name: &str) -> Option<DType> {
+        match self.topology.isq_by_name(name) {
             Some(isq) => isq.map(|isq| isq.ordinary),
             None => self
                 .topology
@@ -61,8 +61,12 @@ impl Precision {
                 .unwrap_or(self.isq)
                 .filter(|_| !stays_unquantized(name))
                 .map(|isq| self.wanted(isq, name)),
-        };
-        match (wanted.and_then(|dtype| fitting(dtype, columns)), self.dtype) {
+        }
+    }
+
+    /// The type to keep a matrix in.
+    pub fn matrix(&self, name: &str, stored: DType, columns: usize) -> DType {
+        match (self.asked(name).and_then(|dtype| fitting(dtype, columns)), self.dtype) {
             // More bits cannot bring back what an earlier quantization lost.
             (Some(dtype), _) if dtype.bytes_for(columns) < stored.bytes_for(columns) => dtype,
             (Some(_), _) | (None, ModelDType::Auto) => stored,
@@ -113,7 +117,8 @@ impl Precision {
         }
         // Outside the layers are the embeddings and the head, whose error goes straight to the logits.
         let Some(layer) = layer_of(name) else {
-            return if isq.ordinary == DType::Q8_0 { DType::Q8_0 } else { DType::Q6K };
+            let has_eight_bits = isq.ordinary.coding().is_some_and(|coding| coding.bits == 8);
+            return if has_eight_bits { isq.ordinary } else { DType::Q6K };
         };
         let outer = layer < self.layers.div_ceil(8) || layer >= self.layers - self.layers / 8;
         let sensitive =
@@ -144,7 +149,7 @@ pub(super) fn can_stay_mapped(name: &str, tensor: &StoredTensor, kept: DType) ->
 fn fitting(dtype: DType, columns: usize) -> Option<DType> {
     let short = match dtype {
         DType::Q2K | DType::Q3K => DType::IQ4_NL,
-        DType::AFQ2 | DType::AFQ3 | DType::AFQ4 => DType::Q4_1,
+        DType::AFQ2 | DType::AFQ3 | DType::AFQ4 | DType::HQQ4 => DType::Q4_1,
         DType::Q4K => DType::Q5_0,
         DType::Q5K => DType::Q5_1,
         _ => DType::Q8_0,

@@ -1,10 +1,11 @@
 //! What the matrix-unit products share: weights into the registers that they multiply, and sums out of them.
 
 use cubecl::prelude::*;
+use hanzo_engine_kernels::DType;
 
 use super::format::{BYTE_ZERO, Format, PAIRS};
 use super::tiling::OCTET;
-use super::unpack::{Shape, bias_of, codes_of, group_factors, place_of};
+use super::unpack::{Shape, bias_of, codes_of, fp8_levels, group_factors, place_of};
 use crate::floats::{Floats, Words};
 use crate::ptx::{LANES, halves, pair_fma, pair_of_integers};
 
@@ -36,6 +37,9 @@ pub(super) fn unpack(
     for pair in 0..PAIRS {
         pairs[to + pair] = if comptime![format.scale_words == 0] {
             registers[at + pair]
+        } else if comptime![format.dtype == DType::F8E4M3] {
+            let levels = fp8_levels(codes_of(registers, at, pair, format));
+            pair_fma(levels, factors.extract(comptime![pair % 2]), 0u32)
         } else {
             let codes = pair_of_integers(codes_of(registers, at, pair, format), format.zero);
             pair_fma(codes, factors.extract(comptime![pair % 2]), factors.extract(comptime![2 + pair % 2]))

@@ -93,6 +93,12 @@ pub(super) fn codes_of(
     codes
 }
 
+/// The levels of a pair of FP8 codes, as F16 values. Packing has flipped their signs, as it does for any code of 8 bits.
+#[cube]
+pub(super) fn fp8_levels(codes: u32) -> u32 {
+    (((codes ^ 0x0080_0080_u32) & 0x0080_0080_u32) << 8) | ((codes & 0x007f_007f_u32) << 7)
+}
+
 /// The level of the code in the lowest four bits.
 #[cube]
 fn look_up(code: u32, #[comptime] format: Format) -> u32 {
@@ -158,6 +164,9 @@ pub(super) fn weights_of(
                     f32::reinterpret((registers[pair] >> comptime![16 * side as u32]) << 16)
                 } else if comptime![format.dtype == DType::F16] {
                     widen(registers[pair] >> comptime![16 * side as u32], F16)
+                } else if comptime![format.dtype == DType::F8E4M3] {
+                    let levels = fp8_levels(codes_of(&registers, 0usize, pair, format));
+                    widen(levels >> comptime![16 * side as u32], F16) * factors.extract(0usize)
                 } else {
                     let code =
                         (codes_of(&registers, 0usize, pair, format) >> comptime![16 * side as u32]) & 255;

@@ -27,17 +27,12 @@ impl<S: Simd, Q: Quantized> Input<S, Q> {
     /// The code that stands for zero.
     pub const ZERO: i32 = if Self::OFFSET { 128 } else { Q::SCHEME.zero as i32 };
     pub const RUN_WORDS: usize = if Self::WIDENED { 2 * QUADS } else { QUADS };
-    /// Sums of the values, which turn products with codes into products with weights:
-    /// - with a zero code, a word for each group: `−zero × sum`, in the form that `dot_bytes` gives;
-    /// - with group minimums, a word for each two groups: their sums;
-    /// - with one minimum, the scaled sum as a float.
+    /// With a zero code, a word for each group: `−zero × sum` of its values, in the form that `dot_bytes` gives.
     pub const SUMS_AT: usize = Q::SCHEME.block / RUN * Self::RUN_WORDS;
-    pub const SCALE_AT: usize = Self::SUMS_AT
-        + match (Self::ZERO != 0, Q::SCHEME.has_min()) {
-            (true, _) => Q::SCHEME.groups(),
-            (_, true) => Q::SCHEME.groups().div_ceil(2),
-            _ => 0,
-        };
+    /// With group minimums, a word for each two groups: their sums. With one minimum, the scaled sum as a float.
+    pub const MIN_SUMS_AT: usize = Self::SUMS_AT + if Self::ZERO != 0 { Q::SCHEME.groups() } else { 0 };
+    pub const SCALE_AT: usize =
+        Self::MIN_SUMS_AT + if Q::SCHEME.has_min() { Q::SCHEME.groups().div_ceil(2) } else { 0 };
     pub const WORDS: usize = Self::SCALE_AT + 1;
 
     /// The result is ordered by block, then by token.
@@ -82,9 +77,12 @@ impl<S: Simd, Q: Quantized> Input<S, Q> {
             if Self::WIDENED {
                 let swapped = from_fn(|i| bytes[i / 4 * 4 + [0, 2, 1, 3][i % 4]]);
                 words.copy_from_slice(&s.store_int(s.widen(&swapped)));
+            } else {
+                words.copy_from_slice(&cast::<_, [u32; QUADS]>(bytes));
+            }
+            if Self::WIDENED && !q.has_min() {
                 continue;
             }
-            words.copy_from_slice(&cast::<_, [u32; QUADS]>(bytes));
             let pairs: [i32; LANES] = cast(s.dot_halves(s.widen(&bytes), s.splat_int(0x1_0001)));
             for pair in 0..LANES {
                 let side = if Self::ZERO == 0 || S::DOTS_QUADS { 0 } else { pair % 2 };
@@ -92,12 +90,17 @@ impl<S: Simd, Q: Quantized> Input<S, Q> {
             }
         }
 
-        for (index, word) in words[Self::SUMS_AT..Self::SCALE_AT].iter_mut().enumerate() {
-            *word = match (Self::ZERO, q.groups()) {
-                (0, 1) => (scale * sums[0][0] as f32).to_bits(),
-                (0, _) => cast([sums[2 * index][0] as i16, sums[2 * index + 1][0] as i16]),
-                (zero, _) if S::DOTS_QUADS => cast(sums[index][0] * -zero),
-                (zero, _) => cast(sums[index].map(|sum| (sum * -zero) as i16)),
+        for (group, word) in words[Self::SUMS_AT..Self::MIN_SUMS_AT].iter_mut().enumerate() {
+            *word = if S::DOTS_QUADS {
+                cast(sums[group][0] * -Self::ZERO)
+            } else {
+                cast(sums[group].map(|sum| (sum * -Self::ZERO) as i16))
+            };
+        }
+        for (pair, word) in words[Self::MIN_SUMS_AT..Self::SCALE_AT].iter_mut().enumerate() {
+            *word = match q.groups() {
+                1 => (scale * sums[0][0] as f32).to_bits(),
+                _ => cast([sums[2 * pair][0] as i16, sums[2 * pair + 1][0] as i16]),
             };
         }
     }

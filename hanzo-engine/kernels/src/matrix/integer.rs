@@ -261,6 +261,8 @@ impl<S: Simd, Q: Quantized, const N: usize> Tile<S, Q, N> {
                     let input = Self::word(s, x, token, run * QUADS + quad);
                     partial[token] = match (quad.is_multiple_of(Self::STRETCH), Input::<S, Q>::ZERO) {
                         (true, 0) => s.dot_bytes(codes, input),
+                        // A group of several runs has its correction once.
+                        (true, _) if q.group > RUN && run > 0 => s.dot_bytes(codes, input),
                         (true, _) => s.add_dot_bytes(Self::word(s, x, token, Input::<S, Q>::SUMS_AT + group), codes, input),
                         _ => s.add_dot_bytes(partial[token], codes, input),
                     };
@@ -344,7 +346,10 @@ impl<S: Simd, Q: Quantized, const N: usize> Tile<S, Q, N> {
                 }
             });
             if q.groups() == 1 {
-                dots = partial;
+                for token in 0..N {
+                    dots[token] =
+                        if run == 0 { partial[token] } else { s.add_int(dots[token], partial[token]) };
+                }
             }
         }
         dots
@@ -356,7 +361,7 @@ impl<S: Simd, Q: Quantized, const N: usize> Tile<S, Q, N> {
         for pair in 0..Layout::<Q>::GROUP_PAIRS {
             let mins = Layout::<Q>::group_mins(s, packed, pair);
             for token in 0..N {
-                let input = Self::word(s, x, token, Input::<S, Q>::SUMS_AT + pair);
+                let input = Self::word(s, x, token, Input::<S, Q>::MIN_SUMS_AT + pair);
                 dots[token] = if pair == 0 {
                     s.dot_halves(mins, input)
                 } else {
@@ -367,7 +372,7 @@ impl<S: Simd, Q: Quantized, const N: usize> Tile<S, Q, N> {
         let min_scales = Layout::<Q>::min_scales(s, packed);
         for token in 0..N {
             let amount = if Q::SCHEME.groups() == 1 {
-                s.reinterpret(Self::word(s, x, token, Input::<S, Q>::SUMS_AT))
+                s.reinterpret(Self::word(s, x, token, Input::<S, Q>::MIN_SUMS_AT))
             } else {
                 let input_scale = f32::from_bits(x[token * Input::<S, Q>::WORDS + Input::<S, Q>::SCALE_AT]);
                 s.mul(s.convert(dots[token]), s.splat(-input_scale))

@@ -5,6 +5,7 @@
 
 mod activations;
 mod floats;
+mod fp8;
 mod integer;
 mod layout;
 mod panels;

@@ -8,10 +8,10 @@ use bytemuck::cast_slice;
 
 use super::activations::Input;
 use super::integer::{self, Tokens};
-use super::{Matrix, floats};
+use super::{Matrix, floats, fp8};
 use crate::buffer::SharedSlice;
 use crate::float::{Bf16Dot, PANEL, tile_panels};
-use crate::quant::with_format;
+use crate::quant::{Quantized, with_format};
 use crate::simd::{Simd, select};
 use crate::{Cpu, DType};
 
@@ -97,10 +97,11 @@ impl Cpu {
                 && matrices.iter().all(|matrix| matrix.columns == x.columns)
         );
         let tokens = x.len();
-        let floats = match x.order.is_some() && matrices.iter().any(|matrix| !matrix.dtype.is_quantized()) {
-            true => Cow::Owned(Vec::from_iter((0..tokens).map(|index| x.row(index))).concat()),
-            false => Cow::Borrowed(x.values),
-        };
+        let floats =
+            match x.order.is_some() && matrices.iter().any(|matrix| !matrix.dtype.rounds_activations()) {
+                true => Cow::Owned(Vec::from_iter((0..tokens).map(|index| x.row(index))).concat()),
+                false => Cow::Borrowed(x.values),
+            };
 
         let mut inputs: Vec<(DType, Vec<u32>)> = Vec::new();
         let mut outputs: Vec<_> =
@@ -136,7 +137,15 @@ impl Cpu {
         if dtype == DType::BF16 && s.dots_bf16() {
             return floats::round_to_bf16(s, &self.pool, floats);
         }
-        with_format!(dtype, |Q| Input::<S, Q>::quantize(s, &self.pool, x), |_E| Vec::new())
+        with_format!(
+            dtype,
+            |Q| if const { Q::SCHEME.has_float_codes() } {
+                Vec::new()
+            } else {
+                Input::<S, Q>::quantize(s, &self.pool, x)
+            },
+            |_E| Vec::new()
+        )
     }
 }
 
@@ -174,12 +183,11 @@ impl Outputs<'_> {
         }
         with_format!(
             matrix.dtype,
-            |Q| integer::multiply::<S, Q>(
-                s,
-                (cast_slice(panels[0]), &matrix.table),
-                (converted, count),
-                self
-            ),
+            |Q| if const { Q::SCHEME.has_float_codes() } {
+                fp8::multiply(s, cast_slice(panels[0]), (&x[first * matrix.columns..], count), self)
+            } else {
+                integer::multiply::<S, Q>(s, (cast_slice(panels[0]), &matrix.table), (converted, count), self)
+            },
             |E| floats::multiply::<S, E>(s, panels, (&x[first * matrix.columns..], count), self)
         );
     }

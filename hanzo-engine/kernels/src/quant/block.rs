@@ -165,6 +165,8 @@ impl Block {
                 let scaled = step
                     * if q.has_table() {
                         table.value(code)
+                    } else if q.has_float_codes() {
+                        super::fp8::level(code)
                     } else {
                         f32::from(q.level(code).wrapping_sub(q.zero) as i8)
                     };

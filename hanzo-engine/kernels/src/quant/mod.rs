@@ -3,8 +3,10 @@
 //! A block is split into groups, and in every format a weight is
 //! `scale × group_scale × (level − zero) − min_scale × group_min`, where the level is usually the code itself.
 
+pub(crate) mod affine;
 mod block;
 mod fit;
+pub(crate) mod fp8;
 mod nearest;
 mod tables;
 mod transcode;
@@ -48,6 +50,8 @@ pub(crate) enum Codes {
     Digits(&'static [(usize, usize)]),
     /// Floats of four bits, whose levels are [`FP4_LEVELS`]. The scale is a byte that holds a power of two.
     Fp4,
+    /// Floats of eight bits, which multiply float activations.
+    Fp8,
     /// Places in the type's [`Table`], which is given at run time so that several types share a kernel.
     Table,
 }
@@ -95,6 +99,10 @@ impl Scheme {
         matches!(self.codes, Codes::Table)
     }
 
+    pub const fn has_float_codes(&self) -> bool {
+        matches!(self.codes, Codes::Fp8)
+    }
+
     /// Whether the levels are whole signed bytes. All narrower ones are unsigned.
     pub const fn is_signed(&self) -> bool {
         self.bits() == 8 || self.has_table()
@@ -108,7 +116,7 @@ impl Scheme {
     #[inline(always)]
     pub const fn level(&self, code: u8) -> u8 {
         match self.codes {
-            Codes::Plain | Codes::Digits(_) | Codes::Table => code,
+            Codes::Plain | Codes::Digits(_) | Codes::Fp8 | Codes::Table => code,
             Codes::Signs => 2 * code,
             Codes::Fp4 => FP4_LEVELS[code as usize % 16],
         }
@@ -164,6 +172,8 @@ formats! {
     AFQ3: 64 / 64, zero 0, 28 bytes, scale 0, min Some(2), GroupScales::None, (4, 2, 16), (20, 1, 8);
     AFQ4: 64 / 64, zero 0, 36 bytes, scale 0, min Some(2), GroupScales::None, (4, 4, 32);
     AFQ6: 64 / 64, zero 0, 52 bytes, scale 0, min Some(2), GroupScales::None, (4, 4, 32), (36, 2, 16);
+    AFQ8: 64 / 64, zero 0, 68 bytes, scale 0, min Some(2), GroupScales::None, (4, 8, 32);
+    F8E4M3: 32 / 32, zero 0, 34 bytes, scale 0, min None, GroupScales::None, (2, 8, 32) as Codes::Fp8;
     ShortTable: 32 / 32, zero 0, 18 bytes, scale 0, min None, GroupScales::None, (2, 4, 16) as Codes::Table;
     GroupedTable: 64 / 16, zero 0, 38 bytes, scale 0, min None, GroupScales::Bytes { at: 2 }, (6, 4, 8) as Codes::Table;
     LongTable: 256 / 16, zero 0, 146 bytes, scale 0, min None, GroupScales::Bytes { at: 2 }, (18, 4, 32) as Codes::Table;
@@ -175,8 +185,9 @@ formats! {
 macro_rules! with_format {
     ($dtype:expr, |$Q:ident| $quantized:expr, |$E:ident| $float:expr) => {
         $crate::quant::with_format!(@arms $dtype, $Q, $quantized, $E, $float,
-            [Q4_0 Q4_1 Q5_0 Q5_1 Q8_0 Q2K Q3K Q4K Q5K Q6K MXFP4 Q1_0 Q2_0 PQ2_0 TQ2_0 PTQ1_0 TQ1_0 AFQ2 AFQ3 AFQ4 AFQ6],
-            [ShortTable: IQ4_NL NF4 FP4, GroupedTable: NVFP4 NVFP4S, LongTable: IQ3_XXS IQ3_S IQ4_XS,
+            [Q4_0 Q4_1 Q5_0 Q5_1 Q2K Q3K Q4K Q5K Q6K MXFP4 Q1_0 Q2_0 PQ2_0 TQ2_0 PTQ1_0 TQ1_0 AFQ2 AFQ3 AFQ6 F8E4M3],
+            [Q8_0: Q8_0 F8Q8, AFQ4: AFQ4 HQQ4, AFQ8: AFQ8 HQQ8,
+                ShortTable: IQ4_NL NF4 FP4, GroupedTable: NVFP4 NVFP4S, LongTable: IQ3_XXS IQ3_S IQ4_XS,
                 NarrowTable: IQ1_S IQ1_M IQ2_XXS IQ2_XS IQ2_S],
             [F32 f32, F16 half::f16, BF16 $crate::float::Bf16Pair])
     };

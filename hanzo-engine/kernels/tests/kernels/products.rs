@@ -25,7 +25,7 @@ fn pack(cpu: &Cpu, dtype: DType, columns: usize, bytes: &[u8]) -> [Matrix; 1] {
 /// Checks a product against dequantized weights times activations rounded as the kernels round them.
 fn check_product((isa, cpu): &(Isa, Cpu), dtype: DType, columns: usize, bytes: &[u8], x: &[f32]) {
     let mut rounded = x.to_vec();
-    for block in rounded.chunks_mut(dtype.block_len()).filter(|_| dtype.is_quantized()) {
+    for block in rounded.chunks_mut(dtype.block_len()).filter(|_| dtype.rounds_activations()) {
         let scale = block.iter().fold(0.0f32, |max, value| max.max(value.abs())) / 127.0;
         for value in block.iter_mut().filter(|_| scale > 0.0) {
             *value = (*value * (1.0 / scale)).round_ties_even() * scale;

@@ -105,6 +105,7 @@ impl Layer {
                 4 => &[DType::AFQ4, DType::Q4_1],
                 5 => &[DType::Q5_1],
                 6 => &[DType::AFQ6],
+                8 => &[DType::AFQ8],
                 _ => &[],
             },
             Levels::Listed(_, dtype) => dtype.as_slice(),
@@ -117,15 +118,17 @@ impl Layer {
 
     fn repack(&self, dtype: DType, codes: &[u8], line: impl Fn(usize) -> [f32; 2], bytes: &mut [u8]) {
         let (mut block, len) = (Block::default(), dtype.block_len());
-        let (factor, flip) = match &self.levels {
+        let (factor, flip): (f32, u8) = match &self.levels {
             Levels::Listed(levels, _) if dtype != DType::Q8_0 => (levels[15] / dtype.table().value(15), 0),
-            Levels::Centred(8) => (1.0, 0x80),
+            Levels::Centred(8) | Levels::Plain(8) => (1.0, 0x80),
             _ => (1.0, 0),
         };
         for (index, (codes, bytes)) in
             codes.chunks_exact(len).zip(bytes.chunks_exact_mut(dtype.block_bytes())).enumerate()
         {
             let [scale, offset] = line(index * len);
+            // Codes of eight bits become signed, so their offset is that of the middle level.
+            let offset = offset + f32::from(flip) * scale;
             (block.scale, block.min_scale) = (f16::from_f32(scale * factor), f16::from_f32(offset));
             block.codes.iter_mut().zip(codes).for_each(|(own, code)| *own = code ^ flip);
             dtype.write_block(&block, bytes);
