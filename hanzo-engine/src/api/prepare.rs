@@ -14,7 +14,7 @@ use crate::runner::{Senses, TextSetup};
 use crate::sample::Sampler;
 use crate::step::{AdapterRef, Outline};
 use crate::text::reply::ReplyParser;
-use crate::{CompletionRequest, Error, Prompt, RequestBuilder, Result, TextMessages};
+use crate::{CompletionRequest, Error, Prompt, RequestBuilder, Result, TextMessages, Tokenizer};
 
 /// More bytes than a token of ordinary text has.
 pub(super) const GENEROUS_TOKEN_BYTES: usize = 8;
@@ -79,7 +79,7 @@ impl Preparer {
                 if !sampling.truncate {
                     self.refuse_far_too_long(&text)?;
                 }
-                let mut tokens = self.text.tokenizer.encode(&text, false)?;
+                let mut tokens = self.tokenizer(!sampling.truncate).encode(&text, false)?;
                 self.text.tokenizer.ensure_start(&mut tokens);
                 tokens
             }
@@ -117,12 +117,18 @@ impl Preparer {
         }
         let expansions = attached.expansions(&self.text.tokenizer, self.vocab_size);
         let (tokens, placeholders) =
-            self.text.chat.encode(chat, &prompt, &self.text.tokenizer, &expansions)?;
+            self.text.chat.encode(chat, &prompt, &self.tokenizer(must_fit), &expansions)?;
         let outline = attached.outline(&placeholders);
         Ok(Rendered { text: prompt.text, tokens, outline })
     }
 
-    /// Tokenizing a huge text is slow, so its start is tried first.
+    /// For a prompt that `must_fit`, the tokenizer fails soon after it has filled the context.
+    fn tokenizer(&self, must_fit: bool) -> Tokenizer {
+        let tokenizer = &self.text.tokenizer;
+        if must_fit { tokenizer.for_context(self.context_length) } else { tokenizer.clone() }
+    }
+
+    /// Tries the start of a huge text first, so that even one that is beyond the tokenizer's limit is called too long.
     fn refuse_far_too_long(&self, text: &str) -> Result<()> {
         let context = self.context_length;
         let len = context.saturating_mul(GENEROUS_TOKEN_BYTES).max(1 << 16);

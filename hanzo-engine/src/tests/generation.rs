@@ -110,6 +110,10 @@ fn the_context_limits_the_prompt_and_the_output() {
         (7, FinishReason::Length)
     );
     assert_fails(send(40), "the prompt is too long: it has 40 tokens");
+    // Tokenizing stops before the end of these.
+    let long = "a ".repeat(50_000);
+    assert_fails(model.send_completion_request(long.as_str()), "it has over");
+    assert_fails(model.chat(long), "it has over");
     assert_fails(
         model.send_completion_request("a".repeat(50 << 20)),
         "the prompt is too long: it has over 65536 tokens",
