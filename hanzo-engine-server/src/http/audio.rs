@@ -34,7 +34,7 @@ async fn write_down(app: &App, request: Request, translates: bool) -> Result<Res
     let (bytes, share) = receive(request, app).await?;
     let request = match form_type {
         Some(form_type) => AudioTranscriptionRequest::from_form(parts_of(form_type, bytes).await?)?,
-        None => tokio::task::spawn_blocking(move || parse(&bytes)).await??,
+        None => hanzo_engine::preprocess(move || parse(&bytes)).await??,
     };
     let (_, model) = app.suited_model(request.model(), ModelKind::transcribes)?;
     let _place = app.admission.admit_job(share)?;

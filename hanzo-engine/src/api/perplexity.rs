@@ -6,7 +6,7 @@ use serde::Serialize;
 
 use super::{Model, in_background};
 use crate::request::Observer;
-use crate::{CompletionRequest, Error, Result};
+use crate::{CompletionRequest, Error, Result, preprocess};
 
 /// A text to score as llama-perplexity does: it is cut into chunks, and the second half of each is predicted.
 #[derive(Clone, Debug)]
@@ -78,13 +78,13 @@ impl Model {
             ));
         }
         let tokenizer = self.tokenizer().clone();
-        let tokens = in_background(move || {
+        let tokens = preprocess(move || -> Result<_> {
             let mut tokens = tokenizer
                 .encode_plain(&text[..text.floor_char_boundary(max_chunks.saturating_mul(64 * len))])?;
             tokenizer.ensure_start(&mut tokens);
             Ok(tokens)
         });
-        let (tokens, mut totals) = (tokens.await?, Totals::default());
+        let (tokens, mut totals) = (tokens.await??, Totals::default());
         if tokens.len() < len {
             return Err(Error::argument(
                 "text",

@@ -141,7 +141,7 @@ impl FromStr for Topology {
             return Err(invalid("it is over the limit of 1 MiB"));
         }
         let first = text
-            .lines()
+            .split(['\n', '\r'])
             .map(str::trim)
             .find(|line| !line.is_empty() && !line.starts_with('#'))
             .unwrap_or("[");
