@@ -58,6 +58,7 @@ fn configure(config: &Value) -> Result<Assemble> {
 }
 
 /// Experts are saved either as codes and scales or as transposed floats, and their gate and up rows alternate.
+/// MLX splits gate from up, and transposes nothing. The matrices are square, so their shapes would not show a mistake.
 fn adapt(tensors: Tensors) -> Result<Tensors> {
     let parts = [
         (".router.", ".gate."),
@@ -66,11 +67,13 @@ fn adapt(tensors: Tensors) -> Result<Tensors> {
         ("_proj_scales", "_proj.scales"),
     ];
     let (mut stored, mut adapted) = (replacing(tensors, &parts), Tensors::new());
+    let is_transposed = stored.keys().any(|name| name.contains(".experts.gate_up_proj"));
     while let Some((name, mut tensor)) = stored.pop_last() {
         if let Some(layer) = name.strip_suffix(".weight").filter(|_| name.contains(".experts.")) {
             tensor = match stored.remove(&format!("{layer}.scales")) {
                 Some(scales) => with_mxfp4_scales(tensor, scales)?,
-                None => tensor.transposed(),
+                None if is_transposed => tensor.transposed(),
+                None => tensor,
             };
         }
         if let Some(&rows) = tensor

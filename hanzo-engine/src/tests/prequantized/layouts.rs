@@ -114,6 +114,41 @@ fn mlx_conversions_of_gated_delta_net_match_transformers() {
     }
 }
 
+#[test]
+fn mlx_conversions_of_gpt_oss_match_transformers() {
+    /// Every `step`th output from `first` on, of experts whose outputs are their last dimension, as `[experts, outputs, inputs]`.
+    fn outputs(
+        (shape, values): &(Vec<usize>, Vec<f32>),
+        first: usize,
+        step: usize,
+    ) -> (Vec<usize>, Vec<f32>) {
+        let width = shape[shape.len() - 1];
+        let mut taken = Vec::new();
+        for expert in values.chunks(values.len() / shape[0]) {
+            for output in (first..width).step_by(step) {
+                taken.extend(expert[output..].iter().step_by(width));
+            }
+        }
+        ([&[shape[0], width / step], &shape[1..shape.len() - 1]].concat(), taken)
+    }
+    let tiny = Tiny::named("gpt_oss");
+    let folder = rewritten(&tiny, |tensors| {
+        for (name, tensor) in std::mem::take(tensors) {
+            let Some((block, layer)) = name.split_once(".experts.") else {
+                tensors.insert(name, tensor);
+                continue;
+            };
+            let kind = if layer.ends_with("bias") { "bias" } else { "weight" };
+            let is_down = layer.starts_with("down");
+            let parts: &[_] = if is_down { &[("down", 0, 1)] } else { &[("gate", 0, 2), ("up", 1, 2)] };
+            for &(part, first, step) in parts {
+                tensors.insert(format!("{block}.experts.{part}_proj.{kind}"), outputs(&tensor, first, step));
+            }
+        }
+    });
+    assert_matches(&tiny, exact(&folder), FULL_PRECISION);
+}
+
 #[cfg(feature = "vision")]
 #[test]
 fn kernels_with_their_channels_last_match_transformers() {
