@@ -27,11 +27,12 @@ const GAUGES: [(&str, &str, Reading); 5] = [
     ("cache_allocated_bytes", "The size that the cache has grown to", |stats| stats.cache_allocated_bytes),
     ("cache_limit_bytes", "The size that the cache may grow to", |stats| stats.cache_limit_bytes),
 ];
-const COUNTERS: [(&str, &str, Reading); 5] = [
+const COUNTERS: [(&str, &str, Reading); 6] = [
     ("computed_tokens", "Tokens put through the model", |stats| stats.computed_tokens),
     ("generated_tokens", "Tokens generated", |stats| stats.generated_tokens),
     ("guessed_tokens", "Tokens guessed ahead and checked", |stats| stats.guessed_tokens),
     ("accepted_guesses", "Guesses that were right", |stats| stats.accepted_guesses),
+    ("preemptions", "Answers put back in the queue, to be computed again", |stats| stats.preemptions),
     ("encoded_tiles", "Tiles of images put through the encoder", |stats| stats.encoded_tiles),
 ];
 
