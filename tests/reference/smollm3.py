@@ -64,7 +64,9 @@ def check_logprobs(engine: Path) -> bool:
     """Both sides answer greedily in F32, from the prompt that each renders for itself."""
     with serving(engine, "--dtype=f32") as url:
         response = chat(url, QUESTION, enable_thinking=False, max_tokens=6, logprobs=True, top_logprobs=5)
-    ours = [[top["logprob"] for top in entry["top_logprobs"]] for entry in response["choices"][0]["logprobs"]["content"]]
+    ours = [
+        [top["logprob"] for top in entry["top_logprobs"]] for entry in response["choices"][0]["logprobs"]["content"]
+    ]
 
     tokenizer = AutoTokenizer.from_pretrained(MODEL)
     prompt = tokenizer.apply_chat_template(
