@@ -67,7 +67,7 @@ fn adapt(tensors: Tensors) -> Result<Tensors> {
         ("_proj_scales", "_proj.scales"),
     ];
     let (mut stored, mut adapted) = (replacing(tensors, &parts), Tensors::new());
-    let is_transposed = stored.keys().any(|name| name.contains(".experts.gate_up_proj"));
+    let is_transposed = stored.keys().any(|name| name.contains("gate_up_proj"));
     while let Some((name, mut tensor)) = stored.pop_last() {
         if let Some(layer) = name.strip_suffix(".weight").filter(|_| name.contains(".experts.")) {
             tensor = match stored.remove(&format!("{layer}.scales")) {
