@@ -121,6 +121,24 @@ fn random_text(fragments: &[&str], count: usize) -> String {
 }
 
 #[test]
+fn a_unigram_model_keeps_a_quoted_control_token_as_text() {
+    let vocab = json!([["<unk>", 0.0], ["</s>", 0.0], ["<", -1.0], ["/", -1.0], ["s", -1.0], [">", -1.0]]);
+    let control = |id, text| {
+        json!({
+            "id": id, "content": text, "special": true,
+            "single_word": false, "lstrip": false, "rstrip": false, "normalized": false,
+        })
+    };
+    let tokenizer = ours(&json!({
+        "added_tokens": [control(0, "<unk>"), control(1, "</s>")],
+        "decoder": {"type": "Metaspace", "replacement": "▁", "prepend_scheme": "never"},
+        "model": {"type": "Unigram", "unk_id": 0, "vocab": vocab},
+    }));
+    assert_eq!(tokenizer.encode("s</s>é", false).unwrap(), [4, 1, 0]);
+    assert_eq!(tokenizer.encode_plain("s</s>é").unwrap(), [4, 2, 3, 4, 5, 0]);
+}
+
+#[test]
 fn long_texts_get_the_ids_of_the_tokenizers_crate() {
     let run = "a".repeat(20_001);
     let texts = [

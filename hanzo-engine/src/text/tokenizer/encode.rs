@@ -5,7 +5,7 @@
 
 use std::borrow::Cow;
 
-use tokenizers::{Model as _, ModelWrapper};
+use tokenizers::{Model as _, ModelWrapper, Token};
 
 use super::added::{Segment, Span};
 use super::{DummyPrefix, Inner, Spelling, Stage, failed, sentencepiece};
@@ -150,7 +150,16 @@ impl Inner {
         let model = self.parts.library.get_model();
         let Some(scores) = &self.parts.scores else {
             for token in model.tokenize(word).map_err(failed)? {
-                emit(token.id, token.offsets.0);
+                if !self.quotes_control_token(&token) {
+                    emit(token.id, token.offsets.0);
+                    continue;
+                }
+                let (first, rest) = token.value.split_at(token.value.ceil_char_boundary(1));
+                for (part, start) in [(first, token.offsets.0), (rest, token.offsets.0 + first.len())] {
+                    for piece in model.tokenize(part).map_err(failed)? {
+                        emit(piece.id, start + piece.offsets.0);
+                    }
+                }
             }
             return Ok(());
         };
@@ -165,6 +174,15 @@ impl Inner {
             sentencepiece::encode(word, id_of, scores, model.token_to_id("<unk>"), emit);
         }
         Ok(())
+    }
+
+    /// A Unigram vocabulary has the control tokens among its pieces, so text that only quotes one is matched to it.
+    fn quotes_control_token(&self, token: &Token) -> bool {
+        let model = self.parts.library.get_model();
+        matches!(model, ModelWrapper::Unigram(_))
+            && self.pieces.is_control(token.id)
+            // An unknown character gets the id of `<unk>` without being that text.
+            && model.token_to_id(&token.value) == Some(token.id)
     }
 
     /// A BPE model with no unknown token skips the characters that it lacks, and its offsets leave them out.
