@@ -16,10 +16,6 @@ use crate::simd::{Simd, enable, unroll};
 const TILE: usize = 4;
 const WIDE_TILE: usize = 8;
 
-const fn tile_tokens<S: Simd>() -> usize {
-    if S::TILES_TOKENS { TILE } else { 1 }
-}
-
 /// Some consecutive tokens of a quantized input.
 #[derive(Clone, Copy)]
 pub(super) struct Tokens<'a> {
@@ -47,10 +43,10 @@ pub(super) fn multiply<S: Simd, Q: Quantized>(
     (x, count): (Tokens, usize),
     out: &Outputs,
 ) {
-    if count > tile_tokens::<S>() {
+    if count > TILE {
         enable!(s, many_tokens::<S, Q>(s, panel, x, count, out));
     } else {
-        with_count!(count, N <= tile_tokens::<S>() => enable!(s, few_tokens::<S, Q, N>(s, panel, x, out)));
+        with_count!(count, N <= TILE => enable!(s, few_tokens::<S, Q, N>(s, panel, x, out)));
     }
 }
 
@@ -75,10 +71,6 @@ fn many_tokens<S: Simd, Q: Quantized>(s: S, (panel, table): Panel, x: Tokens, co
         operands.fill(s, Packed(packed, table, PhantomData));
         let mut weights = Block { packed, table, operands: &operands, prefetches: true };
         let mut rest = (x.block::<S, Q>(block, count), &mut sums[..count]);
-        if const { !S::TILES_TOKENS } {
-            Tile::<S, Q, 1>::add_all(s, &mut weights, rest);
-            continue;
-        }
         if const { S::REGISTERS >= 3 * WIDE_TILE } {
             rest = Tile::<S, Q, WIDE_TILE>::add_all(s, &mut weights, rest);
         }

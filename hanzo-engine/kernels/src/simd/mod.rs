@@ -165,8 +165,6 @@ pub(crate) trait Simd: Copy + Sync {
     type Int: Pod;
     /// How many vectors fit in the registers.
     const REGISTERS: usize;
-    /// Whether integer matmuls take several tokens at once. That needs a copy of each format's kernel for each count.
-    const TILES_TOKENS: bool = true;
     /// Whether [`dot_bytes`](Self::dot_bytes) sums a lane's four products into 32 bits. Otherwise each
     /// half sums its two, which must fit in 16.
     const DOTS_QUADS: bool;

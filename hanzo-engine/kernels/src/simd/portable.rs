@@ -28,8 +28,6 @@ impl Simd for Portable {
     type Float = Floats;
     type Int = Words;
     const REGISTERS: usize = 8;
-    /// One token's sums fill the registers of a narrow vector unit, and the compiler is slow to vectorize more.
-    const TILES_TOKENS: bool = false;
     const DOTS_QUADS: bool = false;
 
     #[inline(never)]
