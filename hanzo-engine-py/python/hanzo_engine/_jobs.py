@@ -159,7 +159,8 @@ def image_job(prompt: str, options: Mapping[str, Any]) -> Job:
     def read(response: str) -> list[GeneratedImage]:
         return [GeneratedImage(base64.b64decode(each["png"]), each["seed"]) for each in json.loads(response)["images"]]
 
-    return Job("draw", {**options, "prompt": prompt, "size": size}, read)
+    others = {name: value for name, value in options.items() if name not in ("width", "height")}
+    return Job("draw", {**others, "prompt": prompt, "size": size}, read)
 
 
 def note_step(bar: Any, item: str) -> None:
