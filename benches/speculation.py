@@ -7,7 +7,7 @@ from pathlib import Path
 
 from hanzo_engine import Runner
 
-SOURCE = (Path(__file__).parent.parent / "hanzo-engine/src/sample/candidates.rs").read_text()[:1300]
+SOURCE = (Path(__file__).parent.parent / "hanzo-engine/crates/sampler/src/candidates.rs").read_text()[:1300]
 TASKS = {
     "Rewriting a file": f"Rewrite this file exactly, with `STRIDE` renamed to `STEP`:\n```rust\n{SOURCE}\n```",
     "Writing code": "Write a Python class for a binary search tree, with insert, search and delete.",

@@ -13,16 +13,16 @@ use pyo3::prelude::*;
 
 use crate::errors::{contain, from_loading, from_request};
 use crate::jobs;
-use crate::owned::Owned;
+use crate::owned::ProcessLocal;
 use crate::task::Task;
 use crate::toolbox::Toolbox;
 
 #[pyclass(frozen, module = "hanzo_engine._native")]
-pub(crate) struct Model(Owned<hanzo_engine::Model>);
+pub(crate) struct Model(ProcessLocal<hanzo_engine::Model>);
 
 impl Model {
     pub fn new(model: hanzo_engine::Model) -> Self {
-        Self(Owned::new(model))
+        Self(ProcessLocal::new(model))
     }
 
     /// Works without the GIL, and without keeping other threads from the model.

@@ -8,12 +8,12 @@ use crate::errors::{ClosedError, contain};
 
 /// A forked child has none of the engine's threads, and its locks may be stuck. So there the value is
 /// never used, and never dropped.
-pub(crate) struct Owned<T> {
+pub(crate) struct ProcessLocal<T> {
     process: u32,
     value: Mutex<Option<T>>,
 }
 
-impl<T> Owned<T> {
+impl<T> ProcessLocal<T> {
     pub fn new(value: T) -> Self {
         Self { process: std::process::id(), value: Mutex::new(Some(value)) }
     }
@@ -37,7 +37,7 @@ impl<T> Owned<T> {
     }
 }
 
-impl<T> Drop for Owned<T> {
+impl<T> Drop for ProcessLocal<T> {
     fn drop(&mut self) {
         if self.process != std::process::id() {
             std::mem::forget(self.value.get_mut().unwrap_or_else(PoisonError::into_inner).take());

@@ -8,7 +8,7 @@ use futures_util::stream::BoxStream;
 use futures_util::{Stream, StreamExt};
 use pyo3::prelude::*;
 
-use crate::owned::Owned;
+use crate::owned::ProcessLocal;
 
 /// Collects the tickets of the tasks that can go on.
 #[pyclass(frozen, module = "hanzo_engine._native")]
@@ -48,7 +48,7 @@ impl Doorbell {
 
 /// A stream of strings.
 #[pyclass(frozen, weakref, module = "hanzo_engine._native")]
-pub(crate) struct Task(Owned<Polled>);
+pub(crate) struct Task(ProcessLocal<Polled>);
 
 struct Polled {
     items: BoxStream<'static, PyResult<String>>,
@@ -64,7 +64,7 @@ impl Drop for Polled {
 
 impl Task {
     pub fn new(items: impl Stream<Item = PyResult<String>> + Send + 'static) -> Self {
-        Self(Owned::new(Polled { items: items.fuse().boxed(), waker: Waker::noop().clone() }))
+        Self(ProcessLocal::new(Polled { items: items.fuse().boxed(), waker: Waker::noop().clone() }))
     }
 }
 

@@ -24,99 +24,50 @@
 //! particular async runtime is needed, and an idle model uses no CPU. On the CPU, a request gives the same bits
 //! alone or among others, and whether or not its prompt was cached.
 
-// Each group of modules imports only from the groups above it.
-mod budget;
-mod cancel;
-mod device;
-mod error;
-#[cfg(feature = "http")]
-mod http;
-mod kind;
-mod machine;
-mod monitor;
-mod picture;
-mod preprocess;
-mod request;
-mod response;
-mod step;
-
-mod format;
-mod media;
-mod schedule;
-mod text;
-
-mod agent;
-mod cluster;
-mod grammar;
-
-mod sample;
-
-mod backend;
-
-mod cache;
-mod weights;
-
-mod nn;
-
-mod models;
-
-mod runner;
-
-mod speculate;
-
-mod engine;
-
-mod api;
-
-#[cfg(feature = "openai")]
-pub mod openai;
-
-#[cfg(feature = "openai")]
-pub mod anthropic;
-
-#[cfg(test)]
-mod tests;
-
 #[cfg(feature = "mcp")]
-pub use agent::McpClientConfig;
-#[cfg(feature = "hub")]
-pub use api::HubAccount;
-pub use api::{
-    BlockingModel, BlockingStream, Builder, Divergence, EmbeddingModelBuilder, GateExamples,
-    GgufModelBuilder, Model, ModelBuilder, ModelRegistry, Perplexity, PerplexityRequest, Stream, SystemInfo,
-    TextModelBuilder, VisionModelBuilder, expects,
+pub use hanzo_engine_agent::McpClientConfig;
+pub use hanzo_engine_agent::{SearchResult, ToolError, Toolbox, WebSearch, WebSearchOptions};
+pub use hanzo_engine_backend::distributed::{Cluster, Split};
+pub use hanzo_engine_backend::{GpuInfo, KernelCheck};
+#[cfg(feature = "diffusion")]
+pub use hanzo_engine_core::ImageRequest;
+pub use hanzo_engine_core::preprocess::preprocess;
+pub use hanzo_engine_core::{
+    AudioInput, CalledFunction, Citation, ClassificationRequest, Constraint, Delta, Device, EmbeddingRequest,
+    EmbeddingRequestBuilder, Error, FinishReason, Image, LogitsProcessor, Logprob, Message, ModelKind,
+    ModelStats, ReasoningEffort, RerankRequest, Result, Source, TextMessageRole, TextMessages, TokenLogprobs,
+    Tool, ToolCallDelta, ToolCallResponse, ToolChoice, ToolRun, Usage, VisionMessages,
 };
-pub use cluster::{Cluster, Split};
-pub use device::{Device, GpuInfo, KernelCheck};
-pub use error::{Error, Result};
-pub use format::{CachedModel, HubCache, TokenSource, read_gguf_metadata};
+#[cfg(feature = "audio")]
+pub use hanzo_engine_core::{SpeechRequest, TranscriptionRequest};
+pub use hanzo_engine_formats::{CachedModel, HubCache, TokenSource, read_gguf_metadata};
+#[cfg(feature = "diffusion")]
+pub use hanzo_engine_frontend::DiffusionModelBuilder;
+#[cfg(feature = "hub")]
+pub use hanzo_engine_frontend::HubAccount;
+#[cfg(feature = "audio")]
+pub use hanzo_engine_frontend::SpeechModelBuilder;
+/// The table of load options, from which the command and the Python package take theirs. It has no stable API.
+#[doc(hidden)]
+pub use hanzo_engine_frontend::config;
+pub use hanzo_engine_frontend::{
+    BlockingModel, BlockingStream, Builder, ChatCompletionChunkResponse, ChatCompletionResponse, Choice,
+    ChunkChoice, ClassificationResponse, CompletionChoice, CompletionChunkChoice, CompletionChunkResponse,
+    CompletionRequest, CompletionResponse, Divergence, EmbeddingModelBuilder, EmbeddingResponse,
+    GateExamples, GgufModelBuilder, InputUsage, LabelScore, Model, ModelBuilder, ModelInfo, ModelRegistry,
+    Perplexity, PerplexityRequest, Prompt, Ranking, Request, RequestBuilder, RerankResponse, Response,
+    ResponseMessage, Speculation, StopTokens, Stream, SystemInfo, TextModelBuilder, VisionModelBuilder,
+    expects,
+};
+pub use hanzo_engine_layers::weights::lora::AnyMoeGate;
+pub use hanzo_engine_layers::weights::{IsqBits, IsqType, ModelDType, PagedCacheType, Topology};
+#[cfg(feature = "diffusion")]
+pub use hanzo_engine_media::GeneratedImage;
+#[cfg(feature = "audio")]
+pub use hanzo_engine_media::{Segment, Speech, Transcription, Word};
+#[cfg(feature = "openai")]
+pub use hanzo_engine_protocol::{anthropic, openai};
+pub use hanzo_engine_text::Tokenizer;
 /// The crate that `DynamicImage` is from.
 #[cfg(feature = "vision")]
 pub use image;
-pub use kind::ModelKind;
-pub use preprocess::preprocess;
-pub use request::{
-    AudioInput, ClassificationRequest, CompletionRequest, Constraint, EmbeddingRequest,
-    EmbeddingRequestBuilder, Image, LogitsProcessor, Message, Prompt, ReasoningEffort, Request,
-    RequestBuilder, RerankRequest, SearchResult, StopTokens, TextMessageRole, TextMessages, Tool, ToolChoice,
-    ToolError, Toolbox, VisionMessages, WebSearch, WebSearchOptions,
-};
-pub use response::{
-    CalledFunction, ChatCompletionChunkResponse, ChatCompletionResponse, Choice, ChunkChoice, Citation,
-    ClassificationResponse, CompletionChoice, CompletionChunkChoice, CompletionChunkResponse,
-    CompletionResponse, Delta, EmbeddingResponse, FinishReason, InputUsage, LabelScore, Logprob, ModelStats,
-    Ranking, RerankResponse, Response, ResponseMessage, Source, TokenLogprobs, ToolCallDelta,
-    ToolCallResponse, ToolRun, Usage,
-};
-pub use runner::{ModelInfo, Speculation};
-pub use text::Tokenizer;
-pub use weights::adapt::AnyMoeGate;
-pub use weights::{IsqBits, IsqType, ModelDType, PagedCacheType, Topology};
-#[cfg(feature = "diffusion")]
-pub use {api::DiffusionModelBuilder, request::ImageRequest, response::GeneratedImage};
-#[cfg(feature = "audio")]
-pub use {
-    api::SpeechModelBuilder,
-    request::{SpeechRequest, TranscriptionRequest},
-    response::{Segment, Speech, Transcription, Word},
-};

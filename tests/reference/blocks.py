@@ -49,4 +49,4 @@ def lattice(name: str) -> bytes:
 
 if __name__ == "__main__":
     save("blocks", {"weights": WEIGHTS, "types": [describe(name) for name in [*TYPES, *LATTICES, *NEWER]]})
-    (EXPECTED / "../../hanzo-engine/kernels/src/quant/lattices.bin").write_bytes(b"".join(map(lattice, LATTICES)))
+    (EXPECTED / "../../hanzo-engine/crates/cpu/src/quant/lattices.bin").write_bytes(b"".join(map(lattice, LATTICES)))

@@ -10,7 +10,7 @@ from typing import Any
 from typing_extensions import Unpack
 
 from . import _native
-from ._loading import Loading, LoadOptions, Source, StrPath, native_options
+from ._loading import Loading, LoadOptions, Source, StrPath, model_id_of
 from ._options import (
     ChatOptions,
     Conversation,
@@ -37,14 +37,14 @@ Examples = StrPath | Iterable[tuple[str, str | int]]
 
 class BaseRunner:
     def __init__(self, which: Source, **options: Unpack[LoadOptions]) -> None:
-        fields = native_options(which, options)
-        self._name: str = fields["model_id"]
-        self._seed, self._progress = fields["seed"], fields["progress"]
+        self._loading = Loading(which, options)
+        self._name = model_id_of(which)
+        self._seed = options.get("seed")
+        self._progress = options.get("progress")
         # Enough in hand to keep every step full, without a whole data set's worth waiting in the engine.
-        self._batch_window: int = 2 * (fields["max_seqs"] or 32)
+        self._batch_window: int = 2 * (options.get("max_seqs") or 32)
         self._tasks: weakref.WeakSet[_native.Task] = weakref.WeakSet()
         self._loaded: _native.Model | None = None
-        self._loading = Loading(fields)
 
     def __repr__(self) -> str:
         return f"{type(self).__name__}({self._name!r})"

@@ -6,7 +6,7 @@ import pydantic
 from typing_extensions import Unpack
 
 from . import _native
-from ._loading import LoadOptions, Source, StrPath, native_options
+from ._loading import LoadOptions, Source, StrPath, native_source
 from ._waiting import items
 
 
@@ -32,10 +32,10 @@ class Perplexity(pydantic.BaseModel):
 
 def quantize(which: Source, output: StrPath, **options: Unpack[LoadOptions]) -> None:
     """Writes a model, quantized as `Runner` would load it, to a `.uqff` or `.gguf` file, whole or not at all."""
-    (_written,) = items(_native.quantize(native_options(which, options), os.path.expanduser(output)))
+    (_written,) = items(_native.quantize(native_source(which, options), os.path.expanduser(output)))
 
 
 def propose_topology(which: Source, max_bytes: int, **options: Unpack[LoadOptions]) -> str:
     """The TOML of a topology with as many bits as fit, if the weights may take `max_bytes`."""
-    (text,) = items(_native.propose_topology(native_options(which, options), max(max_bytes, 0)))
+    (text,) = items(_native.propose_topology(native_source(which, options), max(max_bytes, 0)))
     return text

@@ -1,13 +1,15 @@
 //! The groups of flags that commands share.
 
 use std::io::Read;
-use std::path::{Path, PathBuf};
+use std::path::Path;
 
 use anyhow::{Context, Result, bail, ensure};
-use hanzo_engine::{Device, ModelBuilder, PagedCacheType, Request, Speculation, StopTokens};
+use hanzo_engine::config::Spelling;
+use hanzo_engine::{ModelBuilder, Request, StopTokens};
 
-use super::weights::{AdapterArgs, QuantizationArgs};
-use crate::model_settings::{Bytes, DeviceLayers, ModelSettings, set};
+use super::option_flags::{All, OptionFlags, ReadingWeights, Running};
+use super::values::set;
+use crate::model_settings::ModelSettings;
 
 /// Which model.
 #[derive(clap::Args)]
@@ -19,12 +21,8 @@ pub struct ModelArgs {
     /// The same as MODEL
     #[arg(short, long, alias = "model-id")]
     model: Option<String>,
-    /// A branch, tag or commit of the Hub repository
-    #[arg(long)]
-    revision: Option<String>,
-    /// A tokenizer.json to use instead of the model's own
-    #[arg(long, value_name = "FILE")]
-    tokenizer_json: Option<String>,
+    #[command(flatten)]
+    options: OptionFlags<All>,
     /// Print no progress or status
     #[arg(short, long)]
     pub quiet: bool,
@@ -48,74 +46,12 @@ pub struct FileArgs {
 pub struct LoadArgs {
     #[command(flatten)]
     pub source: FileArgs,
-    /// Threads to compute with [default: the physical cores that this process may use]
-    #[arg(long)]
-    threads: Option<usize>,
-    /// The most tokens in a prompt and its answer [default: the model's own]
-    #[arg(long, value_name = "TOKENS")]
-    context_length: Option<usize>,
-    /// The most prompt tokens computed in one step [default on a CPU: 144, 432 with experts, fewer while answers stream, or 288 to embed or score]
-    #[arg(long, value_name = "TOKENS")]
-    prefill_chunk: Option<usize>,
-    /// How the next tokens are guessed, which changes only the speed: auto, ngram or off [default: auto]
-    #[arg(long, value_name = "MODE")]
-    speculative: Option<Speculation>,
-    /// A much smaller model with the same vocabulary, to guess with
-    #[arg(long, value_name = "MODEL")]
-    draft_model: Option<String>,
-    /// The most tokens guessed in a step [default: 16, or 4 with recurrent layers]
-    #[arg(long, value_name = "TOKENS")]
-    gamma: Option<usize>,
-    /// The file that has a GGUF model's image encoder [default: the mmproj file beside the model]
-    #[arg(long, value_name = "FILE")]
-    mmproj: Option<String>,
-    /// A model to take the tokenizer and chat template from, or for FLUX in a GGUF file all the other parts
-    #[arg(long, value_name = "MODEL")]
-    tok_model_id: Option<String>,
-    /// The codec of a model that speaks [default: the one that its files name]
-    #[arg(long, value_name = "MODEL")]
-    dac_model_id: Option<String>,
-    /// Scale images down until their longer side is about this long [default: as the model does]
-    #[arg(long, value_name = "PIXELS")]
-    max_edge: Option<u32>,
     #[command(flatten)]
-    quantization: QuantizationArgs,
+    weights: OptionFlags<ReadingWeights>,
     #[command(flatten)]
-    adapters: AdapterArgs,
-    #[command(flatten)]
-    devices: DeviceArgs,
-}
-
-/// Where the model and its cache go.
-#[derive(clap::Args)]
-#[command(next_help_heading = "Devices and memory")]
-struct DeviceArgs {
-    /// auto, cpu, cuda:N, wgpu:N or metal; `doctor` lists the GPUs [default: auto]
-    #[arg(long)]
-    device: Option<Device>,
-    /// Layers to put on the GPU, or -1 for all [default: as many as fit]
-    #[arg(long, value_name = "COUNT", allow_negative_numbers = true)]
-    n_gpu_layers: Option<i64>,
-    /// Layers for each device in turn, such as cuda:0=16,cuda:1=16; the CPU gets the rest
-    #[arg(long, value_name = "LIST")]
-    device_layers: Option<DeviceLayers>,
-    /// The most that the weights and the cache take of each GPU, such as 6GiB [default: 90% of what is free]
-    #[arg(long, value_name = "SIZE")]
-    gpu_memory: Option<Bytes>,
-    /// The size that the cache may grow to, such as 512MiB [default: most of what the weights leave]
-    #[arg(long, visible_alias = "paged-attn-gpu-memory", value_name = "SIZE")]
-    cache_size: Option<Bytes>,
-    /// auto (F16), or for a cache of half the size f8e4m3, or on the CPU the more accurate q8 [default: auto]
-    #[arg(long, value_name = "TYPE")]
-    paged_cache_type: Option<PagedCacheType>,
-    /// Keep long prompts' cache in this folder, so that it outlasts the process
-    #[arg(long, value_name = "FOLDER")]
-    prefix_cache_dir: Option<PathBuf>,
-    /// The most that the folder holds [default: 8GiB]
-    #[arg(long, value_name = "SIZE", requires = "prefix_cache_dir")]
-    prefix_cache_dir_size: Option<Bytes>,
+    running: OptionFlags<Running>,
     /// Use a paged cache, as is always done
-    #[arg(long)]
+    #[arg(long, help_heading = "Cache")]
     paged_attn: bool,
 }
 
@@ -126,8 +62,10 @@ impl ModelArgs {
             (None, Some(file)) => (file.clone(), None),
             (None, None) => bail!("name a model, for example: -m HuggingFaceTB/SmolLM2-360M-Instruct"),
         };
-        let (revision, tokenizer_json) = (self.revision.clone(), self.tokenizer_json.clone());
-        Ok(ModelSettings { model_id, file, revision, tokenizer_json, ..ModelSettings::default() })
+        let mut settings = ModelSettings::new(model_id, Spelling::Flag);
+        settings.options.set("file", file);
+        settings.options.extend(&self.options.settings);
+        Ok(settings)
     }
 
     pub fn builder_of(&self, settings: &ModelSettings) -> Result<ModelBuilder> {
@@ -151,32 +89,10 @@ impl FileArgs {
 
 impl LoadArgs {
     pub fn settings(&self) -> Result<ModelSettings> {
-        let Self { threads, context_length, prefill_chunk, speculative, gamma, max_edge, .. } = *self;
-        let (draft_model, source) =
-            (self.draft_model.clone(), self.adapters.apply(self.quantization.apply(self.source.settings()?)));
-        let DeviceArgs { device, n_gpu_layers, gpu_memory, cache_size, paged_cache_type: cache_type, .. } =
-            self.devices;
-        Ok(ModelSettings {
-            device,
-            n_gpu_layers,
-            gpu_memory,
-            cache_size,
-            cache_type,
-            device_layers: self.devices.device_layers.clone(),
-            prefix_cache_dir: self.devices.prefix_cache_dir.clone(),
-            prefix_cache_dir_size: self.devices.prefix_cache_dir_size,
-            threads,
-            context_length,
-            prefill_chunk,
-            speculative,
-            draft_model,
-            gamma,
-            max_edge,
-            mmproj: self.mmproj.clone(),
-            tok_model_id: self.tok_model_id.clone(),
-            dac_model_id: self.dac_model_id.clone(),
-            ..source
-        })
+        let mut settings = self.source.settings()?;
+        settings.options.extend(&self.weights.settings);
+        settings.options.extend(&self.running.settings);
+        Ok(settings)
     }
 
     pub fn builder(&self) -> Result<ModelBuilder> {

@@ -3,7 +3,7 @@
 use anyhow::Result;
 use hanzo_engine::{Cluster, ModelBuilder};
 
-use crate::model_settings::set;
+use crate::cli::values::set;
 
 /// On a rank that follows, this computes its share to the end, and there is then nothing for the command to do.
 pub fn lead_or_follow(builder: ModelBuilder) -> Result<Option<ModelBuilder>> {

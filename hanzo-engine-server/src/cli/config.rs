@@ -3,13 +3,14 @@
 use std::path::Path;
 
 use anyhow::{Context, Result, anyhow, bail, ensure};
-use hanzo_engine::PagedCacheType;
+use hanzo_engine::config::ValueKind;
 use serde::Deserialize;
+use serde_json::json;
 
 use super::args::read_input;
 use super::commands::serve::ServerSettings;
 use super::tools::ToolSettings;
-use crate::model_settings::{ModelSettings, parsed};
+use crate::model_settings::ModelSettings;
 
 pub(super) const VERSION: u32 = 1;
 const MAX_MIB: u64 = 1;
@@ -38,8 +39,7 @@ pub(super) struct Config {
 struct PagedAttention {
     gpu_mem_fraction: Option<f64>,
     block_size: Option<usize>,
-    #[serde(deserialize_with = "parsed")]
-    cache_type: Option<PagedCacheType>,
+    cache_type: Option<String>,
 }
 
 /// Another way to write these keys of the first model.
@@ -54,19 +54,20 @@ impl Config {
     pub fn read(path: &Path) -> Result<Self> {
         let mut config =
             Self::parse(&read_input(path, MAX_MIB)?).with_context(|| format!("in {}", path.display()))?;
+        let folder = path.parent().unwrap_or(path);
         for model in &mut config.models {
             // Named before its path changes.
             model.name = Some(model.name().into());
-            for own in model.paths() {
-                let beside = path.with_file_name(&*own);
-                if !own.is_empty() && beside.exists() {
-                    *own = beside.display().to_string();
-                }
-            }
+            resolve_if_beside(path, &mut model.model_id);
+            model.options.visit_paths(|option, named| match option.value {
+                ValueKind::OutputPath(_) => *named = folder.join(&*named).display().to_string(),
+                // This one is relative to the model.
+                _ if option.name == "file" => {}
+                _ => resolve_if_beside(path, named),
+            });
         }
-        let caches = config.models.iter_mut().flat_map(|model| &mut model.prefix_cache_dir);
-        for own in caches.chain(&mut config.server.media_dirs).chain(&mut config.tools.mcp_client_config) {
-            *own = path.parent().unwrap_or(path).join(&*own);
+        for named in config.server.media_dirs.iter_mut().chain(&mut config.tools.mcp_client_config) {
+            *named = folder.join(&*named);
         }
         Ok(config)
     }
@@ -82,20 +83,37 @@ impl Config {
         })?;
         config.models.splice(..0, config.model.take());
         ensure!(!config.models.is_empty(), "there is no model; add a [model] table with a `model_id`");
+        let PagedAttention { gpu_mem_fraction, block_size, cache_type } = &config.paged_attention;
+        let shared = [
+            ("memory_fraction", json!(gpu_mem_fraction)),
+            ("block_size", json!(block_size)),
+            ("cache_type", json!(cache_type)),
+        ];
         for model in &mut config.models {
-            model.gpu_mem_fraction = model.gpu_mem_fraction.or(config.paged_attention.gpu_mem_fraction);
-            model.block_size = model.block_size.or(config.paged_attention.block_size);
-            model.cache_type = model.cache_type.or(config.paged_attention.cache_type);
+            for (option, value) in &shared {
+                if !model.has(option) {
+                    model.options.set(option, value.clone());
+                }
+            }
         }
         if let Some(Speculative { draft_model, gamma }) = config.speculative.take() {
             let first = &mut config.models[0];
             ensure!(
-                first.draft_model.is_none() && first.gamma.is_none(),
+                !first.has("draft_model") && !first.has("gamma"),
                 "give `draft_model` and `gamma` in [speculative] or in the model's table, not both"
             );
-            (first.draft_model, first.gamma) = (draft_model, gamma);
+            first.options.set("draft_model", draft_model);
+            first.options.set("gamma", gamma);
         }
         Ok(config)
+    }
+}
+
+/// Makes `name` a path beside the config file, if there is such a file. Otherwise it may be a Hub id, and is left alone.
+fn resolve_if_beside(config_file: &Path, name: &mut String) {
+    let beside = config_file.with_file_name(&*name);
+    if !name.is_empty() && beside.exists() {
+        *name = beside.display().to_string();
     }
 }
 

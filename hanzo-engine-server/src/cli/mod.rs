@@ -5,8 +5,9 @@ mod attachment;
 mod cluster;
 mod commands;
 mod config;
+mod option_flags;
 mod tools;
-mod weights;
+mod values;
 
 use std::ffi::OsString;
 use std::io::{ErrorKind, Write};

@@ -7,7 +7,7 @@ use anyhow::{Result, ensure};
 use hanzo_engine::{McpClientConfig, Toolbox, WebSearch};
 use serde::Deserialize;
 
-use crate::model_settings::{parsed, set};
+use crate::cli::values::{parsed, set};
 
 #[derive(clap::Args, Default, Deserialize)]
 #[command(next_help_heading = "Tools")]

@@ -13,7 +13,7 @@ use hanzo_engine::openai::ApiError;
 use subtle::ConstantTimeEq;
 use tower_http::cors::{AllowHeaders, AllowOrigin, CorsLayer};
 
-use super::{App, Refusal, Server, State};
+use super::{AppState, HttpError, Server, State};
 
 /// Proxies and tunnels add one of these, or one that starts with `x-forwarded-`.
 const PROXY_HEADERS: [&str; 6] =
@@ -24,10 +24,10 @@ const PROXY_HEADERS: [&str; 6] =
 /// That is one who has the API key. Where there is no key, it is a program on this machine that connects directly.
 pub(super) struct Operator;
 
-impl FromRequestParts<Arc<App>> for Operator {
-    type Rejection = Refusal;
+impl FromRequestParts<Arc<AppState>> for Operator {
+    type Rejection = HttpError;
 
-    async fn from_request_parts(request: &mut Parts, app: &Arc<App>) -> Result<Self, Refusal> {
+    async fn from_request_parts(request: &mut Parts, app: &Arc<AppState>) -> Result<Self, HttpError> {
         let server = &app.options;
         // `require_key` has already checked a key.
         if server.api_key.is_some() || !server.may_be_remote(request) {
@@ -35,7 +35,7 @@ impl FromRequestParts<Arc<App>> for Operator {
         }
         let rule = "models and adapters can be loaded and unloaded only with an API key, or directly on a loopback \
                     address with no proxy in front; start the server with --api-key";
-        Err(Refusal::new(StatusCode::FORBIDDEN, rule))
+        Err(HttpError::new(StatusCode::FORBIDDEN, rule))
     }
 }
 
@@ -54,7 +54,7 @@ pub(super) async fn require_key(app: State, request: Request, next: Next) -> Res
         StatusCode::UNAUTHORIZED,
         "send the API key as `Authorization: Bearer KEY` or in `x-api-key`",
     );
-    ([(header::WWW_AUTHENTICATE, "Bearer")], Refusal(error.with_code("invalid_api_key"))).into_response()
+    ([(header::WWW_AUTHENTICATE, "Bearer")], HttpError(error.with_code("invalid_api_key"))).into_response()
 }
 
 /// A page can send some requests to any address without asking, and can point its own name at this
@@ -72,7 +72,7 @@ pub(super) async fn refuse_foreign_pages(app: State, request: Request, next: Nex
         }
         _ => return next.run(request).await,
     };
-    Refusal::new(StatusCode::FORBIDDEN, refusal).into_response()
+    HttpError::new(StatusCode::FORBIDDEN, refusal).into_response()
 }
 
 impl Server {

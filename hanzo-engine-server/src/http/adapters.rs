@@ -8,7 +8,7 @@ use serde::Deserialize;
 use super::access::Operator;
 use super::body::Body;
 use super::models::{ModelEntry, Unloaded};
-use super::{App, Refusal, State};
+use super::{AppState, HttpError, State};
 
 #[derive(Deserialize, JsonSchema)]
 #[serde(deny_unknown_fields)]
@@ -28,7 +28,7 @@ pub(super) struct UnloadAdapter {
     model: Option<String>,
 }
 
-impl App {
+impl AppState {
     /// The first model with an adapter of this name, unless that is a model's own name.
     pub(super) fn owner_of(&self, adapter: &str) -> Option<(String, Model)> {
         let models = self.options.models.list();
@@ -37,7 +37,7 @@ impl App {
     }
 
     /// The model for a request's `model`, which may name an adapter, and whether it does.
-    pub(super) fn generator(&self, name: Option<&str>) -> Result<(String, Model, bool), Refusal> {
+    pub(super) fn generator(&self, name: Option<&str>) -> Result<(String, Model, bool), HttpError> {
         match name.and_then(|name| Some((name, self.owner_of(name)?))) {
             Some((name, (_, model))) => Ok((name.into(), model, true)),
             None => self.suited_model(name, ModelKind::generates).map(|(name, model)| (name, model, false)),
@@ -49,9 +49,9 @@ pub(super) async fn load(
     app: State,
     _: Operator,
     Body(request, _): Body<LoadAdapter>,
-) -> Result<Json<ModelEntry>, Refusal> {
+) -> Result<Json<ModelEntry>, HttpError> {
     let parent = app.suited_model(request.model.as_deref(), ModelKind::generates)?;
-    parent.1.load_adapter(&request.lora_name, request.lora_path).await.map_err(Refusal::from_loading)?;
+    parent.1.load_adapter(&request.lora_name, request.lora_path).await.map_err(HttpError::from_loading)?;
     tracing::info!("loaded the adapter {} in {}", request.lora_name, parent.0);
     Ok(Json(ModelEntry::of_adapter(request.lora_name, parent)))
 }
@@ -60,7 +60,7 @@ pub(super) async fn unload(
     app: State,
     _: Operator,
     Body(request, _): Body<UnloadAdapter>,
-) -> Result<Json<Unloaded>, Refusal> {
+) -> Result<Json<Unloaded>, HttpError> {
     let owner = app.owner_of(&request.lora_name).filter(|_| request.model.is_none());
     let (_, model) =
         owner.map_or_else(|| app.suited_model(request.model.as_deref(), ModelKind::generates), Ok)?;

@@ -6,7 +6,7 @@ use axum::http::StatusCode;
 use hanzo_engine::openai::ApiError;
 use tokio::sync::{OwnedSemaphorePermit, Semaphore};
 
-use super::Refusal;
+use super::HttpError;
 
 /// For all the bodies that are being read, parsed or run. The largest body that is allowed needs all of it.
 const MEMORY_BYTES: usize = 320 << 20;
@@ -45,7 +45,7 @@ impl Admission {
         MEMORY_BYTES - self.memory.available_permits()
     }
 
-    pub fn admit_answers(&self, count: usize) -> Result<OwnedSemaphorePermit, Refusal> {
+    pub fn admit_answers(&self, count: usize) -> Result<OwnedSemaphorePermit, HttpError> {
         if count > self.max_answers {
             let limit = format!("this server takes at most {} answers at once", self.max_answers);
             return Err(ApiError::invalid("n", limit).into());
@@ -54,21 +54,21 @@ impl Admission {
     }
 
     /// Takes over from the body's share of memory.
-    pub fn admit_job(&self, share: OwnedSemaphorePermit) -> Result<OwnedSemaphorePermit, Refusal> {
+    pub fn admit_job(&self, share: OwnedSemaphorePermit) -> Result<OwnedSemaphorePermit, HttpError> {
         take(&self.jobs, 1 + share.num_permits() / MEMORY_PER_JOB_PLACE)
     }
 
     /// A request's share of memory, which has a permit for each byte, and none yet.
-    pub fn empty_share(&self) -> Result<OwnedSemaphorePermit, Refusal> {
+    pub fn empty_share(&self) -> Result<OwnedSemaphorePermit, HttpError> {
         take(&self.memory, 0)
     }
 
     /// Adds `bytes` to a request's share of memory.
-    pub fn grow_share(&self, share: &mut OwnedSemaphorePermit, bytes: usize) -> Result<(), Refusal> {
+    pub fn grow_share(&self, share: &mut OwnedSemaphorePermit, bytes: usize) -> Result<(), HttpError> {
         if bytes > MEMORY_BYTES - share.num_permits() {
             let reason =
                 format!("the request would take over {} MiB of memory; split it", MEMORY_BYTES >> 20);
-            return Err(Refusal::new(StatusCode::PAYLOAD_TOO_LARGE, reason));
+            return Err(HttpError::new(StatusCode::PAYLOAD_TOO_LARGE, reason));
         }
         share.merge(take(&self.memory, bytes)?);
         Ok(())
@@ -79,13 +79,13 @@ impl Admission {
         &self,
         share: &mut OwnedSemaphorePermit,
         bytes: usize,
-    ) -> Result<(), Refusal> {
+    ) -> Result<(), HttpError> {
         self.grow_share(share, bytes.min(MEMORY_BYTES - share.num_permits()))
     }
 }
 
-fn take(semaphore: &Arc<Semaphore>, count: usize) -> Result<OwnedSemaphorePermit, Refusal> {
+fn take(semaphore: &Arc<Semaphore>, count: usize) -> Result<OwnedSemaphorePermit, HttpError> {
     let busy =
-        |_| Refusal::new(StatusCode::TOO_MANY_REQUESTS, "the server's queue is full; try again shortly");
+        |_| HttpError::new(StatusCode::TOO_MANY_REQUESTS, "the server's queue is full; try again shortly");
     Arc::clone(semaphore).try_acquire_many_owned(count as u32).map_err(busy)
 }

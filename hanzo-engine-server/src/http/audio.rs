@@ -7,28 +7,28 @@ use hanzo_engine::ModelKind;
 use hanzo_engine::openai::{AudioSpeechRequest, AudioTranscriptionRequest, Document, parse};
 
 use super::body::{Body, receive};
-use super::{App, Refusal, State};
+use super::{AppState, HttpError, State};
 
 const MAX_PARTS: usize = 64;
 
-pub(super) async fn transcribe(app: State, request: Request) -> Result<Response, Refusal> {
+pub(super) async fn transcribe(app: State, request: Request) -> Result<Response, HttpError> {
     write_down(&app, request, false).await
 }
 
-pub(super) async fn translate(app: State, request: Request) -> Result<Response, Refusal> {
+pub(super) async fn translate(app: State, request: Request) -> Result<Response, HttpError> {
     write_down(&app, request, true).await
 }
 
 pub(super) async fn speak(
     app: State,
     Body(request, share): Body<AudioSpeechRequest>,
-) -> Result<Response, Refusal> {
+) -> Result<Response, HttpError> {
     let (_, model) = app.suited_model(request.model(), |kind| kind == ModelKind::Speech)?;
     let _place = app.admission.admit_job(share)?;
     Ok(respond(request.send(&model).await?))
 }
 
-async fn write_down(app: &App, request: Request, translates: bool) -> Result<Response, Refusal> {
+async fn write_down(app: &AppState, request: Request, translates: bool) -> Result<Response, HttpError> {
     let is_form = |kind: &&HeaderValue| kind.as_bytes().to_ascii_lowercase().starts_with(b"multipart/");
     let form_type = request.headers().get(header::CONTENT_TYPE).filter(is_form).cloned();
     let (bytes, share) = receive(request, app).await?;
@@ -42,9 +42,9 @@ async fn write_down(app: &App, request: Request, translates: bool) -> Result<Res
     Ok(respond(request.send(&model).await?))
 }
 
-async fn parts_of(form_type: HeaderValue, bytes: Vec<u8>) -> Result<Vec<(String, Vec<u8>)>, Refusal> {
+async fn parts_of(form_type: HeaderValue, bytes: Vec<u8>) -> Result<Vec<(String, Vec<u8>)>, HttpError> {
     let bad = |reason: String| {
-        Refusal::new(StatusCode::BAD_REQUEST, format!("the form cannot be read: {reason:.300}"))
+        HttpError::new(StatusCode::BAD_REQUEST, format!("the form cannot be read: {reason:.300}"))
     };
     let mut request = Request::new(bytes.into());
     request.headers_mut().insert(header::CONTENT_TYPE, form_type);

@@ -14,7 +14,7 @@ use serde::Serialize;
 use serde::de::DeserializeOwned;
 use tokio::sync::OwnedSemaphorePermit;
 
-use super::{App, Refusal};
+use super::{AppState, HttpError};
 
 pub(super) const MAX_BYTES: usize = 64 << 20;
 /// A body's share of memory has room for it as it arrived, as it was parsed, and in the library's request.
@@ -25,10 +25,10 @@ const MAX_INLINE_BYTES: usize = 16 << 10;
 /// The parsed body, and its share of the memory for bodies. The content type is not looked at.
 pub(super) struct Body<T>(pub T, pub OwnedSemaphorePermit);
 
-impl<T: DeserializeOwned + Send + 'static> FromRequest<Arc<App>> for Body<T> {
-    type Rejection = Refusal;
+impl<T: DeserializeOwned + Send + 'static> FromRequest<Arc<AppState>> for Body<T> {
+    type Rejection = HttpError;
 
-    async fn from_request(request: Request, app: &Arc<App>) -> Result<Self, Refusal> {
+    async fn from_request(request: Request, app: &Arc<AppState>) -> Result<Self, HttpError> {
         let (bytes, mut share) = receive(request, app).await?;
         let is_small = bytes.len() <= MAX_INLINE_BYTES;
         let app = Arc::clone(app);
@@ -44,8 +44,8 @@ impl<T: DeserializeOwned + Send + 'static> FromRequest<Arc<App>> for Body<T> {
 pub(super) fn reserve_for_parsing(
     json: &[u8],
     share: &mut OwnedSemaphorePermit,
-    app: &App,
-) -> Result<(), Refusal> {
+    app: &AppState,
+) -> Result<(), HttpError> {
     let more = memory_needed(json)?.saturating_sub(share.num_permits());
     app.admission.grow_share(share, more)
 }
@@ -54,7 +54,7 @@ pub(super) fn reserve_for_parsing(
 pub(super) fn json_response(
     value: &impl Serialize,
     share: OwnedSemaphorePermit,
-) -> Result<Response, Refusal> {
+) -> Result<Response, HttpError> {
     struct Counted {
         json: Vec<u8>,
         _share: OwnedSemaphorePermit,
@@ -71,10 +71,13 @@ pub(super) fn json_response(
 }
 
 /// The bytes of a body, and its share of memory.
-pub(super) async fn receive(request: Request, app: &App) -> Result<(Vec<u8>, OwnedSemaphorePermit), Refusal> {
+pub(super) async fn receive(
+    request: Request,
+    app: &AppState,
+) -> Result<(Vec<u8>, OwnedSemaphorePermit), HttpError> {
     let (timeout, asks_first) = (app.options.request_timeout, request.headers().contains_key(header::EXPECT));
     let (declared, mut chunks) = (request.body().size_hint().lower(), request.into_body().into_data_stream());
-    let late = |_| Refusal::new(StatusCode::REQUEST_TIMEOUT, "the body did not arrive in time");
+    let late = |_| HttpError::new(StatusCode::REQUEST_TIMEOUT, "the body did not arrive in time");
     let outcome = tokio::time::timeout(timeout, read(&mut chunks, declared, app)).await.map_err(late)?;
     if outcome.is_err() && !asks_first {
         // Most clients read no response until they have sent everything, and would see only a reset.
@@ -86,17 +89,18 @@ pub(super) async fn receive(request: Request, app: &App) -> Result<(Vec<u8>, Own
 async fn read(
     chunks: &mut BodyDataStream,
     declared: u64,
-    app: &App,
-) -> Result<(Vec<u8>, OwnedSemaphorePermit), Refusal> {
+    app: &AppState,
+) -> Result<(Vec<u8>, OwnedSemaphorePermit), HttpError> {
     let too_large =
-        || Refusal::new(StatusCode::PAYLOAD_TOO_LARGE, format!("the body is over {} MiB", MAX_BYTES >> 20));
+        || HttpError::new(StatusCode::PAYLOAD_TOO_LARGE, format!("the body is over {} MiB", MAX_BYTES >> 20));
     if declared > MAX_BYTES as u64 {
         return Err(too_large());
     }
     let (mut bytes, mut share) = (Vec::new(), app.admission.empty_share()?);
     while let Some(chunk) = chunks.next().await {
-        let chunk = chunk
-            .map_err(|error| Refusal::new(StatusCode::BAD_REQUEST, format!("the body broke off: {error}")))?;
+        let chunk = chunk.map_err(|error| {
+            HttpError::new(StatusCode::BAD_REQUEST, format!("the body broke off: {error}"))
+        })?;
         if bytes.len() + chunk.len() > MAX_BYTES {
             return Err(too_large());
         }

@@ -36,7 +36,7 @@ pub(super) async fn serve(
             Ok((stream, _)) => {
                 // Each token is a small write that should leave at once.
                 let _ = stream.set_nodelay(true);
-                let stream = TokioIo::new(Impatient { stream, timeout, stalled: None });
+                let stream = TokioIo::new(WriteTimeoutStream { stream, timeout, stalled: None });
                 tokio::spawn(
                     connections
                         .watch(http.serve_connection(stream, TowerToHyperService::new(router.clone()))),
@@ -54,13 +54,13 @@ pub(super) async fn serve(
 }
 
 /// Gives up on a client that has stopped reading, which would otherwise keep its place for ever.
-struct Impatient {
+struct WriteTimeoutStream {
     stream: TcpStream,
     timeout: Duration,
     stalled: Option<Pin<Box<Sleep>>>,
 }
 
-impl AsyncRead for Impatient {
+impl AsyncRead for WriteTimeoutStream {
     fn poll_read(
         mut self: Pin<&mut Self>,
         context: &mut Context,
@@ -70,7 +70,7 @@ impl AsyncRead for Impatient {
     }
 }
 
-impl AsyncWrite for Impatient {
+impl AsyncWrite for WriteTimeoutStream {
     fn poll_write(self: Pin<&mut Self>, context: &mut Context, bytes: &[u8]) -> Poll<io::Result<usize>> {
         self.poll_write_vectored(context, &[IoSlice::new(bytes)])
     }

@@ -13,11 +13,11 @@ use schemars::generate::{SchemaGenerator, SchemaSettings};
 use serde_json::{Value, json};
 use utoipa_swagger_ui::Config;
 
-use super::{App, Refusal, adapters, messages, models, text};
+use super::{AppState, HttpError, adapters, messages, models, text};
 use crate::model_settings::ModelSettings;
 
 /// Links are relative, so that the router can be nested.
-pub(super) fn routes() -> Router<Arc<App>> {
+pub(super) fn routes() -> Router<Arc<AppState>> {
     Router::new()
         .route("/openapi.json", get(async || Json(specification())))
         .route("/docs", get(async || Redirect::temporary("docs/")))
@@ -30,7 +30,7 @@ fn asset(file: &str) -> Response {
     let config = Config::from("../openapi.json").validator_url("none").use_base_layout();
     match utoipa_swagger_ui::serve(file, Arc::new(config)) {
         Ok(Some(file)) => ([(header::CONTENT_TYPE, file.content_type)], file.bytes).into_response(),
-        _ => Refusal::new(StatusCode::NOT_FOUND, "there is no such file").into_response(),
+        _ => HttpError::new(StatusCode::NOT_FOUND, "there is no such file").into_response(),
     }
 }
 

@@ -10,9 +10,9 @@ use hanzo_engine::Error;
 use hanzo_engine::openai::ApiError;
 
 #[derive(Debug)]
-pub(super) struct Refusal(pub ApiError);
+pub(super) struct HttpError(pub ApiError);
 
-impl Refusal {
+impl HttpError {
     pub fn new(status: StatusCode, message: impl Display) -> Self {
         Self(ApiError::new(status, message))
     }
@@ -26,25 +26,25 @@ impl Refusal {
     }
 }
 
-impl From<ApiError> for Refusal {
+impl From<ApiError> for HttpError {
     fn from(error: ApiError) -> Self {
         Self(error)
     }
 }
 
-impl From<Error> for Refusal {
+impl From<Error> for HttpError {
     fn from(error: Error) -> Self {
         Self(error.into())
     }
 }
 
-impl From<tokio::task::JoinError> for Refusal {
+impl From<tokio::task::JoinError> for HttpError {
     fn from(error: tokio::task::JoinError) -> Self {
         Error::Internal(error.to_string()).into()
     }
 }
 
-impl IntoResponse for Refusal {
+impl IntoResponse for HttpError {
     fn into_response(self) -> Response {
         let status = StatusCode::from_u16(self.0.status()).unwrap_or(StatusCode::INTERNAL_SERVER_ERROR);
         if status == StatusCode::INTERNAL_SERVER_ERROR {
@@ -57,5 +57,5 @@ impl IntoResponse for Refusal {
 }
 
 pub(super) fn after_panic(_: Box<dyn Any + Send>) -> Response {
-    Refusal::from(Error::Internal("a handler panicked".into())).into_response()
+    HttpError::from(Error::Internal("a handler panicked".into())).into_response()
 }

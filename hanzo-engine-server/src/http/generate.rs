@@ -10,11 +10,11 @@ use hanzo_engine::{Error, Usage};
 use tokio::time::timeout;
 
 use super::body::Body;
-use super::{App, Refusal, State};
+use super::{AppState, HttpError, State};
 
 const DONE: &str = "[DONE]";
 
-pub(super) async fn chat(app: State, Body(request, share): Body<ChatRequest>) -> Result<Response, Refusal> {
+pub(super) async fn chat(app: State, Body(request, share): Body<ChatRequest>) -> Result<Response, HttpError> {
     let (name, model, is_adapter) = app.generator(request.model())?;
     let request = if is_adapter { request.with_default_adapter(&name) } else { request };
     let place = app.admission.admit_answers(request.answers()?)?;
@@ -28,7 +28,7 @@ pub(super) async fn chat(app: State, Body(request, share): Body<ChatRequest>) ->
 pub(super) async fn completions(
     app: State,
     Body(request, share): Body<TextRequest>,
-) -> Result<Response, Refusal> {
+) -> Result<Response, HttpError> {
     let (name, model, is_adapter) = app.generator(request.model())?;
     let request = if is_adapter { request.with_default_adapter(&name) } else { request };
     let place = app.admission.admit_answers(request.answers()?)?;
@@ -45,7 +45,7 @@ pub(super) async fn respond(
     reply: Reply,
     permits: impl Send + 'static,
     last: Option<&'static str>,
-) -> Result<Response, Refusal> {
+) -> Result<Response, HttpError> {
     let mut sending = Sending { app, model, reply, _permits: permits };
     if !sending.reply.is_streamed() {
         let (_, json) =
@@ -100,7 +100,7 @@ impl<Permits> Sending<Permits> {
     }
 }
 
-impl App {
+impl AppState {
     pub(super) fn record(&self, model: &str, usage: &Usage) {
         self.metrics.record(usage);
         let (prompt, cached, generated) = (usage.prompt_tokens, usage.cached_tokens, usage.completion_tokens);

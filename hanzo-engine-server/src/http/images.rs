@@ -12,16 +12,16 @@ use hanzo_engine::openai::ImagesRequest;
 
 use super::body::Body;
 use super::generate::respond;
-use super::{Refusal, State};
+use super::{HttpError, State};
 
 const KEPT_BYTES: usize = 128 << 20;
 const KEPT_IMAGES: usize = 4096;
 
 /// The latest images, oldest first.
 #[derive(Default)]
-pub(super) struct Gallery(Mutex<VecDeque<(String, Bytes)>>);
+pub(super) struct ImageStore(Mutex<VecDeque<(String, Bytes)>>);
 
-impl Gallery {
+impl ImageStore {
     fn add(&self, name: String, png: Vec<u8>) {
         let mut images = self.0.lock().unwrap_or_else(PoisonError::into_inner);
         images.push_back((name, png.into()));
@@ -43,7 +43,7 @@ pub(super) async fn generate(
     route: MatchedPath,
     headers: HeaderMap,
     Body(request, share): Body<ImagesRequest>,
-) -> Result<Response, Refusal> {
+) -> Result<Response, HttpError> {
     let (name, model) = app.suited_model(request.model(), |kind| kind == ModelKind::Diffusion)?;
     let (place, keeper) = (app.admission.admit_job(share)?, Arc::clone(&app));
     let folder = format!("{}{}files", origin(&headers), route.as_str().trim_end_matches("generations"));
@@ -55,9 +55,9 @@ pub(super) async fn generate(
     respond(app, name, request.send(&model)?, place, None).await
 }
 
-pub(super) async fn file(app: State, Path(name): Path<String>) -> Result<Response, Refusal> {
+pub(super) async fn file(app: State, Path(name): Path<String>) -> Result<Response, HttpError> {
     let gone = || {
-        Refusal::new(StatusCode::NOT_FOUND, "there is no such image; a restart and newer images drop them")
+        HttpError::new(StatusCode::NOT_FOUND, "there is no such image; a restart and newer images drop them")
     };
     Ok(([(header::CONTENT_TYPE, "image/png")], app.gallery.get(&name).ok_or_else(gone)?).into_response())
 }

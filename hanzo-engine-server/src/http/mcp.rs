@@ -18,12 +18,12 @@ use rmcp::transport::streamable_http_server::{StreamableHttpServerConfig, Stream
 use rmcp::{ErrorData, RoleServer, ServerHandler};
 use serde_json::{Map, Value, json};
 
-use super::{App, Refusal, State, body, read};
+use super::{AppState, HttpError, State, body, read};
 
 const MAX_BYTES: usize = 16 << 20;
 
 /// It keeps no sessions, so a client that goes away leaves nothing behind.
-pub(super) fn routes(app: &Arc<App>) -> Router<Arc<App>> {
+pub(super) fn routes(app: &Arc<AppState>) -> Router<Arc<AppState>> {
     let config = StreamableHttpServerConfig::default()
         .with_legacy_session_mode(false)
         .with_max_request_body_bytes(MAX_BYTES)
@@ -41,7 +41,7 @@ pub(super) fn routes(app: &Arc<App>) -> Router<Arc<App>> {
 }
 
 /// Reads a body as the other routes do, so that it counts against the same memory.
-async fn count_body(app: State, request: Request, next: Next) -> Result<Response, Refusal> {
+async fn count_body(app: State, request: Request, next: Next) -> Result<Response, HttpError> {
     let (mut parts, incoming) = request.into_parts();
     let (bytes, mut share) = body::receive(Request::from_parts(parts.clone(), incoming), &app).await?;
     body::reserve_for_parsing(&bytes, &mut share, &app)?;
@@ -50,7 +50,7 @@ async fn count_body(app: State, request: Request, next: Next) -> Result<Response
     Ok(next.run(Request::from_parts(parts, bytes.into())).await)
 }
 
-struct Tools(Arc<App>);
+struct Tools(Arc<AppState>);
 
 impl ServerHandler for Tools {
     fn get_info(&self) -> ServerConfig {
@@ -85,7 +85,7 @@ impl ServerHandler for Tools {
         };
         let outcome = outcome.ok_or_else(|| ErrorData::internal_error("it was cancelled", None))?;
         Ok(outcome
-            .unwrap_or_else(|Refusal(error)| {
+            .unwrap_or_else(|HttpError(error)| {
                 CallToolResult::error(vec![ContentBlock::text(error.to_string())])
             })
             .into())
@@ -93,7 +93,7 @@ impl ServerHandler for Tools {
 }
 
 impl Tools {
-    async fn chat(&self, mut arguments: Map<String, Value>) -> Result<CallToolResult, Refusal> {
+    async fn chat(&self, mut arguments: Map<String, Value>) -> Result<CallToolResult, HttpError> {
         if let Some(prompt) = arguments.remove("prompt").filter(|prompt| !prompt.is_null()) {
             let messages = arguments.entry("messages").or_insert(json!([])).as_array_mut();
             let messages = messages.ok_or_else(|| ApiError::invalid("messages", "it must be a list"))?;
@@ -111,7 +111,7 @@ impl Tools {
         Ok(CallToolResult::success(texts.map(ContentBlock::text).collect()))
     }
 
-    async fn embed(&self, arguments: Map<String, Value>) -> Result<CallToolResult, Refusal> {
+    async fn embed(&self, arguments: Map<String, Value>) -> Result<CallToolResult, HttpError> {
         let request: EmbeddingsRequest = parse(json!(arguments).to_string().as_bytes())?;
         let mut share = self.0.admission.empty_share()?;
         let response = json!(read::embed(&self.0, request, &mut share).await?);

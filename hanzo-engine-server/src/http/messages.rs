@@ -13,7 +13,7 @@ use serde::Serialize;
 
 use super::body::Body;
 use super::generate::respond;
-use super::{Refusal, State};
+use super::{HttpError, State};
 
 pub(super) const ROUTE: &str = "/v1/messages";
 
@@ -25,7 +25,7 @@ pub(super) struct TokenCount {
 pub(super) async fn create(
     app: State,
     Body(request, share): Body<MessagesRequest>,
-) -> Result<Response, Refusal> {
+) -> Result<Response, HttpError> {
     let (name, model, is_adapter) = app.generator(request.model())?;
     let request = if is_adapter { request.with_default_adapter(&name) } else { request };
     let place = app.admission.admit_answers(1)?;
@@ -37,7 +37,7 @@ pub(super) async fn create(
 pub(super) async fn count_tokens(
     app: State,
     Body(request, _share): Body<MessagesRequest>,
-) -> Result<Json<TokenCount>, Refusal> {
+) -> Result<Json<TokenCount>, HttpError> {
     let ((_, model, _), _place) = (app.generator(request.model())?, app.admission.admit_answers(1)?);
     let request = hosted(&app, request);
     Ok(Json(TokenCount { input_tokens: preprocess(move || request.count_tokens(&model)).await?? }))

@@ -27,7 +27,7 @@ use axum::Router;
 use axum::http::StatusCode;
 use axum::middleware::{from_fn, from_fn_with_state};
 use axum::routing::{get, post};
-use error::Refusal;
+use error::HttpError;
 use futures_util::FutureExt;
 use hanzo_engine::openai::{MediaAccess, ResponseStore};
 use hanzo_engine::{ModelRegistry, Toolbox};
@@ -53,15 +53,15 @@ pub struct Server {
 }
 
 /// What the handlers share.
-struct App {
+struct AppState {
     options: Server,
     admission: Admission,
     metrics: Metrics,
     responses: ResponseStore,
-    gallery: images::Gallery,
+    gallery: images::ImageStore,
 }
 
-type State = axum::extract::State<Arc<App>>;
+type State = axum::extract::State<Arc<AppState>>;
 
 impl Server {
     /// Serves `models`, which may still change. Until there is one, `/health` answers 503.
@@ -168,9 +168,9 @@ impl Server {
         self
     }
 
-    fn into_app(self) -> Arc<App> {
+    fn into_app(self) -> Arc<AppState> {
         let (admission, responses) = (Admission::new(self.max_requests), ResponseStore::default());
-        Arc::new(App {
+        Arc::new(AppState {
             admission,
             metrics: Metrics::new(),
             responses,
@@ -180,7 +180,7 @@ impl Server {
     }
 }
 
-impl App {
+impl AppState {
     fn api(self: &Arc<Self>) -> Router {
         let keyed = Router::new()
             .route("/v1/chat/completions", post(generate::chat))
@@ -218,13 +218,17 @@ impl App {
             .route_layer(from_fn_with_state(Arc::clone(self), access::require_key))
             .merge(open)
             .fallback(async || {
-                Refusal::new(StatusCode::NOT_FOUND, "there is no such route; /docs lists them")
+                HttpError::new(StatusCode::NOT_FOUND, "there is no such route; /docs lists them")
             })
             .method_not_allowed_fallback(async || {
-                Refusal::new(StatusCode::METHOD_NOT_ALLOWED, "this route takes another method; see /docs")
+                HttpError::new(StatusCode::METHOD_NOT_ALLOWED, "this route takes another method; see /docs")
             })
             .layer(CatchPanicLayer::custom(error::after_panic));
-        crate::model_settings::set(router, access::cors(&self.options.origins), Router::layer)
+        let router = match access::cors(&self.options.origins) {
+            Some(cors) => router.layer(cors),
+            None => router,
+        };
+        router
             .layer(from_fn_with_state(Arc::clone(self), access::refuse_foreign_pages))
             .layer(from_fn(messages::reshape_errors))
             .layer(from_fn_with_state(Arc::clone(self), metrics::count_responses))

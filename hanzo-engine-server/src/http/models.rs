@@ -12,8 +12,8 @@ use tokio::sync::Mutex;
 
 use super::access::Operator;
 use super::body::Body;
-use super::{App, Refusal, State};
-use crate::model_settings::ModelSettings;
+use super::{AppState, HttpError, State};
+use crate::model_settings::{ModelSettings, OPERATOR_ONLY};
 
 #[derive(Serialize, JsonSchema)]
 pub(super) struct ModelList {
@@ -80,9 +80,9 @@ impl ModelEntry {
     }
 }
 
-impl App {
+impl AppState {
     /// The model that a request names, with its own name.
-    pub(super) fn model(&self, name: Option<&str>) -> Result<(String, Model), Refusal> {
+    pub(super) fn model(&self, name: Option<&str>) -> Result<(String, Model), HttpError> {
         self.suited_model(name, |_| true)
     }
 
@@ -91,9 +91,9 @@ impl App {
         &self,
         name: Option<&str>,
         suits: fn(ModelKind) -> bool,
-    ) -> Result<(String, Model), Refusal> {
+    ) -> Result<(String, Model), HttpError> {
         if self.options.models.list().is_empty() {
-            return Err(Refusal::new(StatusCode::SERVICE_UNAVAILABLE, "no model is loaded yet"));
+            return Err(HttpError::new(StatusCode::SERVICE_UNAVAILABLE, "no model is loaded yet"));
         }
         Ok(self
             .options
@@ -102,7 +102,7 @@ impl App {
     }
 }
 
-pub(super) async fn health(app: State) -> Result<Json<Health>, Refusal> {
+pub(super) async fn health(app: State) -> Result<Json<Health>, HttpError> {
     app.options.models.list().iter().try_for_each(|(_, model)| model.check_health())?;
     app.model(None).map(|_| Json(Health { status: "ok" }))
 }
@@ -121,7 +121,7 @@ pub(super) async fn list(app: State) -> Json<ModelList> {
 pub(super) async fn describe(
     app: State,
     name: Result<Path<String>, PathRejection>,
-) -> Result<Json<ModelEntry>, Refusal> {
+) -> Result<Json<ModelEntry>, HttpError> {
     let name = name.map_err(|error| ApiError::invalid("model", error.body_text()))?;
     Ok(Json(match app.owner_of(&name) {
         Some(parent) => ModelEntry::of_adapter(name.0, parent),
@@ -133,13 +133,11 @@ pub(super) async fn load(
     app: State,
     _: Operator,
     Body(settings, _): Body<ModelSettings>,
-) -> Result<Json<ModelEntry>, Refusal> {
+) -> Result<Json<ModelEntry>, HttpError> {
     /// Two loads at once would each count on the same free memory.
     static LOADING: Mutex<()> = Mutex::const_new(());
-    if settings.prefix_cache_dir.is_some() {
-        return Err(
-            ApiError::invalid("prefix_cache_dir", "only the operator can name a folder to write in").into()
-        );
+    if let Some(option) = OPERATOR_ONLY.into_iter().find(|option| settings.has(option)) {
+        return Err(ApiError::invalid(option, "only the operator can name a folder to write in").into());
     }
     // A task of its own, so that a client that tires of waiting does not throw the work away.
     let loading = tokio::spawn(async move {
@@ -147,9 +145,9 @@ pub(super) async fn load(
         if app.options.models.list().iter().any(|(taken, _)| taken == name) {
             let message =
                 format!("a model named `{name}` is loaded already; unload it, or give this one a `name`");
-            return Err(Refusal(ApiError::new(StatusCode::CONFLICT, message).with_param("name")));
+            return Err(HttpError(ApiError::new(StatusCode::CONFLICT, message).with_param("name")));
         }
-        let model = async { settings.builder()?.build().await }.await.map_err(Refusal::from_loading)?;
+        let model = async { settings.builder()?.build().await }.await.map_err(HttpError::from_loading)?;
         app.options.models.insert(name, model.clone())?;
         Ok(Json(ModelEntry::new((name.into(), model))))
     });
@@ -160,7 +158,7 @@ pub(super) async fn unload(
     app: State,
     _: Operator,
     Body(request, _): Body<UnloadRequest>,
-) -> Result<Json<Unloaded>, Refusal> {
+) -> Result<Json<Unloaded>, HttpError> {
     let id = app.options.models.unload(&request.model).await?;
     tracing::info!("unloaded {id}");
     Ok(Json(Unloaded::new(id)))

@@ -9,7 +9,7 @@ use hanzo_engine::openai::{
 use tokio::sync::OwnedSemaphorePermit;
 
 use super::body::{Body, json_response};
-use super::{App, Refusal, State};
+use super::{AppState, HttpError, State};
 
 const MAX_INPUTS: usize = 4096;
 /// Each value of a vector is held as a float, and then as text.
@@ -18,17 +18,17 @@ const BYTES_PER_VALUE: usize = 16;
 pub(super) async fn embeddings(
     app: State,
     Body(request, mut share): Body<EmbeddingsRequest>,
-) -> Result<Response, Refusal> {
+) -> Result<Response, HttpError> {
     let response = embed(&app, request, &mut share).await?;
     json_response(&response, share)
 }
 
 /// `share` grows by the size of the response.
 pub(super) async fn embed(
-    app: &App,
+    app: &AppState,
     request: EmbeddingsRequest,
     share: &mut OwnedSemaphorePermit,
-) -> Result<EmbeddingsResponse, Refusal> {
+) -> Result<EmbeddingsResponse, HttpError> {
     let (name, model) = app.suited_model(request.model(), |kind| kind == ModelKind::Embedding)?;
     let _place = admit(app, "input", request.inputs())?;
     let values = request.inputs() * model.embedding_dimensions().unwrap_or(0);
@@ -39,7 +39,7 @@ pub(super) async fn embed(
 pub(super) async fn rerank(
     app: State,
     Body(request, share): Body<RerankRequest>,
-) -> Result<Response, Refusal> {
+) -> Result<Response, HttpError> {
     let (name, model) = app.suited_model(request.model(), |kind| kind == ModelKind::Classification)?;
     let _place = admit(&app, "documents", request.inputs())?;
     json_response(&request.send(&model, &name).await?, share)
@@ -48,14 +48,14 @@ pub(super) async fn rerank(
 pub(super) async fn classify(
     app: State,
     Body(request, _share): Body<ClassifyRequest>,
-) -> Result<Json<ClassifyResponse>, Refusal> {
+) -> Result<Json<ClassifyResponse>, HttpError> {
     let (name, model) = app.suited_model(request.model(), |kind| kind == ModelKind::Classification)?;
     let _place = admit(&app, "input", request.inputs())?;
     Ok(Json(request.send(&model, &name).await?))
 }
 
 /// A request takes one place in the queue, however many inputs it has.
-fn admit(app: &App, field: &str, inputs: usize) -> Result<OwnedSemaphorePermit, Refusal> {
+fn admit(app: &AppState, field: &str, inputs: usize) -> Result<OwnedSemaphorePermit, HttpError> {
     if !(1..=MAX_INPUTS).contains(&inputs) {
         return Err(ApiError::invalid(field, format!("it must have from 1 to {MAX_INPUTS} items")).into());
     }

@@ -10,14 +10,14 @@ use serde_json::{Value, json};
 
 use super::body::Body;
 use super::generate::respond;
-use super::{Refusal, State};
+use super::{HttpError, State};
 
 type Id = Result<Path<String>, PathRejection>;
 
 pub(super) async fn create(
     app: State,
     Body(request, mut share): Body<ResponsesRequest>,
-) -> Result<Response, Refusal> {
+) -> Result<Response, HttpError> {
     let (name, model, is_adapter) = app.generator(request.model())?;
     let request = if is_adapter { request.with_default_adapter(&name) } else { request };
     let place = app.admission.admit_answers(1)?;
@@ -29,11 +29,11 @@ pub(super) async fn create(
     respond(app, name, reply, (place, share), None).await
 }
 
-pub(super) async fn retrieve(app: State, id: Id) -> Result<impl IntoResponse, Refusal> {
+pub(super) async fn retrieve(app: State, id: Id) -> Result<impl IntoResponse, HttpError> {
     Ok(([(header::CONTENT_TYPE, "application/json")], app.responses.get(&text_of(id)?)?))
 }
 
-pub(super) async fn delete(app: State, id: Id) -> Result<Json<Value>, Refusal> {
+pub(super) async fn delete(app: State, id: Id) -> Result<Json<Value>, HttpError> {
     let id = text_of(id)?;
     app.responses.delete(&id)?;
     Ok(Json(json!({"id": id, "object": "response", "deleted": true})))

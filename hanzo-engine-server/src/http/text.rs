@@ -7,7 +7,7 @@ use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
 use super::body::{Body, json_response};
-use super::{Refusal, State};
+use super::{HttpError, State};
 
 /// At worst each byte of a text is a token, which is held as an id and then as JSON.
 const RESPONSE_BYTES_PER_BYTE: usize = 8;
@@ -72,7 +72,7 @@ impl TokenizeRequest {
 pub(super) async fn tokenize(
     app: State,
     Body(request, mut share): Body<TokenizeRequest>,
-) -> Result<Response, Refusal> {
+) -> Result<Response, HttpError> {
     request.refuse_foreign_fields()?;
     let (_, model) = app.model(request.model.as_deref())?;
     let _place = app.admission.admit_answers(1)?;
@@ -86,7 +86,7 @@ pub(super) async fn tokenize(
 pub(super) async fn detokenize(
     app: State,
     Body(request, share): Body<DetokenizeRequest>,
-) -> Result<Response, Refusal> {
+) -> Result<Response, HttpError> {
     let (_, model) = app.model(request.model.as_deref())?;
     let _place = app.admission.admit_answers(1)?;
     let content = preprocess(move || model.detokenize(&request.tokens, false)).await??;
@@ -96,7 +96,7 @@ pub(super) async fn detokenize(
 pub(super) async fn apply_template(
     app: State,
     Body(request, share): Body<ChatRequest>,
-) -> Result<Response, Refusal> {
+) -> Result<Response, HttpError> {
     let (_, model) = app.suited_model(request.model(), ModelKind::generates)?;
     let _place = app.admission.admit_answers(1)?;
     let chat = request

@@ -1,6 +1,6 @@
 //! LoRA and X-LoRA against peft, and choosing among adapters.
 
-use hanzo_engine_kernels::DType;
+use hanzo_engine_cpu::DType;
 
 use super::architectures::{FULL_PRECISION, assert_matches, relative_error};
 use super::support::{

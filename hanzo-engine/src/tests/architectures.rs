@@ -1,11 +1,9 @@
 //! Every architecture against transformers, from every format and on every backend.
 
-use std::collections::BTreeSet;
-
-use hanzo_engine_kernels::DType;
+use hanzo_engine_cpu::DType;
+use hanzo_engine_models::TextArchitecture;
 
 use super::support::{Recording, Tiny, builder, far_logits, logits, on, reference_tokens, targets};
-use crate::models::{Architecture, REGISTRY, vision};
 use crate::{BlockingModel, IsqBits, IsqType, ModelDType, TextModelBuilder};
 
 pub(super) const FULL_PRECISION: f32 = 1e-3;
@@ -14,7 +12,7 @@ const WITH_F16_CACHE: f32 = 2e-2;
 #[track_caller]
 pub(super) fn assert_matches(tiny: &Tiny, builder: TextModelBuilder, tolerance: f32) {
     let (description, model) =
-        (format!("{} with {:?}", tiny.name, builder.options), builder.build_blocking().unwrap());
+        (format!("{} with {:?}", tiny.name, builder.config), builder.build_blocking().unwrap());
     for row in &tiny.rows {
         let error = row.largest_error(&logits(&model, &reference_tokens(row.position + 1)));
         assert!(error < tolerance, "off by {error} at position {}: {description}", row.position);
@@ -38,28 +36,18 @@ fn every_architecture_has_a_checkpoint_in_both_formats() {
     let covered: Vec<_> = Tiny::all()
         .chain(Tiny::all_of("readers"))
         .filter(|tiny| tiny.gguf(DType::F32).is_some())
-        .map(|tiny| Architecture::for_config(&tiny.config).unwrap().name)
+        .map(|tiny| TextArchitecture::for_config(&tiny.config).unwrap().name)
         .collect();
     // Kimi K2 is DeepSeek V3 under another name.
-    for architecture in REGISTRY.iter().filter(|each| each.name != "kimi_k2") {
+    for architecture in
+        TextArchitecture::all().filter(|each| each.capabilities.is_standalone && each.name != "kimi_k2")
+    {
         assert!(
             covered.contains(&architecture.name),
             "add {} to models.py or readers.py in tests/reference",
             architecture.name
         );
     }
-}
-
-#[test]
-fn the_docs_list_exactly_the_registries() {
-    let docs = std::fs::read_to_string(concat!(env!("CARGO_MANIFEST_DIR"), "/../docs/models.md")).unwrap();
-    let tables = docs.split("| `model_type` |").skip(1);
-    let rows = tables.flat_map(|table| table.lines().skip(2).take_while(|line| line.starts_with('|')));
-    let listed = rows.flat_map(|row| row.split('|').nth(2).unwrap().split('`').skip(1).step_by(2));
-    let registered =
-        REGISTRY.iter().map(|each| each.name).chain(vision::REGISTRY.iter().map(|each| each.name));
-    // Voxtral hears but does not see, so it is in neither.
-    assert_eq!(BTreeSet::from_iter(listed), BTreeSet::from_iter(registered.chain(["voxtral"])));
 }
 
 #[test]

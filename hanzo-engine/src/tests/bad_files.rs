@@ -1,10 +1,10 @@
 //! Damaged and hostile files give a quick error that names the cause.
 
-use hanzo_engine_kernels::DType;
+use hanzo_engine_cpu::DType;
+use hanzo_engine_formats::gguf::Gguf;
 use serde_json::json;
 
 use super::support::{GgufFile, Random, Tiny, assert_fails, builder, byte_vocabulary, bytes_allocated_by};
-use crate::format::gguf::Gguf;
 use crate::{CompletionRequest, Error};
 
 const HTML: &str = "\n<!DOCTYPE html><html><body>Sign in</body></html>";

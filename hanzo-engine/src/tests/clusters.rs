@@ -7,7 +7,7 @@ use std::thread::{self, JoinHandle};
 use std::time::Duration;
 
 use futures::FutureExt;
-use hanzo_engine_kernels::DType;
+use hanzo_engine_cpu::DType;
 use serde_json::{Value, json};
 
 use super::architectures::{FULL_PRECISION, assert_matches, decoded, depth, relative_error};

@@ -2,7 +2,7 @@
 
 mod keys;
 
-use hanzo_engine_kernels::DType;
+use hanzo_engine_cpu::DType;
 use serde_json::{Value, json};
 
 use super::support::{Tiny, assert_fails, builder, far_logits, scripted};
@@ -159,7 +159,12 @@ fn unknown_architectures_and_tensor_types_are_typed_errors() {
             matches!(&error, Error::UnsupportedArchitecture { name, .. } if name == "walrus9"),
             "{error}"
         );
-        assert!(crate::models::REGISTRY.iter().all(|each| error.to_string().contains(each.name)), "{error}");
+        assert!(
+            hanzo_engine_models::registry::supported_names()
+                .iter()
+                .all(|name| error.to_string().contains(name)),
+            "{error}"
+        );
         assert!(!builder(path).inspect_blocking().unwrap().supported);
     }
     file.tensors[2].type_id = 250;

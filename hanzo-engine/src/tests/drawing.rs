@@ -3,7 +3,7 @@
 use std::sync::{Arc, Mutex};
 
 use futures::FutureExt;
-use hanzo_engine_kernels::DType;
+use hanzo_engine_cpu::DType;
 use serde_json::json;
 
 use super::support::{Pipeline, Tiny, assert_fails, builder, on, printed_by, targets};
@@ -64,14 +64,15 @@ fn dev_matches_diffusers() {
 #[cfg(feature = "hub")]
 #[test]
 fn the_real_tokenizer_of_t5_is_read() {
-    use crate::format::{Checkpoint, Locator};
+    use hanzo_engine_formats::{Checkpoint, ModelLocator};
 
-    let locator = Locator { model: "google-t5/t5-small".into(), ..Locator::default() };
+    let locator = ModelLocator { model: "google-t5/t5-small".into(), ..ModelLocator::default() };
     let Checkpoint::Folder(real) = locator.open(&Default::default()).unwrap() else {
         panic!("it is a folder")
     };
     let mut pipeline = Pipeline::named("t5_tokenizer");
-    pipeline.files["tokenizer_2/tokenizer.json"] = json!(*real.text("tokenizer.json").unwrap().unwrap().1);
+    pipeline.files["tokenizer_2/tokenizer.json"] =
+        json!(*real.read_text("tokenizer.json").unwrap().unwrap().1);
     let (model, picture) = (precise(Pipeline::builder(&pipeline.folder())), &pipeline.pictures[0]);
     assert_within(&[(picture.name.clone(), picture.largest_error(&picture.drawn_by(&model)))], EXACT);
 }
@@ -123,7 +124,7 @@ fn parts_that_take_turns_draw_the_same_picture() {
         let (folder, picture) = (pipeline.folder(), pipeline.picture("one step"));
         let within = |bytes| {
             let mut builder = Pipeline::builder(&folder).with_logging();
-            builder.options.available_memory = Some(bytes);
+            builder.config.overrides.available_memory = Some(bytes);
             builder.build_blocking()
         };
         let [kept, in_turn] = [1 << 30, 2_800_000].map(|bytes| within(bytes).unwrap());

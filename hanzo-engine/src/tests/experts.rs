@@ -1,6 +1,6 @@
 //! Mixtures of experts, however they are stored.
 
-use hanzo_engine_kernels::DType;
+use hanzo_engine_cpu::DType;
 
 use super::architectures::{FULL_PRECISION, assert_matches, relative_error};
 use super::support::{Tiny, assert_fails, builder, far_logits, gguf_tensor, on, targets};
@@ -21,7 +21,7 @@ fn mxfp4_safetensors_match_transformers_on_every_backend() {
 #[test]
 fn experts_that_do_not_fit_stay_in_their_files_and_give_the_same_bits() {
     let with_memory = |mut builder: TextModelBuilder, bytes| {
-        builder.options.available_memory = Some(bytes);
+        builder.config.overrides.available_memory = Some(bytes);
         builder.with_max_cache_bytes(8 << 20)
     };
     for name in ["qwen3_moe", "qwen3_5_moe_text-stacked", "granitemoehybrid"] {

@@ -2,7 +2,7 @@
 
 use std::collections::BTreeMap;
 
-use hanzo_engine_kernels::DType;
+use hanzo_engine_cpu::DType;
 use serde_json::{Value, json};
 
 use super::architectures::{FULL_PRECISION, assert_matches, decoded, relative_error};

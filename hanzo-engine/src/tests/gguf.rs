@@ -2,11 +2,11 @@
 
 mod converted;
 
-use hanzo_engine_kernels::DType;
+use hanzo_engine_core::random::splitmix64;
+use hanzo_engine_cpu::DType;
 
 use super::support::{GgufFile, Random, Tiny, assert_fails, builder, expected, far_logits, items, typed};
 use crate::GgufModelBuilder;
-use crate::sample::mix;
 
 fn llama(dtype: DType) -> GgufFile {
     Tiny::named("llama").gguf(dtype).unwrap()
@@ -25,7 +25,7 @@ fn every_type_dequantizes_to_the_bits_of_the_gguf_package_or_llama_cpp() {
         dtype.decode(&bytes, &mut values);
         let bits = values.iter().map(|value| if value.is_nan() { 1 } else { u64::from(value.to_bits()) });
         let checksum =
-            (0u64..).zip(bits).fold(0, |checksum, (index, bits)| checksum ^ mix(index << 32 | bits));
+            (0u64..).zip(bits).fold(0, |checksum, (index, bits)| checksum ^ splitmix64(index << 32 | bits));
         assert_eq!(checksum, entry["checksum"], "{dtype}");
     }
 }

@@ -2,13 +2,14 @@
 
 mod refusals;
 
+use hanzo_engine_backend::{check_kernels, gpu};
+use hanzo_engine_core::error::catch_panic;
+
 use super::architectures::{FULL_PRECISION, assert_matches, decoded};
 use super::support::{
     Tiny, assert_fails, builder, gpus, in_own_process, largest_difference, printed_by, reference_tokens,
     skip_for_lack_of_a_gpu,
 };
-use crate::backend::{check_kernels, gpu};
-use crate::error::contain;
 use crate::{
     BlockingModel, CompletionRequest, Device, Error, KernelCheck, ModelDType, Speculation, SystemInfo,
     TextModelBuilder,
@@ -26,7 +27,7 @@ fn assert_passed(checks: Vec<KernelCheck>) {
 #[test]
 fn a_test_without_a_gpu_fails_in_ci() {
     in_own_process(&[("CI", "true")], || {
-        let outcome = contain(Error::Device, || {
+        let outcome = catch_panic(Error::Device, || {
             skip_for_lack_of_a_gpu();
             Ok(())
         });

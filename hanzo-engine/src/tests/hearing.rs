@@ -1,5 +1,6 @@
 //! Chat models that hear, against transformers.
 
+use hanzo_engine_media::sound::SAMPLE_RATE;
 use serde_json::{Value, json};
 use tempfile::TempDir;
 
@@ -8,7 +9,6 @@ use super::support::{
 };
 use super::vision::{FULL_PRECISION, WITH_RESIZING, check_each, load, noise, run, viewer};
 use crate::TextMessageRole::{Assistant, Custom, System, User};
-use crate::media::sound::RATE;
 use crate::{
     AudioInput, BlockingModel, Cluster, IsqType, Message, ModelDType, ModelKind, Split, Tokenizer,
     TranscriptionRequest, VisionMessages, VisionModelBuilder,
@@ -34,7 +34,7 @@ fn sound_of(part: &Value) -> Vec<f32> {
 }
 
 fn audio(samples: Vec<f32>) -> AudioInput {
-    AudioInput::from_samples(samples, RATE as u32)
+    AudioInput::from_samples(samples, SAMPLE_RATE as u32)
 }
 
 fn asking_about(samples: Vec<f32>) -> VisionMessages {
@@ -97,7 +97,7 @@ fn errors<'a>(tiny: &'a Tiny, model: &BlockingModel, is_chosen: fn(&str) -> bool
 
 #[track_caller]
 fn assert_matches(tiny: &Tiny, builder: VisionModelBuilder, is_chosen: fn(&str) -> bool) {
-    let target = (builder.options.device, builder.options.kernels);
+    let target = format!("{:?}", builder.config);
     let errors = errors(tiny, &builder.with_dtype(ModelDType::F32).build_blocking().unwrap(), is_chosen);
     let bound = |name| if name == "resized" { WITH_RESIZING } else { FULL_PRECISION };
     let are_small = errors.iter().all(|&(name, error)| error < bound(name));
@@ -213,7 +213,7 @@ fn the_caches_are_keyed_on_what_a_recording_holds() {
         let model = listener(&tiny);
         let ask = |model: &BlockingModel, tune| {
             let before = model.stats().encoded_tiles;
-            let (rows, usage) = run(model, asking_about(sound(tune, RATE)), &[1, 2]);
+            let (rows, usage) = run(model, asking_about(sound(tune, SAMPLE_RATE)), &[1, 2]);
             (rows.concat(), usage, model.stats().encoded_tiles - before)
         };
         let [(first, ..), (other, usage, encoded), (again, reused, encoded_again)] =
@@ -227,12 +227,12 @@ fn the_caches_are_keyed_on_what_a_recording_holds() {
 
 #[test]
 fn gemma_3n_hears_a_long_recording_as_several() {
-    let (model, samples) = (listener(&Tiny::of("hearing", "gemma3n")), sound("long", 30 * RATE + 100));
+    let (model, samples) = (listener(&Tiny::of("hearing", "gemma3n")), sound("long", 30 * SAMPLE_RATE + 100));
     let prompt = |pieces: &[&[f32]]| {
         let recordings = pieces.iter().map(|piece| audio(piece.to_vec()));
         model.tokenize_chat(VisionMessages::new().add_audio_message(User, "", recordings)).unwrap()
     };
-    assert_eq!(prompt(&[&samples]), prompt(&[&samples[..30 * RATE], &samples[30 * RATE..]]));
+    assert_eq!(prompt(&[&samples]), prompt(&[&samples[..30 * SAMPLE_RATE], &samples[30 * SAMPLE_RATE..]]));
 }
 
 #[test]
@@ -243,10 +243,10 @@ fn voxtral_transcribes_as_transformers_does() {
         tiny.files["generation_config.json"] = json!({"eos_token_id": case["end_tokens"]});
         let model = viewer(&folder_of(&tiny)).with_dtype(ModelDType::F32).build_blocking().unwrap();
         let mut samples = sound_of(&case["audio"]);
-        let mut ends = vec![samples.len() as f64 / RATE as f64];
+        let mut ends = vec![samples.len() as f64 / SAMPLE_RATE as f64];
         if let Some(pause) = typed::<Option<usize>>(&case["pause"]) {
-            samples[pause..][..RATE / 10].fill(0.0);
-            ends.insert(0, (pause + RATE / 20) as f64 / RATE as f64);
+            samples[pause..][..SAMPLE_RATE / 10].fill(0.0);
+            ends.insert(0, (pause + SAMPLE_RATE / 20) as f64 / SAMPLE_RATE as f64);
         }
         let request = TranscriptionRequest::new(audio(samples));
         let request =
@@ -258,8 +258,8 @@ fn voxtral_transcribes_as_transformers_does() {
     }
     let model = listener(&tiny);
     assert_eq!(model.kind(), ModelKind::Audio);
-    let request = || TranscriptionRequest::new(audio(sound("first", RATE)));
-    assert_eq!(model.transcribe(audio(vec![0.0; RATE])).unwrap().text, "");
+    let request = || TranscriptionRequest::new(audio(sound("first", SAMPLE_RATE)));
+    assert_eq!(model.transcribe(audio(vec![0.0; SAMPLE_RATE])).unwrap().text, "");
     assert_fails(model.transcribe(request().with_prompt("Hello")), "only Whisper takes one");
     assert_fails(model.transcribe(request().with_translation(true)), "translate");
 }
@@ -268,7 +268,7 @@ fn voxtral_transcribes_as_transformers_does() {
 fn a_silent_or_very_short_recording_gives_finite_logits() {
     check_each(Tiny::all_of("hearing"), |tiny| {
         let model = listener(&tiny);
-        for samples in [vec![0.5], vec![0.0; RATE / 2]] {
+        for samples in [vec![0.5], vec![0.0; SAMPLE_RATE / 2]] {
             assert!(run(&model, asking_about(samples), &[1]).0[0].iter().all(|logit| logit.is_finite()));
         }
     });
@@ -282,10 +282,10 @@ fn a_recording_that_cannot_be_heard_is_an_error() {
     };
     assert_fails(send(&model, audio(Vec::new())), "no samples");
     assert_fails(send(&model, AudioInput::from_bytes("not a recording")), "audio");
-    assert_fails(send(&model, audio(vec![0.0; 30 * 60 * RATE + 1])), "limit of 30 minutes");
-    assert_fails(send(&model, audio(vec![0.0; 90 * RATE])), "context's 1024");
+    assert_fails(send(&model, audio(vec![0.0; 30 * 60 * SAMPLE_RATE + 1])), "limit of 30 minutes");
+    assert_fails(send(&model, audio(vec![0.0; 90 * SAMPLE_RATE])), "context's 1024");
     for deaf in [Tiny::model(), load("gemma3")] {
-        assert_fails(send(&deaf, audio(sound("first", RATE))), "cannot hear");
+        assert_fails(send(&deaf, audio(sound("first", SAMPLE_RATE))), "cannot hear");
     }
     let picture = VisionMessages::new().add_image_message(User, "?", [noise(8, 8)]);
     assert_fails(model.send_chat_request(picture), "cannot see");

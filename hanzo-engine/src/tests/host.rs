@@ -129,7 +129,7 @@ mod resources {
             let folder = Tiny::named("llama").folder();
             let builder = builder(&folder).with_prefix_cache_n(Some(1_000_000));
             let model = builder.with_max_cache_bytes(LIMIT).build_blocking().unwrap();
-            let mut random = crate::tests::Random::new("prompts");
+            let mut random = hanzo_engine_core::random::Random::new("prompts");
             let mut resident_after = |count| {
                 for _ in 0..count {
                     let prompt: Vec<_> = (0..100).map(|_| random.below(256) as u32).collect();

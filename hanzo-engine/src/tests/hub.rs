@@ -3,7 +3,7 @@
 use std::path::PathBuf;
 use std::time::{Duration, Instant};
 
-use hanzo_engine_kernels::DType;
+use hanzo_engine_cpu::DType;
 
 use super::support::mock_hub::{COMMIT, Fault, Hub, names_in, set_variable, sha256};
 use super::support::{Tiny, assert_fails, builder, far_logits, in_own_process};

@@ -4,10 +4,11 @@ use std::io::{BufRead, BufReader, ErrorKind, Write};
 use std::net::{TcpListener, TcpStream};
 use std::time::Duration;
 
+use hanzo_engine_media::fetch::{FetchLimits, download, is_public_address};
+
 use super::images::{read, sample};
 use super::support::assert_fails;
 use crate::Image;
-use crate::media::fetch::{Rules, download, is_public};
 
 /// Returns its URL.
 fn start_server() -> String {
@@ -50,7 +51,8 @@ fn limits_on_size_time_and_redirects_hold() {
     assert_fails(get("absent"), "404");
     assert_fails(get("huge"), "over the limit of 32 MiB");
     assert_fails(get("endless"), "over the limit of 32 MiB");
-    let hurried = Rules { public_only: false, time: Duration::from_millis(300), ..Rules::default() };
+    let hurried =
+        FetchLimits { public_only: false, timeout: Duration::from_millis(300), ..FetchLimits::default() };
     assert_eq!(download(&format!("{server}/slow"), hurried, None).unwrap_err(), "it took over 0.3 s");
 }
 
@@ -76,7 +78,7 @@ fn addresses_are_public_only_outside_the_special_ranges() {
         223.255.255.255 ::ffff:1.1.1.1 64:ff9b::1.1.1.1 2001:4860::1 2606:4700::1";
     for (addresses, expected) in [(special, false), (public, true)] {
         for address in addresses.split_whitespace() {
-            assert_eq!(is_public(address.parse().unwrap()), expected, "{address}");
+            assert_eq!(is_public_address(address.parse().unwrap()), expected, "{address}");
         }
     }
 }

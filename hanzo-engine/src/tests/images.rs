@@ -2,16 +2,16 @@
 
 use base64::Engine;
 use base64::prelude::{BASE64_STANDARD, BASE64_URL_SAFE_NO_PAD};
-use image::{DynamicImage, RgbImage};
+use hanzo_engine_core::multimodal::RgbImage;
+use hanzo_engine_media::{DecodeMode, with_decoded_image};
+use image::DynamicImage;
 
 use super::support::{Tiny, assert_fails, expected, items, typed};
 use super::vision::{check_each, load};
-use crate::media::{Detail, with_picture};
-use crate::picture::Picture;
 use crate::{Image, RequestBuilder, Result, TextMessageRole, VisionMessages};
 
-pub(super) fn read(image: Image) -> Result<Picture> {
-    with_picture(&image, Detail::Pixels, Ok)
+pub(super) fn read(image: Image) -> Result<RgbImage> {
+    with_decoded_image(&image, DecodeMode::Pixels, Ok)
 }
 
 pub(super) fn sample(name: &str) -> Vec<u8> {
@@ -26,8 +26,9 @@ fn every_kind_of_file_gives_the_upright_picture_on_white() {
         let name = file["name"].as_str().unwrap();
         let picture = read(Image::from_bytes(sample(name))).unwrap_or_else(|error| panic!("{name}: {error}"));
         assert_eq!((picture.width, picture.height), (60, 36), "{name}");
-        let measured = with_picture(&Image::from_bytes(sample(name)), Detail::Size, Ok).unwrap();
-        assert_eq!(measured, Picture::size_only(60, 36), "{name}");
+        let measured =
+            with_decoded_image(&Image::from_bytes(sample(name)), DecodeMode::HeaderOnly, Ok).unwrap();
+        assert_eq!(measured, RgbImage::size_only(60, 36), "{name}");
         let centres = [(15, 9), (45, 9), (15, 27), (45, 27)]
             .map(|(x, y)| &picture.pixels[3 * (60 * y + x)..][..3])
             .concat();
@@ -74,7 +75,7 @@ fn what_is_not_an_image_is_refused_with_the_reason() {
 
 #[test]
 fn damaged_files_give_a_picture_or_an_error() {
-    let mut random = super::Random::new("damage");
+    let mut random = super::support::Random::new("damage");
     for file in items(&expected("images")["files"]) {
         let original = sample(file["name"].as_str().unwrap());
         for _ in 0..30 {
@@ -101,7 +102,7 @@ fn huge_and_tiny_images_are_scaled_or_refused() {
             let chat = VisionMessages::new().add_image_message(
                 TextMessageRole::User,
                 "",
-                [DynamicImage::from(RgbImage::new(width, height))],
+                [DynamicImage::from(image::RgbImage::new(width, height))],
             );
             let response = model.send_chat_request(RequestBuilder::from(chat).set_sampler_max_len(1));
             match refuses_slivers && width.min(height) * 200 < width.max(height) {

@@ -11,6 +11,8 @@ mod configs;
 mod drawing;
 mod experts;
 mod folding;
+#[cfg(all(feature = "audio", feature = "diffusion", feature = "mcp"))]
+mod generated;
 mod generation;
 mod gguf;
 #[cfg(feature = "gpu")]
@@ -54,5 +56,3 @@ mod transcribing;
 mod uqff;
 #[cfg(feature = "vision")]
 mod vision;
-
-pub(crate) use support::{Random, in_own_process};

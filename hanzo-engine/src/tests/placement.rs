@@ -1,8 +1,9 @@
 //! Choosing a device and a cache, in any build.
 
+use hanzo_engine_backend::Kernels;
+
 use super::architectures::{decoded, relative_error};
 use super::support::{Target, Tiny, assert_fails, builder, on, reference_tokens, targets};
-use crate::backend::Kernels;
 use crate::{CompletionRequest, Device, PagedCacheType, SystemInfo};
 
 #[test]

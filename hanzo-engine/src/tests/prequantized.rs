@@ -2,6 +2,7 @@
 
 mod layouts;
 
+use hanzo_engine_formats::{Checkpoint, ModelLocator};
 use serde_json::json;
 use tempfile::TempDir;
 
@@ -11,7 +12,6 @@ use super::support::{
     typed,
 };
 use crate::ModelDType;
-use crate::format::{Checkpoint, Locator};
 
 const LAYER: &str = "model.layers.0.self_attn.o_proj.weight";
 
@@ -49,14 +49,14 @@ fn each_format_matches_its_makers_package() {
 #[test]
 fn each_format_stays_quantized_and_loses_little_more_than_its_scales_rounding() {
     for Case { tiny, folder, kept_as } in cases() {
-        let locator = Locator { model: folder.path().display().to_string(), ..Locator::default() };
+        let locator = ModelLocator { model: folder.path().display().to_string(), ..ModelLocator::default() };
         let Ok(Checkpoint::Folder(files)) = locator.open(&Default::default()) else {
             panic!("{}", tiny.name)
         };
         let [kept, exact] =
-            [false, true].map(|as_floats| files.tensors(as_floats).unwrap().remove(LAYER).unwrap());
+            [false, true].map(|as_floats| files.fetch_tensors(as_floats).unwrap().remove(LAYER).unwrap());
         assert_eq!(kept.supported_dtype().unwrap().to_string(), kept_as, "{}", tiny.name);
-        let (kept, exact) = (kept.floats().unwrap(), exact.floats().unwrap());
+        let (kept, exact) = (kept.to_f32().unwrap(), exact.to_f32().unwrap());
         let squares: f32 = kept.iter().zip(&exact).map(|(kept, exact)| (kept - exact).powi(2)).sum();
         let error = (squares / exact.iter().map(|value| value * value).sum::<f32>()).sqrt();
         let is_rounded = ["Q8_0", "NF4", "FP4"].contains(&&*kept_as);

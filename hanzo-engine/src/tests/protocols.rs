@@ -4,6 +4,7 @@ use std::path::Path;
 
 use futures::executor::block_on;
 use futures::{FutureExt, StreamExt};
+use hanzo_engine_text::chat_template::source_for_tekken;
 use serde::de::DeserializeOwned;
 use serde_json::{Value, json};
 
@@ -13,7 +14,6 @@ use crate::openai::{
     ApiError, ChatRequest, ClassifyRequest, EmbeddingsRequest, Event, Reply, RerankRequest, ResponseStore,
     ResponsesRequest, TextRequest, memory_needed, parse,
 };
-use crate::text::template::source_for_tekken;
 use crate::{BlockingModel, Constraint, ModelBuilder};
 
 const GENERATING_ROUTES: [&str; 4] = ["chat", "completions", "responses", "messages"];

@@ -2,7 +2,7 @@
 
 use std::collections::BTreeMap;
 
-use hanzo_engine_kernels::DType;
+use hanzo_engine_cpu::DType;
 
 use super::architectures::{FULL_PRECISION, assert_matches, relative_error};
 use super::support::{Tiny, assert_fails, builder, expected, expected_folder, gpus, typed};
@@ -53,7 +53,7 @@ fn hqq_and_fp8_give_the_values_of_their_references() {
     let weights: Vec<f32> = typed(&reference["weights"]);
     let rounded = |dtype: DType| {
         let mut values = vec![0.0; weights.len()];
-        dtype.decode(&dtype.example(&weights), &mut values);
+        dtype.decode(&dtype.test_weights(&weights), &mut values);
         values
     };
     let distance = |a: &[f32], b: &[f32]| a.iter().zip(b).map(|(a, b)| (a - b).abs()).sum::<f32>();
@@ -70,9 +70,8 @@ fn hqq_and_fp8_give_the_values_of_their_references() {
         let range = weights.iter().copied().fold(0.0, f32::max) - weights.iter().copied().fold(0.0, f32::min);
         assert!(ours.iter().zip(weights).all(|(ours, weight)| (ours - weight).abs() < 0.51 * range / 255.0));
     }
-    DType::F8Q8.read_blocks(&DType::F8Q8.example(&weights), |_, block| {
-        let is_scale =
-            |byte| half::f16::from_f32(hanzo_engine_kernels::widen_e4m3(byte) / 448.0) == block.scale;
+    DType::F8Q8.read_blocks(&DType::F8Q8.test_weights(&weights), |_, block| {
+        let is_scale = |byte| half::f16::from_f32(hanzo_engine_cpu::widen_e4m3(byte) / 448.0) == block.scale;
         assert!((1..127).any(is_scale), "{}", block.scale);
     });
 }

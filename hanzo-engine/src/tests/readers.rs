@@ -2,7 +2,7 @@
 
 use std::path::Path;
 
-use hanzo_engine_kernels::DType;
+use hanzo_engine_cpu::DType;
 use serde_json::json;
 
 use super::support::{Tiny, assert_fails, builder, expected, items, largest_difference, on, targets, typed};

@@ -1,8 +1,8 @@
 //! Reasoning and tool calls, read from text in each model family's own format.
 
+use hanzo_engine_text::tool_parser::{ChatSyntax, OutputParser, ReasoningTags, ToolCallFormat};
 use serde_json::{Value, json};
 
-use crate::text::reply::{CallFormat, Dialect, ReplyParser, Thinking};
 use crate::{RequestBuilder, Tool};
 
 #[derive(Debug, Default, PartialEq)]
@@ -89,13 +89,13 @@ const LLAMA: usize = 10;
 /// Parses `text` whole, a character at a time, and cut in two at every place. They must all agree.
 #[track_caller]
 fn parse(signs: &str, prompt: &str, text: &str) -> Reply {
-    let dialect = Dialect {
-        thinking: Thinking::detect("<think>", |_| false),
-        calls: CallFormat::detect(signs).unwrap(),
+    let dialect = ChatSyntax {
+        reasoning: ReasoningTags::detect("<think>", |_| false),
+        tool_calls: ToolCallFormat::detect(signs).unwrap(),
     };
     let run = |pieces: Vec<&str>| {
         let mut parser =
-            ReplyParser::new(dialect, &RequestBuilder::new().set_tools(vec![book()]).input, prompt);
+            OutputParser::new(dialect, &RequestBuilder::new().set_tools(vec![book()]).input, prompt);
         let mut reply = Reply::default();
         for (index, piece) in pieces.iter().enumerate() {
             let delta = parser.push(piece, index + 1 == pieces.len());
@@ -123,7 +123,7 @@ fn reply(reasoning: &str, content: &str, calls: &[&str]) -> Reply {
 
 #[test]
 fn every_format_gives_the_same_call_however_it_is_laid_out() {
-    assert_eq!(CALLS.len(), crate::text::reply::FORMATS.len());
+    assert_eq!(CALLS.len(), hanzo_engine_text::tool_parser::TOOL_CALL_FORMATS.len());
     for (signs, call) in CALLS.into_iter().filter(|(signs, _)| *signs != HARMONY) {
         assert_eq!(parse(signs, "", call), reply("", "", &[ARGUMENTS]));
         assert_eq!(parse(signs, "", &call.replace('\n', "")), reply("", "", &[ARGUMENTS]));

@@ -1,10 +1,10 @@
 //! The sampler against distributions worked out from the definitions.
 
-use hanzo_engine_kernels::Isa;
+use hanzo_engine_cpu::Isa;
+use hanzo_engine_sampler::{Logprobs, Sampler};
 
 use super::support::Recording;
 use crate::CompletionRequest;
-use crate::sample::{Sampler, Scores};
 
 const PROBABILITIES: [f32; 5] = [0.1, 0.4, 0.05, 0.25, 0.2];
 
@@ -87,7 +87,7 @@ fn penalties_count_what_they_should_and_logprobs_ignore_them() {
     let samples = [(); 3].map(|()| sampler.sample(&mut { logits }, &[]).unwrap());
     assert_eq!(recording.rows(), [[1.0, -2.0, 8.0, 0.0], [1.0, -2.0, 3.25, 0.0], [1.0, -2.0, 2.75, 0.0]]);
 
-    let Scores { logprob: chosen, top } = samples[2].1.as_ref().unwrap();
+    let Logprobs { logprob: chosen, top } = samples[2].1.as_ref().unwrap();
     let log_total = logits.map(f32::exp).iter().sum::<f32>().ln();
     assert!((chosen - (8.0 - log_total)).abs() < 1e-5 && (top[1].1 - (2.0 - log_total)).abs() < 1e-5);
     assert_eq!([top[0].0, top[1].0], [2, 0]);
@@ -113,7 +113,7 @@ fn the_best_logits_give_the_same_draws_as_all_of_them_whenever_the_sampler_says_
     ] {
         let [mut whole, mut partial] =
             [(); 2].map(|()| Sampler::new(request.sampling.clone(), Isa::best(), Vec::new()));
-        assert_eq!(partial.needs_only_best(BEST), best_will_do, "{request:?}");
+        assert_eq!(partial.needs_only_top_k(BEST), best_will_do, "{request:?}");
         if best_will_do {
             for _ in 0..100 {
                 whole.sample(&mut Vec::from_iter((0..1000).map(logit)), &[]).unwrap();
@@ -143,6 +143,6 @@ fn each_penalty_changes_the_draw_when_it_is_the_only_option() {
 #[test]
 fn a_guess_from_the_same_logits_is_the_token_that_is_drawn_later() {
     let mut sampler = Sampler::new(unfiltered().set_sampler_seed(5).sampling, Isa::best(), Vec::new());
-    let guesses = [0, 1, 2, 3].map(|ahead| sampler.guess(&mut [0.0; 100], ahead).unwrap().0);
+    let guesses = [0, 1, 2, 3].map(|ahead| sampler.sample_draft(&mut [0.0; 100], ahead).unwrap().0);
     assert_eq!(guesses, [(); 4].map(|()| sampler.sample(&mut [0.0; 100], &[]).unwrap().0));
 }

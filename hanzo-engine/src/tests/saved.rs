@@ -4,14 +4,14 @@ use std::fs;
 use std::path::{Path, PathBuf};
 use std::time::SystemTime;
 
-use hanzo_engine_kernels::Isa;
+use hanzo_engine_backend::Kernels;
+use hanzo_engine_cpu::Isa;
+use hanzo_engine_formats::DiskCache;
 
 use super::support::{
     Adapted, Recording, Target, Tiny, assert_fails, builder, expected_folder, largest_difference, on,
     reference_tokens, targets,
 };
-use crate::backend::Kernels;
-use crate::format::Archive;
 use crate::{IsqType, PagedCacheType, TextModelBuilder};
 
 const PROMPT: usize = 300;
@@ -112,7 +112,7 @@ fn writers_that_share_a_folder_keep_to_its_size_together() {
     const ENTRY_BYTES: u64 = 1040;
     let folder = tempfile::tempdir().unwrap();
     // Each is below the limit by itself.
-    let mut archives = [0, 1].map(|_| Archive::open(folder.path(), 50 * ENTRY_BYTES).unwrap());
+    let mut archives = [0, 1].map(|_| DiskCache::open(folder.path(), 50 * ENTRY_BYTES).unwrap());
     let mut most = 0;
     for index in 0..90 {
         archives[usize::from(index % 2)].write(&[index; 32], &[index; 1000], SystemTime::now()).unwrap();
@@ -158,7 +158,7 @@ fn the_first_version_is_restored_only_by_the_numerics_that_wrote_it() {
     assert!(run(saving.clone()) == cold);
     assert!(run(saving.clone()) == (cold.0.clone(), WHOLE_PAGES));
 
-    saving.options.numerics_revision = 1;
+    saving.config.overrides.numerics_revision = Some(1);
     let (warm, restored) = run(saving);
     assert_eq!(restored, 2 * 16);
     assert!(largest_difference(warm.iter().flatten(), &cold.0.concat()) < 1e-3);

@@ -3,11 +3,11 @@
 use std::sync::{Arc, Mutex};
 
 use futures::FutureExt;
+use hanzo_engine_media::sound::AudioReader;
+use hanzo_engine_models::pipeline::Pipeline;
 use serde_json::{Value, json};
 
 use super::support::{Target, Tiny, assert_fails, items, largest_difference, on, targets, typed};
-use crate::media::sound::Recording;
-use crate::models::audio::dia::Dia;
 use crate::{
     AudioInput, BlockingModel, FinishReason, IsqType, Model, ModelDType, ModelKind, Result, Speech,
     SpeechModelBuilder, SpeechRequest,
@@ -50,8 +50,11 @@ fn request_for(case: &Value) -> SpeechRequest {
 }
 
 fn frames(model: &Model, request: SpeechRequest) -> Vec<Vec<u32>> {
-    let studio = model.studio(ModelKind::Speech, "speak").unwrap();
-    let job = studio.run(move |dia: &Dia, backend, still_wanted| dia.frames(&request, backend, still_wanted));
+    let worker = model.pipeline(ModelKind::Speech, "speak").unwrap();
+    let job = worker.run(move |pipeline, backend, check_cancelled| {
+        let Pipeline::Speech(dia) = pipeline else { unreachable!() };
+        dia.generate_codes(&request, backend, check_cancelled)
+    });
     pollster::block_on(job).unwrap().0
 }
 
@@ -111,14 +114,14 @@ fn the_same_seed_gives_the_same_samples() {
 #[test]
 fn a_wav_file_holds_the_pcm_and_reads_back_as_the_samples() {
     let samples = vec![0.0, 1.0, -1.0, 0.25, 3.0];
-    let plain = Speech { samples, sample_rate: 8000, finish_reason: FinishReason::Stop };
+    let plain = Speech::new(samples, 8000, FinishReason::Stop);
     assert_eq!(plain.to_pcm(), [0, 0, 0xff, 0x7f, 1, 0x80, 0, 0x20, 0xff, 0x7f]);
     assert_fails(plain.resampled(999), "between 1000 and 768000");
 
     let speech = model().generate_speech(request_for(&cases()[0])).unwrap().resampled(16_000).unwrap();
     assert_eq!(speech.samples.len(), 2 * typed::<usize>(&cases()[0]["len"]));
     assert_eq!(speech.to_wav()[44..], speech.to_pcm());
-    let mut recording = Recording::open(&AudioInput::from_bytes(speech.to_wav()), 1).unwrap();
+    let mut recording = AudioReader::open(&AudioInput::from_bytes(speech.to_wav()), 1).unwrap();
     let clipped = Vec::from_iter(speech.samples.iter().map(|sample| sample.clamp(-1.0, 1.0)));
     assert!(largest_difference(recording.peek(usize::MAX).unwrap(), &clipped) < 1e-4);
 }

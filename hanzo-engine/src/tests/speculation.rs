@@ -1,6 +1,6 @@
 //! Guessing ahead changes the speed and nothing else.
 
-use hanzo_engine_kernels::DType;
+use hanzo_engine_cpu::DType;
 
 use super::support::{Recording, Tiny, assert_fails, builder, byte_vocabulary, logits, reference_tokens};
 use crate::{BlockingModel, CompletionRequest, Speculation, TextModelBuilder};
@@ -34,7 +34,7 @@ pub(super) fn outputs(model: &BlockingModel, together: usize) -> Vec<(Vec<u32>, 
 
 /// Guesses are made whatever they cost, which on a tiny model is more than they gain.
 pub(super) fn eager(mut builder: TextModelBuilder) -> BlockingModel {
-    builder.options.guess_at_any_cost = true;
+    builder.config.overrides.ignore_speculation_cost = true;
     builder.build_blocking().unwrap()
 }
 

@@ -1,10 +1,10 @@
 //! Chat templates, and the tokens that they lead to.
 
-use hanzo_engine_kernels::DType;
+use hanzo_engine_cpu::DType;
+use hanzo_engine_text::chat_template::ChatTemplate;
 use serde_json::json;
 
 use super::support::{Tiny, assert_fails, builder, expected, items, scripted};
-use crate::text::template::ChatTemplate;
 use crate::{CompletionRequest, TextMessageRole as Role, TextMessages};
 
 fn ask(text: &str) -> TextMessages {

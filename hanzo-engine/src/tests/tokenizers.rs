@@ -3,13 +3,13 @@
 mod files;
 mod long_texts;
 
+use hanzo_engine_formats::Checkpoint;
+use hanzo_engine_text::tokenizer::gguf::PRE_TOKENIZER_FAMILIES;
 use serde_json::{Value, json};
 
 use super::support::{
     GgufFile, REAL_MODEL, Tiny, assert_fails, builder, byte_vocabulary, expected, items, typed,
 };
-use crate::format::Checkpoint;
-use crate::text::tokenizer::gguf::FAMILIES;
 use crate::{Result, Tokenizer};
 
 fn from_gguf(vocabulary: &Value, pre: impl Into<Value>) -> Result<Tokenizer> {
@@ -39,16 +39,14 @@ fn tokenizer_json_gives_the_ids_of_the_tokenizers_package() {
 
 #[test]
 fn every_pre_tokenizer_gives_the_ids_of_llama_cpp() {
-    let options = builder(REAL_MODEL).options;
-    let Checkpoint::Folder(real) = options.locator.open(&options.monitor).unwrap() else {
-        panic!("not a folder")
-    };
-    let model = real.json("tokenizer.json").unwrap()["model"].take();
+    let locator = hanzo_engine_formats::ModelLocator { model: REAL_MODEL.into(), ..Default::default() };
+    let Checkpoint::Folder(real) = locator.open(&Default::default()).unwrap() else { panic!("not a folder") };
+    let model = real.read_json("tokenizer.json").unwrap()["model"].take();
     let mut tokens: Vec<_> = model["vocab"].as_object().unwrap().keys().collect();
     tokens.sort_by_key(|token| model["vocab"][token].as_u64());
     let (vocabulary, expected) =
         (json!({"model": "gpt2", "tokens": tokens, "merges": model["merges"]}), expected("tokens"));
-    for family in FAMILIES {
+    for family in PRE_TOKENIZER_FAMILIES {
         let pre = family.names[0];
         // In llama.cpp these two differ only in their start token.
         let recorded = if pre == "glm4" { "llama-bpe" } else { pre };
@@ -101,8 +99,10 @@ fn an_unknown_pre_tokenizer_is_not_guessed() {
 /// Work that grew with the square of the length would not finish.
 #[test]
 fn long_runs_round_trip_on_a_small_stack() {
-    let mut tokenizers: Vec<_> =
-        FAMILIES.iter().map(|family| from_gguf(&byte_vocabulary(), family.names[0]).unwrap()).collect();
+    let mut tokenizers: Vec<_> = PRE_TOKENIZER_FAMILIES
+        .iter()
+        .map(|family| from_gguf(&byte_vocabulary(), family.names[0]).unwrap())
+        .collect();
     tokenizers.push(from_gguf(&expected("tokens")["sentencepiece"]["vocabulary"], "default").unwrap());
     tokenizers.push(builder(REAL_MODEL).build_tokenizer_blocking().unwrap());
     let round_trips = move || {

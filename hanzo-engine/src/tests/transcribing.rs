@@ -5,13 +5,13 @@ use std::f64::consts::TAU;
 use std::path::Path;
 use std::sync::LazyLock;
 
+use hanzo_engine_media::sound::{AudioReader, SAMPLE_RATE, decode_audio, resample};
+use hanzo_engine_models::audio::whisper::encoder::FeatureExtractor;
 use serde_json::{Value, json};
 
 use super::support::{
     Random, Tiny, assert_fails, expected, expected_folder, items, largest_difference, on, targets, typed,
 };
-use crate::media::sound::{RATE, Recording, resampled, samples_of};
-use crate::models::audio::whisper::encoder::LogMel;
 use crate::{
     AudioInput, BlockingModel, IsqType, ModelDType, Segment, SpeechModelBuilder, Transcription,
     TranscriptionRequest,
@@ -21,7 +21,7 @@ const REAL_WHISPER: &str = "openai/whisper-tiny";
 
 /// The samples of each of the recordings.
 static DECODED: LazyLock<BTreeMap<String, Vec<f32>>> = LazyLock::new(|| {
-    let decode = |name: String| (name.clone(), samples_of(&AudioInput::from_path(path_of(&name))).unwrap());
+    let decode = |name: String| (name.clone(), decode_audio(&AudioInput::from_path(path_of(&name))).unwrap());
     items(&expected("speech/recordings")["files"]).iter().map(|file| decode(typed(&file["name"]))).collect()
 });
 
@@ -38,14 +38,14 @@ fn tiny_whisper() -> BlockingModel {
 }
 
 fn audio(samples: impl Into<Vec<f32>>) -> AudioInput {
-    AudioInput::from_samples(samples, RATE as u32)
+    AudioInput::from_samples(samples, SAMPLE_RATE as u32)
 }
 
 /// A rising tone in noise, which fades. The reference script makes the same.
 fn whistle(hertz: f64, len: usize) -> Vec<f32> {
     let mut random = Random::new("noise");
     let sample = |at: usize| {
-        let (time, noise) = (at as f64 / RATE as f64, random.below(256) as f64 / 1280.0 - 0.1);
+        let (time, noise) = (at as f64 / SAMPLE_RATE as f64, random.below(256) as f64 / 1280.0 - 0.1);
         ((0.5 * (TAU * hertz * time * (1.0 + time)).sin() + noise) * (-9.0 * time).exp()) as f32
     };
     (0..len).map(sample).collect()
@@ -66,7 +66,7 @@ fn root_mean_square(samples: &[f32]) -> f32 {
 fn request_for(case: &Value) -> TranscriptionRequest {
     let part = |part: &Value| match part.as_str() {
         Some(name) => DECODED[name].clone(),
-        None => vec![0.0; typed::<usize>(part) * RATE],
+        None => vec![0.0; typed::<usize>(part) * SAMPLE_RATE],
     };
     let request =
         TranscriptionRequest::new(audio(Vec::from_iter(items(&case["parts"]).iter().flat_map(part))))
@@ -83,7 +83,7 @@ fn real_whisper() -> BlockingModel {
 /// A sum of white noises, each of which changes half as often as the last. The reference script makes the same.
 fn pink_noise(volume: f64, seconds: usize) -> Vec<f32> {
     const OCTAVES: usize = 10;
-    let mut sums = vec![0.0; seconds * RATE];
+    let mut sums = vec![0.0; seconds * SAMPLE_RATE];
     for octave in 0..OCTAVES {
         let mut random = Random::new(&format!("octave {octave}"));
         for run in sums.chunks_mut(1 << octave) {
@@ -202,8 +202,8 @@ fn the_seed_decides_the_draws() {
 #[test]
 fn spectrograms_match_transformers() {
     for case in items(&expected("speech/recordings")["spectrograms"]) {
-        let mel = LogMel::new(&Value::Null, typed(&case["bands"])).unwrap();
-        let frames = mel.frames(&whistle(700.0, typed(&case["len"])), RATE);
+        let mel = FeatureExtractor::new(&Value::Null, typed(&case["bands"])).unwrap();
+        let frames = mel.frames(&whistle(700.0, typed(&case["len"])), SAMPLE_RATE);
         let error = largest_difference(frames.iter().step_by(53), &typed::<Vec<f32>>(&case["values"]));
         assert!(error < 1e-4, "{} bands are off by {error}", case["bands"]);
     }
@@ -215,7 +215,7 @@ fn each_format_is_as_long_and_as_loud_as_ffmpeg_and_soxr_make_it() {
     for file in items(&expected("speech/recordings")["files"]) {
         let (name, theirs) = (typed::<String>(&file["name"]), typed::<Vec<f32>>(&file["loudness"]));
         let samples = &DECODED[&name];
-        let ours = Vec::from_iter(samples.chunks_exact(RATE / 4).map(root_mean_square));
+        let ours = Vec::from_iter(samples.chunks_exact(SAMPLE_RATE / 4).map(root_mean_square));
         let (error, excess) =
             (largest_difference(&ours, &theirs), samples.len().abs_diff(typed(&file["len"])));
         if error > 1e-3 || excess > 1 {
@@ -228,8 +228,8 @@ fn each_format_is_as_long_and_as_loud_as_ffmpeg_and_soxr_make_it() {
 #[test]
 fn resampling_keeps_the_tones_that_fit_and_removes_the_others() {
     let mut faults = Vec::new();
-    let pairs = [8000, 11_025, 22_050, 44_100, 48_000, 192_000, 768_000].map(|from| [from, RATE]);
-    for [from, to] in pairs.into_iter().chain([[44_100, 24_000], [1000, RATE]]) {
+    let pairs = [8000, 11_025, 22_050, 44_100, 48_000, 192_000, 768_000].map(|from| [from, SAMPLE_RATE]);
+    for [from, to] in pairs.into_iter().chain([[44_100, 24_000], [1000, SAMPLE_RATE]]) {
         let (len, highest) = (from * 400 / from.min(to), from.min(to) as f64 / 2.0);
         for hertz in [0.05, 0.8, 1.1]
             .map(|share| share * highest)
@@ -238,7 +238,7 @@ fn resampling_keeps_the_tones_that_fit_and_removes_the_others() {
         {
             let angle = |at: usize, rate: usize| TAU * hertz * at as f64 / rate as f64;
             let tone = Vec::from_iter((0..len).map(|at| angle(at, from).sin() as f32));
-            let ours = resampled(&tone, from, to).unwrap();
+            let ours = resample(&tone, from, to).unwrap();
             assert_eq!(ours.len(), (len * to).div_ceil(from));
             // The middle half holds a whole number of cycles of each tone that fits.
             let middle = ours.len() / 4..ours.len() / 4 * 3;
@@ -273,7 +273,7 @@ fn wav_files_of_any_depth_have_their_channels_averaged() {
         let data = Vec::from_iter(
             theirs.iter().flat_map(|sample| gains.iter().flat_map(move |gain| encode(sample * gain))),
         );
-        let ours = samples_of(&AudioInput::from_bytes(wav(format, channels, 16_000, bits, &data))).unwrap();
+        let ours = decode_audio(&AudioInput::from_bytes(wav(format, channels, 16_000, bits, &data))).unwrap();
         let error = largest_difference(&ours, &theirs);
         assert!(error <= 2_f32.powi(1 - bits.min(22) as i32), "{bits} bits are off by {error}");
     }
@@ -289,10 +289,12 @@ fn a_recording_with_nothing_in_it_has_no_words() {
         (audio(vec![1e-5; 40_000]), 2.5),
         (audio(vec![f32::NAN; 8000]), 0.5),
     ] {
-        assert_eq!(model.transcribe(recording).unwrap(), Transcription { duration, ..Default::default() });
+        let mut silence = Transcription::default();
+        silence.duration = duration;
+        assert_eq!(model.transcribe(recording).unwrap(), silence);
     }
     let wild = model.transcribe(audio([f32::INFINITY, -1e30, f32::NAN, 1.0])).unwrap();
-    assert_eq!(wild.duration, 4.0 / RATE as f64);
+    assert_eq!(wild.duration, 4.0 / SAMPLE_RATE as f64);
 }
 
 #[test]
@@ -332,8 +334,8 @@ fn a_file_that_is_cut_short_or_damaged_gives_what_it_still_has() {
         let (half, mut damaged) = (bytes.len() / 2, bytes.clone());
         damaged[half..half + 300].fill(0x55);
         for (harm, bytes, least) in [("cut", bytes[..half].to_vec(), 0.2), ("damaged", damaged, 0.7)] {
-            let start = ..RATE / 2;
-            match samples_of(&AudioInput::from_bytes(bytes)) {
+            let start = ..SAMPLE_RATE / 2;
+            match decode_audio(&AudioInput::from_bytes(bytes)) {
                 Ok(ours) if ours.len() as f64 > least * whole.len() as f64 && ours[start] == whole[start] => {
                 }
                 outcome => faults.push(format!("{name}, {harm}: {:?}", outcome.map(|ours| ours.len()))),
@@ -343,22 +345,23 @@ fn a_file_that_is_cut_short_or_damaged_gives_what_it_still_has() {
     assert!(faults.is_empty(), "{faults:#?}");
     // Its index is at its end.
     let bytes = std::fs::read(path_of("sentence.m4a")).unwrap();
-    assert_fails(samples_of(&AudioInput::from_bytes(&bytes[..bytes.len() / 2])), "audio");
+    assert_fails(decode_audio(&AudioInput::from_bytes(&bytes[..bytes.len() / 2])), "audio");
 }
 
 #[test]
 fn a_long_recording_is_read_only_as_far_as_is_needed_and_only_up_to_the_limit() {
-    let mut recording = Recording::open(&audio(vec![0.0; 100 * RATE]), 1).unwrap();
-    assert_eq!(recording.peek(40 * RATE).unwrap().len(), 40 * RATE);
-    recording.skip(40 * RATE);
-    assert_fails(recording.peek(40 * RATE).map(<[f32]>::len), "over the limit");
+    let mut recording = AudioReader::open(&audio(vec![0.0; 100 * SAMPLE_RATE]), 1).unwrap();
+    assert_eq!(recording.peek(40 * SAMPLE_RATE).unwrap().len(), 40 * SAMPLE_RATE);
+    recording.skip(40 * SAMPLE_RATE);
+    assert_fails(recording.peek(40 * SAMPLE_RATE).map(<[f32]>::len), "over the limit");
 }
 
 #[test]
 fn subtitles_have_the_times_and_keep_their_shape_whatever_is_said() {
     let segments = [(0.0, 1.9996, "Fish & <chips>"), (59.5, 3723.04, "one\n\ntwo --> three")]
-        .map(|(start, end, text)| Segment { start, end, text: text.into() });
-    let transcription = Transcription { segments: segments.into(), ..Transcription::default() };
+        .map(|(start, end, text)| Segment::new(start, end, text.into()));
+    let mut transcription = Transcription::default();
+    transcription.segments = segments.into();
     assert_eq!(
         transcription.to_srt(),
         "1\n00:00:00,000 --> 00:00:02,000\nFish & <chips>\n\n\

@@ -2,7 +2,7 @@
 
 use std::path::Path;
 
-use hanzo_engine_kernels::DType;
+use hanzo_engine_cpu::DType;
 
 use super::architectures::{FULL_PRECISION, assert_matches, relative_error};
 use super::support::{Tiny, assert_fails, builder, expected_folder, logits, on, reference_tokens, targets};

@@ -3,7 +3,8 @@
 use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::path::Path;
 
-use hanzo_engine_kernels::DType;
+use hanzo_engine_cpu::DType;
+use hanzo_engine_models::vision::VisionArchitecture;
 use image::{DynamicImage, GrayImage, Rgb, RgbImage};
 use serde_json::Value;
 
@@ -12,7 +13,6 @@ use super::support::{
     largest_difference, on, scripted, targets, typed,
 };
 use crate::TextMessageRole::{Assistant, Custom, User};
-use crate::models::vision::REGISTRY;
 use crate::{
     BlockingModel, Cluster, IsqType, Message, ModelBuilder, ModelDType, ModelKind, RequestBuilder, Split,
     Usage, VisionMessages, VisionModelBuilder,
@@ -78,10 +78,8 @@ pub(super) fn errors(tiny: &Tiny, builder: VisionModelBuilder) -> Vec<f32> {
 
 #[track_caller]
 pub(super) fn assert_matches(tiny: &Tiny, builder: VisionModelBuilder) {
-    let (target, errors) = (
-        (builder.options.device, builder.options.kernels),
-        errors(tiny, builder.with_dtype(ModelDType::F32)),
-    );
+    let (target, errors) =
+        (format!("{:?}", builder.config), errors(tiny, builder.with_dtype(ModelDType::F32)));
     // Idefics 3 resizes even an image of the right size.
     let unresized = if tiny.name == "idefics3" { WITH_RESIZING } else { FULL_PRECISION };
     let bounds = [FULL_PRECISION, WITH_RESIZING, WITH_RESIZING, unresized];
@@ -105,7 +103,8 @@ pub(super) fn check_each(models: impl Iterator<Item = Tiny>, check: impl Fn(Tiny
 fn every_architecture_matches_transformers_on_every_backend() {
     // Those that also hear have tests of their own.
     let hearing = Vec::from_iter(Tiny::all_of("hearing").map(|tiny| tiny.config["model_type"].clone()));
-    let names = REGISTRY.iter().map(|each| each.name).filter(|&name| !hearing.contains(&name.into()));
+    let names =
+        VisionArchitecture::all().map(|each| each.name).filter(|&name| !hearing.contains(&name.into()));
     // SmolVLM is only another name for Idefics 3.
     let models =
         names.map(|name| Tiny::of("vision", &name.replace("smolvlm", "idefics3")).with("model_type", name));

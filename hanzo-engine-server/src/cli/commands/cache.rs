@@ -4,7 +4,7 @@ use anyhow::{Result, bail};
 use hanzo_engine::{CachedModel, HubCache};
 
 use super::{note, show};
-use crate::model_settings::Bytes;
+use crate::cli::values::Bytes;
 
 #[derive(clap::Subcommand)]
 pub enum Action {

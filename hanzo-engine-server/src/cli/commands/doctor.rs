@@ -6,7 +6,7 @@ use anyhow::{Result, ensure};
 use hanzo_engine::{Device, HubAccount, HubCache, SystemInfo};
 
 use super::{show, wait_for};
-use crate::model_settings::Bytes;
+use crate::cli::values::Bytes;
 
 #[derive(clap::Args)]
 pub struct Args {

@@ -7,7 +7,7 @@ use hanzo_engine::ImageRequest;
 
 use super::{check_writable, save, show, step_counter};
 use crate::cli::args::LoadArgs;
-use crate::model_settings::set;
+use crate::cli::values::set;
 
 #[derive(clap::Args)]
 pub struct Args {

@@ -4,11 +4,13 @@ use std::path::PathBuf;
 
 use anyhow::Result;
 use hanzo_engine::PerplexityRequest;
+use hanzo_engine::config::Spelling;
 
 use super::show;
 use crate::cli::args::{LoadArgs, MAX_PROMPT_MIB, read_input};
 use crate::cli::cluster::lead_or_follow;
-use crate::model_settings::{ModelSettings, set};
+use crate::cli::values::set;
+use crate::model_settings::ModelSettings;
 
 #[derive(clap::Args)]
 pub struct Args {
@@ -37,10 +39,13 @@ impl Args {
         let request = PerplexityRequest::new(read_input(&self.text, MAX_PROMPT_MIB)?)
             .with_chunk_tokens(self.chunk_tokens);
         let mut request = set(request, self.chunks, PerplexityRequest::with_max_chunks);
-        let (ModelSettings { threads, device, .. }, model) =
-            (self.load.settings()?, builder.build_blocking()?);
+        let model = builder.build_blocking()?;
         if let Some(model_id) = self.base {
-            let base = ModelSettings { model_id, threads, device, ..ModelSettings::default() };
+            let given = self.load.settings()?;
+            let mut base = ModelSettings::new(model_id, Spelling::Flag);
+            for option in ["threads", "device"] {
+                base.options.set(option, given.options.get(option).cloned());
+            }
             let base = self.load.source.model.builder_of(&base)?.build_blocking()?;
             request = request.with_base(&base);
         }

@@ -6,27 +6,24 @@ use anyhow::{Result, bail};
 
 use super::note;
 use crate::cli::args::FileArgs;
-use crate::cli::weights::QuantizationArgs;
-use crate::model_settings::{Bytes, ModelSettings};
+use crate::cli::option_flags::{OptionFlags, ReadingWeights};
+use crate::cli::values::Bytes;
 
 #[derive(clap::Args)]
 pub struct Args {
     /// The file to write, whose name ends with .uqff or .gguf. One that exists is replaced once the new one is whole
     #[arg(short, long, value_name = "FILE")]
     output: PathBuf,
-    /// Threads to compute with [default: the physical cores that this process may use]
-    #[arg(long)]
-    threads: Option<usize>,
     #[command(flatten)]
     source: FileArgs,
     #[command(flatten)]
-    quantization: QuantizationArgs,
+    weights: OptionFlags<ReadingWeights>,
 }
 
 impl Args {
     pub fn run(self) -> Result<()> {
-        let settings =
-            ModelSettings { threads: self.threads, ..self.quantization.apply(self.source.settings()?) };
+        let mut settings = self.source.settings()?;
+        settings.options.extend(&self.weights.settings);
         let builder = self.source.model.builder_of(&settings)?;
         tokio::runtime::Builder::new_current_thread().enable_io().build()?.block_on(async {
             // The signals are caught before the file is begun. Dropping the work deletes that.

@@ -9,7 +9,7 @@ use serde::Serialize;
 use super::lines::Lines;
 use super::note;
 use crate::cli::args::{LoadArgs, read_input};
-use crate::model_settings::set;
+use crate::cli::values::set;
 
 const MAX_INPUT_MIB: u64 = 256;
 

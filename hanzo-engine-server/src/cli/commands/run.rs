@@ -9,8 +9,8 @@ use std::time::Duration;
 
 use anyhow::{Context, Result, bail, ensure};
 use hanzo_engine::{
-    BlockingModel, Delta, FinishReason, Message, ModelBuilder, RequestBuilder, Response, TextMessageRole,
-    ToolRun, WebSearchOptions,
+    BlockingModel, Delta, FinishReason, Message, RequestBuilder, Response, TextMessageRole, ToolRun,
+    WebSearchOptions,
 };
 use rustyline::DefaultEditor;
 use rustyline::error::ReadlineError;
@@ -21,8 +21,9 @@ use super::{note, show};
 use crate::cli::args::{LoadArgs, MAX_PROMPT_MIB, SamplingArgs, read_input};
 use crate::cli::attachment::Attachment;
 use crate::cli::cluster::lead_or_follow;
+use crate::cli::option_flags::{Chatting, OptionFlags};
 use crate::cli::tools::ToolSettings;
-use crate::model_settings::set;
+use crate::cli::values::set;
 
 const SAVED_CHAT_VERSION: u32 = 1;
 const SIGNAL_CHECK: Duration = Duration::from_millis(50);
@@ -51,9 +52,8 @@ pub struct Args {
     /// The system prompt
     #[arg(long, allow_hyphen_values = true)]
     system: Option<String>,
-    /// A Jinja file, Jinja text, or one of chatml, llama, mistral, vicuna, alpaca and zephyr
-    #[arg(long, value_name = "TEMPLATE")]
-    chat_template: Option<String>,
+    #[command(flatten)]
+    chatting: OptionFlags<Chatting>,
     #[command(flatten)]
     load: LoadArgs,
     #[command(flatten)]
@@ -87,9 +87,8 @@ impl Args {
             Some(prompt) if !interactive => Some(with_piped_document(prompt)?),
             prompt => prompt,
         };
-        let model = set(builder, self.chat_template, ModelBuilder::with_chat_template)
-            .with_toolbox(self.tools.start(false)?)
-            .build_blocking()?;
+        let model =
+            self.chatting.settings.apply(builder)?.with_toolbox(self.tools.start(false)?).build_blocking()?;
         ensure!(
             model.kind().generates(),
             "{} models cannot chat; use `embed`, `rerank`, `classify`, `transcribe`, `speak` or `draw`",

@@ -18,8 +18,10 @@ use crate::Server;
 use crate::cli::args::LoadArgs;
 use crate::cli::cluster::lead_or_follow;
 use crate::cli::config::Config;
+use crate::cli::option_flags::{Chatting, OptionFlags, Serving};
 use crate::cli::tools::ToolSettings;
-use crate::model_settings::{ModelSettings, parsed, set};
+use crate::cli::values::{parsed, set};
+use crate::model_settings::ModelSettings;
 
 const DEFAULT_HOST: &str = "127.0.0.1";
 const DEFAULT_PORT: u16 = 36900;
@@ -33,15 +35,10 @@ pub struct Args {
     /// The name that requests use [default: MODEL]
     #[arg(long, visible_alias = "alias")]
     name: Option<String>,
-    /// A Jinja file, Jinja text, or one of chatml, llama, mistral, vicuna, alpaca and zephyr
-    #[arg(long, value_name = "TEMPLATE")]
-    chat_template: Option<String>,
-    /// Answers computed at once; others wait [default: 32]
-    #[arg(long, value_name = "COUNT")]
-    max_seqs: Option<usize>,
-    /// The most finished requests whose prefixes are kept; 0 turns prefix caching off [default: as many as fit]
-    #[arg(long, value_name = "COUNT")]
-    prefix_cache_n: Option<usize>,
+    #[command(flatten)]
+    chatting: OptionFlags<Chatting>,
+    #[command(flatten)]
+    serving: OptionFlags<Serving>,
     #[command(flatten)]
     server: ServerSettings,
     #[command(flatten)]
@@ -101,8 +98,10 @@ pub struct ServerSettings {
 
 impl Args {
     pub fn run(self) -> Result<()> {
-        let Self { load, name, chat_template, max_seqs, prefix_cache_n, mut server, tools } = self;
-        let model = ModelSettings { name, chat_template, max_seqs, prefix_cache_n, ..load.settings()? };
+        let Self { load, name, chatting, serving, mut server, tools } = self;
+        let mut model = ModelSettings { name, ..load.settings()? };
+        model.options.extend(&chatting.settings);
+        model.options.extend(&serving.settings);
         server.log = server.log.or(load.source.model.quiet.then_some(LevelFilter::WARN));
         server.serve(&[model], &tools)
     }

@@ -9,7 +9,7 @@ use serde_json::json;
 use super::{check_writable, note, save, show, step_counter};
 use crate::cli::args::LoadArgs;
 use crate::cli::attachment::recording;
-use crate::model_settings::set;
+use crate::cli::values::set;
 
 #[derive(clap::Args)]
 pub struct Transcribe {

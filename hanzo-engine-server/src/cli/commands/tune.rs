@@ -6,12 +6,14 @@ use std::time::Duration;
 
 use anyhow::{Context, Result, bail, ensure};
 use hanzo_engine::{Error, SystemInfo};
+use serde_json::Value;
 
 use super::bench::generate;
 use super::show;
 use crate::cli::args::LoadArgs;
 use crate::cli::config::VERSION;
-use crate::model_settings::{Bytes, Isq, ModelSettings};
+use crate::cli::values::Bytes;
+use crate::model_settings::ModelSettings;
 
 const RUNS: usize = 2;
 /// A change must beat the noise of a short run to be recommended.
@@ -61,13 +63,9 @@ impl Args {
         show("isq      threads    chunk  prefill/s  decode/s\n")?;
 
         let mut best = self.time(given.clone())?;
-        if given.isq.is_none() && given.dtype.is_none() && given.topology.is_none() && !is_quantized {
+        if !["isq", "dtype", "topology"].iter().any(|option| given.has(option)) && !is_quantized {
             for (bits, gain) in [("8", MIN_GAIN), ("4", MIN_GAIN_FOR_FOUR_BITS)] {
-                best = self.better(
-                    best,
-                    ModelSettings { isq: Some(bits.parse::<Isq>()?), ..given.clone() },
-                    gain,
-                )?;
+                best = self.better(best, given.with("isq", bits), gain)?;
             }
         }
         let mut best = best.context("the model does not fit in memory; use a smaller one")?;
@@ -75,19 +73,19 @@ impl Args {
         let mut counts = vec![cores / 2, cores * 3 / 4, logical];
         counts.dedup();
         for threads in
-            counts.into_iter().filter(|&count| count > 0 && count != cores && given.threads.is_none())
+            counts.into_iter().filter(|&count| count > 0 && count != cores && !given.has("threads"))
         {
-            let settings = ModelSettings { threads: Some(threads), ..best.settings.clone() };
+            let settings = best.settings.with("threads", threads);
             best = self.better(Some(best.clone()), settings, MIN_GAIN)?.unwrap_or(best);
         }
         for chunk in
-            [72, 288].into_iter().filter(|&chunk| chunk <= self.prefill && given.prefill_chunk.is_none())
+            [72, 288].into_iter().filter(|&chunk| chunk <= self.prefill && !given.has("prefill_chunk"))
         {
-            let settings = ModelSettings { prefill_chunk: Some(chunk), ..best.settings.clone() };
+            let settings = best.settings.with("prefill_chunk", chunk);
             best = self.better(Some(best.clone()), settings, MIN_GAIN)?.unwrap_or(best);
         }
 
-        let config = to_config(&best.settings);
+        let config = to_config(best.settings)?;
         show(&format!("\nRecommended:\n\n{config}"))?;
         if let Some(path) = &self.emit_config {
             let written =
@@ -104,12 +102,18 @@ impl Args {
 
     /// `None` if the model does not fit in memory.
     fn time(&self, settings: ModelSettings) -> Result<Option<Trial>> {
-        let or_default = |value: Option<String>| value.unwrap_or_else(|| "default".into());
-        let (isq, chunk) =
-            (settings.isq.map_or("none".into(), |isq| isq.to_string()), settings.prefill_chunk);
-        let threads = or_default(settings.threads.map(|count| count.to_string()));
-        show(&format!("{isq:<8} {threads:>7} {:>8} ", or_default(chunk.map(|tokens| tokens.to_string()))))?;
-        let model = match settings.clone().for_timing().builder()?.build_blocking() {
+        let shown = |option, absent: &str| match settings.options.get(option) {
+            Some(Value::String(text)) => text.clone(),
+            Some(number) => number.to_string(),
+            None => absent.into(),
+        };
+        show(&format!(
+            "{:<8} {:>7} {:>8} ",
+            shown("isq", "none"),
+            shown("threads", "default"),
+            shown("prefill_chunk", "default")
+        ))?;
+        let model = match settings.for_timing().builder()?.build_blocking() {
             Err(Error::OutOfMemory(_)) => return Ok(show(" does not fit in memory\n").map(|()| None)?),
             model => model?,
         };
@@ -129,42 +133,32 @@ impl Args {
     }
 }
 
-/// Local paths are made absolute, so that the file works from anywhere.
-fn to_config(settings: &ModelSettings) -> String {
-    let located = |name: &String| {
-        Path::new(name).canonicalize().map_or(name.clone(), |path| path.display().to_string())
-    };
-    let texts = [
-        ("model_id", Some(located(&settings.model_id))),
-        ("file", settings.file.clone()),
-        ("revision", settings.revision.clone()),
-        ("tokenizer_json", settings.tokenizer_json.as_ref().map(located)),
-        ("draft_model", settings.draft_model.as_ref().map(located)),
-        ("topology", settings.topology.as_ref().map(located)),
-        ("imatrix", settings.imatrix.as_ref().map(located)),
-        ("calibration_file", settings.calibration_file.as_ref().map(located)),
-        ("lora", settings.lora.as_ref().map(located)),
-        ("xlora", settings.xlora.as_ref().map(located)),
-        ("gate", settings.gate.as_ref().map(located)),
-        ("speculative", settings.speculative.map(|mode| format!("{mode:?}").to_lowercase())),
-        ("isq", settings.isq.map(|isq| isq.to_string())),
-        ("dtype", settings.dtype.map(|dtype| format!("{dtype:?}").to_lowercase())),
-    ];
-    let numbers = [
-        ("gamma", settings.gamma),
-        ("threads", settings.threads),
-        ("context_length", settings.context_length),
-        ("prefill_chunk", settings.prefill_chunk),
-    ];
-    let mut table = toml::Table::new();
-    table.extend(texts.into_iter().filter_map(|(key, text)| Some((key.into(), text?.into()))));
-    table.extend(numbers.into_iter().filter_map(|(key, number)| Some((key.into(), (number? as i64).into()))));
-    let merged = Vec::from_iter(settings.merge_lora.iter().map(located));
-    table.extend((!merged.is_empty()).then(|| ("merge_lora".into(), merged.into())));
-    let adapters = toml::Table::from_iter(
-        settings.adapters.iter().map(|(name, source)| (name.clone(), located(source).into())),
-    );
-    let adapters =
-        if adapters.is_empty() { String::new() } else { format!("\n[model.adapters]\n{adapters}") };
-    format!("version = {VERSION}\n\n[model]\n{table}{adapters}")
+/// The TOML of a config file with these settings. Local paths are made absolute, so that it works from anywhere.
+fn to_config(mut settings: ModelSettings) -> Result<String> {
+    make_absolute(&mut settings.model_id);
+    if let Some(pairs) = settings.options.get("adapter") {
+        let pairs: Vec<(String, Value)> = serde_json::from_value(pairs.clone())?;
+        settings.options.set("adapter", Value::from_iter(pairs));
+    }
+    settings.options.visit_paths(|option, path| {
+        // A file is named within its model.
+        if option.name != "file" {
+            make_absolute(path);
+        }
+    });
+    let mut model = toml::Table::new();
+    model.insert("model_id".into(), settings.model_id.clone().into());
+    for (option, value) in settings.options.iter() {
+        if let Some(key) = option.toml_key {
+            model.insert(key.into(), toml::Value::try_from(value)?);
+        }
+    }
+    let tables = toml::Table::from_iter([("model".to_owned(), model.into())]);
+    Ok(format!("version = {VERSION}\n\n{tables}"))
+}
+
+fn make_absolute(name: &mut String) {
+    if let Ok(path) = Path::new(name).canonicalize() {
+        *name = path.display().to_string();
+    }
 }

@@ -7,7 +7,7 @@ use axum::http::header;
 use axum::response::Redirect;
 use axum::routing::get;
 
-use super::App;
+use super::AppState;
 
 /// A second line of defence: even if a model's text became markup, it could run and load nothing.
 const POLICY: &str = "default-src 'none'; script-src 'self'; style-src 'self'; connect-src 'self'; \
@@ -30,7 +30,7 @@ const FILES: [(&str, &str, &str); 13] = [
 ];
 
 /// Links are relative, so that the router can be nested.
-pub(super) fn routes() -> Router<Arc<App>> {
+pub(super) fn routes() -> Router<Arc<AppState>> {
     let redirect = Router::new().route("/ui", get(async || Redirect::temporary("ui/")));
     FILES.into_iter().fold(redirect, |router, (path, kind, text)| {
         let headers = [

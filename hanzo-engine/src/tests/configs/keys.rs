@@ -1,11 +1,11 @@
 //! A key that could change the result is read, is harmless, or is an error that names it.
 
-use hanzo_engine_kernels::DType;
+use hanzo_engine_cpu::DType;
+use hanzo_engine_models::config::flatten;
+use hanzo_engine_models::{TextArchitecture, settings};
 use serde_json::{Value, json};
 
 use crate::Error;
-use crate::models::config::flatten;
-use crate::models::{Architecture, settings};
 use crate::tests::support::{Tiny, builder, expected, far_logits};
 
 #[track_caller]
@@ -25,7 +25,7 @@ fn every_key_that_transformers_saves_is_known() {
         // With code of its own, a model gets no benefit of the doubt.
         let mut config = config.clone();
         config["auto_map"] = json!({"AutoModel": "modeling.Model"});
-        let architecture = Architecture::for_config(&flatten(&config)).unwrap();
+        let architecture = TextArchitecture::for_config(&flatten(&config)).unwrap();
         refusals.extend(
             settings::check_config(&config, architecture).err().map(|error| format!("{name}: {error}")),
         );

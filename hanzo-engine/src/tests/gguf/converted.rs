@@ -1,6 +1,6 @@
 //! GGUF files as llama.cpp's own converter writes them, against transformers.
 
-use hanzo_engine_kernels::DType;
+use hanzo_engine_cpu::DType;
 
 use crate::tests::architectures::{FULL_PRECISION, assert_matches, relative_error};
 use crate::tests::support::{Tiny, builder, far_logits};
@@ -50,6 +50,6 @@ fn a_rearranged_file_is_the_same_model_after_it_is_quantized_to_a_file() {
             assert!(far_logits(builder(&written)) == far_logits(quantizing.clone()), "{name}.{extension}");
         }
     }
-    let written = crate::format::gguf::Gguf::open(&folder.path().join("gemma3n.gguf")).unwrap();
+    let written = hanzo_engine_formats::gguf::Gguf::open(&folder.path().join("gemma3n.gguf")).unwrap();
     assert_eq!(written.tensors["altup_proj.weight"].shape, [3, 96, 96]);
 }

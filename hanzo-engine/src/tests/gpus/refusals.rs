@@ -1,26 +1,27 @@
 //! An index or a size that would take a kernel outside its buffers is refused on the host.
 
 use burn::tensor::Tensor;
-use hanzo_engine_gpu::{Adapter, Spans};
-use hanzo_engine_kernels::{
-    Activation, CacheType, DType, Leg, PAGE_TOKENS, Reads, Recurrence, Scoring, Source, Span, Update,
+use hanzo_engine_backend::gpu::raw::{Adapter, AttentionMetadata};
+use hanzo_engine_backend::{Backend, GroupedSource, LinearSource, gpu};
+use hanzo_engine_core::error::catch_panic;
+use hanzo_engine_cpu::{
+    Activation, AttentionParams, CacheType, DType, MatrixSource, Recurrence, RecurrenceInputs,
 };
+use hanzo_engine_types::{AttentionSpan, KV_BLOCK_SIZE, LatentReads, StateSegment};
 
 use crate::Error;
-use crate::backend::{Backend, LinearSource, StackSource, gpu};
-use crate::error::contain;
 use crate::tests::support::{assert_fails, gpus};
 
 fn on_each_gpu(test: impl Fn(&dyn Backend)) {
     for device in gpus() {
         let backend = gpu::open(device, 1, None).unwrap().backend;
-        gpu::session(|| test(&*backend));
+        gpu::with_stream(|| test(&*backend));
     }
 }
 
 #[track_caller]
 fn assert_refused<T>(reason: &str, launch: impl FnOnce() -> T) {
-    let outcome = contain(Error::Device, || {
+    let outcome = catch_panic(Error::Device, || {
         launch();
         Ok(())
     });
@@ -35,37 +36,41 @@ fn vector(backend: &dyn Backend, len: usize) -> Tensor<1> {
     ones(backend, 1, len).reshape([len])
 }
 
-fn span(start: usize, len: usize, pages: &[u32]) -> [Span<'_>; 1] {
-    [Span { start, len, ahead: 0, pages }]
+fn span(start: usize, len: usize, pages: &[u32]) -> [AttentionSpan<'_>; 1] {
+    [AttentionSpan { start, len, lookahead: 0, block_table: pages }]
 }
 
 #[test]
 fn attention_stays_within_its_cache() {
     on_each_gpu(|backend| {
         let rows = |count| ones(backend, count, 16);
-        let scoring = Scoring::of_heads(8);
-        let mut cache = backend.kv_cache(CacheType::F32, 2, 8);
+        let scoring = AttentionParams::for_head_dim(8);
+        let mut cache = backend.new_kv_cache(CacheType::F32, 2, 8);
         assert_refused("page 0 is out of range", || cache.write(&span(0, 1, &[0]), [rows(1), rows(1)]));
         cache.grow(4, 4).unwrap();
 
         for page in [4, 1 << 28, u32::MAX] {
             let reason = format!("page {page} is out of range, as there are 4");
             assert_refused(&reason, || cache.write(&span(0, 1, &[page]), [rows(1), rows(1)]));
-            assert_refused(&reason, || cache.read(&span(PAGE_TOKENS, 1, &[page, 0]), rows(1), scoring, None));
+            assert_refused(&reason, || {
+                cache.paged_attention(&span(KV_BLOCK_SIZE, 1, &[page, 0]), rows(1), scoring, None)
+            });
         }
-        assert_refused("a span ends at", || cache.write(&span(PAGE_TOKENS, 1, &[0]), [rows(1), rows(1)]));
+        assert_refused("a span ends at", || cache.write(&span(KV_BLOCK_SIZE, 1, &[0]), [rows(1), rows(1)]));
         assert_refused("a span ends at", || cache.write(&span(usize::MAX, 1, &[0]), [rows(1), rows(1)]));
         let two = span(0, 2, &[3]);
         assert_refused("the keys must be", || cache.write(&two, [rows(3), rows(2)]));
         assert_refused("the values must be", || cache.write(&two, [rows(2), rows(1)]));
-        assert_refused("queries must be", || cache.read(&two, rows(3), scoring, None));
-        assert_refused("the spans have no tokens", || cache.read(&[], rows(2), scoring, None));
-        assert_refused("the sinks must be", || cache.read(&two, rows(2), scoring, Some(vector(backend, 1))));
-        let blind = Scoring { window: Some(0), ..scoring };
-        assert_refused("the window is empty", || cache.read(&two, rows(2), blind, None));
+        assert_refused("queries must be", || cache.paged_attention(&two, rows(3), scoring, None));
+        assert_refused("the spans have no tokens", || cache.paged_attention(&[], rows(2), scoring, None));
+        assert_refused("the sinks must be", || {
+            cache.paged_attention(&two, rows(2), scoring, Some(vector(backend, 1)))
+        });
+        let blind = AttentionParams { window: Some(0), ..scoring };
+        assert_refused("the window is empty", || cache.paged_attention(&two, rows(2), blind, None));
 
         // The last page is usable, a page beyond the span's end is not looked at, and the refusals did no harm.
-        let means = cache.attend(&span(0, 2, &[3, 99]), [rows(2), rows(2), rows(2)], scoring, None);
+        let means = cache.write_and_attend(&span(0, 2, &[3, 99]), [rows(2), rows(2), rows(2)], scoring, None);
         let means = backend.download(means).unwrap();
         assert!(means.len() == 32 && means.iter().all(|mean| (mean - 1.0).abs() < 1e-5), "{means:?}");
     });
@@ -74,7 +79,7 @@ fn attention_stays_within_its_cache() {
 #[test]
 fn entries_are_copied_within_their_cache() {
     on_each_gpu(|backend| {
-        let mut slots = backend.slots(64);
+        let mut slots = backend.new_state_slots(64);
         slots.grow(2, 2).unwrap();
         assert_refused("64 words from 128 are outside", || slots.read_entry(2, &mut [0; 256]));
         assert_refused("64 words from 128 are outside", || slots.write_entry(2, &[0; 256]));
@@ -89,21 +94,25 @@ fn a_recorded_step_takes_only_spans_that_its_launches_could() {
     if gpus().is_empty() {
         return;
     }
-    gpu::session(|| {
+    gpu::with_stream(|| {
         // Looking for a driver that is not there can panic.
-        let cuda = contain(Error::Device, || Ok(Adapter::cuda())).unwrap_or_default();
+        let cuda = catch_panic(Error::Device, || Ok(Adapter::cuda())).unwrap_or_default();
         let mut adapters = cuda.into_iter().chain(Adapter::wgpu());
         let gpu = adapters.find_map(|adapter| adapter.open().ok()).unwrap();
-        let table = gpu.upload_spans(Spans::new(&span(0, 1, &[0])));
+        let table = gpu.upload_attention_metadata(AttentionMetadata::new(&span(0, 1, &[0])));
         let row = gpu.upload(vec![1.0_f32; 16]);
         for pages in [4, 8] {
-            let mut cache = gpu.kv_pages(CacheType::F32, 2, 8);
-            gpu.grow(&mut cache, pages).unwrap();
-            gpu.write_cache(&cache, &table.clone(), [&row, &row]);
+            let mut cache = gpu.new_kv_cache(CacheType::F32, 2, 8);
+            gpu.grow_kv_cache(&mut cache, pages).unwrap();
+            gpu.write_kv_cache(&cache, &table.clone(), [&row, &row]);
         }
-        table.check_replacement(&Spans::new(&span(PAGE_TOKENS, 1, &[2, 3])));
-        assert_refused("page 4 is out of range", || table.check_replacement(&Spans::new(&span(0, 1, &[4]))));
-        assert_refused("a step was recorded for", || table.check_replacement(&Spans::new(&span(0, 2, &[0]))));
+        table.check_replacement(&AttentionMetadata::new(&span(KV_BLOCK_SIZE, 1, &[2, 3])));
+        assert_refused("page 4 is out of range", || {
+            table.check_replacement(&AttentionMetadata::new(&span(0, 1, &[4])))
+        });
+        assert_refused("a step was recorded for", || {
+            table.check_replacement(&AttentionMetadata::new(&span(0, 2, &[0])))
+        });
     });
 }
 
@@ -111,10 +120,10 @@ fn a_recorded_step_takes_only_spans_that_its_launches_could() {
 fn latent_attention_stays_within_its_cache() {
     on_each_gpu(|backend| {
         let rows = |count| ones(backend, count, 8);
-        let reads = |row, second| Reads { rows: vec![0, row], tokens: vec![0..1, second] };
-        let mut cache = backend.latent_cache(CacheType::F32, 8);
+        let reads = |row, second| LatentReads { rows: vec![0, row], tokens: vec![0..1, second] };
+        let mut cache = backend.new_latent_cache(CacheType::F32, 8);
         cache.grow(1, 1).unwrap();
-        let beyond = PAGE_TOKENS as u32;
+        let beyond = KV_BLOCK_SIZE as u32;
         let reason = format!("cache row {beyond} is out of range");
 
         assert_refused(&reason, || cache.write(&[beyond], rows(1)));
@@ -124,19 +133,21 @@ fn latent_attention_stays_within_its_cache() {
         assert_refused("a token reads 1..1", || cache.attend(&reads(1, 1..1), rows(2), 8, 1.0));
         assert_refused("queries must be", || cache.attend(&reads(1, 0..2), rows(3), 8, 1.0));
         assert_refused("a value of 9", || cache.attend(&reads(1, 0..2), rows(2), 9, 1.0));
-        assert_refused(&reason, || cache.rank(&reads(beyond, 0..2), rows(2), ones(backend, 2, 1)));
-        assert_refused("the weights must be", || cache.rank(&reads(1, 0..2), rows(2), ones(backend, 2, 3)));
+        assert_refused(&reason, || cache.indexer_scores(&reads(beyond, 0..2), rows(2), ones(backend, 2, 1)));
+        assert_refused("the weights must be", || {
+            cache.indexer_scores(&reads(1, 0..2), rows(2), ones(backend, 2, 3))
+        });
     });
 }
 
 #[test]
 fn a_convolution_stays_within_its_slots() {
     on_each_gpu(|backend| {
-        let mut slots = backend.slots(3 * 4);
+        let mut slots = backend.new_state_slots(3 * 4);
         slots.grow(2, 2).unwrap();
         let mut convolve = |from, to, tokens, taps| {
-            slots.convolve(
-                &[Leg { len: 2, from, to }],
+            slots.causal_conv1d(
+                &[StateSegment { len: 2, from, to }],
                 ones(backend, tokens, 4),
                 vector(backend, taps).unsqueeze(),
             )
@@ -154,13 +165,17 @@ fn a_convolution_stays_within_its_slots() {
 fn a_recurrence_stays_within_its_slots_and_inputs() {
     on_each_gpu(|backend| {
         let shape = Recurrence { heads: 2, key_heads: 1, key_dim: 4, value_dim: 8, is_tiled: false };
-        let mut slots = backend.slots(shape.state_len());
+        let mut slots = backend.new_state_slots(shape.state_len());
         slots.grow(2, 2).unwrap();
         let mut recur = |to, shape, lens: [usize; 6]| {
             let [queries, keys, values, steps, strengths, constants] = lens.map(|len| ones(backend, 1, len));
-            let update =
-                Update { qkv: [queries, keys, values], steps, strengths: Some(strengths), constants };
-            slots.recur(&[Leg { len: 1, from: None, to }], shape, update)
+            let update = RecurrenceInputs {
+                qkv: [queries, keys, values],
+                time_steps: steps,
+                betas: Some(strengths),
+                head_params: constants,
+            };
+            slots.scan(&[StateSegment { len: 1, from: None, to }], shape, update)
         };
         let lens = [4, 4, 16, 2, 2, 6];
         assert_refused("slot 2 is out of range", || recur(2, shape, lens));
@@ -180,33 +195,35 @@ fn a_recurrence_stays_within_its_slots_and_inputs() {
 fn products_stay_within_their_weights_and_inputs() {
     on_each_gpu(|backend| {
         let values = [1.0; 24];
-        let matrix = |rows: usize, columns| Source::of_floats(columns, &values[..rows * columns]);
+        let matrix = |rows: usize, columns| MatrixSource::from_floats(columns, &values[..rows * columns]);
         let layer = |columns, dtype| LinearSource { matrix: matrix(3, columns), dtype, bias: None };
-        assert_refused("columns must be rows of 32", || backend.matrices(&[layer(8, DType::Q8_0)]));
+        assert_refused("columns must be rows of 32", || backend.load_matrices(&[layer(8, DType::Q8_0)]));
         assert_refused("the matrices differ", || {
-            backend.matrices(&[layer(8, DType::F32), layer(4, DType::F32)])
+            backend.load_matrices(&[layer(8, DType::F32), layer(4, DType::F32)])
         });
-        let matrices = backend.matrices(&[layer(8, DType::F32)]).unwrap();
-        assert_refused("inputs must be rows of 8", || matrices.multiply(ones(backend, 1, 12)));
+        let matrices = backend.load_matrices(&[layer(8, DType::F32)]).unwrap();
+        assert_refused("inputs must be rows of 8", || matrices.matmul(ones(backend, 1, 12)));
         assert_refused("the factors must be", || {
-            matrices.multiply_activated(
+            matrices.activate_and_matmul(
                 backend,
                 Activation::Silu,
                 ones(backend, 2, 8),
                 Some(ones(backend, 1, 8)),
             )
         });
-        assert_refused("row 3 is out of range", || matrices.rows(&[0, 3]));
+        assert_refused("row 3 is out of range", || matrices.gather_rows(&[0, 3]));
 
         let load = |rows: [usize; 2]| {
             let matrices = rows.map(|rows| matrix(rows, 8)).into();
-            backend.stacks(&[StackSource { matrices, dtype: DType::F32, bias: None, mapped: None }])
+            backend.load_grouped(&[GroupedSource { matrices, dtype: DType::F32, bias: None, mapped: None }])
         };
         assert_refused("the matrices of a stack differ", || load([3, 2]));
         let experts = load([3, 3]).unwrap();
-        assert_refused("expert 2 is out of range", || experts.multiply(ones(backend, 1, 8), &[1, 2]));
-        assert_refused("3 choices cannot be shared", || experts.multiply(ones(backend, 2, 8), &[0, 1, 0]));
-        assert_refused("inputs must be rows of 8", || experts.multiply(ones(backend, 1, 12), &[0]));
+        assert_refused("expert 2 is out of range", || experts.grouped_matmul(ones(backend, 1, 8), &[1, 2]));
+        assert_refused("3 choices cannot be shared", || {
+            experts.grouped_matmul(ones(backend, 2, 8), &[0, 1, 0])
+        });
+        assert_refused("inputs must be rows of 8", || experts.grouped_matmul(ones(backend, 1, 12), &[0]));
     });
 }
 
@@ -217,17 +234,17 @@ fn operations_on_rows_need_whole_rows() {
         let half = || ones(backend, 1, 8);
         let of = |len| vector(backend, len);
         assert_refused("inputs must be rows of 5", || backend.rms_norm(x(), of(5), 0.1));
-        assert_refused("the addend must be", || backend.add_and_norm(x(), half(), of(8), 0.1));
+        assert_refused("the addend must be", || backend.add_rms_norm(x(), half(), of(8), 0.1));
         assert_refused("the bias must be", || backend.layer_norm(x(), of(8), of(4), 0.1));
         assert_refused("the factors must be", || backend.activate(Activation::Silu, x(), Some(half())));
-        assert_refused("weights must be rows of 3", || backend.mix(x(), vec![1.0; 2], 3));
-        assert_refused("16 values are not a row for each", || backend.mix(x(), vec![1.0; 3], 3));
+        assert_refused("weights must be rows of 3", || backend.weighted_sum(x(), vec![1.0; 2], 3));
+        assert_refused("16 values are not a row for each", || backend.weighted_sum(x(), vec![1.0; 3], 3));
         assert_refused("a block of 6", || backend.hadamard(x(), of(8), 6, false));
         assert_refused("signs must be rows of 8", || backend.hadamard(x(), of(4), 8, false));
         assert_refused("inputs must be rows of 32", || backend.hadamard(x(), of(32), 8, false));
 
         let rotate =
-            |norms, tokens, turned| backend.rotate([x(), x()], norms, ones(backend, tokens, turned), 4);
+            |norms, tokens, turned| backend.apply_rope([x(), x()], norms, ones(backend, tokens, turned), 4);
         assert_refused("6 values of a head of 4", || rotate(None, 2, 6));
         assert_refused("3 values of a head of 4", || rotate(None, 2, 3));
         assert_refused("heads must be rows of 12", || rotate(None, 3, 4));

@@ -2,13 +2,14 @@
 
 use std::sync::LazyLock;
 
+use hanzo_engine_core::cancel;
+use hanzo_engine_text::grammar::{ChatContext, GrammarFactory, GrammarMatcher};
+use hanzo_engine_text::tool_parser::{ChatSyntax, ToolCallFormat};
 use serde_json::{Value, json};
 
 use super::object;
-use crate::grammar::{Grammars, Guide, Reply};
 use crate::tests::support::{REAL_MODEL, assert_fails, builder};
-use crate::text::reply::{CallFormat, Dialect};
-use crate::{Constraint, Result, TextMessages, Tokenizer, Tool, ToolChoice, cancel};
+use crate::{Constraint, Result, TextMessages, Tokenizer, Tool, ToolChoice};
 
 const END: u32 = 2;
 const HERMES: &str = "<tool_call>";
@@ -16,41 +17,41 @@ const QWEN_XML: &str = "<tool_call><function=<parameter=";
 
 static TOKENIZER: LazyLock<Tokenizer> =
     LazyLock::new(|| builder(REAL_MODEL).build_tokenizer_blocking().unwrap());
-static GRAMMARS: LazyLock<Grammars> =
-    LazyLock::new(|| Grammars::new(TOKENIZER.clone(), TOKENIZER.vocab_size(), &[END], &[]));
+static GRAMMARS: LazyLock<GrammarFactory> =
+    LazyLock::new(|| GrammarFactory::new(TOKENIZER.clone(), TOKENIZER.vocab_size(), &[END], &[]));
 
-fn guide(constraint: Constraint) -> Result<Guide> {
-    GRAMMARS.guide(&constraint, None).map(Option::unwrap)
+fn guide(constraint: Constraint) -> Result<GrammarMatcher> {
+    GRAMMARS.matcher_for(&constraint, None).map(Option::unwrap)
 }
 
-fn of_schema(schema: Value) -> Result<Guide> {
+fn of_schema(schema: Value) -> Result<GrammarMatcher> {
     guide(Constraint::JsonSchema(schema))
 }
 
-fn of_tools(signs: &str, tools: Vec<Tool>, tool_choice: ToolChoice) -> Result<Guide> {
+fn of_tools(signs: &str, tools: Vec<Tool>, tool_choice: ToolChoice) -> Result<GrammarMatcher> {
     let chat = TextMessages { tools, tool_choice, ..TextMessages::new() };
-    let dialect = Dialect { thinking: None, calls: CallFormat::detect(signs).unwrap() };
+    let dialect = ChatSyntax { reasoning: None, tool_calls: ToolCallFormat::detect(signs).unwrap() };
     GRAMMARS
-        .guide(&Constraint::None, Some(Reply { chat: &chat, dialect, thinking: None }))
+        .matcher_for(&Constraint::None, Some(ChatContext { chat: &chat, syntax: dialect, reasoning: None }))
         .map(Option::unwrap)
 }
 
 /// Whether the masks allow the usual tokens of each piece in turn, and then the end.
-fn follows(guide: &Guide, pieces: &[&str]) -> Result<bool> {
+fn follows(guide: &GrammarMatcher, pieces: &[&str]) -> Result<bool> {
     let mut guide = guide.fork();
     let tokens = pieces.iter().flat_map(|piece| TOKENIZER.encode(piece, false).unwrap());
     for token in tokens.chain([END]) {
         let mut logits = vec![0.0; token as usize + 1 + END as usize];
-        guide.restrict(&mut logits, true);
+        guide.apply_token_bitmask(&mut logits, true);
         if logits[token as usize] < 0.0 {
             return Ok(false);
         }
-        guide.advance(token)?;
+        guide.accept_token(token)?;
     }
     Ok(true)
 }
 
-fn allows(guide: &Guide, text: &str) -> bool {
+fn allows(guide: &GrammarMatcher, text: &str) -> bool {
     follows(guide, &[text]).unwrap()
 }
 

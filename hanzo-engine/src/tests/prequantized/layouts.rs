@@ -3,11 +3,11 @@
 use std::collections::BTreeMap;
 use std::path::Path;
 
-use hanzo_engine_kernels::DType;
+use hanzo_engine_cpu::DType;
+use hanzo_engine_formats::{Checkpoint, ModelLocator};
 use serde_json::json;
 use tempfile::TempDir;
 
-use crate::format::{Checkpoint, Locator};
 use crate::tests::architectures::{FULL_PRECISION, assert_matches};
 use crate::tests::support::{Tiny, assert_fails, builder, expected_folder, gguf_tensor};
 use crate::{ModelDType, TextModelBuilder};
@@ -22,10 +22,10 @@ fn exact(path: &(impl AsRef<Path> + ?Sized)) -> TextModelBuilder {
 /// The tiny model's folder, with its tensors changed.
 fn rewritten(tiny: &Tiny, change: impl FnOnce(&mut Floats)) -> TempDir {
     let folder = tiny.folder();
-    let locator = Locator { model: folder.path().display().to_string(), ..Locator::default() };
+    let locator = ModelLocator { model: folder.path().display().to_string(), ..ModelLocator::default() };
     let Ok(Checkpoint::Folder(files)) = locator.open(&Default::default()) else { panic!("{}", tiny.name) };
-    let stored = files.tensors(true).unwrap().into_iter();
-    let mut tensors = stored.map(|(name, own)| (name, (own.shape.clone(), own.floats().unwrap()))).collect();
+    let stored = files.fetch_tensors(true).unwrap().into_iter();
+    let mut tensors = stored.map(|(name, own)| (name, (own.shape.clone(), own.to_f32().unwrap()))).collect();
     change(&mut tensors);
 
     let (mut header, mut data) = (json!({}), Vec::new());

@@ -23,7 +23,7 @@ fn a_panic_on_the_engines_thread_is_reported_to_every_request_and_by_its_health(
         Ok(())
     }));
     let running = model.stream_completion_request(running).unwrap();
-    model.between_steps(|_| panic!("the books are wrong"));
+    model.between_steps(|_| panic!("the books are wrong")).unwrap();
     drop(proceed);
     assert_fails(running.last().unwrap().text(), "the books are wrong");
     assert_fails(model.check_health(), "the books are wrong");
@@ -63,7 +63,7 @@ fn a_cache_that_cannot_grow_lowers_its_capacity_and_its_requests_go_on() {
         recordings.map(|recording| recording.rows())
     };
     let model = Tiny::model();
-    model.between_steps(|runner| runner.fail_to_grow_beyond(13));
+    model.between_steps(|runner| runner.fail_to_grow_beyond(13)).unwrap();
     assert!(rows(&model) == rows(&Tiny::model()));
     let stats = model.stats();
     assert!(stats.cache_limit_bytes <= 13 * PAGE_BYTES && stats.preemptions > 0, "{stats:?}");

@@ -10,7 +10,7 @@ use crate::{BlockingModel, CompletionRequest, ModelStats, Request};
 /// Holds the engine, so that the requests that follow all arrive before one step, until the result is dropped.
 fn hold(model: &BlockingModel) -> Sender<()> {
     let (release, released) = flume::bounded(0);
-    model.between_steps(move |_| _ = released.recv());
+    model.between_steps(move |_| _ = released.recv()).unwrap();
     release
 }
 

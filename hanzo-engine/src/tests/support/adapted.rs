@@ -1,6 +1,6 @@
 //! Adapters for the tiny checkpoints, as peft saves them.
 
-use hanzo_engine_kernels::DType;
+use hanzo_engine_cpu::DType;
 use tempfile::TempDir;
 
 use super::tensor::{Tensor, write_safetensors};

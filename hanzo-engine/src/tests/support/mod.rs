@@ -20,6 +20,8 @@ pub(super) use adapted::Adapted;
 pub(super) use adapted::vision_lora;
 pub(super) use allocations::bytes_allocated_by;
 pub(super) use gguf_file::GgufFile;
+use hanzo_engine_backend::Kernels;
+pub(super) use hanzo_engine_core::random::Random;
 #[cfg(feature = "diffusion")]
 pub(super) use pipeline::Pipeline;
 pub(crate) use process::in_own_process;
@@ -28,27 +30,11 @@ use serde_json::Value;
 pub(super) use tensor::gguf_tensor;
 pub(super) use tiny::{KEPT_LOGITS, Tiny, byte_vocabulary};
 
-use crate::backend::Kernels;
-use crate::sample::mix;
 use crate::{
     BlockingModel, Builder, CompletionRequest, Device, Request, Result, SystemInfo, TextModelBuilder,
 };
 
 pub(super) const REAL_MODEL: &str = "HuggingFaceTB/SmolLM2-135M-Instruct";
-
-/// Repeatable numbers. The reference scripts make the same ones from the same name.
-pub(crate) struct Random(u64);
-
-impl Random {
-    pub fn new(name: &str) -> Self {
-        Self(name.bytes().fold(0, |seed, byte| mix(seed ^ u64::from(byte))))
-    }
-
-    pub fn below(&mut self, limit: usize) -> usize {
-        self.0 = self.0.wrapping_add(1);
-        (mix(self.0) % limit as u64) as usize
-    }
-}
 
 pub(super) fn expected_folder() -> PathBuf {
     Path::new(env!("CARGO_MANIFEST_DIR")).join("../tests/expected")
@@ -121,8 +107,12 @@ pub(super) fn targets() -> impl Iterator<Item = Target> {
 
 pub(super) fn on<Kind>(target: Target, mut builder: Builder<Kind>) -> Builder<Kind> {
     match target {
-        Target::Cpu(kernels) => builder.options.kernels = Some(kernels),
-        Target::Gpu(device) => builder.options.device = device,
+        Target::Cpu(kernels) => builder.config.overrides.kernels = Some(kernels),
+        Target::Gpu(device) => {
+            let mut any_kind = crate::ModelBuilder::new("");
+            any_kind.config = builder.config;
+            builder.config = any_kind.with_device(device).config;
+        }
     }
     builder
 }

@@ -3,7 +3,7 @@
 use std::collections::BTreeMap;
 use std::path::Path;
 
-use hanzo_engine_kernels::DType;
+use hanzo_engine_cpu::DType;
 use serde::Deserialize;
 use serde_json::{Map, Value, json};
 use tempfile::TempDir;

@@ -2,7 +2,7 @@
 
 use std::path::Path;
 
-use hanzo_engine_kernels::{DType, Isa};
+use hanzo_engine_cpu::{DType, Isa};
 use serde::Deserialize;
 use serde_json::json;
 

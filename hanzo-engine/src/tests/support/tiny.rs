@@ -2,7 +2,7 @@
 
 use std::collections::BTreeMap;
 
-use hanzo_engine_kernels::DType;
+use hanzo_engine_cpu::DType;
 use serde::Deserialize;
 use serde_json::{Map, Value, json};
 use tempfile::TempDir;
@@ -16,7 +16,7 @@ pub const VOCAB_SIZE: usize = 263;
 /// One logit in this many is kept in the expected values.
 pub const KEPT_LOGITS: usize = 11;
 const CONTROL_TOKENS: [&str; 3] = ["<s>", "<|im_start|>", "<|im_end|>"];
-const TEMPLATE: &str = include_str!("../../text/template/builtin/chatml.jinja");
+const TEMPLATE: &str = include_str!("../../../crates/text/src/chat_template/builtin/chatml.jinja");
 
 #[derive(Clone, Deserialize)]
 pub struct Tiny {

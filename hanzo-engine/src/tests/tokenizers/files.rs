@@ -1,7 +1,7 @@
 //! Each format's own rules for text, start tokens and end tokens.
 
 use base64::prelude::{BASE64_STANDARD, Engine as _};
-use hanzo_engine_kernels::DType;
+use hanzo_engine_cpu::DType;
 use serde_json::{Value, json};
 use tempfile::TempDir;
 

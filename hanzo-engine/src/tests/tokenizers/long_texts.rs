@@ -2,12 +2,13 @@
 
 use std::path::Path;
 
+use hanzo_engine_core::cancel;
+use hanzo_engine_core::random::Random;
 use serde_json::{Value, json};
 
-use crate::tests::Random;
 use crate::tests::support::allocations::peak_bytes_held_by;
 use crate::tests::support::{assert_fails, byte_vocabulary, typed};
-use crate::{Error, Tokenizer, cancel};
+use crate::{Error, Tokenizer};
 
 const FRAGMENTS: [&str; 24] = [
     "a",
@@ -179,7 +180,7 @@ fn encoding_stops_once_the_context_is_full_or_the_caller_has_left() {
     let text = "1a ".repeat(1 << 20);
     for (name, file) in files().into_iter().filter(|(name, _)| ["digits", "one word"].contains(name)) {
         let tokenizer = ours(&file);
-        let outcome = tokenizer.for_context(1000).encode(&text, false);
+        let outcome = tokenizer.with_context_limit(1000).encode(&text, false);
         let Err(Error::PromptTooLong { tokens, counted_all: false, .. }) = outcome else { panic!("{name}") };
         assert!((1000..100_000).contains(&tokens), "{name}: {tokens}");
 

@@ -1,0 +1,66 @@
+//! The link from a load to whoever waits for it. No global logger is ever installed.
+
+use std::fmt::{Arguments, Display};
+use std::io::Write;
+use std::sync::Arc;
+
+use tracing::subscriber::NoSubscriber;
+
+use crate::{Error, Result};
+
+/// Is given a file's name, its bytes so far, and its size.
+pub type DownloadHook = Arc<dyn Fn(&str, u64, u64) + Send + Sync>;
+
+/// Sends messages to the host's `tracing` subscriber. If it has none, they are printed only when asked for.
+#[derive(Clone, Default)]
+pub struct Reporter {
+    pub print: bool,
+    pub on_download: Option<DownloadHook>,
+    /// Disconnects when the result is no longer wanted.
+    pub caller: Option<flume::Receiver<()>>,
+}
+
+impl std::fmt::Debug for Reporter {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        f.debug_struct("Monitor").field("print", &self.print).finish_non_exhaustive()
+    }
+}
+
+impl Reporter {
+    /// Fails once the caller has gone, so that the work stops. No one sees the error.
+    pub fn check_cancelled(&self) -> Result<()> {
+        match &self.caller {
+            Some(caller) if caller.is_disconnected() => Err(Error::Internal("the load was cancelled".into())),
+            _ => Ok(()),
+        }
+    }
+
+    pub fn info(&self, message: Arguments) {
+        tracing::info!(target: "hanzo_engine", "{message}");
+        self.print("", message);
+    }
+
+    pub fn warn(&self, message: Arguments) {
+        tracing::warn!(target: "hanzo_engine", "{message}");
+        self.print("warning: ", message);
+    }
+
+    fn print(&self, prefix: &str, message: Arguments) {
+        if self.print && tracing::dispatcher::get_default(|dispatch| dispatch.is::<NoSubscriber>()) {
+            let _ = writeln!(std::io::stderr(), "hanzo-engine: {prefix}{message}");
+        }
+    }
+}
+
+/// A number of bytes, for people to read.
+pub struct ByteSize(pub u64);
+
+impl Display for ByteSize {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        match self.0 {
+            bytes @ ..0x10_0000 => write!(f, "{bytes} bytes"),
+            bytes @ ..0x4000_0000 => write!(f, "{} MiB", bytes >> 20),
+            bytes => write!(f, "{:.1} GiB", bytes as f64 / f64::from(1 << 30)),
+        }
+    }
+}

@@ -1,0 +1,248 @@
+//! How one block from each of a panel's sixteen rows is laid out. No bit of the stored block is lost.
+//!
+//! UQFF files hold panels as they are, so changing this needs a new version of that format.
+//!
+//! | Units of 32 bytes | Contents |
+//! |---|---|
+//! | 1 | The rows' scales, as f16 |
+//! | 0 or 1 | Their minimum scales |
+//! | 1 for each 2 groups | Group scales: for each row, a byte for each of the two groups |
+//! | the same, or 0 | Group minimums, unless they fit in the scales' high nibbles |
+//! | 2 × bits for each run | Codes |
+//!
+//! A *run* is 32 columns, and a *quad* is 4. Two units of codes are a vector, in which a lane belongs to
+//! one row and its four bytes hold bits of one or more quads.
+//!
+//! In base three a run is the five quads that one vector holds, with 128 taken off each byte. The block's last
+//! quads are left over, and each two of them have a unit of two-bit codes.
+
+use std::marker::PhantomData;
+
+use bytemuck::{cast_mut, cast_ref};
+use half::f16;
+
+use crate::float::PANEL;
+use crate::quant::{
+    Codes, FP4_LEVELS, GroupScales, QuantBlock, Quantized, digit_of, digits_to_byte, extract_bits,
+    insert_bits,
+};
+use crate::simd::{Simd, Words};
+
+pub(super) const RUN: usize = 32;
+pub(super) const QUADS: usize = RUN / 4;
+
+/// Sixteen bits for each row.
+pub(super) type Unit = [u32; PANEL / 2];
+
+pub(super) struct Layout<Q>(PhantomData<Q>);
+
+impl<Q: Quantized> Layout<Q> {
+    const DIGITS: bool = matches!(Q::SCHEME.codes, Codes::Digits(_));
+    const FP4: bool = matches!(Q::SCHEME.codes, Codes::Fp4);
+    pub const RUN_QUADS: usize = if Self::DIGITS { 5 } else { QUADS };
+    pub const RUNS: usize = Q::SCHEME.block / 4 / Self::RUN_QUADS;
+    /// They are numbered as one more run.
+    pub const LAST_QUADS: usize = Q::SCHEME.block / 4 % Self::RUN_QUADS;
+    pub const GROUP_PAIRS: usize = Q::SCHEME.groups() / 2;
+    /// The vectors in a run.
+    const BITS: usize = if Self::DIGITS { 1 } else { Q::SCHEME.bits() };
+    const LOW_BITS: usize = Q::SCHEME.planes[0].bits;
+    const HIGH_BITS: usize = Q::SCHEME.bits() - Self::LOW_BITS;
+    const NIBBLES: bool = matches!(Q::SCHEME.group_scales, GroupScales::Nibbles { .. });
+    const SEPARATE_MINS: bool = Q::SCHEME.has_min() && !Self::NIBBLES;
+
+    const GROUP_SCALES_AT: usize = 1 + Q::SCHEME.has_min() as usize;
+    const GROUP_MINS_AT: usize = Self::GROUP_SCALES_AT + Self::GROUP_PAIRS;
+    const CODES_AT: usize = Self::GROUP_MINS_AT + Self::GROUP_PAIRS * Self::SEPARATE_MINS as usize;
+    const LAST_AT: usize = Self::CODES_AT + Self::RUNS * Self::BITS * 2;
+    pub const UNITS: usize = Self::LAST_AT + Self::LAST_QUADS / 2;
+
+    #[inline(always)]
+    fn code_vector(packed: &[Unit], run: usize, word: usize) -> &Words {
+        cast_ref(&packed[Self::CODES_AT..].as_chunks::<2>().0[run * Self::BITS + word])
+    }
+
+    /// Stores one row's block.
+    #[inline(always)]
+    pub fn put(block: &QuantBlock, row: usize, packed: &mut [Unit]) {
+        let (packed, row) = (&mut packed[..Self::UNITS], row % PANEL);
+        cast_mut::<_, [f16; PANEL]>(&mut packed[0])[row] =
+            if Self::FP4 { f16::from_bits(block.exponent.into()) } else { block.scale };
+        if Q::SCHEME.has_min() {
+            cast_mut::<_, [f16; PANEL]>(&mut packed[1])[row] = block.min_scale;
+        }
+        for pair in 0..Self::GROUP_PAIRS {
+            let (mut scales, mins) =
+                (block.group_scales.as_chunks().0[pair], block.group_mins.as_chunks().0[pair]);
+            if Self::NIBBLES {
+                scales = [scales[0] | (mins[0] << 4), scales[1] | (mins[1] << 4)];
+            } else if Self::SEPARATE_MINS {
+                cast_mut::<_, [[i8; 2]; PANEL]>(&mut packed[Self::GROUP_MINS_AT + pair])[row] = mins;
+            }
+            cast_mut::<_, [[i8; 2]; PANEL]>(&mut packed[Self::GROUP_SCALES_AT + pair])[row] = scales;
+        }
+        if Self::DIGITS {
+            return Self::put_digits(&block.codes, row, packed);
+        }
+        for run in 0..Self::RUNS {
+            let (codes, mut words) = (&block.codes[run * RUN..][..RUN], [0u32; QUADS]);
+            let (low, high) = cast_mut::<_, [u8; RUN]>(&mut words).split_at_mut(4 * Self::LOW_BITS);
+            insert_bits(codes, 0, low, Self::LOW_BITS, 4 * Self::LOW_BITS);
+            if Self::HIGH_BITS > 0 {
+                insert_bits(codes, Self::LOW_BITS, high, Self::HIGH_BITS, 4 * Self::HIGH_BITS);
+            }
+            for word in 0..Self::BITS {
+                packed[Self::CODES_AT..].as_flattened_mut()[(run * Self::BITS + word) * PANEL + row] =
+                    words[word];
+            }
+        }
+    }
+
+    #[inline(always)]
+    fn put_digits(codes: &[u8], row: usize, packed: &mut [Unit]) {
+        for run in 0..Self::RUNS {
+            let (codes, mut bytes) = (&codes[20 * run..][..20], [0; 4]);
+            for at in 0..4 {
+                bytes[at] =
+                    digits_to_byte([codes[at], codes[4 + at], codes[8 + at], codes[12 + at], codes[16 + at]])
+                        ^ 0x80;
+            }
+            packed[Self::CODES_AT..].as_flattened_mut()[run * PANEL + row] = u32::from_le_bytes(bytes);
+        }
+        for (unit, codes) in packed[Self::LAST_AT..].iter_mut().zip(codes[20 * Self::RUNS..].chunks_exact(8))
+        {
+            let byte = |at: usize| codes[at] | codes[at + 1] << 2 | codes[at + 4] << 4 | codes[at + 5] << 6;
+            cast_mut::<_, [[u8; 2]; PANEL]>(unit)[row] = [byte(0), byte(2)];
+        }
+    }
+
+    fn get_digit(packed: &[Unit], row: usize, column: usize) -> u8 {
+        match column.checked_sub(20 * Self::RUNS) {
+            None => digit_of(
+                Self::code_vector(packed, column / 20, 0)[row].to_le_bytes()[column % 4] ^ 0x80,
+                column % 20 / 4,
+            ),
+            Some(at) => {
+                let byte = cast_ref::<_, [[u8; 2]; PANEL]>(&packed[Self::LAST_AT + at / 8])[row][at / 2 % 2];
+                byte >> ((at & 4) + at % 2 * 2) & 3
+            }
+        }
+    }
+
+    /// Reads back one row's block.
+    pub fn get(packed: &[Unit], row: usize) -> QuantBlock {
+        let mut block = QuantBlock::new();
+        block.scale = cast_ref::<_, [f16; PANEL]>(&packed[0])[row];
+        block.exponent = block.scale.to_bits() as u8;
+        if Self::DIGITS {
+            (0..Q::SCHEME.block)
+                .for_each(|column| block.codes[column] = Self::get_digit(packed, row, column));
+            return block;
+        }
+        if Q::SCHEME.has_min() {
+            block.min_scale = cast_ref::<_, [f16; PANEL]>(&packed[1])[row];
+        }
+        for group in 0..2 * Self::GROUP_PAIRS {
+            let byte = |at: usize| cast_ref::<_, [[i8; 2]; PANEL]>(&packed[at + group / 2])[row][group % 2];
+            let scale = byte(Self::GROUP_SCALES_AT);
+            (block.group_scales[group], block.group_mins[group]) = match (Self::NIBBLES, Self::SEPARATE_MINS)
+            {
+                (true, _) => (scale & 15, scale >> 4 & 15),
+                (_, true) => (scale, byte(Self::GROUP_MINS_AT)),
+                _ => (scale, 0),
+            };
+        }
+        for (run, codes) in block.codes.chunks_exact_mut(RUN).take(Self::RUNS).enumerate() {
+            let mut words = [0u32; QUADS];
+            for word in 0..Self::BITS {
+                words[word] = Self::code_vector(packed, run, word)[row];
+            }
+            let (low, high) = cast_ref::<_, [u8; RUN]>(&words).split_at(4 * Self::LOW_BITS);
+            extract_bits(low, Self::LOW_BITS, 4 * Self::LOW_BITS, codes, 0);
+            if Self::HIGH_BITS > 0 {
+                extract_bits(high, Self::HIGH_BITS, 4 * Self::HIGH_BITS, codes, Self::LOW_BITS);
+            }
+        }
+        block
+    }
+
+    #[inline(always)]
+    pub fn scales<S: Simd>(s: S, packed: &[Unit]) -> S::Float {
+        if Self::FP4 {
+            let power = s.and(s.shift_left(s.widen(cast_ref(&packed[0])), 23), s.splat_int(0x7f80_0000));
+            return s.mul(s.reinterpret(power), s.splat(0.5));
+        }
+        s.load_f16(cast_ref(&packed[0]))
+    }
+
+    #[inline(always)]
+    pub fn min_scales<S: Simd>(s: S, packed: &[Unit]) -> S::Float {
+        s.load_f16(cast_ref(&packed[1]))
+    }
+
+    /// A group's scale, at the width of the sums that `dot_bytes` makes.
+    #[inline(always)]
+    pub fn group_scale<S: Simd>(s: S, packed: &[Unit], group: usize) -> S::Int {
+        let pair = s.widen(cast_ref(&packed[Self::GROUP_SCALES_AT + group / 2]));
+        let (scale, nibbles) = match S::DOTS_QUADS || Q::SCHEME.is_signed() {
+            true => (s.shift_right_signed(s.shift_left(pair, 16 - group % 2 * 16), 16), 0xf),
+            false => (s.repeat_half(pair, group % 2), 0x000f_000f),
+        };
+        if Self::NIBBLES { s.and(scale, s.splat_int(nibbles)) } else { scale }
+    }
+
+    /// The minimums of two groups, in the halves of each row's lane.
+    #[inline(always)]
+    pub fn group_mins<S: Simd>(s: S, packed: &[Unit], pair: usize) -> S::Int {
+        if Self::NIBBLES {
+            let both = s.widen(cast_ref(&packed[Self::GROUP_SCALES_AT + pair]));
+            s.and(s.shift_right(both, 4), s.splat_int(0x000f_000f))
+        } else {
+            s.widen(cast_ref(&packed[Self::GROUP_MINS_AT + pair]))
+        }
+    }
+
+    /// A quad's levels, or its places in a table, a byte each.
+    #[inline(always)]
+    pub fn codes<S: Simd>(s: S, packed: &[Unit], run: usize, quad: usize) -> S::Int {
+        if Self::DIGITS {
+            return Self::digits(s, packed, run, quad);
+        }
+        let word = s.load_int(Self::code_vector(packed, run, quad % Self::LOW_BITS));
+        if Self::BITS == 8 {
+            return word;
+        }
+        let lowest_bit = usize::from(matches!(Q::SCHEME.codes, Codes::Signs));
+        let low = move_field(s, word, Self::LOW_BITS, quad / Self::LOW_BITS, lowest_bit);
+        if Self::HIGH_BITS == 0 {
+            return if Self::FP4 { s.look_up(FP4_LEVELS, low) } else { low };
+        }
+        let word = s.load_int(Self::code_vector(packed, run, Self::LOW_BITS + quad % Self::HIGH_BITS));
+        s.xor(low, move_field(s, word, Self::HIGH_BITS, quad / Self::HIGH_BITS, Self::LOW_BITS))
+    }
+
+    /// The compiler shares each multiplication among a run's quads.
+    #[inline(always)]
+    fn digits<S: Simd>(s: S, packed: &[Unit], run: usize, quad: usize) -> S::Int {
+        if run == Self::RUNS {
+            let halves = s.shift_right(s.widen(cast_ref(&packed[Self::LAST_AT + quad / 2])), quad % 2 * 4);
+            return s.xor(
+                s.and(halves, s.splat_int(0x0003_0003)),
+                s.and(s.shift_left(halves, 6), s.splat_int(0x0300_0300)),
+            );
+        }
+        let mut fractions = s.load_int(Self::code_vector(packed, run, 0));
+        for _ in 0..quad {
+            fractions = s.triple_bytes(fractions);
+        }
+        s.thirds(fractions)
+    }
+}
+
+/// Keeps only field number `field`, of `bits` bits, from each byte, and moves it to bit `to`.
+#[inline(always)]
+fn move_field<S: Simd>(s: S, bytes: S::Int, bits: usize, field: usize, to: usize) -> S::Int {
+    let from = field * bits;
+    let moved = if from >= to { s.shift_right(bytes, from - to) } else { s.shift_left(bytes, to - from) };
+    s.and(moved, s.splat_int((((1 << bits) - 1) << to) * 0x0101_0101))
+}

@@ -1,0 +1,270 @@
+//! Block formats and matrix products.
+
+use std::sync::Arc;
+
+use half::f16;
+use hanzo_engine_cpu::{Cpu, DType, Isa, MappedBytes, Matrix, MatrixSource, QuantBlock};
+use memmap2::MmapMut;
+
+use super::{bits, cpus, every_isa, noise};
+
+fn encode(dtype: DType, values: &[f32]) -> Vec<u8> {
+    dtype.test_weights(values)
+}
+
+fn decode(dtype: DType, bytes: &[u8]) -> Vec<f32> {
+    let mut values = vec![0.0; bytes.len() / dtype.block_bytes() * dtype.block_len()];
+    dtype.decode(bytes, &mut values);
+    values
+}
+
+fn pack(cpu: &Cpu, dtype: DType, columns: usize, bytes: &[u8]) -> [Matrix; 1] {
+    [cpu.pack(&[MatrixSource::new(dtype, columns, bytes)], dtype).unwrap()]
+}
+
+/// Checks a product against dequantized weights times activations rounded as the kernels round them.
+fn check_product((isa, cpu): &(Isa, Cpu), dtype: DType, columns: usize, bytes: &[u8], x: &[f32]) {
+    let mut rounded = x.to_vec();
+    for block in rounded.chunks_mut(dtype.block_len()).filter(|_| dtype.rounds_activations()) {
+        let scale = block.iter().fold(0.0f32, |max, value| max.max(value.abs())) / 127.0;
+        for value in block.iter_mut().filter(|_| scale > 0.0) {
+            *value = (*value * (1.0 / scale)).round_ties_even() * scale;
+        }
+    }
+    if dtype == DType::BF16 && columns.is_multiple_of(2) && isa.name() == "avx512bf16" {
+        rounded = decode(dtype, &encode(dtype, x));
+    }
+    let weights = decode(dtype, bytes);
+    let actual = cpu.matmul(x, &pack(cpu, dtype, columns, bytes)).remove(0);
+    let mut actual = actual.iter();
+    for x in rounded.chunks(columns) {
+        for row in weights.chunks(columns) {
+            let products = || row.iter().zip(x).map(|(&w, &x)| f64::from(w) * f64::from(x));
+            let (expected, size) = (products().sum::<f64>(), products().map(f64::abs).sum::<f64>());
+            let actual = f64::from(*actual.next().unwrap());
+            assert!((actual - expected).abs() <= 1e-5 * size, "{dtype} on {:?}: {actual} != {expected}", isa);
+        }
+    }
+}
+
+#[test]
+fn products_match_the_naive_form_at_ragged_sizes() {
+    for cpu in every_isa().into_iter().zip(cpus(2)) {
+        let blocks =
+            DType::ALL.map(|dtype| (dtype, if dtype.is_quantized() { 3 * dtype.block_len() } else { 37 }));
+        for (dtype, columns) in blocks.into_iter().chain([(DType::BF16, 38)]) {
+            let bytes = encode(dtype, &noise(1, 35 * columns));
+            for tokens in [1, 2, 3, 4, 5, 6, 7, 8, 13, 75] {
+                let mut x = noise(2, tokens * columns);
+                x[..dtype.block_len()].fill(0.0);
+                check_product(&cpu, dtype, columns, &bytes, &x);
+            }
+        }
+    }
+}
+
+#[test]
+fn extreme_codes_and_inputs_do_not_saturate() {
+    fn extreme_rows(dtype: DType) -> Vec<u8> {
+        let top = match dtype {
+            DType::Q1_0 => 1,
+            DType::MXFP4 => 15,
+            _ => ((1u16 << dtype.coding().unwrap().bits) - 1) as u8,
+        };
+        let mut bytes = Vec::new();
+        for (code, filler) in [(0, 0x80), (top, 0xff), (top / 2, 0x7f), (top / 2 + 1, 0x00), (0, 0xff)] {
+            let (mut stored, mut block) = (vec![filler; dtype.block_bytes()], QuantBlock::default());
+            dtype.read_blocks(&stored, |_, read| {
+                (block.group_scales, block.group_mins) = (read.group_scales, read.group_mins);
+            });
+            (block.scale, block.min_scale, block.codes) = (f16::ONE, f16::from_f32(0.25), [code; _]);
+            dtype.write_block(&block, &mut stored);
+            if dtype == DType::MXFP4 {
+                // Its exponent, for a scale of one.
+                stored[0] = 128;
+            }
+            bytes.extend(stored);
+        }
+        bytes
+    }
+    for cpu in every_isa().into_iter().zip(cpus(1)) {
+        for dtype in DType::ALL.into_iter().filter(|dtype| dtype.is_quantized() && !dtype.is_transcoded()) {
+            let bytes = extreme_rows(dtype);
+            for (value, tokens) in [(1.0, 1), (-1.0, 1), (1.0, 9), (-1.0, 9)] {
+                check_product(
+                    &cpu,
+                    dtype,
+                    dtype.block_len(),
+                    &bytes,
+                    &vec![value; tokens * dtype.block_len()],
+                );
+            }
+        }
+    }
+}
+
+#[test]
+fn a_token_has_the_same_product_in_any_batch_on_any_threads() {
+    for (alone, crowded) in cpus(1).zip(cpus(3)) {
+        for dtype in DType::ALL {
+            let matrix = pack(&alone, dtype, 512, &encode(dtype, &noise(3, 40 * 512)));
+            let x = noise(4, 151 * 512);
+            let expected: Vec<_> = x.chunks(512).flat_map(|x| alone.matmul(x, &matrix).remove(0)).collect();
+            for batch in [3, 4, 7, 151] {
+                let actual = x.chunks(batch * 512).flat_map(|x| crowded.matmul(x, &matrix).remove(0));
+                assert_eq!(
+                    bits(&actual.collect::<Vec<_>>()),
+                    bits(&expected),
+                    "{dtype} in batches of {batch}"
+                );
+            }
+        }
+    }
+}
+
+#[test]
+fn matrices_of_mixed_types_multiply_together_as_they_do_apart() {
+    let (cpu, x) = (Cpu::new(Isa::best(), 2).unwrap(), noise(5, 5 * 256));
+    let matrices =
+        [(DType::Q4K, 20), (DType::BF16, 3), (DType::Q6K, 33), (DType::Q4K, 16)].map(|(dtype, rows)| {
+            let [matrix] = pack(&cpu, dtype, 256, &encode(dtype, &noise(rows as u64, rows * 256)));
+            matrix
+        });
+    let apart: Vec<_> = matrices.chunks(1).flat_map(|matrix| cpu.matmul(&x, matrix)).collect();
+    assert_eq!(cpu.matmul(&x, &matrices), apart);
+}
+
+#[test]
+fn packing_loses_nothing_and_follows_the_row_order() {
+    let order: Vec<usize> = (0..19).rev().collect();
+    for cpu in cpus(2) {
+        for dtype in DType::ALL {
+            let bytes = encode(dtype, &noise(6, 19 * 512));
+            let matrix = cpu
+                .pack(&[MatrixSource::new(dtype, 512, &bytes).slice_rows(0..19, Some(&order))], dtype)
+                .unwrap();
+            for (row, expected) in decode(dtype, &bytes).chunks(512).rev().enumerate() {
+                let mut actual = [0.0; 512];
+                matrix.read_row(row, &mut actual);
+                assert_eq!(bits(&actual), bits(expected), "{dtype} row {row}");
+            }
+        }
+    }
+}
+
+#[test]
+fn flat_blocks_survive_quantization() {
+    for dtype in DType::ALL.into_iter().filter(|dtype| dtype.is_encodable()) {
+        for value in [0.0f32, 1e-30, 0.5, -3.0] {
+            for actual in decode(dtype, &encode(dtype, &[value; 256])) {
+                assert!(
+                    (actual - value).abs() <= 0.02 * value.abs() + 1e-20,
+                    "{dtype}: {value} became {actual}"
+                );
+            }
+        }
+    }
+}
+
+#[test]
+fn a_bias_is_added_to_every_token() {
+    let (x, bias) = (noise(16, 11 * 32), noise(17, 35));
+    for cpu in cpus(2) {
+        for dtype in [DType::F32, DType::Q8_0] {
+            let plain = pack(&cpu, dtype, 32, &encode(dtype, &noise(18, 35 * 32)));
+            let products = cpu.matmul(&x, &plain).remove(0);
+            let expected: Vec<_> = products.iter().zip(bias.iter().cycle()).map(|(a, b)| a + b).collect();
+            assert_eq!(cpu.matmul(&x, &plain.map(|matrix| matrix.with_bias(&bias))), [expected]);
+        }
+    }
+}
+
+#[test]
+fn a_stack_gives_the_bits_of_its_chosen_matrices_whether_packed_or_mapped() {
+    let (x, bias) = (noise(19, 90 * 256), noise(20, 4 * 35));
+    let choices =
+        Vec::from_iter(noise(21, 90 * 2).iter().map(|value| [0, 0, 3, 1][(value.abs() * 2.0) as usize % 4]));
+    for (cpu, dtype) in
+        every_isa().into_iter().flat_map(|isa| DType::ALL.map(|dtype| (Cpu::new(isa, 2).unwrap(), dtype)))
+    {
+        let bytes = encode(dtype, &noise(22, 4 * 35 * 256));
+        let sources =
+            Vec::from_iter(bytes.chunks(bytes.len() / 4).map(|bytes| MatrixSource::new(dtype, 256, bytes)));
+        let alone = Vec::from_iter(
+            (0..4).map(|at| [cpu.pack(&sources[at..=at], dtype).unwrap().with_bias(&bias[35 * at..][..35])]),
+        );
+        let product = |(row, &choice): (usize, &u32)| {
+            cpu.matmul(&x[row / 2 * 256..][..256], &alone[choice as usize]).remove(0)
+        };
+        let expected = Vec::from_iter(choices.iter().enumerate().flat_map(product));
+
+        let mut map = MmapMut::map_anon(bytes.len()).unwrap();
+        map.copy_from_slice(&bytes);
+        let (map, len) = (Arc::new(map.make_read_only().unwrap()), bytes.len() / 4);
+        let mapped = (0..4).map(|at| MappedBytes { map: Arc::clone(&map), bytes: at * len..(at + 1) * len });
+        for stack in [cpu.pack(&sources, dtype).unwrap(), cpu.mapped_matrix(mapped.collect(), dtype, 256)] {
+            assert!(
+                bits(&cpu.grouped_gemm(&x, &choices, &[stack.with_bias(&bias)])[0]) == bits(&expected),
+                "{dtype}"
+            );
+        }
+    }
+}
+
+#[test]
+fn stored_panels_give_the_same_rows_and_products_as_the_matrix_that_they_came_from() {
+    let (cpu, x) = (Cpu::new(Isa::best(), 2).unwrap(), noise(23, 3 * 256));
+    for dtype in DType::ALL.into_iter().filter(|dtype| !dtype.is_transcoded()) {
+        let bytes = encode(dtype, &noise(24, 37 * 256));
+        let [packed] = pack(&cpu, dtype, 256, &bytes);
+        let mut map = MmapMut::map_anon(packed.bytes().len()).unwrap();
+        map.copy_from_slice(packed.bytes());
+        let mapped = MappedBytes { bytes: 0..map.len(), map: Arc::new(map.make_read_only().unwrap()) };
+        let sources =
+            [MatrixSource::from_panels(dtype, 37, 256, &mapped), MatrixSource::new(dtype, 256, &bytes)];
+        assert!(cpu.convert(sources[0], dtype) == bytes, "{dtype}");
+        for rows in [0..37, 16..20, 3..37] {
+            let [stored, usual] =
+                sources.map(|source| [cpu.pack(&[source.slice_rows(rows.clone(), None)], dtype).unwrap()]);
+            assert_eq!(mapped.map.as_ptr_range().contains(&stored[0].bytes().as_ptr()), rows.start != 3);
+            assert!(cpu.matmul(&x, &stored) == cpu.matmul(&x, &usual), "{dtype}");
+        }
+    }
+}
+
+#[test]
+fn quantization_spares_the_important_columns() {
+    let (cpu, values) = (Cpu::new(Isa::best(), 1).unwrap(), noise(25, 64 * 256));
+    let importance = Vec::from_iter((0..256).map(|column| if column % 16 == 3 { 100.0 } else { 1.0 }));
+    for dtype in [DType::Q2K, DType::Q4K, DType::Q4_0, DType::IQ4_NL, DType::AFQ3] {
+        let [plain, weighted] = [None, Some(&importance[..])].map(|given| {
+            let kept = decode(
+                dtype,
+                &cpu.convert(MatrixSource::from_floats(256, &values).with_importance(given), dtype),
+            );
+            kept.iter()
+                .zip(&values)
+                .skip(3)
+                .step_by(16)
+                .map(|(kept, value)| (kept - value).powi(2))
+                .sum::<f32>()
+        });
+        assert!(weighted < 0.8 * plain, "{dtype}: {weighted} and {plain}");
+    }
+}
+
+/// No package reads these two, so the bytes were worked out from their written description.
+#[test]
+fn prisms_ternary_blocks_are_read_and_written_as_described() {
+    let weights = Vec::from_iter((0..128).map(|at| 0.5 * ((at * at % 131 % 3) as f32 - 1.0)));
+    for (dtype, hex) in [
+        (DType::PTQ1_0, "556c950f726c22a27c45668f56cfbfa266ca8ce0feb0450562750038"),
+        (DType::PQ2_0, "003814455169229189844a8815a06614200882200814990a5422a112624688694551"),
+    ] {
+        let bytes = Vec::from_iter(
+            (0..hex.len()).step_by(2).map(|at| u8::from_str_radix(&hex[at..at + 2], 16).unwrap()),
+        );
+        assert_eq!(decode(dtype, &bytes), weights);
+        assert_eq!(encode(dtype, &weights), bytes);
+    }
+}

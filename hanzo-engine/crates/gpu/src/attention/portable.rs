@@ -1,0 +1,134 @@
+//! Attention in F32, for any GPU. A cube takes four rows through their context, with a key for each unit at a time.
+
+use cubecl::prelude::*;
+use hanzo_engine_types::KV_BLOCK_SIZE;
+
+use super::pages::{Head, key_index};
+use super::spans::{Sizes, Work};
+use super::{capped, finish};
+use crate::floats::{F16, Floats, LOWEST, widen};
+
+pub(super) const ROWS: usize = 4;
+pub(super) const UNITS: usize = 64;
+
+#[cube]
+fn value_in(word: u32, #[comptime] part: usize, #[comptime] head: Head) -> f32 {
+    if comptime![head.small.is_some()] {
+        widen(word >> comptime![(32 * part / head.per_word) as u32], comptime![head.small.unwrap_or(F16)])
+    } else {
+        f32::reinterpret(word)
+    }
+}
+
+/// Each vector has a value for each of the four rows.
+#[cube(launch_unchecked)]
+pub(crate) fn attend(
+    queries: &[f32],
+    cache: &[u32],
+    table: &[u32],
+    out: &mut [f32],
+    sizes: Sizes,
+    #[comptime] head: Head,
+    #[comptime] is_partial: bool,
+) {
+    let (unit, work) = (UNIT_POS as usize, Work::new(table, sizes, CUBE_POS, ROWS));
+    let (padded, rounds) = (comptime![head.words * head.per_word], comptime![head.words.div_ceil(UNITS)]);
+    let mut scaled = Shared::<[Floats]>::new_slice(padded);
+    let mut scores = Shared::<[Floats]>::new_slice(UNITS);
+    let mut weights = Shared::<[Floats]>::new_slice(UNITS);
+    let mut places = Shared::<[u32]>::new_slice(UNITS);
+    for at in range_stepped(unit, padded, UNITS) {
+        let mut column = Floats::new(0.0);
+        #[unroll]
+        for row in 0..ROWS {
+            let value = queries[work.query(sizes, work.first_row + row) * head.dim + min(at, head.dim - 1)];
+            column.insert(row, select(at < head.dim, value * sizes.scale, 0.0));
+        }
+        scaled[at] = column;
+    }
+    let mut sums = Array::<Floats>::new(comptime![rounds * head.per_word]);
+    #[unroll]
+    for index in 0..rounds * head.per_word {
+        sums[index] = Floats::new(0.0);
+    }
+    let (mut highest, mut total) = (Floats::new(LOWEST), Floats::new(0.0));
+
+    for first in range_stepped(work.from, work.to, UNITS) {
+        sync_cube();
+        let (position, count) = (min(first + unit, work.to - 1), min(work.to - first, UNITS));
+        let key = key_index(
+            table[work.pages + position / KV_BLOCK_SIZE] as usize,
+            sizes.heads,
+            work.head,
+            position % KV_BLOCK_SIZE,
+        );
+        let mut score = Floats::new(0.0);
+        for word in 0..head.words {
+            let packed = cache[key * head.words + word];
+            #[unroll]
+            for part in 0..head.per_word {
+                score += scaled[word * head.per_word + part] * Floats::new(value_in(packed, part, head));
+            }
+        }
+        let mut seen = Floats::new(0.0);
+        #[unroll]
+        for row in 0..ROWS {
+            let (from, to) = work.visible(sizes, work.first_row + row);
+            let is_seen = first + unit >= from && first + unit < to;
+            seen.insert(row, select(is_seen, 1.0f32, 0.0f32));
+            score.insert(row, select(is_seen, capped(score.extract(row), sizes.soft_cap), LOWEST));
+        }
+        scores[unit] = score;
+        places[unit] = (key + KV_BLOCK_SIZE) as u32;
+        sync_cube();
+        let before = highest;
+        for other in 0..count {
+            highest = max(highest, scores[other]);
+        }
+        weights[unit] = seen * max(score - highest, Floats::new(-100.0)).exp();
+        sync_cube();
+        let fade = max(before - highest, Floats::new(-100.0)).exp();
+        total *= fade;
+        #[unroll]
+        for index in 0..rounds * head.per_word {
+            sums[index] *= fade;
+        }
+        for other in 0..count {
+            let weight = weights[other];
+            total += weight;
+            #[unroll]
+            for round in 0..rounds {
+                let packed =
+                    cache[places[other] as usize * head.words + min(round * UNITS + unit, head.words - 1)];
+                #[unroll]
+                for part in 0..head.per_word {
+                    sums[round * head.per_word + part] += weight * Floats::new(value_in(packed, part, head));
+                }
+            }
+        }
+    }
+
+    #[unroll]
+    for row in 0..ROWS {
+        if work.first_row + row < work.rows {
+            let (start, scale) = finish(
+                out,
+                sizes,
+                work,
+                work.first_row + row,
+                highest.extract(row),
+                total.extract(row),
+                unit == 0,
+                head.dim,
+                is_partial,
+            );
+            #[unroll]
+            for index in 0..rounds * head.per_word {
+                let at = (index / head.per_word * UNITS + unit) * head.per_word + index % head.per_word;
+                if at < head.dim {
+                    out[start + at] = sums[index].extract(row) * scale;
+                }
+            }
+        }
+    }
+}

@@ -1,0 +1,220 @@
+//! What all the product kernels share: reading a lane's weights, and storing an output.
+
+use cubecl::prelude::*;
+use hanzo_engine_cpu::DType;
+
+use super::format::{BYTE_ZERO, Format, LONG_BLOCK, TILE_ROWS};
+use crate::floats::{F16, Floats, Words, widen};
+use crate::ptx::LANES;
+
+/// One launch's share of up to three matrices, whose tiles follow each other.
+#[derive(CubeLaunch, CubeType, Clone, Copy)]
+#[expand(derive(Clone, Copy))]
+pub(crate) struct Shape {
+    pub tokens: usize,
+    pub columns: usize,
+    pub chunks: usize,
+    /// Where its tiles start among those of the matrices, and how many it has.
+    pub first_tile: usize,
+    pub tiles: usize,
+    /// Each matrix's rows, and where the outputs of the later ones start.
+    pub rows_0: usize,
+    pub rows_1: usize,
+    pub rows_2: usize,
+    pub start_1: usize,
+    pub start_2: usize,
+}
+
+/// Reads a lane's words for a chunk into `registers`, from `at` on.
+#[cube]
+pub(super) fn load(
+    codes: &[Words],
+    extras: &[u32],
+    chunks: usize,
+    tile: usize,
+    chunk: usize,
+    lane: usize,
+    registers: &mut Array<u32>,
+    #[comptime] at: usize,
+    #[comptime] format: Format,
+) {
+    let vectors = comptime![format.wide_bits / 4];
+    #[unroll]
+    for vector in 0..vectors {
+        let words = codes[((tile * chunks + chunk) * vectors + vector) * LANES + lane];
+        #[unroll]
+        for word in 0..4usize {
+            registers[at + 4 * vector + word] = words.extract(word);
+        }
+    }
+    if comptime![format.scale_words > 0] {
+        let (per_chunk, per_block) = (comptime![format.chunk_extras()], comptime![format.block_extras()]);
+        let start = tile * (chunks * per_chunk + chunks / LONG_BLOCK * per_block);
+        #[unroll]
+        for word in 0..comptime![format.bits - format.wide_bits] {
+            registers[at + format.wide_bits + word] = extras[start + chunk * per_chunk + word * LANES + lane];
+        }
+        let own = start + chunk * per_chunk + comptime![format.narrow_words()];
+        let mut scales = own + lane / format.scale_lanes * format.scale_words;
+        if comptime![format.group_words > 0] {
+            registers[at + format.bits + format.scale_words] =
+                extras[own + lane * format.group_words / LANES];
+            scales =
+                start + chunks * per_chunk + chunk / LONG_BLOCK * per_block + lane / 4 * format.scale_words;
+        }
+        #[unroll]
+        for word in 0..format.scale_words {
+            registers[at + format.bits + word] = extras[scales + word];
+        }
+    }
+}
+
+/// A pair's two codes, in the halves of a word.
+#[cube]
+pub(super) fn codes_of(
+    registers: &Array<u32>,
+    #[comptime] at: usize,
+    #[comptime] pair: usize,
+    #[comptime] format: Format,
+) -> u32 {
+    let mut codes = 0u32;
+    #[unroll]
+    for plane in 0..3usize {
+        let (width, below) = (comptime![format.plane(plane).0], comptime![format.plane(plane).1]);
+        if comptime![width > 0] {
+            let word =
+                registers[comptime![at + below + pair * width / 16]] >> comptime![(pair * width % 16) as u32];
+            codes |= (word & comptime![((1_u32 << width) - 1) * 0x1_0001]) << comptime![below as u32];
+        }
+    }
+    if comptime![format.table.is_some()] {
+        codes = look_up(codes, format) | (look_up(codes >> 16, format) << 16);
+    }
+    codes
+}
+
+/// The levels of a pair of FP8 codes, as F16 values. Packing has flipped their signs, as it does for any code of 8 bits.
+#[cube]
+pub(super) fn fp8_levels(codes: u32) -> u32 {
+    (((codes ^ 0x0080_0080_u32) & 0x0080_0080_u32) << 8) | ((codes & 0x007f_007f_u32) << 7)
+}
+
+/// The level of the code in the lowest four bits.
+#[cube]
+fn look_up(code: u32, #[comptime] format: Format) -> u32 {
+    let is_even = (code & 4) == 0;
+    let low = select(is_even, comptime![format.table_word(0)], comptime![format.table_word(1)]);
+    let high = select(is_even, comptime![format.table_word(2)], comptime![format.table_word(3)]);
+    (select((code & 8) == 0, low, high) >> ((code & 3) * 8)) & 255
+}
+
+/// The two rows' group scales, or with a `part` of one their minimums, in the halves of a word.
+#[cube]
+pub(super) fn group_factors(
+    registers: &Array<u32>,
+    lane: usize,
+    #[comptime] at: usize,
+    #[comptime] part: usize,
+    #[comptime] format: Format,
+) -> u32 {
+    let byte = if comptime![format.scale_words == 2] { part.runtime() } else { lane % 2 };
+    (registers[at + format.bits + format.scale_words] >> (8 * byte as u32)) & 0x00ff_00ff_u32
+}
+
+/// The lane's weights as eight vectors: the first four columns of row `g`, then of row `g + 8`, and so on.
+#[cube]
+pub(super) fn weights_of(
+    codes: &[Words],
+    extras: &[u32],
+    chunks: usize,
+    tile: usize,
+    chunk: usize,
+    lane: usize,
+    #[comptime] format: Format,
+) -> Array<Floats> {
+    let mut registers = Array::<u32>::new(comptime![format.registers()]);
+    load(codes, extras, chunks, tile, chunk, lane, &mut registers, 0usize, format);
+    let mut weights = Array::<Floats>::new(8usize);
+    #[unroll]
+    for half in 0..2usize {
+        let mut factors = Floats::new(0.0);
+        #[unroll]
+        for part in 0..format.scale_words {
+            let mut factor = widen(registers[format.bits + part] >> comptime![16 * half as u32], F16);
+            if comptime![format.group_words > 0] {
+                let byte = (group_factors(&registers, lane, 0usize, part, format)
+                    >> comptime![16 * half as u32])
+                    & 255;
+                factor *= f32::cast_from(byte) - comptime![BYTE_ZERO as f32];
+            }
+            if comptime![format.table.is_some()] {
+                factor *= comptime![format.unit().to_f32()];
+            }
+            factors.insert(part, factor);
+        }
+        #[unroll]
+        for step in 0..4usize {
+            let mut vector = Floats::new(0.0);
+            #[unroll]
+            for index in 0..4usize {
+                let (pair, side) = (comptime![4 * step + index / 2 * 2 + half], comptime![index % 2]);
+                let weight = if comptime![format.dtype == DType::F32] {
+                    f32::reinterpret(registers[2 * pair + side])
+                } else if comptime![format.dtype == DType::BF16] {
+                    f32::reinterpret((registers[pair] >> comptime![16 * side as u32]) << 16)
+                } else if comptime![format.dtype == DType::F16] {
+                    widen(registers[pair] >> comptime![16 * side as u32], F16)
+                } else if comptime![format.dtype == DType::F8E4M3] {
+                    let levels = fp8_levels(codes_of(&registers, 0usize, pair, format));
+                    widen(levels >> comptime![16 * side as u32], F16) * factors.extract(0usize)
+                } else {
+                    let code =
+                        (codes_of(&registers, 0usize, pair, format) >> comptime![16 * side as u32]) & 255;
+                    (f32::cast_from(code) - comptime![format.zero as f32]) * factors.extract(0usize)
+                        + factors.extract(1usize)
+                };
+                vector.insert(index, weight);
+            }
+            weights[2 * step + half] = vector;
+        }
+    }
+    weights
+}
+
+/// Four of a token's inputs, with zeros beyond its last.
+#[cube]
+pub(super) fn inputs_at(x: &[f32], shape: Shape, token: usize, column: usize) -> Floats {
+    let mut inputs = Floats::new(0.0);
+    #[unroll]
+    for index in 0..4usize {
+        if token < shape.tokens && column + index < shape.columns {
+            inputs.insert(index, x[token * shape.columns + column + index]);
+        }
+    }
+    inputs
+}
+
+/// Where one row of a tile goes: its output for the first token, and the distance to the next token's.
+/// The distance is zero if the row is only padding.
+#[cube]
+pub(super) fn place_of(shape: Shape, tile: usize, row_in_tile: usize) -> (usize, usize) {
+    let mut row = (shape.first_tile + tile) * TILE_ROWS + row_in_tile;
+    let (mut rows, mut start) = (shape.rows_0, 0usize);
+    let (first, second) =
+        (shape.rows_0.div_ceil(TILE_ROWS) * TILE_ROWS, shape.rows_1.div_ceil(TILE_ROWS) * TILE_ROWS);
+    if row >= first + second {
+        row -= first + second;
+        rows = shape.rows_2;
+        start = shape.start_2;
+    } else if row >= first {
+        row -= first;
+        rows = shape.rows_1;
+        start = shape.start_1;
+    }
+    (start + row, select(row < rows && tile < shape.tiles, rows, 0usize))
+}
+
+#[cube]
+pub(super) fn bias_of(biases: &[f32], shape: Shape, tile: usize, row_in_tile: usize) -> f32 {
+    biases[(shape.first_tile + min(tile, shape.tiles - 1)) * TILE_ROWS + row_in_tile]
+}

@@ -1,0 +1,36 @@
+//! Generated images.
+
+use hanzo_engine_core::{Error, Result};
+use image::{ImageFormat, RgbImage};
+
+/// One of a request's images.
+#[derive(Clone, PartialEq)]
+#[non_exhaustive]
+pub struct GeneratedImage {
+    /// Its pixels.
+    pub image: RgbImage,
+    /// The seed that makes it again, as a request's first image.
+    pub seed: u64,
+}
+
+impl GeneratedImage {
+    #[doc(hidden)]
+    pub fn new(image: RgbImage, seed: u64) -> Self {
+        Self { image, seed }
+    }
+
+    /// As a PNG file.
+    pub fn to_png(&self) -> Result<Vec<u8>> {
+        let mut file = std::io::Cursor::new(Vec::new());
+        self.image
+            .write_to(&mut file, ImageFormat::Png)
+            .map_err(|error| Error::Internal(format!("cannot write a PNG: {error}")))?;
+        Ok(file.into_inner())
+    }
+}
+
+impl std::fmt::Debug for GeneratedImage {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        write!(f, "GeneratedImage({}x{}, seed {})", self.image.width(), self.image.height(), self.seed)
+    }
+}

@@ -1,0 +1,47 @@
+//! Presents a checkpoint of any format as transformers would see it: a config, an architecture and named tensors.
+
+use hanzo_engine_core::Result;
+use hanzo_engine_formats::{Checkpoint, Tensors, prequantized};
+use serde_json::Value;
+
+use crate::vision::VisionArchitecture;
+use crate::{TextArchitecture, config, gguf};
+
+/// The model's config, with that of any inner decoder at its top level.
+pub fn config_of(checkpoint: &Checkpoint) -> Result<Value> {
+    match checkpoint {
+        Checkpoint::Folder(folder) => Ok(config::flatten(&folder.config)),
+        Checkpoint::Gguf(file) => gguf::to_config(file),
+    }
+}
+
+/// The architecture of the language model, or of a multimodal model's decoder.
+pub fn architecture_of(checkpoint: &Checkpoint) -> Result<&'static TextArchitecture> {
+    match checkpoint {
+        Checkpoint::Gguf(file) => TextArchitecture::for_gguf(file.architecture()?),
+        Checkpoint::Folder(folder) => {
+            let config = config::flatten(&folder.config);
+            let architecture = TextArchitecture::for_config(&config)?;
+            prequantized::check_quant_method(&config)?;
+            Ok(architecture)
+        }
+    }
+}
+
+/// The tensors, under the names that the shared layers know. With `as_floats`, prequantized layers are dequantized.
+pub fn tensors_of(checkpoint: &Checkpoint, as_floats: bool) -> Result<Tensors> {
+    if let Some(tensors) = checkpoint.uqff_tensors() {
+        return Ok(tensors.clone());
+    }
+    let architecture = architecture_of(checkpoint)?;
+    match checkpoint {
+        Checkpoint::Gguf(file) => architecture.gguf.tensors(file),
+        Checkpoint::Folder(folder) => {
+            let mut tensors = folder.fetch_tensors(as_floats)?;
+            if let Some(vision) = VisionArchitecture::for_config(&folder.config) {
+                tensors = (vision.adapt_tensors)(tensors);
+            }
+            (architecture.adapt)(tensors)
+        }
+    }
+}

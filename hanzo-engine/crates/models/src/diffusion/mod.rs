@@ -1,0 +1,3 @@
+//! Models that make images by denoising.
+
+pub mod flux;

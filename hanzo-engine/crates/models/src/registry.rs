@@ -1,0 +1,225 @@
+//! The one list of architectures, and the ways to find one in it.
+
+use hanzo_engine_core::{Error, Result};
+use hanzo_engine_formats::Checkpoint;
+use hanzo_engine_media::missing_feature_error;
+use serde_json::Value;
+
+use crate::config::architecture_name;
+use crate::multimodal::AudioArchitecture;
+use crate::pipeline::PipelineArchitecture;
+use crate::vision::VisionArchitecture;
+use crate::{TextArchitecture, text, vision};
+
+/// An entry of the registry. A multimodal model has one for each of its encoders, and they name its decoder's.
+pub enum Architecture {
+    /// A decoder or an encoder of text.
+    Text(TextArchitecture),
+    /// An image encoder that feeds a decoder.
+    Vision(VisionArchitecture),
+    /// An audio encoder that feeds a decoder.
+    Audio(AudioArchitecture),
+    /// A model that runs each request as one job, with no scheduler.
+    Pipeline(PipelineArchitecture),
+    /// Models that this build lacks, with the Cargo feature that has them.
+    NeedsFeature { names: &'static [&'static str], feature: &'static str },
+}
+
+/// Every architecture. Where two share a GGUF name or a class, the earlier is taken.
+pub static REGISTRY: &[Architecture] = &[
+    Architecture::Text(text::llama::ARCHITECTURE),
+    Architecture::Text(text::mistral::MISTRAL),
+    Architecture::Text(text::mistral::MIXTRAL),
+    Architecture::Text(text::qwen2::ARCHITECTURE),
+    Architecture::Text(text::qwen3::QWEN3),
+    Architecture::Text(text::qwen3::QWEN3_MOE),
+    Architecture::Text(text::qwen3_next::QWEN3_NEXT),
+    Architecture::Text(text::qwen3_next::QWEN3_5),
+    Architecture::Text(text::qwen3_next::QWEN3_5_MOE),
+    Architecture::Text(text::gemma::GEMMA),
+    Architecture::Text(text::gemma::GEMMA2),
+    Architecture::Text(text::gemma::GEMMA3),
+    Architecture::Text(text::phi::PHI2),
+    Architecture::Text(text::phi::PHI3),
+    Architecture::Text(text::phi::PHI_MOE),
+    Architecture::Text(text::starcoder2::ARCHITECTURE),
+    Architecture::Text(text::deepseek::V2),
+    Architecture::Text(text::deepseek::V3),
+    Architecture::Text(text::deepseek::V3_2),
+    Architecture::Text(text::deepseek::KIMI_K2),
+    Architecture::Text(text::glm::GLM),
+    Architecture::Text(text::glm::GLM4),
+    Architecture::Text(text::glm::GLM4_MOE),
+    Architecture::Text(text::glm::GLM4_MOE_LITE),
+    Architecture::Text(text::glm::GLM5),
+    Architecture::Text(text::smollm3::ARCHITECTURE),
+    Architecture::Text(text::granite::DENSE),
+    Architecture::Text(text::granite::MOE),
+    Architecture::Text(text::granite::MOE_SHARED),
+    Architecture::Text(text::granite::HYBRID),
+    Architecture::Text(text::gpt_oss::ARCHITECTURE),
+    Architecture::Text(text::bert::BERT),
+    Architecture::Text(text::bert::ROBERTA),
+    Architecture::Text(text::bert::XLM_ROBERTA),
+    Architecture::Text(text::gemma3n::ARCHITECTURE),
+    Architecture::Text(text::llama4::ARCHITECTURE),
+    Architecture::Text(text::mllama::ARCHITECTURE),
+    Architecture::Text(text::mistral::MINISTRAL3),
+    Architecture::Text(text::qwen3::QWEN3_VL_MOE),
+    Architecture::Vision(vision::idefics2::ARCHITECTURE),
+    Architecture::Vision(vision::idefics3::IDEFICS3),
+    Architecture::Vision(vision::idefics3::SMOLVLM),
+    Architecture::Vision(vision::qwen::QWEN2_VL),
+    Architecture::Vision(vision::qwen::QWEN2_5_VL),
+    Architecture::Vision(vision::qwen::QWEN3_VL),
+    Architecture::Vision(vision::qwen::QWEN3_VL_MOE),
+    Architecture::Vision(vision::qwen::QWEN3_OMNI),
+    Architecture::Vision(vision::qwen::QWEN3_5),
+    Architecture::Vision(vision::qwen::QWEN3_5_MOE),
+    Architecture::Vision(vision::gemma3::ARCHITECTURE),
+    Architecture::Vision(vision::gemma3n::ARCHITECTURE),
+    Architecture::Vision(vision::llama4::ARCHITECTURE),
+    Architecture::Vision(vision::mllama::ARCHITECTURE),
+    Architecture::Vision(vision::mistral3::ARCHITECTURE),
+    Architecture::Vision(vision::llava::LLAVA),
+    Architecture::Vision(vision::llava::LLAVA_NEXT),
+    Architecture::Vision(vision::phi3::ARCHITECTURE),
+    Architecture::Vision(vision::phi4::CONVERTED),
+    Architecture::Vision(vision::phi4::ORIGINAL),
+    Architecture::Vision(vision::minicpm::ARCHITECTURE),
+    #[cfg(feature = "audio")]
+    Architecture::Audio(crate::audio::voxtral::ARCHITECTURE),
+    #[cfg(feature = "audio")]
+    Architecture::Audio(crate::audio::gemma3n::ARCHITECTURE),
+    #[cfg(feature = "audio")]
+    Architecture::Audio(crate::audio::phi4::CONVERTED),
+    #[cfg(feature = "audio")]
+    Architecture::Audio(crate::audio::phi4::ORIGINAL),
+    #[cfg(feature = "audio")]
+    Architecture::Audio(crate::audio::qwen3_omni::ARCHITECTURE),
+    #[cfg(feature = "audio")]
+    Architecture::Pipeline(crate::audio::whisper::ARCHITECTURE),
+    #[cfg(feature = "audio")]
+    Architecture::Pipeline(crate::audio::dia::ARCHITECTURE),
+    #[cfg(not(feature = "audio"))]
+    Architecture::NeedsFeature { names: &["voxtral", "whisper", "dia"], feature: "audio" },
+    #[cfg(feature = "diffusion")]
+    Architecture::Pipeline(crate::diffusion::flux::ARCHITECTURE),
+    #[cfg(not(feature = "diffusion"))]
+    Architecture::NeedsFeature { names: &["flux", "FluxPipeline"], feature: "diffusion" },
+];
+
+impl Architecture {
+    /// Its `model_type`, unless users never meet it as a model that this build can load.
+    pub fn published_name(&self) -> Option<&'static str> {
+        match self {
+            Self::Text(text) => text.capabilities.is_standalone.then_some(text.name),
+            Self::Vision(vision) => Some(vision.name),
+            Self::Audio(audio) => Some(audio.name),
+            Self::Pipeline(pipeline) => Some(pipeline.name),
+            Self::NeedsFeature { .. } => None,
+        }
+    }
+}
+
+/// The names of all the models that this build can load, each once.
+pub fn supported_names() -> Vec<&'static str> {
+    let mut names = Vec::new();
+    for name in REGISTRY.iter().filter_map(Architecture::published_name) {
+        if !names.contains(&name) {
+            names.push(name);
+        }
+    }
+    names
+}
+
+fn unsupported(name: &str) -> Error {
+    for entry in REGISTRY {
+        if let Architecture::NeedsFeature { names, feature } = entry
+            && names.contains(&name)
+        {
+            return missing_feature_error(feature, &format!("`{name}` models"));
+        }
+    }
+    Error::unsupported_architecture(name, supported_names().join(", "))
+}
+
+impl TextArchitecture {
+    pub fn all() -> impl Iterator<Item = &'static Self> {
+        REGISTRY.iter().filter_map(|entry| match entry {
+            Architecture::Text(text) => Some(text),
+            _ => None,
+        })
+    }
+
+    /// The architecture of a language model, or of a multimodal model's decoder.
+    pub fn for_config(config: &Value) -> Result<&'static Self> {
+        let audio_decoder = AudioArchitecture::for_config(config).and_then(|audio| audio.decoder);
+        let name = match (VisionArchitecture::for_config(config), audio_decoder) {
+            (Some(vision), _) => vision.decoder_model_type(config),
+            (None, Some(decoder)) => decoder,
+            (None, None) => architecture_name(config)?,
+        };
+        // A fine-tune may have a `model_type` of its own, and keep its parent's class.
+        let has_class =
+            |text: &&Self| text.capabilities.is_standalone && config["architectures"][0] == text.class;
+        Self::all()
+            .find(|text| text.name == name || text.class == name)
+            .or_else(|| Self::all().find(has_class))
+            .ok_or_else(|| unsupported(name))
+    }
+
+    /// The architecture that a GGUF file's `general.architecture` names.
+    pub fn for_gguf(name: &str) -> Result<&'static Self> {
+        Self::all().find(|text| text.gguf.names.contains(&name)).ok_or_else(|| unsupported(name))
+    }
+}
+
+impl VisionArchitecture {
+    pub fn all() -> impl Iterator<Item = &'static Self> {
+        REGISTRY.iter().filter_map(|entry| match entry {
+            Architecture::Vision(vision) => Some(vision),
+            _ => None,
+        })
+    }
+
+    pub fn for_config(config: &Value) -> Option<&'static Self> {
+        let name = architecture_name(config).ok()?;
+        Self::all().find(|vision| vision.name == name)
+    }
+}
+
+impl AudioArchitecture {
+    pub fn for_config(config: &Value) -> Option<&'static Self> {
+        REGISTRY.iter().find_map(|entry| match entry {
+            Architecture::Audio(audio) if config["model_type"] == audio.name => Some(audio),
+            _ => None,
+        })
+    }
+}
+
+impl PipelineArchitecture {
+    /// `None` for a language model, and for a model that is not known.
+    pub fn for_checkpoint(checkpoint: &Checkpoint) -> Result<Option<&'static Self>> {
+        let name = match checkpoint {
+            Checkpoint::Folder(folder) => {
+                folder.config["model_type"].as_str().or(folder.config["_class_name"].as_str())
+            }
+            Checkpoint::Gguf(file) => file.architecture().ok(),
+        };
+        let Some(name) = name else { return Ok(None) };
+        let is_gguf = matches!(checkpoint, Checkpoint::Gguf(_));
+        for entry in REGISTRY {
+            match entry {
+                Architecture::Pipeline(pipeline) if pipeline.is_named(name, is_gguf) => {
+                    return Ok(Some(pipeline));
+                }
+                Architecture::NeedsFeature { names, .. } if names.contains(&name) => {
+                    return Err(unsupported(name));
+                }
+                _ => {}
+            }
+        }
+        Ok(None)
+    }
+}

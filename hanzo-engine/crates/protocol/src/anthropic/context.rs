@@ -1,0 +1,54 @@
+//! `context_management`: edits that are made to a chat before the model sees it.
+
+use hanzo_engine_core::Message;
+use serde::Deserialize;
+use serde_json::Value;
+
+use crate::openai::{ApiError, read};
+
+const PLACE: &str = "context_management";
+
+#[derive(Deserialize)]
+#[serde(expecting = "an object with `edits`")]
+struct ContextManagement {
+    edits: Option<Vec<Edit>>,
+}
+
+#[derive(Deserialize)]
+#[serde(expecting = "an edit with a `type`")]
+struct Edit {
+    r#type: String,
+    #[serde(default)]
+    keep: Value,
+}
+
+/// Clears old thinking, which Claude Code asks for, and refuses the other edits.
+pub(super) fn apply_edits(settings: &Value, messages: &mut [Message]) -> Result<(), ApiError> {
+    let settings: Option<ContextManagement> = read(PLACE, settings)?;
+    let edits = settings.and_then(|settings| settings.edits).unwrap_or_default();
+    for (index, Edit { r#type, keep }) in edits.iter().enumerate() {
+        let place = format!("{PLACE}.edits[{index}]");
+        if !r#type.starts_with("clear_thinking") {
+            let reason = "only thinking can be cleared; shorten `messages`, or use `truncate_sequence`";
+            return Err(
+                ApiError::invalid(&format!("{place}.type"), reason).with_code("unsupported_parameter")
+            );
+        }
+        if keep == "all" || keep["type"] == "all" {
+            continue;
+        }
+        let turns = if keep.is_null() { 1 } else { read(&format!("{place}.keep.value"), &keep["value"])? };
+        keep_recent_thinking(messages, turns);
+    }
+    Ok(())
+}
+
+/// A turn is all that the assistant says between two messages of the user, tool calls included.
+fn keep_recent_thinking(messages: &mut [Message], turns: usize) {
+    let turns_with_thinking = messages
+        .rsplit_mut(|message| message.role == "user")
+        .filter(|turn| turn.iter().any(|message| message.reasoning.is_some()));
+    for message in turns_with_thinking.skip(turns).flatten() {
+        message.reasoning = None;
+    }
+}

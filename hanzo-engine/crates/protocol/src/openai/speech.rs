@@ -1,0 +1,85 @@
+//! `/v1/audio/speech`.
+
+pub(super) mod foreign;
+
+use hanzo_engine_core::SpeechRequest;
+use hanzo_engine_frontend::Model;
+use schemars::JsonSchema;
+use serde::Deserialize;
+use serde_json::{Map, Value};
+
+use super::fields::{seed, unsupported};
+use super::{ApiError, Document, set};
+
+/// Raw samples say nothing of their rate, and clients expect OpenAI's.
+const PCM_RATE: u32 = 24_000;
+
+/// The body of `/v1/audio/speech`.
+#[derive(Deserialize, JsonSchema)]
+pub struct AudioSpeechRequest {
+    /// `default`, or a name from `/v1/models`. A lone model answers to any name.
+    model: Option<String>,
+    /// For Dia, `[S1]` and `[S2]` start each speaker's turn.
+    input: String,
+    /// Any name. Dia has no set voices, so it stands for a seed.
+    voice: Option<String>,
+    response_format: Option<Format>,
+    seed: Option<i128>,
+    /// From 0 to 5.
+    temperature: Option<f64>,
+    top_k: Option<usize>,
+    top_p: Option<f64>,
+    /// How strongly the text steers the sound, from 1 to 20.
+    guidance_scale: Option<f32>,
+    max_seconds: Option<f64>,
+    /// Only 1.
+    speed: Option<f64>,
+    #[serde(flatten)]
+    #[schemars(skip)]
+    other_fields: Map<String, Value>,
+}
+
+#[derive(Clone, Copy, Deserialize, JsonSchema)]
+#[serde(rename_all = "snake_case")]
+enum Format {
+    /// 16 bits, at the model's own rate. This is the default.
+    Wav,
+    /// 16 bits at 24 kHz, little-endian, with no header.
+    Pcm,
+}
+
+impl AudioSpeechRequest {
+    /// The model that it names.
+    pub fn model(&self) -> Option<&str> {
+        self.model.as_deref()
+    }
+
+    /// What it asks of the model.
+    pub fn to_request(&self) -> Result<SpeechRequest, ApiError> {
+        unsupported([("speed", self.speed.is_some_and(|speed| speed != 1.0), "the model has one speed")])?;
+        foreign::refuse(&self.other_fields, foreign::OF_SPEECH)?;
+        let seed = seed(self.seed)?.or(self.voice.as_deref().map(seed_of_voice));
+        let mut request = set(SpeechRequest::new(&self.input), seed, SpeechRequest::with_seed);
+        request = set(request, self.temperature, SpeechRequest::with_temperature);
+        request = set(request, self.top_k, SpeechRequest::with_top_k);
+        request = set(request, self.top_p, SpeechRequest::with_top_p);
+        request = set(request, self.guidance_scale, SpeechRequest::with_guidance);
+        Ok(set(request, self.max_seconds, SpeechRequest::with_max_seconds))
+    }
+
+    /// Runs it on `model`.
+    pub async fn send(self, model: &Model) -> Result<Document, ApiError> {
+        let speech = model.generate_speech(self.to_request()?).await?;
+        Ok(match self.response_format.unwrap_or(Format::Wav) {
+            Format::Wav => Document { content_type: "audio/wav", bytes: speech.to_wav() },
+            Format::Pcm => {
+                Document { content_type: "audio/pcm", bytes: speech.resampled(PCM_RATE)?.to_pcm() }
+            }
+        })
+    }
+}
+
+/// It must be the same in every release, which the standard library's hashes are not.
+fn seed_of_voice(name: &str) -> u64 {
+    name.bytes().fold(0, |seed: u64, byte| seed.wrapping_mul(257).wrapping_add(byte.into()))
+}

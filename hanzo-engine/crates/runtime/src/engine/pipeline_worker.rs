@@ -1,0 +1,93 @@
+//! The thread of a pipeline, such as a transcriber. It runs one job at a time, in the order in which they come.
+
+use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
+use std::time::Instant;
+
+use hanzo_engine_backend::{Backend, Backends, session};
+use hanzo_engine_core::error::catch_panic;
+use hanzo_engine_core::{Error, ModelStats, Result};
+use hanzo_engine_layers::CancelCheck;
+
+use super::{Health, Inbox};
+
+type Job<Pipeline> = Box<dyn FnOnce(&Pipeline, &Backends) + Send>;
+
+/// A handle on a pipeline's thread. Dropping it stops the thread and frees the pipeline.
+pub struct PipelineWorker<Pipeline> {
+    inbox: Inbox<Job<Pipeline>>,
+    stats: Arc<Mutex<ModelStats>>,
+    health: Arc<Health>,
+}
+
+impl<Pipeline: Send + 'static> PipelineWorker<Pipeline> {
+    pub fn start(pipeline: Pipeline, backends: Backends) -> Result<Self> {
+        let inbox = Inbox::<Job<Pipeline>>::start(move |jobs| {
+            for job in jobs {
+                job(&pipeline, &backends);
+            }
+        })?;
+        Ok(Self { inbox, stats: Arc::default(), health: Arc::default() })
+    }
+
+    pub fn check_health(&self) -> Result<()> {
+        self.health.check()
+    }
+
+    pub fn stats(&self) -> ModelStats {
+        *lock(&self.stats)
+    }
+
+    /// Runs `work` on the pipeline's thread. Once the future is dropped, the check that `work` is given fails.
+    pub async fn run<T: Send + 'static>(
+        &self,
+        work: impl FnOnce(&Pipeline, &dyn Backend, CancelCheck) -> Result<T> + Send + 'static,
+    ) -> Result<T> {
+        let (sender, receiver) = flume::bounded(1);
+        let stats = Arc::clone(&self.stats);
+        let health = Arc::clone(&self.health);
+        lock(&stats).waiting += 1;
+        self.inbox.send(Box::new(move |pipeline, backends| {
+            let check_cancelled = || {
+                if sender.is_disconnected() {
+                    return Err(Error::Internal("the request was cancelled".into()));
+                }
+                Ok(())
+            };
+            let outcome = counted_as_running(&stats, || {
+                check_cancelled()?;
+                session(backends.uses_gpu, || work(pipeline, &*backends.main, &check_cancelled))
+            });
+            match &outcome {
+                Ok(_) => health.succeeded(),
+                Err(error @ (Error::Internal(_) | Error::InvalidModel(_) | Error::Device(_)))
+                    if !sender.is_disconnected() =>
+                {
+                    health.failed(error);
+                }
+                // The request was at fault, or was cancelled.
+                Err(_) => {}
+            }
+            let _ = sender.send(outcome);
+        }));
+        receiver.into_recv_async().await.unwrap_or_else(|_| Err(Error::Internal("the engine stopped".into())))
+    }
+}
+
+/// Runs a job that has been waiting, and keeps the statistics right even if it panics.
+fn counted_as_running<T>(stats: &Mutex<ModelStats>, work: impl FnOnce() -> Result<T>) -> Result<T> {
+    {
+        let mut stats = lock(stats);
+        stats.waiting -= 1;
+        stats.running = 1;
+    }
+    let started = Instant::now();
+    let outcome = catch_panic(Error::Internal, work);
+    let mut stats = lock(stats);
+    stats.running = 0;
+    stats.computing_seconds += started.elapsed().as_secs_f64();
+    outcome
+}
+
+fn lock(stats: &Mutex<ModelStats>) -> MutexGuard<'_, ModelStats> {
+    stats.lock().unwrap_or_else(PoisonError::into_inner)
+}

@@ -1,0 +1,145 @@
+//! Chat templates, rendered as transformers renders them.
+
+mod python;
+
+use std::path::Path;
+use std::sync::LazyLock;
+
+use hanzo_engine_core::{Error, Result};
+use hanzo_engine_formats::file::{read_json, read_text};
+use minijinja::syntax::SyntaxConfig;
+use minijinja::value::Serde;
+use minijinja::{AutoEscape, Environment};
+use regex_automata::meta::Regex;
+use serde::Deserialize;
+use serde_json::{Map, Value};
+
+const BUILTIN: [(&str, &str); 6] = [
+    ("chatml", include_str!("builtin/chatml.jinja")),
+    ("llama", include_str!("builtin/llama.jinja")),
+    ("mistral", include_str!("builtin/mistral.jinja")),
+    ("vicuna", include_str!("builtin/vicuna.jinja")),
+    ("alpaca", include_str!("builtin/alpaca.jinja")),
+    ("zephyr", include_str!("builtin/zephyr.jinja")),
+];
+/// Llama 3 changed the format, and has the tokens to show it.
+const LLAMA_3: (&str, &str) = ("<|start_header_id|>", include_str!("builtin/llama3.jinja"));
+const NAME: &str = "template";
+/// Templates come with models, so one that never ends must not hang its caller.
+const MAX_INSTRUCTIONS: u64 = 50_000_000;
+
+pub struct ChatTemplate {
+    environment: Environment<'static>,
+    source: String,
+    builtin: bool,
+}
+
+impl ChatTemplate {
+    pub fn new(source: &str) -> Result<Self> {
+        let mut environment = Environment::new();
+        environment.set_syntax(
+            SyntaxConfig::builder().trim_blocks(true).lstrip_blocks(true).build().map_err(describe)?,
+        );
+        environment.set_auto_escape_callback(|_| AutoEscape::None);
+        environment.set_fuel(Some(MAX_INSTRUCTIONS));
+        python::install(&mut environment);
+        // Jinja reads every kind of line ending as a newline.
+        let source = without_generation_tags(&source.replace("\r\n", "\n").replace('\r', "\n"));
+        environment.add_template_owned(NAME, source.clone()).map_err(describe)?;
+        Ok(Self { environment, source, builtin: false })
+    }
+
+    /// From what a user gave: a built-in name, the template itself, or a Jinja or JSON file.
+    pub fn from_user_choice(choice: &str, has_token: impl Fn(&str) -> bool) -> Result<Self> {
+        if let Some(&(name, source)) = BUILTIN.iter().find(|(name, _)| name.eq_ignore_ascii_case(choice)) {
+            let source = if name == "llama" && has_token(LLAMA_3.0) { LLAMA_3.1 } else { source };
+            return Ok(Self { builtin: true, ..Self::new(source)? });
+        }
+        let path = Path::new(choice);
+        let source = if !path.is_file() {
+            choice.to_owned()
+        } else if path.extension().is_some_and(|extension| extension == "json") {
+            source_in_config(&read_json(path)?)
+                .ok_or_else(|| Error::file(path, "it has no `chat_template`"))?
+        } else {
+            read_text(path)?
+        };
+        if !source.contains("{{") && !source.contains("{%") {
+            return Err(Error::Template(format!("`{choice}` is not one; give {}", choices())));
+        }
+        Self::new(&source)
+    }
+
+    pub fn missing_error() -> Error {
+        Error::Template(format!("the model has none; complete raw text instead, or set one: {}", choices()))
+    }
+
+    pub fn source(&self) -> &str {
+        &self.source
+    }
+
+    /// Built-in templates serve any model, so they leave the start token to its tokenizer.
+    pub fn is_builtin(&self) -> bool {
+        self.builtin
+    }
+
+    pub fn render(&self, variables: &Map<String, Value>) -> Result<String> {
+        self.environment
+            .get_template(NAME)
+            .and_then(|template| template.render(Serde(variables)))
+            .map_err(describe)
+    }
+}
+
+/// The template of a Mistral model that comes with only a `tekken.json`, whose text this is.
+///
+/// Each version of that tokenizer writes tools in its own way.
+pub fn source_for_tekken(path: &Path, text: &str) -> Result<String> {
+    #[derive(Deserialize)]
+    struct File {
+        config: Config,
+    }
+    #[derive(Deserialize)]
+    struct Config {
+        version: String,
+    }
+
+    let File { config } = serde_json::from_str(text).map_err(|error| Error::file(path, error))?;
+    let Some(version) = config.version.strip_prefix('v').and_then(|digits| digits.parse::<u32>().ok()) else {
+        return Err(Error::file(path, format!("its version, `{:.20}`, is not like `v13`", config.version)));
+    };
+    // The format of calls is told from a template's source, so only the versions that have `[ARGS]` may name it.
+    let arguments = if version >= 11 { "{%- set before_arguments = '[ARGS]' -%}" } else { "" };
+    Ok(format!("{{%- set version = {version} -%}}{arguments}{}", include_str!("builtin/tekken.jinja")))
+}
+
+/// The template in a tokenizer config, which may hold several by name.
+pub fn source_in_config(config: &Value) -> Option<String> {
+    let template = match &config["chat_template"] {
+        Value::Array(named) => &named.iter().find(|entry| entry["name"] == "default")?["template"],
+        template => template,
+    };
+    template.as_str().map(String::from)
+}
+
+fn choices() -> String {
+    format!("a Jinja file, Jinja text, or one of {}", BUILTIN.map(|(name, _)| name).join(", "))
+}
+
+fn describe(error: minijinja::Error) -> Error {
+    Error::Template(error.to_string())
+}
+
+/// `{% generation %}` marks the assistant's text for training, and otherwise only renders its body.
+fn without_generation_tags(source: &str) -> String {
+    static TAG: LazyLock<Regex> = LazyLock::new(|| {
+        Regex::new(r"\{%[-+]?\s*(end)?generation\s*[-+]?%\}").expect("the pattern is valid")
+    });
+    let (mut out, mut copied) = (String::new(), 0);
+    for tag in TAG.find_iter(source) {
+        out += &source[copied..tag.start()];
+        out += &source[tag.range()].replace("generation", "with");
+        copied = tag.end();
+    }
+    out + &source[copied..]
+}
