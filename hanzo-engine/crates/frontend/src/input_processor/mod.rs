@@ -1,4 +1,8 @@
-//! From a request to generations that the engine can run. All that can be wrong with it is found here.
+//! Turns a request into jobs that the engine can run.
+//!
+//! It renders the chat template, decodes images and sound, tokenizes, fits the prompt to the context and compiles any
+//! grammar. All that can be wrong with a request is found here, on the `preprocess` pool, so the engine's thread never
+//! waits for that work and never meets a bad request.
 
 mod multimodal;
 mod pooling;
@@ -20,15 +24,16 @@ use hanzo_engine_text::checkpoint::TextConfig;
 use hanzo_engine_text::grammar::{ChatContext, GrammarFactory, GrammarMatcher};
 use hanzo_engine_text::tool_parser::OutputParser;
 use hanzo_engine_types::KV_BLOCK_SIZE;
-pub(crate) use pooling::{Encoded, PoolingProcessor};
+pub(crate) use pooling::{EncodedInput, PoolingProcessor};
 
 use self::multimodal::Cuts;
 use crate::model::GATE_BYTES;
 use crate::{CompletionRequest, Prompt, RequestBuilder};
 
-/// More bytes than a token of ordinary text has.
-pub(crate) const GENEROUS_TOKEN_BYTES: usize = 8;
+/// More bytes than a token of ordinary text has. It sizes the start of a huge text that is tokenized as a trial.
+const GENEROUS_TOKEN_BYTES: usize = 8;
 
+/// The input processor of a model that generates.
 pub(crate) struct InputProcessor {
     pub text: TextConfig,
     pub context_length: usize,
@@ -38,13 +43,14 @@ pub(crate) struct InputProcessor {
     isa: Isa,
 }
 
+/// A request that has been checked and tokenized.
 pub(crate) struct ProcessedRequest {
     pub prompt: Vec<u32>,
-    /// The start of a chat's last user message.
+    /// The start of a chat's last user message, by which an AnyMoE gate chooses an expert.
     pub topic: Option<String>,
     pub metadata: PromptMetadata,
     pub sampling: SamplingParams,
-    guide: Option<GrammarMatcher>,
+    grammar: Option<GrammarMatcher>,
     output: OutputProcessor,
     isa: Isa,
 }
@@ -69,26 +75,27 @@ impl InputProcessor {
         Self { text, context_length, senses, grammars, vocab_size, isa }
     }
 
-    pub fn chat(
-        &self,
-        RequestBuilder { input: chat, sampling, .. }: RequestBuilder,
-    ) -> Result<ProcessedRequest> {
+    pub fn chat(&self, request: RequestBuilder) -> Result<ProcessedRequest> {
+        let RequestBuilder { input: chat, sampling, .. } = request;
         sampling.validate(self.vocab_size)?;
-        let cuts = Cuts::new(&self.senses);
-        let Rendered { text, tokens: mut prompt, metadata: outline } = match sampling.truncate_sequence {
-            true => self.recent_turns(&chat, &cuts, self.room(&sampling))?,
-            false => self.render(&chat, &cuts, true)?,
+        let media = Cuts::new(&self.senses);
+        let Rendered { text, tokens: mut prompt, metadata } = if sampling.truncate_sequence {
+            self.render_recent_turns(&chat, &media, self.max_truncated_len(&sampling))?
+        } else {
+            self.render(&chat, &media, true)?
         };
-        self.fit(&mut prompt, &sampling, outline.multimodal_items.is_empty())?;
-        let dialect = self.text.chat.syntax;
-        let parser = OutputParser::new(dialect, &chat, &text);
-        let guide = self.grammars.matcher_for(
-            &sampling.constraint,
-            Some(ChatContext { chat: &chat, syntax: dialect, reasoning: parser.pending_reasoning() }),
-        )?;
-        let asked = chat.messages.iter().rfind(|message| message.role == "user").map(|message| &message.text);
-        let topic = asked.map(|text| text[..text.floor_char_boundary(GATE_BYTES)].to_owned());
-        Ok(ProcessedRequest { topic, ..self.assemble(prompt, outline, sampling, guide, Some(parser)) })
+        self.fit_to_context(&mut prompt, &sampling, metadata.multimodal_items.is_empty())?;
+
+        let syntax = self.text.chat.syntax;
+        let parser = OutputParser::new(syntax, &chat, &text);
+        let context = ChatContext { chat: &chat, syntax, reasoning: parser.pending_reasoning() };
+        let grammar = self.grammars.matcher_for(&sampling.constraint, Some(context))?;
+
+        let mut processed = self.finish(prompt, metadata, sampling, grammar, Some(parser));
+        if let Some(question) = chat.messages.iter().rfind(|message| message.role == "user") {
+            processed.topic = Some(question.text[..question.text.floor_char_boundary(GATE_BYTES)].into());
+        }
+        Ok(processed)
     }
 
     pub fn completion(
@@ -107,12 +114,12 @@ impl InputProcessor {
                 tokens
             }
         };
-        self.fit(&mut prompt, &sampling, true)?;
-        let guide = self.grammars.matcher_for(&sampling.constraint, None)?;
-        Ok(self.assemble(prompt, PromptMetadata::default(), sampling, guide, None))
+        self.fit_to_context(&mut prompt, &sampling, true)?;
+        let grammar = self.grammars.matcher_for(&sampling.constraint, None)?;
+        Ok(self.finish(prompt, PromptMetadata::default(), sampling, grammar, None))
     }
 
-    /// A raw prompt that has one marker, for `audio`.
+    /// Processes a raw prompt whose one audio marker stands for `audio`.
     #[cfg(feature = "audio")]
     pub fn hearing(
         &self,
@@ -122,24 +129,26 @@ impl InputProcessor {
     ) -> Result<ProcessedRequest> {
         let chat =
             TextMessages::new().add_audio_message(hanzo_engine_core::TextMessageRole::User, "", [audio]);
-        let (attached, tokenizer) =
-            (Cuts::new(&self.senses).of(&chat, Some(self.context_length))?, &self.text.tokenizer);
+        let attached = Cuts::new(&self.senses).of(&chat, Some(self.context_length))?;
+        let tokenizer = &self.text.tokenizer;
         let (mut prompt, placeholders) = hanzo_engine_text::markers::encode(
             text,
             &attached.expansions(tokenizer, self.vocab_size),
             None,
             tokenizer,
         )?;
-        self.fit(&mut prompt, &sampling, false)?;
-        Ok(self.assemble(prompt, attached.outline(&placeholders), sampling, None, None))
+        self.fit_to_context(&mut prompt, &sampling, false)?;
+        Ok(self.finish(prompt, attached.outline(&placeholders), sampling, None, None))
     }
 
+    /// The tokens of a chat, however many they are. Of its images, only the headers are read.
     pub fn tokenize(&self, chat: &TextMessages) -> Result<Vec<u32>> {
         Ok(self.render(chat, &Cuts::for_counting(&self.senses), false)?.tokens)
     }
 
-    fn render(&self, chat: &TextMessages, cuts: &Cuts, must_fit: bool) -> Result<Rendered> {
-        let attached = cuts.of(chat, must_fit.then_some(self.context_length))?;
+    /// If the chat `must_fit` in the context, the work stops as soon as it is clear that it does not.
+    fn render(&self, chat: &TextMessages, media: &Cuts, must_fit: bool) -> Result<Rendered> {
+        let attached = media.of(chat, must_fit.then_some(self.context_length))?;
         let prompt = self.text.chat.render(chat)?;
         if must_fit {
             self.refuse_far_too_long(&prompt.text)?;
@@ -147,8 +156,8 @@ impl InputProcessor {
         let expansions = attached.expansions(&self.text.tokenizer, self.vocab_size);
         let (tokens, placeholders) =
             self.text.chat.encode(chat, &prompt, &self.tokenizer(must_fit), &expansions)?;
-        let outline = attached.outline(&placeholders);
-        Ok(Rendered { text: prompt.text, tokens, metadata: outline })
+        let metadata = attached.outline(&placeholders);
+        Ok(Rendered { text: prompt.text, tokens, metadata })
     }
 
     /// For a prompt that `must_fit`, the tokenizer fails soon after it has filled the context.
@@ -171,38 +180,44 @@ impl InputProcessor {
     }
 
     /// The most tokens that a truncated prompt keeps.
-    fn room(&self, sampling: &SamplingParams) -> usize {
+    fn max_truncated_len(&self, sampling: &SamplingParams) -> usize {
         let context = self.context_length;
         context - sampling.max_tokens.unwrap_or(context / 4).clamp(1, context / 2)
     }
 
-    /// Drops as few of the oldest exchanges as it can, and no instruction.
-    fn recent_turns(&self, chat: &TextMessages, cuts: &Cuts, room: usize) -> Result<Rendered> {
-        match self.render(chat, cuts, true) {
+    /// Renders a chat. If it overflows the context, its oldest exchanges are dropped until `max_len` tokens are left.
+    /// System messages always stay.
+    fn render_recent_turns(&self, chat: &TextMessages, media: &Cuts, max_len: usize) -> Result<Rendered> {
+        match self.render(chat, media, true) {
             Ok(whole) if whole.tokens.len() >= self.context_length => {}
             Err(Error::PromptTooLong { .. }) => {}
             whole => return whole,
         }
-        let from = |start: usize, must_fit| {
-            let kept = chat
-                .messages
-                .iter()
-                .enumerate()
-                .filter(|(index, message)| *index >= start || message.is_instruction());
+        let render_from = |start: usize, must_fit| {
             let mut recent = chat.clone();
-            recent.messages = kept.map(|(_, message)| message.clone()).collect();
-            self.render(&recent, cuts, must_fit)
+            let older = chat.messages[..start].iter().filter(|message| message.is_instruction());
+            recent.messages = older.chain(&chat.messages[start..]).cloned().collect();
+            self.render(&recent, media, must_fit)
         };
-        let starts: Vec<_> =
+        let fits = |start| render_from(start, true).is_ok_and(|rest| rest.tokens.len() <= max_len);
+        let user_turns: Vec<_> =
             (0..chat.messages.len()).filter(|&index| chat.messages[index].role == "user").collect();
-        let too_long =
-            starts.partition_point(|&start| !from(start, true).is_ok_and(|rest| rest.tokens.len() <= room));
-        let start = starts.get(too_long).or(starts.last()).copied().unwrap_or(0);
-        from(start, chat.messages[start..].iter().any(|message| !message.attachments.is_empty()))
+        let first_that_fits = user_turns.partition_point(|&start| !fits(start));
+        let start = user_turns.get(first_that_fits).or(user_turns.last()).copied().unwrap_or(0);
+        // A last turn that is still too long has its tokens cut later, unless some of them stand for media.
+        let has_media = chat.messages[start..].iter().any(|message| !message.attachments.is_empty());
+        render_from(start, has_media)
     }
 
-    fn fit(&self, prompt: &mut Vec<u32>, sampling: &SamplingParams, can_be_cut: bool) -> Result<()> {
-        let (vocab_size, context) = (self.vocab_size, self.context_length);
+    /// Checks a prompt's tokens. One that overflows the context loses its start, if the request allows that and it `can_be_cut`.
+    fn fit_to_context(
+        &self,
+        prompt: &mut Vec<u32>,
+        sampling: &SamplingParams,
+        can_be_cut: bool,
+    ) -> Result<()> {
+        let vocab_size = self.vocab_size;
+        let context = self.context_length;
         if prompt.is_empty() {
             return Err(Error::argument(
                 "prompt",
@@ -219,24 +234,27 @@ impl InputProcessor {
             if !(sampling.truncate_sequence && can_be_cut) {
                 return Err(Error::prompt_too_long(prompt.len(), true, context));
             }
-            // Models lean on their first token, whatever it is.
-            prompt.drain(1..=prompt.len() - self.room(sampling));
+            // The first token stays, since models use it as an attention sink.
+            prompt.drain(1..=prompt.len() - self.max_truncated_len(sampling));
         }
         Ok(())
     }
 
-    fn assemble(
+    fn finish(
         &self,
         prompt: Vec<u32>,
-        outline: PromptMetadata,
+        metadata: PromptMetadata,
         mut sampling: SamplingParams,
-        guide: Option<GrammarMatcher>,
+        grammar: Option<GrammarMatcher>,
         parser: Option<OutputParser>,
     ) -> ProcessedRequest {
+        // The first control token after a whole block ends the first turn, which other prompts are likely to share.
         let is_control = |&at: &usize| self.text.tokenizer.is_control(prompt[at]);
-        let preamble = (KV_BLOCK_SIZE..prompt.len()).find(is_control).unwrap_or(0);
-        sampling.stop_token_ids.extend(self.text.end_tokens.iter().filter(|_| !sampling.ignore_eos));
-        let has_markup = guide.is_some() || parser.as_ref().is_some_and(OutputParser::expects_markup);
+        let preamble_len = (KV_BLOCK_SIZE..prompt.len()).find(is_control).unwrap_or(0);
+        if !sampling.ignore_eos {
+            sampling.stop_token_ids.extend(&self.text.end_tokens);
+        }
+        let has_markup = grammar.is_some() || parser.as_ref().is_some_and(OutputParser::expects_markup);
         let output = OutputProcessor {
             tokenizer: self.text.tokenizer.clone(),
             stops: StopStrings::new(std::mem::take(&mut sampling.stop_strings), parser.as_ref()),
@@ -244,15 +262,16 @@ impl InputProcessor {
             end_tokens: sampling.stop_token_ids.clone(),
             min_tokens: sampling.min_tokens,
             max_tokens: sampling.max_tokens.unwrap_or(usize::MAX).min(self.context_length - prompt.len()),
-            starts_text: parser.as_ref().is_some_and(|parser| !parser.continues_message()) && guide.is_none(),
+            starts_text: parser.as_ref().is_some_and(|parser| !parser.continues_message())
+                && grammar.is_none(),
             parser,
         };
         ProcessedRequest {
             prompt,
             topic: None,
-            metadata: PromptMetadata { preamble_len: preamble, ..outline },
+            metadata: PromptMetadata { preamble_len, ..metadata },
             sampling: sampling.with_defaults(&self.text.sampling_defaults),
-            guide,
+            grammar,
             output,
             isa: self.isa,
         }
@@ -260,23 +279,23 @@ impl InputProcessor {
 }
 
 impl ProcessedRequest {
-    /// One for each answer.
+    /// A job for each of the request's `n` answers. They all send their output to `chunks`.
     pub fn generations(
         &mut self,
         adapters: Vec<AdapterRef>,
-        pieces: &Sender<Result<GenerationChunk>>,
+        chunks: &Sender<Result<GenerationChunk>>,
     ) -> Vec<Job> {
-        let outline = Arc::new(PromptMetadata { adapters, ..std::mem::take(&mut self.metadata) });
-        let siblings = Arc::new(SequenceGroup::new(&self.sampling));
+        let metadata = Arc::new(PromptMetadata { adapters, ..std::mem::take(&mut self.metadata) });
+        let group = Arc::new(SequenceGroup::new(&self.sampling));
         let generation = |index| {
             let sampler = Sampler::new(self.sampling.for_choice(index), self.isa, self.prompt.clone());
             Generation::new(
                 index,
-                sampler.with_grammar(self.guide.as_ref().map(GrammarMatcher::fork)),
-                Arc::clone(&outline),
+                sampler.with_grammar(self.grammar.as_ref().map(GrammarMatcher::fork)),
+                Arc::clone(&metadata),
                 self.output.clone(),
-                Arc::clone(&siblings),
-                pieces.clone(),
+                Arc::clone(&group),
+                chunks.clone(),
             )
         };
         (0..self.sampling.n.unwrap_or(1)).map(|index| Job::Generation(Box::new(generation(index)))).collect()

@@ -1,4 +1,4 @@
-//! From the inputs of an embedder or a classifier to tokens. All that can be wrong with them is found here.
+//! The input processor of an embedder or a classifier: checks and tokenizes texts, and pairs of texts.
 
 use std::borrow::Cow;
 
@@ -14,102 +14,104 @@ use crate::input_processor::GENEROUS_TOKEN_BYTES;
 const INPUTS_PER_THREAD: usize = 64;
 
 pub(crate) struct PoolingProcessor {
-    pub reading: PoolerConfig,
+    pub pooler: PoolerConfig,
     pub tokenizer: Tokenizer,
     pub vocab_size: usize,
-    pub limit: usize,
+    pub max_input_tokens: usize,
     pub is_bidirectional: bool,
     pub threads: usize,
 }
 
-pub(crate) struct Encoded {
+/// One input, ready for the engine.
+pub(crate) struct EncodedInput {
     pub tokens: Vec<u32>,
     pub metadata: PromptMetadata,
     /// How many of the first tokens are left out of the pooling.
     pub skipped: usize,
-    pub was_cut: bool,
+    pub was_truncated: bool,
 }
 
 /// A text's tokens, or enough of them to show that it is too long.
-pub(crate) struct Words {
+pub(crate) struct TextTokens {
     tokens: Vec<u32>,
     is_whole: bool,
 }
 
 impl PoolingProcessor {
-    pub fn encode(&self, inputs: &PoolingInputs) -> Result<Vec<Encoded>> {
+    pub fn encode(&self, inputs: &PoolingInputs) -> Result<Vec<EncodedInput>> {
         let prompt = self.prompt(inputs.prompt_name.as_deref())?;
-        let skipped = match self.reading.skips_prompt && !prompt.is_empty() {
-            true => {
-                self.tokenizer.special_token_template().start.len() + self.words(prompt, false)?.tokens.len()
-            }
-            false => 0,
+        let skipped = if self.pooler.skips_prompt && !prompt.is_empty() {
+            self.tokenizer.special_token_template().start.len() + self.tokenize(prompt, false)?.tokens.len()
+        } else {
+            0
         };
         self.in_parallel(&inputs.items, |index, input| match input {
             PoolingInput::Tokens(_) if inputs.prompt_name.is_some() => {
                 Err(Error::argument("prompt_name", "it cannot be put before token ids"))
             }
-            PoolingInput::Tokens(tokens) => self.given_tokens(index, tokens, inputs.truncate),
+            PoolingInput::Tokens(tokens) => self.check_token_ids(index, tokens, inputs.truncate),
             PoolingInput::Text(text) => {
-                let words = self.words(&format!("{prompt}{text}"), inputs.parse_control_tokens)?;
-                let encoded = self.framed(index, &words, None, inputs.truncate)?;
-                Ok(Encoded { skipped: skipped.min(encoded.tokens.len() - 1), ..encoded })
+                let tokenize = self.tokenize(&format!("{prompt}{text}"), inputs.parse_control_tokens)?;
+                let encoded = self.add_special_tokens(index, &tokenize, None, inputs.truncate)?;
+                Ok(EncodedInput { skipped: skipped.min(encoded.tokens.len() - 1), ..encoded })
             }
-            PoolingInput::Pair(first, second) => self.framed(
+            PoolingInput::Pair(first, second) => self.add_special_tokens(
                 index,
-                &self.words(first, false)?,
-                Some(&self.words(second, false)?),
+                &self.tokenize(first, false)?,
+                Some(&self.tokenize(second, false)?),
                 inputs.truncate,
             ),
         })
     }
 
     /// Encodes the query with each document.
-    pub fn encode_pairs(&self, request: &RerankRequest) -> Result<Vec<Encoded>> {
+    pub fn encode_pairs(&self, request: &RerankRequest) -> Result<Vec<EncodedInput>> {
         let document_limit = request.max_tokens_per_doc.unwrap_or(usize::MAX);
         if document_limit == 0 {
             return Err(Error::argument("max_tokens_per_doc", "it must be at least 1"));
         }
-        let query = self.words(&request.query, false)?;
+        let query = self.tokenize(&request.query, false)?;
         self.in_parallel(&request.documents, |index, document| {
-            let mut document = self.words(document, false)?;
-            let was_cut = document.tokens.len() > document_limit;
+            let mut document = self.tokenize(document, false)?;
+            let was_truncated = document.tokens.len() > document_limit;
             document.tokens.truncate(document_limit);
-            let pair = self.framed(index, &query, Some(&document), request.truncate)?;
-            Ok(Encoded { was_cut: was_cut || pair.was_cut, ..pair })
+            let pair = self.add_special_tokens(index, &query, Some(&document), request.truncate)?;
+            Ok(EncodedInput { was_truncated: was_truncated || pair.was_truncated, ..pair })
         })
     }
 
+    /// Encodes the items in order, on several threads if there are many.
     fn in_parallel<T: Sync>(
         &self,
         items: &[T],
-        encode: impl Fn(usize, &T) -> Result<Encoded> + Sync,
-    ) -> Result<Vec<Encoded>> {
-        let share = items.len().div_ceil(self.threads).max(INPUTS_PER_THREAD);
+        encode: impl Fn(usize, &T) -> Result<EncodedInput> + Sync,
+    ) -> Result<Vec<EncodedInput>> {
+        let inputs_per_thread = items.len().div_ceil(self.threads).max(INPUTS_PER_THREAD);
         let encode_from = |first: usize| {
             (first..)
-                .zip(items[first..].iter().take(share))
+                .zip(items[first..].iter().take(inputs_per_thread))
                 .map(|(index, item)| cancel::check().and_then(|()| encode(index, item)))
                 .collect::<Result<Vec<_>>>()
         };
         std::thread::scope(|scope| {
-            let helpers: Vec<_> = (share..items.len())
-                .step_by(share)
+            let threads: Vec<_> = (inputs_per_thread..items.len())
+                .step_by(inputs_per_thread)
                 .map(|first| {
                     let caller = cancel::current_caller();
                     scope.spawn(move || cancel::on_behalf_of(caller, || encode_from(first)))
                 })
                 .collect();
             let mut all = encode_from(0)?;
-            for helper in helpers {
-                all.extend(helper.join().unwrap_or_else(|panic| std::panic::resume_unwind(panic))?);
+            for thread in threads {
+                all.extend(thread.join().unwrap_or_else(|panic| std::panic::resume_unwind(panic))?);
             }
             Ok(all)
         })
     }
 
+    /// The text that goes before each input, from the model's sentence-transformers config.
     fn prompt(&self, name: Option<&str>) -> Result<&str> {
-        let PoolerConfig { prompts, default_prompt, .. } = &self.reading;
+        let PoolerConfig { prompts, default_prompt, .. } = &self.pooler;
         let names: &[&str] = match name {
             None => &[],
             Some("query") => &["query"],
@@ -132,10 +134,10 @@ impl PoolingProcessor {
             .map_or("", String::as_str))
     }
 
-    /// Tokenizing a huge text is slow, so its start is tried first.
-    fn words(&self, text: &str, parse_control_tokens: bool) -> Result<Words> {
+    /// Tokenizes a text with no special tokens. Of a huge one, only the start is tokenized if that is too long already.
+    fn tokenize(&self, text: &str, parse_control_tokens: bool) -> Result<TextTokens> {
         let encode = |text: &str| {
-            let text = if self.reading.lowercases { text.to_lowercase().into() } else { Cow::from(text) };
+            let text = if self.pooler.lowercases { text.to_lowercase().into() } else { Cow::from(text) };
             let tokens = if parse_control_tokens {
                 self.tokenizer.encode(&text, false)
             } else {
@@ -146,48 +148,55 @@ impl PoolingProcessor {
                 error => error,
             })
         };
-        let len = self.limit.saturating_mul(2 * GENEROUS_TOKEN_BYTES).max(1 << 14);
+        let len = self.max_input_tokens.saturating_mul(2 * GENEROUS_TOKEN_BYTES).max(1 << 14);
         if text.len() / 2 > len {
             let tokens = encode(&text[..text.floor_char_boundary(len)])?;
             // The margin keeps the cut far from the tokens that are used.
-            if tokens.len() > 2 * self.limit {
-                return Ok(Words { tokens, is_whole: false });
+            if tokens.len() > 2 * self.max_input_tokens {
+                return Ok(TextTokens { tokens, is_whole: false });
             }
         }
-        Ok(Words { tokens: encode(text)?, is_whole: true })
+        Ok(TextTokens { tokens: encode(text)?, is_whole: true })
     }
 
     /// Puts the special tokens around a text or a pair.
-    fn framed(&self, index: usize, first: &Words, second: Option<&Words>, truncate: bool) -> Result<Encoded> {
-        let frame = self.tokenizer.special_token_template();
+    fn add_special_tokens(
+        &self,
+        index: usize,
+        first: &TextTokens,
+        second: Option<&TextTokens>,
+        truncate: bool,
+    ) -> Result<EncodedInput> {
+        let template = self.tokenizer.special_token_template();
         let (between, rest): (&[u32], &[u32]) =
-            second.map_or((&[], &[]), |second| (&frame.between, &second.tokens));
-        let special = frame.start.len() + between.len() + frame.end.len();
+            second.map_or((&[], &[]), |second| (&template.between, &second.tokens));
+        let special = template.start.len() + between.len() + template.end.len();
         let len = special + first.tokens.len() + rest.len();
-        if len > self.limit && (!truncate || special >= self.limit) {
+        if len > self.max_input_tokens && (!truncate || special >= self.max_input_tokens) {
             let counted_all = first.is_whole && second.is_none_or(|second| second.is_whole);
-            return Err(Error::input_too_long(index, len, counted_all, self.limit));
+            return Err(Error::input_too_long(index, len, counted_all, self.max_input_tokens));
         }
-        let [first_len, rest_len] = longest_first([first.tokens.len(), rest.len()], self.limit - special);
+        let [first_len, rest_len] =
+            longest_first([first.tokens.len(), rest.len()], self.max_input_tokens - special);
         let tokens =
-            [&frame.start, &first.tokens[..first_len], between, &rest[..rest_len], &frame.end].concat();
+            [&template.start, &first.tokens[..first_len], between, &rest[..rest_len], &template.end].concat();
         let second_text = second
-            .filter(|_| frame.uses_token_type_ids)
-            .map(|_| frame.start.len() + first_len + between.len());
-        self.finish(index, tokens, second_text, len > self.limit)
+            .filter(|_| template.uses_token_type_ids)
+            .map(|_| template.start.len() + first_len + between.len());
+        self.finish(index, tokens, second_text, len > self.max_input_tokens)
     }
 
-    fn given_tokens(&self, index: usize, tokens: &[u32], truncate: bool) -> Result<Encoded> {
-        let (end, limit) = (&self.tokenizer.special_token_template().end, self.limit);
+    fn check_token_ids(&self, index: usize, tokens: &[u32], truncate: bool) -> Result<EncodedInput> {
+        let (end, max_input_tokens) = (&self.tokenizer.special_token_template().end, self.max_input_tokens);
         self.refuse_unknown(index, tokens)?;
-        if tokens.len() <= limit {
+        if tokens.len() <= max_input_tokens {
             return self.finish(index, tokens.to_vec(), None, false);
         }
         if !truncate {
-            return Err(Error::input_too_long(index, tokens.len(), true, limit));
+            return Err(Error::input_too_long(index, tokens.len(), true, max_input_tokens));
         }
-        let end = if tokens.ends_with(end) && end.len() < limit { &end[..] } else { &[] };
-        self.finish(index, [&tokens[..limit - end.len()], end].concat(), None, true)
+        let end = if tokens.ends_with(end) && end.len() < max_input_tokens { &end[..] } else { &[] };
+        self.finish(index, [&tokens[..max_input_tokens - end.len()], end].concat(), None, true)
     }
 
     fn refuse_unknown(&self, index: usize, tokens: &[u32]) -> Result<()> {
@@ -209,22 +218,22 @@ impl PoolingProcessor {
         index: usize,
         tokens: Vec<u32>,
         second_text: Option<usize>,
-        was_cut: bool,
-    ) -> Result<Encoded> {
+        was_truncated: bool,
+    ) -> Result<EncodedInput> {
         if tokens.is_empty() {
             return Err(Error::argument("input", format!("input {index} is empty")));
         }
         self.refuse_unknown(index, &tokens)?;
-        let together = Vec::from_iter(self.is_bidirectional.then_some(0..tokens.len()));
-        Ok(Encoded {
+        let bidirectional_spans = Vec::from_iter(self.is_bidirectional.then_some(0..tokens.len()));
+        Ok(EncodedInput {
             tokens,
             metadata: PromptMetadata {
-                bidirectional_spans: together,
+                bidirectional_spans,
                 second_text_start: second_text,
                 ..PromptMetadata::default()
             },
             skipped: 0,
-            was_cut,
+            was_truncated,
         })
     }
 }

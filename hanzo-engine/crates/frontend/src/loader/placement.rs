@@ -11,7 +11,7 @@ use hanzo_engine_layers::weights::WeightBytes;
 
 use crate::config::EngineConfig;
 
-/// Of a GPU's free memory. The rest is for activations and the driver.
+/// The share of a GPU's free memory that the weights and the cache may take. The rest is for activations and the driver.
 const GPU_FRACTION: f64 = 0.9;
 /// When the engine chooses how many layers fit, it leaves this share for the cache.
 const CACHE_SHARE: f64 = 0.15;
@@ -22,9 +22,10 @@ const MOST_RESIDENT: f64 = 0.9;
 /// The cache's limit on a device that does not say how much memory it has.
 const FALLBACK_CACHE_BYTES: u64 = 4 << 30;
 
+/// Where a model runs.
 pub(super) struct Placement {
     pub backends: Backends,
-    /// For each layer.
+    /// The device of each layer.
     pub devices: Vec<Device>,
     /// The device of all that is outside the layers.
     pub main_device: Device,
@@ -37,6 +38,7 @@ pub(super) struct Placement {
     pub weight_bytes: u64,
 }
 
+/// Opens GPUs as it needs them, and works out what fits on each device.
 struct Planner<'a> {
     config: &'a EngineConfig,
     weights: &'a WeightBytes,
@@ -44,7 +46,8 @@ struct Planner<'a> {
     gpus: Vec<(Device, OpenGpu)>,
 }
 
-/// An encoder's layers share one cache, so it is not `divisible`.
+/// Chooses and opens the devices of a model. Unless it is `divisible`, all its layers must be on one, as an encoder's
+/// share one cache.
 pub(super) fn place(
     config: &EngineConfig,
     weights: &WeightBytes,
@@ -53,69 +56,63 @@ pub(super) fn place(
 ) -> Result<Placement> {
     let threads = config.devices.thread_count();
     let mut planner = Planner { config, weights, threads, gpus: Vec::new() };
-    let mut devices = planner.devices(divisible)?;
+    let mut devices = planner.layer_devices(divisible)?;
     for (layer, device) in devices.iter_mut().enumerate() {
         *device = config.quantization.topology.device_by_layer(layer).unwrap_or(*device);
     }
-    let pinned = Vec::from_iter(weights.tensor_overrides.iter().map(|&(device, _)| device));
-    devices
-        .iter()
-        .chain(&pinned)
-        .filter(|device| **device != Device::Cpu)
-        .try_for_each(|&device| planner.open(device))?;
+    let override_devices: Vec<_> = weights.tensor_overrides.iter().map(|&(device, _)| device).collect();
+    for &device in devices.iter().chain(&override_devices) {
+        planner.open(device)?;
+    }
     if !divisible && devices.iter().any(|device| *device != devices[0]) {
         return Err(Error::argument("n_gpu_layers", "an encoder must be on one device"));
     }
     // The embeddings, the head and any image encoder go to a GPU only with all the layers.
-    let outer = devices.last().copied().filter(|_| !devices.contains(&Device::Cpu)).unwrap_or(Device::Cpu);
-    let (mut rooms, mut mapped_layers) = (Vec::<(Device, u64)>::new(), 0);
-    for &device in devices.iter().chain([&outer]).chain(&pinned) {
-        if rooms.iter().all(|(known, _)| *known != device) {
-            let layers = devices.iter().zip(&weights.layers).filter(|(own, _)| **own == device);
-            let bytes = layers
-                .map(|(_, bytes)| *bytes)
-                .chain(
-                    weights
-                        .tensor_overrides
-                        .iter()
-                        .filter(|(own, _)| *own == device)
-                        .map(|(_, bytes)| *bytes),
-                )
-                .chain((device == outer).then_some(weights.outside_layers))
-                .fold(0, u64::saturating_add);
-            let (layers, mapped) =
-                if device == Device::Cpu { planner.leave_mapped(&devices, bytes) } else { (0, 0) };
-            // The system needs most of what is left for the experts in use.
-            rooms.push((device, planner.room(device, bytes - mapped)? / if mapped > 0 { 4 } else { 1 }));
-            mapped_layers = mapped_layers.max(layers);
+    let main_device =
+        devices.last().copied().filter(|_| !devices.contains(&Device::Cpu)).unwrap_or(Device::Cpu);
+
+    let mut cache_bytes = Vec::<(Device, u64)>::new();
+    let mut mmap_expert_layers = 0;
+    for &device in devices.iter().chain([&main_device]).chain(&override_devices) {
+        if cache_bytes.iter().any(|(known, _)| *known == device) {
+            continue;
         }
+        let bytes = planner.weight_bytes_on(device, &devices, main_device);
+        let mut mapped_bytes = 0;
+        if device == Device::Cpu {
+            (mmap_expert_layers, mapped_bytes) = planner.experts_to_leave_mapped(&devices, bytes);
+        }
+        let spare = planner.spare_bytes(device, bytes - mapped_bytes)?;
+        // With experts left in their files, the system needs most of the spare memory for those in use.
+        cache_bytes.push((device, if mapped_bytes > 0 { spare / 4 } else { spare }));
     }
-    planner.gpus.retain(|(device, _)| devices.contains(device) || pinned.contains(device));
-    let cpu = (outer == Device::Cpu || pinned.contains(&Device::Cpu))
-        .then(|| kernels.new_backend(threads))
-        .transpose()?;
-    let backend = |device: &Device| -> Arc<dyn Backend> {
-        let gpu = planner.gpus.iter().find(|(own, _)| own == device).map(|(_, gpu)| &gpu.backend);
+
+    let mut gpus = planner.gpus;
+    gpus.retain(|(device, _)| devices.contains(device) || override_devices.contains(device));
+    let uses_cpu = main_device == Device::Cpu || override_devices.contains(&Device::Cpu);
+    let cpu = uses_cpu.then(|| kernels.new_backend(threads)).transpose()?;
+    let backend_of = |device: &Device| -> Arc<dyn Backend> {
+        let gpu = gpus.iter().find(|(opened, _)| opened == device).map(|(_, gpu)| &gpu.backend);
         Arc::clone(gpu.or(cpu.as_ref()).expect("each device in use has been opened"))
     };
+    let devices_in_use = cache_bytes.iter().map(|(device, _)| device);
     let backends = Backends {
-        main: backend(&outer),
-        layers: devices.iter().map(backend).collect(),
-        uses_gpu: !planner.gpus.is_empty(),
-        mmap_expert_layers: mapped_layers,
+        main: backend_of(&main_device),
+        layers: devices.iter().map(backend_of).collect(),
+        uses_gpu: !gpus.is_empty(),
+        mmap_expert_layers,
         rank: None,
-        tensor_overrides: rooms
-            .iter()
-            .filter(|(device, _)| pinned.contains(device))
-            .map(|(device, _)| (*device, backend(device)))
+        tensor_overrides: devices_in_use
+            .filter(|device| override_devices.contains(device))
+            .map(|device| (*device, backend_of(device)))
             .collect(),
     };
     Ok(Placement {
         backends,
         devices,
-        main_device: outer,
-        cache_bytes: rooms,
-        gpus: planner.gpus,
+        main_device,
+        cache_bytes,
+        gpus,
         kernels,
         threads,
         weight_bytes: weights.total(),
@@ -123,50 +120,60 @@ pub(super) fn place(
 }
 
 impl Planner<'_> {
-    fn devices(&mut self, divisible: bool) -> Result<Vec<Device>> {
-        let (config, count) = (self.config, self.weights.layers.len());
-        if !config.devices.device_layers.is_empty() {
-            let named = config
-                .devices
-                .device_layers
-                .iter()
-                .flat_map(|&(device, layers)| std::iter::repeat_n(device, layers));
+    /// The device of each layer, before any topology has its say.
+    fn layer_devices(&mut self, divisible: bool) -> Result<Vec<Device>> {
+        let EngineConfig { devices: asked, reporter, .. } = self.config;
+        let count = self.weights.layers.len();
+        if !asked.device_layers.is_empty() {
+            let named =
+                asked.device_layers.iter().flat_map(|&(device, layers)| std::iter::repeat_n(device, layers));
             let mut devices: Vec<_> = named.take(count + 1).collect();
             if devices.len() > count {
                 return Err(Error::argument("device_layers", format!("the model has only {count} layers")));
             }
-            devices
-                .iter()
-                .filter(|device| **device != Device::Cpu)
-                .try_for_each(|&device| self.open(device))?;
+            for &device in &devices {
+                self.open(device)?;
+            }
             devices.resize(count, Device::Cpu);
             return Ok(devices);
         }
-        let device = match (config.devices.device, config.devices.gpu_layers) {
+
+        let gpu = match (asked.device, asked.gpu_layers) {
             (Device::Cpu, _) | (_, Some(0)) => None,
-            (Device::Auto, _) => gpu::choose(&config.reporter),
+            (Device::Auto, _) => gpu::choose(reporter),
             (device, _) => Some(device),
         };
-        let Some(device) = device else {
-            if config.devices.gpu_layers.is_some_and(|layers| layers > 0) {
-                config.reporter.warn(format_args!("there is no GPU to put layers on, so all are on the CPU"));
+        let Some(gpu) = gpu else {
+            if asked.gpu_layers.is_some_and(|layers| layers > 0) {
+                reporter.warn(format_args!("there is no GPU to put layers on, so all are on the CPU"));
             }
             return Ok(vec![Device::Cpu; count]);
         };
-        self.open(device)?;
-        let fitting =
-            Some(self.layers_that_fit(device)).filter(|&layers| divisible || layers == count).unwrap_or(0);
-        if config.devices.gpu_layers.is_none() && fitting < count {
-            config.reporter.warn(format_args!(
-                "only {fitting} of the {count} layers fit on {device}; the rest are on the CPU"
+        self.open(gpu)?;
+        let mut fitting = self.layers_that_fit(gpu);
+        if !divisible && fitting < count {
+            fitting = 0;
+        }
+        if asked.gpu_layers.is_none() && fitting < count {
+            reporter.warn(format_args!(
+                "only {fitting} of the {count} layers fit on {gpu}; the rest are on the CPU"
             ));
         }
-        let on_cpu = count.saturating_sub(config.devices.gpu_layers.unwrap_or(fitting));
-        Ok((0..count).map(|layer| if layer < on_cpu { Device::Cpu } else { device }).collect())
+        let on_cpu = count.saturating_sub(asked.gpu_layers.unwrap_or(fitting));
+        Ok((0..count).map(|layer| if layer < on_cpu { Device::Cpu } else { gpu }).collect())
     }
 
+    fn weight_bytes_on(&self, device: Device, layer_devices: &[Device], main_device: Device) -> u64 {
+        let layers = layer_devices.iter().copied().zip(self.weights.layers.iter().copied());
+        let parts = layers
+            .chain(self.weights.tensor_overrides.iter().copied())
+            .chain([(main_device, self.weights.outside_layers)]);
+        parts.filter(|(holder, _)| *holder == device).map(|(_, bytes)| bytes).fold(0, u64::saturating_add)
+    }
+
+    /// Opens a GPU, unless it is open already. The CPU needs no opening.
     fn open(&mut self, device: Device) -> Result<()> {
-        if self.gpus.iter().all(|(known, _)| *known != device) {
+        if device != Device::Cpu && self.gpus.iter().all(|(known, _)| *known != device) {
             self.gpus
                 .push((device, gpu::open(device, self.threads, self.config.overrides.gpu_buffer_limit)?));
         }
@@ -175,25 +182,23 @@ impl Planner<'_> {
 
     /// What the weights and the cache may take of a GPU, if that is known.
     fn budget(&self, device: Device) -> Option<u64> {
-        let free = self.gpus.iter().find(|(own, _)| *own == device).and_then(|(_, gpu)| gpu.free_memory);
+        let free =
+            self.gpus.iter().find(|(opened, _)| *opened == device).and_then(|(_, gpu)| gpu.free_memory);
         let share = free
             .map(|free| (free as f64 * self.config.devices.memory_fraction.unwrap_or(GPU_FRACTION)) as u64);
         share.into_iter().chain(self.config.devices.max_gpu_bytes).min()
     }
 
-    /// How many of the last layers.
+    /// How many of the model's last layers fit on a GPU, with room left for their cache.
     fn layers_that_fit(&self, device: Device) -> usize {
-        let (WeightBytes { outside_layers: outer, layers, .. }, budget) =
-            (self.weights, self.budget(device).unwrap_or(u64::MAX));
+        let WeightBytes { outside_layers, layers, .. } = self.weights;
+        let budget = self.budget(device).unwrap_or(u64::MAX) as f64 * (1.0 - CACHE_SHARE);
         let fits = |&count: &usize| {
-            let bytes: f64 = layers
-                .iter()
-                .rev()
-                .take(count)
-                .chain((count == layers.len()).then_some(outer))
-                .map(|&bytes| bytes as f64)
-                .sum();
-            bytes * PACKING <= budget as f64 * (1.0 - CACHE_SHARE)
+            let mut bytes: f64 = layers.iter().rev().take(count).map(|&bytes| bytes as f64).sum();
+            if count == layers.len() {
+                bytes += *outside_layers as f64;
+            }
+            bytes * PACKING <= budget
         };
         (1..=layers.len()).take_while(fits).count()
     }
@@ -204,16 +209,20 @@ impl Planner<'_> {
 
     /// How many of the first layers leave their experts in their files, and how much of the CPU's `bytes` that saves.
     /// Half of the memory is left for the system to keep those in.
-    fn leave_mapped(&self, devices: &[Device], bytes: u64) -> (usize, u64) {
+    fn experts_to_leave_mapped(&self, devices: &[Device], bytes: u64) -> (usize, u64) {
         let Some(available) =
             self.available_memory().filter(|&available| bytes as f64 > MOST_RESIDENT * available as f64)
         else {
             return (0, 0);
         };
-        let (mut layers, mut saved) = (0, 0);
+        let mut layers = 0;
+        let mut saved = 0;
         for (device, mappable) in devices.iter().zip(&self.weights.mappable) {
             if bytes - saved > available / 2 {
-                (layers, saved) = (layers + 1, saved + if *device == Device::Cpu { *mappable } else { 0 });
+                layers += 1;
+                if *device == Device::Cpu {
+                    saved += mappable;
+                }
             }
         }
         if saved > 0 {
@@ -226,7 +235,7 @@ impl Planner<'_> {
     }
 
     /// What a device has left for the cache after `bytes` of weights.
-    fn room(&self, device: Device, bytes: u64) -> Result<u64> {
+    fn spare_bytes(&self, device: Device, bytes: u64) -> Result<u64> {
         let (available, needed) = match device {
             Device::Cpu => (self.available_memory(), bytes),
             _ => (self.budget(device), (bytes as f64 * PACKING) as u64),

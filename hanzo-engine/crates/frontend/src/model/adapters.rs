@@ -1,5 +1,6 @@
 //! A model's named adapters, which come and go while it runs.
 
+use super::engine_stopped;
 use std::sync::{Arc, PoisonError, RwLock, RwLockReadGuard, RwLockWriteGuard};
 
 use hanzo_engine_core::background::in_background;
@@ -18,51 +19,56 @@ use crate::config::{DEFAULT_ADAPTER, EngineConfig};
 use crate::input_processor::ProcessedRequest;
 use crate::model::LlmEngine;
 
-/// Stands for the model with no adapter.
+/// The name by which a request asks for the model with no adapter.
 pub(super) const BASE: &str = "base";
 const MAX_ADAPTERS: usize = 256;
 const MAX_NAME_BYTES: usize = 256;
 
 pub(super) struct Adapters {
-    base: AdapterReader,
-    pub builtin: Option<BuiltinAdapters>,
-    state: RwLock<State>,
+    reader: AdapterReader,
+    builtin: Option<BuiltinAdapters>,
+    table: RwLock<AdapterTable>,
 }
 
+/// The adapters that requests can name, and what chooses among them.
 #[derive(Default)]
-pub(super) struct State {
+pub(super) struct AdapterTable {
     /// In the order in which they were loaded.
     named: Vec<(String, AdapterRef)>,
+    /// Whether a request that names no adapter gets [`DEFAULT_ADAPTER`].
     has_default: bool,
     pub gate: Option<Arc<AnyMoeGate>>,
 }
 
 impl Adapters {
     pub fn new(
-        base: AdapterReader,
+        reader: AdapterReader,
         builtin: Option<BuiltinAdapters>,
         loaded: Vec<(String, AdapterRef)>,
-        options: &EngineConfig,
+        config: &EngineConfig,
     ) -> Result<Self> {
-        let mut state =
-            State { has_default: options.adapters.lora.is_some() && !loaded.is_empty(), ..State::default() };
+        let mut table = AdapterTable {
+            has_default: config.adapters.lora.is_some() && !loaded.is_empty(),
+            ..AdapterTable::default()
+        };
         for (name, adapter) in loaded {
-            state.check_new(&name)?;
-            state.named.push((name, adapter));
+            table.check_new(&name)?;
+            table.named.push((name, adapter));
         }
-        Ok(Self { base, builtin, state: state.into() })
+        Ok(Self { reader, builtin, table: table.into() })
     }
 
-    pub fn read(&self) -> RwLockReadGuard<'_, State> {
-        self.state.read().unwrap_or_else(PoisonError::into_inner)
+    pub fn read(&self) -> RwLockReadGuard<'_, AdapterTable> {
+        self.table.read().unwrap_or_else(PoisonError::into_inner)
     }
 
-    pub fn write(&self) -> RwLockWriteGuard<'_, State> {
-        self.state.write().unwrap_or_else(PoisonError::into_inner)
+    pub fn write(&self) -> RwLockWriteGuard<'_, AdapterTable> {
+        self.table.write().unwrap_or_else(PoisonError::into_inner)
     }
 }
 
-impl State {
+impl AdapterTable {
+    /// Fails if no adapter can be added under this name.
     fn check_new(&self, name: &str) -> Result<()> {
         let fault = if !(1..=MAX_NAME_BYTES).contains(&name.len()) || name.contains(char::is_control) {
             format!("its name must be 1 to {MAX_NAME_BYTES} bytes of text")
@@ -76,7 +82,7 @@ impl State {
         Err(Error::argument("adapter", fault))
     }
 
-    /// The adapters with these names, or with `None` any default.
+    /// The adapters with these names, in the order of their ids. With `None` it is the default adapter, if there is one.
     pub fn find(&self, names: Option<&[String]>) -> Result<Vec<AdapterRef>> {
         let default = Vec::from_iter(self.has_default.then(|| DEFAULT_ADAPTER.to_owned()));
         let find = |name: &String| self.position(name).map(|index| self.named[index].1.clone());
@@ -115,24 +121,29 @@ impl Model {
     /// `source` is a LoRA, as a PEFT folder, a GGUF file or a Hub id. It can also be a whole fine-tune of this
     /// model, of which the feed-forward blocks are taken.
     pub async fn load_adapter(&self, name: impl ToString, source: impl ToString) -> Result<()> {
-        let (name, source, base) =
-            (name.to_string(), source.to_string(), self.llm_engine()?.adapters.base.clone());
+        let LlmEngine { engine, adapters, .. } = self.llm_engine()?;
         if !self.kind().generates() {
             return Err(self.kind().cannot("load adapters"));
         }
-        self.llm_engine()?.adapters.read().check_new(&name)?;
-        let (files, (sender, loaded)) = (
-            in_background(move || with_cache_fallback(&Reporter::default(), || base.open(&source, None)))
-                .await?,
-            flume::bounded(1),
-        );
-        self.llm_engine()?.engine.submit(vec![Job::Call(Box::new(move |runner| {
+        let name = name.to_string();
+        adapters.read().check_new(&name)?;
+
+        let source = source.to_string();
+        let reader = adapters.reader.clone();
+        let files =
+            in_background(move || with_cache_fallback(&Reporter::default(), || reader.open(&source, None)))
+                .await?;
+        let (sender, loaded) = flume::bounded(1);
+        engine.submit(vec![Job::Call(Box::new(move |runner| {
             let _ = sender.send(catch_panic(Error::Internal, || runner.load_adapter(&files)));
         }))]);
-        let adapter =
-            loaded.into_recv_async().await.map_err(|_| Error::Internal("the engine stopped".into()))??;
-        let mut state = self.llm_engine()?.adapters.write();
-        state.check_new(&name).map(|()| state.named.push((name, adapter)))
+        let adapter = loaded.into_recv_async().await.map_err(|_| engine_stopped())??;
+
+        // Another call may have taken the name meanwhile.
+        let mut table = adapters.write();
+        table.check_new(&name)?;
+        table.named.push((name, adapter));
+        Ok(())
     }
 
     /// The adapters of a request: those that it names, or else the gate's choice, the model's own for the request's
@@ -143,7 +154,7 @@ impl Model {
         if names.is_none() {
             names = self.expert_for(request)?.map(|expert| vec![expert]);
         }
-        let state = adapters.read();
+        let table = adapters.read();
         let items = &request.metadata.multimodal_items;
         if names.is_none()
             && !items.is_empty()
@@ -151,28 +162,27 @@ impl Model {
         {
             let is_all_audio = items.iter().all(|(_, item)| item.is_audio());
             let name = if is_all_audio { builtin.for_audio } else { builtin.for_images };
-            names = state.has(name).then(|| vec![name.into()]);
+            names = table.has(name).then(|| vec![name.into()]);
         }
-        state.find(names.as_deref())
+        table.find(names.as_deref())
     }
 
     /// Forgets an adapter. Its memory is freed once the requests that use it have ended.
     pub fn unload_adapter(&self, name: &str) -> Result<()> {
-        let mut state = self.llm_engine()?.adapters.write();
-        let index = state.position(name)?;
-        if state.gate.iter().flat_map(|gate| gate.experts()).any(|expert| expert == name) {
+        let mut table = self.llm_engine()?.adapters.write();
+        let index = table.position(name)?;
+        if table.gate.iter().flat_map(|gate| gate.experts()).any(|expert| expert == name) {
             return Err(Error::argument("adapter", format!("`{name}` is one of the gate's experts")));
         }
-        state.named.remove(index);
-        state.has_default &= name != DEFAULT_ADAPTER;
+        table.named.remove(index);
+        table.has_default &= name != DEFAULT_ADAPTER;
         Ok(())
     }
 
     /// The names of its adapters, in the order in which they were loaded.
     pub fn adapters(&self) -> Vec<String> {
-        let names = |stepper: &LlmEngine| {
-            stepper.adapters.read().named.iter().map(|(name, _)| name.clone()).collect()
-        };
+        let names =
+            |llm: &LlmEngine| llm.adapters.read().named.iter().map(|(name, _)| name.clone()).collect();
         self.llm_engine().map(names).unwrap_or_default()
     }
 }

@@ -3,6 +3,7 @@
 mod adapters;
 mod anymoe;
 mod blocking;
+mod gate_examples;
 #[cfg(feature = "diffusion")]
 mod image_generation;
 mod perplexity;
@@ -17,8 +18,8 @@ use std::sync::Arc;
 
 use adapters::Adapters;
 pub(crate) use anymoe::GATE_BYTES;
-pub use anymoe::GateExamples;
 pub use blocking::{BlockingModel, BlockingStream};
+pub use gate_examples::GateExamples;
 use hanzo_engine_agent::Toolbox;
 use hanzo_engine_backend::distributed::ProcessGroup;
 use hanzo_engine_core::error::catch_panic;
@@ -84,10 +85,10 @@ impl Model {
         let tokenizer = text.tokenizer.clone();
         let vocab_size = runner.vocab_size();
         let pooling = pooler.map(|pooler| PoolingProcessor {
-            reading: pooler,
+            pooler,
             tokenizer: tokenizer.clone(),
             vocab_size,
-            limit: context_length,
+            max_input_tokens: context_length,
             is_bidirectional: runner.is_bidirectional(),
             threads,
         });
@@ -266,7 +267,7 @@ impl Model {
     }
 
     fn with_own_tools(&self, request: RequestBuilder) -> Result<TextMessages> {
-        Ok(AgentLoop::new(self, &request)?.map_or(request, |rounds| rounds.request().clone()).input)
+        Ok(AgentLoop::new(self, &request)?.map_or(request, |agent| agent.request().clone()).input)
     }
 
     /// What the model is for.
@@ -276,7 +277,7 @@ impl Model {
 
     /// Whether its chats can have recordings.
     pub fn hears(&self) -> bool {
-        self.llm_engine().is_ok_and(|stepper| stepper.input_processor.senses.audio.is_some())
+        self.llm_engine().is_ok_and(|llm| llm.input_processor.senses.audio.is_some())
     }
 
     /// A description of the files that the model was loaded from.
@@ -336,4 +337,9 @@ impl std::fmt::Debug for Model {
     fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
         f.debug_struct("Model").field("info", &self.0.info).finish_non_exhaustive()
     }
+}
+
+/// The error for a channel that the engine closed without an answer.
+fn engine_stopped() -> Error {
+    Error::Internal("the engine stopped".into())
 }

@@ -85,7 +85,7 @@ impl Model {
             tokenizer.ensure_bos(&mut tokens);
             Ok(tokens)
         });
-        let (tokens, mut totals) = (tokens.await??, Totals::default());
+        let tokens = tokens.await??;
         if tokens.len() < len {
             return Err(Error::argument(
                 "text",
@@ -95,19 +95,21 @@ impl Model {
                 ),
             ));
         }
+        let mut totals = Totals::default();
         for chunk in tokens.chunks_exact(len).take(max_chunks) {
             let mut chunk = chunk.to_vec();
+            // As in llama-perplexity, each chunk begins with the start token, if the model has one.
             chunk[0] = self.tokenizer().special_token_template().start.first().copied().unwrap_or(chunk[0]);
-            let theirs = match &base {
+            let base_rows = match &base {
                 Some(base) => base.second_half(&chunk).await?,
                 None => Vec::new(),
             };
-            let ours = self.second_half(&chunk).await?;
-            totals = in_background(move || totals.add(&chunk[len / 2 + 1..], ours, theirs)).await?;
+            let rows = self.second_half(&chunk).await?;
+            totals = in_background(move || totals.add(&chunk[len / 2 + 1..], rows, base_rows)).await?;
         }
         let mean = |total: f64| total / totals.count as f64;
-        let (perplexity, variance) =
-            (mean(totals.loss).exp(), mean(totals.squared_loss) - mean(totals.loss).powi(2));
+        let perplexity = mean(totals.loss).exp();
+        let variance = mean(totals.squared_loss) - mean(totals.loss).powi(2);
         Ok(Perplexity {
             perplexity,
             standard_error: perplexity * (variance.max(0.0) / (totals.count - 1).max(1) as f64).sqrt(),
@@ -122,7 +124,8 @@ impl Model {
 
     /// The logits that predict the chunk's second half.
     async fn second_half(&self, chunk: &[u32]) -> Result<Vec<Vec<f32>>> {
-        let (first, (sender, rows)) = (chunk.len() / 2, flume::unbounded());
+        let first = chunk.len() / 2;
+        let (sender, rows) = flume::unbounded();
         let mut request =
             CompletionRequest::from_tokens(chunk).return_prompt_logprobs(true).set_sampler_max_len(0);
         request.sampling.prompt_logits_observer =
@@ -136,6 +139,7 @@ impl Model {
     }
 }
 
+/// Sums over the tokens that have been predicted.
 #[derive(Default)]
 struct Totals {
     count: usize,
@@ -147,32 +151,34 @@ struct Totals {
 }
 
 impl Totals {
-    fn add(mut self, tokens: &[u32], ours: Vec<Vec<f32>>, theirs: Vec<Vec<f32>>) -> Result<Self> {
-        let mut theirs = theirs.into_iter().map(log_softmax);
-        for (&token, (best, ours)) in tokens.iter().zip(ours.into_iter().map(log_softmax)) {
-            let loss = -f64::from(ours[token as usize]);
-            (self.count, self.loss, self.squared_loss) =
-                (self.count + 1, self.loss + loss, self.squared_loss + loss * loss);
-            let Some((their_best, theirs)) = theirs.next() else { continue };
-            if theirs.len() != ours.len() {
+    /// Adds the logits that predict `tokens`, and those of any base model.
+    fn add(mut self, tokens: &[u32], rows: Vec<Vec<f32>>, base_rows: Vec<Vec<f32>>) -> Result<Self> {
+        let mut base_rows = base_rows.into_iter();
+        for (&token, logits) in tokens.iter().zip(rows) {
+            let (best, logprobs) = log_softmax(logits);
+            let loss = -f64::from(logprobs[token as usize]);
+            self.count += 1;
+            self.loss += loss;
+            self.squared_loss += loss * loss;
+
+            let Some((base_best, base_logprobs)) = base_rows.next().map(log_softmax) else { continue };
+            if base_logprobs.len() != logprobs.len() {
                 return Err(Error::argument(
                     "base",
-                    format!("it has {} tokens, and the model has {}", theirs.len(), ours.len()),
+                    format!("it has {} tokens, and the model has {}", base_logprobs.len(), logprobs.len()),
                 ));
             }
-            self.base_loss -= f64::from(theirs[token as usize]);
-            self.divergence += theirs
-                .iter()
-                .zip(&ours)
-                .map(|(theirs, ours)| f64::from(theirs.exp() * (theirs - ours)))
-                .sum::<f64>();
-            self.agreements += f64::from(best == their_best);
+            self.base_loss -= f64::from(base_logprobs[token as usize]);
+            let terms =
+                base_logprobs.iter().zip(&logprobs).map(|(base, own)| f64::from(base.exp() * (base - own)));
+            self.divergence += terms.sum::<f64>();
+            self.agreements += f64::from(best == base_best);
         }
         Ok(self)
     }
 }
 
-/// The likeliest token too.
+/// The likeliest token, and the logprob of every token.
 fn log_softmax(mut logits: Vec<f32>) -> (usize, Vec<f32>) {
     let (best, most) =
         logits.iter().copied().enumerate().max_by(|a, b| a.1.total_cmp(&b.1)).unwrap_or_default();

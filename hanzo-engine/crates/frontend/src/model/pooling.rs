@@ -1,5 +1,6 @@
 //! Embedding, reranking and classifying.
 
+use super::engine_stopped;
 use std::sync::Arc;
 
 use hanzo_engine_core::{
@@ -8,13 +9,13 @@ use hanzo_engine_core::{
 use hanzo_engine_models::pooling::ScoreActivation;
 use hanzo_engine_runtime::engine::{Job, PoolingTask};
 
-use crate::input_processor::{Encoded, PoolingProcessor};
+use crate::input_processor::{EncodedInput, PoolingProcessor};
 use crate::{
     ClassificationResponse, EmbeddingResponse, InputUsage, LabelScore, Model, Ranking, RerankResponse,
 };
 
 /// A request has at most twice this many inputs in the queue, so that a large one lets other callers in.
-const WINDOW: usize = 64;
+const SUBMITTED_AT_ONCE: usize = 64;
 
 impl Model {
     /// Embeds one text.
@@ -29,19 +30,20 @@ impl Model {
 
     /// Like [`generate_embeddings`](Self::generate_embeddings), with token counts.
     pub async fn send_embedding_request(&self, request: EmbeddingRequest) -> Result<EmbeddingResponse> {
-        let (reader, EmbeddingRequest { inputs, dimensions, normalize, .. }) =
-            (self.reader(ModelKind::Embedding, "embed")?, request);
-        let outputs = reader.reading.outputs;
+        let processor = self.pooling_processor(ModelKind::Embedding, "embed")?;
+        let EmbeddingRequest { inputs, dimensions, normalize, .. } = request;
+        let outputs = processor.pooler.outputs;
         if dimensions.is_some_and(|dimensions| !(1..=outputs).contains(&dimensions)) {
             return Err(Error::argument(
                 "dimensions",
                 format!("for this model it must be between 1 and {outputs}"),
             ));
         }
-        let (mut embeddings, usage) = self.read(reader, move |reader| reader.encode(&inputs)).await?;
+        let (mut embeddings, usage) =
+            self.run_pooling(processor, move |processor| processor.encode(&inputs)).await?;
         for embedding in &mut embeddings {
             embedding.truncate(dimensions.unwrap_or(outputs));
-            if normalize.unwrap_or(reader.reading.normalizes || dimensions.is_some()) {
+            if normalize.unwrap_or(processor.pooler.normalizes || dimensions.is_some()) {
                 let length = embedding.iter().map(|value| value * value).sum::<f32>().sqrt().max(1e-12);
                 embedding.iter_mut().for_each(|value| *value /= length);
             }
@@ -51,7 +53,7 @@ impl Model {
 
     /// The length of an embedding model's vectors.
     pub fn embedding_dimensions(&self) -> Option<usize> {
-        self.reader(ModelKind::Embedding, "embed").ok().map(|reader| reader.reading.outputs)
+        self.pooling_processor(ModelKind::Embedding, "embed").ok().map(|processor| processor.pooler.outputs)
     }
 
     /// Scores documents against a query with a cross-encoder, and returns the best first.
@@ -65,20 +67,23 @@ impl Model {
 
     /// Like [`rerank`](Self::rerank), with options and token counts.
     pub async fn send_rerank_request(&self, request: RerankRequest) -> Result<RerankResponse> {
-        let reader = self.reader(ModelKind::Classification, "rerank")?;
+        let processor = self.pooling_processor(ModelKind::Classification, "rerank")?;
         let top_n = request.top_n;
-        if let labels @ 2.. = reader.reading.labels.len() {
+        if let labels @ 2.. = processor.pooler.labels.len() {
             let remedy =
                 format!("it has {labels} labels, and reranking needs one score; classify the pairs instead");
             return Err(Error::wrong_kind(ModelKind::Classification, remedy));
         }
-        let (outputs, usage) = self.read(reader, move |reader| reader.encode_pairs(&request)).await?;
+        let (outputs, usage) =
+            self.run_pooling(processor, move |processor| processor.encode_pairs(&request)).await?;
         // A sigmoid rounds the best documents to the same score, so they are ordered before it.
         let mut order: Vec<_> = outputs.into_iter().enumerate().collect();
         order.sort_by(|(_, a), (_, b)| b[0].total_cmp(&a[0]));
         let best = order.into_iter().take(top_n.unwrap_or(usize::MAX));
-        let results =
-            best.map(|(index, output)| Ranking { index, score: scores(reader.reading.scoring, output)[0] });
+        let results = best.map(|(index, output)| Ranking {
+            index,
+            score: apply_activation(processor.pooler.scoring, output)[0],
+        });
         Ok(RerankResponse { results: results.collect(), usage })
     }
 
@@ -96,10 +101,16 @@ impl Model {
         &self,
         request: ClassificationRequest,
     ) -> Result<ClassificationResponse> {
-        let reader = self.reader(ModelKind::Classification, "classify")?;
-        let (outputs, usage) = self.read(reader, move |reader| reader.encode(&request.0)).await?;
+        let processor = self.pooling_processor(ModelKind::Classification, "classify")?;
+        let (outputs, usage) =
+            self.run_pooling(processor, move |processor| processor.encode(&request.0)).await?;
         let results = outputs.into_iter().map(|output| {
-            let labelled = reader.reading.labels.iter().cloned().zip(scores(reader.reading.scoring, output));
+            let labelled = processor
+                .pooler
+                .labels
+                .iter()
+                .cloned()
+                .zip(apply_activation(processor.pooler.scoring, output));
             let mut labelled: Vec<_> = labelled.map(|(label, score)| LabelScore { label, score }).collect();
             labelled.sort_by(|a, b| b.score.total_cmp(&a.score));
             labelled
@@ -107,44 +118,43 @@ impl Model {
         Ok(ClassificationResponse { results: results.collect(), usage })
     }
 
-    fn reader(&self, kind: ModelKind, task: &str) -> Result<&Arc<PoolingProcessor>> {
+    /// The input processor, if the model is of this `kind`. Otherwise the error says that it cannot do `task`.
+    fn pooling_processor(&self, kind: ModelKind, task: &str) -> Result<&Arc<PoolingProcessor>> {
         self.llm_engine()
             .ok()
-            .and_then(|stepper| stepper.pooling.as_ref())
+            .and_then(|llm| llm.pooling.as_ref())
             .filter(|_| self.kind() == kind)
             .ok_or_else(|| self.kind().cannot(task))
     }
 
     /// The model's output for each input. Nothing runs unless all of them are good.
-    async fn read(
+    async fn run_pooling(
         &self,
-        reader: &Arc<PoolingProcessor>,
-        encode: impl FnOnce(&PoolingProcessor) -> Result<Vec<Encoded>> + Send + 'static,
+        processor: &Arc<PoolingProcessor>,
+        encode: impl FnOnce(&PoolingProcessor) -> Result<Vec<EncodedInput>> + Send + 'static,
     ) -> Result<(Vec<Vec<f32>>, InputUsage)> {
-        let shared = Arc::clone(reader);
+        let shared = Arc::clone(processor);
         let inputs = preprocess(move || encode(&shared)).await??;
         let usage = InputUsage {
             prompt_tokens: inputs.iter().map(|input| input.tokens.len()).sum(),
-            truncated_inputs: inputs.iter().filter(|input| input.was_cut).count(),
+            truncated_inputs: inputs.iter().filter(|input| input.was_truncated).count(),
         };
-        let (mut outputs, (sender, results)) = (vec![Vec::new(); inputs.len()], flume::unbounded());
+        let engine = &self.llm_engine()?.engine;
+        let mut outputs = vec![Vec::new(); inputs.len()];
+        let (sender, results) = flume::unbounded();
         // The last job takes the sender with it, so that the receiver would see the engine stop.
         let senders = std::iter::repeat_n(sender, inputs.len());
-        let mut jobs = inputs.into_iter().zip(senders).enumerate().map(
-            |(index, (Encoded { tokens, metadata: outline, skipped, .. }, sender))| {
-                let summary =
-                    PoolingTask::new(index, skipped..tokens.len(), &reader.reading.poolings, sender);
-                Job::Pooling(tokens, outline, summary)
-            },
-        );
-        for done in 0..outputs.len() {
-            if done.is_multiple_of(WINDOW) {
-                self.llm_engine()?
-                    .engine
-                    .submit(jobs.by_ref().take(if done == 0 { 2 * WINDOW } else { WINDOW }).collect());
+        let mut jobs = inputs.into_iter().zip(senders).enumerate().map(|(index, (input, sender))| {
+            let pooled_positions = input.skipped..input.tokens.len();
+            let task = PoolingTask::new(index, pooled_positions, &processor.pooler.poolings, sender);
+            Job::Pooling(input.tokens, input.metadata, task)
+        });
+        for finished in 0..outputs.len() {
+            if finished.is_multiple_of(SUBMITTED_AT_ONCE) {
+                let count = if finished == 0 { 2 * SUBMITTED_AT_ONCE } else { SUBMITTED_AT_ONCE };
+                engine.submit(jobs.by_ref().take(count).collect());
             }
-            let (index, output) =
-                results.recv_async().await.map_err(|_| Error::Internal("the engine stopped".into()))?;
+            let (index, output) = results.recv_async().await.map_err(|_| engine_stopped())?;
             outputs[index] = output?;
         }
         if outputs.iter().flatten().any(|value| !value.is_finite()) {
@@ -154,8 +164,9 @@ impl Model {
     }
 }
 
-fn scores(scoring: ScoreActivation, mut outputs: Vec<f32>) -> Vec<f32> {
-    match scoring {
+/// Turns a classifier's logits into scores.
+fn apply_activation(activation: ScoreActivation, mut outputs: Vec<f32>) -> Vec<f32> {
+    match activation {
         ScoreActivation::Raw => {}
         ScoreActivation::Sigmoid => {
             outputs.iter_mut().for_each(|value| *value = 1.0 / (1.0 + (-*value).exp()))

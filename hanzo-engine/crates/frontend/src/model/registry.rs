@@ -23,7 +23,8 @@ impl ModelRegistry {
     /// # Errors
     /// If the name is taken.
     pub fn insert(&self, name: impl ToString, model: Model) -> Result<()> {
-        let (name, mut models) = (name.to_string(), self.0.write().unwrap_or_else(PoisonError::into_inner));
+        let name = name.to_string();
+        let mut models = self.0.write().unwrap_or_else(PoisonError::into_inner);
         if models.iter().any(|(taken, _)| *taken == name) {
             return Err(Error::argument("name", format!("a model named `{name}` is loaded already")));
         }
@@ -36,7 +37,7 @@ impl ModelRegistry {
         self.0.read().unwrap_or_else(PoisonError::into_inner).clone()
     }
 
-    /// A model and its own name. `default` is the oldest, and a lone model answers to any name.
+    /// The model that answers to `name`, with the name that it was added under. `default` is the oldest, and a lone model answers to any name.
     pub fn get(&self, name: &str) -> Result<(String, Model)> {
         let models = self.0.read().unwrap_or_else(PoisonError::into_inner);
         let index = if models.len() == 1 { 0 } else { position(&models, name)? };
@@ -46,7 +47,7 @@ impl ModelRegistry {
     /// Like [`get`](Self::get), but `default` is the oldest model that suits the caller, if any does.
     pub fn get_suited(&self, name: &str, suits: impl Fn(ModelKind) -> bool) -> Result<(String, Model)> {
         let models = self.list();
-        let is_default = name == DEFAULT_NAME && models.iter().all(|(own, _)| own != name);
+        let is_default = name == DEFAULT_NAME && models.iter().all(|(listed, _)| listed != name);
         models
             .into_iter()
             .find(|(_, model)| is_default && suits(model.kind()))
@@ -69,7 +70,7 @@ impl ModelRegistry {
 
 fn position(models: &[(String, Model)], name: &str) -> Result<usize> {
     let oldest = (name == DEFAULT_NAME && !models.is_empty()).then_some(0);
-    models.iter().position(|(own, _)| own == name).or(oldest).ok_or_else(|| {
+    models.iter().position(|(listed, _)| listed == name).or(oldest).ok_or_else(|| {
         let names: Vec<_> = models.iter().map(|(name, _)| name.as_str()).collect();
         let reason = if names.is_empty() {
             "no model is loaded".into()

@@ -1,42 +1,42 @@
 //! A request's output as it is generated, and gathered into a whole.
 
+use super::engine_stopped;
 use std::pin::Pin;
 use std::task::{Context, Poll, ready};
 
 use flume::Receiver;
 use flume::r#async::RecvStream;
 use futures_core::Stream as _;
-use hanzo_engine_core::{
-    Citation, Error, FinishReason, Result, TokenLogprobs, ToolCallResponse, ToolRun, Usage,
-};
+use hanzo_engine_core::{Citation, FinishReason, Result, TokenLogprobs, ToolCallResponse, ToolRun, Usage};
 use hanzo_engine_runtime::engine::GenerationChunk;
 
 use crate::Model;
 use crate::response::*;
 
+/// Which shape a stream's items have.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(super) enum Kind {
     Chat,
     Completion,
 }
 
-/// The pieces of a request's answers. It is also a `futures` stream. Dropping it cancels the request.
+/// The chunks of a request's answers. It is also a `futures` stream. Dropping it cancels the request.
 ///
 /// Each answer's last chunk has a finish reason. The last item of all has the usage, or is an error.
 #[must_use = "dropping a stream cancels its request"]
 pub struct Stream {
     kind: Kind,
     prompt: Vec<u32>,
-    pieces: RecvStream<'static, Result<GenerationChunk>>,
+    chunks: RecvStream<'static, Result<GenerationChunk>>,
     choices: usize,
     unfinished: usize,
     usage: Option<Usage>,
     _keeps_alive: Model,
 }
 
-/// One answer, from its pieces.
+/// One answer, as gathered from its chunks so far.
 #[derive(Default)]
-struct Gathered {
+struct Answer {
     content: String,
     reasoning: Option<String>,
     tool_calls: Vec<ToolCallResponse>,
@@ -53,13 +53,13 @@ impl Stream {
         kind: Kind,
         prompt: Vec<u32>,
         choices: usize,
-        pieces: Receiver<Result<GenerationChunk>>,
+        chunks: Receiver<Result<GenerationChunk>>,
         model: Model,
     ) -> Self {
         Self {
             kind,
             prompt,
-            pieces: pieces.into_stream(),
+            chunks: chunks.into_stream(),
             choices,
             unfinished: choices,
             usage: None,
@@ -79,13 +79,13 @@ impl Stream {
         &self.prompt
     }
 
-    fn poll_piece(&mut self, context: &mut Context) -> Poll<Option<Result<GenerationChunk>>> {
+    fn poll_chunk(&mut self, context: &mut Context) -> Poll<Option<Result<GenerationChunk>>> {
         if self.unfinished == 0 {
             return Poll::Ready(None);
         }
-        let piece = ready!(Pin::new(&mut self.pieces).poll_next(context));
-        let piece = piece.unwrap_or_else(|| Err(Error::Internal("the engine stopped".into())));
-        match &piece {
+        let chunk = ready!(Pin::new(&mut self.chunks).poll_next(context));
+        let chunk = chunk.unwrap_or_else(|| Err(engine_stopped()));
+        match &chunk {
             Ok(GenerationChunk { end: None, .. }) => {}
             Ok(GenerationChunk { end: Some((_, usage)), .. }) => {
                 self.unfinished -= 1;
@@ -93,25 +93,27 @@ impl Stream {
             }
             Err(_) => self.unfinished = 0,
         }
-        Poll::Ready(Some(piece))
+        Poll::Ready(Some(chunk))
     }
 
-    async fn gather(&mut self) -> Result<(Vec<Gathered>, Option<Vec<TokenLogprobs>>)> {
-        let (mut answers, mut prompt_logprobs) = (Vec::new(), None);
-        answers.resize_with(self.choices, Gathered::default);
-        while let Some(piece) = std::future::poll_fn(|context| self.poll_piece(context)).await {
-            let mut piece = piece?;
-            prompt_logprobs = prompt_logprobs.or(piece.prompt_logprobs.take());
-            answers[piece.index].add(piece);
+    /// Waits for the end, and returns the answers and any logprobs of the prompt.
+    async fn gather(&mut self) -> Result<(Vec<Answer>, Option<Vec<TokenLogprobs>>)> {
+        let mut prompt_logprobs = None;
+        let mut answers = Vec::new();
+        answers.resize_with(self.choices, Answer::default);
+        while let Some(chunk) = std::future::poll_fn(|context| self.poll_chunk(context)).await {
+            let mut chunk = chunk?;
+            prompt_logprobs = prompt_logprobs.or(chunk.prompt_logprobs.take());
+            answers[chunk.index].add(chunk);
         }
         Ok((answers, prompt_logprobs))
     }
 
-    /// Waits for the rest of a raw completion, and gathers the pieces that have not been read.
+    /// Waits for the rest of a raw completion, and gathers the chunks that have not been read.
     pub async fn into_completion_response(mut self) -> Result<CompletionResponse> {
         let (answers, prompt_logprobs) = self.gather().await?;
         let choices = answers.into_iter().map(
-            |Gathered { content: text, token_ids, logprobs, finish_reason, .. }| CompletionChoice {
+            |Answer { content: text, token_ids, logprobs, finish_reason, .. }| CompletionChoice {
                 text,
                 finish_reason: finish_reason.unwrap_or(FinishReason::Stop),
                 token_ids,
@@ -127,7 +129,7 @@ impl Stream {
         })
     }
 
-    /// Waits for the rest of a chat's answers, and gathers the pieces that have not been read.
+    /// Waits for the rest of a chat's answers, and gathers the chunks that have not been read.
     pub async fn into_chat_response(mut self) -> Result<ChatCompletionResponse> {
         let choices = self.gather().await?.0.into_iter().map(|answer| Choice {
             message: ResponseMessage {
@@ -146,11 +148,12 @@ impl Stream {
         Ok(ChatCompletionResponse { choices: choices.collect(), usage: self.usage.unwrap_or_default() })
     }
 
-    fn chunk(&self, piece: GenerationChunk) -> Response {
-        let GenerationChunk { index, token, delta, logprobs, prompt_logprobs, end, stop_sequence } = piece;
-        let (token_ids, logprobs) = (Vec::from_iter(token), logprobs.map(|entry| vec![entry]));
-        let (finish_reason, usage) =
-            (end.map(|(reason, _)| reason), self.usage.filter(|_| self.unfinished == 0));
+    fn to_response(&self, chunk: GenerationChunk) -> Response {
+        let GenerationChunk { index, token, delta, logprobs, prompt_logprobs, end, stop_sequence } = chunk;
+        let token_ids = Vec::from_iter(token);
+        let logprobs = logprobs.map(|entry| vec![entry]);
+        let finish_reason = end.map(|(reason, _)| reason);
+        let usage = self.usage.filter(|_| self.unfinished == 0);
         match self.kind {
             Kind::Chat => {
                 let choices =
@@ -166,7 +169,7 @@ impl Stream {
     }
 }
 
-impl Gathered {
+impl Answer {
     fn add(&mut self, GenerationChunk { token, delta, logprobs, end, stop_sequence, .. }: GenerationChunk) {
         self.tool_runs.extend(delta.tool_run);
         self.citations.extend(delta.citations);
@@ -175,7 +178,9 @@ impl Gathered {
         if let Some(text) = delta.reasoning_content {
             self.reasoning.get_or_insert_default().push_str(&text);
         }
-        delta.tool_calls.into_iter().for_each(|call| call.append_to(&mut self.tool_calls));
+        for call in delta.tool_calls {
+            call.append_to(&mut self.tool_calls);
+        }
         self.token_ids.extend(token);
         if let Some(entry) = logprobs {
             self.logprobs.get_or_insert_default().push(entry);
@@ -188,8 +193,8 @@ impl futures_core::Stream for Stream {
     type Item = Response;
 
     fn poll_next(mut self: Pin<&mut Self>, context: &mut Context) -> Poll<Option<Response>> {
-        let piece = ready!(self.poll_piece(context));
-        Poll::Ready(piece.map(|piece| piece.map_or_else(Response::Error, |piece| self.chunk(piece))))
+        let chunk = ready!(self.poll_chunk(context));
+        Poll::Ready(chunk.map(|chunk| chunk.map_or_else(Response::Error, |chunk| self.to_response(chunk))))
     }
 }
 

@@ -10,70 +10,86 @@ use crate::agent_loop::AgentLoop;
 use crate::input_processor::ProcessedRequest;
 use crate::{CompletionRequest, Model, RequestBuilder};
 
-/// A valid request.
+/// A request that has passed every check, with its jobs and the channel on which their output will come.
 pub(super) struct Admitted {
     jobs: Vec<Job>,
     choices: usize,
     prompt: Vec<u32>,
-    pieces: Receiver<Result<GenerationChunk>>,
+    chunks: Receiver<Result<GenerationChunk>>,
 }
 
 impl Model {
-    /// The valid requests go in at once, so that they share their first step.
+    /// Processes requests with `admit` on the `preprocess` pool, and returns a stream or an error for each.
+    ///
+    /// The valid ones are submitted together, so that they share their first step.
     pub(super) async fn submit<R: Send + 'static>(
         &self,
         requests: Vec<R>,
         kind: Kind,
         admit: fn(&Self, R) -> Result<Admitted>,
     ) -> Vec<Result<Stream>> {
-        let (model, count) = (self.clone(), requests.len());
-        if !self.kind().generates() {
-            return (0..count).map(|_| Err(self.kind().cannot("generate text"))).collect();
-        }
+        let count = requests.len();
+        let fail_all = |error: Error| (0..count).map(|_| Err(error.clone())).collect();
+        let engine = match self.llm_engine() {
+            Ok(llm) if self.kind().generates() => &llm.engine,
+            _ => return fail_all(self.kind().cannot("generate text")),
+        };
+        let model = self.clone();
         let admit_one = move |request| {
-            cancel::check().and_then(|()| catch_panic(Error::Internal, || admit(&model, request)))
+            cancel::check()?;
+            catch_panic(Error::Internal, || admit(&model, request))
         };
-        let admit_all = move || Vec::from_iter(requests.into_iter().map(admit_one));
-        let admitted =
-            preprocess(move || if count > 1 { budget::as_one_batch(admit_all) } else { admit_all() }).await;
-        let admitted = admitted.unwrap_or_else(|error| (0..count).map(|_| Err(error.clone())).collect());
-        let mut all = Vec::new();
-        let mut stream_of = |Admitted { jobs, choices, prompt, pieces }| {
-            all.extend(jobs);
-            Stream::new(kind, prompt, choices, pieces, self.clone())
-        };
-        let streams = admitted.into_iter().map(|admitted| admitted.map(&mut stream_of)).collect();
-        self.llm_engine().into_iter().for_each(|stepper| stepper.engine.submit(std::mem::take(&mut all)));
+        let admit_all = move || requests.into_iter().map(admit_one).collect::<Vec<_>>();
+        let outcomes =
+            match preprocess(move || if count > 1 { budget::as_one_batch(admit_all) } else { admit_all() })
+                .await
+            {
+                Ok(outcomes) => outcomes,
+                Err(error) => return fail_all(error),
+            };
+
+        let mut all_jobs = Vec::new();
+        let mut streams = Vec::new();
+        for outcome in outcomes {
+            streams.push(outcome.map(|Admitted { jobs, choices, prompt, chunks }| {
+                all_jobs.extend(jobs);
+                Stream::new(kind, prompt, choices, chunks, self.clone())
+            }));
+        }
+        engine.submit(all_jobs);
         streams
     }
 
+    /// If the engine has tools to run, an agent loop stands between its output and the caller.
     pub(super) fn admit_chat(&self, request: RequestBuilder) -> Result<Admitted> {
-        let Some(rounds) = AgentLoop::new(self, &request)? else {
-            return self.admit(self.llm_engine()?.input_processor.chat(request)?);
+        let input_processor = &self.llm_engine()?.input_processor;
+        let Some(agent) = AgentLoop::new(self, &request)? else {
+            return self.admit(input_processor.chat(request)?);
         };
-        let first = self.admit(self.llm_engine()?.input_processor.chat(rounds.request().clone())?)?;
-        match rounds.searches_first() {
-            true => Ok(Admitted { jobs: Vec::new(), pieces: rounds.start(None)?, ..first }),
-            false => Ok(Admitted { pieces: rounds.start(Some(first.pieces))?, ..first }),
+        let first_round = self.admit(input_processor.chat(agent.request().clone())?)?;
+        if agent.searches_first() {
+            // The round was processed only to check it. The loop submits its own, once it has the search results.
+            return Ok(Admitted { jobs: Vec::new(), chunks: agent.start(None)?, ..first_round });
         }
+        Ok(Admitted { chunks: agent.start(Some(first_round.chunks))?, ..first_round })
     }
 
     pub(super) fn admit_completion(&self, request: CompletionRequest) -> Result<Admitted> {
         self.admit(self.llm_engine()?.input_processor.completion(request)?)
     }
 
-    /// Starts a chat as it is, and runs none of its calls.
+    /// Submits one round of an agent loop: a chat whose tool calls are passed on, and not run.
     pub(crate) fn begin_round(&self, request: RequestBuilder) -> Result<Receiver<Result<GenerationChunk>>> {
         let model = self.clone();
         let admit = move || model.admit(model.llm_engine()?.input_processor.chat(request)?);
-        let Admitted { jobs, pieces, .. } = pollster::block_on(preprocess(admit))??;
+        let Admitted { jobs, chunks, .. } = pollster::block_on(preprocess(admit))??;
         self.llm_engine()?.engine.submit(jobs);
-        Ok(pieces)
+        Ok(chunks)
     }
 
-    pub(super) fn admit(&self, mut prepared: ProcessedRequest) -> Result<Admitted> {
-        let (sender, pieces) = flume::unbounded();
-        let jobs = prepared.generations(self.adapters_for(&prepared)?, &sender);
-        Ok(Admitted { choices: jobs.len(), jobs, prompt: prepared.prompt, pieces })
+    pub(super) fn admit(&self, mut request: ProcessedRequest) -> Result<Admitted> {
+        let (sender, chunks) = flume::unbounded();
+        let jobs = request.generations(self.adapters_for(&request)?, &sender);
+        Ok(Admitted { choices: jobs.len(), jobs, prompt: request.prompt, chunks })
     }
 }

@@ -1,6 +1,7 @@
 //! Writes a model to a file, quantized as it would be if it were loaded.
 
 mod gguf;
+mod uqff;
 
 use std::collections::BTreeMap;
 use std::path::Path;
@@ -8,14 +9,15 @@ use std::path::Path;
 use hanzo_engine_backend::{Backends, Kernels};
 use hanzo_engine_core::reporter::Reporter;
 use hanzo_engine_core::{Error, ModelKind, Result};
-use hanzo_engine_cpu::{Cpu, DType, MatrixSource};
-use hanzo_engine_formats::{Checkpoint, StoredTensor, Tensors, uqff};
+use hanzo_engine_cpu::Cpu;
+use hanzo_engine_formats::{Checkpoint, StoredTensor, Tensors};
 use hanzo_engine_layers::weights;
 use hanzo_engine_layers::weights::QuantPlan;
 
 use super::{ConfiguredModel, ModelFiles};
 use crate::config::EngineConfig;
 
+/// A model that has been checked, with the type that each of its matrices is to be written in.
 struct Exporter<'a> {
     reporter: &'a Reporter,
     checkpoint: &'a Checkpoint,
@@ -118,66 +120,33 @@ pub(crate) fn propose_topology(config: &EngineConfig, max_bytes: u64) -> Result<
 }
 
 impl Exporter<'_> {
-    /// The rows of `tensor` as `plan` has them. `order` says which stored row goes to each place of each matrix.
+    /// The rows of `tensor`, in the type that `plan` has. `order` says which stored row goes to each place of each matrix.
     fn convert(&self, tensor: &StoredTensor, plan: &QuantPlan, order: Option<&[usize]>) -> Result<Vec<u8>> {
         self.reporter.check_cancelled()?;
-        let (contents, columns) =
-            (tensor.data()?, if order.is_some() { tensor.reordered_row_len() } else { tensor.columns() });
-        let (all, mut bytes) = (contents.as_matrix(columns), Vec::new());
+        let data = tensor.data()?;
+        let columns = if order.is_some() { tensor.reordered_row_len() } else { tensor.columns() };
+        let source = data.as_matrix(columns);
+        // The tensor may hold a matrix for each expert, and each of those has its own importance.
         let matrices = plan.importance.as_ref().map_or(1, |importance| importance.len() / columns);
-        let rows = order.map_or(all.rows() / matrices, <[usize]>::len);
-        for first in (0..all.rows()).step_by(rows) {
-            let importance =
-                plan.importance.as_ref().map(|all| &all[first / rows % matrices * columns..][..columns]);
-            bytes.append(
-                &mut self.cpu.convert(
-                    all.slice_rows(first..first + rows, order).with_importance(importance),
-                    plan.dtype,
-                ),
-            );
+        let rows = order.map_or(source.rows() / matrices, <[usize]>::len);
+        let mut bytes = Vec::new();
+        for first in (0..source.rows()).step_by(rows) {
+            let matrix = first / rows % matrices;
+            let importance = plan.importance.as_ref().map(|all| &all[matrix * columns..][..columns]);
+            let rows = source.slice_rows(first..first + rows, order).with_importance(importance);
+            bytes.append(&mut self.cpu.convert(rows, plan.dtype));
         }
         Ok(bytes)
     }
 
-    /// The embedding that a stored head only repeats, so that the model did not ask for it.
-    fn original_of(&self, name: &str) -> Option<&str> {
+    /// If the tensor is a head that only repeats the embedding, so that the model did not read it, the embedding's name.
+    fn tied_embedding(&self, name: &str) -> Option<&str> {
         let is_tied = name.ends_with("lm_head.weight")
             && !self.plans.contains_key(name)
             && self.kind.is_some_and(ModelKind::generates);
-        self.plans.keys().find(|own| is_tied && own.ends_with("embed_tokens.weight")).map(String::as_str)
-    }
-
-    fn write_uqff(&self, path: &Path) -> Result<()> {
-        let mut writer = uqff::UqffWriter::create(path, self.checkpoint)?;
-        for (name, tensor) in self
-            .tensors
-            .iter()
-            .filter(|(name, tensor)| self.original_of(name).is_none() && tensor.element_count() > 0)
-        {
-            let (Ok(stored), columns) = (tensor.dtype.clone(), tensor.columns()) else { continue };
-            let Some(plan) = self.plans.get(name) else {
-                let bytes = self.convert(
-                    tensor,
-                    &QuantPlan { dtype: stored, importance: None },
-                    tensor.row_order.as_deref(),
-                )?;
-                writer.add_tensor(name, tensor, stored, false, &bytes)?;
-                continue;
-            };
-            let (dtype, rows) = (plan.dtype, self.convert(tensor, plan, tensor.row_order.as_deref())?);
-            if dtype.is_transcoded() {
-                writer.add_tensor(name, tensor, dtype, false, &rows)?;
-                continue;
-            }
-            let panels = self
-                .cpu
-                .pack(&[MatrixSource::new(dtype, columns, &rows)], dtype)
-                .map_err(|error| Error::OutOfMemory(error.to_string()))?;
-            writer.add_tensor(name, tensor, DType::packed_dtype(dtype, columns), true, panels.bytes())?;
-        }
-        for name in self.tensors.keys() {
-            self.original_of(name).into_iter().for_each(|original| writer.add_alias(name, original));
-        }
-        writer.finish()
+        self.plans
+            .keys()
+            .find(|planned| is_tied && planned.ends_with("embed_tokens.weight"))
+            .map(String::as_str)
     }
 }
