@@ -1,5 +1,7 @@
-//! Prints, as JSON, what no kernel can beat on this processor with so many threads: bytes read from memory in a
-//! second, and multiply-adds of bytes, of floats and of BF16.
+//! Measures the hardware limits that no kernel can beat, for the number of threads given as the argument.
+//!
+//! It prints JSON: the bytes read from memory in a second, and the multiply-adds in a second of int8, F32 and
+//! BF16.
 
 #![expect(clippy::needless_range_loop, reason = "kernels index several arrays by constants")]
 
@@ -16,7 +18,7 @@ use std::time::Instant;
 use buffer::Buffer;
 use simd::{Isa, LANES, Simd, Words, dispatch};
 
-/// Far more than any cache holds.
+/// The size of the buffer that is read: far more than any cache holds.
 const BYTES: usize = 1 << 30;
 const STEPS: usize = 10_000_000;
 const MAX_SUMS: usize = 12;
@@ -33,18 +35,20 @@ fn main() -> std::io::Result<()> {
         .fold(0.0, f64::max);
     let integers = best_rate(threads, |_| dispatch!(isa, |s| multiply_bytes(s)));
     let floats = best_rate(threads, |_| dispatch!(isa, |s| multiply_floats(s)));
-    let rounding = isa.with_bf16_dot().unwrap_or(isa);
-    let bf16 = best_rate(threads, |_| dispatch!(rounding, |s| multiply_floats(s)));
+    let bf16_isa = isa.with_bf16_dot().unwrap_or(isa);
+    let bf16 = best_rate(threads, |_| dispatch!(bf16_isa, |s| multiply_floats(s)));
     println!(
         r#"{{"bytes": {bytes:.0}, "integers": {integers:.0}, "floats": {floats:.0}, "bf16": {bf16:.0}}}"#
     );
     Ok(())
 }
 
-/// `work` is given the number of its thread, and returns how much it did.
+/// The best rate of five runs on `threads` threads. `work` is given the number of its thread, and returns how
+/// much it did.
 fn best_rate(threads: usize, work: impl Fn(usize) -> usize + Sync) -> f64 {
     let once = |_| {
-        let (started, work) = (Instant::now(), &work);
+        let started = Instant::now();
+        let work = &work;
         let done: usize = std::thread::scope(|scope| {
             let workers = Vec::from_iter((0..threads).map(|thread| scope.spawn(move || work(thread))));
             workers.into_iter().map(|worker| worker.join().expect("the work does not panic")).sum()
@@ -54,6 +58,7 @@ fn best_rate(threads: usize, work: impl Fn(usize) -> usize + Sync) -> f64 {
     (0..5).map(once).fold(0.0, f64::max)
 }
 
+/// Reads `lines` as `streams` interleaved sequential streams, and returns the number of bytes.
 #[inline(always)]
 fn read<S: Simd>(s: S, lines: &[Words], streams: usize) -> usize {
     let (len, mut sum) = (lines.len() / streams, s.splat_int(0));
@@ -78,7 +83,7 @@ fn multiply_bytes<S: Simd>(s: S) -> usize {
     let (mut totals, inputs) = ([s.splat_int(0); MAX_SUMS], black_box([1; 256]));
     let weights = s.load_int(&black_box([1; LANES]));
     // Without VNNI each product needs a register of its own, but no sum waits long for the one before.
-    let count = if S::DOTS_QUADS { sums::<S>() } else { 4 };
+    let count = if S::HAS_INT8_DOT { sums::<S>() } else { 4 };
     for step in 0..STEPS {
         for index in 0..count {
             totals[index] = s.add_dot_bytes(totals[index], weights, s.splat_int(inputs[step % 128 + index]));
@@ -93,13 +98,13 @@ fn multiply_floats<S: Simd>(s: S) -> usize {
     let (mut totals, factor) = (black_box([s.splat(0.0); MAX_SUMS]), s.splat(black_box(0.5)));
     for _ in 0..STEPS {
         for index in 0..sums::<S>() {
-            totals[index] = match s.dots_bf16() {
-                // SAFETY: that is what it needs.
+            totals[index] = match s.has_bf16_dot() {
+                // SAFETY: `add_dot_bf16` needs `s.has_bf16_dot()`, which is true in this arm.
                 true => unsafe { s.add_dot_bf16(totals[index], factor, factor) },
                 false => s.mul_add(factor, factor, totals[index]),
             };
         }
     }
     black_box(totals);
-    STEPS * sums::<S>() * LANES * if s.dots_bf16() { 2 } else { 1 }
+    STEPS * sums::<S>() * LANES * if s.has_bf16_dot() { 2 } else { 1 }
 }

@@ -1,4 +1,4 @@
-//! Activation functions.
+//! Activation functions, optionally gated as in SwiGLU and GeGLU.
 
 use std::f32::consts::{FRAC_1_SQRT_2, FRAC_2_SQRT_PI};
 
@@ -6,12 +6,12 @@ use crate::Cpu;
 use crate::rowwise::{VALUES_PER_TASK, padded};
 use crate::simd::{LANES, Simd, dispatch};
 
-/// A function of each value alone.
+/// An elementwise activation function.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub enum Activation {
     /// `x × sigmoid(x)`.
     Silu,
-    /// `x` times the normal distribution's integral up to `x`.
+    /// The exact GELU: `x × Φ(x)`, where Φ is the normal distribution's CDF.
     Gelu,
     /// The approximation of GELU by `tanh`.
     GeluTanh,
@@ -26,7 +26,8 @@ pub enum Activation {
 }
 
 impl Cpu {
-    /// Applies the function to each value, and multiplies it by the one beside it in `factors`.
+    /// Replaces each value with `activation(value)`, times the matching one of `factors` if there are any. In
+    /// a gated MLP, `values` is the gate projection and `factors` the up projection.
     pub fn activate(&self, activation: Activation, values: &mut [f32], factors: Option<&[f32]>) {
         assert!(factors.is_none_or(|factors| factors.len() == values.len()));
         self.pool.for_chunks(values, VALUES_PER_TASK, |index, values| {
@@ -67,6 +68,7 @@ impl Activation {
     }
 }
 
+/// `factor × sigmoid(x)`.
 #[inline(always)]
 fn times_sigmoid<S: Simd>(s: S, factor: S::Float, x: S::Float) -> S::Float {
     s.div(factor, s.add(s.splat(1.0), s.exp(s.sub(s.splat(0.0), x))))

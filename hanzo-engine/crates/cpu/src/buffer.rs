@@ -1,4 +1,7 @@
-//! Memory that comes straight from the operating system, and goes straight back when dropped.
+//! Memory for weights and caches, and a way for threads to share an output.
+//!
+//! Large buffers are anonymous mappings rather than heap allocations, so they cost nothing until they are
+//! written and go straight back to the operating system when dropped.
 
 use std::io;
 use std::marker::PhantomData;
@@ -9,21 +12,22 @@ use memmap2::MmapMut;
 
 const HUGE_PAGE: usize = 2 << 20;
 
-/// Numbered entries of one size: pages of positions, or recurrent states.
+/// Growable storage for numbered entries of one size: KV blocks, or recurrent state slots.
 pub trait EntryStorage {
-    /// The memory that one takes.
+    /// The size of one entry.
     fn entry_bytes(&self) -> usize;
 
-    /// Makes entries `0..count` usable. Existing ones never move.
+    /// Makes entries `0..count` usable. Existing entries never move.
     fn grow(&mut self, count: usize) -> io::Result<()>;
 
-    /// Calls `visit` with each part of an entry's memory.
+    /// Calls `visit` with each contiguous part of an entry's memory, always in the same order.
     fn for_each_part(&mut self, number: u32, visit: impl FnMut(&mut [u8]));
 }
 
 /// Zeroed, page-aligned bytes that take no memory until they are written.
 pub(crate) struct Buffer {
     map: MmapMut,
+    /// The part of the mapping that is the buffer. The rest is padding for alignment to a huge page.
     used: Range<usize>,
 }
 
@@ -32,14 +36,16 @@ impl Buffer {
         Ok(Self { map: MmapMut::map_anon(bytes)?, used: 0..bytes })
     }
 
-    /// A buffer that will be filled and then read from end to end many times.
+    /// A buffer for weights, which are written once and then streamed many times. On Linux it asks for
+    /// transparent huge pages, which save TLB misses.
     pub(crate) fn with_huge_pages(bytes: usize) -> io::Result<Self> {
         if bytes < HUGE_PAGE || cfg!(not(target_os = "linux")) {
             return Self::new(bytes);
         }
         let map = MmapMut::map_anon(bytes + HUGE_PAGE)?;
         let start = map.as_ptr().align_offset(HUGE_PAGE);
-        // Only a hint, and only for whole pages: a partly used one would be wasted memory.
+        // The advice is only a hint, so its failure is ignored. It covers only whole huge pages, since a
+        // partly used one would waste memory.
         #[cfg(target_os = "linux")]
         let _ = map.advise_range(memmap2::Advice::HugePage, start, bytes - bytes % HUGE_PAGE);
         Ok(Self { map, used: start..start + bytes })
@@ -56,14 +62,19 @@ impl Buffer {
     }
 }
 
-/// A slice whose interleaved parts are written by several threads.
+/// A mutable slice from which several threads take disjoint parts.
+///
+/// Tasks often write interleaved parts of an output, such as some columns of every row, which `split_at_mut`
+/// cannot express.
 pub(crate) struct SharedSlice<'a, T> {
     start: *mut T,
     len: usize,
     borrow: PhantomData<&'a mut [T]>,
 }
 
-// SAFETY: the only access is `part`, whose callers promise that no two threads get the same element.
+// SAFETY: a shared reference gives access to the elements only through `part`, whose callers guarantee that
+// parts that are alive together never overlap. Each element is thus used by one thread at a time, for which
+// `T: Send` is enough.
 unsafe impl<T: Send> Sync for SharedSlice<'_, T> {}
 
 impl<'a, T> SharedSlice<'a, T> {
@@ -71,13 +82,19 @@ impl<'a, T> SharedSlice<'a, T> {
         Self { start: slice.as_mut_ptr(), len: slice.len(), borrow: PhantomData }
     }
 
+    /// Elements `start..start + len`. Panics if they are out of bounds.
+    ///
     /// # Safety
-    /// No other part that overlaps this one may be alive.
+    ///
+    /// While the result is alive, no other result of this method that overlaps it may be alive, on any
+    /// thread.
     #[inline(always)]
     #[expect(clippy::mut_from_ref)]
     pub(crate) unsafe fn part(&self, start: usize, len: usize) -> &mut [T] {
         assert!(start <= self.len && len <= self.len - start);
-        // SAFETY: the range lies inside the borrowed slice, and the caller keeps it exclusive.
+        // SAFETY: the assertion keeps the range inside the slice given to `new`, which is aligned,
+        // initialized and mutably borrowed for as long as `self` lives. The caller guarantees that no other
+        // live reference overlaps the range.
         unsafe { std::slice::from_raw_parts_mut(self.start.add(start), len) }
     }
 }

@@ -1,16 +1,21 @@
-//! The ways that weights are stored.
+//! The types that weights are stored in, and conversions between them and floats.
+//!
+//! [`DType`] is the run-time name of a type, like `ggml_type`. The `quant` module describes each block
+//! format.
 
 use half::{bf16, f16};
 
-use crate::float::Element;
+use crate::microkernel::Element;
 use crate::quant::affine::{self, Method};
-use crate::quant::{self, Codebook, Codes, QuantBlock, Quantized, fp8, with_format};
+use crate::quant::{self, BlockFormat, Codebook, Codes, QuantBlock, fp8, with_format};
 use crate::simd::Isa;
 
-/// Ids from this one on are ours.
+/// The first type id that is hanzo-engine's own rather than ggml's.
 const OWN_IDS: u32 = 1000;
 
-/// A float width or a block format. The discriminants are ggml's type ids where it has one, and files store them.
+/// A float type or a quantized block format.
+///
+/// The discriminants are ggml's type ids where ggml has the type. Files store them, so they never change.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 #[expect(missing_docs, non_camel_case_types, reason = "the names are their makers'")]
 pub enum DType {
@@ -64,18 +69,18 @@ pub enum DType {
     HQQ8 = 1028,
 }
 
-/// What the fields of a [`QuantBlock`] mean, as [`DType::read_blocks`] shows it.
+/// What the fields of a [`QuantBlock`] mean, in the form that [`DType::read_blocks`] gives it.
 #[derive(Clone, Copy, Debug)]
 pub struct BlockCoding {
-    /// Of a code. One of 8 bits is signed, or for `F8E4M3` a float.
+    /// The bits in a code. An 8-bit code is signed, or for `F8E4M3` a float.
     pub bits: usize,
     /// The code that stands for zero.
     pub zero: u8,
-    /// Weights in a group.
+    /// The number of weights that share a group scale.
     pub group_len: usize,
-    /// Whether it has minimums.
+    /// Whether blocks have minimums as well as scales.
     pub has_min: bool,
-    /// What the codes stand for, if they are not levels themselves.
+    /// The levels that the codes index, if the codes are not levels themselves.
     pub codebook: Option<Codebook>,
 }
 
@@ -100,17 +105,18 @@ impl DType {
         Self::from_id(id).filter(|dtype| dtype.is_ggml())
     }
 
-    /// Whether a GGUF file can hold it.
+    /// Whether a GGUF file can hold this type.
     pub fn is_ggml(self) -> bool {
         (self as u32) < OWN_IDS
     }
 
-    /// Whether its blocks are rewritten as they are read, so that they cannot be had back from a matrix.
+    /// Whether blocks are rewritten to another format as they are read, so that the stored bytes cannot be
+    /// recovered from a packed matrix.
     pub fn is_transcoded(self) -> bool {
         self.transcoder().is_some()
     }
 
-    /// Whether floats can be quantized to it.
+    /// Whether floats can be quantized to this type.
     pub fn is_encodable(self) -> bool {
         !self.is_transcoded() && self != Self::NVFP4S
     }
@@ -120,7 +126,7 @@ impl DType {
         self.block_len() > 1
     }
 
-    /// Whether the CPU rounds the activations that it multiplies to int8.
+    /// Whether CPU matmuls with weights of this type quantize their activations to int8.
     pub fn rounds_activations(self) -> bool {
         self.is_quantized() && self != Self::F8E4M3
     }
@@ -132,8 +138,8 @@ impl DType {
 
     /// The number of bytes that a block takes in a file.
     pub fn block_bytes(self) -> usize {
-        let own = with_format!(self, |Q| Q::SCHEME.bytes, |E| size_of::<E>() / E::INPUTS);
-        self.transcoder().map_or(own, |(bytes, _)| bytes)
+        let scheme_bytes = with_format!(self, |Q| Q::SCHEME.bytes, |E| size_of::<E>() / E::INPUTS);
+        self.transcoder().map_or(scheme_bytes, |(bytes, _)| bytes)
     }
 
     /// The number of bytes that `weights` weights take in a file.
@@ -141,7 +147,7 @@ impl DType {
         weights / self.block_len() * self.block_bytes()
     }
 
-    /// `None` for a float type.
+    /// Describes the blocks of a quantized type. It is `None` for a float type.
     pub fn coding(self) -> Option<BlockCoding> {
         with_format!(
             self,
@@ -150,13 +156,14 @@ impl DType {
                 zero: Q::SCHEME.zero,
                 group_len: Q::SCHEME.group,
                 has_min: Q::SCHEME.has_min(),
-                codebook: Q::SCHEME.has_table().then(|| self.codebook())
+                codebook: Q::SCHEME.has_codebook().then(|| self.codebook())
             }),
             |_E| None
         )
     }
 
-    /// Shows `visit` each stored block in turn, with levels for codes. A float type has none.
+    /// Calls `visit` with the index and the fields of each stored block, in the form that
+    /// [`coding`](Self::coding) describes. A float type has no blocks.
     pub fn read_blocks(self, bytes: &[u8], mut visit: impl FnMut(usize, &QuantBlock)) {
         let mut block = QuantBlock::new();
         for (index, bytes) in bytes.chunks_exact(self.block_bytes()).enumerate() {
@@ -172,13 +179,13 @@ impl DType {
         }
     }
 
-    /// Stores a block whose fields have been chosen. The type must be quantized, and not transcoded.
+    /// Serializes a block. The type must be quantized, and not transcoded.
     pub fn write_block(self, block: &QuantBlock, bytes: &mut [u8]) {
         assert!(!self.is_transcoded());
         with_format!(self, |Q| block.write::<Q>(bytes), |_E| unreachable!())
     }
 
-    /// Expands stored bytes, which need not be aligned, to floats.
+    /// Dequantizes stored bytes, which need not be aligned.
     pub fn decode(self, bytes: &[u8], values: &mut [f32]) {
         assert!(values.len().is_multiple_of(self.block_len()) && bytes.len() == self.bytes_for(values.len()));
         match self {
@@ -195,7 +202,7 @@ impl DType {
         self.encode_weighted(isa, values, None, bytes);
     }
 
-    /// The same, where the error of each value counts by its `importance`.
+    /// Like [`encode`](Self::encode), with each value's error weighted by its `importance`.
     pub(crate) fn encode_weighted(
         self,
         isa: Isa,
@@ -203,7 +210,7 @@ impl DType {
         importance: Option<&[f32]>,
         bytes: &mut [u8],
     ) {
-        assert!(self.is_encodable() && importance.is_none_or(|each| each.len() == values.len()));
+        assert!(self.is_encodable() && importance.is_none_or(|weights| weights.len() == values.len()));
         assert!(values.len().is_multiple_of(self.block_len()) && bytes.len() == self.bytes_for(values.len()));
         match self {
             Self::F32 => map_into(values, bytes.as_chunks_mut().0, f32::to_le_bytes),
@@ -226,7 +233,8 @@ impl DType {
         }
     }
 
-    /// Stored weights to check kernels with: these values, or if it cannot be encoded, blocks made of their bits.
+    /// Stored weights for checking kernels: `values` encoded, or for a type that has no encoder, arbitrary
+    /// blocks made from their bits.
     pub fn test_weights(self, values: &[f32]) -> Vec<u8> {
         let mut bytes = vec![0; self.bytes_for(values.len())];
         if self.is_encodable() {
@@ -234,9 +242,14 @@ impl DType {
             return bytes;
         }
         map_into(values, &mut bytes, |value| (value.to_bits() >> 8) as u8);
+        // Arbitrary bits could make a scale huge or NaN, so its high bits are set to something moderate.
         for block in bytes.chunks_exact_mut(self.block_bytes()) {
             match self {
-                Self::NVFP4 => block[..4].iter_mut().for_each(|scale| *scale = 0x20 + *scale % 32),
+                Self::NVFP4 => {
+                    for scale in &mut block[..4] {
+                        *scale = 0x20 + *scale % 32;
+                    }
+                }
                 Self::IQ1_M => block[55] = block[55] & 15 | 0x10,
                 _ => block[1] = 0x10,
             }

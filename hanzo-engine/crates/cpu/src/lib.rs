@@ -1,10 +1,24 @@
 //! The CPU kernels of hanzo-engine: slices in and out, with SIMD chosen at run time.
 //!
-//! Every kernel gives each output one fixed order of floating-point additions. Its bits therefore do
-//! not depend on the number of threads, or on which other tokens are in the call.
+//! This crate is to the engine what ggml's CPU backend is to llama.cpp, without the graph: each kernel is a
+//! method of [`Cpu`] that runs at once, on its thread pool. Activations are row-major `f32`, with a row for
+//! each token.
 //!
-//! This crate is internal to hanzo-engine and has no stable API. Shapes are the caller's to check: a
-//! mismatch is a panic.
+//! | Module | Holds |
+//! |---|---|
+//! | `dtype`, `quant` | The weight formats, and quantization to them |
+//! | `matrix` | Weights repacked into panels; `matmul`, and `grouped_gemm` for experts |
+//! | `attention` | The paged KV cache and `paged_attention`; latent attention (MLA) |
+//! | `recurrent` | The causal convolution, and the scan of Gated DeltaNet and Mamba-2 |
+//! | `rowwise`, `activation`, `hadamard`, `logits` | Norms, RoPE, activations and the other cheap operations |
+//! | `simd`, `microkernel` | The vector trait that kernels are written against, and the float inner loop |
+//! | `thread_pool`, `buffer` | Threads and memory |
+//!
+//! Every kernel is batch-invariant: it gives each output one fixed order of floating-point additions, so the
+//! output's bits depend neither on the number of threads nor on the other tokens in the call.
+//!
+//! This crate is internal to hanzo-engine and has no stable API. The caller checks shapes; a mismatch is a
+//! panic.
 
 #![expect(clippy::needless_range_loop, reason = "kernels index several arrays by constants")]
 
@@ -12,15 +26,17 @@ mod activation;
 mod attention;
 mod buffer;
 mod dtype;
-mod float;
+mod hadamard;
+mod logits;
 mod matrix;
-mod pool;
+mod microkernel;
 mod quant;
 mod recurrent;
 mod rowwise;
 mod simd;
 #[cfg(test)]
 mod tests;
+mod thread_pool;
 
 pub use activation::Activation;
 pub use attention::{AttentionParams, CacheType, PagedKvCache, PagedLatentCache};
@@ -31,19 +47,19 @@ pub use quant::{Codebook, QuantBlock, widen_e4m3};
 pub use recurrent::{Recurrence, RecurrenceInputs, StateSlots};
 pub use simd::Isa;
 
-/// Without optimization the kernels are too slow to use.
+/// Whether this crate was compiled with optimization. Without it the kernels are too slow to use.
 pub const IS_OPTIMIZED: bool = !matches!(env!("OPT_LEVEL").as_bytes(), b"0");
 
 /// An instruction set and the threads that run it. The kernels are its methods.
 pub struct Cpu {
     isa: Isa,
-    pool: pool::Pool,
+    pool: thread_pool::ThreadPool,
 }
 
 impl Cpu {
-    /// Starts `threads - 1` workers; the thread that calls a kernel is the last one.
+    /// Starts `threads - 1` worker threads. The thread that calls a kernel works too, which makes `threads`.
     pub fn new(isa: Isa, threads: usize) -> std::io::Result<Self> {
-        Ok(Self { isa, pool: pool::Pool::new(threads)? })
+        Ok(Self { isa, pool: thread_pool::ThreadPool::new(threads)? })
     }
 }
 

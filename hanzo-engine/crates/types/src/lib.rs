@@ -1,42 +1,47 @@
 //! How a batch is described to the kernels of hanzo-engine. An internal crate with no stable API.
 //!
-//! The scheduler writes these types and the kernels read them. They are apart from `hanzo-engine-core` so that an edit
-//! there does not rebuild the kernels, which takes minutes.
+//! The scheduler writes these types and the kernels read them. They are apart from `hanzo-engine-core` so
+//! that an edit there does not rebuild the kernels, which takes minutes.
 
 use std::ops::Range;
 
-/// The number of positions in a block of the KV cache.
+/// The number of token positions in a block of the KV cache.
 pub const KV_BLOCK_SIZE: usize = 16;
 
-/// The consecutive new tokens of one sequence.
+/// The consecutive tokens of one sequence that a batch computes attention for.
 #[derive(Clone, Copy, Debug)]
 pub struct AttentionSpan<'a> {
-    /// The position of the first.
+    /// The position of the first token in its sequence.
     pub start: usize,
-    /// How many there are.
+    /// The number of tokens.
     pub len: usize,
     /// How many later positions of this span each token sees: zero for causal attention.
     pub lookahead: usize,
-    /// The sequence's pages, in order, covering all its positions.
+    /// The sequence's KV blocks, in order, covering every position up to the span's end. Position `p` is
+    /// stored at offset `p % KV_BLOCK_SIZE` of block `block_table[p / KV_BLOCK_SIZE]`.
     pub block_table: &'a [u32],
 }
 
-/// The rows of the cache that each token reads.
+/// The rows of a latent (MLA) cache that each token of a batch attends to.
 #[derive(Clone, Debug, Default)]
 pub struct LatentReads {
-    /// A row's number is that of its page times [`KV_BLOCK_SIZE`], plus its place there.
+    /// Cache rows, each numbered as `block × KV_BLOCK_SIZE + offset`, like the entries of a slot mapping.
     pub rows: Vec<u32>,
-    /// For each token, its part of `rows`, which is not empty.
+    /// For each token, the range of `rows` that it attends to. No range is empty, and ranges may overlap.
     pub tokens: Vec<Range<usize>>,
 }
 
-/// Consecutive tokens of one sequence, which take its state from one slot to another or the same.
+/// Consecutive tokens of one sequence in a recurrent layer, with the state slots before and after them.
+///
+/// A sequence's tokens are cut into several segments where the scheduler wants a checkpoint of the state.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct StateSegment {
-    /// How many tokens.
+    /// The number of tokens.
     pub len: usize,
-    /// `None` at the start of a sequence. It may be where an earlier leg of the same call ends.
+    /// The slot that holds the state before the first token, or `None` to start from zeros. It may be the
+    /// slot that an earlier segment of the same batch writes.
     pub from: Option<u32>,
-    /// No other sequence of the call uses it.
+    /// The slot that receives the state after the last token. It may equal `from`, and no other sequence of
+    /// the batch uses it.
     pub to: u32,
 }

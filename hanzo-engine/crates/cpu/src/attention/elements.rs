@@ -1,19 +1,19 @@
-//! The types that keys and values are kept as.
+//! The element types of the KV cache, and conversions to and from them.
 
 use bytemuck::{Pod, Zeroable, cast};
 use half::f16;
 
-use crate::float::{Element, PANEL};
+use crate::microkernel::{Element, PANEL};
 use crate::simd::{LANES, Simd};
 
-/// What keys and values are kept as.
+/// The element type of a KV cache.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 #[expect(missing_docs, reason = "the names are the types'")]
 pub enum CacheType {
     F32,
     F16,
     F8E4M3,
-    /// Bytes, with a scale for each key and each value.
+    /// Signed bytes, with an F32 scale for each head's key and each head's value.
     Q8,
 }
 
@@ -38,7 +38,8 @@ impl CacheType {
     }
 }
 
-/// Its bits, moved up to where F16 has them, stand for a 256th of it.
+/// An FP8 (E4M3) number. Shifting its exponent and fraction to where F16 has them gives an F16 of 1/256 of
+/// its value, subnormals included.
 #[derive(Clone, Copy, Pod, Zeroable)]
 #[repr(transparent)]
 pub(super) struct F8(u8);
@@ -47,9 +48,10 @@ pub(super) struct F8(u8);
 pub(super) trait CacheElement: Element {
     /// Whether each key and value is first scaled, so that its largest magnitude is 127.
     const IS_SCALED: bool = false;
-    /// The rows that the scales of a page's keys and values take.
+    /// The number of vectors that one head's key and value scales take in a block.
     const SCALE_ROWS: usize = if Self::IS_SCALED { 2 * size_of::<f32>() / size_of::<Self>() } else { 0 };
 
+    /// Rounds floats to this type.
     fn narrow<S: Simd>(s: S, values: &[f32; LANES]) -> [Self; LANES];
 }
 
@@ -88,6 +90,7 @@ impl CacheElement for F8 {
             (f16::narrow(s, &s.store(s.mul(s.load(values), s.splat(1.0 / 256.0)))), [Self(0); LANES]);
         for lane in 0..LANES {
             let bits = halves[lane].to_bits();
+            // Drops seven bits of the fraction, rounding to nearest with ties to even.
             let magnitude = ((bits & 0x7fff) + 0x3f + (bits >> 7 & 1)) >> 7;
             bytes[lane] = Self((magnitude.min(LARGEST) | (bits >> 8 & 0x80)) as u8);
         }

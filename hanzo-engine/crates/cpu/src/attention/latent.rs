@@ -1,8 +1,11 @@
-//! Attention to a cache that has one row for each position. That row is the key of every head, and its start is
-//! their value.
+//! Multi-head latent attention (MLA) in its absorbed form, and the indexer of sparse attention.
 //!
-//! Each token has its own list of rows, so sparse attention is only a shorter list. A list is cut into segments
-//! whose softmaxes are merged in order, whatever else is in the call.
+//! The cache has one latent row for each position. That row is the key of every head, and its first
+//! `value_len` elements are the value of every head.
+//!
+//! Each token has its own list of cache rows, so sparse attention is only a shorter list. As in paged
+//! attention, a list is cut into partitions whose softmax states are merged in order, so the result does not
+//! depend on what else is in the batch.
 
 use std::io;
 use std::ops::Range;
@@ -11,17 +14,19 @@ use bytemuck::{bytes_of, cast_slice, cast_slice_mut, pod_read_unaligned};
 use hanzo_engine_types::{KV_BLOCK_SIZE, LatentReads};
 
 use super::elements::{CacheElement, CacheType, with_element};
+use super::kv_cache::{SLAB_BYTES, narrowed};
 use super::merge;
-use super::pages::{SLAB_BYTES, narrowed};
-use super::segment::{SEGMENT, softmax};
+use super::partition::{PARTITION_SIZE, softmax};
 use crate::Cpu;
 use crate::buffer::{Buffer, EntryStorage};
-use crate::rowwise::byte_scale;
+use crate::rowwise::{byte_scale, padded};
 use crate::simd::{LANES, Simd, dispatch};
 
 const MAX_TILE: usize = 4;
 
-/// One layer's rows. Each is whole vectors, and in a scaled type one more, which starts with its scale.
+/// The latent rows of one layer, in blocks of `KV_BLOCK_SIZE` rows.
+///
+/// A row is padded to whole vectors. A scaled type adds one more vector, which starts with the row's scale.
 pub struct PagedLatentCache {
     kind: CacheType,
     width: usize,
@@ -35,15 +40,15 @@ impl EntryStorage for PagedLatentCache {
         KV_BLOCK_SIZE * self.row_bytes
     }
 
-    fn grow(&mut self, pages: usize) -> io::Result<()> {
-        while self.slabs.len() * self.rows_per_slab < pages * KV_BLOCK_SIZE {
+    fn grow(&mut self, blocks: usize) -> io::Result<()> {
+        while self.slabs.len() * self.rows_per_slab < blocks * KV_BLOCK_SIZE {
             self.slabs.push(Buffer::new(self.rows_per_slab * self.row_bytes)?);
         }
         Ok(())
     }
 
-    fn for_each_part(&mut self, page: u32, mut visit: impl FnMut(&mut [u8])) {
-        for row in page * KV_BLOCK_SIZE as u32..(page + 1) * KV_BLOCK_SIZE as u32 {
+    fn for_each_part(&mut self, block: u32, mut visit: impl FnMut(&mut [u8])) {
+        for row in block * KV_BLOCK_SIZE as u32..(block + 1) * KV_BLOCK_SIZE as u32 {
             let (slab, bytes) = self.locate(row);
             visit(&mut self.slabs[slab].as_mut_slice()[bytes]);
         }
@@ -51,7 +56,7 @@ impl EntryStorage for PagedLatentCache {
 }
 
 impl PagedLatentCache {
-    /// An empty cache of rows of `width`.
+    /// A cache for rows of `width` elements, with no blocks yet.
     pub fn new(kind: CacheType, width: usize) -> Self {
         let row_bytes = (width.div_ceil(LANES) + with_element!(kind, |E| usize::from(E::IS_SCALED)))
             * LANES
@@ -65,12 +70,13 @@ impl PagedLatentCache {
         }
     }
 
+    /// The slab that holds a row, and the row's bytes in it.
     fn locate(&self, row: u32) -> (usize, Range<usize>) {
         let start = (row as usize & (self.rows_per_slab - 1)) * self.row_bytes;
         (row as usize >> self.rows_per_slab.ilog2(), start..start + self.row_bytes)
     }
 
-    /// Each row's vectors and its scale.
+    /// Looks up some rows.
     fn read<E: CacheElement>(&self, rows: &[u32]) -> Vec<Row<'_, E>> {
         let row = |&row: &u32| {
             let (slab, bytes) = self.locate(row);
@@ -81,19 +87,27 @@ impl PagedLatentCache {
         rows.iter().map(row).collect()
     }
 
-    /// A token's queries, each in whole vectors.
-    fn padded(&self, queries: &[f32], scale: f32) -> Vec<[f32; LANES]> {
+    /// One token's queries, multiplied by `scale`, with each head padded to whole vectors.
+    fn padded_queries(&self, queries: &[f32], scale: f32) -> Vec<[f32; LANES]> {
         let vectors = queries.chunks(self.width).flat_map(|head| head.chunks(LANES));
-        vectors.map(|values| crate::rowwise::padded(values, 0.0).map(|value| value * scale)).collect()
+        vectors.map(|values| padded(values, 0.0).map(|value| value * scale)).collect()
     }
 }
 
+/// A cached row's vectors, and its scale.
 type Row<'a, E> = (&'a [[E; LANES]], f32);
 
+/// One partition of the rows that a token reads, and what is computed from it.
+struct PartitionTask<'a, T> {
+    token: usize,
+    rows: &'a [u32],
+    output: T,
+}
+
 impl Cpu {
-    /// Stores each row of `values` as the row of the cache that has its place in `rows`.
-    pub fn write_latents(&self, cache: &mut PagedLatentCache, rows: &[u32], values: &[f32]) {
-        for (&row, values) in rows.iter().zip(values.chunks_exact(cache.width)) {
+    /// Stores row `i` of `values` in cache row `slot_mapping[i]`.
+    pub fn write_latents(&self, cache: &mut PagedLatentCache, slot_mapping: &[u32], values: &[f32]) {
+        for (&row, values) in slot_mapping.iter().zip(values.chunks_exact(cache.width)) {
             let (slab, bytes) = cache.locate(row);
             let bytes = &mut cache.slabs[slab].as_mut_slice::<u8>()[bytes];
             with_element!(cache.kind, |E| dispatch!(self.isa, |s| {
@@ -110,7 +124,8 @@ impl Cpu {
         }
     }
 
-    /// For each of a token's queries, the mean of the first `value_len` of the rows that it reads, by their softmax.
+    /// Attention from `queries`, which are `[tokens, heads, width]`, to the rows that `reads` lists for each
+    /// token. Returns `[tokens, heads, value_len]`.
     pub fn latent_attention(
         &self,
         cache: &PagedLatentCache,
@@ -119,11 +134,11 @@ impl Cpu {
         value_len: usize,
         scale: f32,
     ) -> Vec<f32> {
-        let (per_token, state_len) =
-            (queries.len() / reads.tokens.len(), 2 + value_len.next_multiple_of(LANES));
+        let per_token = queries.len() / reads.tokens.len();
+        let state_len = 2 + value_len.next_multiple_of(LANES);
         let heads = per_token / cache.width;
-        let partial = |token: usize, rows: &[u32]| {
-            let queries = cache.padded(&queries[token * per_token..][..per_token], scale);
+        let partition_states = |token: usize, rows: &[u32]| {
+            let queries = cache.padded_queries(&queries[token * per_token..][..per_token], scale);
             let mut states = vec![0.0; heads * state_len];
             with_element!(cache.kind, |E| dispatch!(self.isa, |s| attend(
                 s,
@@ -133,35 +148,45 @@ impl Cpu {
             )));
             states
         };
-        let segments = |token: usize| reads.rows[reads.tokens[token].clone()].chunks(SEGMENT);
-        // With few tokens, as when one stream decodes, the threads share out the segments instead.
-        let mut ready = Vec::new();
-        if reads.tokens.len() < 4 * self.pool.threads() {
-            ready.extend(
-                (0..reads.tokens.len())
-                    .flat_map(|token| segments(token).map(move |rows| (token, rows, Vec::new()))),
-            );
-            self.pool.for_chunks(&mut ready, 1, |_, task| task[0].2 = partial(task[0].0, task[0].1));
+        let partitions = |token: usize| reads.rows[reads.tokens[token].clone()].chunks(PARTITION_SIZE);
+
+        // With few tokens, as when one sequence decodes, each partition is a task, so that every thread has
+        // work.
+        let splits_context = reads.tokens.len() < 4 * self.pool.threads();
+        let mut tasks = Vec::new();
+        if splits_context {
+            for token in 0..reads.tokens.len() {
+                tasks.extend(partitions(token).map(|rows| PartitionTask { token, rows, output: Vec::new() }));
+            }
+            self.pool.for_each(&mut tasks, |task| task.output = partition_states(task.token, task.rows));
         }
+
         let mut output = vec![0.0; reads.tokens.len() * heads * value_len];
         self.pool.for_chunks(&mut output, heads * value_len, |token, output| {
             let mut totals = vec![0.0; heads * state_len];
-            ready
-                .iter()
-                .filter(|task| task.0 == token)
-                .for_each(|task| merge(&mut totals, &task.2, state_len));
-            segments(token)
-                .filter(|_| ready.is_empty())
-                .for_each(|rows| merge(&mut totals, &partial(token, rows), state_len));
+            if splits_context {
+                for task in tasks.iter().filter(|task| task.token == token) {
+                    merge(&mut totals, &task.output, state_len);
+                }
+            } else {
+                for rows in partitions(token) {
+                    merge(&mut totals, &partition_states(token, rows), state_len);
+                }
+            }
             for (head, total) in output.chunks_exact_mut(value_len).zip(totals.chunks_exact(state_len)) {
-                head.iter_mut().zip(&total[2..]).for_each(|(out, value)| *out = value / total[1]);
+                for (out, value) in head.iter_mut().zip(&total[2..]) {
+                    *out = value / total[1];
+                }
             }
         });
         output
     }
 
-    /// For each token and each row that it reads: the sum over its queries of their positive products with the row,
-    /// each times its weight.
+    /// The scores by which sparse attention picks positions: for each token and each row that it reads,
+    /// `Σ weight × max(query · row, 0)` over the heads.
+    ///
+    /// `queries` is `[tokens, heads, width]` and `weights` is `[tokens, heads]`. The tokens' scores follow
+    /// each other in the result.
     pub fn indexer_scores(
         &self,
         cache: &PagedLatentCache,
@@ -169,54 +194,58 @@ impl Cpu {
         queries: &[f32],
         weights: &[f32],
     ) -> Vec<f32> {
-        let (per_token, heads) = (queries.len() / reads.tokens.len(), weights.len() / reads.tokens.len());
+        let per_token = queries.len() / reads.tokens.len();
+        let heads = weights.len() / reads.tokens.len();
         let mut output = vec![0.0; reads.tokens.iter().map(Range::len).sum()];
-        let (mut rest, mut tasks) = (&mut output[..], Vec::new());
-        for (token, own) in reads.tokens.iter().enumerate() {
-            for rows in reads.rows[own.clone()].chunks(SEGMENT) {
-                tasks.push((token, rows, rest.split_off_mut(..rows.len()).unwrap_or_default()));
+        let mut rest = &mut output[..];
+        let mut tasks = Vec::new();
+        for (token, range) in reads.tokens.iter().enumerate() {
+            for rows in reads.rows[range.clone()].chunks(PARTITION_SIZE) {
+                let output = rest.split_off_mut(..rows.len()).unwrap_or_default();
+                tasks.push(PartitionTask { token, rows, output });
             }
         }
-        self.pool.for_chunks(&mut tasks, 1, |_, task| {
-            let (token, rows, totals) = &mut task[0];
-            let queries = cache.padded(&queries[*token * per_token..][..per_token], 1.0);
-            let scores = with_element!(cache.kind, |E| dispatch!(self.isa, |s| products(
+        self.pool.for_each(&mut tasks, |PartitionTask { token, rows, output: totals }| {
+            let queries = cache.padded_queries(&queries[*token * per_token..][..per_token], 1.0);
+            let scores = with_element!(cache.kind, |E| dispatch!(self.isa, |s| dot_products(
                 s,
                 &cache.read::<E>(rows),
                 &queries
             )));
             for (scores, weight) in scores.iter().zip(&weights[*token * heads..]) {
-                totals.iter_mut().zip(scores).for_each(|(total, score)| *total += score.max(0.0) * weight);
+                for (total, score) in totals.iter_mut().zip(scores) {
+                    *total += score.max(0.0) * weight;
+                }
             }
         });
         output
     }
 }
 
-/// The side of the square of sums that fits in the registers.
+/// The side of the square tile of sums that fits in the registers.
 const fn tile<S: Simd>() -> usize {
     if S::REGISTERS > 8 { MAX_TILE } else { 2 }
 }
 
-/// The indices of a tile. One that would be past the end repeats the last.
+/// The indices of a tile that starts at `first`. An index that would be past the end repeats the last.
 #[inline(always)]
 fn clamped(first: usize, len: usize) -> [usize; MAX_TILE] {
     [first, (first + 1).min(len - 1), (first + 2).min(len - 1), (first + 3).min(len - 1)]
 }
 
-/// Each query's product with each row. The places of rows that there are not have minus infinity.
+/// The dot product of each head's query with each row, as `[heads][rows]`, padded with minus infinity.
 #[inline(always)]
-fn products<S: Simd, E: CacheElement>(
+fn dot_products<S: Simd, E: CacheElement>(
     s: S,
     rows: &[Row<E>],
     queries: &[[f32; LANES]],
-) -> Vec<[f32; SEGMENT]> {
+) -> Vec<[f32; PARTITION_SIZE]> {
     let vectors = rows[0].0.len();
-    let mut scores = vec![[f32::NEG_INFINITY; SEGMENT]; queries.len() / vectors];
+    let mut scores = vec![[f32::NEG_INFINITY; PARTITION_SIZE]; queries.len() / vectors];
     for first_row in (0..rows.len()).step_by(tile::<S>()) {
         for first_head in (0..scores.len()).step_by(tile::<S>()) {
-            let (own, heads) = (clamped(first_row, rows.len()), clamped(first_head, scores.len()));
-            let keys = own.map(|row| &rows[row].0[..vectors]);
+            let (tile_rows, heads) = (clamped(first_row, rows.len()), clamped(first_head, scores.len()));
+            let keys = tile_rows.map(|row| &rows[row].0[..vectors]);
             let queries = heads.map(|head| &queries[head * vectors..][..vectors]);
             let mut sums = [[s.splat(0.0); MAX_TILE]; MAX_TILE];
             for at in 0..vectors {
@@ -229,7 +258,7 @@ fn products<S: Simd, E: CacheElement>(
             }
             for row in 0..tile::<S>() {
                 for head in 0..tile::<S>() {
-                    scores[heads[head]][own[row]] = s.sum(sums[row][head]) * rows[own[row]].1;
+                    scores[heads[head]][tile_rows[row]] = s.sum(sums[row][head]) * rows[tile_rows[row]].1;
                 }
             }
         }
@@ -237,10 +266,10 @@ fn products<S: Simd, E: CacheElement>(
     scores
 }
 
-/// Writes each query's softmax state over one segment's rows.
+/// Writes each head's softmax state over the rows of one partition.
 #[inline(always)]
 fn attend<S: Simd, E: CacheElement>(s: S, rows: &[Row<E>], queries: &[[f32; LANES]], states: &mut [f32]) {
-    let mut weights = products(s, rows, queries);
+    let mut weights = dot_products(s, rows, queries);
     let state_len = states.len() / weights.len();
     for (weights, state) in weights.iter_mut().zip(states.chunks_exact_mut(state_len)) {
         (state[0], state[1]) = softmax(s, &mut weights[..rows.len().next_multiple_of(LANES)]);
@@ -252,13 +281,14 @@ fn attend<S: Simd, E: CacheElement>(s: S, rows: &[Row<E>], queries: &[[f32; LANE
         for first_head in (0..weights.len()).step_by(tile::<S>()) {
             let (vectors, heads) =
                 (clamped(first_vector, state_len / LANES), clamped(first_head, weights.len()));
-            let own = heads.map(|head| &weights[head][..rows.len()]);
+            let head_weights = heads.map(|head| &weights[head][..rows.len()]);
             let mut sums = [[s.splat(0.0); MAX_TILE]; MAX_TILE];
             for row in 0..rows.len() {
                 for vector in 0..tile::<S>() {
                     let value = E::load(s, &rows[row].0[vectors[vector]], 0);
                     for head in 0..tile::<S>() {
-                        sums[vector][head] = s.mul_add(value, s.splat(own[head][row]), sums[vector][head]);
+                        sums[vector][head] =
+                            s.mul_add(value, s.splat(head_weights[head][row]), sums[vector][head]);
                     }
                 }
             }

@@ -1,4 +1,8 @@
-//! Activations quantized to int8. Each token has its own scale for each block of the weights' format.
+//! Quantizes activations to int8 for the integer matmul, as llama.cpp does with Q8_0, Q8_1 and Q8_K.
+//!
+//! Each token has its own scale for each block of the weights' format, so its result does not depend on the
+//! rest of the batch. Sums of activations that the kernel needs are computed here, once, rather than for
+//! every panel.
 
 use std::array::from_fn;
 use std::marker::PhantomData;
@@ -6,38 +10,48 @@ use std::marker::PhantomData;
 use bytemuck::cast;
 
 use super::layout::{QUADS, RUN};
-use super::product::Rows;
+use super::matmul::Rows;
 use crate::buffer::SharedSlice;
-use crate::pool::Pool;
-use crate::quant::{MAX_GROUPS, Quantized};
+use crate::quant::{BlockFormat, MAX_GROUPS};
 use crate::rowwise::byte_scale;
 use crate::simd::{LANES, Simd, enable};
+use crate::thread_pool::ThreadPool;
 
 const TOKENS_PER_TASK: usize = 8;
 
-/// The words that hold one block of one token, ready to be broadcast against weights of format `Q`.
+/// The layout of one block of one token's quantized activations, for weights of format `Q`.
+///
+/// It is a sequence of 32-bit words, each of which the kernel broadcasts to all lanes: the int8 values, the
+/// zero-point corrections from [`SUMS_AT`](Self::SUMS_AT), the sums for minimums from
+/// [`MIN_SUMS_AT`](Self::MIN_SUMS_AT), and the scale.
 pub(super) struct Input<S, Q>(PhantomData<(S, Q)>);
 
-impl<S: Simd, Q: Quantized> Input<S, Q> {
-    /// Eight-bit codes would overflow 16-bit sums of bytes, so there both sides are widened to halves:
-    /// for each quad, a word with its first and third values, and one with its second and fourth.
-    pub const WIDENED: bool = Q::SCHEME.is_signed() && !S::DOTS_QUADS;
-    /// Whether signed codes are made unsigned, by adding 128.
-    pub const OFFSET: bool = Q::SCHEME.is_signed() && S::DOTS_QUADS && !S::SIGNED_CODES;
-    /// The code that stands for zero.
+impl<S: Simd, Q: BlockFormat> Input<S, Q> {
+    /// Whether weights and activations are both widened to 16 bits. Without an int8 dot product, 8-bit
+    /// weights would overflow the 16-bit sums. Each quad then takes two words: one with its first and third
+    /// values, and one with its second and fourth.
+    pub const WIDENED: bool = Q::SCHEME.is_signed() && !S::HAS_INT8_DOT;
+    /// Whether 128 is added to signed weights, because the dot product needs one unsigned operand.
+    pub const OFFSET: bool = Q::SCHEME.is_signed() && S::HAS_INT8_DOT && !S::SIGNED_CODES;
+    /// The zero point of the weights, as the kernel sees them.
     pub const ZERO: i32 = if Self::OFFSET { 128 } else { Q::SCHEME.zero as i32 };
+    /// The words that hold the values of one run of 32 columns.
     pub const RUN_WORDS: usize = if Self::WIDENED { 2 * QUADS } else { QUADS };
-    /// With a zero code, a word for each group: `−zero × sum` of its values, in the form that `dot_bytes` gives.
+    /// If there is a zero point, a word for each group starts here: `−zero × Σ values`, at the width of the
+    /// sums that `dot_bytes` gives.
     pub const SUMS_AT: usize = Q::SCHEME.block / RUN * Self::RUN_WORDS;
-    /// With group minimums, a word for each two groups: their sums. With one minimum, the scaled sum as a float.
+    /// If groups have minimums, a word for each two groups starts here, with the sum of each one's values. If
+    /// the block has one minimum, the word is the scaled sum as a float.
     pub const MIN_SUMS_AT: usize = Self::SUMS_AT + if Self::ZERO != 0 { Q::SCHEME.groups() } else { 0 };
+    /// The word that holds the scale, as a float.
     pub const SCALE_AT: usize =
         Self::MIN_SUMS_AT + if Q::SCHEME.has_min() { Q::SCHEME.groups().div_ceil(2) } else { 0 };
     pub const WORDS: usize = Self::SCALE_AT + 1;
 
-    /// The result is ordered by block, then by token.
-    pub fn quantize(s: S, pool: &Pool, x: Rows) -> Vec<u32> {
-        let (tokens, blocks) = (x.len(), x.columns / Q::SCHEME.block);
+    /// Quantizes all the rows. The result is `[block][token][WORDS]`, so a tile's tokens are adjacent.
+    pub fn quantize(s: S, pool: &ThreadPool, x: Rows) -> Vec<u32> {
+        let tokens = x.len();
+        let blocks = x.columns / Q::SCHEME.block;
         let mut words = vec![0; blocks * tokens * Self::WORDS];
         let shared = SharedSlice::new(&mut words);
         pool.run(tokens.div_ceil(TOKENS_PER_TASK), &|task| {
@@ -46,7 +60,8 @@ impl<S: Simd, Q: Quantized> Input<S, Q> {
                 s,
                 for block in 0..blocks {
                     for token in first..tokens.min(first + TOKENS_PER_TASK) {
-                        // SAFETY: each token belongs to one task.
+                        // SAFETY: each pair of a block and a token has its own `WORDS` words, each token
+                        // belongs to exactly one task, and a task drops each part before it takes the next.
                         let words =
                             unsafe { shared.part((block * tokens + token) * Self::WORDS, Self::WORDS) };
                         let values = &x.row(token)[block * Q::SCHEME.block..][..Q::SCHEME.block];
@@ -85,13 +100,13 @@ impl<S: Simd, Q: Quantized> Input<S, Q> {
             }
             let pairs: [i32; LANES] = cast(s.dot_halves(s.widen(&bytes), s.splat_int(0x1_0001)));
             for pair in 0..LANES {
-                let side = if Self::ZERO == 0 || S::DOTS_QUADS { 0 } else { pair % 2 };
+                let side = if Self::ZERO == 0 || S::HAS_INT8_DOT { 0 } else { pair % 2 };
                 sums[(run * RUN + 2 * pair) / q.group][side] += pairs[pair];
             }
         }
 
         for (group, word) in words[Self::SUMS_AT..Self::MIN_SUMS_AT].iter_mut().enumerate() {
-            *word = if S::DOTS_QUADS {
+            *word = if S::HAS_INT8_DOT {
                 cast(sums[group][0] * -Self::ZERO)
             } else {
                 cast(sums[group].map(|sum| (sum * -Self::ZERO) as i16))

@@ -1,14 +1,14 @@
-//! The product of panels of float weights and float activations.
+//! The matmul kernel for F32, F16 and BF16 weights: a loop of tiles around the float microkernel.
 
-use super::product::{Outputs, PREFETCH_BYTES};
-use crate::float::{Element, MAX_TILE_PANELS, PANEL, accumulate, tile_panels, tile_rows, with_count};
-use crate::pool::Pool;
+use super::matmul::{PREFETCH_BYTES, Task};
+use crate::microkernel::{Element, MAX_TILE_PANELS, PANEL, accumulate, tile_panels, tile_rows, with_count};
 use crate::simd::{Simd, enable};
+use crate::thread_pool::ThreadPool;
 
 const PAIRS_PER_TASK: usize = 8 << 10;
 
-/// Rounds activations to BF16, two to a word.
-pub(super) fn round_to_bf16<S: Simd>(s: S, pool: &Pool, x: &[f32]) -> Vec<u32> {
+/// Rounds activations to BF16, to nearest with ties to even, and packs two into each word.
+pub(super) fn round_to_bf16<S: Simd>(s: S, pool: &ThreadPool, x: &[f32]) -> Vec<u32> {
     let mut words = vec![0; x.len() / 2];
     pool.for_chunks(&mut words, PAIRS_PER_TASK, |index, words| {
         let x = &x[2 * index * PAIRS_PER_TASK..];
@@ -22,12 +22,12 @@ pub(super) fn round_to_bf16<S: Simd>(s: S, pool: &Pool, x: &[f32]) -> Vec<u32> {
     words
 }
 
-/// Multiplies the first `tokens` rows of `x` by each of a tile's panels.
-pub(super) fn multiply<S: Simd, E: Element>(
+/// Multiplies the first `tokens` rows of `x` by the panels of a strip.
+pub(super) fn matmul<S: Simd, E: Element>(
     s: S,
     panels: [&[u8]; MAX_TILE_PANELS],
     (x, tokens): (&[f32], usize),
-    outputs: &Outputs,
+    task: &Task,
 ) {
     let panels = panels.map(bytemuck::cast_slice::<_, [E; PANEL]>);
     let stride = panels[0].len() * E::INPUTS;
@@ -35,13 +35,13 @@ pub(super) fn multiply<S: Simd, E: Element>(
         let x = (&x[first * stride..], stride);
         with_count!(tile_rows::<S>().min(tokens - first), N <= tile_rows::<S>() => enable!(s, {
             let mut sums = [[s.splat(0.0); N]; MAX_TILE_PANELS];
-            // Later tiles find the weights in the cache.
+            // Only the first tile prefetches. Later tiles find the weights in the cache.
             match first {
                 0 => accumulate(s, &mut sums, panels, x, Some(PREFETCH_BYTES)),
                 _ => accumulate(s, &mut sums, panels, x, None),
             }
             for panel in 0..tile_panels::<S>() {
-                outputs.write(s, panel, first, &sums[panel]);
+                task.write(s, panel, first, &sums[panel]);
             }
         }));
     }

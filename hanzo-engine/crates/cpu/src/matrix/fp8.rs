@@ -1,17 +1,18 @@
-//! The product of a panel of FP8 weights and float activations.
+//! The matmul kernel for FP8 weights, which are dequantized a block at a time and multiplied by F32
+//! activations.
 
 use super::layout::{Layout, QUADS, RUN, Unit};
-use super::product::{Outputs, PREFETCH_BYTES, TOKENS_PER_TASK};
+use super::matmul::{PREFETCH_BYTES, TOKENS_PER_TASK, Task};
 use crate::quant::F8E4M3;
 use crate::simd::{Simd, enable};
 
 type Blocks = Layout<F8E4M3>;
 
-/// Takes a code that has been shifted into an F32's exponent and fraction to its level: 2^112.
+/// 2^112. A code that has been shifted into an F32's exponent and fraction, times this, is the code's level.
 const REBIAS: f32 = f32::from_bits((127 + 112) << 23);
 
-/// Multiplies the first `tokens` rows of `x` by the panel. Each token's sums are in the same order in any batch.
-pub(super) fn multiply<S: Simd>(s: S, panel: &[Unit], (x, tokens): (&[f32], usize), out: &Outputs) {
+/// Multiplies the first `tokens` rows of `x` by the panel. A token's sums are in the same order in any batch.
+pub(super) fn matmul<S: Simd>(s: S, panel: &[Unit], (x, tokens): (&[f32], usize), task: &Task) {
     let columns = panel.len() / Blocks::UNITS * RUN;
     enable!(s, {
         let mut sums = [s.splat(0.0); TOKENS_PER_TASK];
@@ -19,7 +20,7 @@ pub(super) fn multiply<S: Simd>(s: S, panel: &[Unit], (x, tokens): (&[f32], usiz
             let weights = unpack(s, packed);
             for (token, sum) in sums[..tokens].iter_mut().enumerate() {
                 let inputs = &x[token * columns + block * RUN..][..RUN];
-                // Four chains, so that no product waits for the one before it.
+                // Four independent sums, so that no multiply-add waits for the one before it.
                 let mut chains = [s.splat(0.0); 4];
                 for column in 0..RUN {
                     chains[column % 4] =
@@ -28,11 +29,11 @@ pub(super) fn multiply<S: Simd>(s: S, panel: &[Unit], (x, tokens): (&[f32], usiz
                 *sum = s.add(*sum, s.add(s.add(chains[0], chains[1]), s.add(chains[2], chains[3])));
             }
         }
-        out.write(s, 0, 0, &sums[..tokens]);
+        task.write(s, 0, 0, &sums[..tokens]);
     });
 }
 
-/// Each column of a block, with a lane for each row.
+/// Dequantizes a block: a vector for each column, with a lane for each row.
 #[inline(always)]
 fn unpack<S: Simd>(s: S, packed: &[Unit]) -> [S::Float; RUN] {
     let scales = s.mul(Blocks::scales(s, packed), s.splat(REBIAS));

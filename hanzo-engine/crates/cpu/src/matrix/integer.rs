@@ -1,75 +1,103 @@
-//! The product of a panel of quantized weights and int8 activations.
+//! The integer matmul: a panel of quantized weights times int8 activations.
 //!
-//! Within a block all sums are exact integers. Each block then adds to the output in floats, in column
-//! order, whichever tile the token falls in.
+//! A weight is `scale × group_scale × (level − zero) − min_scale × group_min`, and an activation is
+//! `input_scale × x` with an int8 `x`. So one block adds this to an output:
+//!
+//! ```text
+//!   scale × input_scale × Σ over groups of group_scale × (Σ level × x − zero × Σ x)
+//!   − min_scale × input_scale × Σ over groups of group_min × Σ x
+//! ```
+//!
+//! Each `Σ` is an exact integer. The inner step is one `dot_bytes`: a vector with four levels (a *quad*) for
+//! each of the panel's sixteen rows, times a word of four activations that is broadcast to every lane. The
+//! `Σ x` terms depend only on the token, so [`Input`] has them ready. Only the two outer products are in
+//! floats, and blocks are added in column order whichever tile a token falls in.
+//!
+//! Decode ([`few_tokens`]) unpacks each quad in registers as it streams past. Prefill ([`many_tokens`])
+//! unpacks a block once into a small buffer, and runs several tiles of tokens over it. Both end in
+//! [`Tile::add`].
 
 use std::marker::PhantomData;
 
 use super::activations::Input;
 use super::layout::{Layout, QUADS, RUN, Unit};
-use super::product::{Outputs, PREFETCH_BYTES, TOKENS_PER_TASK};
-use crate::float::with_count;
-use crate::quant::{Codebook, MAX_BLOCK, MAX_GROUPS, Quantized};
+use super::matmul::{PREFETCH_BYTES, TOKENS_PER_TASK, Task};
+use crate::microkernel::with_count;
+use crate::quant::{BlockFormat, Codebook, MAX_BLOCK, MAX_GROUPS};
 use crate::simd::{Simd, enable, unroll};
 
-/// Tokens computed at once, so that their sums and the operands fit in the registers.
+/// The tokens in a tile, whose sums fit in the registers along with the operands.
 const TILE: usize = 4;
+/// A larger tile, for instruction sets with enough registers.
 const WIDE_TILE: usize = 8;
 
-/// Some consecutive tokens of a quantized input.
+/// A task's view of the quantized activations.
 #[derive(Clone, Copy)]
 pub(super) struct Tokens<'a> {
+    /// All the activations, as [`Input::quantize`] gives them.
     pub words: &'a [u32],
+    /// The task's first token.
     pub first: usize,
-    /// How many tokens the whole input has.
+    /// The number of tokens in `words`.
     pub total: usize,
 }
 
 impl Tokens<'_> {
+    /// The words of one block for the task's first `count` tokens.
     #[inline(always)]
-    fn block<S: Simd, Q: Quantized>(&self, block: usize, count: usize) -> &[u32] {
+    fn block<S: Simd, Q: BlockFormat>(&self, block: usize, count: usize) -> &[u32] {
         let words = Input::<S, Q>::WORDS;
         &self.words[(block * self.total + self.first) * words..][..count * words]
     }
 }
 
-/// Sixteen rows' blocks, and the table of their type.
+/// A panel's blocks, and the codebook of their type.
 pub(super) type Panel<'a> = (&'a [Unit], &'a Codebook);
 
 /// Multiplies `count` tokens by the panel.
-pub(super) fn multiply<S: Simd, Q: Quantized>(
-    s: S,
-    panel: Panel,
-    (x, count): (Tokens, usize),
-    out: &Outputs,
-) {
+pub(super) fn matmul<S: Simd, Q: BlockFormat>(s: S, panel: Panel, (x, count): (Tokens, usize), task: &Task) {
     if count > TILE {
-        enable!(s, many_tokens::<S, Q>(s, panel, x, count, out));
+        enable!(s, many_tokens::<S, Q>(s, panel, x, count, task));
     } else {
-        with_count!(count, N <= TILE => enable!(s, few_tokens::<S, Q, N>(s, panel, x, out)));
+        with_count!(count, N <= TILE => enable!(s, few_tokens::<S, Q, N>(s, panel, x, task)));
     }
 }
 
-/// One tile: the weights are used once, so they are unpacked in registers.
+/// The kernel for a single tile. Each weight is used once, so it is unpacked in registers.
 #[inline(always)]
-fn few_tokens<S: Simd, Q: Quantized, const N: usize>(s: S, (panel, table): Panel, x: Tokens, out: &Outputs) {
+fn few_tokens<S: Simd, Q: BlockFormat, const N: usize>(
+    s: S,
+    (panel, codebook): Panel,
+    x: Tokens,
+    task: &Task,
+) {
     let mut sums = [s.splat(0.0); N];
     for (block, packed) in panel.chunks_exact(Layout::<Q>::UNITS).enumerate() {
-        let weights =
-            Block { packed, table, operands: &Packed::<Q>(packed, table, PhantomData), prefetches: true };
+        let weights = PanelBlock {
+            packed,
+            codebook,
+            operands: &Packed::<Q>(packed, codebook, PhantomData),
+            prefetches: true,
+        };
         Tile::<S, Q, N>::add(s, &weights, x.block::<S, Q>(block, N), &mut sums);
     }
-    out.write(s, 0, 0, &sums);
+    task.write(s, 0, 0, &sums);
 }
 
-/// Several tiles: each block is unpacked once, into memory that stays in the first-level cache.
+/// The kernel for several tiles. Each block is unpacked once, into a buffer that stays in the L1 cache.
 #[inline(always)]
-fn many_tokens<S: Simd, Q: Quantized>(s: S, (panel, table): Panel, x: Tokens, count: usize, out: &Outputs) {
+fn many_tokens<S: Simd, Q: BlockFormat>(
+    s: S,
+    (panel, codebook): Panel,
+    x: Tokens,
+    count: usize,
+    task: &Task,
+) {
     let mut sums = [s.splat(0.0); TOKENS_PER_TASK];
     let mut operands = Unpacked::<S, Q>::new(s);
     for (block, packed) in panel.chunks_exact(Layout::<Q>::UNITS).enumerate() {
-        operands.fill(s, Packed(packed, table, PhantomData));
-        let mut weights = Block { packed, table, operands: &operands, prefetches: true };
+        operands.fill(s, Packed(packed, codebook, PhantomData));
+        let mut weights = PanelBlock { packed, codebook, operands: &operands, prefetches: true };
         let mut rest = (x.block::<S, Q>(block, count), &mut sums[..count]);
         if const { S::REGISTERS >= 3 * WIDE_TILE } {
             rest = Tile::<S, Q, WIDE_TILE>::add_all(s, &mut weights, rest);
@@ -81,23 +109,26 @@ fn many_tokens<S: Simd, Q: Quantized>(s: S, (panel, table): Panel, x: Tokens, co
             });
         }
     }
-    out.write(s, 0, 0, &sums[..count]);
+    task.write(s, 0, 0, &sums[..count]);
 }
 
-/// A block's weights as operands, each of which multiplies one word of the input.
+/// A block's weights, in the form that the dot-product instructions take.
 trait Operands<S: Simd> {
+    /// The levels that multiply word number `word` of a run's activations, with a lane for each row.
     fn operand(&self, s: S, run: usize, word: usize) -> S::Int;
+    /// Each row's integer scale for a group.
     fn group_scale(&self, s: S, group: usize) -> S::Int;
 }
 
+/// Operands that are unpacked from the panel on demand.
 struct Packed<'a, Q>(&'a [Unit], &'a Codebook, PhantomData<Q>);
 
-impl<S: Simd, Q: Quantized> Operands<S> for Packed<'_, Q> {
+impl<S: Simd, Q: BlockFormat> Operands<S> for Packed<'_, Q> {
     #[inline(always)]
     fn operand(&self, s: S, run: usize, word: usize) -> S::Int {
         let mut codes =
             Layout::<Q>::codes(s, self.0, run, if Input::<S, Q>::WIDENED { word / 2 } else { word });
-        if const { Q::SCHEME.has_table() } {
+        if const { Q::SCHEME.has_codebook() } {
             codes = s.look_up(bytemuck::cast(self.1.levels), codes);
         }
         if Input::<S, Q>::WIDENED {
@@ -112,13 +143,14 @@ impl<S: Simd, Q: Quantized> Operands<S> for Packed<'_, Q> {
     }
 }
 
+/// Operands that were unpacked ahead of time.
 struct Unpacked<S: Simd, Q> {
     operands: [S::Int; MAX_BLOCK / 2],
     group_scales: [S::Int; MAX_GROUPS],
     format: PhantomData<Q>,
 }
 
-impl<S: Simd, Q: Quantized> Unpacked<S, Q> {
+impl<S: Simd, Q: BlockFormat> Unpacked<S, Q> {
     const QUAD_WORDS: usize = Input::<S, Q>::RUN_WORDS / QUADS;
     const RUN_WORDS: usize = Layout::<Q>::RUN_QUADS * Self::QUAD_WORDS;
 
@@ -146,7 +178,7 @@ impl<S: Simd, Q: Quantized> Unpacked<S, Q> {
     }
 }
 
-impl<S: Simd, Q: Quantized> Operands<S> for Unpacked<S, Q> {
+impl<S: Simd, Q: BlockFormat> Operands<S> for Unpacked<S, Q> {
     #[inline(always)]
     fn operand(&self, _: S, run: usize, word: usize) -> S::Int {
         self.operands[run * Self::RUN_WORDS + word]
@@ -159,37 +191,41 @@ impl<S: Simd, Q: Quantized> Operands<S> for Unpacked<S, Q> {
 }
 
 /// One block of a panel, as a tile sees it.
-struct Block<'a, W> {
+struct PanelBlock<'a, W> {
     packed: &'a [Unit],
-    table: &'a Codebook,
+    codebook: &'a Codebook,
     operands: &'a W,
     /// Whether this is the first tile to use the block, which prefetches a later one.
     prefetches: bool,
 }
 
-/// Some tokens' words for one block, and their sums.
-type Work<'a, S> = (&'a [u32], &'a mut [<S as Simd>::Float]);
+/// The activations of some tokens for one block, and those tokens' sums.
+type TokenSums<'a, S> = (&'a [u32], &'a mut [<S as Simd>::Float]);
 
 /// One block of a panel times `N` tokens.
 struct Tile<S, Q, const N: usize>(PhantomData<(S, Q)>);
 
-impl<S: Simd, Q: Quantized, const N: usize> Tile<S, Q, N> {
-    /// How many quads are summed before they are scaled: a whole group or run, unless that could overflow 16-bit
-    /// sums. With a zero code the sum may wrap on the way, but it starts from the correction and so ends
-    /// in range.
-    const STRETCH: usize = {
+impl<S: Simd, Q: BlockFormat, const N: usize> Tile<S, Q, N> {
+    /// How many quads are summed before the group scale is applied: a whole group or run, unless that could
+    /// overflow 16-bit sums. With a zero point the sum may wrap on the way, but it starts from the correction
+    /// and so ends in range.
+    const QUADS_PER_SUM: usize = {
         let q = Q::SCHEME;
         let largest_level = if q.zero == 0 { (1 << q.bits()) - 1 } else { q.zero as usize };
         let mut quads = if q.group < RUN { q.group / 4 } else { QUADS };
-        while !S::DOTS_QUADS && largest_level * 127 * 2 * quads > i16::MAX as usize && quads > 1 {
+        while !S::HAS_INT8_DOT && largest_level * 127 * 2 * quads > i16::MAX as usize && quads > 1 {
             quads /= 2;
         }
         quads
     };
 
-    /// Does all the whole tiles, and returns what is left.
+    /// Adds the block to as many whole tiles as there are, and returns the tokens that are left over.
     #[inline(always)]
-    fn add_all<'a>(s: S, weights: &mut Block<impl Operands<S>>, (mut x, sums): Work<'a, S>) -> Work<'a, S> {
+    fn add_all<'a>(
+        s: S,
+        weights: &mut PanelBlock<impl Operands<S>>,
+        (mut x, sums): TokenSums<'a, S>,
+    ) -> TokenSums<'a, S> {
         let (tiles, rest) = sums.as_chunks_mut();
         for sums in tiles {
             Self::add(s, weights, x, sums);
@@ -199,8 +235,9 @@ impl<S: Simd, Q: Quantized, const N: usize> Tile<S, Q, N> {
         (x, rest)
     }
 
+    /// Adds one block's contribution to the sums of `N` tokens.
     #[inline(always)]
-    fn add(s: S, weights: &Block<impl Operands<S>>, x: &[u32], sums: &mut [S::Float; N]) {
+    fn add(s: S, weights: &PanelBlock<impl Operands<S>>, x: &[u32], sums: &mut [S::Float; N]) {
         let (packed, x) = (&weights.packed[..Layout::<Q>::UNITS], &x[..N * Input::<S, Q>::WORDS]);
         let dots = if const { Input::<S, Q>::WIDENED } {
             Self::widened_dots(s, weights, x)
@@ -210,8 +247,8 @@ impl<S: Simd, Q: Quantized, const N: usize> Tile<S, Q, N> {
             Self::dots(s, weights, x)
         };
         let mut scales = Layout::<Q>::scales(s, packed);
-        if const { Q::SCHEME.has_table() } {
-            scales = s.mul(scales, s.splat(weights.table.unit));
+        if const { Q::SCHEME.has_codebook() } {
+            scales = s.mul(scales, s.splat(weights.codebook.unit));
         }
         for token in 0..N {
             let scale = s.mul(scales, s.reinterpret(Self::word(s, x, token, Input::<S, Q>::SCALE_AT)));
@@ -224,7 +261,7 @@ impl<S: Simd, Q: Quantized, const N: usize> Tile<S, Q, N> {
 
     /// Prefetches a run's share of a later block. A whole block at once would stall on the miss queue.
     #[inline(always)]
-    fn prefetch<W>(s: S, weights: &Block<W>, run: usize) {
+    fn prefetch<W>(s: S, weights: &PanelBlock<W>, run: usize) {
         let lines = Layout::<Q>::UNITS.div_ceil(2 * Layout::<Q>::RUNS);
         if weights.prefetches {
             for line in run * lines..(run + 1) * lines {
@@ -233,14 +270,15 @@ impl<S: Simd, Q: Quantized, const N: usize> Tile<S, Q, N> {
         }
     }
 
+    /// Broadcasts word number `index` of a token's activations.
     #[inline(always)]
     fn word(s: S, x: &[u32], token: usize, index: usize) -> S::Int {
         s.splat_int(x[token * Input::<S, Q>::WORDS + index])
     }
 
-    /// For each output, the sum of `group_scale × (code − zero) × input`.
+    /// For each token and row, the block's `Σ group_scale × (level − zero) × x`.
     #[inline(always)]
-    fn dots(s: S, weights: &Block<impl Operands<S>>, x: &[u32]) -> [S::Int; N] {
+    fn dots(s: S, weights: &PanelBlock<impl Operands<S>>, x: &[u32]) -> [S::Int; N] {
         let q = Q::SCHEME;
         let mut dots = [s.splat_int(0); N];
         for run in 0..Layout::<Q>::RUNS {
@@ -251,23 +289,23 @@ impl<S: Simd, Q: Quantized, const N: usize> Tile<S, Q, N> {
                 let codes = weights.operands.operand(s, run, quad);
                 for token in 0..N {
                     let input = Self::word(s, x, token, run * QUADS + quad);
-                    partial[token] = match (quad.is_multiple_of(Self::STRETCH), Input::<S, Q>::ZERO) {
+                    partial[token] = match (quad.is_multiple_of(Self::QUADS_PER_SUM), Input::<S, Q>::ZERO) {
                         (true, 0) => s.dot_bytes(codes, input),
-                        // A group of several runs has its correction once.
+                        // A group that spans several runs takes its zero-point correction only in the first.
                         (true, _) if q.group > RUN && run > 0 => s.dot_bytes(codes, input),
                         (true, _) => s.add_dot_bytes(Self::word(s, x, token, Input::<S, Q>::SUMS_AT + group), codes, input),
                         _ => s.add_dot_bytes(partial[token], codes, input),
                     };
                 }
-                if (quad + 1).is_multiple_of(Self::STRETCH) {
+                if (quad + 1).is_multiple_of(Self::QUADS_PER_SUM) {
                     let scale = if q.groups() == 1 { s.splat_int(0x1_0001) } else { weights.operands.group_scale(s, group) };
                     for token in 0..N {
-                        let scaled = match (S::DOTS_QUADS, q.groups()) {
+                        let scaled = match (S::HAS_INT8_DOT, q.groups()) {
                             (true, 1) => partial[token],
                             (true, _) => s.mul_int(partial[token], scale),
                             (false, _) => s.dot_halves(partial[token], scale),
                         };
-                        let first = q.block == RUN && quad < Self::STRETCH;
+                        let first = q.block == RUN && quad < Self::QUADS_PER_SUM;
                         dots[token] = if first { scaled } else { s.add_int(dots[token], scaled) };
                     }
                 }
@@ -276,12 +314,13 @@ impl<S: Simd, Q: Quantized, const N: usize> Tile<S, Q, N> {
         dots
     }
 
-    /// The levels are so small that a whole block is summed before it is scaled, even in 16 bits.
+    /// [`dots`](Self::dots) for ternary weights, whose levels are so small that a whole block fits in one
+    /// sum, even a 16-bit one.
     #[inline(always)]
-    fn ternary_dots(s: S, weights: &Block<impl Operands<S>>, x: &[u32]) -> [S::Int; N] {
+    fn ternary_dots(s: S, weights: &PanelBlock<impl Operands<S>>, x: &[u32]) -> [S::Int; N] {
         let (runs, quads) = (Layout::<Q>::RUNS, Layout::<Q>::RUN_QUADS);
-        // A token or two would wait for each product before starting the next.
-        let chains = if S::DOTS_QUADS && N <= 2 { 2 } else { 1 };
+        // With one or two tokens, each dot product would wait for the one before, so two sums alternate.
+        let chains = if S::HAS_INT8_DOT && N <= 2 { 2 } else { 1 };
         let mut sums = [[s.splat_int(0); N]; 2];
         for token in 0..N {
             sums[0][token] = Self::word(s, x, token, Input::<S, Q>::SUMS_AT);
@@ -297,7 +336,7 @@ impl<S: Simd, Q: Quantized, const N: usize> Tile<S, Q, N> {
         });
         let [mut dots, others] = sums;
         for token in 0..N {
-            if !S::DOTS_QUADS {
+            if !S::HAS_INT8_DOT {
                 dots[token] = s.dot_halves(dots[token], s.splat_int(0x1_0001));
             } else if chains == 2 {
                 dots[token] = s.add_int(dots[token], others[token]);
@@ -313,8 +352,9 @@ impl<S: Simd, Q: Quantized, const N: usize> Tile<S, Q, N> {
         }
     }
 
+    /// [`dots`](Self::dots) for 8-bit levels on processors with no int8 dot product. See [`Input::WIDENED`].
     #[inline(always)]
-    fn widened_dots(s: S, weights: &Block<impl Operands<S>>, x: &[u32]) -> [S::Int; N] {
+    fn widened_dots(s: S, weights: &PanelBlock<impl Operands<S>>, x: &[u32]) -> [S::Int; N] {
         let (q, mut dots) = (Q::SCHEME, [s.splat_int(0); N]);
         for run in 0..Layout::<Q>::RUNS {
             Self::prefetch(s, weights, run);
@@ -347,6 +387,7 @@ impl<S: Simd, Q: Quantized, const N: usize> Tile<S, Q, N> {
         dots
     }
 
+    /// Adds the block's term for its minimums: `−min_scale × input_scale × Σ group_min × Σ x`.
     #[inline(always)]
     fn add_minimums(s: S, packed: &[Unit], x: &[u32], sums: &mut [S::Float; N]) {
         let mut dots = [s.splat_int(0); N];

@@ -1,29 +1,36 @@
-//! How one block from each of a panel's sixteen rows is laid out. No bit of the stored block is lost.
+//! The layout of a quantized panel: how one block from each of sixteen rows is interleaved.
 //!
-//! UQFF files hold panels as they are, so changing this needs a new version of that format.
+//! No bit of the stored block is lost, so a row can be unpacked to the bytes that it came from. UQFF files
+//! hold panels as they are, so changing this layout needs a new version of that format.
 //!
-//! | Units of 32 bytes | Contents |
+//! A packed block is a sequence of *units* of 32 bytes, which is 16 bits for each row:
+//!
+//! | Units | Contents |
 //! |---|---|
-//! | 1 | The rows' scales, as f16 |
-//! | 0 or 1 | Their minimum scales |
+//! | 1 | The rows' scales, as F16 |
+//! | 0 or 1 | The scales of their minimums |
 //! | 1 for each 2 groups | Group scales: for each row, a byte for each of the two groups |
 //! | the same, or 0 | Group minimums, unless they fit in the scales' high nibbles |
 //! | 2 × bits for each run | Codes |
 //!
-//! A *run* is 32 columns, and a *quad* is 4. Two units of codes are a vector, in which a lane belongs to
-//! one row and its four bytes hold bits of one or more quads.
+//! A *run* is 32 columns, and a *quad* is 4. Two units of codes make a vector, in which each lane belongs to
+//! one row and its four bytes hold bits of one or more quads. With 4-bit codes, for example, a run is four
+//! vectors: vector `v` has quad `v` in its low nibbles and quad `v + 4` in its high ones. So a shift and a
+//! mask give an operand of the int8 dot product, with no shuffle. Codes of 3, 5 or 6 bits have more vectors
+//! for their high bits.
 //!
-//! In base three a run is the five quads that one vector holds, with 128 taken off each byte. The block's last
-//! quads are left over, and each two of them have a unit of two-bit codes.
+//! The ternary formats that pack five base-3 digits into a byte differ. A run is the five quads that one
+//! vector holds, with 128 taken off each byte. The block's last quads are left over, and each two of them
+//! have a unit of 2-bit codes.
 
 use std::marker::PhantomData;
 
 use bytemuck::{cast_mut, cast_ref};
 use half::f16;
 
-use crate::float::PANEL;
+use crate::microkernel::PANEL;
 use crate::quant::{
-    Codes, FP4_LEVELS, GroupScales, QuantBlock, Quantized, digit_of, digits_to_byte, extract_bits,
+    BlockFormat, Codes, FP4_LEVELS, GroupScales, QuantBlock, digit_of, digits_to_byte, extract_bits,
     insert_bits,
 };
 use crate::simd::{Simd, Words};
@@ -31,20 +38,21 @@ use crate::simd::{Simd, Words};
 pub(super) const RUN: usize = 32;
 pub(super) const QUADS: usize = RUN / 4;
 
-/// Sixteen bits for each row.
+/// Sixteen bits for each row of a panel.
 pub(super) type Unit = [u32; PANEL / 2];
 
+/// The positions of a packed block's fields for format `Q`, and the functions that read and write them.
 pub(super) struct Layout<Q>(PhantomData<Q>);
 
-impl<Q: Quantized> Layout<Q> {
+impl<Q: BlockFormat> Layout<Q> {
     const DIGITS: bool = matches!(Q::SCHEME.codes, Codes::Digits(_));
     const FP4: bool = matches!(Q::SCHEME.codes, Codes::Fp4);
     pub const RUN_QUADS: usize = if Self::DIGITS { 5 } else { QUADS };
     pub const RUNS: usize = Q::SCHEME.block / 4 / Self::RUN_QUADS;
-    /// They are numbered as one more run.
+    /// The quads that are left over after the whole runs, in base 3. They are numbered as one more run.
     pub const LAST_QUADS: usize = Q::SCHEME.block / 4 % Self::RUN_QUADS;
     pub const GROUP_PAIRS: usize = Q::SCHEME.groups() / 2;
-    /// The vectors in a run.
+    /// The number of vectors in a run, which outside base 3 is the number of bits in a code.
     const BITS: usize = if Self::DIGITS { 1 } else { Q::SCHEME.bits() };
     const LOW_BITS: usize = Q::SCHEME.planes[0].bits;
     const HIGH_BITS: usize = Q::SCHEME.bits() - Self::LOW_BITS;
@@ -55,6 +63,7 @@ impl<Q: Quantized> Layout<Q> {
     const GROUP_MINS_AT: usize = Self::GROUP_SCALES_AT + Self::GROUP_PAIRS;
     const CODES_AT: usize = Self::GROUP_MINS_AT + Self::GROUP_PAIRS * Self::SEPARATE_MINS as usize;
     const LAST_AT: usize = Self::CODES_AT + Self::RUNS * Self::BITS * 2;
+    /// The length of a packed block.
     pub const UNITS: usize = Self::LAST_AT + Self::LAST_QUADS / 2;
 
     #[inline(always)]
@@ -98,6 +107,7 @@ impl<Q: Quantized> Layout<Q> {
         }
     }
 
+    /// Stores one row's codes in base 3.
     #[inline(always)]
     fn put_digits(codes: &[u8], row: usize, packed: &mut [Unit]) {
         for run in 0..Self::RUNS {
@@ -135,8 +145,9 @@ impl<Q: Quantized> Layout<Q> {
         block.scale = cast_ref::<_, [f16; PANEL]>(&packed[0])[row];
         block.exponent = block.scale.to_bits() as u8;
         if Self::DIGITS {
-            (0..Q::SCHEME.block)
-                .for_each(|column| block.codes[column] = Self::get_digit(packed, row, column));
+            for column in 0..Q::SCHEME.block {
+                block.codes[column] = Self::get_digit(packed, row, column);
+            }
             return block;
         }
         if Q::SCHEME.has_min() {
@@ -166,6 +177,7 @@ impl<Q: Quantized> Layout<Q> {
         block
     }
 
+    /// The block's scale for each row.
     #[inline(always)]
     pub fn scales<S: Simd>(s: S, packed: &[Unit]) -> S::Float {
         if Self::FP4 {
@@ -184,7 +196,7 @@ impl<Q: Quantized> Layout<Q> {
     #[inline(always)]
     pub fn group_scale<S: Simd>(s: S, packed: &[Unit], group: usize) -> S::Int {
         let pair = s.widen(cast_ref(&packed[Self::GROUP_SCALES_AT + group / 2]));
-        let (scale, nibbles) = match S::DOTS_QUADS || Q::SCHEME.is_signed() {
+        let (scale, nibbles) = match S::HAS_INT8_DOT || Q::SCHEME.is_signed() {
             true => (s.shift_right_signed(s.shift_left(pair, 16 - group % 2 * 16), 16), 0xf),
             false => (s.repeat_half(pair, group % 2), 0x000f_000f),
         };
@@ -202,7 +214,7 @@ impl<Q: Quantized> Layout<Q> {
         }
     }
 
-    /// A quad's levels, or its places in a table, a byte each.
+    /// One quad of each row, a byte for each weight: its level, or for a codebook type its index.
     #[inline(always)]
     pub fn codes<S: Simd>(s: S, packed: &[Unit], run: usize, quad: usize) -> S::Int {
         if Self::DIGITS {
@@ -221,7 +233,8 @@ impl<Q: Quantized> Layout<Q> {
         s.xor(low, move_field(s, word, Self::HIGH_BITS, quad / Self::HIGH_BITS, Self::LOW_BITS))
     }
 
-    /// The compiler shares each multiplication among a run's quads.
+    /// [`codes`](Self::codes) in base 3. A byte is a fraction, so tripling it brings the next digit to the
+    /// front. The compiler shares each tripling among a run's quads.
     #[inline(always)]
     fn digits<S: Simd>(s: S, packed: &[Unit], run: usize, quad: usize) -> S::Int {
         if run == Self::RUNS {

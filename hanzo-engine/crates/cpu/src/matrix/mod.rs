@@ -1,15 +1,33 @@
-//! Weight matrices, repacked for the kernels, and their product with activations.
+//! Weight matrices, repacked for the kernels, and their matmuls with activations.
 //!
-//! Rows are interleaved in panels of sixteen, so that each vector lane is one output and nothing is
-//! summed across lanes.
+//! A file stores a matrix row after row, so a kernel that reads it directly ends each dot product with a sum
+//! across lanes. Here, as in llama.cpp's repacked types, rows are interleaved at load time, into *panels* of
+//! sixteen:
+//!
+//! ```text
+//!   stored:  row 0: w[0][0] w[0][1] …    row 1: w[1][0] w[1][1] …    …
+//!   panel:   w[0..16][0]    w[0..16][1]    w[0..16][2]    …
+//! ```
+//!
+//! One load then gives sixteen outputs their weights for the same input, which is broadcast to them. Each
+//! lane is one output, and a panel is read once from start to end. The last panel is padded with rows of
+//! zeros.
+//!
+//! | Module | Job |
+//! |---|---|
+//! | `source` | Reads rows of a stored matrix, converting their type if needed |
+//! | `panels`, `layout` | Move rows into and out of panels; `layout` is the panel of a quantized type |
+//! | `matmul` | The entry points, which split a matmul into tasks |
+//! | `activations`, `integer` | Quantize activations to int8, and multiply quantized panels by them |
+//! | `floats`, `fp8` | Multiply float and FP8 panels by float activations |
 
 mod activations;
 mod floats;
 mod fp8;
 mod integer;
 mod layout;
+mod matmul;
 mod panels;
-mod product;
 mod source;
 
 use std::io;
@@ -20,49 +38,54 @@ use memmap2::Mmap;
 pub use source::{MatrixSource, RowScratch};
 
 use crate::buffer::Buffer;
-use crate::float::PANEL;
+use crate::microkernel::PANEL;
 use crate::quant::Codebook;
 use crate::rowwise::padded;
 use crate::simd::{Isa, Simd, dispatch};
 use crate::{Cpu, DType};
 
-/// A weight matrix with one row for each output, or a stack of them, of one shape.
+/// A weight matrix with one row for each output, ready for matmuls. It may be a *stack* of matrices of one
+/// shape, one for each expert.
 pub struct Matrix {
     dtype: DType,
-    table: Codebook,
+    codebook: Codebook,
     rows: usize,
     columns: usize,
     panel_bytes: usize,
     storage: Storage,
-    /// For each panel, or empty.
+    /// A vector of biases for each panel of each matrix, or nothing.
     bias: Vec<[f32; PANEL]>,
 }
 
 enum Storage {
+    /// The panels of all the stack's matrices, one after another, in our own memory.
     Packed(Buffer),
-    /// The panels of each matrix, where a file has them.
+    /// The panels of each matrix, in a file that stores them as panels.
     InPlace(Vec<MappedBytes>),
-    /// Each panel is packed whenever it is needed, which gives the same bits.
+    /// The rows of each matrix, in a file. A panel is packed each time it is needed, which gives the same
+    /// bits.
     Mapped(Isa, Vec<MappedBytes>),
 }
 
-/// A matrix that stays where it is stored, so that the system decides how much of it is in memory.
+/// A range of a memory-mapped file. The operating system decides how much of it is in memory.
 #[derive(Clone)]
 pub struct MappedBytes {
-    /// Part of a file.
+    /// The mapping.
     pub map: Arc<Mmap>,
-    /// Where it is in that.
+    /// The range within the mapping.
     pub bytes: Range<usize>,
 }
 
 impl Cpu {
-    /// Repacks a stack of stored matrices, converting them to `dtype` if that is not their type already.
+    /// Repacks one or more stored matrices of one shape into panels, converting them to `dtype` if needed.
     ///
-    /// If they are stored as such panels, they are used where they are.
+    /// If a file already holds them as panels of that type, they are used in place.
     pub fn pack(&self, stack: &[MatrixSource], dtype: DType) -> io::Result<Matrix> {
-        let (rows, columns) = (stack[0].rows(), stack[0].columns);
+        let rows = stack[0].rows();
+        let columns = stack[0].columns;
         assert!(stack.iter().all(|source| (source.rows(), source.columns) == (rows, columns)));
-        let (dtype, count) = (dtype.packed_dtype(columns), rows.div_ceil(PANEL));
+        let dtype = dtype.packed_dtype(columns);
+        let panels_per_matrix = rows.div_ceil(PANEL);
         if let Some(mapped) = stack.iter().map(|source| source.panels_of(dtype)).collect() {
             return Ok(Matrix::new(dtype, rows, columns, Storage::InPlace(mapped)));
         }
@@ -71,13 +94,19 @@ impl Cpu {
             packed.as_mut_slice::<u8>(),
             dtype.packed_bytes(PANEL, columns),
             |index, panel| {
-                panels::pack(self.isa, stack[index / count], index % count, dtype, panel);
+                panels::pack(
+                    self.isa,
+                    stack[index / panels_per_matrix],
+                    index % panels_per_matrix,
+                    dtype,
+                    panel,
+                );
             },
         );
         Ok(Matrix::new(dtype, rows, columns, Storage::Packed(packed)))
     }
 
-    /// A stack that takes no memory of its own, and is several times slower.
+    /// A stack whose rows stay in their files. It takes no memory of its own, and is several times slower.
     pub fn mapped_matrix(&self, stack: Vec<MappedBytes>, dtype: DType, columns: usize) -> Matrix {
         assert_eq!(dtype.packed_dtype(columns), dtype);
         Matrix::new(
@@ -88,25 +117,26 @@ impl Cpu {
         )
     }
 
-    /// Brings part of some single matrices into the cache. Their bytes count as if they followed each other.
+    /// Prefetches a range of bytes into the processor's cache, counting as if the matrices' panels were
+    /// concatenated. None of the matrices may be a stack.
     pub fn prefetch_weights(&self, matrices: &[Matrix], Range { mut start, mut end }: Range<usize>) {
         const LINE: usize = 64;
-        for all in matrices.iter().map(Matrix::bytes) {
-            let part = &all[start.min(all.len())..end.min(all.len())];
+        for panels in matrices.iter().map(Matrix::bytes) {
+            let part = &panels[start.min(panels.len())..end.min(panels.len())];
             dispatch!(self.isa, |s| for line in part.chunks(LINE) {
                 s.prefetch(line.as_ptr());
             });
-            [start, end] = [start, end].map(|at| at.saturating_sub(all.len()));
+            [start, end] = [start, end].map(|at| at.saturating_sub(panels.len()));
         }
     }
 
-    /// A matrix in `dtype`, row after row.
+    /// Converts a stored matrix to `dtype`, row after row, as a file would store it.
     pub fn convert(&self, source: MatrixSource, dtype: DType) -> Vec<u8> {
-        let len = dtype.bytes_for(source.columns);
-        let mut bytes = vec![0; source.rows() * len];
-        self.pool.for_chunks(&mut bytes, PANEL * len, |index, rows| {
+        let row_bytes = dtype.bytes_for(source.columns);
+        let mut bytes = vec![0; source.rows() * row_bytes];
+        self.pool.for_chunks(&mut bytes, PANEL * row_bytes, |index, rows| {
             let mut scratch = RowScratch::default();
-            for (row, bytes) in (index * PANEL..).zip(rows.chunks_exact_mut(len)) {
+            for (row, bytes) in (index * PANEL..).zip(rows.chunks_exact_mut(row_bytes)) {
                 bytes.copy_from_slice(source.row_as(self.isa, row, dtype, &mut scratch));
             }
         });
@@ -116,23 +146,25 @@ impl Cpu {
 
 impl Matrix {
     fn new(dtype: DType, rows: usize, columns: usize, storage: Storage) -> Self {
-        let (table, panel_bytes) = (dtype.codebook(), dtype.packed_bytes(PANEL, columns));
-        Self { dtype, table, rows, columns, panel_bytes, storage, bias: Vec::new() }
+        let codebook = dtype.codebook();
+        let panel_bytes = dtype.packed_bytes(PANEL, columns);
+        Self { dtype, codebook, rows, columns, panel_bytes, storage, bias: Vec::new() }
     }
 
-    /// The panels of a single matrix, as [`MatrixSource::in_panels`] takes them. It must have come from [`Cpu::pack`].
+    /// The panels of a single matrix, as [`MatrixSource::from_panels`] takes them. The matrix must have come
+    /// from [`Cpu::pack`].
     pub fn bytes(&self) -> &[u8] {
         match &self.storage {
             Storage::Packed(packed) => packed.as_slice(),
             Storage::InPlace(stack) => &stack[0].map[stack[0].bytes.clone()],
-            Storage::Mapped(..) => unreachable!("it has no panels"),
+            Storage::Mapped(..) => unreachable!("a matrix that is left mapped has no panels"),
         }
     }
 
-    /// Adds a value to each output of its products. A stack's values follow each other.
+    /// Sets the bias that matmuls add to each output. For a stack, the matrices' biases follow each other.
     pub fn with_bias(self, bias: &[f32]) -> Self {
         assert!(bias.len().is_multiple_of(self.rows));
-        let panels = bias.chunks(self.rows).flat_map(|layer| layer.chunks(PANEL));
+        let panels = bias.chunks(self.rows).flat_map(|of_matrix| of_matrix.chunks(PANEL));
         Self { bias: panels.map(|panel| padded(panel, 0.0)).collect(), ..self }
     }
 
@@ -146,7 +178,7 @@ impl Matrix {
         self.columns
     }
 
-    /// Expands one row to floats, as for an embedding.
+    /// Dequantizes one row, as for an embedding lookup.
     pub fn read_row(&self, row: usize, values: &mut [f32]) {
         assert!(row < self.rows && values.len() == self.columns);
         let mut scratch = Vec::new();
@@ -158,18 +190,22 @@ impl Matrix {
         );
     }
 
-    /// Some panels of one matrix of the stack.
+    /// A range of the panels of one matrix of the stack. If they have to be packed first, that is done in
+    /// `scratch`.
     #[inline]
-    fn panels<'a>(&'a self, layer: usize, panels: Range<usize>, scratch: &'a mut Vec<u32>) -> &'a [u8] {
-        let (dtype, columns, len) = (self.dtype, self.columns, panels.len() * self.panel_bytes);
+    fn panels<'a>(&'a self, expert: usize, panels: Range<usize>, scratch: &'a mut Vec<u32>) -> &'a [u8] {
+        let dtype = self.dtype;
+        let columns = self.columns;
+        let len = panels.len() * self.panel_bytes;
         match &self.storage {
             Storage::Packed(packed) => &packed.as_slice()
-                [(layer * self.rows.div_ceil(PANEL) + panels.start) * self.panel_bytes..][..len],
+                [(expert * self.rows.div_ceil(PANEL) + panels.start) * self.panel_bytes..][..len],
             Storage::InPlace(stack) => {
-                &stack[layer].map[stack[layer].bytes.start + panels.start * self.panel_bytes..][..len]
+                &stack[expert].map[stack[expert].bytes.start + panels.start * self.panel_bytes..][..len]
             }
             Storage::Mapped(isa, stack) => {
-                let source = MatrixSource::new(dtype, columns, &stack[layer].map[stack[layer].bytes.clone()]);
+                let source =
+                    MatrixSource::new(dtype, columns, &stack[expert].map[stack[expert].bytes.clone()]);
                 scratch.resize(len / size_of::<u32>(), 0);
                 let packed = bytemuck::cast_slice_mut::<_, u8>(scratch);
                 for (index, panel) in panels.zip(packed.chunks_exact_mut(self.panel_bytes)) {

@@ -1,14 +1,17 @@
-//! A stored matrix, or some of its rows, to be read in any type.
+//! A view of a stored matrix, from which rows are read in any type.
+//!
+//! Loading slices, shards and reorders a checkpoint's tensors by narrowing this view, so nothing is copied
+//! until the rows are packed.
 
 use std::ops::Range;
 use std::sync::Arc;
 
 use super::{MappedBytes, panels};
 use crate::DType;
-use crate::float::PANEL;
+use crate::microkernel::PANEL;
 use crate::simd::Isa;
 
-/// A matrix as a file stores it.
+/// A matrix as a file stores it, or some of its rows and columns.
 #[derive(Clone, Copy)]
 pub struct MatrixSource<'a> {
     /// How the rows are encoded.
@@ -16,13 +19,16 @@ pub struct MatrixSource<'a> {
     /// The length of a row.
     pub columns: usize,
     data: Data<'a>,
-    /// The stored rows that it takes from.
+    /// The view covers the stored rows `first..first + len`.
     first: usize,
     len: usize,
-    /// The length of a stored row, and where in it the columns start.
+    /// The length of a stored row.
     stored_columns: usize,
+    /// The stored column at which the view's rows start.
     first_column: usize,
+    /// Which of the covered rows make up the view, and in what order. `None` is all of them.
     order: Option<&'a [usize]>,
+    /// The importance of each column (llama.cpp's imatrix), which weighs its error in quantization.
     importance: Option<&'a [f32]>,
 }
 
@@ -32,7 +38,7 @@ enum Data<'a> {
     Panels(&'a MappedBytes),
 }
 
-/// Room in which to convert a row.
+/// Reusable buffers for converting a row.
 #[derive(Default)]
 pub struct RowScratch {
     floats: Vec<f32>,
@@ -40,38 +46,37 @@ pub struct RowScratch {
 }
 
 impl<'a> MatrixSource<'a> {
-    /// One that is stored row after row.
+    /// A matrix that is stored row after row.
     pub fn new(dtype: DType, columns: usize, bytes: &'a [u8]) -> Self {
         Self::whole(dtype, bytes.len() / dtype.bytes_for(columns), columns, Data::Rows(bytes))
     }
 
     fn whole(dtype: DType, len: usize, columns: usize, data: Data<'a>) -> Self {
-        let (stored_columns, first_column) = (columns, 0);
         Self {
             dtype,
             columns,
             data,
             first: 0,
             len,
-            stored_columns,
-            first_column,
+            stored_columns: columns,
+            first_column: 0,
             order: None,
             importance: None,
         }
     }
 
-    /// The same, of floats.
+    /// A matrix of F32 values, row after row.
     pub fn from_floats(columns: usize, values: &'a [f32]) -> Self {
         Self::new(DType::F32, columns, bytemuck::cast_slice(values))
     }
 
-    /// One that is stored as the kernels want it. Its type must not be transcoded.
+    /// A matrix that is stored as panels. Its type must not be transcoded.
     pub fn from_panels(dtype: DType, rows: usize, columns: usize, panels: &'a MappedBytes) -> Self {
         assert!(!dtype.is_transcoded() && panels.bytes.len() == dtype.packed_bytes(rows, columns));
         Self::whole(dtype, rows, columns, Data::Panels(panels))
     }
 
-    /// Some consecutive columns, which are whole blocks.
+    /// Narrows the view to a range of columns, which must start and end between quantization blocks.
     pub fn slice_columns(self, columns: Range<usize>) -> Self {
         let is_whole = |edge: usize| edge.is_multiple_of(self.dtype.block_len());
         assert!(is_whole(columns.start) && is_whole(columns.end) && columns.end <= self.columns);
@@ -79,13 +84,14 @@ impl<'a> MatrixSource<'a> {
         Self { first_column: self.first_column + columns.start, columns: columns.len(), importance, ..self }
     }
 
-    /// Some consecutive rows. With an `order`, it takes only the ones among them that this numbers.
+    /// Narrows the view to a range of rows. With an `order`, row `i` of the result is row `order[i]` of that
+    /// range.
     pub fn slice_rows(self, rows: Range<usize>, order: Option<&'a [usize]>) -> Self {
         assert!(self.order.is_none() && rows.end <= self.len);
         Self { first: self.first + rows.start, len: rows.len(), order, ..self }
     }
 
-    /// Says how much the error in each column counts, if it is quantized.
+    /// Sets the importance of each column, which is used if the matrix is quantized to another type.
     pub fn with_importance(self, importance: Option<&'a [f32]>) -> Self {
         Self { importance, ..self }
     }
@@ -95,19 +101,18 @@ impl<'a> MatrixSource<'a> {
         self.order.map_or(self.len, <[usize]>::len)
     }
 
+    /// The bytes of one row of the view, in its own type.
     fn stored_row<'s>(&'s self, row: usize, scratch: &'s mut Vec<u8>) -> &'s [u8] {
-        let (row, len) = (
-            self.first + self.order.map_or(row, |order| order[row]),
-            self.dtype.bytes_for(self.stored_columns),
-        );
+        let row = self.first + self.order.map_or(row, |order| order[row]);
+        let row_bytes = self.dtype.bytes_for(self.stored_columns);
         let whole = match self.data {
-            Data::Rows(bytes) => &bytes[row * len..][..len],
+            Data::Rows(bytes) => &bytes[row * row_bytes..][..row_bytes],
             Data::Panels(MappedBytes { map, bytes }) => {
-                let panel = self.dtype.packed_bytes(PANEL, self.stored_columns);
-                scratch.resize(len, 0);
+                let panel_bytes = self.dtype.packed_bytes(PANEL, self.stored_columns);
+                scratch.resize(row_bytes, 0);
                 panels::unpack_row(
                     self.dtype,
-                    &map[bytes.start + row / PANEL * panel..][..panel],
+                    &map[bytes.start + row / PANEL * panel_bytes..][..panel_bytes],
                     row % PANEL,
                     scratch,
                 );
@@ -117,22 +122,21 @@ impl<'a> MatrixSource<'a> {
         &whole[self.dtype.bytes_for(self.first_column)..][..self.dtype.bytes_for(self.columns)]
     }
 
-    /// Expands one row to floats.
+    /// Dequantizes one row.
     pub fn read_row(&self, row: usize, values: &mut [f32]) {
         self.dtype.decode(self.stored_row(row, &mut Vec::new()), values);
     }
 
-    /// All its values, row after row.
+    /// Dequantizes the whole view, row after row.
     pub fn to_floats(&self) -> Vec<f32> {
         let mut values = vec![0.0; self.rows() * self.columns];
-        values
-            .chunks_exact_mut(self.columns)
-            .enumerate()
-            .for_each(|(row, values)| self.read_row(row, values));
+        for (row, values) in values.chunks_exact_mut(self.columns).enumerate() {
+            self.read_row(row, values);
+        }
         values
     }
 
-    /// The bytes of one row in `dtype`.
+    /// The bytes of one row in `dtype`, requantized if that is not the stored type.
     pub fn row_as<'s>(&'s self, isa: Isa, row: usize, dtype: DType, scratch: &'s mut RowScratch) -> &'s [u8] {
         if dtype == self.dtype {
             return self.stored_row(row, &mut scratch.bytes);
@@ -144,7 +148,7 @@ impl<'a> MatrixSource<'a> {
         &scratch.bytes
     }
 
-    /// Its panels, if they can be used as they are.
+    /// The view's stored panels, if it is made of whole panels of `dtype` that can be used in place.
     pub(super) fn panels_of(&self, dtype: DType) -> Option<MappedBytes> {
         let Data::Panels(MappedBytes { map, bytes }) = self.data else { return None };
         let start = bytes.start + dtype.packed_bytes(self.first, self.columns);

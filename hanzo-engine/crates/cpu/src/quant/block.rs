@@ -1,18 +1,19 @@
-//! One block with its fields unpacked, and its form in a file.
+//! One quantization block with its fields unpacked, and how it is read from and written to a file's bytes.
 
 use half::f16;
 
-use super::{Codebook, Codes, GroupScales, MAX_BLOCK, MAX_GROUPS, Quantized};
+use super::{BlockFormat, Codebook, Codes, GroupScales, MAX_BLOCK, MAX_GROUPS};
 use crate::DType;
 
-/// A weight is `scale × group_scale × (level − zero) − min_scale × group_min`.
+/// A block of any format, with a byte for each code.
 ///
-/// Formats with short blocks use the start of each array.
+/// A weight is `scale × group_scale × (level − zero) − min_scale × group_min`. Formats with short blocks use
+/// the start of each array.
 #[derive(Clone)]
 #[expect(missing_docs, reason = "the formula explains them")]
 pub struct QuantBlock {
     pub scale: f16,
-    /// MXFP4's scale is two to the power of this less 128, which an F16 may not reach.
+    /// MXFP4's scale, which is `2^(exponent − 128)` and may be beyond the range of an F16.
     pub(crate) exponent: u8,
     pub min_scale: f16,
     pub group_scales: [i8; MAX_GROUPS],
@@ -38,17 +39,18 @@ impl QuantBlock {
         }
     }
 
-    /// Reads a block of any of the types that `Q` holds.
+    /// Reads a stored block of `dtype`, transcoding it to `Q` if it is not stored that way.
     #[inline(always)]
-    pub(crate) fn read_as<Q: Quantized>(&mut self, dtype: DType, bytes: &[u8]) {
-        match dtype.transcoder().filter(|_| Q::SCHEME.has_table()) {
+    pub(crate) fn read_as<Q: BlockFormat>(&mut self, dtype: DType, bytes: &[u8]) {
+        match dtype.transcoder().filter(|_| Q::SCHEME.has_codebook()) {
             Some((_, transcode)) => transcode(bytes, self),
             None => self.read::<Q>(bytes),
         }
     }
 
+    /// Reads a block that is stored as `Q`'s scheme says.
     #[inline(always)]
-    pub(crate) fn read<Q: Quantized>(&mut self, bytes: &[u8]) {
+    pub(crate) fn read<Q: BlockFormat>(&mut self, bytes: &[u8]) {
         let q = Q::SCHEME;
         let bytes = &bytes[..q.bytes];
         match q.codes {
@@ -94,7 +96,7 @@ impl QuantBlock {
     }
 
     #[inline(always)]
-    pub(crate) fn write<Q: Quantized>(&self, bytes: &mut [u8]) {
+    pub(crate) fn write<Q: BlockFormat>(&self, bytes: &mut [u8]) {
         let q = Q::SCHEME;
         match q.codes {
             Codes::Fp4 => bytes[q.scale_at] = self.exponent,
@@ -137,8 +139,8 @@ impl QuantBlock {
         }
     }
 
-    /// Its scale, exactly.
-    pub(crate) fn step<Q: Quantized>(&self) -> f32 {
+    /// The block's scale, with no rounding.
+    pub(crate) fn step<Q: BlockFormat>(&self) -> f32 {
         match (Q::SCHEME.codes, u32::from(self.exponent)) {
             (Codes::Fp4, subnormal @ 0..2) => f32::from_bits(1 << (21 + subnormal)),
             (Codes::Fp4, exponent) => f32::from_bits((exponent - 1) << 23),
@@ -146,16 +148,19 @@ impl QuantBlock {
         }
     }
 
-    /// Puts each code's level in its place, and makes the scale an F16.
-    pub(crate) fn simplify<Q: Quantized>(&mut self) {
+    /// Replaces the codes of the sign and FP4 formats with their levels, and their scale with an F16, so that
+    /// a reader needs no special case for them.
+    pub(crate) fn simplify<Q: BlockFormat>(&mut self) {
         if matches!(Q::SCHEME.codes, Codes::Signs | Codes::Fp4) {
             self.scale = f16::from_f32(self.step::<Q>());
-            self.codes[..Q::SCHEME.block].iter_mut().for_each(|code| *code = Q::SCHEME.level(*code));
+            for code in &mut self.codes[..Q::SCHEME.block] {
+                *code = Q::SCHEME.level(*code);
+            }
         }
     }
 
-    /// Writes the weights that the block stands for.
-    pub(crate) fn expand<Q: Quantized>(&self, table: Codebook, values: &mut [f32]) {
+    /// Dequantizes the block.
+    pub(crate) fn expand<Q: BlockFormat>(&self, codebook: Codebook, values: &mut [f32]) {
         let q = Q::SCHEME;
         let groups = values.chunks_exact_mut(q.group).zip(self.codes.chunks_exact(q.group));
         for (group, (values, codes)) in groups.enumerate() {
@@ -163,8 +168,8 @@ impl QuantBlock {
             let min = self.min_scale.to_f32() * f32::from(self.group_mins[group]);
             for (value, &code) in values.iter_mut().zip(codes) {
                 let scaled = step
-                    * if q.has_table() {
-                        table.value(code)
+                    * if q.has_codebook() {
+                        codebook.value(code)
                     } else if q.has_float_codes() {
                         super::fp8::level(code)
                     } else {
@@ -176,18 +181,19 @@ impl QuantBlock {
     }
 }
 
-/// A byte is a fraction of 256 in base three. This is its digit at `place` after the point.
+/// Reads `byte / 256` as a fraction in base 3, and returns its digit number `place` after the point.
 #[inline(always)]
 pub(crate) fn digit_of(byte: u8, place: usize) -> u8 {
     ((u16::from(byte.wrapping_mul([1, 3, 9, 27, 81][place])) * 3) >> 8) as u8
 }
 
+/// The byte from which [`digit_of`] reads these five digits.
 #[inline(always)]
 pub(crate) fn digits_to_byte(digits: [u8; 5]) -> u8 {
     (digits.iter().fold(0, |number, &digit| 3 * number + u32::from(digit.min(2))) << 8).div_ceil(243) as u8
 }
 
-/// Neighbouring codes are in neighbouring bytes, at the same place.
+/// Reads codes that are stored in base 3. Neighbouring codes are in neighbouring bytes, at the same place.
 #[inline(always)]
 fn extract_digits(mut bytes: &[u8], parts: &[(usize, usize)], mut codes: &mut [u8]) {
     for &(len, places) in parts {
@@ -237,7 +243,8 @@ pub(crate) fn extract_bits(plane: &[u8], bits: usize, span: usize, codes: &mut [
 /// Writes the bits of `codes` from `shift` up as a [`Plane`](super::Plane).
 #[inline(always)]
 pub(crate) fn insert_bits(codes: &[u8], shift: usize, plane: &mut [u8], bits: usize, span: usize) {
-    // Four bytes at a time where it can, since the compiler does not vectorize short spans of single ones.
+    // Works on four bytes at a time where the span allows, since the compiler does not vectorize short spans
+    // of single bytes.
     let width = if span.is_multiple_of(4) { 4 } else { 1 };
     let (fields, mask) = (8 / bits, u32::from_le_bytes([u8::MAX >> (8 - bits); 4]));
     for chunk in 0..codes.len() / (span * fields) {

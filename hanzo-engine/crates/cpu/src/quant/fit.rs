@@ -1,21 +1,23 @@
-//! Quantization: choosing the scales and codes that best stand for a block of floats.
+//! The quantizer for formats with evenly spaced levels, such as Q4_0 and the K-quants.
 //!
-//! Each group tries a range of step sizes, rounds its weights to each, and refits the step by weighted
-//! least squares. The groups' steps are then rounded to the block's scale in the same way.
+//! Each group tries a range of step sizes, rounds its weights to each, and refits the step by weighted least
+//! squares. The groups' steps and offsets are then quantized in turn, to integer multiples of the block's two
+//! scales, and the weights are rounded once more to what was stored.
 
 use half::f16;
 
-use super::{GroupScales, MAX_GROUPS, QuantBlock, Quantized};
+use super::{BlockFormat, GroupScales, MAX_GROUPS, QuantBlock};
 use crate::simd::{LANES, Simd};
 
-/// A weight is `step × level + offset`, where a level is a code less the format's zero.
+/// The map from levels to weights in one group: `step × level + offset`. Levels here have the format's zero
+/// point already subtracted.
 #[derive(Clone, Copy, Default)]
 struct Line {
     step: f32,
     offset: f32,
 }
 
-/// Weighted sums over a group's values `x` and their levels `l`.
+/// Importance-weighted sums over a group, of `l`, `l²` and `l × x`, where `x` is a value and `l` its level.
 #[derive(Clone, Copy)]
 struct Moments {
     l: f32,
@@ -23,17 +25,20 @@ struct Moments {
     lx: f32,
 }
 
+/// One group's values, with the sums that do not depend on the line.
 struct Group<'a> {
     values: &'a [[f32; LANES]],
     /// How much each value's error counts. Large weights matter more to a model.
     importance: [[f32; LANES]; 4],
     total_importance: f32,
     weighted_sum: f32,
+    /// The lowest level and the highest.
     levels: (f32, f32),
 }
 
+/// Chooses the scales and codes of `block` for these values.
 #[inline(always)]
-pub(super) fn fit<S: Simd, Q: Quantized>(
+pub(super) fn fit<S: Simd, Q: BlockFormat>(
     s: S,
     values: &[f32],
     importance: Option<&[f32]>,
@@ -63,6 +68,7 @@ pub(super) fn fit<S: Simd, Q: Quantized>(
     let (scale, min_scale) = (block.scale.to_f32(), block.min_scale.to_f32());
     for index in 0..q.groups() {
         let group = Group::new::<S, Q>(s, values, importance, index);
+        // The best error so far, with its line, group scale and group minimum.
         let mut best = (f32::INFINITY, Line::default(), scale_range.1, min_range.1);
         for group_scale in neighbours(lines[index].step * reciprocal(scale), scale_range) {
             for group_min in neighbours(-lines[index].offset * reciprocal(min_scale), min_range) {
@@ -84,7 +90,7 @@ pub(super) fn fit<S: Simd, Q: Quantized>(
 
 impl<'a> Group<'a> {
     #[inline(always)]
-    fn new<S: Simd, Q: Quantized>(s: S, block: &'a [f32], measured: Option<&[f32]>, index: usize) -> Self {
+    fn new<S: Simd, Q: BlockFormat>(s: S, block: &'a [f32], imatrix: Option<&[f32]>, index: usize) -> Self {
         let q = Q::SCHEME;
         let lowest = -f32::from(q.zero);
         let levels =
@@ -99,8 +105,8 @@ impl<'a> Group<'a> {
         for part in 0..q.group / LANES {
             let x = s.load(&values[part]);
             let mut weight = s.add(typical, s.max(x, s.sub(s.splat(0.0), x)));
-            if let Some(measured) = measured {
-                weight = s.mul(weight, s.load(&measured[index * q.group..].as_chunks().0[part]));
+            if let Some(imatrix) = imatrix {
+                weight = s.mul(weight, s.load(&imatrix[index * q.group..].as_chunks().0[part]));
             }
             importance[part] = s.store(weight);
             (total, weighted) = (s.add(total, weight), s.mul_add(weight, x, weighted));
@@ -108,8 +114,9 @@ impl<'a> Group<'a> {
         Self { values, importance, total_importance: s.sum(total), weighted_sum: s.sum(weighted), levels }
     }
 
+    /// Searches for the line with the least error, before its step and offset are quantized.
     #[inline(always)]
-    fn best_line<S: Simd, Q: Quantized>(&self, s: S) -> Line {
+    fn best_line<S: Simd, Q: BlockFormat>(&self, s: S) -> Line {
         let q = Q::SCHEME;
         let (mut low, mut high) = (s.splat(0.0), s.splat(0.0));
         for x in self.values {
@@ -117,18 +124,18 @@ impl<'a> Group<'a> {
         }
         let (low, high) = (-s.largest(s.sub(s.splat(0.0), low)), s.largest(high));
         // With no offset, the value furthest from zero takes the lowest level, as that side has one more.
-        let (reach, levels, offset) = match q.has_min() {
+        let (range, levels, offset) = match q.has_min() {
             true => (high - low, self.levels.1, low),
             false => (extreme([low, high].into_iter()), self.levels.0, 0.0),
         };
-        let plain = Line { step: reach / levels, offset };
+        let plain = Line { step: range / levels, offset };
         // At eight bits a search gains nothing that can be measured.
         if q.is_signed() {
             return plain;
         }
         let mut best = (self.error(plain, self.moments(s, plain)), plain);
         for tenths in -10..=10 {
-            let moments = self.moments(s, Line { step: reach / (levels + tenths as f32 / 10.0), offset });
+            let moments = self.moments(s, Line { step: range / (levels + tenths as f32 / 10.0), offset });
             let line = self.least_squares(moments, q.has_min());
             let error = self.error(line, moments);
             if error < best.0 {
@@ -138,12 +145,14 @@ impl<'a> Group<'a> {
         best.1
     }
 
+    /// The nearest level to each value.
     #[inline(always)]
     fn round<S: Simd>(&self, s: S, x: S::Float, line: Line) -> S::Int {
         let level = s.mul(s.sub(x, s.splat(line.offset)), s.splat(reciprocal(line.step)));
         s.round(s.min(s.max(level, s.splat(self.levels.0)), s.splat(self.levels.1)))
     }
 
+    /// Rounds the group to `line`, and sums the result.
     #[inline(always)]
     fn moments<S: Simd>(&self, s: S, line: Line) -> Moments {
         let [mut l, mut ll, mut lx] = [s.splat(0.0); 3];
@@ -156,7 +165,8 @@ impl<'a> Group<'a> {
         Moments { l: s.sum(l), ll: s.sum(ll), lx: s.sum(lx) }
     }
 
-    /// The best line through fixed levels. A group's minimum cannot be stored if it is above zero.
+    /// The best line through fixed levels. An offset above zero cannot be stored, so such a line is refitted
+    /// through the origin.
     #[inline(always)]
     fn least_squares(&self, m: Moments, with_offset: bool) -> Line {
         let determinant = self.total_importance * m.ll - m.l * m.l;

@@ -1,30 +1,39 @@
-//! Reads the blocks of ggml's IQ family and of NVFP4 as codes in a table.
+//! Rewrites the blocks of ggml's IQ formats and of NVFP4 as codebook formats, as they are read.
 //!
-//! An IQ block names points of a lattice. Writing out each weight's code takes more room, and lets the usual kernels run it.
+//! An IQ block stores indices of points in a lattice, which ggml calls a grid, and each point gives four or
+//! eight weights. Writing out each weight's own code takes more memory, but lets the integer matmul run these
+//! formats with no kernel of their own.
 
 use half::f16;
 
 use super::{QuantBlock, extract_bits, widen_e4m3};
 use crate::DType;
 
-/// ggml's lattices, one after another. A point is 16 bits: eight sizes of two bits, or four of four.
+/// ggml's lattices, one after another. A point is 16 bits: eight magnitudes of two bits, or four of four
+/// bits.
 static LATTICES: &[u8; 2 * 4608] = include_bytes!("lattices.bin");
 
-/// Where a lattice starts, how many weights a point has, and which bit of a code is its sign.
 #[derive(Clone, Copy)]
-struct Lattice(usize, usize, usize);
+struct Lattice {
+    /// The index of its first point in [`LATTICES`].
+    start: usize,
+    /// The number of weights in a point.
+    point_len: usize,
+    /// The bit of a transcoded code that holds its sign.
+    sign_bit: usize,
+}
 
-const IQ2_XXS: Lattice = Lattice(0, 8, 2);
-const IQ2_XS: Lattice = Lattice(256, 8, 2);
-const IQ2_S: Lattice = Lattice(768, 8, 2);
-const IQ3_XXS: Lattice = Lattice(1792, 4, 3);
-const IQ3_S: Lattice = Lattice(2048, 4, 3);
-const IQ1: Lattice = Lattice(2560, 8, 2);
+const IQ2_XXS: Lattice = Lattice { start: 0, point_len: 8, sign_bit: 2 };
+const IQ2_XS: Lattice = Lattice { start: 256, point_len: 8, sign_bit: 2 };
+const IQ2_S: Lattice = Lattice { start: 768, point_len: 8, sign_bit: 2 };
+const IQ3_XXS: Lattice = Lattice { start: 1792, point_len: 4, sign_bit: 3 };
+const IQ3_S: Lattice = Lattice { start: 2048, point_len: 4, sign_bit: 3 };
+const IQ1: Lattice = Lattice { start: 2560, point_len: 8, sign_bit: 2 };
 
 type Transcoder = fn(&[u8], &mut QuantBlock);
 
 impl DType {
-    /// The size of a stored block, and what reads it.
+    /// For a transcoded type, the size of a stored block and the function that reads one.
     pub(crate) fn transcoder(self) -> Option<(usize, Transcoder)> {
         Some(match self {
             Self::IQ1_S => (50, iq1_s),
@@ -49,27 +58,29 @@ fn field(bytes: &[u8], bits: usize, index: usize) -> usize {
         & ((1 << bits) - 1)
 }
 
-/// Seven signs, and an eighth that makes the negative ones even.
+/// Adds an eighth sign bit to seven, such that the number of negative weights is even.
 fn with_parity(signs: usize) -> usize {
     signs | (signs.count_ones() as usize % 2) << 7
 }
 
-/// `scale` gives each group's stored scale, and `point` each point's index and signs.
+/// Fills a block from lattice points. `scale_bits` is the block's F16 scale, `group_scale` gives each group's
+/// stored scale, and `point` gives each point's index and sign bits.
 #[inline(always)]
 fn fill(
     block: &mut QuantBlock,
-    bits: usize,
-    Lattice(start, len, sign_bit): Lattice,
-    scale: impl Fn(usize) -> usize,
+    scale_bits: usize,
+    Lattice { start, point_len, sign_bit }: Lattice,
+    group_scale: impl Fn(usize) -> usize,
     point: impl Fn(usize) -> (usize, usize),
 ) {
-    block.scale = f16::from_bits(bits as u16);
-    block.group_scales = std::array::from_fn(|group| 2 * scale(group) as i8 + 1);
-    for (at, codes) in block.codes.chunks_exact_mut(len).enumerate() {
+    block.scale = f16::from_bits(scale_bits as u16);
+    block.group_scales = std::array::from_fn(|group| 2 * group_scale(group) as i8 + 1);
+    for (at, codes) in block.codes.chunks_exact_mut(point_len).enumerate() {
         let (index, signs) = point(at);
-        let (sizes, width) = (field(LATTICES, 16, start + index), 16 / len);
-        for (own, code) in codes.iter_mut().enumerate() {
-            *code = (sizes >> (own * width) & ((1 << width) - 1) | (signs >> own & 1) << sign_bit) as u8;
+        let (magnitudes, width) = (field(LATTICES, 16, start + index), 16 / point_len);
+        for (weight, code) in codes.iter_mut().enumerate() {
+            *code = (magnitudes >> (weight * width) & ((1 << width) - 1) | (signs >> weight & 1) << sign_bit)
+                as u8;
         }
     }
 }
@@ -105,7 +116,7 @@ fn iq3_s(bytes: &[u8], block: &mut QuantBlock) {
     fill(block, field(bytes, 16, 0), IQ3_S, |group| field(&bytes[106..], 4, group / 2), point);
 }
 
-/// In the one-bit formats a sign is that of the eighth that is added to all of a point's weights.
+/// In IQ1_S and IQ1_M, the sign bit is that of the delta of 1/8 that is added to all of a point's weights.
 fn iq1_s(bytes: &[u8], block: &mut QuantBlock) {
     let run = |run: usize| &bytes[34 + 2 * run..];
     let point = |at: usize| {
@@ -115,7 +126,8 @@ fn iq1_s(bytes: &[u8], block: &mut QuantBlock) {
 }
 
 fn iq1_m(bytes: &[u8], block: &mut QuantBlock) {
-    let (high, scales) = (|at| field(&bytes[32..], 4, at), &bytes[48..]);
+    let high = |at| field(&bytes[32..], 4, at);
+    let scales = &bytes[48..];
     let scale = (0..4).map(|word| field(scales, 4, 4 * word + 3) << (4 * word)).sum();
     let point = |at: usize| (usize::from(bytes[at]) | (high(at) % 8) << 8, 255 * (high(at) / 8));
     fill(block, scale, IQ1, |group| field(&scales[group / 4 * 2..], 3, group % 4), point);
@@ -139,7 +151,8 @@ fn nvfp4_scale(byte: u8) -> f32 {
     }
 }
 
-/// The four scales become multiples of one power of two, which rounds any that is under an eighth of the largest.
+/// The four FP8 scales become integer multiples of one power of two, which rounds any scale that is under an
+/// eighth of the largest.
 fn nvfp4(bytes: &[u8], block: &mut QuantBlock) {
     let scales = [0, 1, 2, 3].map(|group| nvfp4_scale(bytes[group]));
     let last_place = |scale: f32| f32::from_bits(scale.max(1.0 / 64.0).to_bits() & 0x7f80_0000) / 8.0;
@@ -150,13 +163,14 @@ fn nvfp4(bytes: &[u8], block: &mut QuantBlock) {
     extract_bits(&bytes[4..], 4, 8, &mut block.codes[..64], 0);
 }
 
-/// With no rounding.
+/// Dequantizes NVFP4 exactly, without the rounding of its scales that transcoding does.
 pub(crate) fn decode_nvfp4(bytes: &[u8], values: &mut [f32]) {
-    let (mut codes, table) = ([0; 64], DType::NVFP4.codebook());
+    let mut codes = [0; 64];
+    let codebook = DType::NVFP4.codebook();
     for (bytes, values) in bytes.chunks_exact(36).zip(values.chunks_exact_mut(64)) {
         extract_bits(&bytes[4..], 4, 8, &mut codes, 0);
         for (at, value) in values.iter_mut().enumerate() {
-            *value = nvfp4_scale(bytes[at / 16]) * table.value(codes[at]);
+            *value = nvfp4_scale(bytes[at / 16]) * codebook.value(codes[at]);
         }
     }
 }

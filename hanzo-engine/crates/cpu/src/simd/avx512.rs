@@ -35,19 +35,23 @@ impl Avx512 {
 #[inline]
 #[target_feature(enable = "avx512f")]
 fn in_order(mut sum: __m512i) -> __m512i {
-    // SAFETY: the template is only a comment.
+    // SAFETY: the template is only a comment, so it runs no instruction, touches no memory and leaves the
+    // register as it was.
     unsafe { asm!("/* {0} */", inout(zmm_reg) sum, options(nomem, nostack, preserves_flags)) };
     sum
 }
 
-/// Written by hand, so that the kernels need not be compiled a second time for this one instruction.
+/// `vdpbf16ps`, as assembly. The intrinsic would need its own target feature, and so a second compilation of
+/// every kernel for this one instruction.
 ///
 /// # Safety
-/// The processor must have AVX-512 BF16.
+///
+/// The processor must have AVX-512 F and AVX-512 BF16.
 #[inline]
 #[target_feature(enable = "avx512f")]
 unsafe fn add_dot_bf16(mut sum: __m512, a: __m512, b: __m512) -> __m512 {
-    // SAFETY: the caller knows of the instruction, and it touches only these registers.
+    // SAFETY: the caller guarantees that the processor has the instruction. It reads these three registers,
+    // writes `sum`, and touches no memory, stack or flags.
     unsafe {
         asm!("vdpbf16ps {}, {}, {}", inout(zmm_reg) sum, in(zmm_reg) a, in(zmm_reg) b, options(nomem, nostack, preserves_flags));
     }
@@ -58,7 +62,7 @@ impl Simd for Avx512 {
     type Float = __m512;
     type Int = __m512i;
     const REGISTERS: usize = 32;
-    const DOTS_QUADS: bool = true;
+    const HAS_INT8_DOT: bool = true;
 
     #[inline(always)]
     fn enable<R>(self, body: impl FnOnce() -> R) -> R {
@@ -67,18 +71,23 @@ impl Simd for Avx512 {
         fn call<R>(body: impl FnOnce() -> R) -> R {
             body()
         }
-        // SAFETY: `self` comes only from `detect`, which saw these features.
+        // SAFETY: `call` needs only the target features that it enables. An `Avx512` is made only by
+        // `detect`, which found all of them on this processor, or by `with_bf16` from such a value.
         unsafe { call(body) }
     }
 
     #[inline(always)]
-    fn dots_bf16(self) -> bool {
+    fn has_bf16_dot(self) -> bool {
         self.bf16
     }
 
+    /// # Safety
+    ///
+    /// `self.has_bf16_dot()` must be true.
     #[inline(always)]
     unsafe fn add_dot_bf16(self, sum: __m512, a: __m512, b: __m512) -> __m512 {
-        // SAFETY: the caller has checked `bf16`, which only `with_bf16` sets.
+        // SAFETY: `self` proves AVX-512 F. The caller guarantees that `self.bf16` is true, and only
+        // `with_bf16` sets that, after finding AVX-512 BF16 on this processor.
         unsafe { add_dot_bf16(sum, a, b) }
     }
 

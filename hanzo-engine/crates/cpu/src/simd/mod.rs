@@ -1,7 +1,15 @@
 //! Sixteen-lane vectors. Kernels are written once against [`Simd`] and compiled for each instruction set.
 //!
-//! Everything between [`dispatch!`] and a vector operation must be `#[inline(always)]`, or it is
-//! compiled without the instruction set. That is why kernels use index loops and no closures.
+//! A vector is one AVX-512 register, two AVX2 registers, four NEON registers or a plain array, so every
+//! instruction set reads the same weight layout. A value of a type that implements `Simd` is a token which
+//! proves that the processor has the instructions. That is what makes the operations safe to call. Kernels
+//! name it `s`.
+//!
+//! [`select!`] turns a run-time [`Isa`] into such a token, [`enable!`] evaluates code in a function that has
+//! the token's target features, and [`dispatch!`] does both.
+//!
+//! Everything between `enable!` and a vector operation must be `#[inline(always)]`, or it is compiled without
+//! the target features. That is why kernels use index loops rather than closures.
 
 #[cfg(target_arch = "x86_64")]
 pub(crate) mod avx2;
@@ -16,7 +24,7 @@ use half::f16;
 
 pub(crate) const LANES: usize = 16;
 
-/// The last signed byte of the first third of them, and of the second.
+/// The largest value in the first third of the range of an `i8`, and in the second third.
 const THIRDS: [i8; 2] = [-43, 42];
 
 /// The contents of an integer vector.
@@ -24,10 +32,10 @@ pub(crate) type Words = [u32; LANES];
 
 /// An instruction set that this processor is known to have.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub struct Isa(pub(crate) Level);
+pub struct Isa(pub(crate) IsaKind);
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub(crate) enum Level {
+pub(crate) enum IsaKind {
     Portable,
     #[cfg(target_arch = "x86_64")]
     Avx2(avx2::Avx2),
@@ -40,70 +48,73 @@ pub(crate) enum Level {
 }
 
 impl Isa {
-    /// The sets that this processor can run. The last is the default.
+    /// The instruction sets that this processor can run, from slowest to fastest.
     pub fn available() -> Vec<Self> {
         let levels = [
-            Some(Level::Portable),
+            Some(IsaKind::Portable),
             #[cfg(target_arch = "x86_64")]
-            avx2::Avx2::detect().map(Level::Avx2),
+            avx2::Avx2::detect().map(IsaKind::Avx2),
             #[cfg(target_arch = "x86_64")]
-            avx2::Avx2::detect().map(Level::AvxVnni),
+            avx2::Avx2::detect().map(IsaKind::AvxVnni),
             #[cfg(target_arch = "x86_64")]
-            avx512::Avx512::detect().map(Level::Avx512),
+            avx512::Avx512::detect().map(IsaKind::Avx512),
             #[cfg(target_arch = "aarch64")]
-            neon::Neon::detect().map(Level::Neon),
+            neon::Neon::detect().map(IsaKind::Neon),
         ];
         levels.into_iter().flatten().map(Self).collect()
     }
 
-    /// The fastest set that this processor can run.
+    /// The fastest instruction set that this processor can run.
     pub fn best() -> Self {
-        Self::available().pop().unwrap_or(Self(Level::Portable))
+        Self::available().pop().unwrap_or(Self(IsaKind::Portable))
     }
 
-    /// The same set with the processor's BF16 products, if it has them. Those round their inputs to BF16.
+    /// This instruction set plus the BF16 dot product, or `None` if the processor lacks it.
+    ///
+    /// It is not part of [`best`](Self::best), because BF16 matmuls then round their activations to BF16.
     pub fn with_bf16_dot(self) -> Option<Self> {
         #[cfg(target_arch = "x86_64")]
-        if let Level::Avx512(s) = self.0 {
-            return s.with_bf16().map(|s| Self(Level::Avx512(s)));
+        if let IsaKind::Avx512(s) = self.0 {
+            return s.with_bf16().map(|s| Self(IsaKind::Avx512(s)));
         }
         None
     }
 
-    /// A short lowercase name.
+    /// A short lowercase name, such as `avx2`.
     pub fn name(self) -> &'static str {
         match self.0 {
-            Level::Portable => "portable",
+            IsaKind::Portable => "portable",
             #[cfg(target_arch = "x86_64")]
-            Level::Avx2(_) => "avx2",
+            IsaKind::Avx2(_) => "avx2",
             #[cfg(target_arch = "x86_64")]
-            Level::AvxVnni(_) => "avxvnni",
+            IsaKind::AvxVnni(_) => "avxvnni",
             #[cfg(target_arch = "x86_64")]
-            Level::Avx512(s) if s.dots_bf16() => "avx512bf16",
+            IsaKind::Avx512(s) if s.has_bf16_dot() => "avx512bf16",
             #[cfg(target_arch = "x86_64")]
-            Level::Avx512(_) => "avx512",
+            IsaKind::Avx512(_) => "avx512",
             #[cfg(target_arch = "aarch64")]
-            Level::Neon(_) => "neon",
+            IsaKind::Neon(_) => "neon",
         }
     }
 }
 
-/// Evaluates the body with `$s` bound to the instruction set's [`Simd`] value, which it must enable.
+/// Evaluates the body with `$s` bound to the instruction set's [`Simd`] token. The body must reach vector
+/// operations through [`enable!`].
 macro_rules! select {
     ($isa:expr, |$s:ident| $body:expr) => {
         match $isa.0 {
-            $crate::simd::Level::Portable => {
+            $crate::simd::IsaKind::Portable => {
                 let $s = $crate::simd::portable::Portable;
                 $body
             }
             #[cfg(target_arch = "x86_64")]
-            $crate::simd::Level::Avx2($s) => $body,
+            $crate::simd::IsaKind::Avx2($s) => $body,
             #[cfg(target_arch = "x86_64")]
-            $crate::simd::Level::AvxVnni($s) => $body,
+            $crate::simd::IsaKind::AvxVnni($s) => $body,
             #[cfg(target_arch = "x86_64")]
-            $crate::simd::Level::Avx512($s) => $body,
+            $crate::simd::IsaKind::Avx512($s) => $body,
             #[cfg(target_arch = "aarch64")]
-            $crate::simd::Level::Neon($s) => $body,
+            $crate::simd::IsaKind::Neon($s) => $body,
         }
     };
 }
@@ -129,13 +140,16 @@ macro_rules! dispatch {
 }
 pub(crate) use dispatch;
 
-/// Defines methods whose only unsafety is that they need the instruction set.
+/// Defines `Simd` methods whose bodies are unsafe only because they need the instruction set.
 #[cfg(any(target_arch = "x86_64", target_arch = "aarch64"))]
 macro_rules! operations {
     ($(fn $name:ident($($arg:ident: $type:ty),*) -> $result:ty $body:block)*) => {$(
         #[inline(always)]
         fn $name(self, $($arg: $type),*) -> $result {
-            // SAFETY: `self` comes only from `detect`, which saw the instructions. None dereferences a pointer.
+            // SAFETY: the body is sound on any processor that has the implementing type's instructions: it
+            // works on values in registers, and its only use of a pointer is a prefetch, which cannot fault.
+            // `self` proves that this processor has them, since only the type's `detect` makes a first value
+            // of it.
             unsafe { $body }
         }
     )*};
@@ -159,15 +173,17 @@ pub(crate) use unroll;
 
 /// Vector operations. A value of an implementing type proves that the processor has them.
 ///
-/// An `Int` is sixteen 32-bit lanes, each of which can also be read as two halves or four bytes.
+/// A `Float` is sixteen `f32`. An `Int` is sixteen 32-bit lanes, each of which can also be read as two 16-bit
+/// *halves* or four bytes.
 pub(crate) trait Simd: Copy + Sync {
     type Float: Pod;
     type Int: Pod;
     /// How many vectors fit in the registers.
     const REGISTERS: usize;
-    /// Whether [`dot_bytes`](Self::dot_bytes) sums a lane's four products into 32 bits. Otherwise each
-    /// half sums its two, which must fit in 16.
-    const DOTS_QUADS: bool;
+    /// Whether the processor has an int8 dot product (VNNI, or Arm's `sdot`), with which
+    /// [`dot_bytes`](Self::dot_bytes) sums a lane's four products into 32 bits. Without it each half sums its
+    /// own two products, as `pmaddubsw` does, and that sum must fit in 16 bits.
+    const HAS_INT8_DOT: bool;
     /// Whether `dot_bytes` reads its first operand as signed too. Codes below 128 are the same either way.
     const SIGNED_CODES: bool = false;
 
@@ -185,12 +201,13 @@ pub(crate) trait Simd: Copy + Sync {
     fn div(self, a: Self::Float, b: Self::Float) -> Self::Float;
     /// `a * b + c`.
     fn mul_add(self, a: Self::Float, b: Self::Float, c: Self::Float) -> Self::Float;
-    /// Gives `b` if either is NaN.
+    /// The larger of each pair of lanes, or `b`'s if either is NaN.
     fn max(self, a: Self::Float, b: Self::Float) -> Self::Float;
-    /// Gives `b` if either is NaN.
+    /// The smaller of each pair of lanes, or `b`'s if either is NaN.
     fn min(self, a: Self::Float, b: Self::Float) -> Self::Float;
-    /// To the nearest integer, ties to even. Unspecified beyond 2^22.
+    /// Rounds to the nearest integer, ties to even. The result is unspecified beyond 2^22.
     fn round(self, v: Self::Float) -> Self::Int;
+    /// Converts signed integers to floats.
     fn convert(self, v: Self::Int) -> Self::Float;
 
     fn splat_int(self, word: u32) -> Self::Int;
@@ -201,7 +218,7 @@ pub(crate) trait Simd: Copy + Sync {
     fn shift_right_signed(self, v: Self::Int, bits: usize) -> Self::Int;
     fn add_int(self, a: Self::Int, b: Self::Int) -> Self::Int;
     fn mul_int(self, a: Self::Int, b: Self::Int) -> Self::Int;
-    /// Multiplies bytes, and sums neighbouring products as [`DOTS_QUADS`](Self::DOTS_QUADS) says.
+    /// Multiplies bytes, and sums neighbouring products as [`HAS_INT8_DOT`](Self::HAS_INT8_DOT) describes.
     fn dot_bytes(self, unsigned: Self::Int, signed: Self::Int) -> Self::Int;
     /// Adds `dot_bytes` to sums of the same width, wrapping.
     fn add_dot_bytes(self, sum: Self::Int, unsigned: Self::Int, signed: Self::Int) -> Self::Int;
@@ -218,27 +235,29 @@ pub(crate) trait Simd: Copy + Sync {
     fn triple_bytes(self, v: Self::Int) -> Self::Int;
     /// Which third of its range each signed byte is in: 0, 1 or 2.
     fn thirds(self, v: Self::Int) -> Self::Int;
-    /// Signed bytes as halves.
+    /// Sign-extends bytes to halves.
     fn widen(self, bytes: &[i8; 2 * LANES]) -> Self::Int;
-    /// Lanes, each in the range of an `i8`, as bytes.
+    /// Truncates the lanes of two vectors to bytes. Each must be in the range of an `i8`.
     fn narrow(self, first: Self::Int, second: Self::Int) -> [i8; 2 * LANES];
 
-    /// The same reference. Where registers are few, what it refers to is read again rather than kept in one.
+    /// Returns the same reference. Where registers are few, it hides that from the optimizer, so that the
+    /// value is loaded again rather than kept in a register.
     #[inline(always)]
-    fn again<T>(self, value: &T) -> &T {
+    fn reload<T>(self, value: &T) -> &T {
         value
     }
 
-    /// Whether the processor multiplies pairs of BF16.
+    /// Whether [`add_dot_bf16`](Self::add_dot_bf16) may be called.
     #[inline(always)]
-    fn dots_bf16(self) -> bool {
+    fn has_bf16_dot(self) -> bool {
         false
     }
 
-    /// Adds to each lane the dot product of the two pairs of BF16 that `a` and `b` hold there.
+    /// Adds to each lane of `sum` the dot product of the pairs of BF16 that `a` and `b` hold in that lane.
     ///
     /// # Safety
-    /// [`dots_bf16`](Self::dots_bf16) must be true.
+    ///
+    /// [`has_bf16_dot`](Self::has_bf16_dot) must return true for `self`.
     unsafe fn add_dot_bf16(self, _sum: Self::Float, _a: Self::Float, _b: Self::Float) -> Self::Float {
         unreachable!()
     }
@@ -268,11 +287,13 @@ pub(crate) trait Simd: Copy + Sync {
         cast(bits)
     }
 
+    /// The sum of the lanes, added in the same order on every instruction set.
     #[inline(always)]
     fn sum(self, v: Self::Float) -> f32 {
         fold_in_half(self.store(v), |a, b| a + b)
     }
 
+    /// The largest lane.
     #[inline(always)]
     fn largest(self, v: Self::Float) -> f32 {
         fold_in_half(self.store(v), |a, b| if a > b { a } else { b })
@@ -281,7 +302,8 @@ pub(crate) trait Simd: Copy + Sync {
     /// `e^x`, within a few units in the last place. Exactly zero below -88, and capped at `e^88`.
     #[inline(always)]
     fn exp(self, x: Self::Float) -> Self::Float {
-        // ln 2 in two parts, the first short enough that its products are exact.
+        // `e^x = 2^power × e^rest`, with a Taylor series for `e^rest`. ln 2 is split in two parts, the first
+        // short enough that multiplying it by the power is exact.
         const LN_2: [f32; 2] = [355.0 / 512.0, (std::f64::consts::LN_2 - 355.0 / 512.0) as f32];
         let x = self.min(self.splat(88.0), self.max(self.splat(-88.0), x));
         let power = self.round(self.mul(x, self.splat(std::f32::consts::LOG2_E)));
@@ -295,6 +317,7 @@ pub(crate) trait Simd: Copy + Sync {
     }
 }
 
+/// Reduces the lanes as a tree, combining the upper half with the lower until one lane is left.
 #[inline(always)]
 fn fold_in_half(mut lanes: [f32; LANES], combine: impl Fn(f32, f32) -> f32) -> f32 {
     for width in [8, 4, 2, 1] {

@@ -1,4 +1,4 @@
-//! Plain arrays, left to the compiler's vectorizer.
+//! The fallback for any processor: a vector is a plain array, left to the compiler's vectorizer.
 
 use std::array::from_fn;
 
@@ -14,7 +14,7 @@ type Floats = [f32; LANES];
 type Halves = [i16; 2 * LANES];
 type Bytes = [i8; 4 * LANES];
 
-/// Where the target has no such instruction, a fused multiply-add is a slow library call.
+/// Whether the target has a fused multiply-add. Without one, `f32::mul_add` is a slow library call.
 const HAS_FMA: bool = cfg!(any(target_arch = "aarch64", target_feature = "fma"));
 
 macro_rules! operations {
@@ -28,7 +28,7 @@ impl Simd for Portable {
     type Float = Floats;
     type Int = Words;
     const REGISTERS: usize = 8;
-    const DOTS_QUADS: bool = false;
+    const HAS_INT8_DOT: bool = false;
 
     #[inline(never)]
     fn enable<R>(self, body: impl FnOnce() -> R) -> R {
@@ -100,7 +100,7 @@ impl Simd for Portable {
     }
 }
 
-/// A conversion without branches, so that it vectorizes.
+/// Converts F16 to F32 without branches, so that it vectorizes.
 #[inline]
 fn widen_f16(value: f16) -> f32 {
     const REBIAS: f32 = f32::from_bits((127 + 112) << 23);

@@ -1,4 +1,5 @@
-//! What cannot be reached from outside. A test here that multiplied would compile all the kernels a second time.
+//! Tests of private parts. The kernels are tested from `tests/`, since a matmul here would compile them all a
+//! second time.
 
 use std::sync::atomic::{AtomicUsize, Ordering};
 
@@ -19,7 +20,7 @@ fn half_floats_widen_exactly() {
 
 #[test]
 fn the_pool_runs_each_task_once_and_outlives_a_panic() {
-    let pool = crate::pool::Pool::new(5).unwrap();
+    let pool = crate::thread_pool::ThreadPool::new(5).unwrap();
     let failing = std::panic::AssertUnwindSafe(|| pool.run(64, &|task| assert_ne!(task, 40)));
     assert!(std::panic::catch_unwind(failing).is_err());
     for tasks in (0..3000).map(|round| round % 23) {

@@ -1,4 +1,4 @@
-//! Attention to keys and values, and to latents.
+//! Paged attention and latent attention.
 
 use hanzo_engine_cpu::{AttentionParams, CacheType, Cpu, EntryStorage, PagedKvCache, PagedLatentCache};
 use hanzo_engine_types::{AttentionSpan, KV_BLOCK_SIZE, LatentReads};
@@ -8,23 +8,25 @@ use super::{bits, cpus, noise};
 const CONTEXT: usize = 531;
 const SINKS: [f32; 4] = [2.0, -1.0, 200.0, 5.0];
 
-struct Heads {
-    kv: usize,
+/// The shape and options of one attention layer.
+struct Case {
+    kv_heads: usize,
     group: usize,
-    dim: usize,
+    head_dim: usize,
     window: Option<usize>,
-    ahead: usize,
+    lookahead: usize,
     soft_cap: Option<f32>,
     has_sinks: bool,
 }
 
-impl Heads {
-    /// The cache holds these keys and values exactly, so that the reference need not round them.
+impl Case {
+    /// Queries, keys and values. A cache of `kind` holds the keys and values exactly, so the reference need
+    /// not round them.
     fn inputs(&self, kind: CacheType) -> [Vec<f32>; 3] {
-        let width = self.kv * self.dim;
+        let width = self.kv_heads * self.head_dim;
         let exact = |seed| {
             let mut values = noise(seed, CONTEXT * width);
-            for head in values.chunks_mut(self.dim) {
+            for head in values.chunks_mut(self.head_dim) {
                 let step = head.iter().fold(0.0, |largest, v| v.abs().max(largest)) / 127.0;
                 for v in head {
                     *v = match kind {
@@ -38,19 +40,22 @@ impl Heads {
         [noise(11, CONTEXT * width * self.group), exact(12), exact(13)]
     }
 
+    /// Runs the whole context in chunks of `chunk` tokens.
     fn run(&self, cpu: &Cpu, kind: CacheType, chunk: usize) -> Vec<f32> {
-        let ([queries, keys, values], width) = (self.inputs(kind), self.kv * self.dim);
-        let pages: Vec<u32> = (0..CONTEXT.div_ceil(KV_BLOCK_SIZE) as u32).rev().collect();
-        let mut cache = PagedKvCache::new(kind, self.kv, self.dim);
-        cache.grow(pages.len()).unwrap();
-        let stale = vec![f32::NAN; pages.len() * KV_BLOCK_SIZE * width];
+        let [queries, keys, values] = self.inputs(kind);
+        let width = self.kv_heads * self.head_dim;
+        let block_table: Vec<u32> = (0..CONTEXT.div_ceil(KV_BLOCK_SIZE) as u32).rev().collect();
+        let mut cache = PagedKvCache::new(kind, self.kv_heads, self.head_dim);
+        cache.grow(block_table.len()).unwrap();
+        // Fills the blocks with NaN first, as a previous owner might have, which must not reach any output.
+        let stale = vec![f32::NAN; block_table.len() * KV_BLOCK_SIZE * width];
         cpu.write_kv_cache(
             &mut cache,
             &[AttentionSpan {
                 start: 0,
-                len: pages.len() * KV_BLOCK_SIZE,
+                len: block_table.len() * KV_BLOCK_SIZE,
                 lookahead: 0,
-                block_table: &pages,
+                block_table: &block_table,
             }],
             &stale,
             &stale,
@@ -60,8 +65,8 @@ impl Heads {
             let spans = [AttentionSpan {
                 start,
                 len: chunk.min(CONTEXT - start),
-                lookahead: self.ahead,
-                block_table: &pages,
+                lookahead: self.lookahead,
+                block_table: &block_table,
             }];
             cpu.write_kv_cache(&mut cache, &spans, &keys[start * width..], &values[start * width..]);
             let queries = &queries[start * width * self.group..][..spans[0].len * width * self.group];
@@ -79,40 +84,50 @@ impl Heads {
     fn naive(&self, kind: CacheType) -> Vec<f64> {
         let [queries, keys, values] = self.inputs(kind);
         let mut output = Vec::new();
-        for (row, query) in queries.chunks(self.dim).enumerate() {
-            let (token, head) = (row / (self.kv * self.group), row / self.group % self.kv);
+        for (row, query) in queries.chunks(self.head_dim).enumerate() {
+            let token = row / (self.kv_heads * self.group);
+            let head = row / self.group % self.kv_heads;
             let seen = (token + 1).saturating_sub(self.window.unwrap_or(CONTEXT))
-                ..CONTEXT.min(token + 1 + self.ahead);
-            let at = |position: usize, i: usize| (position * self.kv + head) * self.dim + i;
-            let score =
-                |position| (0..self.dim).map(|i| f64::from(query[i] * keys[at(position, i)])).sum::<f64>();
+                ..CONTEXT.min(token + 1 + self.lookahead);
+            let at = |position: usize, i: usize| (position * self.kv_heads + head) * self.head_dim + i;
+            let score = |position| {
+                (0..self.head_dim).map(|i| f64::from(query[i] * keys[at(position, i)])).sum::<f64>()
+            };
             let capped =
                 |score: f64| self.soft_cap.map(f64::from).map_or(score, |cap| cap * (score / cap).tanh());
             let weights: Vec<_> =
                 seen.map(|position| (position, capped(0.4 * score(position)).exp())).collect();
-            let sunk =
-                if self.has_sinks { f64::from(SINKS[row % (self.kv * self.group)]).exp() } else { 0.0 };
-            let total = sunk + weights.iter().map(|(_, weight)| weight).sum::<f64>();
+            let sink_weight =
+                if self.has_sinks { f64::from(SINKS[row % (self.kv_heads * self.group)]).exp() } else { 0.0 };
+            let total = sink_weight + weights.iter().map(|(_, weight)| weight).sum::<f64>();
             let mix =
                 |i| weights.iter().map(|&(p, weight)| weight * f64::from(values[at(p, i)])).sum::<f64>();
-            output.extend((0..self.dim).map(|i| mix(i) / total));
+            output.extend((0..self.head_dim).map(|i| mix(i) / total));
         }
         output
     }
 }
 
 #[test]
-fn attention_matches_the_naive_form_with_the_same_bits_for_any_chunking() {
-    let plain = Heads { kv: 2, group: 1, dim: 32, window: None, ahead: 0, soft_cap: None, has_sinks: false };
+fn paged_attention_matches_the_naive_form_with_the_same_bits_for_any_chunking() {
+    let plain = Case {
+        kv_heads: 2,
+        group: 1,
+        head_dim: 32,
+        window: None,
+        lookahead: 0,
+        soft_cap: None,
+        has_sinks: false,
+    };
     for heads in [
-        Heads { group: 2, soft_cap: Some(1.5), ..plain },
-        Heads { group: 2, has_sinks: true, ..plain },
-        Heads { ..plain },
-        Heads { kv: 1, group: 7, dim: 20, window: None, ahead: 0, ..plain },
-        Heads { kv: 3, group: 2, dim: 24, window: Some(37), ahead: 0, ..plain },
-        Heads { kv: 1, group: 1, dim: 6, window: Some(2), ahead: 0, ..plain },
-        Heads { kv: 2, group: 1, dim: 40, window: None, ahead: CONTEXT, ..plain },
-        Heads { kv: 1, group: 3, dim: 16, window: Some(20), ahead: 19, ..plain },
+        Case { group: 2, soft_cap: Some(1.5), ..plain },
+        Case { group: 2, has_sinks: true, ..plain },
+        Case { ..plain },
+        Case { kv_heads: 1, group: 7, head_dim: 20, window: None, lookahead: 0, ..plain },
+        Case { kv_heads: 3, group: 2, head_dim: 24, window: Some(37), lookahead: 0, ..plain },
+        Case { kv_heads: 1, group: 1, head_dim: 6, window: Some(2), lookahead: 0, ..plain },
+        Case { kv_heads: 2, group: 1, head_dim: 40, window: None, lookahead: CONTEXT, ..plain },
+        Case { kv_heads: 1, group: 3, head_dim: 16, window: Some(20), lookahead: 19, ..plain },
     ] {
         for kind in [CacheType::Q8, CacheType::F8E4M3, CacheType::F16, CacheType::F32] {
             let expected = heads.naive(kind);
@@ -124,7 +139,7 @@ fn attention_matches_the_naive_form_with_the_same_bits_for_any_chunking() {
                         .zip(&expected)
                         .all(|(&actual, expected)| (f64::from(actual) - expected).abs() < 2e-5)
                 );
-                for chunk in [1, 13, 256].into_iter().filter(|_| heads.ahead == 0) {
+                for chunk in [1, 13, 256].into_iter().filter(|_| heads.lookahead == 0) {
                     assert!(bits(&heads.run(&cpu, kind, chunk)) == bits(&whole), "chunks of {chunk}");
                 }
             }
@@ -133,36 +148,50 @@ fn attention_matches_the_naive_form_with_the_same_bits_for_any_chunking() {
 }
 
 #[test]
-fn latent_attention_and_ranks_match_the_naive_forms_with_the_same_bits_in_any_batch() {
+fn latent_attention_and_indexer_scores_match_the_naive_forms_with_the_same_bits_in_any_batch() {
     const WIDTH: usize = 90;
-    let (heads, value_len, tokens) = (5, 70, 11);
-    let shape =
-        Heads { kv: 1, group: heads, dim: WIDTH, window: None, ahead: 0, soft_cap: None, has_sinks: false };
+    let heads = 5;
+    let value_len = 70;
+    let tokens = 11;
+    let shape = Case {
+        kv_heads: 1,
+        group: heads,
+        head_dim: WIDTH,
+        window: None,
+        lookahead: 0,
+        soft_cap: None,
+        has_sinks: false,
+    };
     let rows = Vec::from_iter((0..CONTEXT as u32).rev());
     let reads = LatentReads {
         rows: rows.clone(),
         tokens: (0..tokens).map(|token| 3 * token..1 + 53 * token).collect(),
     };
     for kind in [CacheType::Q8, CacheType::F8E4M3, CacheType::F16, CacheType::F32] {
-        let ([queries, latents, _], weights) = (shape.inputs(kind), noise(23, tokens * heads));
-        let product = |query: usize, row: usize| {
+        let [queries, latents, _] = shape.inputs(kind);
+        let weights = noise(23, tokens * heads);
+        let dot = |query: usize, row: usize| {
             (0..WIDTH).map(|i| f64::from(queries[query * WIDTH + i] * latents[row * WIDTH + i])).sum::<f64>()
         };
-        let (mut means, mut ranks) = (Vec::new(), Vec::new());
+        let mut means = Vec::new();
+        let mut scores = Vec::new();
         for (token, seen) in reads.tokens.iter().enumerate() {
-            let own = token * heads..(token + 1) * heads;
-            for query in own.clone() {
-                let shares = Vec::from_iter(seen.clone().map(|row| (0.2 * product(query, row)).exp()));
+            let token_heads = token * heads..(token + 1) * heads;
+            for query in token_heads.clone() {
+                let softmax_weights = Vec::from_iter(seen.clone().map(|row| (0.2 * dot(query, row)).exp()));
                 let sum = |i| {
                     seen.clone()
-                        .zip(&shares)
+                        .zip(&softmax_weights)
                         .map(|(row, share)| share * f64::from(latents[row * WIDTH + i]))
                         .sum::<f64>()
                 };
-                means.extend((0..value_len).map(|i| sum(i) / shares.iter().sum::<f64>()));
+                means.extend((0..value_len).map(|i| sum(i) / softmax_weights.iter().sum::<f64>()));
             }
-            ranks.extend(seen.clone().map(|row| {
-                own.clone().map(|query| product(query, row).max(0.0) * f64::from(weights[query])).sum::<f64>()
+            scores.extend(seen.clone().map(|row| {
+                token_heads
+                    .clone()
+                    .map(|query| dot(query, row).max(0.0) * f64::from(weights[query]))
+                    .sum::<f64>()
             }));
         }
         for cpu in cpus(2) {
@@ -178,7 +207,7 @@ fn latent_attention_and_ranks_match_the_naive_forms_with_the_same_bits_in_any_ba
                     cpu.indexer_scores(&cache, &reads, queries, &weights[first * heads..][..count * heads]),
                 ]
             };
-            for (part, (whole, expected)) in run(0, tokens).iter().zip([&means, &ranks]).enumerate() {
+            for (part, (whole, expected)) in run(0, tokens).iter().zip([&means, &scores]).enumerate() {
                 assert_eq!(whole.len(), expected.len());
                 assert!(
                     whole

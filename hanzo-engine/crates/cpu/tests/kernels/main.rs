@@ -1,11 +1,14 @@
-//! Each kernel against a naive form in f64, on every instruction set, and against itself for equal bits.
+//! Tests each kernel on every instruction set: against a naive form in F64, and for batch invariance to the
+//! bit.
 
 mod attention;
-mod products;
+mod matmul;
 mod recurrent;
+mod rowwise;
 
-use hanzo_engine_cpu::{Activation, Cpu, Isa};
+use hanzo_engine_cpu::{Cpu, Isa};
 
+/// Every instruction set that this processor can run, with the BF16 dot product if it has one.
 fn every_isa() -> Vec<Isa> {
     Isa::available().into_iter().chain(Isa::best().with_bf16_dot()).collect()
 }
@@ -26,125 +29,6 @@ fn cpus(threads: usize) -> impl Iterator<Item = Cpu> {
 
 fn bits(values: &[f32]) -> Vec<u32> {
     values.iter().map(|value| value.to_bits()).collect()
-}
-
-#[test]
-fn row_kernels_match_the_naive_forms() {
-    let close =
-        |actual: f32, expected: f64| (f64::from(actual) - expected).abs() <= 2e-6 * (1.0 + expected.abs());
-    for (isa, cpu) in every_isa().into_iter().zip(cpus(2)) {
-        let (x, weight) = (noise(7, 900 * 22), noise(8, 22));
-        for (actual, row) in cpu.rms_norm(&x, &weight, 0.1).chunks(22).zip(x.chunks(22)) {
-            let root = (row.iter().map(|&v| f64::from(v).powi(2)).sum::<f64>() / 22.0 + 0.1).sqrt();
-            assert!((0..22).all(|i| close(actual[i], f64::from(row[i] * weight[i]) / root)));
-        }
-
-        let bias = noise(14, 22);
-        for (actual, row) in cpu.layer_norm(&x, &weight, &bias, 0.1).chunks(22).zip(x.chunks(22)) {
-            let mean = row.iter().map(|&v| f64::from(v)).sum::<f64>() / 22.0;
-            let root = (row.iter().map(|&v| (f64::from(v) - mean).powi(2)).sum::<f64>() / 22.0 + 0.1).sqrt();
-            let expected =
-                |i: usize| (f64::from(row[i]) - mean) / root * f64::from(weight[i]) + f64::from(bias[i]);
-            assert!((0..22).all(|i| close(actual[i], expected(i))));
-        }
-
-        let gate: Vec<_> = x.iter().map(|v| v * 60.0).take(17_003).collect();
-        let (up, mut actual) = (noise(9, gate.len()), gate.clone());
-        cpu.activate(Activation::Silu, &mut actual, Some(&up));
-        for i in 0..gate.len() {
-            assert!(close(actual[i], f64::from(gate[i] * up[i]) / (1.0 + f64::from(-gate[i]).exp())));
-        }
-
-        let mut heads = [1.0, 2.0, 3.0, 4.0, 5.0, 6.0, 7.0, 8.0];
-        cpu.rope(&mut heads, 8, &[0.0, 1.0, 1.0, 0.0], 4);
-        assert_eq!(heads, [-3.0, 2.0, 1.0, 4.0, -7.0, 6.0, 5.0, 8.0]);
-
-        let mut heads = [1.0, 2.0, 3.0, 4.0, 5.0, 6.0];
-        cpu.rope(&mut heads, 6, &[0.0, 1.0], 3);
-        assert_eq!(heads, [-2.0, 1.0, 3.0, -5.0, 4.0, 6.0]);
-        assert_eq!(
-            cpu.weighted_sum(&[1.0, 2.0, 3.0, 4.0, 5.0, 6.0, 7.0, 8.0], &[1.0, 10.0, 0.5, 0.0], 2),
-            [31.0, 42.0, 2.5, 3.0]
-        );
-
-        let mut logits = noise(10, 101);
-        logits[3] = f32::NEG_INFINITY;
-        let max = isa.checked_max(&logits);
-        assert_eq!(max, logits.iter().copied().fold(f32::MIN, f32::max));
-        assert!(close(
-            isa.sum_exp(&logits, max, 2.0),
-            logits.iter().map(|v| f64::from(2.0 * (v - max)).exp()).sum()
-        ));
-        for (at, bad) in [(0, f32::NAN), (100, f32::NAN), (50, f32::INFINITY)] {
-            let mut logits = logits.clone();
-            logits[at] = bad;
-            assert!(isa.checked_max(&logits).is_nan());
-        }
-    }
-}
-
-#[test]
-fn the_hadamard_transform_matches_its_matrix_and_is_undone() {
-    let (x, signs) = (noise(19, 3 * 1024), Vec::from_iter(noise(20, 1024).into_iter().map(f32::signum)));
-    for (cpu, block) in every_isa()
-        .into_iter()
-        .flat_map(|isa| [1, 4, 16, 512].map(|block| (Cpu::new(isa, 2).unwrap(), block)))
-    {
-        let mut actual = x.clone();
-        cpu.hadamard(&mut actual, &signs, block, false);
-        for (at, actual) in actual.iter().enumerate() {
-            let term = |column: usize| {
-                let (source, sign) = (
-                    at / block * block + column,
-                    (-1.0_f64).powi(((at % block) & column).count_ones() as i32),
-                );
-                sign * f64::from(x[source] * signs[source % 1024])
-            };
-            assert!(
-                (f64::from(*actual) - (0..block).map(term).sum::<f64>() / (block as f64).sqrt()).abs() < 1e-5
-            );
-        }
-        cpu.hadamard(&mut actual, &signs, block, true);
-        assert!(actual.iter().zip(&x).all(|(actual, x)| (actual - x).abs() < 1e-5));
-    }
-}
-
-#[test]
-fn activations_match_their_definitions() {
-    let normal_integral = |x: f64| {
-        let density = |step: i32| (-0.5 * (x * (f64::from(step) + 0.5) / 4000.0).powi(2)).exp();
-        0.5 + (0..4000).map(density).sum::<f64>() * x / 4000.0 / std::f64::consts::TAU.sqrt()
-    };
-    let x: Vec<_> = noise(15, 99).iter().map(|v| v * 3.0).chain([0.0, 200.0, -200.0]).collect();
-    for cpu in cpus(1) {
-        for activation in [
-            Activation::Gelu,
-            Activation::GeluTanh,
-            Activation::QuickGelu,
-            Activation::Relu,
-            Activation::Sigmoid,
-            Activation::Tanh,
-        ] {
-            let mut actual = x.clone();
-            cpu.activate(activation, &mut actual, None);
-            for (x, actual) in x.iter().map(|&x| f64::from(x)).zip(actual) {
-                let expected = match activation {
-                    Activation::Gelu => x * normal_integral(x),
-                    Activation::GeluTanh => {
-                        0.5 * x * (1.0 + (0.797_884_560_8 * (x + 0.044_715 * x.powi(3))).tanh())
-                    }
-                    Activation::QuickGelu => x / (1.0 + (-1.702 * x).exp()),
-                    Activation::Relu => x.max(0.0),
-                    Activation::Sigmoid => 1.0 / (1.0 + (-x).exp()),
-                    _ => x.tanh(),
-                };
-                assert!(
-                    (f64::from(actual) - expected).abs() < 1e-6 * (1.0 + expected.abs()),
-                    "{activation:?} of {x}"
-                );
-            }
-        }
-    }
 }
 
 #[cfg(target_arch = "aarch64")]

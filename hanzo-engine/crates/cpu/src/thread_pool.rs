@@ -1,6 +1,14 @@
-//! A fork-join pool for jobs that last microseconds. Workers spin briefly between jobs, then sleep.
+//! A fork-join thread pool for jobs that last microseconds.
+//!
+//! A decode step runs hundreds of small jobs, so waking sleeping threads for each would cost more than the
+//! work. Workers therefore spin between jobs, and park only once they have been idle for [`SPIN_TIME`].
+//!
+//! A *job* is a number of *tasks* and a closure that runs one. [`ThreadPool::run`] publishes the job, opens
+//! it, and works on it too. Each thread starts on its own contiguous share of the tasks, so that it streams
+//! one stretch of the weights, and then steals from the other shares. When no task is left, the caller closes
+//! the job and waits only for the workers that joined it. There is no barrier, so a worker that the system
+//! has descheduled delays nothing.
 
-use std::any::Any;
 use std::panic::{AssertUnwindSafe, catch_unwind, resume_unwind};
 use std::sync::atomic::Ordering::{AcqRel, Acquire, Relaxed, Release};
 use std::sync::atomic::{AtomicPtr, AtomicU64, AtomicUsize};
@@ -10,18 +18,24 @@ use std::time::{Duration, Instant};
 
 use crate::buffer::SharedSlice;
 
-/// Long enough to bridge the sampling between two decode steps.
+/// How long an idle worker spins before it parks: long enough to bridge the sampling between two decode
+/// steps.
 const SPIN_TIME: Duration = Duration::from_millis(1);
-/// Unoptimized builds give the inlined kernels very large frames.
+/// The stack of a worker. Unoptimized builds give the inlined kernels very large frames.
 const STACK_BYTES: usize = 16 << 20;
 
-// `Shared::state` holds a job's serial number, whether it can be joined, and how many workers are in it.
-const OPEN: u64 = 1 << 16;
+// The fields of `Shared::state`. They are in one word so that a worker checks and joins a job in one atomic
+// step.
+/// The mask of the number of workers that have joined the current job and not yet left it.
 const WORKERS_INSIDE: u64 = OPEN - 1;
+/// Set while workers may join the current job.
+const OPEN: u64 = 1 << 16;
+/// Set when the pool is dropped.
 const STOP: u64 = 1 << 17;
+/// The unit of the job's serial number, which keeps a worker from joining the same job twice.
 const SERIAL: u64 = 1 << 18;
 
-pub(crate) struct Pool {
+pub(crate) struct ThreadPool {
     shared: Arc<Shared>,
     workers: Vec<JoinHandle<()>>,
     one_job_at_a_time: Mutex<()>,
@@ -29,12 +43,16 @@ pub(crate) struct Pool {
 
 struct Shared {
     state: AtomicU64,
+    /// The current job, on the stack of the thread in `run`. It is valid only for a worker that has joined
+    /// the job.
     job: AtomicPtr<Job<'static>>,
-    /// The next task of each thread's share. Shares are contiguous, so that each thread reads one stream.
+    /// The next task of each thread's share.
     cursors: Vec<Cursor>,
-    panic: Mutex<Option<Box<dyn Any + Send>>>,
+    /// Holds the panic of a task, until `run` resumes it on the calling thread.
+    outcome: Mutex<thread::Result<()>>,
 }
 
+/// A counter on a cache line of its own, so that threads do not contend for each other's.
 #[derive(Default)]
 #[repr(align(128))]
 struct Cursor(AtomicUsize);
@@ -44,35 +62,40 @@ struct Job<'a> {
     task: &'a (dyn Fn(usize) + Sync),
 }
 
-impl Pool {
+impl ThreadPool {
     pub(crate) fn new(threads: usize) -> std::io::Result<Self> {
         assert!((1..=WORKERS_INSIDE as usize).contains(&threads));
         let shared = Arc::new(Shared {
             state: AtomicU64::new(0),
             job: AtomicPtr::default(),
             cursors: (0..threads).map(|_| Cursor::default()).collect(),
-            panic: Mutex::new(None),
+            outcome: Mutex::new(Ok(())),
         });
         let mut pool = Self { shared, workers: Vec::new(), one_job_at_a_time: Mutex::new(()) };
         for thread in 1..threads {
             let shared = Arc::clone(&pool.shared);
             let builder = thread::Builder::new().name(format!("hanzo-cpu-{thread}")).stack_size(STACK_BYTES);
-            pool.workers.push(builder.spawn(move || shared.serve(thread))?);
+            pool.workers.push(builder.spawn(move || shared.worker_loop(thread))?);
         }
         Ok(pool)
     }
 
+    /// The number of threads that work on a job, the caller included.
     pub(crate) fn threads(&self) -> usize {
         self.shared.cursors.len()
     }
 
-    /// Calls `task` once for each index below `tasks`. It must not use the pool itself.
+    /// Calls `task` exactly once for each index below `tasks`, and returns when all calls have returned.
+    ///
+    /// If a task panics, the panic is resumed here. A task must not use the pool itself, which would
+    /// deadlock.
     pub(crate) fn run(&self, tasks: usize, task: &(dyn Fn(usize) + Sync)) {
         if tasks <= 1 || self.workers.is_empty() {
             return (0..tasks).for_each(task);
         }
         let _turn = self.one_job_at_a_time.lock().unwrap_or_else(PoisonError::into_inner);
-        let (shared, job) = (&*self.shared, Job { tasks, task });
+        let shared = &*self.shared;
+        let job = Job { tasks, task };
         for (thread, cursor) in shared.cursors.iter().enumerate() {
             cursor.0.store(tasks * thread / self.threads(), Relaxed);
         }
@@ -85,15 +108,16 @@ impl Pool {
         shared.state.fetch_and(!OPEN, AcqRel);
         let mut waits = 0;
         while shared.state.load(Acquire) & WORKERS_INSIDE != 0 {
-            relax(&mut waits);
+            spin_once(&mut waits);
         }
-        let panic = shared.panic.lock().unwrap_or_else(PoisonError::into_inner).take();
-        if let Some(panic) = panic {
+        let outcome =
+            std::mem::replace(&mut *shared.outcome.lock().unwrap_or_else(PoisonError::into_inner), Ok(()));
+        if let Err(panic) = outcome {
             resume_unwind(panic);
         }
     }
 
-    /// Calls `task` with the index and the contents of each chunk of `data`. The last may be short.
+    /// Calls `task` with the index and the contents of each chunk of `data`. The last chunk may be short.
     pub(crate) fn for_chunks<T: Send>(
         &self,
         data: &mut [T],
@@ -104,9 +128,15 @@ impl Pool {
         let data = SharedSlice::new(data);
         self.run(len.div_ceil(chunk), &|index| {
             let start = index * chunk;
-            // SAFETY: each index is run once, and chunks do not overlap.
+            // SAFETY: `run` calls this closure once for each index, and the chunks of different indices do
+            // not overlap, so no other part of `data` that overlaps this one is ever made.
             task(index, unsafe { data.part(start, chunk.min(len - start)) });
         });
+    }
+
+    /// Calls `task` on each item, as a task of its own.
+    pub(crate) fn for_each<T: Send>(&self, items: &mut [T], task: impl Fn(&mut T) + Sync) {
+        self.for_chunks(items, 1, |_, chunk| task(&mut chunk[0]));
     }
 
     fn wake_workers(&self) {
@@ -116,7 +146,7 @@ impl Pool {
     }
 }
 
-impl Drop for Pool {
+impl Drop for ThreadPool {
     fn drop(&mut self) {
         self.shared.state.fetch_or(STOP, Release);
         self.wake_workers();
@@ -127,21 +157,27 @@ impl Drop for Pool {
 }
 
 impl Shared {
-    fn serve(&self, thread: usize) {
-        let (mut last_serial, mut waits, mut idle_since) = (0, 0, Instant::now());
+    /// A worker's loop: joins each job that it finds open, until the pool is dropped.
+    fn worker_loop(&self, thread: usize) {
+        let mut last_serial = 0;
+        let mut waits = 0;
+        let mut idle_since = Instant::now();
         loop {
             let state = self.state.load(Acquire);
             if state & STOP != 0 {
                 return;
             }
             if state & OPEN == 0 || state / SERIAL == last_serial {
-                if relax(&mut waits) && idle_since.elapsed() > SPIN_TIME {
+                if spin_once(&mut waits) && idle_since.elapsed() > SPIN_TIME {
                     thread::park();
                     idle_since = Instant::now();
                 }
             } else if self.state.compare_exchange_weak(state, state + 1, AcqRel, Relaxed).is_ok() {
-                // SAFETY: the job was open when this worker was counted in, and `run` keeps it alive
-                // until the count is back to zero.
+                // SAFETY: the exchange counted this worker into a job that was still open. `run` stored the
+                // pointer before it opened the job with release ordering, and the exchange acquired that, so
+                // the pointer is this job's. `run` neither returns nor unwinds until it has closed the job
+                // and the count is back to zero, so the job and its closure outlive this reference, whose
+                // last use is before the `fetch_sub` below.
                 self.work(unsafe { &*self.job.load(Relaxed) }, thread);
                 self.state.fetch_sub(1, Release);
                 (last_serial, idle_since) = (state / SERIAL, Instant::now());
@@ -149,12 +185,14 @@ impl Shared {
         }
     }
 
-    /// Runs this thread's share of the job, then helps with the others'. Never unwinds.
+    /// Runs this thread's share of the job, then steals from the other shares. It never unwinds, because the
+    /// job must not be dropped while other threads use it.
     fn work(&self, job: &Job, thread: usize) {
         let threads = self.cursors.len();
         let outcome = catch_unwind(AssertUnwindSafe(|| {
             for owner in (thread..threads).chain(0..thread) {
-                let (cursor, end) = (&self.cursors[owner].0, job.tasks * (owner + 1) / threads);
+                let cursor = &self.cursors[owner].0;
+                let end = job.tasks * (owner + 1) / threads;
                 while cursor.load(Relaxed) < end {
                     let index = cursor.fetch_add(1, Relaxed);
                     if index < end {
@@ -163,14 +201,14 @@ impl Shared {
                 }
             }
         }));
-        if let Err(panic) = outcome {
-            *self.panic.lock().unwrap_or_else(PoisonError::into_inner) = Some(panic);
+        if outcome.is_err() {
+            *self.outcome.lock().unwrap_or_else(PoisonError::into_inner) = outcome;
         }
     }
 }
 
-/// Waits a moment. Now and then it yields, in case cores are scarce, and returns true.
-fn relax(waits: &mut u32) -> bool {
+/// One iteration of a spin-wait. Every 256th yields the core, in case cores are scarce, and returns true.
+fn spin_once(waits: &mut u32) -> bool {
     *waits = waits.wrapping_add(1);
     let yields = waits.is_multiple_of(256);
     if yields {

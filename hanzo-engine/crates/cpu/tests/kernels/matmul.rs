@@ -1,4 +1,4 @@
-//! Block formats and matrix products.
+//! Block formats, packing, matmul and grouped GEMM.
 
 use std::sync::Arc;
 
@@ -22,8 +22,8 @@ fn pack(cpu: &Cpu, dtype: DType, columns: usize, bytes: &[u8]) -> [Matrix; 1] {
     [cpu.pack(&[MatrixSource::new(dtype, columns, bytes)], dtype).unwrap()]
 }
 
-/// Checks a product against dequantized weights times activations rounded as the kernels round them.
-fn check_product((isa, cpu): &(Isa, Cpu), dtype: DType, columns: usize, bytes: &[u8], x: &[f32]) {
+/// Checks a matmul against dequantized weights times activations that are rounded as the kernels round them.
+fn check_matmul((isa, cpu): &(Isa, Cpu), dtype: DType, columns: usize, bytes: &[u8], x: &[f32]) {
     let mut rounded = x.to_vec();
     for block in rounded.chunks_mut(dtype.block_len()).filter(|_| dtype.rounds_activations()) {
         let scale = block.iter().fold(0.0f32, |max, value| max.max(value.abs())) / 127.0;
@@ -40,7 +40,8 @@ fn check_product((isa, cpu): &(Isa, Cpu), dtype: DType, columns: usize, bytes: &
     for x in rounded.chunks(columns) {
         for row in weights.chunks(columns) {
             let products = || row.iter().zip(x).map(|(&w, &x)| f64::from(w) * f64::from(x));
-            let (expected, size) = (products().sum::<f64>(), products().map(f64::abs).sum::<f64>());
+            let expected = products().sum::<f64>();
+            let size = products().map(f64::abs).sum::<f64>();
             let actual = f64::from(*actual.next().unwrap());
             assert!((actual - expected).abs() <= 1e-5 * size, "{dtype} on {:?}: {actual} != {expected}", isa);
         }
@@ -48,7 +49,7 @@ fn check_product((isa, cpu): &(Isa, Cpu), dtype: DType, columns: usize, bytes: &
 }
 
 #[test]
-fn products_match_the_naive_form_at_ragged_sizes() {
+fn matmul_matches_the_naive_form_at_ragged_sizes() {
     for cpu in every_isa().into_iter().zip(cpus(2)) {
         let blocks =
             DType::ALL.map(|dtype| (dtype, if dtype.is_quantized() { 3 * dtype.block_len() } else { 37 }));
@@ -57,7 +58,7 @@ fn products_match_the_naive_form_at_ragged_sizes() {
             for tokens in [1, 2, 3, 4, 5, 6, 7, 8, 13, 75] {
                 let mut x = noise(2, tokens * columns);
                 x[..dtype.block_len()].fill(0.0);
-                check_product(&cpu, dtype, columns, &bytes, &x);
+                check_matmul(&cpu, dtype, columns, &bytes, &x);
             }
         }
     }
@@ -73,7 +74,8 @@ fn extreme_codes_and_inputs_do_not_saturate() {
         };
         let mut bytes = Vec::new();
         for (code, filler) in [(0, 0x80), (top, 0xff), (top / 2, 0x7f), (top / 2 + 1, 0x00), (0, 0xff)] {
-            let (mut stored, mut block) = (vec![filler; dtype.block_bytes()], QuantBlock::default());
+            let mut stored = vec![filler; dtype.block_bytes()];
+            let mut block = QuantBlock::default();
             dtype.read_blocks(&stored, |_, read| {
                 (block.group_scales, block.group_mins) = (read.group_scales, read.group_mins);
             });
@@ -91,7 +93,7 @@ fn extreme_codes_and_inputs_do_not_saturate() {
         for dtype in DType::ALL.into_iter().filter(|dtype| dtype.is_quantized() && !dtype.is_transcoded()) {
             let bytes = extreme_rows(dtype);
             for (value, tokens) in [(1.0, 1), (-1.0, 1), (1.0, 9), (-1.0, 9)] {
-                check_product(
+                check_matmul(
                     &cpu,
                     dtype,
                     dtype.block_len(),
@@ -104,14 +106,14 @@ fn extreme_codes_and_inputs_do_not_saturate() {
 }
 
 #[test]
-fn a_token_has_the_same_product_in_any_batch_on_any_threads() {
-    for (alone, crowded) in cpus(1).zip(cpus(3)) {
+fn matmul_gives_a_token_the_same_bits_in_any_batch_on_any_threads() {
+    for (alone, threaded) in cpus(1).zip(cpus(3)) {
         for dtype in DType::ALL {
             let matrix = pack(&alone, dtype, 512, &encode(dtype, &noise(3, 40 * 512)));
             let x = noise(4, 151 * 512);
             let expected: Vec<_> = x.chunks(512).flat_map(|x| alone.matmul(x, &matrix).remove(0)).collect();
             for batch in [3, 4, 7, 151] {
-                let actual = x.chunks(batch * 512).flat_map(|x| crowded.matmul(x, &matrix).remove(0));
+                let actual = x.chunks(batch * 512).flat_map(|x| threaded.matmul(x, &matrix).remove(0));
                 assert_eq!(
                     bits(&actual.collect::<Vec<_>>()),
                     bits(&expected),
@@ -124,7 +126,8 @@ fn a_token_has_the_same_product_in_any_batch_on_any_threads() {
 
 #[test]
 fn matrices_of_mixed_types_multiply_together_as_they_do_apart() {
-    let (cpu, x) = (Cpu::new(Isa::best(), 2).unwrap(), noise(5, 5 * 256));
+    let cpu = Cpu::new(Isa::best(), 2).unwrap();
+    let x = noise(5, 5 * 256);
     let matrices =
         [(DType::Q4K, 20), (DType::BF16, 3), (DType::Q6K, 33), (DType::Q4K, 16)].map(|(dtype, rows)| {
             let [matrix] = pack(&cpu, dtype, 256, &encode(dtype, &noise(rows as u64, rows * 256)));
@@ -168,7 +171,8 @@ fn flat_blocks_survive_quantization() {
 
 #[test]
 fn a_bias_is_added_to_every_token() {
-    let (x, bias) = (noise(16, 11 * 32), noise(17, 35));
+    let x = noise(16, 11 * 32);
+    let bias = noise(17, 35);
     for cpu in cpus(2) {
         for dtype in [DType::F32, DType::Q8_0] {
             let plain = pack(&cpu, dtype, 32, &encode(dtype, &noise(18, 35 * 32)));
@@ -180,9 +184,10 @@ fn a_bias_is_added_to_every_token() {
 }
 
 #[test]
-fn a_stack_gives_the_bits_of_its_chosen_matrices_whether_packed_or_mapped() {
-    let (x, bias) = (noise(19, 90 * 256), noise(20, 4 * 35));
-    let choices =
+fn grouped_gemm_gives_the_bits_of_its_experts_whether_packed_or_mapped() {
+    let x = noise(19, 90 * 256);
+    let bias = noise(20, 4 * 35);
+    let expert_ids =
         Vec::from_iter(noise(21, 90 * 2).iter().map(|value| [0, 0, 3, 1][(value.abs() * 2.0) as usize % 4]));
     for (cpu, dtype) in
         every_isa().into_iter().flat_map(|isa| DType::ALL.map(|dtype| (Cpu::new(isa, 2).unwrap(), dtype)))
@@ -193,18 +198,19 @@ fn a_stack_gives_the_bits_of_its_chosen_matrices_whether_packed_or_mapped() {
         let alone = Vec::from_iter(
             (0..4).map(|at| [cpu.pack(&sources[at..=at], dtype).unwrap().with_bias(&bias[35 * at..][..35])]),
         );
-        let product = |(row, &choice): (usize, &u32)| {
-            cpu.matmul(&x[row / 2 * 256..][..256], &alone[choice as usize]).remove(0)
+        let expert_output = |(row, &expert): (usize, &u32)| {
+            cpu.matmul(&x[row / 2 * 256..][..256], &alone[expert as usize]).remove(0)
         };
-        let expected = Vec::from_iter(choices.iter().enumerate().flat_map(product));
+        let expected = Vec::from_iter(expert_ids.iter().enumerate().flat_map(expert_output));
 
         let mut map = MmapMut::map_anon(bytes.len()).unwrap();
         map.copy_from_slice(&bytes);
-        let (map, len) = (Arc::new(map.make_read_only().unwrap()), bytes.len() / 4);
+        let map = Arc::new(map.make_read_only().unwrap());
+        let len = bytes.len() / 4;
         let mapped = (0..4).map(|at| MappedBytes { map: Arc::clone(&map), bytes: at * len..(at + 1) * len });
         for stack in [cpu.pack(&sources, dtype).unwrap(), cpu.mapped_matrix(mapped.collect(), dtype, 256)] {
             assert!(
-                bits(&cpu.grouped_gemm(&x, &choices, &[stack.with_bias(&bias)])[0]) == bits(&expected),
+                bits(&cpu.grouped_gemm(&x, &expert_ids, &[stack.with_bias(&bias)])[0]) == bits(&expected),
                 "{dtype}"
             );
         }
@@ -212,8 +218,9 @@ fn a_stack_gives_the_bits_of_its_chosen_matrices_whether_packed_or_mapped() {
 }
 
 #[test]
-fn stored_panels_give_the_same_rows_and_products_as_the_matrix_that_they_came_from() {
-    let (cpu, x) = (Cpu::new(Isa::best(), 2).unwrap(), noise(23, 3 * 256));
+fn stored_panels_give_the_same_rows_and_matmuls_as_the_matrix_that_they_came_from() {
+    let cpu = Cpu::new(Isa::best(), 2).unwrap();
+    let x = noise(23, 3 * 256);
     for dtype in DType::ALL.into_iter().filter(|dtype| !dtype.is_transcoded()) {
         let bytes = encode(dtype, &noise(24, 37 * 256));
         let [packed] = pack(&cpu, dtype, 256, &bytes);
@@ -234,7 +241,8 @@ fn stored_panels_give_the_same_rows_and_products_as_the_matrix_that_they_came_fr
 
 #[test]
 fn quantization_spares_the_important_columns() {
-    let (cpu, values) = (Cpu::new(Isa::best(), 1).unwrap(), noise(25, 64 * 256));
+    let cpu = Cpu::new(Isa::best(), 1).unwrap();
+    let values = noise(25, 64 * 256);
     let importance = Vec::from_iter((0..256).map(|column| if column % 16 == 3 { 100.0 } else { 1.0 }));
     for dtype in [DType::Q2K, DType::Q4K, DType::Q4_0, DType::IQ4_NL, DType::AFQ3] {
         let [plain, weighted] = [None, Some(&importance[..])].map(|given| {
@@ -253,7 +261,7 @@ fn quantization_spares_the_important_columns() {
     }
 }
 
-/// No package reads these two, so the bytes were worked out from their written description.
+/// No package reads these two formats, so the bytes were worked out from their written description.
 #[test]
 fn prisms_ternary_blocks_are_read_and_written_as_described() {
     let weights = Vec::from_iter((0..128).map(|at| 0.5 * ((at * at % 131 % 3) as f32 - 1.0)));
