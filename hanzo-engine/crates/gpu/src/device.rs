@@ -1,72 +1,41 @@
-//! Finding a GPU, and its memory and its one stream of work.
+//! Finds GPUs, opens one, and works out which kernels it can run.
 
-use std::sync::{Mutex, MutexGuard, PoisonError};
-
-use cubecl::bytes::Bytes;
-use cubecl::client::{Client, Graph};
+use cubecl::client::Client;
 use cubecl::device::{Device, WgpuDeviceKind};
-use cubecl::prelude::*;
-use cubecl::server::Handle;
-use cubecl_environment::stream::StreamId;
 
-use crate::bounds;
-
-/// All work goes on one stream, whichever thread asks for it, so that nothing waits on another stream.
-const STREAM: StreamId = StreamId { value: 1 << 40 };
-/// Keeps every index within 32 bits.
+/// The largest buffer, which keeps every index within 32 bits.
 const MAX_BUFFER_BYTES: u64 = 4 << 30;
-/// Every API can bind a buffer from a multiple of this.
-pub(crate) const ALIGNED_WORDS: usize = 128;
-const MAX_CUBES_ACROSS: usize = 32_768;
 
-static SESSIONS: Mutex<usize> = Mutex::new(0);
-
-/// What the driver said.
+/// A failure, with the driver's message.
 #[derive(Debug)]
 pub struct Error(pub String);
 
 /// A GPU that has not been opened.
 #[derive(Clone, Debug)]
 pub struct Adapter {
-    /// CubeCL's name for it.
+    /// CubeCL's identifier for the device.
     pub device: Device,
     is_cuda: bool,
-    /// Whether it is only a program on the CPU.
+    /// Whether the device is emulated on the CPU, as lavapipe is.
     pub is_software: bool,
 }
 
 /// An open GPU. The kernels are its methods.
 #[derive(Clone)]
 pub struct Gpu {
-    /// CubeCL's handle on it.
+    /// CubeCL's client for the device.
     pub client: Client,
-    pub(crate) matrix_units: Option<MatrixUnits>,
+    pub(crate) tensor_cores: Option<TensorCores>,
     pub(crate) buffer_limit: usize,
 }
 
-/// The largest team that an NVIDIA GPU's matrix units work for.
+/// The best tensor core instruction that an NVIDIA GPU has.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub(crate) enum MatrixUnits {
-    Warps,
-    /// Only Hopper has these.
-    Warpgroups,
-}
-
-/// Runs `work` on the GPUs' stream. All that touches a GPU must be inside one of these.
-pub fn with_stream<T>(work: impl FnOnce() -> T) -> T {
-    struct Open;
-    impl Drop for Open {
-        fn drop(&mut self) {
-            *sessions() -= 1;
-        }
-    }
-    *sessions() += 1;
-    let _open = Open;
-    STREAM.executes(work)
-}
-
-fn sessions() -> MutexGuard<'static, usize> {
-    SESSIONS.lock().unwrap_or_else(PoisonError::into_inner)
+pub(crate) enum TensorCores {
+    /// `mma`, which one warp runs. The kernels need Ampere or later.
+    Mma,
+    /// `wgmma`, which four warps run together. Only Hopper has it.
+    Wgmma,
 }
 
 impl Adapter {
@@ -81,20 +50,22 @@ impl Adapter {
 
     /// wgpu's devices: discrete ones first, and software last. This loads every graphics driver.
     pub fn wgpu() -> Vec<Self> {
-        let ranked = Device::enumerate_all().into_iter().filter_map(|device| match &device {
-            Device::Wgpu(wgpu) => {
-                let is_discrete = matches!(wgpu.kind, WgpuDeviceKind::DiscreteGpu(_));
-                let is_software = wgpu.kind == WgpuDeviceKind::Cpu;
-                Some(((is_software, !is_discrete), Self { device, is_cuda: false, is_software }))
-            }
-            _ => None,
-        });
-        let mut ranked = Vec::from_iter(ranked);
+        let mut ranked = Vec::new();
+        for device in Device::enumerate_all() {
+            let Device::Wgpu(wgpu) = &device else { continue };
+            let is_software = wgpu.kind == WgpuDeviceKind::Cpu;
+            let rank = match wgpu.kind {
+                WgpuDeviceKind::DiscreteGpu(_) => 0,
+                WgpuDeviceKind::Cpu => 2,
+                _ => 1,
+            };
+            ranked.push((rank, Self { device, is_cuda: false, is_software }));
+        }
         ranked.sort_by_key(|&(rank, _)| rank);
         ranked.into_iter().map(|(_, adapter)| adapter).collect()
     }
 
-    /// Panics if the driver does.
+    /// Opens the device. Panics if the driver does.
     pub fn open(&self) -> Result<Gpu, Error> {
         #[cfg(feature = "cuda")]
         if self.is_cuda
@@ -110,16 +81,16 @@ impl Adapter {
             ));
         }
         let client = self.device.client();
-        // Ampere brought both the matrix shapes and the asynchronous copies that the kernels use.
-        let matrix_units = match client.properties().identity.fingerprint.as_str() {
-            "ptx_sm90" => Some(MatrixUnits::Warpgroups),
-            _ => (self.is_cuda && client.features().copy_async).then_some(MatrixUnits::Warps),
+        // Ampere brought both the `mma` shapes and the asynchronous copies that the kernels use.
+        let tensor_cores = match client.properties().identity.fingerprint.as_str() {
+            "ptx_sm90" => Some(TensorCores::Wgmma),
+            _ => (self.is_cuda && client.features().copy_async).then_some(TensorCores::Mma),
         };
         let buffer_limit = client.properties().memory.max_page_size.min(MAX_BUFFER_BYTES) as usize;
-        Ok(Gpu { client, matrix_units, buffer_limit })
+        Ok(Gpu { client, tensor_cores, buffer_limit })
     }
 
-    /// The bytes that are free now, if the driver says.
+    /// The bytes of memory that are free, if the driver reports that.
     pub fn free_memory(&self) -> Option<u64> {
         #[cfg(feature = "cuda")]
         if let Device::Cuda(device) = &self.device {
@@ -131,22 +102,23 @@ impl Adapter {
 }
 
 impl Gpu {
-    /// The name that its driver gives it.
+    /// The device's name, as its driver reports it.
     pub fn name(&self) -> &str {
         &self.client.properties().identity.name
     }
 
-    /// Whether products and attention round their inputs to 16 bits, for the matrix units.
+    /// Whether matmul and paged attention run on tensor cores, which rounds their inputs to 16 bits.
     pub fn has_tensor_cores(&self) -> bool {
-        self.matrix_units.is_some()
+        self.tensor_cores.is_some()
     }
 
-    /// The same GPU with only the portable kernels.
+    /// The same GPU, using only the portable kernels.
     pub fn portable(self) -> Self {
-        Self { matrix_units: None, ..self }
+        Self { tensor_cores: None, ..self }
     }
 
-    /// The same, with buffers of at most `bytes`, for checking that path.
+    /// The same GPU with only the portable kernels and buffers of at most `bytes`, for testing weights that
+    /// span several buffers.
     pub fn with_buffer_limit(self, bytes: usize) -> Self {
         Self { buffer_limit: bytes, ..self.portable() }
     }
@@ -156,82 +128,7 @@ impl Gpu {
         self.buffer_limit
     }
 
-    /// Copies values to the GPU.
-    pub fn upload<T: bytemuck::Pod + Send + Sync>(&self, values: Vec<T>) -> Handle {
-        self.client.create(Bytes::from_elems(values))
-    }
-
-    /// Replaces all of a buffer's values where they are, as a recorded graph needs.
-    pub fn overwrite(&self, buffer: &Handle, values: Vec<u32>) {
-        bounds::overwrite(words(buffer), values.len());
-        self.client.write(buffer, Bytes::from_elems(values));
-    }
-
-    /// Waits for a buffer's values. This is where the failure of any kernel that led to them shows.
-    pub fn download<T: bytemuck::Pod>(&self, buffer: Handle) -> Result<Vec<T>, Error> {
-        Ok(bytemuck::pod_collect_to_vec(&self.client.read_one(buffer)?))
-    }
-
-    /// Gives the driver back the memory that nothing uses.
-    pub fn release_memory(&self) {
-        let _ = self.client.memory_cleanup();
-    }
-
-    /// Records the kernels that `work` launches, without running them. `work` is first run for real, so it must
-    /// be safe to repeat. Nothing is recorded while another session is open, since its kernels would be too.
-    pub fn capture_cuda_graph<T>(&self, mut work: impl FnMut() -> T) -> Result<Option<(Graph, T)>, Error> {
-        /// Ends the recording even if `work` panics.
-        struct Recording<'a>(&'a Client);
-        impl Drop for Recording<'_> {
-            fn drop(&mut self) {
-                if self.0.is_capturing() {
-                    let _ = self.0.stop_capture();
-                }
-            }
-        }
-        let sessions = sessions();
-        if *sessions > 1 {
-            return Ok(None);
-        }
-        let _recording = Recording(&self.client);
-        self.client.graph_prepare()?;
-        // The second run finds the memory as the recorded one will.
-        (0..2).for_each(|_| drop(work()));
-        cubecl::future::block_on(self.client.sync())?;
-        self.client.start_capture()?;
-        let output = work();
-        Ok(Some((self.client.stop_capture()?, output)))
-    }
-
-    /// Lays `lens` words end to end, each where it can be bound by itself. Returns their starts, and the total.
-    pub fn aligned_offsets(lens: impl IntoIterator<Item = usize>) -> (Vec<usize>, usize) {
-        let mut end = 0_usize;
-        let starts = lens.into_iter().map(|len| {
-            let start = end.next_multiple_of(ALIGNED_WORDS);
-            end = start + len;
-            start
-        });
-        (starts.collect(), end)
-    }
-
-    /// Some words of a buffer.
-    pub fn slice(buffer: &Handle, start: usize, len: usize) -> Handle {
-        bounds::part(words(buffer), start, len);
-        buffer.clone().offset_start(4 * start as u64).offset_end((words(buffer) - start - len) as u64 * 4)
-    }
-
-    pub(crate) fn empty(&self, words: usize) -> Handle {
-        bounds::addressable(words);
-        self.client.empty(4 * words)
-    }
-
-    /// A buffer for as long as the model lives, outside the pool that activations share.
-    pub(crate) fn keep(&self, make: impl FnOnce() -> Handle + Send) -> Result<Handle, Error> {
-        let buffer = self.client.memory_dedicated_allocation((), |()| make());
-        self.client.check([&buffer])?;
-        Ok(buffer)
-    }
-
+    /// The most units that a cube may have.
     pub(crate) fn max_units(&self) -> usize {
         self.client.properties().hardware.max_units_per_cube.min(1024) as usize
     }
@@ -241,26 +138,4 @@ impl From<cubecl::server::ServerError> for Error {
     fn from(error: cubecl::server::ServerError) -> Self {
         Self(error.to_string())
     }
-}
-
-pub(crate) fn words(buffer: &Handle) -> usize {
-    buffer.size_in_used() as usize / 4
-}
-
-/// A buffer as a kernel's argument, whether that reads it by words or by fours.
-pub(crate) fn arg(buffer: &Handle) -> BufferArg {
-    bounds::addressable(words(buffer));
-    // SAFETY: the length is the number of whole words between the handle's offsets, so it claims no memory
-    // beyond the buffer. A kernel that reads by fours is launched unchecked and never asks for the length.
-    unsafe { BufferArg::from_raw_parts(buffer.clone(), words(buffer)) }
-}
-
-/// At least `count` cubes, numbered by `CUBE_POS`. One dimension can hold too few.
-pub(crate) fn cubes(count: usize) -> CubeCount {
-    let rows = count.div_ceil(MAX_CUBES_ACROSS).max(1);
-    CubeCount::Static(count.div_ceil(rows) as u32, rows as u32, 1)
-}
-
-pub(crate) fn units(count: usize) -> CubeDim {
-    CubeDim::new_1d(count as u32)
 }

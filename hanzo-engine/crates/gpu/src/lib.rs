@@ -1,20 +1,40 @@
 //! The GPU kernels of hanzo-engine: buffers in and out, written once in CubeCL for CUDA, Vulkan and Metal.
 //!
-//! Each kernel has a portable form that needs only 32-bit arithmetic and shared memory. Products and
-//! attention have a second form for NVIDIA's matrix units, over the same data.
+//! Each operation is a method of [`Gpu`], which allocates the output and launches a `#[cube]` kernel without
+//! waiting for it. Activations are row-major F32, with a row for each token. Every kernel has a portable form
+//! that needs only 32-bit arithmetic and shared memory. Matmul and paged attention have a second form for
+//! NVIDIA's tensor cores, which reads the same data.
 //!
-//! Kernels index without checks. Each launch first checks on the host, in `bounds`, every length and index that its
-//! kernel relies on, and panics if one is wrong.
+//! CubeCL has its own words for CUDA's, and a few more recur here:
+//!
+//! | Here | Means |
+//! |---|---|
+//! | unit, `UNIT_POS` | A thread, and `threadIdx` |
+//! | cube, `CUBE_POS` | A thread block, and `blockIdx` |
+//! | plane, lane | A warp, and a thread's index in it |
+//! | `#[comptime]` | A template parameter: the kernel is compiled for each value |
+//! | word | 32 bits, the unit of buffer lengths and indices |
+//! | spare | A unit or cube that exists only because a launch is rounded up |
+//!
+//! Kernels index without checks. Before each launch, the `bounds` module checks on the host every length and
+//! index that the kernel relies on, and panics if one is wrong.
 //!
 //! This crate is internal to hanzo-engine and has no stable API.
 
+mod activation;
 mod attention;
-mod best;
 mod bounds;
+mod cuda_graph;
 mod device;
 mod floats;
+mod hadamard;
+mod launch;
 mod matrix;
-mod mixing;
+mod memory;
+mod stream;
+mod top_k;
+mod weighted_sum;
+
 mod ptx;
 mod recurrent;
 mod rowwise;
@@ -23,10 +43,11 @@ pub use attention::{
     AttentionLayout, AttentionMetadata, DeviceAttentionMetadata, PagedAttentionArgs, PagedKvCache,
     PagedLatentCache,
 };
-pub use best::read_top_k;
 pub use cubecl::client::Graph;
 pub use cubecl::server::Handle;
-pub use device::{Adapter, Error, Gpu, with_stream};
+pub use device::{Adapter, Error, Gpu};
 pub use matrix::{ExpertMatrices, InputActivation, LinearSource, Matrices};
 pub use recurrent::StateSlots;
 pub use rowwise::{Norm, RopeInput};
+pub use stream::with_stream;
+pub use top_k::read_top_k;

@@ -1,41 +1,45 @@
-//! The causal convolution, and the recurrence of Gated DeltaNet and Mamba-2. A unit takes one channel through all the legs.
+//! The causal convolution, and the recurrence of Gated DeltaNet and Mamba-2.
+//!
+//! A unit takes one channel through all of a batch's segments in order, with that channel's state in
+//! registers. A segment can therefore start from a slot that an earlier one wrote. The formulas are with
+//! [`Recurrence`].
 
 use cubecl::prelude::*;
 use cubecl::server::Handle;
 use hanzo_engine_cpu::{Recurrence, RecurrenceInputs};
 use hanzo_engine_types::StateSegment;
 
-use crate::device::{arg, cubes, units, words};
-use crate::rowwise::sigmoid;
+use crate::activation::sigmoid;
+use crate::launch::{arg, cubes, units, words};
 use crate::{Error, Gpu, bounds};
 
 const UNITS: usize = 64;
-/// Its length, one more than the slot that it starts from or else zero, and the slot that it ends in.
-const LEG_WORDS: usize = 3;
+/// The words of an uploaded segment: its length, `from + 1` or zero if it has no `from`, and `to`.
+const SEGMENT_WORDS: usize = 3;
 
-/// Numbered states of one size.
+/// The recurrent state slots of one layer, in one buffer.
 pub struct StateSlots {
     len: usize,
     buffer: Option<Handle>,
 }
 
 impl StateSlots {
-    /// No slots yet, of `len` floats each.
+    /// Storage for slots of `len` floats, with no slots yet.
     pub fn new(len: usize) -> Self {
         Self { len, buffer: None }
     }
 
-    /// The memory of a slot.
+    /// The size of one slot.
     pub fn slot_bytes(&self) -> usize {
         self.len * size_of::<f32>()
     }
 
-    /// Its entries, one after another. There is none until it has grown.
+    /// The slots, one after another. There is no buffer until the storage has been grown.
     pub fn buffer(&self) -> Option<&Handle> {
         self.buffer.as_ref()
     }
 
-    /// How many it has room for now.
+    /// The number of slots that the buffer holds.
     pub fn count(&self) -> usize {
         self.buffer.as_ref().map_or(0, |buffer| words(buffer) / self.len)
     }
@@ -46,36 +50,40 @@ impl StateSlots {
 }
 
 impl Gpu {
-    /// Moves the slots to a buffer of `count`.
+    /// Moves the slots to a buffer that holds `count` of them.
     pub fn grow_slots(&self, slots: &mut StateSlots, count: usize) -> Result<(), Error> {
-        self.extend(&mut slots.buffer, count.saturating_mul(slots.len))
+        self.grow_buffer(&mut slots.buffer, count.saturating_mul(slots.len))
     }
 
-    fn upload_legs(&self, legs: &[StateSegment]) -> Handle {
-        self.upload(Vec::from_iter(
-            legs.iter().flat_map(|leg| [leg.len as u32, leg.from.map_or(0, |from| from + 1), leg.to]),
-        ))
+    fn upload_segments(&self, segments: &[StateSegment]) -> Handle {
+        let encode = |&StateSegment { len, from, to }| -> [u32; SEGMENT_WORDS] {
+            [len as u32, from.map_or(0, |from| from + 1), to]
+        };
+        self.upload(Vec::from_iter(segments.iter().flat_map(encode)))
     }
 
-    /// Convolves each channel of `x` with its own past. `taps` has a row for each token that is seen, the oldest
-    /// first, and then the biases.
+    /// A depthwise causal convolution of `x`, which is `[tokens, channels]`.
+    ///
+    /// `taps` is `[kernel size + 1, channels]`: the weights from the oldest token to the current one, and
+    /// then the biases. A slot holds the last `kernel size − 1` rows of inputs.
     pub fn causal_conv1d(
         &self,
         slots: &StateSlots,
-        legs: &[StateSegment],
+        segments: &[StateSegment],
         x: &Handle,
         taps: &Handle,
     ) -> Handle {
-        let [channels, kept] = bounds::convolution(slots.count(), slots.len, legs, words(x), words(taps));
-        let table = self.upload_legs(legs);
+        let [channels, history_len] =
+            bounds::causal_conv1d(slots.count(), slots.len, segments, words(x), words(taps));
+        let table = self.upload_segments(segments);
         let out = self.empty(words(x));
         let cubes = cubes(channels.div_ceil(UNITS));
-        // SAFETY: `bounds::convolution` showed that `x`, and so `out`, has a row of `channels` for each of
-        // the legs' tokens, that the taps are `kept + 2` such rows and a slot is `kept`, and that every slot
-        // that a leg names exists. A leg with no start reads slot 0, which exists since its end does. `table`
-        // holds those legs, and only units below `channels` run.
+        // SAFETY: `bounds::causal_conv1d` showed that `x`, and so `out`, has a row of `channels` for each of
+        // the segments' tokens, that the taps are `history_len + 2` such rows and a slot is `history_len`,
+        // and that every slot that a segment names exists. A segment with no `from` reads slot 0, which
+        // exists since its `to` does. `table` holds those segments, and only units below `channels` run.
         unsafe {
-            convolve::launch_unchecked(
+            causal_conv1d::launch_unchecked(
                 &self.client,
                 cubes,
                 units(UNITS),
@@ -84,49 +92,51 @@ impl Gpu {
                 arg(&table),
                 slots.arg(),
                 arg(&out),
-                legs.len(),
+                segments.len(),
                 channels,
-                kept,
+                history_len,
             )
         };
         out
     }
 
-    /// Takes each leg's state through its tokens, and gives their outputs.
+    /// Runs the recurrence over each segment's tokens, and returns their outputs as
+    /// `[tokens, heads, value_dim]`.
     pub fn recurrent_scan(
         &self,
         slots: &StateSlots,
-        legs: &[StateSegment],
+        segments: &[StateSegment],
         shape: Recurrence,
-        update: RecurrenceInputs<&Handle>,
+        inputs: RecurrenceInputs<&Handle>,
     ) -> Handle {
-        bounds::recurrence(slots.count(), slots.len, legs, shape, update.map(words));
-        let (table, out) = (self.upload_legs(legs), self.empty(words(update.qkv[2])));
-        let (cubes, is_delta) =
-            (cubes((shape.heads * shape.value_dim).div_ceil(UNITS)), update.betas.is_some());
-        let ([queries, keys, values], strengths) =
-            (update.qkv.map(arg), arg(update.betas.unwrap_or(update.time_steps)));
-        let [steps, constants, table] = [update.time_steps, update.head_params, &table].map(arg);
-        // SAFETY: `bounds::recurrence` showed that each input has a row of the width that `shape` gives it
-        // for each of the legs' tokens, that there are three constants for each head, that each head has a
-        // key head, that a slot holds a state of `shape`, and that every slot that a leg names exists. A leg
-        // with no start reads slot 0, which exists since its end does. `out` is as long as the values,
-        // `table` holds those legs, and only units that have a channel run.
+        bounds::recurrent_scan(slots.count(), slots.len, segments, shape, inputs.map(words));
+        let table = self.upload_segments(segments);
+        let out = self.empty(words(inputs.qkv[2]));
+        let cubes = cubes((shape.heads * shape.value_dim).div_ceil(UNITS));
+        let is_delta = inputs.betas.is_some();
+        let [queries, keys, values] = inputs.qkv.map(arg);
+        let betas = arg(inputs.betas.unwrap_or(inputs.time_steps));
+        let [time_steps, head_params, table] = [inputs.time_steps, inputs.head_params, &table].map(arg);
+        // SAFETY: `bounds::recurrent_scan` showed that each input has a row of the width that `shape` gives
+        // it for each of the segments' tokens, that there are three parameters for each head, that each head
+        // has a key head, that a slot holds a state of `shape`, and that every slot that a segment names
+        // exists. A segment with no `from` reads slot 0, which exists since its `to` does. `out` is as long
+        // as the values, `table` holds those segments, and only units that have a channel run.
         unsafe {
-            recur::launch_unchecked(
+            recurrent_scan::launch_unchecked(
                 &self.client,
                 cubes,
                 units(UNITS),
                 queries,
                 keys,
                 values,
-                steps,
-                strengths,
-                constants,
+                time_steps,
+                betas,
+                head_params,
                 table,
                 slots.arg(),
                 arg(&out),
-                legs.len(),
+                segments.len(),
                 slots.len,
                 shape,
                 is_delta,
@@ -136,19 +146,26 @@ impl Gpu {
     }
 }
 
-/// Where a unit's `cells` values are in each slot.
+/// Where a unit's part of the state is in a slot: at `first`, and every `stride` floats after it.
 #[derive(CubeType, Clone, Copy)]
 #[expand(derive(Clone, Copy))]
-struct Place {
+struct StateView {
     slot_len: usize,
     first: usize,
     stride: usize,
 }
 
 #[cube]
-impl Place {
-    fn load(&self, slots: &mut [f32], legs: &[u32], leg: usize, #[comptime] cells: usize) -> Array<f32> {
-        let (from, mut state) = (legs[leg * LEG_WORDS + 1] as usize, Array::<f32>::new(cells));
+impl StateView {
+    /// Reads the state that a segment starts from, which is zeros if it has no `from`.
+    fn load(
+        &self,
+        slots: &mut [f32],
+        segments: &[u32],
+        segment: usize,
+        #[comptime] cells: usize,
+    ) -> Array<f32> {
+        let (from, mut state) = (segments[segment * SEGMENT_WORDS + 1] as usize, Array::<f32>::new(cells));
         #[unroll]
         for cell in 0..cells {
             state[cell] = select(
@@ -160,63 +177,67 @@ impl Place {
         state
     }
 
+    /// Writes the state that a segment ends with.
     fn store(
         &self,
         slots: &mut [f32],
-        legs: &[u32],
-        leg: usize,
+        segments: &[u32],
+        segment: usize,
         state: &Array<f32>,
         #[comptime] cells: usize,
     ) {
         #[unroll]
         for cell in 0..cells {
-            slots[legs[leg * LEG_WORDS + 2] as usize * self.slot_len + self.first + cell * self.stride] =
-                state[cell];
+            slots[segments[segment * SEGMENT_WORDS + 2] as usize * self.slot_len
+                + self.first
+                + cell * self.stride] = state[cell];
         }
     }
 }
 
 #[cube(launch_unchecked)]
-fn convolve(
+fn causal_conv1d(
     x: &[f32],
     taps: &[f32],
-    legs: &[u32],
+    segments: &[u32],
     slots: &mut [f32],
     out: &mut [f32],
     count: usize,
     channels: usize,
-    #[comptime] kept: usize,
+    #[comptime] history_len: usize,
 ) {
     let channel = CUBE_POS * UNITS + UNIT_POS as usize;
     if channel < channels {
-        let (place, mut at) =
-            (Place { slot_len: kept * channels, first: channel, stride: channels }, channel);
-        for leg in 0..count {
-            let mut past = place.load(slots, legs, leg, kept);
-            for _ in 0..legs[leg * LEG_WORDS] {
-                let mut sum = taps[(kept + 1) * channels + channel] + x[at] * taps[kept * channels + channel];
+        let (view, mut at) =
+            (StateView { slot_len: history_len * channels, first: channel, stride: channels }, channel);
+        for segment in 0..count {
+            let mut past = view.load(slots, segments, segment, history_len);
+            for _ in 0..segments[segment * SEGMENT_WORDS] {
+                let mut sum = taps[(history_len + 1) * channels + channel]
+                    + x[at] * taps[history_len * channels + channel];
                 #[unroll]
-                for tap in 0..kept {
+                for tap in 0..history_len {
                     sum += past[tap] * taps[tap * channels + channel];
-                    past[tap] = if comptime![tap + 1 < kept] { past[tap + 1] } else { x[at] };
+                    past[tap] = if comptime![tap + 1 < history_len] { past[tap + 1] } else { x[at] };
                 }
                 out[at] = sum;
                 at += channels;
             }
-            place.store(slots, legs, leg, &past, kept);
+            view.store(slots, segments, segment, &past, history_len);
         }
     }
 }
 
+/// A channel is one column of one head's state matrix. A slot is `[key_dim][channels]`.
 #[cube(launch_unchecked)]
-fn recur(
+fn recurrent_scan(
     queries: &[f32],
     keys: &[f32],
     values: &[f32],
-    steps: &[f32],
-    strengths: &[f32],
-    constants: &[f32],
-    legs: &[u32],
+    time_steps: &[f32],
+    betas: &[f32],
+    head_params: &[f32],
+    segments: &[u32],
     slots: &mut [f32],
     out: &mut [f32],
     count: usize,
@@ -233,38 +254,40 @@ fn recur(
         } else {
             head / comptime![shape.heads / shape.key_heads]
         };
-        let place = Place { slot_len, first: channel, stride: channels.runtime() };
-        for leg in 0..count {
-            let mut state = place.load(slots, legs, leg, shape.key_dim);
-            for _ in 0..legs[leg * LEG_WORDS] {
-                let (own, key) =
+        let view = StateView { slot_len, first: channel, stride: channels.runtime() };
+        for segment in 0..count {
+            let mut state = view.load(slots, segments, segment, shape.key_dim);
+            for _ in 0..segments[segment * SEGMENT_WORDS] {
+                let (head_index, key_start) =
                     (token * shape.heads + head, (token * shape.key_heads + key_head) * shape.key_dim);
-                let (step, value) =
-                    (softplus(steps[own] + constants[3 * head + 1]), values[token * channels + channel]);
-                let (decay, mut update) = (max(constants[3 * head] * step, -80.0).exp(), step * value);
+                let (step, value) = (
+                    softplus(time_steps[head_index] + head_params[3 * head + 1]),
+                    values[token * channels + channel],
+                );
+                let (decay, mut update) = (max(head_params[3 * head] * step, -80.0).exp(), step * value);
                 if is_delta {
-                    let mut known = 0.0f32;
+                    let mut recalled = 0.0f32;
                     #[unroll]
                     for cell in 0..shape.key_dim {
-                        known += state[cell] * keys[key + cell];
+                        recalled += state[cell] * keys[key_start + cell];
                     }
-                    update = sigmoid(strengths[own]) * (value - decay * known);
+                    update = sigmoid(betas[head_index]) * (value - decay * recalled);
                 }
-                let mut sum = constants[3 * head + 2] * value;
+                let mut sum = head_params[3 * head + 2] * value;
                 #[unroll]
                 for cell in 0..shape.key_dim {
-                    state[cell] = state[cell] * decay + keys[key + cell] * update;
-                    sum += state[cell] * queries[key + cell];
+                    state[cell] = state[cell] * decay + keys[key_start + cell] * update;
+                    sum += state[cell] * queries[key_start + cell];
                 }
                 out[token * channels + channel] = sum;
                 token += 1;
             }
-            place.store(slots, legs, leg, &state, shape.key_dim);
+            view.store(slots, segments, segment, &state, shape.key_dim);
         }
     }
 }
 
-/// A logarithm near one loses the digits of a small step, so there it is a series.
+/// `ln(1 + exp(x))`. A logarithm near one would lose the digits of a small result, so a series is used there.
 #[cube]
 fn softplus(x: f32) -> f32 {
     let small = max(-x.abs(), -80.0).exp();

@@ -1,14 +1,12 @@
-//! Norms, rotations and activations.
+//! RMS norm, layer norm and RoPE. Each is fused with the step before it: the residual addition, or a head's
+//! norm.
 
 use cubecl::prelude::*;
 use cubecl::server::Handle;
-use hanzo_engine_cpu::Activation;
 
-use crate::device::{arg, cubes, units, words};
-use crate::floats::safe_tanh;
+use crate::launch::{arg, cubes, units, words};
 use crate::{Gpu, bounds};
 
-const UNITS: usize = 256;
 const HEAD_UNITS: usize = 64;
 
 /// An RMS norm, or with a bias a layer norm.
@@ -20,20 +18,21 @@ pub struct Norm<'a> {
     pub epsilon: f32,
 }
 
-/// Rows of heads to rotate, and the norm that each head gets first.
+/// Queries or keys as `[tokens, heads, head_dim]`, and the RMS norm that each head gets before it is rotated.
 pub struct RopeInput<'a>(pub &'a Handle, pub Option<Norm<'a>>);
 
 impl Gpu {
-    /// Normalizes each run of the weight's length, after adding `addend`. Returns the sum and the result.
+    /// Normalizes each row of `x + addend`, where a row is as long as the weight. Returns that sum, which is
+    /// `x` if there is no addend, and the normalized rows.
     pub fn normalize(&self, x: &Handle, addend: Option<&Handle>, norm: Norm) -> (Handle, Handle) {
         let len = words(norm.weight);
         let rows = bounds::norm(words(x), addend.map(words), len, norm.bias.map(words));
         let out = self.empty(words(x));
         let sum = self.empty(if addend.is_some() { words(x) } else { 1 });
         let width = len.div_ceil(4).next_power_of_two().clamp(32, self.max_units());
-        let [own, other, weight, bias] =
+        let [x_arg, addend_arg, weight, bias] =
             [x, addend.unwrap_or(x), norm.weight, norm.bias.unwrap_or(norm.weight)].map(arg);
-        // SAFETY: `bounds::norm` showed that `x` and any addend are `rows` runs of `len`, and that any bias
+        // SAFETY: `bounds::norm` showed that `x` and any addend are `rows` rows of `len`, and that any bias
         // has `len` values, as the weight does. `out` is as long as `x`, and so is `sum` when there is an
         // addend, without which it is not written. The kernel clamps its row to `rows` and its column to
         // `len`.
@@ -42,8 +41,8 @@ impl Gpu {
                 &self.client,
                 cubes(rows),
                 units(width),
-                own,
-                other,
+                x_arg,
+                addend_arg,
                 weight,
                 bias,
                 arg(&sum),
@@ -59,74 +58,55 @@ impl Gpu {
         (if addend.is_some() { sum } else { x.clone() }, out)
     }
 
-    /// Rotates the halves of the first `turned` values of each head. A token's `angles` are its cosines, then its sines.
+    /// Applies rotary position embeddings to the first `rotary_dim` values of each head, pairing value `i`
+    /// with value `i + rotary_dim / 2`. Returns the queries and the keys.
+    ///
+    /// For each token, `angles` has `rotary_dim / 2` cosines and then as many sines.
     pub fn rope(
         &self,
-        [queries, keys]: [RopeInput; 2],
+        [RopeInput(queries, query_norm), RopeInput(keys, key_norm)]: [RopeInput; 2],
         angles: &Handle,
-        turned: usize,
+        rotary_dim: usize,
         head_dim: usize,
     ) -> [Handle; 2] {
-        let norms = [queries.1, keys.1].map(|norm| norm.map(|norm| words(norm.weight)));
-        let (tokens, [query_heads, key_heads]) =
-            bounds::rotation([queries.0, keys.0].map(words), norms, words(angles), turned, head_dim);
-        let outs = [queries.0, keys.0].map(|x| self.empty(words(x)));
-        let [first, second] = [queries.1, keys.1].map(|norm| arg(norm.map_or(angles, |norm| norm.weight)));
-        let (count, epsilon) =
-            (cubes(tokens * (query_heads + key_heads)), queries.1.map_or(0.0, |norm| norm.epsilon));
-        // SAFETY: `bounds::rotation` showed that for each of `tokens` there are `turned` angles,
-        // `query_heads` queries and `key_heads` keys of `head_dim`, and that both norms have `head_dim`
-        // weights or neither is read. `turned` is even and at most `head_dim`, so a value's partner is in its
-        // own head. Each output is as long as its input, and the kernel clamps its token and column.
+        let norms = [query_norm, key_norm].map(|norm| norm.map(|norm| words(norm.weight)));
+        let (tokens, [query_heads, kv_heads]) =
+            bounds::rope([queries, keys].map(words), norms, words(angles), rotary_dim, head_dim);
+        let outs = [queries, keys].map(|x| self.empty(words(x)));
+        let [query_weight, key_weight] =
+            [query_norm, key_norm].map(|norm| arg(norm.map_or(angles, |norm| norm.weight)));
+        let count = cubes(tokens * (query_heads + kv_heads));
+        let epsilon = query_norm.map_or(0.0, |norm| norm.epsilon);
+        // SAFETY: `bounds::rope` showed that for each of `tokens` there are `rotary_dim` angles,
+        // `query_heads` queries and `kv_heads` keys of `head_dim`, and that both norms have `head_dim`
+        // weights or neither is read. `rotary_dim` is even and at most `head_dim`, so a value's partner is in
+        // its own head. Each output is as long as its input, and the kernel clamps its token and column.
         unsafe {
-            rotate::launch_unchecked(
+            rope::launch_unchecked(
                 &self.client,
                 count,
                 units(HEAD_UNITS),
-                arg(queries.0),
-                arg(keys.0),
-                first,
-                second,
+                arg(queries),
+                arg(keys),
+                query_weight,
+                key_weight,
                 arg(angles),
                 arg(&outs[0]),
                 arg(&outs[1]),
                 tokens,
                 query_heads,
-                key_heads,
+                kv_heads,
                 epsilon,
                 head_dim,
-                turned,
-                queries.1.is_some(),
+                rotary_dim,
+                query_norm.is_some(),
             );
         }
         outs
     }
-
-    /// `activation(x)`, times `factors` if there are any.
-    pub fn activate(&self, activation: Activation, x: &Handle, factors: Option<&Handle>) -> Handle {
-        bounds::factors(words(x), factors.map(words));
-        let (len, out) = (words(x), self.empty(words(x)));
-        let [x, other] = [x, factors.unwrap_or(x)].map(arg);
-        // SAFETY: `x`, `out` and, by `bounds::factors`, any factors all have `len` values. Only units below
-        // `len` run, and each touches only its own index.
-        unsafe {
-            activate::launch_unchecked(
-                &self.client,
-                cubes(len.div_ceil(UNITS)),
-                units(UNITS),
-                x,
-                other,
-                arg(&out),
-                len,
-                activation,
-                factors.is_some(),
-            )
-        };
-        out
-    }
 }
 
-/// The sum over a cube of `width` units, which all get it.
+/// Sums a value over a cube of `width` units, and gives each of them the sum.
 #[cube]
 fn cube_sum(value: f32, #[comptime] width: usize) -> f32 {
     let unit = UNIT_POS as usize;
@@ -152,8 +132,9 @@ fn cube_sum(value: f32, #[comptime] width: usize) -> f32 {
     sum
 }
 
+/// A cube of `width` units normalizes one row, which it holds in registers.
 #[cube(launch_unchecked)]
-pub(crate) fn normalize(
+fn normalize(
     x: &[f32],
     addend: &[f32],
     weight: &[f32],
@@ -164,8 +145,8 @@ pub(crate) fn normalize(
     epsilon: f32,
     #[comptime] len: usize,
     #[comptime] width: usize,
-    #[comptime] adds: bool,
-    #[comptime] centres: bool,
+    #[comptime] has_addend: bool,
+    #[comptime] is_layer_norm: bool,
 ) {
     // Spare cubes repeat the last row, since all must reach the barriers.
     let start = min(CUBE_POS, rows - 1) * len;
@@ -178,12 +159,12 @@ pub(crate) fn normalize(
     for round in 0..rounds {
         let index = round * width + UNIT_POS as usize;
         let at = min(index, len - 1);
-        let value = if adds { x[start + at] + addend[start + at] } else { x[start + at] };
+        let value = if has_addend { x[start + at] + addend[start + at] } else { x[start + at] };
         values[round] = value;
         weights[round] = weight[at];
         total += select(index < len, value, 0.0);
     }
-    if centres {
+    if is_layer_norm {
         mean = cube_sum(total, width) / comptime![len as f32];
     }
     #[unroll]
@@ -200,16 +181,17 @@ pub(crate) fn normalize(
         let index = round * width + UNIT_POS as usize;
         if index < len {
             let scaled = (values[round] - mean) * scale * weights[round];
-            out[start + index] = if centres { scaled + bias[index] } else { scaled };
-            if adds {
+            out[start + index] = if is_layer_norm { scaled + bias[index] } else { scaled };
+            if has_addend {
                 sum[start + index] = values[round];
             }
         }
     }
 }
 
+/// A cube rotates one head of one token, of either the queries or the keys.
 #[cube(launch_unchecked)]
-pub(crate) fn rotate(
+fn rope(
     queries: &[f32],
     keys: &[f32],
     query_weight: &[f32],
@@ -219,16 +201,16 @@ pub(crate) fn rotate(
     keys_out: &mut [f32],
     tokens: usize,
     query_heads: usize,
-    key_heads: usize,
+    kv_heads: usize,
     epsilon: f32,
     #[comptime] dim: usize,
-    #[comptime] turned: usize,
-    #[comptime] normalizes: bool,
+    #[comptime] rotary_dim: usize,
+    #[comptime] has_norm: bool,
 ) {
     let (token, head) =
-        (min(CUBE_POS / (query_heads + key_heads), tokens - 1), CUBE_POS % (query_heads + key_heads));
+        (min(CUBE_POS / (query_heads + kv_heads), tokens - 1), CUBE_POS % (query_heads + kv_heads));
     if head < query_heads {
-        rotate_head(
+        rope_head(
             queries,
             query_weight,
             angles,
@@ -237,27 +219,28 @@ pub(crate) fn rotate(
             token * query_heads + head,
             epsilon,
             dim,
-            turned,
-            normalizes,
+            rotary_dim,
+            has_norm,
         );
     } else {
-        rotate_head(
+        rope_head(
             keys,
             key_weight,
             angles,
             keys_out,
             token,
-            token * key_heads + head - query_heads,
+            token * kv_heads + head - query_heads,
             epsilon,
             dim,
-            turned,
-            normalizes,
+            rotary_dim,
+            has_norm,
         );
     }
 }
 
+/// The norm's scale is one number for the whole head, so it is applied after the rotation.
 #[cube]
-fn rotate_head(
+fn rope_head(
     x: &[f32],
     weight: &[f32],
     angles: &[f32],
@@ -266,27 +249,32 @@ fn rotate_head(
     head: usize,
     epsilon: f32,
     #[comptime] dim: usize,
-    #[comptime] turned: usize,
-    #[comptime] normalizes: bool,
+    #[comptime] rotary_dim: usize,
+    #[comptime] has_norm: bool,
 ) {
-    let (half, rounds) = (comptime![turned / 2], comptime![dim.div_ceil(HEAD_UNITS)]);
+    let (half, rounds) = (comptime![rotary_dim / 2], comptime![dim.div_ceil(HEAD_UNITS)]);
     let (mut rotated, mut squares) = (Array::<f32>::new(rounds), 0.0f32);
     #[unroll]
     for round in 0..rounds {
         let index = round * HEAD_UNITS + UNIT_POS as usize;
         let at = min(index, dim - 1);
-        let partner = (at + half) % turned;
-        let (mut own, mut other) = (x[head * dim + at], x[head * dim + partner]);
-        let (cos, sin) = (angles[token * turned + at % half], angles[token * turned + half + at % half]);
-        squares += select(index < dim, own * own, 0.0);
-        if normalizes {
-            own *= weight[at];
-            other *= weight[partner];
+        let partner = (at + half) % rotary_dim;
+        let (mut value, mut partner_value) = (x[head * dim + at], x[head * dim + partner]);
+        let (cos, sin) =
+            (angles[token * rotary_dim + at % half], angles[token * rotary_dim + half + at % half]);
+        squares += select(index < dim, value * value, 0.0);
+        if has_norm {
+            value *= weight[at];
+            partner_value *= weight[partner];
         }
-        rotated[round] = select(at < turned, own * cos + select(at < half, -other, other) * sin, own);
+        rotated[round] = select(
+            at < rotary_dim,
+            value * cos + select(at < half, -partner_value, partner_value) * sin,
+            value,
+        );
     }
     let mut scale = 1.0f32;
-    if normalizes {
+    if has_norm {
         scale = 1.0 / (cube_sum(squares, HEAD_UNITS) / comptime![dim as f32] + epsilon).sqrt();
     }
     #[unroll]
@@ -296,38 +284,4 @@ fn rotate_head(
             out[head * dim + index] = rotated[round] * scale;
         }
     }
-}
-
-#[cube(launch_unchecked)]
-pub(crate) fn activate(
-    x: &[f32],
-    factors: &[f32],
-    out: &mut [f32],
-    len: usize,
-    #[comptime] activation: Activation,
-    #[comptime] is_gated: bool,
-) {
-    let index = CUBE_POS * UNITS + UNIT_POS as usize;
-    if index < len {
-        let value = activated(x[index], activation);
-        out[index] = if is_gated { value * factors[index] } else { value };
-    }
-}
-
-#[cube]
-pub(crate) fn activated(value: f32, #[comptime] activation: Activation) -> f32 {
-    match activation {
-        Activation::Silu => value * sigmoid(value),
-        Activation::Gelu => 0.5 * value * (1.0 + Erf::erf(value * std::f32::consts::FRAC_1_SQRT_2)),
-        Activation::GeluTanh => value * sigmoid(1.595_769 * value * (1.0 + 0.044_715 * value * value)),
-        Activation::QuickGelu => value * sigmoid(1.702 * value),
-        Activation::Relu => max(value, 0.0),
-        Activation::Sigmoid => sigmoid(value),
-        Activation::Tanh => safe_tanh(value),
-    }
-}
-
-#[cube]
-pub(crate) fn sigmoid(x: f32) -> f32 {
-    1.0 / (1.0 + min(-x, 80.0).exp())
 }

@@ -1,43 +1,47 @@
-//! Attention to a cache that has one row for each position. That row is the key of every head, and its start is
-//! their value.
+//! Multi-head latent attention (MLA) in its absorbed form, and the indexer of sparse attention.
+//!
+//! The cache has one latent row for each position. That row is the key of every head, and its first
+//! `value_len` elements are the value of every head. Each token has its own list of cache rows, so sparse
+//! attention is only a shorter list. These kernels have only a portable form.
 
 use cubecl::prelude::*;
 use cubecl::server::Handle;
 use hanzo_engine_cpu::CacheType;
 use hanzo_engine_types::{KV_BLOCK_SIZE, LatentReads};
 
-use super::pages::{Head, word_of};
-use crate::device::{arg, cubes, units, words};
+use super::kv_cache::{HeadLayout, word_of};
 use crate::floats::{F16, LOWEST, widen};
+use crate::launch::{arg, cubes, units, words};
 use crate::{Error, Gpu, bounds};
 
 const UNITS: usize = 64;
-/// Where its rows are in the table, how many they are, and how many the earlier tokens have.
+/// The words of a token in the uploaded reads: the offset of its list of rows, the length of that list, and
+/// the total length of the earlier tokens' lists. The lists follow the last token.
 const TOKEN_WORDS: usize = 3;
 
-/// One layer's rows.
+/// The latent rows of one layer, in blocks of `KV_BLOCK_SIZE` rows.
 pub struct PagedLatentCache {
-    row: Head,
+    row: HeadLayout,
     buffer: Option<Handle>,
 }
 
 impl PagedLatentCache {
-    /// An empty cache of rows of `width`.
+    /// A cache for rows of `width` elements, with no blocks yet.
     pub fn new(kind: CacheType, width: usize) -> Self {
-        Self { row: Head::new(kind, width, 4), buffer: None }
+        Self { row: HeadLayout::new(kind, width, 4), buffer: None }
     }
 
-    /// The memory of a page.
+    /// The size of one block.
     pub fn block_bytes(&self) -> usize {
         4 * KV_BLOCK_SIZE * self.row.words
     }
 
-    /// Its entries, one after another. There is none until it has grown.
+    /// The blocks, one after another. There is no buffer until the cache has been grown.
     pub fn buffer(&self) -> Option<&Handle> {
         self.buffer.as_ref()
     }
 
-    /// How many pages it has room for now.
+    /// The number of blocks that the buffer holds.
     pub fn num_blocks(&self) -> usize {
         self.buffer.as_ref().map_or(0, |buffer| 4 * words(buffer) / self.block_bytes())
     }
@@ -48,26 +52,27 @@ impl PagedLatentCache {
 }
 
 impl Gpu {
-    /// Moves the cache to a buffer of `pages` pages.
-    pub fn grow_latents(&self, cache: &mut PagedLatentCache, pages: usize) -> Result<(), Error> {
-        let len = pages.saturating_mul(cache.block_bytes() / 4);
-        self.extend(&mut cache.buffer, len)
+    /// Moves the cache to a buffer of `blocks` blocks.
+    pub fn grow_latents(&self, cache: &mut PagedLatentCache, blocks: usize) -> Result<(), Error> {
+        let len = blocks.saturating_mul(cache.block_bytes() / 4);
+        self.grow_buffer(&mut cache.buffer, len)
     }
 
-    /// Stores each row of `values` as the row of the cache that has its place in `rows`.
-    pub fn write_latents(&self, cache: &PagedLatentCache, rows: &[u32], values: &Handle) {
-        bounds::latent_write(cache.num_blocks(), cache.row.dim, rows, words(values));
-        let (count, rows) = (rows.len() * cache.row.words, self.upload(rows.to_vec()));
-        // SAFETY: `bounds::latent_write` showed that `values` has a row for each row number, and that each
-        // number is a row of the cache. Only units below `count` run, one for each word of those rows, and
-        // they clamp the columns that they read to the row's length.
+    /// Stores row `i` of `values` in cache row `slot_mapping[i]`.
+    pub fn write_latents(&self, cache: &PagedLatentCache, slot_mapping: &[u32], values: &Handle) {
+        bounds::write_latents(cache.num_blocks(), cache.row.dim, slot_mapping, words(values));
+        let count = slot_mapping.len() * cache.row.words;
+        let slot_mapping = self.upload(slot_mapping.to_vec());
+        // SAFETY: `bounds::write_latents` showed that `values` has a row for each slot, and that each slot is
+        // a row of the cache. Only units below `count` run, one for each word of those rows, and they clamp
+        // the columns that they read to the row's length.
         unsafe {
-            write::launch_unchecked(
+            write_latents::launch_unchecked(
                 &self.client,
                 cubes(count.div_ceil(UNITS)),
                 units(UNITS),
                 arg(values),
-                arg(&rows),
+                arg(&slot_mapping),
                 cache.arg(),
                 count,
                 cache.row,
@@ -75,7 +80,8 @@ impl Gpu {
         };
     }
 
-    /// For each of a token's queries, the mean of the first `value_len` of the rows that it reads, by their softmax.
+    /// Attention from `queries`, which are `[tokens, heads, width]`, to the rows that `reads` lists for each
+    /// token. Returns `[tokens, heads, value_len]`.
     pub fn latent_attention(
         &self,
         cache: &PagedLatentCache,
@@ -94,7 +100,7 @@ impl Gpu {
         // the cache, and that `value_len` is within a row. `table` holds those reads, and `out` has
         // `value_len` values for each of the `count` queries, to which a cube clamps its own.
         unsafe {
-            attend::launch_unchecked(
+            latent_attention::launch_unchecked(
                 &self.client,
                 cubes(count),
                 units(UNITS),
@@ -112,8 +118,11 @@ impl Gpu {
         out
     }
 
-    /// For each token and each row that it reads: the sum over its queries of their positive products with the row,
-    /// each times its weight.
+    /// The scores by which sparse attention picks positions: for each token and each row that it reads,
+    /// `Σ weight × max(query · row, 0)` over the heads.
+    ///
+    /// `queries` is `[tokens, heads, width]` and `weights` is `[tokens, heads]`. The tokens' scores follow
+    /// each other in the result.
     pub fn indexer_scores(
         &self,
         cache: &PagedLatentCache,
@@ -122,18 +131,19 @@ impl Gpu {
         weights: &Handle,
     ) -> Handle {
         let heads =
-            bounds::latent_ranking(cache.num_blocks(), cache.row.dim, reads, words(queries), words(weights));
-        let (lens, tokens, table) =
-            (reads.tokens.iter().map(|own| own.len()), reads.tokens.len(), self.upload_reads(reads));
+            bounds::indexer_scores(cache.num_blocks(), cache.row.dim, reads, words(queries), words(weights));
+        let lens = reads.tokens.iter().map(|range| range.len());
+        let tokens = reads.tokens.len();
+        let table = self.upload_reads(reads);
         let longest = lens.clone().max().unwrap_or(1);
         let out = self.empty(lens.sum());
         let cubes = cubes((tokens * longest).div_ceil(UNITS));
-        // SAFETY: `bounds::latent_ranking` showed that each token of `reads` has `heads` queries and as many
+        // SAFETY: `bounds::indexer_scores` showed that each token of `reads` has `heads` queries and as many
         // weights, that its range is inside the list of rows, and that each of those is a row of the cache.
         // `table` holds those reads, and `out` has a value for each row of each range. A unit runs only if
         // its token exists and its index is within that token's range.
         unsafe {
-            rank::launch_unchecked(
+            indexer_scores::launch_unchecked(
                 &self.client,
                 cubes,
                 units(UNITS),
@@ -152,27 +162,37 @@ impl Gpu {
     }
 
     fn upload_reads(&self, LatentReads { rows, tokens }: &LatentReads) -> Handle {
+        let rows_at = TOKEN_WORDS * tokens.len();
+        let mut table = Vec::with_capacity(rows_at + rows.len());
         let mut earlier = 0;
-        let heads = tokens.iter().flat_map(|own| {
-            earlier += own.len();
-            [TOKEN_WORDS * tokens.len() + own.start, own.len(), earlier - own.len()].map(|word| word as u32)
-        });
-        self.upload(Vec::from_iter(heads.chain(rows.iter().copied())))
+        for range in tokens {
+            table.extend([rows_at + range.start, range.len(), earlier].map(|word| word as u32));
+            earlier += range.len();
+        }
+        table.extend(rows);
+        self.upload(table)
     }
 }
 
 #[cube(launch_unchecked)]
-fn write(values: &[f32], rows: &[u32], cache: &mut [u32], count: usize, #[comptime] row: Head) {
+fn write_latents(
+    values: &[f32],
+    slot_mapping: &[u32],
+    cache: &mut [u32],
+    count: usize,
+    #[comptime] row: HeadLayout,
+) {
     let index = CUBE_POS * UNITS + UNIT_POS as usize;
     if index < count {
         let (token, word) = (index / row.words, index % row.words);
-        cache[rows[token] as usize * row.words + word] = word_of(values, token, word, row);
+        cache[slot_mapping[token] as usize * row.words + word] = word_of(values, token, word, row);
     }
 }
 
+/// Element `at` of the cache row in `slot`.
 #[cube]
-fn element(cache: &[u32], number: u32, at: usize, #[comptime] row: Head) -> f32 {
-    let word = cache[number as usize * row.words + at / row.per_word];
+fn element(cache: &[u32], slot: u32, at: usize, #[comptime] row: HeadLayout) -> f32 {
+    let word = cache[slot as usize * row.words + at / row.per_word];
     if comptime![row.small.is_some()] {
         widen(
             word >> (at % row.per_word * comptime![32 / row.per_word]) as u32,
@@ -183,18 +203,20 @@ fn element(cache: &[u32], number: u32, at: usize, #[comptime] row: Head) -> f32 
     }
 }
 
+/// The dot product of a query with the cache row in `slot`.
 #[cube]
-fn product(queries: &[f32], query: usize, cache: &[u32], number: u32, #[comptime] row: Head) -> f32 {
+fn dot(queries: &[f32], query: usize, cache: &[u32], slot: u32, #[comptime] row: HeadLayout) -> f32 {
     let mut sum = 0.0f32;
     for at in 0..row.dim {
-        sum += queries[query * row.dim + at] * element(cache, number, at, row);
+        sum += queries[query * row.dim + at] * element(cache, slot, at, row);
     }
     sum
 }
 
-/// A cube has one query. Its units score a row each, and then each sums some of the values.
+/// A cube has one query. Its units score one row each, and then each accumulates some dimensions of the
+/// values, with an online softmax.
 #[cube(launch_unchecked)]
-fn attend(
+fn latent_attention(
     queries: &[f32],
     cache: &[u32],
     table: &[u32],
@@ -203,7 +225,7 @@ fn attend(
     heads: usize,
     scale: f32,
     #[comptime] value_len: usize,
-    #[comptime] row: Head,
+    #[comptime] row: HeadLayout,
 ) {
     let (query, unit, rounds) =
         (min(CUBE_POS, count - 1), UNIT_POS as usize, comptime![value_len.div_ceil(UNITS)]);
@@ -216,13 +238,14 @@ fn attend(
         sums[round] = 0.0;
     }
     for first in range_stepped(0usize, len, UNITS) {
-        scores[unit] = scale * product(queries, query, cache, table[rows + min(first + unit, len - 1)], row);
+        scores[unit] = scale * dot(queries, query, cache, table[rows + min(first + unit, len - 1)], row);
         sync_cube();
         for index in 0..min(len - first, UNITS) {
             let next = max(highest, scores[index]);
-            let (fade, weight) = (max(highest - next, -100.0).exp(), max(scores[index] - next, -100.0).exp());
+            let (rescale, weight) =
+                (max(highest - next, -100.0).exp(), max(scores[index] - next, -100.0).exp());
             highest = next;
-            total = total * fade + weight;
+            total = total * rescale + weight;
             #[unroll]
             for round in 0..rounds {
                 let value = element(
@@ -231,7 +254,7 @@ fn attend(
                     min(round * UNITS + unit, value_len - 1),
                     row,
                 );
-                sums[round] = sums[round] * fade + weight * value;
+                sums[round] = sums[round] * rescale + weight * value;
             }
         }
         sync_cube();
@@ -244,8 +267,9 @@ fn attend(
     }
 }
 
+/// A unit scores one row for one token.
 #[cube(launch_unchecked)]
-fn rank(
+fn indexer_scores(
     queries: &[f32],
     weights: &[f32],
     cache: &[u32],
@@ -254,18 +278,18 @@ fn rank(
     tokens: usize,
     longest: usize,
     heads: usize,
-    #[comptime] row: Head,
+    #[comptime] row: HeadLayout,
 ) {
     let thread = CUBE_POS * UNITS + UNIT_POS as usize;
     let (token, index) = (thread / longest, thread % longest);
-    let own = min(token, tokens - 1) * TOKEN_WORDS;
-    if token < tokens && index < table[own + 1] as usize {
+    let token_at = min(token, tokens - 1) * TOKEN_WORDS;
+    if token < tokens && index < table[token_at + 1] as usize {
         let mut sum = 0.0f32;
         for head in 0..heads {
             let query = token * heads + head;
-            sum += max(product(queries, query, cache, table[table[own] as usize + index], row), 0.0)
+            sum += max(dot(queries, query, cache, table[table[token_at] as usize + index], row), 0.0)
                 * weights[query];
         }
-        out[table[own + 2] as usize + index] = sum;
+        out[table[token_at + 2] as usize + index] = sum;
     }
 }

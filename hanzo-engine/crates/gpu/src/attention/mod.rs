@@ -1,119 +1,136 @@
-//! Attention over a paged cache, with a running softmax and so no matrix of scores.
+//! Paged attention, with an online softmax as in FlashAttention, so the matrix of scores is never stored.
 //!
-//! When there are too few rows to fill the GPU, as in decoding, each row's context is split among several
-//! workers, and their partial results are merged.
+//! The host describes a batch once, as [`AttentionMetadata`]: the slot mapping, the query tiles and the block
+//! tables. For each layer, [`Gpu::write_kv_cache`] stores the new keys and values, and
+//! [`Gpu::paged_attention`] launches *workers*. A worker is a warp in the `tensor_core` kernel and a cube in
+//! the `portable` one. The work is divided four ways:
+//!
+//! | Division | Is |
+//! |---|---|
+//! | tile | Up to 16 consecutive tokens of one sequence |
+//! | KV head | The tile's *rows* for it are each token's query heads that share it |
+//! | band | As many of those rows as one worker takes |
+//! | split | A range of the context |
+//!
+//! The context is split, as in flash-decoding, only when there are too few rows to fill the GPU. Each worker
+//! then writes a partial result with its softmax statistics, and a second kernel merges those.
 
+mod kv_cache;
 mod latent;
-pub(crate) mod pages;
-pub(crate) mod portable;
-mod spans;
-pub(crate) mod warps;
+mod metadata;
+mod portable;
+mod tensor_core;
+mod worker;
 
 use cubecl::prelude::*;
 use cubecl::server::Handle;
+pub use kv_cache::PagedKvCache;
 pub use latent::PagedLatentCache;
-pub use pages::PagedKvCache;
-pub use spans::{AttentionLayout, AttentionMetadata, DeviceAttentionMetadata};
-use spans::{Sizes, SizesLaunch, Work};
+pub use metadata::{AttentionLayout, AttentionMetadata, DeviceAttentionMetadata};
+use worker::{AttentionSizes, AttentionSizesLaunch, Work};
 
-use crate::device::{arg, cubes, units, words};
 use crate::floats::{LOWEST, safe_tanh};
+use crate::launch::{arg, cubes, units, words};
 use crate::ptx::LANES;
 use crate::{Gpu, bounds};
 
-/// About as many as a large GPU runs at once.
+/// About as many workers as a large GPU runs at once.
 const WANTED_WORKERS: usize = 2048;
 const MAX_SPLITS: usize = 128;
 const MERGE_UNITS: usize = 64;
-/// A partial result is followed by its highest score and its total weight.
+/// The floats that follow a partial result: its highest score, and its sum of weights.
 const STATISTICS: usize = 2;
 
-/// One call's inputs.
+/// The inputs of [`Gpu::paged_attention`].
 #[derive(Clone, Copy)]
 pub struct PagedAttentionArgs<'a> {
-    /// A row for each of the spans' tokens.
+    /// `[tokens, query heads, head_dim]`.
     pub queries: &'a Handle,
-    /// Which positions those tokens are, and where their sequences' pages are.
+    /// The tokens' positions, and their sequences' block tables.
     pub metadata: &'a DeviceAttentionMetadata,
-    /// The factor of the scores.
+    /// The factor of `query · key`.
     pub scale: f32,
-    /// Limits each token to this many positions back, its own included.
+    /// The sliding window: a token sees this many positions back, its own included.
     pub window: Option<usize>,
-    /// Squeezes the scores to within this of zero.
+    /// Replaces each score with `cap × tanh(score / cap)`.
     pub soft_cap: Option<f32>,
-    /// For each query head, the score of a position that has no value.
+    /// A logit for each query head, which joins the softmax's denominator but has no value.
     pub sinks: Option<&'a Handle>,
 }
 
 impl Gpu {
-    /// Attends to all that each token sees, which must have been written.
-    pub fn paged_attention(&self, cache: &PagedKvCache, call: PagedAttentionArgs) -> Handle {
-        let queries = call.queries;
+    /// Attention from the queries to the cache, which must already hold their own keys and values. The result
+    /// has the shape of the queries.
+    pub fn paged_attention(&self, cache: &PagedKvCache, args: PagedAttentionArgs) -> Handle {
+        let queries = args.queries;
         let head = cache.head;
-        let spans = call.metadata.host_metadata().layout();
-        let group = bounds::attention(
-            spans.tokens,
-            [cache.heads, head.dim],
+        let layout = args.metadata.host_metadata().layout();
+        let group = bounds::paged_attention(
+            layout.tokens,
+            [cache.kv_heads, head.dim],
             words(queries),
-            call.sinks.map(words),
-            call.window,
+            args.sinks.map(words),
+            args.window,
         );
-        let table = call.metadata.buffer_for(cache);
+        let metadata = args.metadata.buffer_for(cache);
         let buffer = cache.buffer.as_ref().expect("the cache has been grown");
         let rows = words(queries) / head.dim;
-        let (band_rows, least_pages) =
-            if cache.uses_matrix_units { (warps::ROWS, 2) } else { (portable::ROWS, 4) };
-        let bands = (spans.longest_tile * group).div_ceil(band_rows);
-        let unsplit = spans.tiles * cache.heads * bands;
-        let splits =
-            1 << (WANTED_WORKERS / unsplit).min(spans.page_bound / least_pages).clamp(1, MAX_SPLITS).ilog2();
-        let (workers, is_partial) = (unsplit * splits, splits > 1 || call.sinks.is_some());
+        let (band_rows, min_blocks_per_split) =
+            if cache.uses_tensor_cores { (tensor_core::ROWS, 2) } else { (portable::ROWS, 4) };
+        let bands = (layout.longest_tile * group).div_ceil(band_rows);
+        let workers_per_split = layout.tiles * cache.kv_heads * bands;
+        let useful_splits =
+            (WANTED_WORKERS / workers_per_split).min(layout.max_blocks / min_blocks_per_split);
+        let splits = 1 << useful_splits.clamp(1, MAX_SPLITS).ilog2();
+        let workers = workers_per_split * splits;
+        // Only the merge kernel knows of sinks.
+        let is_partial = splits > 1 || args.sinks.is_some();
         let partial =
             self.empty(if is_partial { rows * splits * (head.dim + STATISTICS) } else { rows * head.dim });
-        let (window, soft_cap) =
-            (call.window.unwrap_or(usize::MAX).min(bounds::MAX_POSITIONS), call.soft_cap.unwrap_or(0.0));
-        let sizes = SizesLaunch::new(
-            spans.tokens,
-            spans.tiles,
-            cache.heads,
+        let window = args.window.unwrap_or(usize::MAX).min(bounds::MAX_POSITIONS);
+        let soft_cap = args.soft_cap.unwrap_or(0.0);
+        let sizes = AttentionSizesLaunch::new(
+            layout.tokens,
+            layout.tiles,
+            cache.kv_heads,
             group,
             bands,
             splits,
             window,
-            call.scale,
+            args.scale,
             soft_cap,
         );
-        let [queries, buffer, table, out] = [queries, buffer, table, &partial].map(arg);
-        // SAFETY: `bounds::attention` showed that each of the table's tokens has `group` queries for each of
-        // the cache's heads, and that the window is not empty. The table lists a page for each position up to
-        // a span's end, no worker reads a position beyond that, and `buffer_for` showed that all those pages
+        let [queries, buffer, metadata, out] = [queries, buffer, metadata, &partial].map(arg);
+        // SAFETY: `bounds::paged_attention` showed that each of the metadata's tokens has `group` queries for
+        // each KV head, and that the window is not empty. Each block table covers every position up to its
+        // span's end, no worker reads a position beyond that, and `buffer_for` showed that all those blocks
         // are in the cache, whole. `partial` has a result, or `splits` of them, for each query. A spare
         // worker takes the last tile with no rows and no positions, so it reads only that tile's queries and
         // writes nothing.
         unsafe {
-            if cache.uses_matrix_units {
-                // The bands of a tile read the same pages, so they share a cube and its cache.
+            if cache.uses_tensor_cores {
+                // The bands of a tile read the same blocks, so they share a cube and its L1 cache.
                 let warps = if bands > 1 { 4 } else { 1 };
-                warps::attend::launch_unchecked(
+                tensor_core::paged_attention::launch_unchecked(
                     &self.client,
                     cubes(workers.div_ceil(warps)),
                     units(warps * LANES),
                     queries,
                     buffer,
-                    table,
+                    metadata,
                     out,
                     sizes,
                     head,
                     is_partial,
                 );
             } else {
-                portable::attend::launch_unchecked(
+                portable::paged_attention::launch_unchecked(
                     &self.client,
                     cubes(workers),
                     units(portable::UNITS),
                     queries,
                     buffer,
-                    table,
+                    metadata,
                     out,
                     sizes,
                     head,
@@ -124,14 +141,15 @@ impl Gpu {
         if !is_partial {
             return partial;
         }
-        let (len, sinks) = (rows * head.dim, call.sinks.unwrap_or(&partial));
+        let len = rows * head.dim;
+        let sinks = args.sinks.unwrap_or(&partial);
         let out = self.empty(len);
         // SAFETY: `partial` has `splits` results, each with its statistics, for each of the `rows` queries,
         // and the kernel clamps the split that it reads. `out` has `len` values, and only units below `len`
-        // run. The sinks are read only if there are any, and `bounds::attention` showed that each query head
-        // has one.
+        // run. The sinks are read only if there are any, and `bounds::paged_attention` showed that each query
+        // head has one.
         unsafe {
-            merge::launch_unchecked(
+            merge_splits::launch_unchecked(
                 &self.client,
                 cubes(len.div_ceil(MERGE_UNITS)),
                 units(MERGE_UNITS),
@@ -139,16 +157,17 @@ impl Gpu {
                 arg(sinks),
                 arg(&out),
                 len,
-                cache.heads * group,
+                cache.kv_heads * group,
                 splits,
                 head.dim,
-                call.sinks.is_some(),
+                args.sinks.is_some(),
             );
         }
         out
     }
 }
 
+/// Applies the soft cap, unless it is zero.
 #[cube]
 fn capped(score: f32, cap: f32) -> f32 {
     let mut result = score;
@@ -158,23 +177,26 @@ fn capped(score: f32, cap: f32) -> f32 {
     result
 }
 
-/// Returns where a row's sums go, and what to multiply them by. One unit `leads` each row.
+/// Returns where a row's weighted sums go in `out`, and the factor that normalizes them.
+///
+/// A partial result is left unnormalized, and the one unit for which `is_leader` is true writes its
+/// statistics.
 #[cube]
 fn finish(
     out: &mut [f32],
-    sizes: Sizes,
+    sizes: AttentionSizes,
     work: Work,
     row: usize,
     highest: f32,
     total: f32,
-    leads: bool,
+    is_leader: bool,
     #[comptime] dim: usize,
     #[comptime] is_partial: bool,
 ) -> (usize, f32) {
     let (mut start, mut scale) = (work.query(sizes, row) * dim, 1.0f32);
     if is_partial {
         start = (work.query(sizes, row) * sizes.splits + work.split) * (dim + STATISTICS);
-        if leads {
+        if is_leader {
             out[start + dim] = highest;
             out[start + dim + 1] = total;
         }
@@ -184,8 +206,9 @@ fn finish(
     (start, scale)
 }
 
+/// Merges the partial results of each row's splits, and its sink. A unit computes one output value.
 #[cube(launch_unchecked)]
-pub(crate) fn merge(
+fn merge_splits(
     partial: &[f32],
     sinks: &[f32],
     out: &mut [f32],
@@ -214,9 +237,9 @@ pub(crate) fn merge(
                 read[3 * part + 2] = partial[start + index % dim];
                 highest = max(highest, read[3 * part]);
             }
-            let fade = max(before - highest, -100.0).exp();
-            total *= fade;
-            sum *= fade;
+            let rescale = max(before - highest, -100.0).exp();
+            total *= rescale;
+            sum *= rescale;
             #[unroll]
             for part in 0..READ_AT_ONCE {
                 let weight = select(first + part < splits, max(read[3 * part] - highest, -100.0).exp(), 0.0);

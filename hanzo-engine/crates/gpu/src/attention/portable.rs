@@ -1,18 +1,24 @@
-//! Attention in F32, for any GPU. A cube takes four rows through their context, with a key for each unit at a time.
+//! Paged attention in F32, for any GPU.
+//!
+//! A cube takes four query rows through their context, 64 positions at a time. First each unit scores one key
+//! against all four rows. The scores and weights go through shared memory, and then each unit accumulates its
+//! own dimensions of the values.
 
 use cubecl::prelude::*;
 use hanzo_engine_types::KV_BLOCK_SIZE;
 
-use super::pages::{Head, key_index};
-use super::spans::{Sizes, Work};
+use super::kv_cache::{HeadLayout, key_index};
+use super::worker::{AttentionSizes, Work};
 use super::{capped, finish};
 use crate::floats::{F16, Floats, LOWEST, widen};
 
+/// The query rows of a worker, one for each element of a vector.
 pub(super) const ROWS: usize = 4;
 pub(super) const UNITS: usize = 64;
 
+/// Element number `part` of a word of the cache.
 #[cube]
-fn value_in(word: u32, #[comptime] part: usize, #[comptime] head: Head) -> f32 {
+fn value_in(word: u32, #[comptime] part: usize, #[comptime] head: HeadLayout) -> f32 {
     if comptime![head.small.is_some()] {
         widen(word >> comptime![(32 * part / head.per_word) as u32], comptime![head.small.unwrap_or(F16)])
     } else {
@@ -20,23 +26,23 @@ fn value_in(word: u32, #[comptime] part: usize, #[comptime] head: Head) -> f32 {
     }
 }
 
-/// Each vector has a value for each of the four rows.
+/// Every vector in this kernel has an element for each of the four rows.
 #[cube(launch_unchecked)]
-pub(crate) fn attend(
+pub(super) fn paged_attention(
     queries: &[f32],
     cache: &[u32],
-    table: &[u32],
+    metadata: &[u32],
     out: &mut [f32],
-    sizes: Sizes,
-    #[comptime] head: Head,
+    sizes: AttentionSizes,
+    #[comptime] head: HeadLayout,
     #[comptime] is_partial: bool,
 ) {
-    let (unit, work) = (UNIT_POS as usize, Work::new(table, sizes, CUBE_POS, ROWS));
+    let (unit, work) = (UNIT_POS as usize, Work::new(metadata, sizes, CUBE_POS, ROWS));
     let (padded, rounds) = (comptime![head.words * head.per_word], comptime![head.words.div_ceil(UNITS)]);
-    let mut scaled = Shared::<[Floats]>::new_slice(padded);
+    let mut scaled_queries = Shared::<[Floats]>::new_slice(padded);
     let mut scores = Shared::<[Floats]>::new_slice(UNITS);
     let mut weights = Shared::<[Floats]>::new_slice(UNITS);
-    let mut places = Shared::<[u32]>::new_slice(UNITS);
+    let mut value_indices = Shared::<[u32]>::new_slice(UNITS);
     for at in range_stepped(unit, padded, UNITS) {
         let mut column = Floats::new(0.0);
         #[unroll]
@@ -44,7 +50,7 @@ pub(crate) fn attend(
             let value = queries[work.query(sizes, work.first_row + row) * head.dim + min(at, head.dim - 1)];
             column.insert(row, select(at < head.dim, value * sizes.scale, 0.0));
         }
-        scaled[at] = column;
+        scaled_queries[at] = column;
     }
     let mut sums = Array::<Floats>::new(comptime![rounds * head.per_word]);
     #[unroll]
@@ -57,9 +63,9 @@ pub(crate) fn attend(
         sync_cube();
         let (position, count) = (min(first + unit, work.to - 1), min(work.to - first, UNITS));
         let key = key_index(
-            table[work.pages + position / KV_BLOCK_SIZE] as usize,
-            sizes.heads,
-            work.head,
+            metadata[work.block_table_at + position / KV_BLOCK_SIZE] as usize,
+            sizes.kv_heads,
+            work.kv_head,
             position % KV_BLOCK_SIZE,
         );
         let mut score = Floats::new(0.0);
@@ -67,7 +73,8 @@ pub(crate) fn attend(
             let packed = cache[key * head.words + word];
             #[unroll]
             for part in 0..head.per_word {
-                score += scaled[word * head.per_word + part] * Floats::new(value_in(packed, part, head));
+                score +=
+                    scaled_queries[word * head.per_word + part] * Floats::new(value_in(packed, part, head));
             }
         }
         let mut seen = Floats::new(0.0);
@@ -79,27 +86,27 @@ pub(crate) fn attend(
             score.insert(row, select(is_seen, capped(score.extract(row), sizes.soft_cap), LOWEST));
         }
         scores[unit] = score;
-        places[unit] = (key + KV_BLOCK_SIZE) as u32;
+        value_indices[unit] = (key + KV_BLOCK_SIZE) as u32;
         sync_cube();
-        let before = highest;
+        let old_highest = highest;
         for other in 0..count {
             highest = max(highest, scores[other]);
         }
         weights[unit] = seen * max(score - highest, Floats::new(-100.0)).exp();
         sync_cube();
-        let fade = max(before - highest, Floats::new(-100.0)).exp();
-        total *= fade;
+        let rescale = max(old_highest - highest, Floats::new(-100.0)).exp();
+        total *= rescale;
         #[unroll]
         for index in 0..rounds * head.per_word {
-            sums[index] *= fade;
+            sums[index] *= rescale;
         }
         for other in 0..count {
             let weight = weights[other];
             total += weight;
             #[unroll]
             for round in 0..rounds {
-                let packed =
-                    cache[places[other] as usize * head.words + min(round * UNITS + unit, head.words - 1)];
+                let packed = cache
+                    [value_indices[other] as usize * head.words + min(round * UNITS + unit, head.words - 1)];
                 #[unroll]
                 for part in 0..head.per_word {
                     sums[round * head.per_word + part] += weight * Floats::new(value_in(packed, part, head));

@@ -1,15 +1,16 @@
-//! What the matrix-unit products share: weights into the registers that they multiply, and sums out of them.
+//! What the tensor core matmuls share: dequantizing weights into `A` fragments, and storing the sums.
 
 use cubecl::prelude::*;
 use hanzo_engine_cpu::DType;
 
 use super::format::{BYTE_ZERO, Format, PAIRS};
 use super::tiling::OCTET;
-use super::unpack::{Shape, bias_of, codes_of, fp8_levels, group_factors, place_of};
+use super::unpack::{MatmulShape, bias_of, codes_of, fp8_levels, group_factors, output_position};
 use crate::floats::{Floats, Words};
 use crate::ptx::{LANES, halves, pair_fma, pair_of_integers};
 
-/// From a lane's words for a chunk to its pairs of 16-bit weights.
+/// Dequantizes a lane's words for a chunk, which are in `registers` from `at` on, into pairs of 16-bit
+/// weights, which go in `pairs` from `to` on.
 #[cube]
 pub(super) fn unpack(
     registers: &Array<u32>,
@@ -18,7 +19,8 @@ pub(super) fn unpack(
     #[comptime] to: usize,
     #[comptime] format: Format,
 ) {
-    // The scale of row `g` twice over, then that of row `g + 8`, then their minimums.
+    // Four pairs: the scale of row `g` twice over, the same for row `g + 8`, and then their minimums
+    // likewise.
     let mut factors = Words::new(0u32);
     #[unroll]
     for part in 0..format.scale_words {
@@ -27,7 +29,7 @@ pub(super) fn unpack(
             let groups = group_factors(registers, UNIT_POS as usize, at, part, format);
             both = pair_fma(both, pair_of_integers(groups, BYTE_ZERO), 0u32);
         }
-        if comptime![format.table.is_some()] {
+        if comptime![format.codebook.is_some()] {
             both = pair_fma(both, comptime![u32::from(format.unit().to_bits()) * 0x1_0001], 0u32);
         }
         factors.insert(2 * part, halves(both, both, 0usize));
@@ -47,7 +49,7 @@ pub(super) fn unpack(
     }
 }
 
-/// The four pairs that one instruction takes.
+/// The `A` fragment of one instruction: the four pairs from `first` on.
 #[cube]
 pub(super) fn fragment(pairs: &Array<u32>, #[comptime] first: usize) -> Words {
     let mut fragment = Words::new(0u32);
@@ -58,12 +60,12 @@ pub(super) fn fragment(pairs: &Array<u32>, #[comptime] first: usize) -> Words {
     fragment
 }
 
-/// Stores a tile's sums for `octets` octets, which are in `sums` from `at` on.
+/// Adds the bias to a tile's sums for `octets` octets, which are in `sums` from `at` on, and stores them.
 #[cube]
 pub(super) fn store(
     biases: &[f32],
     out: &mut [f32],
-    shape: Shape,
+    shape: MatmulShape,
     tile: usize,
     first_octet: usize,
     sums: &Array<Floats>,
@@ -73,7 +75,7 @@ pub(super) fn store(
     let lane = UNIT_POS as usize % LANES;
     #[unroll]
     for half in 0..2usize {
-        let (place, stride) = place_of(shape, tile, lane / 4 + 8 * half);
+        let (place, stride) = output_position(shape, tile, lane / 4 + 8 * half);
         let bias = bias_of(biases, shape, tile, lane / 4 + 8 * half);
         #[unroll]
         for index in 0..2 * octets {

@@ -1,126 +1,162 @@
-//! Weights that stay quantized on the GPU, and their products with activations.
+//! Weights that stay quantized on the GPU, and their matmuls with activations.
+//!
+//! At load time the host repacks each matrix into *tiles* of 16 rows and *chunks* of 64 columns, arranged as
+//! the tensor cores' fragments are. A kernel then loads its codes straight from global memory into registers
+//! and dequantizes them there. The portable kernels read the same layout.
+//!
+//! Up to three layers that take the same input, such as Q, K and V, are fused into one launch.
+//!
+//! | Module | Job |
+//! |---|---|
+//! | `format` | The weight layout, and packing into it |
+//! | `matmul`, `tiling` | Choose a kernel and its tiling from the number of tokens, and launch it |
+//! | `unpack`, `fragments` | Dequantize a lane's weights, to F32 or to tensor core fragments |
+//! | `rounding` | Rounds activations to 16 bits for the tensor cores |
+//! | `portable` | Matmuls in F32 for any GPU, and the embedding lookup |
+//! | `tensor_core_mma`, `tensor_core_wgmma` | Matmuls on Ampere and later, and large ones on Hopper |
+//! | `grouped_gemm` | The matmul of a mixture of experts |
 
 mod format;
 mod fragments;
-mod launch;
+mod grouped_gemm;
+mod matmul;
 mod portable;
 mod rounding;
-mod stack;
+
+mod tensor_core_mma;
+mod tensor_core_wgmma;
 mod tiling;
 mod unpack;
-mod warpgroups;
-mod warps;
 
 use std::ops::Range;
 
 use cubecl::server::Handle;
 use format::{CHUNK, Format, TILE_ROWS, Tile};
+pub use grouped_gemm::ExpertMatrices;
 use hanzo_engine_cpu::{DType, Isa, MatrixSource, RowScratch};
-pub use launch::InputActivation;
-pub use stack::ExpertMatrices;
+pub use matmul::InputActivation;
 
 use crate::{Error, Gpu, bounds};
 
-const MAX_MERGED: usize = 3;
-/// Weights are packed and sent this much at a time, so that the host never holds much of them.
+/// The most layers in one launch.
+const MAX_FUSED: usize = 3;
+/// Weights are packed and uploaded this much at a time, so that the host never holds much of them.
 const MAX_PIECE_BYTES: usize = 1 << 29;
 
 /// A linear layer to load.
 pub struct LinearSource<'a> {
-    /// Its weights.
+    /// The weights, with a row for each output.
     pub matrix: MatrixSource<'a>,
-    /// The type to keep them in.
+    /// The type to keep the weights in on the GPU.
     pub dtype: DType,
-    /// A value for each output.
+    /// A bias for each output.
     pub bias: Option<&'a [f32]>,
 }
 
-/// Layers that take the same input.
-pub struct Matrices(Vec<Merged>);
+/// Linear layers that take the same input, on the GPU.
+pub struct Matrices(Vec<FusedMatrices>);
 
-/// Neighbouring layers of one type, which run as one kernel.
-struct Merged {
+/// Consecutive layers of one type, whose tiles follow each other and run as one launch.
+struct FusedMatrices {
     format: Format,
     columns: usize,
+    /// The number of rows in each layer.
     rows: Vec<usize>,
+    /// A bias for each row of each tile, padding included.
     biases: Handle,
     pieces: Vec<Piece>,
 }
 
-/// As many tiles as one buffer can hold.
+/// A range of tiles that fits in one buffer. A large matrix takes several, and a launch for each.
 struct Piece {
     tiles: Range<usize>,
     codes: Handle,
     extras: Handle,
 }
 
-impl Gpu {
-    /// Converts and packs the layers on `threads` threads, and sends them to the GPU.
-    pub fn load_matrices(&self, layers: &[LinearSource], threads: usize) -> Result<Matrices, Error> {
-        let runs = layers.chunk_by(|a, b| a.dtype == b.dtype).flat_map(|run| run.chunks(MAX_MERGED));
-        runs.map(|layers| self.load_merged(layers, threads)).collect::<Result<_, _>>().map(Matrices)
-    }
+/// The rows of a layer that make one tile.
+struct TileSource<'a> {
+    layer: &'a LinearSource<'a>,
+    first_row: usize,
+}
 
-    fn load_merged(&self, layers: &[LinearSource], threads: usize) -> Result<Merged, Error> {
-        let matrices = Vec::from_iter(layers.iter().map(|layer| layer.matrix));
-        bounds::merged(&matrices, layers[0].dtype.block_len());
-        let (format, columns) = (Format::of(layers[0].dtype), layers[0].matrix.columns);
-        let tiles: Vec<_> = layers
-            .iter()
-            .flat_map(|layer| (0..layer.matrix.rows()).step_by(TILE_ROWS).map(move |first| (layer, first)))
-            .collect();
-        let bias = |&(layer, first): &(&LinearSource, usize)| {
-            std::array::from_fn(|row| {
-                layer.bias.and_then(|bias| bias.get(first + row)).copied().unwrap_or(0.0)
-            })
-        };
-        let biases: Vec<[f32; TILE_ROWS]> = tiles.iter().map(bias).collect();
-        let [codes, extras] = format.tile_words(columns.div_ceil(CHUNK));
-        let per_piece = (self.buffer_limit.min(MAX_PIECE_BYTES) / 4 / codes.max(extras)).max(1);
-        let keep = |words: Vec<u32>| self.keep(|| self.upload(words));
-        let piece = |(index, tiles): (usize, &[(&LinearSource, usize)])| {
-            let [codes, extras] = pack(tiles, format, threads);
-            Ok(Piece {
-                tiles: index * per_piece..index * per_piece + tiles.len(),
-                codes: keep(codes)?,
-                extras: keep(extras)?,
-            })
-        };
-        Ok(Merged {
-            format,
-            columns,
-            rows: layers.iter().map(|layer| layer.matrix.rows()).collect(),
-            biases: keep(bytemuck::cast_slice(&biases).to_vec())?,
-            pieces: tiles.chunks(per_piece).enumerate().map(piece).collect::<Result<_, Error>>()?,
-        })
+impl TileSource<'_> {
+    /// The bias of each row, which is zero for padding and for a layer that has none.
+    fn biases(&self) -> [f32; TILE_ROWS] {
+        let bias = self.layer.bias.unwrap_or_default();
+        std::array::from_fn(|row| bias.get(self.first_row + row).copied().unwrap_or(0.0))
     }
 }
 
-/// Each tile is a layer and its first row. Neither result is empty, since a buffer cannot be.
-fn pack(tiles: &[(&LinearSource, usize)], format: Format, threads: usize) -> [Vec<u32>; 2] {
-    let columns = tiles[0].0.matrix.columns;
-    let (chunks, share) = (columns.div_ceil(CHUNK), tiles.len().div_ceil(threads));
+impl Gpu {
+    /// Converts and packs the layers on `threads` threads, and uploads them.
+    pub fn load_matrices(&self, layers: &[LinearSource], threads: usize) -> Result<Matrices, Error> {
+        let runs = layers.chunk_by(|a, b| a.dtype == b.dtype).flat_map(|run| run.chunks(MAX_FUSED));
+        runs.map(|layers| self.load_fused(layers, threads)).collect::<Result<_, _>>().map(Matrices)
+    }
+
+    fn load_fused(&self, layers: &[LinearSource], threads: usize) -> Result<FusedMatrices, Error> {
+        let matrices = Vec::from_iter(layers.iter().map(|layer| layer.matrix));
+        bounds::fused_matrices(&matrices, layers[0].dtype.block_len());
+        let format = Format::new(layers[0].dtype);
+        let columns = layers[0].matrix.columns;
+        let mut tiles = Vec::new();
+        for layer in layers {
+            let first_rows = (0..layer.matrix.rows()).step_by(TILE_ROWS);
+            tiles.extend(first_rows.map(|first_row| TileSource { layer, first_row }));
+        }
+        let upload = |words: Vec<u32>| self.allocate_persistent(|| self.upload(words));
+        let biases = upload(tiles.iter().flat_map(TileSource::biases).map(f32::to_bits).collect())?;
+
+        let [code_words, extra_words] = format.tile_words(columns.div_ceil(CHUNK));
+        let piece_words = self.buffer_limit.min(MAX_PIECE_BYTES) / 4;
+        let tiles_per_piece = (piece_words / code_words.max(extra_words)).max(1);
+        let mut pieces = Vec::new();
+        for (index, tiles) in tiles.chunks(tiles_per_piece).enumerate() {
+            let [codes, extras] = pack(tiles, format, threads);
+            let first = index * tiles_per_piece;
+            pieces.push(Piece {
+                tiles: first..first + tiles.len(),
+                codes: upload(codes)?,
+                extras: upload(extras)?,
+            });
+        }
+        let rows = layers.iter().map(|layer| layer.matrix.rows()).collect();
+        Ok(FusedMatrices { format, columns, rows, biases, pieces })
+    }
+}
+
+/// Packs tiles on `threads` threads, and returns their codes and their extras. Neither is empty, since a
+/// buffer cannot be.
+fn pack(tiles: &[TileSource], format: Format, threads: usize) -> [Vec<u32>; 2] {
+    let columns = tiles[0].layer.matrix.columns;
+    let chunks = columns.div_ceil(CHUNK);
+    let tiles_per_thread = tiles.len().div_ceil(threads);
     let [code_words, extra_words] = format.tile_words(chunks);
     let [mut codes, mut extras] =
         [code_words, extra_words].map(|words| vec![0; (words * tiles.len()).max(4)]);
     std::thread::scope(|scope| {
-        let (mut codes, mut extras) = (&mut codes[..], &mut extras[..]);
-        for tiles in tiles.chunks(share) {
+        let mut codes = &mut codes[..];
+        let mut extras = &mut extras[..];
+        for tiles in tiles.chunks(tiles_per_thread) {
             let take = |words: &mut _, len: usize| {
                 <[u32]>::split_off_mut(words, ..len * tiles.len()).unwrap_or_default()
             };
-            let (codes, extras) = (take(&mut codes, code_words), take(&mut extras, extra_words));
+            let codes = take(&mut codes, code_words);
+            let extras = take(&mut extras, extra_words);
             scope.spawn(move || {
-                let (isa, mut scratch) = (Isa::best(), RowScratch::default());
-                for (index, &(LinearSource { matrix, .. }, first)) in tiles.iter().enumerate() {
+                let isa = Isa::best();
+                let mut scratch = RowScratch::default();
+                for (index, &TileSource { layer, first_row }) in tiles.iter().enumerate() {
+                    let matrix = &layer.matrix;
                     let mut tile = Tile {
                         format,
                         chunks,
                         codes: &mut codes[index * code_words..],
                         extras: &mut extras[index * extra_words..],
                     };
-                    for row in first..matrix.rows().min(first + TILE_ROWS) {
-                        tile.put_row(row - first, matrix.row_as(isa, row, format.dtype, &mut scratch));
+                    for row in first_row..matrix.rows().min(first_row + TILE_ROWS) {
+                        tile.put_row(row - first_row, matrix.row_as(isa, row, format.dtype, &mut scratch));
                     }
                 }
             });

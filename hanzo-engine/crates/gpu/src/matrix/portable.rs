@@ -1,19 +1,24 @@
-//! Products in F32, for any GPU.
+//! Matmuls in F32 for any GPU, and the embedding lookup.
+//!
+//! These kernels use no warp operations. A *team* is 32 consecutive units, which read a chunk as a warp's
+//! lanes would.
 
 use cubecl::prelude::*;
 
 use super::format::{CHUNK, Format, TILE_ROWS};
-use super::unpack::{Shape, bias_of, inputs_at, place_of, weights_of};
+use super::unpack::{MatmulShape, bias_of, inputs_at, output_position, weights_of};
 use crate::floats::{Floats, Words, total};
 use crate::ptx::LANES;
 
-/// The sets of 32 units in a cube. They share a tile's chunks in `few_tokens`, and have a tile each in `many_tokens`.
+/// The teams in a cube. They share a tile's chunks in `few_tokens`, and have a tile each in `many_tokens`.
 pub(super) const TEAMS: usize = 4;
+/// The tokens that a cube of `many_tokens` computes.
 pub(super) const MANY_TOKENS: usize = 32;
-/// The vectors in a chunk's row, and one more so that neighbouring rows are in different banks.
+/// The vectors in a chunk's row in shared memory, plus one so that neighbouring rows are in different banks.
 const STRIDE: usize = CHUNK / 4 + 1;
 
-/// A cube streams one tile past `batch` tokens.
+/// The kernel for decoding. A cube streams one tile past `batch` tokens, and its teams take the chunks in
+/// turn.
 #[cube(launch_unchecked)]
 pub(super) fn few_tokens(
     codes: &[Words],
@@ -21,7 +26,7 @@ pub(super) fn few_tokens(
     biases: &[f32],
     x: &[f32],
     out: &mut [f32],
-    shape: Shape,
+    shape: MatmulShape,
     #[comptime] format: Format,
     #[comptime] batch: usize,
 ) {
@@ -49,13 +54,13 @@ pub(super) fn few_tokens(
     }
 
     let (token, row, sum) = (unit / TILE_ROWS, unit % TILE_ROWS, sum_over_cube(&sums, batch));
-    let (place, stride) = place_of(shape, tile, row);
+    let (place, stride) = output_position(shape, tile, row);
     if token < batch && first_token + token < shape.tokens && stride > 0 {
         out[place + (first_token + token) * stride] = sum + bias_of(biases, shape, tile, row);
     }
 }
 
-/// Gathers the lanes' sums for `batch` tokens. Unit `16 × token + row` gets that output.
+/// Adds up the lanes' partial sums for `batch` tokens. Unit `16 × token + row` gets that output.
 #[cube]
 pub(super) fn sum_over_cube(sums: &Array<Floats>, #[comptime] batch: usize) -> f32 {
     let unit = UNIT_POS as usize;
@@ -73,7 +78,8 @@ pub(super) fn sum_over_cube(sums: &Array<Floats>, #[comptime] batch: usize) -> f
     sum
 }
 
-/// A cube unpacks each chunk of four tiles once for 32 tokens. A unit has one row of each tile, for four tokens.
+/// The kernel for prefill. A cube dequantizes each chunk of four tiles into shared memory once, for 32
+/// tokens. A unit computes one row of each tile, for four tokens.
 #[cube(launch_unchecked)]
 pub(super) fn many_tokens(
     codes: &[Words],
@@ -81,12 +87,14 @@ pub(super) fn many_tokens(
     biases: &[f32],
     x: &[f32],
     out: &mut [f32],
-    shape: Shape,
+    shape: MatmulShape,
     #[comptime] format: Format,
 ) {
-    let (unit, across) = (UNIT_POS as usize, shape.tiles.div_ceil(TEAMS));
-    let (first_tile, first_token) = (CUBE_POS % across * TEAMS, CUBE_POS / across * MANY_TOKENS);
-    let (team, lane, row, tokens) = (unit / LANES, unit % LANES, unit % TILE_ROWS, unit / TILE_ROWS * 4);
+    let (unit, cubes_per_batch) = (UNIT_POS as usize, shape.tiles.div_ceil(TEAMS));
+    let (first_tile, first_token) =
+        (CUBE_POS % cubes_per_batch * TEAMS, CUBE_POS / cubes_per_batch * MANY_TOKENS);
+    let (team, lane, row, unit_first_token) =
+        (unit / LANES, unit % LANES, unit % TILE_ROWS, unit / TILE_ROWS * 4);
     let mut weights = Shared::<[Floats]>::new_slice(comptime![TEAMS * TILE_ROWS * STRIDE]);
     let mut inputs = Shared::<[Floats]>::new_slice(comptime![MANY_TOKENS * STRIDE]);
     let mut sums = Array::<f32>::new(comptime![4 * TEAMS]);
@@ -95,7 +103,7 @@ pub(super) fn many_tokens(
         sums[index] = 0.0;
     }
     for chunk in 0..shape.chunks {
-        let own = weights_of(
+        let lane_weights = weights_of(
             codes,
             extras,
             shape.chunks,
@@ -107,8 +115,8 @@ pub(super) fn many_tokens(
         #[unroll]
         for step in 0..4usize {
             let vector = lane % 4 * 4 + step;
-            weights[(team * TILE_ROWS + lane / 4) * STRIDE + vector] = own[2 * step];
-            weights[(team * TILE_ROWS + lane / 4 + 8) * STRIDE + vector] = own[2 * step + 1];
+            weights[(team * TILE_ROWS + lane / 4) * STRIDE + vector] = lane_weights[2 * step];
+            weights[(team * TILE_ROWS + lane / 4 + 8) * STRIDE + vector] = lane_weights[2 * step + 1];
             inputs[unit / 4 * STRIDE + vector] =
                 inputs_at(x, shape, first_token + unit / 4, chunk * CHUNK + 4 * vector);
         }
@@ -119,7 +127,8 @@ pub(super) fn many_tokens(
                 let weight = weights[(tile * TILE_ROWS + row) * STRIDE + vector];
                 #[unroll]
                 for token in 0..4usize {
-                    sums[4 * tile + token] += total(weight * inputs[(tokens + token) * STRIDE + vector]);
+                    sums[4 * tile + token] +=
+                        total(weight * inputs[(unit_first_token + token) * STRIDE + vector]);
                 }
             }
         }
@@ -127,25 +136,26 @@ pub(super) fn many_tokens(
     }
     #[unroll]
     for tile in 0..TEAMS {
-        let (place, stride) = place_of(shape, first_tile + tile, row);
+        let (place, stride) = output_position(shape, first_tile + tile, row);
         let bias = bias_of(biases, shape, first_tile + tile, row);
         #[unroll]
         for token in 0..4usize {
-            if stride > 0 && first_token + tokens + token < shape.tokens {
-                out[place + (first_token + tokens + token) * stride] = sums[4 * tile + token] + bias;
+            if stride > 0 && first_token + unit_first_token + token < shape.tokens {
+                out[place + (first_token + unit_first_token + token) * stride] =
+                    sums[4 * tile + token] + bias;
             }
         }
     }
 }
 
-/// Copies out those of `rows` that are in this launch's tiles. A unit has 16 columns of one.
+/// Dequantizes those of `rows` that are in this launch's tiles. A unit has 16 columns of one row.
 #[cube(launch_unchecked)]
-pub(super) fn gather(
+pub(super) fn gather_rows(
     codes: &[Words],
     extras: &[u32],
     rows: &[u32],
     out: &mut [f32],
-    shape: Shape,
+    shape: MatmulShape,
     #[comptime] format: Format,
 ) {
     let thread = CUBE_POS * CUBE_DIM as usize + UNIT_POS as usize;

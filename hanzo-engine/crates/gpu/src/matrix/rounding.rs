@@ -1,19 +1,21 @@
-//! Rounds a product's inputs to 16 bits, and lays them out as the matrix units read them.
+//! Rounds a matmul's activations to 16 bits, and lays them out as the tensor cores' `B` fragments.
 
 use cubecl::prelude::*;
 use hanzo_engine_cpu::Activation;
 
 use super::format::CHUNK;
-use super::tiling::{Inputs, OCTET, Tiling};
+use super::tiling::{InputPath, OCTET, Tiling};
+use crate::activation::activated;
 use crate::floats::{Floats, Words};
 use crate::ptx::{LANES, pair_of};
-use crate::rowwise::activated;
 
 /// The vectors of an octet's rounded inputs for one chunk.
 pub(super) const OCTET_VECTORS: usize = 2 * LANES;
 
-/// The order is `[batch of octets, chunk, octet, half of the chunk, lane, pair]`, and a unit makes four pairs. For
-/// groups of warps the last two are swapped.
+/// Applies any activation and gate, and rounds. A unit makes four pairs.
+///
+/// The output is `[batch of octets][chunk][octet][half of the chunk][lane][pair]`. For `wgmma` the last two
+/// are swapped.
 #[cube(launch_unchecked)]
 pub(super) fn round_inputs(
     x: &[Floats],
@@ -39,25 +41,25 @@ pub(super) fn round_inputs(
         for part in 0..2usize {
             let column = rest % chunks * CHUNK + lane % 4 * 16 + half * 8 + part * 4;
             let at = (min(token, tokens - 1) * columns + min(column, columns - 4)) / 4;
-            let mut own = x[at];
+            let mut vector = x[at];
             if comptime![activation.is_some()] {
                 #[unroll]
                 for side in 0..4usize {
-                    own.insert(
+                    vector.insert(
                         side,
-                        activated(own.extract(side), comptime![activation.unwrap_or(Activation::Relu)]),
+                        activated(vector.extract(side), comptime![activation.unwrap_or(Activation::Relu)]),
                     );
                 }
             }
             if is_gated {
-                own *= factors[at];
+                vector *= factors[at];
             }
-            values[part] = select(column < columns, own, Floats::new(0.0));
+            values[part] = select(column < columns, vector, Floats::new(0.0));
         }
         let pairs = rounded(values[0], values[1], is_bf16);
         #[unroll]
         for pair in 0..4usize {
-            if comptime![tiling.inputs == Inputs::Grouped] {
+            if comptime![tiling.inputs == InputPath::Warpgroup] {
                 out[4 * (index - lane) + pair * LANES + lane] = pairs.extract(pair);
             } else {
                 out[4 * index + pair] = pairs.extract(pair);
@@ -66,6 +68,7 @@ pub(super) fn round_inputs(
     }
 }
 
+/// Rounds eight floats to four pairs of F16 or BF16.
 #[cube]
 pub(super) fn rounded(first: Floats, second: Floats, #[comptime] is_bf16: bool) -> Words {
     let mut pairs = Words::new(0u32);

@@ -1,64 +1,81 @@
-//! How a product is shared among the matrix units of an NVIDIA GPU.
+//! How a matmul is divided among the warps and tensor cores of an NVIDIA GPU.
+//!
+//! Weights are the `A` operand, 16 rows at a time, and tokens are the `B` operand, an *octet* of eight at a
+//! time. So even a single token fills an eighth of an instruction rather than a sixteenth.
+//!
+//! With few tokens, a matmul is bound by reading its weights. The warps of a cube then take different chunks
+//! of the same tiles (split-K), and add up their sums at the end. With many tokens it is bound by arithmetic,
+//! so each warp takes its own tiles, and the cube's warps share activations through shared memory.
 
 use super::format::{CHUNK, Format};
-use crate::device::MatrixUnits;
+use crate::device::TensorCores;
 
-/// The tokens that one of a warp's instructions takes.
+/// The number of tokens that one `mma` instruction takes.
 pub(super) const OCTET: usize = 8;
 
-/// How the inputs reach the warps.
+/// How activations reach the warps.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
-pub(crate) enum Inputs {
-    /// Each warp rounds its own, which saves launching a kernel.
+pub(crate) enum InputPath {
+    /// Each warp reads F32 and rounds it, which saves launching a kernel.
     Raw,
-    /// Each warp reads them already rounded.
+    /// Each warp reads activations that an earlier kernel has rounded.
     Rounded,
-    /// They are rounded, and copied to shared memory for all of a cube's warps.
+    /// Rounded activations are copied to shared memory for all of a cube's warps.
     Staged,
-    /// They are staged, and the matrix units read them there for four warps at once.
-    Grouped,
+    /// Rounded activations are copied to shared memory, where `wgmma` reads them for four warps at once.
+    Warpgroup,
 }
 
+/// The compile-time shape of a tensor core kernel.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub(crate) struct Tiling {
-    pub inputs: Inputs,
-    /// What one warp computes.
+    pub inputs: InputPath,
+    /// The tiles of weights that one warp computes.
     pub tiles: usize,
+    /// The octets of tokens that one warp computes.
     pub octets: usize,
-    /// A cube's warps. If they share inputs each has its own tiles, and otherwise its own chunks of the same ones.
+    /// The warps in a cube.
     pub warps: usize,
-    /// How many chunks ahead the weights are read.
+    /// How many chunks ahead the weights are prefetched into registers.
     pub depth: usize,
 }
 
 impl Tiling {
-    pub fn choose(units: MatrixUnits, format: Format, tokens: usize, tiles: usize, columns: usize) -> Self {
+    /// The tiling for a matmul of `tokens` tokens with `tiles` tiles of weights.
+    pub fn choose(
+        tensor_cores: TensorCores,
+        format: Format,
+        tokens: usize,
+        tiles: usize,
+        columns: usize,
+    ) -> Self {
         let depth = if format.bits < 8 { 2 } else { 1 };
-        let streamed = |inputs, tiles, octets| Self { inputs, tiles, octets, warps: 8, depth };
-        let grouped = |octets| Self { inputs: Inputs::Grouped, tiles: 1, octets, warps: 8, depth: 2 };
-        match (tokens, units) {
-            (..=8, _) if columns.is_multiple_of(CHUNK) => streamed(Inputs::Raw, 1, 1),
-            (..=16, _) => streamed(Inputs::Rounded, 1, 2),
-            (..=32, _) => streamed(Inputs::Rounded, 2, 4),
-            (..=192, _) => streamed(Inputs::Rounded, 2, 8),
-            (_, MatrixUnits::Warps) => {
-                Self { inputs: Inputs::Staged, tiles: 2, octets: 16, warps: 4, depth: 1 }
+        let split_k = |inputs, tiles, octets| Self { inputs, tiles, octets, warps: 8, depth };
+        let wgmma = |octets| Self { inputs: InputPath::Warpgroup, tiles: 1, octets, warps: 8, depth: 2 };
+        match (tokens, tensor_cores) {
+            (..=8, _) if columns.is_multiple_of(CHUNK) => split_k(InputPath::Raw, 1, 1),
+            (..=16, _) => split_k(InputPath::Rounded, 1, 2),
+            (..=32, _) => split_k(InputPath::Rounded, 2, 4),
+            (..=192, _) => split_k(InputPath::Rounded, 2, 8),
+            (_, TensorCores::Mma) => {
+                Self { inputs: InputPath::Staged, tiles: 2, octets: 16, warps: 4, depth: 1 }
             }
-            (_, MatrixUnits::Warpgroups) => grouped(if tokens * tiles < 200_000 { 16 } else { 32 }),
+            (_, TensorCores::Wgmma) => wgmma(if tokens * tiles < 200_000 { 16 } else { 32 }),
         }
     }
 
-    /// How many warps share the chunks of a tile.
+    /// The number of warps that share the chunks of a tile.
     pub fn splits(self) -> usize {
-        if matches!(self.inputs, Inputs::Staged | Inputs::Grouped) { 1 } else { self.warps }
+        if matches!(self.inputs, InputPath::Staged | InputPath::Warpgroup) { 1 } else { self.warps }
     }
 
+    /// The number of tiles that a cube computes.
     pub fn cube_tiles(self) -> usize {
         self.tiles * self.warps / self.splits()
     }
 
-    /// Inputs are padded with zeros to a multiple of this many chunks.
+    /// Rounded activations are padded with zeros to a multiple of this many chunks.
     pub fn chunks_at_once(self) -> usize {
-        if self.inputs == Inputs::Grouped { self.depth } else { 1 }
+        if self.inputs == InputPath::Warpgroup { self.depth } else { 1 }
     }
 }

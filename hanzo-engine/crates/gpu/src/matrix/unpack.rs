@@ -1,31 +1,33 @@
-//! What all the product kernels share: reading a lane's weights, and storing an output.
+//! What all the matmul kernels share: loading and dequantizing a lane's weights, and locating an output.
 
 use cubecl::prelude::*;
 use hanzo_engine_cpu::DType;
 
-use super::format::{BYTE_ZERO, Format, LONG_BLOCK, TILE_ROWS};
+use super::format::{BYTE_ZERO, CHUNKS_PER_K_BLOCK, Format, TILE_ROWS};
 use crate::floats::{F16, Floats, Words, widen};
 use crate::ptx::LANES;
 
-/// One launch's share of up to three matrices, whose tiles follow each other.
+/// The sizes of one launch, on one piece of up to three fused matrices whose tiles follow each other.
 #[derive(CubeLaunch, CubeType, Clone, Copy)]
 #[expand(derive(Clone, Copy))]
-pub(crate) struct Shape {
+pub(crate) struct MatmulShape {
     pub tokens: usize,
     pub columns: usize,
     pub chunks: usize,
-    /// Where its tiles start among those of the matrices, and how many it has.
+    /// The piece is the tiles `first_tile..first_tile + tiles` of the fused matrices.
     pub first_tile: usize,
     pub tiles: usize,
-    /// Each matrix's rows, and where the outputs of the later ones start.
+    /// The number of rows in each matrix, which is zero for one that is absent.
     pub rows_0: usize,
     pub rows_1: usize,
     pub rows_2: usize,
+    /// The offsets of the second and third matrices' outputs.
     pub start_1: usize,
     pub start_2: usize,
 }
 
-/// Reads a lane's words for a chunk into `registers`, from `at` on.
+/// Loads a lane's words for a chunk into `registers`, from `at` on: codes, then scales, then any group
+/// scales.
 #[cube]
 pub(super) fn load(
     codes: &[Words],
@@ -49,18 +51,20 @@ pub(super) fn load(
     }
     if comptime![format.scale_words > 0] {
         let (per_chunk, per_block) = (comptime![format.chunk_extras()], comptime![format.block_extras()]);
-        let start = tile * (chunks * per_chunk + chunks / LONG_BLOCK * per_block);
+        let start = tile * (chunks * per_chunk + chunks / CHUNKS_PER_K_BLOCK * per_block);
         #[unroll]
         for word in 0..comptime![format.bits - format.wide_bits] {
             registers[at + format.wide_bits + word] = extras[start + chunk * per_chunk + word * LANES + lane];
         }
-        let own = start + chunk * per_chunk + comptime![format.narrow_words()];
-        let mut scales = own + lane / format.scale_lanes * format.scale_words;
+        let chunk_scales_at = start + chunk * per_chunk + comptime![format.narrow_words()];
+        let mut scales = chunk_scales_at + lane / format.scale_lanes * format.scale_words;
         if comptime![format.group_words > 0] {
             registers[at + format.bits + format.scale_words] =
-                extras[own + lane * format.group_words / LANES];
-            scales =
-                start + chunks * per_chunk + chunk / LONG_BLOCK * per_block + lane / 4 * format.scale_words;
+                extras[chunk_scales_at + lane * format.group_words / LANES];
+            scales = start
+                + chunks * per_chunk
+                + chunk / CHUNKS_PER_K_BLOCK * per_block
+                + lane / 4 * format.scale_words;
         }
         #[unroll]
         for word in 0..format.scale_words {
@@ -69,7 +73,8 @@ pub(super) fn load(
     }
 }
 
-/// A pair's two codes, in the halves of a word.
+/// Joins the planes of a pair's two codes, and looks them up in any codebook. They are in the halves of the
+/// result.
 #[cube]
 pub(super) fn codes_of(
     registers: &Array<u32>,
@@ -87,28 +92,29 @@ pub(super) fn codes_of(
             codes |= (word & comptime![((1_u32 << width) - 1) * 0x1_0001]) << comptime![below as u32];
         }
     }
-    if comptime![format.table.is_some()] {
+    if comptime![format.codebook.is_some()] {
         codes = look_up(codes, format) | (look_up(codes >> 16, format) << 16);
     }
     codes
 }
 
-/// The levels of a pair of FP8 codes, as F16 values. Packing has flipped their signs, as it does for any code of 8 bits.
+/// The levels of a pair of FP8 codes, as F16 values. Packing has flipped their signs, as it does for any code
+/// of 8 bits.
 #[cube]
 pub(super) fn fp8_levels(codes: u32) -> u32 {
     (((codes ^ 0x0080_0080_u32) & 0x0080_0080_u32) << 8) | ((codes & 0x007f_007f_u32) << 7)
 }
 
-/// The level of the code in the lowest four bits.
+/// The codebook's level for the code in the lowest four bits.
 #[cube]
 fn look_up(code: u32, #[comptime] format: Format) -> u32 {
     let is_even = (code & 4) == 0;
-    let low = select(is_even, comptime![format.table_word(0)], comptime![format.table_word(1)]);
-    let high = select(is_even, comptime![format.table_word(2)], comptime![format.table_word(3)]);
+    let low = select(is_even, comptime![format.codebook_word(0)], comptime![format.codebook_word(1)]);
+    let high = select(is_even, comptime![format.codebook_word(2)], comptime![format.codebook_word(3)]);
     (select((code & 8) == 0, low, high) >> ((code & 3) * 8)) & 255
 }
 
-/// The two rows' group scales, or with a `part` of one their minimums, in the halves of a word.
+/// The two rows' group scales if `part` is 0, or their group minimums if it is 1, in the halves of a word.
 #[cube]
 pub(super) fn group_factors(
     registers: &Array<u32>,
@@ -121,7 +127,8 @@ pub(super) fn group_factors(
     (registers[at + format.bits + format.scale_words] >> (8 * byte as u32)) & 0x00ff_00ff_u32
 }
 
-/// The lane's weights as eight vectors: the first four columns of row `g`, then of row `g + 8`, and so on.
+/// Dequantizes a lane's weights for a chunk, as eight vectors: the first four columns of row `g`, the same of
+/// row `g + 8`, the next four of row `g`, and so on.
 #[cube]
 pub(super) fn weights_of(
     codes: &[Words],
@@ -147,7 +154,7 @@ pub(super) fn weights_of(
                     & 255;
                 factor *= f32::cast_from(byte) - comptime![BYTE_ZERO as f32];
             }
-            if comptime![format.table.is_some()] {
+            if comptime![format.codebook.is_some()] {
                 factor *= comptime![format.unit().to_f32()];
             }
             factors.insert(part, factor);
@@ -181,9 +188,9 @@ pub(super) fn weights_of(
     weights
 }
 
-/// Four of a token's inputs, with zeros beyond its last.
+/// Four of a token's activations, with zeros beyond the last token or column.
 #[cube]
-pub(super) fn inputs_at(x: &[f32], shape: Shape, token: usize, column: usize) -> Floats {
+pub(super) fn inputs_at(x: &[f32], shape: MatmulShape, token: usize, column: usize) -> Floats {
     let mut inputs = Floats::new(0.0);
     #[unroll]
     for index in 0..4usize {
@@ -194,10 +201,10 @@ pub(super) fn inputs_at(x: &[f32], shape: Shape, token: usize, column: usize) ->
     inputs
 }
 
-/// Where one row of a tile goes: its output for the first token, and the distance to the next token's.
-/// The distance is zero if the row is only padding.
+/// Where the outputs of one row of a tile go: the index for the first token, and the stride between tokens.
+/// The stride is zero if the row is only padding.
 #[cube]
-pub(super) fn place_of(shape: Shape, tile: usize, row_in_tile: usize) -> (usize, usize) {
+pub(super) fn output_position(shape: MatmulShape, tile: usize, row_in_tile: usize) -> (usize, usize) {
     let mut row = (shape.first_tile + tile) * TILE_ROWS + row_in_tile;
     let (mut rows, mut start) = (shape.rows_0, 0usize);
     let (first, second) =
@@ -215,6 +222,6 @@ pub(super) fn place_of(shape: Shape, tile: usize, row_in_tile: usize) -> (usize,
 }
 
 #[cube]
-pub(super) fn bias_of(biases: &[f32], shape: Shape, tile: usize, row_in_tile: usize) -> f32 {
+pub(super) fn bias_of(biases: &[f32], shape: MatmulShape, tile: usize, row_in_tile: usize) -> f32 {
     biases[(shape.first_tile + min(tile, shape.tiles - 1)) * TILE_ROWS + row_in_tile]
 }

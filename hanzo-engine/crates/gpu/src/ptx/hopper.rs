@@ -1,13 +1,16 @@
-//! Hopper's asynchronous instructions: products by groups of four warps, and bulk copies to shared memory.
+//! Hopper's asynchronous instructions: `wgmma`, which a group of four warps runs, and bulk copies to shared
+//! memory.
 //!
-//! A running product's sums must not be moved, so they are in named registers that the compiler does not manage.
+//! The sums of a running `wgmma` must not be moved, so they are in named registers that the compiler does not
+//! manage.
 
 use cubecl::prelude::*;
 
 use super::loaded;
 use crate::floats::{Floats, Words};
 
-/// Makes the sums of `octets` octets of tokens, as zeros. A kernel does this once, outside any loop or branch.
+/// Declares the sums for `octets` octets of tokens, as zeros. A kernel does this once, outside any loop or
+/// branch.
 #[cube]
 pub(crate) fn declare_sums(#[comptime] octets: usize) {
     let count = comptime![4 * octets];
@@ -23,26 +26,26 @@ fn zero_sum(#[comptime] index: usize) {
     gpu_asm!("mov.f32 sum{index}, 0f00000000;");
 }
 
-/// One octet's sums, laid out as those of `multiply_add`.
+/// One octet's sums, laid out as those of `mma`.
 #[cube]
 pub(crate) fn sums_of(#[comptime] octet: usize) -> Floats {
     let mut sums = Floats::new(0.0);
     #[unroll]
     for index in 0..4usize {
-        let own = comptime![4 * octet + index];
+        let register = comptime![4 * octet + index];
         let sum: f32;
-        gpu_asm!("mov.f32 {d}, sum{own};", d = out(_) sum, options(nomem));
+        gpu_asm!("mov.f32 {d}, sum{register};", d = out(_) sum, options(nomem));
         sums.insert(index, sum);
     }
     sums
 }
 
-/// Starts to add the product of each warp's 16x16 fragment and some inputs in shared memory.
+/// Starts to add the product of each warp's 16×16 fragment of weights and some activations in shared memory.
 ///
-/// From `address` on, each octet has two blocks of 8x8 inputs, one after the other, and the next octet's are `stride`
-/// bytes later.
+/// From `address` on, each octet has two 8×8 blocks of activations, one after the other, and the next octet's
+/// are `stride` bytes later.
 #[cube]
-pub(crate) fn start_product(
+pub(crate) fn wgmma_start(
     weights: Words,
     address: u32,
     #[comptime] stride: usize,
@@ -51,7 +54,8 @@ pub(crate) fn start_product(
 ) {
     let (kind, tokens) = (comptime![if is_bf16 { "bf16" } else { "f16" }], comptime![8 * octets]);
     let sums = comptime![Vec::from_iter((0..4 * octets).map(|index| format!("sum{index}"))).join(", ")];
-    // A descriptor has the address, the distance between the blocks, and the stride, all in units of 16 bytes.
+    // A descriptor has the address, the distance between the blocks, and the stride, all in units of 16
+    // bytes.
     let descriptor = u64::cast_from(address >> 4) | comptime![8_u64 << 16 | (stride as u64 / 16) << 32];
     gpu_asm!(
         "wgmma.mma_async.sync.aligned.m64n{tokens}k16.f32.{kind}.{kind} {{{sums}}}, {a}, {b}, 1, 1, 1, 0;",
@@ -59,8 +63,8 @@ pub(crate) fn start_product(
     );
 }
 
-/// A copy that is made here and now, given a `zero` that the compiler cannot foresee. It would put off a plain copy
-/// until the products had started, and then run them one at a time.
+/// Copies a register at this very point, given a `zero` that the compiler cannot foresee. The compiler would
+/// put off a plain copy until the `wgmma`s had started, and then run those one at a time.
 #[cube]
 pub(crate) fn copied(word: u32, zero: u32) -> u32 {
     let out: u32;
@@ -71,23 +75,25 @@ pub(crate) fn copied(word: u32, zero: u32) -> u32 {
     out
 }
 
-/// Must come between writing the weights' registers and the products that read them.
+/// Must come between writing the weights' registers and the `wgmma`s that read them.
 #[cube]
-pub(crate) fn open_products() {
+pub(crate) fn wgmma_fence() {
     gpu_asm!("wgmma.fence.sync.aligned;");
 }
 
+/// Closes a group of `wgmma`s.
 #[cube]
-pub(crate) fn commit_products() {
+pub(crate) fn wgmma_commit() {
     gpu_asm!("wgmma.commit_group.sync.aligned;");
 }
 
-/// Waits until only the last `pending` groups are still running.
+/// Waits until at most the last `pending` groups of `wgmma`s are still running.
 #[cube]
-pub(crate) fn await_products(#[comptime] pending: usize) {
+pub(crate) fn wgmma_wait(#[comptime] pending: usize) {
     gpu_asm!("wgmma.wait_group.sync.aligned {pending};");
 }
 
+/// Converts a generic pointer to an address in shared memory.
 #[cube]
 pub(crate) fn shared_address(start: *const Words) -> u32 {
     let out: u64;
@@ -95,17 +101,19 @@ pub(crate) fn shared_address(start: *const Words) -> u32 {
     u32::cast_from(out)
 }
 
-/// Readies the eight bytes at `barrier` to announce one copy at a time.
+/// Initializes the eight bytes at `barrier` as an `mbarrier` that announces one copy at a time.
 #[cube]
 pub(crate) fn prepare_barrier(barrier: u32) {
     gpu_asm!("mbarrier.init.shared::cta.b64 [{b}], 1;", b = in(_) loaded::<u32>(barrier));
 }
 
+/// Makes newly initialized barriers visible to bulk copies.
 #[cube]
 pub(crate) fn publish_barriers() {
     gpu_asm!("fence.proxy.async.shared::cta;");
 }
 
+/// Starts a bulk copy from global to shared memory, which `barrier` announces when it is complete.
 #[cube]
 pub(crate) fn start_copy(from: *const Words, to: u32, barrier: u32, #[comptime] bytes: usize) {
     gpu_asm!(

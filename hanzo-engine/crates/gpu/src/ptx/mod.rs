@@ -1,4 +1,4 @@
-//! The NVIDIA instructions that the matrix-unit kernels are made of. A pair is two 16-bit floats in a word.
+//! The PTX instructions that the tensor core kernels are made of. A *pair* is two 16-bit floats in a word.
 
 pub(crate) mod hopper;
 
@@ -7,26 +7,22 @@ use cubecl::prelude::*;
 
 use crate::floats::{Floats, Words};
 
+/// The number of units in a warp.
 pub(crate) const LANES: usize = 32;
 
-/// Given a variable, an instruction would get its address.
+/// Reads a variable's value. An instruction that was given the variable itself would get its address.
 #[cube]
 fn loaded<T: CubePrimitive>(variable: T) -> T {
     intrinsic!(|scope| variable.read_value(scope).into())
 }
 
-/// Adds the product of a warp's 16x16 and 16x8 fragments to its 16x8 sums.
+/// `mma.m16n8k16`: adds the product of a warp's 16×16 fragment `a` and 16×8 fragment `b` to its 16×8 sums.
 ///
-/// Lane `4g + t` holds, in `a`, pairs of row `g`, of row `g + 8`, and of each again; in `b`, the two matching pairs of
-/// column `g`; and in `sums`, columns `2t` and `2t + 1` of row `g`, then of row `g + 8`.
+/// Lane `4g + t` holds, in `a`, pairs of row `g`, of row `g + 8`, and of each again; in `first` and `second`,
+/// the two matching pairs of column `g` of `b`; and in `sums`, columns `2t` and `2t + 1` of row `g`, then of
+/// row `g + 8`.
 #[cube]
-pub(crate) fn multiply_add(
-    a: Words,
-    first: u32,
-    second: u32,
-    sums: Floats,
-    #[comptime] is_bf16: bool,
-) -> Floats {
+pub(crate) fn mma(a: Words, first: u32, second: u32, sums: Floats, #[comptime] is_bf16: bool) -> Floats {
     let kind = comptime![if is_bf16 { "bf16" } else { "f16" }];
     let mut b = Vector::<u32, Const<2>>::new(first);
     b.insert(1usize, second);
@@ -38,6 +34,7 @@ pub(crate) fn multiply_add(
     out
 }
 
+/// Rounds two floats to a pair of BF16, or of F16 with saturation.
 #[cube]
 pub(crate) fn pair_of(low: f32, high: f32, #[comptime] is_bf16: bool) -> u32 {
     let kind = comptime![if is_bf16 { "bf16x2" } else { "satfinite.f16x2" }];
@@ -58,7 +55,8 @@ pub(crate) fn pair_fma(a: u32, b: u32, c: u32) -> u32 {
     out
 }
 
-/// Two small integers, less `zero`, as F16. With these bits above it, an integer is itself plus 1,024.
+/// Converts two small integers to a pair of F16, and subtracts `zero`. Setting the bits `0x6400` above an
+/// integer gives the F16 of that integer plus 1,024, so no conversion instruction is needed.
 #[cube]
 pub(crate) fn pair_of_integers(integers: u32, #[comptime] zero: u32) -> u32 {
     let biased = integers | 0x6400_6400_u32;
@@ -79,13 +77,13 @@ pub(crate) fn permute(a: u32, b: u32, #[comptime] order: u32) -> u32 {
     out
 }
 
-/// The low or the high halves of two words.
+/// Joins the low halves of two words if `half` is 0, or their high halves if it is 1.
 #[cube]
 pub(crate) fn halves(a: u32, b: u32, #[comptime] half: usize) -> u32 {
     permute(a, b, comptime![[0x5410_u32, 0x7632][half]])
 }
 
-/// To about 22 bits.
+/// `e^x`, to about 22 bits.
 #[cube]
 pub(crate) fn quick_exp(x: f32) -> f32 {
     let power = x * std::f32::consts::LOG2_E;
@@ -100,7 +98,7 @@ pub(crate) fn commit_copies() {
     gpu_asm!("cp.async.commit_group;");
 }
 
-/// Waits until only the last `pending` groups are still on their way.
+/// Waits until at most the last `pending` groups of copies are unfinished.
 #[cube]
 pub(crate) fn await_copies(#[comptime] pending: usize) {
     gpu_asm!("cp.async.wait_group {pending};");

@@ -1,4 +1,8 @@
-//! Products on NVIDIA's matrix units. Weights go from memory straight into a warp's registers, and are unpacked there.
+//! The matmul for NVIDIA's tensor cores from Ampere on, built on `mma`.
+//!
+//! Weights never pass through shared memory. A warp prefetches a few chunks of codes into registers,
+//! dequantizes one chunk to fragments, and multiplies those by every octet of its batch of tokens. The
+//! `tiling` module says how activations arrive, and how a cube's warps share the work.
 
 use cubecl::prelude::barrier::copy_async;
 use cubecl::prelude::*;
@@ -7,30 +11,31 @@ use hanzo_engine_cpu::DType;
 use super::format::{CHUNK, Format, PAIRS};
 use super::fragments::{fragment, store, unpack};
 use super::rounding::{OCTET_VECTORS, rounded};
-use super::tiling::{Inputs, OCTET, Tiling};
-use super::unpack::{Shape, load};
+use super::tiling::{InputPath, OCTET, Tiling};
+use super::unpack::{MatmulShape, load};
 use crate::floats::{Floats, Words};
-use crate::ptx::{LANES, await_copies, commit_copies, multiply_add};
+use crate::ptx::{LANES, await_copies, commit_copies, mma};
 
+/// The chunks of activations in shared memory at once: one is being read while the others are being copied.
 const STAGES: usize = 3;
 
 #[cube(launch_unchecked)]
-pub(super) fn product(
+pub(super) fn matmul(
     codes: &[Words],
     extras: &[u32],
     biases: &[f32],
     x: &[Words],
     out: &mut [f32],
-    shape: Shape,
+    shape: MatmulShape,
     #[comptime] format: Format,
     #[comptime] tiling: Tiling,
 ) {
     let (is_staged, is_bf16) =
-        (comptime![tiling.inputs == Inputs::Staged], comptime![format.dtype == DType::BF16]);
+        (comptime![tiling.inputs == InputPath::Staged], comptime![format.dtype == DType::BF16]);
     let (splits, per_tile, stage_len) =
         (comptime![tiling.splits()], comptime![format.registers()], comptime![tiling.octets * OCTET_VECTORS]);
     let (warp, lane) = (UNIT_POS as usize / LANES, UNIT_POS as usize % LANES);
-    // Cubes that run together have the same weights, which are then read from memory once.
+    // Cubes that run at the same time have the same weights, which are then read from memory only once.
     let batches = shape.tokens.div_ceil(comptime![tiling.octets * OCTET]);
     let (batch, first_chunk) = (CUBE_POS % batches, warp % splits);
     let first_tile = CUBE_POS / batches * comptime![tiling.cube_tiles()] + warp / splits * tiling.tiles;
@@ -44,16 +49,16 @@ pub(super) fn product(
         comptime![if is_staged { STAGES * stage_len } else { 1 }],
         16usize,
     );
-    let mut ahead = Array::<u32>::new(comptime![tiling.depth * tiling.tiles * per_tile]);
+    let mut prefetched = Array::<u32>::new(comptime![tiling.depth * tiling.tiles * per_tile]);
     #[unroll]
     for slot in 0..tiling.depth {
-        read_ahead(
+        prefetch_weights(
             codes,
             extras,
             shape,
             first_tile,
             first_chunk + slot * splits,
-            &mut ahead,
+            &mut prefetched,
             slot,
             format,
             tiling,
@@ -62,7 +67,7 @@ pub(super) fn product(
     if is_staged {
         #[unroll]
         for chunk in 0..STAGES - 1 {
-            stage(x, &mut stages, shape, batch, chunk, tiling);
+            stage_inputs(x, &mut stages, shape, batch, chunk, tiling);
         }
     }
 
@@ -75,20 +80,20 @@ pub(super) fn product(
                 #[unroll]
                 for tile in 0..tiling.tiles {
                     unpack(
-                        &ahead,
+                        &prefetched,
                         comptime![(slot * tiling.tiles + tile) * per_tile],
                         &mut pairs,
                         comptime![tile * PAIRS],
                         format,
                     );
                 }
-                read_ahead(
+                prefetch_weights(
                     codes,
                     extras,
                     shape,
                     first_tile,
                     chunk + tiling.depth * splits,
-                    &mut ahead,
+                    &mut prefetched,
                     slot,
                     format,
                     tiling,
@@ -96,17 +101,17 @@ pub(super) fn product(
                 if is_staged {
                     await_copies(comptime![STAGES - 2]);
                     sync_cube();
-                    stage(x, &mut stages, shape, batch, chunk + STAGES - 1, tiling);
+                    stage_inputs(x, &mut stages, shape, batch, chunk + STAGES - 1, tiling);
                 }
                 #[unroll]
                 for half in 0..2usize {
                     #[unroll]
                     for octet in 0..tiling.octets {
-                        let own = (2 * octet + half) * LANES + lane;
+                        let vector = (2 * octet + half) * LANES + lane;
                         let inputs = if is_staged {
-                            stages[chunk % STAGES * stage_len + own]
-                        } else if comptime![tiling.inputs == Inputs::Rounded] {
-                            x[(batch * shape.chunks + chunk) * stage_len + own]
+                            stages[chunk % STAGES * stage_len + vector]
+                        } else if comptime![tiling.inputs == InputPath::Rounded] {
+                            x[(batch * shape.chunks + chunk) * stage_len + vector]
                         } else {
                             let token = min(batch * OCTET + lane / 4, shape.tokens - 1);
                             let at = (token * shape.chunks + chunk) * (CHUNK / 4) + lane % 4 * 4 + 2 * half;
@@ -118,7 +123,7 @@ pub(super) fn product(
                                 (comptime![index / tiling.tiles], comptime![index % tiling.tiles]);
                             let weights = fragment(&pairs, comptime![tile * PAIRS + 8 * half + 4 * step]);
                             let at = comptime![tile * tiling.octets + octet];
-                            sums[at] = multiply_add(
+                            sums[at] = mma(
                                 weights,
                                 inputs.extract(2 * step),
                                 inputs.extract(2 * step + 1),
@@ -133,6 +138,7 @@ pub(super) fn product(
         }
     }
 
+    // Warps that had their own tiles store them. Warps that shared tiles first add up their sums.
     let count = comptime![tiling.tiles * tiling.octets];
     if is_staged {
         #[unroll]
@@ -163,14 +169,15 @@ pub(super) fn product(
     }
 }
 
+/// Loads the words of a later chunk, for each of the warp's tiles, into one slot of `prefetched`.
 #[cube]
-fn read_ahead(
+fn prefetch_weights(
     codes: &[Words],
     extras: &[u32],
-    shape: Shape,
+    shape: MatmulShape,
     first_tile: usize,
     chunk: usize,
-    ahead: &mut Array<u32>,
+    prefetched: &mut Array<u32>,
     #[comptime] slot: usize,
     #[comptime] format: Format,
     #[comptime] tiling: Tiling,
@@ -186,7 +193,7 @@ fn read_ahead(
                 min(first_tile + tile, shape.tiles - 1),
                 chunk,
                 UNIT_POS as usize % LANES,
-                ahead,
+                prefetched,
                 at,
                 format,
             );
@@ -194,12 +201,13 @@ fn read_ahead(
     }
 }
 
-/// Starts to copy a chunk's inputs. A chunk past the last still makes a group, so that groups can be counted.
+/// Starts to copy a chunk's activations to shared memory. A chunk past the last still commits a group of
+/// copies, so that groups can be counted.
 #[cube]
-fn stage(
+fn stage_inputs(
     x: &[Words],
     stages: &mut [Words],
-    shape: Shape,
+    shape: MatmulShape,
     batch: usize,
     chunk: usize,
     #[comptime] tiling: Tiling,
@@ -208,8 +216,8 @@ fn stage(
     if chunk < shape.chunks {
         #[unroll]
         for round in 0..len / units {
-            let own = round * units + UNIT_POS as usize;
-            let (from, to) = ((batch * shape.chunks + chunk) * len + own, chunk % STAGES * len + own);
+            let vector = round * units + UNIT_POS as usize;
+            let (from, to) = ((batch * shape.chunks + chunk) * len + vector, chunk % STAGES * len + vector);
             copy_async(&x[from..from + 1], &mut stages[to..to + 1], 4u32);
         }
     }

@@ -1,40 +1,18 @@
-//! Weighted sums of rows, and the Walsh-Hadamard transform within them.
+//! The Walsh-Hadamard transform, which rotates activations to match weights that were rotated before
+//! quantization.
 
 use cubecl::prelude::*;
 use cubecl::server::Handle;
 
-use crate::device::{arg, cubes, units, words};
+use crate::launch::{arg, cubes, units, words};
 use crate::{Gpu, bounds};
 
 const UNITS: usize = 128;
 
 impl Gpu {
-    /// Sums each `count` rows of `x`, each times its own weight.
-    pub fn weighted_sum(&self, x: &Handle, weights: &Handle, count: usize) -> Handle {
-        let width = bounds::mixture(words(x), words(weights), count);
-        let len = words(x) / count;
-        let out = self.empty(len);
-        // SAFETY: `bounds::mixture` showed that `x` has a row of `width` for each weight, in whole groups of
-        // `count`. `out` has `len` values, a row for each group. Only units below `len` run, and each reads
-        // one column of its own group and that group's weights.
-        unsafe {
-            mix::launch_unchecked(
-                &self.client,
-                cubes(len.div_ceil(UNITS)),
-                units(UNITS),
-                arg(x),
-                arg(weights),
-                arg(&out),
-                len,
-                width,
-                count,
-            )
-        };
-        out
-    }
-
-    /// The orthonormal transform of each `block` values, of which there are at most 4,096. Each row is first
-    /// multiplied by `signs`, or afterwards if this is the inverse.
+    /// The orthonormal transform of each `block` consecutive values, where `block` is at most 4,096. A row is
+    /// as long as `signs`, and is multiplied by them before the transform, or after it if this is the
+    /// inverse.
     pub fn hadamard(&self, x: &Handle, signs: &Handle, block: usize, is_inverse: bool) -> Handle {
         let blocks = bounds::hadamard(words(x), words(signs), block);
         let out = self.empty(words(x));
@@ -59,18 +37,7 @@ impl Gpu {
     }
 }
 
-#[cube(launch_unchecked)]
-fn mix(x: &[f32], weights: &[f32], out: &mut [f32], len: usize, width: usize, count: usize) {
-    let index = CUBE_POS * UNITS + UNIT_POS as usize;
-    if index < len {
-        let (first, mut sum) = (index / width * count, 0.0f32);
-        for row in first..first + count {
-            sum += x[row * width + index % width] * weights[row];
-        }
-        out[index] = sum;
-    }
-}
-
+/// A cube transforms one block, in shared memory.
 #[cube(launch_unchecked)]
 fn hadamard(
     x: &[f32],
