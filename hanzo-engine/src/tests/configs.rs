@@ -103,7 +103,7 @@ fn configs_load_as_editors_and_python_save_them() {
     let text = serde_json::to_string_pretty(&tiny.config).unwrap();
     let utf16 = format!("\u{feff}{text}").encode_utf16().flat_map(u16::to_le_bytes).collect();
     let with_bom = format!("\u{feff}{}", text.replace('\n', "\r\n")).into_bytes();
-    for bytes in [utf16, with_bom, text.replacen('{', r#"{"limit": [0.0, Infinity],"#, 1).into_bytes()] {
+    for bytes in [utf16, with_bom, text.replacen('{', r#"{"_limit": [0.0, Infinity],"#, 1).into_bytes()] {
         std::fs::write(folder.path().join("config.json"), bytes).unwrap();
         assert!(far_logits(builder(&folder)) == expected);
     }

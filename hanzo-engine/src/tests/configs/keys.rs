@@ -37,6 +37,12 @@ fn every_key_that_transformers_saves_is_known() {
 fn a_config_key_that_could_change_the_result_is_refused_by_name() {
     for (name, key, value, named) in [
         ("llama", "clip_qkv", json!(8), "clip_qkv"),
+        // These names have no word for a part of a transformer, or have one that sounds like bookkeeping.
+        ("llama", "dim_model_base", json!(256), "dim_model_base"),
+        ("llama", "use_parallel_adapter", json!(true), "use_parallel_adapter"),
+        ("llama", "compress_ratios", json!([4, 128]), "compress_ratios"),
+        ("llama", "conv_L_cache", json!(3), "conv_L_cache"),
+        ("llama", "merge_type", json!("pool"), "merge_type"),
         ("llama", "attention_multiplier", json!(0.5), "attention_multiplier"),
         ("llama", "rope_interleaved", json!(true), "rope_interleaved"),
         ("llama", "layer_types", json!(["full_attention", "sliding_attention"]), "layer_types"),
@@ -68,7 +74,7 @@ fn a_publishers_note_is_harmless_unless_the_model_has_code_of_its_own() {
     let with_all = |tiny: Tiny, keys: &Value| {
         keys.as_object().unwrap().iter().fold(tiny, |tiny, (key, value)| tiny.with(key, value.clone()))
     };
-    let noted = with_all(plain.clone(), &bookkeeping).with("walrus", 3).with("qk_layer_norms", false);
+    let noted = with_all(plain.clone(), &bookkeeping).with("walrus", "tusks").with("qk_layer_norms", false);
     let expected = far_logits(builder(&plain.folder()));
     assert!(far_logits(builder(&noted.folder())) == expected);
 
