@@ -24,10 +24,12 @@ fn request<T: DeserializeOwned>(mut base: Value, fields: &Value) -> Result<T, Ap
     parse(base.to_string().as_bytes())
 }
 
+/// A small body that both the chat and the Messages routes take.
 fn hello() -> Value {
     json!({"messages": [{"role": "user", "content": "hello"}], "max_tokens": 4})
 }
 
+/// Sends a small request with `fields` added, to one of the [`GENERATING_ROUTES`].
 fn start(model: &BlockingModel, route: &str, fields: &Value) -> Result<Reply, ApiError> {
     match route {
         "chat" => block_on(request::<ChatRequest>(hello(), fields)?.send(model, "tiny")),
@@ -43,16 +45,16 @@ fn start(model: &BlockingModel, route: &str, fields: &Value) -> Result<Reply, Ap
     }
 }
 
-fn json_of(event: Result<Event, ApiError>) -> Option<Value> {
+fn event_json(event: Result<Event, ApiError>) -> Option<Value> {
     let (Event::Json(json) | Event::Named { json, .. }) = event.unwrap() else { return None };
     serde_json::from_str(&json).ok()
 }
 
 fn documents(reply: Reply) -> Vec<Value> {
-    block_on(reply.collect::<Vec<_>>()).into_iter().filter_map(json_of).collect()
+    block_on(reply.collect::<Vec<_>>()).into_iter().filter_map(event_json).collect()
 }
 
-fn answer(model: &BlockingModel, route: &str, fields: Value) -> Value {
+fn whole_response(model: &BlockingModel, route: &str, fields: Value) -> Value {
     documents(start(model, route, &fields).unwrap()).remove(0)
 }
 
@@ -106,11 +108,124 @@ fn other_servers_fields_are_refused_with_our_spelling_unless_they_change_nothing
 }
 
 #[test]
+fn every_neutral_value_of_a_foreign_field_is_json() {
+    for json in hanzo_engine_protocol::all_neutral_values() {
+        assert!(serde_json::from_str::<Value>(json).is_ok(), "{json}");
+    }
+}
+
+#[test]
+fn the_fields_of_the_sdks_that_would_change_the_output_are_refused() {
+    let model = Tiny::model();
+    let moderation = json!({"model": "omni-moderation-latest"});
+    for (route, name, value, advice) in [
+        ("chat", "moderation", moderation.clone(), "/v1/classify"),
+        ("responses", "moderation", moderation, "/v1/classify"),
+        ("messages", "compaction", json!({"type": "summarize"}), "shorten `messages`"),
+        ("messages", "thread", json!({"type": "continue", "previous_message_id": "a"}), "the whole chat"),
+        ("messages", "resumption", json!({"type": "enabled", "token": "a"}), "continued"),
+    ] {
+        assert_refused(start(&model, route, &json!({name: value})), name, advice);
+    }
+    let prewarm = json!({"prompt_cache_options": {"prewarm": true}});
+    assert_refused(start(&model, "responses", &prewarm), "prompt_cache_options.prewarm", "cached");
+    assert!(start(&model, "responses", &json!({"prompt_cache_options": {"ttl": "30m"}})).is_ok());
+    let harmless = json!({"thread": {"type": "create"}, "resumption": {"type": "enabled"}, "speed": "fast"});
+    assert!(start(&model, "messages", &harmless).is_ok());
+}
+
+#[test]
+fn sampling_options_are_read_from_the_json_that_clients_send() {
+    let params =
+        |fields: Value| request::<ChatRequest>(hello(), &fields).unwrap().to_chat().unwrap().sampling;
+    let given = params(json!({
+        "top_k": -1, "seed": -1, "stop": ["a", ""], "logit_bias": {"7": -100, "8": 1.5}, "presence_penalty": 0.5,
+        "grammar": {"type": "regex", "value": "a+"}, "adapters": [], "stop_strings": ["b"], "prompt_logits_observer": 1,
+    }));
+    assert_eq!((given.top_k, given.seed, given.presence_penalty), (Some(0), Some(u64::MAX), 0.5));
+    assert_eq!(given.stop_strings, ["a"]);
+    assert_eq!(given.logit_bias, [(7, f32::NEG_INFINITY), (8, 1.5)].into());
+    assert_eq!(given.constraint, Constraint::Regex("a+".into()));
+    assert_eq!(given.adapters, Some(Vec::new()));
+    assert_eq!(params(json!({"stop": "a"})).stop_strings, ["a"]);
+
+    let nulls = params(json!({"stop": null, "grammar": null, "ignore_eos": null, "min_tokens": null}));
+    assert_eq!(format!("{nulls:?}"), format!("{:?}", params(json!({}))));
+
+    let with_default_adapter = |fields: Value| {
+        let request: ChatRequest = request(hello(), &fields).unwrap();
+        request.with_default_adapter("a").to_chat().unwrap().sampling.adapters.unwrap()
+    };
+    assert_eq!(with_default_adapter(json!({"adapters": null})), ["a"]);
+    assert_eq!(with_default_adapter(json!({"adapters": ["b"]})), ["b"]);
+}
+
+#[test]
+fn a_bad_sampling_option_is_named_on_every_route() {
+    let model = Tiny::model();
+    for route in GENERATING_ROUTES {
+        for (fields, param, reason) in [
+            (json!({"temperature": 2.5}), "temperature", "between 0 and 2"),
+            (json!({"top_k": -2}), "top_k", "between -1 and 2147483647"),
+            (json!({"seed": 1e21}), "seed", "an integer between"),
+            (json!({"stop": [1]}), "stop", "a string or a list of strings"),
+            (json!({"stop_token_ids": [1, "a"]}), "stop_token_ids[1]", "invalid type"),
+            (json!({"logit_bias": {"owl": 1}}), "logit_bias", "`owl` is not a token id"),
+            (json!({"logit_bias": {"1": 101}}), "logit_bias", "between -100 and 100"),
+            (json!({"grammar": {"type": "gbnf", "value": "a"}}), "grammar.type", "unknown variant"),
+            (json!({"grammar": {"type": "regex"}}), "grammar.value", "it is required"),
+        ] {
+            assert_refused(start(&model, route, &fields), param, reason);
+        }
+    }
+}
+
+#[test]
+fn a_bad_body_is_named_by_its_path() {
+    let chat = |body: &str| parse::<ChatRequest>(body.as_bytes());
+    assert_refused(chat("{}"), "messages", "it is required");
+    assert_refused(chat(r#"{"messages": [{"content": "a"}]}"#), "messages[0].role", "it is required");
+    assert_refused(chat(r#"{"messages": [{"role": "owl"}]}"#), "messages[0].role", "unknown variant");
+    assert_refused(chat(r#"{"messages": ["#), "messages", "not valid JSON");
+    assert_refused(chat(r#"{"temperature": 1e999}"#), "temperature", "out of range");
+}
+
+#[test]
+fn a_system_message_is_cleared_at_the_next_user_message_if_it_asks() {
+    let model = Tiny::with_template("{% for m in messages %}{{ m.content }}{% endfor %}");
+    let message = |role: &str, text: &str| json!({"role": role, "content": text});
+    let note = |text: &str| json!({"role": "system", "content": text, "clear_at": "next_user_message"});
+    let messages =
+        [message("user", "a"), note("X"), message("assistant", "b"), message("user", "c"), note("Y")];
+    let prompt = messages_prompt(&model, &json!({"messages": messages}));
+    assert!(!prompt.contains('X') && prompt.contains('Y'), "{prompt}");
+}
+
+#[test]
+fn a_response_can_be_shown_only_the_reasoning_of_its_own_turn() {
+    let model =
+        Tiny::with_template("{% for m in messages %}{{ m.reasoning_content }}{{ m.content }}{% endfor %}");
+    let input = json!([
+        {"role": "user", "content": "a"},
+        {"type": "reasoning", "summary": [{"type": "summary_text", "text": "XYZ"}]},
+        {"role": "assistant", "content": "b"},
+        {"role": "user", "content": "c"},
+    ]);
+    let prompt_tokens = |context: &str| {
+        let response =
+            whole_response(&model, "responses", json!({"input": input, "reasoning": {"context": context}}));
+        response["usage"]["input_tokens"].clone()
+    };
+    assert_eq!(prompt_tokens("all_turns"), model.tokenize("aXYZbc", false).unwrap().len());
+    assert_eq!(prompt_tokens("current_turn"), model.tokenize("abc", false).unwrap().len());
+}
+
+#[test]
 fn min_tokens_and_stop_token_ids_decide_where_an_answer_ends() {
     let model = Tiny::model();
     let ends_after = |min_tokens: usize| {
         let fields = json!({"logit_bias": {"97": 100}, "stop_token_ids": [97], "min_tokens": min_tokens});
-        let response = answer(&model, "chat", fields);
+        let response = whole_response(&model, "chat", fields);
         assert_eq!(response["choices"][0]["finish_reason"], "stop");
         response["usage"]["completion_tokens"].as_u64().unwrap()
     };
@@ -217,7 +332,7 @@ fn a_silent_stream_has_heartbeats_in_its_own_api() {
         // A request whose logits processor waits holds up the engine, and so all others.
         let (gate, held) = flume::bounded::<()>(0);
         let waits = move |_: &mut [f32], _: &[u32]| {
-            held.iter().for_each(drop);
+            while held.recv().is_ok() {}
             Ok(())
         };
         let blocker = crate::CompletionRequest::new("a").add_logits_processor(std::sync::Arc::new(waits));
@@ -227,10 +342,10 @@ fn a_silent_stream_has_heartbeats_in_its_own_api() {
         let mut reply = start(&model, route, &json!({"stream": true})).unwrap();
         let mut events = Vec::new();
         while let Some(event) = reply.next().now_or_never() {
-            events.extend(json_of(event.unwrap()));
+            events.extend(event_json(event.unwrap()));
         }
         assert!(reply.request_heartbeat());
-        events.extend(json_of(reply.next().now_or_never().unwrap().unwrap()));
+        events.extend(event_json(reply.next().now_or_never().unwrap().unwrap()));
         assert_eq!(events.last().unwrap()["type"], heartbeat);
         assert!(reply.next().now_or_never().is_none());
         drop(gate);
@@ -279,6 +394,8 @@ fn token_ids_are_embedded_only_if_they_are_said_to_be_the_models() {
     }
     assert_refused(embed(json!({"input": "a ".repeat(5000)})), "input", "truncate_sequence");
     assert_refused(embed(json!({"input_type": "query"})), "input_type", "`prompt_name`");
+    assert_refused(embed(json!({"embedding_types": ["int8"]})), "embedding_types", "floats");
+    assert!(embed(json!({"embedding_types": ["float"]})).is_ok());
 }
 
 #[test]

@@ -1,13 +1,10 @@
 //! A chat or a prompt, with the options for continuing it.
 
-use std::collections::HashMap;
-use std::sync::Arc;
-
 use hanzo_engine_agent::{Toolbox, WebSearchOptions};
 use hanzo_engine_core::request::SamplingParams;
 use hanzo_engine_core::{
-    AudioInput, Constraint, Image, LogitsProcessor, Message, ReasoningEffort, TextMessageRole, TextMessages,
-    Tool, ToolCallResponse, ToolChoice,
+    AudioInput, Image, Message, ReasoningEffort, TextMessageRole, TextMessages, Tool, ToolCallResponse,
+    ToolChoice,
 };
 
 /// A chat with options: `RequestBuilder::new().add_message(..).set_sampler_temperature(0.2)`.
@@ -215,106 +212,6 @@ impl<Input> Request<Input> {
         Self { input, sampling: SamplingParams::default(), toolbox: Toolbox::new(), web_search: None }
     }
 
-    /// Names the adapters to use, in the place of the model's default or its gate's choice. None, or `base`, is the model as it is.
-    pub fn set_adapters(mut self, names: Vec<String>) -> Self {
-        self.sampling.adapters = Some(names);
-        self
-    }
-
-    /// Divides the logits. Zero always takes the likeliest token.
-    pub fn set_sampler_temperature(mut self, temperature: f64) -> Self {
-        self.sampling.temperature = Some(temperature);
-        self
-    }
-
-    /// Always takes the likeliest token: a temperature of zero.
-    pub fn set_deterministic_sampler(self) -> Self {
-        self.set_sampler_temperature(0.0)
-    }
-
-    /// Keeps only the `k` likeliest tokens. Zero keeps all.
-    pub fn set_sampler_topk(mut self, k: usize) -> Self {
-        self.sampling.top_k = Some(k);
-        self
-    }
-
-    /// Keeps the fewest likeliest tokens whose probabilities add up to `p`. One keeps all.
-    pub fn set_sampler_topp(mut self, p: f64) -> Self {
-        self.sampling.top_p = Some(p);
-        self
-    }
-
-    /// Drops tokens less than `p` times as likely as the likeliest. Zero keeps all.
-    pub fn set_sampler_minp(mut self, p: f64) -> Self {
-        self.sampling.min_p = Some(p);
-        self
-    }
-
-    /// Scales down the logit of each token that is in the prompt or the output. One changes nothing.
-    pub fn set_sampler_repetition_penalty(mut self, penalty: f32) -> Self {
-        self.sampling.repetition_penalty = Some(penalty);
-        self
-    }
-
-    /// Subtracted from a token's logit once for each time that it was generated.
-    pub fn set_sampler_frequency_penalty(mut self, penalty: f32) -> Self {
-        self.sampling.frequency_penalty = penalty;
-        self
-    }
-
-    /// Subtracted from a token's logit if it was generated at all.
-    pub fn set_sampler_presence_penalty(mut self, penalty: f32) -> Self {
-        self.sampling.presence_penalty = penalty;
-        self
-    }
-
-    /// Added to the logits of these token ids. Negative infinity forbids a token.
-    pub fn set_sampler_logits_bias(mut self, bias: HashMap<u32, f32>) -> Self {
-        self.sampling.logit_bias = bias;
-        self
-    }
-
-    /// Fixes the random draws: on one machine, the same request and seed give the same output.
-    pub fn set_sampler_seed(mut self, seed: u64) -> Self {
-        self.sampling.seed = Some(seed);
-        self
-    }
-
-    /// The most tokens to generate. By default the context is the only limit.
-    pub fn set_sampler_max_len(mut self, tokens: usize) -> Self {
-        self.sampling.max_tokens = Some(tokens);
-        self
-    }
-
-    /// The fewest tokens to generate. Until then end tokens and stop tokens cannot be drawn, and stop strings
-    /// are ordinary text. A grammar that is complete, or the end of the context, still ends the output.
-    pub fn set_sampler_min_len(mut self, tokens: usize) -> Self {
-        self.sampling.min_tokens = tokens;
-        self
-    }
-
-    /// Generates up to 128 answers to the one input.
-    pub fn set_sampler_n_choices(mut self, n: usize) -> Self {
-        self.sampling.n = Some(n);
-        self
-    }
-
-    /// Holds the output to a grammar. It can still be cut short by the token limit.
-    pub fn set_constraint(mut self, constraint: Constraint) -> Self {
-        self.sampling.constraint = constraint;
-        self
-    }
-
-    /// Shortens a prompt that does not fit in the context, instead of refusing it.
-    ///
-    /// A chat loses its oldest exchanges and keeps its instructions. If that is not enough, and for a raw
-    /// prompt, tokens are cut from the start, unless there are images. That leaves room for the token limit, up to half of the
-    /// context, or for a quarter of it if there is no limit.
-    pub fn with_truncate_sequence(mut self, truncate: bool) -> Self {
-        self.sampling.truncate_sequence = truncate;
-        self
-    }
-
     /// Ends the output before any of these strings or tokens. Call it twice to give both.
     ///
     /// In a chat, the strings are looked for in the answer's text, and not in its reasoning or its tool calls.
@@ -327,27 +224,6 @@ impl<Input> Request<Input> {
         self
     }
 
-    /// Goes on past the model's end-of-sequence tokens.
-    pub fn set_sampler_ignore_eos(mut self, ignore: bool) -> Self {
-        self.sampling.ignore_eos = ignore;
-        self
-    }
-
-    /// Returns the logprob of each generated token.
-    pub fn return_logprobs(mut self, wanted: bool) -> Self {
-        self.sampling.top_logprobs = wanted.then(|| self.sampling.top_logprobs.unwrap_or(0));
-        self
-    }
-
-    /// Returns logprobs, with those of the `n` likeliest tokens at each position.
-    pub fn set_sampler_topn_logprobs(mut self, n: usize) -> Self {
-        self.sampling.top_logprobs = Some(n);
-        self
-    }
-
-    /// Lets `processor` change the logits before each token is drawn. Processors run in the order added.
-    pub fn add_logits_processor(mut self, processor: Arc<dyn LogitsProcessor>) -> Self {
-        self.sampling.logits_processors.push(processor);
-        self
-    }
+    // Defined beside `SamplingParams`, so that an option and its method are in one file.
+    hanzo_engine_core::sampling_builder_methods!();
 }

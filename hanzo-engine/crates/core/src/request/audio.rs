@@ -9,6 +9,7 @@ use std::sync::Arc;
 #[derive(Clone, PartialEq)]
 pub struct AudioInput(pub Arc<AudioSource>);
 
+/// Where a recording's data is. With `public_only`, a URL may not lead to this machine or a private network.
 #[derive(PartialEq)]
 pub enum AudioSource {
     Samples { samples: Vec<f32>, sample_rate: u32 },
@@ -47,8 +48,8 @@ impl AudioInput {
 impl std::fmt::Debug for AudioInput {
     fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
         match &*self.0 {
-            AudioSource::Samples { samples, sample_rate: rate } => {
-                write!(f, "AudioInput({} samples at {rate} Hz)", samples.len())
+            AudioSource::Samples { samples, sample_rate } => {
+                write!(f, "AudioInput({} samples at {sample_rate} Hz)", samples.len())
             }
             AudioSource::Encoded(bytes) => write!(f, "AudioInput({} bytes)", bytes.len()),
             AudioSource::Path(path) => write!(f, "AudioInput({})", path.display()),

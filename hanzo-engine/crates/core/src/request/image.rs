@@ -9,6 +9,7 @@ use std::sync::Arc;
 #[derive(Clone, PartialEq)]
 pub struct Image(pub Arc<ImageSource>);
 
+/// Where an image's data is. With `public_only`, a URL may not lead to this machine or a private network.
 #[derive(PartialEq)]
 pub enum ImageSource {
     #[cfg(feature = "vision")]

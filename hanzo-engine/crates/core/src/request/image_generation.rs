@@ -1,8 +1,7 @@
-//! Text to images.
+//! The request for a diffusion model.
 
-use std::sync::Arc;
-
-use super::progress::{ProgressCallback, check_range};
+use super::check_range;
+use super::progress::ProgressCallback;
 use crate::Result;
 
 /// A description of the images to make.
@@ -28,27 +27,26 @@ pub struct ImageRequest {
 }
 
 impl ImageRequest {
-    /// One image, 1,024 pixels square.
+    /// Asks for one image, 1,024 pixels square.
     pub fn new(prompt: impl ToString) -> Self {
-        let (prompt, progress) = (prompt.to_string(), ProgressCallback::default());
         Self {
-            prompt,
+            prompt: prompt.to_string(),
             width: 1024,
             height: 1024,
             count: 1,
             seed: None,
             steps: None,
             guidance_scale: None,
-            progress,
+            progress: ProgressCallback::default(),
         }
     }
 
-    /// For FLUX each side must be a multiple of 16, up to 2,048.
+    /// Sets the size in pixels. For FLUX each side must be a multiple of 16, up to 2,048.
     pub fn with_size(self, width: u32, height: u32) -> Self {
         Self { width: width as usize, height: height as usize, ..self }
     }
 
-    /// Makes up to 10 images. Each one's seed is one more than the last's.
+    /// Makes up to 10 images. Their seeds are consecutive.
     pub fn with_count(self, count: usize) -> Self {
         Self { count, ..self }
     }
@@ -58,7 +56,7 @@ impl ImageRequest {
         Self { seed: Some(seed), ..self }
     }
 
-    /// From 1 to 200. The default is 4 for FLUX schnell and 28 for dev.
+    /// Sets the number of denoising steps, from 1 to 200. The default is 4 for FLUX schnell and 28 for dev.
     pub fn with_steps(self, steps: usize) -> Self {
         Self { steps: Some(steps), ..self }
     }
@@ -70,7 +68,7 @@ impl ImageRequest {
 
     /// Calls `report` on the model's thread after each step, with the steps so far and those of all the images.
     pub fn with_progress(self, report: impl Fn(usize, usize) + Send + Sync + 'static) -> Self {
-        Self { progress: ProgressCallback(Some(Arc::new(report))), ..self }
+        Self { progress: ProgressCallback::new(report), ..self }
     }
 
     #[doc(hidden)]

@@ -40,7 +40,7 @@ pub struct Message {
     pub role: String,
     #[doc(hidden)]
     pub text: String,
-    /// In order, each with the byte of the text that it comes before.
+    /// The images and recordings in order, each with its byte offset in `text`.
     #[doc(hidden)]
     pub attachments: Vec<(usize, Attachment)>,
     #[doc(hidden)]
@@ -53,6 +53,7 @@ pub struct Message {
     pub tool_call_id: Option<String>,
 }
 
+/// An image or a recording in a message.
 #[derive(Clone, Debug, PartialEq)]
 pub enum Attachment {
     Image(Image),
@@ -60,18 +61,22 @@ pub enum Attachment {
 }
 
 impl Attachment {
-    /// What chat templates call each sense's parts, sight first.
+    /// The `type` that chat templates expect on a content part of each modality, by [`Self::modality_index`].
     pub const MODALITY_NAMES: [&str; 2] = ["image", "audio"];
 
-    /// Its place among things that come in pairs, one for each sense.
+    /// The index of this attachment's modality in arrays that have an entry for each.
     pub fn modality_index(&self) -> usize {
-        usize::from(matches!(self, Self::Audio(_)))
+        match self {
+            Self::Image(_) => 0,
+            Self::Audio(_) => 1,
+        }
     }
 
+    /// Whether the two are clones of one attachment. Their contents are not compared.
     pub fn shares_data_with(&self, other: &Self) -> bool {
         match (self, other) {
-            (Self::Image(own), Self::Image(other)) => std::sync::Arc::ptr_eq(&own.0, &other.0),
-            (Self::Audio(own), Self::Audio(other)) => std::sync::Arc::ptr_eq(&own.0, &other.0),
+            (Self::Image(this), Self::Image(other)) => std::sync::Arc::ptr_eq(&this.0, &other.0),
+            (Self::Audio(this), Self::Audio(other)) => std::sync::Arc::ptr_eq(&this.0, &other.0),
             _ => false,
         }
     }
@@ -80,10 +85,9 @@ impl Attachment {
 impl Message {
     /// A message of plain text.
     pub fn new(role: TextMessageRole, text: impl ToString) -> Self {
-        let (role, text) = (role.to_string(), text.to_string());
         Self {
-            role,
-            text,
+            role: role.to_string(),
+            text: text.to_string(),
             attachments: Vec::new(),
             name: None,
             reasoning: None,
@@ -130,6 +134,7 @@ impl Message {
         Self { tool_call_id: Some(id.to_string()), ..self }
     }
 
+    /// Whether this is a system or developer message.
     #[doc(hidden)]
     pub fn is_instruction(&self) -> bool {
         self.role == "system" || self.role == "developer"
@@ -204,8 +209,14 @@ impl TextMessages {
         images: impl IntoIterator<Item = impl Into<Image>>,
         audios: impl IntoIterator<Item = AudioInput>,
     ) -> Self {
-        let message = images.into_iter().fold(Message::new(role, ""), Message::add_image);
-        self.push(audios.into_iter().fold(message, Message::add_audio).add_text(text.to_string()))
+        let mut message = Message::new(role, "");
+        for image in images {
+            message = message.add_image(image);
+        }
+        for audio in audios {
+            message = message.add_audio(audio);
+        }
+        self.push(message.add_text(text.to_string()))
     }
 
     /// Appends a [`Message`], or a model's answer.
@@ -238,15 +249,15 @@ impl TextMessages {
 
     /// Appends what the model said, joining it to the last message if that one was being continued.
     #[doc(hidden)]
-    pub fn push_completion(&mut self, mut answer: Message) {
+    pub fn push_completion(&mut self, mut completion: Message) {
         let was_continued = std::mem::take(&mut self.continue_final_message);
-        if let Some(start) = self.messages.pop_if(|_| was_continued) {
-            answer.text.insert_str(0, &start.text);
-            if let Some(reasoning) = &start.reasoning {
-                answer.reasoning.get_or_insert_default().insert_str(0, reasoning);
+        if was_continued && let Some(prefix) = self.messages.pop() {
+            completion.text.insert_str(0, &prefix.text);
+            if let Some(reasoning) = &prefix.reasoning {
+                completion.reasoning.get_or_insert_default().insert_str(0, reasoning);
             }
         }
-        self.messages.push(answer);
+        self.messages.push(completion);
     }
 
     /// Removes all the messages, and keeps the options.

@@ -1,6 +1,6 @@
-//! What is asked of the models that read a text and do not continue it.
+//! Requests for pooling models, which turn a text into an embedding or into scores instead of continuing it.
 
-/// One thing to read.
+/// One sequence to pool. A pair is encoded as one sequence, as a cross-encoder takes it.
 #[derive(Clone, Debug)]
 pub enum PoolingInput {
     Text(String),
@@ -8,12 +8,14 @@ pub enum PoolingInput {
     Tokens(Vec<u32>),
 }
 
-/// The part that all these requests share.
+/// The inputs of a pooling request, and how to tokenize them.
 #[derive(Clone, Debug, Default)]
 pub struct PoolingInputs {
     pub items: Vec<PoolingInput>,
+    /// Whether an input that is too long is cut short, instead of refused.
     pub truncate: bool,
     pub parse_control_tokens: bool,
+    /// Which of the model's sentence-transformers prompts goes before each text.
     pub prompt_name: Option<String>,
 }
 
@@ -29,7 +31,7 @@ pub struct EmbeddingRequest {
     pub normalize: Option<bool>,
 }
 
-/// A request is its own builder.
+/// Another name for [`EmbeddingRequest`], which is its own builder.
 pub type EmbeddingRequestBuilder = EmbeddingRequest;
 
 impl EmbeddingRequest {

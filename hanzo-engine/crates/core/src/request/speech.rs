@@ -1,11 +1,10 @@
-//! Speech to text, and text to speech.
+//! Requests for speech recognition (Whisper, Voxtral) and speech synthesis (Dia).
 
-use std::sync::Arc;
-
-use super::progress::{ProgressCallback, check_range};
+use super::check_range;
+use super::progress::ProgressCallback;
 use crate::{AudioInput, Error, Result};
 
-/// A recording of up to 12 hours, to be written down.
+/// A recording of up to 12 hours, to be transcribed.
 #[derive(Clone, Debug)]
 #[must_use]
 pub struct TranscriptionRequest {
@@ -27,7 +26,7 @@ pub struct TranscriptionRequest {
     pub translate: bool,
 }
 
-/// A text to be spoken. What is not set is as the model's generation config has it.
+/// A text to be spoken. Options that are not set come from the model's generation config.
 #[derive(Clone, Debug, Default)]
 #[must_use]
 pub struct SpeechRequest {
@@ -50,7 +49,7 @@ pub struct SpeechRequest {
 }
 
 impl TranscriptionRequest {
-    /// The language is detected, and the likeliest words are taken.
+    /// Transcribes `audio`, by default with language detection and greedy decoding.
     pub fn new(audio: AudioInput) -> Self {
         Self {
             audio,
@@ -74,14 +73,14 @@ impl TranscriptionRequest {
         Self { prompt: Some(text.to_string()).filter(|text| !text.trim().is_empty()), ..self }
     }
 
-    /// Draws the words at this temperature, from 0 to 2.
+    /// Sets the sampling temperature, from 0 to 2.
     ///
     /// Whisper decodes a window again at higher ones, up to 1, while its text is repetitive or improbable.
     pub fn with_temperature(self, temperature: f64) -> Self {
         Self { temperature, ..self }
     }
 
-    /// Seeds the draws above temperature 0. The default is 0, so a recording always gives the same text.
+    /// Seeds the sampling above temperature 0. The default is 0, so a recording always gives the same text.
     pub fn with_seed(self, seed: u64) -> Self {
         Self { seed, ..self }
     }
@@ -97,20 +96,21 @@ impl TranscriptionRequest {
     }
 
     /// Has Whisper write in English, whatever is spoken.
-    pub fn with_translation(self, translates: bool) -> Self {
-        Self { translate: translates, ..self }
+    pub fn with_translation(self, translate: bool) -> Self {
+        Self { translate, ..self }
     }
 
     #[doc(hidden)]
     pub fn validate(&self) -> Result<()> {
-        let is_code = |code: &String| {
-            (2..=3).contains(&code.len()) && code.bytes().all(|byte| byte.is_ascii_lowercase())
-        };
-        if !self.language.iter().all(is_code) {
+        if self.language.as_deref().is_some_and(|code| !is_language_code(code)) {
             return Err(Error::argument("language", "it must be a code such as `en`"));
         }
         check_range("temperature", Some(self.temperature), 0.0..=2.0)
     }
+}
+
+fn is_language_code(code: &str) -> bool {
+    (2..=3).contains(&code.len()) && code.bytes().all(|byte| byte.is_ascii_lowercase())
 }
 
 impl From<AudioInput> for TranscriptionRequest {
@@ -130,22 +130,22 @@ impl SpeechRequest {
         Self { seed: Some(seed), ..self }
     }
 
-    /// From 0, which takes the likeliest sounds, to 5.
+    /// Sets the sampling temperature, from 0, which is greedy decoding, to 5.
     pub fn with_temperature(self, temperature: f64) -> Self {
         Self { temperature: Some(temperature), ..self }
     }
 
-    /// Draws from this many of the likeliest sounds, or with 0 from all.
+    /// Samples from this many of the likeliest audio tokens, or with 0 from all.
     pub fn with_top_k(self, count: usize) -> Self {
         Self { top_k: Some(count), ..self }
     }
 
-    /// Draws from the likeliest sounds that together have this much probability.
+    /// Samples from the likeliest audio tokens that together have this much probability.
     pub fn with_top_p(self, probability: f64) -> Self {
         Self { top_p: Some(probability), ..self }
     }
 
-    /// Sets how strongly the text steers the sound, from 1, which is no guidance and half the work, to 20.
+    /// Sets the scale of classifier-free guidance, from 1, which is no guidance and half the work, to 20.
     pub fn with_guidance(self, scale: f32) -> Self {
         Self { guidance_scale: Some(scale), ..self }
     }
@@ -157,7 +157,7 @@ impl SpeechRequest {
 
     /// Calls `report` on the model's thread after each step, with the steps so far and the most that there can be.
     pub fn with_progress(self, report: impl Fn(usize, usize) + Send + Sync + 'static) -> Self {
-        Self { progress: ProgressCallback(Some(Arc::new(report))), ..self }
+        Self { progress: ProgressCallback::new(report), ..self }
     }
 
     #[doc(hidden)]

@@ -59,12 +59,12 @@ impl Tool {
 
     /// Makes it take one text, as the string argument `input`, like OpenAI's custom tools.
     ///
-    /// A [`Constraint::Regex`] or a [`Constraint::Lark`] is shown to the model and enforced.
+    /// A [`Constraint::Regex`] or a [`Constraint::Lark`] is enforced, and its source is the description of `input`.
     /// [`Constraint::None`] allows any text.
     pub fn with_text_input(self, grammar: Constraint) -> Self {
         let mut input = json!({"type": "string"});
         if let Constraint::Regex(source) | Constraint::Lark(source) = &grammar {
-            input["description"] = format!("Text that follows this grammar:\n{source}").into();
+            input["description"] = source.as_str().into();
         }
         let name = Self::TEXT_ARGUMENT;
         let parameters = json!({"type": "object", "properties": {name: input}, "required": [name]});
@@ -72,7 +72,7 @@ impl Tool {
         Self { parameters: Some(parameters), input_grammar, ..self }
     }
 
-    /// The form that chat templates expect, which is OpenAI's.
+    /// The tool as chat templates expect it, which is OpenAI's JSON.
     #[doc(hidden)]
     pub fn to_json(&self) -> Value {
         let parameters =
@@ -96,14 +96,14 @@ pub fn is_valid_tool_name(name: &str) -> bool {
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
 #[non_exhaustive]
 pub enum ToolChoice {
-    /// It decides.
+    /// The model decides.
     #[default]
     Auto,
-    /// It is not shown the tools.
+    /// The model is not shown the tools.
     None,
-    /// It must call at least one. A grammar enforces that.
+    /// The model must call at least one. A grammar enforces that.
     Required,
-    /// It must call this one, once. A grammar enforces that.
+    /// The model must call this tool, once. A grammar enforces that.
     Named(String),
 }
 
@@ -128,35 +128,41 @@ pub enum Constraint {
 impl Constraint {
     /// JSON that deserializes to a `T`.
     pub fn json_schema_of<T: schemars::JsonSchema>() -> Self {
-        // schemars names each number's Rust type as a format, which JSON Schema does not have.
-        let plain_numbers = schemars::transform::RecursiveTransform(|schema: &mut schemars::Schema| {
-            let (minimum, maximum) = match schema.get("format").and_then(Value::as_str) {
-                Some("int32") => (i32::MIN.into(), i32::MAX.into()),
-                Some("uint32") => (0, u32::MAX.into()),
-                Some(format) if format.contains("int") => (-MAX_EXACT_INTEGER, MAX_EXACT_INTEGER),
-                Some("float" | "double") => {
-                    schema.remove("format");
-                    return;
-                }
-                _ => return,
-            };
-            schema.remove("format");
-            for (key, bound) in [("minimum", minimum), ("maximum", maximum)] {
-                schema.ensure_object().entry(key).or_insert(bound.into());
-            }
-        });
-        // A key that the type lacks would only be thrown away.
-        let closed_objects = schemars::transform::RecursiveTransform(|schema: &mut schemars::Schema| {
-            if schema.get("properties").is_some()
-                && ["oneOf", "anyOf", "allOf", "$ref"].iter().all(|key| schema.get(*key).is_none())
-            {
-                schema.ensure_object().entry("additionalProperties").or_insert(false.into());
-            }
-        });
+        use schemars::transform::RecursiveTransform;
+
         let settings = schemars::generate::SchemaSettings::default()
-            .with_transform(plain_numbers)
-            .with_transform(closed_objects);
+            .with_transform(RecursiveTransform(replace_number_format))
+            .with_transform(RecursiveTransform(forbid_unknown_keys));
         Self::JsonSchema(settings.into_generator().into_root_schema_for::<T>().to_value())
+    }
+}
+
+/// schemars gives a number's Rust type as a `format`, such as `uint32`, which JSON Schema does not define. This
+/// removes the format, and gives an integer the bounds of its type.
+#[cfg(feature = "grammar")]
+fn replace_number_format(schema: &mut schemars::Schema) {
+    let (minimum, maximum) = match schema.get("format").and_then(Value::as_str) {
+        Some("int32") => (i32::MIN.into(), i32::MAX.into()),
+        Some("uint32") => (0, u32::MAX.into()),
+        Some(format) if format.contains("int") => (-MAX_EXACT_INTEGER, MAX_EXACT_INTEGER),
+        Some("float" | "double") => {
+            schema.remove("format");
+            return;
+        }
+        _ => return,
+    };
+    schema.remove("format");
+    schema.ensure_object().entry("minimum").or_insert(minimum.into());
+    schema.ensure_object().entry("maximum").or_insert(maximum.into());
+}
+
+/// Keeps the model from writing keys that deserializing would throw away. A schema that is combined with others is
+/// left open, since those may add keys.
+#[cfg(feature = "grammar")]
+fn forbid_unknown_keys(schema: &mut schemars::Schema) {
+    let is_combined = ["oneOf", "anyOf", "allOf", "$ref"].iter().any(|key| schema.get(*key).is_some());
+    if schema.get("properties").is_some() && !is_combined {
+        schema.ensure_object().entry("additionalProperties").or_insert(false.into());
     }
 }
 

@@ -105,7 +105,7 @@ impl std::fmt::Display for FinishReason {
     }
 }
 
-/// A generated token and its rivals, as the model rated them before temperature, penalties and biases.
+/// The logprobs of a generated token and of the likeliest alternatives, before temperature, penalties and biases.
 #[derive(Clone, Debug, PartialEq)]
 #[non_exhaustive]
 pub struct TokenLogprobs {
@@ -147,7 +147,7 @@ impl Logprob {
 pub struct Usage {
     /// Tokens in the prompt.
     pub prompt_tokens: usize,
-    /// How many of those were found in the prefix cache.
+    /// Prompt tokens that were found in the prefix cache.
     pub cached_tokens: usize,
     /// Tokens generated, over all the answers.
     pub completion_tokens: usize,
@@ -160,7 +160,7 @@ pub struct Usage {
 }
 
 impl Usage {
-    /// Adds the next round of an answer that called tools.
+    /// Adds the usage of the next round of the agent loop. The time to the first token stays that of the first round.
     #[doc(hidden)]
     pub fn add_round(self, next: Self) -> Self {
         Self {
@@ -173,19 +173,19 @@ impl Usage {
         }
     }
 
-    /// Adds another answer to the same prompt, which is counted once.
+    /// Adds the usage of another choice of the same request. Their shared prompt is counted once.
     #[doc(hidden)]
     pub fn add_choice(self, other: Self) -> Self {
-        let first = self.time_to_first_token.min(other.time_to_first_token);
-        let last =
+        let first_token = self.time_to_first_token.min(other.time_to_first_token);
+        let last_token =
             (self.time_to_first_token + self.decode_time).max(other.time_to_first_token + other.decode_time);
         Self {
             prompt_tokens: self.prompt_tokens,
             cached_tokens: self.cached_tokens.min(other.cached_tokens),
             completion_tokens: self.completion_tokens + other.completion_tokens,
             total_tokens: self.total_tokens + other.completion_tokens,
-            time_to_first_token: first,
-            decode_time: last - first,
+            time_to_first_token: first_token,
+            decode_time: last_token - first_token,
         }
     }
 }
@@ -194,34 +194,34 @@ impl Usage {
 #[derive(Clone, Copy, Debug, Default, serde::Serialize)]
 #[non_exhaustive]
 pub struct ModelStats {
-    /// Answers that are being computed.
+    /// Sequences that are running. A request has one for each choice.
     pub running: usize,
-    /// Answers that are waiting for their turn.
+    /// Sequences that are waiting to be scheduled.
     pub waiting: usize,
-    /// The part of the cache that running answers hold.
+    /// The bytes of KV cache that running sequences hold.
     pub cache_used_bytes: u64,
-    /// The size that the cache has grown to. What is not in use keeps prefixes.
+    /// The size that the KV cache has grown to. The part that is not in use is the prefix cache.
     pub cache_allocated_bytes: u64,
-    /// The size that it may grow to.
+    /// The size that the KV cache may grow to.
     pub cache_limit_bytes: u64,
     /// Tokens put through the model since it was loaded.
     pub computed_tokens: u64,
     /// Tokens generated since it was loaded.
     pub generated_tokens: u64,
-    /// Tokens that were guessed ahead and checked.
+    /// Draft tokens that speculative decoding proposed and verified.
     pub guessed_tokens: u64,
-    /// How many of those were right, and each saved a step.
+    /// Draft tokens that were accepted. Each saved a step.
     pub accepted_guesses: u64,
-    /// Times that a running answer was sent back to wait, for want of cache or to give another request a place.
+    /// Times that a running sequence was preempted, to free KV cache or to let another request run.
     pub preemptions: u64,
-    /// Tiles of images put through the image encoder. One that was seen lately is not encoded again.
+    /// Image tiles put through the vision encoder. A tile that is in the encoder cache is not encoded again.
     pub encoded_tiles: u64,
-    /// How many shapes of step a GPU has recorded, to repeat each with one launch.
+    /// CUDA graphs that have been captured, one for each shape of batch.
     pub recorded_steps: usize,
-    /// Time spent in the model since it was loaded, encoding images and guessing included.
+    /// Time spent in the model since it was loaded, with the vision encoder and the draft model.
     pub computing_seconds: f64,
-    /// Time spent going from logits to text: penalties, grammars, the draw and stop strings.
+    /// Time spent going from logits to text: penalties, grammars, sampling and stop strings.
     pub sampling_seconds: f64,
-    /// The rest of the steps' time, which goes on planning them and on handing out their results.
+    /// The rest of the steps' time: scheduling batches, and handing out their results.
     pub scheduling_seconds: f64,
 }

@@ -1,4 +1,4 @@
-//! What a model returns. The shapes follow OpenAI's API.
+//! The responses to chats and completions, whole and as the chunks of a stream. The shapes follow OpenAI's API.
 
 mod pooling;
 

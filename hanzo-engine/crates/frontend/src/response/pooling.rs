@@ -1,4 +1,4 @@
-//! What the models that only read a text return.
+//! The responses of pooling models: embeddings, rankings and labels' scores.
 
 /// A vector for each input, in order.
 #[derive(Clone, Debug)]
@@ -50,7 +50,7 @@ pub struct LabelScore {
     pub score: f32,
 }
 
-/// How much of a request was read.
+/// The token counts of a pooling request.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 #[non_exhaustive]
 pub struct InputUsage {

@@ -4,9 +4,9 @@ use hanzo_engine_core::Message;
 use serde::Deserialize;
 use serde_json::Value;
 
-use crate::openai::{ApiError, read};
+use crate::common::{ApiError, deserialize_at};
 
-const PLACE: &str = "context_management";
+const FIELD: &str = "context_management";
 
 #[derive(Deserialize)]
 #[serde(expecting = "an object with `edits`")]
@@ -24,25 +24,29 @@ struct Edit {
 
 /// Clears old thinking, which Claude Code asks for, and refuses the other edits.
 pub(super) fn apply_edits(settings: &Value, messages: &mut [Message]) -> Result<(), ApiError> {
-    let settings: Option<ContextManagement> = read(PLACE, settings)?;
+    let settings: Option<ContextManagement> = deserialize_at(FIELD, settings.clone())?;
     let edits = settings.and_then(|settings| settings.edits).unwrap_or_default();
     for (index, Edit { r#type, keep }) in edits.iter().enumerate() {
-        let place = format!("{PLACE}.edits[{index}]");
+        let path = format!("{FIELD}.edits[{index}]");
         if !r#type.starts_with("clear_thinking") {
             let reason = "only thinking can be cleared; shorten `messages`, or use `truncate_sequence`";
-            return Err(
-                ApiError::invalid(&format!("{place}.type"), reason).with_code("unsupported_parameter")
-            );
+            return Err(ApiError::unsupported(&format!("{path}.type"), reason));
         }
         if keep == "all" || keep["type"] == "all" {
             continue;
         }
-        let turns = if keep.is_null() { 1 } else { read(&format!("{place}.keep.value"), &keep["value"])? };
+        let turns = if keep.is_null() {
+            1
+        } else {
+            deserialize_at(&format!("{path}.keep.value"), keep["value"].clone())?
+        };
         keep_recent_thinking(messages, turns);
     }
     Ok(())
 }
 
+/// Clears the thinking of all but the last `turns` turns that have any.
+///
 /// A turn is all that the assistant says between two messages of the user, tool calls included.
 fn keep_recent_thinking(messages: &mut [Message], turns: usize) {
     let turns_with_thinking = messages

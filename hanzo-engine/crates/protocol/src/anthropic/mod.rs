@@ -7,48 +7,58 @@ mod output;
 mod tools;
 
 use hanzo_engine_agent::Toolbox;
+use hanzo_engine_core::request::SamplingParams;
 use hanzo_engine_core::{Constraint, Error};
-use hanzo_engine_frontend::{Model, Request, RequestBuilder, StopTokens};
-use input::{Content, Turn};
-use output::Output;
+use hanzo_engine_frontend::{Model, RequestBuilder};
+use input::{Content, InputMessage};
+use output::MessageEncoder;
 use schemars::JsonSchema;
 use serde::Deserialize;
 use serde_json::{Map, Value, json};
-use tools::{Choice, Definition};
+use tools::{ToolDefinition, ToolUseChoice};
 
-use crate::openai::fields::{
-    Effort, at_least_one, hosted, request, set_effort, set_template_variables, unsupported,
+use crate::common::generation::{Effort, ResponseFormat, SamplingFields, set_effort, set_template_variables};
+use crate::common::{
+    ApiError, BAD_REQUEST, CONTEXT_LENGTH_EXCEEDED, MediaAccess, Reply, at_least_one, blocks, foreign,
+    set_optional,
 };
-use crate::openai::{ApiError, CONTEXT_LENGTH_EXCEEDED, MediaAccess, Reply, blocks, foreign, set};
 
-request! {
-    /// The body of `/v1/messages` and `/v1/messages/count_tokens`. Unknown fields are ignored, unless they change the output in other servers.
-    struct MessagesRequest {
-        /// If the last one is the assistant's, the answer goes on from it.
-        messages: Vec<Turn>,
-        system: Option<Content>,
-        stop_sequences: Option<Vec<String>>,
-        tools: Option<Vec<Definition>>,
-        tool_choice: Option<Choice>,
-        /// It is off unless this is given.
-        thinking: Option<Thinking>,
-        output_config: Option<OutputConfig>,
-        /// Of its `edits`, only `clear_thinking`.
-        context_management: Option<Value>,
-        /// More variables for the chat template.
-        chat_template_kwargs: Option<Map<String, Value>>,
-        #[schemars(skip)]
-        output_format: Option<Format>,
-        #[schemars(skip)]
-        mcp_servers: Option<Vec<Value>>,
-        #[serde(skip)]
-        media_access: MediaAccess,
-        #[serde(skip)]
-        toolbox: Toolbox,
-    }
+/// The body of `/v1/messages` and `/v1/messages/count_tokens`. Unknown fields are ignored, unless they change the output in other servers.
+#[derive(Deserialize, JsonSchema)]
+pub struct MessagesRequest {
+    /// `default`, or a name from `/v1/models`. A lone model answers to any name.
+    model: Option<String>,
+    /// If the last one is the assistant's, the answer goes on from it.
+    messages: Vec<InputMessage>,
+    system: Option<Content>,
+    stop_sequences: Option<Vec<String>>,
+    tools: Option<Vec<ToolDefinition>>,
+    tool_choice: Option<ToolUseChoice>,
+    /// It is off unless this is given.
+    thinking: Option<Thinking>,
+    output_config: Option<OutputConfig>,
+    /// Of its `edits`, only `clear_thinking`.
+    context_management: Option<Value>,
+    /// More variables for the chat template.
+    chat_template_kwargs: Option<Map<String, Value>>,
+    response_format: Option<ResponseFormat>,
+    stream: Option<bool>,
+    #[serde(flatten)]
+    #[schemars(with = "SamplingParams")]
+    sampling: SamplingFields,
+    /// The beta API's name for `output_config.format`.
+    #[schemars(skip)]
+    output_format: Option<OutputFormat>,
+    /// Read only to be refused.
+    #[schemars(skip)]
+    mcp_servers: Option<Vec<Value>>,
+
+    // The host sets these, and no client can.
+    #[serde(skip)]
+    media_access: MediaAccess,
+    #[serde(skip)]
+    toolbox: Toolbox,
 }
-
-hosted!(MessagesRequest);
 
 #[derive(Deserialize, JsonSchema)]
 #[serde(expecting = "an object with a `type`")]
@@ -63,89 +73,117 @@ struct Thinking {
 #[serde(expecting = "an object")]
 struct OutputConfig {
     effort: Option<Effort>,
-    format: Option<Format>,
+    format: Option<OutputFormat>,
 }
 
 #[derive(Deserialize, JsonSchema)]
 #[serde(expecting = "an object with a `schema`")]
-#[schemars(rename = "OutputFormat")]
-struct Format {
+struct OutputFormat {
     schema: Value,
 }
 
 impl MessagesRequest {
+    /// The model that it names.
+    pub fn model(&self) -> Option<&str> {
+        self.model.as_deref()
+    }
+
+    /// Uses this adapter, unless the request lists its own.
+    #[must_use]
+    pub fn with_default_adapter(mut self, name: impl ToString) -> Self {
+        self.sampling.set_default_adapter(name.to_string());
+        self
+    }
+
+    /// Says where its images and recordings may come from. By default no file is read, and no private address fetched.
+    #[must_use]
+    pub fn with_media_access(self, media_access: MediaAccess) -> Self {
+        Self { media_access, ..self }
+    }
+
+    /// Gives it tools for the engine to run, beside the model's own.
+    #[must_use]
+    pub fn with_toolbox(self, toolbox: Toolbox) -> Self {
+        Self { toolbox, ..self }
+    }
+
     /// The same request in the library's own terms.
     pub fn to_chat(&self) -> Result<RequestBuilder, ApiError> {
-        self.other_fields.refuse(&[foreign::MESSAGES, foreign::GENERATION])?;
-        let has_servers = self.mcp_servers.as_ref().is_some_and(|servers| !servers.is_empty());
-        unsupported([(
-            "mcp_servers",
-            has_servers,
-            "only the operator names them, with --mcp-client-config",
-        )])?;
+        self.sampling.refuse_foreign(foreign::MESSAGES)?;
+        if self.mcp_servers.as_ref().is_some_and(|servers| !servers.is_empty()) {
+            return Err(ApiError::unsupported(
+                "mcp_servers",
+                "only the operator names them, with --mcp-client-config",
+            ));
+        }
         let mut chat = input::to_chat(self.system.as_ref(), &self.messages, &self.media_access)?;
         if let Some(settings) = &self.context_management {
             context::apply_edits(settings, &mut chat.input.messages)?;
         }
-        let chat = set_template_variables(chat, self.chat_template_kwargs.as_ref());
-        let chat = tools::apply(chat, self.tools.as_deref().unwrap_or_default(), self.tool_choice.as_ref())?;
-        let mut chat = self.sampling().apply(self.with_thinking(chat).with_toolbox(self.toolbox.clone()))?;
-        chat = set(chat, at_least_one("max_tokens", self.max_tokens)?, Request::set_sampler_max_len);
-        if let Some(stops) = &self.stop_sequences {
-            let stops = [&chat.sampling.stop_strings[..], stops].concat();
-            chat = chat.set_sampler_stop_toks(StopTokens::Seqs(stops));
-        }
-        let format = self.output_config.as_ref().and_then(|config| config.format.as_ref());
-        let schema = format.or(self.output_format.as_ref()).map(|format| format.schema.clone());
-        if schema.is_some() && (self.grammar.is_some() || self.response_format.is_some()) {
-            let reason = "it cannot be given with `grammar` or `response_format`";
-            return Err(ApiError::invalid("output_config.format", reason));
-        }
-        Ok(set(chat, schema.map(Constraint::JsonSchema), Request::set_constraint))
+        chat = set_template_variables(chat, self.chat_template_kwargs.as_ref());
+        chat = tools::apply(chat, self.tools.as_deref().unwrap_or_default(), self.tool_choice.as_ref())?;
+        chat = self.set_thinking(chat).with_toolbox(self.toolbox.clone());
+        chat.sampling = self.sampling_params()?;
+        Ok(chat)
     }
 
     /// The number of tokens in its prompt. It blocks while its images are read.
     pub fn count_tokens(&self, model: &Model) -> Result<usize, ApiError> {
-        Ok(model.tokenize_chat(self.to_chat()?).map_err(|error| self.translate(error))?.len())
+        let tokens = model.tokenize_chat(self.to_chat()?).map_err(|error| self.convert_error(error))?;
+        Ok(tokens.len())
     }
 
     /// Starts it on `model`, which the response calls `name`. A bad request fails here.
     pub async fn send(self, model: &Model, name: &str) -> Result<Reply, ApiError> {
-        let chunks =
-            model.stream_chat_request(self.to_chat()?).await.map_err(|error| self.translate(error))?;
-        Ok(blocks::reply(
-            Output::new(name, chunks.prompt_token_ids().len()),
-            self.stream == Some(true),
-            chunks,
-        ))
+        let started = model.stream_chat_request(self.to_chat()?).await;
+        let chunks = started.map_err(|error| self.convert_error(error))?;
+        let encoder = MessageEncoder::new(name, chunks.prompt_token_ids().len());
+        Ok(blocks::reply(Box::new(encoder), self.stream == Some(true), chunks))
     }
 
-    fn with_thinking(&self, chat: RequestBuilder) -> RequestBuilder {
+    /// The shared sampling options, with those that this API spells in its own way.
+    fn sampling_params(&self) -> Result<SamplingParams, ApiError> {
+        let mut params = self.sampling.to_params(self.response_format.as_ref())?;
+        at_least_one("max_tokens", params.max_tokens)?;
+        if let Some(stops) = &self.stop_sequences {
+            params.stop_strings.extend_from_slice(stops);
+        }
+        let format = self.output_config.as_ref().and_then(|config| config.format.as_ref());
+        if let Some(format) = format.or(self.output_format.as_ref()) {
+            if self.sampling.has_grammar() || self.response_format.is_some() {
+                let reason = "it cannot be given with `grammar` or `response_format`";
+                return Err(ApiError::invalid("output_config.format", reason));
+            }
+            params.constraint = Constraint::JsonSchema(format.schema.clone());
+        }
+        Ok(params)
+    }
+
+    /// Turns reasoning on or off. Its effort is `output_config.effort`, or else follows from the budget.
+    fn set_thinking(&self, chat: RequestBuilder) -> RequestBuilder {
         let thinking = self.thinking.as_ref().filter(|thinking| thinking.r#type != "disabled");
-        let by_budget = thinking.and_then(|thinking| thinking.budget_tokens).map(|tokens| match tokens {
+        let budget_effort = thinking.and_then(|thinking| thinking.budget_tokens).map(|tokens| match tokens {
             ..4096 => Effort::Low,
             4096..=16_384 => Effort::Medium,
             _ => Effort::High,
         });
-        let effort = self.output_config.as_ref().and_then(|config| config.effort).or(by_budget);
-        set(chat, effort, set_effort).enable_thinking(thinking.is_some())
+        let effort = self.output_config.as_ref().and_then(|config| config.effort).or(budget_effort);
+        set_optional(chat, effort, set_effort).enable_thinking(thinking.is_some())
     }
 
-    fn translate(&self, error: Error) -> ApiError {
-        match error {
+    /// Converts an error of the library, naming the field at fault as this API does.
+    fn convert_error(&self, error: Error) -> ApiError {
+        if let Error::PromptTooLong { tokens, context, .. } = error {
             // Claude Code shortens its history when it sees these words.
-            Error::PromptTooLong { tokens, context, .. } => ApiError::new(
-                400u16,
-                format!("prompt is too long: {tokens} tokens > {} maximum", context - 1),
-            )
-            .with_code(CONTEXT_LENGTH_EXCEEDED),
-            error => self.explainer()(error)
-                .renaming("prompt", "messages")
-                .renaming("continue_final_message", "messages")
-                .renaming("stop", "stop_sequences")
-                .renaming("response_format", "output_config.format")
-                .renaming("web_search_options", "tools"),
+            let message = format!("prompt is too long: {tokens} tokens > {} maximum", context - 1);
+            return ApiError::new(BAD_REQUEST, message).with_code(CONTEXT_LENGTH_EXCEEDED);
         }
+        self.sampling.error_converter()(error)
+            .renaming("prompt", "messages")
+            .renaming("continue_final_message", "messages")
+            .renaming("stop", "stop_sequences")
+            .renaming("response_format", "output_config.format")
+            .renaming("web_search_options", "tools")
     }
 }
 

@@ -4,7 +4,8 @@ use hanzo_engine_core::{Citation, Logprob, TokenLogprobs, ToolCallDelta, ToolCal
 use schemars::JsonSchema;
 use serde::Serialize;
 
-use super::reply::Envelope;
+use super::envelope::Envelope;
+use super::legacy_logprobs::token_text;
 
 /// The JSON schema of a chat's whole response.
 #[derive(Serialize, JsonSchema)]
@@ -17,7 +18,7 @@ pub struct ChatChunk(Envelope<ChunkChoice>);
 #[derive(Serialize, JsonSchema)]
 pub(super) struct ChatChoice {
     index: usize,
-    message: Answer,
+    message: AssistantMessage,
     logprobs: Option<Logprobs>,
     /// `stop`, `length` or `tool_calls`.
     finish_reason: String,
@@ -26,18 +27,18 @@ pub(super) struct ChatChoice {
 }
 
 #[derive(Serialize, JsonSchema)]
-struct Answer {
+struct AssistantMessage {
     role: String,
     content: Option<String>,
     #[serde(skip_serializing_if = "Option::is_none")]
     reasoning_content: Option<String>,
     #[serde(skip_serializing_if = "Option::is_none")]
-    tool_calls: Option<Vec<Call>>,
+    tool_calls: Option<Vec<ToolCall>>,
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
     annotations: Vec<Annotation>,
     /// The calls that the engine made itself.
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
-    tool_runs: Vec<Run>,
+    tool_runs: Vec<ToolRunEntry>,
 }
 
 #[derive(Default, Serialize, JsonSchema)]
@@ -59,17 +60,17 @@ struct Delta {
     #[serde(skip_serializing_if = "Option::is_none")]
     reasoning_content: Option<String>,
     #[serde(skip_serializing_if = "Option::is_none")]
-    tool_calls: Option<Vec<Call>>,
+    tool_calls: Option<Vec<ToolCall>>,
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
     annotations: Vec<Annotation>,
     /// The calls that the engine made itself.
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
-    tool_runs: Vec<Run>,
+    tool_runs: Vec<ToolRunEntry>,
 }
 
 /// A tool call, or in a stream a piece of one.
 #[derive(Serialize, JsonSchema)]
-struct Call {
+struct ToolCall {
     #[serde(skip_serializing_if = "Option::is_none")]
     index: Option<usize>,
     #[serde(skip_serializing_if = "Option::is_none")]
@@ -101,7 +102,7 @@ pub(super) struct UrlCitation {
 }
 
 #[derive(Serialize, JsonSchema)]
-struct Run {
+struct ToolRunEntry {
     id: String,
     name: String,
     arguments: String,
@@ -111,20 +112,20 @@ struct Run {
 
 #[derive(Serialize, JsonSchema)]
 struct Logprobs {
-    content: Vec<Scored>,
+    content: Vec<TokenLogprob>,
 }
 
 #[derive(Serialize, JsonSchema)]
-struct Scored {
+struct TokenLogprob {
     token: String,
     logprob: f32,
     bytes: Vec<u8>,
     #[serde(skip_serializing_if = "Option::is_none")]
-    top_logprobs: Option<Vec<Scored>>,
+    top_logprobs: Option<Vec<TokenLogprob>>,
 }
 
 impl ChatChoice {
-    pub(super) fn new(index: usize, choice: hanzo_engine_frontend::Choice, with_ids: bool) -> Self {
+    pub(super) fn new(index: usize, choice: hanzo_engine_frontend::Choice, with_token_ids: bool) -> Self {
         let hanzo_engine_frontend::ResponseMessage {
             role,
             content,
@@ -134,77 +135,76 @@ impl ChatChoice {
             citations,
             ..
         } = choice.message;
-        let call = |ToolCallResponse { id, function, .. }| {
-            Call::new(None, Some(id), Some(function.name), function.arguments)
-        };
+
         Self {
             index,
-            message: Answer {
+            message: AssistantMessage {
                 role,
                 content,
                 reasoning_content,
-                tool_calls: tool_calls.map(|calls| calls.into_iter().map(call).collect()),
+                tool_calls: tool_calls.map(|calls| calls.into_iter().map(ToolCall::from).collect()),
                 annotations: citations.into_iter().map(Annotation::from).collect(),
-                tool_runs: tool_runs.into_iter().map(Run::from).collect(),
+                tool_runs: tool_runs.into_iter().map(ToolRunEntry::from).collect(),
             },
             logprobs: choice.logprobs.map(Logprobs::new),
             finish_reason: choice.finish_reason.to_string(),
-            token_ids: with_ids.then_some(choice.token_ids),
+            token_ids: with_token_ids.then_some(choice.token_ids),
         }
     }
 }
 
 impl ChunkChoice {
-    pub(super) fn opening(index: usize) -> Self {
+    /// The first chunk of a choice, which only gives its role.
+    pub(super) fn role_chunk(index: usize) -> Self {
         let delta = Delta { role: Some("assistant"), content: Some(String::new()), ..Delta::default() };
         Self { index, delta, ..Self::default() }
     }
 
-    /// As in OpenAI's streams, a chunk holds at most one call, and the finish reason has a chunk to itself.
-    pub(super) fn all_of(choice: hanzo_engine_frontend::ChunkChoice, with_ids: bool) -> Vec<Self> {
-        let (
-            index,
-            hanzo_engine_core::Delta { content, reasoning_content, tool_calls, tool_run, citations, .. },
-        ) = (choice.index, choice.delta);
+    /// Splits one of the library's chunks into OpenAI's, where a chunk holds at most one tool call, and the finish reason
+    /// has a chunk to itself.
+    pub(super) fn split(choice: hanzo_engine_frontend::ChunkChoice, with_token_ids: bool) -> Vec<Self> {
+        let index = choice.index;
+        let hanzo_engine_core::Delta { content, reasoning_content, tool_calls, tool_run, citations, .. } =
+            choice.delta;
         let mut chunks = Vec::new();
-        if content.is_some() || reasoning_content.is_some() || choice.logprobs.is_some() || with_ids {
+        if content.is_some() || reasoning_content.is_some() || choice.logprobs.is_some() || with_token_ids {
             chunks.push(Self {
                 index,
                 delta: Delta { content, reasoning_content, ..Delta::default() },
                 logprobs: choice.logprobs.map(Logprobs::new),
                 finish_reason: None,
-                token_ids: with_ids.then_some(choice.token_ids),
+                token_ids: with_token_ids.then_some(choice.token_ids),
             });
         }
-        chunks.extend(tool_calls.into_iter().map(
-            |ToolCallDelta { index: call, id, name, arguments, .. }| {
-                let tool_calls = Some(vec![Call::new(Some(call), id, name, arguments)]);
-                Self { index, delta: Delta { tool_calls, ..Delta::default() }, ..Self::default() }
-            },
-        ));
-        if tool_run.is_some() || !citations.is_empty() {
-            let annotations = citations.into_iter().map(Annotation::from).collect();
-            let delta =
-                Delta { annotations, tool_runs: Vec::from_iter(tool_run.map(Run::from)), ..Delta::default() };
+        for call in tool_calls {
+            let delta = Delta { tool_calls: Some(vec![call.into()]), ..Delta::default() };
             chunks.push(Self { index, delta, ..Self::default() });
         }
-        chunks.extend(choice.finish_reason.map(|reason| Self {
-            index,
-            finish_reason: Some(reason.to_string()),
-            ..Self::default()
-        }));
+        if tool_run.is_some() || !citations.is_empty() {
+            let annotations = citations.into_iter().map(Annotation::from).collect();
+            let tool_runs = tool_run.into_iter().map(ToolRunEntry::from).collect();
+            let delta = Delta { annotations, tool_runs, ..Delta::default() };
+            chunks.push(Self { index, delta, ..Self::default() });
+        }
+        if let Some(reason) = choice.finish_reason {
+            chunks.push(Self { index, finish_reason: Some(reason.to_string()), ..Self::default() });
+        }
         chunks
     }
 }
 
-impl Call {
-    fn new(index: Option<usize>, id: Option<String>, name: Option<String>, arguments: String) -> Self {
-        Self {
-            index,
-            r#type: id.as_ref().map(|_| "function"),
-            id,
-            function: CalledFunction { name, arguments },
-        }
+impl From<ToolCallResponse> for ToolCall {
+    fn from(ToolCallResponse { id, function, .. }: ToolCallResponse) -> Self {
+        let function = CalledFunction { name: Some(function.name), arguments: function.arguments };
+        Self { index: None, id: Some(id), r#type: Some("function"), function }
+    }
+}
+
+impl From<ToolCallDelta> for ToolCall {
+    fn from(ToolCallDelta { index, id, name, arguments, .. }: ToolCallDelta) -> Self {
+        // Only a call's first piece has its id, type and name.
+        let r#type = id.is_some().then_some("function");
+        Self { index: Some(index), id, r#type, function: CalledFunction { name, arguments } }
     }
 }
 
@@ -225,7 +225,7 @@ impl From<Citation> for Annotation {
     }
 }
 
-impl From<ToolRun> for Run {
+impl From<ToolRun> for ToolRunEntry {
     fn from(ToolRun { call, output, is_error, .. }: ToolRun) -> Self {
         Self { id: call.id, name: call.function.name, arguments: call.function.arguments, output, is_error }
     }
@@ -233,15 +233,17 @@ impl From<ToolRun> for Run {
 
 impl Logprobs {
     fn new(entries: Vec<TokenLogprobs>) -> Self {
-        let scored = |Logprob { logprob, bytes, .. }, top_logprobs| Scored {
-            token: super::legacy_logprobs::spelling(&bytes),
-            logprob,
-            bytes,
-            top_logprobs,
-        };
-        let entry = |entry: TokenLogprobs| {
-            scored(entry.chosen, Some(entry.top.into_iter().map(|top| scored(top, None)).collect()))
-        };
-        Self { content: entries.into_iter().map(entry).collect() }
+        let mut content = Vec::new();
+        for entry in entries {
+            let top_logprobs = entry.top.into_iter().map(TokenLogprob::from).collect();
+            content.push(TokenLogprob { top_logprobs: Some(top_logprobs), ..entry.chosen.into() });
+        }
+        Self { content }
+    }
+}
+
+impl From<Logprob> for TokenLogprob {
+    fn from(Logprob { logprob, bytes, .. }: Logprob) -> Self {
+        Self { token: token_text(&bytes), logprob, bytes, top_logprobs: None }
     }
 }

@@ -1,42 +1,50 @@
-//! `/v1/completions`.
+//! `/v1/completions`: raw prompts, with no chat template.
+//!
+//! One body may have several prompts. Each is a request of its own to the library, and their choices are numbered in
+//! one sequence: prompt `p` has the indices from `p * n`.
 
 use futures_util::{StreamExt, TryStreamExt, stream};
-use hanzo_engine_core::{FinishReason, TokenLogprobs};
-use hanzo_engine_frontend::{CompletionChoice, CompletionRequest, Model, Request, Response, Stream};
+use hanzo_engine_core::request::{SamplingParams, check_range};
+use hanzo_engine_core::{Error, FinishReason, TokenLogprobs};
+use hanzo_engine_frontend::{CompletionChoice, CompletionRequest, Model, Prompt, Response, Stream};
 use hanzo_engine_text::Tokenizer;
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
-use super::fields::{MAX_ANSWERS, MAX_TOP_LOGPROBS, StreamOptions, request, unsupported, within};
+use super::envelope::{Delivery, Envelope, StreamOptions, Update};
 use super::legacy_logprobs::LegacyLogprobs;
-use super::reply::{Delivery, Envelope, Item, Reply, unexpected};
-use super::{ApiError, foreign, set};
+use crate::common::generation::{MAX_CHOICES, MAX_TOP_LOGPROBS, ResponseFormat, SamplingFields};
+use crate::common::reply::stream_error;
+use crate::common::{ApiError, Reply, foreign};
 
 /// OpenAI's default, on this route only.
 const DEFAULT_MAX_TOKENS: usize = 16;
 
-/// The JSON schema of a completion's response, and of each of its chunks.
-#[derive(Serialize, JsonSchema)]
-pub struct TextResponse(Envelope<TextChoice>);
-
-request! {
-    /// The body of `/v1/completions`. `max_tokens` defaults to 16, and may be 0 to only score the prompt.
-    struct TextRequest {
-        prompt: Prompts,
-        /// Put the prompt before the text, and its logprobs before the text's.
-        echo: Option<bool>,
-        /// Return logprobs, with this many alternatives, up to 20.
-        logprobs: Option<usize>,
-        /// Generate this many answers, and return the `n` with the best mean logprob.
-        best_of: Option<usize>,
-        #[schemars(skip)]
-        suffix: Option<String>,
-        /// The number of answers, up to 128.
-        n: Option<usize>,
-        /// Add `token_ids` to each choice.
-        return_token_ids: Option<bool>,
-        stream_options: Option<StreamOptions>,
-    }
+/// The body of `/v1/completions`. `max_tokens` defaults to 16, and may be 0 to only score the prompt.
+#[derive(Deserialize, JsonSchema)]
+pub struct TextRequest {
+    /// `default`, or a name from `/v1/models`. A lone model answers to any name.
+    model: Option<String>,
+    prompt: Prompts,
+    /// Put the prompt before the text, and its logprobs before the text's.
+    echo: Option<bool>,
+    /// Return logprobs, with this many alternatives, up to 20.
+    logprobs: Option<usize>,
+    /// Generate this many answers, and return the `n` with the best mean logprob.
+    best_of: Option<usize>,
+    /// The number of answers, up to 128.
+    n: Option<usize>,
+    /// Add `token_ids` to each choice.
+    return_token_ids: Option<bool>,
+    response_format: Option<ResponseFormat>,
+    stream: Option<bool>,
+    stream_options: Option<StreamOptions>,
+    #[serde(flatten)]
+    #[schemars(with = "SamplingParams")]
+    sampling: SamplingFields,
+    /// Read only to be refused.
+    #[schemars(skip)]
+    suffix: Option<String>,
 }
 
 #[derive(Deserialize, JsonSchema)]
@@ -48,8 +56,31 @@ enum Prompts {
     TokenLists(Vec<Vec<u32>>),
 }
 
+impl Prompts {
+    fn count(&self) -> usize {
+        match self {
+            Self::Text(_) | Self::Tokens(_) => 1,
+            Self::Texts(texts) => texts.len(),
+            Self::TokenLists(lists) => lists.len(),
+        }
+    }
+
+    fn to_requests(&self) -> Vec<CompletionRequest> {
+        match self {
+            Self::Text(text) => vec![CompletionRequest::new(text)],
+            Self::Texts(texts) => texts.iter().map(CompletionRequest::new).collect(),
+            Self::Tokens(tokens) => vec![CompletionRequest::from_tokens(tokens.clone())],
+            Self::TokenLists(lists) => lists.iter().cloned().map(CompletionRequest::from_tokens).collect(),
+        }
+    }
+}
+
+/// The JSON schema of a completion's response, and of each of its chunks.
 #[derive(Serialize, JsonSchema)]
-pub(super) struct TextChoice {
+pub struct TextResponse(Envelope<TextChoice>);
+
+#[derive(Serialize, JsonSchema)]
+struct TextChoice {
     index: usize,
     text: String,
     logprobs: Option<LegacyLogprobs>,
@@ -60,150 +91,167 @@ pub(super) struct TextChoice {
 }
 
 impl TextRequest {
-    /// The number of answers to return for each prompt, and the number to generate.
-    fn counts(&self) -> Result<(usize, usize), ApiError> {
-        let n = within("n", self.n, 1..=MAX_ANSWERS)?.unwrap_or(1);
-        let best_of = within("best_of", self.best_of, n..=MAX_ANSWERS)?.unwrap_or(n);
-        unsupported([
-            ("best_of", best_of > n && self.stream == Some(true), "the best answers cannot be streamed"),
-            (
-                "suffix",
-                self.suffix.as_ref().is_some_and(|text| !text.is_empty()),
-                "write the model's own fill-in tokens in `prompt`",
-            ),
-        ])?;
-        Ok((n, best_of))
+    /// The model that it names.
+    pub fn model(&self) -> Option<&str> {
+        self.model.as_deref()
+    }
+
+    /// Uses this adapter, unless the request lists its own.
+    #[must_use]
+    pub fn with_default_adapter(mut self, name: impl ToString) -> Self {
+        self.sampling.set_default_adapter(name.to_string());
+        self
     }
 
     /// How many answers it would generate.
     pub fn answers(&self) -> Result<usize, ApiError> {
-        let prompts = match &self.prompt {
-            Prompts::Texts(texts) => texts.len(),
-            Prompts::TokenLists(lists) => lists.len(),
-            _ => 1,
-        };
-        match prompts * self.counts()?.1 {
-            answers @ 1..=MAX_ANSWERS => Ok(answers),
-            _ => Err(ApiError::invalid(
-                "prompt",
-                format!("the prompts must have from 1 to {MAX_ANSWERS} answers in all"),
-            )),
+        check_range("n", self.n, 1..=MAX_CHOICES)?;
+        check_range("best_of", self.best_of, self.num_returned()..=MAX_CHOICES)?;
+        let total = self.prompt.count() * self.num_generated();
+        if !(1..=MAX_CHOICES).contains(&total) {
+            let reason = format!("the prompts must have from 1 to {MAX_CHOICES} answers in all");
+            return Err(ApiError::invalid("prompt", reason));
         }
+        Ok(total)
     }
 
     /// Starts it on `model`, which the response calls `name`. A bad request fails here.
     pub async fn send(self, model: &Model, name: &str) -> Result<Reply, ApiError> {
-        let explain = self.explainer();
-        let ((n, _), delivery, mut running) =
-            (self.counts()?, Delivery::new(self.stream, self.stream_options.as_ref()), Vec::new());
-        for (index, (request, text)) in self.to_requests()?.into_iter().enumerate() {
-            let chunks = model.stream_completion_request(request).await.map_err(explain)?;
-            running.push((Writer::new(&self, model, text, chunks.prompt_token_ids()), chunks, index * n));
-        }
-        let items = match delivery {
-            Delivery::Whole => stream::iter(running)
-                .then(move |(writer, chunks, first)| whole(writer, chunks, first, n))
-                .boxed(),
-            _ => {
-                let streams = running.into_iter().map(|(writer, chunks, first)| {
-                    let mut writers = vec![writer; n];
-                    chunks.map(move |item| piece(&mut writers, item, first))
-                });
-                stream::select_all(streams).boxed()
-            }
-        };
-        Ok(Reply::new(("cmpl", "text_completion"), name, delivery, items.map_err(explain).boxed()))
-    }
-
-    /// Each prompt's request, with its text if that is to be echoed.
-    fn to_requests(&self) -> Result<Vec<(CompletionRequest, Option<String>)>, ApiError> {
-        self.other_fields.refuse(&[foreign::COMPLETIONS, foreign::GENERATION])?;
         self.answers()?;
-        let (n, best_of) = self.counts()?;
-        let (top_logprobs, echo) =
-            (within("logprobs", self.logprobs, 0..=MAX_TOP_LOGPROBS)?, self.echo == Some(true));
-        let prepare = |request: CompletionRequest, text: Option<&String>| {
-            let request = request
-                .set_sampler_max_len(self.max_tokens.unwrap_or(DEFAULT_MAX_TOKENS))
-                .set_sampler_n_choices(best_of)
-                .return_logprobs(best_of > n)
-                .return_prompt_logprobs(echo && top_logprobs.is_some());
-            let request =
-                self.sampling().apply(set(request, top_logprobs, Request::set_sampler_topn_logprobs))?;
-            Ok((request, text.filter(|_| echo && self.truncate_sequence != Some(true)).cloned()))
+        self.refuse_unsupported()?;
+        let sampling = self.sampling_params()?;
+        let convert_error = self.sampling.error_converter();
+        let n = self.num_returned();
+
+        let mut prompts = Vec::new();
+        for (prompt_index, mut request) in self.prompt.to_requests().into_iter().enumerate() {
+            request.sampling = sampling.clone();
+            // The text of a prompt that may be truncated is echoed from the tokens that were kept.
+            let text_to_echo = match &request.input {
+                Prompt::Text(text) if self.echoes() && !sampling.truncate_sequence => Some(text.clone()),
+                _ => None,
+            };
+            let chunks = model.stream_completion_request(request).await.map_err(convert_error)?;
+            let writer = self.choice_writer(model, text_to_echo, chunks.prompt_token_ids());
+            prompts.push(RunningPrompt { chunks, writers: vec![writer; n], first_index: prompt_index * n });
+        }
+
+        let delivery = Delivery::new(self.stream, self.stream_options.as_ref());
+        let updates = if delivery == Delivery::Whole {
+            stream::iter(prompts).then(RunningPrompt::into_whole).boxed()
+        } else {
+            stream::select_all(prompts.into_iter().map(RunningPrompt::into_chunks)).boxed()
         };
-        let (of_text, of_tokens) = (
-            |text| prepare(CompletionRequest::new(text), Some(text)),
-            |tokens: &Vec<u32>| prepare(CompletionRequest::from_tokens(tokens.clone()), None),
-        );
-        match &self.prompt {
-            Prompts::Text(text) => [text].into_iter().map(of_text).collect(),
-            Prompts::Texts(texts) => texts.iter().map(of_text).collect(),
-            Prompts::Tokens(tokens) => [tokens].into_iter().map(of_tokens).collect(),
-            Prompts::TokenLists(lists) => lists.iter().map(of_tokens).collect(),
-        }
+        let envelope = Envelope::new("cmpl", "text_completion", name);
+        Ok(envelope.into_reply(delivery, updates.map_err(convert_error).boxed()))
     }
-}
 
-/// Writes one choice, all at once or a piece at a time.
-#[derive(Clone)]
-struct Writer {
-    tokenizer: Tokenizer,
-    /// The prompt's text and tokens, until they have been written.
-    echo: Option<(String, Vec<u32>)>,
-    offset: usize,
-    with_logprobs: bool,
-    with_ids: bool,
-}
+    /// The number of choices that the client gets for each prompt.
+    fn num_returned(&self) -> usize {
+        self.n.unwrap_or(1)
+    }
 
-/// What the library gives of a choice.
-struct Written<'a> {
-    prompt_logprobs: Option<&'a [TokenLogprobs]>,
-    text: String,
-    token_ids: Vec<u32>,
-    logprobs: Option<Vec<TokenLogprobs>>,
-    finish_reason: Option<FinishReason>,
-}
+    /// The number of choices that are generated for each prompt.
+    fn num_generated(&self) -> usize {
+        self.best_of.unwrap_or(self.num_returned())
+    }
 
-impl Writer {
-    fn new(request: &TextRequest, model: &Model, text: Option<String>, prompt: &[u32]) -> Self {
-        let text = || text.unwrap_or_else(|| model.detokenize(prompt, false).unwrap_or_default());
-        Self {
+    fn picks_best(&self) -> bool {
+        self.num_generated() > self.num_returned()
+    }
+
+    fn echoes(&self) -> bool {
+        self.echo == Some(true)
+    }
+
+    fn refuse_unsupported(&self) -> Result<(), ApiError> {
+        if self.picks_best() && self.stream == Some(true) {
+            return Err(ApiError::unsupported("best_of", "the best answers cannot be streamed"));
+        }
+        if self.suffix.as_ref().is_some_and(|suffix| !suffix.is_empty()) {
+            return Err(ApiError::unsupported("suffix", "write the model's own fill-in tokens in `prompt`"));
+        }
+        self.sampling.refuse_foreign(foreign::COMPLETIONS)
+    }
+
+    /// The shared sampling options, with those that this route spells in its own way.
+    fn sampling_params(&self) -> Result<SamplingParams, ApiError> {
+        check_range("logprobs", self.logprobs, 0..=MAX_TOP_LOGPROBS)?;
+        let mut params = self.sampling.to_params(self.response_format.as_ref())?;
+        params.max_tokens.get_or_insert(DEFAULT_MAX_TOKENS);
+        params.n = Some(self.num_generated());
+        params.prompt_logprobs = self.echoes() && self.logprobs.is_some();
+        params.top_logprobs = self.logprobs;
+        if self.picks_best() {
+            // The choices are ranked by their logprobs, even if the client does not want to see those.
+            params.top_logprobs.get_or_insert(0);
+        }
+        Ok(params)
+    }
+
+    fn choice_writer(&self, model: &Model, prompt_text: Option<String>, token_ids: &[u32]) -> ChoiceWriter {
+        let mut echo = Echo::default();
+        if self.echoes() {
+            echo.text = prompt_text.unwrap_or_else(|| model.detokenize(token_ids, false).unwrap_or_default());
+            echo.first_token = token_ids.first().copied();
+        }
+        ChoiceWriter {
             tokenizer: model.tokenizer().clone(),
-            echo: (request.echo == Some(true)).then(|| (text(), prompt.to_vec())),
-            offset: 0,
-            with_logprobs: request.logprobs.is_some(),
-            with_ids: request.return_token_ids == Some(true),
+            echo,
+            text_offset: 0,
+            with_logprobs: self.logprobs.is_some(),
+            with_token_ids: self.return_token_ids == Some(true),
         }
     }
+}
 
-    fn write(&mut self, index: usize, piece: Written) -> TextChoice {
-        let ((echoed, prompt), mut logprobs) =
-            (self.echo.take().unwrap_or_default(), LegacyLogprobs::default());
-        if let Some((&first, scores)) = prompt.first().zip(piece.prompt_logprobs) {
-            let bytes = self.tokenizer.token_bytes(first);
-            logprobs.push(bytes, None, &mut self.offset);
-            // A start token that was added is not in the echoed text.
-            if !echoed.as_bytes().starts_with(bytes.trim_ascii_start()) {
-                self.offset = 0;
+/// One of the body's prompts, which the model is completing.
+struct RunningPrompt {
+    chunks: Stream,
+    /// One for each choice that is returned.
+    writers: Vec<ChoiceWriter>,
+    /// The index in the response of this prompt's first choice.
+    first_index: usize,
+}
+
+impl RunningPrompt {
+    /// Waits for all the choices, and keeps the best if more were generated than are returned.
+    async fn into_whole(self) -> Result<Update<TextChoice>, Error> {
+        let mut response = self.chunks.into_completion_response().await?;
+        if response.choices.len() > self.writers.len() {
+            response.choices.sort_by(|a, b| mean_logprob(b).total_cmp(&mean_logprob(a)));
+        }
+        let mut choices = Vec::new();
+        for (mut writer, choice) in self.writers.into_iter().zip(response.choices) {
+            let piece = ChoicePiece {
+                prompt_logprobs: response.prompt_logprobs.as_deref(),
+                text: choice.text,
+                token_ids: choice.token_ids,
+                logprobs: choice.logprobs,
+                finish_reason: Some(choice.finish_reason),
+            };
+            choices.push(writer.write(self.first_index + choices.len(), piece));
+        }
+        Ok(Update { choices, usage: Some(response.usage) })
+    }
+
+    fn into_chunks(self) -> impl futures_util::Stream<Item = Result<Update<TextChoice>, Error>> {
+        let Self { chunks, mut writers, first_index } = self;
+        chunks.map(move |item| {
+            let Response::CompletionChunk(chunk) = item else { return Err(stream_error(item)) };
+            let mut choices = Vec::new();
+            for choice in chunk.choices {
+                let piece = ChoicePiece {
+                    prompt_logprobs: chunk.prompt_logprobs.as_deref(),
+                    text: choice.text,
+                    token_ids: choice.token_ids,
+                    logprobs: choice.logprobs,
+                    finish_reason: choice.finish_reason,
+                };
+                choices.push(writers[choice.index].write(first_index + choice.index, piece));
             }
-            scores
-                .iter()
-                .for_each(|scores| logprobs.push(&scores.chosen.bytes, Some(scores), &mut self.offset));
-            self.offset = echoed.chars().count();
-        }
-        piece
-            .logprobs
-            .iter()
-            .flatten()
-            .for_each(|scores| logprobs.push(&scores.chosen.bytes, Some(scores), &mut self.offset));
-        TextChoice {
-            index,
-            text: echoed + &piece.text,
-            logprobs: self.with_logprobs.then_some(logprobs),
-            finish_reason: piece.finish_reason.map(|reason| reason.to_string()),
-            token_ids: self.with_ids.then_some(piece.token_ids),
-        }
+            Ok(Update { choices, usage: chunk.usage })
+        })
     }
 }
 
@@ -212,46 +260,59 @@ fn mean_logprob(choice: &CompletionChoice) -> f32 {
     logprobs.sum::<f32>() / choice.token_ids.len().max(1) as f32
 }
 
-/// All of one prompt's choices, the first of which has index `first`.
-async fn whole(
-    writer: Writer,
-    chunks: Stream,
-    first: usize,
-    n: usize,
-) -> hanzo_engine_core::Result<Item<TextChoice>> {
-    let mut response = chunks.into_completion_response().await?;
-    if response.choices.len() > n {
-        response.choices.sort_by(|a, b| mean_logprob(b).total_cmp(&mean_logprob(a)));
-    }
-    let prompt_logprobs = response.prompt_logprobs.as_deref();
-    let choices = (first..first + n).zip(response.choices).map(|(index, choice)| {
-        let CompletionChoice { text, token_ids, logprobs, finish_reason, .. } = choice;
-        writer.clone().write(
-            index,
-            Written { prompt_logprobs, text, token_ids, logprobs, finish_reason: Some(finish_reason) },
-        )
-    });
-    Ok(Item { choices: choices.collect(), usage: Some(response.usage) })
+/// A whole choice from the library, or one chunk of it.
+struct ChoicePiece<'a> {
+    prompt_logprobs: Option<&'a [TokenLogprobs]>,
+    text: String,
+    token_ids: Vec<u32>,
+    logprobs: Option<Vec<TokenLogprobs>>,
+    finish_reason: Option<FinishReason>,
 }
 
-fn piece(
-    writers: &mut [Writer],
-    item: Response,
-    first: usize,
-) -> hanzo_engine_core::Result<Item<TextChoice>> {
-    let Response::CompletionChunk(chunk) = item else { return Err(unexpected(item)) };
-    let prompt_logprobs = chunk.prompt_logprobs.as_deref();
-    let choices = chunk.choices.into_iter().map(|choice| {
-        let hanzo_engine_frontend::CompletionChunkChoice {
+/// A prompt that goes before a choice's text. It is empty without `echo`, and once it has been written.
+#[derive(Clone, Default)]
+struct Echo {
+    text: String,
+    /// The one token of the prompt that has no logprob.
+    first_token: Option<u32>,
+}
+
+/// Writes one choice, all at once or a piece at a time.
+#[derive(Clone)]
+struct ChoiceWriter {
+    tokenizer: Tokenizer,
+    echo: Echo,
+    /// Where the next token starts in the choice's text, in characters.
+    text_offset: usize,
+    with_logprobs: bool,
+    with_token_ids: bool,
+}
+
+impl ChoiceWriter {
+    fn write(&mut self, index: usize, piece: ChoicePiece) -> TextChoice {
+        let echo = std::mem::take(&mut self.echo);
+        let mut logprobs = LegacyLogprobs::default();
+        if let (Some(first_token), Some(prompt_logprobs)) = (echo.first_token, piece.prompt_logprobs) {
+            let bytes = self.tokenizer.token_bytes(first_token);
+            logprobs.push(bytes, None, &mut self.text_offset);
+            // A start token that the tokenizer added is not in the echoed text.
+            if !echo.text.as_bytes().starts_with(bytes.trim_ascii_start()) {
+                self.text_offset = 0;
+            }
+            for entry in prompt_logprobs {
+                logprobs.push(&entry.chosen.bytes, Some(entry), &mut self.text_offset);
+            }
+            self.text_offset = echo.text.chars().count();
+        }
+        for entry in piece.logprobs.iter().flatten() {
+            logprobs.push(&entry.chosen.bytes, Some(entry), &mut self.text_offset);
+        }
+        TextChoice {
             index,
-            text,
-            token_ids,
-            logprobs,
-            finish_reason,
-            ..
-        } = choice;
-        writers[index]
-            .write(first + index, Written { prompt_logprobs, text, token_ids, logprobs, finish_reason })
-    });
-    Ok(Item { choices: choices.collect(), usage: chunk.usage })
+            text: echo.text + &piece.text,
+            logprobs: self.with_logprobs.then_some(logprobs),
+            finish_reason: piece.finish_reason.map(|reason| reason.to_string()),
+            token_ids: self.with_token_ids.then_some(piece.token_ids),
+        }
+    }
 }

@@ -1,4 +1,4 @@
-//! `/v1/embeddings`.
+//! `/v1/embeddings`: texts or token ids to vectors.
 
 use base64::Engine;
 use base64::prelude::BASE64_STANDARD;
@@ -6,17 +6,16 @@ use hanzo_engine_core::EmbeddingRequest;
 use hanzo_engine_frontend::{InputUsage, Model};
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
+use serde_json::{Map, Value};
 
-use super::fields::at_least_one;
-use super::foreign::OtherFields;
-use super::{ApiError, foreign, set};
+use crate::common::{ApiError, at_least_one, foreign, set_optional};
 
 /// The body of `/v1/embeddings`. Unknown fields are ignored, unless they change the output in other servers.
 #[derive(Deserialize, JsonSchema)]
 pub struct EmbeddingsRequest {
     /// `default`, or a name from `/v1/models`. A lone model answers to any name.
     model: Option<String>,
-    input: Input,
+    input: EmbeddingInput,
     /// Says that the token ids in `input` are from this model's tokenizer. Without it, ids are refused.
     model_token_ids: Option<bool>,
     encoding_format: Option<Encoding>,
@@ -30,7 +29,7 @@ pub struct EmbeddingsRequest {
     normalize: Option<bool>,
     #[serde(flatten)]
     #[schemars(skip)]
-    other_fields: OtherFields,
+    other_fields: Map<String, Value>,
 }
 
 #[derive(Deserialize, JsonSchema)]
@@ -38,7 +37,7 @@ pub struct EmbeddingsRequest {
     untagged,
     expecting = "it must be a string, a list of strings, a list of token ids, or a list of such lists"
 )]
-enum Input {
+enum EmbeddingInput {
     Text(String),
     Texts(Vec<String>),
     Tokens(Vec<u32>),
@@ -58,12 +57,12 @@ enum Encoding {
 pub struct EmbeddingsResponse {
     object: &'static str,
     model: String,
-    data: Vec<Entry>,
-    usage: ReadCounts,
+    data: Vec<Embedding>,
+    usage: PoolingUsage,
 }
 
 #[derive(Serialize, JsonSchema)]
-struct Entry {
+struct Embedding {
     object: &'static str,
     index: usize,
     embedding: Vector,
@@ -77,14 +76,14 @@ enum Vector {
 }
 
 #[derive(Serialize, JsonSchema)]
-pub(super) struct ReadCounts {
+pub(super) struct PoolingUsage {
     prompt_tokens: usize,
     total_tokens: usize,
     /// How many inputs were cut short.
     truncated_inputs: usize,
 }
 
-impl From<InputUsage> for ReadCounts {
+impl From<InputUsage> for PoolingUsage {
     fn from(InputUsage { prompt_tokens, truncated_inputs, .. }: InputUsage) -> Self {
         Self { prompt_tokens, total_tokens: prompt_tokens, truncated_inputs }
     }
@@ -99,18 +98,18 @@ impl EmbeddingsRequest {
     /// How many inputs it has.
     pub fn inputs(&self) -> usize {
         match &self.input {
-            Input::Text(_) | Input::Tokens(_) => 1,
-            Input::Texts(texts) => texts.len(),
-            Input::TokenLists(lists) => lists.len(),
+            EmbeddingInput::Text(_) | EmbeddingInput::Tokens(_) => 1,
+            EmbeddingInput::Texts(texts) => texts.len(),
+            EmbeddingInput::TokenLists(lists) => lists.len(),
         }
     }
 
     /// Runs it on `model`, which the response calls `name`.
     pub async fn send(self, model: &Model, name: &str) -> Result<EmbeddingsResponse, ApiError> {
-        self.other_fields.refuse(&[foreign::EMBEDDINGS, foreign::POOLING])?;
+        foreign::refuse(&self.other_fields, &[foreign::EMBEDDINGS, foreign::POOLING])?;
         // LangChain sends tiktoken's ids by default, which would give meaningless vectors.
-        if matches!(self.input, Input::Tokens(_) | Input::TokenLists(_)) && self.model_token_ids != Some(true)
-        {
+        let has_token_ids = matches!(self.input, EmbeddingInput::Tokens(_) | EmbeddingInput::TokenLists(_));
+        if has_token_ids && self.model_token_ids != Some(true) {
             let reason = "token ids from another tokenizer mean nothing to this model, so send text; in LangChain, \
                           set `check_embedding_ctx_length=False`. For this model's own ids, set `model_token_ids` to true";
             return Err(ApiError::invalid("input", reason));
@@ -118,27 +117,34 @@ impl EmbeddingsRequest {
         let mut request =
             EmbeddingRequest::builder().with_truncate_sequence(self.truncate_sequence == Some(true));
         request = match self.input {
-            Input::Text(text) => request.add_prompt(text),
-            Input::Texts(texts) => request.add_prompts(texts),
-            Input::Tokens(tokens) => request.add_tokens(tokens),
-            Input::TokenLists(lists) => request.add_tokens_batch(lists),
+            EmbeddingInput::Text(text) => request.add_prompt(text),
+            EmbeddingInput::Texts(texts) => request.add_prompts(texts),
+            EmbeddingInput::Tokens(tokens) => request.add_tokens(tokens),
+            EmbeddingInput::TokenLists(lists) => request.add_tokens_batch(lists),
         };
-        request =
-            set(request, at_least_one("dimensions", self.dimensions)?, EmbeddingRequest::with_dimensions);
-        request = set(request, self.prompt_name, EmbeddingRequest::with_prompt_name);
-        let response = model
-            .send_embedding_request(set(request, self.normalize, EmbeddingRequest::with_normalize))
-            .await?;
-        let entry = |(index, values): (usize, Vec<f32>)| {
-            let embedding = match self.encoding_format {
-                Some(Encoding::Base64) => Vector::Base64(
-                    BASE64_STANDARD.encode(Vec::from_iter(values.into_iter().flat_map(f32::to_le_bytes))),
-                ),
-                Some(Encoding::Float) | None => Vector::Floats(values),
-            };
-            Entry { object: "embedding", index, embedding }
-        };
-        let data = response.embeddings.into_iter().enumerate().map(entry).collect();
+        let dimensions = at_least_one("dimensions", self.dimensions)?;
+        request = set_optional(request, dimensions, EmbeddingRequest::with_dimensions);
+        request = set_optional(request, self.prompt_name, EmbeddingRequest::with_prompt_name);
+        request = set_optional(request, self.normalize, EmbeddingRequest::with_normalize);
+        let response = model.send_embedding_request(request).await?;
+
+        let encoding = self.encoding_format.unwrap_or(Encoding::Float);
+        let mut data = Vec::new();
+        for (index, values) in response.embeddings.into_iter().enumerate() {
+            data.push(Embedding { object: "embedding", index, embedding: encoding.encode(values) });
+        }
         Ok(EmbeddingsResponse { object: "list", model: name.into(), data, usage: response.usage.into() })
+    }
+}
+
+impl Encoding {
+    fn encode(self, values: Vec<f32>) -> Vector {
+        match self {
+            Self::Float => Vector::Floats(values),
+            Self::Base64 => {
+                let bytes: Vec<u8> = values.into_iter().flat_map(f32::to_le_bytes).collect();
+                Vector::Base64(BASE64_STANDARD.encode(bytes))
+            }
+        }
     }
 }

@@ -16,27 +16,30 @@ pub(super) struct LegacyLogprobs {
 }
 
 impl LegacyLogprobs {
-    /// `offset` is moved past the token.
-    pub fn push(&mut self, bytes: &[u8], scores: Option<&TokenLogprobs>, offset: &mut usize) {
-        self.tokens.push(spelling(bytes));
-        self.token_logprobs.push(scores.map(|scores| scores.chosen.logprob));
-        self.top_logprobs.push(scores.map(|scores| {
-            let mut top = Map::new();
-            for token in scores.top.iter().chain([&scores.chosen]) {
-                // Through its text, so that it is written with the same digits as in `token_logprobs`.
-                top.entry(spelling(&token.bytes))
-                    .or_insert_with(|| token.logprob.to_string().parse::<f64>().ok().into());
-            }
-            top
-        }));
-        self.text_offset.push(*offset);
-        let starts_character = |byte: &&u8| **byte & 0xc0 != 0x80;
-        *offset += bytes.iter().filter(starts_character).count();
+    /// Appends a token, and moves `text_offset` past it. A prompt's first token has no `logprobs`.
+    pub fn push(&mut self, bytes: &[u8], logprobs: Option<&TokenLogprobs>, text_offset: &mut usize) {
+        self.tokens.push(token_text(bytes));
+        self.token_logprobs.push(logprobs.map(|logprobs| logprobs.chosen.logprob));
+        self.top_logprobs.push(logprobs.map(top_logprobs_by_text));
+        self.text_offset.push(*text_offset);
+        // Every byte of UTF-8 starts a character, except those of the form `10xxxxxx`.
+        *text_offset += bytes.iter().filter(|&byte| byte & 0xc0 != 0x80).count();
     }
 }
 
+/// The likeliest tokens and the chosen one. Of two tokens with the same text, the likelier is kept.
+fn top_logprobs_by_text(logprobs: &TokenLogprobs) -> Map<String, Value> {
+    let mut top = Map::new();
+    for token in logprobs.top.iter().chain([&logprobs.chosen]) {
+        // Widened through its text, so that it is written with the same digits as in `token_logprobs`.
+        let logprob = token.logprob.to_string().parse::<f64>().ok();
+        top.entry(token_text(&token.bytes)).or_insert(logprob.into());
+    }
+    top
+}
+
 /// A token as text. As in OpenAI's API, part of a character is written like `bytes:\xf0\x9f`.
-pub(super) fn spelling(bytes: &[u8]) -> String {
+pub(super) fn token_text(bytes: &[u8]) -> String {
     match str::from_utf8(bytes) {
         Ok(text) => text.into(),
         Err(_) => bytes.iter().fold("bytes:".into(), |text, byte| format!("{text}\\x{byte:02x}")),

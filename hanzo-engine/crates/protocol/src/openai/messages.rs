@@ -5,7 +5,7 @@ use schemars::JsonSchema;
 use serde::Deserialize;
 use serde_json::Value;
 
-use super::{ApiError, MediaAccess, set};
+use crate::common::{ApiError, MediaAccess, required, set_optional};
 
 #[derive(Deserialize, JsonSchema)]
 #[serde(expecting = "a message with `role` and `content`")]
@@ -17,12 +17,12 @@ pub(super) struct ChatMessage {
     reasoning_content: Option<String>,
     /// Another name for `reasoning_content`.
     reasoning: Option<String>,
-    tool_calls: Option<Vec<EarlierCall>>,
+    tool_calls: Option<Vec<MessageToolCall>>,
     tool_call_id: Option<String>,
-    /// The form of a call from before `tool_calls`.
+    /// OpenAI's deprecated form of `tool_calls`, with one call and no id.
     #[schemars(skip)]
-    function_call: Option<EarlierFunction>,
-    /// How Mistral and DeepSeek ask for a message to be continued.
+    function_call: Option<MessageFunctionCall>,
+    /// How Mistral's and DeepSeek's clients ask for a message to be continued. It is read only to be refused.
     #[schemars(skip)]
     prefix: Option<bool>,
 }
@@ -73,14 +73,14 @@ enum Url {
 
 #[derive(Deserialize, JsonSchema)]
 #[serde(expecting = "a call with `id` and `function`")]
-struct EarlierCall {
+struct MessageToolCall {
     id: Option<String>,
-    function: EarlierFunction,
+    function: MessageFunctionCall,
 }
 
 #[derive(Deserialize, JsonSchema)]
 #[serde(expecting = "an object with `name` and `arguments`")]
-struct EarlierFunction {
+struct MessageFunctionCall {
     name: String,
     /// JSON text, or the object itself.
     #[serde(default)]
@@ -88,15 +88,11 @@ struct EarlierFunction {
 }
 
 impl ChatMessage {
-    /// `index` is its place in the request, for errors.
+    /// `index` is the message's position in the request, for errors.
     pub fn to_message(&self, index: usize, access: &MediaAccess) -> Result<Message, ApiError> {
-        let invalid = |field: &str, reason: &str| {
-            ApiError::invalid(&format!("messages[{index}].content{field}"), reason)
-        };
+        let path = format!("messages[{index}]");
         if self.prefix == Some(true) {
-            let error =
-                ApiError::invalid(&format!("messages[{index}].prefix"), "use `continue_final_message`");
-            return Err(error.with_code("unsupported_parameter"));
+            return Err(ApiError::unsupported(&format!("{path}.prefix"), "use `continue_final_message`"));
         }
         let role = match self.role {
             Role::System => TextMessageRole::System,
@@ -105,70 +101,87 @@ impl ChatMessage {
             Role::Assistant => TextMessageRole::Assistant,
             Role::Tool => TextMessageRole::Tool,
         };
-        let calls = self.tool_calls.iter().flatten().map(|call| (call.id.as_deref(), &call.function));
-        let calls = calls.chain(self.function_call.iter().map(|function| (None, function)));
-        let calls = calls.map(|(id, function)| {
-            let arguments = match &function.arguments {
-                Value::String(text) => text.clone(),
-                Value::Null => "{}".into(),
-                value => value.to_string(),
-            };
-            ToolCallResponse::new(id.unwrap_or_default(), &function.name, arguments)
-        });
-        let mut message = Message::new(role, "").with_tool_calls(calls.collect());
-        message = match &self.content {
-            Some(Content::Text(text)) => message.add_text(text),
-            Some(Content::Parts(parts)) => {
-                add_parts(message, parts, access).map_err(|(field, reason)| invalid(&field, &reason))?
-            }
-            None if matches!(self.role, Role::Assistant | Role::Tool) => message,
-            None => return Err(invalid("", "it is required")),
-        };
-        message = set(message, self.name.as_ref(), Message::with_name);
-        message = set(
-            message,
-            self.reasoning_content.as_ref().or(self.reasoning.as_ref()),
-            Message::with_reasoning,
-        );
-        Ok(set(message, self.tool_call_id.as_ref(), Message::with_tool_call_id))
+        let mut message = Message::new(role, "").with_tool_calls(self.to_tool_calls());
+        match &self.content {
+            Some(Content::Text(text)) => message = message.add_text(text),
+            Some(Content::Parts(parts)) => message = add_parts(message, parts, &path, access)?,
+            None if matches!(self.role, Role::Assistant | Role::Tool) => {}
+            None => return Err(ApiError::invalid(&format!("{path}.content"), "it is required")),
+        }
+        let reasoning = self.reasoning_content.as_ref().or(self.reasoning.as_ref());
+        message = set_optional(message, reasoning, Message::with_reasoning);
+        message = set_optional(message, self.name.as_ref(), Message::with_name);
+        Ok(set_optional(message, self.tool_call_id.as_ref(), Message::with_tool_call_id))
+    }
+
+    fn to_tool_calls(&self) -> Vec<ToolCallResponse> {
+        let mut calls = Vec::new();
+        for call in self.tool_calls.iter().flatten() {
+            calls.push(call.function.to_tool_call(call.id.as_deref().unwrap_or_default()));
+        }
+        if let Some(function) = &self.function_call {
+            calls.push(function.to_tool_call(""));
+        }
+        calls
     }
 }
 
-/// Neighbouring texts get a line each. An error has the field at fault, and the reason.
+impl MessageFunctionCall {
+    fn to_tool_call(&self, id: &str) -> ToolCallResponse {
+        let arguments = match &self.arguments {
+            Value::String(json) => json.clone(),
+            Value::Null => "{}".into(),
+            value => value.to_string(),
+        };
+        ToolCallResponse::new(id, &self.name, arguments)
+    }
+}
+
+impl Url {
+    fn as_str(&self) -> &str {
+        let (Self::Bare(url) | Self::Object { url }) = self;
+        url
+    }
+}
+
+/// Appends the content parts of the message at `message_path`. A text that follows a text starts a new line.
 fn add_parts(
     mut message: Message,
     parts: &[Part],
+    message_path: &str,
     access: &MediaAccess,
-) -> Result<Message, (String, String)> {
-    for (at, part) in parts.iter().enumerate() {
-        let fault = |field: &str, reason: &str| (format!("[{at}].{field}"), reason.to_owned());
-        let missing = |field: &str| fault(field, "it is required");
-        message = match part.r#type.as_str() {
-            "text" | "refusal" => {
-                let follows_text = at > 0 && matches!(&*parts[at - 1].r#type, "text" | "refusal");
-                let text = part.text.as_ref().ok_or_else(|| missing("text"))?;
+) -> Result<Message, ApiError> {
+    let mut follows_text = false;
+    for (index, part) in parts.iter().enumerate() {
+        let path = format!("{message_path}.content[{index}]");
+        let invalid = |field: &str, reason: &str| ApiError::invalid(&format!("{path}.{field}"), reason);
+        let is_text = matches!(&*part.r#type, "text" | "refusal");
+        message = match &*part.r#type {
+            _ if is_text => {
+                let text = required(part.text.as_ref(), &path, "text")?;
                 message.add_text(if follows_text { "\n" } else { "" }).add_text(text)
             }
-            field @ "image_url" => {
-                let (Url::Bare(url) | Url::Object { url }) =
-                    part.image_url.as_ref().ok_or_else(|| missing(field))?;
-                message.add_image(access.image(url).map_err(|reason| fault(field, reason))?)
+            "image_url" => {
+                let url = required(part.image_url.as_ref(), &path, "image_url")?;
+                let image = access.image(url.as_str()).map_err(|reason| invalid("image_url", reason))?;
+                message.add_image(image)
             }
-            field @ "audio_url" => {
-                let (Url::Bare(url) | Url::Object { url }) =
-                    part.audio_url.as_ref().ok_or_else(|| missing(field))?;
-                message.add_audio(access.audio(url).map_err(|reason| fault(field, reason))?)
+            "audio_url" => {
+                let url = required(part.audio_url.as_ref(), &path, "audio_url")?;
+                let audio = access.audio(url.as_str()).map_err(|reason| invalid("audio_url", reason))?;
+                message.add_audio(audio)
             }
-            field @ "input_audio" => {
-                let InputAudio { data } = part.input_audio.as_ref().ok_or_else(|| missing(field))?;
+            "input_audio" => {
+                let InputAudio { data } = required(part.input_audio.as_ref(), &path, "input_audio")?;
                 let scheme = if data.starts_with("data:") { "" } else { "data:;base64," };
                 message.add_audio(AudioInput::from_public_url(format!("{scheme}{data}")))
             }
             other => {
                 let kinds = "`text`, `image_url`, `input_audio` or `audio_url`";
-                return Err(fault("type", &format!("it must be {kinds}, not `{other:.50}`")));
+                return Err(invalid("type", &format!("it must be {kinds}, not `{other:.50}`")));
             }
         };
+        follows_text = is_text;
     }
     Ok(message)
 }
@@ -176,7 +189,7 @@ fn add_parts(
 #[derive(Deserialize, JsonSchema)]
 #[serde(expecting = "a tool with `type` and `function`")]
 pub(super) struct ChatTool {
-    #[expect(dead_code, reason = "reading it is the check")]
+    #[expect(dead_code, reason = "deserializing it refuses the other types of tool")]
     r#type: Option<ToolType>,
     function: Function,
 }
@@ -201,8 +214,9 @@ struct Function {
 impl ChatTool {
     pub fn to_tool(&self) -> Tool {
         let Function { name, description, parameters, strict } = &self.function;
-        let tool = set(Tool::new(name), description.as_ref(), Tool::with_description);
-        set(tool, parameters.clone(), Tool::with_parameters).with_strict(*strict == Some(true))
+        let mut tool = Tool::new(name).with_strict(*strict == Some(true));
+        tool = set_optional(tool, description.as_ref(), Tool::with_description);
+        set_optional(tool, parameters.clone(), Tool::with_parameters)
     }
 }
 
@@ -212,13 +226,13 @@ impl ChatTool {
     expecting = r#"it must be "auto", "none", "required" or {"type": "function", "function": {"name": ...}}"#
 )]
 pub(super) enum ChatToolChoice {
-    Mode(Mode),
+    Mode(ToolChoiceMode),
     Named { function: FunctionName },
 }
 
 #[derive(Deserialize, JsonSchema)]
 #[serde(rename_all = "snake_case")]
-pub(super) enum Mode {
+pub(super) enum ToolChoiceMode {
     Auto,
     None,
     Required,
@@ -232,9 +246,9 @@ pub(super) struct FunctionName {
 impl ChatToolChoice {
     pub fn to_choice(&self) -> ToolChoice {
         match self {
-            Self::Mode(Mode::Auto) => ToolChoice::Auto,
-            Self::Mode(Mode::None) => ToolChoice::None,
-            Self::Mode(Mode::Required) => ToolChoice::Required,
+            Self::Mode(ToolChoiceMode::Auto) => ToolChoice::Auto,
+            Self::Mode(ToolChoiceMode::None) => ToolChoice::None,
+            Self::Mode(ToolChoiceMode::Required) => ToolChoice::Required,
             Self::Named { function } => ToolChoice::Named(function.name.clone()),
         }
     }

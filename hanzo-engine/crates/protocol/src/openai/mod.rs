@@ -16,24 +16,18 @@
 //! # }
 //! ```
 
-pub(crate) mod blocks;
 mod chat;
 mod chat_response;
+mod classify;
 mod completions;
 mod embeddings;
-mod error;
-pub(crate) mod fields;
-pub(crate) mod foreign;
-pub(crate) mod history;
+mod envelope;
 #[cfg(feature = "diffusion")]
 mod images;
 mod legacy_logprobs;
-mod media;
 mod messages;
-mod parse;
-mod reply;
+mod rerank;
 mod responses;
-mod scores;
 mod search;
 #[cfg(feature = "audio")]
 mod speech;
@@ -42,25 +36,17 @@ mod transcriptions;
 
 pub use chat::ChatRequest;
 pub use chat_response::{ChatChunk, ChatResponse};
+pub use classify::{ClassifyRequest, ClassifyResponse};
 pub use completions::{TextRequest, TextResponse};
 pub use embeddings::{EmbeddingsRequest, EmbeddingsResponse};
-pub use error::ApiError;
-pub(crate) use error::CONTEXT_LENGTH_EXCEEDED;
 #[cfg(feature = "diffusion")]
 pub use images::{ImagesRequest, ImagesResponse};
-pub use media::MediaAccess;
-pub use parse::{memory_needed, parse};
-pub(crate) use parse::{read, required};
-#[cfg(feature = "audio")]
-pub use reply::Document;
-pub(crate) use reply::new_id;
-pub use reply::{Event, Reply};
+pub use rerank::{RerankRequest, RerankResponse};
 pub use responses::{ResponseStore, ResponsesRequest};
-pub use scores::{ClassifyRequest, ClassifyResponse, RerankRequest, RerankResponse};
 #[cfg(feature = "audio")]
-pub use {speech::AudioSpeechRequest, transcriptions::AudioTranscriptionRequest};
+pub use {
+    crate::common::reply::Document, speech::AudioSpeechRequest, transcriptions::AudioTranscriptionRequest,
+};
 
-/// Calls a builder's method if its field was given.
-pub(crate) fn set<B, T>(builder: B, value: Option<T>, method: impl Fn(B, T) -> B) -> B {
-    value.into_iter().fold(builder, method)
-}
+pub use crate::common::parse::{memory_needed, parse};
+pub use crate::common::{ApiError, Event, MediaAccess, Reply};

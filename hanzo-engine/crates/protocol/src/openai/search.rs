@@ -4,19 +4,19 @@ use hanzo_engine_agent::WebSearchOptions;
 use schemars::JsonSchema;
 use serde::Deserialize;
 
-use super::set;
+use crate::common::set_optional;
 
 #[derive(Deserialize, JsonSchema)]
 #[serde(expecting = "an object")]
 pub(super) struct SearchFields {
     /// 1,024, 2,048 or 4,096 tokens of pages for each search.
-    search_context_size: Option<Size>,
+    search_context_size: Option<SearchContextSize>,
     filters: Option<Filters>,
 }
 
 #[derive(Clone, Copy, Deserialize, JsonSchema)]
 #[serde(rename_all = "snake_case")]
-enum Size {
+enum SearchContextSize {
     Low = 1024,
     Medium = 2048,
     High = 4096,
@@ -37,6 +37,7 @@ impl SearchFields {
                 .with_allowed_domains(filters.allowed_domains.clone().unwrap_or_default())
                 .with_blocked_domains(filters.blocked_domains.clone().unwrap_or_default());
         }
-        set(options, self.search_context_size.map(|size| size as usize), WebSearchOptions::with_max_tokens)
+        let max_tokens = self.search_context_size.map(|size| size as usize);
+        set_optional(options, max_tokens, WebSearchOptions::with_max_tokens)
     }
 }

@@ -1,15 +1,14 @@
-//! `/v1/audio/speech`.
-
-pub(super) mod foreign;
+//! `/v1/audio/speech`: a text to a WAV file or raw samples.
 
 use hanzo_engine_core::SpeechRequest;
+use hanzo_engine_core::request::deserialize_seed;
 use hanzo_engine_frontend::Model;
 use schemars::JsonSchema;
 use serde::Deserialize;
 use serde_json::{Map, Value};
 
-use super::fields::{seed, unsupported};
-use super::{ApiError, Document, set};
+use super::Document;
+use crate::common::{ApiError, foreign_audio, set_optional};
 
 /// Raw samples say nothing of their rate, and clients expect OpenAI's.
 const PCM_RATE: u32 = 24_000;
@@ -23,8 +22,10 @@ pub struct AudioSpeechRequest {
     input: String,
     /// Any name. Dia has no set voices, so it stands for a seed.
     voice: Option<String>,
-    response_format: Option<Format>,
-    seed: Option<i128>,
+    response_format: Option<SpeechFormat>,
+    #[serde(default, deserialize_with = "deserialize_seed")]
+    #[schemars(with = "Option<i128>")]
+    seed: Option<u64>,
     /// From 0 to 5.
     temperature: Option<f64>,
     top_k: Option<usize>,
@@ -41,7 +42,7 @@ pub struct AudioSpeechRequest {
 
 #[derive(Clone, Copy, Deserialize, JsonSchema)]
 #[serde(rename_all = "snake_case")]
-enum Format {
+enum SpeechFormat {
     /// 16 bits, at the model's own rate. This is the default.
     Wav,
     /// 16 bits at 24 kHz, little-endian, with no header.
@@ -54,32 +55,34 @@ impl AudioSpeechRequest {
         self.model.as_deref()
     }
 
-    /// What it asks of the model.
+    /// The same request in the library's own terms.
     pub fn to_request(&self) -> Result<SpeechRequest, ApiError> {
-        unsupported([("speed", self.speed.is_some_and(|speed| speed != 1.0), "the model has one speed")])?;
-        foreign::refuse(&self.other_fields, foreign::OF_SPEECH)?;
-        let seed = seed(self.seed)?.or(self.voice.as_deref().map(seed_of_voice));
-        let mut request = set(SpeechRequest::new(&self.input), seed, SpeechRequest::with_seed);
-        request = set(request, self.temperature, SpeechRequest::with_temperature);
-        request = set(request, self.top_k, SpeechRequest::with_top_k);
-        request = set(request, self.top_p, SpeechRequest::with_top_p);
-        request = set(request, self.guidance_scale, SpeechRequest::with_guidance);
-        Ok(set(request, self.max_seconds, SpeechRequest::with_max_seconds))
+        if self.speed.is_some_and(|speed| speed != 1.0) {
+            return Err(ApiError::unsupported("speed", "the model has one speed"));
+        }
+        foreign_audio::refuse(&self.other_fields, foreign_audio::SPEECH)?;
+        let seed = self.seed.or(self.voice.as_deref().map(voice_seed));
+        let mut request = set_optional(SpeechRequest::new(&self.input), seed, SpeechRequest::with_seed);
+        request = set_optional(request, self.temperature, SpeechRequest::with_temperature);
+        request = set_optional(request, self.top_k, SpeechRequest::with_top_k);
+        request = set_optional(request, self.top_p, SpeechRequest::with_top_p);
+        request = set_optional(request, self.guidance_scale, SpeechRequest::with_guidance);
+        Ok(set_optional(request, self.max_seconds, SpeechRequest::with_max_seconds))
     }
 
     /// Runs it on `model`.
     pub async fn send(self, model: &Model) -> Result<Document, ApiError> {
         let speech = model.generate_speech(self.to_request()?).await?;
-        Ok(match self.response_format.unwrap_or(Format::Wav) {
-            Format::Wav => Document { content_type: "audio/wav", bytes: speech.to_wav() },
-            Format::Pcm => {
+        Ok(match self.response_format.unwrap_or(SpeechFormat::Wav) {
+            SpeechFormat::Wav => Document { content_type: "audio/wav", bytes: speech.to_wav() },
+            SpeechFormat::Pcm => {
                 Document { content_type: "audio/pcm", bytes: speech.resampled(PCM_RATE)?.to_pcm() }
             }
         })
     }
 }
 
-/// It must be the same in every release, which the standard library's hashes are not.
-fn seed_of_voice(name: &str) -> u64 {
+/// Hashes a voice's name to a seed. The hash must be the same in every release, which the standard library's is not.
+fn voice_seed(name: &str) -> u64 {
     name.bytes().fold(0, |seed: u64, byte| seed.wrapping_mul(257).wrapping_add(byte.into()))
 }

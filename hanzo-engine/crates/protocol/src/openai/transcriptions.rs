@@ -1,5 +1,6 @@
-//! `/v1/audio/transcriptions` and `/v1/audio/translations`.
+//! `/v1/audio/transcriptions` and `/v1/audio/translations`: a recording to text or subtitles.
 
+use hanzo_engine_core::request::deserialize_seed;
 use hanzo_engine_core::{AudioInput, TranscriptionRequest};
 use hanzo_engine_frontend::Model;
 use hanzo_engine_media::Transcription;
@@ -7,9 +8,8 @@ use schemars::JsonSchema;
 use serde::Deserialize;
 use serde_json::{Map, Value, json};
 
-use super::fields::seed;
-use super::speech::foreign;
-use super::{ApiError, Document, MediaAccess, read, set};
+use super::Document;
+use crate::common::{ApiError, MediaAccess, deserialize_at, foreign_audio, set_optional};
 
 const MAX_FIELD_BYTES: usize = 64 << 10;
 
@@ -25,27 +25,30 @@ pub struct AudioTranscriptionRequest {
     language: Option<String>,
     /// A text that might have come before, to guide Whisper's spelling and style.
     prompt: Option<String>,
-    response_format: Option<Format>,
+    response_format: Option<TranscriptionFormat>,
     /// From 0, the default, to 2. Whisper raises it, up to 1, while a window's text is repetitive or improbable.
     temperature: Option<f64>,
-    /// For the draws above temperature 0. The default is 0.
-    seed: Option<i128>,
+    /// For sampling above temperature 0. The default is 0.
+    #[serde(default, deserialize_with = "deserialize_seed")]
+    #[schemars(with = "Option<i128>")]
+    seed: Option<u64>,
     /// `word` needs Whisper and `verbose_json`, which always has the segments.
     timestamp_granularities: Option<Vec<Granularity>>,
     #[serde(flatten)]
     #[schemars(skip)]
     other_fields: Map<String, Value>,
+    /// The `file` of a form.
     #[serde(skip)]
     upload: Option<AudioInput>,
     #[serde(skip)]
     media_access: MediaAccess,
     #[serde(skip)]
-    translates: bool,
+    translate: bool,
 }
 
 #[derive(Clone, Copy, Deserialize, JsonSchema)]
 #[serde(rename_all = "snake_case")]
-enum Format {
+enum TranscriptionFormat {
     Json,
     Text,
     Srt,
@@ -62,9 +65,11 @@ enum Granularity {
 }
 
 impl AudioTranscriptionRequest {
-    /// From the names and contents of a form's parts.
+    /// Reads a request from the names and contents of a multipart form's parts.
     pub fn from_form(parts: impl IntoIterator<Item = (String, Vec<u8>)>) -> Result<Self, ApiError> {
-        let (mut fields, mut granularities, mut upload) = (Map::new(), Vec::new(), None);
+        let mut fields = Map::new();
+        let mut granularities = Vec::new();
+        let mut upload = None;
         for (name, bytes) in parts {
             if name == "file" {
                 upload = Some(AudioInput::from_bytes(bytes));
@@ -79,14 +84,17 @@ impl AudioTranscriptionRequest {
                 // Pages send the fields that were left blank.
                 _ if text.is_empty() => {}
                 "timestamp_granularities" => granularities.push(text),
+                // Text that is not a number is kept, so that deserializing names the field.
                 "temperature" | "seed" => {
                     fields.insert(name.into(), text.parse().unwrap_or(Value::String(text)));
                 }
-                _ => drop(fields.insert(name.into(), text.into())),
+                _ => {
+                    fields.insert(name.into(), text.into());
+                }
             }
         }
         fields.insert("timestamp_granularities".into(), granularities.into());
-        Ok(Self { upload, ..read("", &fields.into())? })
+        Ok(Self { upload, ..deserialize_at("", fields.into())? })
     }
 
     /// The model that it names.
@@ -102,70 +110,86 @@ impl AudioTranscriptionRequest {
 
     /// Asks for English, whatever is spoken, as `/v1/audio/translations` does.
     #[must_use]
-    pub fn with_translation(self, translates: bool) -> Self {
-        Self { translates, ..self }
+    pub fn with_translation(self, translate: bool) -> Self {
+        Self { translate, ..self }
     }
 
-    /// What it asks of the model.
+    /// The same request in the library's own terms.
     pub fn to_request(&self) -> Result<TranscriptionRequest, ApiError> {
-        let of_route = if self.translates { foreign::WHILE_TRANSLATING } else { foreign::WHILE_TRANSCRIBING };
-        foreign::refuse(&self.other_fields, foreign::OF_TRANSCRIPTIONS)?;
-        foreign::refuse(&self.other_fields, of_route)?;
-        if self.times_words() && !matches!(self.response_format, Some(Format::VerboseJson)) {
+        let route_fields =
+            if self.translate { foreign_audio::TRANSLATIONS } else { foreign_audio::TRANSCRIPTIONS };
+        foreign_audio::refuse(&self.other_fields, foreign_audio::RECOGNITION)?;
+        foreign_audio::refuse(&self.other_fields, route_fields)?;
+        if self.wants_word_timestamps()
+            && !matches!(self.response_format, Some(TranscriptionFormat::VerboseJson))
+        {
             let reason = "only the `response_format` `verbose_json` holds the times of words";
             return Err(ApiError::invalid("timestamp_granularities", reason));
         }
-        let named = |url| self.media_access.audio(url).map_err(|reason| ApiError::invalid("file", reason));
-        let audio = self.upload.clone().or(self.file.as_deref().map(named).transpose()?);
-        let mut request =
-            TranscriptionRequest::new(audio.ok_or(ApiError::invalid("file", "it is required"))?)
-                .with_timestamps(!matches!(self.response_format, None | Some(Format::Json | Format::Text)))
-                .with_word_timestamps(self.times_words())
-                .with_translation(self.translates);
-        request = set(request, seed(self.seed)?, TranscriptionRequest::with_seed);
-        request = set(request, self.language.as_ref(), TranscriptionRequest::with_language);
-        request = set(request, self.prompt.as_ref(), TranscriptionRequest::with_prompt);
-        Ok(set(request, self.temperature, TranscriptionRequest::with_temperature))
+        let has_timestamps = !matches!(
+            self.response_format,
+            None | Some(TranscriptionFormat::Json | TranscriptionFormat::Text)
+        );
+        let mut request = TranscriptionRequest::new(self.audio()?)
+            .with_timestamps(has_timestamps)
+            .with_word_timestamps(self.wants_word_timestamps())
+            .with_translation(self.translate);
+        request = set_optional(request, self.seed, TranscriptionRequest::with_seed);
+        request = set_optional(request, self.language.as_ref(), TranscriptionRequest::with_language);
+        request = set_optional(request, self.prompt.as_ref(), TranscriptionRequest::with_prompt);
+        Ok(set_optional(request, self.temperature, TranscriptionRequest::with_temperature))
     }
 
     /// Runs it on `model`.
     pub async fn send(self, model: &Model) -> Result<Document, ApiError> {
-        let heard = model.transcribe(self.to_request()?).await;
-        let heard = heard.map_err(|error| {
+        let transcription = model.transcribe(self.to_request()?).await;
+        let transcription = transcription.map_err(|error| {
             ApiError::from(error)
                 .renaming("audio", "file")
                 .renaming("word_timestamps", "timestamp_granularities")
         })?;
-        let (content_type, text) = match self.response_format.unwrap_or(Format::Json) {
-            Format::Json => ("application/json", json!({"text": heard.text}).to_string()),
-            Format::VerboseJson => ("application/json", self.in_full(&heard).to_string()),
-            Format::Text => ("text/plain; charset=utf-8", heard.text + "\n"),
-            Format::Srt => ("text/plain; charset=utf-8", heard.to_srt()),
-            Format::Vtt => ("text/vtt; charset=utf-8", heard.to_vtt()),
+        let (content_type, text) = match self.response_format.unwrap_or(TranscriptionFormat::Json) {
+            TranscriptionFormat::Json => {
+                ("application/json", json!({"text": transcription.text}).to_string())
+            }
+            TranscriptionFormat::VerboseJson => {
+                ("application/json", self.verbose_json(&transcription).to_string())
+            }
+            TranscriptionFormat::Text => ("text/plain; charset=utf-8", transcription.text + "\n"),
+            TranscriptionFormat::Srt => ("text/plain; charset=utf-8", transcription.to_srt()),
+            TranscriptionFormat::Vtt => ("text/vtt; charset=utf-8", transcription.to_vtt()),
         };
         Ok(Document { content_type, bytes: text.into() })
     }
 
-    fn times_words(&self) -> bool {
+    fn audio(&self) -> Result<AudioInput, ApiError> {
+        if let Some(upload) = &self.upload {
+            return Ok(upload.clone());
+        }
+        let url = self.file.as_deref().ok_or_else(|| ApiError::invalid("file", "it is required"))?;
+        self.media_access.audio(url).map_err(|reason| ApiError::invalid("file", reason))
+    }
+
+    fn wants_word_timestamps(&self) -> bool {
         self.timestamp_granularities.iter().flatten().any(|&unit| unit == Granularity::Word)
     }
 
-    fn in_full(&self, heard: &Transcription) -> Value {
-        let segments = heard.segments.iter().enumerate().map(
+    fn verbose_json(&self, transcription: &Transcription) -> Value {
+        let segments = transcription.segments.iter().enumerate().map(
             |(id, segment)| json!({"id": id, "start": segment.start, "end": segment.end, "text": segment.text}),
         );
-        let mut full = json!({
-            "task": if self.translates { "translate" } else { "transcribe" },
-            "language": heard.language,
-            "duration": heard.duration,
-            "text": heard.text,
+        let mut response = json!({
+            "task": if self.translate { "translate" } else { "transcribe" },
+            "language": transcription.language,
+            "duration": transcription.duration,
+            "text": transcription.text,
             "segments": Value::from_iter(segments),
         });
-        if self.times_words() {
-            let words = heard.words.iter();
-            full["words"] =
+        if self.wants_word_timestamps() {
+            let words = transcription.words.iter();
+            response["words"] =
                 words.map(|word| json!({"word": word.text, "start": word.start, "end": word.end})).collect();
         }
-        full
+        response
     }
 }

@@ -1,24 +1,24 @@
-//! The items of a request's input, as a chat.
+//! Converts the items of a request's `input` to a chat.
 
-use hanzo_engine_core::{TextMessageRole, Tool, ToolCallResponse};
+use hanzo_engine_core::{Message, TextMessageRole, Tool, ToolCallResponse};
 use hanzo_engine_frontend::RequestBuilder;
 use schemars::JsonSchema;
 use serde::Deserialize;
 use serde_json::{Value, json};
 
-use super::{Offer, ResponseStore};
-use crate::openai::history::History;
-use crate::openai::{ApiError, MediaAccess, read, required};
+use super::{ResponseStore, ToolSet};
+use crate::common::history::History;
+use crate::common::{ApiError, MediaAccess, deserialize_at, required};
 
 #[derive(Deserialize, JsonSchema)]
 #[serde(untagged, expecting = "it must be a string or a list of items")]
-pub(super) enum Input {
+pub(super) enum ResponsesInput {
     Text(String),
     /// Messages, reasoning, calls, their outputs, and references to stored items.
     Items(Vec<Value>),
 }
 
-/// The fields of every type of item.
+/// The union of the fields of all types of item. Each type requires some of them.
 #[derive(Deserialize)]
 #[serde(expecting = "an item with a `type` or a `role`")]
 struct Item {
@@ -59,112 +59,129 @@ struct Part {
     image_url: Option<String>,
 }
 
-impl Input {
-    /// The memory that the stored items which it refers to would take.
+impl ResponsesInput {
+    /// The memory that the stored items which it refers to would take. A missing one fails the request, so ends the sum.
     pub fn referenced_memory(&self, store: &ResponseStore) -> usize {
         let Self::Items(items) = self else { return 0 };
         items.iter().filter_map(referenced_id).map_while(|id| store.item_memory(id)).sum()
     }
 
-    /// With the stored items in the place of references to them.
-    pub fn into_items(input: Option<Self>, store: &ResponseStore) -> Result<Vec<Value>, ApiError> {
-        let resolve = |(index, item): (usize, Value)| {
-            let Some(id) = referenced_id(&item) else { return Ok(item) };
-            let reason = "no stored response has that item; send the item itself";
-            store.item(id).ok_or_else(|| ApiError::invalid(&format!("input[{index}].id"), reason))
+    /// The input as a list of items, with each reference replaced by the stored item that it names.
+    pub fn into_items(self, store: &ResponseStore) -> Result<Vec<Value>, ApiError> {
+        let mut items = match self {
+            Self::Text(text) => return Ok(vec![json!({"role": "user", "content": text})]),
+            Self::Items(items) => items,
         };
-        match input {
-            None => Ok(Vec::new()),
-            Some(Self::Text(text)) => Ok(vec![json!({"role": "user", "content": text})]),
-            Some(Self::Items(items)) => items.into_iter().enumerate().map(resolve).collect(),
+        for (index, item) in items.iter_mut().enumerate() {
+            let Some(id) = referenced_id(item) else { continue };
+            let reason = "no stored response has that item; send the item itself";
+            *item = store.item(id).ok_or_else(|| ApiError::invalid(&format!("input[{index}].id"), reason))?;
         }
+        Ok(items)
     }
 }
 
 /// The id in an item that is only a reference to a stored one.
 fn referenced_id(item: &Value) -> Option<&str> {
     let is_bare = item["type"].is_null() && item["role"].is_null();
-    item["id"].as_str().filter(|_| is_bare || item["type"] == "item_reference")
+    if is_bare || item["type"] == "item_reference" { item["id"].as_str() } else { None }
 }
 
-/// The first `inherited` of the items are from an earlier response.
+/// Drops the reasoning from before the last user message, as `reasoning.context` asks with `current_turn`.
+pub(super) fn drop_earlier_reasoning(messages: &mut [Message]) {
+    let turn_start = messages.iter().rposition(|message| message.role == "user").unwrap_or(0);
+    for message in &mut messages[..turn_start] {
+        message.reasoning = None;
+    }
+}
+
+/// Builds the chat. The first `num_inherited` items are from the previous response, and their errors name that field.
 pub(super) fn to_chat(
     instructions: Option<&str>,
     items: &[Value],
-    inherited: usize,
-    offer: &Offer,
+    num_inherited: usize,
+    tools: &ToolSet,
     access: &MediaAccess,
 ) -> Result<RequestBuilder, ApiError> {
     if items.is_empty() {
         return Err(ApiError::invalid("input", "it is required"));
     }
-    let mut reader = Reader { history: History::default(), offer, access };
+    let mut builder = ChatBuilder { history: History::default(), tools, access };
     if let Some(text) = instructions.filter(|text| !text.is_empty()) {
-        reader.history.begin(&TextMessageRole::System);
-        reader.history.add_text(text);
+        builder.history.begin_message(&TextMessageRole::System);
+        builder.history.add_text(text);
     }
     for (index, item) in items.iter().enumerate() {
-        let place =
-            index.checked_sub(inherited).map_or("previous_response_id".into(), |own| format!("input[{own}]"));
-        reader.add(item, &place)?;
+        let path = match index.checked_sub(num_inherited) {
+            Some(input_index) => format!("input[{input_index}]"),
+            None => "previous_response_id".into(),
+        };
+        builder.add_item(deserialize_at(&path, item.clone())?, &path)?;
     }
-    Ok(reader.history.into_chat())
+    Ok(builder.history.into_chat())
 }
 
-struct Reader<'a> {
+struct ChatBuilder<'a> {
     history: History,
-    offer: &'a Offer,
+    tools: &'a ToolSet,
     access: &'a MediaAccess,
 }
 
-impl Reader<'_> {
-    fn add(&mut self, json: &Value, place: &str) -> Result<(), ApiError> {
-        let item: Item = read(place, json)?;
+impl ChatBuilder<'_> {
+    fn add_item(&mut self, item: Item, path: &str) -> Result<(), ApiError> {
         match item.r#type.as_deref().unwrap_or("message") {
             "message" => {
-                match required(item.role, place, "role")? {
-                    Role::System => self.history.begin(&TextMessageRole::System),
-                    Role::Developer => self.history.begin(&TextMessageRole::Custom("developer".into())),
-                    Role::User => self.history.begin(&TextMessageRole::User),
-                    Role::Assistant => self.history.continue_as(&TextMessageRole::Assistant),
+                match required(item.role, path, "role")? {
+                    Role::System => self.history.begin_message(&TextMessageRole::System),
+                    Role::Developer => {
+                        self.history.begin_message(&TextMessageRole::Custom("developer".into()))
+                    }
+                    Role::User => self.history.begin_message(&TextMessageRole::User),
+                    Role::Assistant => self.history.continue_message(&TextMessageRole::Assistant),
                 }
-                self.add_content(required(item.content, place, "content")?, &format!("{place}.content"))?;
+                self.add_content(required(item.content, path, "content")?, &format!("{path}.content"))?;
             }
             "reasoning" => {
                 let parts = match item.content {
                     Some(Content::Parts(parts)) if !parts.is_empty() => parts,
                     _ => item.summary.unwrap_or_default(),
                 };
-                parts.iter().flat_map(|part| &part.text).for_each(|text| self.history.add_reasoning(text));
+                for text in parts.iter().filter_map(|part| part.text.as_deref()) {
+                    self.history.add_reasoning(text);
+                }
             }
             kind @ ("function_call" | "custom_tool_call") => {
-                let name = required(item.name, place, "name")?;
+                let name = required(item.name, path, "name")?;
                 let arguments = match kind {
                     "function_call" => item.arguments.unwrap_or_else(|| "{}".into()),
-                    _ => json!({Tool::TEXT_ARGUMENT: required(item.input, place, "input")?}).to_string(),
+                    _ => json!({Tool::TEXT_ARGUMENT: required(item.input, path, "input")?}).to_string(),
                 };
-                let shown = self.offer.shown_name(item.namespace.as_deref(), &name);
-                self.history.add_call(ToolCallResponse::new(
-                    required(item.call_id, place, "call_id")?,
-                    shown,
-                    arguments,
-                ));
+                let call_id = required(item.call_id, path, "call_id")?;
+                let name = self.tools.name_for_model(item.namespace.as_deref(), &name);
+                self.history.add_tool_call(ToolCallResponse::new(call_id, name, arguments));
             }
             "function_call_output" | "custom_tool_call_output" => {
-                self.history.begin_result(&required(item.call_id, place, "call_id")?);
-                self.add_content(required(item.output, place, "output")?, &format!("{place}.output"))?;
+                self.history.begin_tool_result(&required(item.call_id, path, "call_id")?);
+                self.add_content(required(item.output, path, "output")?, &format!("{path}.output"))?;
             }
             "mcp_call" => {
-                let (id, name) = (required(item.id, place, "id")?, required(item.name, place, "name")?);
-                self.history.add_call(ToolCallResponse::new(&id, name, item.arguments.unwrap_or_default()));
-                self.history.begin_result(&id);
-                item.output.map(|output| self.add_content(output, &format!("{place}.output"))).transpose()?;
+                let id = required(item.id, path, "id")?;
+                let name = required(item.name, path, "name")?;
+                self.history.add_tool_call(ToolCallResponse::new(
+                    &id,
+                    name,
+                    item.arguments.unwrap_or_default(),
+                ));
+                self.history.begin_tool_result(&id);
+                if let Some(output) = item.output {
+                    self.add_content(output, &format!("{path}.output"))?;
+                }
             }
-            // It does not have the pages that were read.
+            // This item lacks the pages that the search found, so there is nothing to show the model.
             "web_search_call" => {}
             other => {
                 return Err(ApiError::invalid(
-                    &format!("{place}.type"),
+                    &format!("{path}.type"),
                     format!("`{other:.50}` items are not supported"),
                 ));
             }
@@ -172,27 +189,26 @@ impl Reader<'_> {
         Ok(())
     }
 
-    fn add_content(&mut self, content: Content, place: &str) -> Result<(), ApiError> {
+    fn add_content(&mut self, content: Content, path: &str) -> Result<(), ApiError> {
         let parts = match content {
             Content::Text(text) => vec![Part { r#type: "text".into(), text: Some(text), image_url: None }],
             Content::Parts(parts) => parts,
         };
         for (index, part) in parts.into_iter().enumerate() {
-            let place = format!("{place}[{index}]");
+            let path = format!("{path}[{index}]");
             match &*part.r#type {
                 "input_text" | "output_text" | "text" | "refusal" => {
-                    self.history.add_text(&required(part.text, &place, "text")?);
+                    self.history.add_text(&required(part.text, &path, "text")?);
                 }
                 "input_image" => {
-                    let image = self.access.image(&required(part.image_url, &place, "image_url")?);
-                    self.history.add_image(
-                        image.map_err(|reason| ApiError::invalid(&format!("{place}.image_url"), reason))?,
-                    );
+                    let url = required(part.image_url, &path, "image_url")?;
+                    let invalid_url = |reason| ApiError::invalid(&format!("{path}.image_url"), reason);
+                    self.history.add_image(self.access.image(&url).map_err(invalid_url)?);
                 }
                 other => {
                     let reason =
                         format!("it must be `input_text`, `output_text` or `input_image`, not `{other:.50}`");
-                    return Err(ApiError::invalid(&format!("{place}.type"), reason));
+                    return Err(ApiError::invalid(&format!("{path}.type"), reason));
                 }
             }
         }

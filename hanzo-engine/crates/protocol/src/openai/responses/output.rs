@@ -1,37 +1,46 @@
-//! A response's items and events.
+//! Writes a response's output items, and the events that stream them.
+//!
+//! Each block is one item. Text and reasoning items hold one content part, which has events of its own. An item's id is
+//! `PREFIX_RESPONSE_INDEX`, so the store can find it from the id alone.
 
-use hanzo_engine_core::{FinishReason, Tool, ToolCallResponse, ToolRun};
+use hanzo_engine_core::{Citation, FinishReason, Tool, ToolCallResponse, ToolRun};
 use hanzo_engine_text::tool_parser::replace_lone_surrogates;
 use serde_json::{Value, json};
 
-use super::{Offer, ResponseStore};
-use crate::openai::blocks::{Block, Dialect, Ending, merged};
+use super::{ResponseStore, ToolSet};
+use crate::common::blocks::{Block, BlockEncoder, Finish};
+use crate::common::reply::{new_id, unix_time};
+use crate::common::{ApiError, CONTEXT_LENGTH_EXCEEDED, merged};
 use crate::openai::chat_response::UrlCitation;
-use crate::openai::reply::unix_time;
-use crate::openai::{ApiError, CONTEXT_LENGTH_EXCEEDED, new_id};
 
-/// Stands for the server of a tool that is a callback.
-const OWN_LABEL: &str = "engine";
+/// The `server_label` of a tool that is a callback, and so has no MCP server.
+const CALLBACK_SERVER_LABEL: &str = "engine";
 
-pub(super) struct Output {
-    /// The response's id without its prefix. Its items' ids have it too.
-    stem: String,
-    /// Without its items.
-    response: Value,
-    items: Vec<Value>,
-    /// The id of the item that is open.
-    item_id: Value,
-    sent: usize,
-    offer: Offer,
-    /// Where it is stored, after these input items.
-    keeping: Option<(ResponseStore, Vec<Value>)>,
+/// What is needed to store a response once it is complete.
+pub(super) struct PendingEntry {
+    pub store: ResponseStore,
+    pub input_items: Vec<Value>,
 }
 
-impl Output {
-    pub fn new(echo: Value, offer: Offer, keeping: Option<(ResponseStore, Vec<Value>)>) -> Self {
-        let stem = new_id();
-        let own = json!({
-            "id": format!("resp_{stem}"),
+pub(super) struct ResponseEncoder {
+    /// The response's id without `resp_`. Its items' ids have it too.
+    id_digits: String,
+    /// The response object, without its output items.
+    response: Value,
+    /// The output items that are complete.
+    items: Vec<Value>,
+    open_item_id: Value,
+    next_sequence_number: usize,
+    tools: ToolSet,
+    /// `None` if the request said not to store the response.
+    pending_entry: Option<PendingEntry>,
+}
+
+impl ResponseEncoder {
+    pub fn new(echoed_fields: Value, tools: ToolSet, pending_entry: Option<PendingEntry>) -> Self {
+        let id_digits = new_id();
+        let response = json!({
+            "id": format!("resp_{id_digits}"),
             "object": "response",
             "created_at": unix_time(),
             "status": "in_progress",
@@ -41,112 +50,119 @@ impl Output {
             "usage": null,
         });
         Self {
-            stem,
-            response: merged(own, echo),
+            id_digits,
+            response: merged(response, echoed_fields),
             items: Vec::new(),
-            item_id: Value::Null,
-            sent: 0,
-            offer,
-            keeping,
+            open_item_id: Value::Null,
+            next_sequence_number: 0,
+            tools,
+            pending_entry,
         }
     }
 
+    /// The next event, of the type `response.NAME`.
     fn event(&mut self, name: &str, fields: Value) -> Value {
-        self.sent += 1;
-        merged(json!({"type": format!("response.{name}"), "sequence_number": self.sent - 1}), fields)
+        let header =
+            json!({"type": format!("response.{name}"), "sequence_number": self.next_sequence_number});
+        self.next_sequence_number += 1;
+        merged(header, fields)
     }
 
+    /// An event about the open item.
     fn item_event(&mut self, name: &str, fields: Value) -> Value {
-        self.event(name, merged(json!({"item_id": self.item_id, "output_index": self.items.len()}), fields))
+        let item = json!({"item_id": self.open_item_id, "output_index": self.items.len()});
+        self.event(name, merged(item, fields))
     }
 
+    /// An event about the open item's one content part.
     fn part_event(&mut self, name: &str, fields: Value) -> Value {
         self.item_event(name, merged(json!({"content_index": 0}), fields))
     }
 
     fn is_custom(&self, call: &ToolCallResponse) -> bool {
-        self.offer.shown_as(&call.function.name).is_some_and(|function| function.is_custom)
+        self.tools.called_function(&call.function.name).is_some_and(|function| function.is_custom)
     }
 
+    /// The output item for a block, as far as the block has come.
     fn item(&self, block: &Block, status: &str) -> Value {
-        let (prefix, fields) = match block {
-            Block::Reasoning(text) => (
-                "rs",
-                json!({"type": "reasoning", "summary": [], "content": [{"type": "reasoning_text", "text": text}]}),
-            ),
+        let (id_prefix, fields) = match block {
+            Block::Reasoning(text) => {
+                let part = json!({"type": "reasoning_text", "text": text});
+                ("rs", json!({"type": "reasoning", "summary": [], "content": [part]}))
+            }
             Block::Text(text, citations) => {
-                let cited = citations.iter().map(|citation| json!(UrlCitation::from(citation.clone())));
-                let annotations =
-                    Value::from_iter(cited.map(|fields| merged(json!({"type": "url_citation"}), fields)));
+                let annotations: Value = citations.iter().map(annotation).collect();
                 let part =
                     json!({"type": "output_text", "text": text, "annotations": annotations, "logprobs": []});
                 ("msg", json!({"type": "message", "role": "assistant", "content": [part]}))
             }
-            Block::Call(call) => self.call_item(call),
-            Block::Run(run) => run_item(run),
+            Block::ToolCall(call) if self.is_custom(call) => {
+                let input = string_argument(call, Tool::TEXT_ARGUMENT);
+                ("ctc", merged(self.call_identity(call), json!({"type": "custom_tool_call", "input": input})))
+            }
+            Block::ToolCall(call) => {
+                let fields = json!({"type": "function_call", "arguments": call.function.arguments});
+                ("fc", merged(self.call_identity(call), fields))
+            }
+            Block::ToolRun(run) => tool_run_item(run),
         };
-        merged(
-            json!({"id": format!("{prefix}_{}_{}", self.stem, self.items.len()), "status": status}),
-            fields,
-        )
+        let id = format!("{id_prefix}_{}_{}", self.id_digits, self.items.len());
+        merged(json!({"id": id, "status": status}), fields)
     }
 
-    fn call_item(&self, call: &ToolCallResponse) -> (&'static str, Value) {
-        let (function, arguments) = (self.offer.shown_as(&call.function.name), &call.function.arguments);
-        let mut item = json!({"call_id": call.id, "name": function.map_or(&call.function.name, |function| &function.name)});
-        if let Some(namespace) = function.and_then(|function| function.namespace.clone()) {
-            item["namespace"] = namespace.into();
+    /// A call's id, and its function under the client's name and namespace.
+    fn call_identity(&self, call: &ToolCallResponse) -> Value {
+        let mut fields = json!({"call_id": call.id, "name": call.function.name});
+        if let Some(function) = self.tools.called_function(&call.function.name) {
+            fields["name"] = function.name.as_str().into();
+            if let Some(namespace) = &function.namespace {
+                fields["namespace"] = namespace.as_str().into();
+            }
         }
-        match self.is_custom(call) {
-            true => (
-                "ctc",
-                merged(
-                    item,
-                    json!({"type": "custom_tool_call", "input": argument(call, Tool::TEXT_ARGUMENT)}),
-                ),
-            ),
-            false => ("fc", merged(item, json!({"type": "function_call", "arguments": arguments}))),
-        }
+        fields
     }
 
-    fn conclude(&mut self, status: &str, fields: Value) -> (Vec<Value>, Value) {
-        let response =
-            merged(merged(self.response.take(), json!({"status": status, "output": self.items})), fields);
-        (vec![self.event(status, json!({"response": response}))], response)
+    /// Ends the response with this status and these further fields. Returns the last event and the whole response.
+    fn conclude(&mut self, status: &str, fields: Value) -> (Value, Value) {
+        let response = merged(self.response.take(), json!({"status": status, "output": self.items}));
+        let response = merged(response, fields);
+        (self.event(status, json!({"response": response})), response)
     }
 }
 
-impl Dialect for Output {
+impl BlockEncoder for ResponseEncoder {
     fn begin(&mut self) -> Vec<Value> {
         ["created", "in_progress"].map(|name| self.event(name, json!({"response": self.response}))).into()
     }
 
-    fn open(&mut self, block: &Block) -> Vec<Value> {
+    fn open_block(&mut self, block: &Block) -> Vec<Value> {
         let mut item = self.item(block, "in_progress");
+        // The item is announced with no content, and its part in an event of its own.
         let part = item.get_mut("content").and_then(Value::as_array_mut).and_then(Vec::pop);
-        self.item_id = item["id"].clone();
+        self.open_item_id = item["id"].clone();
         let added = self.event("output_item.added", json!({"output_index": self.items.len(), "item": item}));
-        [added]
-            .into_iter()
-            .chain(part.map(|part| self.part_event("content_part.added", json!({"part": part}))))
-            .collect()
+        let mut events = vec![added];
+        if let Some(part) = part {
+            events.push(self.part_event("content_part.added", json!({"part": part})));
+        }
+        events
     }
 
-    fn grow(&mut self, block: &Block, piece: &str) -> Vec<Value> {
+    fn append(&mut self, block: &Block, piece: &str) -> Vec<Value> {
         vec![match block {
             Block::Reasoning(_) => self.part_event("reasoning_text.delta", json!({"delta": piece})),
             Block::Text(..) => self.part_event("output_text.delta", json!({"delta": piece, "logprobs": []})),
-            Block::Call(call) if !self.is_custom(call) => {
+            Block::ToolCall(call) if !self.is_custom(call) => {
                 self.item_event("function_call_arguments.delta", json!({"delta": piece}))
             }
-            // A custom tool's input has to be taken out of its JSON first.
-            Block::Call(_) | Block::Run(_) => return Vec::new(),
+            // A custom tool's input is sent when its block closes, since it must be taken out of its JSON first.
+            Block::ToolCall(_) | Block::ToolRun(_) => return Vec::new(),
         }]
     }
 
-    fn close(&mut self, block: Block, is_cut_short: bool) -> Vec<Value> {
-        let (item, mut events) =
-            (self.item(&block, if is_cut_short { "incomplete" } else { "completed" }), Vec::new());
+    fn close_block(&mut self, block: Block, is_truncated: bool) -> Vec<Value> {
+        let item = self.item(&block, if is_truncated { "incomplete" } else { "completed" });
+        let mut events = Vec::new();
         let part = &item["content"][0];
         for (index, annotation) in part["annotations"].as_array().into_iter().flatten().enumerate() {
             let fields = json!({"annotation_index": index, "annotation": annotation});
@@ -157,33 +173,36 @@ impl Dialect for Output {
             Block::Text(text, _) => {
                 vec![self.part_event("output_text.done", json!({"text": text, "logprobs": []}))]
             }
-            Block::Call(call) if self.is_custom(call) => vec![
+            Block::ToolCall(call) if self.is_custom(call) => vec![
                 self.item_event("custom_tool_call_input.delta", json!({"delta": item["input"]})),
                 self.item_event("custom_tool_call_input.done", json!({"input": item["input"]})),
             ],
-            Block::Call(_) => {
+            Block::ToolCall(_) => {
                 let fields = json!({"name": item["name"], "arguments": item["arguments"]});
                 vec![self.item_event("function_call_arguments.done", fields)]
             }
-            Block::Run(run) if run.sources.is_some() => {
+            Block::ToolRun(run) if run.sources.is_some() => {
                 vec![self.item_event("web_search_call.completed", json!({}))]
             }
-            Block::Run(run) if run.is_error => vec![self.item_event("mcp_call.failed", json!({}))],
-            Block::Run(_) => vec![self.item_event("mcp_call.completed", json!({}))],
+            Block::ToolRun(run) if run.is_error => vec![self.item_event("mcp_call.failed", json!({}))],
+            Block::ToolRun(_) => vec![self.item_event("mcp_call.completed", json!({}))],
         });
-        events.extend(part.is_object().then(|| self.part_event("content_part.done", json!({"part": part}))));
+        if part.is_object() {
+            events.push(self.part_event("content_part.done", json!({"part": part})));
+        }
         events.push(self.event("output_item.done", json!({"output_index": self.items.len(), "item": item})));
         self.items.push(item);
         events
     }
 
-    fn heartbeat(&mut self, open: Option<&Block>) -> Vec<Value> {
-        match open {
-            Some(Block::Call(call)) if self.is_custom(call) => {
+    fn heartbeat(&mut self, open_block: Option<&Block>) -> Vec<Value> {
+        match open_block {
+            Some(Block::ToolCall(call)) if self.is_custom(call) => {
                 vec![self.item_event("custom_tool_call_input.delta", json!({"delta": ""}))]
             }
-            // A client may replace its copy of the response with that of `in_progress`, which has no open item.
-            Some(block) => self.grow(block, ""),
+            // An empty delta is safer than `in_progress` here: a client may replace its copy of the response with
+            // the one in that event, which lacks the open item.
+            Some(block) => self.append(block, ""),
             None => {
                 let response = merged(self.response.clone(), json!({"output": self.items}));
                 vec![self.event("in_progress", json!({"response": response}))]
@@ -191,7 +210,7 @@ impl Dialect for Output {
         }
     }
 
-    fn end(&mut self, Ending { reason, usage, reasoning_tokens, .. }: &Ending) -> (Vec<Value>, String) {
+    fn finish(&mut self, Finish { reason, usage, reasoning_tokens, .. }: &Finish) -> (Vec<Value>, String) {
         let usage = json!({
             "input_tokens": usage.prompt_tokens,
             "input_tokens_details": {"cached_tokens": usage.cached_tokens, "cache_write_tokens": 0},
@@ -199,17 +218,18 @@ impl Dialect for Output {
             "output_tokens_details": {"reasoning_tokens": reasoning_tokens},
             "total_tokens": usage.total_tokens,
         });
-        let (events, response) = match reason {
+        let (event, response) = match reason {
             FinishReason::Length => self.conclude(
                 "incomplete",
                 json!({"usage": usage, "incomplete_details": {"reason": "max_output_tokens"}}),
             ),
             _ => self.conclude("completed", json!({"usage": usage, "completed_at": unix_time()})),
         };
-        if let Some((store, input)) = self.keeping.take() {
-            store.insert(format!("resp_{}", self.stem), response.to_string(), input, &self.items);
+        let response = response.to_string();
+        if let Some(PendingEntry { store, input_items }) = self.pending_entry.take() {
+            store.insert(format!("resp_{}", self.id_digits), response.clone(), input_items, &self.items);
         }
-        (events, response.to_string())
+        (vec![event], response)
     }
 
     fn fail(&mut self, error: &ApiError) -> Vec<Value> {
@@ -218,30 +238,42 @@ impl Dialect for Output {
             _ if error.status() < 500 => "invalid_prompt",
             _ => "server_error",
         };
-        self.conclude("failed", json!({"error": {"code": code, "message": error.to_string()}})).0
+        let error = json!({"code": code, "message": error.to_string()});
+        let (event, _) = self.conclude("failed", json!({"error": error}));
+        vec![event]
     }
 }
 
-fn run_item(ToolRun { call, output, is_error, server, sources, .. }: &ToolRun) -> (&'static str, Value) {
-    let (prefix, item) = match sources {
-        Some(sources) => {
-            let sources =
-                Value::from_iter(sources.iter().map(|source| json!({"type": "url", "url": source.url})));
-            let action = json!({"type": "search", "query": argument(call, "query"), "sources": sources});
-            ("ws", json!({"type": "web_search_call", "action": action}))
-        }
-        None => {
-            let (function, label) = (&call.function, server.as_deref().unwrap_or(OWN_LABEL));
-            let item = json!({"type": "mcp_call", "server_label": label, "name": function.name});
-            ("mcp", merged(item, json!({"arguments": function.arguments, "output": output})))
-        }
-    };
-    (prefix, if *is_error { merged(item, json!({"status": "failed"})) } else { item })
+fn annotation(citation: &Citation) -> Value {
+    merged(json!({"type": "url_citation"}), json!(UrlCitation::from(citation.clone())))
 }
 
-/// One argument that is a string, or else all that the model wrote.
-fn argument(call: &ToolCallResponse, name: &str) -> String {
-    let arguments: Value =
-        serde_json::from_str(&replace_lone_surrogates(&call.function.arguments)).unwrap_or_default();
+/// The id prefix and the fields of the item for a call that the engine ran: a web search, or else an MCP call.
+fn tool_run_item(run: &ToolRun) -> (&'static str, Value) {
+    let (id_prefix, mut item) = if let Some(sources) = &run.sources {
+        let sources: Value = sources.iter().map(|source| json!({"type": "url", "url": source.url})).collect();
+        let action =
+            json!({"type": "search", "query": string_argument(&run.call, "query"), "sources": sources});
+        ("ws", json!({"type": "web_search_call", "action": action}))
+    } else {
+        let item = json!({
+            "type": "mcp_call",
+            "server_label": run.server.as_deref().unwrap_or(CALLBACK_SERVER_LABEL),
+            "name": run.call.function.name,
+            "arguments": run.call.function.arguments,
+            "output": run.output,
+        });
+        ("mcp", item)
+    };
+    if run.is_error {
+        item["status"] = "failed".into();
+    }
+    (id_prefix, item)
+}
+
+/// One string argument of a call. If the model's JSON does not have it, this is all that the model wrote.
+fn string_argument(call: &ToolCallResponse, name: &str) -> String {
+    let json = replace_lone_surrogates(&call.function.arguments);
+    let arguments: Value = serde_json::from_str(&json).unwrap_or_default();
     arguments[name].as_str().unwrap_or(&call.function.arguments).into()
 }

@@ -14,7 +14,8 @@ pub struct MediaAccess {
     folders: Vec<PathBuf>,
 }
 
-enum Place {
+/// How a URL that is allowed must be read.
+enum Location {
     AnyUrl,
     PublicUrl,
     File(PathBuf),
@@ -38,46 +39,49 @@ impl MediaAccess {
     }
 
     pub(crate) fn image(&self, url: &str) -> Result<Image, &'static str> {
-        Ok(match self.locate(url)? {
-            Place::AnyUrl => Image::from_url(url),
-            Place::PublicUrl => Image::from_public_url(url),
-            Place::File(path) => Image::from_path(path),
+        Ok(match self.check_location(url)? {
+            Location::AnyUrl => Image::from_url(url),
+            Location::PublicUrl => Image::from_public_url(url),
+            Location::File(path) => Image::from_path(path),
         })
     }
 
     pub(crate) fn audio(&self, url: &str) -> Result<AudioInput, &'static str> {
-        Ok(match self.locate(url)? {
-            Place::AnyUrl => AudioInput::from_url(url),
-            Place::PublicUrl => AudioInput::from_public_url(url),
-            Place::File(path) => AudioInput::from_path(path),
+        Ok(match self.check_location(url)? {
+            Location::AnyUrl => AudioInput::from_url(url),
+            Location::PublicUrl => AudioInput::from_public_url(url),
+            Location::File(path) => AudioInput::from_path(path),
         })
     }
 
-    fn locate(&self, url: &str) -> Result<Place, &'static str> {
-        let after = |scheme: &str| {
-            url.trim_start()
-                .split_at_checked(scheme.len())
-                .filter(|(start, _)| start.eq_ignore_ascii_case(scheme))
-        };
-        if ["data:", "http://", "https://"].into_iter().any(|scheme| after(scheme).is_some()) {
-            return Ok(if self.private_urls { Place::AnyUrl } else { Place::PublicUrl });
+    fn check_location(&self, url: &str) -> Result<Location, &'static str> {
+        if ["data:", "http://", "https://"].into_iter().any(|scheme| strip_scheme(url, scheme).is_some()) {
+            return Ok(if self.private_urls { Location::AnyUrl } else { Location::PublicUrl });
         }
-        let path =
-            after("file://").map_or(url.into(), |(_, path)| percent_decode_str(path).decode_utf8_lossy());
+        let path = match strip_scheme(url, "file://") {
+            Some(encoded) => PathBuf::from(&*percent_decode_str(encoded).decode_utf8_lossy()),
+            None => PathBuf::from(url),
+        };
         if self.any_file {
-            return Ok(Place::File((*path).into()));
+            return Ok(Location::File(path));
         }
         if self.folders.is_empty() {
             return Err("it must be a `data:` URI or an HTTP URL; files are read only under a `--media-dir`");
         }
         // One answer for a file that is missing and for one that is forbidden, so that neither can be probed for.
-        let found = self.folders.iter().find_map(|folder| within(folder, Path::new(&*path)));
-        found.map(Place::File).ok_or("it is not a file under the server's media folder")
+        let found = self.folders.iter().find_map(|folder| resolve_inside(folder, &path));
+        found.map(Location::File).ok_or("it is not a file under the server's media folder")
     }
 }
 
-/// Links and `..` are followed before the check.
-fn within(folder: &Path, path: &Path) -> Option<PathBuf> {
+/// The rest of `url`, if it starts with `scheme` in any case.
+fn strip_scheme<'a>(url: &'a str, scheme: &str) -> Option<&'a str> {
+    let (start, rest) = url.trim_start().split_at_checked(scheme.len())?;
+    start.eq_ignore_ascii_case(scheme).then_some(rest)
+}
+
+/// The real path of a file, if it is inside `folder` once links and `..` have been followed.
+fn resolve_inside(folder: &Path, path: &Path) -> Option<PathBuf> {
     let folder = folder.canonicalize().ok()?;
     folder.join(path).canonicalize().ok().filter(|path| path.starts_with(&folder))
 }

@@ -3,51 +3,79 @@
 //! Ignoring one would give a wrong answer with status 200, so it is refused, with our way to ask for the same.
 //! A value that changes nothing passes, as does any field that is not listed. The lists follow the request types of
 //! OpenAI, Anthropic, vLLM and llama.cpp, and for embedding and reranking those of Cohere, Jina and TEI too.
+//! When the engine gains one of these fields, delete its row.
 
-use serde::Deserialize;
 use serde_json::{Map, Value};
 
 use super::ApiError;
 
-/// The fields of a request that its route does not define.
-#[derive(Deserialize)]
-pub(crate) struct OtherFields(Map<String, Value>);
-
-/// One field of another server.
+/// A field of another server.
 pub(crate) struct ForeignField {
-    name: &'static str,
+    pub name: &'static str,
     /// The JSON of the values that change nothing, besides null, an empty string and an empty list.
-    neutral: &'static [&'static str],
-    /// What to do instead.
-    advice: &'static str,
+    neutral_values: &'static [&'static str],
+    /// What to send instead.
+    pub advice: &'static str,
 }
 
-impl OtherFields {
-    /// Refuses the first field that would change the output. Of two tables that list a field, the first decides.
-    pub fn refuse(&self, tables: &[&[ForeignField]]) -> Result<(), ApiError> {
-        for (name, value) in &self.0 {
-            let listed = tables.iter().copied().flatten().find(|field| field.name == name);
-            if let Some(field) = listed.filter(|field| !field.is_neutral(value)) {
-                return Err(ApiError::invalid(name, field.advice).with_code("unsupported_parameter"));
-            }
-        }
-        Ok(())
-    }
+pub(super) const fn field(
+    name: &'static str,
+    neutral_values: &'static [&'static str],
+    advice: &'static str,
+) -> ForeignField {
+    ForeignField { name, neutral_values, advice }
 }
 
 impl ForeignField {
-    fn is_neutral(&self, value: &Value) -> bool {
+    /// Whether `value` asks for nothing that the engine does not do anyway.
+    pub fn is_neutral(&self, value: &Value) -> bool {
         if value.is_null() || value == "" || value.as_array().is_some_and(Vec::is_empty) {
             return true;
         }
-        let mut neutral = self.neutral.iter().filter_map(|json| serde_json::from_str::<Value>(json).ok());
-        // `1` and `1.0` are different values to serde_json.
-        neutral.any(|own| own == *value || (own.is_number() && own.as_f64() == value.as_f64()))
+        self.neutral_values.iter().any(|json| {
+            let neutral: Value = serde_json::from_str(json).expect("the tables hold valid JSON");
+            // `1` and `1.0` are different values to serde_json.
+            neutral == *value || (neutral.is_number() && neutral.as_f64() == value.as_f64())
+        })
     }
 }
 
-const fn field(name: &'static str, neutral: &'static [&'static str], advice: &'static str) -> ForeignField {
-    ForeignField { name, neutral, advice }
+/// Fails on the first of the `given` fields that would change the output. Of two tables that list a field, the first
+/// decides.
+pub(crate) fn refuse(given: &Map<String, Value>, tables: &[&[ForeignField]]) -> Result<(), ApiError> {
+    for (name, value) in given {
+        if let Some(field) = tables.iter().copied().flatten().find(|field| field.name == name)
+            && !field.is_neutral(value)
+        {
+            return Err(ApiError::unsupported(name, field.advice));
+        }
+    }
+    Ok(())
+}
+
+/// The neutral values of every table, for a test that each is valid JSON.
+pub fn all_neutral_values() -> Vec<&'static str> {
+    let tables = [
+        GENERATION,
+        COMPLETIONS,
+        RESPONSES,
+        MESSAGES,
+        POOLING,
+        EMBEDDINGS,
+        RERANK,
+        CLASSIFY,
+        #[cfg(feature = "diffusion")]
+        IMAGES,
+        #[cfg(feature = "audio")]
+        super::foreign_audio::RECOGNITION,
+        #[cfg(feature = "audio")]
+        super::foreign_audio::TRANSCRIPTIONS,
+        #[cfg(feature = "audio")]
+        super::foreign_audio::TRANSLATIONS,
+        #[cfg(feature = "audio")]
+        super::foreign_audio::SPEECH,
+    ];
+    tables.into_iter().flatten().flat_map(|field| field.neutral_values).copied().collect()
 }
 
 const USE_SCHEMA: &str = "use `response_format` of the type `json_schema`";
@@ -60,14 +88,14 @@ const NO_SAMPLER: &str =
 const NO_BUDGET: &str = "reasoning has no limit of its own; use `max_tokens`, or turn reasoning off";
 const NO_ACTIVATION: &str = "the model's files decide whether scores are raw";
 const ONE_ANSWER: &str = "this route gives one answer; use /v1/chat/completions";
-const NO_LOGPROBS: &str = "logprobs come from /v1/chat/completions";
+pub(crate) const NO_LOGPROBS: &str = "logprobs come from /v1/chat/completions";
 const NO_TEMPLATE: &str = "this route takes raw text; use /v1/chat/completions";
 const LLAMA_CPP_SAMPLERS: &str =
     r#"["penalties", "dry", "top_n_sigma", "top_k", "typ_p", "top_p", "min_p", "xtc", "temperature"]"#;
 
 /// For every route that generates text. A setting that acts only through one of these, such as `mirostat_tau`,
 /// needs no entry.
-pub(crate) const GENERATION: &[ForeignField] = &[
+pub(super) const GENERATION: &[ForeignField] = &[
     // One API's name on another's route.
     field("max_completion_tokens", &[], USE_MAX_TOKENS),
     field("max_output_tokens", &[], USE_MAX_TOKENS),
@@ -76,6 +104,8 @@ pub(crate) const GENERATION: &[ForeignField] = &[
     field("best_of", &["1"], "use /v1/completions"),
     field("echo", &["false"], "use /v1/completions"),
     field("function_call", &[r#""auto""#, r#""none""#], "use `tools` and `tool_choice`"),
+    // OpenAI.
+    field("moderation", &[], "input and output are not moderated; score them with /v1/classify"),
     // vLLM.
     field("structured_outputs", &["{}"], USE_GRAMMAR),
     field("guided_json", &[], USE_SCHEMA),
@@ -172,6 +202,13 @@ pub(crate) const MESSAGES: &[ForeignField] = &[
     field("enable_thinking", &[], "use `thinking`"),
     field("continue_final_message", &["true"], "a last message of the assistant is always continued"),
     field("container", &[], "the engine runs no code"),
+    field("compaction", &[], "there is no compaction; shorten `messages`, or use `truncate_sequence`"),
+    field("thread", &[r#"{"type": "create"}"#], "no thread is stored; send the whole chat in `messages`"),
+    field(
+        "resumption",
+        &[r#"{"type": "disabled"}"#, r#"{"type": "enabled"}"#],
+        "there are no resumption tokens; end `messages` with the assistant's to have it continued",
+    ),
 ];
 
 /// For `/v1/embeddings`, `/v1/rerank` and `/v1/classify`.
@@ -200,6 +237,9 @@ pub(crate) const EMBEDDINGS: &[ForeignField] = &[
     field("output_dimension", &[], "use `dimensions`"),
     field("embed_dtype", &[r#""float32""#], "values are 32-bit floats"),
     field("endianness", &[r#""native""#, r#""little""#], "values are little-endian"),
+    field("embedding_types", &[r#"["float"]"#], "values are 32-bit floats; use `encoding_format`"),
+    field("images", &[], "only text is embedded"),
+    field("max_tokens", &[], USE_TRUNCATE),
     field("late_chunking", &["false"], "each input is embedded alone"),
 ];
 
@@ -210,6 +250,13 @@ pub(crate) const RERANK: &[ForeignField] = &[
     field("max_tokens_per_query", &["0"], "shorten `query`; `max_tokens_per_doc` cuts the documents"),
     field("max_chunks_per_doc", &["1"], "a document is not split; use `max_tokens_per_doc`"),
     field("rank_fields", &[r#"["text"]"#], "only a document's `text` is read"),
+    field("relevant_spans", &[], "a document is scored as a whole"),
+];
+
+/// For `/v1/classify`, before [`POOLING`].
+pub(crate) const CLASSIFY: &[ForeignField] = &[
+    field("examples", &[], "the labels are those that the model was trained on"),
+    field("preset", &[], "the engine stores no presets; name a `model`"),
 ];
 
 /// For `/v1/images/generations`.
@@ -222,19 +269,3 @@ pub(crate) const IMAGES: &[ForeignField] = &[
     field("style", &[r#""vivid""#], "describe the style in `prompt`"),
     field("lora", &[], "image models take no adapters"),
 ];
-
-#[cfg(test)]
-mod tests {
-    use super::*;
-
-    #[test]
-    fn every_neutral_value_is_json_that_passes() {
-        let tables = [GENERATION, COMPLETIONS, RESPONSES, MESSAGES, POOLING, EMBEDDINGS, RERANK];
-        for field in tables.into_iter().flatten() {
-            for json in field.neutral {
-                assert!(field.is_neutral(&serde_json::from_str(json).unwrap()), "{}", field.name);
-            }
-            assert!(!field.is_neutral(&Value::from(0.5)), "{}", field.name);
-        }
-    }
-}

@@ -1,4 +1,4 @@
-//! Errors in OpenAI's shape.
+//! The error of every route: an HTTP status, and a body in OpenAI's shape that names the field at fault.
 
 use std::fmt::Display;
 
@@ -6,7 +6,7 @@ use hanzo_engine_core::Error;
 use schemars::JsonSchema;
 use serde::Serialize;
 
-pub(super) const BAD_REQUEST: u16 = 400;
+pub(crate) const BAD_REQUEST: u16 = 400;
 pub(crate) const CONTEXT_LENGTH_EXCEEDED: &str = "context_length_exceeded";
 
 /// An error that serializes as OpenAI's do.
@@ -39,10 +39,15 @@ impl ApiError {
         Self { status, error: Details { message: message.to_string(), r#type, param: None, code: None } }
     }
 
-    /// A field has a value that cannot be used.
+    /// A 400 for a field whose value cannot be used.
     pub fn invalid(param: &str, reason: impl Display) -> Self {
         let param = format!("{param:.200}");
         Self::new(BAD_REQUEST, format!("invalid `{param}`: {reason}")).with_param(&param)
+    }
+
+    /// A 400 for a field that asks for something the engine does not do. `advice` says what to send instead.
+    pub(crate) fn unsupported(param: &str, advice: impl Display) -> Self {
+        Self::invalid(param, advice).with_code("unsupported_parameter")
     }
 
     /// Names the field that is at fault.
@@ -52,14 +57,14 @@ impl ApiError {
         self
     }
 
-    /// Gives a word that programs can match.
+    /// Sets the code that programs match on, such as `context_length_exceeded`.
     #[must_use]
     pub fn with_code(mut self, code: &'static str) -> Self {
         self.error.code = Some(code);
         self
     }
 
-    /// If the field at fault is `ours`, calls it `theirs`.
+    /// Respells the field at fault: if the library's name for it is `ours`, the error uses the client's, `theirs`.
     #[must_use]
     pub fn renaming(mut self, ours: &str, theirs: &str) -> Self {
         if self.param() == Some(ours) {
@@ -79,10 +84,23 @@ impl ApiError {
         self.error.param.as_deref()
     }
 
-    /// A word such as `context_length_exceeded`.
+    /// The code that programs match on, such as `context_length_exceeded`.
     pub fn code(&self) -> Option<&str> {
         self.error.code
     }
+}
+
+/// Unwraps a field that only some types of item need. `path` is the item's, such as `input[2]`.
+pub(crate) fn required<T>(value: Option<T>, path: &str, field: &str) -> Result<T, ApiError> {
+    value.ok_or_else(|| ApiError::invalid(&format!("{path}.{field}"), "it is required"))
+}
+
+/// Refuses a count of zero.
+pub(crate) fn at_least_one(field: &str, count: Option<usize>) -> Result<Option<usize>, ApiError> {
+    if count == Some(0) {
+        return Err(ApiError::invalid(field, "it must be at least 1"));
+    }
+    Ok(count)
 }
 
 impl From<Error> for ApiError {
