@@ -1,4 +1,7 @@
-//! Bounds the work that the server has taken on, and the memory that its requests take.
+//! Admission control: bounds the work that the server has taken on, and the memory that its requests take.
+//!
+//! Each limit is a semaphore that is never waited on. A request that does not fit gets a 429 at once, and one that does
+//! holds its permits until it is dropped.
 
 use std::sync::Arc;
 
@@ -8,84 +11,96 @@ use tokio::sync::{OwnedSemaphorePermit, Semaphore};
 
 use super::HttpError;
 
-/// For all the bodies that are being read, parsed or run. The largest body that is allowed needs all of it.
+/// The memory for all the bodies that are being read, parsed or run. The largest body that is allowed needs all of it.
 const MEMORY_BYTES: usize = 320 << 20;
-/// Transcriptions, speech and images are slow, and queue apart so that they never turn a chat away.
-const JOB_PLACES: usize = 64;
-/// A job holds its input for as long as it waits, so it takes a further place for each so many bytes of its body's
-/// share of memory. That is 2 MiB of an upload.
-const MEMORY_PER_JOB_PLACE: usize = super::body::COPIES_OF_BODY * (2 << 20);
+/// Transcription, speech and image jobs are slow, so they have a queue of their own and never turn a chat away.
+const JOB_SLOTS: usize = 64;
+/// A job holds its input while it waits, so it takes one more slot for each this many bytes that its body reserved.
+/// That is 2 MiB of an upload.
+const MEMORY_PER_JOB_SLOT: usize = super::body::COPIES_OF_BODY * (2 << 20);
+/// The most permits that tokio's semaphore takes on a 32-bit machine.
+const MAX_PERMITS: usize = u32::MAX as usize >> 3;
 
 pub(super) struct Admission {
-    answers: Arc<Semaphore>,
-    max_answers: usize,
+    /// A permit for each sequence that is running or waiting. A request has a sequence for each of its choices.
+    sequences: Arc<Semaphore>,
+    max_sequences: usize,
+    /// A permit for each byte.
     memory: Arc<Semaphore>,
-    jobs: Arc<Semaphore>,
+    job_slots: Arc<Semaphore>,
 }
 
 impl Admission {
-    pub fn new(max_answers: usize) -> Self {
-        let max_answers = max_answers.min(u32::MAX as usize >> 3);
-        let semaphore = |permits| Arc::new(Semaphore::new(permits));
+    pub fn new(max_sequences: usize) -> Self {
+        let max_sequences = max_sequences.min(MAX_PERMITS);
         Self {
-            answers: semaphore(max_answers),
-            max_answers,
-            memory: semaphore(MEMORY_BYTES),
-            jobs: semaphore(JOB_PLACES),
+            sequences: Arc::new(Semaphore::new(max_sequences)),
+            max_sequences,
+            memory: Arc::new(Semaphore::new(MEMORY_BYTES)),
+            job_slots: Arc::new(Semaphore::new(JOB_SLOTS)),
         }
     }
 
-    /// The answers and jobs that are running or waiting.
+    /// The sequences and jobs that are running or waiting.
     pub fn in_flight(&self) -> usize {
-        self.max_answers - self.answers.available_permits() + JOB_PLACES - self.jobs.available_permits()
+        let sequences = self.max_sequences - self.sequences.available_permits();
+        let jobs = JOB_SLOTS - self.job_slots.available_permits();
+        sequences + jobs
     }
 
-    /// The bytes of memory that requests have been given.
+    /// The bytes of memory that requests have reserved.
     pub fn memory_in_use(&self) -> usize {
         MEMORY_BYTES - self.memory.available_permits()
     }
 
-    pub fn admit_answers(&self, count: usize) -> Result<OwnedSemaphorePermit, HttpError> {
-        if count > self.max_answers {
-            let limit = format!("this server takes at most {} answers at once", self.max_answers);
+    pub fn admit_sequences(&self, count: usize) -> Result<OwnedSemaphorePermit, HttpError> {
+        if count > self.max_sequences {
+            let limit = format!("this server takes at most {} answers at once", self.max_sequences);
             return Err(ApiError::invalid("n", limit).into());
         }
-        take(&self.answers, count)
+        try_acquire(&self.sequences, count)
     }
 
-    /// Takes over from the body's share of memory.
-    pub fn admit_job(&self, share: OwnedSemaphorePermit) -> Result<OwnedSemaphorePermit, HttpError> {
-        take(&self.jobs, 1 + share.num_permits() / MEMORY_PER_JOB_PLACE)
+    /// Exchanges the memory that a job's body reserved for slots in the jobs' queue.
+    pub fn admit_job(&self, memory: MemoryReservation) -> Result<OwnedSemaphorePermit, HttpError> {
+        try_acquire(&self.job_slots, 1 + memory.bytes() / MEMORY_PER_JOB_SLOT)
     }
 
-    /// A request's share of memory, which has a permit for each byte, and none yet.
-    pub fn empty_share(&self) -> Result<OwnedSemaphorePermit, HttpError> {
-        take(&self.memory, 0)
+    /// A reservation of no memory yet.
+    pub fn new_reservation(&self) -> Result<MemoryReservation, HttpError> {
+        try_acquire(&self.memory, 0).map(MemoryReservation)
+    }
+}
+
+/// The part of the memory budget that one request holds.
+pub(super) struct MemoryReservation(OwnedSemaphorePermit);
+
+impl MemoryReservation {
+    pub fn bytes(&self) -> usize {
+        self.0.num_permits()
     }
 
-    /// Adds `bytes` to a request's share of memory.
-    pub fn grow_share(&self, share: &mut OwnedSemaphorePermit, bytes: usize) -> Result<(), HttpError> {
-        if bytes > MEMORY_BYTES - share.num_permits() {
+    /// Fails with a 413 if the request could never fit, and with a 429 if it does not fit beside the others.
+    pub fn grow(&mut self, bytes: usize) -> Result<(), HttpError> {
+        if bytes > MEMORY_BYTES - self.bytes() {
             let reason =
                 format!("the request would take over {} MiB of memory; split it", MEMORY_BYTES >> 20);
             return Err(HttpError::new(StatusCode::PAYLOAD_TOO_LARGE, reason));
         }
-        share.merge(take(&self.memory, bytes)?);
+        let more = try_acquire(self.0.semaphore(), bytes)?;
+        self.0.merge(more);
         Ok(())
     }
 
-    /// Adds the expected size of a response to a share. A huge one gets all the memory, and so runs alone.
-    pub fn reserve_for_response(
-        &self,
-        share: &mut OwnedSemaphorePermit,
-        bytes: usize,
-    ) -> Result<(), HttpError> {
-        self.grow_share(share, bytes.min(MEMORY_BYTES - share.num_permits()))
+    /// Adds the expected size of the response. A huge one takes the whole budget, and so runs alone.
+    pub fn grow_for_response(&mut self, bytes: usize) -> Result<(), HttpError> {
+        self.grow(bytes.min(MEMORY_BYTES - self.bytes()))
     }
 }
 
-fn take(semaphore: &Arc<Semaphore>, count: usize) -> Result<OwnedSemaphorePermit, HttpError> {
-    let busy =
-        |_| HttpError::new(StatusCode::TOO_MANY_REQUESTS, "the server's queue is full; try again shortly");
-    Arc::clone(semaphore).try_acquire_many_owned(count as u32).map_err(busy)
+fn try_acquire(semaphore: &Arc<Semaphore>, count: usize) -> Result<OwnedSemaphorePermit, HttpError> {
+    let permit = Arc::clone(semaphore).try_acquire_many_owned(count as u32);
+    permit.map_err(|_| {
+        HttpError::new(StatusCode::TOO_MANY_REQUESTS, "the server's queue is full; try again shortly")
+    })
 }

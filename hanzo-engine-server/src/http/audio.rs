@@ -12,43 +12,45 @@ use super::{AppState, HttpError, State};
 const MAX_PARTS: usize = 64;
 
 pub(super) async fn transcribe(app: State, request: Request) -> Result<Response, HttpError> {
-    write_down(&app, request, false).await
+    recognize(&app, request, false).await
 }
 
 pub(super) async fn translate(app: State, request: Request) -> Result<Response, HttpError> {
-    write_down(&app, request, true).await
+    recognize(&app, request, true).await
 }
 
 pub(super) async fn speak(
     app: State,
-    Body(request, share): Body<AudioSpeechRequest>,
+    Body(request, memory): Body<AudioSpeechRequest>,
 ) -> Result<Response, HttpError> {
-    let (_, model) = app.suited_model(request.model(), |kind| kind == ModelKind::Speech)?;
-    let _place = app.admission.admit_job(share)?;
-    Ok(respond(request.send(&model).await?))
+    let model = app.model_of_kind(request.model(), |kind| kind == ModelKind::Speech)?.model;
+    let _slot = app.admission.admit_job(memory)?;
+    Ok(document_response(request.send(&model).await?))
 }
 
-async fn write_down(app: &AppState, request: Request, translates: bool) -> Result<Response, HttpError> {
+/// Transcribes or translates a recording. The body is a multipart form, as in OpenAI's API, or JSON.
+async fn recognize(app: &AppState, request: Request, translate: bool) -> Result<Response, HttpError> {
     let is_form = |kind: &&HeaderValue| kind.as_bytes().to_ascii_lowercase().starts_with(b"multipart/");
-    let form_type = request.headers().get(header::CONTENT_TYPE).filter(is_form).cloned();
-    let (bytes, share) = receive(request, app).await?;
-    let request = match form_type {
-        Some(form_type) => AudioTranscriptionRequest::from_form(parts_of(form_type, bytes).await?)?,
+    let content_type = request.headers().get(header::CONTENT_TYPE).filter(is_form).cloned();
+    let (bytes, memory) = receive(request, app).await?;
+    let request = match content_type {
+        Some(content_type) => AudioTranscriptionRequest::from_form(read_form(content_type, bytes).await?)?,
         None => hanzo_engine::preprocess(move || parse(&bytes)).await??,
     };
-    let (_, model) = app.suited_model(request.model(), ModelKind::transcribes)?;
-    let _place = app.admission.admit_job(share)?;
-    let request = request.with_media_access(app.options.media.clone()).with_translation(translates);
-    Ok(respond(request.send(&model).await?))
+    let model = app.model_of_kind(request.model(), ModelKind::transcribes)?.model;
+    let _slot = app.admission.admit_job(memory)?;
+    let request = request.with_media_access(app.config.media.clone()).with_translation(translate);
+    Ok(document_response(request.send(&model).await?))
 }
 
-async fn parts_of(form_type: HeaderValue, bytes: Vec<u8>) -> Result<Vec<(String, Vec<u8>)>, HttpError> {
+/// The name and the contents of each part of a multipart form.
+async fn read_form(content_type: HeaderValue, bytes: Vec<u8>) -> Result<Vec<(String, Vec<u8>)>, HttpError> {
     let bad = |reason: String| {
         HttpError::new(StatusCode::BAD_REQUEST, format!("the form cannot be read: {reason:.300}"))
     };
     let mut request = Request::new(bytes.into());
-    request.headers_mut().insert(header::CONTENT_TYPE, form_type);
-    // It has met the server's own limit.
+    request.headers_mut().insert(header::CONTENT_TYPE, content_type);
+    // The body is already within the server's own limit.
     DefaultBodyLimit::disable().apply(&mut request);
     let mut form = Multipart::from_request(request, &()).await.map_err(|error| bad(error.body_text()))?;
     let mut parts = Vec::new();
@@ -62,6 +64,6 @@ async fn parts_of(form_type: HeaderValue, bytes: Vec<u8>) -> Result<Vec<(String,
     Ok(parts)
 }
 
-fn respond(document: Document) -> Response {
+fn document_response(document: Document) -> Response {
     ([(header::CONTENT_TYPE, document.content_type)], document.bytes).into_response()
 }

@@ -15,17 +15,21 @@ use tokio::net::{TcpListener, TcpStream};
 use tokio::time::{Sleep, sleep};
 
 const PAUSE_AFTER_FAILED_ACCEPT: Duration = Duration::from_millis(100);
-/// For each connection, and so also the most that a request's headers can have.
+/// The size of each connection's buffer, which is also the limit on a request's headers.
 const BUFFER_BYTES: usize = 64 << 10;
 
+/// Serves until `shutdown` completes, and then until the open connections have finished their requests.
+///
+/// `timeout` is how long a client may take to send its headers, or leave a response unread.
 pub(super) async fn serve(
     listener: TcpListener,
     router: Router,
     timeout: Duration,
     shutdown: impl Future<Output = ()>,
 ) {
-    let (connections, mut http, mut shutdown) =
-        (GracefulShutdown::new(), http1::Builder::new(), pin!(shutdown));
+    let connections = GracefulShutdown::new();
+    let mut shutdown = pin!(shutdown);
+    let mut http = http1::Builder::new();
     http.timer(TokioTimer::new()).header_read_timeout(timeout).max_buf_size(BUFFER_BYTES);
     loop {
         let accepted = tokio::select! {
@@ -37,10 +41,8 @@ pub(super) async fn serve(
                 // Each token is a small write that should leave at once.
                 let _ = stream.set_nodelay(true);
                 let stream = TokioIo::new(WriteTimeoutStream { stream, timeout, stalled: None });
-                tokio::spawn(
-                    connections
-                        .watch(http.serve_connection(stream, TowerToHyperService::new(router.clone()))),
-                );
+                let connection = http.serve_connection(stream, TowerToHyperService::new(router.clone()));
+                tokio::spawn(connections.watch(connection));
             }
             // Usually the process is out of file descriptors, which closing connections gives back.
             Err(error) => {
@@ -53,10 +55,11 @@ pub(super) async fn serve(
     connections.shutdown().await;
 }
 
-/// Gives up on a client that has stopped reading, which would otherwise keep its place for ever.
+/// A socket whose writes fail once the client has stopped reading. Such a client would otherwise keep its slot for ever.
 struct WriteTimeoutStream {
     stream: TcpStream,
     timeout: Duration,
+    /// The timer that started when a write first could not go ahead.
     stalled: Option<Pin<Box<Sleep>>>,
 }
 
@@ -80,12 +83,12 @@ impl AsyncWrite for WriteTimeoutStream {
         context: &mut Context,
         slices: &[IoSlice],
     ) -> Poll<io::Result<usize>> {
-        let (written, timeout) =
-            (Pin::new(&mut self.stream).poll_write_vectored(context, slices), self.timeout);
+        let written = Pin::new(&mut self.stream).poll_write_vectored(context, slices);
         if written.is_ready() {
             self.stalled = None;
             return written;
         }
+        let timeout = self.timeout;
         let stalled = self.stalled.get_or_insert_with(|| Box::pin(sleep(timeout)));
         stalled.as_mut().poll(context).map(|()| Err(io::ErrorKind::TimedOut.into()))
     }

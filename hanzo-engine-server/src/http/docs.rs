@@ -13,7 +13,7 @@ use schemars::generate::{SchemaGenerator, SchemaSettings};
 use serde_json::{Value, json};
 use utoipa_swagger_ui::Config;
 
-use super::{AppState, HttpError, adapters, messages, models, text};
+use super::{AppState, HttpError, adapters, messages, models, tokenize};
 use crate::model_settings::ModelSettings;
 
 /// Links are relative, so that the router can be nested.
@@ -34,110 +34,217 @@ fn asset(file: &str) -> Response {
     }
 }
 
-/// For a response whose shape its API's makers document.
+/// Any JSON object. It stands for a response whose shape is documented by the makers of its API.
 type Object = serde_json::Map<String, Value>;
 
-struct Operations(SchemaGenerator);
+/// Builds the `paths` of the OpenAPI file, and collects the schemas that they refer to.
+///
+/// Each method adds an operation and returns it, for the caller to add to.
+struct Paths {
+    paths: Value,
+    schemas: SchemaGenerator,
+}
 
-impl Operations {
-    fn json<T: JsonSchema>(&mut self) -> Value {
-        json!({"application/json": {"schema": self.0.subschema_for::<T>()}})
+impl Paths {
+    fn new() -> Self {
+        let settings = SchemaSettings::draft2020_12()
+            .with(|settings| settings.definitions_path = "/components/schemas".into());
+        Self { paths: json!({}), schemas: settings.into_generator() }
     }
 
-    fn get<Answer: JsonSchema>(&mut self, summary: &str) -> Value {
+    fn json_content<T: JsonSchema>(&mut self) -> Value {
+        json!({"application/json": {"schema": self.schemas.subschema_for::<T>()}})
+    }
+
+    /// Adds an operation. A `{name}` at the end of the path is declared as a parameter.
+    fn add(&mut self, method: &str, path: &str, summary: &str, responses: Value) -> &mut Value {
+        let item = &mut self.paths[path];
+        if let Some((_, parameter)) = path.split_once('{') {
+            let name = parameter.trim_end_matches('}');
+            item["parameters"] =
+                json!([{"name": name, "in": "path", "required": true, "schema": {"type": "string"}}]);
+        }
+        item[method] = json!({"summary": summary, "responses": responses});
+        &mut item[method]
+    }
+
+    /// Adds an operation that returns JSON.
+    fn add_json<Response: JsonSchema>(&mut self, method: &str, path: &str, summary: &str) -> &mut Value {
         let responses = json!({
-            "200": {"description": "Success", "content": self.json::<Answer>()},
-            "default": {"description": "An error", "content": self.json::<openai::ApiError>()},
+            "200": {"description": "Success", "content": self.json_content::<Response>()},
+            "default": {"description": "An error", "content": self.json_content::<openai::ApiError>()},
         });
-        json!({"get": {"summary": summary, "responses": responses}})
+        self.add(method, path, summary, responses)
     }
 
-    fn post<Request: JsonSchema, Answer: JsonSchema>(&mut self, summary: &str, example: Value) -> Value {
-        let mut operation = self.get::<Answer>(summary)["get"].take();
-        operation["requestBody"] = json!({"required": true, "content": self.json::<Request>()});
-        operation["requestBody"]["content"]["application/json"]["example"] = example;
-        json!({"post": operation})
+    fn post<Request: JsonSchema, Response: JsonSchema>(
+        &mut self,
+        path: &str,
+        summary: &str,
+        example: Value,
+    ) -> &mut Value {
+        let mut content = self.json_content::<Request>();
+        content["application/json"]["example"] = example;
+        let operation = self.add_json::<Response>("post", path, summary);
+        operation["requestBody"] = json!({"required": true, "content": content});
+        operation
     }
 
-    fn transcription(&mut self, summary: &str) -> Value {
-        let example = json!({"file": "data:audio/mpeg;base64,..."});
-        let mut path = self.post::<openai::AudioTranscriptionRequest, Object>(summary, example);
-        let content = &mut path["post"]["requestBody"]["content"];
-        content["multipart/form-data"] = json!({"schema": content["application/json"]["schema"]});
-        path
-    }
-
-    fn streamed<Chunk: JsonSchema>(&mut self, mut path: Value) -> Value {
-        path["post"]["responses"]["200"]["content"]["text/event-stream"] =
-            json!({"schema": self.0.subschema_for::<Chunk>()});
-        path
+    /// Adds a `POST` that can also answer with server-sent events of the type `Chunk`.
+    fn post_streaming<Request: JsonSchema, Response: JsonSchema, Chunk: JsonSchema>(
+        &mut self,
+        path: &str,
+        summary: &str,
+        example: Value,
+    ) {
+        let chunk = self.schemas.subschema_for::<Chunk>();
+        let operation = self.post::<Request, Response>(path, summary, example);
+        operation["responses"]["200"]["content"]["text/event-stream"] = json!({"schema": chunk});
     }
 }
 
-fn with_parameter(name: &str, mut path: Value) -> Value {
-    path["parameters"] =
-        json!([{"name": name, "in": "path", "required": true, "schema": {"type": "string"}}]);
-    path
+fn example_chat() -> Value {
+    json!({"model": "default", "messages": [{"role": "user", "content": "Hello!"}], "max_tokens": 64})
 }
 
-fn specification() -> Value {
-    let settings = SchemaSettings::draft2020_12()
-        .with(|settings| settings.definitions_path = "/components/schemas".into());
-    let mut api = Operations(settings.into_generator());
-    let hello =
-        json!({"model": "default", "messages": [{"role": "user", "content": "Hello!"}], "max_tokens": 64});
-    let chat = api.post::<openai::ChatRequest, openai::ChatResponse>("Answer a chat", hello.clone());
-    let story = json!({"prompt": "Once upon a time", "max_tokens": 64});
-    let completion = api.post::<openai::TextRequest, openai::TextResponse>("Continue a raw prompt", story);
-    let response = api.post::<openai::ResponsesRequest, Object>(
+fn add_generation_routes(api: &mut Paths) {
+    api.post_streaming::<openai::ChatRequest, openai::ChatResponse, openai::ChatChunk>(
+        "/v1/chat/completions",
+        "Answer a chat",
+        example_chat(),
+    );
+    api.post_streaming::<openai::TextRequest, openai::TextResponse, openai::TextResponse>(
+        "/v1/completions",
+        "Continue a raw prompt",
+        json!({"prompt": "Once upon a time", "max_tokens": 64}),
+    );
+    api.post_streaming::<openai::ResponsesRequest, Object, Object>(
+        "/v1/responses",
         "Answer as OpenAI's Responses API",
         json!({"input": "Hello!"}),
     );
-    let message =
-        api.post::<anthropic::MessagesRequest, Object>("Answer as Anthropic's Messages API", hello.clone());
-    let mut stored = with_parameter("id", api.get::<Object>("Get a stored response"));
-    stored["delete"] = api.get::<Object>("Delete a stored response")["get"].take();
-    let describe = with_parameter("model", api.get::<models::ModelEntry>("Describe a model"));
-    let small = json!({"model_id": "HuggingFaceTB/SmolLM2-135M-Instruct", "name": "small"});
-    let mut speech =
-        api.post::<openai::AudioSpeechRequest, Object>("Speak a text", json!({"input": "Hello!"}));
-    speech["post"]["responses"]["200"]["content"] = json!({"audio/wav": {}, "audio/pcm": {}});
-    let harbour = json!({"prompt": "A harbour at dawn", "size": "512x512"});
-    let images = api.post::<openai::ImagesRequest, openai::ImagesResponse>("Make images", harbour);
-    let image = json!({"get": {"summary": "Get an image that was made", "responses": {"200": {"description": "A PNG file"}}}});
-    let paths = json!({
-        "/v1/chat/completions": api.streamed::<openai::ChatChunk>(chat),
-        "/v1/completions": api.streamed::<openai::TextResponse>(completion),
-        "/v1/responses": api.streamed::<Object>(response),
-        "/v1/responses/{id}": stored,
-        "/v1/messages": api.streamed::<Object>(message),
-        "/v1/messages/count_tokens": api.post::<anthropic::MessagesRequest, messages::TokenCount>("Count a prompt's tokens", hello.clone()),
-        "/v1/embeddings": api.post::<openai::EmbeddingsRequest, openai::EmbeddingsResponse>("Turn texts into vectors", json!({"input": ["quiet harbour"]})),
-        "/v1/rerank": api.post::<openai::RerankRequest, openai::RerankResponse>("Put documents in order of relevance", json!({"query": "What makes tides?", "documents": ["Salt.", "The moon."]})),
-        "/v1/classify": api.post::<openai::ClassifyRequest, openai::ClassifyResponse>("Score texts against a classifier's labels", json!({"input": ["What a lovely day"]})),
-        "/v1/audio/transcriptions": api.transcription("Write down a recording"),
-        "/v1/audio/translations": api.transcription("Write down a recording in English"),
-        "/v1/audio/speech": speech,
-        "/v1/images/generations": api.streamed::<Object>(images),
-        "/v1/images/files/{name}": with_parameter("name", image),
-        "/v1/models": api.get::<models::ModelList>("List the loaded models"),
-        "/v1/models/{model}": describe,
-        "/v1/models/load": api.post::<ModelSettings, models::ModelEntry>("Load a model", small),
-        "/v1/models/unload": api.post::<models::UnloadRequest, models::Unloaded>("Unload a model once its requests have ended", json!({"model": "small"})),
-        "/v1/load_lora_adapter": api.post::<adapters::LoadAdapter, models::ModelEntry>("Load an adapter", json!({"lora_name": "sql", "lora_path": "adapters/sql"})),
-        "/v1/unload_lora_adapter": api.post::<adapters::UnloadAdapter, models::Unloaded>("Unload an adapter", json!({"lora_name": "sql"})),
-        "/tokenize": api.post::<text::TokenizeRequest, text::Tokens>("Turn text into token ids", json!({"content": "Hello!"})),
-        "/detokenize": api.post::<text::DetokenizeRequest, text::Text>("Turn token ids into text", json!({"tokens": [100, 101]})),
-        "/apply-template": api.post::<openai::ChatRequest, text::RenderedPrompt>("Show the prompt that a chat makes", hello),
-        "/health": api.get::<models::Health>("200 once a model is loaded"),
-        "/metrics": {"get": {"summary": "Metrics for Prometheus", "responses": {"200": {"description": "OpenMetrics text"}}}},
-    });
+    api.add_json::<Object>("get", "/v1/responses/{id}", "Get a stored response");
+    api.add_json::<Object>("delete", "/v1/responses/{id}", "Delete a stored response");
+    api.post_streaming::<anthropic::MessagesRequest, Object, Object>(
+        "/v1/messages",
+        "Answer as Anthropic's Messages API",
+        example_chat(),
+    );
+    api.post::<anthropic::MessagesRequest, messages::TokenCount>(
+        "/v1/messages/count_tokens",
+        "Count a prompt's tokens",
+        example_chat(),
+    );
+}
+
+fn add_pooling_routes(api: &mut Paths) {
+    api.post::<openai::EmbeddingsRequest, openai::EmbeddingsResponse>(
+        "/v1/embeddings",
+        "Turn texts into vectors",
+        json!({"input": ["quiet harbour"]}),
+    );
+    api.post::<openai::RerankRequest, openai::RerankResponse>(
+        "/v1/rerank",
+        "Put documents in order of relevance",
+        json!({"query": "What makes tides?", "documents": ["Salt.", "The moon."]}),
+    );
+    api.post::<openai::ClassifyRequest, openai::ClassifyResponse>(
+        "/v1/classify",
+        "Score texts against a classifier's labels",
+        json!({"input": ["What a lovely day"]}),
+    );
+}
+
+fn add_media_routes(api: &mut Paths) {
+    for (path, summary) in [
+        ("/v1/audio/transcriptions", "Transcribe a recording"),
+        ("/v1/audio/translations", "Translate a recording into English text"),
+    ] {
+        let example = json!({"file": "data:audio/mpeg;base64,..."});
+        let operation = api.post::<openai::AudioTranscriptionRequest, Object>(path, summary, example);
+        let content = &mut operation["requestBody"]["content"];
+        content["multipart/form-data"] = json!({"schema": content["application/json"]["schema"]});
+    }
+    let speech = api.post::<openai::AudioSpeechRequest, Object>(
+        "/v1/audio/speech",
+        "Speak a text",
+        json!({"input": "Hello!"}),
+    );
+    speech["responses"]["200"]["content"] = json!({"audio/wav": {}, "audio/pcm": {}});
+    api.post_streaming::<openai::ImagesRequest, openai::ImagesResponse, Object>(
+        "/v1/images/generations",
+        "Generate images",
+        json!({"prompt": "A harbour at dawn", "size": "512x512"}),
+    );
+    api.add(
+        "get",
+        "/v1/images/files/{name}",
+        "Get a generated image",
+        json!({"200": {"description": "A PNG file"}}),
+    );
+}
+
+fn add_model_routes(api: &mut Paths) {
+    api.add_json::<models::ModelList>("get", "/v1/models", "List the loaded models");
+    api.add_json::<models::ModelEntry>("get", "/v1/models/{model}", "Describe a model");
+    api.post::<ModelSettings, models::ModelEntry>(
+        "/v1/models/load",
+        "Load a model",
+        json!({"model_id": "HuggingFaceTB/SmolLM2-135M-Instruct", "name": "small"}),
+    );
+    api.post::<models::UnloadRequest, models::Unloaded>(
+        "/v1/models/unload",
+        "Unload a model once its requests have ended",
+        json!({"model": "small"}),
+    );
+    api.post::<adapters::LoadAdapter, models::ModelEntry>(
+        "/v1/load_lora_adapter",
+        "Load an adapter",
+        json!({"lora_name": "sql", "lora_path": "adapters/sql"}),
+    );
+    api.post::<adapters::UnloadAdapter, models::Unloaded>(
+        "/v1/unload_lora_adapter",
+        "Unload an adapter",
+        json!({"lora_name": "sql"}),
+    );
+}
+
+fn add_utility_routes(api: &mut Paths) {
+    api.post::<tokenize::TokenizeRequest, tokenize::Tokens>(
+        "/tokenize",
+        "Turn text into token ids",
+        json!({"content": "Hello!"}),
+    );
+    api.post::<tokenize::DetokenizeRequest, tokenize::Text>(
+        "/detokenize",
+        "Turn token ids into text",
+        json!({"tokens": [100, 101]}),
+    );
+    api.post::<openai::ChatRequest, tokenize::RenderedPrompt>(
+        "/apply-template",
+        "Show the prompt that a chat makes",
+        example_chat(),
+    );
+    api.add_json::<models::Health>("get", "/health", "200 once a model is loaded");
+    api.add("get", "/metrics", "Metrics for Prometheus", json!({"200": {"description": "OpenMetrics text"}}));
+}
+
+fn specification() -> Value {
+    let mut api = Paths::new();
+    add_generation_routes(&mut api);
+    add_pooling_routes(&mut api);
+    add_media_routes(&mut api);
+    add_model_routes(&mut api);
+    add_utility_routes(&mut api);
     json!({
         "openapi": "3.1.0",
         "info": {"title": "hanzo-engine", "version": env!("CARGO_PKG_VERSION")},
         "servers": [{"url": "."}],
         "security": [{}, {"key": []}],
-        "paths": paths,
-        "components": {"schemas": api.0.take_definitions(true), "securitySchemes": {"key": {"type": "http", "scheme": "bearer"}}},
+        "paths": api.paths,
+        "components": {
+            "schemas": api.schemas.take_definitions(true),
+            "securitySchemes": {"key": {"type": "http", "scheme": "bearer"}},
+        },
     })
 }

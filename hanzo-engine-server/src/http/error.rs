@@ -1,6 +1,5 @@
 //! Errors as HTTP responses.
 
-use std::any::Any;
 use std::fmt::Display;
 
 use axum::http::{StatusCode, header};
@@ -9,6 +8,7 @@ use axum::{Extension, Json};
 use hanzo_engine::Error;
 use hanzo_engine::openai::ApiError;
 
+/// An [`ApiError`] that axum can send.
 #[derive(Debug)]
 pub(super) struct HttpError(pub ApiError);
 
@@ -17,7 +17,7 @@ impl HttpError {
         Self(ApiError::new(status, message))
     }
 
-    /// Whatever stops a model from loading is a fault of the model that was asked for.
+    /// Converts an error from loading a model. Most are the fault of the model that was asked for, and so are a 400.
     pub fn from_loading(error: Error) -> Self {
         match error {
             Error::InvalidArgument { .. } | Error::ModelNotFound { .. } | Error::Internal(_) => error.into(),
@@ -50,12 +50,14 @@ impl IntoResponse for HttpError {
         if status == StatusCode::INTERNAL_SERVER_ERROR {
             tracing::error!("{}", self.0);
         }
-        let will_pass = matches!(status, StatusCode::TOO_MANY_REQUESTS | StatusCode::SERVICE_UNAVAILABLE);
-        (status, will_pass.then_some([(header::RETRY_AFTER, "1")]), Extension(self.0.clone()), Json(self.0))
-            .into_response()
+        let is_temporary = matches!(status, StatusCode::TOO_MANY_REQUESTS | StatusCode::SERVICE_UNAVAILABLE);
+        let retry_after = is_temporary.then_some([(header::RETRY_AFTER, "1")]);
+        // The extension lets `messages::convert_errors` write the error again in Anthropic's shape.
+        (status, retry_after, Extension(self.0.clone()), Json(self.0)).into_response()
     }
 }
 
-pub(super) fn after_panic(_: Box<dyn Any + Send>) -> Response {
+/// The response when a handler panics.
+pub(super) fn after_panic<Payload>(_: Payload) -> Response {
     HttpError::from(Error::Internal("a handler panicked".into())).into_response()
 }

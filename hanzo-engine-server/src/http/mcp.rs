@@ -1,4 +1,4 @@
-//! The models as the tools of an MCP server, on streamable HTTP.
+//! An MCP server, on streamable HTTP, that offers the loaded models as the tools `chat` and `embed`.
 
 use std::sync::Arc;
 
@@ -18,11 +18,12 @@ use rmcp::transport::streamable_http_server::{StreamableHttpServerConfig, Stream
 use rmcp::{ErrorData, RoleServer, ServerHandler};
 use serde_json::{Map, Value, json};
 
-use super::{AppState, HttpError, State, body, read};
+use super::models::GenerationModel;
+use super::{AppState, HttpError, State, body, pooling};
 
 const MAX_BYTES: usize = 16 << 20;
 
-/// It keeps no sessions, so a client that goes away leaves nothing behind.
+/// The route `/mcp`. It keeps no sessions, so a client that goes away leaves nothing behind.
 pub(super) fn routes(app: &Arc<AppState>) -> Router<Arc<AppState>> {
     let config = StreamableHttpServerConfig::default()
         .with_legacy_session_mode(false)
@@ -30,29 +31,29 @@ pub(super) fn routes(app: &Arc<AppState>) -> Router<Arc<AppState>> {
         // The server's own rules for hosts and origins stand in front of it.
         .disable_allowed_hosts()
         .disable_allowed_origins();
-    let counting = from_fn_with_state(Arc::clone(app), count_body);
+    let reserve_memory = from_fn_with_state(Arc::clone(app), reserve_body_memory);
     let app = Arc::clone(app);
     let service = StreamableHttpService::new(
-        move || Ok(Tools(Arc::clone(&app))),
+        move || Ok(ModelTools(Arc::clone(&app))),
         Arc::new(NeverSessionManager::default()),
         config,
     );
-    Router::new().route_service("/mcp", service).route_layer(counting)
+    Router::new().route_service("/mcp", service).route_layer(reserve_memory)
 }
 
 /// Reads a body as the other routes do, so that it counts against the same memory.
-async fn count_body(app: State, request: Request, next: Next) -> Result<Response, HttpError> {
+async fn reserve_body_memory(app: State, request: Request, next: Next) -> Result<Response, HttpError> {
     let (mut parts, incoming) = request.into_parts();
-    let (bytes, mut share) = body::receive(Request::from_parts(parts.clone(), incoming), &app).await?;
-    body::reserve_for_parsing(&bytes, &mut share, &app)?;
-    // The service hands the parts to the tool's call, so the share lasts as long as that does.
-    parts.extensions.insert(Arc::new(share));
+    let (bytes, mut memory) = body::receive(Request::from_parts(parts.clone(), incoming), &app).await?;
+    body::reserve_for_parsing(&bytes, &mut memory)?;
+    // The service hands the parts to the tool's call, so the reservation lasts as long as that does.
+    parts.extensions.insert(Arc::new(memory));
     Ok(next.run(Request::from_parts(parts, bytes.into())).await)
 }
 
-struct Tools(Arc<AppState>);
+struct ModelTools(Arc<AppState>);
 
-impl ServerHandler for Tools {
+impl ServerHandler for ModelTools {
     fn get_info(&self) -> ServerConfig {
         ServerConfig::new(ServerCapabilities::builder().enable_tools().build())
             .with_server_info(Implementation::new("hanzo-engine", env!("CARGO_PKG_VERSION")))
@@ -63,13 +64,15 @@ impl ServerHandler for Tools {
         _: Option<PaginatedRequestParams>,
         _: RequestContext<RoleServer>,
     ) -> Result<ListToolsResult, ErrorData> {
-        let models = self.0.options.models.list();
-        let has = |suits: fn(ModelKind) -> bool| models.iter().any(|(_, model)| suits(model.kind()));
-        let tools = [
-            has(ModelKind::generates).then(chat_tool),
-            has(|kind| kind == ModelKind::Embedding).then(embed_tool),
-        ];
-        Ok(ListToolsResult::with_all_items(tools.into_iter().flatten().collect()))
+        let models = self.0.config.models.list();
+        let mut tools = Vec::new();
+        if models.iter().any(|(_, model)| model.kind().generates()) {
+            tools.push(chat_tool());
+        }
+        if models.iter().any(|(_, model)| model.kind() == ModelKind::Embedding) {
+            tools.push(embed_tool());
+        }
+        Ok(ListToolsResult::with_all_items(tools))
     }
 
     async fn call_tool(
@@ -83,38 +86,42 @@ impl ServerHandler for Tools {
             "embed" => context.ct.run_until_cancelled(self.embed(arguments)).await,
             other => return Err(ErrorData::invalid_params(format!("there is no tool `{other:.50}`"), None)),
         };
-        let outcome = outcome.ok_or_else(|| ErrorData::internal_error("it was cancelled", None))?;
-        Ok(outcome
-            .unwrap_or_else(|HttpError(error)| {
-                CallToolResult::error(vec![ContentBlock::text(error.to_string())])
-            })
-            .into())
+        match outcome {
+            Some(Ok(result)) => Ok(result.into()),
+            // MCP reports a tool's failure as a result, so that the calling model sees it.
+            Some(Err(HttpError(error))) => {
+                Ok(CallToolResult::error(vec![ContentBlock::text(error.to_string())]).into())
+            }
+            None => Err(ErrorData::internal_error("it was cancelled", None)),
+        }
     }
 }
 
-impl Tools {
+impl ModelTools {
+    /// The arguments are those of `/v1/chat/completions`, with `prompt` as a short way to add a user message.
     async fn chat(&self, mut arguments: Map<String, Value>) -> Result<CallToolResult, HttpError> {
         if let Some(prompt) = arguments.remove("prompt").filter(|prompt| !prompt.is_null()) {
             let messages = arguments.entry("messages").or_insert(json!([])).as_array_mut();
             let messages = messages.ok_or_else(|| ApiError::invalid("messages", "it must be a list"))?;
             messages.push(json!({"role": "user", "content": prompt}));
         }
-        let (app, request): (_, ChatRequest) = (&self.0, parse(json!(arguments).to_string().as_bytes())?);
-        let (name, model, is_adapter) = app.generator(request.model())?;
-        let request = if is_adapter { request.with_default_adapter(&name) } else { request };
-        let _place = app.admission.admit_answers(request.answers()?)?;
-        let request =
-            request.with_media_access(app.options.media.clone()).with_toolbox(app.options.toolbox.clone());
-        let response = model.send_chat_request(request.to_chat()?).await?;
-        app.record(&name, &response.usage);
+        let app = &self.0;
+        let mut request: ChatRequest = parse(Value::Object(arguments).to_string().as_bytes())?;
+        let GenerationModel { name, model, is_adapter } = app.generation_model(request.model())?;
+        if is_adapter {
+            request = request.with_default_adapter(&name);
+        }
+        let _slots = app.admission.admit_sequences(request.answers()?)?;
+        let response = model.send_chat_request(app.with_host_options(request).to_chat()?).await?;
+        app.record_usage(&name, &response.usage);
         let texts = response.choices.into_iter().map(|choice| choice.message.content.unwrap_or_default());
         Ok(CallToolResult::success(texts.map(ContentBlock::text).collect()))
     }
 
     async fn embed(&self, arguments: Map<String, Value>) -> Result<CallToolResult, HttpError> {
-        let request: EmbeddingsRequest = parse(json!(arguments).to_string().as_bytes())?;
-        let mut share = self.0.admission.empty_share()?;
-        let response = json!(read::embed(&self.0, request, &mut share).await?);
+        let request: EmbeddingsRequest = parse(Value::Object(arguments).to_string().as_bytes())?;
+        let mut memory = self.0.admission.new_reservation()?;
+        let response = json!(pooling::embed(&self.0, request, &mut memory).await?);
         let vectors =
             response["data"].as_array().into_iter().flatten().map(|entry| entry["embedding"].clone());
         Ok(CallToolResult::structured(json!({"embeddings": Value::from_iter(vectors)})))
@@ -144,6 +151,9 @@ fn embed_tool() -> Tool {
 
 fn tool(name: &'static str, description: &'static str, mut properties: Value, required: &[&str]) -> Tool {
     properties["model"] = json!({"type": "string", "description": "By default, the first that suits"});
-    let schema = [("type", json!("object")), ("properties", properties), ("required", json!(required))];
-    Tool::new(name, description, Map::from_iter(schema.map(|(key, value)| (key.to_owned(), value))))
+    let mut schema = Map::new();
+    schema.insert("type".into(), json!("object"));
+    schema.insert("properties".into(), properties);
+    schema.insert("required".into(), json!(required));
+    Tool::new(name, description, schema)
 }

@@ -13,6 +13,7 @@ use serde::Serialize;
 
 use super::body::Body;
 use super::generate::respond;
+use super::models::GenerationModel;
 use super::{HttpError, State};
 
 pub(super) const ROUTE: &str = "/v1/messages";
@@ -24,34 +25,39 @@ pub(super) struct TokenCount {
 
 pub(super) async fn create(
     app: State,
-    Body(request, share): Body<MessagesRequest>,
+    Body(mut request, memory): Body<MessagesRequest>,
 ) -> Result<Response, HttpError> {
-    let (name, model, is_adapter) = app.generator(request.model())?;
-    let request = if is_adapter { request.with_default_adapter(&name) } else { request };
-    let place = app.admission.admit_answers(1)?;
-    let reply = hosted(&app, request).send(&model, &name).await?;
-    drop(share);
-    respond(app, name, reply, place, None).await
+    let GenerationModel { name, model, is_adapter } = app.generation_model(request.model())?;
+    if is_adapter {
+        request = request.with_default_adapter(&name);
+    }
+    let slot = app.admission.admit_sequences(1)?;
+    let reply = with_host_options(&app, request).send(&model, &name).await?;
+    drop(memory);
+    respond(app, name, reply, slot, None).await
 }
 
 pub(super) async fn count_tokens(
     app: State,
-    Body(request, _share): Body<MessagesRequest>,
+    Body(request, _memory): Body<MessagesRequest>,
 ) -> Result<Json<TokenCount>, HttpError> {
-    let ((_, model, _), _place) = (app.generator(request.model())?, app.admission.admit_answers(1)?);
-    let request = hosted(&app, request);
+    let model = app.generation_model(request.model())?.model;
+    let _slot = app.admission.admit_sequences(1)?;
+    let request = with_host_options(&app, request);
     Ok(Json(TokenCount { input_tokens: preprocess(move || request.count_tokens(&model)).await?? }))
 }
 
-fn hosted(app: &State, request: MessagesRequest) -> MessagesRequest {
-    request.with_media_access(app.options.media.clone()).with_toolbox(app.options.toolbox.clone())
+/// Gives a request the server's rules for media, and the tools that the server runs.
+fn with_host_options(app: &State, request: MessagesRequest) -> MessagesRequest {
+    request.with_media_access(app.config.media.clone()).with_toolbox(app.config.toolbox.clone())
 }
 
 /// Gives Anthropic's shape to the errors of these routes, whichever layer they come from.
-pub(super) async fn reshape_errors(request: Request, next: Next) -> Response {
-    let is_ours = request.uri().path().starts_with(ROUTE);
+pub(super) async fn convert_errors(request: Request, next: Next) -> Response {
+    let is_anthropic_route = request.uri().path().starts_with(ROUTE);
     let mut response = next.run(request).await;
-    if let Some(error) = response.extensions_mut().remove::<ApiError>().filter(|_| is_ours) {
+    let error = response.extensions_mut().remove::<ApiError>();
+    if is_anthropic_route && let Some(error) = error {
         response.headers_mut().remove(header::CONTENT_LENGTH);
         *response.body_mut() = error_json(&error).to_string().into();
     }

@@ -1,4 +1,5 @@
-//! `/metrics`, for Prometheus.
+//! `/metrics`, for Prometheus. The server counts its own requests, and each model's figures are read from its
+//! [`ModelStats`] at every scrape.
 
 use std::sync::atomic::AtomicU64;
 use std::time::Instant;
@@ -15,23 +16,25 @@ use prometheus_client::metrics::gauge::{ConstGauge, Gauge};
 use prometheus_client::metrics::histogram::{Histogram, exponential_buckets};
 use prometheus_client::registry::Registry;
 
-use super::State;
+use super::{AppState, State};
 
 type Labels = Vec<(&'static str, String)>;
-type Reading = fn(&ModelStats) -> u64;
+type Getter = fn(&ModelStats) -> u64;
 
-const GAUGES: [(&str, &str, Reading); 5] = [
+/// The name, the help text and the value of each gauge that a model has.
+const GAUGES: [(&str, &str, Getter); 5] = [
     ("requests_running", "Answers being computed", |stats| stats.running as u64),
     ("requests_waiting", "Answers queued for their turn", |stats| stats.waiting as u64),
     ("cache_used_bytes", "The cache that running answers hold", |stats| stats.cache_used_bytes),
     ("cache_allocated_bytes", "The size that the cache has grown to", |stats| stats.cache_allocated_bytes),
     ("cache_limit_bytes", "The size that the cache may grow to", |stats| stats.cache_limit_bytes),
 ];
-const COUNTERS: [(&str, &str, Reading); 6] = [
+/// The name, the help text and the value of each counter that a model has.
+const COUNTERS: [(&str, &str, Getter); 6] = [
     ("computed_tokens", "Tokens put through the model", |stats| stats.computed_tokens),
     ("generated_tokens", "Tokens generated", |stats| stats.generated_tokens),
-    ("guessed_tokens", "Tokens guessed ahead and checked", |stats| stats.guessed_tokens),
-    ("accepted_guesses", "Guesses that were right", |stats| stats.accepted_guesses),
+    ("guessed_tokens", "Draft tokens proposed and verified", |stats| stats.guessed_tokens),
+    ("accepted_guesses", "Draft tokens accepted", |stats| stats.accepted_guesses),
     ("preemptions", "Answers put back in the queue, to be computed again", |stats| stats.preemptions),
     ("encoded_tiles", "Tiles of images put through the encoder", |stats| stats.encoded_tiles),
 ];
@@ -40,8 +43,8 @@ pub(super) struct Metrics {
     responses: Family<Labels, Counter>,
     prompt_tokens: Counter,
     cached_tokens: Counter,
-    first_token: Histogram,
-    token_rate: Histogram,
+    time_to_first_token: Histogram,
+    tokens_per_second: Histogram,
 }
 
 impl Metrics {
@@ -50,35 +53,45 @@ impl Metrics {
             responses: Family::default(),
             prompt_tokens: Counter::default(),
             cached_tokens: Counter::default(),
-            first_token: Histogram::new(exponential_buckets(0.01, 2.0, 15)),
-            token_rate: Histogram::new(exponential_buckets(1.0, 2.0, 12)),
+            time_to_first_token: Histogram::new(exponential_buckets(0.01, 2.0, 15)),
+            tokens_per_second: Histogram::new(exponential_buckets(1.0, 2.0, 12)),
         }
     }
 
     pub fn record(&self, usage: &Usage) {
         self.prompt_tokens.inc_by(usage.prompt_tokens as u64);
         self.cached_tokens.inc_by(usage.cached_tokens as u64);
-        self.first_token.observe(usage.time_to_first_token.as_secs_f64());
+        self.time_to_first_token.observe(usage.time_to_first_token.as_secs_f64());
         if usage.completion_tokens > 1 && !usage.decode_time.is_zero() {
-            self.token_rate.observe((usage.completion_tokens - 1) as f64 / usage.decode_time.as_secs_f64());
+            self.tokens_per_second
+                .observe((usage.completion_tokens - 1) as f64 / usage.decode_time.as_secs_f64());
         }
     }
 }
 
+/// Middleware that logs each response, and counts it by route and status.
 pub(super) async fn count_responses(app: State, request: Request, next: Next) -> Response {
     let route = request.extensions().get::<MatchedPath>().map_or("other", MatchedPath::as_str).to_owned();
-    let (method, started) = (request.method().clone(), Instant::now());
+    let method = request.method().clone();
+    let started = Instant::now();
     let response = next.run(request).await;
     tracing::debug!("{method} {route}: {} after {:.1?}", response.status(), started.elapsed());
-    app.metrics
-        .responses
-        .get_or_create(&vec![("route", route), ("status", response.status().as_str().into())])
-        .inc();
+    let labels = vec![("route", route), ("status", response.status().as_str().into())];
+    app.metrics.responses.get_or_create(&labels).inc();
     response
 }
 
 pub(super) async fn report(app: State) -> impl IntoResponse {
-    let (mut registry, metrics) = (Registry::with_prefix("engine"), &app.metrics);
+    let mut registry = Registry::with_prefix("engine");
+    register_server_metrics(&mut registry, &app);
+    register_model_metrics(&mut registry, &app);
+    let mut text = String::new();
+    encode(&mut text, &registry).expect("writing to a string cannot fail");
+    ([(header::CONTENT_TYPE, "application/openmetrics-text; version=1.0.0; charset=utf-8")], text)
+}
+
+fn register_server_metrics(registry: &mut Registry, app: &AppState) {
+    let metrics = &app.metrics;
     let in_flight = ConstGauge::new(app.admission.in_flight() as i64);
     registry.register("requests_in_flight", "Answers running or waiting", in_flight);
     let memory = ConstGauge::new(app.admission.memory_in_use() as i64);
@@ -93,41 +106,50 @@ pub(super) async fn report(app: State) -> impl IntoResponse {
     registry.register(
         "time_to_first_token_seconds",
         "From submission, waiting included",
-        metrics.first_token.clone(),
+        metrics.time_to_first_token.clone(),
     );
     registry.register(
         "tokens_per_second",
         "A request's rate after its first token",
-        metrics.token_rate.clone(),
+        metrics.tokens_per_second.clone(),
     );
+}
 
-    // The encoder writes label values as they are.
-    let escaped = |name: &str| name.replace('\\', "\\\\").replace('"', "\\\"").replace('\n', "\\n");
-    let models = app.options.models.list().into_iter();
-    let models: Vec<(Labels, _)> =
-        models.map(|(name, model)| (vec![("model", escaped(&name))], model.stats())).collect();
-    for (name, help, read) in GAUGES {
+fn register_model_metrics(registry: &mut Registry, app: &AppState) {
+    let mut models: Vec<(Labels, ModelStats)> = Vec::new();
+    for loaded in app.loaded_models() {
+        models.push((vec![("model", escape_label(&loaded.name))], loaded.model.stats()));
+    }
+    for (name, help, get) in GAUGES {
         let family = Family::<Labels, Gauge>::default();
-        models.iter().for_each(|(labels, stats)| _ = family.get_or_create(labels).set(read(stats) as i64));
+        for (labels, stats) in &models {
+            family.get_or_create(labels).set(get(stats) as i64);
+        }
         registry.register(name, help, family);
     }
-    for (name, help, read) in COUNTERS {
+    for (name, help, get) in COUNTERS {
         let family = Family::<Labels, Counter>::default();
-        models.iter().for_each(|(labels, stats)| _ = family.get_or_create(labels).inc_by(read(stats)));
+        for (labels, stats) in &models {
+            family.get_or_create(labels).inc_by(get(stats));
+        }
         registry.register(name, help, family);
     }
-    let steps = Family::<Labels, Counter<f64, AtomicU64>>::default();
+    let step_seconds = Family::<Labels, Counter<f64, AtomicU64>>::default();
     for (labels, stats) in &models {
         for (phase, seconds) in [
             ("computing", stats.computing_seconds),
             ("sampling", stats.sampling_seconds),
             ("scheduling", stats.scheduling_seconds),
         ] {
-            steps.get_or_create(&[&labels[..], &[("phase", phase.into())]].concat()).inc_by(seconds);
+            let mut labels = labels.clone();
+            labels.push(("phase", phase.into()));
+            step_seconds.get_or_create(&labels).inc_by(seconds);
         }
     }
-    registry.register("step_seconds", "Where the engine's time has gone", steps);
-    let mut text = String::new();
-    encode(&mut text, &registry).expect("writing to a string cannot fail");
-    ([(header::CONTENT_TYPE, "application/openmetrics-text; version=1.0.0; charset=utf-8")], text)
+    registry.register("step_seconds", "Where the engine's time has gone", step_seconds);
+}
+
+/// Escapes a label's value, which `prometheus_client` would write as it is.
+fn escape_label(value: &str) -> String {
+    value.replace('\\', "\\\\").replace('"', "\\\"").replace('\n', "\\n")
 }

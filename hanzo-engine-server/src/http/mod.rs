@@ -1,4 +1,9 @@
-//! The server: its options and its routes.
+//! The HTTP server: its options, its routes and the middleware around them.
+//!
+//! Handlers only convert. Each one reads a body within the memory budget (`body`), finds the model (`models`), takes
+//! a slot in the queue (`admission`), and hands over to the request type in `hanzo_engine::openai` or `anthropic`.
+//! `generate` sends the reply, whole or as server-sent events. When a client hangs up, its handler is dropped, which
+//! cancels the request and frees its slot and its memory.
 
 mod access;
 mod adapters;
@@ -14,9 +19,9 @@ mod mcp;
 mod messages;
 mod metrics;
 mod models;
-mod read;
+mod pooling;
 mod responses;
-mod text;
+mod tokenize;
 mod ui;
 
 use std::sync::Arc;
@@ -42,10 +47,12 @@ pub struct Server {
     models: ModelRegistry,
     api_key: Option<String>,
     origins: Vec<String>,
+    /// The host names that the server answers to, besides `localhost` and addresses.
     hosts: Vec<String>,
     media: MediaAccess,
     toolbox: Toolbox,
-    exposed: bool,
+    /// Whether other machines may be able to connect.
+    is_exposed: bool,
     ui: bool,
     max_requests: usize,
     keep_alive: Duration,
@@ -54,11 +61,11 @@ pub struct Server {
 
 /// What the handlers share.
 struct AppState {
-    options: Server,
+    config: Server,
     admission: Admission,
     metrics: Metrics,
     responses: ResponseStore,
-    gallery: images::ImageStore,
+    images: images::ImageStore,
 }
 
 type State = axum::extract::State<Arc<AppState>>;
@@ -73,7 +80,7 @@ impl Server {
             hosts: Vec::new(),
             media: MediaAccess::default(),
             toolbox: Toolbox::new(),
-            exposed: true,
+            is_exposed: true,
             ui: false,
             max_requests: 256,
             keep_alive: Duration::from_secs(10),
@@ -104,7 +111,7 @@ impl Server {
     /// Models can then be loaded and unloaded without an API key, though not through a proxy, and requests for a
     /// foreign host name are refused, since that is how a web page would reach the server.
     pub fn with_loopback_only(self) -> Self {
-        Self { exposed: false, ..self }
+        Self { is_exposed: false, ..self }
     }
 
     /// Says where requests' images and recordings may come from. By default no file is read, and no private address fetched.
@@ -144,7 +151,8 @@ impl Server {
 
     /// Serves until `shutdown` completes, and then until the running requests have.
     pub async fn serve(self, listener: TcpListener, shutdown: impl Future<Output = ()>) {
-        let (timeout, router) = (self.request_timeout, self.reached_by(&listener).router());
+        let timeout = self.request_timeout;
+        let router = self.listening_on(&listener).router();
         connections::serve(listener, router, timeout, shutdown).await;
     }
 
@@ -155,27 +163,30 @@ impl Server {
         mcp: TcpListener,
         shutdown: impl Future<Output = ()>,
     ) {
-        let (timeout, shutdown) = (self.request_timeout, shutdown.shared());
-        let app = self.reached_by(&listener).into_app();
+        let timeout = self.request_timeout;
+        let shutdown = shutdown.shared();
+        let app = self.listening_on(&listener).into_app();
+        let mcp_router = app.with_middleware(mcp::routes(&app), Router::new());
         tokio::join!(
             connections::serve(listener, app.api(), timeout, shutdown.clone()),
-            connections::serve(mcp, app.guarded(mcp::routes(&app), Router::new()), timeout, shutdown),
+            connections::serve(mcp, mcp_router, timeout, shutdown)
         );
     }
 
-    fn reached_by(mut self, listener: &TcpListener) -> Self {
-        self.exposed &= !listener.local_addr().is_ok_and(|address| address.ip().to_canonical().is_loopback());
+    fn listening_on(mut self, listener: &TcpListener) -> Self {
+        if listener.local_addr().is_ok_and(|address| address.ip().to_canonical().is_loopback()) {
+            self.is_exposed = false;
+        }
         self
     }
 
     fn into_app(self) -> Arc<AppState> {
-        let (admission, responses) = (Admission::new(self.max_requests), ResponseStore::default());
         Arc::new(AppState {
-            admission,
+            admission: Admission::new(self.max_requests),
             metrics: Metrics::new(),
-            responses,
-            gallery: Default::default(),
-            options: self,
+            responses: ResponseStore::default(),
+            images: images::ImageStore::default(),
+            config: self,
         })
     }
 }
@@ -189,9 +200,9 @@ impl AppState {
             .route("/v1/responses/{id}", get(responses::retrieve).delete(responses::delete))
             .route(messages::ROUTE, post(messages::create))
             .route("/v1/messages/count_tokens", post(messages::count_tokens))
-            .route("/v1/embeddings", post(read::embeddings))
-            .route("/v1/rerank", post(read::rerank))
-            .route("/v1/classify", post(read::classify))
+            .route("/v1/embeddings", post(pooling::embeddings))
+            .route("/v1/rerank", post(pooling::rerank))
+            .route("/v1/classify", post(pooling::classify))
             .route("/v1/audio/transcriptions", post(audio::transcribe))
             .route("/v1/audio/translations", post(audio::translate))
             .route("/v1/audio/speech", post(audio::speak))
@@ -202,21 +213,25 @@ impl AppState {
             .route("/v1/models/{*name}", get(models::describe))
             .route("/v1/load_lora_adapter", post(adapters::load))
             .route("/v1/unload_lora_adapter", post(adapters::unload))
-            .route("/tokenize", post(text::tokenize))
-            .route("/detokenize", post(text::detokenize))
-            .route("/apply-template", post(text::apply_template))
+            .route("/tokenize", post(tokenize::tokenize))
+            .route("/detokenize", post(tokenize::detokenize))
+            .route("/apply-template", post(tokenize::apply_template))
             .route("/metrics", get(metrics::report));
-        let open = docs::routes()
+        let mut public = docs::routes()
             .route("/health", get(models::health))
             .route("/v1/images/files/{name}", get(images::file));
-        self.guarded(keyed, if self.options.ui { open.merge(ui::routes()) } else { open })
+        if self.config.ui {
+            public = public.merge(ui::routes());
+        }
+        self.with_middleware(keyed, public)
     }
 
-    /// Puts the server's rules in front of the routes that need the key, and those that do not.
-    fn guarded(self: &Arc<Self>, keyed: Router<Arc<Self>>, open: Router<Arc<Self>>) -> Router {
-        let router = keyed
+    /// Joins the routes that need the API key to those that do not, and wraps them. The layer that is added last sees a
+    /// request first.
+    fn with_middleware(self: &Arc<Self>, keyed: Router<Arc<Self>>, public: Router<Arc<Self>>) -> Router {
+        let mut router = keyed
             .route_layer(from_fn_with_state(Arc::clone(self), access::require_key))
-            .merge(open)
+            .merge(public)
             .fallback(async || {
                 HttpError::new(StatusCode::NOT_FOUND, "there is no such route; /docs lists them")
             })
@@ -224,13 +239,12 @@ impl AppState {
                 HttpError::new(StatusCode::METHOD_NOT_ALLOWED, "this route takes another method; see /docs")
             })
             .layer(CatchPanicLayer::custom(error::after_panic));
-        let router = match access::cors(&self.options.origins) {
-            Some(cors) => router.layer(cors),
-            None => router,
-        };
+        if !self.config.origins.is_empty() {
+            router = router.layer(access::cors());
+        }
         router
-            .layer(from_fn_with_state(Arc::clone(self), access::refuse_foreign_pages))
-            .layer(from_fn(messages::reshape_errors))
+            .layer(from_fn_with_state(Arc::clone(self), access::check_host_and_origin))
+            .layer(from_fn(messages::convert_errors))
             .layer(from_fn_with_state(Arc::clone(self), metrics::count_responses))
             .with_state(Arc::clone(self))
     }

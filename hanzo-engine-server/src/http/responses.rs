@@ -1,4 +1,4 @@
-//! `/v1/responses`.
+//! `/v1/responses`: creating a response, and getting or deleting a stored one.
 
 use axum::Json;
 use axum::extract::Path;
@@ -10,35 +10,38 @@ use serde_json::{Value, json};
 
 use super::body::Body;
 use super::generate::respond;
+use super::models::GenerationModel;
 use super::{HttpError, State};
 
-type Id = Result<Path<String>, PathRejection>;
+type IdPath = Result<Path<String>, PathRejection>;
 
 pub(super) async fn create(
     app: State,
-    Body(request, mut share): Body<ResponsesRequest>,
+    Body(mut request, mut memory): Body<ResponsesRequest>,
 ) -> Result<Response, HttpError> {
-    let (name, model, is_adapter) = app.generator(request.model())?;
-    let request = if is_adapter { request.with_default_adapter(&name) } else { request };
-    let place = app.admission.admit_answers(1)?;
-    app.admission.grow_share(&mut share, request.stored_memory_needed(&app.responses))?;
+    let GenerationModel { name, model, is_adapter } = app.generation_model(request.model())?;
+    if is_adapter {
+        request = request.with_default_adapter(&name);
+    }
+    let slot = app.admission.admit_sequences(1)?;
+    memory.grow(request.stored_memory_needed(&app.responses))?;
     let request =
-        request.with_media_access(app.options.media.clone()).with_toolbox(app.options.toolbox.clone());
+        request.with_media_access(app.config.media.clone()).with_toolbox(app.config.toolbox.clone());
     let reply = request.send(&model, &name, &app.responses).await?;
     // The reply keeps the request's input and tools until it ends, to repeat and store them.
-    respond(app, name, reply, (place, share), None).await
+    respond(app, name, reply, (slot, memory), None).await
 }
 
-pub(super) async fn retrieve(app: State, id: Id) -> Result<impl IntoResponse, HttpError> {
-    Ok(([(header::CONTENT_TYPE, "application/json")], app.responses.get(&text_of(id)?)?))
+pub(super) async fn retrieve(app: State, id: IdPath) -> Result<impl IntoResponse, HttpError> {
+    Ok(([(header::CONTENT_TYPE, "application/json")], app.responses.get(&extract_id(id)?)?))
 }
 
-pub(super) async fn delete(app: State, id: Id) -> Result<Json<Value>, HttpError> {
-    let id = text_of(id)?;
+pub(super) async fn delete(app: State, id: IdPath) -> Result<Json<Value>, HttpError> {
+    let id = extract_id(id)?;
     app.responses.delete(&id)?;
     Ok(Json(json!({"id": id, "object": "response", "deleted": true})))
 }
 
-fn text_of(id: Id) -> Result<String, ApiError> {
+fn extract_id(id: IdPath) -> Result<String, ApiError> {
     id.map(|id| id.0).map_err(|error| ApiError::invalid("id", error.body_text()))
 }

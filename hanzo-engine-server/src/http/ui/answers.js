@@ -1,18 +1,21 @@
-// Asks the server for answers, and stores them as they arrive. Each chat can have one arriving, whichever is open.
+// Asks the server for answers, and stores them as they arrive. Each chat can be streaming one, open or not.
 
 import { streamChat } from "./api.js";
 import * as chats from "./chats.js";
 import { contentOf } from "./images.js";
 import * as store from "./store.js";
 
-const NUMBERS = ["temperature", "top_p", "top_k", "repetition_penalty", "max_tokens", "seed"];
-/** An arriving answer is stored this often. It is shown from the store, so a reload keeps all that was seen. */
+const NUMERIC_SETTINGS = ["temperature", "top_p", "top_k", "repetition_penalty", "max_tokens", "seed"];
+/** An answer that is streaming is stored this often. It is shown from the store, so a reload keeps all that was seen. */
 const SAVE_EVERY_MS = 50;
 
-/** By chat: the id of the `question` that this tab is answering, that of its new `answer`, and a `controller` to stop it. */
-export const arriving = new Map();
+/** The answers that this tab is streaming, by chat: the ids of the `question` and the `answer`, and an abort `controller`. */
+export const generations = new Map();
 
-/** Earlier questions with no answer are left out: the server may have refused them, and would again. */
+/**
+ * The body of the chat request for `question`. Earlier questions with no answer are left out: the server may have
+ * refused them, and would again.
+ */
 function requestFor(question, settings) {
   const messages = settings.system ? [{ role: "system", content: settings.system }] : [];
   for (const turn of chats.turnsOf(question.chat)) {
@@ -21,7 +24,7 @@ function requestFor(question, settings) {
     messages.push({ role: "user", content: contentOf(turn.question) }, { role: "assistant", content: turn.answer.content });
   }
   messages.push({ role: "user", content: contentOf(question) });
-  const numbers = NUMBERS.filter((name) => settings[name]).map((name) => [name, Number(settings[name])]);
+  const numbers = NUMERIC_SETTINGS.filter((name) => settings[name]).map((name) => [name, Number(settings[name])]);
   const enable_thinking = { on: true, off: false }[settings.thinking];
   // Token ids put each token in a chunk of its own, which is how they are counted.
   return { model: settings.model, messages, enable_thinking, return_token_ids: true, ...Object.fromEntries(numbers) };
@@ -29,15 +32,15 @@ function requestFor(question, settings) {
 
 /** Adds each chunk to `answer`, and calls `onChunk`. */
 async function receive(chunks, answer, onChunk) {
-  let started = 0;
+  let firstTokenTime = 0;
   for await (const { choices: [choice] } of chunks) {
     answer.content += choice?.delta.content ?? "";
     answer.reasoning += choice?.delta.reasoning_content ?? "";
     answer.ending = choice?.finish_reason ?? answer.ending;
     if (choice?.token_ids?.length) {
       answer.tokens += choice.token_ids.length;
-      if (started) answer.rate = ((answer.tokens - 1) * 1000) / Math.max(1, performance.now() - started);
-      started ||= performance.now();
+      if (firstTokenTime) answer.rate = ((answer.tokens - 1) * 1000) / Math.max(1, performance.now() - firstTokenTime);
+      firstTokenTime ||= performance.now();
     }
     onChunk();
   }
@@ -71,7 +74,7 @@ export async function answerQuestion(question, settings, changes = []) {
   }
 
   const controller = new AbortController();
-  arriving.set(chat, { question: question.id, answer: answer.id, controller });
+  generations.set(chat, { question: question.id, answer: answer.id, controller });
   let isComplete = false;
   try {
     await store.save(changes);
@@ -85,6 +88,6 @@ export async function answerQuestion(question, settings, changes = []) {
   } finally {
     clearTimeout(timer);
     if (hasWords() || (isComplete && !earlier.length)) await save();
-    arriving.delete(chat);
+    generations.delete(chat);
   }
 }

@@ -1,4 +1,4 @@
-// The calls to the server.
+// The page's calls to the server's OpenAI API. Errors have messages that can be shown to the user.
 
 async function call(path, key, options = {}) {
   const headers = { "Content-Type": "application/json", ...(key && { Authorization: `Bearer ${key}` }) };
@@ -11,23 +11,23 @@ async function call(path, key, options = {}) {
   throw new Error(body?.error?.message ?? `The server answered ${response.status}.`);
 }
 
-/** Those that can chat. */
+/** The loaded models that can chat. */
 export async function listModels(key) {
   const { data } = await (await call("models", key)).json();
   return data.filter(({ kind }) => ["text", "vision", "audio"].includes(kind));
 }
 
-/** Yields the chunks of an answer. */
+/** Sends a chat request, and yields each chunk of its server-sent events. */
 export async function* streamChat(request, key, signal) {
   const body = JSON.stringify({ ...request, stream: true, stream_options: { include_usage: true } });
   const response = await call("chat/completions", key, { method: "POST", body, signal });
   const reader = response.body.pipeThrough(new TextDecoderStream()).getReader();
-  // A broken connection ends as one that is closed early does.
+  // A broken connection is treated as one that closed early, so both give the error at the end.
   const next = () => reader.read().catch(() => ({ done: true }));
-  let unfinished = "";
+  let partialLine = "";
   for (let read = await next(); !read.done; read = await next()) {
-    const lines = (unfinished + read.value).split("\n");
-    unfinished = lines.pop();
+    const lines = (partialLine + read.value).split("\n");
+    partialLine = lines.pop();
     for (const line of lines.filter((line) => line.startsWith("data: "))) {
       if (line === "data: [DONE]") return;
       const chunk = JSON.parse(line.slice("data: ".length));

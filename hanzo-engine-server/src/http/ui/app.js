@@ -1,10 +1,13 @@
-// Shows the open chat, and says what the page's controls do.
+// The page's entry point: renders the open chat, and handles the controls.
+//
+// Data flows one way. A control saves changes to the store, the store calls `render` after each change from this tab or
+// another, and `render` brings the page up to date from the store.
 
-import { answerQuestion, arriving } from "./answers.js";
+import { answerQuestion, generations } from "./answers.js";
 import { listModels } from "./api.js";
 import * as chats from "./chats.js";
+import { element, setText } from "./dom.js";
 import { readImage, thumbnail } from "./images.js";
-import { element, setText } from "./markdown.js";
 import { turnView } from "./messages.js";
 import { deleteUnmigrated, migrate } from "./migrate.js";
 import * as store from "./store.js";
@@ -18,12 +21,12 @@ const $ = (id) => document.getElementById(id);
 /** The id of the open chat. It is in the address too, so that a reload comes back to it. */
 let chat = null;
 /** Resolves when the open chat has been read. */
-let opening;
+let chatLoaded;
 /** The views of the open chat's turns, by the id of their question. */
 const views = new Map();
 /** The latest error of each chat. */
 const errors = new Map();
-/** It is never stored, and lasts only as long as the page. */
+/** The server's API key. It is never stored, and lasts only as long as the page. */
 let apiKey = "";
 let visionModels = [];
 
@@ -31,20 +34,20 @@ function settings() {
   return { ...Object.fromEntries(store.all("settings").map(({ id, value }) => [id, value])), key: apiKey };
 }
 
-/** Each setting is stored by itself, so that those changed in another tab are kept. */
-function change({ key = apiKey, ...changed }) {
+/** Stores each setting as a record of its own, so that those changed in another tab are kept. */
+function saveSettings({ key = apiKey, ...changed }) {
   apiKey = key;
   store.save(Object.entries(changed).map(([id, value]) => store.put("settings", { id, value })));
-  show();
+  render();
 }
 
-function notify(error, about = chat) {
-  errors.set(about, error);
-  show();
+function setError(error, chatId = chat) {
+  errors.set(chatId, error);
+  render();
 }
 
-/** Rebuilds a list only when its `signature` changes, so that an arriving answer does not disturb a click in it. */
-function showList(parent, signature, build) {
+/** Rebuilds a list only when its `signature` changes, so that a streaming answer does not disturb a click in it. */
+function renderList(parent, signature, build) {
   if (parent.signature === signature) return;
   parent.signature = signature;
   parent.replaceChildren(...build());
@@ -56,11 +59,11 @@ async function deleteChat({ id, title }) {
     deleteUnmigrated(id);
     await store.deleteChat(id);
   } catch {
-    notify(new Error(`The browser's storage did not delete “${title}”.`));
+    setError(new Error(`The browser's storage did not delete “${title}”.`));
   }
 }
 
-function showHistory() {
+function renderHistory() {
   const listed = chats.list().filter(({ id, isDraft }) => !(isDraft && id === chat));
   const entry = ({ id, title, isDraft }) =>
     element(
@@ -70,20 +73,20 @@ function showHistory() {
       element("button", { className: "delete", ariaLabel: `Delete ${title}`, onclick: () => deleteChat({ id, title }) }, "×"),
     );
   const signature = JSON.stringify([chat, listed.map(({ id, title, isDraft }) => [id, title, isDraft])]);
-  showList($("history"), signature, () => listed.map(entry));
+  renderList($("history"), signature, () => listed.map(entry));
 }
 
-function showTurns() {
+function renderTurns() {
   const { scrollHeight, scrollTop, clientHeight } = $("scroller");
   const turns = chats.turnsOf(chat);
-  const actions = { retry: ask, edit: chats.takeBack, choose: chats.chooseAnswer };
+  const actions = { retry: ask, edit: chats.returnToDraft, choose: chats.chooseAnswer };
   for (const turn of turns) {
     const { id } = turn.question;
     if (!views.has(id)) views.set(id, turnView(turn.question, actions));
-    views.get(id).update(turn, arriving.get(chat), turn === turns.at(-1));
+    views.get(id).update(turn, generations.get(chat), turn === turns.at(-1));
   }
   const ids = turns.map(({ question }) => question.id);
-  showList($("messages"), ids.join(), () => ids.map((id) => views.get(id).node));
+  renderList($("messages"), ids.join(), () => ids.map((id) => views.get(id).node));
   $("welcome").hidden = turns.length > 0 || Boolean(store.get("chats", chat));
   const wasAtEnd = scrollHeight - scrollTop - clientHeight < NEAR_BOTTOM_PX;
   if (wasAtEnd && $("scroller").scrollHeight > scrollHeight) scrollToEnd();
@@ -96,7 +99,7 @@ function fitPrompt() {
   $("prompt").style.height = `${$("prompt").scrollHeight}px`;
 }
 
-function showComposer() {
+function renderComposer() {
   const { text, attachments } = chats.draftOf(chat);
   if ($("prompt").value !== text) {
     $("prompt").value = text;
@@ -104,23 +107,23 @@ function showComposer() {
   }
   const removable = (attachment) =>
     element("button", { ariaLabel: "Remove this image", onclick: () => chats.detach(attachment) }, thumbnail(attachment.url));
-  showList($("attached"), attachments.map(({ id }) => id).join(), () => attachments.map(removable));
+  renderList($("attached"), attachments.map(({ id }) => id).join(), () => attachments.map(removable));
   $("attached").hidden = !attachments.length;
-  $("send").hidden = arriving.has(chat);
-  $("stop").hidden = !arriving.has(chat);
+  $("send").hidden = generations.has(chat);
+  $("stop").hidden = !generations.has(chat);
 }
 
 /** Brings the page up to date with the store. */
-function show() {
+function render() {
   document.documentElement.dataset.theme = settings().theme ?? "";
   if (chat === null) return;
-  for (const [id, { controller }] of arriving) {
+  for (const [id, { controller }] of generations) {
     if (store.isDeleted(id)) controller.abort();
   }
   if (store.isDeleted(chat)) return open(chats.newId());
-  showHistory();
-  showTurns();
-  showComposer();
+  renderHistory();
+  renderTurns();
+  renderComposer();
   setText($("notice"), [errors.get(chat)?.message, store.hasUnsaved() && UNSAVED].filter(Boolean).join(" "));
   $("notice").hidden = !$("notice").textContent;
 }
@@ -131,10 +134,10 @@ function open(id) {
   chat = id;
   views.clear();
   history.replaceState(null, "", `#${id}`);
-  show();
-  opening = chats.load(id).catch(() => errors.set(id, UNREADABLE));
-  opening.then(() => {
-    show();
+  render();
+  chatLoaded = chats.load(id).catch(() => errors.set(id, UNREADABLE));
+  chatLoaded.then(() => {
+    render();
     scrollToEnd();
   });
 }
@@ -142,50 +145,50 @@ function open(id) {
 /** Stores `changes`, and then has the question answered. */
 async function ask(question, changes) {
   const answered = answerQuestion(question, { ...settings(), model: $("model").value }, changes);
-  notify(null, question.chat);
+  setError(null, question.chat);
   scrollToEnd();
   await answered.catch((error) => errors.set(question.chat, error));
-  show();
+  render();
 }
 
-/** Sends the draft, or an `idea` in its place. */
-async function send(idea) {
+/** Sends the draft, or one of the welcome page's suggestions in its place. */
+async function send(suggestion) {
   await started;
-  const own = chat;
-  await opening;
-  const { text, attachments } = chats.draftOf(own);
-  if (arriving.has(own) || !(idea || text.trim() || attachments.length)) return;
-  const question = idea ? chats.newQuestion(own, idea) : chats.newQuestion(own, text, attachments.map(({ url }) => url));
+  const chatId = chat;
+  await chatLoaded;
+  const { text, attachments } = chats.draftOf(chatId);
+  if (generations.has(chatId) || !(suggestion || text.trim() || attachments.length)) return;
+  const question = suggestion ? chats.newQuestion(chatId, suggestion) : chats.newQuestion(chatId, text, attachments.map(({ url }) => url));
   // A browser may otherwise clear the site's storage when the disk is short of room.
   navigator.storage?.persist?.().catch(() => {});
-  await ask(question, [...chats.questionChanges(question), ...(idea ? [] : chats.clearedDraft(own))]);
+  await ask(question, [...chats.questionChanges(question), ...(suggestion ? [] : chats.clearedDraft(chatId))]);
 
   // A question that got no answer goes back to the box, to be changed or sent again, unless the box is in use.
-  const turn = chats.turnsOf(own).find((each) => each.question.id === question.id);
-  const draft = chats.draftOf(own);
+  const turn = chats.turnsOf(chatId).find((turn) => turn.question.id === question.id);
+  const draft = chats.draftOf(chatId);
   if (turn && !turn.answer && !draft.text && !draft.attachments.length) {
-    chats.takeBack(question);
-    show();
+    chats.returnToDraft(question);
+    render();
   }
 }
 
 async function attach(files) {
   await started;
-  const own = chat;
-  notify($("attach").hidden ? new Error("This model reads only text. Choose a vision model.") : null);
+  const chatId = chat;
+  setError($("attach").hidden ? new Error("This model reads only text. Choose a vision model.") : null);
   if ($("attach").hidden) return;
   for (const file of files) {
     try {
-      await chats.attach(own, await readImage(file));
+      await chats.attach(chatId, await readImage(file));
     } catch (error) {
-      notify(error, own);
+      setError(error, chatId);
     }
   }
 }
 
-const offerImages = () => ($("attach").hidden = !visionModels.includes($("model").value));
+const updateAttachButton = () => ($("attach").hidden = !visionModels.includes($("model").value));
 
-async function showModels() {
+async function refreshModels() {
   await started;
   try {
     const models = await listModels(apiKey);
@@ -195,12 +198,12 @@ async function showModels() {
     const chosen = $("model").value || settings().model;
     const option = (name) => element("option", { value: name, selected: name === chosen }, name);
     $("model").replaceChildren(...names.map(option));
-    offerImages();
+    updateAttachButton();
     if (names.length) return;
     $("model").append(element("option", { value: "" }, "Waiting for a chat model…"));
-    setTimeout(showModels, RETRY_MODELS_MS);
+    setTimeout(refreshModels, RETRY_MODELS_MS);
   } catch (error) {
-    notify(error);
+    setError(error);
   }
 }
 
@@ -212,9 +215,9 @@ function openAddressedChat() {
 async function start() {
   const outcomes = await Promise.allSettled([migrate(), store.load("settings"), chats.loadList()]);
   openAddressedChat();
-  if (outcomes.some(({ status }) => status === "rejected")) notify(UNREADABLE);
-  await opening;
-  // Until now, typing would have replaced a stored draft.
+  if (outcomes.some(({ status }) => status === "rejected")) setError(UNREADABLE);
+  await chatLoaded;
+  // The box is read-only until the stored draft is in it, or typing would replace that draft.
   $("prompt").readOnly = false;
 }
 
@@ -242,13 +245,15 @@ $("prompt").onpaste = (event) => {
   if (!event.clipboardData.getData("text/plain")) event.preventDefault();
   attach([...event.clipboardData.files]);
 };
-document.ondragover = (event) => event.dataTransfer.types.includes("Files") ? event.preventDefault() : undefined;
+document.ondragover = (event) => {
+  if (event.dataTransfer.types.includes("Files")) event.preventDefault();
+};
 document.ondrop = (event) => {
   if (!event.dataTransfer.files.length) return;
   event.preventDefault();
   attach([...event.dataTransfer.files]);
 };
-$("stop").onclick = () => arriving.get(chat)?.controller.abort();
+$("stop").onclick = () => generations.get(chat)?.controller.abort();
 $("new-chat").onclick = async () => {
   await started;
   open(chats.newId());
@@ -256,14 +261,14 @@ $("new-chat").onclick = async () => {
 };
 $("menu").onclick = $("backdrop").onclick = () => document.body.classList.toggle("menu-open");
 $("model").onchange = () => {
-  change({ model: $("model").value });
-  offerImages();
+  saveSettings({ model: $("model").value });
+  updateAttachButton();
 };
 $("theme").onclick = () => {
   const current = settings().theme ?? (matchMedia("(prefers-color-scheme: dark)").matches ? "dark" : "light");
-  change({ theme: current === "dark" ? "light" : "dark" });
+  saveSettings({ theme: current === "dark" ? "light" : "dark" });
 };
-for (const idea of $("ideas").children) idea.onclick = () => send(idea.textContent);
+for (const suggestion of $("ideas").children) suggestion.onclick = () => send(suggestion.textContent);
 
 const form = $("settings").querySelector("form");
 let fieldsAtOpening = {};
@@ -275,19 +280,19 @@ $("open-settings").onclick = async () => {
   $("settings").showModal();
 };
 form.onsubmit = () => {
-  notify(null);
-  change(Object.fromEntries([...new FormData(form)].filter(([name, value]) => value !== fieldsAtOpening[name])));
-  showModels();
+  setError(null);
+  saveSettings(Object.fromEntries([...new FormData(form)].filter(([name, value]) => value !== fieldsAtOpening[name])));
+  refreshModels();
 };
 addEventListener("hashchange", () => started.then(openAddressedChat));
 addEventListener("focus", () => {
   store.retryUnsaved();
-  showModels();
+  refreshModels();
 });
 addEventListener("beforeunload", (event) => {
   if (store.hasUnsaved()) event.preventDefault();
 });
 
-store.onChange(show);
+store.onChange(render);
 const started = start();
-showModels();
+refreshModels();

@@ -7,7 +7,7 @@ const TITLE_LENGTH = 80;
 export const newId = () => `${Date.now()}-${Math.random().toString(36).slice(2)}`;
 export const titleOf = (text) => text.trim().slice(0, TITLE_LENGTH) || "An image";
 
-/** A time that is after these records' `field`, even if the clock was set back. */
+/** A timestamp that is later than the `field` of each of these records, even if the clock was set back. */
 export const after = (records, field) => Math.max(Date.now(), ...records.map((record) => record[field] + 1));
 
 function recordsOf(table, chat) {
@@ -15,13 +15,13 @@ function recordsOf(table, chat) {
   return records.sort((a, b) => a.position - b.position || a.id.localeCompare(b.id));
 }
 
-/** Reads what `list` needs. */
+/** Reads the tables that `list` needs from the database. */
 export const loadList = () => Promise.all(["chats", "drafts"].map((table) => store.load(table)));
 
 /** Reads a chat's messages and images. */
 export const load = (chat) => Promise.all(["attachments", "questions", "answers"].map((table) => store.load(table, chat)));
 
-/** Newest first, with those that are only a draft so far. */
+/** The chats, newest first, with those that are only a draft so far. */
 export function list() {
   const unsent = store.all("drafts").filter(({ id }) => !store.get("chats", id));
   const drafts = unsent.map(({ id, text, updated }) => ({ id, title: titleOf(text), updated, isDraft: true }));
@@ -84,7 +84,7 @@ export function clearedDraft(chat) {
 }
 
 /** Moves a question that has no answer back into the draft, before what is typed there. */
-export function takeBack(question) {
+export function returnToDraft(question) {
   const { chat } = question;
   const text = [question.content, draftOf(chat).text].filter(Boolean).join("\n\n");
   const changes = [store.remove("questions", question), ...extendedDraft(chat, text, question.images)];

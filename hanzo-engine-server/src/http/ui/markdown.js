@@ -1,6 +1,9 @@
-// Markdown as DOM nodes. Text only ever becomes text nodes, so HTML in an answer is shown and never run,
+// Renders Markdown as DOM nodes. Text only ever becomes text nodes, so HTML in an answer is shown and never run,
 // and images are not fetched.
 
+import { copyButton, element } from "./dom.js";
+
+/** Lists, quotes and emphasis that are nested deeper than this are shown as plain text. */
 const MAX_DEPTH = 8;
 const FENCE = /^( *)(`{3,}|~{3,}) *([^\s`]*)[^`]*$/;
 const HEADING = /^ {0,3}(#{1,6}) +(.*)/;
@@ -24,42 +27,28 @@ const INLINE = new RegExp(
   "g",
 );
 
-export function element(tag, properties, ...children) {
-  const node = Object.assign(document.createElement(tag), properties);
-  for (const child of children.flat()) node.append(child);
-  return node;
-}
-
-export function copyButton(text) {
-  const onclick = async ({ target }) => {
-    // There is no clipboard on a page that is not from localhost or HTTPS.
-    const copied = await navigator.clipboard?.writeText(text()).then(() => true, () => false);
-    target.textContent = copied ? "Copied" : "Cannot copy";
-    setTimeout(() => (target.textContent = "Copy"), 1500);
-  };
-  return element("button", { onclick }, "Copy");
-}
-
+/** The nodes for the text inside a block: links, emphasis and code spans. */
 function inline(text, depth) {
   if (depth > MAX_DEPTH) return [text];
   const nodes = [];
-  let done = 0;
+  let consumed = 0;
   for (const { groups, index, 0: whole } of text.matchAll(INLINE)) {
     const href = groups.url ?? groups.bare;
     const style = ["strong", "del", "em"].find((name) => groups[name]);
-    nodes.push(text.slice(done, index));
+    nodes.push(text.slice(consumed, index));
     if (href) nodes.push(element("a", { href, target: "_blank", rel: "noopener noreferrer" }, groups.label || href));
     else if (style) nodes.push(element(style, {}, inline(groups[style], depth + 1)));
     else nodes.push(groups.escaped ?? element("code", {}, groups.code));
-    done = index + whole.length;
+    consumed = index + whole.length;
   }
-  return [...nodes, text.slice(done)];
+  return [...nodes, text.slice(consumed)];
 }
 
 const indentOf = (line) => line.search(/\S|$/);
 const dedent = (line, width) => line.slice(Math.min(width, indentOf(line)));
 const startsBlock = (line) => [FENCE, HEADING, RULE, QUOTE, ITEM].some((pattern) => pattern.test(line));
 
+/** Removes and returns the leading lines for which `belongs` is true. Each parser below takes its lines in this way. */
 function takeWhile(lines, belongs) {
   const end = lines.findIndex((line) => !belongs(line));
   return lines.splice(0, end < 0 ? lines.length : end);
@@ -77,7 +66,9 @@ function list(lines, depth) {
   const [, indent, first] = lines[0].match(ITEM);
   const numbered = (marker) => /\d/.test(marker);
   const node = numbered(first) ? element("ol", { start: parseInt(first) }) : element("ul");
-  for (let item; (item = lines[0]?.match(ITEM)) && numbered(item[2]) === numbered(first); ) {
+  while (lines.length) {
+    const item = lines[0].match(ITEM);
+    if (!item || numbered(item[2]) !== numbered(first)) break;
     const head = lines.shift().slice(item[0].length);
     const rest = takeWhile(lines, (line) => !line.trim() || indentOf(line) > indent.length);
     node.append(element("li", {}, blocks([head, ...rest.map((line) => dedent(line, item[0].length))], depth + 1)));
@@ -96,7 +87,10 @@ function table(lines) {
 function block(lines, depth) {
   const [line, next = ""] = lines;
   if (FENCE.test(line)) return codeBlock(lines);
-  if (RULE.test(line)) return lines.shift() && element("hr");
+  if (RULE.test(line)) {
+    lines.shift();
+    return element("hr");
+  }
   if (ITEM.test(line)) return list(lines, depth);
   if (line.includes("|") && TABLE_RULE.test(next)) return table(lines);
   if (HEADING.test(line)) {
@@ -114,13 +108,12 @@ function block(lines, depth) {
 function blocks(lines, depth) {
   if (depth > MAX_DEPTH) return [element("p", {}, lines.join("\n"))];
   const nodes = [];
-  while ((takeWhile(lines, (line) => !line.trim()), lines.length)) nodes.push(block(lines, depth));
+  while (lines.length) {
+    if (lines[0].trim()) nodes.push(block(lines, depth));
+    else lines.shift();
+  }
   return nodes;
 }
 
+/** The top-level elements for a Markdown text. */
 export const markdown = (text) => blocks(text.split(/\r?\n/), 0);
-
-/** Leaves a node alone if it has this text, since a screen reader announces every change. */
-export function setText(node, text) {
-  if (node.textContent !== text) node.textContent = text;
-}

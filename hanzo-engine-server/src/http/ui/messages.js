@@ -1,8 +1,10 @@
-// A question and its answer on the page.
+// Renders one turn of a chat: a question, and the answer to it that is shown.
 
+import { copyButton, element, setText } from "./dom.js";
 import { thumbnail } from "./images.js";
-import { copyButton, element, markdown, setText } from "./markdown.js";
+import { markdown } from "./markdown.js";
 
+/** What the footer says of an answer that did not end by itself. */
 const ENDINGS = { length: "cut off at the token limit", stopped: "stopped", unfinished: "unfinished" };
 const NO_ANSWER = { content: "" };
 
@@ -11,16 +13,16 @@ function userMessage({ content, images }) {
   return element("div", { className: "message user", dir: "auto" }, ...shown, content);
 }
 
-/** Blocks that have not changed are kept, and with them a selection or a scroll position. */
+/** Renders `text` into `parent`. Leading blocks that have not changed are kept, and with them a selection or a scroll position. */
 function showMarkdown(parent, text) {
   const fresh = markdown(text);
-  const same = fresh.findIndex((block, index) => !block.isEqualNode(parent.children[index] ?? null));
-  const kept = same < 0 ? fresh.length : same;
-  [...parent.children].slice(kept).forEach((stale) => stale.remove());
+  const firstChanged = fresh.findIndex((block, index) => !block.isEqualNode(parent.children[index] ?? null));
+  const kept = firstChanged < 0 ? fresh.length : firstChanged;
+  for (const stale of [...parent.children].slice(kept)) stale.remove();
   parent.append(...fresh.slice(kept));
 }
 
-function figuresOf(answer, isBusy) {
+function statusText(answer, isBusy) {
   if (answer === NO_ANSWER) return isBusy ? "" : "No answer, so later messages are sent without this one";
   const rate = answer.rate && `${answer.rate.toFixed(1)} tokens/s`;
   const count = answer.tokens && `${answer.tokens} tokens`;
@@ -39,22 +41,22 @@ export function turnView(question, actions) {
   const next = element("button", { ariaLabel: "Next answer", onclick: step(1) }, "›");
   const number = element("div");
   const versions = element("div", { className: "versions" }, previous, number, next);
-  const figures = element("span");
+  const status = element("span");
   const copy = copyButton(() => shown.content);
   const again = element("button", { onclick: () => actions.retry(question) }, "Try again");
   const edit = element("button", { onclick: () => actions.edit(question) }, "Edit");
-  const footer = element("footer", {}, versions, figures, copy, again, edit);
+  const footer = element("footer", {}, versions, status, copy, again, edit);
   const summary = element("summary");
   const thoughts = element("div", { dir: "auto" });
   const reasoning = element("details", { className: "reasoning" }, summary, thoughts);
   const content = element("div", { className: "content", dir: "auto" });
   const reply = element("div", { className: "message assistant" }, reasoning, content, footer);
 
-  /** `arriving` is the chat's answer that is on its way, if there is one. */
-  function update(turn, arriving, isLast) {
+  /** `generation` describes the answer that this tab is streaming for the chat, if there is one. */
+  function update(turn, generation, isLast) {
     const answer = turn.answer ?? NO_ANSWER;
-    const isBusy = arriving?.question === question.id;
-    const isWaiting = isBusy && arriving.answer !== answer.id;
+    const isBusy = generation?.question === question.id;
+    const isWaiting = isBusy && generation.answer !== answer.id;
     if (answer !== shown) {
       showMarkdown(content, answer.content);
       thoughts.textContent = answer.reasoning ?? "";
@@ -65,13 +67,13 @@ export function turnView(question, actions) {
     reply.classList.toggle("replacing", isWaiting && Boolean(turn.answer));
     reasoning.hidden = !answer.reasoning;
     setText(summary, isBusy && !answer.content ? "Thinking…" : "Reasoning");
-    setText(figures, figuresOf(answer, isBusy));
+    setText(status, statusText(answer, isBusy));
     versions.hidden = isBusy || answers.length < 2;
     setText(number, versions.hidden ? "" : `${answers.indexOf(answer) + 1} of ${answers.length}`);
     previous.disabled = answer === answers[0];
     next.disabled = answer === answers.at(-1);
     copy.hidden = isBusy || !turn.answer;
-    again.hidden = Boolean(arriving) || !(isLast || !turn.answer);
+    again.hidden = Boolean(generation) || !(isLast || !turn.answer);
     edit.hidden = isBusy || Boolean(turn.answer);
   }
   return { node: element("div", {}, userMessage(question), reply), update };

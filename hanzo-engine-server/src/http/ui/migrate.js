@@ -6,7 +6,7 @@ import * as store from "./store.js";
 const CHAT = "hanzo-engine.chat.";
 const SETTINGS = "hanzo-engine.settings";
 
-/** The ids come from the chat's own, so moving it twice, as two tabs may, makes the same records. */
+/** The records for a chat. Their ids come from the chat's, so two tabs that both move it make the same records. */
 function chatChanges({ id: chat, updated, messages }) {
   const changes = [store.put("chats", { id: chat, chat, title: titleOf(messages[0].content), updated })];
   let question;
@@ -22,7 +22,7 @@ function chatChanges({ id: chat, updated, messages }) {
   return changes;
 }
 
-/** Null for an entry that is damaged, or is not version 1 of ours. */
+/** The changes that store one entry of localStorage, or null if it is damaged or is not version 1 of this page's. */
 function changesOf(key, text) {
   try {
     const { version, ...saved } = JSON.parse(text);
@@ -34,7 +34,7 @@ function changesOf(key, text) {
   }
 }
 
-/** An entry is removed only once the database has it on disk. */
+/** Moves every entry. One is removed from localStorage only once the database has it on disk. */
 export async function migrate() {
   for (const [key, text] of Object.entries(localStorage)) {
     const changes = changesOf(key, text);

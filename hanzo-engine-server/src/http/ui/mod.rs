@@ -1,4 +1,4 @@
-//! `/ui`: the chat page, whose files are compiled in.
+//! `/ui`: the chat page, whose files are compiled in. `app.js` is its entry point.
 
 use std::sync::Arc;
 
@@ -10,10 +10,11 @@ use axum::routing::get;
 use super::AppState;
 
 /// A second line of defence: even if a model's text became markup, it could run and load nothing.
-const POLICY: &str = "default-src 'none'; script-src 'self'; style-src 'self'; connect-src 'self'; \
+const CONTENT_POLICY: &str = "default-src 'none'; script-src 'self'; style-src 'self'; connect-src 'self'; \
     img-src 'self' data:; base-uri 'none'; form-action 'none'; frame-ancestors 'none'";
 
-const FILES: [(&str, &str, &str); 13] = [
+/// The path, the content type and the text of each file.
+const FILES: [(&str, &str, &str); 14] = [
     ("/ui/", "text/html; charset=utf-8", include_str!("index.html")),
     ("/ui/icon.svg", "image/svg+xml", include_str!("icon.svg")),
     ("/ui/style.css", "text/css; charset=utf-8", include_str!("style.css")),
@@ -22,7 +23,8 @@ const FILES: [(&str, &str, &str); 13] = [
     ("/ui/app.js", "text/javascript; charset=utf-8", include_str!("app.js")),
     ("/ui/chats.js", "text/javascript; charset=utf-8", include_str!("chats.js")),
     ("/ui/database.js", "text/javascript; charset=utf-8", include_str!("database.js")),
-    ("/ui/images.js", "text/javascript; charset=utf-8", include_str!("images.js")),
+    ("/ui/dom.js", "text/javascript; charset=utf-8", include_str!("dom.js")),
+("/ui/images.js", "text/javascript; charset=utf-8", include_str!("images.js")),
     ("/ui/markdown.js", "text/javascript; charset=utf-8", include_str!("markdown.js")),
     ("/ui/messages.js", "text/javascript; charset=utf-8", include_str!("messages.js")),
     ("/ui/migrate.js", "text/javascript; charset=utf-8", include_str!("migrate.js")),
@@ -31,14 +33,15 @@ const FILES: [(&str, &str, &str); 13] = [
 
 /// Links are relative, so that the router can be nested.
 pub(super) fn routes() -> Router<Arc<AppState>> {
-    let redirect = Router::new().route("/ui", get(async || Redirect::temporary("ui/")));
-    FILES.into_iter().fold(redirect, |router, (path, kind, text)| {
+    let mut router = Router::new().route("/ui", get(async || Redirect::temporary("ui/")));
+    for (path, content_type, text) in FILES {
         let headers = [
-            (header::CONTENT_TYPE, kind),
-            (header::CONTENT_SECURITY_POLICY, POLICY),
+            (header::CONTENT_TYPE, content_type),
+            (header::CONTENT_SECURITY_POLICY, CONTENT_POLICY),
             (header::X_CONTENT_TYPE_OPTIONS, "nosniff"),
             (header::CACHE_CONTROL, "no-cache"),
         ];
-        router.route(path, get(move || std::future::ready((headers.clone(), text))))
-    })
+        router = router.route(path, get(move || std::future::ready((headers.clone(), text))));
+    }
+    router
 }

@@ -10,12 +10,14 @@ const tables = Object.fromEntries(["settings", ...database.CHAT_TABLES].map((tab
 const deletedChats = new Set();
 /** The latest change of each record, until the database has it. */
 const unwritten = new Map();
-const refused = new WeakSet();
+/** The changes that the database refused to write. */
+const failedChanges = new WeakSet();
 const otherTabs = new BroadcastChannel("hanzo-engine");
 let listener = () => {};
 
 const keyOf = ({ table, id }) => `${table} ${id}`;
 
+/** `put` and `remove` only describe a change. `save` makes it. */
 export const put = (table, record) => ({ table, id: record.id, chat: record.chat, record });
 export const remove = (table, { id, chat }) => ({ table, id, chat, record: null });
 
@@ -24,7 +26,7 @@ export const all = (table) => [...tables[table].values()].map(({ record }) => re
 export const isDeleted = (chat) => deletedChats.has(chat);
 
 /** Whether closing this tab would lose something that the database refused. */
-export const hasUnsaved = () => [...unwritten.values()].some((change) => refused.has(change));
+export const hasUnsaved = () => [...unwritten.values()].some((change) => failedChanges.has(change));
 
 /** `callback` is called after any change, from this tab or another. */
 export function onChange(callback) {
@@ -38,7 +40,7 @@ export async function load(table, chat) {
   }
 }
 
-/** Of two changes to one record the later holds, in whichever order they reach this tab. */
+/** Makes a change in this tab's copy. Of two changes to one record the later holds, in whichever order they reach this tab. */
 function apply(change) {
   const { table, id, chat, record, time } = change;
   if (isDeleted(chat) || time < (tables[table].get(id)?.time ?? 0)) return;
@@ -50,7 +52,7 @@ async function write(changes, durability) {
   if (!changes.length) return true;
   const isWritten = await database.write(changes, durability).then(() => true, () => false);
   for (const change of changes) {
-    if (!isWritten) refused.add(change);
+    if (!isWritten) failedChanges.add(change);
     else if (unwritten.get(keyOf(change)) === change) unwritten.delete(keyOf(change));
   }
   listener();
@@ -70,8 +72,9 @@ export function save(changes, durability) {
 }
 
 /** Writes again what the database refused. */
-export const retryUnsaved = () => write([...unwritten.values()].filter((change) => refused.has(change)));
+export const retryUnsaved = () => write([...unwritten.values()].filter((change) => failedChanges.has(change)));
 
+/** Removes a chat from this tab's copy and from the database. That may make room for the unsaved changes. */
 async function erase(chat) {
   deletedChats.add(chat);
   for (const entries of Object.values(tables)) {

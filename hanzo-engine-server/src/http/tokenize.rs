@@ -1,4 +1,4 @@
-//! Tokenizing and templating, without generating.
+//! `/tokenize`, `/detokenize` and `/apply-template`, in the shapes that llama.cpp's server has.
 
 use axum::response::Response;
 use hanzo_engine::openai::{ApiError, ChatRequest};
@@ -19,6 +19,7 @@ pub(super) struct TokenizeRequest {
     content: String,
     /// Add the tokens that the model expects around a text, such as a start token.
     add_special: Option<bool>,
+    // The rest are llama.cpp's and vLLM's, and are read only to refuse the values that would change the response.
     #[schemars(skip)]
     add_special_tokens: Option<bool>,
     #[schemars(skip)]
@@ -71,38 +72,35 @@ impl TokenizeRequest {
 
 pub(super) async fn tokenize(
     app: State,
-    Body(request, mut share): Body<TokenizeRequest>,
+    Body(request, mut memory): Body<TokenizeRequest>,
 ) -> Result<Response, HttpError> {
     request.refuse_foreign_fields()?;
-    let (_, model) = app.model(request.model.as_deref())?;
-    let _place = app.admission.admit_answers(1)?;
-    app.admission.reserve_for_response(&mut share, request.content.len() * RESPONSE_BYTES_PER_BYTE)?;
+    let model = app.model(request.model.as_deref())?.model;
+    let _slot = app.admission.admit_sequences(1)?;
+    memory.grow_for_response(request.content.len() * RESPONSE_BYTES_PER_BYTE)?;
     let tokens =
         preprocess(move || model.tokenize(&request.content, request.add_special == Some(true))).await?;
     let tokens = tokens.map_err(|error| ApiError::from(error).renaming("prompt", "content"))?;
-    json_response(&Tokens { tokens }, share)
+    json_response(&Tokens { tokens }, memory)
 }
 
 pub(super) async fn detokenize(
     app: State,
-    Body(request, share): Body<DetokenizeRequest>,
+    Body(request, memory): Body<DetokenizeRequest>,
 ) -> Result<Response, HttpError> {
-    let (_, model) = app.model(request.model.as_deref())?;
-    let _place = app.admission.admit_answers(1)?;
+    let model = app.model(request.model.as_deref())?.model;
+    let _slot = app.admission.admit_sequences(1)?;
     let content = preprocess(move || model.detokenize(&request.tokens, false)).await??;
-    json_response(&Text { content }, share)
+    json_response(&Text { content }, memory)
 }
 
 pub(super) async fn apply_template(
     app: State,
-    Body(request, share): Body<ChatRequest>,
+    Body(request, memory): Body<ChatRequest>,
 ) -> Result<Response, HttpError> {
-    let (_, model) = app.suited_model(request.model(), ModelKind::generates)?;
-    let _place = app.admission.admit_answers(1)?;
-    let chat = request
-        .with_media_access(app.options.media.clone())
-        .with_toolbox(app.options.toolbox.clone())
-        .to_chat()?;
+    let model = app.model_of_kind(request.model(), ModelKind::generates)?.model;
+    let _slot = app.admission.admit_sequences(1)?;
+    let chat = app.with_host_options(request).to_chat()?;
     let prompt = preprocess(move || model.apply_chat_template(chat)).await??;
-    json_response(&RenderedPrompt { prompt }, share)
+    json_response(&RenderedPrompt { prompt }, memory)
 }
