@@ -14,6 +14,7 @@ import_exception!(hanzo_engine.errors, ModelLoadError);
 import_exception!(hanzo_engine.errors, ModelNotFoundError);
 import_exception!(hanzo_engine.errors, OutOfMemoryError);
 
+/// The exception for an error in loading a model or an adapter.
 pub(crate) fn from_loading(error: Error) -> PyErr {
     let message = error.to_string();
     match error {
@@ -24,9 +25,11 @@ pub(crate) fn from_loading(error: Error) -> PyErr {
     }
 }
 
+/// The exception for a request that failed. It follows the status and the code that the server would send.
 pub(crate) fn from_request(error: impl Into<ApiError>) -> PyErr {
     let error = error.into();
-    let (message, param) = (error.to_string(), error.param().map(String::from));
+    let message = error.to_string();
+    let param = error.param().map(String::from);
     match (error.code(), error.status()) {
         (Some("context_length_exceeded"), _) => ContextLengthError::new_err((message, param)),
         (Some("out_of_memory"), _) => OutOfMemoryError::new_err(message),
@@ -36,7 +39,7 @@ pub(crate) fn from_request(error: impl Into<ApiError>) -> PyErr {
 }
 
 /// Keeps a panic from becoming a `PanicException`, which `except Exception` does not catch.
-pub(crate) fn contain<T>(work: impl FnOnce() -> PyResult<T>) -> PyResult<T> {
+pub(crate) fn catch_panic<T>(work: impl FnOnce() -> PyResult<T>) -> PyResult<T> {
     let outcome = std::panic::catch_unwind(std::panic::AssertUnwindSafe(work));
     outcome.unwrap_or_else(|_| Err(from_request(Error::Internal("the engine panicked".into()))))
 }

@@ -1,13 +1,15 @@
 //! The native half of the `hanzo_engine` package. It converts types, and Python does the waiting.
 //!
-//! No thread of the engine ever calls into Python, so none can hold up the interpreter or outlive it badly.
+//! Requests and responses cross as OpenAI's JSON, so Python shares the server's parsing and its errors. Anything slow is
+//! a `Task`, a stream of strings that Python polls. No thread of the engine ever calls into Python, so none can hold up
+//! the interpreter, or touch it while it shuts down: log records and tool calls are queued for Python to fetch.
 
 mod errors;
 mod jobs;
 mod load;
 mod logs;
 mod model;
-mod owned;
+mod process_local;
 mod task;
 mod toolbox;
 
@@ -28,18 +30,19 @@ mod _native {
     const VERSION: &str = env!("CARGO_PKG_VERSION");
 }
 
+/// Runs the `hanzo-engine` command, and returns its exit status.
 #[pyfunction]
 fn run_command(py: Python, arguments: Vec<OsString>) -> u8 {
     py.detach(|| hanzo_engine_server::run_command(arguments))
 }
 
-/// The file's description, with its raw keys under `metadata`, as JSON.
+/// A GGUF file's description, with its raw keys under `metadata`, as JSON.
 #[pyfunction]
 fn describe_gguf(py: Python, path: PathBuf) -> PyResult<String> {
     let description = py.detach(|| {
         let metadata = hanzo_engine::read_gguf_metadata(&path)?;
-        let mut description =
-            serde_json::json!(hanzo_engine::ModelBuilder::new(path.display()).inspect_blocking()?);
+        let info = hanzo_engine::ModelBuilder::new(path.display()).inspect_blocking()?;
+        let mut description = serde_json::json!(info);
         description["metadata"] = metadata.into();
         Ok(description.to_string())
     });

@@ -1,4 +1,4 @@
-//! A loaded model. Requests and responses are OpenAI's JSON.
+//! A loaded model, as Python's runners call it. Requests and responses are OpenAI's JSON.
 
 use std::future::ready;
 use std::path::PathBuf;
@@ -11,9 +11,9 @@ use hanzo_engine::openai::{
 use hanzo_engine::{GateExamples, PerplexityRequest};
 use pyo3::prelude::*;
 
-use crate::errors::{contain, from_loading, from_request};
+use crate::errors::{catch_panic, from_loading, from_request};
 use crate::jobs;
-use crate::owned::ProcessLocal;
+use crate::process_local::ProcessLocal;
 use crate::task::Task;
 use crate::toolbox::Toolbox;
 
@@ -25,7 +25,7 @@ impl Model {
         Self(ProcessLocal::new(model))
     }
 
-    /// Works without the GIL, and without keeping other threads from the model.
+    /// Runs `work` without the GIL, on a clone of the model's handle, so that other threads can use the model meanwhile.
     fn with<R: Send>(
         &self,
         py: Python,
@@ -33,44 +33,62 @@ impl Model {
     ) -> PyResult<R> {
         py.detach(|| {
             let model = self.0.with(|model| Ok(model.clone()))?;
-            contain(|| work(model).map_err(from_request))
+            catch_panic(|| work(model).map_err(from_request))
         })
     }
 }
 
-/// Its first item is empty, and says that the request was accepted.
-fn task_of(sending: impl Future<Output = Result<Reply, ApiError>> + Send + 'static) -> Task {
+/// A task for a chat or a completion. Its first item is empty, and says that the request was accepted. The rest are the
+/// whole response or its chunks.
+fn reply_task(sending: impl Future<Output = Result<Reply, ApiError>> + Send + 'static) -> Task {
     let documents = |reply: Reply| {
-        let json = reply
-            .try_filter_map(|event| ready(Ok(if let Event::Json(json) = event { Some(json) } else { None })));
+        let json = reply.try_filter_map(|event| match event {
+            Event::Json(json) => ready(Ok(Some(json))),
+            _ => ready(Ok(None)),
+        });
         stream::iter([Ok(String::new())]).chain(json)
     };
     Task::new(sending.map_ok(documents).try_flatten_stream().map_err(from_request))
 }
 
-/// The same items, for a response that never streams.
-fn task_of_one(
+/// A task for a request that never streams. Its items are an empty one, and then the response.
+fn response_task(
     sending: impl Future<Output = Result<impl serde::Serialize, ApiError>> + Send + 'static,
 ) -> Task {
     let document = sending.map_ok(|response| serde_json::json!(response).to_string()).map_err(from_request);
     Task::new(stream::iter([Ok(String::new())]).chain(stream::once(document)))
 }
 
-/// Its one item is JSON.
-fn task_of_call(
+/// A task for a method of the model. Its one item is the result as JSON.
+fn call_task(
     call: impl Future<Output = hanzo_engine::Result<impl serde::Serialize>> + Send + 'static,
 ) -> Task {
     Task::new(stream::once(call.map_ok(|result| serde_json::json!(result).to_string()).map_err(from_loading)))
 }
 
+/// The examples that an AnyMoE gate is trained on: a file, or pairs of a prompt and an expert's name.
 #[derive(FromPyObject)]
 enum Examples {
     File(PathBuf),
     Pairs(Vec<(String, String)>),
 }
 
-/// The program is its own client, so it may name any file or address.
-fn chat_of(request: &str, toolbox: Option<&Toolbox>) -> Result<ChatRequest, ApiError> {
+impl Examples {
+    fn load(self) -> hanzo_engine::Result<GateExamples> {
+        let pairs = match self {
+            Self::File(path) => return GateExamples::from_path(path),
+            Self::Pairs(pairs) => pairs,
+        };
+        let mut examples = GateExamples::new();
+        for (prompt, expert) in pairs {
+            examples = examples.add_example(prompt, expert);
+        }
+        Ok(examples)
+    }
+}
+
+/// Parses a chat. It comes from the program itself, so its images and recordings may be any file or address.
+fn parse_chat(request: &str, toolbox: Option<&Toolbox>) -> Result<ChatRequest, ApiError> {
     Ok(parse::<ChatRequest>(request.as_bytes())?
         .with_media_access(MediaAccess::unrestricted())
         .with_toolbox(Toolbox::take(toolbox)))
@@ -78,6 +96,7 @@ fn chat_of(request: &str, toolbox: Option<&Toolbox>) -> Result<ChatRequest, ApiE
 
 #[pymethods]
 impl Model {
+    /// Starts a request, given as JSON. Its response calls the model `name`.
     fn start(
         &self,
         py: Python,
@@ -90,35 +109,35 @@ impl Model {
             let body = request.as_bytes();
             Ok(match route {
                 "chat" => {
-                    let request = chat_of(request, toolbox)?;
-                    task_of(async move { request.send(&model, &name).await })
+                    let request = parse_chat(request, toolbox)?;
+                    reply_task(async move { request.send(&model, &name).await })
                 }
                 "complete" => {
                     let request: TextRequest = parse(body)?;
-                    task_of(async move { request.send(&model, &name).await })
+                    reply_task(async move { request.send(&model, &name).await })
                 }
                 "embed" => {
                     let request: EmbeddingsRequest = parse(body)?;
-                    task_of_one(async move { request.send(&model, &name).await })
+                    response_task(async move { request.send(&model, &name).await })
                 }
                 "rerank" => {
                     let request: RerankRequest = parse(body)?;
-                    task_of_one(async move { request.send(&model, &name).await })
+                    response_task(async move { request.send(&model, &name).await })
                 }
                 "classify" => {
                     let request: ClassifyRequest = parse(body)?;
-                    task_of_one(async move { request.send(&model, &name).await })
+                    response_task(async move { request.send(&model, &name).await })
                 }
                 "transcribe" | "translate" => jobs::transcribe(model, body, route == "translate")?,
-                "speak" => jobs::speak(model, body)?,
-                "draw" => jobs::draw(model, body)?,
+                "generate_speech" => jobs::generate_speech(model, body)?,
+                "generate_images" => jobs::generate_images(model, body)?,
                 _ => return Err(ApiError::invalid("route", "there is no such route")),
             })
         })
     }
 
     fn load_adapter(&self, py: Python, name: String, source: String) -> PyResult<Task> {
-        self.with(py, |model| Ok(task_of_call(async move { model.load_adapter(name, source).await })))
+        self.with(py, |model| Ok(call_task(async move { model.load_adapter(name, source).await })))
     }
 
     fn unload_adapter(&self, py: Python, name: &str) -> PyResult<()> {
@@ -131,20 +150,17 @@ impl Model {
 
     fn train_gate(&self, py: Python, examples: Examples, save_to: Option<PathBuf>) -> PyResult<Task> {
         let train = async move |model: hanzo_engine::Model| {
-            let examples = match examples {
-                Examples::File(path) => GateExamples::from_path(path)?,
-                Examples::Pairs(pairs) => pairs
-                    .into_iter()
-                    .fold(GateExamples::new(), |all, (prompt, expert)| all.add_example(prompt, expert)),
-            };
-            let gate = model.train_gate(examples).await?;
-            save_to.map_or(Ok(()), |path| gate.save(path))
+            let gate = model.train_gate(examples.load()?).await?;
+            if let Some(path) = save_to {
+                gate.save(path)?;
+            }
+            Ok(())
         };
-        self.with(py, |model| Ok(task_of_call(async move { train(model).await })))
+        self.with(py, |model| Ok(call_task(async move { train(model).await })))
     }
 
     fn route(&self, py: Python, prompt: String) -> PyResult<Task> {
-        self.with(py, |model| Ok(task_of_call(async move { model.route(&prompt).await })))
+        self.with(py, |model| Ok(call_task(async move { model.route(&prompt).await })))
     }
 
     fn perplexity(
@@ -155,17 +171,18 @@ impl Model {
         chunk_tokens: usize,
         max_chunks: Option<usize>,
     ) -> PyResult<Task> {
-        let base = base.map(|base| base.with(py, Ok)).transpose()?;
-        let request = max_chunks.into_iter().fold(
-            PerplexityRequest::new(text).with_chunk_tokens(chunk_tokens),
-            PerplexityRequest::with_max_chunks,
-        );
-        let request = base.iter().fold(request, PerplexityRequest::with_base);
-        self.with(py, |model| Ok(task_of_call(async move { model.perplexity(request).await })))
+        let mut request = PerplexityRequest::new(text).with_chunk_tokens(chunk_tokens);
+        if let Some(max_chunks) = max_chunks {
+            request = request.with_max_chunks(max_chunks);
+        }
+        if let Some(base) = base {
+            request = request.with_base(&base.with(py, Ok)?);
+        }
+        self.with(py, |model| Ok(call_task(async move { model.perplexity(request).await })))
     }
 
     fn apply_template(&self, py: Python, request: &str, toolbox: Option<&Toolbox>) -> PyResult<String> {
-        self.with(py, |model| Ok(model.apply_chat_template(chat_of(request, toolbox)?.to_chat()?)?))
+        self.with(py, |model| Ok(model.apply_chat_template(parse_chat(request, toolbox)?.to_chat()?)?))
     }
 
     fn kind(&self, py: Python) -> PyResult<String> {

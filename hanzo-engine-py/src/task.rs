@@ -1,4 +1,7 @@
-//! Work in progress, which Python polls, and the bell that says when to poll again.
+//! Work in progress that Python polls, as an executor polls a future.
+//!
+//! Python passes a [`Doorbell`] and a token of its choice to [`Task::poll`]. When a task that was not ready can go on,
+//! its waker pushes that token to the queue. Python waits on the queue with a short timeout, which keeps Ctrl-C working.
 
 use std::sync::{Arc, Condvar, Mutex, PoisonError};
 use std::task::{Context, Poll, Wake, Waker};
@@ -8,23 +11,16 @@ use futures_util::stream::BoxStream;
 use futures_util::{Stream, StreamExt};
 use pyo3::prelude::*;
 
-use crate::owned::ProcessLocal;
+use crate::process_local::ProcessLocal;
 
-/// Collects the tickets of the tasks that can go on.
+/// Collects the tokens of the tasks that should be polled again.
 #[pyclass(frozen, module = "hanzo_engine._native")]
-pub(crate) struct Doorbell(Arc<(Mutex<Vec<u64>>, Condvar)>);
+pub(crate) struct Doorbell(Arc<WokenTokens>);
 
-struct Ticket {
-    number: u64,
-    bell: Doorbell,
-}
-
-impl Wake for Ticket {
-    fn wake(self: Arc<Self>) {
-        let (tickets, rung) = &*self.bell.0;
-        tickets.lock().unwrap_or_else(PoisonError::into_inner).push(self.number);
-        rung.notify_one();
-    }
+#[derive(Default)]
+struct WokenTokens {
+    tokens: Mutex<Vec<u64>>,
+    not_empty: Condvar,
 }
 
 #[pymethods]
@@ -34,29 +30,42 @@ impl Doorbell {
         Self(Arc::default())
     }
 
+    /// Takes the queued tokens, waiting up to `milliseconds` for there to be one.
     fn wait(&self, py: Python, milliseconds: u64) -> Vec<u64> {
         py.detach(|| {
-            let (tickets, rung) = &*self.0;
-            let tickets = tickets.lock().unwrap_or_else(PoisonError::into_inner);
-            let waited = rung.wait_timeout_while(tickets, Duration::from_millis(milliseconds), |tickets| {
-                tickets.is_empty()
-            });
-            std::mem::take(&mut *waited.unwrap_or_else(PoisonError::into_inner).0)
+            let timeout = Duration::from_millis(milliseconds);
+            let tokens = self.0.tokens.lock().unwrap_or_else(PoisonError::into_inner);
+            let waited = self.0.not_empty.wait_timeout_while(tokens, timeout, |tokens| tokens.is_empty());
+            let (mut tokens, _) = waited.unwrap_or_else(PoisonError::into_inner);
+            std::mem::take(&mut *tokens)
         })
     }
 }
 
-/// A stream of strings.
-#[pyclass(frozen, weakref, module = "hanzo_engine._native")]
-pub(crate) struct Task(ProcessLocal<Polled>);
+struct TokenWaker {
+    token: u64,
+    queue: Arc<WokenTokens>,
+}
 
-struct Polled {
+impl Wake for TokenWaker {
+    fn wake(self: Arc<Self>) {
+        self.queue.tokens.lock().unwrap_or_else(PoisonError::into_inner).push(self.token);
+        self.queue.not_empty.notify_one();
+    }
+}
+
+/// A stream of strings. Closing it cancels its work.
+#[pyclass(frozen, weakref, module = "hanzo_engine._native")]
+pub(crate) struct Task(ProcessLocal<TaskState>);
+
+struct TaskState {
     items: BoxStream<'static, PyResult<String>>,
+    /// The waker of the latest poll.
     waker: Waker,
 }
 
-impl Drop for Polled {
-    /// Whoever is waiting polls again, and finds the task closed.
+impl Drop for TaskState {
+    /// Wakes whoever is waiting, who then polls again and finds the task closed.
     fn drop(&mut self) {
         self.waker.wake_by_ref();
     }
@@ -64,15 +73,15 @@ impl Drop for Polled {
 
 impl Task {
     pub fn new(items: impl Stream<Item = PyResult<String>> + Send + 'static) -> Self {
-        Self(ProcessLocal::new(Polled { items: items.fuse().boxed(), waker: Waker::noop().clone() }))
+        Self(ProcessLocal::new(TaskState { items: items.fuse().boxed(), waker: Waker::noop().clone() }))
     }
 }
 
 #[pymethods]
 impl Task {
-    /// The next item if it is ready, and whether the stream has ended. If neither, `bell` will ring with `ticket`.
-    fn poll(&self, py: Python, bell: &Doorbell, ticket: u64) -> PyResult<(Option<String>, bool)> {
-        let waker = Waker::from(Arc::new(Ticket { number: ticket, bell: Doorbell(Arc::clone(&bell.0)) }));
+    /// Returns the next item if it is ready, and whether the stream has ended. If neither, `queue` will get `token`.
+    fn poll(&self, py: Python, queue: &Doorbell, token: u64) -> PyResult<(Option<String>, bool)> {
+        let waker = Waker::from(Arc::new(TokenWaker { token, queue: Arc::clone(&queue.0) }));
         py.detach(|| {
             self.0.with(|task| {
                 task.waker = waker;

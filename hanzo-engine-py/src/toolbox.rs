@@ -1,4 +1,7 @@
-//! Tools that are Python functions. The engine posts each call, and Python posts the answer back.
+//! Tools that are Python functions.
+//!
+//! The engine's threads never call Python. A tool's callback instead queues a [`Call`] and blocks. Python reads the
+//! queue as a task, runs the function on a thread of its own, and hands the result to [`Toolbox::respond`].
 
 use std::collections::HashMap;
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
@@ -11,108 +14,141 @@ use serde_json::{Value, json};
 
 use crate::task::Task;
 
-/// For one request.
+/// The Python tools of one request.
 #[pyclass(frozen, module = "hanzo_engine._native")]
 pub(crate) struct Toolbox {
-    /// Gives each question as JSON, and ends with the request.
+    /// Gives each call as JSON, and ends when the request does.
     #[pyo3(get)]
-    questions: Py<Task>,
-    unanswered: Arc<Mutex<Unanswered>>,
+    calls: Py<Task>,
+    pending: Arc<Mutex<PendingCalls>>,
+    /// The library's toolbox, until the request takes it.
     inner: Mutex<hanzo_engine::Toolbox>,
-}
-
-#[derive(Default)]
-struct Unanswered {
-    asked: u64,
-    senders: HashMap<u64, flume::Sender<Result<String, String>>>,
 }
 
 #[derive(FromPyObject)]
 #[pyo3(from_item_all)]
 struct Settings {
-    /// Each one's name, its description, and the JSON of its schema.
-    functions: Vec<(String, Option<String>, String)>,
-    approves: bool,
-    searches: bool,
-    max_rounds: Option<usize>,
-    timeout: Option<Duration>,
+    functions: Vec<Function>,
+    has_approval: bool,
+    has_search: bool,
+    max_rounds: usize,
+    timeout: Duration,
 }
 
+#[derive(FromPyObject)]
+#[pyo3(from_item_all)]
+struct Function {
+    name: String,
+    description: Option<String>,
+    /// The JSON of the arguments' schema.
+    parameters: String,
+}
+
+/// What the engine asks Python to do.
+#[derive(serde::Serialize)]
+#[serde(tag = "kind", rename_all = "snake_case")]
+enum Call<'a> {
+    Function { name: &'a str, arguments: String },
+    Approve { id: &'a str, name: &'a str, arguments: &'a str },
+    Search { query: &'a str },
+}
+
+/// The calls that Python has not yet responded to.
+#[derive(Default)]
+struct PendingCalls {
+    next_number: u64,
+    result_senders: HashMap<u64, flume::Sender<Result<String, String>>>,
+}
+
+/// The engine's end of the queue of calls.
 #[derive(Clone)]
-struct Post {
-    questions: flume::Sender<String>,
-    unanswered: Arc<Mutex<Unanswered>>,
+struct Caller {
+    calls: flume::Sender<String>,
+    pending: Arc<Mutex<PendingCalls>>,
 }
 
 #[pymethods]
 impl Toolbox {
     #[new]
     fn new(py: Python, settings: Settings) -> PyResult<Self> {
-        type Inner = hanzo_engine::Toolbox;
-        let (sender, questions) = flume::unbounded();
-        let post = Post { questions: sender, unanswered: Arc::default() };
-        let mut inner = settings.max_rounds.into_iter().fold(Inner::new(), Inner::with_max_rounds);
-        inner = settings.timeout.into_iter().fold(inner, Inner::with_timeout);
-        for (name, description, schema) in settings.functions {
-            let tool = Tool::new(&name).with_description(description.unwrap_or_default());
-            let (tool, post) =
-                (tool.with_parameters(serde_json::from_str(&schema).unwrap_or_default()), post.clone());
+        let (sender, calls) = flume::unbounded();
+        let caller = Caller { calls: sender, pending: Arc::default() };
+        let mut inner =
+            hanzo_engine::Toolbox::new().with_max_rounds(settings.max_rounds).with_timeout(settings.timeout);
+        for Function { name, description, parameters } in settings.functions {
+            let tool = Tool::new(&name)
+                .with_description(description.unwrap_or_default())
+                .with_parameters(serde_json::from_str(&parameters).unwrap_or_default());
+            let caller = caller.clone();
             inner = inner.with_callback(tool, move |arguments: Value| {
-                post.ask("call", "", &name, &arguments.to_string())
+                caller.call(&Call::Function { name: &name, arguments: arguments.to_string() })
             });
         }
-        if settings.approves {
-            let post = post.clone();
+        if settings.has_approval {
+            let caller = caller.clone();
             inner = inner.with_approval(move |call| {
-                post.ask("approve", &call.id, &call.function.name, &call.function.arguments).map(drop)
+                let function = &call.function;
+                caller.call(&Call::Approve {
+                    id: &call.id,
+                    name: &function.name,
+                    arguments: &function.arguments,
+                })?;
+                Ok(())
             });
         }
-        if settings.searches {
-            let post = post.clone();
-            inner = inner.with_search(WebSearch::callback(move |query| {
-                results_of(&post.ask("search", "", "", query)?)
-            }));
+        if settings.has_search {
+            let caller = caller.clone();
+            let search = move |query: &str| parse_search_results(&caller.call(&Call::Search { query })?);
+            inner = inner.with_search(WebSearch::callback(search));
         }
-        let questions = Py::new(py, Task::new(questions.into_stream().map(Ok)))?;
-        Ok(Self { questions, unanswered: post.unanswered, inner: inner.into() })
+        let calls = Py::new(py, Task::new(calls.into_stream().map(Ok)))?;
+        Ok(Self { calls, pending: caller.pending, inner: inner.into() })
     }
 
-    fn answer(&self, number: u64, text: String, is_error: bool) {
-        let sender = locked(&self.unanswered).senders.remove(&number);
-        sender.inspect(|sender| _ = sender.send(if is_error { Err(text) } else { Ok(text) }));
+    /// Gives the call with this number its result, or with `is_error` the text of its error.
+    fn respond(&self, number: u64, text: String, is_error: bool) {
+        if let Some(sender) = lock(&self.pending).result_senders.remove(&number) {
+            let _ = sender.send(if is_error { Err(text) } else { Ok(text) });
+        }
     }
 }
 
 impl Toolbox {
-    /// Once the request has dropped these, there are no more questions.
+    /// Moves the library's toolbox out, for a request. When the request drops it, the task of calls ends.
     pub fn take(toolbox: Option<&Self>) -> hanzo_engine::Toolbox {
-        toolbox.map(|toolbox| std::mem::take(&mut *locked(&toolbox.inner))).unwrap_or_default()
+        toolbox.map(|toolbox| std::mem::take(&mut *lock(&toolbox.inner))).unwrap_or_default()
     }
 }
 
-impl Post {
-    fn ask(&self, kind: &str, id: &str, name: &str, text: &str) -> Result<String, ToolError> {
-        let ((sender, answer), mut unanswered) = (flume::bounded(1), locked(&self.unanswered));
-        unanswered.asked += 1;
-        let number = unanswered.asked;
-        unanswered.senders.insert(number, sender);
-        drop(unanswered);
-        self.questions.send(json!([number, kind, id, name, text]).to_string())?;
-        Ok(answer.recv()??)
+impl Caller {
+    /// Queues `[number, call]` for Python, and blocks until it responds.
+    fn call(&self, call: &Call) -> Result<String, ToolError> {
+        let (sender, result) = flume::bounded(1);
+        let mut pending = lock(&self.pending);
+        let number = pending.next_number;
+        pending.next_number += 1;
+        pending.result_senders.insert(number, sender);
+        drop(pending);
+        self.calls.send(json!([number, call]).to_string())?;
+        Ok(result.recv()??)
     }
 }
 
-fn results_of(json: &str) -> Result<Vec<SearchResult>, ToolError> {
-    let result = |page: Value| {
+fn parse_search_results(json: &str) -> Result<Vec<SearchResult>, ToolError> {
+    let mut results = Vec::new();
+    for page in serde_json::from_str::<Vec<Value>>(json)? {
         let field = |name: &str| page[name].as_str();
         let url = field("url").ok_or("each result of a search must have a `url`")?;
-        let result =
+        let mut result =
             SearchResult::new(url, field("title").unwrap_or(url), field("snippet").unwrap_or_default());
-        Ok(field("text").into_iter().fold(result, SearchResult::with_text))
-    };
-    serde_json::from_str::<Vec<Value>>(json)?.into_iter().map(result).collect()
+        if let Some(text) = field("text") {
+            result = result.with_text(text);
+        }
+        results.push(result);
+    }
+    Ok(results)
 }
 
-fn locked<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
+fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
     mutex.lock().unwrap_or_else(PoisonError::into_inner)
 }

@@ -20,8 +20,8 @@ from ._jobs import (
 )
 from ._loading import LoadOptions, ModelDType, Which
 from ._native import VERSION as __version__
-from ._options import ChatOptions, Conversation, SamplingOptions
-from ._reading import Classification, EmbeddingOptions, EmbeddingRequest, Ranking
+from ._options import ChatOptions, Conversation
+from ._pooling import Classification, EmbeddingOptions, EmbeddingRequest, Ranking
 from ._reply import Reply, Score, ToolCall
 from ._requests import ChatCompletionRequest, CompletionRequest, ToolChoice
 from ._responses import (
@@ -34,6 +34,7 @@ from ._responses import (
     Usage,
 )
 from ._runner import Runner
+from ._sampling import SamplingOptions
 from ._tools import Toolbox
 from ._weights import Divergence, Perplexity, propose_topology, quantize
 from .errors import (

@@ -11,7 +11,7 @@ import pydantic
 from typing_extensions import Self, Unpack
 
 from ._audio import Recording
-from ._base import BaseRunner, Examples, batch_items, blame
+from ._base import BaseRunner, Examples, batch_inputs, with_input_index
 from ._jobs import (
     GeneratedImage,
     ImageOptions,
@@ -20,15 +20,14 @@ from ._jobs import (
     Transcription,
     TranscriptionOptions,
     image_job,
-    note_step,
     speech_job,
     transcription_job,
+    update_progress,
 )
 from ._loading import LoadOptions, Source, StrPath
 from ._native import Task
-from ._options import ChatOptions, Conversation, Format, Job, Prompt, SamplingOptions, ToolOptions
-from ._progress import progress_bar
-from ._reading import (
+from ._options import ChatOptions, Conversation, Format, Job, Prompt, ToolOptions
+from ._pooling import (
     Classifiable,
     Classification,
     Embeddable,
@@ -39,9 +38,11 @@ from ._reading import (
     classification_job,
     rerank_job,
 )
+from ._progress import progress_bar
 from ._reply import Reply, Score
 from ._requests import ChatCompletionRequest, CompletionRequest
 from ._responses import ChatCompletionChunkResponse, ChatCompletionResponse, CompletionResponse, Stats
+from ._sampling import SamplingOptions
 from ._waiting import async_items, next_item
 from ._weights import Perplexity
 from .errors import EngineError, InvalidRequestError
@@ -57,12 +58,12 @@ class AsyncRunner(BaseRunner):
 
     def __init__(self, which: Source, **options: Unpack[LoadOptions]) -> None:
         super().__init__(which, **options)
-        self._one_waiter = asyncio.Lock()
+        self._load_lock = asyncio.Lock()
 
     async def ready(self) -> Self:
         """Waits until the model has loaded, and raises if it could not."""
         if self._loaded is None:
-            async with self._one_waiter:
+            async with self._load_lock:
                 if self._loaded is None and self._loading.failure is None:
                     await self._load()
         if self._loading.failure is not None:
@@ -91,14 +92,14 @@ class AsyncRunner(BaseRunner):
         self, messages: Conversation, *, response_format: Format = None, **options: Unpack[ToolOptions]
     ) -> Reply[Any]:
         """See `Runner.chat`."""
-        reply: Reply[Any] = await self._finish(lambda: self._chat_job(messages, response_format, options))
+        reply: Reply[Any] = await self._run(lambda: self._chat_job(messages, response_format, options))
         return reply
 
     async def complete(
         self, prompt: Prompt, *, response_format: Format = None, **options: Unpack[SamplingOptions]
     ) -> Reply[Any]:
         """See `Runner.complete`."""
-        reply: Reply[Any] = await self._finish(lambda: self._completion_job(prompt, response_format, options))
+        reply: Reply[Any] = await self._run(lambda: self._completion_job(prompt, response_format, options))
         return reply
 
     def chat_stream(
@@ -177,7 +178,7 @@ class AsyncRunner(BaseRunner):
 
     async def score(self, text: str, *, prefix: str = "") -> Score:
         """See `Runner.score`."""
-        score: Score = await self._finish(lambda: self._score_job(text, prefix))
+        score: Score = await self._run(lambda: self._score_job(text, prefix))
         return score
 
     async def load_adapter(self, name: str, source: StrPath) -> None:
@@ -190,7 +191,7 @@ class AsyncRunner(BaseRunner):
 
     async def route(self, prompt: str) -> str:
         """See `Runner.route`."""
-        return str(await self._call(lambda: self._owned(self._model.route(prompt))))
+        return str(await self._call(lambda: self._track(self._model.route(prompt))))
 
     async def perplexity(
         self, text: str, *, base: BaseRunner | None = None, chunk_tokens: int = 512, max_chunks: int | None = None
@@ -202,7 +203,7 @@ class AsyncRunner(BaseRunner):
 
     async def embed(self, inputs: Embeddable, **options: Unpack[EmbeddingOptions]) -> Vectors:
         """See `Runner.embed`."""
-        vectors: Vectors = await self._finish(lambda: self._embedding_job(inputs, options))
+        vectors: Vectors = await self._run(lambda: self._embedding_job(inputs, options))
         return vectors
 
     async def rerank(
@@ -215,7 +216,7 @@ class AsyncRunner(BaseRunner):
         max_tokens_per_doc: int | None = None,
     ) -> list[Ranking]:
         """See `Runner.rerank`."""
-        rankings: list[Ranking] = await self._finish(
+        rankings: list[Ranking] = await self._run(
             lambda: rerank_job(query, documents, top_n, truncate_sequence, max_tokens_per_doc)
         )
         return rankings
@@ -226,26 +227,26 @@ class AsyncRunner(BaseRunner):
     async def classify(self, inputs: Classifiable, *, truncate_sequence: bool = False) -> list[Classification]: ...
     async def classify(self, inputs: str | Classifiable, *, truncate_sequence: bool = False) -> Any:
         """See `Runner.classify`."""
-        return await self._finish(lambda: classification_job(inputs, truncate_sequence))
+        return await self._run(lambda: classification_job(inputs, truncate_sequence))
 
     async def send_embedding_request(self, request: EmbeddingRequest, model_id: str | None = None) -> list[list[float]]:
         """See `Runner.send_embedding_request`."""
-        vectors: list[list[float]] = await self._finish(lambda: self._request_job(request, model_id))
+        vectors: list[list[float]] = await self._run(lambda: self._request_job(request, model_id))
         return vectors
 
     async def transcribe(self, audio: Recording, **options: Unpack[TranscriptionOptions]) -> Transcription:
         """See `Runner.transcribe`."""
-        transcription: Transcription = await self._finish(lambda: transcription_job(audio, options))
+        transcription: Transcription = await self._run(lambda: transcription_job(audio, options))
         return transcription
 
     async def generate_audio(self, text: str, **options: Unpack[SpeechOptions]) -> Speech:
         """See `Runner.generate_audio`."""
-        speech: Speech = await self._finish_steps(speech_job(text, options))
+        speech: Speech = await self._run_with_progress(speech_job(text, options))
         return speech
 
     async def generate_image(self, prompt: str, **options: Unpack[ImageOptions]) -> list[GeneratedImage]:
         """See `Runner.generate_image`."""
-        images: list[GeneratedImage] = await self._finish_steps(image_job(prompt, options))
+        images: list[GeneratedImage] = await self._run_with_progress(image_job(prompt, options))
         return images
 
     async def kind(self) -> str:
@@ -258,14 +259,14 @@ class AsyncRunner(BaseRunner):
         """See `Runner.send_chat_completion_request`."""
         if request.stream:
             return self._stream(lambda: self._request_job(request, model_id))
-        response: ChatCompletionResponse = await self._finish(lambda: self._request_job(request, model_id))
+        response: ChatCompletionResponse = await self._run(lambda: self._request_job(request, model_id))
         return response
 
     async def send_completion_request(
         self, request: CompletionRequest, model_id: str | None = None
     ) -> CompletionResponse:
         """See `Runner.send_completion_request`."""
-        response: CompletionResponse = await self._finish(lambda: self._request_job(request, model_id))
+        response: CompletionResponse = await self._run(lambda: self._request_job(request, model_id))
         return response
 
     async def apply_chat_template(self, messages: Conversation, **options: Unpack[ToolOptions]) -> str:
@@ -292,7 +293,7 @@ class AsyncRunner(BaseRunner):
         return (await self.ready())._stats()
 
     async def _load(self) -> None:
-        """If the task that waits here is cancelled, the load goes on for the next one."""
+        """Waits for the model. If the task that waits here is cancelled, the load goes on for the next one."""
         try:
             await next_item(self._loading.native.task, self._loading.show_progress)
             self._loaded = self._loading.take_model()
@@ -300,50 +301,53 @@ class AsyncRunner(BaseRunner):
             self._loading.failure = error
         self._loading.close()
 
-    async def _call(self, task_of: Callable[[], Task]) -> Any:
+    async def _call(self, make_task: Callable[[], Task]) -> Any:
         await self.ready()
-        (result,) = [item async for item in async_items(task_of())]
+        (result,) = [item async for item in async_items(make_task())]
         return json.loads(result)
 
-    async def _finish(self, job_of: Callable[[], Job]) -> Any:
+    async def _run(self, make_job: Callable[[], Job]) -> Any:
         await self.ready()
-        job = job_of()
+        # The job is made only now, since making it may need the loaded model.
+        job = make_job()
         _accepted, response = [item async for item in async_items(self._start(job, asyncio.get_running_loop()))]
-        return job.read(response)
+        return job.parse(response)
 
-    async def _finish_steps(self, job: Job) -> Any:
+    async def _run_with_progress(self, job: Job) -> Any:
         await self.ready()
         async with contextlib.aclosing(async_items(self._start(job))) as steps:
             with progress_bar(self._progress, unit="step") as bar:
                 async for item in steps:
-                    note_step(bar, item)
-        return job.read(item)
+                    update_progress(bar, item)
+        return job.parse(item)
 
-    async def _stream(self, job_of: Callable[[], Job]) -> AsyncGenerator[Any, None]:
+    async def _stream(self, make_job: Callable[[], Job]) -> AsyncGenerator[Any, None]:
         await self.ready()
-        job = job_of()
+        job = make_job()
         async with contextlib.aclosing(async_items(self._start(job, asyncio.get_running_loop()))) as documents:
             async for document in documents:
-                if piece := document and job.read(document):
+                if piece := document and job.parse(document):
                     yield piece
 
-    async def _batch(self, inputs: Iterable[Any], job_of: Callable[[Any], Job], return_exceptions: bool) -> list[Any]:
-        results = batch_items(inputs)
-        unstarted = enumerate(results)
+    async def _batch(self, inputs: Iterable[Any], make_job: Callable[[Any], Job], return_exceptions: bool) -> list[Any]:
+        """Runs a job for each input, on up to `_batch_window` workers that share one iterator."""
+        inputs = batch_inputs(inputs)
+        results: list[Any] = [None] * len(inputs)
+        unstarted = enumerate(inputs)
 
         async def work(bar: Any) -> None:
             for index, item in unstarted:
                 try:
-                    results[index] = await self._finish(functools.partial(job_of, item))
+                    results[index] = await self._run(functools.partial(make_job, item))
                 except InvalidRequestError as error:
-                    results[index] = blame(error, index)
+                    results[index] = with_input_index(error, index)
                     if not return_exceptions:
                         raise
                 bar.update()
 
         await self.ready()
         with progress_bar(self._progress, total=len(results), unit="input") as bar:
-            workers = [asyncio.create_task(work(bar)) for _ in results[: self._batch_window]]
+            workers = [asyncio.create_task(work(bar)) for _ in range(min(len(results), self._batch_window))]
             try:
                 await asyncio.gather(*workers)
             finally:

@@ -12,8 +12,8 @@ from .errors import InvalidRequestError
 if TYPE_CHECKING:
     from numpy.typing import ArrayLike
 
-WAV_FLOATS = 3
-MAX_RATE = 768_000
+WAVE_FORMAT_IEEE_FLOAT = 3
+MAX_SAMPLE_RATE = 768_000
 
 
 @dataclass(frozen=True, eq=False)
@@ -27,18 +27,20 @@ class Audio:
         """As a WAV file of 32-bit floats."""
         import numpy
 
-        samples, rate = numpy.asarray(self.samples), int(self.sample_rate)
+        samples = numpy.asarray(self.samples)
+        rate = int(self.sample_rate)
         if samples.ndim != 1 or not (samples.dtype.kind == "f" or samples.dtype == numpy.int16):
             raise InvalidRequestError("invalid `samples`: they must be one row of floats or of int16", "samples")
-        if not 0 < rate <= MAX_RATE:
-            raise InvalidRequestError(f"invalid `sample_rate`: it must be from 1 to {MAX_RATE}", "sample_rate")
+        if not 0 < rate <= MAX_SAMPLE_RATE:
+            raise InvalidRequestError(f"invalid `sample_rate`: it must be from 1 to {MAX_SAMPLE_RATE}", "sample_rate")
         data = (samples if samples.dtype.kind == "f" else samples / 32768).astype("<f4").tobytes()
-        layout = struct.pack("<4sIHHIIHH", b"fmt ", 16, WAV_FLOATS, 1, rate, 4 * rate, 4, 32)
-        chunks = b"WAVE" + layout + struct.pack("<4sI", b"data", len(data))
+        # The chunk's size, the format, channels, samples a second, bytes a second, bytes a sample and bits a sample.
+        format_chunk = struct.pack("<4sIHHIIHH", b"fmt ", 16, WAVE_FORMAT_IEEE_FLOAT, 1, rate, 4 * rate, 4, 32)
+        chunks = b"WAVE" + format_chunk + struct.pack("<4sI", b"data", len(data))
         return struct.pack("<4sI", b"RIFF", len(chunks) + len(data)) + chunks + data
 
     def save(self, path: str | os.PathLike[str]) -> None:
-        """Writes that file."""
+        """Writes a WAV file of 32-bit floats."""
         Path(path).expanduser().write_bytes(self.to_wav())
 
 

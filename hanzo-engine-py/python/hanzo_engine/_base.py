@@ -1,4 +1,8 @@
-"""What `Runner` and `AsyncRunner` share: all but the waiting."""
+"""What `Runner` and `AsyncRunner` share, which is everything but how they wait.
+
+A public method builds a `Job` with one of the `_*_job` methods here, and `_start` turns that into a native task. The
+task's first item is empty, and says that the request was accepted. The runner passes the others to the job's `parse`.
+"""
 
 import asyncio
 import json
@@ -24,11 +28,11 @@ from ._options import (
     completion_fields,
     to_json,
 )
-from ._reading import Embeddable, EmbeddingRequest, embedding_job
-from ._reply import Reply, Score, reply_of
+from ._pooling import Embeddable, EmbeddingRequest, embedding_job
+from ._reply import Reply, Score, make_reply
 from ._requests import ChatCompletionRequest, CompletionRequest
 from ._responses import ChatCompletionChunkResponse, ChatCompletionResponse, CompletionResponse, Stats
-from ._tools import Attendant, native_toolbox
+from ._tools import ToolDispatcher, native_toolbox
 from .errors import ClosedError, InvalidRequestError
 
 STREAM = {"stream": True}
@@ -41,7 +45,7 @@ class BaseRunner:
         self._name = model_id_of(which)
         self._seed = options.get("seed")
         self._progress = options.get("progress")
-        # Enough in hand to keep every step full, without a whole data set's worth waiting in the engine.
+        # A batch keeps this many requests in flight: enough to fill every step, without queueing a whole data set.
         self._batch_window: int = 2 * (options.get("max_seqs") or 32)
         self._tasks: weakref.WeakSet[_native.Task] = weakref.WeakSet()
         self._loaded: _native.Model | None = None
@@ -79,49 +83,56 @@ class BaseRunner:
         return self._loaded
 
     def _start(self, job: Job, loop: asyncio.AbstractEventLoop | None = None) -> _native.Task:
-        seed = job.fields.get("seed")
-        fields = {**job.fields, "seed": self._seed if seed is None else seed}
+        """Starts a job. The async functions of its toolbox run on `loop`."""
+        fields = dict(job.fields)
+        if fields.get("seed") is None:
+            fields["seed"] = self._seed
         toolbox = fields.pop("toolbox", None)
-        native = toolbox and native_toolbox(toolbox)
-        task = self._owned(self._model.start(job.route, self._name, to_json(fields), native))
-        if native:
-            Attendant(toolbox, native, loop)
+        native = None if toolbox is None else native_toolbox(toolbox)
+        task = self._track(self._model.start(job.route, self._name, to_json(fields), native))
+        if native is not None:
+            ToolDispatcher(toolbox, native, loop).start()
         return task
 
-    def _owned(self, task: _native.Task) -> _native.Task:
+    def _track(self, task: _native.Task) -> _native.Task:
+        """Remembers a task, so that `close` cancels it."""
         self._tasks.add(task)
         return task
 
     def _adapter_task(self, name: str, source: StrPath) -> _native.Task:
-        return self._owned(self._model.load_adapter(name, os.path.expanduser(source)))
+        return self._track(self._model.load_adapter(name, os.path.expanduser(source)))
 
     def _gate_task(self, examples: Examples, save_to: StrPath | None) -> _native.Task:
         path = None if save_to is None else os.path.expanduser(save_to)
         if isinstance(examples, str | os.PathLike):
-            return self._owned(self._model.train_gate(os.path.expanduser(examples), path))
-        return self._owned(self._model.train_gate([(prompt, str(expert)) for prompt, expert in examples], path))
+            return self._track(self._model.train_gate(os.path.expanduser(examples), path))
+        return self._track(self._model.train_gate([(prompt, str(expert)) for prompt, expert in examples], path))
 
     def _perplexity_task(
         self, text: str, base: "BaseRunner | None", chunk_tokens: int, max_chunks: int | None
     ) -> _native.Task:
-        limit = None if max_chunks is None else max(max_chunks, 0)
-        return self._owned(self._model.perplexity(text, base._model if base else None, max(chunk_tokens, 0), limit))
+        # A negative count is passed as 0, for the engine to refuse.
+        chunk_tokens = max(chunk_tokens, 0)
+        max_chunks = None if max_chunks is None else max(max_chunks, 0)
+        base_model = None if base is None else base._model
+        return self._track(self._model.perplexity(text, base_model, chunk_tokens, max_chunks))
 
     def _chat_job(self, messages: Conversation, response_format: Format, options: Mapping[str, Any]) -> Job:
         check_keywords(options, ToolOptions)
 
-        def read(text: str) -> Reply[Any]:
-            return reply_of(
-                ChatCompletionResponse.model_validate_json(text), response_format, options.get("tools") or []
-            )
+        def parse(text: str) -> Reply[Any]:
+            response = ChatCompletionResponse.model_validate_json(text)
+            return make_reply(response, response_format, options.get("tools") or [])
 
-        return Job("chat", chat_fields(messages, response_format, options), read)
+        return Job("chat", chat_fields(messages, response_format, options), parse)
 
     def _completion_job(self, prompt: Prompt, response_format: Format, options: Mapping[str, Any]) -> Job:
         fields = completion_fields(prompt, response_format, options, self._model.context_length())
-        return Job(
-            "complete", fields, lambda text: reply_of(CompletionResponse.model_validate_json(text), response_format, [])
-        )
+
+        def parse(text: str) -> Reply[Any]:
+            return make_reply(CompletionResponse.model_validate_json(text), response_format, [])
+
+        return Job("complete", fields, parse)
 
     def _chat_stream_job(self, messages: Conversation, response_format: Format, options: Mapping[str, Any]) -> Job:
         check_keywords(options, ChatOptions)
@@ -143,44 +154,38 @@ class BaseRunner:
         if isinstance(request, EmbeddingRequest):
             check_attributes(request)
             job = self._embedding_job(request.input, {"truncate_sequence": request.truncate_sequence})
-            return job._replace(
-                read=lambda text: job.read(text).reshape(-1, self._model.embedding_dimensions()).tolist()
-            )
+            dimensions = self._model.embedding_dimensions()
+            return job._replace(parse=lambda text: job.parse(text).reshape(-1, dimensions).tolist())
         fields = request._fields()
         if isinstance(request, ChatCompletionRequest):
-            return Job(
-                "chat",
-                fields,
-                (ChatCompletionChunkResponse if request.stream else ChatCompletionResponse).model_validate_json,
-            )
+            response_type = ChatCompletionChunkResponse if request.stream else ChatCompletionResponse
+            return Job("chat", fields, response_type.model_validate_json)
         if request.max_tokens is None:
             fields["max_tokens"] = self._model.context_length()
         return Job("complete", fields, CompletionResponse.model_validate_json)
 
     def _score_job(self, text: str, prefix: str) -> Job:
-        tokens, context = self._model.tokenize(prefix + text, True), self._model.tokenize(prefix, True)
-        # A token that spans the join belongs to the text. The very first has nothing to be predicted from.
-        first = max(
-            1,
-            next(
-                (at for at, pair in enumerate(zip(tokens, context, strict=False)) if pair[0] != pair[1]), len(context)
-            ),
-        )
+        tokens = self._model.tokenize(prefix + text, True)
+        prefix_tokens = self._model.tokenize(prefix, True)
+        # Scoring starts where the two differ, so a token that spans the join belongs to the text. The very first
+        # token has nothing to be predicted from.
+        first = max(1, common_prefix_length(tokens, prefix_tokens))
         if first >= len(tokens):
             raise InvalidRequestError("there is no token to score; give a longer text, or a prefix", "text")
 
-        def read(response: str) -> Score:
+        def parse(response: str) -> Score:
             scores = json.loads(response)["choices"][0]["logprobs"]
             return Score(
                 tokens=scores["tokens"][first:], token_ids=tokens[first:], logprobs=scores["token_logprobs"][first:]
             )
 
-        return Job("complete", {"prompt": tokens, "echo": True, "logprobs": 0, "max_tokens": 0}, read)
+        return Job("complete", {"prompt": tokens, "echo": True, "logprobs": 0, "max_tokens": 0}, parse)
 
     def _render(self, messages: Conversation, options: Mapping[str, Any]) -> str:
+        """The prompt that a chat makes."""
         fields = dict(self._chat_job(messages, None, options).fields)
         toolbox = fields.pop("toolbox", None)
-        return self._model.apply_template(to_json(fields), toolbox and native_toolbox(toolbox))
+        return self._model.apply_template(to_json(fields), None if toolbox is None else native_toolbox(toolbox))
 
     def _detokenize(self, tokens: Iterable[int], skip_special_tokens: bool) -> str:
         try:
@@ -192,13 +197,20 @@ class BaseRunner:
         return Stats.model_validate_json(self._model.stats())
 
 
-def batch_items(items: Iterable[Any]) -> list[Any]:
+def common_prefix_length(first: list[int], second: list[int]) -> int:
+    for index, (a, b) in enumerate(zip(first, second, strict=False)):
+        if a != b:
+            return index
+    return min(len(first), len(second))
+
+
+def batch_inputs(items: Iterable[Any]) -> list[Any]:
     if isinstance(items, str):
         raise TypeError("a batch is a list of inputs, not one string")
     return list(items)
 
 
-def blame(error: Exception, index: int) -> Exception:
+def with_input_index(error: Exception, index: int) -> Exception:
     """Says which input of a batch an error belongs to."""
     error.args = (f"input {index}: {error}",)
     return error

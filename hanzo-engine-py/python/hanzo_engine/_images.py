@@ -13,7 +13,7 @@ PNG_MODES = ("1", "L", "LA", "P", "RGB", "RGBA", "I;16", "I;16B")
 
 @runtime_checkable
 class PillowImage(Protocol):
-    """Pillow is not needed unless its images are used."""
+    """Recognizes a Pillow image without importing Pillow, which need not be installed."""
 
     def getexif(self) -> Any: ...
 
@@ -24,7 +24,7 @@ Image = str | bytes | bytearray | memoryview | os.PathLike[str] | PillowImage
 
 def image_part(image: Any) -> dict[str, Any]:
     if isinstance(image, PillowImage):
-        image = png_of(image)
+        image = encode_png(image)
     if isinstance(image, bytes | bytearray | memoryview):
         image = "data:;base64," + base64.b64encode(image).decode()
     if not isinstance(image, str | os.PathLike):
@@ -33,14 +33,17 @@ def image_part(image: Any) -> dict[str, Any]:
     return {"type": "image_url", "image_url": {"url": os.path.expanduser(image)}}
 
 
-def png_of(image: Any) -> bytes:
-    file, exif = io.BytesIO(), type(image.getexif())()
+def encode_png(image: Any) -> bytes:
+    """A Pillow image as an uncompressed PNG file, with no metadata but its EXIF orientation."""
+    file = io.BytesIO()
+    exif = type(image.getexif())()
     try:
         # Some formats are turned upright as they load, so the orientation is read afterwards.
         image.load()
         exif[EXIF_ORIENTATION] = image.getexif().get(EXIF_ORIENTATION, 1)
-        plain = image if image.mode in PNG_MODES else image.convert("I;16" if image.mode == "I" else "RGBA")
-        plain.save(file, "PNG", compress_level=0, exif=exif, icc_profile=None)
+        if image.mode not in PNG_MODES:
+            image = image.convert("I;16" if image.mode == "I" else "RGBA")
+        image.save(file, "PNG", compress_level=0, exif=exif, icc_profile=None)
     except (OSError, ValueError) as error:
         raise InvalidRequestError(f"the image cannot be read: {error}", "images") from error
     return file.getvalue()

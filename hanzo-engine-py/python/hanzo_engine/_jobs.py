@@ -1,4 +1,4 @@
-"""The requests and results of the models that transcribe, speak and draw."""
+"""The requests and results of transcription, speech and image generation."""
 
 import base64
 import io
@@ -19,6 +19,9 @@ if TYPE_CHECKING:
     from numpy.typing import NDArray
 
 
+DEFAULT_IMAGE_SIDE = 1024
+
+
 class TranscriptionOptions(TypedDict, total=False):
     """The keywords of `transcribe`."""
 
@@ -28,7 +31,7 @@ class TranscriptionOptions(TypedDict, total=False):
     """A text that might have come before, to guide Whisper's spelling and style."""
     temperature: float | None
     seed: int | None
-    """For the draws above temperature 0. By default it is the runner's, or else 0."""
+    """For sampling above temperature 0. By default it is the runner's, or else 0."""
     timestamps: bool | Literal["segment", "word"] | None
     """True or "segment" has Whisper time each phrase, as it always does beyond 30 seconds. "word" fills `words` too."""
     translate: bool | None
@@ -36,7 +39,7 @@ class TranscriptionOptions(TypedDict, total=False):
 
 
 class SpeechOptions(TypedDict, total=False):
-    """The keywords of `generate_audio`. What is not given is as the model's generation config has it."""
+    """The keywords of `generate_audio`. What is not given comes from the model's generation config."""
 
     seed: int | None
     temperature: float | None
@@ -54,7 +57,7 @@ class ImageOptions(TypedDict, total=False):
     """A multiple of 16, up to 2,048. The default is 1,024."""
     height: int | None
     n: int | None
-    """How many images, up to 10. Each one's seed is one more than the last's."""
+    """How many images, up to 10. Their seeds are consecutive."""
     seed: int | None
     steps: int | None
     """The default is 4 for FLUX schnell and 28 for dev."""
@@ -115,7 +118,7 @@ class GeneratedImage:
         Path(path).expanduser().write_bytes(self.png)
 
     def to_pillow(self) -> Any:
-        """It needs Pillow."""
+        """Decodes the file to a Pillow image. Pillow must be installed."""
         import PIL.Image
 
         return PIL.Image.open(io.BytesIO(self.png))
@@ -127,7 +130,8 @@ class GeneratedImage:
 def transcription_job(audio: Recording, options: Mapping[str, Any]) -> Job:
     check_keywords(options, TranscriptionOptions)
     fields = dict(options)
-    timestamps, translate = fields.pop("timestamps", None), fields.pop("translate", None)
+    timestamps = fields.pop("timestamps", None)
+    translate = fields.pop("translate", None)
     if timestamps not in (None, False, True, "segment", "word"):
         raise InvalidRequestError('invalid `timestamps`: it must be True, False, "segment" or "word"', "timestamps")
     if translate not in (None, False, True):
@@ -142,29 +146,33 @@ def transcription_job(audio: Recording, options: Mapping[str, Any]) -> Job:
 def speech_job(text: str, options: Mapping[str, Any]) -> Job:
     check_keywords(options, SpeechOptions)
 
-    def read(response: str) -> Speech:
+    def parse(response: str) -> Speech:
         import numpy
 
         fields = json.loads(response)
         samples = numpy.frombuffer(bytearray(base64.b64decode(fields.pop("samples"))), "<f4")
         return Speech(samples, **fields)
 
-    return Job("speak", {**options, "input": text}, read)
+    return Job("generate_speech", {**options, "input": text}, parse)
 
 
 def image_job(prompt: str, options: Mapping[str, Any]) -> Job:
     check_keywords(options, ImageOptions)
-    size = "x".join(str(1024 if options.get(side) is None else options[side]) for side in ("width", "height"))
+    fields = dict(options)
+    width = fields.pop("width", None)
+    height = fields.pop("height", None)
+    size = f"{DEFAULT_IMAGE_SIDE if width is None else width}x{DEFAULT_IMAGE_SIDE if height is None else height}"
 
-    def read(response: str) -> list[GeneratedImage]:
-        return [GeneratedImage(base64.b64decode(each["png"]), each["seed"]) for each in json.loads(response)["images"]]
+    def parse(response: str) -> list[GeneratedImage]:
+        images = json.loads(response)["images"]
+        return [GeneratedImage(base64.b64decode(image["png"]), image["seed"]) for image in images]
 
-    others = {name: value for name, value in options.items() if name not in ("width", "height")}
-    return Job("draw", {**others, "prompt": prompt, "size": size}, read)
+    return Job("generate_images", {**fields, "prompt": prompt, "size": size}, parse)
 
 
-def note_step(bar: Any, item: str) -> None:
-    """Only the items of steps are lists."""
+def update_progress(bar: Any, item: str) -> None:
+    """Moves the bar if a task's item is a step, `[done, total]`. Its other items are empty or an object."""
     if item.startswith("["):
-        done, bar.total = json.loads(item)
+        done, total = json.loads(item)
+        bar.total = total
         bar.update(done - bar.n)

@@ -1,10 +1,10 @@
-"""The keywords of `chat` and `complete`, and the request that they make."""
+"""The keywords of `chat` and `complete`, and their conversion to the JSON of OpenAI's API."""
 
 import dataclasses
 import difflib
 import json
 from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
-from typing import Any, Literal, NamedTuple, TypedDict
+from typing import Any, Literal, NamedTuple
 
 import pydantic
 
@@ -12,6 +12,7 @@ from ._audio import Recording
 from ._images import Image
 from ._parts import with_media
 from ._reply import Reply
+from ._sampling import SamplingOptions
 from ._tools import Tool, Toolbox, describe_tool
 from .errors import InvalidRequestError
 
@@ -23,42 +24,19 @@ Prompt = str | Sequence[int]
 Format = type[pydantic.BaseModel] | Mapping[str, Any] | None
 
 
+Route = Literal[
+    "chat", "complete", "embed", "rerank", "classify", "transcribe", "translate", "generate_speech", "generate_images"
+]
+
+
 class Job(NamedTuple):
-    """A request that has not started, and what to make of each of its task's items after the first."""
+    """A request that has not started."""
 
-    route: Literal["chat", "complete", "embed", "rerank", "classify", "transcribe", "translate", "speak", "draw"]
+    route: Route
     fields: Mapping[str, Any]
-    read: Callable[[str], Any]
-
-
-class SamplingOptions(TypedDict, total=False):
-    """What is not given, or is None, comes from the model's generation config."""
-
-    max_tokens: int | None
-    """The default is 2,048. None lets the answer fill the context."""
-    min_tokens: int | None
-    """The answer does not end by itself, or at a stop, before it has this many tokens."""
-    temperature: float | None
-    """From 0 to 2. The fallback is 0.7."""
-    top_p: float | None
-    """The fallback is 0.9."""
-    top_k: int | None
-    """0 keeps all tokens. The fallback is 50."""
-    min_p: float | None
-    repetition_penalty: float | None
-    frequency_penalty: float | None
-    presence_penalty: float | None
-    logit_bias: Mapping[int, float] | None
-    seed: int | None
-    stop: str | Sequence[str] | None
-    stop_token_ids: Sequence[int] | None
-    ignore_eos: bool | None
-    truncate_sequence: bool | None
-    """Drops the start of a prompt that is too long, instead of raising."""
-    grammar: Mapping[str, Any] | None
-    """Such as `{"type": "regex", "value": "[0-9]+"}`. The other types are lark, json_schema and llguidance."""
-    adapters: Sequence[str] | None
-    """The loaded adapters to use, in the place of the default. An empty list is the model with none."""
+    """The request's JSON object."""
+    parse: Callable[[str], Any]
+    """Turns the response, or a chunk of it, into what the caller gets."""
 
 
 class ChatOptions(SamplingOptions, total=False):
@@ -80,6 +58,8 @@ class ChatOptions(SamplingOptions, total=False):
 
 
 class ToolOptions(ChatOptions, total=False):
+    """The chat options, and the tools that the caller runs."""
+
     tools: Sequence[Tool] | None
     """Functions, described by their signatures and docstrings, or tools as OpenAI's API has them. You run these."""
     tool_choice: str | Tool | None
@@ -88,6 +68,7 @@ class ToolOptions(ChatOptions, total=False):
 
 
 def check_keywords(given: Iterable[str], known: type) -> None:
+    """Raises `TypeError` for a keyword that the `TypedDict` `known` does not declare."""
     check_names(given, known.__annotations__, "keyword argument")
 
 
@@ -99,16 +80,18 @@ def check_attributes(request: Any) -> None:
 def check_names(given: Iterable[str], known: Collection[str], kind: str) -> None:
     for name in given:
         if name not in known:
-            guesses = difflib.get_close_matches(name, known, 1)
-            raise TypeError(f"unexpected {kind} `{name}`" + "".join(f"; did you mean `{guess}`?" for guess in guesses))
+            closest = difflib.get_close_matches(name, known, 1)
+            hint = f"; did you mean `{closest[0]}`?" if closest else ""
+            raise TypeError(f"unexpected {kind} `{name}`{hint}")
 
 
 def chat_fields(messages: Conversation, response_format: Format, options: Mapping[str, Any]) -> dict[str, Any]:
+    """The body of a chat request. Its `toolbox` is still a Python object, which the runner takes out."""
     if isinstance(messages, str):
         messages = [{"role": "user", "content": messages}]
-    listed = [message.message if isinstance(message, Reply) else message for message in messages]
+    history = [message.message if isinstance(message, Reply) else message for message in messages]
     fields = {"max_tokens": DEFAULT_MAX_TOKENS, **options}
-    fields["messages"] = with_media(listed, fields.pop("images", None), fields.pop("audio", None))
+    fields["messages"] = with_media(history, fields.pop("images", None), fields.pop("audio", None))
     fields["tools"] = [describe_tool(tool) for tool in fields.get("tools") or []]
     if not isinstance(fields.get("toolbox"), Toolbox | None):
         raise InvalidRequestError("`toolbox` must be a `Toolbox`, such as `Toolbox([function])`", "toolbox")
@@ -119,25 +102,31 @@ def chat_fields(messages: Conversation, response_format: Format, options: Mappin
 
 
 def completion_fields(
-    prompt: Prompt, response_format: Format, options: Mapping[str, Any], context: int
+    prompt: Prompt, response_format: Format, options: Mapping[str, Any], context_length: int
 ) -> dict[str, Any]:
+    """The body of a completion request. No limit is sent as the context's length, since the route's default is 16."""
     check_keywords(options, SamplingOptions)
     if not isinstance(prompt, str) and any(isinstance(item, str | Sequence) for item in prompt):
         raise InvalidRequestError("a prompt is a string or token ids; use `complete_batch` for several", "prompt")
-    limit = options.get("max_tokens", DEFAULT_MAX_TOKENS)
-    own = {"prompt": prompt, "max_tokens": context if limit is None else limit}
-    return {**options, **own, "response_format": describe_format(response_format)}
+    max_tokens = options.get("max_tokens", DEFAULT_MAX_TOKENS)
+    return {
+        **options,
+        "prompt": prompt,
+        "max_tokens": context_length if max_tokens is None else max_tokens,
+        "response_format": describe_format(response_format),
+    }
 
 
 def describe_format(response_format: Format) -> Mapping[str, Any] | None:
+    """OpenAI's `response_format` for a Pydantic model. A dict is already one."""
     if not isinstance(response_format, type):
         return response_format
     if not issubclass(response_format, pydantic.BaseModel):
         raise InvalidRequestError("`response_format` must be a Pydantic model or a dict", "response_format")
-    return {"type": "json_schema", "json_schema": {"schema": closed(response_format.model_json_schema())}}
+    return {"type": "json_schema", "json_schema": {"schema": forbid_extra_keys(response_format.model_json_schema())}}
 
 
-def closed(schema: dict[str, Any]) -> dict[str, Any]:
+def forbid_extra_keys(schema: dict[str, Any]) -> dict[str, Any]:
     """Forbids the keys that a Pydantic model would only throw away."""
     for part in [schema, *schema.get("$defs", {}).values()]:
         if "properties" in part:
@@ -145,22 +134,25 @@ def closed(schema: dict[str, Any]) -> dict[str, Any]:
     return schema
 
 
-def to_json(fields: Mapping[str, Any]) -> str:
-    def plain(value: Any) -> Any:
-        if isinstance(value, pydantic.BaseModel):
-            return value.model_dump(exclude_none=True)
-        if hasattr(value, "tolist"):  # NumPy's arrays and numbers, and tensors.
-            return value.tolist()
-        if isinstance(value, Mapping):
-            return dict(value)
-        if isinstance(value, Sequence) and not isinstance(value, bytes):
-            return list(value)
-        raise TypeError(f"a {type(value).__name__} cannot be sent")
+def to_plain(value: Any) -> Any:
+    """Converts a value that `json` cannot write to one that it can."""
+    if isinstance(value, pydantic.BaseModel):
+        return value.model_dump(exclude_none=True)
+    if hasattr(value, "tolist"):  # NumPy's arrays and numbers, and tensors.
+        return value.tolist()
+    if isinstance(value, Mapping):
+        return dict(value)
+    if isinstance(value, Sequence) and not isinstance(value, bytes):
+        return list(value)
+    raise TypeError(f"a {type(value).__name__} cannot be sent")
 
+
+def to_json(fields: Mapping[str, Any]) -> str:
+    """Writes a request's body, one field at a time so that an error can name its field."""
     parts = []
     for name, value in fields.items():
         try:
-            parts.append(f'"{name}": {json.dumps(value, default=plain, allow_nan=False)}')
+            parts.append(f'"{name}": {json.dumps(value, default=to_plain, allow_nan=False)}')
         except (TypeError, ValueError, RecursionError) as error:
             raise InvalidRequestError(f"invalid `{name}`: {error}", name) from None
     return "{" + ", ".join(parts) + "}"

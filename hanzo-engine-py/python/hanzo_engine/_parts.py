@@ -1,4 +1,4 @@
-"""The parts of messages, in the forms that the engine reads."""
+"""Converts the images, recordings and texts in messages to the content parts of OpenAI's API."""
 
 import os
 from collections.abc import Mapping, Sequence
@@ -10,27 +10,32 @@ from .errors import InvalidRequestError
 
 
 def with_media(messages: Sequence[Any], images: Any = None, audio: Any = None) -> list[Any]:
-    """The messages with plain parts, and with `images` and then `audio` before the text of the last."""
+    """The messages with OpenAI's parts, and with `images` and then `audio` before the text of the last."""
     messages = list(messages)
-    if parts := [*map(image_part, listed(images)), *map(audio_part, listed(audio))]:
+    media_parts = [*map(image_part, as_list(images)), *map(audio_part, as_list(audio))]
+    if media_parts:
         if not messages or not isinstance(messages[-1], Mapping):
-            name = "images" if listed(images) else "audio"
+            name = "images" if as_list(images) else "audio"
             raise InvalidRequestError(f"`{name}` go with the last message, which must be a string or a dict", name)
         content = messages[-1].get("content") or []
-        messages[-1] = {**messages[-1], "content": [*parts, *([content] if isinstance(content, str) else content)]}
-    return [
-        {**message, "content": [plain_part(part) for part in message["content"]]}
-        if isinstance(message, Mapping) and isinstance(message.get("content"), list | tuple)
-        else message
-        for message in messages
-    ]
+        own_parts = [content] if isinstance(content, str) else content
+        messages[-1] = {**messages[-1], "content": [*media_parts, *own_parts]}
+    return [convert_parts(message) for message in messages]
 
 
-def listed(media: Any) -> Sequence[Any]:
-    return media if isinstance(media, list | tuple) else [] if media is None else [media]
+def as_list(media: Any) -> Sequence[Any]:
+    if media is None:
+        return []
+    return media if isinstance(media, list | tuple) else [media]
 
 
-def plain_part(part: Any) -> Any:
+def convert_parts(message: Any) -> Any:
+    if isinstance(message, Mapping) and isinstance(message.get("content"), list | tuple):
+        return {**message, "content": [convert_part(part) for part in message["content"]]}
+    return message
+
+
+def convert_part(part: Any) -> Any:
     """A part may be a bare string, image or `Audio`, or have the form that transformers gives them."""
     if isinstance(part, str):
         return {"type": "text", "text": part}

@@ -1,4 +1,4 @@
-"""What the short methods return."""
+"""What `chat`, `complete` and `score` return."""
 
 import json
 import math
@@ -15,7 +15,7 @@ from .errors import OutputError
 Parsed = TypeVar("Parsed", covariant=True)
 
 
-def arguments_of(function: Any) -> pydantic.TypeAdapter[Any]:
+def arguments_adapter(function: Any) -> pydantic.TypeAdapter[Any]:
     """Describes a function's arguments. Validating them with it calls the function."""
     return pydantic.TypeAdapter(function)
 
@@ -42,7 +42,7 @@ class ToolCall:
         if self._function is None:
             raise OutputError(f"`{self.name}` is not one of the functions that were given", self.arguments_json)
         try:
-            return arguments_of(self._function).validate_json(self.arguments_json)
+            return arguments_adapter(self._function).validate_json(self.arguments_json)
         except pydantic.ValidationError as error:
             raise OutputError(f"the arguments do not fit `{self.name}`: {error}", self.arguments_json) from error
 
@@ -89,17 +89,20 @@ class Reply(str, Generic[Parsed]):
         return str(self) or None
 
 
-def reply_of(
+def make_reply(
     response: ChatCompletionResponse | CompletionResponse, response_format: object, tools: Iterable[Any]
 ) -> Reply[Any]:
+    """The first choice of a response, with each of its tool calls bound to the function of that name in `tools`."""
     if isinstance(response, ChatCompletionResponse):
         message = response.choices[0].message
     else:
         message = ResponseMessage(role="assistant", content=response.choices[0].text)
     functions = {tool.__name__: tool for tool in tools if callable(tool)}
     reply: Reply[Any] = Reply(message.content or "")
-    reply.finish_reason, reply.usage = response.choices[0].finish_reason, response.usage
-    reply.reasoning, reply.message = message.reasoning_content, message.to_dict()
+    reply.finish_reason = response.choices[0].finish_reason
+    reply.usage = response.usage
+    reply.reasoning = message.reasoning_content
+    reply.message = message.to_dict()
     reply.tool_calls = [
         ToolCall(call.id, call.function.name, call.function.arguments, functions.get(call.function.name))
         for call in message.tool_calls or []

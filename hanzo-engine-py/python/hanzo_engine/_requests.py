@@ -1,4 +1,4 @@
-"""Requests, with the names that mistral.rs gives them."""
+"""The request classes of `send_chat_completion_request` and `send_completion_request`, as mistral.rs names them."""
 
 import enum
 import json
@@ -7,10 +7,12 @@ from dataclasses import KW_ONLY, dataclass
 from typing import Any
 
 from ._options import Conversation, Format, Prompt, chat_fields, check_attributes
+from ._sampling import SamplingFields
 from ._tools import Toolbox
 from .errors import InvalidRequestError
 
 OPENAI_NAMES = {"n_choices": "n", "stop_seqs": "stop", "echo_prompt": "echo"}
+"""The fields whose names differ in OpenAI's API."""
 
 
 class ToolChoice(str, enum.Enum):
@@ -22,37 +24,20 @@ class ToolChoice(str, enum.Enum):
 
 
 @dataclass(kw_only=True)
-class Request:
-    max_tokens: int | None = None
-    """By default the context is the only limit."""
-    min_tokens: int | None = None
-    n_choices: int = 1
-    temperature: float | None = None
-    top_p: float | None = None
-    top_k: int | None = None
-    min_p: float | None = None
-    presence_penalty: float | None = None
-    frequency_penalty: float | None = None
-    repetition_penalty: float | None = None
-    logit_bias: Mapping[int, float] | None = None
-    seed: int | None = None
-    stop_seqs: Sequence[str] | None = None
-    stop_token_ids: Sequence[int] | None = None
-    grammar: str | None = None
-    grammar_type: str | None = None
-    """One of regex, lark, json_schema and llguidance. Give it with `grammar`."""
-    truncate_sequence: bool = False
-    adapters: Sequence[str] | None = None
-
+class Request(SamplingFields):
     def _fields(self) -> dict[str, Any]:
+        """The body of the request in OpenAI's API."""
         check_attributes(self)
         fields = {OPENAI_NAMES.get(name, name): value for name, value in vars(self).items()}
-        kind = fields.pop("grammar_type")
-        if (kind is None) != (self.grammar is None):
+        grammar_type = fields.pop("grammar_type")
+        if (grammar_type is None) != (self.grammar is None):
             raise InvalidRequestError("give both `grammar` and `grammar_type`, or neither", "grammar")
         if self.grammar is not None:
-            is_json = kind in ("json_schema", "llguidance")
-            fields["grammar"] = {"type": kind, "value": parsed(self.grammar, "grammar") if is_json else self.grammar}
+            is_json = grammar_type in ("json_schema", "llguidance")
+            fields["grammar"] = {
+                "type": grammar_type,
+                "value": parse_json_text(self.grammar, "grammar") if is_json else self.grammar,
+            }
         return fields
 
 
@@ -78,7 +63,7 @@ class ChatCompletionRequest(Request):
 
     def _fields(self) -> dict[str, Any]:
         fields = super()._fields()
-        fields["tools"] = [parsed(tool, "tool_schemas") for tool in fields.pop("tool_schemas") or []]
+        fields["tools"] = [parse_json_text(tool, "tool_schemas") for tool in fields.pop("tool_schemas") or []]
         return chat_fields(self.messages, self.response_format, fields)
 
 
@@ -95,7 +80,8 @@ class CompletionRequest(Request):
     """Returns logprobs, with this many alternatives."""
 
 
-def parsed(value: object, name: str) -> Any:
+def parse_json_text(value: object, name: str) -> Any:
+    """Parses the field `name` if it is a string. Any other value is already parsed."""
     try:
         return json.loads(value) if isinstance(value, str) else value
     except (ValueError, RecursionError) as error:

@@ -6,6 +6,8 @@ import pydantic
 
 
 class Record(pydantic.BaseModel, frozen=True, defer_build=True):
+    """An immutable result. Its validator is built on first use, which keeps the package's import quick."""
+
     def to_dict(self) -> dict[str, Any]:
         """The fields that are not None, as plain dicts and lists."""
         return self.model_dump(exclude_none=True)
@@ -35,10 +37,14 @@ class Stats(Record, frozen=True):
     computed_tokens: int
     generated_tokens: int
     guessed_tokens: int
+    """Draft tokens that speculative decoding proposed and verified."""
     accepted_guesses: int
+    """Draft tokens that were accepted."""
     preemptions: int
     encoded_tiles: int
+    """Image tiles put through the vision encoder."""
     recorded_steps: int
+    """CUDA graphs that have been captured."""
     computing_seconds: float
     sampling_seconds: float
     scheduling_seconds: float
@@ -110,6 +116,8 @@ class Choice(Record, frozen=True):
 
 
 class Envelope(Record, frozen=True):
+    """The fields that every response and chunk has."""
+
     id: str
     object: str
     created: int

@@ -10,7 +10,7 @@ import pydantic
 from typing_extensions import Self, Unpack
 
 from ._audio import Recording
-from ._base import BaseRunner, Examples, batch_items, blame
+from ._base import BaseRunner, Examples, batch_inputs, with_input_index
 from ._jobs import (
     GeneratedImage,
     ImageOptions,
@@ -19,15 +19,14 @@ from ._jobs import (
     Transcription,
     TranscriptionOptions,
     image_job,
-    note_step,
     speech_job,
     transcription_job,
+    update_progress,
 )
 from ._loading import LoadOptions, Source, StrPath
 from ._native import Doorbell, Task
-from ._options import ChatOptions, Conversation, Format, Job, Prompt, SamplingOptions, ToolOptions
-from ._progress import progress_bar
-from ._reading import (
+from ._options import ChatOptions, Conversation, Format, Job, Prompt, ToolOptions
+from ._pooling import (
     Classifiable,
     Classification,
     Embeddable,
@@ -38,9 +37,11 @@ from ._reading import (
     classification_job,
     rerank_job,
 )
+from ._progress import progress_bar
 from ._reply import Reply, Score
 from ._requests import ChatCompletionRequest, CompletionRequest
 from ._responses import ChatCompletionChunkResponse, ChatCompletionResponse, CompletionResponse, Stats
+from ._sampling import SamplingOptions
 from ._waiting import TICK_MILLISECONDS, items, poll
 from ._weights import Perplexity
 from .errors import EngineError, InvalidRequestError
@@ -79,14 +80,14 @@ class Runner(BaseRunner):
         self, messages: Conversation, *, response_format: Format = None, **options: Unpack[ToolOptions]
     ) -> Reply[Any]:
         """Answers a message or a list of them. With a `response_format`, the reply's `parsed` is the value."""
-        reply: Reply[Any] = self._finish(self._chat_job(messages, response_format, options))
+        reply: Reply[Any] = self._run(self._chat_job(messages, response_format, options))
         return reply
 
     def complete(
         self, prompt: Prompt, *, response_format: Format = None, **options: Unpack[SamplingOptions]
     ) -> Reply[Any]:
         """Continues a text or token ids, with no chat template."""
-        reply: Reply[Any] = self._finish(self._completion_job(prompt, response_format, options))
+        reply: Reply[Any] = self._run(self._completion_job(prompt, response_format, options))
         return reply
 
     def chat_stream(
@@ -165,7 +166,7 @@ class Runner(BaseRunner):
 
     def score(self, text: str, *, prefix: str = "") -> Score:
         """The logprob of each token of `text`, after `prefix`. With no prefix or start token, the first has none."""
-        score: Score = self._finish(self._score_job(text, prefix))
+        score: Score = self._run(self._score_job(text, prefix))
         return score
 
     def load_adapter(self, name: str, source: StrPath) -> None:
@@ -178,7 +179,7 @@ class Runner(BaseRunner):
 
     def route(self, prompt: str) -> str:
         """The expert that the gate would send a prompt to."""
-        return str(self._call(self._owned(self._model.route(prompt))))
+        return str(self._call(self._track(self._model.route(prompt))))
 
     def perplexity(
         self, text: str, *, base: BaseRunner | None = None, chunk_tokens: int = 512, max_chunks: int | None = None
@@ -188,7 +189,7 @@ class Runner(BaseRunner):
 
     def embed(self, inputs: Embeddable, **options: Unpack[EmbeddingOptions]) -> Vectors:
         """The vector of a text or of token ids, or for a list of either an array with a row for each."""
-        vectors: Vectors = self._finish(self._embedding_job(inputs, options))
+        vectors: Vectors = self._run(self._embedding_job(inputs, options))
         return vectors
 
     def rerank(
@@ -204,9 +205,7 @@ class Runner(BaseRunner):
 
         A document is cut to `max_tokens_per_doc`, and to what the model can read unless `truncate_sequence` is False.
         """
-        rankings: list[Ranking] = self._finish(
-            rerank_job(query, documents, top_n, truncate_sequence, max_tokens_per_doc)
-        )
+        rankings: list[Ranking] = self._run(rerank_job(query, documents, top_n, truncate_sequence, max_tokens_per_doc))
         return rankings
 
     @overload
@@ -215,30 +214,30 @@ class Runner(BaseRunner):
     def classify(self, inputs: Classifiable, *, truncate_sequence: bool = False) -> list[Classification]: ...
     def classify(self, inputs: str | Classifiable, *, truncate_sequence: bool = False) -> Any:
         """Scores a text against a classifier's labels, or each of a list of texts or of pairs of texts."""
-        return self._finish(classification_job(inputs, truncate_sequence))
+        return self._run(classification_job(inputs, truncate_sequence))
 
     def send_embedding_request(self, request: EmbeddingRequest, model_id: str | None = None) -> list[list[float]]:
         """A vector for each input, as plain lists."""
-        vectors: list[list[float]] = self._finish(self._request_job(request, model_id))
+        vectors: list[list[float]] = self._run(self._request_job(request, model_id))
         return vectors
 
     def transcribe(self, audio: Recording, **options: Unpack[TranscriptionOptions]) -> Transcription:
-        """Writes down a recording: a path, a URL, the contents of a file, or `Audio`."""
-        transcription: Transcription = self._finish(transcription_job(audio, options))
+        """Transcribes a recording: a path, a URL, the contents of a file, or `Audio`."""
+        transcription: Transcription = self._run(transcription_job(audio, options))
         return transcription
 
     def generate_audio(self, text: str, **options: Unpack[SpeechOptions]) -> Speech:
         """Speaks a text. For Dia, `[S1]` and `[S2]` start each speaker's turn."""
-        speech: Speech = self._finish_steps(speech_job(text, options))
+        speech: Speech = self._run_with_progress(speech_job(text, options))
         return speech
 
     def generate_image(self, prompt: str, **options: Unpack[ImageOptions]) -> list[GeneratedImage]:
         """Makes `n` images, by default one."""
-        images: list[GeneratedImage] = self._finish_steps(image_job(prompt, options))
+        images: list[GeneratedImage] = self._run_with_progress(image_job(prompt, options))
         return images
 
     def kind(self) -> str:
-        """Its use: text, vision, audio, embedding, classification, transcription, speech or diffusion."""
+        """What the model is for: text, vision, audio, embedding, classification, transcription, speech or diffusion."""
         return self._model.kind()
 
     def send_chat_completion_request(
@@ -246,11 +245,11 @@ class Runner(BaseRunner):
     ) -> ChatCompletionResponse | Generator[ChatCompletionChunkResponse, None, None]:
         """The whole response, or if the request has `stream` then its chunks."""
         job = self._request_job(request, model_id)
-        return self._stream(job) if request.stream else self._finish(job)
+        return self._stream(job) if request.stream else self._run(job)
 
     def send_completion_request(self, request: CompletionRequest, model_id: str | None = None) -> CompletionResponse:
         """The whole response to a raw prompt."""
-        response: CompletionResponse = self._finish(self._request_job(request, model_id))
+        response: CompletionResponse = self._run(self._request_job(request, model_id))
         return response
 
     def apply_chat_template(self, messages: Conversation, **options: Unpack[ToolOptions]) -> str:
@@ -273,60 +272,75 @@ class Runner(BaseRunner):
         return self._model.context_length()
 
     def stats(self) -> Stats:
-        """Its queue, its cache and its token counts."""
+        """The model's queue, KV cache and token counts."""
         return self._stats()
 
     def _call(self, task: Task) -> Any:
         (result,) = items(task)
         return json.loads(result)
 
-    def _finish(self, job: Job) -> Any:
+    def _run(self, job: Job) -> Any:
         _accepted, response = items(self._start(job))
-        return job.read(response)
+        return job.parse(response)
 
-    def _finish_steps(self, job: Job) -> Any:
+    def _run_with_progress(self, job: Job) -> Any:
         with contextlib.closing(items(self._start(job))) as steps, progress_bar(self._progress, unit="step") as bar:
             for item in steps:
-                note_step(bar, item)
-        return job.read(item)
+                update_progress(bar, item)
+        return job.parse(item)
 
     def _stream(self, job: Job) -> Generator[Any, None, None]:
         def pieces() -> Generator[Any, None, None]:
             with contextlib.closing(items(self._start(job))) as documents:
                 yield next(documents)
-                yield from filter(None, map(job.read, documents))
+                for document in documents:
+                    if piece := job.parse(document):
+                        yield piece
 
         # Run up to the request's acceptance, so that a bad one raises here.
         stream = pieces()
         next(stream)
         return stream
 
-    def _batch(self, inputs: Iterable[Any], job_of: Callable[[Any], Job], return_exceptions: bool) -> list[Any]:
-        inputs = batch_items(inputs)
+    def _batch(self, inputs: Iterable[Any], make_job: Callable[[Any], Job], return_exceptions: bool) -> list[Any]:
+        """Runs a job for each input on this one thread, with up to `_batch_window` in flight.
+
+        Each task is polled with its input's index as the token.
+        """
+        inputs = batch_inputs(inputs)
         results: list[Any] = [None] * len(inputs)
         running: dict[int, tuple[Job, Task]] = {}
-        bell, unstarted = Doorbell(), iter(range(len(inputs)))
+        unstarted = iter(range(len(inputs)))
+        queue = Doorbell()
 
         def advance(index: int) -> bool:
             """Starts or polls one input, and returns whether it has its result."""
             try:
                 if index not in running:
-                    job = job_of(inputs[index])
+                    job = make_job(inputs[index])
                     running[index] = (job, self._start(job))
                 job, task = running[index]
-                while (item := poll(task, bell, index)[0]) == "":
-                    pass
-                results[index] = item and job.read(item)
+                item, _ = poll(task, queue, index)
+                if item == "":  # The request was accepted, and its response may be ready too.
+                    item, _ = poll(task, queue, index)
+                if item is None:
+                    return False
+                results[index] = job.parse(item)
             except InvalidRequestError as error:
-                results[index] = blame(error, index)
+                results[index] = with_input_index(error, index)
                 if not return_exceptions:
                     raise
-            return results[index] is not None
+            return True
 
         with progress_bar(self._progress, total=len(inputs), unit="input") as bar:
             try:
-                while (new := list(itertools.islice(unstarted, self._batch_window - len(running)))) or running:
-                    for index in new or set(bell.wait(TICK_MILLISECONDS)).intersection(running):
+                while True:
+                    ready = list(itertools.islice(unstarted, self._batch_window - len(running)))
+                    if not ready:
+                        if not running:
+                            break
+                        ready = list(set(queue.wait(TICK_MILLISECONDS)).intersection(running))
+                    for index in ready:
                         if advance(index):
                             running.pop(index, None)
                             bar.update()

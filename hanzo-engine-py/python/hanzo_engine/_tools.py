@@ -13,7 +13,7 @@ from typing import Any
 import pydantic
 
 from . import _native
-from ._reply import ToolCall, arguments_of
+from ._reply import ToolCall, arguments_adapter
 from ._waiting import items, logger
 from .errors import InvalidRequestError
 
@@ -32,7 +32,7 @@ class Toolbox:
     """Described by their signatures and docstrings."""
     _: KW_ONLY
     approve: Callable[[ToolCall], bool | Awaitable[bool]] | None = None
-    """Is shown each call first, those to MCP servers too. Unless it returns true, the call is vetoed."""
+    """Gets each call first, those to MCP servers too. Unless it returns true, the call is vetoed."""
     search: Callable[[str], Pages | Awaitable[Pages]] | None = None
     """A provider of web search. A result has a `url`, and may have a `title`, a `snippet` and the page's `text`."""
     max_rounds: int = 8
@@ -48,10 +48,12 @@ class Toolbox:
 
 
 def describe_tool(tool: Tool) -> Mapping[str, Any]:
+    """A function as a tool of OpenAI's API, from its signature and its docstring. A dict is already one."""
     if not callable(tool):
         return tool
     try:
-        name, parameters = tool.__name__, arguments_of(tool).json_schema()
+        name = tool.__name__
+        parameters = arguments_adapter(tool).json_schema()
     except (AttributeError, pydantic.PydanticUserError) as error:
         raise InvalidRequestError(f"cannot describe the tool {tool!r}: {error}", "tools") from error
     if parameters.get("type") != "object":
@@ -63,57 +65,74 @@ def describe_tool(tool: Tool) -> Mapping[str, Any]:
 
 
 def native_toolbox(toolbox: Toolbox) -> _native.Toolbox:
-    described = [describe_tool(function)["function"] for function in toolbox.functions]
+    """The engine's side of a toolbox, for one request."""
+    functions = []
+    for function in toolbox.functions:
+        description = describe_tool(function)["function"]
+        functions.append({**description, "parameters": json.dumps(description["parameters"])})
     return _native.Toolbox(
         {
-            "functions": [(each["name"], each["description"], json.dumps(each["parameters"])) for each in described],
-            "approves": toolbox.approve is not None,
-            "searches": toolbox.search is not None,
+            "functions": functions,
+            "has_approval": toolbox.approve is not None,
+            "has_search": toolbox.search is not None,
             "max_rounds": toolbox.max_rounds,
             "timeout": timedelta(seconds=toolbox.timeout),
         }
     )
 
 
-class Attendant:
-    """Answers the engine's questions for one request, from when it is made until that ends."""
+class ToolDispatcher:
+    """Runs the calls that the engine queues for one request, each on a thread of its own, and returns their results."""
 
     def __init__(self, toolbox: Toolbox, native: _native.Toolbox, loop: asyncio.AbstractEventLoop | None) -> None:
-        self._toolbox, self._native, self._loop = toolbox, native, loop
+        self._toolbox = toolbox
+        self._native = native
+        self._loop = loop
         self._functions = {function.__name__: function for function in toolbox.functions}
-        in_thread(self._attend)
 
-    def _attend(self) -> None:
-        for question in items(self._native.questions):
-            in_thread(self._answer, *json.loads(question))
+    def start(self) -> None:
+        """Dispatches calls in the background until the request ends."""
+        start_thread(self._dispatch)
 
-    def _answer(self, number: int, kind: str, call_id: str, name: str, text: str) -> None:
+    def _dispatch(self) -> None:
+        for item in items(self._native.calls):
+            number, call = json.loads(item)
+            start_thread(self._respond, number, call)
+
+    def _respond(self, number: int, call: Mapping[str, str]) -> None:
         try:
-            self._native.answer(
-                number, self._work(kind, ToolCall(call_id, name, text, self._functions.get(name))), False
-            )
-        except BaseException as error:  # The engine must hear, whatever it is.
+            self._native.respond(number, self._run(call), False)
+        except BaseException as error:  # The engine waits for a response, so even `SystemExit` must give one.
             logger.debug("a tool failed", exc_info=True)
-            self._native.answer(number, f"{type(error).__name__}: {error}".encode(errors="replace").decode(), True)
+            # Rust's strings cannot hold a lone surrogate.
+            message = f"{type(error).__name__}: {error}".encode(errors="replace").decode()
+            self._native.respond(number, message, True)
 
-    def _work(self, kind: str, call: ToolCall) -> str:
-        if kind == "approve" and self._toolbox.approve is not None:
-            if not self._settled(self._toolbox.approve(call)):
+    def _run(self, call: Mapping[str, str]) -> str:
+        if call["kind"] == "search" and self._toolbox.search is not None:
+            pages = self._resolve(self._toolbox.search(call["query"]))
+            return json.dumps([dict(page) for page in pages])
+        tool_call = ToolCall(call.get("id", ""), call["name"], call["arguments"], self._functions.get(call["name"]))
+        if call["kind"] == "approve" and self._toolbox.approve is not None:
+            if not self._resolve(self._toolbox.approve(tool_call)):
                 raise PermissionError("the user did not allow it")
             return ""
-        if kind == "search" and self._toolbox.search is not None:
-            return json.dumps([dict(page) for page in self._settled(self._toolbox.search(call.arguments_json))])
-        return call.result(self._settled(call.run()))["content"]
+        return tool_call.result(self._resolve(tool_call.run()))["content"]
 
-    def _settled(self, value: Any) -> Any:
+    def _resolve(self, value: Any) -> Any:
+        """Waits for the result of an async function, on the caller's loop if there is one. Other values pass."""
+        if not inspect.isawaitable(value):
+            return value
+
         async def wait() -> Any:
             return await value
 
-        if not inspect.isawaitable(value):
-            return value
-        return asyncio.run_coroutine_threadsafe(wait(), self._loop).result() if self._loop else asyncio.run(wait())
+        if self._loop is None:
+            return asyncio.run(wait())
+        return asyncio.run_coroutine_threadsafe(wait(), self._loop).result()
 
 
-def in_thread(work: Callable[..., None], *arguments: Any) -> None:
+def start_thread(work: Callable[..., None], *arguments: Any) -> None:
+    """Runs `work` on a daemon thread, with the caller's context variables."""
     context = contextvars.copy_context()
     threading.Thread(target=context.run, args=(work, *arguments), name="hanzo-engine-tool", daemon=True).start()

@@ -1,4 +1,8 @@
-"""Waiting for native tasks, in a thread or on an event loop."""
+"""Waiting for native tasks, in a thread or on an event loop.
+
+A task is polled with a queue and a token. If it is not ready, the queue gets that token when it can go on. A thread
+waits on a queue of its own. Event loops cannot block, so one relay thread waits on a queue for all of them.
+"""
 
 import asyncio
 import contextlib
@@ -17,84 +21,89 @@ logger = logging.getLogger("hanzo_engine")
 logger.addHandler(logging.NullHandler())
 
 
-def poll(task: Task, bell: Doorbell, ticket: int) -> tuple[str | None, bool]:
+def poll(task: Task, queue: Doorbell, token: int) -> tuple[str | None, bool]:
+    """The task's next item if it is ready, and whether the task has ended. It also passes on the engine's log."""
     try:
-        return task.poll(bell, ticket)
+        return task.poll(queue, token)
     finally:
         for level, message in take_logs():
             logger.log(level, "%s", message)
 
 
 def items(task: Task, on_tick: Callable[[], None] = lambda: None) -> Generator[str, None, None]:
-    """The task's items. However the iteration ends, the task is closed."""
-    bell = Doorbell()
+    """Yields the task's items, blocking for each. However the iteration ends, the task is closed."""
+    queue = Doorbell()
     with contextlib.closing(task):
         while True:
-            item, ended = poll(task, bell, 0)
+            item, ended = poll(task, queue, 0)
             if ended:
                 return
             if item is None:
-                bell.wait(TICK_MILLISECONDS)
+                queue.wait(TICK_MILLISECONDS)
                 on_tick()
             else:
                 yield item
 
 
-class Relay:
-    """One thread that hears the bell for every event loop, and runs only while something waits."""
+class WakeRelay:
+    """Wakes the coroutines of every event loop from one thread, which runs only while one of them waits."""
 
     def __init__(self) -> None:
         self.reset()
 
     def reset(self) -> None:
-        self.bell = Doorbell()
-        self._tickets = itertools.count()
+        """Starts afresh. A forked child must, since it has neither the thread nor the loops."""
+        self.queue = Doorbell()
+        self._tokens = itertools.count()
         self._waiters: dict[int, tuple[asyncio.AbstractEventLoop, asyncio.Event]] = {}
         self._lock = threading.Lock()
         self._running = False
 
     @contextlib.contextmanager
-    def listening(self) -> Generator[tuple[int, asyncio.Event], None, None]:
-        """A ticket, and an event that is set when the bell rings with it."""
-        ticket, rung = next(self._tickets), asyncio.Event()
+    def register(self) -> Generator[tuple[int, asyncio.Event], None, None]:
+        """Gives a new token, and an event that is set whenever the queue gets that token."""
+        token = next(self._tokens)
+        woken = asyncio.Event()
         with self._lock:
-            self._waiters[ticket] = (asyncio.get_running_loop(), rung)
+            self._waiters[token] = (asyncio.get_running_loop(), woken)
             if not self._running:
-                threading.Thread(target=self._relay, name="hanzo-engine-relay", daemon=True).start()
+                threading.Thread(target=self._run, name="hanzo-engine-relay", daemon=True).start()
                 self._running = True
         try:
-            yield ticket, rung
+            yield token, woken
         finally:
-            self._waiters.pop(ticket, None)
+            self._waiters.pop(token, None)
 
-    def _relay(self) -> None:
+    def _run(self) -> None:
         while True:
-            for loop, rung in filter(None, map(self._waiters.get, self.bell.wait(TICK_MILLISECONDS))):
-                with contextlib.suppress(RuntimeError):  # The loop has closed.
-                    loop.call_soon_threadsafe(rung.set)
+            for token in self.queue.wait(TICK_MILLISECONDS):
+                if waiter := self._waiters.get(token):
+                    loop, woken = waiter
+                    with contextlib.suppress(RuntimeError):  # The loop has closed.
+                        loop.call_soon_threadsafe(woken.set)
             with self._lock:
-                self._running = bool(self._waiters)
-                if not self._running:
+                if not self._waiters:
+                    self._running = False
                     return
 
 
-relay = Relay()
+relay = WakeRelay()
 if hasattr(os, "register_at_fork"):
     os.register_at_fork(after_in_child=relay.reset)
 
 
 async def next_item(task: Task, on_tick: Callable[[], None] | None = None) -> str | None:
     """The task's next item, or None after its last."""
-    with relay.listening() as (ticket, rung):
+    with relay.register() as (token, woken):
         while True:
-            rung.clear()
-            item, ended = poll(task, relay.bell, ticket)
+            woken.clear()
+            item, ended = poll(task, relay.queue, token)
             if ended or item is not None:
                 return item
             if on_tick is not None:
                 on_tick()
-                asyncio.get_running_loop().call_later(TICK_MILLISECONDS / 1000, rung.set)
-            await rung.wait()
+                asyncio.get_running_loop().call_later(TICK_MILLISECONDS / 1000, woken.set)
+            await woken.wait()
 
 
 async def async_items(task: Task) -> AsyncGenerator[str, None]:

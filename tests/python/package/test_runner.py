@@ -221,7 +221,7 @@ def test_a_gguf_file_is_described_even_if_it_cannot_run(tmp_path):
         GGUFReader(__file__).read_metadata()
 
 
-def test_stats_share_out_no_more_time_than_has_passed():
+def test_the_phases_in_the_stats_add_up_to_no_more_time_than_has_passed():
     started = time.perf_counter()
     with Runner(MODEL, in_situ_quant=8, cache_type="q8") as own:
         assert own.complete("The capital of France is", max_tokens=8, temperature=0).startswith(" Paris")
@@ -230,7 +230,7 @@ def test_stats_share_out_no_more_time_than_has_passed():
     assert min(phases) > 0 and sum(phases) < time.perf_counter() - started
 
 
-def test_guessing_is_on_by_default_and_changes_no_text(runner):
+def test_speculative_decoding_is_on_by_default_and_changes_no_text(runner):
     prompt, options = " The tide comes in and the tide goes out." * 5, {"seed": 1, "max_tokens": 60}
     plain, before = Runner(MODEL, in_situ_quant=8, speculative="off"), runner.stats().accepted_guesses
     drafted = Runner(MODEL, in_situ_quant=8, draft_model=MODEL, speculative_gamma=3)

@@ -6,7 +6,7 @@ import pytest
 from support import CHAT, MODEL, Server, assert_error, user
 
 
-def test_an_api_key_guards_all_but_health_the_pages_and_drawn_images():
+def test_an_api_key_guards_all_but_health_the_pages_and_generated_images():
     with Server.of_model("--ui", key="open sesame", HANZO_ENGINE_API_KEY="open sesame") as server:
         assert server.client.models.list().data
         with pytest.raises(openai.AuthenticationError):

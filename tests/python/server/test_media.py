@@ -174,7 +174,7 @@ def test_chats_go_on_during_long_jobs_which_end_when_their_clients_leave(server)
     eventually(lambda: server.metric("requests_running") + server.metric("requests_waiting") == 0)
 
 
-def test_the_commands_transcribe_speak_and_draw(tiny, tmp_path):
+def test_the_commands_transcribe_speak_and_generate_images(tiny, tmp_path):
     transcribe = ["transcribe", WHISPER, "-a", RECORDING, "--word-timestamps"]
     heard = json.loads(run(*transcribe, "--output-format=json").stdout)
     assert SAID in heard["text"] and [word["text"] for word in heard["words"]] == heard["text"].split()

@@ -18,16 +18,16 @@ from .._loading import StrPath
 from ..errors import EngineError, InvalidRequestError, ModelLoadError
 
 LOG = logging.getLogger("ray.serve")
-# The others would change or describe one replica alone.
+# The routes that are relayed. The others would change or describe one replica alone.
 ROUTES = re.compile(
     r"/(health|tokenize|detokenize|apply-template|v1/(chat/completions|completions|embeddings|rerank|classify"
     r"|responses|messages|messages/count_tokens|audio/(transcriptions|translations|speech)))"
 )
 MODEL_ROUTES = re.compile(r"/v1/models(/[^?#]+)?")
-OWN_FLAGS = ("--host", "--port", "--mcp-port", "--threads", "--log", "--quiet", "-q")
-HOP_HEADERS = {"connection", "date", "expect", "keep-alive", "te", "trailer", "transfer-encoding", "upgrade"}
-# Its standard input closes however the replica ends, so it is never left behind.
-SERVER = """
+RESERVED_FLAGS = ("--host", "--port", "--mcp-port", "--threads", "--log", "--quiet", "-q")
+HOP_BY_HOP_HEADERS = {"connection", "date", "expect", "keep-alive", "te", "trailer", "transfer-encoding", "upgrade"}
+# The server exits when its standard input closes, which happens however the replica ends. So it is never left behind.
+SERVER_SCRIPT = """
 import os, sys, threading
 from hanzo_engine.__main__ import main
 threading.Thread(target=lambda: (os.read(0, 1), os._exit(0)), daemon=True).start()
@@ -36,8 +36,10 @@ main()
 
 
 class Replica:
+    """Starts `hanzo-engine serve` as a child process, and is a reverse proxy for it."""
+
     def __init__(self, arguments: Sequence[str]) -> None:
-        command = [sys.executable, "-c", SERVER, "serve", "--host=127.0.0.1", "--port=0", *arguments]
+        command = [sys.executable, "-c", SERVER_SCRIPT, "serve", "--host=127.0.0.1", "--port=0", *arguments]
         self.server = subprocess.Popen(command, stdin=subprocess.PIPE, stderr=subprocess.PIPE, errors="replace")
         self.session: aiohttp.ClientSession | None = None
         self.last_lines = collections.deque[str](maxlen=20)
@@ -71,24 +73,24 @@ class Replica:
 
     async def __call__(self, request: Request) -> Response:
         path = request.scope["path"].removeprefix(request.scope.get("root_path", "").rstrip("/"))
-        describes = request.method == "GET" and MODEL_ROUTES.fullmatch(path) and ".." not in path
-        if not (describes or ROUTES.fullmatch(path)):
-            return refusal(404, "invalid_request_error", "there is no such route among replicas")
-        headers = [(name, value) for name, value in request.headers.items() if name not in HOP_HEADERS]
+        is_model_query = request.method == "GET" and MODEL_ROUTES.fullmatch(path) and ".." not in path
+        if not (is_model_query or ROUTES.fullmatch(path)):
+            return error_response(404, "invalid_request_error", "there is no such route among replicas")
+        headers = [(name, value) for name, value in request.headers.items() if name not in HOP_BY_HOP_HEADERS]
         body = request.stream() if request.method == "POST" else None
         try:
-            answer = await self.client().request(request.method, path, headers=headers, data=body)
+            upstream = await self.client().request(request.method, path, headers=headers, data=body)
         except aiohttp.ClientError as error:
-            return refusal(503, "server_error", f"the replica's engine did not answer: {error}")
+            return error_response(503, "server_error", f"the replica's engine did not answer: {error}")
 
         async def pieces() -> AsyncIterator[bytes]:
             # Closing the connection is what cancels the engine's work.
-            async with answer:
-                async for piece in answer.content.iter_any():
+            async with upstream:
+                async for piece in upstream.content.iter_any():
                     yield piece
 
-        kept = {name: value for name, value in answer.headers.items() if name.lower() not in HOP_HEADERS}
-        return StreamingResponse(pieces(), answer.status, kept)
+        kept = {name: value for name, value in upstream.headers.items() if name.lower() not in HOP_BY_HOP_HEADERS}
+        return StreamingResponse(pieces(), upstream.status, kept)
 
     async def __del__(self) -> None:
         self.server.kill()
@@ -96,7 +98,7 @@ class Replica:
             await self.session.close()
 
 
-def refusal(status: int, kind: str, message: str) -> Response:
+def error_response(status: int, kind: str, message: str) -> Response:
     return JSONResponse({"error": {"message": message, "type": kind, "param": None, "code": None}}, status)
 
 
@@ -117,7 +119,7 @@ def build_app(
     """
     if isinstance(flags, str):
         raise InvalidRequestError("invalid `flags`: it must be a list of arguments", "flags")
-    if taken := [flag for flag in flags if flag.partition("=")[0] in OWN_FLAGS]:
+    if taken := [flag for flag in flags if flag.partition("=")[0] in RESERVED_FLAGS]:
         raise InvalidRequestError(f"invalid `flags`: a replica sets {taken[0]} itself", "flags")
     replicas = {
         "min_replicas": min_replicas,

@@ -1,4 +1,4 @@
-"""The requests and results of the models that embed, rerank and classify."""
+"""The requests and results of pooling models, which embed, rerank and classify."""
 
 import base64
 import json
@@ -53,13 +53,13 @@ class Classification(Record, frozen=True):
     """What a classifier makes of one input."""
 
     label: str
-    """The likeliest."""
+    """The likeliest label."""
     scores: dict[str, float]
     """Every label's score, the likeliest first."""
 
     @property
     def score(self) -> float:
-        """That of `label`."""
+        """The score of `label`."""
         return self.scores[self.label]
 
 
@@ -68,16 +68,16 @@ def embedding_job(inputs: Embeddable, options: Mapping[str, Any], model_dimensio
     listed: Any = inputs if isinstance(inputs, str) else list(inputs)
     is_single = isinstance(listed, str) or (len(listed) > 0 and not isinstance(listed[0], Iterable))
 
-    def read(response: str) -> Vectors:
+    def parse(response: str) -> Vectors:
         import numpy  # Slow to import, and only this needs it.
 
         data = bytearray().join(base64.b64decode(item["embedding"]) for item in json.loads(response)["data"])
         vectors = numpy.frombuffer(data, dtype="<f4")
-        return (
-            vectors if is_single else vectors.reshape(len(listed), options.get("dimensions") or model_dimensions or 0)
-        )
+        if is_single:
+            return vectors
+        return vectors.reshape(len(listed), options.get("dimensions") or model_dimensions or 0)
 
-    return Job("embed", {**options, "input": listed, "encoding_format": "base64", "model_token_ids": True}, read)
+    return Job("embed", {**options, "input": listed, "encoding_format": "base64", "model_token_ids": True}, parse)
 
 
 def rerank_job(
@@ -85,24 +85,31 @@ def rerank_job(
 ) -> Job:
     if isinstance(documents, str):
         raise TypeError("`documents` is a list of texts, not one string")
-    fields = {"query": query, "documents": list(documents), "top_n": top_n, "truncate_sequence": truncate_sequence}
+    fields = {
+        "query": query,
+        "documents": list(documents),
+        "top_n": top_n,
+        "truncate_sequence": truncate_sequence,
+        "max_tokens_per_doc": max_tokens_per_doc,
+        "return_documents": True,
+    }
 
-    def read(response: str) -> list[Ranking]:
+    def parse(response: str) -> list[Ranking]:
         return [
             Ranking(index=item["index"], score=item["relevance_score"], document=item["document"]["text"])
             for item in json.loads(response)["results"]
         ]
 
-    return Job("rerank", fields | {"max_tokens_per_doc": max_tokens_per_doc, "return_documents": True}, read)
+    return Job("rerank", fields, parse)
 
 
 def classification_job(inputs: str | Classifiable, truncate_sequence: bool) -> Job:
-    def read(response: str) -> Classification | list[Classification]:
+    def parse(response: str) -> Classification | list[Classification]:
         results = [
-            Classification(label=item["label"], scores={each["label"]: each["score"] for each in item["scores"]})
+            Classification(label=item["label"], scores={entry["label"]: entry["score"] for entry in item["scores"]})
             for item in json.loads(response)["data"]
         ]
         return results[0] if isinstance(inputs, str) else results
 
     listed = inputs if isinstance(inputs, str) else list(inputs)
-    return Job("classify", {"input": listed, "truncate_sequence": truncate_sequence}, read)
+    return Job("classify", {"input": listed, "truncate_sequence": truncate_sequence}, parse)
