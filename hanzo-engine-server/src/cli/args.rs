@@ -157,11 +157,13 @@ pub const MAX_PROMPT_MIB: u64 = 8;
 
 /// Reads a file, or standard input for `-`. Windows programs may add a byte order mark, and write UTF-16.
 pub fn read_input(path: &Path, max_mib: u64) -> Result<String> {
-    let (unreadable, mut bytes) = (|| format!("cannot read {}", path.display()), Vec::new());
-    let source: Box<dyn Read> = match path == Path::new("-") {
-        true => Box::new(std::io::stdin()),
-        false => Box::new(std::fs::File::open(path).with_context(unreadable)?),
+    let unreadable = || format!("cannot read {}", path.display());
+    let source: Box<dyn Read> = if path == Path::new("-") {
+        Box::new(std::io::stdin())
+    } else {
+        Box::new(std::fs::File::open(path).with_context(unreadable)?)
     };
+    let mut bytes = Vec::new();
     source.take((max_mib << 20) + 1).read_to_end(&mut bytes).with_context(unreadable)?;
     ensure!(bytes.len() as u64 <= max_mib << 20, "{}: it is over the limit of {max_mib} MiB", unreadable());
     let (text, _, damaged) = encoding_rs::UTF_8.decode(&bytes);

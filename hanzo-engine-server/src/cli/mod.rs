@@ -14,8 +14,8 @@ use std::io::{ErrorKind, Write};
 
 use clap::{CommandFactory, Parser, Subcommand};
 use commands::{
-    bench, cache, complete, doctor, draw, info, login, perplexity, pull, quantize, read, run, serve, speech,
-    tokenize, train_gate, tune,
+    bench, cache, complete, doctor, draw, info, login, perplexity, pooling, pull, quantize, run, serve,
+    speech, tokenize, train_gate, tune,
 };
 
 /// Runs open language models on this machine.
@@ -39,11 +39,11 @@ enum Command {
     #[command(visible_alias = "infer")]
     Complete(complete::Args),
     /// Print a vector for each text
-    Embed(read::Embed),
+    Embed(pooling::Embed),
     /// Put texts in order of how well they answer a query
-    Rerank(read::Rerank),
+    Rerank(pooling::Rerank),
     /// Print the scores of a classifier's labels for each text
-    Classify(read::Texts),
+    Classify(pooling::Texts),
     /// Write down a recording
     Transcribe(speech::Transcribe),
     /// Speak a text into a WAV file

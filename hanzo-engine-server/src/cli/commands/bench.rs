@@ -73,7 +73,8 @@ impl Args {
             .iter()
             .copied()
             .chain(depths.clone().map(|&depth| depth.max(1).saturating_add(self.decode)));
-        let (longest, context) = (needs.max().unwrap_or(0), model.context_length());
+        let longest = needs.max().unwrap_or(0);
+        let context = model.context_length();
         ensure!(
             longest < context,
             "a test of {longest} tokens does not fit in the context of {context}; shorten it"
@@ -133,6 +134,7 @@ fn decode(model: &BlockingModel, depth: usize, tokens: usize, streams: usize) ->
     Ok(((tokens * streams) as f64 / (last - first).as_secs_f64(), first))
 }
 
+/// Runs `streams` requests at once, each with a made-up prompt of `prompt` tokens and an answer of `tokens`.
 pub(super) fn generate(
     model: &BlockingModel,
     prompt: usize,

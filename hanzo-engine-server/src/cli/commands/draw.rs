@@ -26,7 +26,7 @@ pub struct Args {
     /// A multiple of 16, up to 2048
     #[arg(long, value_name = "PIXELS", default_value_t = 1024)]
     height: u32,
-    /// That of the first image [default: a new one, which is printed]
+    /// The seed of the first image [default: a new one, which is printed]
     #[arg(long)]
     seed: Option<u64>,
     /// From 1 to 200 [default: 4 for FLUX schnell, 28 for dev]

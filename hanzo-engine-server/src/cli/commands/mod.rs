@@ -9,9 +9,9 @@ pub mod info;
 mod lines;
 pub mod login;
 pub mod perplexity;
+pub mod pooling;
 pub mod pull;
 pub mod quantize;
-pub mod read;
 pub mod run;
 pub mod serve;
 pub mod speech;
@@ -24,22 +24,23 @@ use std::path::Path;
 
 use anyhow::Context;
 
-/// Writes generated text at once.
+/// Writes a command's output to standard output, and flushes it.
 fn show(text: &str) -> std::io::Result<()> {
     let mut stdout = std::io::stdout().lock();
-    match stdout.is_terminal() {
-        true => stdout.write_all(printable(text).as_bytes())?,
-        false => stdout.write_all(text.as_bytes())?,
+    if stdout.is_terminal() {
+        stdout.write_all(printable(text).as_bytes())?;
+    } else {
+        stdout.write_all(text.as_bytes())?;
     }
     stdout.flush()
 }
 
-/// Without control characters, so that a model cannot move a terminal's cursor or send it commands.
+/// The text without control characters, so that a model cannot move a terminal's cursor or send it commands.
 fn printable(text: &str) -> String {
     text.replace(|c: char| c.is_control() && c != '\n' && c != '\t', "")
 }
 
-/// Says something that is not part of the output.
+/// Writes a line that is not part of the output to standard error.
 fn note(text: &str) {
     let _ = writeln!(std::io::stderr(), "{text}");
 }
@@ -58,7 +59,7 @@ fn step_counter(quiet: bool) -> impl Fn(usize, usize) + Send + Sync {
     }
 }
 
-/// So that a slow job is not done for nothing. It leaves the file as it was.
+/// Fails if a file cannot be written, so that a slow job is not done for nothing. It leaves the file as it was.
 fn check_writable(path: &Path) -> anyhow::Result<()> {
     let is_new = path.symlink_metadata().is_err();
     let opened = std::fs::OpenOptions::new().append(true).create(true).open(path);

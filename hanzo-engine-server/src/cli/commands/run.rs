@@ -68,7 +68,7 @@ struct Chat {
     sampling: SamplingArgs,
     system: Option<String>,
     turns: Vec<Turn>,
-    /// For the next message.
+    /// The images and recordings that will go with the next message.
     attached: Vec<Attachment>,
 }
 
@@ -162,14 +162,14 @@ impl Chat {
         let (word, rest) = line.trim().split_once(char::is_whitespace).unwrap_or((line.trim(), ""));
         match word.strip_prefix('/').filter(|name| name.chars().all(char::is_alphabetic)) {
             Some("quit" | "exit") => return Ok(ControlFlow::Break(())),
-            Some(command) => self.obey(command, rest.trim())?,
+            Some(command) => self.run_command(command, rest.trim())?,
             None if word.is_empty() => {}
             None => self.answer(line)?,
         }
         Ok(ControlFlow::Continue(()))
     }
 
-    fn obey(&mut self, command: &str, argument: &str) -> Result<()> {
+    fn run_command(&mut self, command: &str, argument: &str) -> Result<()> {
         match command {
             "clear" => (self.turns, self.attached) = Default::default(),
             "image" | "audio" if argument.is_empty() => bail!("/{command} takes a file name or a URL"),
@@ -207,26 +207,33 @@ impl Chat {
             }
             stream => stream?,
         };
-        let (mut answer, mut cut_off, mut reasoned) = (String::new(), false, false);
+        let mut answer = String::new();
+        let mut cut_off = false;
+        let mut is_reasoning = false;
         INTERRUPTED.store(false, Ordering::Relaxed);
         while !INTERRUPTED.load(Ordering::Relaxed) {
-            let Poll::Ready(piece) = stream.next_timeout(SIGNAL_CHECK) else { continue };
-            let Some(piece) = piece else { break };
-            if let Response::Chunk(chunk) = &piece
-                && let Some(reasoning) = &chunk.choices[0].delta.reasoning_content
-            {
-                show_aside(reasoning);
-                reasoned = true;
+            let Poll::Ready(response) = stream.next_timeout(SIGNAL_CHECK) else { continue };
+            let Some(response) = response else { break };
+            if let Response::Chunk(chunk) = &response {
+                let choice = &chunk.choices[0];
+                if let Some(reasoning) = &choice.delta.reasoning_content {
+                    show_aside(reasoning);
+                    is_reasoning = true;
+                }
+                show_tools(&choice.delta);
+                cut_off = choice.finish_reason == Some(FinishReason::Length);
             }
-            if let Response::Chunk(chunk) = &piece {
-                show_tools(&chunk.choices[0].delta);
+            let text = response.text()?;
+            if is_reasoning && !text.is_empty() {
+                show_aside(
+                    "
+
+",
+                );
+                is_reasoning = false;
             }
-            if !piece.text()?.is_empty() && std::mem::take(&mut reasoned) {
-                show_aside("\n\n");
-            }
-            show(piece.text()?)?;
-            answer += piece.text()?;
-            cut_off = matches!(piece, Response::Chunk(chunk) if chunk.choices[0].finish_reason == Some(FinishReason::Length));
+            show(text)?;
+            answer += text;
         }
         show("\n")?;
         if cut_off {
@@ -267,12 +274,13 @@ impl Turn {
             .add_text(self.text)
     }
 
-    /// As OpenAI's API has it.
+    /// The message, as OpenAI's API spells it.
     fn into_json(self) -> Value {
         let parts = self.attached.iter().map(Attachment::to_json);
-        let content = match self.attached.is_empty() {
-            true => json!(self.text),
-            false => parts.chain([json!({"type": "text", "text": self.text})]).collect(),
+        let content = if self.attached.is_empty() {
+            json!(self.text)
+        } else {
+            parts.chain([json!({"type": "text", "text": self.text})]).collect()
         };
         json!({"role": self.role.to_string(), "content": content})
     }
@@ -283,14 +291,17 @@ fn show_tools(delta: &Delta) {
         let outcome = if *is_error { output } else { "done" };
         show_aside(&format!("{} {}: {outcome}\n", call.function.name, call.function.arguments));
     }
-    delta.citations.iter().for_each(|citation| show_aside(&format!("\n{}", citation.source.url)));
+    for citation in &delta.citations {
+        show_aside(&format!("\n{}", citation.source.url));
+    }
 }
 
 /// Reasoning and tools go to standard error, dimmed on a terminal, so that only answers are piped on.
 fn show_aside(text: &str) {
     let mut stderr = std::io::stderr();
-    let _ = match stderr.is_terminal() {
-        true => write!(stderr, "\x1b[2m{}\x1b[0m", super::printable(text)),
-        false => write!(stderr, "{text}"),
+    let _ = if stderr.is_terminal() {
+        write!(stderr, "\x1b[2m{}\x1b[0m", super::printable(text))
+    } else {
+        write!(stderr, "{text}")
     };
 }

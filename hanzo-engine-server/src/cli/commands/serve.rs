@@ -116,7 +116,8 @@ impl FromConfig {
 
 impl ServerSettings {
     fn serve(&self, models: &[ModelSettings], tools: &ToolSettings) -> Result<()> {
-        let (registry, level) = (ModelRegistry::new(), self.log.unwrap_or(LevelFilter::INFO));
+        let registry = ModelRegistry::new();
+        let level = self.log.unwrap_or(LevelFilter::INFO);
         let server = self.server(registry.clone())?;
         let format =
             tracing_subscriber::fmt::layer().with_writer(std::io::stderr).with_target(false).with_ansi(false);
@@ -214,7 +215,7 @@ impl ServerSettings {
     }
 }
 
-/// Each with its model's name. On a rank that follows there are none, once its leader has ended.
+/// The name and the builder of each model. A rank that follows does its work here, and gets `None` once its leader has ended.
 fn builders(models: &[ModelSettings], show_progress: bool) -> Result<Option<Vec<(&str, ModelBuilder)>>> {
     ensure!(models.len() == 1 || Cluster::from_env()?.is_none(), "a cluster serves one model");
     let mut builders = Vec::new();
@@ -231,7 +232,7 @@ fn builders(models: &[ModelSettings], show_progress: bool) -> Result<Option<Vec<
     Ok(Some(builders))
 }
 
-/// They are offered only once all have loaded, so that a healthy server has them all.
+/// Loads the models. They are offered only once all have loaded, so that a healthy server has them all.
 async fn load(builders: Vec<(&str, ModelBuilder)>, registry: &ModelRegistry) -> Result<()> {
     let mut loaded = Vec::new();
     for (name, builder) in builders {

@@ -69,7 +69,8 @@ impl Args {
             }
         }
         let mut best = best.context("the model does not fit in memory; use a smaller one")?;
-        let (cores, logical) = (SystemInfo::detect()?.threads, std::thread::available_parallelism()?.get());
+        let cores = SystemInfo::detect()?.threads;
+        let logical = std::thread::available_parallelism()?.get();
         let mut counts = vec![cores / 2, cores * 3 / 4, logical];
         counts.dedup();
         for threads in
@@ -95,6 +96,7 @@ impl Args {
         Ok(())
     }
 
+    /// Times `settings`, and returns that trial if it is `gain` times as fast as the `best` so far.
     fn better(&self, best: Option<Trial>, settings: ModelSettings, gain: f64) -> Result<Option<Trial>> {
         let wins = |trial: &Trial| best.as_ref().is_none_or(|best| trial.time.mul_f64(gain) < best.time);
         Ok(self.time(settings)?.filter(wins).or(best))
@@ -122,10 +124,12 @@ impl Args {
             self.prefill.saturating_add(self.decode) < context,
             "--prefill and --decode do not fit in the context of {context}"
         );
-        let (mut prefill, mut decode) = (Duration::MAX, Duration::MAX);
+        let mut prefill = Duration::MAX;
+        let mut decode = Duration::MAX;
         for _ in 0..RUNS {
             let usage = generate(&model, self.prefill, self.decode + 1, 1)?[0];
-            (prefill, decode) = (prefill.min(usage.time_to_first_token), decode.min(usage.decode_time));
+            prefill = prefill.min(usage.time_to_first_token);
+            decode = decode.min(usage.decode_time);
         }
         let rate = |tokens: usize, time: Duration| tokens as f64 / time.as_secs_f64();
         show(&format!("{:>10.1} {:>9.1}\n", rate(self.prefill, prefill), rate(self.decode, decode)))?;

@@ -27,8 +27,10 @@ impl FromStr for Device {
 
     fn from_str(text: &str) -> Result<Self> {
         let name = text.trim().to_ascii_lowercase();
-        let (kind, number) =
-            name.split_once(':').map_or((&*name, None), |(kind, number)| (kind, Some(number.parse())));
+        let (kind, number) = match name.split_once(':') {
+            Some((kind, number)) => (kind, Some(number.parse())),
+            None => (&*name, None),
+        };
         match (kind, number.unwrap_or(Ok(0))) {
             ("auto", _) if kind == name => Ok(Self::Auto),
             ("cpu", _) if kind == name => Ok(Self::Cpu),

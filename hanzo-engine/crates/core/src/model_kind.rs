@@ -36,13 +36,13 @@ impl ModelKind {
         matches!(self, Self::Audio | Self::Transcription)
     }
 
-    /// Whether it takes one request at a time, and has no scheduler or paged cache.
+    /// Whether it is a pipeline, which takes one request at a time, and has no scheduler or paged cache.
     #[doc(hidden)]
     pub fn is_pipeline(self) -> bool {
         matches!(self, Self::Transcription | Self::Speech | Self::Diffusion)
     }
 
-    /// How Rust and Python load it.
+    /// The Rust builder and the Python class that load it, for messages.
     #[doc(hidden)]
     pub fn loaders(self) -> &'static str {
         match self {
@@ -57,7 +57,7 @@ impl ModelKind {
     /// The error for a request that needs another kind.
     #[doc(hidden)]
     pub fn cannot(self, task: &str) -> crate::Error {
-        let own = match self {
+        let uses = match self {
             Self::Text | Self::Vision => "chats and completions",
             Self::Audio => "chats, completions and transcriptions",
             Self::Transcription => "transcriptions",
@@ -66,7 +66,7 @@ impl ModelKind {
             Self::Embedding => "embeddings",
             Self::Classification => "reranking and classification",
         };
-        crate::Error::WrongKind { kind: self, remedy: format!("it cannot {task}; use it for {own}") }
+        crate::Error::WrongKind { kind: self, remedy: format!("it cannot {task}; use it for {uses}") }
     }
 }
 

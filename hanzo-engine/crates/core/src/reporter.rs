@@ -1,4 +1,4 @@
-//! The link from a load to whoever waits for it. No global logger is ever installed.
+//! How a load reports to whoever waits for it, and learns that they have left. No global logger is ever installed.
 
 use std::fmt::{Arguments, Display};
 use std::io::Write;
@@ -8,7 +8,7 @@ use tracing::subscriber::NoSubscriber;
 
 use crate::{Error, Result};
 
-/// Is given a file's name, its bytes so far, and its size.
+/// A callback for download progress. It is given a file's name, its bytes so far, and its size.
 pub type DownloadHook = Arc<dyn Fn(&str, u64, u64) + Send + Sync>;
 
 /// Sends messages to the host's `tracing` subscriber. If it has none, they are printed only when asked for.

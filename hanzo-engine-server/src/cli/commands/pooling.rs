@@ -80,7 +80,8 @@ impl Embed {
 
 impl Rerank {
     pub fn run(self) -> Result<()> {
-        let (builder, texts) = (self.texts.load.builder()?, self.texts.read()?);
+        let builder = self.texts.load.builder()?;
+        let texts = self.texts.read()?;
         let mut request = set(RerankRequest::new(self.query, &texts), self.top_n, RerankRequest::with_top_n);
         request = set(request, self.max_tokens_per_doc, RerankRequest::with_max_tokens_per_doc);
         let response = builder.build_blocking()?.send_rerank_request(request)?;
@@ -97,8 +98,8 @@ impl Rerank {
 
 impl Texts {
     pub fn classify(self) -> Result<()> {
-        let (builder, request) =
-            (self.load.builder()?, ClassificationRequest::new().with_truncate_sequence(self.truncate));
+        let builder = self.load.builder()?;
+        let request = ClassificationRequest::new().with_truncate_sequence(self.truncate);
         let request = self.read()?.into_iter().fold(request, ClassificationRequest::add_text);
         let response = builder.build_blocking()?.send_classification_request(request)?;
         let lines = response.results.iter().map(|labels| {
