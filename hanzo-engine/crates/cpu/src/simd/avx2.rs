@@ -84,80 +84,79 @@ impl<const VNNI: bool> Simd for Avx2<VNNI> {
     }
 
     operations! {
-            fn prefetch(address: *const u8) -> () { _mm_prefetch::<_MM_HINT_T0>(address.cast()) }
-            fn splat(value: f32) -> Floats { [_mm256_set1_ps(value); 2] }
-            fn store_f16(v: Floats) -> [f16; LANES] { cast(both!(v => _mm256_cvtps_ph::<_MM_FROUND_TO_NEAREST_INT>(v))) }
-            fn add(a: Floats, b: Floats) -> Floats { both!(a, b => _mm256_add_ps(a, b)) }
-            fn sub(a: Floats, b: Floats) -> Floats { both!(a, b => _mm256_sub_ps(a, b)) }
-            fn mul(a: Floats, b: Floats) -> Floats { both!(a, b => _mm256_mul_ps(a, b)) }
-            fn div(a: Floats, b: Floats) -> Floats { both!(a, b => _mm256_div_ps(a, b)) }
-            fn mul_add(a: Floats, b: Floats, c: Floats) -> Floats { both!(a, b, c => _mm256_fmadd_ps(a, b, c)) }
-            fn max(a: Floats, b: Floats) -> Floats { both!(a, b => _mm256_max_ps(a, b)) }
-            fn min(a: Floats, b: Floats) -> Floats { both!(a, b => _mm256_min_ps(a, b)) }
-            fn round(v: Floats) -> Ints { both!(v => _mm256_cvtps_epi32(v)) }
-            fn convert(v: Ints) -> Floats { both!(v => _mm256_cvtepi32_ps(v)) }
+        fn prefetch(address: *const u8) -> () { _mm_prefetch::<_MM_HINT_T0>(address.cast()) }
+        fn splat(value: f32) -> Floats { [_mm256_set1_ps(value); 2] }
+        fn store_f16(v: Floats) -> [f16; LANES] { cast(both!(v => _mm256_cvtps_ph::<_MM_FROUND_TO_NEAREST_INT>(v))) }
+        fn add(a: Floats, b: Floats) -> Floats { both!(a, b => _mm256_add_ps(a, b)) }
+        fn sub(a: Floats, b: Floats) -> Floats { both!(a, b => _mm256_sub_ps(a, b)) }
+        fn mul(a: Floats, b: Floats) -> Floats { both!(a, b => _mm256_mul_ps(a, b)) }
+        fn div(a: Floats, b: Floats) -> Floats { both!(a, b => _mm256_div_ps(a, b)) }
+        fn mul_add(a: Floats, b: Floats, c: Floats) -> Floats { both!(a, b, c => _mm256_fmadd_ps(a, b, c)) }
+        fn max(a: Floats, b: Floats) -> Floats { both!(a, b => _mm256_max_ps(a, b)) }
+        fn min(a: Floats, b: Floats) -> Floats { both!(a, b => _mm256_min_ps(a, b)) }
+        fn round(v: Floats) -> Ints { both!(v => _mm256_cvtps_epi32(v)) }
+        fn convert(v: Ints) -> Floats { both!(v => _mm256_cvtepi32_ps(v)) }
 
-            fn load_f16(values: &[f16; LANES]) -> Floats {
-                let values: [__m128i; 2] = cast(*values);
-                both!(values => _mm256_cvtph_ps(values))
-            }
-
-            fn splat_int(word: u32) -> Ints { [_mm256_set1_epi32(word as i32); 2] }
-            fn and(a: Ints, b: Ints) -> Ints { both!(a, b => _mm256_and_si256(a, b)) }
-            fn xor(a: Ints, b: Ints) -> Ints { both!(a, b => _mm256_xor_si256(a, b)) }
-            fn shift_left(v: Ints, bits: usize) -> Ints { both!(v => _mm256_sll_epi32(v, _mm_cvtsi32_si128(bits as i32))) }
-            fn shift_right(v: Ints, bits: usize) -> Ints { both!(v => _mm256_srl_epi32(v, _mm_cvtsi32_si128(bits as i32))) }
-            fn shift_right_signed(v: Ints, bits: usize) -> Ints { both!(v => _mm256_sra_epi32(v, _mm_cvtsi32_si128(bits as i32))) }
-            fn add_int(a: Ints, b: Ints) -> Ints { both!(a, b => in_order(_mm256_add_epi32(a, b))) }
-            fn mul_int(a: Ints, b: Ints) -> Ints { both!(a, b => _mm256_mullo_epi32(a, b)) }
-            fn dot_halves(a: Ints, b: Ints) -> Ints { both!(a, b => _mm256_madd_epi16(a, b)) }
-
-            fn dot_bytes(unsigned: Ints, signed: Ints) -> Ints {
-                both!(unsigned, signed => match VNNI {
-                    true => in_order(_mm256_dpbusd_avx_epi32(_mm256_setzero_si256(), unsigned, signed)),
-                    false => _mm256_maddubs_epi16(unsigned, signed),
-                })
-            }
-
-            fn add_dot_bytes(sum: Ints, unsigned: Ints, signed: Ints) -> Ints {
-                both!(sum, unsigned, signed => in_order(match VNNI {
-                    true => _mm256_dpbusd_avx_epi32(sum, unsigned, signed),
-                    false => _mm256_add_epi16(sum, _mm256_maddubs_epi16(unsigned, signed)),
-                }))
-            }
-
-            fn add_dot_halves(sum: Ints, a: Ints, b: Ints) -> Ints {
-                both!(sum, a, b => in_order(match VNNI {
-                    true => _mm256_dpwssd_avx_epi32(sum, a, b),
-                    false => _mm256_add_epi32(sum, _mm256_madd_epi16(a, b)),
-                }))
-            }
-
-            fn widen(bytes: &[i8; 2 * LANES]) -> Ints {
-                let bytes: [__m128i; 2] = cast(*bytes);
-                both!(bytes => _mm256_cvtepi8_epi16(bytes))
-            }
-
-            fn look_up(table: [u8; 16], v: Ints) -> Ints { both!(v => _mm256_shuffle_epi8(_mm256_broadcastsi128_si256(cast(table)), v)) }
-            fn triple_bytes(v: Ints) -> Ints { both!(v => _mm256_add_epi8(_mm256_add_epi8(v, v), v)) }
-
-            fn thirds(v: Ints) -> Ints {
-                let low = _mm256_set1_epi8(THIRDS[0]);
-    let high = _mm256_set1_epi8(THIRDS[1]);
-                both!(v => _mm256_abs_epi8(_mm256_add_epi8(_mm256_cmpgt_epi8(v, low), _mm256_cmpgt_epi8(v, high))))
-            }
-
-            fn extend_byte(v: Ints, which: usize) -> Ints {
-                both!(v => _mm256_srai_epi16::<8>(if which == 0 { _mm256_slli_epi16::<8>(v) } else { v }))
-            }
-
-            fn repeat_half(v: Ints, which: usize) -> Ints {
-                both!(v => _mm256_shuffle_epi8(v, _mm256_broadcastsi128_si256(cast(REPEAT_HALF[which]))))
-            }
-
-            fn narrow(a: Ints, b: Ints) -> [i8; 2 * LANES] {
-                let bytes = _mm256_packs_epi16(_mm256_packs_epi32(a[0], a[1]), _mm256_packs_epi32(b[0], b[1]));
-                cast(_mm256_permutevar8x32_epi32(bytes, _mm256_setr_epi32(0, 4, 1, 5, 2, 6, 3, 7)))
-            }
+        fn load_f16(values: &[f16; LANES]) -> Floats {
+            let values: [__m128i; 2] = cast(*values);
+            both!(values => _mm256_cvtph_ps(values))
         }
+
+        fn splat_int(word: u32) -> Ints { [_mm256_set1_epi32(word as i32); 2] }
+        fn and(a: Ints, b: Ints) -> Ints { both!(a, b => _mm256_and_si256(a, b)) }
+        fn xor(a: Ints, b: Ints) -> Ints { both!(a, b => _mm256_xor_si256(a, b)) }
+        fn shift_left(v: Ints, bits: usize) -> Ints { both!(v => _mm256_sll_epi32(v, _mm_cvtsi32_si128(bits as i32))) }
+        fn shift_right(v: Ints, bits: usize) -> Ints { both!(v => _mm256_srl_epi32(v, _mm_cvtsi32_si128(bits as i32))) }
+        fn shift_right_signed(v: Ints, bits: usize) -> Ints { both!(v => _mm256_sra_epi32(v, _mm_cvtsi32_si128(bits as i32))) }
+        fn add_int(a: Ints, b: Ints) -> Ints { both!(a, b => in_order(_mm256_add_epi32(a, b))) }
+        fn mul_int(a: Ints, b: Ints) -> Ints { both!(a, b => _mm256_mullo_epi32(a, b)) }
+        fn dot_halves(a: Ints, b: Ints) -> Ints { both!(a, b => _mm256_madd_epi16(a, b)) }
+
+        fn dot_bytes(unsigned: Ints, signed: Ints) -> Ints {
+            both!(unsigned, signed => match VNNI {
+                true => in_order(_mm256_dpbusd_avx_epi32(_mm256_setzero_si256(), unsigned, signed)),
+                false => _mm256_maddubs_epi16(unsigned, signed),
+            })
+        }
+
+        fn add_dot_bytes(sum: Ints, unsigned: Ints, signed: Ints) -> Ints {
+            both!(sum, unsigned, signed => in_order(match VNNI {
+                true => _mm256_dpbusd_avx_epi32(sum, unsigned, signed),
+                false => _mm256_add_epi16(sum, _mm256_maddubs_epi16(unsigned, signed)),
+            }))
+        }
+
+        fn add_dot_halves(sum: Ints, a: Ints, b: Ints) -> Ints {
+            both!(sum, a, b => in_order(match VNNI {
+                true => _mm256_dpwssd_avx_epi32(sum, a, b),
+                false => _mm256_add_epi32(sum, _mm256_madd_epi16(a, b)),
+            }))
+        }
+
+        fn widen(bytes: &[i8; 2 * LANES]) -> Ints {
+            let bytes: [__m128i; 2] = cast(*bytes);
+            both!(bytes => _mm256_cvtepi8_epi16(bytes))
+        }
+
+        fn look_up(table: [u8; 16], v: Ints) -> Ints { both!(v => _mm256_shuffle_epi8(_mm256_broadcastsi128_si256(cast(table)), v)) }
+        fn triple_bytes(v: Ints) -> Ints { both!(v => _mm256_add_epi8(_mm256_add_epi8(v, v), v)) }
+
+        fn thirds(v: Ints) -> Ints {
+            let (low, high) = (_mm256_set1_epi8(THIRDS[0]), _mm256_set1_epi8(THIRDS[1]));
+            both!(v => _mm256_abs_epi8(_mm256_add_epi8(_mm256_cmpgt_epi8(v, low), _mm256_cmpgt_epi8(v, high))))
+        }
+
+        fn extend_byte(v: Ints, which: usize) -> Ints {
+            both!(v => _mm256_srai_epi16::<8>(if which == 0 { _mm256_slli_epi16::<8>(v) } else { v }))
+        }
+
+        fn repeat_half(v: Ints, which: usize) -> Ints {
+            both!(v => _mm256_shuffle_epi8(v, _mm256_broadcastsi128_si256(cast(REPEAT_HALF[which]))))
+        }
+
+        fn narrow(a: Ints, b: Ints) -> [i8; 2 * LANES] {
+            let bytes = _mm256_packs_epi16(_mm256_packs_epi32(a[0], a[1]), _mm256_packs_epi32(b[0], b[1]));
+            cast(_mm256_permutevar8x32_epi32(bytes, _mm256_setr_epi32(0, 4, 1, 5, 2, 6, 3, 7)))
+        }
+    }
 }

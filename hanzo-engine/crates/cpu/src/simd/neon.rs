@@ -86,61 +86,60 @@ impl Simd for Neon {
     }
 
     operations! {
-            fn prefetch(address: *const u8) -> () { asm!("prfm pldl1keep, [{}]", in(reg) address, options(readonly, nostack, preserves_flags)) }
-            fn splat(value: f32) -> Floats { [vdupq_n_f32(value); 4] }
-            fn add(a: Floats, b: Floats) -> Floats { each!(a, b => vaddq_f32(a, b)) }
-            fn sub(a: Floats, b: Floats) -> Floats { each!(a, b => vsubq_f32(a, b)) }
-            fn mul(a: Floats, b: Floats) -> Floats { each!(a, b => vmulq_f32(a, b)) }
-            fn div(a: Floats, b: Floats) -> Floats { each!(a, b => vdivq_f32(a, b)) }
-            fn mul_add(a: Floats, b: Floats, c: Floats) -> Floats { each!(a, b, c => vfmaq_f32(c, a, b)) }
-            fn max(a: Floats, b: Floats) -> Floats { each!(a, b => vbslq_f32(vcgtq_f32(a, b), a, b)) }
-            fn min(a: Floats, b: Floats) -> Floats { each!(a, b => vbslq_f32(vcltq_f32(a, b), a, b)) }
-            fn round(v: Floats) -> Ints { each!(v => vcvtnq_s32_f32(v)) }
-            fn convert(v: Ints) -> Floats { each!(v => vcvtq_f32_s32(v)) }
+        fn prefetch(address: *const u8) -> () { asm!("prfm pldl1keep, [{}]", in(reg) address, options(readonly, nostack, preserves_flags)) }
+        fn splat(value: f32) -> Floats { [vdupq_n_f32(value); 4] }
+        fn add(a: Floats, b: Floats) -> Floats { each!(a, b => vaddq_f32(a, b)) }
+        fn sub(a: Floats, b: Floats) -> Floats { each!(a, b => vsubq_f32(a, b)) }
+        fn mul(a: Floats, b: Floats) -> Floats { each!(a, b => vmulq_f32(a, b)) }
+        fn div(a: Floats, b: Floats) -> Floats { each!(a, b => vdivq_f32(a, b)) }
+        fn mul_add(a: Floats, b: Floats, c: Floats) -> Floats { each!(a, b, c => vfmaq_f32(c, a, b)) }
+        fn max(a: Floats, b: Floats) -> Floats { each!(a, b => vbslq_f32(vcgtq_f32(a, b), a, b)) }
+        fn min(a: Floats, b: Floats) -> Floats { each!(a, b => vbslq_f32(vcltq_f32(a, b), a, b)) }
+        fn round(v: Floats) -> Ints { each!(v => vcvtnq_s32_f32(v)) }
+        fn convert(v: Ints) -> Floats { each!(v => vcvtq_f32_s32(v)) }
 
-            fn splat_int(word: u32) -> Ints { [vdupq_n_s32(word as i32); 4] }
-            fn and(a: Ints, b: Ints) -> Ints { each!(a, b => vandq_s32(a, b)) }
-            fn xor(a: Ints, b: Ints) -> Ints { each!(a, b => veorq_s32(a, b)) }
-            fn shift_left(v: Ints, bits: usize) -> Ints { each!(v => vshlq_s32(v, vdupq_n_s32(bits as i32))) }
-            fn shift_right(v: Ints, bits: usize) -> Ints { each!(v => cast(vshlq_u32(cast(v), vdupq_n_s32(-(bits as i32))))) }
-            fn shift_right_signed(v: Ints, bits: usize) -> Ints { each!(v => vshlq_s32(v, vdupq_n_s32(-(bits as i32)))) }
-            fn add_int(a: Ints, b: Ints) -> Ints { each!(a, b => vaddq_s32(a, b)) }
-            fn mul_int(a: Ints, b: Ints) -> Ints { each!(a, b => vmulq_s32(a, b)) }
-            fn dot_bytes(codes: Ints, signed: Ints) -> Ints { each!(codes, signed => add_dot(vdupq_n_s32(0), codes, signed)) }
-            fn add_dot_bytes(sum: Ints, codes: Ints, signed: Ints) -> Ints { each!(sum, codes, signed => add_dot(sum, codes, signed)) }
+        fn splat_int(word: u32) -> Ints { [vdupq_n_s32(word as i32); 4] }
+        fn and(a: Ints, b: Ints) -> Ints { each!(a, b => vandq_s32(a, b)) }
+        fn xor(a: Ints, b: Ints) -> Ints { each!(a, b => veorq_s32(a, b)) }
+        fn shift_left(v: Ints, bits: usize) -> Ints { each!(v => vshlq_s32(v, vdupq_n_s32(bits as i32))) }
+        fn shift_right(v: Ints, bits: usize) -> Ints { each!(v => cast(vshlq_u32(cast(v), vdupq_n_s32(-(bits as i32))))) }
+        fn shift_right_signed(v: Ints, bits: usize) -> Ints { each!(v => vshlq_s32(v, vdupq_n_s32(-(bits as i32)))) }
+        fn add_int(a: Ints, b: Ints) -> Ints { each!(a, b => vaddq_s32(a, b)) }
+        fn mul_int(a: Ints, b: Ints) -> Ints { each!(a, b => vmulq_s32(a, b)) }
+        fn dot_bytes(codes: Ints, signed: Ints) -> Ints { each!(codes, signed => add_dot(vdupq_n_s32(0), codes, signed)) }
+        fn add_dot_bytes(sum: Ints, codes: Ints, signed: Ints) -> Ints { each!(sum, codes, signed => add_dot(sum, codes, signed)) }
 
-            fn dot_halves(a: Ints, b: Ints) -> Ints {
-                let (a, b): ([int16x8_t; 4], [int16x8_t; 4]) = (cast(a), cast(b));
-                each!(a, b => vpaddq_s32(vmull_s16(vget_low_s16(a), vget_low_s16(b)), vmull_high_s16(a, b)))
-            }
-
-            fn widen(bytes: &[i8; 2 * LANES]) -> Ints {
-                let bytes: [int8x8_t; 4] = cast(*bytes);
-                cast(each!(bytes => vmovl_s8(bytes)))
-            }
-
-            fn look_up(table: [u8; 16], v: Ints) -> Ints { each!(v => cast(vqtbl1q_u8(cast(table), cast(v)))) }
-            fn triple_bytes(v: Ints) -> Ints { each!(v => cast(vmulq_u8(cast(v), vdupq_n_u8(3)))) }
-
-            fn thirds(v: Ints) -> Ints {
-                let low = vdupq_n_s8(THIRDS[0]);
-    let high = vdupq_n_s8(THIRDS[1]);
-                each!(v => cast(vsubq_u8(vshrq_n_u8::<7>(vcgtq_s8(cast(v), low)), vcgtq_s8(cast(v), high))))
-            }
-
-            fn extend_byte(v: Ints, which: usize) -> Ints {
-                cast(each!(v => vshrq_n_s16::<8>(if which == 0 { vshlq_n_s16::<8>(cast(v)) } else { cast(v) })))
-            }
-
-            fn repeat_half(v: Ints, which: usize) -> Ints {
-                cast(each!(v => if which == 0 { vtrn1q_s16(cast(v), cast(v)) } else { vtrn2q_s16(cast(v), cast(v)) }))
-            }
-
-            fn narrow(a: Ints, b: Ints) -> [i8; 2 * LANES] {
-                let pairs: [[int16x8_t; 2]; 4] = cast([a, b]);
-                cast(each!(pairs => vmovn_s16(vuzp1q_s16(pairs[0], pairs[1]))))
-            }
+        fn dot_halves(a: Ints, b: Ints) -> Ints {
+            let (a, b): ([int16x8_t; 4], [int16x8_t; 4]) = (cast(a), cast(b));
+            each!(a, b => vpaddq_s32(vmull_s16(vget_low_s16(a), vget_low_s16(b)), vmull_high_s16(a, b)))
         }
+
+        fn widen(bytes: &[i8; 2 * LANES]) -> Ints {
+            let bytes: [int8x8_t; 4] = cast(*bytes);
+            cast(each!(bytes => vmovl_s8(bytes)))
+        }
+
+        fn look_up(table: [u8; 16], v: Ints) -> Ints { each!(v => cast(vqtbl1q_u8(cast(table), cast(v)))) }
+        fn triple_bytes(v: Ints) -> Ints { each!(v => cast(vmulq_u8(cast(v), vdupq_n_u8(3)))) }
+
+        fn thirds(v: Ints) -> Ints {
+            let (low, high) = (vdupq_n_s8(THIRDS[0]), vdupq_n_s8(THIRDS[1]));
+            each!(v => cast(vsubq_u8(vshrq_n_u8::<7>(vcgtq_s8(cast(v), low)), vcgtq_s8(cast(v), high))))
+        }
+
+        fn extend_byte(v: Ints, which: usize) -> Ints {
+            cast(each!(v => vshrq_n_s16::<8>(if which == 0 { vshlq_n_s16::<8>(cast(v)) } else { cast(v) })))
+        }
+
+        fn repeat_half(v: Ints, which: usize) -> Ints {
+            cast(each!(v => if which == 0 { vtrn1q_s16(cast(v), cast(v)) } else { vtrn2q_s16(cast(v), cast(v)) }))
+        }
+
+        fn narrow(a: Ints, b: Ints) -> [i8; 2 * LANES] {
+            let pairs: [[int16x8_t; 2]; 4] = cast([a, b]);
+            cast(each!(pairs => vmovn_s16(vuzp1q_s16(pairs[0], pairs[1]))))
+        }
+    }
 
     #[inline(always)]
     fn load_f16(self, values: &[f16; LANES]) -> Floats {
