@@ -1,4 +1,6 @@
-//! Models that are divided among ranks. The Python tests have those of several processes, and MPI.
+//! Tensor and pipeline parallelism, with ranks as threads or on a loopback TCP ring.
+//!
+//! The Python tests cover ranks in separate processes, and MPI.
 
 use std::io::Write;
 use std::net::{TcpListener, TcpStream};
@@ -14,12 +16,12 @@ use super::architectures::{FULL_PRECISION, assert_matches, decoded, depth, relat
 use super::support::{Tiny, assert_fails, builder, far_logits, gpus};
 use crate::{Cluster, IsqBits, IsqType, ModelDType, Result, Split, TextModelBuilder};
 
-fn divided(path: &(impl AsRef<Path> + ?Sized), ranks: usize, split: Split) -> TextModelBuilder {
+fn local_cluster(path: &(impl AsRef<Path> + ?Sized), ranks: usize, split: Split) -> TextModelBuilder {
     builder(path).with_cluster(Cluster::local(ranks).unwrap().with_split(split))
 }
 
-/// Each rank's config, on ports that are free.
-fn ring(size: usize) -> Vec<Value> {
+/// The config of each rank of a ring, on loopback ports that are free.
+fn ring_configs(size: usize) -> Vec<Value> {
     let listeners = Vec::from_iter((0..=size).map(|_| TcpListener::bind("127.0.0.1:0").unwrap()));
     let port = |index: usize| listeners[index].local_addr().unwrap().port();
     let config = |rank| {
@@ -31,55 +33,60 @@ fn ring(size: usize) -> Vec<Value> {
     (0..size).map(config).collect()
 }
 
-fn cluster(config: &Value) -> Result<Cluster> {
+/// Writes `config` with a byte order mark, as Windows editors do, and reads it back.
+fn read_ring_config(config: &Value) -> Result<Cluster> {
     let mut file = tempfile::NamedTempFile::new().unwrap();
     write!(file, "\u{feff}{config:#}").unwrap();
     Cluster::ring(file)
 }
 
-fn rank(builder: &TextModelBuilder, config: &Value) -> TextModelBuilder {
-    builder.clone().with_cluster(cluster(config).unwrap())
+fn as_rank(builder: &TextModelBuilder, config: &Value) -> TextModelBuilder {
+    builder.clone().with_cluster(read_ring_config(config).unwrap())
 }
 
-fn following(builder: TextModelBuilder) -> JoinHandle<Result<()>> {
+fn spawn_follower(builder: TextModelBuilder) -> JoinHandle<Result<()>> {
     thread::spawn(|| builder.follow_blocking())
 }
 
 #[test]
-fn every_architecture_matches_transformers_when_it_is_divided() {
+fn every_architecture_matches_transformers_with_tensor_parallel() {
     let files = tempfile::tempdir().unwrap();
     for tiny in Tiny::all() {
-        let (folder, gguf) =
-            (tiny.folder(), tiny.gguf(DType::F16).map(|file| file.save(&files, "tiny.gguf")));
-        let from_gguf = gguf.map(|path| divided(&path, 2, Split::Tensor));
-        for builder in [2, 3].map(|ranks| divided(&folder, ranks, Split::Tensor)).into_iter().chain(from_gguf)
-        {
+        let folder = tiny.folder();
+        let mut builders =
+            vec![local_cluster(&folder, 2, Split::Tensor), local_cluster(&folder, 3, Split::Tensor)];
+        if let Some(gguf) = tiny.gguf(DType::F16) {
+            builders.push(local_cluster(&gguf.save(&files, "tiny.gguf"), 2, Split::Tensor));
+        }
+        for builder in builders {
             assert_matches(&tiny, builder.with_dtype(ModelDType::F32), FULL_PRECISION);
         }
     }
 }
 
 #[test]
-fn a_split_by_layers_gives_one_process_s_bits() {
+fn pipeline_parallel_gives_the_same_bits_as_one_rank() {
     for tiny in Tiny::all() {
-        let (folder, layers) = (tiny.folder(), tiny.config["num_hidden_layers"].as_u64().unwrap() as usize);
-        let [whole, split] = [builder(&folder), divided(&folder, layers, Split::Layers)]
+        let folder = tiny.folder();
+        let layers = tiny.config["num_hidden_layers"].as_u64().unwrap() as usize;
+        let [whole, split] = [builder(&folder), local_cluster(&folder, layers, Split::Layers)]
             .map(|builder| decoded(&builder.with_isq(IsqType::Q8_0).build_blocking().unwrap(), 2));
         assert!(whole == split, "{}", tiny.name);
     }
 }
 
 #[test]
-fn quantized_shares_stay_near_transformers_and_keep_their_bits_in_a_crowd() {
+fn quantized_shards_stay_near_transformers_and_keep_their_bits_in_a_batch() {
     for tiny in ["qwen3", "qwen3_moe", "qwen3_next", "deepseek_v3", "gpt_oss"].map(Tiny::named) {
-        let (folder, steady) = (tiny.folder(), tiny.clone().steady());
+        let folder = tiny.folder();
+        let steady = tiny.clone().steady();
         for ranks in [2, 3] {
             let error = relative_error(
                 &steady,
-                divided(&steady.folder(), ranks, Split::Tensor).with_isq(IsqType::Q8_0),
+                local_cluster(&steady.folder(), ranks, Split::Tensor).with_isq(IsqType::Q8_0),
             );
             assert!(error < 0.04 * depth(&tiny), "{} is off by {error}", tiny.name);
-            let builder = divided(&folder, ranks, Split::Tensor);
+            let builder = local_cluster(&folder, ranks, Split::Tensor);
             let build = |chunk| {
                 builder.clone().with_auto_isq(IsqBits::Four).with_prefill_chunk(chunk).build_blocking()
             };
@@ -89,22 +96,26 @@ fn quantized_shares_stay_near_transformers_and_keep_their_bits_in_a_crowd() {
 }
 
 #[test]
-fn a_uqff_file_is_divided_as_its_source_is() {
-    let (folder, files) = (Tiny::named("qwen3_moe").folder(), tempfile::tempdir().unwrap());
+fn a_uqff_file_is_sharded_like_its_source() {
+    let folder = Tiny::named("qwen3_moe").folder();
+    let files = tempfile::tempdir().unwrap();
     let path = files.path().join("model.uqff");
     builder(&folder).with_isq(IsqType::Q8_0).quantize_blocking(&path).unwrap();
-    let source = divided(&folder, 2, Split::Tensor).with_isq(IsqType::Q8_0);
-    assert!(far_logits(source) == far_logits(divided(&path, 2, Split::Tensor)));
+    let source = local_cluster(&folder, 2, Split::Tensor).with_isq(IsqType::Q8_0);
+    assert!(far_logits(source) == far_logits(local_cluster(&path, 2, Split::Tensor)));
 }
 
 #[test]
-fn a_ring_gives_the_bits_of_as_many_threads_and_ends_with_its_model() {
+fn a_tcp_ring_gives_the_same_bits_as_local_ranks_and_shuts_down_with_its_model() {
     let folder = Tiny::named("qwen3_moe").folder();
     for size in [2, 3, 5] {
-        let ranks = Vec::from_iter(ring(size).iter().map(|config| rank(&builder(&folder), config)));
-        let followers = Vec::from_iter(ranks[1..].iter().cloned().map(following));
-        assert!(far_logits(ranks[0].clone()) == far_logits(divided(&folder, size, Split::Tensor)));
-        followers.into_iter().for_each(|follower| follower.join().unwrap().unwrap());
+        let ranks =
+            Vec::from_iter(ring_configs(size).iter().map(|config| as_rank(&builder(&folder), config)));
+        let followers = Vec::from_iter(ranks[1..].iter().cloned().map(spawn_follower));
+        assert!(far_logits(ranks[0].clone()) == far_logits(local_cluster(&folder, size, Split::Tensor)));
+        for follower in followers {
+            follower.join().unwrap().unwrap();
+        }
     }
 }
 
@@ -113,9 +124,10 @@ fn a_gpu_and_a_cpu_can_share_a_model() {
     let tiny = Tiny::named("qwen3_moe");
     let folder = tiny.folder();
     for gpu in gpus() {
-        let (builder, configs) = (builder(&folder).with_dtype(ModelDType::F32), ring(2));
-        let follower = following(rank(&builder, &configs[1]).with_device(gpu));
-        assert_matches(&tiny, rank(&builder, &configs[0]), FULL_PRECISION);
+        let builder = builder(&folder).with_dtype(ModelDType::F32);
+        let configs = ring_configs(2);
+        let follower = spawn_follower(as_rank(&builder, &configs[1]).with_device(gpu));
+        assert_matches(&tiny, as_rank(&builder, &configs[0]), FULL_PRECISION);
         follower.join().unwrap().unwrap();
     }
 }
@@ -123,47 +135,51 @@ fn a_gpu_and_a_cpu_can_share_a_model() {
 #[test]
 fn ranks_that_differ_say_how() {
     let llama = Tiny::named("llama");
-    let [own, other, changed] =
+    let [same, other, changed] =
         [llama.clone(), Tiny::named("qwen3"), llama.with("rms_norm_eps", 0.5)].map(|tiny| tiny.folder());
     let cases = [
         (builder(&other), 2, "differ in the model's files"),
         (builder(&changed), 2, "differ in the config or quantization"),
-        (builder(&own).with_isq(IsqType::Q8_0), 2, "differ in the config or quantization"),
-        (builder(&own), 3, "`world_size` is"),
-        (builder(&own.path().join("absent")), 2, "cannot find the model"),
+        (builder(&same).with_isq(IsqType::Q8_0), 2, "differ in the config or quantization"),
+        (builder(&same), 3, "`world_size` is"),
+        (builder(&same.path().join("absent")), 2, "cannot find the model"),
     ];
-    for (theirs, size, words) in cases {
-        let mut configs = ring(2);
+    for (theirs, size, message) in cases {
+        let mut configs = ring_configs(2);
         configs[1]["world_size"] = json!(size);
-        let follower = following(rank(&theirs, &configs[1]));
-        assert_fails(rank(&builder(&own), &configs[0]).build_blocking(), words);
-        assert_fails(follower.join().unwrap(), words);
+        let follower = spawn_follower(as_rank(&theirs, &configs[1]));
+        assert_fails(as_rank(&builder(&same), &configs[0]).build_blocking(), message);
+        assert_fails(follower.join().unwrap(), message);
     }
 }
 
 #[test]
-fn strangers_are_turned_away_and_the_ring_still_forms() {
-    let (folder, configs) = (Tiny::named("llama").folder(), ring(2));
-    let own = rank(&builder(&folder), &configs[0]);
-    let leader = thread::spawn(|| own.build_blocking());
-    let mut guessed = configs[1].clone();
-    guessed["secret"] = json!("ebb");
-    assert_fails(rank(&builder(&folder), &guessed).follow_blocking(), "its `secret` is not ours");
+fn failed_handshakes_are_rejected_and_the_ring_still_forms() {
+    let folder = Tiny::named("llama").folder();
+    let configs = ring_configs(2);
+    let leader = as_rank(&builder(&folder), &configs[0]);
+    let leader = thread::spawn(|| leader.build_blocking());
+    let mut wrong_secret = configs[1].clone();
+    wrong_secret["secret"] = json!("ebb");
+    assert_fails(as_rank(&builder(&folder), &wrong_secret).follow_blocking(), "its `secret` is not ours");
     let address = ("127.0.0.1", configs[0]["master_port"].as_u64().unwrap() as u16);
-    let _open = [&b"GET / HTTP/1.1\r\n\r\n"[..], &[0xff; 8], b"\x02\0\0\0{}", b""].map(|bytes| {
+    // An HTTP request, an oversized frame, a frame that is no hello, and silence. All stay connected.
+    let _connections = [&b"GET / HTTP/1.1\r\n\r\n"[..], &[0xff; 8], b"\x02\0\0\0{}", b""].map(|bytes| {
         let mut stream = TcpStream::connect(address).unwrap();
         stream.write_all(bytes).map(|()| stream).unwrap()
     });
-    let follower = following(rank(&builder(&folder), &configs[1]));
+    let follower = spawn_follower(as_rank(&builder(&folder), &configs[1]));
     leader.join().unwrap().unwrap().check_health().unwrap();
     follower.join().unwrap().unwrap();
 }
 
 #[test]
 fn a_rank_that_leaves_fails_the_model_for_good() {
-    let (folder, configs) = (Tiny::named("llama").folder(), ring(3));
-    let [leader, staying, leaving] = [0, 1, 2].map(|index| rank(&builder(&folder), &configs[index]));
-    let (staying, mut leaving) = (following(staying), Box::pin(leaving.follow()));
+    let folder = Tiny::named("llama").folder();
+    let configs = ring_configs(3);
+    let [leader, staying, leaving] = [0, 1, 2].map(|index| as_rank(&builder(&folder), &configs[index]));
+    let staying = spawn_follower(staying);
+    let mut leaving = Box::pin(leaving.follow());
     assert!((&mut leaving).now_or_never().is_none());
     let model = leader.build_blocking().unwrap();
     let request = || crate::CompletionRequest::new("tide").set_sampler_max_len(2);
@@ -178,15 +194,16 @@ fn a_rank_that_leaves_fails_the_model_for_good() {
 
 #[test]
 fn what_a_cluster_cannot_do_is_refused() {
-    let (folder, configs) = (Tiny::named("llama").folder(), ring(2));
-    let two = || divided(&folder, 2, Split::Tensor);
+    let folder = Tiny::named("llama").folder();
+    let configs = ring_configs(2);
+    let two = || local_cluster(&folder, 2, Split::Tensor);
     assert_fails(two().with_lora("any").build_blocking(), "must be merged");
     assert_fails(two().with_prefix_cache_dir("any").build_blocking(), "cannot be saved");
     assert_fails(two().follow_blocking(), "other than 0");
-    assert_fails(rank(&builder(&folder), &configs[1]).build_blocking(), "only rank 0");
-    assert_fails(divided(&folder, 3, Split::Layers).build_blocking(), "3 ranks cannot share 2 layers");
+    assert_fails(as_rank(&builder(&folder), &configs[1]).build_blocking(), "only rank 0");
+    assert_fails(local_cluster(&folder, 3, Split::Layers).build_blocking(), "3 ranks cannot share 2 layers");
     assert_fails(Cluster::local(0), "between 1 and 256");
-    for (key, value, words) in [
+    for (key, value, message) in [
         ("rank", json!(2), "less than `world_size`"),
         ("world_size", json!(100_000), "between 1 and 256"),
         ("port", json!(70_000), "expected u16"),
@@ -195,7 +212,7 @@ fn what_a_cluster_cannot_do_is_refused() {
     ] {
         let mut config = configs[1].clone();
         config[key] = value;
-        assert_fails(cluster(&config), words);
+        assert_fails(read_ring_config(&config), message);
     }
 }
 
@@ -207,7 +224,7 @@ fn a_ring_off_loopback_needs_a_secret() {
             "rank": 0, "world_size": 2, "master_port": 1, "port": 2, "right_port": 3, "secret": secret,
         });
         config[key] = host.into();
-        cluster(&config)
+        read_ring_config(&config)
     };
     for key in ["master_ip", "right_ip"] {
         for host in ["192.0.2.1", "2001:db8::1", "rank.invalid", "localhost.invalid", "::"] {
@@ -221,15 +238,29 @@ fn a_ring_off_loopback_needs_a_secret() {
     assert_fails(config("master_ip", "0.0.0.0", ""), "HANZO_ENGINE_RING_SECRET");
 }
 
+/// This only computes the address, and binds no socket.
+#[test]
+fn a_leader_that_names_no_address_leaves_loopback_only_with_a_secret() {
+    let address_with = |secret: &str| {
+        let config = json!({
+            "rank": 0, "world_size": 2, "master_port": 1, "port": 2, "right_port": 3, "secret": secret,
+        });
+        read_ring_config(&config).unwrap().listening_address().unwrap().ip()
+    };
+    assert!(address_with("").is_loopback());
+    assert!(address_with("tide").is_unspecified());
+}
+
 #[test]
 fn the_ranks_that_a_launcher_offers_can_be_declined() {
     let under_slurm = |more: &[(&str, &str)]| {
         Cluster::from_variables(|name| {
             let mut variables = more.iter().chain(&[("PMI_SIZE", "4")]);
-            variables.find(|(own, _)| *own == name).map(|(_, value)| value.to_string())
+            variables.find(|(key, _)| *key == name).map(|(_, value)| value.to_string())
         })
     };
-    let (declined, two_gpus) = (("HANZO_ENGINE_NO_MPI", "1"), ("HANZO_ENGINE_LOCAL_WORLD_SIZE", "2"));
+    let declined = ("HANZO_ENGINE_NO_MPI", "1");
+    let two_gpus = ("HANZO_ENGINE_LOCAL_WORLD_SIZE", "2");
     assert!(under_slurm(&[declined]).unwrap().is_none());
     assert_eq!(under_slurm(&[declined, two_gpus]).unwrap().unwrap().local_ranks(), 2);
     assert_fails(under_slurm(&[]), "HANZO_ENGINE_NO_MPI=1");
@@ -237,7 +268,7 @@ fn the_ranks_that_a_launcher_offers_can_be_declined() {
     assert_fails(under_slurm(&[("HANZO_ENGINE_NO_MPI", "yes")]), "0 or 1");
 
     let mut file = tempfile::NamedTempFile::new().unwrap();
-    write!(file, "{}", ring(2)[1]).unwrap();
+    write!(file, "{}", ring_configs(2)[1]).unwrap();
     let follower = under_slurm(&[("RING_CONFIG", file.path().to_str().unwrap())]).unwrap().unwrap();
     assert!(!follower.is_leader());
 }

@@ -1,30 +1,34 @@
 //! What is reported about a machine's GPUs.
 
-use hanzo_engine_core::{Device, Result};
+use std::sync::Arc;
+
+use hanzo_engine_core::{Device, Error, Result};
+
+use crate::Backend;
 
 /// A GPU on this machine.
 #[derive(Clone, Debug)]
 #[non_exhaustive]
 pub struct GpuInfo {
-    /// How to ask for it.
+    /// The value that selects this GPU.
     pub device: Device,
-    /// What its driver calls it, or why it cannot be used.
+    /// The name that the driver reports, or the reason why the GPU cannot be used.
     pub name: Result<String>,
-    /// Whether it is only a program on the CPU. [`Device::Auto`] never takes such a one.
+    /// Whether this is a software renderer that runs on the CPU. [`Device::Auto`] never chooses one.
     pub is_software: bool,
-    /// The bytes that are free, if its driver says.
+    /// Free memory in bytes, if the driver reports it.
     pub free_memory: Option<u64>,
 }
 
-/// How far one of a device's kernels is from the plain form of its operation.
+/// The result of comparing one GPU kernel with the reference implementation of its operation.
 #[derive(Clone, Debug)]
 #[non_exhaustive]
 pub struct KernelCheck {
-    /// The kernel and its inputs.
+    /// Describes the kernel and its inputs.
     pub name: String,
-    /// The largest difference, over the size of the values.
+    /// The largest absolute difference, divided by the root mean square of the expected values.
     pub error: f32,
-    /// The most that rounding explains.
+    /// The largest error that rounding can explain.
     pub bound: f32,
 }
 
@@ -33,4 +37,30 @@ impl KernelCheck {
     pub fn passed(&self) -> bool {
         self.error <= self.bound
     }
+}
+
+/// A GPU that has been opened and has run a kernel.
+pub struct OpenGpu {
+    pub backend: Arc<dyn Backend>,
+    pub name: String,
+    /// Whether the backend uses tensor cores, which round their inputs to 16 bits.
+    pub has_tensor_cores: bool,
+    /// Free memory in bytes when the GPU was opened, if the driver reports it.
+    pub free_memory: Option<u64>,
+}
+
+/// The error for a GPU that was requested but is not among the `available` ones.
+pub(crate) fn missing_gpu(requested: Device, available: impl Iterator<Item = Device>) -> Error {
+    let (feature, is_compiled_in) = match requested {
+        Device::Cuda(_) => ("cuda", cfg!(feature = "cuda")),
+        Device::Metal => ("metal", cfg!(feature = "wgpu")),
+        _ => ("wgpu", cfg!(feature = "wgpu")),
+    };
+    let reason = if is_compiled_in {
+        let gpus: String = available.map(|device| format!(", {device}")).collect();
+        format!("there is no {requested}, or its driver is missing; this machine has cpu{gpus}")
+    } else {
+        format!("{requested} needs a build with the `{feature}` feature")
+    };
+    Error::argument("device", reason)
 }

@@ -1,6 +1,8 @@
-//! Holds a GPU's kernels to the plain form of each operation, on ragged sizes and strided inputs.
+//! The GPU self-test: runs each kernel and the reference backend on the same inputs, and compares their outputs.
+//!
+//! Sizes are chosen not to divide the kernels' tiles, and inputs are strided views, so that edge handling is tested.
 
-mod state;
+mod cache;
 
 use burn::tensor::Tensor;
 use hanzo_engine_core::{Result, parse_choice};
@@ -9,52 +11,243 @@ use hanzo_engine_cpu::{Activation, DType, MatrixSource};
 use crate::{Backend, BatchOutput, GroupedSource, KernelCheck, Kernels, LinearSource, OpenGpu};
 
 const TYPES_VARIABLE: &str = "HANZO_ENGINE_CHECK_TYPES";
-const EXACT: f32 = 1e-4;
-/// With inputs that are rounded to F16, and to BF16.
-const ROUNDED: [f32; 2] = [4e-3, 2e-2];
 
-/// A GPU keeps the product of NVFP4's two scales as one F16.
-fn bound_of(dtype: DType) -> f32 {
-    if dtype == DType::NVFP4S { ROUNDED[0] } else { EXACT }
-}
+/// The error bound for a kernel that computes in F32 throughout.
+const F32_BOUND: f32 = 1e-4;
+/// The error bound for a kernel that rounds its inputs to F16.
+const F16_BOUND: f32 = 4e-3;
+/// The error bound for a kernel that rounds its inputs to BF16.
+const BF16_BOUND: f32 = 2e-2;
 
-struct Checker<'a> {
-    ours: &'a dyn Backend,
-    plain: &'a dyn Backend,
-    has_matrix_units: bool,
-    checks: Vec<KernelCheck>,
-}
-
-/// Each type has kernels of its own, which take seconds to compile.
-fn chosen_types() -> Result<Vec<DType>> {
-    let names = std::env::var(TYPES_VARIABLE).unwrap_or_default();
-    if names.trim().is_empty() {
-        return Ok(DType::ALL.into());
-    }
-    let all = DType::ALL.map(|dtype| dtype.to_string());
-    let choices = Vec::from_iter(all.iter().map(String::as_str).zip(DType::ALL));
-    names.split(',').map(|name| parse_choice(TYPES_VARIABLE, name, &choices)).collect()
-}
-
+/// Checks every kernel of `gpu`. A kernel that is wrong gives a failed [`KernelCheck`], and not an error.
 pub fn check_kernels(gpu: &OpenGpu) -> Result<Vec<KernelCheck>> {
-    let (types, plain) = (chosen_types()?, Kernels::Plain.new_backend(1)?);
+    let dtypes = dtypes_to_check()?;
+    let reference = Kernels::Plain.new_backend(1)?;
     let mut checker = Checker {
-        ours: &*gpu.backend,
-        plain: &*plain,
-        has_matrix_units: gpu.has_tensor_cores,
+        gpu: &*gpu.backend,
+        reference: &*reference,
+        has_tensor_cores: gpu.has_tensor_cores,
         checks: Vec::new(),
     };
     crate::gpu::with_stream(|| {
-        checker.rows()?;
-        checker.best()?;
-        types.into_iter().try_for_each(|dtype| checker.products(dtype))?;
-        checker.attention()?;
-        checker.latents()?;
-        checker.recurrences()
+        checker.check_norms()?;
+        checker.check_rope()?;
+        checker.check_row_operations()?;
+        checker.check_activations()?;
+        checker.check_top_k()?;
+        for dtype in dtypes {
+            checker.check_matmul(dtype)?;
+            checker.check_grouped_matmul(dtype)?;
+        }
+        checker.check_paged_attention()?;
+        checker.check_attention_without_write()?;
+        checker.check_latent_attention()?;
+        checker.check_recurrences()
     })?;
     Ok(checker.checks)
 }
 
+/// The weight types that `HANZO_ENGINE_CHECK_TYPES` lists, or else all. Each type's kernels take seconds to compile.
+fn dtypes_to_check() -> Result<Vec<DType>> {
+    let requested = std::env::var(TYPES_VARIABLE).unwrap_or_default();
+    if requested.trim().is_empty() {
+        return Ok(DType::ALL.into());
+    }
+    let names = DType::ALL.map(|dtype| dtype.to_string());
+    let choices: Vec<_> = names.iter().map(String::as_str).zip(DType::ALL).collect();
+    requested.split(',').map(|name| parse_choice(TYPES_VARIABLE, name, &choices)).collect()
+}
+
+struct Checker<'a> {
+    gpu: &'a dyn Backend,
+    reference: &'a dyn Backend,
+    has_tensor_cores: bool,
+    checks: Vec<KernelCheck>,
+}
+
+impl Checker<'_> {
+    /// Runs `operation` on both backends, and records the largest error among its outputs.
+    fn compare(
+        &mut self,
+        name: String,
+        bound: f32,
+        operation: impl Fn(&dyn Backend) -> Result<Vec<Tensor<2>>>,
+    ) -> Result<()> {
+        let run = |backend: &dyn Backend| -> Result<Vec<_>> {
+            operation(backend)?.into_iter().map(|output| backend.download(output)).collect()
+        };
+        let actual = run(self.gpu)?;
+        let expected = run(self.reference)?;
+        let errors = actual.iter().zip(&expected).map(|(actual, expected)| relative_error(actual, expected));
+        let error = errors.max_by(f32::total_cmp).unwrap_or(f32::INFINITY);
+        self.checks.push(KernelCheck { name, error, bound });
+        Ok(())
+    }
+
+    fn check_norms(&mut self) -> Result<()> {
+        for (rows, width) in [(1, 70), (33, 1030), (3, 5000)] {
+            self.compare(format!("norms of {rows}x{width}"), F32_BOUND, |backend| {
+                let x = strided(backend, 1, rows, width);
+                let weight = vector(backend, 2, width);
+                let residual = strided(backend, 3, rows, width);
+                let [sum, normalized_sum] = backend.add_rms_norm(x.clone(), residual, weight.clone(), 0.01);
+                let per_head = backend.rms_norm(x.clone(), vector(backend, 4, width / 10), 0.01);
+                let layer_norm = backend.layer_norm(x, weight, vector(backend, 5, width), 0.01);
+                Ok(vec![sum, normalized_sum, per_head, layer_norm])
+            })?;
+        }
+        Ok(())
+    }
+
+    fn check_rope(&mut self) -> Result<()> {
+        for (head_dim, rotary_dim, has_qk_norm) in [(10, 10, false), (128, 128, true), (200, 50, true)] {
+            self.compare(format!("rotation of heads of {head_dim}"), F32_BOUND, |backend| {
+                let norms = has_qk_norm.then(|| ([1, 2].map(|seed| vector(backend, seed, head_dim)), 0.01));
+                let queries_and_keys = [3, 1].map(|heads| strided(backend, heads, 7, heads * head_dim));
+                let cos_sin = strided(backend, 5, 7, rotary_dim);
+                Ok(backend.apply_rope(queries_and_keys, norms, cos_sin, head_dim).into())
+            })?;
+        }
+        Ok(())
+    }
+
+    fn check_row_operations(&mut self) -> Result<()> {
+        self.compare("weighted sums".into(), F32_BOUND, |backend| {
+            Ok(vec![backend.weighted_sum(strided(backend, 1, 21, 150), noise(2, 21), 3)])
+        })?;
+        self.compare("rows with padding".into(), 0.0, |backend| {
+            Ok(vec![backend.gather_padded(&strided(backend, 1, 9, 70), &[8, 9, 0, 3, 3, u32::MAX, 5])])
+        })?;
+        for block in [1, 32, 512] {
+            self.compare(format!("Hadamard transforms of {block}"), F32_BOUND, |backend| {
+                let transform = |is_inverse| {
+                    backend.hadamard(
+                        strided(backend, 1, 3, 1024),
+                        vector(backend, 2, 1024),
+                        block,
+                        is_inverse,
+                    )
+                };
+                Ok(vec![transform(false), transform(true)])
+            })?;
+        }
+        Ok(())
+    }
+
+    fn check_activations(&mut self) -> Result<()> {
+        use Activation::*;
+        for activation in [Silu, Gelu, GeluTanh, QuickGelu, Relu, Sigmoid, Tanh] {
+            self.compare(format!("{activation:?}"), F32_BOUND, |backend| {
+                let input = |gain: f32| strided(backend, 1, 5, 301).mul_scalar(gain);
+                let gated = backend.activate(activation, input(3.0), Some(strided(backend, 2, 5, 301)));
+                let saturated = backend.activate(activation, input(200.0), None);
+                Ok(vec![gated, saturated])
+            })?;
+        }
+        Ok(())
+    }
+
+    fn check_top_k(&mut self) -> Result<()> {
+        for vocab_size in [263, 50_001] {
+            self.compare(format!("the best of {vocab_size} logits"), 0.0, |backend| {
+                let output = backend.download_top_k(strided(backend, 1, 3, vocab_size))?;
+                Ok(vec![backend.upload(sorted_top_k(&output), 2)])
+            })?;
+        }
+        Ok(())
+    }
+
+    fn check_matmul(&mut self, dtype: DType) -> Result<()> {
+        let bound = match dtype {
+            DType::F32 => F32_BOUND,
+            DType::BF16 if self.has_tensor_cores => BF16_BOUND,
+            _ if self.has_tensor_cores => F16_BOUND,
+            _ => portable_matmul_bound(dtype),
+        };
+        let cases = [(2304, &[1, 5, 70][..]), (ragged_width(dtype), &[3, 11, 30, 100, 301])];
+        for (columns, token_counts) in cases {
+            let weights_and_biases = [150, 16, 33, 5]
+                .map(|rows| (dtype.test_weights(&noise(rows, rows * columns)), noise(rows + 1, rows)));
+            let layers = weights_and_biases.each_ref().map(|(bytes, bias)| LinearSource {
+                matrix: MatrixSource::new(dtype, columns, bytes),
+                dtype,
+                bias: Some(bias),
+            });
+            self.compare(format!("products of {dtype}, {columns} wide"), bound, |backend| {
+                let matrices = backend.load_matrices(&layers)?;
+                let [gate, up] = [1, 2].map(|seed| strided(backend, seed, token_counts[0], columns));
+                let mut outputs = matrices.activate_and_matmul(backend, Activation::Silu, gate, Some(up));
+                outputs.push(matrices.gather_rows(&[149, 0, 9, 64]));
+                for &tokens in token_counts {
+                    outputs.extend(matrices.matmul(strided(backend, tokens, tokens, columns)));
+                }
+                Ok(outputs)
+            })?;
+        }
+        Ok(())
+    }
+
+    fn check_grouped_matmul(&mut self, dtype: DType) -> Result<()> {
+        const GROUPS: usize = 5;
+        const ROWS: usize = 21;
+        // Two groups for each token.
+        const GROUP_IDS: [u32; 12] = [4, 1, 1, 0, 1, 4, 1, 3, 1, 0, 4, 1];
+        let columns = ragged_width(dtype);
+        let weights = dtype.test_weights(&noise(1, GROUPS * ROWS * columns));
+        let bias = noise(2, GROUPS * ROWS);
+        let matrices =
+            weights.chunks(weights.len() / GROUPS).map(|bytes| MatrixSource::new(dtype, columns, bytes));
+        let layers = [GroupedSource { matrices: matrices.collect(), dtype, bias: Some(&bias), mapped: None }];
+        self.compare(format!("chosen products of {dtype}"), portable_matmul_bound(dtype), |backend| {
+            let grouped = backend.load_grouped(&layers)?;
+            let mut outputs = Vec::new();
+            for tokens in [1, 6] {
+                let x = strided(backend, 3, tokens, columns);
+                outputs.extend(grouped.grouped_matmul(x, &GROUP_IDS[..2 * tokens]));
+            }
+            Ok(outputs)
+        })
+    }
+}
+
+/// The error bound for a matmul that does not use tensor cores.
+fn portable_matmul_bound(dtype: DType) -> f32 {
+    // A GPU keeps the product of NVFP4's two scales as one F16.
+    if dtype == DType::NVFP4S { F16_BOUND } else { F32_BOUND }
+}
+
+/// A row length that `dtype` allows, but that does not fill the kernels' tiles.
+fn ragged_width(dtype: DType) -> usize {
+    if dtype.is_quantized() { 3 * dtype.block_len() } else { 76 }
+}
+
+/// The largest absolute difference, divided by the root mean square of `expected`.
+fn relative_error(actual: &[f32], expected: &[f32]) -> f32 {
+    if actual.len() != expected.len() {
+        return f32::INFINITY;
+    }
+    let rms = (expected.iter().map(|value| value * value).sum::<f32>() / expected.len() as f32).sqrt();
+    let differences = actual.iter().zip(expected).map(|(actual, expected)| (actual - expected).abs());
+    differences.max_by(f32::total_cmp).map_or(f32::INFINITY, |largest| largest / rms)
+}
+
+/// The top-k `[logit, token id]` pairs of each row, largest first, whether `output` has whole rows or only the top k.
+fn sorted_top_k(output: &BatchOutput) -> Vec<f32> {
+    let mut pairs = Vec::new();
+    for (row, logits) in output.values.chunks(output.row_len).enumerate() {
+        let token_id = |column: usize| match output.token_ids.get(row * output.row_len + column) {
+            Some(&token_id) => token_id as f32,
+            None => column as f32,
+        };
+        let mut ranked: Vec<_> =
+            logits.iter().enumerate().map(|(column, &logit)| [logit, token_id(column)]).collect();
+        ranked.sort_by(|a, b| b[0].total_cmp(&a[0]));
+        pairs.extend(ranked.into_iter().take(BatchOutput::TOP_K).flatten());
+    }
+    pairs
+}
+
+/// Repeatable pseudo-random values between -2 and 2: each is the sum of two uniform draws from an LCG.
 fn noise(seed: usize, len: usize) -> Vec<f32> {
     let mut state = (seed as u64 + 1).wrapping_mul(0x9e37_79b9_7f4a_7c15);
     let mut uniform = move || {
@@ -64,158 +257,11 @@ fn noise(seed: usize, len: usize) -> Vec<f32> {
     (0..len).map(|_| uniform() + uniform()).collect()
 }
 
-/// A view into a wider tensor.
+/// A random matrix that is a view into a wider one, so that it is not contiguous.
 fn strided(backend: &dyn Backend, seed: usize, rows: usize, width: usize) -> Tensor<2> {
     backend.upload(noise(seed, rows * (width + 3)), width + 3).narrow(1, 0, width)
 }
 
 fn vector(backend: &dyn Backend, seed: usize, len: usize) -> Tensor<1> {
     backend.upload(noise(seed, len), len).reshape([len])
-}
-
-impl Checker<'_> {
-    fn compare(
-        &mut self,
-        name: String,
-        bound: f32,
-        run: impl Fn(&dyn Backend) -> Result<Vec<Tensor<2>>>,
-    ) -> Result<()> {
-        let values = |backend: &dyn Backend| {
-            run(backend)?.into_iter().map(|x| backend.download(x)).collect::<Result<Vec<_>>>()
-        };
-        let (ours, plain) = (values(self.ours)?, values(self.plain)?);
-        let errors = ours.iter().zip(&plain).map(|(ours, plain)| {
-            let size = (plain.iter().map(|value| value * value).sum::<f32>() / plain.len() as f32).sqrt();
-            let largest =
-                ours.iter().zip(plain).map(|(ours, plain)| (ours - plain).abs()).max_by(f32::total_cmp);
-            largest.filter(|_| ours.len() == plain.len()).map_or(f32::INFINITY, |largest| largest / size)
-        });
-        self.checks.push(KernelCheck {
-            name,
-            error: errors.max_by(f32::total_cmp).unwrap_or(f32::INFINITY),
-            bound,
-        });
-        Ok(())
-    }
-
-    fn rows(&mut self) -> Result<()> {
-        for (rows, width) in [(1, 70), (33, 1030), (3, 5000)] {
-            self.compare(format!("norms of {rows}x{width}"), EXACT, |b| {
-                let (x, weight) = (strided(b, 1, rows, width), vector(b, 2, width));
-                let [sum, result] =
-                    b.add_rms_norm(x.clone(), strided(b, 3, rows, width), weight.clone(), 0.01);
-                Ok(vec![
-                    sum,
-                    result,
-                    b.rms_norm(x.clone(), vector(b, 4, width / 10), 0.01),
-                    b.layer_norm(x, weight, vector(b, 5, width), 0.01),
-                ])
-            })?;
-        }
-        for (dim, turned, normalizes) in [(10, 10, false), (128, 128, true), (200, 50, true)] {
-            self.compare(format!("rotation of heads of {dim}"), EXACT, |b| {
-                let norms = normalizes.then(|| ([1, 2].map(|seed| vector(b, seed, dim)), 0.01));
-                Ok(b.apply_rope(
-                    [3, 1].map(|heads| strided(b, heads, 7, heads * dim)),
-                    norms,
-                    strided(b, 5, 7, turned),
-                    dim,
-                )
-                .into())
-            })?;
-        }
-        self.compare("weighted sums".into(), EXACT, |b| {
-            Ok(vec![b.weighted_sum(strided(b, 1, 21, 150), noise(2, 21), 3)])
-        })?;
-        self.compare("rows with padding".into(), 0.0, |b| {
-            Ok(vec![b.gather_padded(&strided(b, 1, 9, 70), &[8, 9, 0, 3, 3, u32::MAX, 5])])
-        })?;
-        for block in [1, 32, 512] {
-            self.compare(format!("Hadamard transforms of {block}"), EXACT, |b| {
-                Ok([false, true]
-                    .map(|is_inverse| {
-                        b.hadamard(strided(b, 1, 3, 1024), vector(b, 2, 1024), block, is_inverse)
-                    })
-                    .into())
-            })?;
-        }
-        use Activation::*;
-        for activation in [Silu, Gelu, GeluTanh, QuickGelu, Relu, Sigmoid, Tanh] {
-            self.compare(format!("{activation:?}"), EXACT, |b| {
-                let x = |gain: f32| strided(b, 1, 5, 301).mul_scalar(gain);
-                Ok(vec![
-                    b.activate(activation, x(3.0), Some(strided(b, 2, 5, 301))),
-                    b.activate(activation, x(200.0), None),
-                ])
-            })?;
-        }
-        Ok(())
-    }
-
-    fn best(&mut self) -> Result<()> {
-        for len in [263, 50_001] {
-            self.compare(format!("the best of {len} logits"), 0.0, |b| {
-                let BatchOutput { values, token_ids: tokens, row_len } =
-                    b.download_top_k(strided(b, 1, 3, len))?;
-                let rows = values.chunks(row_len).enumerate().flat_map(|(row, logits)| {
-                    let token =
-                        |at: usize| tokens.get(row * row_len + at).map_or(at, |&token| token as usize);
-                    let mut best: Vec<_> =
-                        logits.iter().enumerate().map(|(at, &logit)| [logit, token(at) as f32]).collect();
-                    best.sort_by(|a, b| b[0].total_cmp(&a[0]));
-                    best.into_iter().take(BatchOutput::TOP_K).flatten()
-                });
-                Ok(vec![b.upload(rows.collect(), 2)])
-            })?;
-        }
-        Ok(())
-    }
-
-    fn products(&mut self, dtype: DType) -> Result<()> {
-        let bound = if self.has_matrix_units && dtype != DType::F32 {
-            ROUNDED[usize::from(dtype == DType::BF16)]
-        } else {
-            bound_of(dtype)
-        };
-        let (ragged, rows) =
-            ((if dtype.is_quantized() { 3 * dtype.block_len() } else { 76 }), [150, 16, 33, 5]);
-        for (columns, token_counts) in [(2304, &[1, 5, 70][..]), (ragged, &[3, 11, 30, 100, 301])] {
-            let stored =
-                rows.map(|rows| (dtype.test_weights(&noise(rows, rows * columns)), noise(rows + 1, rows)));
-            let layers = stored.each_ref().map(|(bytes, bias)| LinearSource {
-                matrix: MatrixSource::new(dtype, columns, bytes),
-                dtype,
-                bias: Some(bias),
-            });
-            self.compare(format!("products of {dtype}, {columns} wide"), bound, |b| {
-                let matrices = b.load_matrices(&layers)?;
-                let products = token_counts
-                    .iter()
-                    .flat_map(|&tokens| matrices.matmul(strided(b, tokens, tokens, columns)));
-                let gated = matrices.activate_and_matmul(
-                    b,
-                    Activation::Silu,
-                    strided(b, 1, token_counts[0], columns),
-                    Some(strided(b, 2, token_counts[0], columns)),
-                );
-                Ok(products.chain(gated).chain([matrices.gather_rows(&[149, 0, 9, 64])]).collect())
-            })?;
-        }
-        self.stacks(dtype, ragged)
-    }
-
-    fn stacks(&mut self, dtype: DType, columns: usize) -> Result<()> {
-        let (bytes, bias) = (dtype.test_weights(&noise(1, 5 * 21 * columns)), noise(2, 5 * 21));
-        let matrices = bytes.chunks(bytes.len() / 5).map(|bytes| MatrixSource::new(dtype, columns, bytes));
-        let stacks = [GroupedSource { matrices: matrices.collect(), dtype, bias: Some(&bias), mapped: None }];
-        self.compare(format!("chosen products of {dtype}"), bound_of(dtype), |b| {
-            let (stacks, choices) = (b.load_grouped(&stacks)?, [4, 1, 1, 0, 1, 4, 1, 3, 1, 0, 4, 1]);
-            Ok([1, 6]
-                .into_iter()
-                .flat_map(|tokens| {
-                    stacks.grouped_matmul(strided(b, 3, tokens, columns), &choices[..2 * tokens])
-                })
-                .collect())
-        })
-    }
 }

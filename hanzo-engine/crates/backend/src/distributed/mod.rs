@@ -1,12 +1,28 @@
-//! The ranks that share one model: how they find each other, and what they send.
+//! Distributed inference: how the ranks that share one model find each other and exchange data.
+//!
+//! A model is split in one of two ways, as [`Split`] says:
+//!
+//! - **Tensor parallelism** (vLLM's `tensor_parallel_size`): each rank has a shard of every layer, and the ranks
+//!   all-reduce after each attention and feed-forward block.
+//! - **Pipeline parallelism** (vLLM's `pipeline_parallel_size`): each rank has a range of whole layers, and passes
+//!   its hidden states to the next.
+//!
+//! Rank 0, the *leader*, runs the scheduler and sends each batch to the others, the *followers*.
+//!
+//! A [`Cluster`] describes the ranks, and connects them by one of three transports: channels between threads
+//! (`local`), TCP (`ring`) or MPI (`mpi`). Each transport only has to provide the `Link` trait. On top of that,
+//! [`ProcessGroup`] implements the collectives over a one-way ring, and a `heartbeat` thread watches a second set of
+//! links, so that the failure of any rank becomes an error on all of them and never a hang.
 
 mod group;
+mod heartbeat;
 mod link;
 mod local;
 #[cfg(feature = "mpi")]
 mod mpi;
+mod prefetch;
+pub(crate) mod rank;
 mod ring;
-mod watch;
 
 use std::path::Path;
 use std::str::FromStr;
@@ -17,24 +33,26 @@ use hanzo_engine_core::{Error, Result};
 use ring::RingConfig;
 
 const MAX_RANKS: usize = 256;
-const LOCAL_VARIABLE: &str = "HANZO_ENGINE_LOCAL_WORLD_SIZE";
+const LOCAL_WORLD_SIZE_VARIABLE: &str = "HANZO_ENGINE_LOCAL_WORLD_SIZE";
 const NO_NCCL_VARIABLE: &str = "HANZO_ENGINE_NO_NCCL";
 const NO_MPI_VARIABLE: &str = "HANZO_ENGINE_NO_MPI";
-/// As Open MPI and MPICH name them. Slurm sets the second too, also for tasks that are meant to work alone.
+/// The world size as Open MPI and MPICH name it. Slurm sets `PMI_SIZE` too, even for independent tasks.
 const MPI_SIZE_VARIABLES: [&str; 2] = ["OMPI_COMM_WORLD_SIZE", "PMI_SIZE"];
 
-/// Several processes or GPUs, each of which holds a share of one model. They are its ranks.
+/// The processes or GPUs (the ranks) that one model is spread over.
 ///
-/// Rank 0 builds the model and takes its requests. The others follow.
+/// Rank 0 builds the model and takes its requests. The other ranks follow it.
 #[derive(Clone, Debug)]
 pub struct Cluster {
-    kind: Kind,
+    transport: Transport,
+    /// `None` leaves the choice to the loader.
     #[doc(hidden)]
     pub split: Option<Split>,
 }
 
 #[derive(Clone, Debug)]
-enum Kind {
+enum Transport {
+    /// This many ranks, as threads of this process.
     Local(usize),
     Ring(RingConfig),
     #[cfg(feature = "mpi")]
@@ -47,9 +65,9 @@ enum Kind {
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 #[non_exhaustive]
 pub enum Split {
-    /// Each has a part of every layer, and all compute at once. This is the faster on a fast link.
+    /// Tensor parallelism: each rank has a shard of every layer, and all compute at once. Faster on a fast link.
     Tensor,
-    /// Each has some whole layers, and they compute in turn. This sends far less.
+    /// Pipeline parallelism: each rank has some whole layers, and they compute in turn. Sends far less data.
     Layers,
 }
 
@@ -66,77 +84,70 @@ impl FromStr for Split {
 }
 
 impl Cluster {
-    /// Ranks within this process: one for each GPU from the builder's device on, or else shares of its threads.
+    /// Ranks within this process: one per GPU, starting at the builder's device, or on a CPU one per share of the threads.
     pub fn local(ranks: usize) -> Result<Self> {
         match ranks {
-            1..=MAX_RANKS => Ok(Self::of(Kind::Local(ranks))),
+            1..=MAX_RANKS => Ok(Self::new(Transport::Local(ranks))),
             _ => Err(Error::argument("local_world_size", format!("it must be between 1 and {MAX_RANKS}"))),
         }
     }
 
-    /// One of a ring of processes that are joined by TCP, as a JSON file describes it.
+    /// Makes this process one rank of a TCP ring, which the JSON file `config` describes.
     ///
-    /// Off loopback it needs a secret, in the file or in `HANZO_ENGINE_RING_SECRET`.
+    /// Unless the ring is on loopback it needs a secret, in the file or in `HANZO_ENGINE_RING_SECRET`.
     pub fn ring(config: impl AsRef<Path>) -> Result<Self> {
-        RingConfig::read(config.as_ref()).map(Kind::Ring).map(Self::of)
+        RingConfig::read(config.as_ref()).map(Transport::Ring).map(Self::new)
     }
 
-    /// One of the processes that `mpirun` started. It needs the `mpi` feature, and can be used for one model.
+    /// The processes that `mpirun` started. This needs the `mpi` feature, and can serve only one model per process.
     pub fn mpi() -> Result<Self> {
         #[cfg(feature = "mpi")]
-        return mpi::is_leader().map(|is_leader| Self::of(Kind::Mpi { is_leader }));
+        return mpi::is_leader().map(|is_leader| Self::new(Transport::Mpi { is_leader }));
         #[cfg(not(feature = "mpi"))]
         Err(Error::Unsupported("running under mpirun needs a build with the `mpi` feature".into()))
     }
 
     /// The cluster that `RING_CONFIG`, `mpirun` or `HANZO_ENGINE_LOCAL_WORLD_SIZE` asks for, if any does.
     ///
-    /// `HANZO_ENGINE_NO_MPI=1` declines the ranks that `mpirun` or Slurm offers, and so does `RING_CONFIG`.
-    /// `HANZO_ENGINE_SPLIT` chooses the split, and `HANZO_ENGINE_NO_NCCL=1` stands for `layers` there.
+    /// The ranks that `mpirun` or Slurm offers are ignored if `HANZO_ENGINE_NO_MPI=1` or `RING_CONFIG` is set.
+    /// `HANZO_ENGINE_SPLIT` chooses the split. For local ranks, `HANZO_ENGINE_NO_NCCL=1` forces `layers`.
     pub fn from_env() -> Result<Option<Self>> {
-        Self::from_variables(variable)
+        Self::from_variables(env_var)
     }
 
+    /// [`from_env`](Self::from_env), with the environment given as a function.
     #[doc(hidden)]
-    pub fn from_variables(variable: impl Fn(&str) -> Option<String>) -> Result<Option<Self>> {
-        let is_on = |name| match variable(name).as_deref() {
+    pub fn from_variables(env_var: impl Fn(&str) -> Option<String>) -> Result<Option<Self>> {
+        let is_on = |name| match env_var(name).as_deref() {
             None | Some("0") => Ok(false),
             Some("1") => Ok(true),
             Some(_) => Err(Error::argument(name, "it must be 0 or 1")),
         };
-        let declines_mpi = is_on(NO_MPI_VARIABLE)?;
-        let mpi_size = MPI_SIZE_VARIABLES
-            .into_iter()
-            .find_map(|name| Some((name, variable(name)?.parse::<usize>().ok()?)))
-            .filter(|&(_, size)| size > 1 && !declines_mpi);
-        let refuse_mpi = |(name, size), reason: &str| {
-            let advice = format!("set {NO_MPI_VARIABLE}=1 for each process to run a whole model");
-            Error::argument(
-                "cluster",
-                format!("{name} is {size}, which asks for MPI, but {reason}; {advice}"),
-            )
-        };
-        let local_ranks = variable(LOCAL_VARIABLE).filter(|count| count != "1");
+        let mpi_launch = if is_on(NO_MPI_VARIABLE)? { None } else { MpiLaunch::detect(&env_var) };
+        let local_world_size = env_var(LOCAL_WORLD_SIZE_VARIABLE).filter(|size| size != "1");
 
-        let cluster = match (variable("RING_CONFIG"), local_ranks, mpi_size) {
+        let cluster = match (env_var("RING_CONFIG"), local_world_size, mpi_launch) {
             (None, None, None) => return Ok(None),
             (Some(config), None, _) => Self::ring(config)?,
             (Some(_), Some(_), _) => {
-                let reason = format!("use only one of RING_CONFIG and {LOCAL_VARIABLE}");
+                let reason = format!("use only one of RING_CONFIG and {LOCAL_WORLD_SIZE_VARIABLE}");
                 return Err(Error::argument("cluster", reason));
             }
-            (None, Some(count), None) => Self::local(
-                count.parse().map_err(|_| Error::argument(LOCAL_VARIABLE, "it must be a number"))?,
-            )?,
-            (None, Some(_), Some(size)) => {
-                return Err(refuse_mpi(size, &format!("that cannot be combined with {LOCAL_VARIABLE}")));
+            (None, Some(size), None) => {
+                let not_a_number = |_| Error::argument(LOCAL_WORLD_SIZE_VARIABLE, "it must be a number");
+                Self::local(size.parse().map_err(not_a_number)?)?
             }
-            (None, None, Some(size)) => Self::mpi().map_err(|error| refuse_mpi(size, &error.to_string()))?,
+            (None, Some(_), Some(launch)) => {
+                return Err(
+                    launch.refuse(format!("that cannot be combined with {LOCAL_WORLD_SIZE_VARIABLE}"))
+                );
+            }
+            (None, None, Some(launch)) => Self::mpi().map_err(|error| launch.refuse(error))?,
         };
         let split = if is_on(NO_NCCL_VARIABLE)? && cluster.local_ranks() > 1 {
             Some(Split::Layers)
         } else {
-            variable("HANZO_ENGINE_SPLIT").map(|split| split.parse()).transpose()?
+            env_var("HANZO_ENGINE_SPLIT").map(|split| split.parse()).transpose()?
         };
         Ok(Some(Self { split, ..cluster }))
     }
@@ -149,40 +160,67 @@ impl Cluster {
 
     /// Whether this process has rank 0.
     pub fn is_leader(&self) -> bool {
-        match &self.kind {
-            Kind::Local(_) => true,
-            Kind::Ring(config) => config.rank == 0,
+        match &self.transport {
+            Transport::Local(_) => true,
+            Transport::Ring(config) => config.rank == 0,
             #[cfg(feature = "mpi")]
-            Kind::Mpi { is_leader } => *is_leader,
+            Transport::Mpi { is_leader } => *is_leader,
         }
     }
 
-    fn of(kind: Kind) -> Self {
-        Self { kind, split: None }
+    fn new(transport: Transport) -> Self {
+        Self { transport, split: None }
     }
 
-    /// How many of its ranks are in this process.
+    /// The number of ranks that are in this process.
     #[doc(hidden)]
     pub fn local_ranks(&self) -> usize {
-        if let Kind::Local(ranks) = self.kind { ranks } else { 1 }
+        if let Transport::Local(ranks) = self.transport { ranks } else { 1 }
     }
 
-    /// Waits for the other processes, and returns this one's ranks in order.
+    /// Waits for the other processes, and returns a process group for each rank of this process, in rank order.
     #[doc(hidden)]
-    pub fn connect(&self, monitor: &Reporter) -> Result<Vec<ProcessGroup>> {
-        let links = match &self.kind {
-            Kind::Local(ranks) => local::connect(*ranks),
-            Kind::Ring(config) => vec![config.connect(monitor)?],
+    pub fn connect(&self, reporter: &Reporter) -> Result<Vec<ProcessGroup>> {
+        let links = match &self.transport {
+            Transport::Local(ranks) => local::connect(*ranks),
+            Transport::Ring(config) => vec![config.connect(reporter)?],
             #[cfg(feature = "mpi")]
-            Kind::Mpi { .. } => vec![mpi::connect()?],
+            Transport::Mpi { .. } => vec![mpi::connect()?],
         };
-        // A leader's caller leaves once the model is built, and a follower's only to stop it.
-        let caller = if self.is_leader() { Reporter::default() } else { monitor.clone() };
+        // A follower's caller leaves only to stop it. A leader's leaves once the model is built, so is not watched.
+        let caller = if self.is_leader() { Reporter::default() } else { reporter.clone() };
         links.into_iter().map(|links| ProcessGroup::start(links, caller.clone())).collect()
     }
 }
 
-fn variable(name: &str) -> Option<String> {
-    let value = std::env::var_os(name)?;
-    Some(value.to_string_lossy().trim().to_owned()).filter(|value| !value.is_empty())
+/// The environment variable by which a launcher asks for several MPI ranks.
+struct MpiLaunch {
+    variable: &'static str,
+    world_size: usize,
+}
+
+impl MpiLaunch {
+    fn detect(env_var: impl Fn(&str) -> Option<String>) -> Option<Self> {
+        let read = |variable| Some(Self { variable, world_size: env_var(variable)?.parse().ok()? });
+        MPI_SIZE_VARIABLES.into_iter().find_map(read).filter(|launch| launch.world_size > 1)
+    }
+
+    fn refuse(&self, reason: impl std::fmt::Display) -> Error {
+        let Self { variable, world_size } = self;
+        let message = format!(
+            "{variable} is {world_size}, which asks for MPI, but {reason}; \
+             set {NO_MPI_VARIABLE}=1 for each process to run a whole model"
+        );
+        Error::argument("cluster", message)
+    }
+}
+
+/// Reads and trims an environment variable. An empty one counts as unset.
+fn env_var(name: &str) -> Option<String> {
+    let value = std::env::var_os(name)?.to_string_lossy().trim().to_owned();
+    (!value.is_empty()).then_some(value)
+}
+
+fn spawn_error(error: std::io::Error) -> Error {
+    Error::OutOfMemory(format!("cannot start a thread: {error}"))
 }

@@ -1,16 +1,20 @@
-//! The operations on our CubeCL kernels, which work directly on the buffers of Burn's GPU tensors.
+//! The GPU backend. It passes the buffers of Burn's GPU tensors straight to the CubeCL kernels.
+//!
+//! Operations only queue work. The host waits for the GPU, and learns of its errors, when it downloads a result.
 
-mod find;
-mod replay;
-mod state;
+mod cache;
+mod cuda_graph;
+mod discovery;
 
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 
+use self::cache::GpuCache;
+use self::cuda_graph::CudaGraphs;
 use burn::backend::Cube;
 use burn::tensor::{Device, Tensor};
 use burn_cubecl::tensor::CubeTensor;
 use burn_cubecl::{CubeDevice, kernel};
-pub use find::{choose, list, open};
+pub use discovery::{choose, list, open};
 use hanzo_engine_core::{Error, Result};
 use hanzo_engine_cpu::{Activation, CacheType};
 /// The kernels themselves, for the tests of their bounds checks.
@@ -19,7 +23,6 @@ pub use hanzo_engine_gpu::with_stream;
 use hanzo_engine_gpu::{
     self as kernels, DeviceAttentionMetadata, Gpu, Handle, InputActivation, Norm, PagedLatentCache, RopeInput,
 };
-use state::Kept;
 
 use crate::{
     Backend, BatchOutput, CudaGraphRunner, GroupedMatrices, GroupedSource, HeadNorms, KvCache, LatentCache,
@@ -32,17 +35,18 @@ struct GpuBackend(Arc<Shared>);
 struct Shared {
     gpu: Gpu,
     device: CubeDevice,
-    /// For packing weights.
+    /// The number of host threads that repack weights while they load.
     threads: usize,
-    sent: Mutex<Sent>,
+    uploaded: Mutex<UploadedInputs>,
 }
 
-/// The latest inputs that went to the GPU, which are not sent again while they stay the same.
+/// The batch inputs that were uploaded last. All layers use the same ones, so each is uploaded only when it changes.
 #[derive(Default)]
-struct Sent {
-    tokens: Option<(Vec<u32>, Handle)>,
-    /// For the layers without a window, and for those with one.
-    spans: [Option<DeviceAttentionMetadata>; 2],
+struct UploadedInputs {
+    /// The ids of the latest embedding lookup, on the host and on the GPU.
+    token_ids: Option<(Vec<u32>, Handle)>,
+    /// The attention metadata for full-attention layers, and then that for sliding-window layers.
+    attention_metadata: [Option<DeviceAttentionMetadata>; 2],
 }
 
 impl Drop for Shared {
@@ -51,27 +55,30 @@ impl Drop for Shared {
     }
 }
 
-/// Nothing is copied unless the tensor is a strided view, or has padded rows.
+/// Returns a tensor's buffer. Nothing is copied unless the tensor is a strided view, or has padded rows.
 fn buffer<const D: usize>(tensor: Tensor<D>) -> Handle {
     let len = tensor.dims().iter().product();
-    let tensor =
-        kernel::into_contiguous(tensor.try_into_primitive::<Cube>().expect("the tensor is on a GPU"));
-    Gpu::slice(&tensor.handle, 0, len)
+    let tensor = tensor.try_into_primitive::<Cube>().expect("the tensor is on a GPU");
+    Gpu::slice(&kernel::into_contiguous(tensor).handle, 0, len)
 }
 
-fn for_kernels<'a>(layers: &[LinearSource<'a>]) -> Vec<kernels::LinearSource<'a>> {
+fn to_kernel_sources<'a>(layers: &[LinearSource<'a>]) -> Vec<kernels::LinearSource<'a>> {
     layers
         .iter()
         .map(|&LinearSource { matrix, dtype, bias }| kernels::LinearSource { matrix, dtype, bias })
         .collect()
 }
 
-fn failure(kernels::Error(message): kernels::Error) -> Error {
-    const FULL: [&str; 5] =
+/// Classifies a driver's error. Only its text tells whether the GPU ran out of memory.
+fn to_engine_error(kernels::Error(message): kernels::Error) -> Error {
+    const OUT_OF_MEMORY_PHRASES: [&str; 5] =
         ["out of memory", "out of device memory", "outofmemory", "out_of_memory", "allocate"];
-    match message.lines().find(|line| FULL.iter().any(|words| line.to_lowercase().contains(words))) {
+    let says_out_of_memory =
+        |line: &&str| OUT_OF_MEMORY_PHRASES.iter().any(|phrase| line.to_lowercase().contains(phrase));
+    match message.lines().find(says_out_of_memory) {
         Some(line) => Error::OutOfMemory(format!(
-            "the GPU is full; limit what is put there (`--gpu-memory`, `--n-gpu-layers`), or quantize the model. It said: {:.200}",
+            "the GPU is full; limit what is put there (`--gpu-memory`, `--n-gpu-layers`), or quantize the model. \
+             It said: {:.200}",
             line.trim()
         )),
         None => Error::Device(format!("{:.2000}", message.trim())),
@@ -79,37 +86,45 @@ fn failure(kernels::Error(message): kernels::Error) -> Error {
 }
 
 impl GpuBackend {
+    fn new(gpu: Gpu, device: CubeDevice, threads: usize) -> Self {
+        Self(Arc::new(Shared { gpu, device, threads, uploaded: Mutex::default() }))
+    }
+
+    fn gpu(&self) -> &Gpu {
+        &self.0.gpu
+    }
+
+    fn uploaded(&self) -> MutexGuard<'_, UploadedInputs> {
+        self.0.uploaded.lock().unwrap_or_else(PoisonError::into_inner)
+    }
+
+    /// Wraps a buffer of F32 values in a tensor with rows of `width`, without copying it.
     fn tensor(&self, buffer: Handle, width: usize) -> Tensor<2> {
-        let (shape, Shared { gpu, device, .. }) =
-            ([buffer.size_in_used() as usize / 4 / width, width], &*self.0);
+        let rows = buffer.size_in_used() as usize / size_of::<f32>() / width;
         Tensor::from_primitive::<Cube>(CubeTensor::new_contiguous(
-            gpu.client.clone(),
-            device.clone(),
-            shape.into(),
+            self.gpu().client.clone(),
+            self.0.device.clone(),
+            [rows, width].into(),
             buffer,
             burn::tensor::DType::F32,
         ))
     }
 
-    fn sent(&self) -> MutexGuard<'_, Sent> {
-        self.0.sent.lock().unwrap_or_else(PoisonError::into_inner)
-    }
-
+    /// Returns `[x + residual, norm(x + residual)]`. It is a layer norm if there is a `bias`, or else an RMS norm.
     fn normalize(
         &self,
         x: Tensor<2>,
-        addend: Option<Tensor<2>>,
+        residual: Option<Tensor<2>>,
         weight: Tensor<1>,
         bias: Option<Tensor<1>>,
         epsilon: f32,
     ) -> [Tensor<2>; 2] {
-        let ([_, width], weight, bias) = (x.dims(), buffer(weight), bias.map(buffer));
-        let (sum, result) = self.0.gpu.normalize(
-            &buffer(x),
-            addend.map(buffer).as_ref(),
-            Norm { weight: &weight, bias: bias.as_ref(), epsilon },
-        );
-        [sum, result].map(|buffer| self.tensor(buffer, width))
+        let [_, width] = x.dims();
+        let weight = buffer(weight);
+        let bias = bias.map(buffer);
+        let norm = Norm { weight: &weight, bias: bias.as_ref(), epsilon };
+        let (sum, normalized) = self.gpu().normalize(&buffer(x), residual.map(buffer).as_ref(), norm);
+        [self.tensor(sum, width), self.tensor(normalized, width)]
     }
 }
 
@@ -119,160 +134,164 @@ impl Backend for GpuBackend {
     }
 
     fn load_matrices(&self, layers: &[LinearSource]) -> Result<Box<dyn Matrices>> {
-        Ok(Box::new(Packed {
-            matrices: self.0.gpu.load_matrices(&for_kernels(layers), self.0.threads).map_err(failure)?,
-            backend: self.clone(),
-        }))
+        let sources = to_kernel_sources(layers);
+        let matrices = self.gpu().load_matrices(&sources, self.0.threads).map_err(to_engine_error)?;
+        Ok(Box::new(GpuMatrices { matrices, backend: self.clone() }))
     }
 
-    fn load_grouped(&self, stacks: &[GroupedSource]) -> Result<Box<dyn GroupedMatrices>> {
-        let load =
-            |stack: &GroupedSource| self.0.gpu.load_experts(&for_kernels(&stack.layers()), self.0.threads);
-        Ok(Box::new(PackedStacks(
-            stacks.iter().map(load).collect::<Result<_, _>>().map_err(failure)?,
-            self.clone(),
-        )))
+    fn load_grouped(&self, layers: &[GroupedSource]) -> Result<Box<dyn GroupedMatrices>> {
+        let mut loaded = Vec::new();
+        for layer in layers {
+            let sources = to_kernel_sources(&layer.groups());
+            loaded.push(self.gpu().load_experts(&sources, self.0.threads).map_err(to_engine_error)?);
+        }
+        Ok(Box::new(GpuGroupedMatrices { layers: loaded, backend: self.clone() }))
     }
 
-    fn new_kv_cache(&self, kind: CacheType, heads: usize, head_dim: usize) -> Box<dyn KvCache> {
-        Box::new(Kept(self.0.gpu.new_kv_cache(kind, heads, head_dim), self.clone()))
+    fn new_kv_cache(&self, cache_type: CacheType, kv_heads: usize, head_dim: usize) -> Box<dyn KvCache> {
+        Box::new(GpuCache::new(self, self.gpu().new_kv_cache(cache_type, kv_heads, head_dim)))
     }
 
-    fn new_latent_cache(&self, kind: CacheType, width: usize) -> Box<dyn LatentCache> {
-        Box::new(Kept(PagedLatentCache::new(kind, width), self.clone()))
+    fn new_latent_cache(&self, cache_type: CacheType, width: usize) -> Box<dyn LatentCache> {
+        Box::new(GpuCache::new(self, PagedLatentCache::new(cache_type, width)))
     }
 
-    fn new_state_slots(&self, len: usize) -> Box<dyn StateSlots> {
-        Box::new(Kept(kernels::StateSlots::new(len), self.clone()))
+    fn new_state_slots(&self, state_len: usize) -> Box<dyn StateSlots> {
+        Box::new(GpuCache::new(self, kernels::StateSlots::new(state_len)))
     }
 
     fn rms_norm(&self, x: Tensor<2>, weight: Tensor<1>, epsilon: f32) -> Tensor<2> {
-        let [_, result] = self.normalize(x, None, weight, None, epsilon);
-        result
+        let [_, normalized] = self.normalize(x, None, weight, None, epsilon);
+        normalized
     }
 
     fn add_rms_norm(
         &self,
         x: Tensor<2>,
-        addend: Tensor<2>,
+        residual: Tensor<2>,
         weight: Tensor<1>,
         epsilon: f32,
     ) -> [Tensor<2>; 2] {
-        self.normalize(x, Some(addend), weight, None, epsilon)
+        self.normalize(x, Some(residual), weight, None, epsilon)
     }
 
     fn layer_norm(&self, x: Tensor<2>, weight: Tensor<1>, bias: Tensor<1>, epsilon: f32) -> Tensor<2> {
-        let [_, result] = self.normalize(x, None, weight, Some(bias), epsilon);
-        result
+        let [_, normalized] = self.normalize(x, None, weight, Some(bias), epsilon);
+        normalized
     }
 
     fn apply_rope(
         &self,
-        heads: [Tensor<2>; 2],
+        queries_and_keys: [Tensor<2>; 2],
         norms: Option<HeadNorms>,
-        angles: Tensor<2>,
+        cos_sin: Tensor<2>,
         head_dim: usize,
     ) -> [Tensor<2>; 2] {
-        let ([_, turned], widths, heads) =
-            (angles.dims(), heads.each_ref().map(|x| x.dims()[1]), heads.map(buffer));
+        let [_, rotary_dim] = cos_sin.dims();
+        let [query_width, key_width] = queries_and_keys.each_ref().map(|x| x.dims()[1]);
+        let [queries, keys] = queries_and_keys.map(buffer);
         let norms = norms.map(|(weights, epsilon)| (weights.map(buffer), epsilon));
-        let norm = |index: usize| {
-            norms.as_ref().map(|(weights, epsilon)| Norm {
-                weight: &weights[index],
-                bias: None,
-                epsilon: *epsilon,
-            })
+        let [query_norm, key_norm] = match &norms {
+            Some((weights, epsilon)) => {
+                weights.each_ref().map(|weight| Some(Norm { weight, bias: None, epsilon: *epsilon }))
+            }
+            None => [None, None],
         };
-        let [queries, keys] = self.0.gpu.rope(
-            [0, 1].map(|index| RopeInput(&heads[index], norm(index))),
-            &buffer(angles),
-            turned,
-            head_dim,
-        );
-        [self.tensor(queries, widths[0]), self.tensor(keys, widths[1])]
+        let inputs = [RopeInput(&queries, query_norm), RopeInput(&keys, key_norm)];
+        let [queries, keys] = self.gpu().rope(inputs, &buffer(cos_sin), rotary_dim, head_dim);
+        [self.tensor(queries, query_width), self.tensor(keys, key_width)]
     }
 
-    fn activate(&self, activation: Activation, x: Tensor<2>, factors: Option<Tensor<2>>) -> Tensor<2> {
+    fn activate(&self, activation: Activation, x: Tensor<2>, multiplier: Option<Tensor<2>>) -> Tensor<2> {
         let [_, width] = x.dims();
-        self.tensor(self.0.gpu.activate(activation, &buffer(x), factors.map(buffer).as_ref()), width)
+        let output = self.gpu().activate(activation, &buffer(x), multiplier.map(buffer).as_ref());
+        self.tensor(output, width)
     }
 
     fn weighted_sum(&self, x: Tensor<2>, weights: Vec<f32>, count: usize) -> Tensor<2> {
-        let (gpu, [_, width]) = (&self.0.gpu, x.dims());
-        self.tensor(gpu.weighted_sum(&buffer(x), &gpu.upload(weights), count), width)
+        let [_, width] = x.dims();
+        let output = self.gpu().weighted_sum(&buffer(x), &self.gpu().upload(weights), count);
+        self.tensor(output, width)
     }
 
     fn hadamard(&self, x: Tensor<2>, signs: Tensor<1>, block: usize, is_inverse: bool) -> Tensor<2> {
         let [_, width] = x.dims();
-        self.tensor(self.0.gpu.hadamard(&buffer(x), &buffer(signs), block, is_inverse), width)
+        let output = self.gpu().hadamard(&buffer(x), &buffer(signs), block, is_inverse);
+        self.tensor(output, width)
     }
 
     fn upload(&self, values: Vec<f32>, width: usize) -> Tensor<2> {
-        self.tensor(self.0.gpu.upload(values), width)
+        self.tensor(self.gpu().upload(values), width)
     }
 
     fn download(&self, x: Tensor<2>) -> Result<Vec<f32>> {
-        self.0.gpu.download(buffer(x)).map_err(failure)
+        self.gpu().download(buffer(x)).map_err(to_engine_error)
     }
 
     fn download_top_k(&self, logits: Tensor<2>) -> Result<BatchOutput> {
-        let (gpu, [_, row_len]) = (&self.0.gpu, logits.dims());
-        let selection = gpu.download(gpu.select_top_k(&buffer(logits.clone()), row_len)).map_err(failure)?;
+        let [_, row_len] = logits.dims();
+        let selection = self.gpu().select_top_k(&buffer(logits.clone()), row_len);
+        let selection = self.gpu().download(selection).map_err(to_engine_error)?;
         match kernels::read_top_k(&selection, BatchOutput::TOP_K) {
-            Some((tokens, values)) => {
-                Ok(BatchOutput { values, token_ids: tokens, row_len: BatchOutput::TOP_K })
-            }
+            Some((token_ids, values)) => Ok(BatchOutput { values, token_ids, row_len: BatchOutput::TOP_K }),
+            // The selection is incomplete: a row is short, has many ties, or is not finite.
             None => Ok(BatchOutput { values: self.download(logits)?, token_ids: Vec::new(), row_len }),
         }
     }
 
     fn cuda_graph_runner(&self) -> Option<Box<dyn CudaGraphRunner>> {
-        Some(Box::new(replay::Graphs::new(self.clone())))
+        Some(Box::new(CudaGraphs::new(self.clone())))
     }
 }
 
-struct Packed {
+struct GpuMatrices {
     matrices: kernels::Matrices,
+    // Declared last so that it is dropped last: dropping the backend returns freed buffers to the driver.
     backend: GpuBackend,
 }
 
-impl Packed {
-    fn product(&self, x: Tensor<2>, before: InputActivation) -> Vec<Tensor<2>> {
-        let outputs = self.backend.0.gpu.matmul(&buffer(x), before, &self.matrices);
+impl GpuMatrices {
+    fn launch_matmul(&self, x: Tensor<2>, activation: InputActivation) -> Vec<Tensor<2>> {
+        let outputs = self.backend.gpu().matmul(&buffer(x), activation, &self.matrices);
         outputs.into_iter().map(|(output, width)| self.backend.tensor(output, width)).collect()
     }
 }
 
-impl Matrices for Packed {
+impl Matrices for GpuMatrices {
     fn matmul(&self, x: Tensor<2>) -> Vec<Tensor<2>> {
-        self.product(x, None)
+        self.launch_matmul(x, None)
     }
 
     fn activate_and_matmul(
         &self,
-        _: &dyn Backend,
+        _backend: &dyn Backend,
         activation: Activation,
         x: Tensor<2>,
-        factors: Option<Tensor<2>>,
+        multiplier: Option<Tensor<2>>,
     ) -> Vec<Tensor<2>> {
-        self.product(x, Some((activation, factors.map(buffer).as_ref())))
+        self.launch_matmul(x, Some((activation, multiplier.map(buffer).as_ref())))
     }
 
     fn gather_rows(&self, rows: &[u32]) -> Tensor<2> {
-        let (gpu, sent) = (&self.backend.0.gpu, &mut self.backend.sent().tokens);
-        sent.take_if(|(tokens, _)| tokens != rows);
-        let (_, uploaded) = sent.get_or_insert_with(|| (rows.to_vec(), gpu.upload(rows.to_vec())));
-        let (output, width) = gpu.gather_rows(rows, uploaded, &self.matrices);
+        let gpu = self.backend.gpu();
+        let cached = &mut self.backend.uploaded().token_ids;
+        cached.take_if(|(host_ids, _)| host_ids != rows);
+        let (_, device_ids) = cached.get_or_insert_with(|| (rows.to_vec(), gpu.upload(rows.to_vec())));
+        let (output, width) = gpu.gather_rows(rows, device_ids, &self.matrices);
         self.backend.tensor(output, width)
     }
 }
 
-struct PackedStacks(Vec<kernels::ExpertMatrices>, GpuBackend);
+struct GpuGroupedMatrices {
+    layers: Vec<kernels::ExpertMatrices>,
+    // Declared last so that it is dropped last: dropping the backend returns freed buffers to the driver.
+    backend: GpuBackend,
+}
 
-impl GroupedMatrices for PackedStacks {
-    fn grouped_matmul(&self, x: Tensor<2>, choices: &[u32]) -> Vec<Tensor<2>> {
-        let (Self(stacks, backend), x) = (self, buffer(x));
-        let outputs = stacks.iter().map(|stack| backend.0.gpu.grouped_gemm(&x, choices, stack));
-        outputs.map(|(output, width)| backend.tensor(output, width)).collect()
+impl GroupedMatrices for GpuGroupedMatrices {
+    fn grouped_matmul(&self, x: Tensor<2>, group_ids: &[u32]) -> Vec<Tensor<2>> {
+        let x = buffer(x);
+        let outputs = self.layers.iter().map(|layer| self.backend.gpu().grouped_gemm(&x, group_ids, layer));
+        outputs.map(|(output, width)| self.backend.tensor(output, width)).collect()
     }
 }

@@ -1,0 +1,155 @@
+//! The GPU self-test's checks of the operations that use a KV cache or a recurrent state.
+
+use hanzo_engine_core::Result;
+use hanzo_engine_cpu::{AttentionParams, CacheType, Recurrence, RecurrenceInputs};
+use hanzo_engine_types::{AttentionSpan, LatentReads, StateSegment};
+
+use super::{Checker, F16_BOUND, F32_BOUND, noise, strided, vector};
+
+const CACHE_TYPES: [CacheType; 3] = [CacheType::F32, CacheType::F16, CacheType::F8E4M3];
+const BLOCKS: usize = 60;
+
+/// Random values that FP8 holds exactly, so that the reference's F32 cache is the oracle for every cache type.
+fn exact_in_fp8(seed: usize, len: usize) -> Vec<f32> {
+    // Round to FP8's smallest step, 2⁻⁹, and then keep three bits of mantissa.
+    let to_fp8 = |value: f32| f32::from_bits(((value * 512.0).round() / 512.0).to_bits() & 0xfff0_0000);
+    noise(seed, len).into_iter().map(to_fp8).collect()
+}
+
+/// Block numbers in reverse, so that a kernel which ignores the block table fails.
+fn reversed_blocks() -> Vec<u32> {
+    (0..BLOCKS as u32).rev().collect()
+}
+
+fn span(start: usize, len: usize, lookahead: usize, block_table: &[u32]) -> AttentionSpan<'_> {
+    AttentionSpan { start, len, lookahead, block_table }
+}
+
+impl Checker<'_> {
+    pub(super) fn check_paged_attention(&mut self) -> Result<()> {
+        let blocks = reversed_blocks();
+        // The block tables of three sequences.
+        let [long, medium, short] = [0, 50, 55].map(|first| &blocks[first..]);
+        let batches = [
+            vec![span(0, 37, usize::MAX, short)],
+            vec![span(0, 700, 0, long), span(37, 1, 0, short), span(0, 50, 9, medium)],
+            vec![span(700, 1, 0, long)],
+            vec![span(701, 3, 0, long), span(38, 1, 0, short)],
+        ];
+        let shapes = [(2, 4, 128, None), (3, 1, 72, Some(45)), (1, 7, 256, None)];
+        for cache_type in CACHE_TYPES {
+            let rounds_to_f16 = self.has_tensor_cores && cache_type != CacheType::F32;
+            let bound = if rounds_to_f16 { 2.0 * F16_BOUND } else { F32_BOUND };
+            for (kv_heads, group_size, head_dim, window) in shapes {
+                let heads = kv_heads * group_size;
+                let kv_width = kv_heads * head_dim;
+                // The case with a sliding window also tests soft-capping and attention sinks.
+                let params = AttentionParams {
+                    scale: 2.0 / (head_dim as f32).sqrt(),
+                    window,
+                    soft_cap: window.map(|_| 1.5),
+                };
+                let name =
+                    format!("attention in {cache_type:?}, {kv_heads}x{group_size} heads of {head_dim}");
+                self.compare(name, bound, |backend| {
+                    let mut cache = backend.new_kv_cache(cache_type, kv_heads, head_dim);
+                    let mut outputs = Vec::new();
+                    for (step, spans) in batches.iter().enumerate() {
+                        // The second step reallocates the cache, which must keep what the first wrote.
+                        let block_count = if step == 0 { BLOCKS } else { 2 * BLOCKS };
+                        cache.grow(block_count, block_count)?;
+                        let tokens = spans.iter().map(|span| span.len).sum();
+                        let queries = strided(backend, 3 * step, tokens, heads * head_dim);
+                        let [keys, values] = [3 * step + 1, 3 * step + 2]
+                            .map(|seed| backend.upload(exact_in_fp8(seed, tokens * kv_width), kv_width));
+                        let sinks = window.map(|_| vector(backend, 9, heads));
+                        outputs.push(cache.write_and_attend(spans, [queries, keys, values], params, sinks));
+                    }
+                    Ok(outputs)
+                })?;
+            }
+        }
+        Ok(())
+    }
+
+    /// Checks the separate write and read that cross-attention and KV sharing use.
+    pub(super) fn check_attention_without_write(&mut self) -> Result<()> {
+        const HEADS: usize = 3;
+        const HEAD_DIM: usize = 72;
+        let blocks = reversed_blocks();
+        self.compare("attention to what was written earlier".into(), F32_BOUND, |backend| {
+            let mut cache = backend.new_kv_cache(CacheType::F32, HEADS, HEAD_DIM);
+            cache.grow(BLOCKS, BLOCKS)?;
+            let keys_and_values = [1, 2].map(|seed| strided(backend, seed, 70, HEADS * HEAD_DIM));
+            cache.write(&[span(0, 70, 0, &blocks)], keys_and_values);
+            let attend = |span: AttentionSpan| {
+                let queries = strided(backend, 3, span.len, HEADS * HEAD_DIM);
+                cache.paged_attention(&[span], queries, AttentionParams::for_head_dim(HEAD_DIM), None)
+            };
+            let spans = [span(69, 1, 0, &blocks), span(50, 20, 0, &blocks), span(0, 70, usize::MAX, &blocks)];
+            Ok(spans.map(attend).into())
+        })
+    }
+
+    pub(super) fn check_latent_attention(&mut self) -> Result<()> {
+        const HEADS: usize = 3;
+        const WIDTH: usize = 90;
+        let reads = LatentReads { rows: (0..150).rev().collect(), tokens: vec![0..1, 5..70, 0..150] };
+        let tokens = reads.tokens.len();
+        for cache_type in CACHE_TYPES {
+            self.compare(format!("latent attention in {cache_type:?}"), F32_BOUND, |backend| {
+                let mut cache = backend.new_latent_cache(cache_type, WIDTH);
+                cache.grow(10, 10)?;
+                cache.write(&reads.rows, backend.upload(exact_in_fp8(2, 150 * WIDTH), WIDTH));
+                // Reallocating must keep what was written.
+                cache.grow(20, 20)?;
+                let queries = strided(backend, 1, tokens * HEADS, WIDTH);
+                Ok(vec![
+                    cache.attend(&reads, queries.clone(), 70, 0.2),
+                    cache.indexer_scores(&reads, queries, strided(backend, 3, tokens, HEADS)),
+                ])
+            })?;
+        }
+        Ok(())
+    }
+
+    pub(super) fn check_recurrences(&mut self) -> Result<()> {
+        const TOKENS: usize = 12;
+        let segment = |len, from, to| StateSegment { len, from, to };
+        // Each batch's segments, and the number of slots that they need.
+        let batches = [
+            ([segment(9, None, 1), segment(2, Some(1), 0), segment(1, None, 2)], 3),
+            ([segment(1, Some(0), 0), segment(10, Some(1), 4), segment(1, Some(2), 3)], 5),
+        ];
+        for (name, is_delta_rule) in [("Gated DeltaNet", true), ("Mamba-2", false)] {
+            let shape =
+                Recurrence { heads: 6, key_heads: 2, key_dim: 9, value_dim: 20, is_tiled: is_delta_rule };
+            let key_width = shape.key_heads * shape.key_dim;
+            let value_width = shape.heads * shape.value_dim;
+            self.compare(name.into(), F32_BOUND, |backend| {
+                let mut conv_states = backend.new_state_slots(3 * value_width);
+                let mut states = backend.new_state_slots(shape.state_len());
+                let rate_bias_skip = |value: f32| [-value.abs(), 3.0 * value, 1.0 - value];
+                let head_params =
+                    backend.upload(noise(1, shape.heads).into_iter().flat_map(rate_bias_skip).collect(), 3);
+                let mut outputs = Vec::new();
+                for &(ref segments, slot_count) in &batches {
+                    conv_states.grow(slot_count, slot_count)?;
+                    states.grow(slot_count, slot_count)?;
+                    let input = |seed: usize, width| strided(backend, slot_count + seed, TOKENS, width);
+                    let taps = strided(backend, 2, 5, value_width);
+                    let values = conv_states.causal_conv1d(segments, input(0, value_width), taps);
+                    let inputs = RecurrenceInputs {
+                        qkv: [input(10, key_width), input(20, key_width) * 0.3, values],
+                        time_steps: input(40, shape.heads),
+                        betas: is_delta_rule.then(|| input(30, shape.heads)),
+                        head_params: head_params.clone(),
+                    };
+                    outputs.push(states.scan(segments, shape, inputs));
+                }
+                Ok(outputs)
+            })?;
+        }
+        Ok(())
+    }
+}

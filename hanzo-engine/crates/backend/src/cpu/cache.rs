@@ -1,0 +1,117 @@
+//! KV caches and recurrent states in host memory.
+
+use burn::tensor::Tensor;
+use hanzo_engine_core::{Error, Result};
+use hanzo_engine_cpu::{
+    AttentionParams, EntryStorage, PagedKvCache, PagedLatentCache, Recurrence, RecurrenceInputs,
+};
+use hanzo_engine_types::{AttentionSpan, LatentReads, StateSegment};
+
+use super::{Contiguous, CpuBackend};
+use crate::{Backend, CacheStore, KvCache, LatentCache, StateSlots};
+
+/// Pairs one kind of cache storage with the kernels that operate on it.
+pub(super) struct CpuCache<Storage> {
+    backend: CpuBackend,
+    storage: Storage,
+}
+
+impl<Storage> CpuCache<Storage> {
+    pub fn new(backend: &CpuBackend, storage: Storage) -> Self {
+        Self { backend: backend.clone(), storage }
+    }
+}
+
+impl<Storage: EntryStorage + Send> CacheStore for CpuCache<Storage> {
+    fn entry_bytes(&self) -> usize {
+        self.storage.entry_bytes()
+    }
+
+    fn grow(&mut self, count: usize, _limit: usize) -> Result<bool> {
+        self.storage
+            .grow(count)
+            .map_err(|error| Error::OutOfMemory(format!("the cache cannot grow: {error}; limit its size")))?;
+        // Host storage never moves an existing entry.
+        Ok(false)
+    }
+
+    fn read_entry(&mut self, index: u32, bytes: &mut [u8]) -> Result<()> {
+        let mut offset = 0;
+        self.storage.for_each_part(index, |part| {
+            bytes[offset..][..part.len()].copy_from_slice(part);
+            offset += part.len();
+        });
+        Ok(())
+    }
+
+    fn write_entry(&mut self, index: u32, bytes: &[u8]) -> Result<()> {
+        let mut offset = 0;
+        self.storage.for_each_part(index, |part| {
+            part.copy_from_slice(&bytes[offset..][..part.len()]);
+            offset += part.len();
+        });
+        Ok(())
+    }
+}
+
+impl KvCache for CpuCache<PagedKvCache> {
+    fn write(&mut self, spans: &[AttentionSpan], keys_and_values: [Tensor<2>; 2]) {
+        let [keys, values] = keys_and_values.map(Contiguous::new);
+        self.backend.cpu.write_kv_cache(&mut self.storage, spans, &keys, &values);
+    }
+
+    fn paged_attention(
+        &self,
+        spans: &[AttentionSpan],
+        queries: Tensor<2>,
+        params: AttentionParams,
+        sinks: Option<Tensor<1>>,
+    ) -> Tensor<2> {
+        let [_, width] = queries.dims();
+        let queries = Contiguous::new(queries);
+        let sinks = sinks.map(Contiguous::new);
+        let output =
+            self.backend.cpu.paged_attention(&self.storage, spans, &queries, params, sinks.as_deref());
+        self.backend.upload(output, width)
+    }
+}
+
+impl LatentCache for CpuCache<PagedLatentCache> {
+    fn write(&mut self, slot_mapping: &[u32], latents: Tensor<2>) {
+        self.backend.cpu.write_latents(&mut self.storage, slot_mapping, &Contiguous::new(latents));
+    }
+
+    fn attend(&self, reads: &LatentReads, queries: Tensor<2>, value_len: usize, scale: f32) -> Tensor<2> {
+        let queries = Contiguous::new(queries);
+        let output = self.backend.cpu.latent_attention(&self.storage, reads, &queries, value_len, scale);
+        self.backend.upload(output, value_len)
+    }
+
+    fn indexer_scores(&self, reads: &LatentReads, queries: Tensor<2>, weights: Tensor<2>) -> Tensor<2> {
+        let [queries, weights] = [queries, weights].map(Contiguous::new);
+        let scores = self.backend.cpu.indexer_scores(&self.storage, reads, &queries, &weights);
+        let width = scores.len();
+        self.backend.upload(scores, width)
+    }
+}
+
+impl StateSlots for CpuCache<hanzo_engine_cpu::StateSlots> {
+    fn causal_conv1d(&mut self, segments: &[StateSegment], x: Tensor<2>, taps: Tensor<2>) -> Tensor<2> {
+        let [_, width] = x.dims();
+        let [x, taps] = [x, taps].map(Contiguous::new);
+        let output = self.backend.cpu.causal_conv1d(&mut self.storage, segments, &x, &taps);
+        self.backend.upload(output, width)
+    }
+
+    fn scan(
+        &mut self,
+        segments: &[StateSegment],
+        shape: Recurrence,
+        inputs: RecurrenceInputs<Tensor<2>>,
+    ) -> Tensor<2> {
+        let inputs = inputs.map(Contiguous::new);
+        let slices = inputs.as_ref().map(|input| &input[..]);
+        let output = self.backend.cpu.recurrent_scan(&mut self.storage, segments, shape, slices);
+        self.backend.upload(output, shape.heads * shape.value_dim)
+    }
+}

@@ -1,0 +1,238 @@
+//! KV caches and recurrent states on a GPU. Each is a single buffer, which is reallocated as it grows.
+
+use burn::tensor::Tensor;
+use hanzo_engine_core::Result;
+use hanzo_engine_cpu::{AttentionParams, Recurrence, RecurrenceInputs};
+use hanzo_engine_gpu::{
+    self as kernels, AttentionMetadata, DeviceAttentionMetadata, Gpu, Handle, PagedAttentionArgs,
+    PagedKvCache, PagedLatentCache,
+};
+use hanzo_engine_types::{AttentionSpan, LatentReads, StateSegment};
+
+use super::{GpuBackend, buffer, to_engine_error};
+use crate::{CacheStore, KvCache, LatentCache, StateSlots};
+
+/// Pairs one kind of cache storage with the kernels that operate on it.
+pub(super) struct GpuCache<Storage> {
+    storage: Storage,
+    // Declared last so that it is dropped last: dropping the backend returns freed buffers to the driver.
+    backend: GpuBackend,
+}
+
+impl<Storage> GpuCache<Storage> {
+    pub fn new(backend: &GpuBackend, storage: Storage) -> Self {
+        Self { storage, backend: backend.clone() }
+    }
+}
+
+/// A GPU buffer that is an array of blocks or slots.
+pub(super) trait EntryBuffer: Send {
+    /// The size of the first allocation.
+    const MIN_ENTRIES: usize = 256;
+
+    fn bytes_per_entry(&self) -> usize;
+
+    fn allocated_entries(&self) -> usize;
+
+    /// `None` until the first allocation.
+    fn handle(&self) -> Option<&Handle>;
+
+    /// Copies the entries to a new buffer that has room for `count`.
+    fn reallocate(&mut self, gpu: &Gpu, count: usize) -> Result<(), kernels::Error>;
+
+    /// The slice of the buffer that holds one entry.
+    fn entry(&self, index: u32) -> Handle {
+        let words = self.bytes_per_entry() / size_of::<u32>();
+        Gpu::slice(self.handle().expect("the cache has been grown"), index as usize * words, words)
+    }
+}
+
+impl<Storage: EntryBuffer> CacheStore for GpuCache<Storage> {
+    fn entry_bytes(&self) -> usize {
+        self.storage.bytes_per_entry()
+    }
+
+    fn max_entries(&self) -> usize {
+        self.backend.gpu().buffer_limit() / self.entry_bytes()
+    }
+
+    fn grow(&mut self, count: usize, limit: usize) -> Result<bool> {
+        if count <= self.storage.allocated_entries() {
+            return Ok(false);
+        }
+        // Reallocating copies every entry, so take twice what is needed and do it seldom.
+        let new_count = (2 * count).max(Storage::MIN_ENTRIES).min(limit);
+        self.storage.reallocate(self.backend.gpu(), new_count).map_err(to_engine_error)?;
+        Ok(true)
+    }
+
+    fn read_entry(&mut self, index: u32, bytes: &mut [u8]) -> Result<()> {
+        let entry = self.backend.gpu().download(self.storage.entry(index)).map_err(to_engine_error)?;
+        bytes.copy_from_slice(&entry);
+        Ok(())
+    }
+
+    fn write_entry(&mut self, index: u32, bytes: &[u8]) -> Result<()> {
+        self.backend.gpu().overwrite(&self.storage.entry(index), bytemuck::pod_collect_to_vec(bytes));
+        Ok(())
+    }
+}
+
+impl EntryBuffer for PagedKvCache {
+    fn bytes_per_entry(&self) -> usize {
+        self.block_bytes()
+    }
+
+    fn allocated_entries(&self) -> usize {
+        self.num_blocks()
+    }
+
+    fn handle(&self) -> Option<&Handle> {
+        self.buffer()
+    }
+
+    fn reallocate(&mut self, gpu: &Gpu, count: usize) -> Result<(), kernels::Error> {
+        gpu.grow_kv_cache(self, count)
+    }
+}
+
+impl GpuCache<PagedKvCache> {
+    /// Calls `launch` with the attention metadata of `spans`, uploading it unless an earlier layer already has.
+    fn with_metadata<T>(
+        &self,
+        spans: &[AttentionSpan],
+        has_window: bool,
+        launch: impl FnOnce(&DeviceAttentionMetadata) -> T,
+    ) -> T {
+        let metadata = AttentionMetadata::new(spans);
+        let cached = &mut self.backend.uploaded().attention_metadata[usize::from(has_window)];
+        cached.take_if(|cached| *cached.host_metadata() != metadata);
+        launch(cached.get_or_insert_with(|| self.backend.gpu().upload_attention_metadata(metadata)))
+    }
+
+    fn launch_write(&self, metadata: &DeviceAttentionMetadata, keys_and_values: [Tensor<2>; 2]) {
+        self.backend.gpu().write_kv_cache(&self.storage, metadata, keys_and_values.map(buffer).each_ref());
+    }
+
+    fn launch_attention(
+        &self,
+        metadata: &DeviceAttentionMetadata,
+        queries: Tensor<2>,
+        AttentionParams { scale, window, soft_cap }: AttentionParams,
+        sinks: Option<Tensor<1>>,
+    ) -> Tensor<2> {
+        let [_, width] = queries.dims();
+        let sinks = sinks.map(buffer);
+        let queries = &buffer(queries);
+        let args = PagedAttentionArgs { queries, metadata, scale, window, soft_cap, sinks: sinks.as_ref() };
+        self.backend.tensor(self.backend.gpu().paged_attention(&self.storage, args), width)
+    }
+}
+
+impl KvCache for GpuCache<PagedKvCache> {
+    fn write(&mut self, spans: &[AttentionSpan], keys_and_values: [Tensor<2>; 2]) {
+        self.with_metadata(spans, false, |metadata| self.launch_write(metadata, keys_and_values));
+    }
+
+    fn paged_attention(
+        &self,
+        spans: &[AttentionSpan],
+        queries: Tensor<2>,
+        params: AttentionParams,
+        sinks: Option<Tensor<1>>,
+    ) -> Tensor<2> {
+        self.with_metadata(spans, params.window.is_some(), |metadata| {
+            self.launch_attention(metadata, queries, params, sinks)
+        })
+    }
+
+    fn write_and_attend(
+        &mut self,
+        spans: &[AttentionSpan],
+        [queries, keys, values]: [Tensor<2>; 3],
+        params: AttentionParams,
+        sinks: Option<Tensor<1>>,
+    ) -> Tensor<2> {
+        self.with_metadata(spans, params.window.is_some(), |metadata| {
+            self.launch_write(metadata, [keys, values]);
+            self.launch_attention(metadata, queries, params, sinks)
+        })
+    }
+}
+
+impl EntryBuffer for PagedLatentCache {
+    fn bytes_per_entry(&self) -> usize {
+        self.block_bytes()
+    }
+
+    fn allocated_entries(&self) -> usize {
+        self.num_blocks()
+    }
+
+    fn handle(&self) -> Option<&Handle> {
+        self.buffer()
+    }
+
+    fn reallocate(&mut self, gpu: &Gpu, count: usize) -> Result<(), kernels::Error> {
+        gpu.grow_latents(self, count)
+    }
+}
+
+impl LatentCache for GpuCache<PagedLatentCache> {
+    fn write(&mut self, slot_mapping: &[u32], latents: Tensor<2>) {
+        self.backend.gpu().write_latents(&self.storage, slot_mapping, &buffer(latents));
+    }
+
+    fn attend(&self, reads: &LatentReads, queries: Tensor<2>, value_len: usize, scale: f32) -> Tensor<2> {
+        let queries = buffer(queries);
+        let output = self.backend.gpu().latent_attention(&self.storage, reads, &queries, value_len, scale);
+        self.backend.tensor(output, value_len)
+    }
+
+    fn indexer_scores(&self, reads: &LatentReads, queries: Tensor<2>, weights: Tensor<2>) -> Tensor<2> {
+        let score_count = reads.tokens.iter().map(|keys| keys.len()).sum();
+        let scores =
+            self.backend.gpu().indexer_scores(&self.storage, reads, &buffer(queries), &buffer(weights));
+        self.backend.tensor(scores, score_count)
+    }
+}
+
+impl EntryBuffer for kernels::StateSlots {
+    // A recurrent state is far larger than a KV block.
+    const MIN_ENTRIES: usize = 4;
+
+    fn bytes_per_entry(&self) -> usize {
+        self.slot_bytes()
+    }
+
+    fn allocated_entries(&self) -> usize {
+        self.count()
+    }
+
+    fn handle(&self) -> Option<&Handle> {
+        self.buffer()
+    }
+
+    fn reallocate(&mut self, gpu: &Gpu, count: usize) -> Result<(), kernels::Error> {
+        gpu.grow_slots(self, count)
+    }
+}
+
+impl StateSlots for GpuCache<kernels::StateSlots> {
+    fn causal_conv1d(&mut self, segments: &[StateSegment], x: Tensor<2>, taps: Tensor<2>) -> Tensor<2> {
+        let [_, width] = x.dims();
+        let output = self.backend.gpu().causal_conv1d(&self.storage, segments, &buffer(x), &buffer(taps));
+        self.backend.tensor(output, width)
+    }
+
+    fn scan(
+        &mut self,
+        segments: &[StateSegment],
+        shape: Recurrence,
+        inputs: RecurrenceInputs<Tensor<2>>,
+    ) -> Tensor<2> {
+        let inputs = inputs.map(buffer);
+        let output = self.backend.gpu().recurrent_scan(&self.storage, segments, shape, inputs.as_ref());
+        self.backend.tensor(output, shape.heads * shape.value_dim)
+    }
+}

@@ -1,0 +1,77 @@
+//! Weight matrices: how they are described to a backend, and the matmuls that run on them once loaded.
+//!
+//! A *grouped* layer is several matrices of one shape, of which each input row uses only some: the experts of a
+//! mixture-of-experts layer, or the per-head projections of latent attention. It runs as a grouped GEMM.
+
+use std::ops::Range;
+
+use burn::tensor::Tensor;
+use hanzo_engine_cpu::{Activation, DType, MappedBytes, MatrixSource};
+
+use crate::Backend;
+
+/// A linear layer that is yet to be loaded.
+pub struct LinearSource<'a> {
+    /// The weight as it is stored, of shape `[outputs, inputs]`.
+    pub matrix: MatrixSource<'a>,
+    /// The type to keep the weight in. The backend converts or quantizes it if it is stored in another.
+    pub dtype: DType,
+    pub bias: Option<&'a [f32]>,
+}
+
+/// A grouped layer that is yet to be loaded.
+pub struct GroupedSource<'a> {
+    /// One weight per group, all of the same shape.
+    pub matrices: Vec<MatrixSource<'a>>,
+    /// The type to keep the weights in.
+    pub dtype: DType,
+    /// The biases of all groups, concatenated.
+    pub bias: Option<&'a [f32]>,
+    /// Where `matrices` are in their memory-mapped files, if they are to be offloaded there instead of copied into
+    /// memory. Only the CPU backend can do that.
+    pub mapped: Option<Vec<MappedBytes>>,
+}
+
+impl GroupedSource<'_> {
+    /// Describes each group as a linear layer of its own.
+    pub(crate) fn groups(&self) -> Vec<LinearSource<'_>> {
+        let rows = self.matrices[0].rows();
+        let as_linear = |(group, &matrix)| {
+            let bias = self.bias.map(|biases| &biases[group * rows..][..rows]);
+            LinearSource { matrix, dtype: self.dtype, bias }
+        };
+        self.matrices.iter().enumerate().map(as_linear).collect()
+    }
+}
+
+/// Loaded linear layers that read the same input.
+pub trait Matrices: Send + Sync {
+    /// Returns `x × Wᵀ + bias` for each layer.
+    fn matmul(&self, x: Tensor<2>) -> Vec<Tensor<2>>;
+
+    /// [`Backend::activate`] followed by [`matmul`](Self::matmul). A backend may fuse the two.
+    fn activate_and_matmul(
+        &self,
+        backend: &dyn Backend,
+        activation: Activation,
+        x: Tensor<2>,
+        multiplier: Option<Tensor<2>>,
+    ) -> Vec<Tensor<2>> {
+        self.matmul(backend.activate(activation, x, multiplier))
+    }
+
+    /// Dequantizes `rows` of the first layer's weight: an embedding lookup.
+    fn gather_rows(&self, rows: &[u32]) -> Tensor<2>;
+
+    /// Reads this range of the weights' bytes into the CPU's cache. Does nothing on other devices.
+    fn prefetch(&self, _bytes: Range<usize>) {}
+}
+
+/// Loaded grouped layers that read the same input.
+pub trait GroupedMatrices: Send + Sync {
+    /// Multiplies each row of `x` by the groups that were chosen for it.
+    ///
+    /// `group_ids` lists the same number of groups for each row of `x`, row after row. The result has a tensor for
+    /// each layer, with one row per entry of `group_ids`.
+    fn grouped_matmul(&self, x: Tensor<2>, group_ids: &[u32]) -> Vec<Tensor<2>>;
+}

@@ -1,0 +1,143 @@
+//! The [`Backend`] trait: every operation that a model may run on a device.
+
+use burn::tensor::{DType, Device, Int, Tensor, TensorData};
+use hanzo_engine_core::{Error, Result};
+use hanzo_engine_cpu::{Activation, CacheType};
+
+use crate::{
+    CudaGraphRunner, GroupedMatrices, GroupedSource, KvCache, LatentCache, LinearSource, Matrices, StateSlots,
+};
+
+/// QK norm: the RMS norm weights for query heads and for key heads, and the epsilon that both use.
+pub type HeadNorms = ([Tensor<1>; 2], f32);
+
+/// One device, with the kernels that run on it. All tensors passed in must already be on that device.
+pub trait Backend: Send + Sync {
+    fn device(&self) -> Device;
+
+    /// Loads linear layers that read the same input, such as Q, K and V, so that they run as one matmul.
+    fn load_matrices(&self, layers: &[LinearSource]) -> Result<Box<dyn Matrices>>;
+
+    /// Loads grouped layers that read the same input, such as the experts' gate and up projections.
+    fn load_grouped(&self, layers: &[GroupedSource]) -> Result<Box<dyn GroupedMatrices>>;
+
+    /// Creates the paged KV cache of one attention layer. It has no blocks until it is grown.
+    fn new_kv_cache(&self, cache_type: CacheType, kv_heads: usize, head_dim: usize) -> Box<dyn KvCache>;
+
+    /// Creates a paged cache of one row of `width` values per position. It has no blocks until it is grown.
+    fn new_latent_cache(&self, cache_type: CacheType, width: usize) -> Box<dyn LatentCache>;
+
+    /// Creates storage for recurrent states of `state_len` floats. It has no slots until it is grown.
+    fn new_state_slots(&self, state_len: usize) -> Box<dyn StateSlots>;
+
+    /// RMS norm over each run of `weight.len()` values, which is either a whole row or one head.
+    fn rms_norm(&self, x: Tensor<2>, weight: Tensor<1>, epsilon: f32) -> Tensor<2>;
+
+    /// Fused residual add and RMS norm. Returns `[x + residual, rms_norm(x + residual)]`.
+    fn add_rms_norm(
+        &self,
+        x: Tensor<2>,
+        residual: Tensor<2>,
+        weight: Tensor<1>,
+        epsilon: f32,
+    ) -> [Tensor<2>; 2] {
+        let sum = x + residual;
+        [sum.clone(), self.rms_norm(sum, weight, epsilon)]
+    }
+
+    fn layer_norm(&self, x: Tensor<2>, weight: Tensor<1>, bias: Tensor<1>, epsilon: f32) -> Tensor<2>;
+
+    /// Applies QK norm, if there is one, and then rotary embeddings in the rotate-half (GPT-NeoX) style.
+    ///
+    /// `cos_sin` is `[tokens, rotary_dim]`: each row has `rotary_dim / 2` cosines and then as many sines. Only the
+    /// first `rotary_dim` values of each head are rotated.
+    fn apply_rope(
+        &self,
+        queries_and_keys: [Tensor<2>; 2],
+        norms: Option<HeadNorms>,
+        cos_sin: Tensor<2>,
+        head_dim: usize,
+    ) -> [Tensor<2>; 2];
+
+    /// Returns `activation(x)`, multiplied elementwise by `multiplier` if there is one, as in SwiGLU.
+    fn activate(&self, activation: Activation, x: Tensor<2>, multiplier: Option<Tensor<2>>) -> Tensor<2>;
+
+    /// Scales each row of `x` by its weight and sums every `count` consecutive rows, to combine experts' outputs.
+    fn weighted_sum(&self, x: Tensor<2>, weights: Vec<f32>, count: usize) -> Tensor<2>;
+
+    /// Applies the orthonormal Walsh-Hadamard transform to each run of `block` values.
+    ///
+    /// Each row is multiplied by `signs` before the transform, or after it if `is_inverse`.
+    fn hadamard(&self, x: Tensor<2>, signs: Tensor<1>, block: usize, is_inverse: bool) -> Tensor<2>;
+
+    /// Gathers `rows` of `table`. An index past the end gives a row of zeros, which is how convolutions are padded.
+    fn gather_padded(&self, table: &Tensor<2>, rows: &[u32]) -> Tensor<2> {
+        let table_len = table.dims()[0] as u32;
+        let indices = rows.iter().map(|&row| if row < table_len { row as i32 } else { 0 }).collect();
+        let gathered = select_rows(table, indices, &self.device());
+        let mask = rows.iter().map(|&row| f32::from(row < table_len)).collect();
+        gathered * self.upload(mask, 1)
+    }
+
+    /// Copies row-major `values` to the device, as a tensor with rows of `width`.
+    fn upload(&self, values: Vec<f32>, width: usize) -> Tensor<2> {
+        let shape = [values.len() / width, width];
+        Tensor::from_data(TensorData::new(values, shape), (&self.device(), DType::F32))
+    }
+
+    /// Copies a tensor to the host, in row-major order.
+    fn download(&self, x: Tensor<2>) -> Result<Vec<f32>> {
+        x.into_data()
+            .try_into_vec()
+            .map_err(|error| Error::Internal(format!("cannot read a tensor: {error:?}")))
+    }
+
+    /// Copies the [`BatchOutput::TOP_K`] largest logits of each row to the host, or all of them if that is as fast.
+    fn download_top_k(&self, logits: Tensor<2>) -> Result<BatchOutput> {
+        let [_, row_len] = logits.dims();
+        Ok(BatchOutput { values: self.download(logits)?, token_ids: Vec::new(), row_len })
+    }
+
+    /// Creates an empty set of CUDA graphs for one model. `None` if this backend cannot capture graphs.
+    fn cuda_graph_runner(&self) -> Option<Box<dyn CudaGraphRunner>> {
+        None
+    }
+}
+
+impl dyn Backend + '_ {
+    /// Gathers `rows` of `table`, all of which must be in range.
+    pub fn gather(&self, table: &Tensor<2>, rows: impl Iterator<Item = usize>) -> Tensor<2> {
+        select_rows(table, rows.map(|row| row as i32).collect(), &self.device())
+    }
+}
+
+fn select_rows(table: &Tensor<2>, indices: Vec<i32>, device: &Device) -> Tensor<2> {
+    let shape = [indices.len()];
+    let indices = Tensor::<1, Int>::from_data(TensorData::new(indices, shape), device);
+    table.clone().select(0, indices)
+}
+
+/// Applies QK norm as two separate operations, for backends that do not fuse it into their RoPE kernel.
+pub(crate) fn apply_qk_norm(
+    backend: &dyn Backend,
+    [queries, keys]: [Tensor<2>; 2],
+    norms: Option<HeadNorms>,
+) -> [Tensor<2>; 2] {
+    let Some(([query_weight, key_weight], epsilon)) = norms else { return [queries, keys] };
+    [backend.rms_norm(queries, query_weight, epsilon), backend.rms_norm(keys, key_weight, epsilon)]
+}
+
+/// The result of a forward pass, on the host: one row of logits or hidden states per requested token.
+pub struct BatchOutput {
+    /// The rows, one after another.
+    pub values: Vec<f32>,
+    /// Empty if the rows are complete. If they hold only the top-k logits, this has the token id of each value,
+    /// ascending within each row.
+    pub token_ids: Vec<u32>,
+    pub row_len: usize,
+}
+
+impl BatchOutput {
+    /// The length of a row that holds only the largest logits.
+    pub const TOP_K: usize = 64;
+}
