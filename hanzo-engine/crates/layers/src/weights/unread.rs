@@ -1,4 +1,7 @@
-//! Refuses a checkpoint that has a tensor which its model did not read, unless that cannot change the result.
+//! Refuses a checkpoint that has a tensor which the model did not read, unless that tensor cannot change the result.
+//!
+//! An unread tensor usually means a variant of the architecture that is not implemented, which would otherwise load
+//! and give wrong answers. This module lists the exceptions that are known to be harmless.
 
 use std::collections::BTreeSet;
 
@@ -20,8 +23,8 @@ const BUFFERS: [&str; 8] = [
     "num_batches_tracked",
 ];
 
-/// The endings of settings for quantizing activations and the KV cache, which are not quantized so here.
-const ACTIVATION_SETTINGS: [&str; 17] = [
+/// Scales and zero points for quantizing activations and the KV cache. The engine does not quantize them that way.
+const ACTIVATION_SCALE_SUFFIXES: [&str; 17] = [
     "activation_scale",
     "input_global_scale",
     "input_scale",
@@ -55,38 +58,43 @@ const HEADS: [&str; 10] = [
     "medusa_head",
 ];
 
-/// Parts of an encoder of images that come after the states which are taken from it, and tables that are computed or tied.
+/// Parts of a vision encoder that come after the hidden states which are taken from it, and tables that are computed
+/// or tied.
 const TOWER_EXTRAS: [&str; 4] = [".post_layernorm.", ".head.", ".wte.", "resampler.pos_embed"];
 
 impl Weights<'_> {
-    /// Is called once the whole model has been assembled.
+    /// Fails if a tensor that could matter was not read. Call it once the whole model has been built.
     pub fn check_all_read(&self) -> Result<()> {
         self.check_read_among(|_, _| true)
     }
 
-    /// The same for one part of a pipeline. Its file may have whole modules for the other direction, as a codec has.
+    /// [`check_all_read`](Self::check_all_read) for one component of a pipeline.
+    ///
+    /// A top-level module of which nothing was read is allowed, such as the encoder of a codec that only decodes.
     pub(super) fn check_used_modules_read(&self) -> Result<()> {
         self.check_read_among(|name, read| {
-            let module = name.split_inclusive('.').next().unwrap_or(name);
+            let top_level_module = name.split_inclusive('.').next().unwrap_or(name);
             let only_encodes = name.starts_with("quantizer.") && name.contains(".in_proj.");
             let is_tied = name == "encoder.embed_tokens.weight";
-            read.has_any_under(module) && !only_encodes && !is_tied
+            read.has_any_under(top_level_module) && !only_encodes && !is_tied
         })
     }
 
-    fn check_read_among(&self, is_checked: impl Fn(&str, &Read) -> bool) -> Result<()> {
-        let read = self.read.borrow();
-        let read = Read(&read);
+    /// Checks the unread tensors that `is_checked` accepts. The others are noted as unused, so that an adapter may
+    /// target them to no effect.
+    fn check_read_among(&self, is_checked: impl Fn(&str, &ReadNames) -> bool) -> Result<()> {
+        let read_names = self.read_names.borrow();
+        let read = ReadNames(&read_names);
         let mut unknown = Vec::new();
         for (name, tensor) in self.tensors.iter().filter(|(name, _)| !read.0.contains(name.as_str())) {
-            let is_on_this_rank = match names::text_layer(name) {
+            let is_on_this_rank = match names::decoder_layer(name) {
                 Some(layer) => self.backends.has_layer(layer),
                 None => !self.is_follower(),
             };
-            if is_on_this_rank && is_checked(name, &read) && !read.can_do_without(name, tensor) {
+            if is_on_this_rank && is_checked(name, &read) && !read.is_harmless(name, tensor) {
                 unknown.push(&tensor.name);
-            } else if let LoadMode::WithAdapters(sites) = self.mode {
-                sites.borrow_mut().note_unused(name);
+            } else if let LoadMode::WithAdapters(targets) = self.mode {
+                targets.borrow_mut().note_unused(name);
             }
         }
         let others = match unknown.len() {
@@ -103,14 +111,14 @@ impl Weights<'_> {
 }
 
 /// The names of the tensors that a model has read.
-struct Read<'a>(&'a BTreeSet<String>);
+struct ReadNames<'a>(&'a BTreeSet<String>);
 
-impl Read<'_> {
+impl ReadNames<'_> {
     fn has_any_under(&self, prefix: &str) -> bool {
         self.0.range(prefix.to_owned()..).next().is_some_and(|name| name.starts_with(prefix))
     }
 
-    /// Whether nothing was read of the outermost module around `name` that `is_module` accepts.
+    /// Whether the model skipped a whole module: the outermost one around `name` that `is_module` accepts.
     fn skipped_module(&self, name: &str, is_module: impl Fn(&str) -> bool) -> bool {
         let mut end = 0;
         for part in name.split_inclusive('.') {
@@ -122,31 +130,32 @@ impl Read<'_> {
         false
     }
 
-    fn can_do_without(&self, name: &str, tensor: &StoredTensor) -> bool {
+    /// Whether the result is the same without the unread tensor `name`.
+    fn is_harmless(&self, name: &str, tensor: &StoredTensor) -> bool {
         let last = name.rsplit('.').next().unwrap_or(name);
         let is_zero_bias =
             || last == "bias" && tensor.to_f32().is_ok_and(|all| all.iter().all(|&value| value == 0.0));
         tensor.element_count() == 0
             || BUFFERS.contains(&last)
-            || ACTIVATION_SETTINGS.iter().any(|ending| name.ends_with(ending))
+            || ACTIVATION_SCALE_SUFFIXES.iter().any(|ending| name.ends_with(ending))
             || self.is_unused_head(name)
             || self.is_unused_in_tower(name)
             || self.is_unused_in_attention(name)
-            || is_own_adapter(name)
+            || is_built_in_adapter(name)
             || is_zero_bias()
     }
 
-    /// Multi-token prediction (MTP) only drafts tokens.
+    /// The head of another task, or the layers for multi-token prediction (MTP), which only draft tokens.
     fn is_unused_head(&self, name: &str) -> bool {
-        let outermost = names::bare(name).split('.').next().unwrap_or(name);
+        let outermost = names::unwrapped_name(name).split('.').next().unwrap_or(name);
         let is_head = HEADS.contains(&outermost) || outermost.starts_with("mtp");
         is_head && self.skipped_module(name, |part| part == outermost)
     }
 
-    /// A model may be loaded without a tower, or take a tower's states from before its last layers.
+    /// A model may be loaded without a tower, or may take a tower's hidden states from before its last layers.
     fn is_unused_in_tower(&self, name: &str) -> bool {
         let is_layer = |part: &str| part.parse::<u32>().is_ok() && name.contains(&format!(".layers.{part}."));
-        if names::bare(name) == "image_newline" {
+        if names::unwrapped_name(name) == "image_newline" {
             return !self.0.iter().any(|name| is_in_tower(name));
         }
         is_in_tower(name)
@@ -169,8 +178,8 @@ impl Read<'_> {
     }
 }
 
-/// The LoRAs that a checkpoint has for its own modalities are loaded as adapters.
-fn is_own_adapter(name: &str) -> bool {
-    let parts = Vec::from_iter(name.rsplit('.').take(3));
-    matches!(parts[..], ["weight", "vision" | "speech", "lora_A" | "lora_B"])
+/// A checkpoint may have a LoRA for each of its modalities. Those are loaded separately, as adapters.
+fn is_built_in_adapter(name: &str) -> bool {
+    let last_parts: Vec<_> = name.rsplit('.').take(3).collect();
+    matches!(last_parts[..], ["weight", "vision" | "speech", "lora_A" | "lora_B"])
 }

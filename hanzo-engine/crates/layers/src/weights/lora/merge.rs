@@ -1,4 +1,4 @@
-//! Adds a LoRA to the weights themselves, as they are read.
+//! Merges a LoRA into a checkpoint's weights. The sums are computed lazily, as each tensor is read.
 
 use std::collections::{BTreeMap, BTreeSet};
 
@@ -7,102 +7,124 @@ use hanzo_engine_cpu::{DType, Isa};
 use hanzo_engine_formats::adapter::LoraWeights;
 use hanzo_engine_formats::{StoredTensor, Tensors, par_fill_rows};
 
-use super::delta::{Delta, Deltas, LowRank};
-use super::{unfit, wrong_shape};
-use crate::weights::names::{bare, canonical, is_in_tower};
+use super::delta::{Delta, LowRank, PairMatcher};
+use super::{adapter_error, wrong_shape};
+use crate::weights::names::{canonical_name, is_in_tower, unwrapped_name};
 
 const HEAD: &str = "lm_head.weight";
 const EMBEDDING: &str = "embed_tokens.weight";
 
-/// Quantized weights become `Q8_0`, since at fewer bits the change would be rounded away. `as_floats` rounds nothing.
-pub fn merge_lora(tensors: &mut Tensors, lora: LoraWeights, as_floats: bool) -> Result<()> {
+/// Replaces each tensor that `lora` changes with its merged form.
+///
+/// A quantized weight becomes `Q8_0`, since at fewer bits the change would be rounded away. With `as_f32`, every
+/// changed weight becomes F32 and nothing is rounded.
+pub fn merge_lora(tensors: &mut Tensors, lora: LoraWeights, as_f32: bool) -> Result<()> {
     untie_head(tensors, &lora);
-    // A model that was loaded without its towers takes no input that their changes could affect.
+    // A model that is loaded without its towers takes no input that changes to them could affect.
     let has_towers = tensors.keys().any(|name| is_in_tower(name));
-    let matters = |name: &str| has_towers || !is_in_tower(name);
-    let lacks = |name: &str| unfit(format!("it changes `{name}`, which this model does not have"));
+    let is_relevant = |name: &str| has_towers || !is_in_tower(name);
+    let not_in_model =
+        |name: &str| adapter_error(format!("it changes `{name}`, which this model does not have"));
 
-    let own_names = BTreeMap::from_iter(tensors.keys().map(|name| (canonical(name), name.clone())));
-    for (name, tensor) in lora.replaced.iter().filter(|(name, _)| matters(name)) {
-        let own = own_names.get(&canonical(name)).ok_or_else(|| lacks(name))?;
-        if tensor.shape != tensors[own].shape {
-            return Err(wrong_shape(name, &tensor.shape, &tensors[own].shape));
+    // Besides its pairs, a LoRA may have whole tensors that replace the model's.
+    let model_names: BTreeMap<_, _> =
+        tensors.keys().map(|name| (canonical_name(name), name.clone())).collect();
+    for (name, replacement) in lora.replaced.iter().filter(|(name, _)| is_relevant(name)) {
+        let model_name = model_names.get(&canonical_name(name)).ok_or_else(|| not_in_model(name))?;
+        if replacement.shape != tensors[model_name].shape {
+            return Err(wrong_shape(name, &replacement.shape, &tensors[model_name].shape));
         }
-        tensors.insert(own.clone(), tensor.clone());
+        tensors.insert(model_name.clone(), replacement.clone());
     }
 
-    let mut deltas = Deltas::new(&lora);
-    let mut changes = Vec::new();
-    for (name, tensor) in tensors.iter().filter(|(_, tensor)| tensor.element_count() > 0) {
-        let own = match tensor.shape[..] {
-            // GGUF stores a matrix of one row as a vector.
-            [columns] => vec![deltas.of_matrix(name, [1, columns])?],
-            [rows, columns] => vec![deltas.of_matrix(name, [rows, columns])?],
-            [count, rows, columns] if name.contains(".experts.") => {
-                deltas.of_experts(name, count, [rows, columns])?
-            }
-            _ => continue,
-        };
-        changes.push((name.clone(), own));
+    let mut matcher = PairMatcher::new(&lora);
+    let deltas_by_name = match_deltas(tensors, &mut matcher)?;
+    if let Some(name) = matcher.unmatched().find(|name| is_relevant(name)) {
+        return Err(not_in_model(name));
     }
-    if let Some(name) = deltas.unplaced().find(|name| matters(name)) {
-        return Err(lacks(name));
-    }
-    // The experts of one stack must keep one type, so all are rewritten if any is.
-    let changed = changes.iter().filter(|(_, own)| own.iter().any(|delta| delta.rank() > 0));
-    let changed: BTreeSet<_> = changed.map(|(name, _)| without_expert_number(name)).collect();
-    for (name, own) in changes.into_iter().filter(|(name, _)| changed.contains(&without_expert_number(name)))
-    {
-        let sum = merged(tensors[&name].clone(), own, as_floats)?;
-        tensors.insert(name, sum);
+
+    // The experts of one layer must all have one type, so all of them are rewritten if any is.
+    let changed: BTreeSet<_> = deltas_by_name
+        .iter()
+        .filter(|(_, deltas)| deltas.iter().any(|delta| delta.rank() > 0))
+        .map(|(name, _)| without_expert_number(name))
+        .collect();
+    for (name, deltas) in deltas_by_name {
+        if changed.contains(&without_expert_number(&name)) {
+            let merged = merge_tensor(tensors[&name].clone(), deltas, as_f32)?;
+            tensors.insert(name, merged);
+        }
     }
     Ok(())
 }
 
-/// An adapter treats a tied head and its embedding as two layers.
+/// For each tensor that a LoRA could change, the delta of each matrix in it.
+fn match_deltas(tensors: &Tensors, matcher: &mut PairMatcher) -> Result<BTreeMap<String, Vec<Delta>>> {
+    let mut deltas_by_name = BTreeMap::new();
+    for (name, tensor) in tensors.iter().filter(|(_, tensor)| tensor.element_count() > 0) {
+        let deltas = match tensor.shape[..] {
+            // GGUF stores a matrix of one row as a vector.
+            [columns] => vec![matcher.delta(name, [1, columns])?],
+            [rows, columns] => vec![matcher.delta(name, [rows, columns])?],
+            [experts, rows, columns] if name.contains(".experts.") => {
+                matcher.expert_deltas(name, experts, [rows, columns])?
+            }
+            _ => continue,
+        };
+        deltas_by_name.insert(name.clone(), deltas);
+    }
+    Ok(deltas_by_name)
+}
+
+/// A LoRA treats a tied LM head and its embeddings as two layers. If it changes either, the head gets its own copy.
 fn untie_head(tensors: &mut Tensors, lora: &LoraWeights) {
-    let find = |wanted: &str| {
-        tensors.iter().find(|(name, _)| bare(name) == wanted).map(|(_, tensor)| tensor.clone())
-    };
-    let unties = lora.target_names().any(|name| [HEAD, EMBEDDING].contains(&bare(name)));
-    if let (true, None, Some(embedding)) = (unties, find(HEAD), find(EMBEDDING)) {
-        tensors.insert(HEAD.into(), embedding);
+    let find = |wanted: &str| tensors.iter().find(|(name, _)| unwrapped_name(name) == wanted);
+    let changes_either = lora.target_names().any(|name| [HEAD, EMBEDDING].contains(&unwrapped_name(name)));
+    if changes_either
+        && find(HEAD).is_none()
+        && let Some((_, embeddings)) = find(EMBEDDING)
+    {
+        tensors.insert(HEAD.into(), embeddings.clone());
     }
 }
 
+/// A key that is the same for one projection of all the experts of a layer.
 fn without_expert_number(name: &str) -> String {
     match name.split_once(".experts.") {
-        Some((block, rest)) => {
-            format!("{block}.{}", rest.trim_start_matches(|digit: char| digit.is_ascii_digit()))
-        }
+        Some((module, rest)) => format!("{module}.{}", rest.trim_start_matches(|c: char| c.is_ascii_digit())),
         None => name.into(),
     }
 }
 
-/// There is a delta for each matrix of `base`, which is one matrix or a stack.
-fn merged(base: StoredTensor, deltas: Vec<Delta>, as_floats: bool) -> Result<StoredTensor> {
-    if base.input_transform.as_ref().is_some_and(|fold| fold.as_column_permutation().is_none()) {
-        return Err(unfit("it cannot be merged into folded weights; keep it apart (`--lora`, `with_lora`)"));
+/// Returns a lazy tensor of `base` plus `deltas`, which has one delta for each matrix that is stacked in `base`.
+fn merge_tensor(base: StoredTensor, deltas: Vec<Delta>, as_f32: bool) -> Result<StoredTensor> {
+    if base.input_transform.as_ref().is_some_and(|transform| transform.as_column_permutation().is_none()) {
+        return Err(adapter_error(
+            "it cannot be merged into Hadamard-rotated weights; keep it apart (`--lora`, `with_lora`)",
+        ));
     }
     let dtype = match base.supported_dtype()? {
-        _ if as_floats => DType::F32,
+        _ if as_f32 => DType::F32,
         stored if stored.is_quantized() => DType::Q8_0,
         stored => stored,
     };
     let columns = base.columns();
     let rows = base.element_count() / columns / deltas.len();
-    Ok(base.clone().derived(dtype, base.shape.clone(), move |bytes| {
-        let (contents, isa) = (base.data()?, Isa::best());
-        let matrices = bytes.chunks_exact_mut(dtype.bytes_for(rows * columns));
-        for (matrix, (delta, bytes)) in deltas.iter().zip(matrices).enumerate() {
+    Ok(base.clone().derived(dtype, base.shape.clone(), move |output| {
+        let data = base.data()?;
+        let isa = Isa::best();
+        let output_matrices = output.chunks_exact_mut(dtype.bytes_for(rows * columns));
+        for (matrix, (delta, output_matrix)) in deltas.iter().zip(output_matrices).enumerate() {
             let rank = delta.rank();
             let LowRank { down, up } = delta.read(rank)?;
-            par_fill_rows(bytes, dtype.bytes_for(columns), |row, bytes| {
-                let mut values = base.read_row(&contents, matrix * rows + row);
-                for (factor, direction) in up[row * rank..].iter().zip(down.chunks_exact(columns)) {
-                    values.iter_mut().zip(direction).for_each(|(value, step)| *value += factor * step);
+            par_fill_rows(output_matrix, dtype.bytes_for(columns), |row, output_row| {
+                let mut values = base.read_row(&data, matrix * rows + row);
+                for (up_value, down_row) in up[row * rank..].iter().zip(down.chunks_exact(columns)) {
+                    for (value, down_value) in values.iter_mut().zip(down_row) {
+                        *value += up_value * down_value;
+                    }
                 }
-                dtype.encode(isa, &values, bytes);
+                dtype.encode(isa, &values, output_row);
             })?;
         }
         Ok(())

@@ -1,22 +1,26 @@
-//! X-LoRA: a classifier reads each token's state from a first pass, and says how much of each adapter it gets in a second.
+//! X-LoRA: a mixture of LoRAs, with a scaling for each token.
+//!
+//! Each batch goes through the model twice. A classifier reads the hidden states of the first pass, and gives the
+//! scalings for the second.
 
 use std::collections::BTreeSet;
 use std::sync::Arc;
 
 use burn::tensor::Tensor;
 use hanzo_engine_backend::{Backend, LinearSource, Matrices};
-use hanzo_engine_core::Result;
+use hanzo_engine_core::{Error, Result};
 use hanzo_engine_cpu::{Activation, DType, MatrixSource};
 use hanzo_engine_formats::adapter::XLoraWeights;
 use serde::Deserialize;
 
-use super::{ActiveAdapter, Adapter, AdapterTargets, unfit};
+use super::{ActiveAdapter, Adapter, AdapterTargets, adapter_error, softmax};
 use crate::weights::ModelDType;
-use crate::weights::names::{bare, is_in_tower, text_layer};
+use crate::weights::names::{decoder_layer, is_in_tower, unwrapped_name};
 
+/// The keys of PEFT's `XLoraConfig` that affect inference.
 #[derive(Deserialize)]
 #[serde(default)]
-struct Config {
+struct XLoraConfig {
     enable_softmax: bool,
     enable_softmax_topk: bool,
     layerwise_scalings: bool,
@@ -26,7 +30,7 @@ struct Config {
     global_scaling_weight: f32,
 }
 
-impl Default for Config {
+impl Default for XLoraConfig {
     fn default() -> Self {
         Self {
             enable_softmax: true,
@@ -40,123 +44,168 @@ impl Default for Config {
     }
 }
 
+/// An X-LoRA's classifier, with the adapters that it mixes.
 pub struct XLoraClassifier {
-    config: Config,
-    classifier: Vec<Box<dyn Matrices>>,
+    config: XLoraConfig,
+    /// Linear layers with ReLU between them.
+    layers: Vec<Box<dyn Matrices>>,
     adapters: Vec<Arc<Adapter>>,
-    /// How many sets of strengths the classifier gives for a token.
-    layers: usize,
+    /// The number of scalings that each adapter has per token: one per adapted weight if they are layerwise, or else 1.
+    scalings_per_token: usize,
 }
 
 impl XLoraClassifier {
     pub fn load(
         files: &XLoraWeights,
-        sites: &AdapterTargets,
+        targets: &AdapterTargets,
         backend: &dyn Backend,
-        width: usize,
+        hidden_size: usize,
         dtype: ModelDType,
     ) -> Result<Self> {
-        let config =
-            Config::deserialize(&files.config).map_err(|error| unfit(format!("in its config, {error}")))?;
-        let adapted = BTreeSet::from_iter(
-            files.adapters.iter().flat_map(|lora| lora.pairs.keys()).map(|name| bare(name)),
-        );
+        let config = XLoraConfig::deserialize(&files.config)
+            .map_err(|error| adapter_error(format!("in its config, {error}")))?;
+        let adapted: BTreeSet<_> = files
+            .adapters
+            .iter()
+            .flat_map(|lora| lora.pairs.keys())
+            .map(|name| unwrapped_name(name))
+            .collect();
         if let Some(name) = adapted.iter().find(|name| is_in_tower(name) || name.contains(".experts.")) {
-            return Err(unfit(format!(
+            return Err(adapter_error(format!(
                 "it changes `{name}`, and an X-LoRA can change neither towers nor experts"
             )));
         }
-        let mut layers =
-            Vec::from_iter(sites.names().filter(|name| adapted.contains(name) && config.layerwise_scalings));
-        layers.dedup();
-        // peft numbers them as transformers declares them, and Phi 3 declares its output layer first.
-        layers.sort_by_key(|name| {
-            (text_layer(name), name.contains(".mlp."), name.ends_with(".qkv_proj.weight"))
-        });
-        let number = |name: &str| layers.iter().position(|own| *own == name).unwrap_or(0);
-        let adapters = files
-            .adapters
-            .iter()
-            .map(|lora| sites.load_lora(lora, dtype, number).map(Arc::new))
-            .collect::<Result<Vec<_>>>()?;
 
-        let (mut classifier, mut inputs) = (Vec::new(), width);
-        let mismatch = || unfit("its classifier does not fit this model and its adapters");
-        for index in BTreeSet::from_iter(files.classifier.keys().filter_map(|name| text_layer(name))) {
-            let [weight, bias] =
-                ["weight", "bias"].map(|kind| files.classifier.get(&format!("layers.{index}.{kind}")));
-            let weight = weight
-                .filter(|weight| weight.shape.len() == 2 && weight.shape[1] == inputs && weight.shape[0] > 0)
-                .ok_or_else(mismatch)?;
-            let (values, bias) = (weight.to_f32()?, bias.map(|bias| bias.to_f32()).transpose()?);
-            if bias.as_ref().is_some_and(|bias| bias.len() != weight.shape[0]) {
-                return Err(mismatch());
-            }
-            classifier.push(backend.load_matrices(&[LinearSource {
-                matrix: MatrixSource::from_floats(inputs, &values),
-                dtype: DType::F32,
-                bias: bias.as_deref(),
-            }])?);
-            inputs = weight.shape[0];
+        let scaled_weights =
+            if config.layerwise_scalings { in_peft_order(targets, &adapted) } else { Vec::new() };
+        let scaling_index =
+            |name: &str| scaled_weights.iter().position(|&scaled| scaled == name).unwrap_or(0);
+        let mut adapters = Vec::new();
+        for lora in &files.adapters {
+            adapters.push(Arc::new(targets.load_lora(lora, dtype, scaling_index)?));
         }
-        let layers = layers.len().max(1);
-        if classifier.is_empty()
-            || inputs != layers * adapters.len()
-            || config.softmax_temperature <= 0.0
-            || config.top_k_lora == Some(0)
-        {
-            return Err(mismatch());
+        let scalings_per_token = scaled_weights.len().max(1);
+        let layers = load_classifier(files, backend, hidden_size, scalings_per_token * adapters.len())?;
+        if config.softmax_temperature <= 0.0 || config.top_k_lora == Some(0) {
+            return Err(classifier_mismatch());
         }
-        Ok(Self { config, classifier, adapters, layers })
+        Ok(Self { config, layers, adapters, scalings_per_token })
     }
 
-    pub fn first_pass(&self, tokens: usize) -> Vec<ActiveAdapter> {
-        self.uses(vec![self.config.scaling_pass_value; tokens * self.layers * self.adapters.len()])
+    /// The adapters for the first pass, in which every scaling has one fixed value.
+    pub fn first_pass(&self, token_count: usize) -> Vec<ActiveAdapter> {
+        let len = token_count * self.scalings_per_token * self.adapters.len();
+        self.active_adapters(vec![self.config.scaling_pass_value; len])
     }
 
-    /// `hidden` is what the first pass gave for every token.
+    /// The adapters for the second pass, given the first pass's final `hidden` state of every token.
     pub fn second_pass(&self, hidden: Tensor<2>, backend: &dyn Backend) -> Result<Vec<ActiveAdapter>> {
-        let later =
-            |x, layer: &dyn Matrices| layer.activate_and_matmul(backend, Activation::Relu, x, None).remove(0);
-        let logits = self.classifier[1..]
-            .iter()
-            .map(Box::as_ref)
-            .fold(self.classifier[0].matmul(hidden).remove(0), later);
-        let mut shares = backend.download(logits)?;
-        for shares in shares.chunks_exact_mut(self.adapters.len()).filter(|_| self.config.enable_softmax) {
-            shares.iter_mut().for_each(|logit| *logit /= self.config.softmax_temperature);
-            softmax(Vec::from_iter(shares));
+        let mut logits = self.layers[0].matmul(hidden).remove(0);
+        for layer in &self.layers[1..] {
+            logits = layer.activate_and_matmul(backend, Activation::Relu, logits, None).remove(0);
         }
-        Ok(self.uses(shares))
+        let mut scalings = backend.download(logits)?;
+        if self.config.enable_softmax {
+            for logit in &mut scalings {
+                *logit /= self.config.softmax_temperature;
+            }
+            scalings.chunks_exact_mut(self.adapters.len()).for_each(softmax);
+        }
+        Ok(self.active_adapters(scalings))
     }
 
-    /// `shares` has each adapter's, for each layer of each token.
-    fn uses(&self, mut shares: Vec<f32>) -> Vec<ActiveAdapter> {
-        let count = self.adapters.len();
-        for shares in shares.chunks_exact_mut(count) {
-            let mut ranked = Vec::from_iter(shares.iter_mut());
-            ranked.sort_by(|a, b| b.total_cmp(a));
-            ranked.into_iter().skip(self.config.top_k_lora.unwrap_or(count)).for_each(|share| *share = 0.0);
-            softmax(
-                shares.iter_mut().filter(|share| self.config.enable_softmax_topk && **share != 0.0).collect(),
-            );
+    /// Splits `scalings`, of shape `[tokens, scalings_per_token, adapters]`, among the adapters that any token uses.
+    fn active_adapters(&self, mut scalings: Vec<f32>) -> Vec<ActiveAdapter> {
+        let adapter_count = self.adapters.len();
+        for row in scalings.chunks_exact_mut(adapter_count) {
+            if let Some(k) = self.config.top_k_lora {
+                keep_top_k(row, k);
+            }
+            if self.config.enable_softmax_topk {
+                softmax_of_nonzero(row);
+            }
         }
-        let uses = self.adapters.iter().enumerate().map(|(index, adapter)| ActiveAdapter {
-            adapter: Arc::clone(adapter),
-            scalings: shares[index..]
-                .iter()
-                .step_by(count)
-                .map(|share| share * self.config.global_scaling_weight)
-                .collect(),
-            scalings_per_token: self.layers,
-        });
-        uses.filter(|each| each.scalings.iter().any(|&strength| strength != 0.0)).collect()
+        let mut active = Vec::new();
+        for (index, adapter) in self.adapters.iter().enumerate() {
+            let column = scalings[index..].iter().step_by(adapter_count);
+            let scalings: Vec<_> =
+                column.map(|scaling| scaling * self.config.global_scaling_weight).collect();
+            if scalings.iter().any(|&scaling| scaling != 0.0) {
+                let adapter = Arc::clone(adapter);
+                active.push(ActiveAdapter { adapter, scalings, scalings_per_token: self.scalings_per_token });
+            }
+        }
+        active
     }
 }
 
-pub(super) fn softmax(mut values: Vec<&mut f32>) {
-    let most = values.iter().fold(f32::MIN, |most, value| most.max(**value));
-    values.iter_mut().for_each(|value| **value = (**value - most).exp());
-    let total: f32 = values.iter().map(|value| **value).sum();
-    values.into_iter().for_each(|value| *value /= total);
+/// The `adapted` weights in the order in which PEFT numbers them, which is the order that transformers declares them in.
+fn in_peft_order<'a>(targets: &'a AdapterTargets, adapted: &BTreeSet<&str>) -> Vec<&'a str> {
+    let mut names: Vec<_> = targets.weight_names().filter(|name| adapted.contains(name)).collect();
+    // The slices of a fused weight each list its name.
+    names.dedup();
+    // Attention comes before the MLP, and a fused `qkv_proj` is declared after its `o_proj`.
+    names.sort_by_key(|name| {
+        (decoder_layer(name), name.contains(".mlp."), name.ends_with(".qkv_proj.weight"))
+    });
+    names
+}
+
+/// Loads the classifier's layers, and checks that they lead from `hidden_size` inputs to `outputs`.
+fn load_classifier(
+    files: &XLoraWeights,
+    backend: &dyn Backend,
+    hidden_size: usize,
+    outputs: usize,
+) -> Result<Vec<Box<dyn Matrices>>> {
+    // The indices have gaps, where PEFT has its activations and dropout.
+    let indices: BTreeSet<_> = files.classifier.keys().filter_map(|name| decoder_layer(name)).collect();
+    let mut layers = Vec::new();
+    let mut width = hidden_size;
+    for index in indices {
+        let tensor = |kind: &str| files.classifier.get(&format!("layers.{index}.{kind}"));
+        let weight = tensor("weight").ok_or_else(classifier_mismatch)?;
+        let rows = match weight.shape[..] {
+            [rows, columns] if rows > 0 && columns == width => rows,
+            _ => return Err(classifier_mismatch()),
+        };
+        let values = weight.to_f32()?;
+        let bias = tensor("bias").map(|bias| bias.to_f32()).transpose()?;
+        if bias.as_ref().is_some_and(|bias| bias.len() != rows) {
+            return Err(classifier_mismatch());
+        }
+        let matrix = MatrixSource::from_floats(width, &values);
+        layers.push(backend.load_matrices(&[LinearSource {
+            matrix,
+            dtype: DType::F32,
+            bias: bias.as_deref(),
+        }])?);
+        width = rows;
+    }
+    if layers.is_empty() || width != outputs {
+        return Err(classifier_mismatch());
+    }
+    Ok(layers)
+}
+
+fn classifier_mismatch() -> Error {
+    adapter_error("its classifier does not fit this model and its adapters")
+}
+
+/// Sets all but the `k` largest values to zero. Of equal values, the earlier is kept.
+fn keep_top_k(values: &mut [f32], k: usize) {
+    let mut descending: Vec<_> = values.iter_mut().collect();
+    descending.sort_by(|a, b| b.total_cmp(a));
+    for value in descending.into_iter().skip(k) {
+        *value = 0.0;
+    }
+}
+
+/// Applies softmax to the values that are not zero, and leaves the zeros.
+fn softmax_of_nonzero(values: &mut [f32]) {
+    let mut nonzero: Vec<_> = values.iter().copied().filter(|&value| value != 0.0).collect();
+    softmax(&mut nonzero);
+    for (value, probability) in values.iter_mut().filter(|value| **value != 0.0).zip(nonzero) {
+        *value = probability;
+    }
 }

@@ -1,4 +1,4 @@
-//! The types that a user can ask for.
+//! The types that a user can request for weights and for the KV cache, and their names in flags and files.
 
 use std::fmt;
 use std::str::FromStr;
@@ -13,7 +13,7 @@ pub enum ModelDType {
     /// Keeps each weight as it is stored, with an F16 cache.
     #[default]
     Auto,
-    /// Converts weights to BF16, with an F16 cache. A processor with BF16 products rounds their inputs too, and is faster.
+    /// Converts weights to BF16, with an F16 cache. A CPU with BF16 instructions then rounds activations too, and is faster.
     BF16,
     /// Converts weights to F16, with an F16 cache.
     F16,
@@ -21,7 +21,7 @@ pub enum ModelDType {
     F32,
 }
 
-/// What the cache of keys and values is kept as.
+/// The element type of the KV cache.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 #[non_exhaustive]
 pub enum PagedCacheType {
@@ -30,60 +30,62 @@ pub enum PagedCacheType {
     Auto,
     /// Half the size of F16, and less accurate.
     F8E4M3,
-    /// Bytes with a scale: a little larger than `F8E4M3`, and more accurate. Only the CPU has it.
+    /// 8-bit integers with a scale: a little larger than `F8E4M3`, and more accurate. Only the CPU supports it.
     Q8,
 }
 
-/// A type to quantize weights to while they load. Those that start with Q are llama.cpp's block formats.
+/// A type for in-situ quantization (ISQ), which quantizes weights as they load.
+///
+/// The types that start with Q are llama.cpp's block formats.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 #[non_exhaustive]
 pub enum IsqType {
-    /// 4.5 bits a weight.
+    /// 4.5 bits per weight.
     Q4_0,
-    /// 5 bits a weight.
+    /// 5 bits per weight.
     Q4_1,
-    /// 5.5 bits a weight.
+    /// 5.5 bits per weight.
     Q5_0,
-    /// 6 bits a weight.
+    /// 6 bits per weight.
     Q5_1,
-    /// 8.5 bits a weight, and nearly lossless.
+    /// 8.5 bits per weight, and nearly lossless.
     Q8_0,
-    /// 2.6 bits a weight.
+    /// 2.6 bits per weight.
     Q2K,
-    /// 3.4 bits a weight.
+    /// 3.4 bits per weight.
     Q3K,
-    /// 4.5 bits a weight, and more accurate than `Q4_0`.
+    /// 4.5 bits per weight, and more accurate than `Q4_0`.
     Q4K,
-    /// 5.5 bits a weight, and more accurate than `Q5_0`.
+    /// 5.5 bits per weight, and more accurate than `Q5_0`.
     Q5K,
-    /// 6.6 bits a weight.
+    /// 6.6 bits per weight.
     Q6K,
-    /// 2.5 bits a weight. MLX's affine formats have a scale and an offset for each 64 weights.
+    /// 2.5 bits per weight. MLX's affine formats have a scale and an offset for each 64 weights.
     AFQ2,
-    /// 3.5 bits a weight.
+    /// 3.5 bits per weight.
     AFQ3,
-    /// 4.5 bits a weight.
+    /// 4.5 bits per weight.
     AFQ4,
-    /// 6.5 bits a weight.
+    /// 6.5 bits per weight.
     AFQ6,
-    /// 8.5 bits a weight.
+    /// 8.5 bits per weight.
     AFQ8,
-    /// 4.5 bits a weight: a scale and a zero point for each 64 weights, by half-quadratic quantization.
+    /// 4.5 bits per weight: a scale and a zero point for each 64 weights, by half-quadratic quantization.
     HQQ4,
-    /// The same at 8.5 bits a weight.
+    /// 8.5 bits per weight: `HQQ4`'s method with 8-bit codes.
     HQQ8,
-    /// 8.5 bits a weight: floats of eight bits, with a scale for each 32. `Q8_0` is more accurate, and faster on a CPU.
+    /// 8.5 bits per weight: FP8 values, with a scale for each 32 weights. `Q8_0` is more accurate, and faster on a CPU.
     F8E4M3,
-    /// Signed bytes with an FP8 scale for each 32. In memory that takes 8.5 bits a weight.
+    /// Signed bytes with an FP8 scale for each 32 weights. In memory this takes 8.5 bits per weight.
     F8Q8,
-    /// 4.25 bits a weight: floats of four bits, with a power of two for each 32.
+    /// 4.25 bits per weight: FP4 values, with a power-of-two scale for each 32 weights.
     MXFP4,
-    /// 4.5 bits a weight at uneven levels, and more accurate than `Q4_0`.
+    /// 4.5 bits per weight, with non-linear levels. More accurate than `Q4_0`.
     #[expect(non_camel_case_types, reason = "it is llama.cpp's name")]
     IQ4_NL,
 }
 
-/// About how many bits a weight should take. The engine picks a mix of types.
+/// Roughly how many bits to spend per weight. The engine picks a mix of types.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 #[non_exhaustive]
 pub enum IsqBits {
@@ -173,6 +175,7 @@ impl FromStr for IsqBits {
     }
 }
 
+/// The first name that `choices` has for `value`.
 fn name_of<T: PartialEq>(value: &T, choices: &[(&'static str, T)]) -> &'static str {
     choices.iter().find(|(_, choice)| choice == value).map_or("", |&(name, _)| name)
 }
@@ -189,17 +192,18 @@ impl fmt::Display for IsqBits {
     }
 }
 
-/// The types for a model's ordinary matrices, and for those whose error costs it most.
+/// An ISQ setting, resolved to the types that it uses.
 #[derive(Clone, Copy, Debug)]
 pub struct Isq {
     pub(super) ordinary: DType,
+    /// For the matrices whose error costs the most accuracy.
     pub(super) sensitive: DType,
 }
 
 impl FromStr for Isq {
     type Err = Error;
 
-    /// A number of bits, or a type.
+    /// Parses either a number of bits or the name of a type.
     fn from_str(text: &str) -> Result<Self> {
         match text.trim().parse::<u32>() {
             Ok(_) => text.parse::<IsqBits>().map(Self::from),
