@@ -1,4 +1,4 @@
-//! A gate that sends each request to one of a model's adapters.
+//! AnyMoE: a gate that routes each request to one of a model's adapters.
 
 use super::support::{
     Adapted, Recording, Tiny, assert_fails, builder, bytes, expected_folder, logits, reference_tokens,
@@ -30,12 +30,10 @@ const HELD_OUT: [(&str, &str); 6] = [
 
 fn with_experts() -> (TextModelBuilder, [Adapted; 2]) {
     let experts = ["lora", "rslora"].map(Adapted::named);
-    (
-        builder(&experts[0].base)
-            .with_adapter("sums", &experts[0].source)
-            .with_adapter("letters", &experts[1].source),
-        experts,
-    )
+    let [sums, letters] = &experts;
+    let source =
+        builder(&sums.base).with_adapter("sums", &sums.source).with_adapter("letters", &letters.source);
+    (source, experts)
 }
 
 fn read_examples(text: &str) -> crate::Result<GateExamples> {
@@ -47,7 +45,8 @@ fn read_examples(text: &str) -> crate::Result<GateExamples> {
 #[test]
 fn held_out_prompts_go_to_the_right_expert() {
     let (source, experts) = with_experts();
-    let (model, path) = (source.clone().build_blocking().unwrap(), experts[0].base.path().join("gate.json"));
+    let model = source.clone().build_blocking().unwrap();
+    let path = experts[0].base.path().join("gate.json");
     let gate = model.train_gate(read_examples(EXAMPLES).unwrap()).unwrap();
     gate.save(&path).unwrap();
     assert_eq!(AnyMoeGate::from_path(&path).unwrap(), gate);
@@ -56,7 +55,8 @@ fn held_out_prompts_go_to_the_right_expert() {
     for model in [model, source.with_gate(stored).build_blocking().unwrap()] {
         for (prompt, expert) in HELD_OUT {
             assert_eq!(model.route(prompt).unwrap(), expert, "{prompt}");
-            let (named, tokens) = (Recording::default(), bytes(prompt));
+            let named = Recording::default();
+            let tokens = bytes(prompt);
             model
                 .send_completion_request(
                     named.request(&tokens, tokens.len()).set_adapters(vec![expert.into()]),
@@ -87,11 +87,14 @@ fn a_chat_with_an_image_goes_to_its_expert() {
         let chat =
             VisionMessages::new().add_image_message(TextMessageRole::User, "12 + 7 = ?", [noise(40, 30)]);
         let routed = run(&model, chat.clone(), &[1]).0.concat();
-        let [own, other] = [&sums, &letters].map(|lora| {
+        let [from_sums, from_letters] = [&sums, &letters].map(|lora| {
             let merged = base().with_merged_lora(lora).build_blocking().unwrap();
             largest_difference(&routed, &run(&merged, chat.clone(), &[1]).0.concat())
         });
-        assert!(own < FULL_PRECISION && other > 20.0 * FULL_PRECISION, "{own} and {other}");
+        assert!(
+            from_sums < FULL_PRECISION && from_letters > 20.0 * FULL_PRECISION,
+            "{from_sums} and {from_letters}"
+        );
     });
 }
 
@@ -105,11 +108,12 @@ fn a_fine_tune_is_an_expert_too() {
         .quantize_blocking(&path)
         .unwrap();
     let model = builder(base).with_adapter("tuned", path.display()).build_blocking().unwrap();
-    let (recordings, tokens) = ([(); 2].map(|()| Recording::default()), reference_tokens(41));
+    let recordings = [(); 2].map(|()| Recording::default());
+    let tokens = reference_tokens(41);
     let requests = recordings
         .iter()
         .zip(["tuned", "base"])
-        .map(|(each, name)| each.request(&tokens, 41).set_adapters(vec![name.into()]));
+        .map(|(recording, name)| recording.request(&tokens, 41).set_adapters(vec![name.into()]));
     assert!(model.send_completion_batch(requests).iter().all(Result::is_ok));
     for (recording, tiny) in recordings.iter().zip([tiny, &Tiny::named("llama")]) {
         assert!(tiny.rows[3].largest_error(&recording.rows()[0]) < 0.02);
@@ -133,7 +137,8 @@ fn examples_are_read_as_people_save_them() {
 
 #[test]
 fn a_gate_that_does_not_fit_is_refused() {
-    let ((source, experts), stored) = (with_experts(), expected_folder().join("stored/gate-version-1.json"));
+    let (source, experts) = with_experts();
+    let stored = expected_folder().join("stored/gate-version-1.json");
     let model = source.build_blocking().unwrap();
     assert_fails(
         model.train_gate(GateExamples::new().add_example("a", "sums").add_example("b", "poems")),
@@ -145,8 +150,8 @@ fn a_gate_that_does_not_fit_is_refused() {
         "`sums` is not loaded",
     );
     let path = experts[0].base.path().join("gate.json");
-    for (text, words) in [(r#"{"anymoe_gate_version": 2}"#, "version 2"), ("{}", "not an AnyMoE gate")] {
+    for (text, message) in [(r#"{"anymoe_gate_version": 2}"#, "version 2"), ("{}", "not an AnyMoE gate")] {
         std::fs::write(&path, text).unwrap();
-        assert_fails(AnyMoeGate::from_path(&path), words);
+        assert_fails(AnyMoeGate::from_path(&path), message);
     }
 }

@@ -1,4 +1,4 @@
-//! Mixtures of experts, however they are stored.
+//! Mixture-of-experts models in each of their stored forms, and offloading experts to disk.
 
 use hanzo_engine_cpu::DType;
 
@@ -19,7 +19,7 @@ fn mxfp4_safetensors_match_transformers_on_every_backend() {
 }
 
 #[test]
-fn experts_that_do_not_fit_stay_in_their_files_and_give_the_same_bits() {
+fn experts_that_do_not_fit_are_offloaded_to_their_files_and_give_the_same_bits() {
     let with_memory = |mut builder: TextModelBuilder, bytes| {
         builder.config.overrides.available_memory = Some(bytes);
         builder.with_max_cache_bytes(8 << 20)
@@ -30,11 +30,11 @@ fn experts_that_do_not_fit_stay_in_their_files_and_give_the_same_bits() {
         let files = tempfile::tempdir().unwrap();
         let gguf = tiny.gguf(DType::Q4_0).unwrap().save(&files, "tiny.gguf");
         for (model, file) in [(folder.path(), &folder.path().join("model.safetensors")), (&gguf, &gguf)] {
-            let cramped = with_memory(builder(model), file.metadata().unwrap().len() * 4 / 5);
-            assert!(far_logits(cramped) == far_logits(builder(model)), "{name}");
+            let short_of_memory = with_memory(builder(model), file.metadata().unwrap().len() * 4 / 5);
+            assert!(far_logits(short_of_memory) == far_logits(builder(model)), "{name}");
             assert_fails(with_memory(builder(model), 10_000).build_blocking(), "the weights need");
         }
-        // Experts would have to be quantized again at each use.
+        // With ISQ the experts cannot be offloaded, since they would have to be quantized again at each use.
         let size = folder.path().join("model.safetensors").metadata().unwrap().len();
         assert_fails(
             with_memory(builder(&folder).with_isq(IsqType::Q8_0), size / 2).build_blocking(),
@@ -44,8 +44,9 @@ fn experts_that_do_not_fit_stay_in_their_files_and_give_the_same_bits() {
 }
 
 #[test]
-fn layers_that_predict_later_tokens_are_left_out() {
-    let (tiny, folder) = (Tiny::named("glm4_moe"), tempfile::tempdir().unwrap());
+fn multi_token_prediction_layers_are_left_out() {
+    let tiny = Tiny::named("glm4_moe");
+    let folder = tempfile::tempdir().unwrap();
     let mut file =
         tiny.gguf(DType::F16).unwrap().with("glm4moe.block_count", 3).with("glm4moe.nextn_predict_layers", 1);
     file.tensors.push(gguf_tensor("blk.2.nextn.enorm.weight", vec![96], DType::F32, &[1.0; 96]));
@@ -60,17 +61,19 @@ fn layers_that_predict_later_tokens_are_left_out() {
 }
 
 #[test]
-fn older_gguf_files_with_one_latent_expansion_load() {
-    let (mut tiny, folder) = (Tiny::named("deepseek_v2"), tempfile::tempdir().unwrap());
+fn older_gguf_files_with_an_unsplit_kv_b_proj_load() {
+    let mut tiny = Tiny::named("deepseek_v2");
+    let folder = tempfile::tempdir().unwrap();
     for (layer, tensor) in
         tiny.tensors.iter_mut().filter(|tensor| tensor.name.contains("kv_b_proj")).enumerate()
     {
         tensor.keep_whole_as(format!("blk.{layer}.attn_kv_b.weight"));
     }
     let lengths = [("key_length", 48), ("value_length", 24), ("head_count_kv", 4)];
-    let mut file = lengths.into_iter().fold(tiny.gguf(DType::F16).unwrap(), |file, (key, len)| {
-        file.with(&format!("deepseek2.attention.{key}"), len)
-    });
+    let mut file = tiny.gguf(DType::F16).unwrap();
+    for (key, len) in lengths {
+        file = file.with(&format!("deepseek2.attention.{key}"), len);
+    }
     file.metadata
         .as_object_mut()
         .unwrap()

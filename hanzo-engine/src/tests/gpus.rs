@@ -1,4 +1,4 @@
-//! What only a GPU has: its kernels, offloading, recorded steps and its own memory.
+//! What only a GPU has: its kernels, layer offloading, CUDA graphs and its own memory limit.
 
 mod refusals;
 
@@ -15,7 +15,7 @@ use crate::{
     TextModelBuilder,
 };
 
-fn exact(folder: &tempfile::TempDir, device: Device) -> TextModelBuilder {
+fn f32_model(folder: &tempfile::TempDir, device: Device) -> TextModelBuilder {
     builder(folder).with_device(device).with_dtype(ModelDType::F32).with_speculation(Speculation::Off)
 }
 
@@ -42,7 +42,7 @@ fn a_test_without_a_gpu_says_that_it_was_skipped() {
 }
 
 #[test]
-fn each_kernel_matches_its_plain_form() {
+fn each_kernel_matches_the_reference_backend() {
     for device in gpus() {
         assert_passed(SystemInfo::check_kernels(device).unwrap());
     }
@@ -56,11 +56,12 @@ fn the_portable_kernels_match_with_weights_split_among_buffers() {
 }
 
 #[test]
-fn layers_go_where_they_are_sent() {
+fn layers_are_offloaded_as_requested() {
     let tiny = Tiny::named("qwen3");
     let folder = tiny.folder();
     for gpu in gpus() {
-        let (on_gpu, cpu) = (|| builder(&folder).with_device(gpu), Device::Cpu);
+        let on_gpu = || builder(&folder).with_device(gpu);
+        let cpu = Device::Cpu;
         for (builder, devices) in [
             (on_gpu(), [gpu, gpu]),
             (on_gpu().with_n_gpu_layers(99), [gpu, gpu]),
@@ -79,22 +80,25 @@ fn a_full_gpu_takes_what_fits_or_says_what_would() {
     let folder = Tiny::named("llama").folder();
     let size = folder.path().join("model.safetensors").metadata().unwrap().len();
     for device in gpus() {
-        let cramped = || builder(&folder).with_device(device).with_max_gpu_bytes(size * 3 / 4);
-        assert_eq!(cramped().build_blocking().unwrap().layer_devices(), [Device::Cpu, device]);
-        assert_fails(cramped().with_n_gpu_layers(-1).build_blocking(), "1 of the 2 layers would fit");
-        assert_fails(cramped().with_max_cache_bytes(1 << 30).build_blocking(), "has room for a cache of");
+        let short_of_memory = || builder(&folder).with_device(device).with_max_gpu_bytes(size * 3 / 4);
+        assert_eq!(short_of_memory().build_blocking().unwrap().layer_devices(), [Device::Cpu, device]);
+        assert_fails(short_of_memory().with_n_gpu_layers(-1).build_blocking(), "1 of the 2 layers would fit");
+        assert_fails(
+            short_of_memory().with_max_cache_bytes(1 << 30).build_blocking(),
+            "has room for a cache of",
+        );
     }
 }
 
 #[test]
-fn recorded_steps_give_the_logits_of_the_cpu_alone_or_in_a_crowd() {
+fn cuda_graphs_give_the_logits_of_the_cpu_alone_or_in_a_batch() {
     let devices = gpus();
-    // Nothing is recorded while another model is using the GPU.
+    // No graph is captured while another model is using the GPU.
     in_own_process(&[], || {
         let folder = Tiny::named("gemma3_text").folder();
-        let expected = decoded(&exact(&folder, Device::Cpu).build_blocking().unwrap(), 0).concat();
+        let expected = decoded(&f32_model(&folder, Device::Cpu).build_blocking().unwrap(), 0).concat();
         for device in devices {
-            let model = exact(&folder, device).with_prefill_chunk(100).build_blocking().unwrap();
+            let model = f32_model(&folder, device).with_prefill_chunk(100).build_blocking().unwrap();
             for others in [0, 5, 0] {
                 let error = largest_difference(&decoded(&model, others).concat(), &expected);
                 assert!(error < FULL_PRECISION, "off by {error} among {others} others");
@@ -105,9 +109,9 @@ fn recorded_steps_give_the_logits_of_the_cpu_alone_or_in_a_crowd() {
 }
 
 #[test]
-fn tokens_drawn_from_the_best_logits_are_those_of_the_cpu() {
+fn tokens_sampled_from_the_top_k_logits_are_those_of_the_cpu() {
     let folder = Tiny::named("llama").folder();
-    let draw = |model: BlockingModel| {
+    let sample = |model: BlockingModel| {
         let request = || {
             CompletionRequest::from_tokens(reference_tokens(9))
                 .set_sampler_max_len(40)
@@ -117,8 +121,8 @@ fn tokens_drawn_from_the_best_logits_are_those_of_the_cpu() {
         [request().set_deterministic_sampler(), random().set_sampler_topk(20), random().set_sampler_topk(200)]
             .map(|request| model.send_completion_request(request).unwrap().choices.remove(0).text)
     };
-    let expected = draw(exact(&folder, Device::Cpu).build_blocking().unwrap());
+    let expected = sample(f32_model(&folder, Device::Cpu).build_blocking().unwrap());
     for device in gpus() {
-        assert_eq!(draw(exact(&folder, device).build_blocking().unwrap()), expected);
+        assert_eq!(sample(f32_model(&folder, device).build_blocking().unwrap()), expected);
     }
 }

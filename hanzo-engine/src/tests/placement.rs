@@ -1,4 +1,4 @@
-//! Choosing a device and a cache, in any build.
+//! Choosing a device, a KV cache type and a KV block size. These run with or without a GPU.
 
 use hanzo_engine_backend::Kernels;
 
@@ -23,9 +23,9 @@ fn a_missing_device_is_an_error() {
     for (device, is_built) in
         [(Device::Cuda(99), cfg!(feature = "cuda")), (Device::Wgpu(99), cfg!(feature = "wgpu"))]
     {
-        let words = if is_built { format!("there is no {device}") } else { "needs a build with".into() };
-        assert_fails(builder(&folder).with_device(device).build_blocking(), &words);
-        assert_fails(SystemInfo::check_kernels(device), &words);
+        let message = if is_built { format!("there is no {device}") } else { "needs a build with".into() };
+        assert_fails(builder(&folder).with_device(device).build_blocking(), &message);
+        assert_fails(SystemInfo::check_kernels(device), &message);
     }
 }
 
@@ -57,31 +57,39 @@ fn an_fp8_cache_is_half_the_size_and_stays_near_transformers() {
     let folder = tiny.folder();
     let has_cache_types = |target: &Target| matches!(target, Target::Gpu(_) | Target::Cpu(Kernels::Cpu(_)));
     for target in targets().filter(has_cache_types) {
-        let [(half, short), (byte, long)] = [PagedCacheType::Auto, PagedCacheType::F8E4M3].map(|kind| {
-            let builder = on(target, builder(&folder)).with_cache_type(kind).with_max_cache_bytes(1 << 17);
-            (
-                relative_error(&tiny, builder.clone().with_max_cache_bytes(1 << 22)),
-                builder.build_blocking().unwrap().context_length(),
-            )
-        });
-        assert!(half < byte && byte < 0.1, "{target:?}: {half} and {byte}");
-        assert_eq!(long / 32, short / 16, "{target:?}");
+        let [(f16_error, f16_context), (fp8_error, fp8_context)] =
+            [PagedCacheType::Auto, PagedCacheType::F8E4M3].map(|cache_type| {
+                let builder =
+                    on(target, builder(&folder)).with_cache_type(cache_type).with_max_cache_bytes(1 << 17);
+                (
+                    relative_error(&tiny, builder.clone().with_max_cache_bytes(1 << 22)),
+                    builder.build_blocking().unwrap().context_length(),
+                )
+            });
+        assert!(f16_error < fp8_error && fp8_error < 0.1, "{target:?}: {f16_error} and {fp8_error}");
+        assert_eq!(fp8_context / 32, f16_context / 16, "{target:?}");
     }
 }
 
 #[test]
-fn a_cache_of_scaled_bytes_is_nearer_than_fp8_and_only_for_the_cpu() {
+fn a_q8_cache_is_nearer_than_fp8_and_only_for_the_cpu() {
     let tiny = Tiny::named("qwen3");
     let folder = tiny.folder();
     for target in targets() {
-        let with = |kind| on(target, builder(&folder)).with_cache_type(kind);
+        let with_cache = |cache_type| on(target, builder(&folder)).with_cache_type(cache_type);
         match target {
             Target::Cpu(Kernels::Cpu(_)) => {
-                let [half, bytes, fp8] = [PagedCacheType::Auto, PagedCacheType::Q8, PagedCacheType::F8E4M3]
-                    .map(|kind| relative_error(&tiny, with(kind)));
-                assert!(half < bytes && bytes < fp8, "{target:?}: {half}, {bytes} and {fp8}");
+                let [f16_error, q8_error, fp8_error] =
+                    [PagedCacheType::Auto, PagedCacheType::Q8, PagedCacheType::F8E4M3]
+                        .map(|cache_type| relative_error(&tiny, with_cache(cache_type)));
+                assert!(
+                    f16_error < q8_error && q8_error < fp8_error,
+                    "{target:?}: {f16_error}, {q8_error} and {fp8_error}"
+                );
             }
-            Target::Gpu(_) => assert_fails(with(PagedCacheType::Q8).build_blocking(), "only the CPU has q8"),
+            Target::Gpu(_) => {
+                assert_fails(with_cache(PagedCacheType::Q8).build_blocking(), "only the CPU has q8")
+            }
             Target::Cpu(_) => {}
         }
     }
@@ -90,13 +98,13 @@ fn a_cache_of_scaled_bytes_is_nearer_than_fp8_and_only_for_the_cpu() {
 #[test]
 fn prefixes_are_shared_in_whole_blocks_with_the_same_bits() {
     let folder = Tiny::named("llama").folder();
-    let [small, large] = [(16, 112), (48, 96)].map(|(block, shared)| {
-        let model = builder(&folder).with_block_size(block).build_blocking().unwrap();
-        let ask = |len| {
+    let [small, large] = [(16, 112), (48, 96)].map(|(block_size, shared)| {
+        let model = builder(&folder).with_block_size(block_size).build_blocking().unwrap();
+        let cached_tokens = |len| {
             let request = CompletionRequest::from_tokens(reference_tokens(len)).set_sampler_max_len(1);
             model.send_completion_request(request).unwrap().usage.cached_tokens
         };
-        assert_eq!([ask(120), ask(200)], [0, shared]);
+        assert_eq!([cached_tokens(120), cached_tokens(200)], [0, shared]);
         decoded(&model, 2)
     });
     assert!(small == large);

@@ -1,4 +1,4 @@
-//! Topologies, importance matrices, and measuring what they cost.
+//! In-situ quantization, topologies and importance matrices, and the perplexity measurements that compare them.
 
 use std::collections::BTreeMap;
 
@@ -9,7 +9,7 @@ use super::support::{Tiny, assert_fails, builder, expected, expected_folder, gpu
 use crate::{Device, IsqType, ModelDType, PerplexityRequest, TextModelBuilder, Topology};
 
 /// How many of the model's parameters each type has once it is quantized.
-fn kept_types(source: TextModelBuilder) -> BTreeMap<String, u64> {
+fn parameters_by_dtype(source: TextModelBuilder) -> BTreeMap<String, u64> {
     let scratch = tempfile::tempdir().unwrap();
     source.write_uqff(scratch.path().join("tiny.uqff")).build_blocking().unwrap().info().parameters.clone()
 }
@@ -41,7 +41,7 @@ fn an_isq_name_gives_the_type_that_it_names() {
     let folder = Tiny::of("stored", "model").folder();
     for name in ["AFQ8", "HQQ4", "HQQ8", "F8E4M3", "F8Q8"] {
         let source = builder(&folder).with_isq(name.parse().unwrap());
-        let types = kept_types(source);
+        let types = parameters_by_dtype(source);
         // Two of the layer's seven matrices are half as high.
         assert!(types[name] >= 6 * 64 * 64, "{name}: {types:?}");
     }
@@ -58,11 +58,16 @@ fn hqq_and_fp8_give_the_values_of_their_references() {
     };
     let distance = |a: &[f32], b: &[f32]| a.iter().zip(b).map(|(a, b)| (a - b).abs()).sum::<f32>();
     // HQQ's scales and offsets are rounded to F16 here.
-    for (dtype, share) in [(DType::F8E4M3, 1e-4), (DType::HQQ4, 0.03), (DType::HQQ8, 0.2)] {
-        let (ours, theirs): (_, Vec<f32>) = (rounded(dtype), typed(&reference[dtype.to_string()]));
+    for (dtype, tolerance) in [(DType::F8E4M3, 1e-4), (DType::HQQ4, 0.03), (DType::HQQ8, 0.2)] {
+        let ours = rounded(dtype);
+        let theirs: Vec<f32> = typed(&reference[dtype.to_string()]);
         for ((ours, theirs), weights) in ours.chunks(64).zip(theirs.chunks(64)).zip(weights.chunks(64)) {
-            let (apart, error) = (distance(ours, theirs), distance(theirs, weights));
-            assert!(apart < share * error, "{dtype} is {apart} from a reference that is off by {error}");
+            let difference = distance(ours, theirs);
+            let error = distance(theirs, weights);
+            assert!(
+                difference < tolerance * error,
+                "{dtype} is {difference} from a reference that is off by {error}"
+            );
         }
     }
     // AFQ8 has 256 even levels over each group's range, and the scales of F8Q8 are FP8 values over 448.
@@ -85,15 +90,18 @@ fn a_topology_sets_types_by_range_and_by_name_in_either_form() {
         let source = builder(&folder)
             .with_isq(IsqType::Q8_0)
             .with_topology_from_path(expected_folder().join("stored").join(name));
-        let types = kept_types(source.unwrap());
+        let types = parameters_by_dtype(source.unwrap());
         assert_eq!(
             [types["Q4_0"], types["Q5_1"], types["Q8_0"]],
             [LAYER - DOWN, 2 * DOWN, LAYER - DOWN + 2 * 263 * 96],
             "{name}"
         );
     }
-    let spared = "isq = 8\n[[layers]]\nrange = 1\nisq = 'none'".parse().unwrap();
-    assert_eq!(kept_types(builder(&folder).with_topology(spared))["Q8_0"], LAYER + 2 * 263 * 96);
+    let one_layer_exempt = "isq = 8\n[[layers]]\nrange = 1\nisq = 'none'".parse().unwrap();
+    assert_eq!(
+        parameters_by_dtype(builder(&folder).with_topology(one_layer_exempt))["Q8_0"],
+        LAYER + 2 * 263 * 96
+    );
 }
 
 #[test]
@@ -112,7 +120,7 @@ fn a_topology_places_layers_and_matrices() {
 
 #[test]
 fn a_wrong_topology_is_refused() {
-    for (text, words) in [
+    for (text, message) in [
         ("", "sets no `isq`"),
         ("version = 2\nisq = 4", "version 2"),
         ("[[layers]]\nisq = 4", "either a `range` or a `pattern`"),
@@ -123,11 +131,11 @@ fn a_wrong_topology_is_refused() {
         ("0-1:\n  device: auto", "must be named"),
         (&format!("0-1: {}", "[".repeat(100_000)), "brackets"),
     ] {
-        assert_fails(text.parse::<Topology>(), words);
+        assert_fails(text.parse::<Topology>(), message);
     }
     let folder = Tiny::named("llama").folder();
-    for (text, words) in [("2-4: {isq: Q4K}", "names layer 2"), ("/w1/: {isq: Q4K}", "matches no tensor")] {
-        assert_fails(builder(&folder).with_topology(text.parse().unwrap()).build_blocking(), words);
+    for (text, message) in [("2-4: {isq: Q4K}", "names layer 2"), ("/w1/: {isq: Q4K}", "matches no tensor")] {
+        assert_fails(builder(&folder).with_topology(text.parse().unwrap()).build_blocking(), message);
     }
 }
 
@@ -140,7 +148,8 @@ fn a_proposed_topology_fits_its_budget_and_uses_it() {
             DType::ALL.into_iter().find(|dtype| dtype.to_string() == name).unwrap().bytes_for(count as usize)
                 as u64
         };
-        let bytes: u64 = kept_types(builder(&folder).with_topology(topology)).into_iter().map(size).sum();
+        let bytes: u64 =
+            parameters_by_dtype(builder(&folder).with_topology(topology)).into_iter().map(size).sum();
         assert!(bytes <= budget, "{bytes} is over {budget}");
         bytes
     };
@@ -150,7 +159,8 @@ fn a_proposed_topology_fits_its_budget_and_uses_it() {
 
 #[test]
 fn perplexity_and_divergence_match_llama_perplexity() {
-    let (theirs, folder) = (expected("importance/perplexity"), Tiny::named("llama").folder());
+    let theirs = expected("importance/perplexity");
+    let folder = Tiny::named("llama").folder();
     let [base, other] =
         [Tiny::named("llama").folder(), Tiny::named("llama").with("rope_theta", 100.0).folder()]
             .map(|folder| builder(&folder).with_dtype(ModelDType::F32).build_blocking().unwrap());
@@ -179,12 +189,14 @@ fn perplexity_and_divergence_match_llama_perplexity() {
 
 #[test]
 fn importance_from_llama_imatrix_or_from_its_text_lowers_the_divergence() {
-    let (tiny, scratch) = (Tiny::named("llama"), tempfile::tempdir().unwrap());
-    let (folder, gguf) = (tiny.folder(), tiny.gguf(DType::F32).unwrap().save(&scratch, "tiny.gguf"));
+    let tiny = Tiny::named("llama");
+    let scratch = tempfile::tempdir().unwrap();
+    let folder = tiny.folder();
+    let gguf = tiny.gguf(DType::F32).unwrap().save(&scratch, "tiny.gguf");
     let request =
         PerplexityRequest::new(std::fs::read_to_string(calibration_text()).unwrap()).with_chunk_tokens(128);
     let request = request.with_base(&builder(&folder).build_blocking().unwrap());
-    let cost = |builder: TextModelBuilder| {
+    let kl_divergence = |builder: TextModelBuilder| {
         builder
             .with_isq(IsqType::Q4_1)
             .build_blocking()
@@ -196,22 +208,23 @@ fn importance_from_llama_imatrix_or_from_its_text_lowers_the_divergence() {
             .kl_divergence
     };
     for source in [folder.path(), &gguf] {
-        let [newer, older] = ["imatrix.gguf", "imatrix.dat"]
-            .map(|name| cost(builder(source).with_imatrix(expected_folder().join("importance").join(name))));
-        let (plain, own) =
-            (cost(builder(source)), cost(builder(source).with_calibration_file(calibration_text())));
+        let [newer, older] = ["imatrix.gguf", "imatrix.dat"].map(|name| {
+            kl_divergence(builder(source).with_imatrix(expected_folder().join("importance").join(name)))
+        });
+        let unguided = kl_divergence(builder(source));
+        let calibrated = kl_divergence(builder(source).with_calibration_file(calibration_text()));
         // Random weights use their inputs almost evenly, so there is little to gain.
         assert!(
-            [newer, older, own].iter().all(|&guided| guided < 0.97 * plain),
-            "{newer}, {older} and {own}, against {plain}"
+            [newer, older, calibrated].iter().all(|&guided| guided < 0.97 * unguided),
+            "{newer}, {older} and {calibrated}, against {unguided}"
         );
     }
 }
 
 #[test]
 fn importance_that_cannot_be_used_is_refused() {
-    let (folder, imatrix) =
-        (Tiny::named("llama").folder(), expected_folder().join("importance/imatrix.gguf"));
+    let folder = Tiny::named("llama").folder();
+    let imatrix = expected_folder().join("importance/imatrix.gguf");
     let quantized = || builder(&folder).with_isq(IsqType::Q4_0);
     assert_fails(builder(&folder).with_imatrix(imatrix.clone()).build_blocking(), "only guides quantization");
     assert_fails(quantized().with_imatrix(calibration_text()).build_blocking(), "not an importance matrix");

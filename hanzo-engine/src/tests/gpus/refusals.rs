@@ -1,4 +1,4 @@
-//! An index or a size that would take a kernel outside its buffers is refused on the host.
+//! GPU kernels index without bounds checks, so the host must refuse any index or size that is outside a buffer.
 
 use burn::tensor::Tensor;
 use hanzo_engine_backend::gpu::raw::{Adapter, AttentionMetadata};
@@ -36,24 +36,24 @@ fn vector(backend: &dyn Backend, len: usize) -> Tensor<1> {
     ones(backend, 1, len).reshape([len])
 }
 
-fn span(start: usize, len: usize, pages: &[u32]) -> [AttentionSpan<'_>; 1] {
-    [AttentionSpan { start, len, lookahead: 0, block_table: pages }]
+fn span(start: usize, len: usize, block_table: &[u32]) -> [AttentionSpan<'_>; 1] {
+    [AttentionSpan { start, len, lookahead: 0, block_table }]
 }
 
 #[test]
 fn attention_stays_within_its_cache() {
     on_each_gpu(|backend| {
         let rows = |count| ones(backend, count, 16);
-        let scoring = AttentionParams::for_head_dim(8);
+        let params = AttentionParams::for_head_dim(8);
         let mut cache = backend.new_kv_cache(CacheType::F32, 2, 8);
         assert_refused("page 0 is out of range", || cache.write(&span(0, 1, &[0]), [rows(1), rows(1)]));
         cache.grow(4, 4).unwrap();
 
-        for page in [4, 1 << 28, u32::MAX] {
-            let reason = format!("page {page} is out of range, as there are 4");
-            assert_refused(&reason, || cache.write(&span(0, 1, &[page]), [rows(1), rows(1)]));
+        for block in [4, 1 << 28, u32::MAX] {
+            let reason = format!("page {block} is out of range, as there are 4");
+            assert_refused(&reason, || cache.write(&span(0, 1, &[block]), [rows(1), rows(1)]));
             assert_refused(&reason, || {
-                cache.paged_attention(&span(KV_BLOCK_SIZE, 1, &[page, 0]), rows(1), scoring, None)
+                cache.paged_attention(&span(KV_BLOCK_SIZE, 1, &[block, 0]), rows(1), params, None)
             });
         }
         assert_refused("a span ends at", || cache.write(&span(KV_BLOCK_SIZE, 1, &[0]), [rows(1), rows(1)]));
@@ -61,16 +61,16 @@ fn attention_stays_within_its_cache() {
         let two = span(0, 2, &[3]);
         assert_refused("the keys must be", || cache.write(&two, [rows(3), rows(2)]));
         assert_refused("the values must be", || cache.write(&two, [rows(2), rows(1)]));
-        assert_refused("queries must be", || cache.paged_attention(&two, rows(3), scoring, None));
-        assert_refused("the spans have no tokens", || cache.paged_attention(&[], rows(2), scoring, None));
+        assert_refused("queries must be", || cache.paged_attention(&two, rows(3), params, None));
+        assert_refused("the spans have no tokens", || cache.paged_attention(&[], rows(2), params, None));
         assert_refused("the sinks must be", || {
-            cache.paged_attention(&two, rows(2), scoring, Some(vector(backend, 1)))
+            cache.paged_attention(&two, rows(2), params, Some(vector(backend, 1)))
         });
-        let blind = AttentionParams { window: Some(0), ..scoring };
-        assert_refused("the window is empty", || cache.paged_attention(&two, rows(2), blind, None));
+        let empty_window = AttentionParams { window: Some(0), ..params };
+        assert_refused("the window is empty", || cache.paged_attention(&two, rows(2), empty_window, None));
 
-        // The last page is usable, a page beyond the span's end is not looked at, and the refusals did no harm.
-        let means = cache.write_and_attend(&span(0, 2, &[3, 99]), [rows(2), rows(2), rows(2)], scoring, None);
+        // The last block is usable, a block beyond the span's end is not looked at, and the refusals did no harm.
+        let means = cache.write_and_attend(&span(0, 2, &[3, 99]), [rows(2), rows(2), rows(2)], params, None);
         let means = backend.download(means).unwrap();
         assert!(means.len() == 32 && means.iter().all(|mean| (mean - 1.0).abs() < 1e-5), "{means:?}");
     });
@@ -90,7 +90,7 @@ fn entries_are_copied_within_their_cache() {
 }
 
 #[test]
-fn a_recorded_step_takes_only_spans_that_its_launches_could() {
+fn a_cuda_graph_takes_only_block_tables_that_its_launches_could() {
     if gpus().is_empty() {
         return;
     }
@@ -101,9 +101,9 @@ fn a_recorded_step_takes_only_spans_that_its_launches_could() {
         let gpu = adapters.find_map(|adapter| adapter.open().ok()).unwrap();
         let table = gpu.upload_attention_metadata(AttentionMetadata::new(&span(0, 1, &[0])));
         let row = gpu.upload(vec![1.0_f32; 16]);
-        for pages in [4, 8] {
+        for block_count in [4, 8] {
             let mut cache = gpu.new_kv_cache(CacheType::F32, 2, 8);
-            gpu.grow_kv_cache(&mut cache, pages).unwrap();
+            gpu.grow_kv_cache(&mut cache, block_count).unwrap();
             gpu.write_kv_cache(&cache, &table.clone(), [&row, &row]);
         }
         table.check_replacement(&AttentionMetadata::new(&span(KV_BLOCK_SIZE, 1, &[2, 3])));
@@ -167,32 +167,33 @@ fn a_recurrence_stays_within_its_slots_and_inputs() {
         let shape = Recurrence { heads: 2, key_heads: 1, key_dim: 4, value_dim: 8, is_tiled: false };
         let mut slots = backend.new_state_slots(shape.state_len());
         slots.grow(2, 2).unwrap();
-        let mut recur = |to, shape, lens: [usize; 6]| {
-            let [queries, keys, values, steps, strengths, constants] = lens.map(|len| ones(backend, 1, len));
-            let update = RecurrenceInputs {
+        let mut scan = |to, shape, lens: [usize; 6]| {
+            let [queries, keys, values, time_steps, betas, head_params] =
+                lens.map(|len| ones(backend, 1, len));
+            let inputs = RecurrenceInputs {
                 qkv: [queries, keys, values],
-                time_steps: steps,
-                betas: Some(strengths),
-                head_params: constants,
+                time_steps,
+                betas: Some(betas),
+                head_params,
             };
-            slots.scan(&[StateSegment { len: 1, from: None, to }], shape, update)
+            slots.scan(&[StateSegment { len: 1, from: None, to }], shape, inputs)
         };
         let lens = [4, 4, 16, 2, 2, 6];
-        assert_refused("slot 2 is out of range", || recur(2, shape, lens));
-        assert_refused("2 heads cannot be shared", || recur(1, Recurrence { key_heads: 3, ..shape }, lens));
-        assert_refused("a state of", || recur(1, Recurrence { key_dim: 400, ..shape }, lens));
+        assert_refused("slot 2 is out of range", || scan(2, shape, lens));
+        assert_refused("2 heads cannot be shared", || scan(1, Recurrence { key_heads: 3, ..shape }, lens));
+        assert_refused("a state of", || scan(1, Recurrence { key_dim: 400, ..shape }, lens));
         for (index, name) in
             ["queries", "keys", "values", "steps", "strengths", "constants"].iter().enumerate()
         {
             let mut short = lens;
             short[index] -= 1;
-            assert_refused(&format!("the {name} must be"), || recur(1, shape, short));
+            assert_refused(&format!("the {name} must be"), || scan(1, shape, short));
         }
     });
 }
 
 #[test]
-fn products_stay_within_their_weights_and_inputs() {
+fn matmuls_stay_within_their_weights_and_inputs() {
     on_each_gpu(|backend| {
         let values = [1.0; 24];
         let matrix = |rows: usize, columns| MatrixSource::from_floats(columns, &values[..rows * columns]);
@@ -232,22 +233,23 @@ fn operations_on_rows_need_whole_rows() {
     on_each_gpu(|backend| {
         let x = || ones(backend, 2, 8);
         let half = || ones(backend, 1, 8);
-        let of = |len| vector(backend, len);
-        assert_refused("inputs must be rows of 5", || backend.rms_norm(x(), of(5), 0.1));
-        assert_refused("the addend must be", || backend.add_rms_norm(x(), half(), of(8), 0.1));
-        assert_refused("the bias must be", || backend.layer_norm(x(), of(8), of(4), 0.1));
+        let weight = |len| vector(backend, len);
+        assert_refused("inputs must be rows of 5", || backend.rms_norm(x(), weight(5), 0.1));
+        assert_refused("the addend must be", || backend.add_rms_norm(x(), half(), weight(8), 0.1));
+        assert_refused("the bias must be", || backend.layer_norm(x(), weight(8), weight(4), 0.1));
         assert_refused("the factors must be", || backend.activate(Activation::Silu, x(), Some(half())));
         assert_refused("weights must be rows of 3", || backend.weighted_sum(x(), vec![1.0; 2], 3));
         assert_refused("16 values are not a row for each", || backend.weighted_sum(x(), vec![1.0; 3], 3));
-        assert_refused("a block of 6", || backend.hadamard(x(), of(8), 6, false));
-        assert_refused("signs must be rows of 8", || backend.hadamard(x(), of(4), 8, false));
-        assert_refused("inputs must be rows of 32", || backend.hadamard(x(), of(32), 8, false));
+        assert_refused("a block of 6", || backend.hadamard(x(), weight(8), 6, false));
+        assert_refused("signs must be rows of 8", || backend.hadamard(x(), weight(4), 8, false));
+        assert_refused("inputs must be rows of 32", || backend.hadamard(x(), weight(32), 8, false));
 
-        let rotate =
-            |norms, tokens, turned| backend.apply_rope([x(), x()], norms, ones(backend, tokens, turned), 4);
-        assert_refused("6 values of a head of 4", || rotate(None, 2, 6));
-        assert_refused("3 values of a head of 4", || rotate(None, 2, 3));
-        assert_refused("heads must be rows of 12", || rotate(None, 3, 4));
-        assert_refused("a head's norm must be", || rotate(Some(([of(4), of(2)], 0.1)), 2, 4));
+        let rope = |norms, tokens, rotary_dim| {
+            backend.apply_rope([x(), x()], norms, ones(backend, tokens, rotary_dim), 4)
+        };
+        assert_refused("6 values of a head of 4", || rope(None, 2, 6));
+        assert_refused("3 values of a head of 4", || rope(None, 2, 3));
+        assert_refused("heads must be rows of 12", || rope(None, 3, 4));
+        assert_refused("a head's norm must be", || rope(Some(([weight(4), weight(2)], 0.1)), 2, 4));
     });
 }

@@ -1,4 +1,4 @@
-//! Adapters for the tiny checkpoints, as peft saves them.
+//! Adapters for the tiny checkpoints, written to folders as PEFT saves them.
 
 use hanzo_engine_cpu::DType;
 use tempfile::TempDir;
@@ -6,6 +6,7 @@ use tempfile::TempDir;
 use super::tensor::{Tensor, write_safetensors};
 use super::{Tiny, expected, typed};
 
+/// A tiny model and an adapter for it, each in a temporary folder.
 pub struct Adapted {
     /// The base model, with the logits that peft gives with the adapter.
     pub tiny: Tiny,
@@ -17,15 +18,22 @@ pub struct Adapted {
 
 impl Adapted {
     pub fn named(name: &str) -> Self {
-        let (case, files) = (expected(&format!("adapters/{name}")), tempfile::tempdir().unwrap());
+        let case = expected(&format!("adapters/{name}"));
+        let files = tempfile::tempdir().unwrap();
         let tensors: Vec<Tensor> = typed(&case["tensors"]);
         for (subfolder, config) in case["configs"].as_object().unwrap() {
-            let (folder, prefix) = (files.path().join(subfolder), format!("{name}/{subfolder}:"));
-            let own =
+            let folder = files.path().join(subfolder);
+            let prefix = format!("{name}/{subfolder}:");
+            let subfolder_tensors =
                 Vec::from_iter(tensors.iter().filter(|tensor| tensor.name.starts_with(&prefix)).cloned());
             std::fs::create_dir_all(&folder).unwrap();
             std::fs::write(folder.join("adapter_config.json"), config.to_string()).unwrap();
-            write_safetensors(&folder.join("adapter_model.safetensors"), &prefix, &own, DType::F32);
+            write_safetensors(
+                &folder.join("adapter_model.safetensors"),
+                &prefix,
+                &subfolder_tensors,
+                DType::F32,
+            );
         }
         let mut tiny = Tiny::of(
             if case["chats"].is_null() { "models" } else { "vision" },
@@ -45,9 +53,12 @@ impl Adapted {
 pub fn vision_lora(seed: &str) -> TempDir {
     use serde_json::json;
 
-    let (folder, layer) = (tempfile::tempdir().unwrap(), "model.language_model.layers.0.mlp.down_proj");
-    let tensors = [("A", [4, 160]), ("B", [96, 4])].map(|(half, shape)| {
-        typed(&json!({"name": format!("{seed}base_model.model.{layer}.lora_{half}.weight"), "shape": shape}))
+    let folder = tempfile::tempdir().unwrap();
+    let layer = "model.language_model.layers.0.mlp.down_proj";
+    let tensors = [("A", [4, 160]), ("B", [96, 4])].map(|(matrix, shape)| {
+        typed(
+            &json!({"name": format!("{seed}base_model.model.{layer}.lora_{matrix}.weight"), "shape": shape}),
+        )
     });
     write_safetensors(&folder.path().join("adapter_model.safetensors"), seed, &tensors, DType::F32);
     let config = json!({"peft_type": "LORA", "r": 4, "lora_alpha": 4});
