@@ -13,21 +13,22 @@ fn chat() -> RequestBuilder {
     RequestBuilder::new().add_message(TextMessageRole::User, "hello")
 }
 
-/// The streamed pieces and the finish reason, once they are seen to agree with the whole answer.
+/// The streamed chunks and the finish reason, once they are seen to agree with the whole answer.
 fn stream(model: &BlockingModel, request: RequestBuilder, script: &[u32]) -> (Vec<String>, FinishReason) {
     let items: Vec<_> = model.stream_chat_request(scripted(request.clone(), script)).unwrap().collect();
-    let pieces: Vec<_> = items.iter().map(|item| item.text().unwrap().to_owned()).collect();
+    let chunks: Vec<_> = items.iter().map(|item| item.text().unwrap().to_owned()).collect();
     let Some(Response::Chunk(last)) = items.last() else { panic!("the stream ends with {:?}", items.last()) };
     let whole = model.send_chat_request(scripted(request, script)).unwrap();
-    assert_eq!(whole.choices[0].message.content, Some(pieces.concat()));
+    assert_eq!(whole.choices[0].message.content, Some(chunks.concat()));
     assert_eq!(last.choices[0].finish_reason, Some(whole.choices[0].finish_reason));
     assert_eq!(last.usage.unwrap().total_tokens, whole.usage.total_tokens);
-    (pieces, whole.choices[0].finish_reason)
+    (chunks, whole.choices[0].finish_reason)
 }
 
 #[test]
 fn a_character_is_streamed_only_when_whole() {
-    let (model, owl) = (Tiny::model(), bytes("🦉"));
+    let model = Tiny::model();
+    let owl = bytes("🦉");
     assert_eq!(stream(&model, chat(), &owl).0, ["", "", "", "🦉"]);
     assert_eq!(
         stream(&model, chat(), &owl[..2]),
@@ -37,13 +38,13 @@ fn a_character_is_streamed_only_when_whole() {
 
 #[test]
 fn a_stop_string_never_leaks_and_held_text_is_not_lost() {
-    let (model, request) =
-        (Tiny::model(), chat().set_sampler_stop_toks(StopTokens::Seqs(vec!["#END".into()])));
+    let model = Tiny::model();
+    let request = chat().set_sampler_stop_toks(StopTokens::Seqs(vec!["#END".into()]));
     for (script, text) in
         [(bytes("go #END x"), "go "), ([bytes("go #E"), vec![Tiny::END, 97]].concat(), "go #E")]
     {
-        let (pieces, reason) = stream(&model, request.clone(), &script);
-        assert_eq!((pieces.concat().as_str(), reason), (text, FinishReason::Stop));
+        let (chunks, reason) = stream(&model, request.clone(), &script);
+        assert_eq!((chunks.concat().as_str(), reason), (text, FinishReason::Stop));
     }
 }
 
@@ -75,8 +76,8 @@ fn nothing_stops_an_output_that_is_below_its_minimum_length() {
 
     let request = chat().set_sampler_stop_toks(StopTokens::Seqs(vec!["##".into()]));
     for (min_len, text) in [(2, "a"), (3, "a##b"), (5, "a##b"), (6, "a##b##c")] {
-        let (pieces, _) = stream(&model, request.clone().set_sampler_min_len(min_len), &bytes("a##b##c"));
-        assert_eq!(pieces.concat(), text, "with a minimum of {min_len}");
+        let (chunks, _) = stream(&model, request.clone().set_sampler_min_len(min_len), &bytes("a##b##c"));
+        assert_eq!(chunks.concat(), text, "with a minimum of {min_len}");
     }
     assert_fails(
         model.send_chat_request(chat().set_sampler_min_len(3).set_sampler_max_len(2)),
@@ -86,7 +87,8 @@ fn nothing_stops_an_output_that_is_below_its_minimum_length() {
 
 #[test]
 fn stop_tokens_end_the_output_and_end_tokens_can_be_ignored() {
-    let (model, script) = (Tiny::model(), [97, Tiny::PLAN, Tiny::END, 98, 99, 100]);
+    let model = Tiny::model();
+    let script = [97, Tiny::PLAN, Tiny::END, 98, 99, 100];
     let text = |request| stream(&model, request, &script).0.concat();
     assert_eq!(text(chat()), "a<plan>");
     assert_eq!(text(chat().set_sampler_ignore_eos(true)), "a<plan>bcd");
@@ -143,7 +145,9 @@ fn many_short_requests_evict_a_long_prompt_only_under_a_cap() {
             model.send_completion_request(request).unwrap().usage.cached_tokens
         };
         cached_tokens(reference_tokens(500));
-        (0..40).for_each(|token| _ = cached_tokens(vec![token; 33]));
+        for token in 0..40 {
+            cached_tokens(vec![token; 33]);
+        }
         assert_eq!(cached_tokens(reference_tokens(500)), cached);
     }
 }
@@ -170,7 +174,8 @@ fn one_failure_in_a_batch_leaves_the_others_whole_and_in_order() {
 #[test]
 fn dropping_a_stream_cancels_its_request() {
     let model = builder(&Tiny::named("llama").folder()).with_max_num_seqs(1).build_blocking().unwrap();
-    let (steps, (proceed, permits)) = (Arc::new(AtomicUsize::new(0)), flume::unbounded());
+    let steps = Arc::new(AtomicUsize::new(0));
+    let (proceed, permits) = flume::unbounded();
     let counter = Arc::clone(&steps);
     let request = chat().set_sampler_ignore_eos(true).add_logits_processor(Arc::new(
         move |_: &mut [f32], _: &[u32]| {

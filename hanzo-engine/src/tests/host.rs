@@ -1,11 +1,12 @@
-//! The library as a guest: any runtime, the host's logger, and nothing left behind.
+//! The library inside a host program: it works with any async runtime, uses the host's logger, and frees what it took.
 
 use std::io::Write;
 
 use super::support::{Tiny, assert_fails, builder, in_own_process, printed_by, scripted};
 use crate::{BlockingModel, Model};
 
-fn says_b(model: &BlockingModel) {
+/// Checks that the model answers a request.
+fn assert_answers(model: &BlockingModel) {
     assert_eq!(model.send_completion_request(scripted("a".into(), &[98])).unwrap().choices[0].text, "b");
 }
 
@@ -15,7 +16,11 @@ fn threads_share_a_model() {
         value
     }
     let model = shareable(BlockingModel::from(shareable(Model::from(Tiny::model()))));
-    std::thread::scope(|scope| (0..6).for_each(|_| _ = scope.spawn(|| says_b(&model))));
+    std::thread::scope(|scope| {
+        for _ in 0..6 {
+            scope.spawn(|| assert_answers(&model));
+        }
+    });
 }
 
 #[test]
@@ -26,9 +31,9 @@ fn any_executor_or_none_will_do() {
         let mut stream = model.stream_completion_request(scripted("a".into(), &[98])).await.unwrap();
         assert_eq!(stream.next().await.unwrap().text().unwrap(), "b");
         assert!(stream.next().await.is_none());
-        says_b(&builder(&folder).build_blocking().unwrap());
+        assert_answers(&builder(&folder).build_blocking().unwrap());
     };
-    says_b(&Tiny::model());
+    assert_answers(&Tiny::model());
     futures::executor::block_on(scenario());
     tokio::runtime::Builder::new_current_thread().build().unwrap().block_on(scenario());
     let runtime = tokio::runtime::Builder::new_multi_thread().build().unwrap();
@@ -37,7 +42,7 @@ fn any_executor_or_none_will_do() {
 
 #[test]
 fn nothing_is_printed_unless_asked_for() {
-    assert_eq!(printed_by(&[], || says_b(&Tiny::model())), "");
+    assert_eq!(printed_by(&[], || assert_answers(&Tiny::model())), "");
 }
 
 #[test]
@@ -46,7 +51,7 @@ fn the_hosts_subscriber_gets_events_whenever_it_is_installed() {
         let load = || builder(&Tiny::named("llama").folder()).with_logging().build_blocking().unwrap();
         let earlier = load();
         tracing_subscriber::fmt().with_ansi(false).with_max_level(tracing::Level::DEBUG).try_init().unwrap();
-        says_b(&earlier);
+        assert_answers(&earlier);
         load();
         std::io::stdout().flush().unwrap();
     });
@@ -58,7 +63,7 @@ fn the_hosts_subscriber_gets_events_whenever_it_is_installed() {
 #[test]
 fn a_variable_forces_lower_kernels() {
     let printed = printed_by(&[("HANZO_ENGINE_KERNELS", "portable")], || {
-        says_b(&builder(&Tiny::named("llama").folder()).with_logging().build_blocking().unwrap());
+        assert_answers(&builder(&Tiny::named("llama").folder()).with_logging().build_blocking().unwrap());
     });
     assert!(printed.contains("portable kernels"), "{printed}");
 }
@@ -77,11 +82,12 @@ fn unknown_kernels_are_refused() {
 
 #[test]
 fn a_stream_outlives_its_model_and_a_model_its_twin() {
-    let (first, second) = (Tiny::model(), Tiny::model());
+    let first = Tiny::model();
+    let second = Tiny::model();
     let stream = first.stream_completion_request(scripted("a".into(), &[98; 50])).unwrap();
     drop(first);
     assert_eq!(stream.map(|item| item.text().unwrap().len()).sum::<usize>(), 50);
-    says_b(&second);
+    assert_answers(&second);
 }
 
 #[cfg(target_os = "linux")]
@@ -109,14 +115,18 @@ mod resources {
     #[test]
     fn dropping_a_model_frees_its_threads_mappings_and_memory() {
         in_own_process(&[], || {
-            let (folder, threads) = (Tiny::named("qwen3").folder(), status("Threads:"));
+            let folder = Tiny::named("qwen3").folder();
+            let threads = status("Threads:");
             let mappings = || std::fs::read_to_string("/proc/self/maps").unwrap().lines().count();
             let cycles = |count| {
-                (0..count).for_each(|_| says_b(&builder(&folder).with_threads(3).build_blocking().unwrap()));
+                for _ in 0..count {
+                    assert_answers(&builder(&folder).with_threads(3).build_blocking().unwrap());
+                }
                 assert!(eventually(|| status("Threads:") == threads));
                 (mappings(), status("VmRSS:"))
             };
-            let (before, after) = (cycles(3), cycles(25));
+            let before = cycles(3);
+            let after = cycles(25);
             // One model is 2,500 KiB in 16 mappings.
             assert!(after.0 < before.0 + 16 && after.1 < before.1 + 5000, "{before:?} became {after:?}");
         });
@@ -142,7 +152,8 @@ mod resources {
                 }
                 status("VmRSS:")
             };
-            let (full, later) = (resident_after(1500), resident_after(1500));
+            let full = resident_after(1500);
+            let later = resident_after(1500);
             assert!(
                 model.stats().cache_allocated_bytes == LIMIT && later < full + 4000,
                 "{full} KiB became {later}"
@@ -154,7 +165,7 @@ mod resources {
     fn an_idle_model_sleeps() {
         in_own_process(&[], || {
             let model = builder(&Tiny::named("llama").folder()).with_threads(4).build_blocking().unwrap();
-            says_b(&model);
+            assert_answers(&model);
             let running = || {
                 let threads = std::fs::read_dir("/proc/self/task").unwrap();
                 let stats =

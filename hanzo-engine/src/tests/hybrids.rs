@@ -1,11 +1,11 @@
-//! Models that do not keep every position: with recurrent layers, or with windows.
+//! Models whose cache does not keep every position: those with recurrent layers, or with sliding windows.
 
-use super::speculation::{eager, outputs};
+use super::speculation::{always_speculating, outputs};
 use super::support::{Recording, Tiny, assert_fails, builder, bytes, logits, reference_tokens, scripted};
 use crate::{BlockingModel, RequestBuilder, Speculation, TextMessageRole, TextMessages};
 
 const MODELS: [&str; 3] = ["qwen3_5_text", "granitemoehybrid", "gemma3_text"];
-/// As Qwen's does, it opens the reasoning itself, and leaves that out of the turns that have been answered.
+/// Like Qwen's, this template opens the reasoning itself, and leaves that out of the turns that have been answered.
 const TEMPLATE: &str = "{% for message in messages %}<|im_start|>{{ message.role }}\n\
     {{ message.content.split('</think>')[-1] }}<|im_end|>\n{% endfor %}<|im_start|>assistant\n<think>\n";
 
@@ -26,21 +26,19 @@ const REPLY: &str = "Let me think about this for quite a long while.</think>It i
 fn a_chat_is_computed_from_its_last_answer_and_an_edit_gives_the_cold_result() {
     let [first, second, edited] =
         ["jar", "tin", "box"].map(|thing| format!("Where is the {thing}? ").repeat(6));
-    // All that follows the start of the last answer, and less than two pages before it.
+    // All that follows the start of the last answer, and less than two blocks before it.
     let latest = "It is on the shelf.".len() + "<user>\n".len() + 2 + "<assistant>\n<think>\n".len() + 2 * 16;
     for name in MODELS {
         let folder = Tiny::named(name).folder();
         let builder = builder(&folder).with_chat_template(TEMPLATE);
-        let (warm, cold) = (
-            builder.clone().build_blocking().unwrap(),
-            builder.with_prefix_cache_n(None).build_blocking().unwrap(),
-        );
+        let warm = builder.clone().build_blocking().unwrap();
+        let cold = builder.with_prefix_cache_n(None).build_blocking().unwrap();
         for (turns, most_computed) in [
             (vec![&first[..]], usize::MAX),
             (vec![&first, REPLY, &second], latest + second.len()),
             (vec![&first, REPLY, &second, REPLY, "And?"], latest + 4),
             (vec![&first, REPLY, &edited], latest + edited.len()),
-            // Only the system prompt is shared, and all but its last page is found.
+            // Only the system prompt is shared, and all but its last block is found.
             (vec!["Hello."], 16 + 2 + "<user>\nHello.".len() + "<assistant>\n<think>\n".len()),
         ] {
             let (logits, computed) = answer(&warm, &turns);
@@ -51,7 +49,7 @@ fn a_chat_is_computed_from_its_last_answer_and_an_edit_gives_the_cold_result() {
 }
 
 #[test]
-fn guesses_leave_the_output_as_it_is_whichever_model_is_the_hybrid() {
+fn draft_tokens_leave_the_output_as_it_is_whichever_model_is_the_hybrid() {
     let plain = Tiny::named("llama").folder();
     for name in MODELS {
         let hybrid = Tiny::named(name).folder();
@@ -60,11 +58,12 @@ fn guesses_leave_the_output_as_it_is_whichever_model_is_the_hybrid() {
         {
             let expected =
                 outputs(&builder(folder).with_speculation(Speculation::Off).build_blocking().unwrap(), 1);
-            let model =
-                eager(draft.iter().fold(builder(folder), |builder, draft| {
-                    builder.with_draft_model(draft.path().display())
-                }));
-            assert!([1, 6].into_iter().all(|together| outputs(&model, together) == expected), "{name}");
+            let mut speculative = builder(folder);
+            if let Some(draft) = draft {
+                speculative = speculative.with_draft_model(draft.path().display());
+            }
+            let model = always_speculating(speculative);
+            assert!([1, 6].into_iter().all(|batch_size| outputs(&model, batch_size) == expected), "{name}");
             let stats = model.stats();
             assert!(stats.accepted_guesses < stats.guessed_tokens, "{name}: {stats:?}");
             assert!(
@@ -85,7 +84,7 @@ fn preempted_requests_give_the_same_bits() {
         let folder = Tiny::named(name).folder();
         let cramped = builder(&folder).with_prefill_chunk(32).with_context_length(320);
         let cramped = cramped.with_max_cache_bytes(cache_bytes).build_blocking().unwrap();
-        // The four grow to 800 tokens together, which is more than the cache holds.
+        // The four grow to 800 tokens in all, which is more than the cache holds.
         let tokens = reference_tokens(200);
         let rows = |model: &BlockingModel| {
             let recordings = [(); 4].map(|()| Recording::default());
@@ -106,7 +105,7 @@ fn preempted_requests_give_the_same_bits() {
 }
 
 #[test]
-fn windows_give_their_old_pages_back_and_latent_attention_keeps_only_its_latents() {
+fn sliding_windows_free_their_old_blocks_and_latent_attention_keeps_only_its_latents() {
     let allocated = |name: &str| {
         let model = builder(&Tiny::named(name).folder()).with_prefill_chunk(32).build_blocking().unwrap();
         model.send_completion_request(Recording::default().request(&reference_tokens(1008), 500)).unwrap();
@@ -120,8 +119,10 @@ fn windows_give_their_old_pages_back_and_latent_attention_keeps_only_its_latents
 
 #[test]
 fn a_sequence_that_outgrows_its_rope_goes_on_as_a_long_prompt_would() {
-    let (folder, tokens) = (Tiny::named("phi3").folder(), reference_tokens(262));
-    let (model, recording) = (eager(builder(&folder)), Recording::default());
+    let folder = Tiny::named("phi3").folder();
+    let tokens = reference_tokens(262);
+    let model = always_speculating(builder(&folder));
+    let recording = Recording::default();
     model.send_completion_request(recording.request(&tokens, 250)).unwrap();
     assert_eq!((model.stats().preemptions, recording.rows().len()), (1, 13));
     let cold = builder(&folder).with_prefix_cache_n(None).build_blocking().unwrap();

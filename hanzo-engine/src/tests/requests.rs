@@ -1,4 +1,4 @@
-//! Several answers, scoring, truncation, and sharing models by name.
+//! Several choices, prompt logprobs, truncation, and sharing models by name.
 
 mod failures;
 mod fairness;
@@ -14,20 +14,13 @@ use crate::{
 };
 
 #[test]
-fn several_answers_differ_unless_greedy_and_the_first_is_the_lone_one() {
-    let (model, request) = (
-        Tiny::model(),
-        CompletionRequest::new("abc").set_sampler_max_len(9).set_sampler_ignore_eos(true).set_sampler_seed(1),
-    );
+fn several_choices_differ_unless_greedy_and_the_first_is_the_lone_one() {
+    let model = Tiny::model();
+    let request =
+        CompletionRequest::new("abc").set_sampler_max_len(9).set_sampler_ignore_eos(true).set_sampler_seed(1);
     let ids = |request| {
-        Vec::from_iter(
-            model
-                .send_completion_request(request)
-                .unwrap()
-                .choices
-                .into_iter()
-                .map(|choice| choice.token_ids),
-        )
+        let choices = model.send_completion_request(request).unwrap().choices;
+        Vec::from_iter(choices.into_iter().map(|choice| choice.token_ids))
     };
     let three = ids(request.clone().set_sampler_n_choices(3));
     assert!(three[0] == ids(request.clone())[0] && three[0] != three[1] && three[1] != three[2]);
@@ -42,7 +35,8 @@ fn several_answers_differ_unless_greedy_and_the_first_is_the_lone_one() {
 
 #[test]
 fn a_prompt_is_scored_as_it_would_have_been_generated() {
-    let (folder, tokens) = (Tiny::named("llama").folder(), reference_tokens(60));
+    let folder = Tiny::named("llama").folder();
+    let tokens = reference_tokens(60);
     let model = builder(&folder).with_prefill_chunk(13).build_blocking().unwrap();
     let expected = (1..60).map(|len| {
         let logits = logits(&model, &tokens[..len]);
@@ -137,7 +131,8 @@ fn a_request_that_is_dropped_while_queued_or_in_prefill_stops_within_a_step() {
         .build_blocking()
         .unwrap();
     // The first request's hook holds the engine at the end of each step.
-    let ((arrive, arrivals), (proceed, permits)) = (flume::unbounded(), flume::unbounded());
+    let (arrive, arrivals) = flume::unbounded();
+    let (proceed, permits) = flume::unbounded();
     let pace = CompletionRequest::new("a").set_sampler_max_len(5).set_sampler_ignore_eos(true);
     let pace = pace.add_logits_processor(Arc::new(move |_: &mut [f32], _: &[u32]| {
         Ok(arrive.send(()).map(|()| permits.recv())??)
@@ -151,7 +146,9 @@ fn a_request_that_is_dropped_while_queued_or_in_prefill_stops_within_a_step() {
     arrivals.recv().unwrap();
     assert_eq!((model.stats().running, model.stats().waiting), (2, 1));
     drop(others);
-    (0..4).for_each(|_| proceed.send(()).unwrap());
+    for _ in 0..4 {
+        proceed.send(()).unwrap();
+    }
     assert_eq!(paced.filter(|item| item.text().is_ok()).count(), 5);
     let stats = model.stats();
     assert_eq!(

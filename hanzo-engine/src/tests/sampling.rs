@@ -52,7 +52,8 @@ fn a_wide_nucleus_is_drawn_from_whole_and_in_proportion() {
     let rank = |token: usize| token * 337 % 1000 + 1;
     let logits = Vec::from_iter((0..1000).map(|token| -(rank(token) as f32).ln()));
     let request = unfiltered().set_sampler_topp(0.7).set_sampler_seed(5);
-    let (mut sampler, mut counts) = (Sampler::new(request.sampling, Isa::best(), Vec::new()), [0.0; 1000]);
+    let mut sampler = Sampler::new(request.sampling, Isa::best(), Vec::new());
+    let mut counts = [0.0; 1000];
     for _ in 0..DRAWS {
         counts[rank(sampler.sample(&mut logits.clone(), &[]).unwrap().0 as usize) - 1] += 1.0;
     }
@@ -82,8 +83,8 @@ fn penalties_count_what_they_should_and_logprobs_ignore_them() {
         .set_sampler_topn_logprobs(2)
         .set_sampler_repetition_penalty(2.0);
     let request = recording.of(request.set_sampler_frequency_penalty(0.5).set_sampler_presence_penalty(0.25));
-    let (mut sampler, logits) =
-        (Sampler::new(request.sampling, Isa::best(), vec![0, 1]), [2.0f32, -1.0, 8.0, 0.0]);
+    let mut sampler = Sampler::new(request.sampling, Isa::best(), vec![0, 1]);
+    let logits = [2.0f32, -1.0, 8.0, 0.0];
     let samples = [(); 3].map(|()| sampler.sample(&mut { logits }, &[]).unwrap());
     assert_eq!(recording.rows(), [[1.0, -2.0, 8.0, 0.0], [1.0, -2.0, 3.25, 0.0], [1.0, -2.0, 2.75, 0.0]]);
 
@@ -94,13 +95,13 @@ fn penalties_count_what_they_should_and_logprobs_ignore_them() {
 }
 
 #[test]
-fn the_best_logits_give_the_same_draws_as_all_of_them_whenever_the_sampler_says_so() {
-    const BEST: usize = 64;
+fn the_top_k_logits_give_the_same_draws_as_all_of_them_whenever_the_sampler_says_so() {
+    const TOP_K: usize = 64;
     let rank = |token: u32| token * 337 % 1000;
     let logit = |token: u32| -(rank(token) as f32) / 100.0;
-    let best_tokens = Vec::from_iter((0..1000).filter(|&token| rank(token) < BEST as u32));
+    let top_tokens = Vec::from_iter((0..1000).filter(|&token| rank(token) < TOP_K as u32));
     let usual = || CompletionRequest::new("").set_sampler_seed(5);
-    for (request, best_will_do) in [
+    for (request, top_k_suffices) in [
         (usual(), true),
         (usual().set_sampler_topk(63).set_sampler_topp(1.0), true),
         (usual().set_sampler_topk(0).set_deterministic_sampler(), true),
@@ -113,12 +114,12 @@ fn the_best_logits_give_the_same_draws_as_all_of_them_whenever_the_sampler_says_
     ] {
         let [mut whole, mut partial] =
             [(); 2].map(|()| Sampler::new(request.sampling.clone(), Isa::best(), Vec::new()));
-        assert_eq!(partial.needs_only_top_k(BEST), best_will_do, "{request:?}");
-        if best_will_do {
+        assert_eq!(partial.needs_only_top_k(TOP_K), top_k_suffices, "{request:?}");
+        if top_k_suffices {
             for _ in 0..100 {
                 whole.sample(&mut Vec::from_iter((0..1000).map(logit)), &[]).unwrap();
                 partial
-                    .sample(&mut Vec::from_iter(best_tokens.iter().copied().map(logit)), &best_tokens)
+                    .sample(&mut Vec::from_iter(top_tokens.iter().copied().map(logit)), &top_tokens)
                     .unwrap();
             }
             assert_eq!(whole.tokens(), partial.tokens());
@@ -141,8 +142,9 @@ fn each_penalty_changes_the_draw_when_it_is_the_only_option() {
 }
 
 #[test]
-fn a_guess_from_the_same_logits_is_the_token_that_is_drawn_later() {
+fn a_draft_token_from_the_same_logits_is_the_token_that_is_drawn_later() {
     let mut sampler = Sampler::new(unfiltered().set_sampler_seed(5).sampling, Isa::best(), Vec::new());
-    let guesses = [0, 1, 2, 3].map(|ahead| sampler.sample_draft(&mut [0.0; 100], ahead).unwrap().0);
-    assert_eq!(guesses, [(); 4].map(|()| sampler.sample(&mut [0.0; 100], &[]).unwrap().0));
+    let draft_tokens =
+        [0, 1, 2, 3].map(|num_drafted| sampler.sample_draft(&mut [0.0; 100], num_drafted).unwrap().token);
+    assert_eq!(draft_tokens, [(); 4].map(|()| sampler.sample(&mut [0.0; 100], &[]).unwrap().0));
 }

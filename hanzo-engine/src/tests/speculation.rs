@@ -1,12 +1,13 @@
-//! Guessing ahead changes the speed and nothing else.
+//! Speculative decoding changes the speed and nothing else.
 
 use hanzo_engine_cpu::DType;
 
 use super::support::{Recording, Tiny, assert_fails, builder, byte_vocabulary, logits, reference_tokens};
 use crate::{BlockingModel, CompletionRequest, Speculation, TextModelBuilder};
 
-/// Tokens and logprobs from a mixed crowd, greedy and sampled, over prompts that repeat themselves.
-pub(super) fn outputs(model: &BlockingModel, together: usize) -> Vec<(Vec<u32>, Vec<f32>)> {
+/// Tokens and logprobs for six requests, greedy and sampled, over prompts that repeat themselves. They are sent
+/// `batch_size` at a time.
+pub(super) fn outputs(model: &BlockingModel, batch_size: usize) -> Vec<(Vec<u32>, Vec<f32>)> {
     let requests = (0..6).map(|index| {
         let request = CompletionRequest::from_tokens(reference_tokens(9 + index).repeat(3))
             .set_sampler_seed(index as u64);
@@ -20,39 +21,40 @@ pub(super) fn outputs(model: &BlockingModel, together: usize) -> Vec<(Vec<u32>, 
             _ => request,
         }
     });
-    let responses = Vec::from_iter(requests)
-        .chunks(together)
-        .flat_map(|batch| model.send_completion_batch(batch.to_vec()))
-        .collect::<Vec<_>>();
-    let choices = responses.into_iter().map(|response| response.unwrap().choices.remove(0));
-    choices
-        .map(|choice| {
-            (choice.token_ids, choice.logprobs.unwrap().iter().map(|entry| entry.chosen.logprob).collect())
-        })
-        .collect()
+    let requests: Vec<_> = requests.collect();
+    let mut outputs = Vec::new();
+    for batch in requests.chunks(batch_size) {
+        for response in model.send_completion_batch(batch.to_vec()) {
+            let choice = response.unwrap().choices.remove(0);
+            let logprobs = choice.logprobs.unwrap().iter().map(|entry| entry.chosen.logprob).collect();
+            outputs.push((choice.token_ids, logprobs));
+        }
+    }
+    outputs
 }
 
-/// Guesses are made whatever they cost, which on a tiny model is more than they gain.
-pub(super) fn eager(mut builder: TextModelBuilder) -> BlockingModel {
+/// Loads a model that proposes draft tokens whatever they cost. On a tiny model they would never pay.
+pub(super) fn always_speculating(mut builder: TextModelBuilder) -> BlockingModel {
     builder.config.overrides.ignore_speculation_cost = true;
     builder.build_blocking().unwrap()
 }
 
 #[test]
-fn the_output_has_the_same_bits_with_any_kind_of_guessing() {
-    let (folder, stranger) = (Tiny::named("llama").folder(), Tiny::named("qwen2").folder());
+fn the_output_has_the_same_bits_with_any_kind_of_speculation() {
+    let folder = Tiny::named("llama").folder();
+    let unrelated = Tiny::named("qwen2").folder();
     let expected = outputs(&builder(&folder).with_speculation(Speculation::Off).build_blocking().unwrap(), 1);
     let twin = builder(&folder).with_draft_model(folder.path().display());
     for (builder, least_accepted, is_cramped) in [
         (builder(&folder).with_speculation(Speculation::Ngram), 0.03, false),
         (twin.clone().with_speculative_gamma(4), 0.6, false),
         (twin.with_max_cache_bytes(2 * 200 * 512), 0.3, true),
-        (builder(&folder).with_draft_model(stranger.path().display()), 0.0, false),
+        (builder(&folder).with_draft_model(unrelated.path().display()), 0.0, false),
     ] {
         assert!(outputs(&builder.clone().build_blocking().unwrap(), 1) == expected);
-        let model = eager(builder);
-        for together in [1, 6] {
-            assert!(outputs(&model, together) == expected);
+        let model = always_speculating(builder);
+        for batch_size in [1, 6] {
+            assert!(outputs(&model, batch_size) == expected);
         }
         let stats = model.stats();
         assert_eq!(stats.preemptions > 0, is_cramped, "{stats:?}");
@@ -62,26 +64,29 @@ fn the_output_has_the_same_bits_with_any_kind_of_guessing() {
 }
 
 #[test]
-fn a_rejected_guess_never_reaches_the_prefix_cache() {
+fn a_rejected_draft_token_never_reaches_the_prefix_cache() {
     let folder = Tiny::named("llama").folder();
-    let (model, cold) =
-        (eager(builder(&folder)), builder(&folder).with_prefix_cache_n(None).build_blocking().unwrap());
+    let model = always_speculating(builder(&folder));
+    let cold = builder(&folder).with_prefix_cache_n(None).build_blocking().unwrap();
     let mut tokens = reference_tokens(7).repeat(20);
-    (30..tokens.len()).step_by(11).for_each(|at| tokens[at] = at as u32);
+    for position in (30..tokens.len()).step_by(11) {
+        tokens[position] = position as u32;
+    }
     model.send_completion_request(Recording::default().request(&tokens, 15)).unwrap();
     let stats = model.stats();
     assert!(stats.accepted_guesses > 20 && stats.guessed_tokens > stats.accepted_guesses + 20, "{stats:?}");
     assert!(logits(&model, &tokens) == logits(&cold, &tokens));
-    // All but the last, partial page came from the cache.
+    // All but the last, partial block came from the cache.
     assert_eq!(model.stats().computed_tokens - stats.computed_tokens, tokens.len() as u64 % 16);
 }
 
 #[test]
-fn the_models_own_distribution_is_kept_when_a_stranger_drafts() {
+fn the_models_own_distribution_is_kept_when_an_unrelated_model_drafts() {
     const DRAWS: usize = 4000;
-    let (folder, stranger) = (Tiny::named("llama").folder(), Tiny::named("qwen2").folder());
-    let model = eager(builder(&folder).with_draft_model(stranger.path().display()));
-    // Four tokens are allowed, so that the stranger is often right and often wrong.
+    let folder = Tiny::named("llama").folder();
+    let unrelated = Tiny::named("qwen2").folder();
+    let model = always_speculating(builder(&folder).with_draft_model(unrelated.path().display()));
+    // Four tokens are allowed, so that the draft model is often right and often wrong.
     let allowed = CompletionRequest::from_tokens([9])
         .set_sampler_temperature(2.0)
         .set_sampler_topp(1.0)
@@ -111,7 +116,8 @@ fn the_models_own_distribution_is_kept_when_a_stranger_drafts() {
 
 #[test]
 fn a_draft_that_cannot_be_used_is_refused() {
-    let (tiny, mut vocabulary) = (Tiny::named("llama"), byte_vocabulary());
+    let tiny = Tiny::named("llama");
+    let mut vocabulary = byte_vocabulary();
     vocabulary["tokens"].as_array_mut().unwrap().swap(70, 71);
     let folder = tiny.folder();
     let other = tiny

@@ -1,114 +1,262 @@
-//! One scheduled step, as plain integers.
+//! A batch: the work of one engine step, as plain integers. The scheduler makes it, and the model runner executes it.
+//!
+//! A batch has no padding. Its sequences' tokens are packed one after another, and each is a *row* of the model's
+//! `[tokens, hidden_size]` activations. Prefill chunks and decoding sequences mix freely.
 
 use std::ops::Range;
 use std::sync::Arc;
 
-use hanzo_engine_types::{KV_BLOCK_SIZE, LatentReads, StateSegment};
+use hanzo_engine_types::{AttentionSpan, KV_BLOCK_SIZE, LatentReads, StateSegment};
 
 use crate::multimodal::{Digest, MultimodalItem};
 
-/// The most tokens of an image that may all see each other, and so lengthen a step.
+/// The longest bidirectional span that an image may have. A span is never split, so this bounds how far one can take a
+/// batch beyond its token budget.
 pub const MAX_BIDIRECTIONAL_TOKENS: usize = 4096;
 
-/// Names a sequence for as long as it is scheduled.
+/// Identifies a sequence for as long as the scheduler has it.
 pub type SequenceId = u64;
 
-/// Names the sequences that were submitted together, such as a request's choices. Later ones have larger ids.
+/// Identifies the sequences that were submitted together, such as a request's choices. Later requests have larger ids.
 pub type RequestId = u64;
 
 #[derive(Debug, Default)]
 pub struct Batch {
-    /// The spans' tokens, one span after another.
+    /// The tokens of `sequences`, one sequence after another.
     pub tokens: Vec<u32>,
     pub sequences: Vec<ScheduledSequence>,
-    /// The same tokens, as recurrent layers take them. Empty if there are no such layers.
+    /// The same tokens, cut into segments for the recurrent layers. Empty if the model has none.
     pub state_segments: Vec<StateSegment>,
-    /// Every number of a page or a slot is below these.
+    /// The size that the cache must have: every block id and slot id in the batch is below these.
     pub cache_sizes: CacheSizes,
 }
 
-/// A number for each of the kinds of entry that a cache has.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, serde::Serialize, serde::Deserialize)]
-pub struct CacheSizes {
-    pub blocks: usize,
-    /// The pages of layers with a window, which a sequence gives back as it goes.
-    pub window_blocks: usize,
-    /// Slots for the state of recurrent layers.
-    pub state_slots: usize,
-}
-
-impl CacheSizes {
-    pub fn zip_with(self, other: Self, each: impl Fn(usize, usize) -> usize) -> Self {
-        Self {
-            blocks: each(self.blocks, other.blocks),
-            window_blocks: each(self.window_blocks, other.window_blocks),
-            state_slots: each(self.state_slots, other.state_slots),
-        }
-    }
-
-    pub fn sum(all: impl IntoIterator<Item = Self>) -> Self {
-        all.into_iter().fold(Self::default(), |sum, next| sum.zip_with(next, usize::saturating_add))
-    }
-
-    /// The memory of this many entries, each of which takes `bytes`.
-    pub fn total_bytes(self, bytes: Self) -> u64 {
-        let Self { blocks: pages, window_blocks: window_pages, state_slots: states } =
-            self.zip_with(bytes, usize::saturating_mul);
-        pages.saturating_add(window_pages).saturating_add(states) as u64
-    }
-}
-
-/// Some of a cache's entries, by number.
-#[derive(Debug, Default)]
-pub struct CacheEntries {
-    pub blocks: Vec<u32>,
-    pub window_blocks: Vec<u32>,
-    pub state_slots: Vec<u32>,
-}
-
-/// The consecutive tokens that one sequence computes in a step.
+/// The consecutive tokens that one sequence computes in a batch.
 #[derive(Debug)]
 pub struct ScheduledSequence {
     pub id: SequenceId,
-    /// The position of the first token.
+    /// The position of the first token, which is also how many tokens are in the cache already.
     pub start: usize,
     pub len: usize,
-    /// The sequence's cache pages, in order.
+    /// The sequence's KV blocks, in order of position.
     pub block_table: Vec<u32>,
-    /// The same for layers with a window, unless it is empty. Those before the window are no longer its own.
+    /// The table for the sliding-window layers, or empty if they use `block_table`. Its entries before the window are
+    /// stale, and must not be read.
     pub window_block_table: Vec<u32>,
-    /// Whether the sequence has outgrown the model's rope for short ones.
+    /// Whether the sequence is long enough for LongRoPE's long-context factors.
     pub uses_long_rope: bool,
-    /// How many of its last tokens need their logits.
+    /// How many of the last tokens need an output: logits, or a hidden state.
     pub num_outputs: usize,
     pub metadata: Arc<PromptMetadata>,
 }
 
-/// What a prompt's token ids leave unsaid.
+impl ScheduledSequence {
+    pub fn positions(&self) -> Range<usize> {
+        self.start..self.start + self.len
+    }
+
+    /// The positions whose output is needed.
+    pub fn output_positions(&self) -> Range<usize> {
+        let end = self.positions().end;
+        end - self.num_outputs..end
+    }
+
+    /// Where the token at `position` is in the cache, counted in tokens.
+    fn slot(&self, position: usize) -> u32 {
+        self.block_table[position / KV_BLOCK_SIZE] * KV_BLOCK_SIZE as u32 + (position % KV_BLOCK_SIZE) as u32
+    }
+}
+
+impl Batch {
+    /// The position of each token in its sequence.
+    pub fn positions(&self) -> impl Iterator<Item = usize> {
+        self.sequences.iter().flat_map(ScheduledSequence::positions)
+    }
+
+    /// Each sequence, with the index of its first token in `tokens`.
+    pub fn sequences_with_first_rows(&self) -> impl Iterator<Item = (usize, &ScheduledSequence)> {
+        let mut next_row = 0;
+        self.sequences.iter().map(move |sequence| {
+            let first_row = next_row;
+            next_row += sequence.len;
+            (first_row, sequence)
+        })
+    }
+
+    /// The sequences as paged attention takes them: cut into spans that are each either causal or bidirectional.
+    pub fn attention_spans(&self, is_sliding_window: bool) -> Vec<AttentionSpan<'_>> {
+        const CAUSAL: usize = 0;
+        const BIDIRECTIONAL: usize = usize::MAX;
+
+        let mut spans = Vec::with_capacity(self.sequences.len());
+        for sequence in &self.sequences {
+            let block_table = if is_sliding_window && !sequence.window_block_table.is_empty() {
+                &sequence.window_block_table
+            } else {
+                &sequence.block_table
+            };
+            let Range { mut start, end } = sequence.positions();
+            let mut push_span_until = |position: usize, lookahead: usize| {
+                let len = position.clamp(start, end) - start;
+                if len > 0 {
+                    spans.push(AttentionSpan { start, len, lookahead, block_table });
+                    start += len;
+                }
+            };
+            for bidirectional in &sequence.metadata.bidirectional_spans {
+                push_span_until(bidirectional.start, CAUSAL);
+                push_span_until(bidirectional.end, BIDIRECTIONAL);
+            }
+            push_span_until(end, CAUSAL);
+        }
+        spans
+    }
+
+    /// For each token, the cache slot that it is written to: `block_id * KV_BLOCK_SIZE + offset`.
+    pub fn slot_mapping(&self) -> Vec<u32> {
+        self.sequences
+            .iter()
+            .flat_map(|sequence| sequence.positions().map(|position| sequence.slot(position)))
+            .collect()
+    }
+
+    /// For each token, the slots of a latent (MLA) cache that it attends to: all of its sequence's, up to its own.
+    pub fn latent_reads(&self) -> LatentReads {
+        let mut reads = LatentReads::default();
+        for sequence in &self.sequences {
+            let first = reads.rows.len();
+            reads.rows.extend((0..sequence.positions().end).map(|position| sequence.slot(position)));
+            reads.tokens.extend(sequence.positions().map(|position| first..first + position + 1));
+        }
+        reads
+    }
+
+    /// The indices in `tokens` of those that need an output.
+    pub fn output_rows(&self) -> Vec<usize> {
+        let mut rows = Vec::new();
+        for (first_row, sequence) in self.sequences_with_first_rows() {
+            let end = first_row + sequence.len;
+            rows.extend(end - sequence.num_outputs..end);
+        }
+        rows
+    }
+
+    /// The indices in [`output_rows`](Self::output_rows) of the outputs that go through the LM head.
+    pub fn logits_indices(&self) -> Vec<usize> {
+        self.output_indices(|metadata| !metadata.is_pooled)
+    }
+
+    /// The indices in [`output_rows`](Self::output_rows) of the outputs that skip the LM head, to be pooled.
+    pub fn pooled_indices(&self) -> Vec<usize> {
+        self.output_indices(|metadata| metadata.is_pooled)
+    }
+
+    fn output_indices(&self, is_selected: impl Fn(&PromptMetadata) -> bool) -> Vec<usize> {
+        let mut indices = Vec::new();
+        let mut first = 0;
+        for sequence in &self.sequences {
+            if is_selected(&sequence.metadata) {
+                indices.extend(first..first + sequence.num_outputs);
+            }
+            first += sequence.num_outputs;
+        }
+        indices
+    }
+}
+
+/// Per-prompt metadata beyond token ids: images, audio, adapters and bidirectional spans.
 #[derive(Debug, Default)]
 pub struct PromptMetadata {
-    /// The tiles of its images and sounds, each with the position of the first token that it replaces, in order.
+    /// The prompt's images and audio in order, each with the position of its first placeholder token.
     pub multimodal_items: Vec<(usize, Arc<MultimodalItem>)>,
-    /// Whether any token may look at any tile, through cross-attention.
+    /// Whether any token may attend to any of the items, through cross-attention.
     pub uses_cross_attention: bool,
-    /// Runs of tokens that all see each other, in order. A step never ends inside one.
+    /// Ranges of positions, in order, whose tokens all attend to each other. A prefill chunk never ends inside one.
     pub bidirectional_spans: Vec<Range<usize>>,
-    /// Where the second of a pair of texts starts, for the models that mark it.
+    /// Where the second text of a pair starts, for models that have token type ids.
     pub second_text_start: Option<usize>,
-    /// Where its first turn ends. Other prompts are likely to share all before that.
+    /// The length of a chat's first turn, usually its system prompt. Other prompts are likely to share that much.
     pub preamble_len: usize,
-    /// In the order of their ids.
+    /// The adapters to apply, in order of id.
     pub adapters: Vec<AdapterRef>,
-    /// Whether its tokens' states are wanted from a model that generates, and not their logits.
+    /// Whether a generative model is to return this prompt's hidden states instead of logits.
     pub is_pooled: bool,
 }
 
-/// A loaded adapter, which lasts as long as a sequence uses it.
+impl PromptMetadata {
+    /// The items that have a placeholder token in `positions`.
+    pub fn items_overlapping(
+        &self,
+        positions: Range<usize>,
+    ) -> impl Iterator<Item = &(usize, Arc<MultimodalItem>)> {
+        let items = &self.multimodal_items;
+        let num_before = items.partition_point(|(start, item)| start + item.num_tokens() <= positions.start);
+        items[num_before..].iter().take_while(move |(start, _)| *start < positions.end)
+    }
+
+    /// The items whose encoder outputs are needed to compute the tokens at `positions`.
+    pub fn items_needed_by(
+        &self,
+        positions: Range<usize>,
+    ) -> impl Iterator<Item = &(usize, Arc<MultimodalItem>)> {
+        self.items_overlapping(if self.uses_cross_attention { 0..usize::MAX } else { positions })
+    }
+
+    /// The position and the digest of each of [those items](Self::items_needed_by), for the prefix cache's keys.
+    pub fn item_digests(&self, positions: Range<usize>) -> impl Iterator<Item = (usize, Digest)> {
+        self.items_needed_by(positions).map(|(start, item)| (*start, item.digest))
+    }
+
+    /// The items that are not audio.
+    pub fn images(&self) -> impl Iterator<Item = &(usize, Arc<MultimodalItem>)> {
+        self.multimodal_items.iter().filter(|(_, item)| !item.is_audio())
+    }
+
+    pub fn adapter_ids(&self) -> impl Iterator<Item = u64> {
+        self.adapters.iter().map(|adapter| adapter.id)
+    }
+
+    /// An item's key in the encoder cache. Adapters can change an encoder, so they are part of it.
+    pub fn encoder_cache_key(&self, item: &MultimodalItem) -> Digest {
+        let mut key = item.digest;
+        for id in self.adapter_ids() {
+            key = blake3::keyed_hash(&key, &id.to_le_bytes()).into();
+        }
+        key
+    }
+
+    /// The first position from `position` on that is not inside a bidirectional span, so that a chunk may end there.
+    pub fn next_chunk_boundary(&self, position: usize) -> usize {
+        let enclosing =
+            self.bidirectional_spans.iter().find(|span| span.start < position && position < span.end);
+        enclosing.map_or(position, |span| span.end)
+    }
+
+    /// A token's `[time, row, column]` for M-RoPE.
+    ///
+    /// A text token has the same number in all three. An image's tokens form a grid, which uses up only as many numbers as
+    /// its longer side has tokens.
+    pub fn mrope_position(&self, position: usize) -> [usize; 3] {
+        // How far the numbering has fallen behind the positions, because of earlier images.
+        let mut lag = 0;
+        for (start, image) in self.images().take_while(|(start, _)| *start <= position) {
+            let origin = start - lag;
+            let index = position - start;
+            if index < image.num_tokens() {
+                return [origin, origin + index / image.columns, origin + index % image.columns];
+            }
+            lag += image.num_tokens() - image.rows.max(image.columns);
+        }
+        [position - lag; 3]
+    }
+}
+
+/// A handle on a loaded adapter, which stays loaded for as long as any handle lives.
 #[derive(Clone)]
 pub struct AdapterRef {
-    /// It is never reused.
+    /// Never reused by the same model.
     pub id: u64,
-    /// Stands for its weights in a saved context. It is zeros if none is saved.
+    /// Stands for the adapter's weights in the disk prefix cache. It is zeros if there is no such cache.
     pub digest: Digest,
     /// Keeps the weights alive. The model runner holds them weakly, and finds them by `id`.
     pub owner: Arc<dyn Send + Sync>,
@@ -120,149 +268,47 @@ impl std::fmt::Debug for AdapterRef {
     }
 }
 
-impl PromptMetadata {
-    /// The tiles that the tokens at `positions` depend on directly.
-    pub fn items_needed_by(
-        &self,
-        positions: Range<usize>,
-    ) -> impl Iterator<Item = &(usize, Arc<MultimodalItem>)> {
-        self.items_overlapping(if self.uses_cross_attention { 0..usize::MAX } else { positions })
-    }
+/// A number, such as a count or a size in bytes, for each of the three kinds of entry that a cache has.
+///
+/// The ranks of a cluster exchange these, and the `rename`s fix their keys on the wire.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, serde::Serialize, serde::Deserialize)]
+pub struct CacheSizes {
+    /// KV blocks of the full-attention layers.
+    #[serde(rename = "pages")]
+    pub blocks: usize,
+    /// KV blocks of the sliding-window layers, which a sequence frees as they leave its window.
+    #[serde(rename = "window_pages")]
+    pub window_blocks: usize,
+    /// Slots for the state of the recurrent layers.
+    #[serde(rename = "states")]
+    pub state_slots: usize,
+}
 
-    /// What the encoder cache knows a tile by. Adapters can change an encoder, so they are part of it.
-    pub fn encoder_cache_key(&self, tile: &MultimodalItem) -> Digest {
-        self.adapters
-            .iter()
-            .fold(tile.digest, |key, adapter| blake3::keyed_hash(&key, &adapter.id.to_le_bytes()).into())
-    }
-
-    /// The tiles that have a token in `positions`.
-    pub fn items_overlapping(
-        &self,
-        positions: Range<usize>,
-    ) -> impl Iterator<Item = &(usize, Arc<MultimodalItem>)> {
-        let passed = self
-            .multimodal_items
-            .partition_point(|(start, tile)| start + tile.num_tokens() <= positions.start);
-        self.multimodal_items[passed..].iter().take_while(move |(start, _)| *start < positions.end)
-    }
-
-    /// The first place from `position` on at which a step may end.
-    pub fn next_chunk_boundary(&self, position: usize) -> usize {
-        self.bidirectional_spans
-            .iter()
-            .find(|run| run.start < position && position < run.end)
-            .map_or(position, |run| run.end)
-    }
-
-    pub fn images(&self) -> impl Iterator<Item = &(usize, Arc<MultimodalItem>)> {
-        self.multimodal_items.iter().filter(|(_, tile)| !tile.is_audio())
-    }
-
-    /// A token's time, row and column, where a tile takes only as many positions as its longer side has tokens.
-    pub fn mrope_position(&self, position: usize) -> [usize; 3] {
-        let mut saved = 0;
-        for (start, tile) in self.images().take_while(|(start, _)| *start <= position) {
-            let (origin, index) = (start - saved, position - start);
-            if index < tile.num_tokens() {
-                return [origin, origin + index / tile.columns, origin + index % tile.columns];
-            }
-            saved += tile.num_tokens() - tile.rows.max(tile.columns);
+impl CacheSizes {
+    /// Applies `combine` to each kind's pair of numbers.
+    pub fn zip_with(self, other: Self, combine: impl Fn(usize, usize) -> usize) -> Self {
+        Self {
+            blocks: combine(self.blocks, other.blocks),
+            window_blocks: combine(self.window_blocks, other.window_blocks),
+            state_slots: combine(self.state_slots, other.state_slots),
         }
-        [position - saved; 3]
+    }
+
+    pub fn sum(all: impl IntoIterator<Item = Self>) -> Self {
+        all.into_iter().fold(Self::default(), |sum, next| sum.zip_with(next, usize::saturating_add))
+    }
+
+    /// The memory that this many entries take, where one of each kind takes `entry_bytes`.
+    pub fn total_bytes(self, entry_bytes: Self) -> u64 {
+        let bytes = self.zip_with(entry_bytes, usize::saturating_mul);
+        bytes.blocks.saturating_add(bytes.window_blocks).saturating_add(bytes.state_slots) as u64
     }
 }
 
-impl ScheduledSequence {
-    pub fn positions(&self) -> Range<usize> {
-        self.start..self.start + self.len
-    }
-
-    fn slot_of(&self, position: usize) -> u32 {
-        self.block_table[position / KV_BLOCK_SIZE] * KV_BLOCK_SIZE as u32 + (position % KV_BLOCK_SIZE) as u32
-    }
-
-    /// The positions whose output is needed.
-    pub fn output_positions(&self) -> Range<usize> {
-        self.start + self.len - self.num_outputs..self.start + self.len
-    }
-}
-
-impl Batch {
-    /// The position of each token in its sequence.
-    pub fn positions(&self) -> impl Iterator<Item = usize> {
-        self.sequences.iter().flat_map(ScheduledSequence::positions)
-    }
-
-    /// The spans as attention takes them: cut so that each part is either causal or seen whole.
-    pub fn attention_spans(&self, has_window: bool) -> Vec<hanzo_engine_types::AttentionSpan<'_>> {
-        let mut parts = Vec::with_capacity(self.sequences.len());
-        for span in &self.sequences {
-            let Range { mut start, end } = span.positions();
-            let pages = if has_window && !span.window_block_table.is_empty() {
-                &span.window_block_table
-            } else {
-                &span.block_table
-            };
-            let mut cut_at = |cut: usize, ahead| {
-                let len = cut.clamp(start, end) - start;
-                parts.extend((len > 0).then_some(hanzo_engine_types::AttentionSpan {
-                    start,
-                    len,
-                    lookahead: ahead,
-                    block_table: pages,
-                }));
-                start += len;
-            };
-            for run in &span.metadata.bidirectional_spans {
-                cut_at(run.start, 0);
-                cut_at(run.end, usize::MAX);
-            }
-            cut_at(end, 0);
-        }
-        parts
-    }
-
-    /// Each token's own row of a latent cache.
-    pub fn slot_mapping(&self) -> Vec<u32> {
-        self.sequences
-            .iter()
-            .flat_map(|span| span.positions().map(|position| span.slot_of(position)))
-            .collect()
-    }
-
-    /// For each token, the rows of a latent cache up to its own.
-    pub fn latent_reads(&self) -> LatentReads {
-        let mut reads = LatentReads::default();
-        for span in &self.sequences {
-            let first = reads.rows.len();
-            reads.rows.extend((0..span.positions().end).map(|position| span.slot_of(position)));
-            reads.tokens.extend(span.positions().map(|position| first..first + position + 1));
-        }
-        reads
-    }
-
-    /// For each of the outputs, whether it is a state that is only read.
-    pub fn outputs_are_pooled(&self) -> impl Iterator<Item = bool> {
-        self.sequences.iter().flat_map(|span| std::iter::repeat_n(span.metadata.is_pooled, span.num_outputs))
-    }
-
-    /// The indices of the outputs that are only read, or of the others.
-    pub fn output_indices(&self, are_read: bool) -> Vec<usize> {
-        (0..)
-            .zip(self.outputs_are_pooled())
-            .filter(|&(_, is_read)| is_read == are_read)
-            .map(|(row, _)| row)
-            .collect()
-    }
-
-    /// The indices of the tokens whose logits are needed.
-    pub fn output_rows(&self) -> Vec<usize> {
-        let mut end = 0;
-        let rows = self.sequences.iter().flat_map(|span| {
-            end += span.len;
-            end - span.num_outputs..end
-        });
-        rows.collect()
-    }
+/// The ids of some of a cache's entries.
+#[derive(Debug, Default)]
+pub struct CacheEntries {
+    pub blocks: Vec<u32>,
+    pub window_blocks: Vec<u32>,
+    pub state_slots: Vec<u32>,
 }

@@ -1,4 +1,7 @@
 //! Bounds the memory that the images and recordings of all requests take together.
+//!
+//! A request with media first waits until the budget has room for the largest request allowed. Each of its multimodal items
+//! then takes a [`Lease`] on its bytes, and gives that back when the item is dropped.
 
 use std::cell::Cell;
 use std::sync::atomic::{AtomicUsize, Ordering};
@@ -7,18 +10,26 @@ use std::time::Duration;
 use crate::reporter::ByteSize;
 use crate::{Error, Result, cancel, preprocess};
 
-/// The most that one chat's images and recordings can take once they are resized and cut into tiles.
+/// The most that one chat's images and recordings can take once they are resized and cut into multimodal items.
 const MAX_REQUEST_BYTES: usize = 256 << 20;
+/// How often a task that waits for a budget looks again, and checks whether its caller has left.
 const POLL_INTERVAL: Duration = Duration::from_millis(10);
 
-/// The bytes of the tiles that requests hold.
+/// The bytes of the multimodal items that requests hold.
 static MEDIA_BYTES: Budget = Budget::new(2 * MAX_REQUEST_BYTES);
 /// The number of files that are being downloaded, each of which can have 32 MiB.
 static DOWNLOADS: Budget = Budget::new(8);
 
 thread_local! {
-    /// While this thread prepares a batch, whether any of its requests has been given room yet.
-    static BATCH_ADMITTED: Cell<Option<bool>> = const { Cell::new(None) };
+    static BATCH_STATE: Cell<BatchState> = const { Cell::new(BatchState::NotInBatch) };
+}
+
+/// Whether this thread is inside [`as_one_batch`], and if so whether any request of the batch has been given room.
+#[derive(Clone, Copy, PartialEq)]
+enum BatchState {
+    NotInBatch,
+    NotAdmitted,
+    Admitted,
 }
 
 struct Budget {
@@ -72,25 +83,28 @@ impl Drop for Lease {
     }
 }
 
-/// What one chat may still spend on tiles.
+/// What one chat may still spend on multimodal items.
 pub struct MediaAllowance {
-    left: usize,
+    remaining_bytes: usize,
 }
 
 impl MediaAllowance {
     /// Waits until earlier requests have left room for the largest chat. This is a request's only wait for memory, and
     /// comes before it holds any, so requests cannot wait for each other in a circle.
     pub fn wait() -> Result<Self> {
-        if BATCH_ADMITTED.get() != Some(true) {
+        let state = BATCH_STATE.get();
+        if state != BatchState::Admitted {
             drop(MEDIA_BYTES.wait_for(MAX_REQUEST_BYTES)?);
         }
-        BATCH_ADMITTED.set(BATCH_ADMITTED.get().map(|_| true));
-        Ok(Self { left: MAX_REQUEST_BYTES })
+        if state == BatchState::NotAdmitted {
+            BATCH_STATE.set(BatchState::Admitted);
+        }
+        Ok(Self { remaining_bytes: MAX_REQUEST_BYTES })
     }
 
-    /// The lease that a tile of this size keeps for as long as it lives.
+    /// The lease that an item of this size keeps for as long as it lives.
     pub fn spend(&mut self, bytes: usize) -> Result<Lease> {
-        self.left = self.left.checked_sub(bytes).ok_or_else(|| {
+        self.remaining_bytes = self.remaining_bytes.checked_sub(bytes).ok_or_else(|| {
             let limit = ByteSize(MAX_REQUEST_BYTES as u64);
             let reason = format!(
                 "once resized for the model, the chat's images and recordings take over {limit}; \
@@ -98,32 +112,37 @@ impl MediaAllowance {
             );
             Error::argument("messages", reason)
         })?;
-        if BATCH_ADMITTED.get().is_some() {
+        if BATCH_STATE.get() != BatchState::NotInBatch {
             return Ok(MEDIA_BYTES.take(bytes));
         }
-        let crowded = "other requests' images and recordings have taken the room for them; try again";
-        MEDIA_BYTES.try_take(bytes).ok_or_else(|| Error::OutOfMemory(crowded.into()))
+        let reason = "other requests' images and recordings have taken the room for them; try again";
+        MEDIA_BYTES.try_take(bytes).ok_or_else(|| Error::OutOfMemory(reason.into()))
     }
 }
 
-/// Runs `prepare` for requests that are submitted together. None of them frees its tiles until all are prepared, so only
+/// Runs `prepare` for requests that are submitted together. None of them frees its media until all are prepared, so only
 /// the first that has any waits for room, and the batch's size is left to its caller.
 pub fn as_one_batch<T>(prepare: impl FnOnce() -> T) -> T {
-    BATCH_ADMITTED.set(Some(false));
+    BATCH_STATE.set(BatchState::NotAdmitted);
     let prepared = prepare();
-    BATCH_ADMITTED.set(None);
+    BATCH_STATE.set(BatchState::NotInBatch);
     prepared
 }
 
-/// Runs `download` once few others are running, while other tasks have the pool.
+/// Runs `download` once few other downloads are running. Meanwhile another task has its place in the preprocessing pool.
 pub fn with_download_permit<T>(download: impl FnOnce() -> Result<T>) -> Result<T> {
-    let _turn = DOWNLOADS.wait_for(1)?;
+    let _permit = DOWNLOADS.wait_for(1)?;
     preprocess::block_in_place(download)
 }
 
 #[cfg(test)]
 mod tests {
+    use std::sync::Mutex;
+
     use super::*;
+
+    /// The budget belongs to the process, so its tests take turns.
+    static SERIAL: Mutex<()> = Mutex::new(());
 
     /// Whether a new request would have to wait for room. Its caller has left, so a wait ends in an error.
     fn must_wait() -> bool {
@@ -133,6 +152,7 @@ mod tests {
 
     #[test]
     fn requests_wait_for_room_and_none_passes_the_limits() {
+        let _serial = SERIAL.lock();
         let [mut first, mut second, mut third] = [(); 3].map(|()| MediaAllowance::wait().unwrap());
         let largest = first.spend(MAX_REQUEST_BYTES).unwrap();
         assert!(first.spend(1).is_err_and(|error| error.to_string().contains("over 256 MiB")));
@@ -146,7 +166,8 @@ mod tests {
     }
 
     #[test]
-    fn a_batch_never_waits_for_its_own_tiles() {
+    fn a_batch_never_waits_for_its_own_media() {
+        let _serial = SERIAL.lock();
         let largest = || MediaAllowance::wait()?.spend(MAX_REQUEST_BYTES);
         let (_, gone) = flume::bounded(0);
         let batch = cancel::on_behalf_of(Some(gone), || as_one_batch(|| [(); 3].map(|()| largest())));

@@ -1,4 +1,7 @@
 //! Lets slow work find out that nobody wants its result any more, without a token passed through every call.
+//!
+//! A task's caller holds the sender of a channel that never carries a message, and the thread that runs the task keeps the
+//! receiver in a thread-local. When the caller's future is dropped, the channel disconnects and [`check`] fails.
 
 use std::cell::RefCell;
 
@@ -19,7 +22,7 @@ pub fn check() -> Result<()> {
     Ok(())
 }
 
-/// The caller of the current task, for threads that help with it.
+/// The caller of the current task, to pass to [`on_behalf_of`] in a thread that helps with the task.
 pub fn current_caller() -> Option<Receiver<()>> {
     CALLER.with_borrow(Clone::clone)
 }

@@ -1,47 +1,68 @@
-//! How many cores and how much memory this process may use.
+//! How many cores and how much memory this process may use, and how it starts threads.
+//!
+//! A container's limits are read from its control groups (cgroups), in both versions, and from all their parents.
 
 use std::path::{Path, PathBuf};
+use std::thread::{self, JoinHandle};
 
 use sysinfo::System;
 
-/// For the threads that compute. Unoptimized builds give the inlined kernels very large frames.
+use crate::{Error, Result};
+
+/// The stack size of the engine's threads. Unoptimized builds give the inlined kernels very large frames.
 pub const STACK_BYTES: usize = 16 << 20;
+
+/// Starts a named thread with a stack of [`STACK_BYTES`].
+pub fn spawn_thread(name: &str, body: impl FnOnce() + Send + 'static) -> Result<JoinHandle<()>> {
+    let builder = thread::Builder::new().name(name.into()).stack_size(STACK_BYTES);
+    builder.spawn(body).map_err(|error| Error::OutOfMemory(format!("cannot start a thread: {error}")))
+}
 
 /// One thread for each physical core, within the affinity mask and any container's CPU quota.
 pub fn default_threads() -> usize {
-    let allowed = std::thread::available_parallelism().map_or(1, usize::from);
-    threads_within(Path::new("/"), allowed.min(System::physical_core_count().unwrap_or(allowed)))
+    let allowed = thread::available_parallelism().map_or(1, usize::from);
+    let physical = System::physical_core_count().unwrap_or(allowed);
+    threads_within(Path::new("/"), allowed.min(physical))
 }
 
 /// The memory that can be taken without swapping or passing a container's limit, if that is known.
 pub fn available_memory() -> Option<u64> {
     let mut system = System::new().ok()?;
     system.refresh_memory();
-    let free = Some(system.available_memory()).filter(|&bytes| bytes > 0);
-    free.into_iter().chain(memory_left_in_cgroup(Path::new("/"))).min()
+    // Zero means that the system does not say.
+    let in_system = Some(system.available_memory()).filter(|&bytes| bytes > 0);
+    let in_cgroup = memory_left_in_cgroup(Path::new("/"));
+    [in_system, in_cgroup].into_iter().flatten().min()
 }
 
+/// `cores`, lowered to the tightest CPU quota. `root` is the root of the file system, except in tests.
 fn threads_within(root: &Path, cores: usize) -> usize {
-    let quotas = cgroups(root, "cpu").into_iter().filter_map(|group| {
-        let (quota, period) = match number(&group, "cpu.max", 0) {
-            Some(quota) => (quota, number(&group, "cpu.max", 1)?),
-            None => (number(&group, "cpu.cfs_quota_us", 0)?, number(&group, "cpu.cfs_period_us", 0)?),
-        };
-        quota.checked_div(period)
-    });
+    let quotas = cgroups(root, "cpu").into_iter().filter_map(|group| cpu_quota(&group));
     quotas.fold(cores as u64, u64::min).max(1) as usize
 }
 
+/// One cgroup's CPU quota, rounded down to whole cores.
+fn cpu_quota(group: &Path) -> Option<u64> {
+    if let Some(quota) = read_limit(group, "cpu.max", 0) {
+        return quota.checked_div(read_limit(group, "cpu.max", 1)?);
+    }
+    read_limit(group, "cpu.cfs_quota_us", 0)?.checked_div(read_limit(group, "cpu.cfs_period_us", 0)?)
+}
+
 fn memory_left_in_cgroup(root: &Path) -> Option<u64> {
-    let left = cgroups(root, "memory").into_iter().filter_map(|group| {
-        let limit = number(&group, "memory.max", 0).or_else(|| number(&group, "memory.limit_in_bytes", 0))?;
-        // The group's total use includes cached files, which the system gives up on demand.
-        let stat = std::fs::read_to_string(group.join("memory.stat")).unwrap_or_default();
-        let used =
-            stat.lines().find_map(|line| line.strip_prefix("anon ").or(line.strip_prefix("total_rss ")));
-        Some(limit.saturating_sub(used.and_then(|bytes| bytes.parse().ok()).unwrap_or(0)))
-    });
-    left.min()
+    cgroups(root, "memory").iter().filter_map(|group| memory_left(group)).min()
+}
+
+/// One cgroup's memory limit, less its anonymous memory. Its total use would include cached files, which the system
+/// gives up on demand.
+fn memory_left(group: &Path) -> Option<u64> {
+    let limit =
+        read_limit(group, "memory.max", 0).or_else(|| read_limit(group, "memory.limit_in_bytes", 0))?;
+    let stat = std::fs::read_to_string(group.join("memory.stat")).unwrap_or_default();
+    let anonymous =
+        stat.lines().find_map(|line| line.strip_prefix("anon ").or(line.strip_prefix("total_rss ")));
+    let anonymous = anonymous.and_then(|bytes| bytes.parse().ok()).unwrap_or(0);
+    Some(limit.saturating_sub(anonymous))
 }
 
 /// The folders of this process's control groups and all their parents, in versions 1 and 2.
@@ -49,21 +70,20 @@ fn cgroups(root: &Path, controller: &str) -> Vec<PathBuf> {
     let memberships = std::fs::read_to_string(root.join("proc/self/cgroup")).unwrap_or_default();
     let mut folders = Vec::new();
     for line in memberships.lines() {
-        let Some((controllers, group)) = line.split_once(':').and_then(|(_, rest)| rest.split_once(':'))
-        else {
-            continue;
-        };
+        // A line is `id:controllers:path`. Version 2 lists no controllers.
+        let fields: Vec<&str> = line.splitn(3, ':').collect();
+        let [_, controllers, path] = fields[..] else { continue };
         if controllers.is_empty() || controllers.split(',').any(|name| name == controller) {
             let mount = root.join("sys/fs/cgroup").join(controllers);
-            folders
-                .extend(Path::new(group.trim_start_matches('/')).ancestors().map(|group| mount.join(group)));
+            let path = Path::new(path.trim_start_matches('/'));
+            folders.extend(path.ancestors().map(|ancestor| mount.join(ancestor)));
         }
     }
     folders
 }
 
-/// A field of a file, unless it is one of the spellings of "no limit".
-fn number(folder: &Path, file: &str, field: usize) -> Option<u64> {
+/// The number in one field of a file. `None` for `max` and `-1`, which mean no limit, and for a missing file.
+fn read_limit(folder: &Path, file: &str, field: usize) -> Option<u64> {
     std::fs::read_to_string(folder.join(file)).ok()?.split_whitespace().nth(field)?.parse().ok()
 }
 
@@ -83,11 +103,11 @@ mod tests {
 
     #[test]
     fn threads_follow_the_quota_and_the_affinity() {
-        let v2 = |parent, own| {
+        let v2 = |parent, child| {
             machine(&[
                 ("proc/self/cgroup", "0::/pod/app\n"),
                 ("sys/fs/cgroup/pod/cpu.max", parent),
-                ("sys/fs/cgroup/pod/app/cpu.max", own),
+                ("sys/fs/cgroup/pod/app/cpu.max", child),
             ])
         };
         assert_eq!(threads_within(v2("max 100000\n", "250000 100000\n").path(), 48), 2);

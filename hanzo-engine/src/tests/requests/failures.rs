@@ -5,8 +5,8 @@ use std::sync::Arc;
 use crate::tests::support::{Recording, Tiny, assert_fails, builder, reference_tokens};
 use crate::{BlockingModel, CompletionRequest, CompletionResponse, Result};
 
-/// Bytes of cache for each page of the tiny Llama.
-const PAGE_BYTES: u64 = 16 * 512;
+/// Bytes of cache for each block of the tiny Llama.
+const BLOCK_BYTES: u64 = 16 * 512;
 
 fn complete(model: &BlockingModel, prompt: &[u32]) -> Result<CompletionResponse> {
     model.send_completion_request(CompletionRequest::from_tokens(prompt).set_sampler_max_len(1))
@@ -23,11 +23,11 @@ fn a_panic_on_the_engines_thread_is_reported_to_every_request_and_by_its_health(
         Ok(())
     }));
     let running = model.stream_completion_request(running).unwrap();
-    model.between_steps(|_| panic!("the books are wrong")).unwrap();
+    model.between_steps(|_| panic!("a bug in the engine")).unwrap();
     drop(proceed);
-    assert_fails(running.last().unwrap().text(), "the books are wrong");
-    assert_fails(model.check_health(), "the books are wrong");
-    assert_fails(complete(&model, &[1]), "the books are wrong");
+    assert_fails(running.last().unwrap().text(), "a bug in the engine");
+    assert_fails(model.check_health(), "a bug in the engine");
+    assert_fails(complete(&model, &[1]), "a bug in the engine");
 }
 
 #[test]
@@ -66,7 +66,7 @@ fn a_cache_that_cannot_grow_lowers_its_capacity_and_its_requests_go_on() {
     model.between_steps(|runner| runner.fail_to_grow_beyond(13)).unwrap();
     assert!(rows(&model) == rows(&Tiny::model()));
     let stats = model.stats();
-    assert!(stats.cache_limit_bytes <= 13 * PAGE_BYTES && stats.preemptions > 0, "{stats:?}");
+    assert!(stats.cache_limit_bytes <= 13 * BLOCK_BYTES && stats.preemptions > 0, "{stats:?}");
 
     assert_fails(complete(&model, &reference_tokens(300)), "the cache could not grow beyond");
     complete(&model, &tokens).unwrap();

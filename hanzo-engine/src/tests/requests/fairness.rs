@@ -14,12 +14,13 @@ fn hold(model: &BlockingModel) -> Sender<()> {
     release
 }
 
-/// Sends the model's stats each time that the request draws a token.
+/// Sends the model's stats each time that the request samples a token.
 fn watched<Input>(
     model: &BlockingModel,
     request: Request<Input>,
 ) -> (Request<Input>, flume::Receiver<ModelStats>) {
-    let (model, (sender, stats)) = (model.clone(), flume::unbounded());
+    let model = model.clone();
+    let (sender, stats) = flume::unbounded();
     let request = request.set_sampler_ignore_eos(true).add_logits_processor(Arc::new(
         move |_: &mut [f32], _: &[u32]| {
             let _ = sender.send(model.stats());
@@ -48,39 +49,39 @@ fn a_short_request_is_in_the_first_step_behind_a_long_prompt_or_many_choices() {
 
 #[cfg(feature = "grammar")]
 #[test]
-fn a_stream_goes_on_while_another_waits_for_its_mask_and_neither_changes() {
-    let model = crate::tests::speculation::eager(builder(&Tiny::named("llama").folder()));
+fn a_stream_goes_on_while_another_waits_for_its_token_bitmask_and_neither_changes() {
+    let model = crate::tests::speculation::always_speculating(builder(&Tiny::named("llama").folder()));
     let plain = CompletionRequest::new("abc")
         .set_sampler_seed(1)
         .set_sampler_ignore_eos(true)
         .set_sampler_max_len(40);
-    let mut guided = CompletionRequest::new("abcabd".repeat(4))
+    let mut constrained = CompletionRequest::new("abcabd".repeat(4))
         .set_sampler_seed(2)
         .set_constraint(crate::Constraint::Regex("(ab[cd]){12}".into()));
     let tokens_of = |request| model.send_completion_request(request).unwrap().choices.remove(0).token_ids;
-    let expected = [tokens_of(plain.clone()), tokens_of(guided.clone())];
+    let expected = [tokens_of(plain.clone()), tokens_of(constrained.clone())];
 
     let (permit, permits) = flume::unbounded();
-    guided.sampling.mask_permits = Some(permits);
+    constrained.sampling.mask_permits = Some(permits);
     let held = hold(&model);
-    let [guided, plain_stream] = [guided, plain.clone()]
+    let [constrained, plain_stream] = [constrained, plain.clone()]
         .map(|request| futures::executor::block_on((*model).stream_completion_request(request)).unwrap());
     drop(held);
     let gather = |stream: crate::Stream| {
         futures::executor::block_on(stream.into_completion_response()).unwrap().choices.remove(0).token_ids
     };
     assert_eq!(gather(plain_stream), expected[0]);
-    // The guided request has not got beyond its first mask, and new requests are still served.
+    // The constrained request has not got beyond its first token bitmask, and new requests are still served.
     assert_eq!(model.stats().running, 1);
     assert_eq!(tokens_of(plain), expected[0]);
     assert_eq!(model.stats().running, 1);
     drop(permit);
-    assert_eq!(gather(guided), expected[1]);
+    assert_eq!(gather(constrained), expected[1]);
 }
 
 #[cfg(feature = "vision")]
 #[test]
-fn a_stream_has_a_step_before_each_layer_of_each_tile_and_the_image_is_seen_the_same() {
+fn a_stream_has_a_step_before_each_encoder_layer_and_the_image_gives_the_same_logits() {
     use crate::tests::support::{Recording, scripted};
     use crate::tests::vision::{load, noise, run, viewer};
     use crate::{RequestBuilder, Speculation, TextMessageRole, VisionMessages};
@@ -100,10 +101,10 @@ fn a_stream_has_a_step_before_each_layer_of_each_tile_and_the_image_is_seen_the_
     assert!(streams.into_iter().flatten().all(|item| item.text().is_ok()));
     assert!(recording.rows() == run(&load("idefics3"), chat, &[1, 2]).0);
 
-    let tiles_at_each_token = Vec::from_iter(stats.try_iter().map(|stats| stats.encoded_tiles));
+    let items_at_each_token = Vec::from_iter(stats.try_iter().map(|stats| stats.encoded_tiles));
     assert!(model.stats().encoded_tiles > 2 && layers > 1);
-    for tile in 0..model.stats().encoded_tiles {
-        let tokens = tiles_at_each_token.iter().filter(|&&encoded| encoded == tile).count();
-        assert!(tokens > layers, "{tokens} tokens while tile {tile} was encoded");
+    for item in 0..model.stats().encoded_tiles {
+        let tokens = items_at_each_token.iter().filter(|&&encoded| encoded == item).count();
+        assert!(tokens > layers, "{tokens} tokens while item {item} was encoded");
     }
 }

@@ -1,4 +1,7 @@
-//! One answer while it runs: from each row of logits to a piece of output, until it ends.
+//! One choice of a chat or a completion while it runs: each row of logits becomes a chunk of output, until it ends.
+//!
+//! A chunk is made in two stages, [`Generation::sample`] and [`Generation::finish_chunk`]. Between them a grammar, if
+//! there is one, must accept the token, since only then is it known whether the grammar has finished.
 
 use std::sync::{Arc, OnceLock};
 use std::time::Instant;
@@ -10,179 +13,189 @@ use hanzo_engine_core::{Delta, FinishReason, Result, TokenLogprobs, Usage};
 use hanzo_engine_sampler::Sampler;
 
 use super::OutputProcessor;
-use super::masks::MaskThread;
-use crate::spec_decode::Decoding;
+use super::bitmasks::BitmaskThread;
+use crate::spec_decode::DecodingSequence;
 
-/// What one step adds to one of a request's answers.
+/// What one sampled token adds to one of a request's choices.
 #[derive(Default)]
 pub struct GenerationChunk {
+    /// Which choice this belongs to.
     pub index: usize,
     pub token: Option<u32>,
     pub delta: Delta,
     pub logprobs: Option<TokenLogprobs>,
+    /// Only in a choice's first chunk.
     pub prompt_logprobs: Option<Vec<TokenLogprobs>>,
+    /// Only in a choice's last chunk.
     pub end: Option<(FinishReason, Usage)>,
+    /// The stop string that ended the choice, if one did.
     pub stop_sequence: Option<String>,
 }
 
 /// What the choices of one request share.
 pub struct SequenceGroup {
-    /// Present if the request wants them. The first choice computes them, and the others wait for that.
+    /// Present if the request wants prompt logprobs. The first choice computes them, and the others wait for it.
     prompt_logprobs: Option<OnceLock<Vec<TokenLogprobs>>>,
-    pub(super) mask_thread: MaskThread,
+    pub(super) bitmask_thread: BitmaskThread,
 }
 
 impl SequenceGroup {
-    pub fn new(sampling: &SamplingParams) -> Self {
+    pub fn new(params: &SamplingParams) -> Self {
         Self {
-            prompt_logprobs: sampling.prompt_logprobs.then(OnceLock::new),
-            mask_thread: MaskThread { tasks: OnceLock::new(), permits: sampling.mask_permits.clone() },
+            prompt_logprobs: params.prompt_logprobs.then(OnceLock::new),
+            bitmask_thread: BitmaskThread::new(params.mask_permits.clone()),
         }
     }
 }
 
 pub struct Generation {
+    /// Which of the request's choices this is.
     index: usize,
     pub(super) sampler: Sampler,
-    pub(super) siblings: Arc<SequenceGroup>,
-    pub(super) outline: Arc<PromptMetadata>,
-    output: OutputProcessor,
-    prompt_tokens: usize,
-    cached_tokens: usize,
-    /// The prompt's logprobs, while this choice is computing them.
+    pub(super) group: Arc<SequenceGroup>,
+    pub(super) metadata: Arc<PromptMetadata>,
+    output_processor: OutputProcessor,
+    num_prompt_tokens: usize,
+    num_cached_tokens: usize,
+    /// The prompt's logprobs so far, while this choice is computing them.
     prompt_logprobs: Option<Vec<TokenLogprobs>>,
-    /// What has been drawn, until its piece is finished.
-    drawn: GenerationChunk,
-    submitted: Instant,
-    first_token: Option<Instant>,
-    pieces: Sender<Result<GenerationChunk>>,
+    /// What has been sampled and not yet sent.
+    pending_chunk: GenerationChunk,
+    submitted_at: Instant,
+    first_token_at: Option<Instant>,
+    chunks: Sender<Result<GenerationChunk>>,
 }
 
 impl Generation {
-    /// Dropping the receiver of `pieces` cancels the generation.
+    /// `sampler` holds the prompt. Dropping the receiver of `chunks` cancels the generation.
     pub fn new(
         index: usize,
         sampler: Sampler,
-        outline: Arc<PromptMetadata>,
-        output: OutputProcessor,
-        siblings: Arc<SequenceGroup>,
-        pieces: Sender<Result<GenerationChunk>>,
+        metadata: Arc<PromptMetadata>,
+        output_processor: OutputProcessor,
+        group: Arc<SequenceGroup>,
+        chunks: Sender<Result<GenerationChunk>>,
     ) -> Self {
-        let (prompt_tokens, prompt_logprobs) =
-            (sampler.tokens().len(), sampler.wants_prompt_logprobs().then(Vec::new));
         Self {
             index,
+            num_prompt_tokens: sampler.tokens().len(),
+            num_cached_tokens: 0,
+            prompt_logprobs: sampler.wants_prompt_logprobs().then(Vec::new),
             sampler,
-            outline,
-            output,
-            siblings,
-            prompt_tokens,
-            cached_tokens: 0,
-            prompt_logprobs,
-            drawn: GenerationChunk::default(),
-            submitted: Instant::now(),
-            first_token: None,
-            pieces,
+            group,
+            metadata,
+            output_processor,
+            pending_chunk: GenerationChunk::default(),
+            submitted_at: Instant::now(),
+            first_token_at: None,
+            chunks,
         }
     }
 
     pub(super) fn prompt(&self) -> &[u32] {
-        &self.sampler.tokens()[..self.prompt_tokens]
+        &self.sampler.tokens()[..self.num_prompt_tokens]
     }
 
-    pub(super) fn scores_prompt(&self) -> bool {
-        self.sampler.wants_prompt_logprobs()
+    fn num_output_tokens(&self) -> usize {
+        self.sampler.tokens().len() - self.num_prompt_tokens
     }
 
-    /// Whether it must wait for the first choice to score the prompt.
+    /// Records the logprob of the prompt token after `position`, from the logits at `position`.
+    pub(super) fn add_prompt_logprob(&mut self, position: usize, logits: &[f32]) -> Result<()> {
+        self.sampler.observe_prompt_logits(logits, position);
+        let token = self.sampler.tokens()[position + 1];
+        let logprobs = self.output_processor.with_token_bytes(token, self.sampler.logprobs(logits, token)?);
+        self.prompt_logprobs.get_or_insert_default().push(logprobs);
+        Ok(())
+    }
+
+    /// Whether this choice must wait for the first choice to compute the prompt's logprobs.
     pub(super) fn awaits_prompt_logprobs(&self) -> bool {
-        self.index > 0 && self.siblings.prompt_logprobs.as_ref().is_some_and(|shared| shared.get().is_none())
+        self.index > 0 && self.group.prompt_logprobs.as_ref().is_some_and(|shared| shared.get().is_none())
     }
 
-    /// Gives the other choices whatever it has scored of the prompt, which ends their wait.
+    /// Gives the other choices whatever prompt logprobs this one has, which ends their wait.
     pub(super) fn share_prompt_logprobs(&mut self) {
-        if let Some((scores, shared)) =
-            self.prompt_logprobs.take().zip(self.siblings.prompt_logprobs.as_ref())
+        if let Some(logprobs) = self.prompt_logprobs.take()
+            && let Some(shared) = &self.group.prompt_logprobs
         {
-            shared.get_or_init(|| scores);
+            shared.get_or_init(|| logprobs);
         }
     }
 
-    /// `None` until the first token, which should not wait for any guessing.
-    pub(super) fn decoding(&self, id: SequenceId) -> Option<Decoding<'_>> {
-        let generated = self.sampler.tokens().len() - self.prompt_tokens;
-        (generated > 0).then(|| Decoding {
+    /// Samples the next token into the pending chunk. `logits` and `token_ids` are as for [`Sampler::sample`].
+    ///
+    /// It samples nothing if `max_tokens` is zero or the grammar has finished.
+    pub(super) fn sample(
+        &mut self,
+        logits: &mut [f32],
+        token_ids: &[u32],
+        num_cached_tokens: usize,
+    ) -> Result<()> {
+        if self.first_token_at.is_none() {
+            self.first_token_at = Some(Instant::now());
+            self.num_cached_tokens = num_cached_tokens;
+            self.share_prompt_logprobs();
+            self.pending_chunk.prompt_logprobs =
+                self.group.prompt_logprobs.as_ref().and_then(OnceLock::get).cloned();
+        }
+        if self.output_processor.max_tokens > 0 && !self.sampler.is_finished() {
+            let (token, logprobs) = self.sampler.sample(logits, token_ids)?;
+            self.pending_chunk.token = Some(token);
+            self.pending_chunk.logprobs =
+                logprobs.map(|logprobs| self.output_processor.with_token_bytes(token, logprobs));
+        }
+        Ok(())
+    }
+
+    /// The token of the pending chunk.
+    pub(super) fn sampled_token(&self) -> Option<u32> {
+        self.pending_chunk.token
+    }
+
+    /// Takes the pending chunk, and adds its text and whether the choice ends with it.
+    pub(super) fn finish_chunk(&mut self) -> GenerationChunk {
+        let mut chunk = std::mem::take(&mut self.pending_chunk);
+        let (delta, finish_reason) =
+            self.output_processor.push(chunk.token, self.num_output_tokens(), self.sampler.is_finished());
+        chunk.index = self.index;
+        chunk.delta = delta;
+        chunk.stop_sequence = self.output_processor.stopped_by().map(String::from);
+        if let Some(reason) = finish_reason {
+            let usage = self.usage();
+            tracing::debug!(target: "hanzo_engine", %reason, ?usage, "request ended");
+            chunk.end = Some((reason, usage));
+        }
+        chunk
+    }
+
+    fn usage(&self) -> Usage {
+        let first_token_at = self.first_token_at.unwrap_or(self.submitted_at);
+        let mut usage = Usage::default();
+        usage.prompt_tokens = self.num_prompt_tokens;
+        usage.cached_tokens = self.num_cached_tokens;
+        usage.completion_tokens = self.num_output_tokens();
+        usage.total_tokens = self.sampler.tokens().len();
+        usage.time_to_first_token = first_token_at - self.submitted_at;
+        usage.decode_time = first_token_at.elapsed();
+        usage
+    }
+
+    /// What the proposer of draft tokens needs. `None` before the first token, which should not wait for drafting.
+    pub(super) fn as_decoding(&self, id: SequenceId) -> Option<DecodingSequence<'_>> {
+        let num_output_tokens = self.num_output_tokens();
+        (num_output_tokens > 0).then(|| DecodingSequence {
             id,
             sampler: &self.sampler,
-            remaining: self.output.max_tokens - generated,
+            remaining_tokens: self.output_processor.max_tokens - num_output_tokens,
         })
     }
 
-    pub(super) fn needs_only_best(&self, count: usize) -> bool {
-        self.sampler.needs_only_top_k(count)
-    }
-
     pub(super) fn is_cancelled(&self) -> bool {
-        self.pieces.is_disconnected()
+        self.chunks.is_disconnected()
     }
 
-    pub(super) fn send(&self, piece: Result<GenerationChunk>) {
-        let _ = self.pieces.send(piece);
-    }
-
-    /// Takes the logits that follow `position`, as a sampler does. Returns whether that is the last known token, in which
-    /// case any guide must be advanced, and then the piece [finished](Self::finish_piece).
-    pub(super) fn draw(
-        &mut self,
-        position: usize,
-        (logits, tokens): (&mut [f32], &[u32]),
-        cached_tokens: usize,
-    ) -> Result<bool> {
-        if let Some(&next) = self.sampler.tokens().get(position + 1) {
-            self.sampler.observe_prompt_logits(logits, position);
-            let scored = self.output.describe(next, self.sampler.logprobs(logits, next)?);
-            self.prompt_logprobs.get_or_insert_default().push(scored);
-            return Ok(false);
-        }
-        if self.first_token.is_none() {
-            self.first_token = Some(Instant::now());
-            self.cached_tokens = cached_tokens;
-            self.share_prompt_logprobs();
-            self.drawn.prompt_logprobs =
-                self.siblings.prompt_logprobs.as_ref().and_then(OnceLock::get).cloned();
-        }
-        if self.output.max_tokens > 0 && !self.sampler.is_finished() {
-            let (token, scores) = self.sampler.sample(logits, tokens)?;
-            self.drawn.token = Some(token);
-            self.drawn.logprobs = scores.map(|scores| self.output.describe(token, scores));
-        }
-        Ok(true)
-    }
-
-    /// The token of the piece that is not finished yet.
-    pub(super) fn drawn_token(&self) -> Option<u32> {
-        self.drawn.token
-    }
-
-    /// Adds the text of what was drawn, and says whether the answer ends with it.
-    pub(super) fn finish_piece(&mut self) -> GenerationChunk {
-        let drawn = std::mem::take(&mut self.drawn);
-        let first_token = self.first_token.unwrap_or(self.submitted);
-        let total_tokens = self.sampler.tokens().len();
-        let completion_tokens = total_tokens - self.prompt_tokens;
-        let (delta, reason) = self.output.push(drawn.token, completion_tokens, self.sampler.is_finished());
-        let end = reason.map(|reason| {
-            let mut usage = Usage::default();
-            usage.prompt_tokens = self.prompt_tokens;
-            usage.cached_tokens = self.cached_tokens;
-            usage.completion_tokens = completion_tokens;
-            usage.total_tokens = total_tokens;
-            usage.time_to_first_token = first_token - self.submitted;
-            usage.decode_time = first_token.elapsed();
-            tracing::debug!(target: "hanzo_engine", %reason, ?usage, "request ended");
-            (reason, usage)
-        });
-        let stop_sequence = self.output.stopped_by().map(String::from);
-        GenerationChunk { index: self.index, delta, end, stop_sequence, ..drawn }
+    pub(super) fn send(&self, chunk: Result<GenerationChunk>) {
+        let _ = self.chunks.send(chunk);
     }
 }

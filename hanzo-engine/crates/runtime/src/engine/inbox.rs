@@ -3,8 +3,8 @@
 use std::thread::{self, JoinHandle};
 
 use flume::{Receiver, Sender};
-use hanzo_engine_core::machine::STACK_BYTES;
-use hanzo_engine_core::{Error, Result};
+use hanzo_engine_core::Result;
+use hanzo_engine_core::machine::spawn_thread;
 
 /// Dropping this closes the queue, and waits for the thread.
 pub(super) struct Inbox<Work> {
@@ -15,15 +15,11 @@ pub(super) struct Inbox<Work> {
 impl<Work: Send + 'static> Inbox<Work> {
     pub fn start(run: impl FnOnce(Receiver<Work>) + Send + 'static) -> Result<Self> {
         let (sender, receiver) = flume::unbounded();
-        let thread = thread::Builder::new()
-            .name("hanzo-engine".into())
-            .stack_size(STACK_BYTES)
-            .spawn(move || run(receiver));
-        let thread = thread.map_err(|error| Error::OutOfMemory(format!("cannot start a thread: {error}")))?;
+        let thread = spawn_thread("hanzo-engine", move || run(receiver))?;
         Ok(Self { sender: Some(sender), thread: Some(thread) })
     }
 
-    /// If the thread is gone, the work is dropped, which whoever waits for it sees.
+    /// If the thread is gone, `work` is dropped. That closes its output channel, so its caller does not hang.
     pub fn send(&self, work: Work) {
         if let Some(sender) = &self.sender {
             let _ = sender.send(work);
@@ -35,8 +31,8 @@ impl<Work> Drop for Inbox<Work> {
     fn drop(&mut self) {
         self.sender = None;
         // A callback may hold the last handle, and a thread cannot wait for itself.
-        if let Some(thread) =
-            self.thread.take().filter(|thread| thread.thread().id() != thread::current().id())
+        if let Some(thread) = self.thread.take()
+            && thread.thread().id() != thread::current().id()
         {
             let _ = thread.join();
         }

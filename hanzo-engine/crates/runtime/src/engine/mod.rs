@@ -1,16 +1,23 @@
-//! The thread that owns a model and all its state.
+//! The engine: one thread that owns a model, its scheduler and every running request.
+//!
+//! Nothing that the thread owns is shared, so a step takes no locks but those that publish statistics and health. Callers
+//! hold an [`Engine`] and send it [`Job`]s. Each job carries the channel for its own output, and dropping the receiver
+//! cancels the job. An engine with no work blocks on its queue, and uses no CPU.
+//!
+//! Models that do not run as batches of tokens, such as Whisper and FLUX, have a [`PipelineWorker`] instead.
 
+mod bitmasks;
+mod engine_core;
 mod generation;
 mod health;
 mod inbox;
-mod masks;
-mod output;
+mod output_processor;
 mod pipeline_worker;
-mod summary;
-mod worker;
+mod pooling;
 
-use std::sync::{Arc, Mutex, PoisonError};
+use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 
+use engine_core::EngineCore;
 pub use generation::{Generation, GenerationChunk, SequenceGroup};
 use hanzo_engine_core::batch::PromptMetadata;
 use hanzo_engine_core::{ModelStats, Result};
@@ -18,52 +25,66 @@ use hanzo_engine_formats::WeightFileWatcher;
 use hanzo_engine_scheduler::SchedulerConfig;
 use health::Health;
 use inbox::Inbox;
-pub use output::{OutputProcessor, StopStrings};
+pub use output_processor::{OutputProcessor, StopStrings};
 pub use pipeline_worker::PipelineWorker;
-pub use summary::PoolingTask;
-use worker::Worker;
+pub use pooling::PoolingTask;
 
 use crate::{ModelRunner, SpeculativeConfig};
 
+/// One unit of work for the engine's thread.
 pub enum Job {
+    /// One choice of a chat or a completion.
     Generation(Box<Generation>),
-    /// The tokens of a text, and what is to be made of their states.
+    /// One input to embed or classify: its tokens, its metadata, and how to pool its hidden states.
     Pooling(Vec<u32>, PromptMetadata, PoolingTask),
-    /// Work that needs the model's devices, and is done between steps.
+    /// Work that needs the model's devices, such as loading an adapter. It runs between steps.
     Call(Box<dyn FnOnce(&mut ModelRunner) + Send>),
 }
 
-/// Dropping this stops the thread and frees the model.
+/// A handle on the engine's thread. Dropping it stops the thread and frees the model.
 pub struct Engine {
     inbox: Inbox<Vec<Job>>,
-    stats: Arc<Mutex<ModelStats>>,
-    health: Arc<Health>,
-    files: Arc<WeightFileWatcher>,
+    status: Arc<Status>,
+    weight_files: Arc<WeightFileWatcher>,
+}
+
+/// What a model's thread tells other threads about itself.
+#[derive(Default)]
+struct Status {
+    stats: Mutex<ModelStats>,
+    health: Health,
+}
+
+impl Status {
+    fn stats(&self) -> MutexGuard<'_, ModelStats> {
+        self.stats.lock().unwrap_or_else(PoisonError::into_inner)
+    }
 }
 
 impl Engine {
     pub fn start(
         runner: ModelRunner,
-        guessing: Option<SpeculativeConfig>,
-        limits: SchedulerConfig,
+        speculative_config: Option<SpeculativeConfig>,
+        scheduler_config: SchedulerConfig,
     ) -> Result<Self> {
-        let files = runner.files();
-        let worker = Worker::new(runner, guessing, limits);
-        let stats = Arc::clone(&worker.published);
-        let health = Arc::clone(&worker.health);
-        Ok(Self { inbox: Inbox::start(move |requests| worker.run(&requests))?, stats, health, files })
+        let weight_files = runner.weight_files();
+        let status = Arc::default();
+        let core = EngineCore::new(runner, speculative_config, scheduler_config, Arc::clone(&status));
+        let inbox = Inbox::start(move |requests| core.run(&requests))?;
+        Ok(Self { inbox, status, weight_files })
     }
 
+    /// Fails, with the cause, if the model cannot answer.
     pub fn check_health(&self) -> Result<()> {
-        self.files.check_health()?;
-        self.health.check()
+        self.weight_files.check_health()?;
+        self.status.health.check()
     }
 
     pub fn stats(&self) -> ModelStats {
-        *self.stats.lock().unwrap_or_else(PoisonError::into_inner)
+        *self.status.stats()
     }
 
-    /// The jobs of one call are one request to the scheduler, which is fair between requests.
+    /// Queues the jobs of one request. The scheduler is fair between requests, however many jobs each has.
     pub fn submit(&self, jobs: Vec<Job>) {
         self.inbox.send(jobs);
     }

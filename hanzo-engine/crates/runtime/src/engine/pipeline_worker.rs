@@ -1,6 +1,6 @@
 //! The thread of a pipeline, such as a transcriber. It runs one job at a time, in the order in which they come.
 
-use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
+use std::sync::Arc;
 use std::time::Instant;
 
 use hanzo_engine_backend::{Backend, Backends, session};
@@ -8,15 +8,14 @@ use hanzo_engine_core::error::catch_panic;
 use hanzo_engine_core::{Error, ModelStats, Result};
 use hanzo_engine_layers::CancelCheck;
 
-use super::{Health, Inbox};
+use super::{Inbox, Status};
 
 type Job<Pipeline> = Box<dyn FnOnce(&Pipeline, &Backends) + Send>;
 
 /// A handle on a pipeline's thread. Dropping it stops the thread and frees the pipeline.
 pub struct PipelineWorker<Pipeline> {
     inbox: Inbox<Job<Pipeline>>,
-    stats: Arc<Mutex<ModelStats>>,
-    health: Arc<Health>,
+    status: Arc<Status>,
 }
 
 impl<Pipeline: Send + 'static> PipelineWorker<Pipeline> {
@@ -26,15 +25,15 @@ impl<Pipeline: Send + 'static> PipelineWorker<Pipeline> {
                 job(&pipeline, &backends);
             }
         })?;
-        Ok(Self { inbox, stats: Arc::default(), health: Arc::default() })
+        Ok(Self { inbox, status: Arc::default() })
     }
 
     pub fn check_health(&self) -> Result<()> {
-        self.health.check()
+        self.status.health.check()
     }
 
     pub fn stats(&self) -> ModelStats {
-        *lock(&self.stats)
+        *self.status.stats()
     }
 
     /// Runs `work` on the pipeline's thread. Once the future is dropped, the check that `work` is given fails.
@@ -43,9 +42,8 @@ impl<Pipeline: Send + 'static> PipelineWorker<Pipeline> {
         work: impl FnOnce(&Pipeline, &dyn Backend, CancelCheck) -> Result<T> + Send + 'static,
     ) -> Result<T> {
         let (sender, receiver) = flume::bounded(1);
-        let stats = Arc::clone(&self.stats);
-        let health = Arc::clone(&self.health);
-        lock(&stats).waiting += 1;
+        let status = Arc::clone(&self.status);
+        status.stats().waiting += 1;
         self.inbox.send(Box::new(move |pipeline, backends| {
             let check_cancelled = || {
                 if sender.is_disconnected() {
@@ -53,16 +51,16 @@ impl<Pipeline: Send + 'static> PipelineWorker<Pipeline> {
                 }
                 Ok(())
             };
-            let outcome = counted_as_running(&stats, || {
+            let outcome = counted_as_running(&status, || {
                 check_cancelled()?;
                 session(backends.uses_gpu, || work(pipeline, &*backends.main, &check_cancelled))
             });
             match &outcome {
-                Ok(_) => health.succeeded(),
+                Ok(_) => status.health.succeeded(),
                 Err(error @ (Error::Internal(_) | Error::InvalidModel(_) | Error::Device(_)))
                     if !sender.is_disconnected() =>
                 {
-                    health.failed(error);
+                    status.health.failed(error);
                 }
                 // The request was at fault, or was cancelled.
                 Err(_) => {}
@@ -74,20 +72,16 @@ impl<Pipeline: Send + 'static> PipelineWorker<Pipeline> {
 }
 
 /// Runs a job that has been waiting, and keeps the statistics right even if it panics.
-fn counted_as_running<T>(stats: &Mutex<ModelStats>, work: impl FnOnce() -> Result<T>) -> Result<T> {
+fn counted_as_running<T>(status: &Status, work: impl FnOnce() -> Result<T>) -> Result<T> {
     {
-        let mut stats = lock(stats);
+        let mut stats = status.stats();
         stats.waiting -= 1;
         stats.running = 1;
     }
     let started = Instant::now();
     let outcome = catch_panic(Error::Internal, work);
-    let mut stats = lock(stats);
+    let mut stats = status.stats();
     stats.running = 0;
     stats.computing_seconds += started.elapsed().as_secs_f64();
     outcome
-}
-
-fn lock(stats: &Mutex<ModelStats>) -> MutexGuard<'_, ModelStats> {
-    stats.lock().unwrap_or_else(PoisonError::into_inner)
 }

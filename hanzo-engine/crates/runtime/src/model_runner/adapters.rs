@@ -1,10 +1,14 @@
-//! Loads adapters, and activates those of each batch.
+//! Loads LoRA adapters and fine-tunes, and activates those that each batch asks for.
+//!
+//! One batch can mix adapters: each active adapter has a scaling for every token, which is zero for the sequences that do not
+//! use it. An adapter lives as long as some [`AdapterRef`] does, so unloading it never disturbs a running request.
 
 use std::collections::{BTreeMap, HashMap};
 use std::sync::{Arc, Weak};
 
 use hanzo_engine_backend::session;
 use hanzo_engine_core::batch::{AdapterRef, Batch};
+use hanzo_engine_core::multimodal::Digest;
 use hanzo_engine_core::reporter::Reporter;
 use hanzo_engine_core::{Error, Result};
 use hanzo_engine_formats::{ModelFingerprint, Tensors, WeightFileWatcher};
@@ -21,136 +25,156 @@ pub const NO_ADAPTERS_IN_A_CLUSTER: &str =
     "in a cluster a LoRA must be merged (`--merge-lora`, `with_merged_lora`)";
 
 pub struct AdapterState {
-    pub(super) sites: AdapterTargets,
+    /// The layers that an adapter can change.
+    targets: AdapterTargets,
     precision: Precision,
-    mixer: Option<XLoraClassifier>,
-    /// How many adapters have ever been loaded. It is the latest one's id.
-    loaded: u64,
+    x_lora: Option<XLoraClassifier>,
+    /// The id of the latest adapter loaded. Ids start at 1.
+    last_id: u64,
     /// The adapters by id. Their [`AdapterRef`]s own them.
     by_id: HashMap<u64, Weak<Adapter>>,
-    /// The files that the model's own weights are read from in place.
-    files: Arc<WeightFileWatcher>,
-    /// The same for each fine-tune, for as long as it is in use.
-    fine_tunes: Vec<(Weak<Adapter>, WeightFileWatcher)>,
+    /// Watches the memory-mapped files of the model's own weights.
+    model_files: Arc<WeightFileWatcher>,
+    /// Watches the memory-mapped files of each fine-tune, for as long as it is in use.
+    fine_tune_files: Vec<(Weak<Adapter>, WeightFileWatcher)>,
 }
 
 impl AdapterState {
     /// `tensors` are those of the model, which has been loaded.
     pub fn new(
-        sites: AdapterTargets,
+        targets: AdapterTargets,
         precision: Precision,
-        mixer: Option<XLoraClassifier>,
+        x_lora: Option<XLoraClassifier>,
         tensors: &Tensors,
     ) -> Self {
         Self {
-            sites,
+            targets,
             precision,
-            mixer,
-            loaded: 0,
+            x_lora,
+            last_id: 0,
             by_id: HashMap::new(),
-            files: WeightFileWatcher::watch(tensors.values()).into(),
-            fine_tunes: Vec::new(),
+            model_files: WeightFileWatcher::watch(tensors.values()).into(),
+            fine_tune_files: Vec::new(),
         }
     }
 
-    fn weights_of(&self, adapter: &AdapterRef) -> Option<Arc<Adapter>> {
+    fn get(&self, adapter: &AdapterRef) -> Option<Arc<Adapter>> {
         self.by_id.get(&adapter.id)?.upgrade()
+    }
+
+    /// Gives a newly loaded adapter its id, and forgets the adapters that have been dropped.
+    fn register(&mut self, adapter: &Arc<Adapter>, files: &AdapterFiles) -> u64 {
+        self.by_id.retain(|_, adapter| adapter.strong_count() > 0);
+        self.fine_tune_files.retain(|(adapter, _)| adapter.strong_count() > 0);
+        if let AdapterFiles::FineTune(tensors) = files {
+            self.fine_tune_files.push((Arc::downgrade(adapter), WeightFileWatcher::watch(tensors.values())));
+        }
+        self.last_id += 1;
+        self.by_id.insert(self.last_id, Arc::downgrade(adapter));
+        self.last_id
+    }
+
+    /// The adapters that the batch's sequences ask for. They are in order of id, so that the order of a token's sums does
+    /// not depend on what else is in the batch.
+    fn requested_by(&self, batch: &Batch) -> Vec<ActiveAdapter> {
+        let mut active = BTreeMap::new();
+        for (first_row, sequence) in batch.sequences_with_first_rows() {
+            for reference in &sequence.metadata.adapters {
+                let Some(adapter) = self.get(reference) else { continue };
+                let entry = active.entry(reference.id).or_insert_with(|| ActiveAdapter {
+                    adapter,
+                    scalings: vec![0.0; batch.tokens.len()],
+                    scalings_per_token: 1,
+                });
+                entry.scalings[first_row..][..sequence.len].fill(1.0);
+            }
+        }
+        active.into_values().collect()
+    }
+
+    /// Ends a batch. An active adapter is kept alive, so one that has been unloaded would otherwise last until the next.
+    pub(super) fn deactivate(&self) {
+        self.targets.activate(Vec::new(), &[]);
     }
 }
 
 impl ModelRunner {
-    /// Fails, for good, once a file that weights are read from in place has changed or has been found damaged.
-    pub fn check_files(&self) -> Result<()> {
-        let in_use = self.adapting.fine_tunes.iter().filter(|(adapter, _)| adapter.strong_count() > 0);
-        in_use
-            .map(|(_, files)| files)
-            .chain([&*self.adapting.files])
-            .try_for_each(WeightFileWatcher::check_before_step)
-    }
-
-    /// The model's own files, for checks from other threads.
-    pub fn files(&self) -> Arc<WeightFileWatcher> {
-        Arc::clone(&self.adapting.files)
-    }
-
-    /// Chooses the adapters of the encoders of images and sounds, until this is called again.
-    pub(super) fn choose_encoder_adapters(&self, adapters: &[AdapterRef]) {
-        let loaded = adapters.iter().filter_map(|adapter| self.adapting.weights_of(adapter));
-        self.adapting.sites.activate_in_towers(loaded);
-    }
-
     pub fn load_adapter(&mut self, files: &AdapterFiles) -> Result<AdapterRef> {
         if self.backends.rank.is_some() {
             return Err(Error::argument("adapter", NO_ADAPTERS_IN_A_CLUSTER));
         }
-        let AdapterState { sites, precision, mixer, loaded, by_id, fine_tunes, .. } = &mut self.adapting;
-        if mixer.is_some() {
-            return Err(Error::argument(
-                "adapter",
-                "the model has an X-LoRA, which chooses its adapters itself",
-            ));
+        let AdapterState { targets, precision, x_lora, .. } = &self.adapters;
+        if x_lora.is_some() {
+            let reason = "the model has an X-LoRA, which chooses its adapters itself";
+            return Err(Error::argument("adapter", reason));
         }
-        let adapter = session(self.backends.uses_gpu, || match files {
-            AdapterFiles::Lora(lora) => sites.load_lora(lora, precision.dtype, |_| 0),
-            AdapterFiles::FineTune(tensors) => sites.load_fine_tune(tensors, precision, &Reporter::default()),
-        })?;
-        let adapter = Arc::new(adapter);
-        fine_tunes.retain(|(adapter, _)| adapter.strong_count() > 0);
-        if let AdapterFiles::FineTune(tensors) = files {
-            fine_tunes.push((Arc::downgrade(&adapter), WeightFileWatcher::watch(tensors.values())));
-        }
-        let mut identity = ModelFingerprint::default();
+        let adapter = Arc::new(session(self.backends.uses_gpu, || match files {
+            AdapterFiles::Lora(lora) => targets.load_lora(lora, precision.dtype, |_| 0),
+            AdapterFiles::FineTune(tensors) => {
+                targets.load_fine_tune(tensors, precision, &Reporter::default())
+            }
+        })?);
+        let digest = self.adapter_digest(files)?;
+        let id = self.adapters.register(&adapter, files);
+        Ok(AdapterRef { id, digest, owner: adapter })
+    }
+
+    /// What stands for an adapter in the disk prefix cache. It is zeros if there is no such cache.
+    fn adapter_digest(&mut self, files: &AdapterFiles) -> Result<Digest> {
+        let Some(disk_cache) = &mut self.disk_cache else { return Ok(Digest::default()) };
+        let mut fingerprint = ModelFingerprint::default();
         match files {
-            AdapterFiles::Lora(lora) => identity.add_lora(lora),
-            AdapterFiles::FineTune(tensors) => identity.add_tensors(tensors.values()),
+            AdapterFiles::Lora(lora) => fingerprint.add_lora(lora),
+            AdapterFiles::FineTune(tensors) => fingerprint.add_tensors(tensors.values()),
         }
-        let digest =
-            self.disk_cache.as_mut().map(|saving| identity.digest(&mut saving.archive)).transpose()?;
-        *loaded += 1;
-        by_id.retain(|_, adapter| adapter.strong_count() > 0);
-        by_id.insert(*loaded, Arc::downgrade(&adapter));
-        Ok(AdapterRef { id: *loaded, digest: digest.unwrap_or_default(), owner: adapter })
+        fingerprint.digest(&mut disk_cache.files)
     }
 
-    /// Returns whether the step has any.
-    pub(super) fn choose_adapters(&mut self, step: &Batch) -> Result<bool> {
-        let AdapterState { sites, mixer, .. } = &self.adapting;
-        let mut uses = requested(step, &self.adapting);
-        if let (Some(mixer), Some(twin)) = (mixer, &mut self.cache.second_pass) {
-            let (rows, images) = (
-                Vec::from_iter(0..step.tokens.len()),
-                self.encoder_cache.as_mut().map(|tiles| tiles.rows_for(step)),
-            );
-            sites.activate(mixer.first_pass(rows.len()), &rows);
-            let hidden = self.model.backbone.forward(
-                &rows,
-                &mut ForwardContext::new(&self.backends, step, twin, images.unwrap_or_default()),
-            )?;
-            uses = hidden
-                .map(|hidden| mixer.second_pass(hidden, &*self.backends.main))
-                .transpose()?
-                .unwrap_or_default();
-        }
-        let is_adapted = mixer.is_some() || !uses.is_empty();
-        sites.activate(uses, &step.output_rows());
-        Ok(is_adapted)
+    /// Activates the batch's adapters in the language model, and returns whether there are any.
+    pub(super) fn activate_adapters(&mut self, batch: &Batch) -> Result<bool> {
+        let active = match self.x_lora_scalings(batch)? {
+            Some(active) => active,
+            None => self.adapters.requested_by(batch),
+        };
+        let has_adapters = self.adapters.x_lora.is_some() || !active.is_empty();
+        self.adapters.targets.activate(active, &batch.output_rows());
+        Ok(has_adapters)
     }
-}
 
-/// In the order of their ids, so that a token's sums do not depend on which others are in the step.
-fn requested(step: &Batch, state: &AdapterState) -> Vec<ActiveAdapter> {
-    let (mut uses, mut first) = (BTreeMap::new(), 0);
-    for span in &step.sequences {
-        for reference in &span.metadata.adapters {
-            let Some(adapter) = state.weights_of(reference) else { continue };
-            let own = uses.entry(reference.id).or_insert_with(|| ActiveAdapter {
-                adapter,
-                scalings: vec![0.0; step.tokens.len()],
-                scalings_per_token: 1,
-            });
-            own.scalings[first..][..span.len].fill(1.0);
+    /// With an X-LoRA, runs the model a first time, on a cache of its own, and has the classifier turn the hidden states
+    /// into each token's scalings.
+    fn x_lora_scalings(&mut self, batch: &Batch) -> Result<Option<Vec<ActiveAdapter>>> {
+        let (Some(classifier), Some(cache)) = (&self.adapters.x_lora, &mut self.cache.second_pass) else {
+            return Ok(None);
+        };
+        let all_rows: Vec<usize> = (0..batch.tokens.len()).collect();
+        let multimodal_rows = self.encoder_cache.multimodal_rows(batch);
+        self.adapters.targets.activate(classifier.first_pass(all_rows.len()), &all_rows);
+        let mut context = ForwardContext::new(&self.backends, batch, cache, multimodal_rows);
+        match self.model.backbone.forward(&all_rows, &mut context)? {
+            Some(hidden) => classifier.second_pass(hidden, &*self.backends.main).map(Some),
+            None => Ok(Some(Vec::new())),
         }
-        first += span.len;
     }
-    uses.into_values().collect()
+
+    /// Activates these adapters in the vision and audio encoders, until the next call.
+    pub(crate) fn set_encoder_adapters(&self, adapters: &[AdapterRef]) {
+        let loaded = adapters.iter().filter_map(|adapter| self.adapters.get(adapter));
+        self.adapters.targets.activate_in_towers(loaded);
+    }
+
+    /// Fails, for good, once a memory-mapped weight file has changed or has been found damaged.
+    pub(crate) fn check_weight_files(&self) -> Result<()> {
+        for (adapter, files) in &self.adapters.fine_tune_files {
+            if adapter.strong_count() > 0 {
+                files.check_before_step()?;
+            }
+        }
+        self.adapters.model_files.check_before_step()
+    }
+
+    /// The watcher of the model's own files, for health checks from other threads.
+    pub(crate) fn weight_files(&self) -> Arc<WeightFileWatcher> {
+        Arc::clone(&self.adapters.model_files)
+    }
 }

@@ -1,4 +1,7 @@
-//! A step on its way from the leader to the other ranks, which have no scheduler and no image encoder.
+//! Sends a batch from the leader to the other ranks, which have no scheduler and no multimodal encoders.
+//!
+//! A message is a header and a list of floats. The header has the batch's integers, and the floats are the embeddings that
+//! the leader's encoders made. The `rename`s fix the header's keys on the wire.
 
 use std::ops::Range;
 use std::sync::Arc;
@@ -13,99 +16,134 @@ use hanzo_engine_types::StateSegment;
 use serde::{Deserialize, Serialize};
 
 #[derive(Serialize, Deserialize)]
-struct SentStep {
+struct BatchHeader {
     tokens: Vec<u32>,
-    spans: Vec<SentSpan>,
-    legs: Vec<(usize, Option<u32>, u32)>,
-    counts: CacheSizes,
-    /// Each one's first row, and the shape of what it has for each layer. Their values follow.
-    images: Vec<(usize, Vec<[usize; 2]>)>,
+    #[serde(rename = "spans")]
+    sequences: Vec<SequenceHeader>,
+    /// The `len`, `from` and `to` of each.
+    #[serde(rename = "legs")]
+    state_segments: Vec<(usize, Option<u32>, u32)>,
+    #[serde(rename = "counts")]
+    cache_sizes: CacheSizes,
+    /// For each `MultimodalRows`, its first row and the shapes of its tensors.
+    #[serde(rename = "images")]
+    multimodal_shapes: Vec<(usize, Vec<[usize; 2]>)>,
 }
 
+/// As much of a `ScheduledSequence` as the layers read.
 #[derive(Serialize, Deserialize)]
-struct SentSpan {
+struct SequenceHeader {
     positions: Range<usize>,
-    pages: Vec<u32>,
-    window_pages: Vec<u32>,
-    is_long: bool,
-    outputs: usize,
-    is_read: bool,
-    /// Each one's position, rows and columns.
-    tiles: Vec<[usize; 3]>,
-    together: Vec<Range<usize>>,
+    #[serde(rename = "pages")]
+    block_table: Vec<u32>,
+    #[serde(rename = "window_pages")]
+    window_block_table: Vec<u32>,
+    #[serde(rename = "is_long")]
+    uses_long_rope: bool,
+    #[serde(rename = "outputs")]
+    num_outputs: usize,
+    #[serde(rename = "is_read")]
+    is_pooled: bool,
+    /// The position, rows and columns of each image, from which M-RoPE's positions follow.
+    #[serde(rename = "tiles")]
+    image_grids: Vec<[usize; 3]>,
+    #[serde(rename = "together")]
+    bidirectional_spans: Vec<Range<usize>>,
 }
 
-pub fn broadcast_batch(
+impl SequenceHeader {
+    fn new(sequence: &ScheduledSequence) -> Self {
+        let metadata = &sequence.metadata;
+        Self {
+            positions: sequence.positions(),
+            block_table: sequence.block_table.clone(),
+            window_block_table: sequence.window_block_table.clone(),
+            uses_long_rope: sequence.uses_long_rope,
+            num_outputs: sequence.num_outputs,
+            is_pooled: metadata.is_pooled,
+            image_grids: metadata
+                .images()
+                .map(|(start, image)| [*start, image.rows, image.columns])
+                .collect(),
+            bidirectional_spans: metadata.bidirectional_spans.clone(),
+        }
+    }
+
+    fn into_sequence(self) -> ScheduledSequence {
+        let mut metadata = PromptMetadata {
+            bidirectional_spans: self.bidirectional_spans,
+            is_pooled: self.is_pooled,
+            ..PromptMetadata::default()
+        };
+        for [start, rows, columns] in self.image_grids {
+            let without_pixels = MultimodalItem::new(RgbImage::default(), rows, columns);
+            metadata.multimodal_items.push((start, Arc::new(without_pixels)));
+        }
+        ScheduledSequence {
+            id: 0,
+            start: self.positions.start,
+            len: self.positions.len(),
+            block_table: self.block_table,
+            window_block_table: self.window_block_table,
+            uses_long_rope: self.uses_long_rope,
+            num_outputs: self.num_outputs,
+            metadata: Arc::new(metadata),
+        }
+    }
+}
+
+pub(super) fn broadcast_batch(
     group: &ProcessGroup,
-    step: &Batch,
-    images: &[MultimodalRows],
+    batch: &Batch,
+    multimodal_rows: &[MultimodalRows],
     backend: &dyn Backend,
 ) -> Result<()> {
-    let span = |span: &ScheduledSequence| SentSpan {
-        positions: span.positions(),
-        pages: span.block_table.clone(),
-        window_pages: span.window_block_table.clone(),
-        is_long: span.uses_long_rope,
-        outputs: span.num_outputs,
-        is_read: span.metadata.is_pooled,
-        tiles: span.metadata.images().map(|(start, tile)| [*start, tile.rows, tile.columns]).collect(),
-        together: span.metadata.bidirectional_spans.clone(),
+    let mut multimodal_shapes = Vec::new();
+    let mut values = Vec::new();
+    for rows in multimodal_rows {
+        multimodal_shapes.push((rows.first_row, rows.by_layer.iter().map(|tensor| tensor.dims()).collect()));
+        for tensor in &rows.by_layer {
+            values.extend(backend.download(tensor.clone())?);
+        }
+    }
+    let header = BatchHeader {
+        tokens: batch.tokens.clone(),
+        sequences: batch.sequences.iter().map(SequenceHeader::new).collect(),
+        state_segments: batch
+            .state_segments
+            .iter()
+            .map(|segment| (segment.len, segment.from, segment.to))
+            .collect(),
+        cache_sizes: batch.cache_sizes,
+        multimodal_shapes,
     };
-    let shapes =
-        |image: &MultimodalRows| (image.first_row, image.by_layer.iter().map(|rows| rows.dims()).collect());
-    let sent = SentStep {
-        tokens: step.tokens.clone(),
-        spans: step.sequences.iter().map(span).collect(),
-        legs: step.state_segments.iter().map(|leg| (leg.len, leg.from, leg.to)).collect(),
-        counts: step.cache_sizes,
-        images: images.iter().map(shapes).collect(),
-    };
-    let values = images.iter().flat_map(|image| &image.by_layer).map(|rows| backend.download(rows.clone()));
-    group.send(&sent, &values.collect::<Result<Vec<_>>>()?.concat())
+    group.send(&header, &values)
 }
 
 pub(super) fn receive_batch(
     group: &ProcessGroup,
     backend: &dyn Backend,
 ) -> Result<(Batch, Vec<MultimodalRows>)> {
-    let (SentStep { tokens, spans, legs, counts, images }, values) = group.receive_and_forward()?;
-    let tile = |[start, rows, columns]: [usize; 3]| {
-        (start, Arc::new(MultimodalItem::new(RgbImage::default(), rows, columns)))
+    let (header, values) = group.receive_and_forward::<BatchHeader>()?;
+    let batch = Batch {
+        tokens: header.tokens,
+        sequences: header.sequences.into_iter().map(SequenceHeader::into_sequence).collect(),
+        state_segments: header
+            .state_segments
+            .into_iter()
+            .map(|(len, from, to)| StateSegment { len, from, to })
+            .collect(),
+        cache_sizes: header.cache_sizes,
     };
-    let span = |SentSpan { positions, pages, window_pages, is_long, outputs, is_read, tiles, together }| {
-        let outline = PromptMetadata {
-            multimodal_items: tiles.into_iter().map(tile).collect(),
-            bidirectional_spans: together,
-            is_pooled: is_read,
-            ..PromptMetadata::default()
-        };
-        let (start, len) = (positions.start, positions.len());
-        ScheduledSequence {
-            id: 0,
-            start,
-            len,
-            block_table: pages,
-            window_block_table: window_pages,
-            uses_long_rope: is_long,
-            num_outputs: outputs,
-            metadata: Arc::new(outline),
-        }
-    };
+
     let mut values = values.into_iter();
-    let mut upload =
-        |[rows, width]: [usize; 2]| backend.upload(values.by_ref().take(rows * width).collect(), width);
-    let images = images.into_iter().map(|(first_row, shapes)| MultimodalRows {
-        first_row,
-        by_layer: shapes.into_iter().map(&mut upload).collect(),
-    });
-    let legs = legs.into_iter().map(|(len, from, to)| StateSegment { len, from, to }).collect();
-    Ok((
-        Batch {
-            tokens,
-            sequences: spans.into_iter().map(span).collect(),
-            state_segments: legs,
-            cache_sizes: counts,
-        },
-        images.collect(),
-    ))
+    let mut multimodal_rows = Vec::new();
+    for (first_row, shapes) in header.multimodal_shapes {
+        let mut by_layer = Vec::new();
+        for [num_rows, width] in shapes {
+            by_layer.push(backend.upload(values.by_ref().take(num_rows * width).collect(), width));
+        }
+        multimodal_rows.push(MultimodalRows { first_row, by_layer });
+    }
+    Ok((batch, multimodal_rows))
 }

@@ -1,4 +1,6 @@
-//! Moves entries between a model's cache and the folder that keeps them across restarts.
+//! Copies KV blocks and recurrent states between the model's cache and the disk prefix cache's folder.
+//!
+//! The scheduler decides what to copy. A failure here only costs a cache hit, and never fails a request.
 
 use std::time::SystemTime;
 
@@ -13,65 +15,65 @@ use hanzo_engine_scheduler::PrefixStore;
 use crate::ModelRunner;
 
 pub struct DiskPrefixCache {
-    pub(super) archive: DiskCache,
-    /// Stands for all that the cache's contents depend on, but for a request's tokens, images and adapters.
-    model: Digest,
-    /// So that a full disk is reported once, and not for every page.
+    pub(super) files: DiskCache,
+    model_digest: Digest,
+    /// Whether the last read or write failed, so that a full disk is reported once and not for every block.
     is_failing: bool,
 }
 
 impl DiskPrefixCache {
-    /// `model` stands for all that the cache's contents depend on, but for a request's tokens, images and adapters.
-    pub fn new(archive: DiskCache, model: Digest) -> Self {
-        Self { archive, model, is_failing: false }
+    /// `model_digest` stands for all that keys and values depend on, other than a request's tokens, media and adapters.
+    pub fn new(files: DiskCache, model_digest: Digest) -> Self {
+        Self { files, model_digest, is_failing: false }
     }
 }
 
 impl ModelRunner {
-    /// `None` unless its contexts are saved.
-    pub fn disk_cache_model_digest(&self) -> Option<&Digest> {
-        self.disk_cache.as_ref().map(|saving| &saving.model)
+    /// `None` if there is no disk prefix cache.
+    pub(crate) fn disk_cache_model_digest(&self) -> Option<&Digest> {
+        self.disk_cache.as_ref().map(|disk_cache| &disk_cache.model_digest)
     }
 
-    /// A request does not fail for want of its saved context.
-    fn shelve(&mut self, work: impl FnOnce(&mut Self, &mut DiskCache) -> Result<bool>) -> bool {
-        let Some(mut saving) = self.disk_cache.take() else { return false };
-        let outcome = catch_panic(Error::Internal, || {
-            session(self.backends.uses_gpu, || work(self, &mut saving.archive))
+    /// Runs `work` if there is a disk prefix cache. An error or a panic is logged, and gives `None`.
+    fn with_disk_cache<T>(&mut self, work: impl FnOnce(&mut Self, &mut DiskCache) -> Result<T>) -> Option<T> {
+        let mut disk_cache = self.disk_cache.take()?;
+        let result = catch_panic(Error::Internal, || {
+            session(self.backends.uses_gpu, || work(self, &mut disk_cache.files))
         });
-        if let (Err(error), false) = (&outcome, saving.is_failing) {
+        if let Err(error) = &result
+            && !disk_cache.is_failing
+        {
             tracing::warn!(target: "hanzo_engine", "the prefix cache's folder is not being used: {error}");
         }
-        saving.is_failing = outcome.is_err();
-        self.disk_cache = Some(saving);
-        outcome.unwrap_or(false)
+        disk_cache.is_failing = result.is_err();
+        self.disk_cache = Some(disk_cache);
+        result.ok()
     }
 }
 
 impl PrefixStore for ModelRunner {
-    fn touch(&mut self, key: &Digest, used: SystemTime) -> bool {
-        self.disk_cache.as_ref().is_some_and(|saving| saving.archive.touch(key, used))
+    fn touch(&mut self, key: &Digest, last_used: SystemTime) -> bool {
+        self.disk_cache.as_ref().is_some_and(|disk_cache| disk_cache.files.touch(key, last_used))
     }
 
-    fn save(&mut self, key: &Digest, entries: &CacheEntries, used: SystemTime) {
-        self.shelve(|Self { cache, .. }, archive| {
-            let mut bytes = vec![0; cache.byte_size(entries)];
-            cache.transfer(entries, &mut bytes, |store, number, own| store.read_entry(number, own))?;
-            archive.write(key, &bytes, used).map(|()| true)
+    fn save(&mut self, key: &Digest, entries: &CacheEntries, last_used: SystemTime) {
+        self.with_disk_cache(|runner, files| {
+            let mut bytes = vec![0; runner.cache.byte_size(entries)];
+            runner.cache.transfer(entries, &mut bytes, |layer, id, bytes| layer.read_entry(id, bytes))?;
+            files.write(key, &bytes, last_used)
         });
     }
 
-    fn restore(&mut self, key: &Digest, entries: &CacheEntries, counts: CacheSizes) -> bool {
-        self.shelve(|runner, archive| {
+    fn restore(&mut self, key: &Digest, entries: &CacheEntries, cache_sizes: CacheSizes) -> bool {
+        let is_restored = self.with_disk_cache(|runner, files| {
             let mut bytes = vec![0; runner.cache.byte_size(entries)];
-            if !archive.read(key, &mut bytes) {
+            if !files.read(key, &mut bytes) {
                 return Ok(false);
             }
-            runner.grow_cache(counts)?;
-            runner
-                .cache
-                .transfer(entries, &mut bytes, |store, number, own| store.write_entry(number, own))?;
+            runner.grow_cache(cache_sizes)?;
+            runner.cache.transfer(entries, &mut bytes, |layer, id, bytes| layer.write_entry(id, bytes))?;
             Ok(true)
-        })
+        });
+        is_restored.unwrap_or(false)
     }
 }

@@ -1,151 +1,176 @@
-//! Encoding the tiles of images and sounds, and remembering the results for later questions.
+//! The vision and audio encoders, and the cache of their outputs.
+//!
+//! An item is encoded once, before the first batch that needs it. Its output then serves every chunk of that prompt,
+//! and later prompts with the same image or recording.
 
 use std::collections::{HashMap, HashSet};
+use std::ops::Range;
 use std::sync::Arc;
 
 use burn::tensor::Tensor;
 use hanzo_engine_backend::{Backend, Backends, session};
-use hanzo_engine_core::batch::{Batch, ScheduledSequence};
+use hanzo_engine_core::batch::{Batch, PromptMetadata, ScheduledSequence};
 use hanzo_engine_core::multimodal::{Digest, MultimodalItem};
 use hanzo_engine_core::{Error, Result};
 use hanzo_engine_layers::{CancelCheck, CrossAttentionInput, MultimodalRows, Tower};
 
-/// Beyond this, the tiles that have been unused the longest are forgotten.
-const KEPT_BYTES: usize = 256 << 20;
+/// Beyond this size, the least recently used outputs are evicted.
+const MAX_CACHED_BYTES: usize = 256 << 20;
 
-pub(super) struct EncoderCache {
-    /// For sight, and for hearing, until the engine takes them.
-    towers: [Option<Box<dyn Tower>>; 2],
-    known: HashMap<Digest, EncoderOutput>,
-    steps: u64,
-    pub encoded_tiles: u64,
-}
-
-/// A model's encoders, apart from its runner, so that the runner can execute steps while a tile is being encoded.
-pub struct MultimodalEncoders {
-    /// For sight, and for hearing.
-    towers: [Option<Box<dyn Tower>>; 2],
+/// A model's encoders. The engine holds them apart from the runner, so that it can execute batches while one is running.
+pub(crate) struct MultimodalEncoders {
+    image: Option<Box<dyn Tower>>,
+    audio: Option<Box<dyn Tower>>,
     backend: Arc<dyn Backend>,
     uses_gpu: bool,
 }
 
-pub struct EncoderOutput {
-    by_layer: Vec<Tensor<2>>,
+/// What [`Tower::encode`] returned for one item.
+pub(crate) struct EncoderOutput {
+    tensors: Vec<Tensor<2>>,
     bytes: usize,
-    last_step: u64,
 }
 
 impl MultimodalEncoders {
-    /// Calls `between_layers` before each of the tower's layers, and stops if that fails.
-    pub fn encode(&self, tile: &MultimodalItem, between_layers: CancelCheck) -> Result<EncoderOutput> {
-        let tower = self.towers[usize::from(tile.is_audio())].as_ref();
-        let tower = tower.ok_or_else(|| Error::Internal("a tile has no tower".into()))?;
-        let by_layer = session(self.uses_gpu, || tower.encode(tile, &*self.backend, between_layers))?;
-        let bytes =
-            by_layer.iter().map(|rows| rows.dims().iter().product::<usize>() * size_of::<f32>()).sum();
-        Ok(EncoderOutput { by_layer, bytes, last_step: 0 })
+    /// `None` if there is neither encoder.
+    pub fn new(
+        image: Option<Box<dyn Tower>>,
+        audio: Option<Box<dyn Tower>>,
+        backends: &Backends,
+    ) -> Option<Self> {
+        if image.is_none() && audio.is_none() {
+            return None;
+        }
+        Some(Self { image, audio, backend: Arc::clone(&backends.main), uses_gpu: backends.uses_gpu })
+    }
+
+    /// Calls `between_layers` before each of the encoder's layers, and stops if that fails.
+    pub fn encode(&self, item: &MultimodalItem, between_layers: CancelCheck) -> Result<EncoderOutput> {
+        let encoder = if item.is_audio() { &self.audio } else { &self.image };
+        let Some(encoder) = encoder else {
+            return Err(Error::Internal("the model has no encoder for this modality".into()));
+        };
+        let tensors = session(self.uses_gpu, || encoder.encode(item, &*self.backend, between_layers))?;
+        let num_values: usize = tensors.iter().map(|tensor| tensor.dims().iter().product::<usize>()).sum();
+        Ok(EncoderOutput { tensors, bytes: num_values * size_of::<f32>() })
     }
 }
 
+#[derive(Default)]
+pub(super) struct EncoderCache {
+    /// By [`PromptMetadata::encoder_cache_key`].
+    entries: HashMap<Digest, Entry>,
+    /// Counts forward passes, as the clock of `Entry::last_used`.
+    clock: u64,
+    num_inserted: u64,
+}
+
+struct Entry {
+    output: EncoderOutput,
+    last_used: u64,
+}
+
 impl EncoderCache {
-    /// `None` if there is no tower.
-    pub fn new(towers: [Option<Box<dyn Tower>>; 2]) -> Option<Self> {
-        towers.iter().any(Option::is_some).then(|| Self {
-            towers,
-            known: HashMap::new(),
-            steps: 0,
-            encoded_tiles: 0,
-        })
+    pub fn contains(&self, key: &Digest) -> bool {
+        self.entries.contains_key(key)
     }
 
-    pub fn take_towers(&mut self, backends: &Backends) -> MultimodalEncoders {
-        let towers = std::mem::take(&mut self.towers);
-        MultimodalEncoders { towers, backend: Arc::clone(&backends.main), uses_gpu: backends.uses_gpu }
+    pub fn num_inserted(&self) -> u64 {
+        self.num_inserted
     }
 
-    pub fn has(&self, key: &Digest) -> bool {
-        self.known.contains_key(key)
-    }
-
-    /// The span's tiles that must be encoded before it can be executed. Its others count as used.
-    pub fn missing(&mut self, span: &ScheduledSequence) -> Vec<Arc<MultimodalItem>> {
+    /// The items that `sequence` needs and the cache lacks. Those that it has are marked as used.
+    pub fn missing_items(&mut self, sequence: &ScheduledSequence) -> Vec<Arc<MultimodalItem>> {
         let mut missing = Vec::new();
-        for (_, tile) in span.metadata.items_needed_by(span.positions()) {
-            match self.known.get_mut(&span.metadata.encoder_cache_key(tile)) {
-                Some(known) => known.last_step = self.steps,
-                None => missing.push(Arc::clone(tile)),
+        for (_, item) in sequence.metadata.items_needed_by(sequence.positions()) {
+            match self.entries.get_mut(&sequence.metadata.encoder_cache_key(item)) {
+                Some(entry) => entry.last_used = self.clock,
+                None => missing.push(Arc::clone(item)),
             }
         }
         missing
     }
 
-    /// Keeps a tile's encoding. To make room it forgets others, but none that is `in_use`.
-    pub fn insert(&mut self, key: Digest, encoded: EncoderOutput, mut in_use: HashSet<Digest>) {
-        self.known.insert(key, EncoderOutput { last_step: self.steps, ..encoded });
-        in_use.insert(key);
-        self.encoded_tiles += 1;
-        while self.known.values().map(|known| known.bytes).sum::<usize>() > KEPT_BYTES {
-            let unused = self.known.iter().filter(|(digest, _)| !in_use.contains(*digest));
-            let Some((&oldest, _)) = unused.min_by_key(|(_, known)| known.last_step) else { break };
-            self.known.remove(&oldest);
+    /// Adds an output, and evicts others to make room. The cache passes its limit rather than evict one that is `in_use`.
+    pub fn insert(&mut self, key: Digest, output: EncoderOutput, in_use: &HashSet<Digest>) {
+        self.entries.insert(key, Entry { output, last_used: self.clock });
+        self.num_inserted += 1;
+        while self.total_bytes() > MAX_CACHED_BYTES {
+            let evictable =
+                self.entries.iter().filter(|&(other, _)| *other != key && !in_use.contains(other));
+            let Some((&oldest, _)) = evictable.min_by_key(|(_, entry)| entry.last_used) else { break };
+            self.entries.remove(&oldest);
         }
     }
 
-    /// The parts of the prepared tiles that are in this step.
-    pub fn rows_for(&mut self, step: &Batch) -> Vec<MultimodalRows> {
-        let (mut images, mut span_row) = (Vec::new(), 0);
-        for span in &step.sequences {
-            for (start, tile) in span.metadata.items_overlapping(span.positions()) {
-                let (first, end) =
-                    (span.start.max(*start), span.positions().end.min(start + tile.num_tokens()));
-                let known = &self.known[&span.metadata.encoder_cache_key(tile)];
-                let layers = known.by_layer.iter().take(if span.metadata.uses_cross_attention {
-                    1
-                } else {
-                    usize::MAX
-                });
-                images.push(MultimodalRows {
-                    first_row: span_row + first - span.start,
-                    by_layer: layers.map(|rows| rows.clone().narrow(0, first - start, end - first)).collect(),
+    fn total_bytes(&self) -> usize {
+        self.entries.values().map(|entry| entry.output.bytes).sum()
+    }
+
+    /// The embeddings that replace the batch's placeholder tokens. A chunk of a prompt may hold only part of an item.
+    pub fn multimodal_rows(&mut self, batch: &Batch) -> Vec<MultimodalRows> {
+        let mut all_rows = Vec::new();
+        for (first_row, sequence) in batch.sequences_with_first_rows() {
+            let metadata = &sequence.metadata;
+            for (item_start, item) in metadata.items_overlapping(sequence.positions()) {
+                let start = sequence.start.max(*item_start);
+                let end = sequence.positions().end.min(item_start + item.num_tokens());
+                let tensors = &self.entries[&metadata.encoder_cache_key(item)].output.tensors;
+                // With cross-attention, the tensors after the first are attended to, and replace no tokens.
+                let tensors = if metadata.uses_cross_attention { &tensors[..1] } else { tensors };
+                let overlap = |tensor: &Tensor<2>| tensor.clone().narrow(0, start - item_start, end - start);
+                all_rows.push(MultimodalRows {
+                    first_row: first_row + start - sequence.start,
+                    by_layer: tensors.iter().map(overlap).collect(),
                 });
             }
-            span_row += span.len;
         }
-        self.steps += 1;
-        images
+        self.clock += 1;
+        all_rows
     }
 
-    /// Each token looks at the last run of images that are next to each other. As in transformers, one that comes
-    /// before any image looks at all of them, and at their padding.
-    pub fn seen_by(&self, step: &Batch) -> Vec<CrossAttentionInput> {
-        let (mut seen, mut span_row) = (Vec::new(), 0);
-        for span in &step.sequences {
-            let tiles =
-                if span.metadata.uses_cross_attention { &span.metadata.multimodal_items[..] } else { &[] };
-            let passed = |position| tiles.partition_point(|(start, _)| *start <= position);
-            let (positions, mut row) =
-                (Vec::from_iter(span.positions().filter(|_| !tiles.is_empty())), span_row);
-            for run in positions.chunk_by(|&a, &b| passed(a) == passed(b)) {
-                let neighbours = tiles[..passed(run[0])].chunk_by(|(a, _), (b, _)| a + 1 == *b).next_back();
-                let (is_ahead, mut digest, mut features) =
-                    (neighbours.is_none(), blake3::Hasher::new(), Vec::new());
-                for (_, tile) in neighbours.unwrap_or(tiles) {
-                    let key = span.metadata.encoder_cache_key(tile);
-                    let parts = &self.known[&key].by_layer[1..];
-                    let parts = if is_ahead { parts } else { &parts[..1] };
-                    digest.update(&key).update(&[parts.len() as u8]);
-                    features.extend_from_slice(parts);
-                }
-                seen.push(CrossAttentionInput {
-                    rows: row..row + run.len(),
-                    digest: digest.finalize().into(),
-                    features,
-                    is_before_first_image: is_ahead,
-                });
+    /// What the batch's tokens attend to through cross-attention: one input for each run of tokens between two images.
+    pub fn cross_attention_inputs(&self, batch: &Batch) -> Vec<CrossAttentionInput> {
+        let mut inputs = Vec::new();
+        for (mut row, sequence) in batch.sequences_with_first_rows() {
+            let metadata = &sequence.metadata;
+            if !metadata.uses_cross_attention || metadata.multimodal_items.is_empty() {
+                continue;
+            }
+            let num_images_so_far =
+                |position| metadata.multimodal_items.partition_point(|(start, _)| *start <= position);
+            let counts: Vec<usize> = sequence.positions().map(num_images_so_far).collect();
+            for run in counts.chunk_by(|a, b| a == b) {
+                inputs.push(self.cross_attention_input(metadata, run[0], row..row + run.len()));
                 row += run.len();
             }
-            span_row += span.len;
         }
-        seen
+        inputs
+    }
+
+    /// The input for the tokens at `rows`, which follow the prompt's first `num_images` images.
+    ///
+    /// They attend to the last group of adjacent images among those. As in transformers, tokens before the first image
+    /// attend to all of the prompt's images, and to their padding.
+    fn cross_attention_input(
+        &self,
+        metadata: &PromptMetadata,
+        num_images: usize,
+        rows: Range<usize>,
+    ) -> CrossAttentionInput {
+        let all_images = &metadata.multimodal_items[..];
+        let last_group = all_images[..num_images].chunk_by(|(a, _), (b, _)| a + 1 == *b).next_back();
+        let is_before_first_image = last_group.is_none();
+
+        let mut features = Vec::new();
+        let mut hasher = blake3::Hasher::new();
+        for (_, image) in last_group.unwrap_or(all_images) {
+            let key = metadata.encoder_cache_key(image);
+            let with_padding = &self.entries[&key].output.tensors[1..];
+            let attended = if is_before_first_image { with_padding } else { &with_padding[..1] };
+            features.extend_from_slice(attended);
+            hasher.update(&key).update(&[attended.len() as u8]);
+        }
+        CrossAttentionInput { rows, digest: hasher.finalize().into(), features, is_before_first_image }
     }
 }

@@ -28,7 +28,7 @@ impl Drop for Followers {
     }
 }
 
-/// Runs `work`, and tells the other ranks if it fails. They would wait for ever for one that had left a step or a load.
+/// Runs `work`, and tells the other ranks if it fails. Otherwise they would wait for it for ever in their next collective.
 pub fn report_failure<T>(group: &ProcessGroup, work: impl FnOnce() -> Result<T>) -> Result<T> {
     catch_panic(Error::Internal, work).inspect_err(|error| group.fail(error))
 }
@@ -53,14 +53,14 @@ impl ModelRunner {
 
     fn follow_one_batch(&mut self, group: &ProcessGroup) -> Result<()> {
         let (batch, multimodal_rows) = receive_batch(group, &*self.backends.main)?;
-        self.check_files()?;
+        self.check_weight_files()?;
         self.grow_cache(batch.cache_sizes)?;
         let mut context = ForwardContext::new(&self.backends, &batch, &mut self.cache, multimodal_rows);
         let hidden = self.model.backbone.forward(&batch.output_rows(), &mut context)?;
         // If the head is sharded, the leader waits for this rank's part of the logits.
         if !self.model.head_shard.is_whole()
             && let Some(hidden) = hidden
-            && let Some(hidden) = select_rows(hidden, &batch.output_indices(false), context.backend)
+            && let Some(hidden) = select_rows(hidden, &batch.logits_indices(), context.backend)
         {
             let _ = self.model.logits(hidden, context.backend)?;
         }

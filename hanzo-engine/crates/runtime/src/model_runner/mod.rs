@@ -1,4 +1,10 @@
-//! Runs one batch through a model: its cache, its adapters, its encoders and any CUDA graph.
+//! The model runner: executes one batch, and owns everything on the device that this takes.
+//!
+//! That is the model's weights, the tensors of its KV cache, the [encoder cache](encoder_cache), the loaded
+//! [`adapters`] and any CUDA graphs. The runner knows nothing of requests or of scheduling. A [`Batch`] tells it which
+//! tokens to compute and which blocks to use, and it returns a row of logits or a hidden state for each output.
+//!
+//! In a cluster the leader's runner [broadcasts](broadcast) each batch, and the [`followers`] run it too.
 
 mod adapters;
 mod broadcast;
@@ -12,38 +18,31 @@ use std::sync::Arc;
 pub use adapters::{AdapterState, NO_ADAPTERS_IN_A_CLUSTER};
 use burn::tensor::Tensor;
 pub use disk_cache::DiskPrefixCache;
-pub use encoder_cache::MultimodalEncoders;
+pub(crate) use encoder_cache::MultimodalEncoders;
 use encoder_cache::{EncoderCache, EncoderOutput};
 pub use followers::{Followers, report_failure};
 use hanzo_engine_backend::{Backends, BatchOutput, CudaGraphRunner, session};
 use hanzo_engine_core::Result;
-use hanzo_engine_core::batch::{AdapterRef, Batch, CacheSizes, ScheduledSequence};
+use hanzo_engine_core::batch::{Batch, CacheSizes, ScheduledSequence};
 use hanzo_engine_core::multimodal::{Digest, MultimodalItem};
 use hanzo_engine_layers::kv_cache::{CacheSpec, ModelCache};
 use hanzo_engine_layers::{FeedForward, ForwardContext, LanguageModel, Rope, Tower, select_rows};
 
 pub struct ModelRunner {
-    /// Dropped first, since what it has recorded uses the rest.
+    /// Declared first so that it is dropped first: the graphs point into the weights and the cache.
     cuda_graphs: Option<Box<dyn CudaGraphRunner>>,
-    /// Those that the last step used.
+    /// The rotary embeddings that the last eager forward pass used. Their tables are inputs of the CUDA graphs.
     ropes: Vec<Arc<Rope>>,
     model: LanguageModel,
-    cache: ModelCache,
-    encoder_cache: Option<EncoderCache>,
     generates: bool,
-    adapting: AdapterState,
+    cache: ModelCache,
+    /// The vision and audio encoders, until the engine takes them.
+    encoders: Option<MultimodalEncoders>,
+    encoder_cache: EncoderCache,
+    adapters: AdapterState,
     disk_cache: Option<DiskPrefixCache>,
-    /// The states that the last step gave for the spans that a generating model only read.
-    pub pooled_hidden_states: Vec<f32>,
     backends: Backends,
     followers: Option<Followers>,
-}
-
-/// What speculative decoding has to work with.
-pub struct SpeculativeConfig {
-    pub max_draft_tokens: usize,
-    pub draft_model: Option<ModelRunner>,
-    pub ignore_cost: bool,
 }
 
 /// What the loader hands over to make a [`ModelRunner`].
@@ -52,26 +51,36 @@ pub struct RunnerParts {
     pub cache: ModelCache,
     pub image_encoder: Option<Box<dyn Tower>>,
     pub audio_encoder: Option<Box<dyn Tower>>,
-    /// Whether its outputs are logits, and not hidden states to pool.
+    /// Whether the model's outputs are logits, and not hidden states to pool.
     pub generates: bool,
     pub adapters: AdapterState,
     pub disk_cache: Option<DiskPrefixCache>,
     pub backends: Backends,
 }
 
+/// A batch's outputs on the host, in the order of its sequences.
+pub(crate) struct ModelOutput {
+    /// A row for each output of the sequences that are not `is_pooled`: logits, or hidden states if the model does not
+    /// generate.
+    pub rows: BatchOutput,
+    /// A hidden state for each output of the sequences that are `is_pooled`.
+    pub pooled_states: Vec<f32>,
+}
+
+/// The same outputs, with `rows` still on the device.
+#[derive(Default)]
+struct ForwardOutput {
+    rows: Option<Tensor<2>>,
+    pooled_states: Vec<f32>,
+}
+
+/// The forward pass.
 impl ModelRunner {
     pub fn new(parts: RunnerParts) -> Self {
-        let RunnerParts {
-            model,
-            cache,
-            image_encoder,
-            audio_encoder,
-            generates,
-            adapters,
-            disk_cache,
-            backends,
-        } = parts;
-        // The other kinds of layer send the GPU more than a batch's usual tables, and experts are chosen on the host.
+        let model = &parts.model;
+        let backends = &parts.backends;
+        // A graph's only inputs are those of plain attention. Other layers send the GPU more, and experts are routed on
+        // the host.
         let can_capture =
             model.backbone.state_kinds().iter().all(|spec| matches!(spec, CacheSpec::Attention { .. }))
                 && !model.backbone.has_experts()
@@ -80,81 +89,139 @@ impl ModelRunner {
         Self {
             cuda_graphs: backends.main.cuda_graph_runner().filter(|_| can_capture),
             ropes: Vec::new(),
-            model,
-            cache,
-            encoder_cache: EncoderCache::new([image_encoder, audio_encoder]),
-            generates,
-            adapting: adapters,
-            disk_cache,
-            pooled_hidden_states: Vec::new(),
-            backends,
+            encoders: MultimodalEncoders::new(parts.image_encoder, parts.audio_encoder, backends),
+            encoder_cache: EncoderCache::default(),
+            model: parts.model,
+            generates: parts.generates,
+            cache: parts.cache,
+            adapters: parts.adapters,
+            disk_cache: parts.disk_cache,
+            backends: parts.backends,
             followers: None,
         }
     }
 
-    pub fn model(&self) -> &LanguageModel {
-        &self.model
+    /// Runs `batch`, whose multimodal items must be in the encoder cache.
+    ///
+    /// If `top_k_suffices`, a row may hold only its largest logits, which saves copying the vocabulary from a GPU.
+    pub(crate) fn execute(&mut self, batch: &Batch, top_k_suffices: bool) -> Result<ModelOutput> {
+        session(self.backends.uses_gpu, || {
+            self.grow_cache(batch.cache_sizes)?;
+            let output = match self.group() {
+                Some(group) => report_failure(&group, || self.forward(batch)),
+                None => self.forward(batch),
+            };
+            self.adapters.deactivate();
+            let ForwardOutput { rows, pooled_states } = output?;
+            Ok(ModelOutput { rows: self.download(rows, top_k_suffices)?, pooled_states })
+        })
     }
 
+    fn forward(&mut self, batch: &Batch) -> Result<ForwardOutput> {
+        let has_adapters = self.activate_adapters(batch)?;
+        let multimodal_rows = self.encoder_cache.multimodal_rows(batch);
+        if let Some(rank) = &self.backends.rank {
+            broadcast::broadcast_batch(&rank.group, batch, &multimodal_rows, &*self.backends.main)?;
+        }
+
+        let is_plain_decode = self.generates
+            && !has_adapters
+            && multimodal_rows.is_empty()
+            && batch.logits_indices().len() == batch.tokens.len();
+        if is_plain_decode && let Some(logits) = self.forward_with_cuda_graph(batch)? {
+            return Ok(ForwardOutput { rows: Some(logits), pooled_states: Vec::new() });
+        }
+
+        let mut context = ForwardContext::new(&self.backends, batch, &mut self.cache, multimodal_rows);
+        context.cross_attention_inputs = self.encoder_cache.cross_attention_inputs(batch);
+        let output = run_model(&self.model, self.generates, &mut context);
+        self.ropes = context.rope_tables.into_iter().map(|(rope, _)| rope).collect();
+        output
+    }
+
+    /// The batch's logits from a CUDA graph, which is captured if need be. `None` if the batch must run eagerly.
+    fn forward_with_cuda_graph(&mut self, batch: &Batch) -> Result<Option<Tensor<2>>> {
+        let Some(cuda_graphs) = &mut self.cuda_graphs else { return Ok(None) };
+        if self.ropes.is_empty() {
+            return Ok(None);
+        }
+        let rope_tables = self.ropes.iter().map(|rope| rope.table(batch)).collect();
+        let mut capture = |rope_tables: Vec<_>| {
+            let mut context = ForwardContext::new(&self.backends, batch, &mut self.cache, Vec::new());
+            context.rope_tables = self.ropes.iter().cloned().zip(rope_tables).collect();
+            // A batch that fails here is run again eagerly, and reports its error there.
+            run_model(&self.model, self.generates, &mut context).ok()?.rows
+        };
+        cuda_graphs.run(batch, rope_tables, &mut capture)
+    }
+
+    fn download(&self, rows: Option<Tensor<2>>, top_k_suffices: bool) -> Result<BatchOutput> {
+        let Some(rows) = rows else {
+            return Ok(BatchOutput { values: Vec::new(), token_ids: Vec::new(), row_len: 1 });
+        };
+        if top_k_suffices {
+            return self.backends.main.download_top_k(rows);
+        }
+        let [_, row_len] = rows.dims();
+        Ok(BatchOutput { values: self.backends.main.download(rows)?, token_ids: Vec::new(), row_len })
+    }
+
+    /// Turns the pooled states of `num_inputs` inputs into embeddings or scores. A generative model has no such head.
+    pub(crate) fn apply_pooling_head(&self, pooled: Vec<f32>, num_inputs: usize) -> Result<Vec<f32>> {
+        if self.generates {
+            return Ok(pooled);
+        }
+        let backend = &*self.backends.main;
+        let width = pooled.len() / num_inputs;
+        session(self.backends.uses_gpu, || {
+            let output = self.model.head.forward(backend.upload(pooled, width), backend)?;
+            backend.download(output)
+        })
+    }
+}
+
+/// Runs the layers, and then the LM head on the rows that need logits.
+fn run_model(model: &LanguageModel, generates: bool, context: &mut ForwardContext) -> Result<ForwardOutput> {
+    let batch = context.batch;
+    let mut output = ForwardOutput::default();
+    let Some(hidden) = model.backbone.forward(&batch.output_rows(), context)? else { return Ok(output) };
+    if !generates {
+        output.rows = Some(hidden);
+        return Ok(output);
+    }
+    if let Some(hidden) = select_rows(hidden.clone(), &batch.pooled_indices(), context.backend) {
+        output.pooled_states = context.backend.download(hidden)?;
+    }
+    if let Some(hidden) = select_rows(hidden, &batch.logits_indices(), context.backend) {
+        output.rows = Some(model.logits(hidden, context.backend)?);
+    }
+    Ok(output)
+}
+
+/// The KV cache.
+impl ModelRunner {
     pub fn cache(&self) -> &ModelCache {
         &self.cache
     }
 
-    /// Whether its outputs are logits, and not hidden states to pool.
-    pub fn generates(&self) -> bool {
-        self.generates
-    }
-
-    pub fn vocab_size(&self) -> usize {
-        self.model.vocab_size
-    }
-
-    pub fn hidden_size(&self) -> usize {
-        self.model.hidden_size
-    }
-
-    /// The memory of each kind of entry, in its cache and in any draft model's.
+    /// The bytes of one block or slot of each kind, over all the layers of this model and of any `draft` model.
     pub fn entry_bytes_with(&self, draft: Option<&Self>) -> CacheSizes {
-        CacheSizes::sum(draft.into_iter().chain([self]).flat_map(|runner| &runner.cache.entry_bytes).copied())
+        let runners = draft.into_iter().chain([self]);
+        CacheSizes::sum(runners.flat_map(|runner| &runner.cache.entry_bytes).copied())
     }
 
-    pub fn is_bidirectional(&self) -> bool {
-        self.model.is_bidirectional
+    /// Grows the cache to `sizes` ahead of a batch. A failure lowers the [capacity](Self::cache_capacity).
+    pub(crate) fn reserve_cache(&mut self, sizes: CacheSizes) -> Result<()> {
+        session(self.backends.uses_gpu, || self.grow_cache(sizes))
     }
 
-    pub fn num_encoded_items(&self) -> u64 {
-        self.encoder_cache.as_ref().map_or(0, |tiles| tiles.encoded_tiles)
-    }
-
-    /// `None` if the model neither sees nor hears.
-    pub fn take_encoders(&mut self) -> Option<MultimodalEncoders> {
-        self.encoder_cache.as_mut().map(|tiles| tiles.take_towers(&self.backends))
-    }
-
-    /// The tiles that must be encoded, and [kept](Self::keep_tile), before the span's step is executed.
-    pub fn missing_encoder_inputs(&mut self, span: &ScheduledSequence) -> Vec<Arc<MultimodalItem>> {
-        self.encoder_cache.as_mut().map(|tiles| tiles.missing(span)).unwrap_or_default()
-    }
-
-    pub fn has_encoder_output(&self, key: &Digest) -> bool {
-        self.encoder_cache.as_ref().is_some_and(|tiles| tiles.has(key))
-    }
-
-    /// Chooses the adapters with which the towers encode, until this is called again.
-    pub fn set_encoder_adapters(&self, adapters: &[AdapterRef]) {
-        self.choose_encoder_adapters(adapters);
-    }
-
-    /// The tiles that are `in_use` are not forgotten to make room for this one.
-    pub fn cache_encoder_output(&mut self, key: Digest, encoded: EncoderOutput, in_use: HashSet<Digest>) {
-        if let Some(tiles) = &mut self.encoder_cache {
-            tiles.insert(key, encoded, in_use);
-        }
-    }
-
-    /// Makes room for a step's entries. A failure lowers the [capacity](Self::cache_capacity).
-    pub fn reserve_cache(&mut self, counts: CacheSizes) -> Result<()> {
-        session(self.backends.uses_gpu, || self.grow_cache(counts))
+    fn grow_cache(&mut self, sizes: CacheSizes) -> Result<()> {
+        self.cache.grow(sizes, || {
+            // The cache's buffers are moving, and the graphs hold their addresses.
+            if let Some(cuda_graphs) = &mut self.cuda_graphs {
+                cuda_graphs.clear();
+            }
+        })
     }
 
     pub fn cache_capacity(&self) -> CacheSizes {
@@ -165,99 +232,70 @@ impl ModelRunner {
         self.cache.capacity = capacity;
     }
 
-    /// For tests: makes the cache run out of memory at this many blocks.
-    pub fn fail_to_grow_beyond(&mut self, pages: usize) {
-        self.cache.fails_beyond = Some(pages);
+    /// For tests: makes the cache run out of memory beyond this many blocks.
+    pub fn fail_to_grow_beyond(&mut self, num_blocks: usize) {
+        self.cache.fails_beyond = Some(num_blocks);
+    }
+}
+
+/// Multimodal inputs.
+impl ModelRunner {
+    /// `None` if the model takes only text.
+    pub(crate) fn take_encoders(&mut self) -> Option<MultimodalEncoders> {
+        self.encoders.take()
     }
 
-    pub fn num_cuda_graphs(&self) -> usize {
-        self.cuda_graphs.as_ref().map_or(0, |replayer| replayer.graph_count())
+    /// The items that must be encoded and [cached](Self::cache_encoder_output) before `sequence` can be executed.
+    pub(crate) fn missing_encoder_inputs(
+        &mut self,
+        sequence: &ScheduledSequence,
+    ) -> Vec<Arc<MultimodalItem>> {
+        self.encoder_cache.missing_items(sequence)
     }
 
-    /// Returns a row for each of the spans' outputs: its logits, or its hidden state if the model only reads.
-    /// If `best_will_do`, a row may have only its best logits.
-    pub fn execute(&mut self, step: &Batch, best_will_do: bool) -> Result<BatchOutput> {
-        session(self.backends.uses_gpu, || {
-            self.grow_cache(step.cache_sizes)?;
-            let output = match self.group() {
-                Some(group) => report_failure(&group, || self.forward(step)),
-                None => self.forward(step),
-            };
-            // Or an adapter that has been unloaded would be kept until the next step.
-            self.adapting.sites.activate(Vec::new(), &[]);
-            let Some(output) = output? else {
-                return Ok(BatchOutput { values: Vec::new(), token_ids: Vec::new(), row_len: 1 });
-            };
-            let ([_, row_len], backend) = (output.dims(), &self.backends.main);
-            if best_will_do {
-                backend.download_top_k(output)
-            } else {
-                Ok(BatchOutput { values: backend.download(output)?, token_ids: Vec::new(), row_len })
-            }
-        })
+    pub(crate) fn has_encoder_output(&self, key: &Digest) -> bool {
+        self.encoder_cache.contains(key)
     }
 
-    fn grow_cache(&mut self, counts: CacheSizes) -> Result<()> {
-        self.cache.grow(counts, || self.cuda_graphs.iter_mut().for_each(|replayer| replayer.clear()))
+    /// Adds `output` to the encoder cache, which evicts none of the keys `in_use` to make room.
+    pub(crate) fn cache_encoder_output(
+        &mut self,
+        key: Digest,
+        output: EncoderOutput,
+        in_use: &HashSet<Digest>,
+    ) {
+        self.encoder_cache.insert(key, output, in_use);
+    }
+}
+
+/// Facts and statistics.
+impl ModelRunner {
+    pub fn model(&self) -> &LanguageModel {
+        &self.model
     }
 
-    fn forward(&mut self, step: &Batch) -> Result<Option<Tensor<2>>> {
-        let is_adapted = self.choose_adapters(step)?;
-        let Self { model, cache, backends, ropes, generates, pooled_hidden_states: states, .. } = self;
-        let (images, rows) = (
-            self.encoder_cache.as_mut().map(|tiles| tiles.rows_for(step)).unwrap_or_default(),
-            step.output_rows(),
-        );
-        if let Some(rank) = &backends.rank {
-            broadcast::broadcast_batch(&rank.group, step, &images, &*backends.main)?;
-        }
-        let [read, predicted] = [true, false].map(|are_read| step.output_indices(are_read));
-        let mut run = |pass: &mut ForwardContext| {
-            let Some(hidden) = model.backbone.forward(&rows, pass)? else { return Ok(None) };
-            if !*generates {
-                return Ok(Some(hidden));
-            }
-            if let Some(hidden) = select_rows(hidden.clone(), &read, pass.backend) {
-                *states = pass.backend.download(hidden)?;
-            }
-            select_rows(hidden, &predicted, pass.backend)
-                .map(|hidden| model.logits(hidden, pass.backend))
-                .transpose()
-        };
-        let is_plain = *generates
-            && !is_adapted
-            && images.is_empty()
-            && predicted.len() == step.tokens.len()
-            && !ropes.is_empty();
-        if let Some(replayer) = self.cuda_graphs.as_mut().filter(|_| is_plain) {
-            let mut run_with = |angles: Vec<_>| {
-                let mut pass = ForwardContext::new(backends, step, cache, Vec::new());
-                pass.rope_tables = ropes.iter().cloned().zip(angles).collect();
-                // A step that fails here is run again as usual, and fails there.
-                run(&mut pass).ok().flatten()
-            };
-            if let Some(output) =
-                replayer.run(step, ropes.iter().map(|rope| rope.table(step)).collect(), &mut run_with)?
-            {
-                return Ok(Some(output));
-            }
-        }
-        let mut pass = ForwardContext::new(backends, step, cache, images);
-        pass.cross_attention_inputs =
-            self.encoder_cache.iter().flat_map(|tiles| tiles.seen_by(step)).collect();
-        let output = run(&mut pass);
-        *ropes = pass.rope_tables.into_iter().map(|(rope, _)| rope).collect();
-        output
+    /// Whether the model's outputs are logits, and not hidden states to pool.
+    pub fn generates(&self) -> bool {
+        self.generates
     }
 
-    /// From the pooled states of `texts` texts to their embeddings or scores, if the model makes those.
-    pub fn apply_pooling_head(&self, pooled: Vec<f32>, texts: usize) -> Result<Vec<f32>> {
-        if self.generates {
-            return Ok(pooled);
-        }
-        let (width, backend) = (pooled.len() / texts, &*self.backends.main);
-        session(self.backends.uses_gpu, || {
-            backend.download(self.model.head.forward(backend.upload(pooled, width), backend)?)
-        })
+    pub fn is_bidirectional(&self) -> bool {
+        self.model.is_bidirectional
+    }
+
+    pub fn vocab_size(&self) -> usize {
+        self.model.vocab_size
+    }
+
+    pub(crate) fn hidden_size(&self) -> usize {
+        self.model.hidden_size
+    }
+
+    pub(crate) fn num_encoded_items(&self) -> u64 {
+        self.encoder_cache.num_inserted()
+    }
+
+    pub(crate) fn num_cuda_graphs(&self) -> usize {
+        self.cuda_graphs.as_ref().map_or(0, |cuda_graphs| cuda_graphs.graph_count())
     }
 }
