@@ -11,14 +11,16 @@ use crate::reporter::ByteSize;
 use crate::{Error, Result, cancel, preprocess};
 
 /// The most that one chat's images and recordings can take once they are resized and cut into multimodal items.
-const MAX_REQUEST_BYTES: usize = 256 << 20;
+const MAX_REQUEST_BYTES: usize = 128 << 20;
+/// The same for all chats together.
+const MAX_TOTAL_BYTES: usize = 192 << 20;
 /// How often a task that waits for a budget looks again, and checks whether its caller has left.
 const POLL_INTERVAL: Duration = Duration::from_millis(10);
 
 /// The bytes of the multimodal items that requests hold.
-static MEDIA_BYTES: Budget = Budget::new(2 * MAX_REQUEST_BYTES);
+static MEDIA_BYTES: Budget = Budget::new(MAX_TOTAL_BYTES);
 /// The number of files that are being downloaded, each of which can have 32 MiB.
-static DOWNLOADS: Budget = Budget::new(8);
+static DOWNLOADS: Budget = Budget::new(4);
 
 thread_local! {
     static BATCH_STATE: Cell<BatchState> = const { Cell::new(BatchState::NotInBatch) };
@@ -154,14 +156,15 @@ mod tests {
     fn requests_wait_for_room_and_none_passes_the_limits() {
         let _serial = SERIAL.lock();
         let [mut first, mut second, mut third] = [(); 3].map(|()| MediaAllowance::wait().unwrap());
-        let largest = first.spend(MAX_REQUEST_BYTES).unwrap();
-        assert!(first.spend(1).is_err_and(|error| error.to_string().contains("over 256 MiB")));
+        let _half = first.spend(64 << 20).unwrap();
         assert!(!must_wait());
-
-        let _small = second.spend(1).unwrap();
+        let small = second.spend(1).unwrap();
         assert!(must_wait());
-        assert!(matches!(third.spend(MAX_REQUEST_BYTES), Err(Error::OutOfMemory(_))));
-        drop(largest);
+        assert!(matches!(third.spend(128 << 20), Err(Error::OutOfMemory(_))));
+
+        let other_half = first.spend(64 << 20).unwrap();
+        assert!(first.spend(1).is_err_and(|error| error.to_string().contains("over 128 MiB")));
+        drop((small, other_half));
         assert!(!must_wait());
     }
 
