@@ -164,6 +164,8 @@ impl ModelRunner {
     }
 
     /// Fails, for good, once a memory-mapped weight file has changed or has been found damaged.
+    ///
+    /// Call it before the weights are read, and again before anything computed from them is used.
     pub(crate) fn check_weight_files(&self) -> Result<()> {
         for (adapter, files) in &self.adapters.fine_tune_files {
             if adapter.strong_count() > 0 {

@@ -64,6 +64,6 @@ impl ModelRunner {
         {
             let _ = self.model.logits(hidden, context.backend)?;
         }
-        Ok(())
+        self.check_weight_files()
     }
 }

@@ -106,6 +106,7 @@ impl EngineCore {
         if let Some(error) = fatal_error.take() {
             return Err(error);
         }
+        self.runner.check_weight_files()?;
         self.stats.computing_seconds += started.elapsed().saturating_sub(time_in_steps.get()).as_secs_f64();
         match encoded {
             Ok(output) => {

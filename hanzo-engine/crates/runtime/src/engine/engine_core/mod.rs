@@ -177,7 +177,7 @@ impl EngineCore {
         self.runner.check_weight_files()?;
         self.abort_cancelled();
         self.resume_ready();
-        let has_stepped = self.schedule_and_execute();
+        let has_stepped = self.schedule_and_execute()?;
 
         // Whatever was not timed as computing or sampling counts as scheduling.
         let measured = measured_seconds(&self.stats) - measured_before;
@@ -219,21 +219,24 @@ impl EngineCore {
     }
 
     /// Returns whether the scheduler had a batch.
-    fn schedule_and_execute(&mut self) -> bool {
+    fn schedule_and_execute(&mut self) -> Result<bool> {
         let started = Instant::now();
         let num_decoding = self.propose_draft_tokens();
         let batch = self.schedule();
         if batch.sequences.is_empty() {
-            return false;
+            return Ok(false);
         }
         self.publish_stats();
 
         let scheduled_at = Instant::now();
-        let output = match self.execute_model(&batch) {
+        let output = self.execute_model(&batch);
+        // A mapped file that is truncated during a step reads as zeros, so nothing may be cached or sampled before this.
+        self.runner.check_weight_files()?;
+        let output = match output {
             Ok(output) => output,
             Err(error) => {
                 self.fail_batch(&batch, &error);
-                return true;
+                return Ok(true);
             }
         };
         let execution_time = scheduled_at.elapsed();
@@ -250,7 +253,7 @@ impl EngineCore {
             let num_generated = (self.stats.generated_tokens - generated_before) as usize;
             proposer.record_decode_step(&batch, num_generated, scheduled_at.elapsed(), started.elapsed());
         }
-        true
+        Ok(true)
     }
 
     /// Gives the scheduler draft tokens for the next batch. Returns how many sequences were eligible for them.

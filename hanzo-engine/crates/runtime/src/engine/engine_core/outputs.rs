@@ -112,7 +112,8 @@ impl EngineCore {
         }
         let pooled = ids.iter().flat_map(|id| self.pooling_tasks[id].pooled()).collect();
         let outputs = timed(&mut self.stats.computing_seconds, || {
-            catch_panic(Error::Internal, || self.runner.apply_pooling_head(pooled, ids.len()))
+            let outputs = catch_panic(Error::Internal, || self.runner.apply_pooling_head(pooled, ids.len()));
+            self.runner.check_weight_files().and(outputs)
         });
 
         let mut tasks = Vec::with_capacity(ids.len());
