@@ -159,6 +159,7 @@ struct Support {
     writes_gguf: bool,
     is_language_model: bool,
     is_shardable: bool,
+    needs_no_builtin_loras: bool,
 }
 
 impl Support {
@@ -175,13 +176,14 @@ impl Support {
                 Architecture::Vision(vision) => {
                     support.add_decoder(vision.decoder);
                     support.tasks.push("images");
-                    support.reads_gguf = if vision.mmproj.is_some() { "with mmproj" } else { "text only" };
-                    support.is_shardable &= vision.builtin_adapters.is_none();
+                    support.reads_gguf = if vision.mmproj.is_some() { "with mmproj" } else { "" };
+                    if support.is_shardable && vision.builtin_adapters.is_some() {
+                        support.needs_no_builtin_loras = true;
+                    }
                 }
                 Architecture::Audio(audio) => {
                     if let Some(decoder) = audio.decoder {
                         support.add_decoder(decoder);
-                        support.reads_gguf = "text only";
                     }
                     support.tasks.push("sound");
                 }
@@ -222,13 +224,22 @@ Find your model by the `model_type` in its `config.json`, or with `hanzo-engine 
 quantized as it loads. Each is tested against its reference on a tiny checkpoint with random weights. The last column names the
 published weights that it has run on as well. [Models](models.md) has the details of each family.
 
+A multimodal model that is not marked as reading GGUF may still load from one as its text decoder alone.
+
 | `model_type` | Takes or does | Reads GGUF | Safetensors to GGUF | UQFF and LoRA | Clusters | Real weights |
 |---|---|---|---|---|---|---|
 "
     );
     let mark = |has: bool| if has { "yes" } else { "" };
     for name in supported_names() {
-        let Support { tasks, reads_gguf, writes_gguf, is_language_model, is_shardable } = Support::of(name);
+        let Support {
+            tasks,
+            reads_gguf,
+            writes_gguf,
+            is_language_model,
+            is_shardable,
+            needs_no_builtin_loras,
+        } = Support::of(name);
         let real = REAL_WEIGHTS
             .iter()
             .find(|(model_type, _)| *model_type == name)
@@ -238,7 +249,7 @@ published weights that it has run on as well. [Models](models.md) has the detail
             reads_gguf,
             mark(writes_gguf),
             mark(is_language_model),
-            mark(is_shardable),
+            if needs_no_builtin_loras { "if it has no LoRAs of its own" } else { mark(is_shardable) },
             real,
         ];
         writeln!(page, "| `{name}` | {} |", cells.join(" | ")).unwrap();
