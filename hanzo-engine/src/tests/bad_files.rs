@@ -1,6 +1,7 @@
 //! Damaged and hostile files give a quick error that names the cause.
 
 use hanzo_engine_cpu::DType;
+use hanzo_engine_formats::file::read_text;
 use hanzo_engine_formats::gguf::Gguf;
 use serde_json::json;
 
@@ -11,7 +12,7 @@ const HTML: &str = "\n<!DOCTYPE html><html><body>Sign in</body></html>";
 const LFS_POINTER: &str = "version https://git-lfs.github.com/spec/v1\noid sha256:0a1b\nsize 1000\n";
 
 #[test]
-fn cut_files_and_impostors_are_named_as_such() {
+fn truncated_files_and_failed_downloads_are_named_as_such() {
     let tiny = Tiny::named("llama");
     let folder = tiny.folder();
     let gguf = tiny.gguf(DType::Q8_0).unwrap().save(&folder, "tiny.gguf");
@@ -37,6 +38,43 @@ fn cut_files_and_impostors_are_named_as_such() {
 }
 
 #[test]
+fn a_bad_safetensors_header_is_refused_with_its_cause() {
+    let folder = Tiny::named("llama").folder();
+    let tensor = |dtype: &str, start: usize, end: usize| json!({"dtype": dtype, "shape": [2], "data_offsets": [start, end]});
+    for (header, words) in [
+        (json!({"a": tensor("F32", 0, 4)}), "header is damaged: invalid shape"),
+        (json!({"a": tensor("F32", 0, 8), "b": tensor("F32", 4, 12)}), "invalid offset for tensor `b`"),
+        (json!({"a": {"dtype": "F32"}}), "header is damaged: missing field"),
+        (json!({"a": tensor("F128", 0, 32)}), "a type that is not supported: unknown variant `F128`"),
+        (json!({"a": tensor("I64", 0, 16)}), "cut short"),
+    ] {
+        let header = header.to_string();
+        let file = [&(header.len() as u64).to_le_bytes(), header.as_bytes(), &[0; 12]].concat();
+        std::fs::write(folder.path().join("model.safetensors"), file).unwrap();
+        assert_fails(builder(&folder).build_blocking(), words);
+    }
+    std::fs::write(folder.path().join("model.safetensors"), "PK\x03\x04 a zip archive").unwrap();
+    assert_fails(builder(&folder).build_blocking(), "it is not a safetensors file");
+}
+
+#[test]
+fn text_is_decoded_by_its_byte_order_mark_or_refused() {
+    let folder = tempfile::tempdir().unwrap();
+    let path = folder.path().join("text");
+    let read = |bytes: &[u8]| {
+        std::fs::write(&path, bytes).unwrap();
+        read_text(&path)
+    };
+    for bytes in [&b"h\xc3\xa9"[..], b"\xef\xbb\xbfh\xc3\xa9", b"\xff\xfeh\0\xe9\0", b"\xfe\xff\0h\0\xe9"] {
+        assert_eq!(read(bytes).unwrap(), "hé");
+    }
+    // Latin-1, half of a surrogate pair, and half of a code unit.
+    for bytes in [&b"h\xe9"[..], b"\xff\xfe\x3d\xd8", b"\xff\xfeh\0i"] {
+        assert_fails(read(bytes), "save it as UTF-8");
+    }
+}
+
+#[test]
 fn what_is_missing_is_named() {
     let folder = Tiny::named("llama").folder_in(DType::BF16, 3);
     for name in ["model-00002-of-00003.safetensors", "tokenizer.json", "config.json"] {
@@ -50,7 +88,8 @@ fn what_is_missing_is_named() {
 
 #[test]
 fn huge_counts_in_a_header_allocate_nothing() {
-    let (huge, folder) = ((1u64 << 45).to_le_bytes(), tempfile::tempdir().unwrap());
+    let huge = (1u64 << 45).to_le_bytes();
+    let folder = tempfile::tempdir().unwrap();
     let start = |tensors: u64, keys: u64| {
         [&b"GGUF\x03\0\0\0"[..], &tensors.to_le_bytes(), &keys.to_le_bytes()].concat()
     };
@@ -79,7 +118,8 @@ fn huge_counts_in_a_header_allocate_nothing() {
 #[test]
 fn a_model_too_big_for_memory_is_refused_before_it_is_read() {
     let folder = Tiny::named("llama").folder();
-    let (path, len) = (folder.path().join("model.safetensors"), 1u64 << 43);
+    let path = folder.path().join("model.safetensors");
+    let len = 1u64 << 43;
     let header =
         json!({"lm_head.weight": {"dtype": "F16", "shape": [1 << 21, 1 << 21], "data_offsets": [0, len]}})
             .to_string();
@@ -88,50 +128,55 @@ fn a_model_too_big_for_memory_is_refused_before_it_is_read() {
     assert_fails(builder(&folder).build_blocking(), "not enough memory: the weights need 8192.0 GiB");
 }
 
+/// The bytes of `file` with up to one field and two places in its header changed at random.
+fn mutate(mut file: GgufFile, random: &mut Random) -> Vec<u8> {
+    let edge_cases = [0, 1, 2, 3, 31, 255, 256, 65_536, 1 << 24, u64::from(u32::MAX), 1 << 45, u64::MAX];
+    let odd_values = [json!(null), json!(""), json!(-1.5), json!(0.0), json!([]), json!([[1]]), json!(true)];
+    let number = edge_cases[random.below(edge_cases.len())];
+    let metadata = file.metadata.as_object_mut().unwrap();
+    let key = random.below(metadata.len());
+    let tensor = random.below(file.tensors.len());
+    let value = metadata.values_mut().nth(key).unwrap();
+    match random.below(8) {
+        0 => *value = json!(number as u32),
+        1 => *value = odd_values[random.below(odd_values.len())].clone(),
+        2 => file.tensors[tensor].shape[0] = number as usize,
+        3 => file.tensors[tensor].type_id = random.below(42) as u32,
+        _ => {}
+    }
+    let mut bytes = file.bytes();
+    let header_len = bytes.len() - file.tensors.iter().map(|tensor| tensor.bytes.len()).sum::<usize>();
+    for _ in 0..random.below(3) {
+        let offset = random.below(header_len);
+        let len = [1, 4, 8][random.below(3)];
+        let noise = if random.below(2) == 0 { number } else { random.below(usize::MAX) as u64 };
+        bytes[offset..offset + len].copy_from_slice(&noise.to_le_bytes()[..len]);
+    }
+    bytes
+}
+
 /// Set `HANZO_FUZZ_ROUNDS` for a longer run.
 #[test]
 fn a_fuzzed_gguf_file_runs_or_fails_cleanly() {
     let rounds = std::env::var("HANZO_FUZZ_ROUNDS").map_or(3000, |rounds| rounds.parse().unwrap());
     let files =
         ["llama-llama3", "llama-yarn", "qwen2"].map(|name| Tiny::named(name).gguf(DType::Q4_0).unwrap());
-    let (folder, mut random, mut ran) = (tempfile::tempdir().unwrap(), Random::new("fuzz"), 0);
+    let folder = tempfile::tempdir().unwrap();
+    let mut random = Random::new("fuzz");
+    let mut ran = 0;
     let path = folder.path().join("fuzzed.gguf");
     for round in 0..rounds {
-        let mut file = files[round % files.len()].clone();
-        let numbers = [0, 1, 2, 3, 31, 255, 256, 65_536, 1 << 24, u64::from(u32::MAX), 1 << 45, u64::MAX];
-        let number = numbers[random.below(numbers.len())];
-        let metadata = file.metadata.as_object_mut().unwrap();
-        let (key, tensor) = (random.below(metadata.len()), random.below(file.tensors.len()));
-        let value = metadata.values_mut().nth(key).unwrap();
-        match random.below(8) {
-            0 => *value = json!(number as u32),
-            1 => {
-                *value =
-                    [json!(null), json!(""), json!(-1.5), json!(0.0), json!([]), json!([[1]]), json!(true)]
-                        [random.below(7)]
-                    .clone()
-            }
-            2 => file.tensors[tensor].shape[0] = number as usize,
-            3 => file.tensors[tensor].type_id = random.below(42) as u32,
-            _ => {}
-        }
-        let mut bytes = file.bytes();
-        let header = bytes.len() - file.tensors.iter().map(|tensor| tensor.bytes.len()).sum::<usize>();
-        for _ in 0..random.below(3) {
-            let (at, len) = (random.below(header), [1, 4, 8][random.below(3)]);
-            let noise = if random.below(2) == 0 { number } else { random.below(usize::MAX) as u64 };
-            bytes[at..at + len].copy_from_slice(&noise.to_le_bytes()[..len]);
-        }
-        std::fs::write(&path, bytes).unwrap();
+        std::fs::write(&path, mutate(files[round % files.len()].clone(), &mut random)).unwrap();
 
-        let answer = || {
+        let generate = || {
             builder(&path)
                 .build_blocking()?
                 .send_completion_request(CompletionRequest::new("hé<s>").set_sampler_max_len(2))
         };
-        let (answer, info) = (answer(), builder(&path).inspect_blocking());
-        ran += usize::from(answer.is_ok());
-        for error in [answer.err(), info.err()].into_iter().flatten() {
+        let completion = generate();
+        let info = builder(&path).inspect_blocking();
+        ran += usize::from(completion.is_ok());
+        for error in [completion.err(), info.err()].into_iter().flatten() {
             assert!(!matches!(error, Error::Internal(_)), "round {round}: {error}");
         }
     }

@@ -1,4 +1,4 @@
-//! Sound GGUF files in all their forms.
+//! Valid GGUF files in all their forms: every type, version and alignment, whole and split.
 
 mod converted;
 
@@ -32,7 +32,8 @@ fn every_type_dequantizes_to_the_bits_of_the_gguf_package_or_llama_cpp() {
 
 #[test]
 fn a_split_model_loads_from_any_shard_and_names_a_missing_one() {
-    let (file, folder) = (llama(DType::Q8_0), tempfile::tempdir().unwrap());
+    let file = llama(DType::Q8_0);
+    let folder = tempfile::tempdir().unwrap();
     let shards = (1..).zip(file.shards(4));
     let paths: Vec<_> =
         shards.map(|(index, shard)| shard.save(&folder, &format!("m-{index:05}-of-00004.gguf"))).collect();
@@ -51,7 +52,8 @@ fn a_split_model_loads_from_any_shard_and_names_a_missing_one() {
 
 #[test]
 fn any_version_alignment_and_padding_gives_the_same_model() {
-    let (file, folder) = (llama(DType::Q4_0), tempfile::tempdir().unwrap());
+    let file = llama(DType::Q4_0);
+    let folder = tempfile::tempdir().unwrap();
     let path = file.save(&folder, "tiny.gguf");
     let expected = far_logits(builder(&path));
     for (version, alignment) in [(2, 32), (3, 64), (3, 256)] {

@@ -14,7 +14,7 @@ const NEXT_COMMIT: &str = "89abcdef0123456789abcdef0123456789abcdef";
 const TRIES: usize = 5;
 
 impl Hub {
-    /// Checks that the model is the one that the Hub has now.
+    /// Checks that the model gives the logits of the files that the Hub serves.
     fn assert_loads(&self, from_hub: TextModelBuilder) {
         assert!(far_logits(from_hub) == far_logits(builder(&self.files)));
     }
@@ -37,7 +37,9 @@ impl Hub {
     fn push_new_weights(&self) {
         let mut weights = self.weights();
         let half = weights.len() / 8 * 4;
-        weights[half..].iter_mut().step_by(4).for_each(|low_byte| *low_byte ^= 1);
+        for low_byte in weights[half..].iter_mut().step_by(4) {
+            *low_byte ^= 1;
+        }
         std::fs::write(self.files.path().join("model.safetensors"), weights).unwrap();
         self.push(NEXT_COMMIT);
     }
@@ -63,23 +65,25 @@ fn a_model_is_downloaded_once_into_the_standard_layout() {
 
 #[cfg(feature = "diffusion")]
 #[test]
-fn only_the_parts_of_a_pipeline_are_downloaded() {
+fn only_the_components_of_a_pipeline_are_downloaded() {
     use super::support::Pipeline;
 
     in_own_process(&[], || {
-        let (hub, pipeline) = (Hub::start(), Pipeline::named("schnell").published());
+        let hub = Hub::start();
+        let pipeline = Pipeline::named("schnell").published();
         std::fs::remove_dir_all(&hub.files).unwrap();
         pipeline.write_into(hub.files.path());
-        let draw = |model| {
+        let generate = |model| {
             pipeline.picture("one step").drawn_by(&Pipeline::builder(&model).build_blocking().unwrap()).image
         };
-        let (local, remote) = (draw(hub.files.path()), std::path::Path::new("acme/tiny"));
-        assert!(draw(remote) == local);
+        let local = generate(hub.files.path());
+        let remote = std::path::Path::new("acme/tiny");
+        assert!(generate(remote) == local);
         let mut fetched = names_in(&hub.cached(&format!("snapshots/{COMMIT}")));
         fetched.retain(|name| !name.contains('/'));
         assert_eq!(fetched, ["model_index.json"]);
         hub.set(Fault::Down);
-        assert!(draw(remote) == local);
+        assert!(generate(remote) == local);
     });
 }
 
@@ -88,7 +92,9 @@ fn offline_a_cache_made_by_python_needs_no_request() {
     in_own_process(&[("HF_HUB_OFFLINE", "1")], || {
         let hub = Hub::start();
         assert_fails(builder("acme/tiny").build_blocking(), "HF_HUB_OFFLINE is set");
-        ["refs", "snapshots"].iter().for_each(|folder| std::fs::create_dir_all(hub.cached(folder)).unwrap());
+        for folder in ["refs", "snapshots"] {
+            std::fs::create_dir_all(hub.cached(folder)).unwrap();
+        }
         std::fs::write(hub.cached("refs/main"), COMMIT).unwrap();
         std::fs::rename(Tiny::named("llama").folder().keep(), hub.cached("snapshots").join(COMMIT)).unwrap();
         hub.assert_loads(builder("acme/tiny"));
@@ -102,7 +108,7 @@ fn offline_a_cache_made_by_python_needs_no_request() {
 }
 
 #[test]
-fn a_dropped_download_goes_on_from_where_it_was() {
+fn a_dropped_download_resumes_where_it_stopped() {
     in_own_process(&[], || {
         let hub = Hub::start();
         hub.set_for(1, Fault::DropsWeights);
@@ -179,7 +185,7 @@ fn a_file_that_arrives_damaged_is_fetched_again() {
 }
 
 #[test]
-fn download_mends_a_cached_file_that_is_damaged_or_short() {
+fn download_repairs_a_cached_file_that_is_damaged_or_short() {
     in_own_process(&[], || {
         let hub = Hub::start();
         builder("acme/tiny").download_blocking().unwrap();

@@ -1,4 +1,4 @@
-//! Checkpoints that other tools have quantized, against what their makers' packages read from them.
+//! Checkpoints that other tools have quantized, against what those tools' own packages read from them.
 
 mod layouts;
 
@@ -15,32 +15,35 @@ use crate::ModelDType;
 
 const LAYER: &str = "model.layers.0.self_attn.o_proj.weight";
 
-/// The tiny Llama, with one layer from a maker's file.
+/// The tiny Llama, with one layer from a file that such a tool wrote.
 struct Case {
     tiny: Tiny,
     folder: TempDir,
+    /// The type that the layer has once it is loaded.
     kept_as: String,
 }
 
 fn cases() -> Vec<Case> {
-    let (base, all) = (Tiny::named("llama"), expected("prequantized"));
+    let base = Tiny::named("llama");
+    let references = expected("prequantized");
     let case = |fields: &serde_json::Value| {
         let mut tiny = base.clone();
-        (tiny.name, tiny.rows) = (typed(&fields["name"]), typed(&fields["rows"]));
+        tiny.name = typed(&fields["name"]);
+        tiny.rows = typed(&fields["rows"]);
         tiny.config.as_object_mut().unwrap().extend(fields["config"].as_object().unwrap().clone());
         tiny.tensors.retain(|tensor| tensor.name != LAYER);
-        let (folder, packed) =
-            (tiny.folder(), expected_folder().join(format!("prequantized/{}.safetensors", tiny.name)));
+        let folder = tiny.folder();
+        let packed = expected_folder().join(format!("prequantized/{}.safetensors", tiny.name));
         std::fs::rename(folder.path().join("model.safetensors"), folder.path().join("rest.safetensors"))
             .unwrap();
         std::fs::copy(packed, folder.path().join("layer.safetensors")).unwrap();
         Case { tiny, folder, kept_as: typed(&fields["kept_as"]) }
     };
-    items(&all["cases"]).iter().map(case).collect()
+    items(&references["cases"]).iter().map(case).collect()
 }
 
 #[test]
-fn each_format_matches_its_makers_package() {
+fn each_format_matches_its_own_package() {
     for Case { tiny, folder, .. } in cases() {
         assert_matches(&tiny, builder(&folder).with_dtype(ModelDType::F32), FULL_PRECISION);
     }
@@ -56,9 +59,10 @@ fn each_format_stays_quantized_and_loses_little_more_than_its_scales_rounding() 
         let [kept, exact] =
             [false, true].map(|as_floats| files.fetch_tensors(as_floats).unwrap().remove(LAYER).unwrap());
         assert_eq!(kept.supported_dtype().unwrap().to_string(), kept_as, "{}", tiny.name);
-        let (kept, exact) = (kept.to_f32().unwrap(), exact.to_f32().unwrap());
-        let squares: f32 = kept.iter().zip(&exact).map(|(kept, exact)| (kept - exact).powi(2)).sum();
-        let error = (squares / exact.iter().map(|value| value * value).sum::<f32>()).sqrt();
+        let kept = kept.to_f32().unwrap();
+        let exact = exact.to_f32().unwrap();
+        let squared_error: f32 = kept.iter().zip(&exact).map(|(kept, exact)| (kept - exact).powi(2)).sum();
+        let error = (squared_error / exact.iter().map(|value| value * value).sum::<f32>()).sqrt();
         let is_rounded = ["Q8_0", "NF4", "FP4"].contains(&&*kept_as);
         assert!(error < if is_rounded { 0.008 } else { 0.001 }, "{} is off by {error}", tiny.name);
     }
@@ -102,9 +106,9 @@ fn an_export_of_modelopt_may_name_its_method_in_a_file_of_its_own() {
         cases().into_iter().filter(|case| case.tiny.name.starts_with("modelopt"))
     {
         let settings = tiny.config.as_object_mut().unwrap().remove("quantization_config").unwrap();
-        let own = json!({"quantization": {"quant_algo": settings["quant_algo"]}});
+        let quant_config = json!({"quantization": {"quant_algo": settings["quant_algo"]}});
         std::fs::write(folder.path().join("config.json"), tiny.config.to_string()).unwrap();
-        std::fs::write(folder.path().join("hf_quant_config.json"), own.to_string()).unwrap();
+        std::fs::write(folder.path().join("hf_quant_config.json"), quant_config.to_string()).unwrap();
         assert_matches(&tiny, builder(&folder).with_dtype(ModelDType::F32), FULL_PRECISION);
     }
 }

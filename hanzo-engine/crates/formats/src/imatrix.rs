@@ -1,59 +1,65 @@
-//! llama.cpp's importance matrices: the mean square of each input of each matrix, over some text.
+//! Reads llama.cpp's importance matrices: for each weight matrix, the summed square of each input over some text.
 
 use std::collections::BTreeMap;
 use std::path::Path;
 
 use hanzo_engine_core::{Error, Result};
 
-use crate::file::{CUT_SHORT, ModelFile, impostor};
+use crate::file::diagnose_bad_download;
 use crate::gguf::Gguf;
+use crate::model_file::{ModelFile, TRUNCATED};
 
-/// By the name of the weight. A stack has each expert's in turn.
+/// The importance of each input, by the name of the weight. Stacked experts have each expert's values in turn.
+///
+/// Only the proportions within a matrix matter, so the values are not divided by the number of tokens.
 pub type ImportanceMatrix = BTreeMap<String, Vec<f32>>;
 
-/// Reads either form: GGUF, or the older one.
+/// Reads either of llama.cpp's formats: GGUF, or the older `.dat`.
 pub fn read(path: &Path) -> Result<ImportanceMatrix> {
     let file = ModelFile::open(path)?;
     let bytes = file.map(0, file.len as usize)?;
-    let squares = match impostor(&bytes) {
-        Some(reason) => return Err(Error::file(path, reason)),
-        None if bytes.starts_with(b"GGUF") => from_gguf(&Gguf::open(path)?)?,
-        None => older(&bytes)
-            .ok_or_else(|| Error::file(path, format!("it is not an importance matrix, or {CUT_SHORT}")))?,
+    if let Some(reason) = diagnose_bad_download(&bytes) {
+        return Err(Error::file(path, reason));
+    }
+    let imatrix = if bytes.starts_with(b"GGUF") {
+        from_gguf(&Gguf::open(path)?)?
+    } else {
+        parse_legacy(&bytes)
+            .ok_or_else(|| Error::file(path, format!("it is not an importance matrix, or {TRUNCATED}")))?
     };
-    if squares.is_empty() || !squares.values().flatten().all(|square| square.is_finite() && *square >= 0.0) {
-        return Err(Error::file(
-            path,
-            "it is not an importance matrix, or is damaged; make one with llama-imatrix",
-        ));
+    if imatrix.is_empty() || !imatrix.values().flatten().all(|value| value.is_finite() && *value >= 0.0) {
+        let reason = "it is not an importance matrix, or is damaged; make one with llama-imatrix";
+        return Err(Error::file(path, reason));
     }
-    Ok(squares)
+    Ok(imatrix)
 }
 
-/// Only their proportions within a matrix matter, so the counts of tokens are not needed.
-fn from_gguf(file: &Gguf) -> Result<ImportanceMatrix> {
-    let sums = file.tensors.iter().filter_map(|(name, sums)| Some((name.strip_suffix(".in_sum2")?, sums)));
-    sums.map(|(name, sums)| Ok((name.to_owned(), sums.to_f32()?))).collect()
+fn from_gguf(gguf: &Gguf) -> Result<ImportanceMatrix> {
+    let mut imatrix = ImportanceMatrix::new();
+    for (name, tensor) in &gguf.tensors {
+        if let Some(weight_name) = name.strip_suffix(".in_sum2") {
+            imatrix.insert(weight_name.into(), tensor.to_f32()?);
+        }
+    }
+    Ok(imatrix)
 }
 
-/// A count, and then for each matrix its name, its number of calls and its values.
-fn older(mut rest: &[u8]) -> Option<ImportanceMatrix> {
-    fn count(rest: &mut &[u8]) -> Option<usize> {
-        usize::try_from(i32::from_le_bytes(rest.split_off(..4)?.try_into().ok()?)).ok()
+/// The older format is a count of matrices, and then for each its name, its number of calls and its values.
+fn parse_legacy(mut rest: &[u8]) -> Option<ImportanceMatrix> {
+    let mut imatrix = ImportanceMatrix::new();
+    for _ in 0..take_count(&mut rest)? {
+        let name_len = take_count(&mut rest)?;
+        let name = str::from_utf8(rest.split_off(..name_len)?).ok()?;
+        let _num_calls = take_count(&mut rest)?;
+        let value_bytes = take_count(&mut rest)?.checked_mul(size_of::<f32>())?;
+        let (words, _) = rest.split_off(..value_bytes)?.as_chunks();
+        imatrix.insert(name.into(), words.iter().copied().map(f32::from_le_bytes).collect());
     }
-    let entries = (0..count(&mut rest)?).map(|_| {
-        let len = count(&mut rest)?;
-        let name = str::from_utf8(rest.split_off(..len)?).ok()?.to_owned();
-        let (_calls, len) = (count(&mut rest)?, count(&mut rest)?);
-        Some((
-            name,
-            rest.split_off(..len.checked_mul(4)?)?
-                .as_chunks()
-                .0
-                .iter()
-                .map(|&word| f32::from_le_bytes(word))
-                .collect(),
-        ))
-    });
-    entries.collect()
+    Some(imatrix)
+}
+
+/// Takes a little-endian `i32`, which must not be negative.
+fn take_count(rest: &mut &[u8]) -> Option<usize> {
+    let bytes = rest.split_off(..size_of::<i32>())?.try_into().ok()?;
+    usize::try_from(i32::from_le_bytes(bytes)).ok()
 }

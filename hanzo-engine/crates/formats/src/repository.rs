@@ -1,52 +1,66 @@
-//! A set of named files: a folder, or a Hub repository whose files arrive as they are asked for.
+//! A set of named files: a local folder, or a Hub repository whose files are downloaded as they are asked for.
 
 use std::path::{Component, Path, PathBuf};
 
 use hanzo_engine_core::{Error, Result};
 
 /// Where the files of a repository come from.
-pub(super) trait Origin {
-    /// The local path of one of the files.
+pub(crate) trait FileSource {
+    /// The local path of a file, which is downloaded first if need be.
     fn fetch(&self, file: &str) -> Result<PathBuf>;
 
-    /// The path of a file if it is already here.
-    fn local(&self, file: &str) -> Option<PathBuf>;
+    /// The local path of a file, if it needs no download.
+    fn local_path(&self, file: &str) -> Option<PathBuf>;
 
     /// Called once everything that a model needs has been fetched.
-    fn complete(&self) {}
+    fn mark_download_complete(&self) {}
 }
 
-pub(super) struct Repository {
-    /// What the user called it.
+/// A folder on this machine.
+pub(crate) struct LocalFolder(pub PathBuf);
+
+impl FileSource for LocalFolder {
+    fn fetch(&self, file: &str) -> Result<PathBuf> {
+        Ok(self.0.join(file))
+    }
+
+    fn local_path(&self, file: &str) -> Option<PathBuf> {
+        Some(self.0.join(file)).filter(|path| path.exists())
+    }
+}
+
+pub(crate) struct Repository {
+    /// The path or Hub id, as the user gave it.
     pub name: String,
     /// Relative paths with forward slashes, sorted.
     files: Vec<String>,
-    pub origin: Box<dyn Origin>,
+    source: Box<dyn FileSource>,
 }
 
 impl Repository {
-    /// Names that would lead outside the repository are dropped.
-    pub fn new(name: String, mut files: Vec<String>, origin: impl Origin + 'static) -> Self {
+    /// File names that would lead outside the repository are dropped.
+    pub fn new(name: String, mut files: Vec<String>, source: impl FileSource + 'static) -> Self {
         files.retain(|file| Path::new(file).components().all(|part| matches!(part, Component::Normal(_))));
         files.sort();
-        Self { name, files, origin: Box::new(origin) }
+        Self { name, files, source: Box::new(source) }
     }
 
-    /// A folder and its immediate subfolders, where split GGUF files are often kept.
-    pub fn folder(name: String, path: &Path) -> Result<Self> {
+    /// Lists a folder and its immediate subfolders, where split GGUF files are often kept.
+    pub fn from_folder(name: String, path: &Path) -> Result<Self> {
         let mut files = Vec::new();
         for entry in path.read_dir().map_err(Error::io(path))?.flatten() {
-            let name = entry.file_name().to_string_lossy().into_owned();
-            match entry.path().read_dir() {
-                Ok(inner) => {
-                    files.extend(inner.flatten().map(|file| format!("{name}/{}", file.file_name().display())))
-                }
-                Err(_) => files.push(name),
-            }
+            let entry_name = entry.file_name().to_string_lossy().into_owned();
+            let Ok(subfolder) = entry.path().read_dir() else {
+                files.push(entry_name);
+                continue;
+            };
+            files.extend(
+                subfolder.flatten().map(|file| format!("{entry_name}/{}", file.file_name().display())),
+            );
         }
-        // Hidden files include the `._` twins that macOS leaves on other file systems.
+        // Hidden files are skipped. They include the `._` copies that macOS leaves on other file systems.
         files.retain(|file| !file.starts_with('.') && !file.contains("/."));
-        Ok(Self::new(name, files, path.to_owned()))
+        Ok(Self::new(name, files, LocalFolder(path.into())))
     }
 
     pub fn files(&self) -> impl Iterator<Item = &str> {
@@ -57,24 +71,27 @@ impl Repository {
         self.files().any(|known| known == file)
     }
 
-    pub fn optional(&self, file: &str) -> Result<Option<PathBuf>> {
-        self.has(file).then(|| self.origin.fetch(file)).transpose()
+    /// The local path of a file that the model needs, which is downloaded first if need be.
+    pub fn fetch(&self, file: &str) -> Result<PathBuf> {
+        if !self.has(file) {
+            let path = Path::new(&self.name).join(file);
+            return Err(Error::file(&path, "this file is missing; get the whole model again"));
+        }
+        self.source.fetch(file)
     }
 
-    pub fn required(&self, file: &str) -> Result<PathBuf> {
-        let missing = || {
-            Error::file(&Path::new(&self.name).join(file), "this file is missing; get the whole model again")
-        };
-        self.optional(file)?.ok_or_else(missing)
-    }
-}
-
-impl Origin for PathBuf {
-    fn fetch(&self, file: &str) -> Result<PathBuf> {
-        Ok(self.join(file))
+    /// Like [`Self::fetch`], but gives `None` if the repository has no such file.
+    pub fn fetch_optional(&self, file: &str) -> Result<Option<PathBuf>> {
+        if self.has(file) { self.source.fetch(file).map(Some) } else { Ok(None) }
     }
 
-    fn local(&self, file: &str) -> Option<PathBuf> {
-        Some(self.join(file)).filter(|path| path.exists())
+    /// The local path of a file, if it needs no download.
+    pub fn local_path(&self, file: &str) -> Option<PathBuf> {
+        self.source.local_path(file)
+    }
+
+    /// Says that everything the model needs has been fetched, so that this revision can be used offline.
+    pub fn mark_download_complete(&self) {
+        self.source.mark_download_complete();
     }
 }

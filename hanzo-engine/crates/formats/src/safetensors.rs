@@ -1,28 +1,45 @@
-//! The safetensors header: a length, then JSON that places each tensor.
+//! Reads the tensors of a safetensors file: a 64-bit length, a JSON header of that length, and the data.
+//!
+//! The `safetensors` crate parses and validates the header. Its `read_metadata` is not used, since that needs a map of
+//! the whole file, and gives one error for a truncated file and for one with harmless bytes at its end.
 
 use std::path::Path;
 use std::sync::Arc;
 
 use hanzo_engine_core::{Error, Result};
 use hanzo_engine_cpu::DType;
-use serde::Deserialize;
-use serde_json::{Map, Value};
+use safetensors::tensor::Metadata;
 
-use crate::file::{CUT_SHORT, ModelFile, impostor};
+use crate::file::{SNIFFED_BYTES, diagnose_bad_download};
+use crate::model_file::{ModelFile, TRUNCATED};
 use crate::{StoredTensor, Tensors};
 
+const HEADER_START: u64 = size_of::<u64>() as u64;
 /// The limit that the format itself sets.
 const MAX_HEADER_BYTES: u64 = 100_000_000;
 
-#[derive(Deserialize)]
-struct Entry {
-    dtype: String,
-    shape: Vec<usize>,
-    data_offsets: [u64; 2],
+pub(crate) fn read(path: &Path) -> Result<Tensors> {
+    let file = Arc::new(ModelFile::open(path)?);
+    let header_len = read_header_len(&file)?;
+    let header: Metadata = serde_json::from_slice(&file.map(HEADER_START, header_len as usize)?)
+        .map_err(|error| header_error(path, &error))?;
+    let data_start = HEADER_START + header_len;
+    if data_start.saturating_add(header.data_len() as u64) > file.len {
+        return Err(Error::file(path, TRUNCATED));
+    }
+
+    let mut tensors = Tensors::new();
+    for (name, info) in header.tensors() {
+        let dtype = float_dtype(&info.dtype.to_string());
+        let offset = data_start + info.data_offsets.0 as u64;
+        let tensor = StoredTensor::new(&file, name.clone(), info.shape.clone(), dtype, offset)?;
+        tensors.insert(name, tensor);
+    }
+    Ok(tensors)
 }
 
-/// Our type for one of safetensors' names, or else that name.
-pub(super) fn float_type(name: &str) -> Result<DType, String> {
+/// The engine's type for one of safetensors' type names, or else that name as the error.
+pub(crate) fn float_dtype(name: &str) -> Result<DType, String> {
     match name {
         "F32" => Ok(DType::F32),
         "F16" => Ok(DType::F16),
@@ -31,36 +48,24 @@ pub(super) fn float_type(name: &str) -> Result<DType, String> {
     }
 }
 
-pub(super) fn read(path: &Path) -> Result<Tensors> {
-    let file = Arc::new(ModelFile::open(path)?);
-    let start = file.map(0, file.len.min(256) as usize)?;
-    if let Some(reason) = impostor(&start) {
-        return Err(Error::file(path, reason));
+fn read_header_len(file: &ModelFile) -> Result<u64> {
+    let start = file.map(0, file.len.min(SNIFFED_BYTES as u64) as usize)?;
+    if let Some(reason) = diagnose_bad_download(&start) {
+        return Err(Error::file(&file.path, reason));
     }
-    let header_len = u64::from_le_bytes(*start.first_chunk().ok_or_else(|| Error::file(path, CUT_SHORT))?);
+    let Some(&bytes) = start.first_chunk() else { return Err(Error::file(&file.path, TRUNCATED)) };
+    let header_len = u64::from_le_bytes(bytes);
     if header_len > MAX_HEADER_BYTES {
-        return Err(Error::file(
-            path,
-            format!("it is not a safetensors file: it claims a header of {header_len} bytes"),
-        ));
+        let reason = format!("it is not a safetensors file: it claims a header of {header_len} bytes");
+        return Err(Error::file(&file.path, reason));
     }
-    let damaged =
-        |reason: &dyn std::fmt::Display| Error::file(path, format!("its header is damaged: {reason}"));
-    let header: Map<String, Value> =
-        serde_json::from_slice(&file.map(8, header_len as usize)?).map_err(|error| damaged(&error))?;
+    Ok(header_len)
+}
 
-    let mut tensors = Tensors::new();
-    for (name, entry) in header.into_iter().filter(|(name, _)| name != "__metadata__") {
-        let Entry { dtype, shape, data_offsets: [begin, end] } =
-            serde_json::from_value(entry).map_err(|error| damaged(&format_args!("`{name}`: {error}")))?;
-        let dtype = float_type(&dtype);
-        let tensor = StoredTensor::new(&file, name, shape, dtype, begin.saturating_add(8 + header_len))?;
-        if let Ok(dtype) = tensor.dtype
-            && end.checked_sub(begin) != Some(dtype.bytes_for(tensor.element_count()) as u64)
-        {
-            return Err(damaged(&format_args!("the size of `{}` does not match its shape", tensor.name)));
-        }
-        tensors.insert(tensor.name.clone(), tensor);
+fn header_error(path: &Path, error: &serde_json::Error) -> Error {
+    // The type is the header's only enum. A file with a newer type than the crate knows is not damaged.
+    if error.to_string().starts_with("unknown variant") {
+        return Error::file(path, format!("it has a tensor of a type that is not supported: {error}"));
     }
-    Ok(tensors)
+    Error::file(path, format!("its header is damaged: {error}"))
 }

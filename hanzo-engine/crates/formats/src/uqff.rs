@@ -1,19 +1,21 @@
-//! Our UQFF: one file with all of a model, whose matrices the kernels read where they lie.
+//! This engine's UQFF: one file with a whole model, whose matrices the CPU kernels read in place.
 //!
-//! `docs/quantization.md` gives the layout. mistral.rs's folders of the same name are read in `prequantized`.
+//! The file has a header of 64 bytes, a copy of the source's GGUF header if it had one, the tensors, and a JSON index.
+//! `docs/quantization.md` specifies the layout. mistral.rs has a different format of the same name, which
+//! [`prequantized`](crate::prequantized) reads.
 
 use std::collections::BTreeMap;
-use std::path::Path;
+use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
 use hanzo_engine_core::{Error, Result};
 use hanzo_engine_cpu::DType;
 use serde::{Deserialize, Serialize};
 
-use crate::checkpoint::has_tag;
-use crate::file::{CUT_SHORT, Checksum, ModelFile};
-use crate::gguf::{Gguf, writer};
-use crate::repository::Repository;
+use crate::gguf::Gguf;
+use crate::gguf::writer::{self, EncodedMetadata, TensorInfo};
+use crate::integrity::{Checksum, verified};
+use crate::model_file::{ModelFile, TRUNCATED};
 use crate::{AtomicFile, Checkpoint, InputTransform, ModelFolder, StoredTensor, Tensors};
 
 const MAGIC: &[u8; 4] = b"UQFF";
@@ -21,226 +23,247 @@ const VERSION: u32 = 2;
 const HEADER_BYTES: usize = 64;
 const ALIGNMENT: u64 = 64;
 const MAX_INDEX_BYTES: u64 = 256 << 20;
-/// A GGUF's tensors of up to this many values are kept in its copy, since some are settings.
-const SMALL_TENSOR: usize = 1024;
+/// The copy of a GGUF header keeps the data of tensors up to this size, since some of them are settings.
+const MAX_SETTING_ELEMENTS: usize = 1024;
+
+/// What follows the magic number. Numbers are little-endian.
+struct Header {
+    version: u32,
+    index_offset: u64,
+    index_len: u64,
+    index_hash: [u8; blake3::OUT_LEN],
+}
+
+impl Header {
+    fn parse(bytes: &[u8]) -> Option<Self> {
+        let (version, rest) = bytes.get(MAGIC.len()..)?.split_first_chunk()?;
+        let (index_offset, rest) = rest.split_first_chunk()?;
+        let (index_len, rest) = rest.split_first_chunk()?;
+        Some(Self {
+            version: u32::from_le_bytes(*version),
+            index_offset: u64::from_le_bytes(*index_offset),
+            index_len: u64::from_le_bytes(*index_len),
+            index_hash: *rest.first_chunk()?,
+        })
+    }
+
+    fn to_bytes(&self) -> Vec<u8> {
+        let mut bytes = MAGIC.to_vec();
+        bytes.extend(self.version.to_le_bytes());
+        bytes.extend(self.index_offset.to_le_bytes());
+        bytes.extend(self.index_len.to_le_bytes());
+        bytes.extend(self.index_hash);
+        bytes
+    }
+}
 
 #[derive(Default, Serialize, Deserialize)]
 struct Index {
     /// The text files of a model that came from a folder.
     files: BTreeMap<String, String>,
-    /// Where the header of a model that came from GGUF is.
-    gguf: Option<u64>,
-    /// That of the GGUF header. Version 1 has none.
-    gguf_checksum: Option<Hashed>,
-    folds: Vec<InputTransform>,
-    tensors: BTreeMap<String, Entry>,
+    /// For a model that came from GGUF, the offset of the copy of its header.
+    #[serde(rename = "gguf")]
+    gguf_offset: Option<u64>,
+    /// The checksum of the GGUF header. Version 1 has none.
+    gguf_checksum: Option<StoredChecksum>,
+    #[serde(rename = "folds")]
+    input_transforms: Vec<InputTransform>,
+    tensors: BTreeMap<String, IndexEntry>,
 }
 
 #[derive(Clone, Serialize, Deserialize)]
-struct Entry {
+struct IndexEntry {
     dtype: u32,
     shape: Vec<usize>,
     offset: u64,
+    /// Whether the tensor is in the CPU kernels' layout, and not row-major.
     panels: bool,
-    fold: Option<usize>,
+    /// An index into [`Index::input_transforms`].
+    #[serde(rename = "fold")]
+    input_transform: Option<usize>,
     /// Version 1 has none.
-    checksum: Option<Hashed>,
+    checksum: Option<StoredChecksum>,
 }
 
-/// How many bytes something has, and their BLAKE3 hash in hexadecimal.
+/// The length of some bytes, and their BLAKE3 hash in hexadecimal.
 #[derive(Clone, Serialize, Deserialize)]
-struct Hashed {
+struct StoredChecksum {
     bytes: u64,
     blake3: String,
 }
 
-impl Hashed {
+impl StoredChecksum {
     fn new(bytes: u64, hash: blake3::Hash) -> Self {
         Self { bytes, blake3: hash.to_string() }
     }
 
-    fn at(&self, file: &ModelFile, offset: u64, subject: String) -> Result<Checksum> {
-        let end = offset.checked_add(self.bytes).filter(|&end| end <= file.len);
-        match (end, blake3::Hash::from_hex(&self.blake3)) {
-            (Some(end), Ok(hash)) => Ok(Checksum { subject, bytes: offset..end, hash }),
-            _ => Err(Error::file(
-                &file.path,
-                format!("its index is damaged: {subject} has an impossible checksum"),
-            )),
+    /// Places the checksum at `offset` in `file`. `subject` names what is there.
+    fn locate(&self, file: &ModelFile, offset: u64, subject: String) -> Result<Checksum> {
+        let end = offset.saturating_add(self.bytes);
+        match blake3::Hash::from_hex(&self.blake3) {
+            Ok(hash) if end <= file.len => Ok(Checksum { subject, range: offset..end, hash }),
+            _ => {
+                let reason = format!("its index is damaged: {subject} has an impossible checksum");
+                Err(Error::file(&file.path, reason))
+            }
         }
     }
 }
 
-pub(super) fn is_ours(path: &Path) -> Result<bool> {
+impl Index {
+    fn read(file: &ModelFile) -> Result<Self> {
+        let invalid = |reason: &str| Error::file(&file.path, reason);
+        let header = Header::parse(&file.map(0, HEADER_BYTES)?).ok_or_else(|| invalid(TRUNCATED))?;
+        let version = header.version;
+        if version > VERSION {
+            return Err(invalid(&format!(
+                "it has UQFF version {version}, and this release reads up to {VERSION}; upgrade hanzo-engine"
+            )));
+        }
+        if version == 0 || header.index_len > MAX_INDEX_BYTES {
+            return Err(invalid("its header is damaged; write it again"));
+        }
+        let json = file.map(header.index_offset, header.index_len as usize)?;
+        if blake3::hash(&json) != header.index_hash {
+            return Err(invalid(
+                "its index does not match its checksum, so the file is damaged; write it again",
+            ));
+        }
+        serde_json::from_slice(&json).map_err(|error| invalid(&format!("its index is damaged: {error}")))
+    }
+
+    /// The tensors' checksums in the order of the file. A tensor with two names is listed once.
+    fn tensor_checksums(&self, file: &ModelFile) -> Result<Vec<Checksum>> {
+        let mut checksums = Vec::new();
+        for (name, entry) in &self.tensors {
+            if let Some(checksum) = &entry.checksum {
+                checksums.push(checksum.locate(file, entry.offset, format!("the tensor `{name}`"))?);
+            }
+        }
+        checksums.sort_by_key(|checksum| checksum.range.start);
+        checksums.dedup_by_key(|checksum| checksum.range.start);
+        Ok(checksums)
+    }
+
+    /// The position of `transform` in the list, to which it is added if it is new.
+    fn intern(&mut self, transform: &InputTransform) -> usize {
+        if let Some(position) = self.input_transforms.iter().position(|known| known == transform) {
+            return position;
+        }
+        self.input_transforms.push(transform.clone());
+        self.input_transforms.len() - 1
+    }
+}
+
+impl IndexEntry {
+    fn into_tensor(
+        self,
+        file: &Arc<ModelFile>,
+        name: String,
+        transforms: &[Arc<InputTransform>],
+    ) -> Result<StoredTensor> {
+        let dtype = DType::from_id(self.dtype).ok_or_else(|| self.dtype.to_string());
+        let mut tensor = StoredTensor::new(file, name, self.shape, dtype, self.offset)?;
+        if let Some(position) = self.input_transform {
+            let transform = transforms
+                .get(position)
+                .filter(|transform| transform.is_valid_for(tensor.columns()))
+                .ok_or_else(|| tensor.invalid("has a rotation or a column order that does not fit it"))?;
+            tensor.input_transform = Some(Arc::clone(transform));
+        }
+        if self.panels { tensor.into_panels() } else { Ok(tensor) }
+    }
+}
+
+/// Whether the file is in this engine's UQFF, and not in mistral.rs's or another format.
+pub(crate) fn has_magic(path: &Path) -> Result<bool> {
     let file = ModelFile::open(path)?;
-    Ok(file.len >= 4 && file.map(0, 4)?[..] == *MAGIC)
+    Ok(file.len >= MAGIC.len() as u64 && file.map(0, MAGIC.len())?[..] == *MAGIC)
 }
 
-/// The files of the UQFF model that is asked for, or that is all a repository has.
-pub(super) fn choose(
-    repository: &Repository,
-    named: &[String],
-    tag: Option<&str>,
-) -> Result<Option<Vec<String>>> {
-    if let Some(file) = named.first() {
-        return Ok(file.ends_with(".uqff").then(|| shards_with(repository, file)));
-    }
-    let is_other = |file: &str| {
-        file.ends_with(".gguf") && !file.contains("mmproj")
-            || file.ends_with(".safetensors") && file != "residual.safetensors"
-    };
-    let is_first = |file: &&str| file.ends_with(".uqff") && shards_with(repository, file)[0] == *file;
-    let models = Vec::from_iter(repository.files().filter(is_first));
-    match models.iter().filter(|file| tag.is_none_or(|tag| has_tag(file, tag))).collect::<Vec<_>>()[..] {
-        _ if models.is_empty() || repository.files().any(is_other) => Ok(None),
-        [only] => Ok(Some(shards_with(repository, only))),
-        _ => Err(Error::not_found(
-            &repository.name,
-            format!("name one of its UQFF files (`-f`, `from_uqff`): {}", models.join(", ")),
-        )),
-    }
-}
-
-/// mistral.rs numbers its shards `name-0.uqff`, `name-1.uqff` and so on.
-pub(super) fn shards_with(repository: &Repository, file: &str) -> Vec<String> {
-    let numbered = file
-        .strip_suffix(".uqff")
-        .and_then(|name| name.rsplit_once('-'))
-        .filter(|(_, number)| number.parse::<u32>().is_ok());
-    let names =
-        numbered.into_iter().flat_map(|(stem, _)| (0..).map(move |number| format!("{stem}-{number}.uqff")));
-    let shards = Vec::from_iter(names.take_while(|name| repository.has(name)));
-    if shards.iter().any(|shard| shard == file) { shards } else { vec![file.into()] }
-}
-
-pub(super) fn open(path: &Path) -> Result<Checkpoint> {
+/// Opens a file as the kind of checkpoint that it was made from. No tensor is read or verified.
+pub(crate) fn open(path: &Path) -> Result<Checkpoint> {
     let mut file = ModelFile::open(path)?;
-    let Index { files, gguf, gguf_checksum, folds, tensors: entries } = read_index(&file)?;
-    // A start reads the GGUF header, so that is verified now. The tensors are not read until they are used.
-    if let Some((start, hashed)) = gguf.zip(gguf_checksum) {
-        file.verify_part(&hashed.at(&file, start, "its GGUF header".into())?, &|| Ok(()))?;
+    let index = Index::read(&file)?;
+    if let (Some(offset), Some(checksum)) = (index.gguf_offset, &index.gguf_checksum) {
+        checksum.locate(&file, offset, "its GGUF header".into())?.verify(&file, &|| Ok(()))?;
     }
-    file.checksums = checksums_of(&entries, &file)?;
+    file.checksums = index.tensor_checksums(&file)?;
     let file = Arc::new(file);
-    let (folds, mut tensors) = (Vec::from_iter(folds.into_iter().map(Arc::new)), Tensors::new());
-    for (name, Entry { dtype, shape, offset, panels, fold, .. }) in entries {
-        let dtype = DType::from_id(dtype).ok_or_else(|| dtype.to_string());
-        let mut tensor = StoredTensor::new(&file, name.clone(), shape, dtype, offset)?;
-        let fitting =
-            |index: usize| folds.get(index).filter(|fold| fold.is_valid_for(tensor.columns())).cloned();
-        tensor.input_transform = fold
-            .map(|index| fitting(index).ok_or_else(|| tensor.invalid("has a fold that does not fit it")))
-            .transpose()?;
-        tensors.insert(name, if panels { tensor.in_panels()? } else { tensor });
-    }
-    if let Some(start) = gguf {
-        return Ok(Checkpoint::Gguf(Gguf { uqff_tensors: Some(tensors), ..Gguf::inside(&file, start)? }));
-    }
-    let texts = files.into_iter().map(|(name, text)| (name.clone(), (path.join(name), text.into())));
-    ModelFolder::inside(path, texts.collect(), tensors).map(Checkpoint::Folder)
-}
 
-/// In the order of the file, and once for a tensor that has two names.
-fn checksums_of(entries: &BTreeMap<String, Entry>, file: &ModelFile) -> Result<Vec<Checksum>> {
-    let mut checksums = Vec::new();
-    for (name, Entry { offset, checksum, .. }) in entries {
-        if let Some(hashed) = checksum {
-            checksums.push(hashed.at(file, *offset, format!("the tensor `{name}`"))?);
+    let transforms: Vec<_> = index.input_transforms.into_iter().map(Arc::new).collect();
+    let mut tensors = Tensors::new();
+    for (name, entry) in index.tensors {
+        tensors.insert(name.clone(), entry.into_tensor(&file, name, &transforms)?);
+    }
+    match index.gguf_offset {
+        Some(offset) => {
+            Ok(Checkpoint::Gguf(Gguf { uqff_tensors: Some(tensors), ..Gguf::read_at(&file, offset)? }))
         }
+        None => ModelFolder::from_uqff(path, index.files, tensors).map(Checkpoint::Folder),
     }
-    checksums.sort_by_key(|checksum| checksum.bytes.start);
-    checksums.dedup_by_key(|checksum| checksum.bytes.start);
-    Ok(checksums)
 }
 
-fn read_index(file: &ModelFile) -> Result<Index> {
-    let header = file.map(0, HEADER_BYTES)?;
-    let number = |at: usize, len: usize| {
-        header[at..at + len].iter().rfold(0, |number, &byte| number << 8 | u64::from(byte))
-    };
-    let (version, start, len) = (number(4, 4), number(8, 8), number(16, 8));
-    let fault = |reason: &str| Error::file(&file.path, reason);
-    if version > VERSION.into() {
-        return Err(fault(&format!(
-            "it has UQFF version {version}, and this release reads up to {VERSION}; upgrade hanzo-engine"
-        )));
-    }
-    if version == 0 || len > MAX_INDEX_BYTES {
-        return Err(fault("its header is damaged; write it again"));
-    }
-    if start.saturating_add(len) > file.len {
-        return Err(fault(CUT_SHORT));
-    }
-    let index = file.map(start, len as usize)?;
-    if blake3::hash(&index).as_bytes()[..] != header[24..56] {
-        return Err(fault("its index does not match its checksum, so the file is damaged; write it again"));
-    }
-    serde_json::from_slice(&index).map_err(|error| fault(&format!("its index is damaged: {error}")))
-}
-
+/// Writes a UQFF file, one tensor at a time.
 pub struct UqffWriter {
+    path: PathBuf,
     output: AtomicFile,
     index: Index,
 }
 
 impl UqffWriter {
-    /// Starts a file with all that `checkpoint` has been asked for besides its weights.
+    /// Starts a file with everything but the weights: a GGUF's header, or the text files that have been read so far.
     pub fn create(path: &Path, checkpoint: &Checkpoint) -> Result<Self> {
-        let (mut output, mut index) = (AtomicFile::create(path)?, Index::default());
-        output.write(&[0; HEADER_BYTES])?;
+        let mut writer =
+            Self { path: path.into(), output: AtomicFile::create(path)?, index: Index::default() };
+        // `finish` fills in the header.
+        writer.output.write(&[0; HEADER_BYTES])?;
         match checkpoint {
-            Checkpoint::Folder(folder) => {
-                index.files = folder
-                    .loaded_text_files()
-                    .into_iter()
-                    .map(|(name, (_, text))| (name, text.to_string()))
-                    .collect();
-            }
-            Checkpoint::Gguf(file) => {
-                let tensors = Vec::from_iter(file.tensors.values());
-                let entries = Vec::from_iter(tensors.iter().map(|tensor| writer::TensorInfo {
-                    name: tensor.name.clone(),
-                    shape: tensor.shape.clone(),
-                    dtype: tensor.dtype.clone().ok().filter(|_| tensor.element_count() <= SMALL_TENSOR),
-                }));
-                let start = output.len;
-                output.hasher = Some(blake3::Hasher::new());
-                writer::write(&mut output, &writer::EncodedMetadata::copy_from(file)?, &entries, |at| {
-                    Ok(tensors[at].bytes()?.to_vec())
-                })?;
-                index.gguf = Some(start);
-                index.gguf_checksum =
-                    output.hasher.take().map(|hasher| Hashed::new(output.len - start, hasher.finalize()));
-            }
+            Checkpoint::Folder(folder) => writer.index.files = folder.loaded_text_files(),
+            Checkpoint::Gguf(gguf) => writer.copy_gguf_header(gguf)?,
         }
-        Ok(Self { output, index })
+        Ok(writer)
     }
 
-    /// Adds `bytes` with the shape and the fold of `like`.
+    fn copy_gguf_header(&mut self, gguf: &Gguf) -> Result<()> {
+        let tensors: Vec<_> = gguf.tensors.values().collect();
+        let infos: Vec<_> = tensors
+            .iter()
+            .map(|tensor| TensorInfo {
+                name: tensor.name.clone(),
+                shape: tensor.shape.clone(),
+                dtype: tensor.dtype.clone().ok().filter(|_| tensor.element_count() <= MAX_SETTING_ELEMENTS),
+            })
+            .collect();
+        let metadata = EncodedMetadata::copy_from(gguf)?;
+
+        let offset = self.output.len;
+        self.output.hasher = Some(blake3::Hasher::new());
+        writer::write(&mut self.output, &metadata, &infos, |index| Ok(tensors[index].bytes()?.to_vec()))?;
+        let len = self.output.len - offset;
+        self.index.gguf_offset = Some(offset);
+        self.index.gguf_checksum =
+            self.output.hasher.take().map(|hasher| StoredChecksum::new(len, hasher.finalize()));
+        Ok(())
+    }
+
+    /// Adds `bytes` as a tensor with the shape and the input transform of `source`.
     pub fn add_tensor(
         &mut self,
         name: &str,
-        like: &StoredTensor,
+        source: &StoredTensor,
         dtype: DType,
-        panels: bool,
+        is_in_panels: bool,
         bytes: &[u8],
     ) -> Result<()> {
-        let folds = &mut self.index.folds;
-        let fold = like.input_transform.as_deref().map(|fold| {
-            folds.iter().position(|known| known == fold).unwrap_or_else(|| {
-                folds.push(fold.clone());
-                folds.len() - 1
-            })
-        });
         self.output.align(ALIGNMENT)?;
-        let checksum = Some(Hashed::new(bytes.len() as u64, blake3::hash(bytes)));
-        let entry = Entry {
+        let entry = IndexEntry {
             dtype: dtype as u32,
-            shape: like.shape.clone(),
+            shape: source.shape.clone(),
             offset: self.output.len,
-            panels,
-            fold,
-            checksum,
+            panels: is_in_panels,
+            input_transform: source.input_transform.as_deref().map(|transform| self.index.intern(transform)),
+            checksum: Some(StoredChecksum::new(bytes.len() as u64, blake3::hash(bytes))),
         };
         self.index.tensors.insert(name.into(), entry);
         self.output.write(bytes)
@@ -251,12 +274,21 @@ impl UqffWriter {
         self.index.tensors.insert(name.into(), self.index.tensors[original].clone());
     }
 
+    /// Completes the file, and records it as verified, so that its first request need not wait for its checksums.
     pub fn finish(mut self) -> Result<()> {
-        let index = serde_json::to_vec(&self.index).map_err(|error| Error::Internal(error.to_string()))?;
-        let [start, len] = [self.output.len, index.len() as u64].map(u64::to_le_bytes);
-        self.output.write(&index)?;
-        self.output.finish(
-            &[&MAGIC[..], &VERSION.to_le_bytes(), &start, &len, blake3::hash(&index).as_bytes()].concat(),
-        )
+        let json = serde_json::to_vec(&self.index).map_err(|error| Error::Internal(error.to_string()))?;
+        let header = Header {
+            version: VERSION,
+            index_offset: self.output.len,
+            index_len: json.len() as u64,
+            index_hash: blake3::hash(&json).into(),
+        };
+        self.output.write(&json)?;
+        self.output.finish(&header.to_bytes())?;
+
+        let mut file = ModelFile::open(&self.path)?;
+        file.checksums = self.index.tensor_checksums(&file)?;
+        verified::insert(&file);
+        Ok(())
     }
 }

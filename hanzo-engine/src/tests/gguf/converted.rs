@@ -32,7 +32,8 @@ fn each_file_matches_transformers() {
 
 #[test]
 fn quantized_tensors_are_taken_apart_too() {
-    let (tiny, folder) = (Tiny::of("converted", "qwen35"), tempfile::tempdir().unwrap());
+    let tiny = Tiny::of("converted", "qwen35");
+    let folder = tempfile::tempdir().unwrap();
     let path = tiny.gguf(DType::Q8_0).unwrap().save(&folder, "tiny.gguf");
     let error = relative_error(&tiny, builder(&path));
     assert!((FULL_PRECISION..0.04).contains(&error), "off by {error}");

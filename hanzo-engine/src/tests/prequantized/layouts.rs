@@ -15,7 +15,8 @@ use crate::{ModelDType, TextModelBuilder};
 /// Each tensor's shape and values.
 type Floats = BTreeMap<String, (Vec<usize>, Vec<f32>)>;
 
-fn exact(path: &(impl AsRef<Path> + ?Sized)) -> TextModelBuilder {
+/// A builder that computes in F32.
+fn f32_builder(path: &(impl AsRef<Path> + ?Sized)) -> TextModelBuilder {
     builder(path).with_dtype(ModelDType::F32)
 }
 
@@ -25,10 +26,12 @@ fn rewritten(tiny: &Tiny, change: impl FnOnce(&mut Floats)) -> TempDir {
     let locator = ModelLocator { model: folder.path().display().to_string(), ..ModelLocator::default() };
     let Ok(Checkpoint::Folder(files)) = locator.open(&Default::default()) else { panic!("{}", tiny.name) };
     let stored = files.fetch_tensors(true).unwrap().into_iter();
-    let mut tensors = stored.map(|(name, own)| (name, (own.shape.clone(), own.to_f32().unwrap()))).collect();
+    let mut tensors =
+        stored.map(|(name, tensor)| (name, (tensor.shape.clone(), tensor.to_f32().unwrap()))).collect();
     change(&mut tensors);
 
-    let (mut header, mut data) = (json!({}), Vec::new());
+    let mut header = json!({});
+    let mut data = Vec::new();
     for (name, (shape, values)) in tensors {
         let start = data.len();
         data.extend(values.iter().flat_map(|value| value.to_le_bytes()));
@@ -40,7 +43,8 @@ fn rewritten(tiny: &Tiny, change: impl FnOnce(&mut Floats)) -> TempDir {
     folder
 }
 
-fn with_spare(tiny: &Tiny, names: &[&str], value: f32) -> TempDir {
+/// The tiny model's folder, with extra vectors of these names, filled with `value`.
+fn with_extra_tensors(tiny: &Tiny, names: &[&str], value: f32) -> TempDir {
     rewritten(tiny, |tensors| {
         tensors.extend(names.iter().map(|&name| (name.into(), (vec![96], vec![value; 96]))))
     })
@@ -57,7 +61,7 @@ fn a_tensor_that_could_change_the_result_is_refused_by_name() {
         "model.embed_norm.weight",
         "lm_head.scale",
     ] {
-        let folder = with_spare(&tiny, &[name], 0.5);
+        let folder = with_extra_tensors(&tiny, &[name], 0.5);
         assert_fails(builder(&folder).build_blocking(), &format!("not supported: it has a tensor `{name}`"));
         assert_fails(builder(&folder).quantize_blocking(folder.path().join("tiny.uqff")), name);
     }
@@ -68,7 +72,7 @@ fn a_tensor_that_could_change_the_result_is_refused_by_name() {
 }
 
 #[test]
-fn tensors_that_change_nothing_are_passed_over() {
+fn tensors_that_change_nothing_are_ignored() {
     let tiny = Tiny::named("llama");
     let spare = [
         "model.layers.0.self_attn.rotary_emb.inv_freq",
@@ -80,13 +84,14 @@ fn tensors_that_change_nothing_are_passed_over() {
         "v_head.summary.weight",
         "vision_tower.encoder.layers.0.mlp.fc1.weight",
     ];
-    assert_matches(&tiny, exact(&with_spare(&tiny, &spare, 0.5)), FULL_PRECISION);
-    assert_matches(&tiny, exact(&with_spare(&tiny, &["model.norm.bias"], 0.0)), FULL_PRECISION);
+    assert_matches(&tiny, f32_builder(&with_extra_tensors(&tiny, &spare, 0.5)), FULL_PRECISION);
+    assert_matches(&tiny, f32_builder(&with_extra_tensors(&tiny, &["model.norm.bias"], 0.0)), FULL_PRECISION);
 }
 
 /// Moves the second dimension to the end, as MLX does with a convolution's input channels.
 fn move_channels_last((shape, values): &mut (Vec<usize>, Vec<f32>)) {
-    let (channels, window) = (shape[1], shape[2..].iter().product::<usize>());
+    let channels = shape[1];
+    let window = shape[2..].iter().product::<usize>();
     let moved = |output: &[f32]| {
         Vec::from_iter((0..output.len()).map(|at| output[at % channels * window + at / channels]))
     };
@@ -102,15 +107,21 @@ fn mlx_conversions_of_gated_delta_net_match_transformers() {
                 if name.ends_with("conv1d.weight") {
                     move_channels_last(&mut tensor);
                 } else if name.ends_with("norm.weight") && !name.contains("linear_attn") {
-                    tensor.1.iter_mut().for_each(|value| *value += 1.0);
+                    for value in &mut tensor.1 {
+                        *value += 1.0;
+                    }
                 }
                 let is_stack = name.contains(".experts.") && tensor.0.len() == 3;
                 tensors
                     .insert(if is_stack { name.replace(".experts.", ".switch_mlp.") } else { name }, tensor);
             }
         });
-        assert_matches(&tiny, exact(&folder), FULL_PRECISION);
-        assert_matches(&tiny, exact(&folder).write_uqff(folder.path().join("tiny.uqff")), FULL_PRECISION);
+        assert_matches(&tiny, f32_builder(&folder), FULL_PRECISION);
+        assert_matches(
+            &tiny,
+            f32_builder(&folder).write_uqff(folder.path().join("tiny.uqff")),
+            FULL_PRECISION,
+        );
     }
 }
 
@@ -146,7 +157,7 @@ fn mlx_conversions_of_gpt_oss_match_transformers() {
             }
         }
     });
-    assert_matches(&tiny, exact(&folder), FULL_PRECISION);
+    assert_matches(&tiny, f32_builder(&folder), FULL_PRECISION);
 }
 
 #[cfg(feature = "vision")]
@@ -174,7 +185,7 @@ fn pytorch_folder(tiny: &Tiny) -> TempDir {
 #[test]
 fn pytorch_files_of_both_layouts_match_transformers() {
     let tiny = Tiny::of("stored", "model");
-    assert_matches(&tiny, exact(&pytorch_folder(&tiny)), FULL_PRECISION);
+    assert_matches(&tiny, f32_builder(&pytorch_folder(&tiny)), FULL_PRECISION);
 }
 
 #[test]
@@ -198,7 +209,9 @@ fn a_pickle_that_calls_a_function_or_is_cut_short_is_refused() {
 
 #[test]
 fn a_folder_of_different_models_says_which_it_has() {
-    let (llama, qwen, small) = (Tiny::named("llama"), Tiny::named("qwen3"), Tiny::of("stored", "model"));
+    let llama = Tiny::named("llama");
+    let qwen = Tiny::named("qwen3");
+    let small = Tiny::of("stored", "model");
     let save = |tiny: &Tiny, folder: &TempDir, name: &str| tiny.gguf(DType::F32).unwrap().save(folder, name);
 
     // One model in several types, and then another model beside it.
@@ -206,10 +219,10 @@ fn a_folder_of_different_models_says_which_it_has() {
     for name in ["Llama-1B-Q4_K_M.gguf", "llama-1b.i1-IQ3_XXS.gguf", "Llama-1B-UD-Q8_K_XL.gguf"] {
         save(&llama, &files, name);
     }
-    assert_matches(&llama, exact(&files), FULL_PRECISION);
+    assert_matches(&llama, f32_builder(&files), FULL_PRECISION);
     save(&qwen, &files, "Qwen-Q8_0.gguf");
     assert_fails(builder(&files).build_blocking(), "Llama-1B-UD-Q8_K_XL.gguf, Qwen-Q8_0.gguf");
-    let tagged = |tag: &str| exact(&format!("{}:{tag}", files.path().display()));
+    let tagged = |tag: &str| f32_builder(&format!("{}:{tag}", files.path().display()));
     assert_matches(&qwen, tagged("Q8_0"), FULL_PRECISION);
     save(&qwen, &files, "Qwen-Q4_K_M.gguf");
     assert_fails(tagged("Q4_K_M").build_blocking(), "Llama-1B-Q4_K_M.gguf, Qwen-Q4_K_M.gguf");
@@ -220,7 +233,7 @@ fn a_folder_of_different_models_says_which_it_has() {
     assert_eq!(builder(&folder).build_blocking().unwrap().info().format, "safetensors");
     save(&small, &folder, "other.gguf");
     assert_fails(builder(&folder).build_blocking(), "config.json, other.gguf");
-    assert_matches(&llama, exact(&folder).with_gguf_files(vec!["config.json"]), FULL_PRECISION);
+    assert_matches(&llama, f32_builder(&folder).with_gguf_files(vec!["config.json"]), FULL_PRECISION);
 
     let folder = llama.folder();
     std::fs::rename(folder.path().join("model.safetensors"), folder.path().join("a.safetensors")).unwrap();

@@ -1,10 +1,10 @@
-//! Writes GGUF files, sound or not.
+//! Writes GGUF files for tests, valid or not. It shares no code with the engine's own writer.
 
 use std::path::{Path, PathBuf};
 
 use serde_json::{Value, json};
 
-/// JSON has no such number.
+/// Stands for negative infinity, which JSON does not have.
 const MINUS_INFINITY: &str = "-inf";
 
 #[derive(Clone)]
@@ -55,7 +55,9 @@ impl GgufFile {
             data.resize(data.len().next_multiple_of(alignment), 0);
             put_text(&mut out, &tensor.name);
             out.extend((tensor.shape.len() as u32).to_le_bytes());
-            tensor.shape.iter().rev().for_each(|&len| put_count(&mut out, len));
+            for &len in tensor.shape.iter().rev() {
+                put_count(&mut out, len);
+            }
             out.extend(tensor.type_id.to_le_bytes());
             put_count(&mut out, data.len());
             data.extend(&tensor.bytes);
@@ -70,7 +72,7 @@ impl GgufFile {
         path
     }
 
-    /// As `llama-gguf-split` cuts a file: only the first shard has the metadata.
+    /// Splits the file as `llama-gguf-split` does: only the first shard has the metadata.
     pub fn shards(&self, count: usize) -> Vec<Self> {
         let chunks = self.tensors.chunks(self.tensors.len().div_ceil(count)).enumerate();
         let shards = chunks.map(|(index, tensors)| {
@@ -93,6 +95,7 @@ fn put_text(out: &mut Vec<u8>, text: &str) {
     out.extend(text.bytes());
 }
 
+/// GGUF's id for the type of a value. Numbers have 32 bits.
 fn type_of(value: &Value) -> u32 {
     match value {
         Value::Bool(_) => 7,
@@ -113,7 +116,9 @@ fn put_value(out: &mut Vec<u8>, value: &Value) {
         Value::Array(items) => {
             out.extend(items.iter().map(type_of).max().unwrap_or(8).to_le_bytes());
             put_count(out, items.len());
-            items.iter().for_each(|item| put_value(out, item));
+            for item in items {
+                put_value(out, item);
+            }
         }
         _ if value.is_f64() => out.extend((value.as_f64().unwrap() as f32).to_le_bytes()),
         _ => out.extend((value.as_i64().unwrap() as u32).to_le_bytes()),

@@ -75,7 +75,7 @@ struct Response {
     status: u16,
     headers: String,
     body: Vec<u8>,
-    /// Where the connection breaks.
+    /// The number of bytes of the body after which the connection breaks.
     cut_at: Option<usize>,
 }
 
@@ -95,7 +95,7 @@ impl Hub {
         };
         let listeners = [(); 2].map(|()| TcpListener::bind("127.0.0.1:0").unwrap());
         let [hub_url, storage_url] =
-            listeners.each_ref().map(|each| format!("http://{}", each.local_addr().unwrap()));
+            listeners.each_ref().map(|listener| format!("http://{}", listener.local_addr().unwrap()));
         set_variable("HF_ENDPOINT", hub_url);
         set_variable("NO_PROXY", "127.0.0.1");
         set_variable("HF_HOME", hub.home.path());
@@ -106,7 +106,7 @@ impl Hub {
             std::thread::spawn(move || {
                 for client in listener.incoming() {
                     let server = server.clone();
-                    std::thread::spawn(move || server.answer(&client.unwrap()));
+                    std::thread::spawn(move || server.serve(&client.unwrap()));
                 }
             });
         }
@@ -118,10 +118,11 @@ impl Hub {
         self.set_for(usize::MAX, fault);
     }
 
-    /// Makes `fault` happen so many times.
+    /// Makes `fault` happen this many times.
     pub fn set_for(&self, times: usize, fault: Fault) {
         let mut state = self.state.lock().unwrap();
-        (state.fault, state.times) = (fault, times);
+        state.fault = fault;
+        state.times = times;
     }
 
     /// Moves the branches to another commit, whose files are those in the folder now.
@@ -148,7 +149,7 @@ impl Hub {
 }
 
 impl Server {
-    fn answer(&self, mut client: &TcpStream) {
+    fn serve(&self, mut client: &TcpStream) {
         let head: Vec<_> = BufReader::new(client)
             .lines()
             .map_while(Result::ok)
@@ -166,8 +167,8 @@ impl Server {
         let _ = client.write_all(&[head.as_bytes(), &body[..sent]].concat());
     }
 
-    /// Whether `fault` happens this time.
-    fn suffers(&self, fault: Fault) -> bool {
+    /// Whether `fault` happens to this request. If it does, that counts as one of its times.
+    fn injects(&self, fault: Fault) -> bool {
         let mut state = self.state.lock().unwrap();
         let happens = state.fault == fault && state.times > 0;
         state.times -= usize::from(happens);
@@ -175,13 +176,13 @@ impl Server {
     }
 
     fn respond(&self, request: &Request) -> Response {
-        if self.suffers(Fault::Silent) {
+        if self.injects(Fault::Silent) {
             std::thread::sleep(Duration::from_secs(600));
         }
         let commit = self.state.lock().unwrap().commit;
         let has_token = request.token.as_deref() == Some("hf_secret");
         match request.target.split('/').collect::<Vec<_>>()[1..] {
-            _ if self.suffers(Fault::Down) => Response::empty(503, "Retry-After: 0"),
+            _ if self.injects(Fault::Down) => Response::empty(503, "Retry-After: 0"),
             ["api", "models", "acme", "tiny", "revision", "main" | "v2"] => {
                 let files =
                     Vec::from_iter(names_in(&self.files).into_iter().map(|name| json!({"rfilename": name})));
@@ -189,7 +190,7 @@ impl Server {
                 Response { status: 200, body, ..Response::default() }
             }
             ["api", "models", "acme", "tiny", ..] => Response::empty(404, "X-Error-Code: RevisionNotFound"),
-            ["acme", "tiny", ..] if !has_token && self.suffers(Fault::Gated) => {
+            ["acme", "tiny", ..] if !has_token && self.injects(Fault::Gated) => {
                 Response::empty(401, "X-Error-Code: GatedRepo")
             }
             ["acme", "tiny", "resolve", asked, ref path @ ..] if asked == commit => {
@@ -204,7 +205,9 @@ impl Server {
     fn resolve(&self, name: &str) -> Response {
         let mut body = std::fs::read(self.files.join(name)).unwrap();
         if name.ends_with(".safetensors") || name.ends_with(".gguf") {
-            let (sha256, len, storage) = (sha256(&body), body.len(), &self.storage_url);
+            let sha256 = sha256(&body);
+            let len = body.len();
+            let storage = &self.storage_url;
             let headers = format!(
                 "X-Linked-ETag: \"{sha256}\"\r\nX-Linked-Size: {len}\r\nLocation: {storage}/storage/{name}"
             );
@@ -213,7 +216,7 @@ impl Server {
         let git_object = [format!("blob {}\0", body.len()).as_bytes(), &body].concat();
         let headers =
             format!("ETag: W/\"{}\"\r\n", hex(digest(&SHA1_FOR_LEGACY_USE_ONLY, &git_object).as_ref()));
-        if name == "config.json" && self.suffers(Fault::DamagesConfig) {
+        if name == "config.json" && self.injects(Fault::DamagesConfig) {
             let digit = body.iter().position(u8::is_ascii_digit).unwrap();
             body[digit] ^= 1;
         }
@@ -221,25 +224,25 @@ impl Server {
     }
 
     fn weights(&self, name: &str, offset: usize) -> Response {
-        if self.suffers(Fault::LosesWeights) {
+        if self.injects(Fault::LosesWeights) {
             return Response::empty(500, "Retry-After: 0");
         }
-        if self.suffers(Fault::RateLimited) {
+        if self.injects(Fault::RateLimited) {
             return Response::empty(429, "RateLimit: \"resolvers\";r=0;t=1");
         }
-        if self.suffers(Fault::Slow) {
+        if self.injects(Fault::Slow) {
             std::thread::sleep(Duration::from_millis(500));
         }
         let mut file = std::fs::read(self.files.join(name)).unwrap();
         let len = file.len();
-        if self.suffers(Fault::DamagesWeights) {
+        if self.injects(Fault::DamagesWeights) {
             file[len / 2..][..1024].fill(0);
         }
-        let offset = if self.suffers(Fault::IgnoresRanges) { 0 } else { offset };
-        let cut_at = if self.suffers(Fault::DropsWeights) {
+        let offset = if self.injects(Fault::IgnoresRanges) { 0 } else { offset };
+        let cut_at = if self.injects(Fault::DropsWeights) {
             Some((len * 9 / 10).saturating_sub(offset))
         } else {
-            self.suffers(Fault::DropsWeightsOften).then_some(4096)
+            self.injects(Fault::DropsWeightsOften).then_some(4096)
         };
         // The storage's own tag looks like a SHA-256, and is not the file's.
         let headers = format!("ETag: \"{}\"\r\n", "f".repeat(64));
@@ -277,13 +280,15 @@ fn hex(bytes: &[u8]) -> String {
 
 /// The files in a folder and its subfolders.
 pub fn names_in(folder: &Path) -> Vec<String> {
-    let names = |name: String| match folder.join(&name) {
-        inner if inner.is_dir() => names_in(&inner).iter().map(|own| format!("{name}/{own}")).collect(),
-        _ => vec![name],
-    };
-    folder
-        .read_dir()
-        .unwrap()
-        .flat_map(|file| names(file.unwrap().file_name().into_string().unwrap()))
-        .collect()
+    let mut names = Vec::new();
+    for entry in folder.read_dir().unwrap() {
+        let name = entry.unwrap().file_name().into_string().unwrap();
+        let path = folder.join(&name);
+        if path.is_dir() {
+            names.extend(names_in(&path).iter().map(|inner| format!("{name}/{inner}")));
+        } else {
+            names.push(name);
+        }
+    }
+    names
 }

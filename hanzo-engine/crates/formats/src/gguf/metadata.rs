@@ -1,6 +1,23 @@
-//! GGUF's key-value pairs, with the many integer and float widths folded together.
+//! GGUF's key-value pairs, with all integer widths read as one type, and both float widths as another.
 
 use std::collections::BTreeMap;
+
+/// The ids of the types of a value in the file.
+pub(super) mod value_type {
+    pub const U8: u32 = 0;
+    pub const I8: u32 = 1;
+    pub const U16: u32 = 2;
+    pub const I16: u32 = 3;
+    pub const U32: u32 = 4;
+    pub const I32: u32 = 5;
+    pub const F32: u32 = 6;
+    pub const BOOL: u32 = 7;
+    pub const STRING: u32 = 8;
+    pub const ARRAY: u32 = 9;
+    pub const U64: u32 = 10;
+    pub const I64: u32 = 11;
+    pub const F64: u32 = 12;
+}
 
 pub type Metadata = BTreeMap<String, Value>;
 

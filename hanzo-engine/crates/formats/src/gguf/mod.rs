@@ -1,18 +1,23 @@
-//! GGUF files, versions 2 and 3, whole or split.
+//! Reads GGUF files of versions 2 and 3, whole or split into shards.
+//!
+//! Keys and tensors keep llama.cpp's names here. The models crate translates them to transformers'.
 
-mod folding;
+mod hadamard;
 mod header;
 mod metadata;
 pub mod writer;
 
+use std::ops::Range;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
 use hanzo_engine_core::{Error, Result};
 use hanzo_engine_cpu::DType;
+use header::Header;
 pub use metadata::{Metadata, Value};
 
-use crate::file::ModelFile;
+use crate::model_file::ModelFile;
+use crate::tensor::saturating_product;
 use crate::{StoredTensor, Tensors};
 
 #[derive(Debug, Default)]
@@ -21,120 +26,150 @@ pub struct Gguf {
     pub path: PathBuf,
     pub metadata: Metadata,
     pub tensors: Tensors,
-    /// Each key as the file has it.
-    pub raw_keys: Vec<RawKey>,
-    /// If it is inside a UQFF file, the model's tensors. Its own then have little but their shapes.
+    /// Where the file has each metadata entry, so that a writer can copy it with its exact type.
+    pub raw_entries: Vec<RawEntry>,
+    /// If this header is inside a UQFF file, the model's tensors. Most of `tensors` then have only their shapes.
     pub uqff_tensors: Option<Tensors>,
 }
 
-/// A key, its file, and where its type and value are in that.
-type RawKey = (String, Arc<ModelFile>, std::ops::Range<u64>);
+/// A metadata key, and the bytes of its type and value.
+#[derive(Debug)]
+pub struct RawEntry {
+    key: String,
+    file: Arc<ModelFile>,
+    bytes: Range<u64>,
+}
 
 impl Gguf {
-    /// Reads the header of a file. Given any shard of a split model, it reads them all.
+    /// Reads the header of a file. Given any shard of a split model, it reads those of all.
     pub fn open(path: &Path) -> Result<Self> {
-        let name = path.file_name().unwrap_or_default().to_string_lossy();
-        let shards = match shard_names(&name) {
-            Some(names) => names.into_iter().map(|name| path.with_file_name(name)).collect(),
-            None => vec![path.to_owned()],
-        };
-        if let Some(missing) = shards.iter().find(|shard| shards.len() > 1 && !shard.exists()) {
-            return Err(Error::file(
-                missing,
-                format!("this shard is missing; put all {} in one folder", shards.len()),
-            ));
-        }
-        let mut model = Self::open_one(&shards[0])?;
+        let shards = shard_paths(path)?;
+        let mut gguf = Self::open_shard(&shards[0])?;
         for shard in &shards[1..] {
-            model.tensors.append(&mut Self::open_one(shard)?.tensors);
+            gguf.tensors.append(&mut Self::open_shard(shard)?.tensors);
         }
-        let declared = |key| model.metadata.get(key).and_then(Value::as_usize);
-        if let Some(count) = declared("split.count").filter(|&count| count > shards.len()) {
-            let rule =
+        let declared = |key| gguf.metadata.get(key).and_then(Value::as_usize);
+        if let Some(count) = declared("split.count")
+            && count > shards.len()
+        {
+            let reason =
                 format!("it is one of {count} shards, whose names must end like `-00001-of-{count:05}.gguf`");
-            return Err(Error::file(path, rule));
+            return Err(Error::file(path, reason));
         }
-        if let Some(count) = declared("split.tensors.count").filter(|&count| count != model.tensors.len()) {
-            let found = model.tensors.len();
-            return Err(Error::file(
-                path,
-                format!("its shards hold {found} tensors, not {count}; get them again"),
-            ));
+        if let Some(count) = declared("split.tensors.count")
+            && count != gguf.tensors.len()
+        {
+            let reason =
+                format!("its shards hold {} tensors, not {count}; get them again", gguf.tensors.len());
+            return Err(Error::file(path, reason));
         }
-        Ok(model)
+        Ok(gguf)
     }
 
-    fn open_one(path: &Path) -> Result<Self> {
-        Self::inside(&Arc::new(ModelFile::open(path)?), 0)
+    fn open_shard(path: &Path) -> Result<Self> {
+        Self::read_at(&Arc::new(ModelFile::open(path)?), 0)
     }
 
-    /// The one that begins at `start` in a file.
-    pub(super) fn inside(file: &Arc<ModelFile>, start: u64) -> Result<Self> {
-        let path = &*file.path;
-        let bytes = file.map(start, file.len.saturating_sub(start).min(header::MAX_BYTES as u64) as usize)?;
-        let header = header::parse(&bytes).map_err(|reason| Error::file(path, reason))?;
-        let (mut tensors, is_legacy) = (Tensors::new(), has_legacy_q2_0(&header));
+    /// Reads the GGUF that begins at offset `start` of a file.
+    pub(crate) fn read_at(file: &Arc<ModelFile>, start: u64) -> Result<Self> {
+        let path = &file.path;
+        let mapped_len = file.len.saturating_sub(start).min(header::MAX_BYTES as u64);
+        let header = Header::parse(&file.map(start, mapped_len as usize)?)
+            .map_err(|reason| Error::file(path, reason))?;
+
+        let q2_0_means_pq2_0 = has_legacy_q2_0(&header);
+        let mut tensors = Tensors::new();
         for entry in header.tensors {
-            let dtype = DType::from_ggml_id(entry.type_id).ok_or_else(|| type_name(entry.type_id));
-            let dtype =
-                dtype.map(|dtype| if is_legacy && dtype == DType::Q2_0 { DType::PQ2_0 } else { dtype });
+            let dtype = match DType::from_ggml_id(entry.type_id) {
+                Some(DType::Q2_0) if q2_0_means_pq2_0 => Ok(DType::PQ2_0),
+                Some(dtype) => Ok(dtype),
+                None => Err(unsupported_type_name(entry.type_id)),
+            };
             let offset = (start + header.data_start).saturating_add(entry.offset);
             let tensor = StoredTensor::new(file, entry.name, entry.shape, dtype, offset)?;
-            if let Some(twin) = tensors.insert(tensor.name.clone(), tensor) {
-                return Err(Error::file(path, format!("it has two tensors named `{}`", twin.name)));
+            if let Some(duplicate) = tensors.insert(tensor.name.clone(), tensor) {
+                return Err(Error::file(path, format!("it has two tensors named `{}`", duplicate.name)));
             }
         }
-        let raw_key = |(key, at): (_, std::ops::Range<usize>)| {
-            (key, Arc::clone(file), start + at.start as u64..start + at.end as u64)
-        };
-        let raw_keys = header.places.into_iter().map(raw_key).collect();
-        Ok(Self { path: path.into(), metadata: header.metadata, tensors, raw_keys, uqff_tensors: None })
+        let mut raw_entries = Vec::new();
+        for (key, range) in header.value_ranges {
+            let bytes = start + range.start as u64..start + range.end as u64;
+            raw_entries.push(RawEntry { key, file: Arc::clone(file), bytes });
+        }
+        Ok(Self { path: path.clone(), metadata: header.metadata, tensors, raw_entries, uqff_tensors: None })
     }
 
+    /// The value of `general.architecture`.
     pub fn architecture(&self) -> Result<&str> {
         let name = self.metadata.get("general.architecture").and_then(Value::as_str);
         name.ok_or_else(|| Error::file(&self.path, "it has no `general.architecture`, so it is not a model"))
     }
 
-    /// A value under the architecture's own prefix, such as `llama.block_count`.
+    /// The value of a key under the architecture's own prefix: `block_count` gives `llama.block_count`.
     pub fn arch_value(&self, key: &str) -> Option<&Value> {
-        self.metadata.get(&format!("{}.{key}", self.architecture().ok()?))
+        let architecture = self.architecture().ok()?;
+        self.metadata.get(&format!("{architecture}.{key}"))
     }
-}
-
-/// Early ternary files gave Q2_0's number to today's PQ2_0. Only the room that their tensors take shows it.
-fn has_legacy_q2_0(header: &header::Header) -> bool {
-    let mut starts = Vec::from_iter(header.tensors.iter().map(|entry| entry.offset));
-    starts.sort_unstable();
-    header.tensors.iter().filter(|entry| entry.type_id == DType::Q2_0 as u32).any(|entry| {
-        let next = starts.get(starts.partition_point(|&start| start <= entry.offset));
-        let weights = entry.shape.iter().fold(1_usize, |product, &len| product.saturating_mul(len));
-        let too_little = DType::PQ2_0.bytes_for(weights) as u64..DType::Q2_0.bytes_for(weights) as u64;
-        next.is_some_and(|next| too_little.contains(&(next - entry.offset)))
-    })
 }
 
 /// All the keys of a GGUF file's header, vocabulary included, as JSON values. No weights are read.
 pub fn read_gguf_metadata(path: impl AsRef<Path>) -> Result<serde_json::Map<String, serde_json::Value>> {
-    Ok(Gguf::open(path.as_ref())?.metadata.into_iter().map(|(key, value)| (key, value.to_json())).collect())
+    let gguf = Gguf::open(path.as_ref())?;
+    Ok(gguf.metadata.into_iter().map(|(key, value)| (key, value.to_json())).collect())
 }
 
 /// If `name` is like `model-00002-of-00003.gguf`, the names of all the shards.
-pub(super) fn shard_names(name: &str) -> Option<Vec<String>> {
+pub(crate) fn shard_names(name: &str) -> Option<Vec<String>> {
+    let parse = |digits: &str| digits.parse::<u32>().ok().filter(|&number| digits.len() == 5 && number > 0);
     let (rest, count) = name.strip_suffix(".gguf")?.rsplit_once("-of-")?;
     let (stem, index) = rest.rsplit_once('-')?;
-    let number = |digits: &str| digits.parse::<u32>().ok().filter(|&number| digits.len() == 5 && number > 0);
-    let count = number(index).and(number(count))?;
+    parse(index)?;
+    let count = parse(count)?;
     Some((1..=count).map(|index| format!("{stem}-{index:05}-of-{count:05}.gguf")).collect())
 }
 
-/// Names a type that this engine does not read.
-fn type_name(id: u32) -> String {
+/// The paths of all the shards that `path` is one of, or `path` alone.
+fn shard_paths(path: &Path) -> Result<Vec<PathBuf>> {
+    let Some(names) = shard_names(&path.file_name().unwrap_or_default().to_string_lossy()) else {
+        return Ok(vec![path.into()]);
+    };
+    let shards: Vec<_> = names.into_iter().map(|name| path.with_file_name(name)).collect();
+    if shards.len() > 1
+        && let Some(missing) = shards.iter().find(|shard| !shard.exists())
+    {
+        let reason = format!("this shard is missing; put all {} in one folder", shards.len());
+        return Err(Error::file(missing, reason));
+    }
+    Ok(shards)
+}
+
+/// Whether this is an early ternary file, which gave PQ2_0 the type id of Q2_0.
+///
+/// Only the distance to the next tensor shows it: there is room for PQ2_0, and not for Q2_0.
+fn has_legacy_q2_0(header: &Header) -> bool {
+    let mut offsets: Vec<_> = header.tensors.iter().map(|entry| entry.offset).collect();
+    offsets.sort_unstable();
+    header.tensors.iter().filter(|entry| entry.type_id == DType::Q2_0 as u32).any(|entry| {
+        let Some(next_offset) = offsets.get(offsets.partition_point(|&offset| offset <= entry.offset)) else {
+            return false;
+        };
+        let room = next_offset - entry.offset;
+        let elements = saturating_product(&entry.shape);
+        DType::PQ2_0.bytes_for(elements) as u64 <= room && room < DType::Q2_0.bytes_for(elements) as u64
+    })
+}
+
+/// ggml's name for a type that the engine does not read, or else its id.
+fn unsupported_type_name(id: u32) -> String {
     let name = match id {
         9 => "Q8_1",
         15 => "Q8_K",
-        24..=28 => ["I8", "I16", "I32", "I64", "F64"][id as usize - 24],
+        24 => "I8",
+        25 => "I16",
+        26 => "I32",
+        27 => "I64",
+        28 => "F64",
         _ => return id.to_string(),
     };
-    name.to_owned()
+    name.into()
 }

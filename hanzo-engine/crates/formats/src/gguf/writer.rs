@@ -3,59 +3,116 @@
 use hanzo_engine_core::Result;
 use hanzo_engine_cpu::DType;
 
-use super::{Gguf, Value};
+use super::metadata::value_type;
+use super::{Gguf, RawEntry, Value};
 use crate::AtomicFile;
 
+const VERSION: u32 = 3;
 const ALIGNMENT: usize = 32;
+/// The type id of a tensor that has no data.
+const NO_DATA: u32 = u32::MAX;
 
-/// Keys, each with the bytes of its type and its value.
+/// Metadata keys in order, each with the bytes of its type and its value.
 #[derive(Default)]
 pub struct EncodedMetadata(Vec<(String, Vec<u8>)>);
 
 pub struct TensorInfo {
     pub name: String,
     pub shape: Vec<usize>,
-    /// With none it has a shape and no data, which no other program reads.
+    /// `None` writes a shape with no data. Only UQFF's copy of a header does that, as no other program could read it.
     pub dtype: Option<DType>,
 }
 
 impl EncodedMetadata {
-    /// A file's own, with their exact types, less those that say how it is laid out.
-    pub fn copy_from(file: &Gguf) -> Result<Self> {
-        let is_layout = |key: &str| {
-            key.starts_with("split.") || ["general.alignment", "general.file_type"].contains(&key)
-        };
-        let kept = file.raw_keys.iter().filter(|(key, ..)| !is_layout(key));
-        let read = kept.map(|(key, file, at)| {
-            Ok((key.clone(), file.map(at.start, (at.end - at.start) as usize)?.to_vec()))
-        });
-        read.collect::<Result<_>>().map(Self)
+    /// Copies a file's metadata with its exact types, except for the keys that describe that file's layout.
+    pub fn copy_from(gguf: &Gguf) -> Result<Self> {
+        let mut entries = Vec::new();
+        for RawEntry { key, file, bytes } in &gguf.raw_entries {
+            if key.starts_with("split.") || key == "general.alignment" || key == "general.file_type" {
+                continue;
+            }
+            let encoded = file.map(bytes.start, (bytes.end - bytes.start) as usize)?;
+            entries.push((key.clone(), encoded.to_vec()));
+        }
+        Ok(Self(entries))
     }
 
-    /// Numbers are 32 bits wide, and integers are signed only in lists, as llama.cpp wants them.
+    /// Appends a key. Numbers are 32 bits wide, and integers are signed only in lists, as llama.cpp wants them.
     pub fn push(&mut self, key: &str, value: &Value) {
-        let mut bytes = kind_of(value, false).to_le_bytes().to_vec();
-        put_value(&mut bytes, value);
-        self.0.push((key.into(), bytes));
+        let mut encoded = type_id(value).to_le_bytes().to_vec();
+        put_value(&mut encoded, value);
+        self.0.push((key.into(), encoded));
     }
 }
 
-fn kind_of(value: &Value, is_listed: bool) -> u32 {
+/// Writes a whole GGUF at the end of `output`, whose length must be a multiple of 32.
+///
+/// `tensor_data` is called with the index of each tensor that has a type, in order, and gives its bytes.
+pub fn write(
+    output: &mut AtomicFile,
+    metadata: &EncodedMetadata,
+    tensors: &[TensorInfo],
+    tensor_data: impl Fn(usize) -> Result<Vec<u8>>,
+) -> Result<()> {
+    output.write(&encode_header(metadata, tensors))?;
+    for (index, tensor) in tensors.iter().enumerate() {
+        if tensor.dtype.is_some() {
+            output.align(ALIGNMENT as u64)?;
+            output.write(&tensor_data(index)?)?;
+        }
+    }
+    output.align(ALIGNMENT as u64)
+}
+
+fn encode_header(metadata: &EncodedMetadata, tensors: &[TensorInfo]) -> Vec<u8> {
+    let mut header = b"GGUF".to_vec();
+    header.extend(VERSION.to_le_bytes());
+    put_u64(&mut header, tensors.len());
+    put_u64(&mut header, metadata.0.len());
+    for (key, encoded_value) in &metadata.0 {
+        put_string(&mut header, key);
+        header.extend(encoded_value);
+    }
+    let mut data_offset = 0;
+    for TensorInfo { name, shape, dtype } in tensors {
+        put_string(&mut header, name);
+        header.extend((shape.len() as u32).to_le_bytes());
+        for &len in shape.iter().rev() {
+            put_u64(&mut header, len);
+        }
+        header.extend(dtype.map_or(NO_DATA, |dtype| dtype as u32).to_le_bytes());
+        put_u64(&mut header, data_offset);
+        if let Some(dtype) = dtype {
+            data_offset += dtype.bytes_for(shape.iter().product()).next_multiple_of(ALIGNMENT);
+        }
+    }
+    header
+}
+
+fn type_id(value: &Value) -> u32 {
     match value {
-        Value::Int(_) => 4 + u32::from(is_listed),
-        Value::Float(_) => 6,
-        Value::Bool(_) => 7,
-        Value::Text(_) => 8,
-        Value::List(_) => 9,
+        Value::Int(_) => value_type::U32,
+        Value::Float(_) => value_type::F32,
+        Value::Bool(_) => value_type::BOOL,
+        Value::Text(_) => value_type::STRING,
+        Value::List(_) => value_type::ARRAY,
     }
 }
 
-fn put_count(bytes: &mut Vec<u8>, count: usize) {
-    bytes.extend((count as u64).to_le_bytes());
+fn item_type_id(items: &[Value]) -> u32 {
+    match items.first() {
+        None => value_type::STRING,
+        Some(Value::Int(_)) => value_type::I32,
+        Some(item) => type_id(item),
+    }
 }
 
-fn put_text(bytes: &mut Vec<u8>, text: &str) {
-    put_count(bytes, text.len());
+fn put_u64(bytes: &mut Vec<u8>, number: usize) {
+    bytes.extend((number as u64).to_le_bytes());
+}
+
+fn put_string(bytes: &mut Vec<u8>, text: &str) {
+    put_u64(bytes, text.len());
     bytes.extend(text.bytes());
 }
 
@@ -64,42 +121,13 @@ fn put_value(bytes: &mut Vec<u8>, value: &Value) {
         Value::Int(number) => bytes.extend((*number as u32).to_le_bytes()),
         Value::Float(number) => bytes.extend((*number as f32).to_le_bytes()),
         Value::Bool(flag) => bytes.push(u8::from(*flag)),
-        Value::Text(text) => put_text(bytes, text),
+        Value::Text(text) => put_string(bytes, text),
         Value::List(items) => {
-            bytes.extend(items.first().map_or(8, |item| kind_of(item, true)).to_le_bytes());
-            put_count(bytes, items.len());
-            items.iter().for_each(|item| put_value(bytes, item));
+            bytes.extend(item_type_id(items).to_le_bytes());
+            put_u64(bytes, items.len());
+            for item in items {
+                put_value(bytes, item);
+            }
         }
     }
-}
-
-/// `data` gives the bytes of each entry that has a type, by its index. `output` must be aligned.
-pub fn write(
-    output: &mut AtomicFile,
-    keys: &EncodedMetadata,
-    entries: &[TensorInfo],
-    data: impl Fn(usize) -> Result<Vec<u8>>,
-) -> Result<()> {
-    let (mut header, mut offset) = ([*b"GGUF", 3_u32.to_le_bytes()].concat(), 0);
-    put_count(&mut header, entries.len());
-    put_count(&mut header, keys.0.len());
-    for (key, value) in &keys.0 {
-        put_text(&mut header, key);
-        header.extend(value);
-    }
-    for TensorInfo { name, shape, dtype } in entries {
-        put_text(&mut header, name);
-        header.extend((shape.len() as u32).to_le_bytes());
-        shape.iter().rev().for_each(|&len| put_count(&mut header, len));
-        header.extend(dtype.map_or(u32::MAX, |dtype| dtype as u32).to_le_bytes());
-        put_count(&mut header, offset);
-        offset +=
-            dtype.map_or(0, |dtype| dtype.bytes_for(shape.iter().product())).next_multiple_of(ALIGNMENT);
-    }
-    output.write(&header)?;
-    for index in (0..entries.len()).filter(|&index| entries[index].dtype.is_some()) {
-        output.align(ALIGNMENT as u64)?;
-        output.write(&data(index)?)?;
-    }
-    output.align(ALIGNMENT as u64)
 }

@@ -1,4 +1,4 @@
-//! Looking after the cache of downloaded models.
+//! Lists and deletes the models in the Hub cache.
 
 use std::path::{Path, PathBuf};
 
@@ -28,7 +28,7 @@ pub struct CachedModel {
 impl Default for HubCache {
     /// The folder that `HF_HUB_CACHE` or `HF_HOME` gives, or else the usual one.
     fn default() -> Self {
-        Self(super::default_cache())
+        Self(super::default_cache_root())
     }
 }
 
@@ -48,34 +48,33 @@ impl HubCache {
         if !self.0.exists() {
             return Ok(Vec::new());
         }
-        let model = |entry: std::fs::DirEntry| {
-            let id = entry.file_name().to_str()?.strip_prefix(MODEL_PREFIX)?.replace("--", "/");
-            let folder = entry.path();
-            Some(CachedModel {
-                id,
-                bytes: size_of_tree(&folder),
-                is_partial: has_unfinished_blob(&folder),
-                folder,
-            })
-        };
+        let entries = self.0.read_dir().map_err(Error::io(&self.0))?;
         let mut models: Vec<_> =
-            self.0.read_dir().map_err(Error::io(&self.0))?.flatten().filter_map(model).collect();
+            entries.flatten().filter_map(|entry| CachedModel::at(entry.path())).collect();
         models.sort_by(|a, b| a.id.cmp(&b.id));
         Ok(models)
     }
 }
 
 impl CachedModel {
+    /// `None` if the folder is not named like a model's.
+    fn at(folder: PathBuf) -> Option<Self> {
+        let id = folder.file_name()?.to_str()?.strip_prefix(MODEL_PREFIX)?.replace("--", "/");
+        Some(Self { id, bytes: size_of_tree(&folder), is_partial: has_unfinished_blob(&folder), folder })
+    }
+
     /// Deletes its files. A model that is already loaded goes on working.
     pub fn delete(self) -> Result<()> {
         std::fs::remove_dir_all(&self.folder).map_err(Error::write(&self.folder))
     }
 }
 
+/// Whether a blob has an incomplete file and no complete one.
+///
 /// Python's client leaves `ETAG.RANDOM.incomplete` files behind when it is killed, even if a later try succeeds.
 fn has_unfinished_blob(folder: &Path) -> bool {
     let blobs = folder.join("blobs");
-    blobs.read_dir().into_iter().flatten().flatten().any(|entry| {
+    entries_of(&blobs).any(|entry| {
         let name = entry.file_name().to_string_lossy().into_owned();
         let Some(stem) = name.strip_suffix(INCOMPLETE_SUFFIX) else { return false };
         let etag = stem.split_once('.').map_or(stem, |(etag, _)| etag);
@@ -83,12 +82,15 @@ fn has_unfinished_blob(folder: &Path) -> bool {
     })
 }
 
-/// Links are not followed: snapshots link to blobs that are counted already.
+/// A folder that cannot be read has no entries.
+fn entries_of(folder: &Path) -> impl Iterator<Item = std::fs::DirEntry> {
+    folder.read_dir().into_iter().flatten().flatten()
+}
+
+/// The size of the files under `path`. Links are not followed: snapshots link to blobs that are counted already.
 fn size_of_tree(path: &Path) -> u64 {
     match path.symlink_metadata() {
-        Ok(entry) if entry.is_dir() => {
-            path.read_dir().into_iter().flatten().flatten().map(|entry| size_of_tree(&entry.path())).sum()
-        }
+        Ok(entry) if entry.is_dir() => entries_of(path).map(|entry| size_of_tree(&entry.path())).sum(),
         Ok(entry) if entry.is_file() => entry.len(),
         _ => 0,
     }

@@ -1,4 +1,7 @@
-//! Requests to the Hub, driven from a loading thread so that any of them can be abandoned.
+//! A blocking HTTP client for the Hub, with timeouts, retries and cancellation.
+//!
+//! It drives async requests on a private runtime, on the loading thread. So the host needs no runtime, and a request
+//! can be abandoned as soon as the caller leaves.
 
 use std::time::Duration;
 
@@ -7,39 +10,39 @@ use hanzo_engine_core::http::innermost;
 use hanzo_engine_core::reporter::Reporter;
 use reqwest::header::{LOCATION, RANGE, RETRY_AFTER};
 use reqwest::redirect::Policy;
-use reqwest::{Method, Response, StatusCode, Url};
+use reqwest::{Method, RequestBuilder, Response, StatusCode, Url};
 use serde::de::DeserializeOwned;
 use tokio::runtime::{Builder, Runtime};
 
 const DEFAULT_ENDPOINT: &str = "https://huggingface.co";
 const CONNECT_TIMEOUT: Duration = Duration::from_secs(10);
 const MAX_REDIRECTS: usize = 10;
-/// Doubles with each retry, unless the Hub says how long to wait.
+/// The wait before the first retry. It doubles with each one, unless the Hub says how long to wait.
 const FIRST_BACKOFF: Duration = Duration::from_millis(500);
 /// Twice the window of the Hub's rate limits. A request that is told to wait longer fails instead.
 const MAX_RETRY_AFTER: Duration = Duration::from_secs(600);
 
-/// How long to bear with a Hub that is slow or failing.
+/// How long to keep trying a Hub that is slow or failing.
 #[derive(Clone, Copy)]
-pub(super) struct Patience {
+pub(super) struct RetryPolicy {
     /// The longest wait for a response, or for the next bytes of its body.
     pub timeout: Duration,
     pub retries: u32,
 }
 
-impl Patience {
-    /// For what the cache can stand in for.
-    pub const SHORT: Self = Self { timeout: Duration::from_secs(3), retries: 0 };
-    /// For what only the Hub has. A mirror may fetch a whole file before it answers.
-    pub const LONG: Self = Self { timeout: Duration::from_secs(300), retries: 4 };
+impl RetryPolicy {
+    /// For a request that the cache can stand in for.
+    pub const QUICK: Self = Self { timeout: Duration::from_secs(3), retries: 0 };
+    /// For a request that only the Hub can answer. A mirror may fetch a whole file before it answers.
+    pub const PATIENT: Self = Self { timeout: Duration::from_secs(300), retries: 4 };
 }
 
 #[derive(Debug, thiserror::Error)]
-pub(super) enum Failure {
+pub(super) enum HubError {
     /// Trying again may help.
     #[error("{reason}")]
     Transient { reason: String, retry_after: Option<Duration> },
-    /// `code` is the Hub's `X-Error-Code`, such as `GatedRepo`.
+    /// Trying again will not help. `code` is the Hub's `X-Error-Code`, such as `GatedRepo`.
     #[error("the Hub answered {status}")]
     Refused { status: StatusCode, code: String },
     /// The fault is on this machine, or the caller has left.
@@ -47,7 +50,7 @@ pub(super) enum Failure {
     Local(#[from] Error),
 }
 
-impl Failure {
+impl HubError {
     pub fn transient(reason: impl ToString) -> Self {
         Self::Transient { reason: reason.to_string(), retry_after: None }
     }
@@ -57,18 +60,14 @@ pub(super) struct Client {
     http: reqwest::Client,
     endpoint: Url,
     token: Option<String>,
-    pub monitor: Reporter,
-    /// Taken only when the client is dropped.
+    pub reporter: Reporter,
+    /// `None` only while the client is being dropped.
     runtime: Option<Runtime>,
 }
 
 impl Client {
-    pub fn new(token: Option<String>, monitor: &Reporter) -> Result<Self, Error> {
-        let endpoint = std::env::var("HF_ENDPOINT").ok().filter(|endpoint| !endpoint.is_empty());
-        let endpoint = Url::parse(endpoint.as_deref().unwrap_or(DEFAULT_ENDPOINT))
-            .ok()
-            .filter(|url| ["http", "https"].contains(&url.scheme()))
-            .ok_or_else(|| Error::argument("HF_ENDPOINT", "it must be an `http:` or `https:` URL"))?;
+    pub fn new(token: Option<String>, reporter: &Reporter) -> Result<Self, Error> {
+        let endpoint = endpoint()?;
         let http = hanzo_engine_core::http::client()
             .map_err(Error::Hub)?
             .connect_timeout(CONNECT_TIMEOUT)
@@ -80,22 +79,22 @@ impl Client {
             .build()
             .map_err(|error| Error::Hub(innermost(error)))?;
         let token = token.map(|token| token.trim().to_owned());
-        Ok(Self { http, endpoint, token, monitor: monitor.clone(), runtime: Some(runtime) })
+        Ok(Self { http, endpoint, token, reporter: reporter.clone(), runtime: Some(runtime) })
     }
 
     /// A URL on the Hub. Each segment is escaped, slashes included.
-    pub fn url<'a>(&self, segments: impl IntoIterator<Item = &'a str>) -> Url {
+    pub fn url(&self, segments: &[&str]) -> Url {
         let mut url = self.endpoint.clone();
         url.path_segments_mut().expect("an HTTP URL has a path").pop_if_empty().extend(segments);
         url
     }
 
-    pub fn get_json<T: DeserializeOwned>(&self, url: &Url, patience: Patience) -> Result<T, Failure> {
-        self.retrying(patience, || {
-            let response = self.send(&Method::GET, url, 0, patience)?;
-            let body = self.within(patience, response.bytes())?;
+    pub fn get_json<T: DeserializeOwned>(&self, url: &Url, policy: RetryPolicy) -> Result<T, HubError> {
+        self.with_retries(policy, || {
+            let response = self.send(&Method::GET, url, 0, policy)?;
+            let body = self.with_timeout(policy, response.bytes())?;
             serde_json::from_slice(&body)
-                .map_err(|error| Failure::transient(format!("the Hub's answer is not understood: {error}")))
+                .map_err(|error| HubError::transient(format!("the Hub's answer is not understood: {error}")))
         })
     }
 
@@ -107,45 +106,52 @@ impl Client {
         method: &Method,
         url: &Url,
         offset: u64,
-        patience: Patience,
-    ) -> Result<Response, Failure> {
+        policy: RetryPolicy,
+    ) -> Result<Response, HubError> {
         let mut url = url.clone();
         for _ in 0..=MAX_REDIRECTS {
-            let mut request = self.http.request(method.clone(), url.clone());
-            if let Some(token) = &self.token
-                && url.origin() == self.endpoint.origin()
-            {
-                request = request.bearer_auth(token);
-            }
-            if offset > 0 {
-                request = request.header(RANGE, format!("bytes={offset}-"));
-            }
-            let response = self.within(patience, async { request.send().await })?;
+            let request = self.request(method, &url, offset);
+            // `send` needs the runtime, so it is called inside the future.
+            let response = self.with_timeout(policy, async { request.send().await })?;
             if !response.status().is_redirection() {
-                return successful(response);
+                return check_status(response);
             }
             if method == Method::HEAD && header(&response, "x-linked-etag").is_some() {
                 return Ok(response);
             }
             let target = header(&response, LOCATION.as_str()).and_then(|target| url.join(target).ok());
-            url = target.ok_or_else(|| Failure::transient("the Hub redirects to a bad URL"))?;
+            url = target.ok_or_else(|| HubError::transient("the Hub redirects to a bad URL"))?;
         }
-        Err(Failure::transient(format!("the Hub redirects more than {MAX_REDIRECTS} times")))
+        Err(HubError::transient(format!("the Hub redirects more than {MAX_REDIRECTS} times")))
     }
 
-    /// Repeats `attempt` while it fails in a way that may pass.
-    pub fn retrying<T>(
+    fn request(&self, method: &Method, url: &Url, offset: u64) -> RequestBuilder {
+        let mut request = self.http.request(method.clone(), url.clone());
+        // The token goes only to the Hub itself, and not to the storage that it redirects to.
+        if let Some(token) = &self.token
+            && url.origin() == self.endpoint.origin()
+        {
+            request = request.bearer_auth(token);
+        }
+        if offset > 0 {
+            request = request.header(RANGE, format!("bytes={offset}-"));
+        }
+        request
+    }
+
+    /// Repeats `attempt`, with backoff, while its error is transient.
+    pub fn with_retries<T>(
         &self,
-        patience: Patience,
-        mut attempt: impl FnMut() -> Result<T, Failure>,
-    ) -> Result<T, Failure> {
-        for retry in 0..patience.retries {
+        policy: RetryPolicy,
+        mut attempt: impl FnMut() -> Result<T, HubError>,
+    ) -> Result<T, HubError> {
+        for retry in 0..policy.retries {
             match attempt() {
-                Err(Failure::Transient { reason, retry_after })
+                Err(HubError::Transient { reason, retry_after })
                     if retry_after.is_none_or(|wait| wait <= MAX_RETRY_AFTER) =>
                 {
                     let wait = retry_after.unwrap_or(FIRST_BACKOFF * 2u32.pow(retry));
-                    self.monitor.warn(format_args!("{reason}; trying again in {} s", wait.as_secs_f32()));
+                    self.reporter.warn(format_args!("{reason}; trying again in {} s", wait.as_secs_f32()));
                     self.sleep(wait)?;
                 }
                 outcome => return outcome,
@@ -154,16 +160,16 @@ impl Client {
         attempt()
     }
 
-    /// Waits for one exchange with the network.
-    pub fn within<T>(
+    /// Waits for one exchange with the network, for no longer than the policy's timeout.
+    pub fn with_timeout<T>(
         &self,
-        patience: Patience,
+        policy: RetryPolicy,
         exchange: impl Future<Output = reqwest::Result<T>>,
-    ) -> Result<T, Failure> {
-        match self.block_on(async { tokio::time::timeout(patience.timeout, exchange).await })? {
-            Ok(outcome) => outcome.map_err(|error| Failure::transient(innermost(error.without_url()))),
+    ) -> Result<T, HubError> {
+        match self.block_on(async { tokio::time::timeout(policy.timeout, exchange).await })? {
+            Ok(outcome) => outcome.map_err(|error| HubError::transient(innermost(error.without_url()))),
             Err(_) => {
-                Err(Failure::transient(format!("the Hub was silent for {} s", patience.timeout.as_secs())))
+                Err(HubError::transient(format!("the Hub was silent for {} s", policy.timeout.as_secs())))
             }
         }
     }
@@ -172,9 +178,9 @@ impl Client {
         self.block_on(async { tokio::time::sleep(time).await })
     }
 
-    /// Fails as soon as the caller leaves.
+    /// Runs `future` to its end, or fails as soon as the caller leaves.
     fn block_on<T>(&self, future: impl Future<Output = T>) -> Result<T, Error> {
-        let caller_left = async { Some(self.monitor.caller.as_ref()?.recv_async().await) };
+        let caller_left = async { Some(self.reporter.caller.as_ref()?.recv_async().await) };
         self.runtime.as_ref().expect("the client has not been dropped").block_on(async {
             tokio::select! {
                 outcome = future => Ok(outcome),
@@ -193,11 +199,21 @@ impl Drop for Client {
     }
 }
 
+/// `HF_ENDPOINT`, or else the Hub itself.
+fn endpoint() -> Result<Url, Error> {
+    let configured = std::env::var("HF_ENDPOINT").unwrap_or_default();
+    match Url::parse(if configured.is_empty() { DEFAULT_ENDPOINT } else { &configured }) {
+        Ok(url) if matches!(url.scheme(), "http" | "https") => Ok(url),
+        _ => Err(Error::argument("HF_ENDPOINT", "it must be an `http:` or `https:` URL")),
+    }
+}
+
+/// A response's header, if it is there and is text.
 pub(super) fn header<'a>(response: &'a Response, name: &str) -> Option<&'a str> {
     response.headers().get(name)?.to_str().ok()
 }
 
-fn successful(response: Response) -> Result<Response, Failure> {
+fn check_status(response: Response) -> Result<Response, HubError> {
     let status = response.status();
     if status.is_success() {
         return Ok(response);
@@ -206,18 +222,19 @@ fn successful(response: Response) -> Result<Response, Failure> {
         || [StatusCode::REQUEST_TIMEOUT, StatusCode::TOO_MANY_REQUESTS].contains(&status)
     {
         let reason = format!("the Hub answered {status}");
-        return Err(Failure::Transient { reason, retry_after: retry_after(&response) });
+        return Err(HubError::Transient { reason, retry_after: retry_after(&response) });
     }
-    Err(Failure::Refused { status, code: header(&response, "x-error-code").unwrap_or_default().into() })
+    Err(HubError::Refused { status, code: header(&response, "x-error-code").unwrap_or_default().into() })
 }
 
 /// The wait that a response asks for: the standard header's seconds, or the `t` of `RateLimit: "api";r=0;t=55`.
 fn retry_after(response: &Response) -> Option<Duration> {
-    let until_reset = || {
-        let limit =
-            header(response, "ratelimit").filter(|_| response.status() == StatusCode::TOO_MANY_REQUESTS)?;
-        limit.split(';').find_map(|part| part.trim().strip_prefix("t="))
+    let seconds = match header(response, RETRY_AFTER.as_str()) {
+        Some(seconds) => seconds,
+        None if response.status() == StatusCode::TOO_MANY_REQUESTS => {
+            header(response, "ratelimit")?.split(';').find_map(|part| part.trim().strip_prefix("t="))?
+        }
+        None => return None,
     };
-    let seconds = header(response, RETRY_AFTER.as_str()).or_else(until_reset)?;
     seconds.trim().parse().ok().map(Duration::from_secs)
 }

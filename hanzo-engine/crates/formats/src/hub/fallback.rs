@@ -8,40 +8,39 @@ use std::cell::Cell;
 use hanzo_engine_core::Result;
 use hanzo_engine_core::reporter::Reporter;
 
-/// Where the load on this thread may get its files.
+/// Where the load on this thread may get its files. The variants are tried in this order.
 #[derive(Clone, Copy, PartialEq)]
 pub(super) enum Attempt {
     /// From the Hub, which gets a few seconds and no retry for anything that the cache has a copy of.
-    First,
-    /// From the cache alone.
-    Cached,
+    QuickHub,
+    CacheOnly,
     /// From the Hub, with retries, since the cache has turned out to lack something.
-    Patient,
+    PatientHub,
 }
 
 thread_local! {
-    pub(super) static ATTEMPT: Cell<Attempt> = const { Cell::new(Attempt::First) };
+    pub(super) static ATTEMPT: Cell<Attempt> = const { Cell::new(Attempt::QuickHub) };
     /// Whether the first attempt has given up on a request that might have succeeded with more time.
     pub(super) static GAVE_UP_EARLY: Cell<bool> = const { Cell::new(false) };
 }
 
-/// Runs `load` for each kind of attempt in turn, for as long as the Hub may be the reason why it fails.
-pub fn with_cache_fallback<T>(monitor: &Reporter, load: impl Fn() -> Result<T>) -> Result<T> {
+/// Runs `load`. If it fails and the Hub may be the reason, runs it from the cache, and then with a patient client.
+pub fn with_cache_fallback<T>(reporter: &Reporter, load: impl Fn() -> Result<T>) -> Result<T> {
     GAVE_UP_EARLY.set(false);
-    let error = match load() {
+    let first_error = match load() {
         Err(error) if GAVE_UP_EARLY.get() => error,
         outcome => return outcome,
     };
-    monitor.check_cancelled()?;
-    let attempt = |attempt| {
+    reporter.check_cancelled()?;
+    let load_from = |attempt| {
         ATTEMPT.set(attempt);
         let outcome = load();
-        ATTEMPT.set(Attempt::First);
+        ATTEMPT.set(Attempt::QuickHub);
         outcome
     };
-    attempt(Attempt::Cached)
-        .inspect(|_| {
-            monitor.warn(format_args!("using the cached copy, as the newer one did not arrive: {error}"))
-        })
-        .or_else(|_| attempt(Attempt::Patient))
+    if let Ok(loaded) = load_from(Attempt::CacheOnly) {
+        reporter.warn(format_args!("using the cached copy, as the newer one did not arrive: {first_error}"));
+        return Ok(loaded);
+    }
+    load_from(Attempt::PatientHub)
 }

@@ -11,15 +11,16 @@ pub(super) struct Progress {
 }
 
 impl Progress {
-    pub fn new(monitor: &Reporter, file: &str, size: Option<u64>) -> Self {
-        let target = if monitor.print { ProgressDrawTarget::stderr() } else { ProgressDrawTarget::hidden() };
+    pub fn new(reporter: &Reporter, file: &str, size: Option<u64>) -> Self {
+        let target = if reporter.print { ProgressDrawTarget::stderr() } else { ProgressDrawTarget::hidden() };
         let bar = ProgressBar::with_draw_target(size, target)
             .with_message(file.to_owned())
             .with_style(ProgressStyle::with_template(TEMPLATE).expect("the template is valid"))
             .with_finish(ProgressFinish::AndClear);
-        Self { bar, hook: monitor.on_download.clone() }
+        Self { bar, hook: reporter.on_download.clone() }
     }
 
+    /// Reports that this many bytes of the file have arrived.
     pub fn set(&self, bytes: u64) {
         self.bar.set_position(bytes);
         if let Some(hook) = &self.hook {

@@ -1,4 +1,7 @@
-//! What all quantized layers come to, and how one is repacked into blocks that the kernels have.
+//! The one form that every tool's quantized layer is described in, and its conversion to the kernels' block formats.
+//!
+//! If a block format can hold the layer's codes as they are, they are repacked, and only the scales are rounded.
+//! Otherwise the layer is dequantized and stored as Q8_0, or as F16 if its rows are not whole Q8_0 blocks.
 
 use std::sync::Arc;
 
@@ -8,100 +11,118 @@ use hanzo_engine_cpu::{DType, Isa, QuantBlock};
 
 use crate::{InputTransform, StoredTensor, par_fill_rows};
 
-/// A weight is `scale × level + offset`, where its code gives the level.
-pub(super) struct Layer {
-    pub shape: Vec<usize>,
-    pub levels: Levels,
+/// A layer in which each weight is `scale × level + offset`, where the weight's code gives the level.
+pub(super) struct QuantizedLayer {
+    shape: Vec<usize>,
+    levels: Levels,
     /// Runs of this many columns share a scale and an offset.
-    pub group: usize,
-    /// The order of the columns in which they do.
-    pub order: Option<Vec<usize>>,
-    pub open: Box<dyn Fn() -> Result<Reader> + Send + Sync>,
+    group_size: usize,
+    /// If the groups are scattered over the columns, the order of the columns that makes them runs.
+    column_order: Option<Vec<usize>>,
+    /// Maps the layer's tensors. It is called each time that the weight's bytes are needed.
+    open: Box<dyn Fn() -> Result<LayerReader> + Send + Sync>,
 }
 
+/// What a layer's codes stand for.
 pub(super) enum Levels {
     /// Codes of this many bits are their own levels.
-    Plain(usize),
-    /// The same, where the middle code is always zero.
-    Centred(usize),
-    /// Each code's level, and any type whose table has the same ones in proportion.
-    Listed(Vec<f32>, Option<DType>),
+    Asymmetric { bits: usize },
+    /// The same, where the offset always makes the middle code zero.
+    Symmetric { bits: usize },
+    /// `values` has each code's level. `dtype` is a block format with the same levels up to a factor, if there is one.
+    Codebook { values: Vec<f32>, dtype: Option<DType> },
 }
 
-type Codes = dyn Fn(usize, &mut [u8]) + Sync;
-
-/// A layer whose tensors are mapped.
-pub(super) struct Reader {
-    codes: Box<Codes>,
-    line: Box<dyn Fn(usize, usize) -> [f32; 2] + Sync>,
+/// The scale and the offset of a group.
+#[derive(Clone, Copy)]
+pub(super) struct Affine {
+    pub scale: f32,
+    pub offset: f32,
 }
 
-impl Reader {
-    /// Both take a row and a column. `line` gives the scale and the offset.
-    pub fn new(
-        code: impl Fn(usize, usize) -> u8 + Sync + 'static,
-        line: impl Fn(usize, usize) -> [f32; 2] + Sync + 'static,
-    ) -> Self {
-        let codes = move |row, codes: &mut [u8]| {
-            codes.iter_mut().enumerate().for_each(|(column, own)| *own = code(row, column))
-        };
-        Self { codes: Box::new(codes), line: Box::new(line) }
+impl Affine {
+    pub fn scale_only(scale: f32) -> Self {
+        Self { scale, offset: 0.0 }
+    }
+
+    /// For weights that are `scale × (code - zero_point)`.
+    pub fn with_zero_point(scale: f32, zero_point: f32) -> Self {
+        Self { scale, offset: -scale * zero_point }
     }
 }
 
-impl Layer {
+/// A layer whose tensors are mapped.
+pub(super) struct LayerReader {
+    read_codes: Box<ReadCodes>,
+    affine_at: Box<dyn Fn(usize, usize) -> Affine + Sync>,
+}
+
+/// Fills in the codes of one row.
+type ReadCodes = dyn Fn(usize, &mut [u8]) + Sync;
+
+impl LayerReader {
+    /// Both functions take a row and a column.
+    pub fn new(
+        code_at: impl Fn(usize, usize) -> u8 + Sync + 'static,
+        affine_at: impl Fn(usize, usize) -> Affine + Sync + 'static,
+    ) -> Self {
+        // The loop is inside the box, so that there is one dynamic call for a row and not for each code.
+        let read_codes = move |row, codes: &mut [u8]| {
+            for (column, code) in codes.iter_mut().enumerate() {
+                *code = code_at(row, column);
+            }
+        };
+        Self { read_codes: Box::new(read_codes), affine_at: Box::new(affine_at) }
+    }
+}
+
+impl QuantizedLayer {
     pub fn new(
         shape: Vec<usize>,
         levels: Levels,
-        group: usize,
-        open: impl Fn() -> Result<Reader> + Send + Sync + 'static,
+        group_size: usize,
+        open: impl Fn() -> Result<LayerReader> + Send + Sync + 'static,
     ) -> Self {
-        Self { shape, levels, group, order: None, open: Box::new(open) }
+        Self { shape, levels, group_size, column_order: None, open: Box::new(open) }
     }
 
-    pub fn into_tensor(mut self, name: &str, main: &StoredTensor, as_floats: bool) -> Result<StoredTensor> {
-        let columns = self.shape.last().copied().unwrap_or(1);
-        // Experts share their input, and a latent's expansion is transposed, so neither can have an order of its own.
-        if self.order.is_some() && (as_floats || name.contains(".experts.") || name.contains(".kv_b_proj.")) {
-            (self.order, self.group) = (None, 1);
+    pub fn with_column_order(self, column_order: Option<Vec<usize>>) -> Self {
+        Self { column_order, ..self }
+    }
+
+    /// The layer as one tensor, in the file of its `codes`. With `as_floats` it is F32.
+    pub fn into_tensor(mut self, name: &str, codes: &StoredTensor, as_floats: bool) -> StoredTensor {
+        // Experts share their input, and MLA's `kv_b_proj` is used transposed, so neither can have a column order.
+        let must_keep_order = as_floats || name.contains(".experts.") || name.contains(".kv_b_proj.");
+        if must_keep_order && self.column_order.is_some() {
+            self.column_order = None;
+            self.group_size = 1;
         }
-        let exact = self.exact_type(columns).filter(|_| !as_floats);
-        let fallback = if as_floats {
-            DType::F32
-        } else if columns.is_multiple_of(32) {
-            DType::Q8_0
-        } else {
-            DType::F16
+        let lossless = if as_floats { None } else { self.lossless_dtype() };
+        let dtype = match lossless {
+            Some(dtype) => dtype,
+            None if as_floats => DType::F32,
+            None if self.columns().is_multiple_of(DType::Q8_0.block_len()) => DType::Q8_0,
+            None => DType::F16,
         };
-        let (dtype, fold) = (
-            exact.unwrap_or(fallback),
-            self.order.clone().map(|order| Arc::new(InputTransform::column_permutation(order))),
-        );
-        let mut tensor = main.derived(dtype, self.shape.clone(), move |bytes| {
-            let (reader, isa) = ((self.open)()?, Isa::best());
-            par_fill_rows(bytes, dtype.bytes_for(columns), |row, bytes| {
-                let mut codes = vec![0; columns];
-                (reader.codes)(row, &mut codes);
-                if let Some(order) = &self.order {
-                    codes = order.iter().map(|&column| codes[column]).collect();
-                }
-                let line = |at: usize| (reader.line)(row, self.order.as_ref().map_or(at, |order| order[at]));
-                match exact {
-                    Some(_) => self.repack(dtype, &codes, line, bytes),
-                    None => dtype.encode(isa, &self.expand(&codes, line), bytes),
-                }
-            })
-        });
-        (tensor.name, tensor.input_transform) = (name.into(), fold);
-        Ok(tensor)
+        let input_transform = self.column_order.clone().map(InputTransform::column_permutation);
+        let mut tensor = codes
+            .derived(dtype, self.shape.clone(), move |output| self.write(dtype, lossless.is_some(), output));
+        tensor.name = name.into();
+        tensor.input_transform = input_transform.map(Arc::new);
+        tensor
     }
 
-    /// The type that keeps its codes as they are.
-    fn exact_type(&self, columns: usize) -> Option<DType> {
+    fn columns(&self) -> usize {
+        self.shape.last().copied().unwrap_or(1)
+    }
+
+    /// A block format that holds the layer's codes as they are, and whose blocks lie within its groups.
+    fn lossless_dtype(&self) -> Option<DType> {
         let candidates: &[DType] = match &self.levels {
-            Levels::Centred(4) => &[DType::Q4_0],
-            Levels::Centred(8) => &[DType::Q8_0],
-            Levels::Plain(bits) | Levels::Centred(bits) => match bits {
+            Levels::Symmetric { bits: 4 } => &[DType::Q4_0],
+            Levels::Symmetric { bits: 8 } => &[DType::Q8_0],
+            Levels::Asymmetric { bits } | Levels::Symmetric { bits } => match bits {
                 1 | 2 => &[DType::AFQ2, DType::Q4_1],
                 3 => &[DType::AFQ3, DType::Q4_1],
                 4 => &[DType::AFQ4, DType::Q4_1],
@@ -110,55 +131,95 @@ impl Layer {
                 8 => &[DType::AFQ8],
                 _ => &[],
             },
-            Levels::Listed(_, dtype) => dtype.as_slice(),
+            Levels::Codebook { dtype, .. } => dtype.as_slice(),
         };
-        candidates
-            .iter()
-            .copied()
-            .find(|dtype| [self.group, columns].iter().all(|len| len.is_multiple_of(dtype.block_len())))
+        candidates.iter().copied().find(|dtype| {
+            self.group_size.is_multiple_of(dtype.block_len())
+                && self.columns().is_multiple_of(dtype.block_len())
+        })
     }
 
-    fn repack(&self, dtype: DType, codes: &[u8], line: impl Fn(usize) -> [f32; 2], bytes: &mut [u8]) {
-        let (mut block, len) = (QuantBlock::default(), dtype.block_len());
-        let (factor, flip): (f32, u8) = match &self.levels {
-            Levels::Listed(levels, _) if dtype != DType::Q8_0 => (levels[15] / dtype.codebook().value(15), 0),
-            Levels::Centred(8) | Levels::Plain(8) => (1.0, 0x80),
-            _ => (1.0, 0),
+    /// Writes all the rows as `dtype`.
+    fn write(&self, dtype: DType, is_lossless: bool, output: &mut [u8]) -> Result<()> {
+        let reader = (self.open)()?;
+        let isa = Isa::best();
+        let columns = self.columns();
+        let order = self.column_order.as_deref();
+        par_fill_rows(output, dtype.bytes_for(columns), |row, output_row| {
+            let mut codes = vec![0; columns];
+            (reader.read_codes)(row, &mut codes);
+            if let Some(order) = order {
+                codes = order.iter().map(|&column| codes[column]).collect();
+            }
+            let affine_at =
+                |position: usize| (reader.affine_at)(row, order.map_or(position, |order| order[position]));
+            if is_lossless {
+                self.repack_row(dtype, &codes, affine_at, output_row);
+            } else {
+                dtype.encode(isa, &self.dequantize_row(&codes, affine_at), output_row);
+            }
+        })
+    }
+
+    fn repack_row(&self, dtype: DType, codes: &[u8], affine_at: impl Fn(usize) -> Affine, output: &mut [u8]) {
+        // A 4-bit codebook equals the block format's own up to this factor.
+        let scale_factor = match &self.levels {
+            Levels::Codebook { values, .. } if dtype != DType::Q8_0 => {
+                values[15] / dtype.codebook().value(15)
+            }
+            _ => 1.0,
         };
-        for (index, (codes, bytes)) in
-            codes.chunks_exact(len).zip(bytes.chunks_exact_mut(dtype.block_bytes())).enumerate()
-        {
-            let [scale, offset] = line(index * len);
-            // Codes of eight bits become signed, so their offset is that of the middle level.
-            let offset = offset + f32::from(flip) * scale;
-            (block.scale, block.min_scale) = (f16::from_f32(scale * factor), f16::from_f32(offset));
-            block.codes.iter_mut().zip(codes).for_each(|(own, code)| *own = code ^ flip);
-            dtype.write_block(&block, bytes);
+        // The block formats' 8-bit codes are signed. Flipping the top bit subtracts 128, and the offset makes up for it.
+        let sign_flip: u8 = match self.levels {
+            Levels::Symmetric { bits: 8 } | Levels::Asymmetric { bits: 8 } => 0x80,
+            _ => 0,
+        };
+        let block_len = dtype.block_len();
+        let mut block = QuantBlock::default();
+        let blocks = codes.chunks_exact(block_len).zip(output.chunks_exact_mut(dtype.block_bytes()));
+        for (index, (block_codes, block_bytes)) in blocks.enumerate() {
+            let Affine { scale, offset } = affine_at(index * block_len);
+            block.scale = f16::from_f32(scale * scale_factor);
+            block.min_scale = f16::from_f32(offset + f32::from(sign_flip) * scale);
+            for (stored, code) in block.codes.iter_mut().zip(block_codes) {
+                *stored = code ^ sign_flip;
+            }
+            dtype.write_block(&block, block_bytes);
         }
     }
 
-    fn expand(&self, codes: &[u8], line: impl Fn(usize) -> [f32; 2]) -> Vec<f32> {
-        let mut values = Vec::with_capacity(codes.len());
-        for codes in codes.chunks(self.group) {
-            let [scale, offset] = line(values.len());
-            values.extend(codes.iter().map(|&code| match &self.levels {
-                Levels::Listed(levels, _) => scale * levels[usize::from(code)] + offset,
+    fn dequantize_row(&self, codes: &[u8], affine_at: impl Fn(usize) -> Affine) -> Vec<f32> {
+        let mut weights = Vec::with_capacity(codes.len());
+        for group in codes.chunks(self.group_size) {
+            let Affine { scale, offset } = affine_at(weights.len());
+            weights.extend(group.iter().map(|&code| match &self.levels {
+                Levels::Codebook { values, .. } => scale * values[usize::from(code)] + offset,
                 _ => scale * f32::from(code) + offset,
             }));
         }
-        values
+        weights
     }
 }
 
-/// Field number `index` of a run of fields of up to eight bits, whose bytes `byte` gives in little-endian order.
+/// Code number `index` of a little-endian stream of codes of up to eight `bits`. `byte_at` gives the stream's bytes.
 #[inline(always)]
-pub(super) fn field(bits: usize, index: usize, byte: impl Fn(usize) -> u8) -> u8 {
-    let (at, shift) = (index * bits / 8, index * bits % 8);
-    let above = if shift + bits > 8 { byte(at + 1) << (8 - shift) } else { 0 };
-    (byte(at) >> shift | above) & (u8::MAX >> (8 - bits))
+pub(super) fn unpack_code(bits: usize, index: usize, byte_at: impl Fn(usize) -> u8) -> u8 {
+    let byte = index * bits / 8;
+    let shift = index * bits % 8;
+    let high_bits = if shift + bits > 8 { byte_at(byte + 1) << (8 - shift) } else { 0 };
+    ((byte_at(byte) >> shift) | high_bits) & code_mask(bits)
 }
 
-/// The longest runs that are the same in every row, when groups are cut from all the rows laid end to end.
-pub(super) fn common_run(group: usize, columns: usize) -> usize {
-    if columns == 0 { group } else { common_run(columns, group % columns) }
+/// A byte with its lowest `bits` set.
+#[inline(always)]
+pub(super) fn code_mask(bits: usize) -> u8 {
+    u8::MAX >> (8 - bits)
+}
+
+/// The greatest common divisor.
+///
+/// When groups are cut from a flattened matrix, that of the group size and the row length is the longest run of columns
+/// that shares a scale in every row.
+pub(super) fn gcd(a: usize, b: usize) -> usize {
+    if b == 0 { a } else { gcd(b, a % b) }
 }

@@ -1,96 +1,132 @@
-//! The UQFF 1.x of mistral.rs: safetensors in which each layer says what format it has.
+//! The UQFF 1.x of mistral.rs: safetensors in which each weight `NAME` has its format and settings in `NAME.*`.
 
 use std::path::Path;
 
 use hanzo_engine_core::{Error, Result};
 use hanzo_engine_cpu::{DType, widen_e4m3};
 
-use super::layer::{Layer, Levels, Reader};
-use super::{Parts, bytes, hqq, join_mxfp4, packed};
+use super::hqq::HqqTensors;
+use super::layer::{Affine, LayerReader, Levels, QuantizedLayer};
+use super::{LayerParts, eight_bit, join_mxfp4, packed};
+use crate::tensor::saturating_product;
 use crate::{StoredTensor, Tensors};
 
-/// The major and the minor version.
-const NEWEST: [usize; 2] = [1, 2];
+const MAJOR_VERSION: usize = 1;
+const MAX_MINOR_VERSION: usize = 2;
 
-pub fn join(mut tensors: Tensors, model: &str, as_floats: bool) -> Result<Tensors> {
-    let mut version =
-        |part| tensors.remove(&format!("uqff.version.{part}")).map(|number| number.size()).transpose();
-    let refusal = match [version("major")?, version("minor")?, version("patch")?] {
-        [Some(major), Some(minor), _] if major == NEWEST[0] && minor <= NEWEST[1] => None,
-        [Some(major), Some(minor), _] => Some(format!(
-            "it is mistral.rs's UQFF {major}.{minor}, and versions 1.0 to 1.{} are read",
-            NEWEST[1]
-        )),
-        _ => Some("it is mistral.rs's UQFF from before version 1.0, which does not name its layers".into()),
-    };
-    if let Some(reason) = refusal {
-        return Err(Error::file(
-            Path::new(model),
-            format!("{reason}; quantize the original model again (`hanzo-engine quantize`)"),
-        ));
-    }
-    for name in
-        Vec::from_iter(tensors.keys().filter_map(|name| Some(name.strip_suffix(".format")?.to_owned())))
-    {
-        let main = tensors
+/// The values of a weight's `format` tensor.
+mod format {
+    pub const GGML: usize = 0;
+    pub const UNQUANTIZED: usize = 1;
+    pub const HQQ: usize = 2;
+    pub const FP8: usize = 3;
+    pub const AFFINE: usize = 4;
+    pub const F8Q8: usize = 5;
+    pub const MXFP4: usize = 6;
+}
+
+/// Replaces each weight and its settings with one tensor. `model` is the name that errors give.
+pub(crate) fn join_layers(mut tensors: Tensors, model: &str, as_floats: bool) -> Result<Tensors> {
+    take_and_check_version(&mut tensors, model)?;
+    let names: Vec<_> =
+        tensors.keys().filter_map(|name| name.strip_suffix(".format")).map(String::from).collect();
+    for name in names {
+        let codes = tensors
             .remove(&name)
             .ok_or_else(|| Error::InvalidModel(format!("it lacks the tensor `{name}`")))?;
-        let tensor = weight(&mut Parts { tensors: &mut tensors, path: &name, main: &main }, as_floats)?;
-        let settings =
-            Vec::from_iter(tensors.range(format!("{name}.")..format!("{name}/")).map(|(own, _)| own.clone()));
-        settings.iter().for_each(|own| _ = tensors.remove(own));
-        tensors.insert(name, tensor);
+        let mut parts = LayerParts { tensors: &mut tensors, prefix: &name, codes: &codes };
+        let weight = read_weight(&mut parts, as_floats)?;
+        // The settings that were not needed are dropped. `/` is the character after `.`.
+        tensors.extract_if(format!("{name}.")..format!("{name}/"), |_, _| true).for_each(drop);
+        tensors.insert(name, weight);
     }
     Ok(tensors)
 }
 
-fn weight(parts: &mut Parts, as_floats: bool) -> Result<StoredTensor> {
-    let (main, name) = (parts.main, parts.path);
-    let mut take = |name| parts.take(&[name]);
-    let layer = match take("format")?.size()? {
-        0 => {
-            let (id, shape) = (take("dtype")?.size()?, take("shape")?.sizes()?);
-            let dtype = DType::from_ggml_id(id as u32)
-                .ok_or_else(|| Error::unsupported_tensor_type(name, id.to_string()))?;
-            let tensor = main.read_as(dtype, shape)?;
-            return parts
-                .require(dtype.bytes_for(tensor.element_count()) == main.stored_len()?)
-                .map(|()| tensor);
+fn take_and_check_version(tensors: &mut Tensors, model: &str) -> Result<()> {
+    let mut take = |name| tensors.remove(name).map(|number| number.read_size()).transpose();
+    let major = take("uqff.version.major")?;
+    let minor = take("uqff.version.minor")?;
+    let _patch = take("uqff.version.patch")?;
+    let reason = match major.zip(minor) {
+        Some((MAJOR_VERSION, ..=MAX_MINOR_VERSION)) => return Ok(()),
+        Some((major, minor)) => {
+            format!(
+                "it is mistral.rs's UQFF {major}.{minor}, and versions 1.0 to 1.{MAX_MINOR_VERSION} are read"
+            )
         }
-        1 => return Ok(main.clone()),
-        2 => {
-            let tensors = [take("scales")?, take("zeros")?, take("shape")?, take("bits")?, take("axis")?];
-            hqq::layer(parts, tensors)?
-        }
-        3 => take("dequant_w_scale").and_then(|scale| bytes::scaled(parts, scale, 1.0, None))?,
-        4 => {
-            let (tensors, group) = ([take("scales")?, take("biases")?], take("group_size")?.size()?);
-            packed::affine(parts, tensors, group)?
-        }
-        5 => take("shape").and_then(|shape| f8q8(parts, shape.sizes()?))?,
-        6 => return join_mxfp4(main.clone(), take("scales")?),
-        other => return Err(main.invalid(format!("has format {other}, which is not known"))),
+        None => "it is mistral.rs's UQFF from before version 1.0, which does not name its layers".into(),
     };
-    layer.into_tensor(name, main, as_floats)
+    Err(Error::file(
+        Path::new(model),
+        format!("{reason}; quantize the original model again (`hanzo-engine quantize`)"),
+    ))
 }
 
-/// A block is an FP8 scale, as a share of the largest FP8, and 32 signed bytes.
-fn f8q8(parts: &Parts, shape: Vec<usize>) -> Result<Layer> {
-    let (blocks, columns) = (parts.main.clone(), shape.last().copied().unwrap_or(0));
-    let len = shape.iter().fold(1, |len: usize, &side| len.saturating_mul(side));
-    parts.require(
-        len > 0
+fn read_weight(parts: &mut LayerParts, as_floats: bool) -> Result<StoredTensor> {
+    let codes = parts.codes;
+    let layer = match parts.take("format")?.read_size()? {
+        format::GGML => return read_ggml(parts),
+        format::UNQUANTIZED => return Ok(codes.clone()),
+        format::MXFP4 => return join_mxfp4(codes.clone(), parts.take("scales")?),
+        format::HQQ => HqqTensors {
+            scales: parts.take("scales")?,
+            zeros: parts.take("zeros")?,
+            shape: parts.take("shape")?,
+            bits: parts.take("bits")?,
+            axis: parts.take("axis")?,
+        }
+        .into_layer(parts)?,
+        format::FP8 => {
+            let scale = parts.take("dequant_w_scale")?;
+            eight_bit::with_scales(parts, scale, 1.0, None)?
+        }
+        format::AFFINE => {
+            let group_size = parts.take("group_size")?.read_size()?;
+            packed::read_affine(parts, group_size)?
+        }
+        format::F8Q8 => read_f8q8(parts)?,
+        other => return Err(codes.invalid(format!("has format {other}, which is not known"))),
+    };
+    Ok(layer.into_tensor(parts.prefix, codes, as_floats))
+}
+
+/// ggml's blocks, stored as a tensor of bytes.
+fn read_ggml(parts: &mut LayerParts) -> Result<StoredTensor> {
+    let type_id = parts.take("dtype")?.read_size()?;
+    let shape = parts.take("shape")?.read_sizes()?;
+    let dtype = DType::from_ggml_id(type_id as u32)
+        .ok_or_else(|| Error::unsupported_tensor_type(parts.prefix, type_id))?;
+    let tensor = parts.codes.reinterpret(dtype, shape)?;
+    parts.check_shapes(dtype.bytes_for(tensor.element_count()) == parts.codes.stored_len()?)?;
+    Ok(tensor)
+}
+
+/// Each block is an FP8 scale, as a fraction of the largest FP8, and then 32 signed bytes.
+fn read_f8q8(parts: &mut LayerParts) -> Result<QuantizedLayer> {
+    const BLOCK_LEN: usize = 32;
+    const BLOCK_BYTES: usize = 1 + BLOCK_LEN;
+    const MAX_E4M3: f32 = 448.0;
+
+    let blocks = parts.codes.clone();
+    let shape = parts.take("shape")?.read_sizes()?;
+    let columns = shape.last().copied().unwrap_or(0);
+    let elements = saturating_product(&shape);
+    parts.check_shapes(
+        elements > 0
             && columns > 0
-            && columns.is_multiple_of(32)
-            && Some(blocks.stored_len()?) == (len / 32).checked_mul(33),
+            && columns.is_multiple_of(BLOCK_LEN)
+            && Some(blocks.stored_len()?) == (elements / BLOCK_LEN).checked_mul(BLOCK_BYTES),
     )?;
-    let levels = Levels::Listed((0..=u8::MAX).map(|byte| f32::from(byte as i8)).collect(), Some(DType::Q8_0));
-    let start = move |row: usize, column: usize| (row * columns + column) / 32 * 33;
-    Ok(Layer::new(shape, levels, 32, move || {
-        let (codes, scales) = (blocks.stored_bytes()?, blocks.stored_bytes()?);
-        Ok(Reader::new(
-            move |row, column| codes[start(row, column) + 1 + column % 32],
-            move |row, column| [widen_e4m3(scales[start(row, column)]) / 448.0, 0.0],
+    let values = (0..=u8::MAX).map(|byte| f32::from(byte as i8)).collect();
+    let levels = Levels::Codebook { values, dtype: Some(DType::Q8_0) };
+    let block_start = move |row: usize, column: usize| (row * columns + column) / BLOCK_LEN * BLOCK_BYTES;
+    Ok(QuantizedLayer::new(shape, levels, BLOCK_LEN, move || {
+        let codes = blocks.stored_bytes()?;
+        let scales = blocks.stored_bytes()?;
+        Ok(LayerReader::new(
+            move |row, column| codes[block_start(row, column) + 1 + column % BLOCK_LEN],
+            move |row, column| Affine::scale_only(widen_e4m3(scales[block_start(row, column)]) / MAX_E4M3),
         ))
     }))
 }

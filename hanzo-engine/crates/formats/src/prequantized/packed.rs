@@ -1,183 +1,271 @@
 //! Integer codes packed into 32-bit words: GPTQ, AWQ, compressed-tensors and MLX.
+//!
+//! `rows` and `columns` are always those of the weight, `[outputs, inputs]`. GPTQ and AWQ store its transpose.
 
 use hanzo_engine_core::Result;
 use serde_json::Value;
 
-use super::Parts;
-use super::layer::{Layer, Levels, Reader, field};
+use super::LayerParts;
+use super::layer::{Affine, LayerReader, Levels, QuantizedLayer, code_mask, unpack_code};
 use crate::StoredTensor;
 
-/// Where byte `at` of a column of words is, in a matrix of `width` words to a row.
+const WORD_BITS: usize = 32;
+const WORD_BYTES: usize = 4;
+const MLX_DEFAULT_GROUP_SIZE: usize = 64;
+
+/// GPTQ. `qweight` is `[words, rows]`, so each row's codes run down a column of words.
+/// `qzeros` is `[groups, words]`, with a code for each row, and `scales` is `[groups, rows]`.
+pub(super) fn read_gptq(parts: &mut LayerParts, settings: &Value) -> Result<QuantizedLayer> {
+    let codes = parts.codes.clone();
+    let zeros = parts.take("qzeros")?;
+    let scales = parts.take("scales")?;
+    let g_idx = parts.take_optional("g_idx");
+    let [words, rows] = parts.matrix_shape(&codes)?;
+    let [num_groups, zero_words] = parts.matrix_shape(&zeros)?;
+    let bits = zero_words * WORD_BITS / rows;
+    parts.check_shapes(
+        (2..=8).contains(&bits)
+            && scales.shape == [num_groups, rows]
+            && codes.stored_len()? == WORD_BYTES * words * rows
+            && zeros.stored_len()? == WORD_BYTES * num_groups * zero_words,
+    )?;
+    let columns = words * WORD_BITS / bits;
+    let Groups { group_of_column, group_size, column_order } =
+        Groups::new(parts, g_idx, columns, num_groups)?;
+
+    // Version 1 stores each zero point less one.
+    let is_version_2 = settings["checkpoint_format"] == "gptq_v2" || settings["format"] == "gptq_v2";
+    let zero_bias = if is_version_2 { 0 } else { 1 };
+    let read_zero_points = move || -> Result<Vec<u8>> {
+        let bytes = zeros.stored_bytes()?;
+        let mut zero_points = Vec::with_capacity(num_groups * rows);
+        for group in bytes.chunks_exact(zero_words * WORD_BYTES) {
+            for row in 0..rows {
+                let stored = unpack_code(bits, row, |byte| group[byte]);
+                zero_points.push(stored.wrapping_add(zero_bias) & code_mask(bits));
+            }
+        }
+        Ok(zero_points)
+    };
+    let levels = integer_levels(bits, &read_zero_points()?);
+    let layer = QuantizedLayer::new(vec![rows, columns], levels, group_size, move || {
+        let codes = codes.stored_bytes()?;
+        let zero_points = read_zero_points()?;
+        let scales = scales.read_numbers()?;
+        let group_of_column = group_of_column.clone();
+        Ok(LayerReader::new(
+            move |row, column| unpack_code(bits, column, |byte| codes[byte_in_word_column(rows, row, byte)]),
+            move |row, column| {
+                let index = group_of_column[column] * rows + row;
+                Affine::with_zero_point(scales[index], zero_points[index].into())
+            },
+        ))
+    });
+    Ok(layer.with_column_order(column_order))
+}
+
+/// AWQ. `qweight` is `[columns, rows / 8]`, `qzeros` is `[groups, rows / 8]` and `scales` is `[groups, rows]`.
+pub(super) fn read_awq(parts: &mut LayerParts) -> Result<QuantizedLayer> {
+    let codes = parts.codes.clone();
+    let zeros = parts.take("qzeros")?;
+    let scales = parts.take("scales")?;
+    let [columns, words] = parts.matrix_shape(&codes)?;
+    let [num_groups, rows] = parts.matrix_shape(&scales)?;
+    parts.check_shapes(
+        rows == 8 * words
+            && columns.is_multiple_of(num_groups)
+            && codes.stored_len()? == columns * rows / 2
+            && zeros.stored_len()? == num_groups * rows / 2,
+    )?;
+    let group_size = columns / num_groups;
+
+    let read_zero_points = move || -> Result<Vec<u8>> {
+        let bytes = zeros.stored_bytes()?;
+        Ok((0..num_groups * rows).map(|index| awq_code(&bytes, index)).collect())
+    };
+    let levels = integer_levels(4, &read_zero_points()?);
+    Ok(QuantizedLayer::new(vec![rows, columns], levels, group_size, move || {
+        let codes = codes.stored_bytes()?;
+        let zero_points = read_zero_points()?;
+        let scales = scales.read_numbers()?;
+        Ok(LayerReader::new(
+            move |row, column| awq_code(&codes, column * rows + row),
+            move |row, column| {
+                let index = column / group_size * rows + row;
+                Affine::with_zero_point(scales[index], zero_points[index].into())
+            },
+        ))
+    }))
+}
+
+/// Code number `index` of an AWQ tensor. A word holds eight codes in the order 0, 2, 4, 6, 1, 3, 5, 7.
 #[inline(always)]
-fn down(width: usize, column: usize, at: usize) -> usize {
-    (at / 4 * width + column) * 4 + at % 4
+fn awq_code(bytes: &[u8], index: usize) -> u8 {
+    let position = index / 8 * 8 + index % 2 * 4 + index % 8 / 2;
+    unpack_code(4, position, |byte| bytes[byte])
 }
 
-fn levels(bits: usize, mut zeros: impl Iterator<Item = u8>) -> Levels {
-    if zeros.all(|zero| zero == 1 << (bits - 1)) { Levels::Centred(bits) } else { Levels::Plain(bits) }
+/// compressed-tensors. `weight_packed` is `[rows, words]` and `weight_scale` is `[rows, groups]`.
+/// Any `weight_zero_point` is `[words, groups]`, so each group's zero points run down a column of words.
+pub(super) fn read_compressed_tensors(parts: &mut LayerParts) -> Result<QuantizedLayer> {
+    let codes = parts.codes.clone();
+    let scales = parts.take("weight_scale")?;
+    let shape = parts.take("weight_shape")?.read_sizes()?;
+    let zeros = parts.take_optional("weight_zero_point");
+    let g_idx = parts.take_optional("weight_g_idx");
+    let [rows, words] = parts.matrix_shape(&codes)?;
+    let [scale_rows, num_groups] = parts.matrix_shape(&scales)?;
+    let columns = shape.last().copied().unwrap_or(0);
+    let Some(bits) = [2, 4, 8].into_iter().find(|bits| (columns * bits).div_ceil(WORD_BITS) == words) else {
+        return Err(parts.shape_error());
+    };
+    let zero_bytes = (rows * bits).div_ceil(WORD_BITS) * num_groups * WORD_BYTES;
+    parts.check_shapes(
+        shape == [rows, columns]
+            && scale_rows == rows
+            && codes.stored_len()? == WORD_BYTES * rows * words
+            && zeros.as_ref().is_none_or(|zeros| zeros.stored_len().is_ok_and(|len| len == zero_bytes)),
+    )?;
+    let Groups { group_of_column, group_size, column_order } =
+        Groups::new(parts, g_idx, columns, num_groups)?;
+
+    let read_zero_points = move || -> Result<Vec<u8>> {
+        let Some(zeros) = &zeros else { return Ok(vec![middle_code(bits); rows * num_groups]) };
+        let bytes = zeros.stored_bytes()?;
+        let mut zero_points = Vec::with_capacity(rows * num_groups);
+        for row in 0..rows {
+            for group in 0..num_groups {
+                zero_points
+                    .push(unpack_code(bits, row, |byte| bytes[byte_in_word_column(num_groups, group, byte)]));
+            }
+        }
+        Ok(zero_points)
+    };
+    let levels = integer_levels(bits, &read_zero_points()?);
+    let layer = QuantizedLayer::new(shape, levels, group_size, move || {
+        let codes = codes.stored_bytes()?;
+        let zero_points = read_zero_points()?;
+        let scales = scales.read_numbers()?;
+        let group_of_column = group_of_column.clone();
+        Ok(LayerReader::new(
+            move |row, column| unpack_code(bits, column, |byte| codes[row * words * WORD_BYTES + byte]),
+            move |row, column| {
+                let index = row * num_groups + group_of_column[column];
+                Affine::with_zero_point(scales[index], zero_points[index].into())
+            },
+        ))
+    });
+    Ok(layer.with_column_order(column_order))
 }
 
-/// Which group each column is in. Quantizing the most active columns first scatters the groups.
+/// MLX's affine mode. A layer may have settings of its own, under its name.
+pub(super) fn read_mlx(parts: &mut LayerParts, settings: &Value) -> Result<QuantizedLayer> {
+    let group_size = match settings[parts.prefix]["group_size"].as_u64().or(settings["group_size"].as_u64()) {
+        Some(size) => size.min(1 << 24) as usize,
+        None => MLX_DEFAULT_GROUP_SIZE,
+    };
+    read_affine(parts, group_size)
+}
+
+/// Codes of `[rows, words]`, with `scales` and `biases` of `[rows, groups]`. The shapes give the number of bits.
+pub(super) fn read_affine(parts: &mut LayerParts, group_size: usize) -> Result<QuantizedLayer> {
+    let codes = parts.codes.clone();
+    let scales = parts.take("scales")?;
+    let offsets = parts.take("biases")?;
+    let [rows, words] = parts.matrix_shape(&codes)?;
+    let [scale_rows, num_groups] = parts.matrix_shape(&scales)?;
+    let columns = num_groups.saturating_mul(group_size);
+    let bits = (words * WORD_BITS).checked_div(columns).unwrap_or(0);
+    parts.check_shapes(
+        (1..=8).contains(&bits)
+            && bits * columns == words * WORD_BITS
+            && scale_rows == rows
+            && offsets.shape == scales.shape
+            && codes.stored_len()? == WORD_BYTES * rows * words,
+    )?;
+    Ok(QuantizedLayer::new(
+        parts.unpacked_shape(columns),
+        Levels::Asymmetric { bits },
+        group_size,
+        move || {
+            let codes = codes.stored_bytes()?;
+            let scales = scales.read_numbers()?;
+            let offsets = offsets.read_numbers()?;
+            Ok(LayerReader::new(
+                move |row, column| unpack_code(bits, column, |byte| codes[row * words * WORD_BYTES + byte]),
+                move |row, column| {
+                    let index = row * num_groups + column / group_size;
+                    Affine { scale: scales[index], offset: offsets[index] }
+                },
+            ))
+        },
+    ))
+}
+
+/// The group of each column. Activation ordering (GPTQ's `desc_act`) scatters the groups over the columns.
 struct Groups {
-    of_column: Vec<usize>,
-    len: usize,
-    order: Option<Vec<usize>>,
+    group_of_column: Vec<usize>,
+    /// The length of the runs that share a group once `column_order` is applied. It is 1 if groups differ in size.
+    group_size: usize,
+    /// The order that brings each group's columns together, if they are not so already.
+    column_order: Option<Vec<usize>>,
 }
 
 impl Groups {
-    fn new(parts: &Parts, listed: Option<StoredTensor>, columns: usize, count: usize) -> Result<Self> {
-        // A short last group must not shorten the others.
-        let even = if columns.is_multiple_of(count) {
-            columns / count
-        } else {
-            columns.div_ceil(count).next_power_of_two()
+    /// `g_idx` lists each column's group. Without it, groups are consecutive.
+    fn new(
+        parts: &LayerParts,
+        g_idx: Option<StoredTensor>,
+        columns: usize,
+        num_groups: usize,
+    ) -> Result<Self> {
+        let group_of_column = match g_idx {
+            Some(g_idx) => g_idx.read_sizes()?,
+            None => consecutive_groups(columns, num_groups),
         };
-        let of_column = listed.map_or_else(
-            || Ok((0..columns).map(|column| column / even).collect()),
-            |listed| listed.sizes(),
+        parts.check_shapes(
+            group_of_column.len() == columns && group_of_column.iter().all(|&group| group < num_groups),
         )?;
-        parts.require(of_column.len() == columns && of_column.iter().all(|&group| group < count))?;
-        let mut order = Vec::from_iter(0..columns);
-        order.sort_by_key(|&column| of_column[column]);
-        let len = order.partition_point(|&column| of_column[column] == of_column[order[0]]);
-        let is_regular = order.iter().enumerate().all(|(at, &column)| of_column[column] == at / len);
-        Ok(Self {
-            len: if is_regular { len } else { 1 },
-            order: (is_regular && !order.is_sorted()).then_some(order),
-            of_column,
-        })
+        let mut order: Vec<_> = (0..columns).collect();
+        order.sort_by_key(|&column| group_of_column[column]);
+        let group_size =
+            order.partition_point(|&column| group_of_column[column] == group_of_column[order[0]]);
+        let is_uniform = order
+            .iter()
+            .enumerate()
+            .all(|(position, &column)| group_of_column[column] == position / group_size);
+        if !is_uniform {
+            return Ok(Self { group_of_column, group_size: 1, column_order: None });
+        }
+        let column_order = (!order.is_sorted()).then_some(order);
+        Ok(Self { group_of_column, group_size, column_order })
     }
 }
 
-/// Each row's codes run down a column of words. Version 1 stores each zero point less one.
-pub(super) fn gptq(parts: &mut Parts, settings: &Value) -> Result<Layer> {
-    let (codes, zeros, scales, listed) =
-        (parts.main.clone(), parts.take(&["qzeros"])?, parts.take(&["scales"])?, parts.optional("g_idx"));
-    let ([words, rows], [count, zero_words]) = (parts.sides(&codes)?, parts.sides(&zeros)?);
-    let bits = zero_words * 32 / rows;
-    parts.require(
-        (2..=8).contains(&bits)
-            && scales.shape == [count, rows]
-            && codes.stored_len()? == 4 * words * rows
-            && zeros.stored_len()? == 4 * count * zero_words,
-    )?;
-    let Groups { of_column, len, order } = Groups::new(parts, listed, words * 32 / bits, count)?;
-    let is_first_version = ["checkpoint_format", "format"].iter().all(|&key| settings[key] != "gptq_v2");
-    let read_zeros = move || -> Result<Vec<u8>> {
-        let bytes = zeros.stored_bytes()?;
-        let stored = |at: usize| field(bits, at % rows, |byte| bytes[at / rows * zero_words * 4 + byte]);
-        Ok((0..count * rows)
-            .map(|at| stored(at).wrapping_add(is_first_version.into()) & (u8::MAX >> (8 - bits)))
-            .collect())
+fn consecutive_groups(columns: usize, num_groups: usize) -> Vec<usize> {
+    // If the groups do not divide the columns, only the last is short, and the others' size is a power of two.
+    let group_size = if columns.is_multiple_of(num_groups) {
+        columns / num_groups
+    } else {
+        columns.div_ceil(num_groups).next_power_of_two()
     };
-    let layer =
-        Layer::new(vec![rows, of_column.len()], levels(bits, read_zeros()?.into_iter()), len, move || {
-            let (codes, zeros, scales, of_column) =
-                (codes.stored_bytes()?, read_zeros()?, scales.numbers()?, of_column.clone());
-            Ok(Reader::new(
-                move |row, column| field(bits, column, |at| codes[down(rows, row, at)]),
-                move |row, column| line(&scales, &zeros, of_column[column] * rows + row),
-            ))
-        });
-    Ok(Layer { order, ..layer })
+    (0..columns).map(|column| column / group_size).collect()
 }
 
-fn line(scales: &[f32], zeros: &[u8], at: usize) -> [f32; 2] {
-    [scales[at], -scales[at] * f32::from(zeros[at])]
+/// The offset of byte number `byte` of a stream that runs down `column` of a matrix with `width` words in a row.
+#[inline(always)]
+fn byte_in_word_column(width: usize, column: usize, byte: usize) -> usize {
+    (byte / WORD_BYTES * width + column) * WORD_BYTES + byte % WORD_BYTES
 }
 
-/// A word has eight rows' codes for one column: the even rows, then the odd ones.
-pub(super) fn awq(parts: &mut Parts) -> Result<Layer> {
-    let (codes, zeros, scales) = (parts.main.clone(), parts.take(&["qzeros"])?, parts.take(&["scales"])?);
-    let ([columns, words], [count, rows]) = (parts.sides(&codes)?, parts.sides(&scales)?);
-    parts.require(
-        rows == 8 * words
-            && columns.is_multiple_of(count)
-            && codes.stored_len()? == columns * rows / 2
-            && zeros.stored_len()? == count * rows / 2,
-    )?;
-    let nibble = move |bytes: &[u8], line: usize, row: usize| {
-        field(4, line * rows + row / 8 * 8 + row % 2 * 4 + row % 8 / 2, |at| bytes[at])
-    };
-    let read_zeros = move || {
-        zeros
-            .stored_bytes()
-            .map(|bytes| Vec::from_iter((0..count * rows).map(|at| nibble(&bytes, at / rows, at % rows))))
-    };
-    Ok(Layer::new(vec![rows, columns], levels(4, read_zeros()?.into_iter()), columns / count, move || {
-        let (codes, zeros, scales) = (codes.stored_bytes()?, read_zeros()?, scales.numbers()?);
-        Ok(Reader::new(
-            move |row, column| nibble(&codes, column, row),
-            move |row, column| line(&scales, &zeros, column / (columns / count) * rows + row),
-        ))
-    }))
+fn middle_code(bits: usize) -> u8 {
+    1 << (bits - 1)
 }
 
-/// Each row's codes run along its words, and any zero points run down.
-pub(super) fn compressed(parts: &mut Parts) -> Result<Layer> {
-    let (codes, scales, shape) =
-        (parts.main.clone(), parts.take(&["weight_scale"])?, parts.take(&["weight_shape"])?.sizes()?);
-    let (zeros, listed) = (parts.optional("weight_zero_point"), parts.optional("weight_g_idx"));
-    let ([rows, words], [scale_rows, count]) = (parts.sides(&codes)?, parts.sides(&scales)?);
-    let columns = shape.last().copied().unwrap_or(0);
-    let bits = [2, 4, 8]
-        .into_iter()
-        .find(|bits| (columns * bits).div_ceil(32) == words)
-        .ok_or_else(|| parts.mismatch())?;
-    let zeros_fit = zeros.as_ref().is_none_or(|zeros| {
-        zeros.stored_len().is_ok_and(|len| len == (rows * bits).div_ceil(32) * count * 4)
-    });
-    parts.require(
-        shape == [rows, columns]
-            && scale_rows == rows
-            && codes.stored_len()? == 4 * rows * words
-            && zeros_fit,
-    )?;
-    let Groups { of_column, len, order } = Groups::new(parts, listed, columns, count)?;
-    let read_zeros = move || -> Result<Vec<u8>> {
-        let Some(bytes) = zeros.as_ref().map(StoredTensor::stored_bytes).transpose()? else {
-            return Ok(vec![1 << (bits - 1); rows * count]);
-        };
-        Ok((0..rows * count)
-            .map(|at| field(bits, at / count, |byte| bytes[down(count, at % count, byte)]))
-            .collect())
-    };
-    let layer = Layer::new(shape, levels(bits, read_zeros()?.into_iter()), len, move || {
-        let (codes, zeros, scales, of_column) =
-            (codes.stored_bytes()?, read_zeros()?, scales.numbers()?, of_column.clone());
-        Ok(Reader::new(
-            move |row, column| field(bits, column, |at| codes[row * words * 4 + at]),
-            move |row, column| line(&scales, &zeros, row * count + of_column[column]),
-        ))
-    });
-    Ok(Layer { order, ..layer })
-}
-
-/// A layer may have settings of its own, under its name.
-pub(super) fn mlx(parts: &mut Parts, settings: &Value) -> Result<Layer> {
-    let group =
-        [&settings[parts.path], settings].into_iter().find_map(|settings| settings["group_size"].as_u64());
-    let tensors = [parts.take(&["scales"])?, parts.take(&["biases"])?];
-    affine(parts, tensors, group.map_or(64, |group| group.min(1 << 24) as usize))
-}
-
-pub(super) fn affine(parts: &Parts, [scales, offsets]: [StoredTensor; 2], group: usize) -> Result<Layer> {
-    let (codes, [rows, words], [scale_rows, count]) =
-        (parts.main.clone(), parts.sides(parts.main)?, parts.sides(&scales)?);
-    let columns = count.saturating_mul(group);
-    let bits = (words * 32).checked_div(columns).unwrap_or(0);
-    parts.require(
-        (1..=8).contains(&bits)
-            && bits * columns == words * 32
-            && scale_rows == rows
-            && offsets.shape == scales.shape
-            && codes.stored_len()? == 4 * rows * words,
-    )?;
-    Ok(Layer::new(parts.shape_with(columns), Levels::Plain(bits), group, move || {
-        let (codes, scales, offsets) = (codes.stored_bytes()?, scales.numbers()?, offsets.numbers()?);
-        Ok(Reader::new(
-            move |row, column| field(bits, column, |at| codes[row * words * 4 + at]),
-            move |row, column| [&scales, &offsets].map(|values| values[row * count + column / group]),
-        ))
-    }))
+fn integer_levels(bits: usize, zero_points: &[u8]) -> Levels {
+    if zero_points.iter().all(|&zero| zero == middle_code(bits)) {
+        Levels::Symmetric { bits }
+    } else {
+        Levels::Asymmetric { bits }
+    }
 }
