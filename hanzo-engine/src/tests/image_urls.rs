@@ -10,17 +10,20 @@ use super::images::{read, sample};
 use super::support::assert_fails;
 use crate::Image;
 
-/// Returns its URL.
+/// Starts the server, and returns its URL.
 fn start_server() -> String {
     let listener = TcpListener::bind("127.0.0.1:0").unwrap();
     let url = format!("http://{}", listener.local_addr().unwrap());
     std::thread::spawn(move || {
-        listener.incoming().flatten().for_each(|stream| _ = std::thread::spawn(|| answer(stream)))
+        for stream in listener.incoming().flatten() {
+            std::thread::spawn(|| respond(stream));
+        }
     });
     url
 }
 
-fn answer(mut stream: TcpStream) -> std::io::Result<()> {
+/// `/N` redirects N times and then gives an image. The other paths misbehave as their names say.
+fn respond(mut stream: TcpStream) -> std::io::Result<()> {
     let head: Vec<_> =
         BufReader::new(&stream).lines().map_while(Result::ok).take_while(|line| !line.is_empty()).collect();
     let path = head[0].split(' ').nth(1).unwrap().trim_start_matches('/');
@@ -51,9 +54,9 @@ fn limits_on_size_time_and_redirects_hold() {
     assert_fails(get("absent"), "404");
     assert_fails(get("huge"), "over the limit of 32 MiB");
     assert_fails(get("endless"), "over the limit of 32 MiB");
-    let hurried =
+    let short_timeout =
         FetchLimits { public_only: false, timeout: Duration::from_millis(300), ..FetchLimits::default() };
-    assert_eq!(download(&format!("{server}/slow"), hurried, None).unwrap_err(), "it took over 0.3 s");
+    assert_eq!(download(&format!("{server}/slow"), short_timeout, None).unwrap_err(), "it took over 0.3 s");
 }
 
 #[test]

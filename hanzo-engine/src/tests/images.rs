@@ -21,32 +21,32 @@ pub(super) fn sample(name: &str) -> Vec<u8> {
 }
 
 #[test]
-fn every_kind_of_file_gives_the_upright_picture_on_white() {
+fn every_kind_of_file_gives_the_upright_image_on_white() {
     for file in items(&expected("images")["files"]) {
         let name = file["name"].as_str().unwrap();
-        let picture = read(Image::from_bytes(sample(name))).unwrap_or_else(|error| panic!("{name}: {error}"));
-        assert_eq!((picture.width, picture.height), (60, 36), "{name}");
-        let measured =
+        let decoded = read(Image::from_bytes(sample(name))).unwrap_or_else(|error| panic!("{name}: {error}"));
+        assert_eq!((decoded.width, decoded.height), (60, 36), "{name}");
+        let header_only =
             with_decoded_image(&Image::from_bytes(sample(name)), DecodeMode::HeaderOnly, Ok).unwrap();
-        assert_eq!(measured, RgbImage::size_only(60, 36), "{name}");
+        assert_eq!(header_only, RgbImage::size_only(60, 36), "{name}");
         let centres = [(15, 9), (45, 9), (15, 27), (45, 27)]
-            .map(|(x, y)| &picture.pixels[3 * (60 * y + x)..][..3])
+            .map(|(x, y)| &decoded.pixels[3 * (60 * y + x)..][..3])
             .concat();
-        let (theirs, tolerance) = (
-            typed::<Vec<u8>>(&file["quarters"]),
-            if name.contains("jpeg") || name.contains("lossy") { 4 } else { 1 },
-        );
+        let pillows = typed::<Vec<u8>>(&file["quarters"]);
+        let tolerance = if name.contains("jpeg") || name.contains("lossy") { 4 } else { 1 };
         assert!(
-            centres.iter().zip(&theirs).all(|(ours, theirs)| ours.abs_diff(*theirs) <= tolerance),
-            "{name}: {centres:?}, not {theirs:?}"
+            centres.iter().zip(&pillows).all(|(ours, pillows)| ours.abs_diff(*pillows) <= tolerance),
+            "{name}: {centres:?}, not {pillows:?}"
         );
     }
 }
 
 #[test]
-fn every_source_gives_the_same_picture() {
-    let (bytes, folder) = (sample("RGBA png"), tempfile::tempdir().unwrap());
-    let (path, text) = (folder.path().join("named wrongly.jpg"), BASE64_STANDARD.encode(&bytes));
+fn every_source_gives_the_same_image() {
+    let bytes = sample("RGBA png");
+    let folder = tempfile::tempdir().unwrap();
+    let path = folder.path().join("named wrongly.jpg");
+    let text = BASE64_STANDARD.encode(&bytes);
     std::fs::write(&path, &bytes).unwrap();
     let sources = [
         Image::from_path(path),
@@ -74,7 +74,7 @@ fn what_is_not_an_image_is_refused_with_the_reason() {
 }
 
 #[test]
-fn damaged_files_give_a_picture_or_an_error() {
+fn damaged_files_give_an_image_or_an_error() {
     let mut random = super::support::Random::new("damage");
     for file in items(&expected("images")["files"]) {
         let original = sample(file["name"].as_str().unwrap());
@@ -82,7 +82,7 @@ fn damaged_files_give_a_picture_or_an_error() {
             let mut bytes = original.clone();
             bytes[random.below(original.len())] ^= 1 << random.below(8);
             match read(Image::from_bytes(bytes)) {
-                Ok(picture) => assert_eq!(picture.pixels.len(), 3 * picture.width * picture.height),
+                Ok(decoded) => assert_eq!(decoded.pixels.len(), 3 * decoded.width * decoded.height),
                 Err(error) => assert!(error.to_string().starts_with("invalid `image`"), "{error}"),
             }
         }
@@ -105,9 +105,11 @@ fn huge_and_tiny_images_are_scaled_or_refused() {
                 [DynamicImage::from(image::RgbImage::new(width, height))],
             );
             let response = model.send_chat_request(RequestBuilder::from(chat).set_sampler_max_len(1));
-            match refuses_slivers && width.min(height) * 200 < width.max(height) {
-                true => assert_fails(response, "at most 200 times"),
-                false => assert!(response.unwrap().usage.prompt_tokens < 400),
+            let is_sliver = width.min(height) * 200 < width.max(height);
+            if refuses_slivers && is_sliver {
+                assert_fails(response, "at most 200 times");
+            } else {
+                assert!(response.unwrap().usage.prompt_tokens < 400);
             }
         }
     });

@@ -1,4 +1,4 @@
-//! Generated images.
+//! An image that a diffusion model has generated.
 
 use hanzo_engine_core::{Error, Result};
 use image::{ImageFormat, RgbImage};
@@ -9,7 +9,7 @@ use image::{ImageFormat, RgbImage};
 pub struct GeneratedImage {
     /// Its pixels.
     pub image: RgbImage,
-    /// The seed that makes it again, as a request's first image.
+    /// The seed with which a request gives this image as its first.
     pub seed: u64,
 }
 
@@ -19,7 +19,7 @@ impl GeneratedImage {
         Self { image, seed }
     }
 
-    /// As a PNG file.
+    /// The image as a PNG file.
     pub fn to_png(&self) -> Result<Vec<u8>> {
         let mut file = std::io::Cursor::new(Vec::new());
         self.image

@@ -1,109 +1,17 @@
-//! Transcripts and speech, and the files that hold them.
+//! Generated speech, and its file formats.
 
 use hanzo_engine_core::response::FinishReason;
 
-/// What was said in a recording.
-#[derive(Clone, Debug, Default, PartialEq, serde::Serialize)]
-#[non_exhaustive]
-pub struct Transcription {
-    /// All of it. It is empty if nothing was said.
-    pub text: String,
-    /// The code of the language that was spoken, if it was named or detected.
-    pub language: Option<String>,
-    /// The length of the recording, in seconds.
-    pub duration: f64,
-    /// The same text in timed parts: Whisper's phrases if it timed them, and otherwise up to 30 seconds each.
-    pub segments: Vec<Segment>,
-    /// The same text word by word, if word timestamps were asked for.
-    pub words: Vec<Word>,
-}
-
-/// A part of a [`Transcription`].
-#[derive(Clone, Debug, PartialEq, serde::Serialize)]
-#[non_exhaustive]
-pub struct Segment {
-    /// In seconds from the start of the recording.
-    pub start: f64,
-    /// In seconds from the start of the recording.
-    pub end: f64,
-    /// What was said.
-    pub text: String,
-}
-
-/// A word of a [`Transcription`]. In a language that is written without spaces, it is a few characters.
-#[derive(Clone, Debug, PartialEq, serde::Serialize)]
-#[non_exhaustive]
-pub struct Word {
-    /// In seconds from the start of the recording.
-    pub start: f64,
-    /// In seconds from the start of the recording.
-    pub end: f64,
-    /// The word with its punctuation, and no space around it.
-    pub text: String,
-}
-
-impl Word {
-    #[doc(hidden)]
-    pub fn new(start: f64, end: f64, text: String) -> Self {
-        Self { start, end, text }
-    }
-}
-
-/// A spoken text.
+/// Speech that a model has generated.
 #[derive(Clone, PartialEq)]
 #[non_exhaustive]
 pub struct Speech {
-    /// One channel, from -1 to 1.
+    /// Mono samples, from -1 to 1.
     pub samples: Vec<f32>,
-    /// How many of them make a second.
+    /// The number of samples in a second.
     pub sample_rate: u32,
     /// `Length` if it was cut short at the limit.
     pub finish_reason: FinishReason,
-}
-
-impl Transcription {
-    /// As SubRip subtitles.
-    pub fn to_srt(&self) -> String {
-        // The format has no escapes, so a space breaks up anything that looks like a cue's times.
-        let cue = |(number, part): (usize, &Segment)| {
-            format!("{number}\n{}\n{}\n\n", part.times(','), part.line().replace("-->", "-- >"))
-        };
-        (1..).zip(&self.segments).map(cue).collect()
-    }
-
-    /// As WebVTT subtitles.
-    pub fn to_vtt(&self) -> String {
-        let escaped = |text: String| text.replace('&', "&amp;").replace('<', "&lt;").replace('>', "&gt;");
-        let cues =
-            self.segments.iter().map(|part| format!("{}\n{}\n\n", part.times('.'), escaped(part.line())));
-        ["WEBVTT\n\n".to_owned()].into_iter().chain(cues).collect()
-    }
-}
-
-impl Segment {
-    #[doc(hidden)]
-    pub fn new(start: f64, end: f64, text: String) -> Self {
-        Self { start, end, text }
-    }
-
-    fn times(&self, point: char) -> String {
-        let clock = |seconds: f64| {
-            let all = (seconds * 1000.0).round() as u64;
-            format!(
-                "{:02}:{:02}:{:02}{point}{:03}",
-                all / 3_600_000,
-                all / 60_000 % 60,
-                all / 1000 % 60,
-                all % 1000
-            )
-        };
-        format!("{} --> {}", clock(self.start), clock(self.end))
-    }
-
-    /// A blank line would end the cue.
-    fn line(&self) -> String {
-        self.text.split_whitespace().collect::<Vec<_>>().join(" ")
-    }
 }
 
 impl Speech {
@@ -119,7 +27,7 @@ impl Speech {
         Ok(Self { samples, sample_rate, finish_reason: self.finish_reason })
     }
 
-    /// As signed 16-bit little-endian samples, with no header.
+    /// The speech as signed 16-bit little-endian samples, with no header.
     pub fn to_pcm(&self) -> Vec<u8> {
         self.samples
             .iter()
@@ -127,16 +35,26 @@ impl Speech {
             .collect()
     }
 
-    /// As a WAV file of 16 bits.
+    /// The speech as a 16-bit WAV file.
     pub fn to_wav(&self) -> Vec<u8> {
-        const ONE_CHANNEL_OF_PCM: u32 = 1 << 16 | 1;
-        const SIXTEEN_BITS_IN_TWO_BYTES: u32 = 16 << 16 | 2;
-        let (data, rate) = (self.to_pcm(), self.sample_rate);
-        let [file_len, data_len] = [36, 0].map(|header| (header + data.len() as u32).to_le_bytes());
-        let format = [16, ONE_CHANNEL_OF_PCM, rate, rate.saturating_mul(2), SIXTEEN_BITS_IN_TWO_BYTES]
-            .map(u32::to_le_bytes);
-        [b"RIFF", &file_len[..], b"WAVEfmt ", format.as_flattened(), b"data", &data_len, &data].concat()
+        const PCM_FORMAT: u16 = 1;
+        const CHANNELS: u16 = 1;
+        const BYTES_PER_SAMPLE: u16 = 2;
+        let mut format = Vec::new();
+        format.extend(PCM_FORMAT.to_le_bytes());
+        format.extend(CHANNELS.to_le_bytes());
+        format.extend(self.sample_rate.to_le_bytes());
+        format.extend(self.sample_rate.saturating_mul(BYTES_PER_SAMPLE.into()).to_le_bytes());
+        format.extend(BYTES_PER_SAMPLE.to_le_bytes());
+        format.extend((8 * BYTES_PER_SAMPLE).to_le_bytes());
+        let chunks =
+            [&b"WAVE"[..], &riff_chunk(b"fmt ", &format), &riff_chunk(b"data", &self.to_pcm())].concat();
+        riff_chunk(b"RIFF", &chunks)
     }
+}
+
+fn riff_chunk(id: &[u8; 4], contents: &[u8]) -> Vec<u8> {
+    [id, &(contents.len() as u32).to_le_bytes(), contents].concat()
 }
 
 impl std::fmt::Debug for Speech {

@@ -1,128 +1,163 @@
-//! From an audio file to blocks of one channel.
+//! Decodes an audio input to chunks of mono samples, at the input's own rate.
 
 use std::io::{Cursor, ErrorKind};
 
 use hanzo_engine_core::request::AudioSource;
 use hanzo_engine_core::{AudioInput, Error, Result};
+use symphonia::core::audio::GenericAudioBufferRef;
 use symphonia::core::codecs::audio::AudioDecoder;
-use symphonia::core::errors::Error as Fault;
+use symphonia::core::errors::Error as SymphoniaError;
 use symphonia::core::formats::{FormatReader, TrackType};
 use symphonia::core::io::{MediaSource, MediaSourceStream};
 
-use super::undecodable;
-use crate::locate::{download, regular_file};
+use super::decode_error;
+use crate::input::{open_file, read_url};
 
 const FORMATS: &str = "WAV, MP3, FLAC, Ogg Vorbis or M4A";
-const BLOCK: usize = 1 << 14;
-/// Players pass over a damaged packet, and so does this, but not over more than so many in a row.
+/// The length of a chunk of an input that is samples already.
+const CHUNK_SAMPLES: usize = 1 << 14;
+/// A damaged packet is skipped, as players do, unless more than this many come in a row.
 const MAX_BAD_PACKETS: usize = 32;
 
-pub(super) enum Decoder {
-    /// With how many have been given.
-    Samples(Shared, usize),
-    File {
-        format: Box<dyn FormatReader>,
-        track: Track,
-        has_begun: bool,
-    },
+/// Consecutive mono samples.
+pub(super) struct Chunk {
+    pub samples: Vec<f32>,
+    pub sample_rate: usize,
 }
 
-type Track = (u32, Box<dyn AudioDecoder>);
-
-/// Lends a recording's bytes or samples without copying them.
-pub(super) struct Shared(AudioInput);
-
-impl AsRef<[u8]> for Shared {
-    fn as_ref(&self) -> &[u8] {
-        if let AudioSource::Encoded(bytes) = &*self.0.0 { bytes } else { &[] }
-    }
+pub(super) enum Decoder {
+    /// An input that is samples already, of which `position` have been read.
+    Samples {
+        audio: AudioInput,
+        position: usize,
+    },
+    File(FileDecoder),
 }
 
 impl Decoder {
     pub fn open(audio: &AudioInput) -> Result<Self> {
         let source: Box<dyn MediaSource> = match &*audio.0 {
-            AudioSource::Samples { .. } => return Ok(Self::Samples(Shared(audio.clone()), 0)),
-            AudioSource::Encoded(_) => Box::new(Cursor::new(Shared(audio.clone()))),
-            AudioSource::Path(path) => Box::new(regular_file("audio", path, u64::MAX)?),
+            AudioSource::Samples { .. } => return Ok(Self::Samples { audio: audio.clone(), position: 0 }),
+            AudioSource::Encoded(_) => Box::new(Cursor::new(EncodedBytes(audio.clone()))),
+            AudioSource::Path(path) => Box::new(open_file("audio", path, u64::MAX)?),
             AudioSource::Url { url, public_only } => {
-                Box::new(Cursor::new(download("audio", url, *public_only)?))
+                Box::new(Cursor::new(read_url("audio", url, *public_only)?))
             }
         };
-        if source.byte_len() == Some(0) {
-            return Err(Error::argument("audio", "the file is empty"));
-        }
-        let stream = MediaSourceStream::new(source, Default::default());
-        let format = symphonia::default::get_probe().probe(
-            &Default::default(),
-            stream,
-            Default::default(),
-            Default::default(),
-        );
-        let format = format.map_err(|fault| match fault {
-            Fault::Unsupported(_) => {
-                Error::argument("audio", format!("it is not a whole {FORMATS} file; save it as one"))
-            }
-            fault => undecodable(fault.to_string()),
-        })?;
-        Ok(Self::File { track: track_of(&*format)?, format, has_begun: false })
+        FileDecoder::open(source).map(Self::File)
     }
 
-    /// The next samples and their rate. A file that was cut short ends there.
-    pub fn next(&mut self) -> Result<Option<(Vec<f32>, usize)>> {
-        let (format, track, has_begun) = match self {
-            Self::File { format, track, has_begun } => (format, track, has_begun),
-            Self::Samples(Shared(audio), given) => {
-                let AudioSource::Samples { samples, sample_rate: rate } = &*audio.0 else { return Ok(None) };
-                let block = samples[*given..].chunks(BLOCK).next().inspect(|block| *given += block.len());
-                return Ok(block.map(|block| (block.to_vec(), *rate as usize)));
+    /// `None` at the end of the recording.
+    pub fn next_chunk(&mut self) -> Result<Option<Chunk>> {
+        match self {
+            Self::File(file) => file.next_chunk(),
+            Self::Samples { audio, position } => {
+                let AudioSource::Samples { samples, sample_rate } = &*audio.0 else { return Ok(None) };
+                let Some(chunk) = samples[*position..].chunks(CHUNK_SAMPLES).next() else { return Ok(None) };
+                *position += chunk.len();
+                Ok(Some(Chunk { samples: chunk.to_vec(), sample_rate: *sample_rate as usize }))
             }
-        };
-        let mut faults = Vec::new();
-        while faults.len() <= MAX_BAD_PACKETS {
-            let decoded = match format.next_packet() {
-                Ok(Some(packet)) if packet.track_id == track.0 => track.1.decode(&packet),
-                Ok(Some(_)) => continue,
-                Ok(None) => break,
-                Err(Fault::IoError(error)) if error.kind() == ErrorKind::UnexpectedEof => break,
-                // Ogg files can be chained.
-                Err(Fault::ResetRequired) => {
-                    *track = track_of(&**format)?;
-                    continue;
-                }
-                Err(fault) => Err(fault),
-            };
-            match decoded {
-                Ok(block) if block.is_empty() => {}
-                Ok(block) => {
-                    let (mut all, channels) =
-                        (Vec::<f32>::new(), block.samples_interleaved() / block.frames());
-                    block.copy_to_vec_interleaved(&mut all);
-                    *has_begun = true;
-                    let means =
-                        all.chunks(channels.max(1)).map(|frame| frame.iter().sum::<f32>() / channels as f32);
-                    return Ok(Some((means.collect(), block.spec().rate() as usize)));
-                }
-                Err(fault) => faults.push(fault),
-            }
-        }
-        match faults.first().filter(|_| !*has_begun || faults.len() > MAX_BAD_PACKETS) {
-            Some(fault) => Err(undecodable(fault.to_string())),
-            None => Ok(None),
         }
     }
 }
 
-fn track_of(format: &dyn FormatReader) -> Result<Track> {
-    let found = format
-        .default_track(TrackType::Audio)
-        .and_then(|track| Some((track.id, track.codec_params.as_ref()?.audio()?)));
-    let (id, parameters) = found.ok_or_else(|| Error::argument("audio", "the file has no sound"))?;
-    match symphonia::default::get_codecs().make_audio_decoder(parameters, &Default::default()) {
-        Ok(decoder) => Ok((id, decoder)),
-        Err(Fault::Unsupported(_)) => Err(Error::argument(
-            "audio",
-            format!("its codec, such as Opus or surround AAC, is not read; save it as {FORMATS}"),
-        )),
-        Err(fault) => Err(undecodable(fault.to_string())),
+/// Lends the bytes of an encoded input to the decoder without copying them.
+struct EncodedBytes(AudioInput);
+
+impl AsRef<[u8]> for EncodedBytes {
+    fn as_ref(&self) -> &[u8] {
+        if let AudioSource::Encoded(bytes) = &*self.0.0 { bytes } else { &[] }
     }
+}
+
+pub(super) struct FileDecoder {
+    container: Box<dyn FormatReader>,
+    track: Track,
+    has_decoded_any: bool,
+}
+
+impl FileDecoder {
+    fn open(source: Box<dyn MediaSource>) -> Result<Self> {
+        if source.byte_len() == Some(0) {
+            return Err(Error::argument("audio", "the file is empty"));
+        }
+        let stream = MediaSourceStream::new(source, Default::default());
+        let probe = symphonia::default::get_probe();
+        let container = match probe.probe(&Default::default(), stream, Default::default(), Default::default())
+        {
+            Ok(container) => container,
+            Err(SymphoniaError::Unsupported(_)) => {
+                return Err(Error::argument(
+                    "audio",
+                    format!("it is not a whole {FORMATS} file; save it as one"),
+                ));
+            }
+            Err(error) => return Err(decode_error(error)),
+        };
+        Ok(Self { track: Track::open_default(&*container)?, container, has_decoded_any: false })
+    }
+
+    /// Decodes the next packet that has samples. A file that was cut short ends at the cut.
+    fn next_chunk(&mut self) -> Result<Option<Chunk>> {
+        let mut errors = Vec::new();
+        while errors.len() <= MAX_BAD_PACKETS {
+            match self.container.next_packet() {
+                Ok(Some(packet)) if packet.track_id != self.track.id => {}
+                Ok(Some(packet)) => match self.track.codec.decode(&packet) {
+                    Ok(buffer) if buffer.is_empty() => {}
+                    Ok(buffer) => {
+                        self.has_decoded_any = true;
+                        return Ok(Some(downmix(&buffer)));
+                    }
+                    Err(error) => errors.push(error),
+                },
+                Ok(None) => break,
+                Err(SymphoniaError::IoError(error)) if error.kind() == ErrorKind::UnexpectedEof => break,
+                // The next stream of a chained Ogg file begins.
+                Err(SymphoniaError::ResetRequired) => self.track = Track::open_default(&*self.container)?,
+                Err(error) => errors.push(error),
+            }
+        }
+        // A few bad packets at the very end are harmless, unless there were no good ones.
+        match errors.first() {
+            Some(error) if !self.has_decoded_any || errors.len() > MAX_BAD_PACKETS => {
+                Err(decode_error(error))
+            }
+            _ => Ok(None),
+        }
+    }
+}
+
+struct Track {
+    id: u32,
+    codec: Box<dyn AudioDecoder>,
+}
+
+impl Track {
+    fn open_default(container: &dyn FormatReader) -> Result<Self> {
+        let no_sound = || Error::argument("audio", "the file has no sound");
+        let track = container.default_track(TrackType::Audio).ok_or_else(no_sound)?;
+        let parameters = track.codec_params.as_ref().and_then(|codec| codec.audio()).ok_or_else(no_sound)?;
+        match symphonia::default::get_codecs().make_audio_decoder(parameters, &Default::default()) {
+            Ok(codec) => Ok(Self { id: track.id, codec }),
+            Err(SymphoniaError::Unsupported(_)) => {
+                let reason =
+                    format!("its codec, such as Opus or surround AAC, is not read; save it as {FORMATS}");
+                Err(Error::argument("audio", reason))
+            }
+            Err(error) => Err(decode_error(error)),
+        }
+    }
+}
+
+/// Averages the channels of a buffer that is not empty.
+fn downmix(buffer: &GenericAudioBufferRef) -> Chunk {
+    let channels = buffer.samples_interleaved() / buffer.frames();
+    let mut interleaved = Vec::<f32>::new();
+    buffer.copy_to_vec_interleaved(&mut interleaved);
+    let samples = interleaved
+        .chunks(channels.max(1))
+        .map(|frame| frame.iter().sum::<f32>() / channels as f32)
+        .collect();
+    Chunk { samples, sample_rate: buffer.spec().rate() as usize }
 }
