@@ -1,17 +1,23 @@
-//! A decoder's self-attention, with grouped queries and rotary positions.
+//! A decoder's self-attention: grouped-query attention with rotary positions, over the paged KV cache.
+//!
+//! [`Attention::load`] gives the plain causal form. Each `with_` method adds one thing that some architecture does.
 
 use std::sync::Arc;
 
 use burn::tensor::Tensor;
 use hanzo_engine_backend::HeadNorms;
+use hanzo_engine_core::batch::Batch;
 use hanzo_engine_core::{Error, Result};
 use hanzo_engine_cpu::{Activation, AttentionParams};
 use hanzo_engine_types::{AttentionSpan, KV_BLOCK_SIZE};
 
 use crate::kv_cache::CacheSpec;
 use crate::weights::{Linear, Linears, RowSlice, Shard, Weights};
-use crate::{ForwardContext, Mixer, Norm, Rope, head_dim};
+use crate::{ForwardContext, Mixer, Norm, Rope};
 
+const MAX_HEAD_DIM: usize = 4096;
+
+/// The number and size of an attention block's heads.
 #[derive(Clone, Copy, Debug)]
 pub struct Heads {
     pub query_heads: usize,
@@ -19,203 +25,252 @@ pub struct Heads {
     pub head_dim: usize,
 }
 
-pub struct Attention {
-    /// Of the key heads. `heads` counts only those that it has.
-    share: Shard,
-    heads: Heads,
-    qkv: Linears<3>,
-    /// Its sigmoid multiplies the heads' outputs.
-    gate: Option<Linear>,
-    output: Linear,
-    rope: Option<Arc<Rope>>,
-    qk_norms: Option<HeadNorms>,
-    scoring: AttentionParams,
-    sinks: Option<Tensor<1>>,
-    /// The most later positions that a token sees, among those that see each other.
-    reach: usize,
-    is_bidirectional: bool,
-    /// Whether its window is a fixed run of positions, which starts afresh at each multiple of its length.
-    is_chunked: bool,
-    warming: Option<AttentionTemperature>,
-}
-
-/// Sharpens attention as a sequence grows: queries are multiplied by `1 + gain × ln(1 + whole periods so far)`.
-#[derive(Clone, Copy)]
-pub struct AttentionTemperature {
-    pub gain: f32,
-    pub period: usize,
-    /// What the first token counts as.
-    pub first: usize,
-}
-
 impl Heads {
-    pub fn new(queries: usize, keys: usize, dim: usize) -> Result<Self> {
-        if !queries.is_multiple_of(keys) || !dim.is_multiple_of(2) || !(2..=4096).contains(&dim) {
+    pub fn new(query_heads: usize, kv_heads: usize, head_dim: usize) -> Result<Self> {
+        let is_valid_dim = head_dim.is_multiple_of(2) && (2..=MAX_HEAD_DIM).contains(&head_dim);
+        if !query_heads.is_multiple_of(kv_heads) || !is_valid_dim {
             return Err(Error::InvalidModel(format!(
-                "{queries} query and {keys} key heads of size {dim} cannot work together"
+                "{query_heads} query and {kv_heads} key heads of size {head_dim} cannot work together"
             )));
         }
-        Ok(Self { query_heads: queries, kv_heads: keys, head_dim: dim })
+        Ok(Self { query_heads, kv_heads, head_dim })
     }
 
-    /// A width that is divided among heads, each of which has its own keys.
-    pub fn multi_head(width: usize, count: usize) -> Result<Self> {
-        Self::new(count, count, head_dim(width, count)?)
+    /// Plain multi-head attention: the heads divide `hidden_size`, and each has its own keys and values.
+    pub fn multi_head(hidden_size: usize, heads: usize) -> Result<Self> {
+        Self::new(heads, heads, head_dim(hidden_size, heads)?)
     }
 
-    /// The layers that make the queries, keys and values, which may be stored as one.
+    /// The width of all of a token's query heads.
+    pub fn query_size(self) -> usize {
+        self.query_heads * self.head_dim
+    }
+
+    /// The width of all of a token's key heads, and of all its value heads.
+    pub fn kv_size(self) -> usize {
+        self.kv_heads * self.head_dim
+    }
+
+    /// Where the query, key and value projections are: in three tensors, or fused in `qkv_proj`.
     pub fn qkv_parts(self, weights: &Weights) -> [RowSlice<'static>; 3] {
-        let (queries, keys) = (self.query_heads * self.head_dim, self.kv_heads * self.head_dim);
-        match weights.has("qkv_proj.weight") {
-            true => RowSlice::split("qkv_proj", 1, [queries, keys, keys]),
-            false => [
-                RowSlice::whole("q_proj", queries),
-                RowSlice::whole("k_proj", keys),
-                RowSlice::whole("v_proj", keys),
-            ],
+        if weights.has("qkv_proj.weight") {
+            return RowSlice::split("qkv_proj", 1, [self.query_size(), self.kv_size(), self.kv_size()]);
         }
+        [
+            RowSlice::whole("q_proj", self.query_size()),
+            RowSlice::whole("k_proj", self.kv_size()),
+            RowSlice::whole("v_proj", self.kv_size()),
+        ]
     }
+}
+
+/// The size of each of `heads` heads that divide `hidden_size`.
+pub fn head_dim(hidden_size: usize, heads: usize) -> Result<usize> {
+    if !hidden_size.is_multiple_of(heads) {
+        return Err(Error::InvalidModel(format!(
+            "a width of {hidden_size} cannot be divided among {heads} heads"
+        )));
+    }
+    Ok(hidden_size / heads)
+}
+
+/// Sharpens attention as a sequence grows. Queries are multiplied by
+/// `1 + scale × ln(1 + floor((position + position_offset) / period))`.
+#[derive(Clone, Copy)]
+pub struct AttentionTemperature {
+    pub scale: f32,
+    pub period: usize,
+    pub position_offset: usize,
+}
+
+impl AttentionTemperature {
+    fn factor(self, position: usize) -> f32 {
+        let periods = (self.position_offset + position) / self.period;
+        1.0 + self.scale * (periods as f32).ln_1p()
+    }
+}
+
+pub struct Attention {
+    /// The KV heads that this rank holds.
+    shard: Shard,
+    /// The heads of this rank only.
+    heads: Heads,
+    qkv_proj: Linears<3>,
+    /// The sigmoid of its output multiplies the heads' outputs.
+    gate_proj: Option<Linear>,
+    o_proj: Linear,
+    rope: Option<Arc<Rope>>,
+    qk_norms: Option<HeadNorms>,
+    params: AttentionParams,
+    /// For each query head, a logit that joins the softmax and has no value.
+    sinks: Option<Tensor<1>>,
+    /// How many later positions a token may attend to, where the batch lets it attend to any.
+    max_lookahead: usize,
+    is_bidirectional: bool,
+    /// Whether the window is a fixed chunk, which starts afresh at each multiple of its length, and does not slide.
+    is_chunked: bool,
+    temperature: Option<AttentionTemperature>,
 }
 
 impl Attention {
-    /// It has sinks if the checkpoint has them.
+    /// `qkv` says where the projections are, usually as [`Heads::qkv_parts`] does. Sinks are used if the checkpoint has them.
     pub fn load(
         weights: &Weights,
-        hidden: usize,
+        hidden_size: usize,
         heads: Heads,
         qkv: [RowSlice; 3],
         rope: Arc<Rope>,
     ) -> Result<Self> {
-        let inner = heads.query_heads * heads.head_dim;
-        let share = weights.shard(heads.kv_heads, "o_proj", inner);
-        let (queries, sinks) =
-            (share.scaled_range(heads.query_heads), || weights.values("sinks", &[heads.query_heads]));
+        let shard = weights.shard(heads.kv_heads, "o_proj", heads.query_size());
+        let local_query_heads = shard.scaled_range(heads.query_heads);
+        let local_heads =
+            Heads { query_heads: local_query_heads.len(), kv_heads: shard.range.len(), ..heads };
+        let qkv_proj = weights.linear_slices(hidden_size, qkv.map(|slice| slice.sharded(&shard)))?;
+        let o_proj = weights.row_parallel_linear("o_proj", heads.query_size(), hidden_size, &shard)?;
+        let mut sinks = None;
+        if weights.has("sinks") {
+            let all = weights.values("sinks", &[heads.query_heads])?;
+            sinks = Some(weights.upload(all[local_query_heads].to_vec(), 1).flatten(0, 1));
+        }
         Ok(Self {
-            heads: Heads { query_heads: queries.len(), kv_heads: share.range.len(), ..heads },
-            qkv: weights.linear_slices(hidden, qkv.map(|part| part.sharded(&share)))?,
-            gate: None,
-            output: weights.row_parallel_linear("o_proj", inner, hidden, &share)?,
+            shard,
+            heads: local_heads,
+            qkv_proj,
+            gate_proj: None,
+            o_proj,
             rope: Some(rope),
             qk_norms: None,
-            scoring: AttentionParams::for_head_dim(heads.head_dim),
-            sinks: weights
-                .has("sinks")
-                .then(sinks)
-                .transpose()?
-                .map(|all| weights.upload(all[queries].to_vec(), 1).flatten(0, 1)),
-            reach: usize::MAX,
+            params: AttentionParams::for_head_dim(heads.head_dim),
+            sinks,
+            max_lookahead: usize::MAX,
             is_bidirectional: false,
             is_chunked: false,
-            warming: None,
-            share,
+            temperature: None,
         })
     }
 
-    pub fn with_gate(self, weights: &Weights, hidden: usize, gate: RowSlice) -> Result<Self> {
-        Ok(Self { gate: Some(weights.linear_slices(hidden, [gate.sharded(&self.share)])?), ..self })
+    /// Multiplies the heads' outputs by the sigmoid of a projection of the input.
+    pub fn with_gate(self, weights: &Weights, hidden_size: usize, gate: RowSlice) -> Result<Self> {
+        let gate_proj = weights.linear_slices(hidden_size, [gate.sharded(&self.shard)])?;
+        Ok(Self { gate_proj: Some(gate_proj), ..self })
     }
 
-    /// With `false`, its queries and keys go to the cache as they are, and it has no sense of position.
-    pub fn with_rope(self, rotates: bool) -> Self {
-        Self { rope: self.rope.filter(|_| rotates), ..self }
+    /// Removes the rope (NoPE), so that queries and keys carry no position.
+    pub fn without_rope(self) -> Self {
+        Self { rope: None, ..self }
     }
 
-    /// Normalizes each query and key head before it is rotated.
-    pub fn with_qk_norms(
-        self,
-        weights: &Weights,
-        load: impl Fn(&Weights, usize) -> Result<Norm>,
-    ) -> Result<Self> {
-        let norm = |name| load(&weights.at(name), self.heads.head_dim);
-        Ok(Self { qk_norms: Some(Norm::qk_pair([norm("q_norm")?, norm("k_norm")?])), ..self })
+    /// Applies RMS norms to each query head and each key head. The rope's kernel does that, so the block needs a rope.
+    pub fn with_qk_norms(self, query_and_key_norms: [Norm; 2]) -> Self {
+        Self { qk_norms: Some(Norm::qk_pair(query_and_key_norms)), ..self }
     }
 
-    /// Says that tokens see those after them too, so that a window given later lies on both sides.
+    /// Says whether tokens attend to later tokens too. Call it before [`Self::with_sliding_window`].
     pub fn bidirectional(self, is_bidirectional: bool) -> Self {
         Self { is_bidirectional, ..self }
     }
 
-    /// Limits each token to the last `window` positions, its own included. In bidirectional attention it sees that
+    /// Limits each token to the last `window` positions, its own included. In bidirectional attention a token sees that
     /// many on either side, as in transformers.
-    pub fn with_window(self, window: Option<usize>) -> Self {
-        match window {
-            Some(window) if self.is_bidirectional => self.with_reach(window),
-            _ => Self { scoring: AttentionParams { window, ..self.scoring }, ..self },
+    pub fn with_sliding_window(mut self, window: Option<usize>) -> Self {
+        if let Some(radius) = window
+            && self.is_bidirectional
+        {
+            return self.with_symmetric_window(radius);
         }
+        self.params.window = window;
+        self
     }
 
-    /// Limits each token to `reach` positions on either side.
-    pub fn with_reach(self, reach: usize) -> Self {
-        Self { reach, scoring: AttentionParams { window: Some(reach + 1), ..self.scoring }, ..self }
+    /// Limits each token to `radius` positions on either side.
+    pub fn with_symmetric_window(mut self, radius: usize) -> Self {
+        self.max_lookahead = radius;
+        self.params.window = Some(radius + 1);
+        self
     }
 
-    /// Limits each token to its own run of `chunk` positions, which must be whole pages.
-    pub fn with_chunks(self, chunk: Option<usize>) -> Self {
-        Self { is_chunked: chunk.is_some(), ..self.with_window(chunk) }
+    /// Limits each token to its own chunk of the sequence. `chunk_size` must be a multiple of the KV block size.
+    pub fn with_chunks(self, chunk_size: Option<usize>) -> Self {
+        Self { is_chunked: chunk_size.is_some(), ..self.with_sliding_window(chunk_size) }
     }
 
-    pub fn with_temperature(self, warming: Option<AttentionTemperature>) -> Self {
-        Self { warming, ..self }
+    pub fn with_temperature(self, temperature: Option<AttentionTemperature>) -> Self {
+        Self { temperature, ..self }
     }
 
-    /// Replaces the factor of the scores, which is usually one over the root of the head size.
-    pub fn with_scale(self, scale: f32) -> Self {
-        Self { scoring: AttentionParams { scale, ..self.scoring }, ..self }
+    /// Replaces the softmax scale, which is `1 / sqrt(head_dim)` by default.
+    pub fn with_scale(mut self, scale: f32) -> Self {
+        self.params.scale = scale;
+        self
     }
 
-    pub fn with_soft_cap(self, soft_cap: Option<f32>) -> Self {
-        Self { scoring: AttentionParams { soft_cap, ..self.scoring }, ..self }
+    /// With a cap, the scores become `cap × tanh(scores / cap)` before the softmax.
+    pub fn with_soft_cap(mut self, soft_cap: Option<f32>) -> Self {
+        self.params.soft_cap = soft_cap;
+        self
+    }
+
+    /// The batch's sequences as the attention kernel takes them.
+    fn spans<'a>(&self, batch: &'a Batch) -> Vec<AttentionSpan<'a>> {
+        let mut spans = batch.attention_spans(self.params.window.is_some());
+        if let Some(chunk_size) = self.params.window
+            && self.is_chunked
+        {
+            spans = spans.into_iter().flat_map(|span| split_into_chunks(span, chunk_size)).collect();
+        }
+        for span in &mut spans {
+            span.lookahead = span.lookahead.min(self.max_lookahead);
+        }
+        spans
     }
 }
 
 impl Mixer for Attention {
-    fn state_kind(&self) -> CacheSpec {
-        CacheSpec::Attention {
-            kv_heads: self.heads.kv_heads,
-            head_dim: self.heads.head_dim,
-            window: self.scoring.window,
+    fn forward(&self, x: Tensor<2>, layer: usize, context: &mut ForwardContext) -> Result<Tensor<2>> {
+        let backend = context.backend;
+        let [mut queries, mut keys, values] = self.qkv_proj.forward_each(x.clone());
+        if let Some(rope) = &self.rope {
+            [queries, keys] =
+                context.apply_rope(rope, [queries, keys], self.qk_norms.clone(), self.heads.head_dim);
         }
+        if let Some(temperature) = self.temperature {
+            let factors = context.batch.positions().map(|position| temperature.factor(position));
+            queries = queries * backend.upload(factors.collect(), 1);
+        }
+
+        let spans = self.spans(context.batch);
+        let kv_cache = context.cache.kv_cache(layer);
+        let attended =
+            kv_cache.write_and_attend(&spans, [queries, keys, values], self.params, self.sinks.clone());
+
+        let output = match &self.gate_proj {
+            Some(gate) => {
+                self.o_proj.forward_activated(Activation::Sigmoid, gate.forward(x), Some(attended), backend)
+            }
+            None => self.o_proj.forward(attended),
+        };
+        self.shard.all_reduce(output, backend)
     }
 
-    fn forward(&self, x: Tensor<2>, layer: usize, pass: &mut ForwardContext) -> Result<Tensor<2>> {
-        let [mut queries, mut keys, values] = self.qkv.forward_each(x.clone());
-        if let Some(rope) = &self.rope {
-            [queries, keys] = pass.rotate(rope, [queries, keys], self.qk_norms.clone(), self.heads.head_dim);
-        }
-        if let Some(AttentionTemperature { gain, period, first }) = self.warming {
-            let factors = pass
-                .batch
-                .positions()
-                .map(|position| 1.0 + gain * (((first + position) / period) as f32).ln_1p());
-            queries = queries * pass.backend.upload(factors.collect(), 1);
-        }
-        let mut spans = pass.batch.attention_spans(self.scoring.window.is_some());
-        if let Some(chunk) = self.scoring.window.filter(|_| self.is_chunked) {
-            spans = spans.into_iter().flat_map(|span| by_chunks(span, chunk)).collect();
-        }
-        spans.iter_mut().for_each(|span| span.lookahead = span.lookahead.min(self.reach));
-        let heads = pass.cache.kv_cache(layer).write_and_attend(
-            &spans,
-            [queries, keys, values],
-            self.scoring,
-            self.sinks.clone(),
-        );
-        let own = match &self.gate {
-            Some(gate) => {
-                self.output.forward_activated(Activation::Sigmoid, gate.forward(x), Some(heads), pass.backend)
-            }
-            None => self.output.forward(heads),
-        };
-        self.share.all_reduce(own, pass.backend)
+    fn state_kind(&self) -> CacheSpec {
+        let Heads { kv_heads, head_dim, .. } = self.heads;
+        CacheSpec::Attention { kv_heads, head_dim, window: self.params.window }
+    }
+
+    fn supports_cuda_graph(&self) -> bool {
+        // A temperature is uploaded for each token, and chunks rewrite the block tables.
+        self.temperature.is_none() && !self.is_chunked
     }
 }
 
-/// Makes each chunk that a span touches a sequence of its own.
-fn by_chunks(span: AttentionSpan<'_>, chunk: usize) -> impl Iterator<Item = AttentionSpan<'_>> {
-    let end = span.start + span.len;
-    (span.start / chunk * chunk..end).step_by(chunk).map(move |origin| {
-        let start = span.start.max(origin);
-        let (len, pages) = (end.min(origin + chunk) - start, &span.block_table[origin / KV_BLOCK_SIZE..]);
-        AttentionSpan { start: start - origin, len, block_table: pages, ..span }
+/// Presents each chunk that a span touches as a sequence of its own, whose block table starts at the chunk's start.
+fn split_into_chunks(span: AttentionSpan<'_>, chunk_size: usize) -> impl Iterator<Item = AttentionSpan<'_>> {
+    let span_end = span.start + span.len;
+    let first_chunk_start = span.start / chunk_size * chunk_size;
+    (first_chunk_start..span_end).step_by(chunk_size).map(move |chunk_start| {
+        let start = span.start.max(chunk_start);
+        let end = span_end.min(chunk_start + chunk_size);
+        let block_table = &span.block_table[chunk_start / KV_BLOCK_SIZE..];
+        AttentionSpan { start: start - chunk_start, len: end - start, block_table, ..span }
     })
 }

@@ -1,4 +1,7 @@
-//! Convolutions, as rows that are gathered and then multiplied, so that they run on the same kernels as all else.
+//! One- and two-dimensional convolutions, computed by im2col.
+//!
+//! The inputs under the kernel are gathered into a row for each output position, and those rows go through a linear
+//! layer. A convolution therefore runs on the same matmul kernels as all else. Pairs of sizes are `[height, width]`.
 
 use std::ops::Range;
 
@@ -6,42 +9,19 @@ use burn::tensor::Tensor;
 use hanzo_engine_backend::Backend;
 use hanzo_engine_core::Result;
 
-use crate::transposed;
 use crate::weights::{Linear, Weights};
 
-/// About how many values are gathered at once.
-const BAND_VALUES: usize = 4 << 20;
+/// About how many values are gathered at once, which bounds the memory that im2col takes.
+const MAX_GATHERED_VALUES: usize = 4 << 20;
 
-/// A row of channels for each place, line after line. A sequence is one place wide.
+/// The row index for which [`Backend::gather_padded`] gives zeros.
+const PADDING_ROW: u32 = u32::MAX;
+
+/// A channels-last image: a row of `values` for each position, in row-major order. A sequence has a width of one.
 #[derive(Clone)]
 pub struct FeatureMap {
     pub values: Tensor<2>,
     pub width: usize,
-}
-
-/// Sizes are given down and then across.
-pub struct Convolution {
-    filter: Filter,
-    kernel: [usize; 2],
-    stride: [usize; 2],
-    dilation: usize,
-    padding: Padding,
-}
-
-enum Filter {
-    Dense(Linear),
-    /// Each channel alone. There is a row of weights for each tap, and perhaps one of biases.
-    Depthwise(Box<(Tensor<2>, Option<Tensor<2>>)>),
-}
-
-#[derive(Clone, Copy)]
-pub enum Padding {
-    /// Half of the kernel on each side.
-    Symmetric,
-    /// TensorFlow's: as little as covers the input, with the greater part after it.
-    Same,
-    /// For each direction, before and after.
-    Explicit([[usize; 2]; 2]),
 }
 
 impl FeatureMap {
@@ -53,47 +33,92 @@ impl FeatureMap {
         Self { values: change(self.values), ..self }
     }
 
-    /// Each place of the result repeats the nearest.
     pub fn resize_nearest(&self, [height, width]: [usize; 2], backend: &dyn Backend) -> Self {
-        let own_height = self.height();
-        let nearest = |at: usize| {
-            (at / width * own_height / height * self.width + at % width * self.width / width) as u32
-        };
-        Self {
-            values: backend.gather_padded(&self.values, &Vec::from_iter((0..height * width).map(nearest))),
-            width,
+        let source_height = self.height();
+        let mut sources = Vec::with_capacity(height * width);
+        for y in 0..height {
+            let source_y = y * source_height / height;
+            sources.extend((0..width).map(|x| (source_y * self.width + x * self.width / width) as u32));
         }
+        Self { values: backend.gather_padded(&self.values, &sources), width }
     }
 
-    /// A row for each line, which has all the places of one channel before those of the next.
+    /// Reshapes to `[height, channels × width]`, where a row has all of one channel before the next channel.
     pub fn flatten_channel_major(self) -> Tensor<2> {
-        let (height, [_, channels]) = (self.height(), self.values.dims());
+        let height = self.height();
+        let [_, channels] = self.values.dims();
         self.values.reshape([height, self.width, channels]).swap_dims(1, 2).flatten(1, 2)
     }
 }
 
+pub struct Convolution {
+    filter: Filter,
+    kernel_size: [usize; 2],
+    stride: [usize; 2],
+    dilation: usize,
+    padding: Padding,
+}
+
+enum Filter {
+    Dense(Linear),
+    Depthwise(Box<DepthwiseFilter>),
+}
+
+/// Convolves each channel alone.
+struct DepthwiseFilter {
+    /// `[tap, channel]`.
+    weights: Tensor<2>,
+    bias: Option<Tensor<2>>,
+}
+
+#[derive(Clone, Copy)]
+pub enum Padding {
+    /// Half of the kernel on each side.
+    Symmetric,
+    /// TensorFlow's `SAME`: as little as covers the input, with the greater part after it.
+    Same,
+    /// `[[top, bottom], [left, right]]`.
+    Explicit([[usize; 2]; 2]),
+}
+
+/// How a convolution's output lies over its input, along one axis.
+#[derive(Clone, Copy)]
+struct AxisLayout {
+    padding_before: usize,
+    output_len: usize,
+}
+
 impl Convolution {
-    pub fn load(weights: &Weights, [inputs, outputs]: [usize; 2], kernel: [usize; 2]) -> Result<Self> {
-        let taps = kernel[0] * kernel[1];
-        let stored = weights.values("weight", &[outputs, inputs, kernel[0], kernel[1]])?;
-        let by_tap = Vec::from_iter(stored.chunks(inputs * taps).flat_map(|output| transposed(output, taps)));
-        Ok(Self::from_linear(weights.linear_from_values(&by_tap, taps * inputs)?, kernel))
+    /// Loads a dense convolution, with a stride of one and symmetric padding.
+    pub fn load(
+        weights: &Weights,
+        [in_channels, out_channels]: [usize; 2],
+        kernel_size: [usize; 2],
+    ) -> Result<Self> {
+        let taps = kernel_size[0] * kernel_size[1];
+        let stored =
+            weights.values("weight", &[out_channels, in_channels, kernel_size[0], kernel_size[1]])?;
+        let channels_last =
+            Vec::from_iter(stored.chunks(in_channels * taps).flat_map(|filter| transposed(filter, taps)));
+        Ok(Self::from_linear(weights.linear_from_values(&channels_last, taps * in_channels)?, kernel_size))
     }
 
-    /// The inputs of `layer` are all the channels of one tap, and then those of the next.
-    pub fn from_linear(layer: Linear, kernel: [usize; 2]) -> Self {
-        Self::new(Filter::Dense(layer), kernel)
+    /// The inputs of `layer` must be all the channels of the first tap, then those of the second, and so on.
+    pub fn from_linear(layer: Linear, kernel_size: [usize; 2]) -> Self {
+        Self::new(Filter::Dense(layer), kernel_size)
     }
 
-    pub fn depthwise(weights: &Weights, channels: usize, kernel: [usize; 2]) -> Result<Self> {
-        let stored = weights.values("weight", &[channels, kernel[0], kernel[1]])?;
-        let taps = weights.upload(transposed(&stored, kernel[0] * kernel[1]), channels);
-        let bias = weights.bias(&[channels])?.map(|bias| weights.upload(bias, channels));
-        Ok(Self::new(Filter::Depthwise(Box::new((taps, bias))), kernel))
+    pub fn depthwise(weights: &Weights, channels: usize, kernel_size: [usize; 2]) -> Result<Self> {
+        let stored = weights.values("weight", &[channels, kernel_size[0], kernel_size[1]])?;
+        let filter = DepthwiseFilter {
+            weights: weights.upload(transposed(&stored, kernel_size[0] * kernel_size[1]), channels),
+            bias: weights.bias(&[channels])?.map(|bias| weights.upload(bias, channels)),
+        };
+        Ok(Self::new(Filter::Depthwise(Box::new(filter)), kernel_size))
     }
 
-    fn new(filter: Filter, kernel: [usize; 2]) -> Self {
-        Self { filter, kernel, stride: [1; 2], dilation: 1, padding: Padding::Symmetric }
+    fn new(filter: Filter, kernel_size: [usize; 2]) -> Self {
+        Self { filter, kernel_size, stride: [1; 2], dilation: 1, padding: Padding::Symmetric }
     }
 
     pub fn with_stride(self, stride: [usize; 2]) -> Self {
@@ -109,56 +134,98 @@ impl Convolution {
     }
 
     pub fn forward(&self, x: &FeatureMap, backend: &dyn Backend) -> FeatureMap {
-        let (size, [_, channels], taps) =
-            ([x.height(), x.width], x.values.dims(), self.kernel[0] * self.kernel[1]);
-        let [(above, height), (left, width)] = [0, 1].map(|axis| self.padding_and_len(axis, size[axis]));
-        let gather = |places: Range<usize>, taps: Range<usize>| {
-            let mut rows = Vec::with_capacity(places.len() * taps.len());
-            for place in places {
-                rows.extend(taps.clone().map(|tap| {
-                    let down = place / width * self.stride[0] + tap / self.kernel[1] * self.dilation;
-                    let across = place % width * self.stride[1] + tap % self.kernel[1] * self.dilation;
-                    let (down, across) = (down.wrapping_sub(above), across.wrapping_sub(left));
-                    if down < size[0] && across < size[1] {
-                        (down * size[1] + across) as u32
-                    } else {
-                        u32::MAX
-                    }
-                }));
-            }
-            backend.gather_padded(&x.values, &rows)
-        };
-        let convolve = |places: Range<usize>| match &self.filter {
-            Filter::Dense(layer) => {
-                layer.forward(gather(places.clone(), 0..taps).reshape([places.len(), taps * channels]))
-            }
-            Filter::Depthwise(filter) => {
-                let (weights, bias) = &**filter;
-                let term = |tap| gather(places.clone(), tap..tap + 1) * weights.clone().narrow(0, tap, 1);
-                (1..taps).map(term).chain(bias.clone()).fold(term(0), Tensor::add)
-            }
-        };
-        let (count, band) = (height * width, BAND_VALUES.div_ceil(taps * channels));
-        let bands = (0..count).step_by(band).map(|first| convolve(first..count.min(first + band)));
-        FeatureMap { values: Tensor::cat(bands.collect(), 0), width }
+        let [_, channels] = x.values.dims();
+        let layout = [self.layout(0, x.height()), self.layout(1, x.width)];
+        let positions = layout[0].output_len * layout[1].output_len;
+        let band_len = MAX_GATHERED_VALUES.div_ceil(self.taps() * channels);
+        let mut bands = Vec::new();
+        for start in (0..positions).step_by(band_len) {
+            bands.push(self.convolve_band(x, layout, start..positions.min(start + band_len), backend));
+        }
+        FeatureMap { values: Tensor::cat(bands, 0), width: layout[1].output_len }
     }
 
-    /// The same along a sequence.
+    /// Convolves a sequence, which has a row of channels for each time step.
     pub fn forward_1d(&self, values: Tensor<2>, backend: &dyn Backend) -> Tensor<2> {
         self.forward(&FeatureMap { values, width: 1 }, backend).values
     }
 
-    /// How much padding goes before an input of this length, and the length of the output.
-    fn padding_and_len(&self, axis: usize, len: usize) -> (usize, usize) {
-        let (reach, stride) = ((self.kernel[axis] - 1) * self.dilation, self.stride[axis]);
+    fn taps(&self) -> usize {
+        self.kernel_size[0] * self.kernel_size[1]
+    }
+
+    fn layout(&self, axis: usize, input_len: usize) -> AxisLayout {
+        // The distance from the kernel's first tap to its last.
+        let extent = (self.kernel_size[axis] - 1) * self.dilation;
+        let stride = self.stride[axis];
         let [before, after] = match self.padding {
-            Padding::Symmetric => [reach / 2; 2],
+            Padding::Symmetric => [extent / 2; 2],
             Padding::Same => {
-                let total = reach.saturating_sub((len - 1) % stride);
+                let total = extent.saturating_sub((input_len - 1) % stride);
                 [total / 2, total.div_ceil(2)]
             }
-            Padding::Explicit(all) => all[axis],
+            Padding::Explicit(by_axis) => by_axis[axis],
         };
-        (before, (before + len + after).saturating_sub(reach + 1) / stride + 1)
+        let output_len = (before + input_len + after).saturating_sub(extent + 1) / stride + 1;
+        AxisLayout { padding_before: before, output_len }
     }
+
+    /// Computes the output at consecutive positions.
+    fn convolve_band(
+        &self,
+        x: &FeatureMap,
+        layout: [AxisLayout; 2],
+        positions: Range<usize>,
+        backend: &dyn Backend,
+    ) -> Tensor<2> {
+        let [_, channels] = x.values.dims();
+        let gather =
+            |taps| backend.gather_padded(&x.values, &self.input_rows(x, layout, positions.clone(), taps));
+        match &self.filter {
+            Filter::Dense(layer) => {
+                layer.forward(gather(0..self.taps()).reshape([positions.len(), self.taps() * channels]))
+            }
+            Filter::Depthwise(filter) => {
+                let term = |tap| gather(tap..tap + 1) * filter.weights.clone().narrow(0, tap, 1);
+                let mut sum = term(0);
+                for tap in 1..self.taps() {
+                    sum = sum + term(tap);
+                }
+                if let Some(bias) = &filter.bias {
+                    sum = sum + bias.clone();
+                }
+                sum
+            }
+        }
+    }
+
+    /// For each output position, the row of `x` that lies under each of `taps`.
+    fn input_rows(
+        &self,
+        x: &FeatureMap,
+        [vertical, horizontal]: [AxisLayout; 2],
+        positions: Range<usize>,
+        taps: Range<usize>,
+    ) -> Vec<u32> {
+        let height = x.height();
+        let kernel_width = self.kernel_size[1];
+        let mut rows = Vec::with_capacity(positions.len() * taps.len());
+        for position in positions {
+            let top = position / horizontal.output_len * self.stride[0];
+            let left = position % horizontal.output_len * self.stride[1];
+            rows.extend(taps.clone().map(|tap| {
+                // A coordinate in the leading padding wraps round, and so fails the same test as one in the trailing padding.
+                let row = (top + tap / kernel_width * self.dilation).wrapping_sub(vertical.padding_before);
+                let column =
+                    (left + tap % kernel_width * self.dilation).wrapping_sub(horizontal.padding_before);
+                if row < height && column < x.width { (row * x.width + column) as u32 } else { PADDING_ROW }
+            }));
+        }
+        rows
+    }
+}
+
+/// The transpose of a row-major matrix that has `columns` columns.
+pub fn transposed(matrix: &[f32], columns: usize) -> Vec<f32> {
+    (0..columns).flat_map(|column| matrix[column..].iter().step_by(columns)).copied().collect()
 }

@@ -1,6 +1,16 @@
-//! A stack of pre-norm residual layers over an embedding.
+//! The decoder that nearly all text models share: an embedding, a stack of residual layers, and a final norm.
+//!
+//! A layer is a mixer and then, usually, a feed-forward block. Each is a [`Sublayer`], which computes
+//!
+//! ```text
+//! x = x + output_scale × output_norm(block(input_norm(x)))
+//! ```
+//!
+//! and may lack either norm or the scale. Architectures differ in the blocks that they put there, and never in this
+//! forward pass.
 
 use burn::tensor::Tensor;
+use hanzo_engine_backend::Backend;
 use hanzo_engine_backend::distributed::Split;
 use hanzo_engine_core::Result;
 
@@ -8,98 +18,192 @@ use crate::kv_cache::CacheSpec;
 use crate::weights::{Linear, Shard};
 use crate::{Backbone, FeedForward, ForwardContext, Mixer, Norm, select_rows};
 
-pub struct DecoderLayer {
-    /// `None` for a mixer that is a whole layer, with norms of its own.
-    pub mixer_norm: Option<Norm>,
-    pub mixer: Box<dyn Mixer>,
-    /// With the norm before it.
-    pub feed_forward: Option<(Norm, Box<dyn FeedForward>)>,
-}
-
 pub struct Decoder {
     pub embedding: Linear,
+    /// The part of the vocabulary whose embeddings this rank holds.
     pub embedding_shard: Shard,
     pub embedding_scale: Option<f32>,
     pub layers: Vec<DecoderLayer>,
-    pub norm: Norm,
+    pub final_norm: Norm,
+}
+
+pub struct DecoderLayer {
+    pub mixer: Sublayer<dyn Mixer>,
+    pub feed_forward: Option<Sublayer<dyn FeedForward>>,
+}
+
+/// A block, and what is applied on the way from the residual stream to it and back.
+pub struct Sublayer<Block: ?Sized> {
+    input_norm: Option<Norm>,
+    block: Box<Block>,
+    output_norm: Option<Norm>,
+    output_scale: Option<f32>,
 }
 
 impl Backbone for Decoder {
+    fn forward(&self, output_rows: &[usize], context: &mut ForwardContext) -> Result<Option<Tensor<2>>> {
+        let backends = context.backends;
+        // With pipeline parallelism, the hidden states pass from rank to rank, and return to the leader for the head.
+        let pipeline_rank = backends.rank.as_deref().filter(|rank| rank.split == Split::Layers);
+        let mut residual = Residual::new(match pipeline_rank {
+            Some(rank) if !rank.is_leader() => context.receive_from_previous_rank(&rank.group)?,
+            _ => self.embed(context)?,
+        });
+
+        for (index, layer) in self.layers.iter().enumerate() {
+            if !backends.has_layer(index) {
+                continue;
+            }
+            residual = residual.moved_to(Some(index), context);
+            if context.has_deepstack_features(index) {
+                residual = Residual::new(context.add_deepstack_features(residual.sum(), index));
+            }
+
+            residual =
+                layer.mixer.apply(residual, context.backend, |mixer, x| mixer.forward(x, index, context))?;
+
+            // Nothing after the last mixer is cached, so only the output rows need to go on.
+            let is_last = index + 1 == self.layers.len();
+            if is_last && output_rows.len() < context.batch.tokens.len() {
+                let Some(x) = select_rows(residual.sum(), output_rows, context.backend) else {
+                    return Ok(None);
+                };
+                residual = Residual::new(x);
+            }
+
+            if let Some(feed_forward) = &layer.feed_forward {
+                residual = feed_forward
+                    .apply(residual, context.backend, |block, x| block.forward(x, context.backend))?;
+            }
+        }
+
+        if let Some(rank) = pipeline_rank {
+            context.send_to_next_rank(residual.sum(), &rank.group)?;
+            if !rank.is_leader() || output_rows.is_empty() {
+                return Ok(None);
+            }
+            residual = Residual::new(context.receive_from_previous_rank(&rank.group)?);
+        }
+        let residual = residual.moved_to(None, context);
+        let (_, normalized) = self.final_norm.add_and_norm(residual.x, residual.pending, context.backend);
+        Ok(Some(normalized))
+    }
+
     fn state_kinds(&self) -> Vec<CacheSpec> {
-        self.layers.iter().map(|layer| layer.mixer.state_kind()).collect()
+        self.layers.iter().map(|layer| layer.mixer.block.state_kind()).collect()
     }
 
     fn has_experts(&self) -> bool {
-        self.layers.iter().flat_map(|layer| &layer.feed_forward).any(|(_, block)| block.has_experts())
+        self.layers.iter().flat_map(|layer| &layer.feed_forward).any(|sublayer| sublayer.block.has_experts())
     }
 
-    fn forward(&self, rows: &[usize], pass: &mut ForwardContext) -> Result<Option<Tensor<2>>> {
-        let backends = pass.backends;
-        // With a split by layers, the tokens go round the ranks and back to the leader.
-        let relay = backends.rank.as_deref().filter(|rank| rank.split == Split::Layers);
-        let x = match relay.filter(|rank| !rank.is_leader()) {
-            Some(rank) => pass.receive_from_previous_rank(&rank.group)?,
-            None => {
-                let x = self.embedding_shard.embed(&self.embedding, &pass.batch.tokens, &*backends.main)?;
-                pass.merge_multimodal(
-                    self.embedding_scale.into_iter().fold(x, Tensor::mul_scalar),
-                    0,
-                    |_, image| image,
-                )
-            }
-        };
-        let mut residual = Residual { x, addend: None };
-        for (index, layer) in self.layers.iter().enumerate().filter(|(index, _)| backends.has_layer(*index)) {
-            residual = residual.go_to(Some(index), pass);
-            if index > 0 && pass.has_multimodal_rows(index) {
-                residual = residual.map(|x| pass.merge_multimodal(x, index, Tensor::add));
-            }
-            let (x, normalized) = match &layer.mixer_norm {
-                Some(norm) => norm.add_and_norm(residual.x, residual.addend, pass.backend),
-                None => {
-                    let x = residual.sum();
-                    (x.clone(), x)
-                }
-            };
-            residual = Residual { x, addend: Some(layer.mixer.forward(normalized, index, pass)?) };
-            // Nothing after the last mixer is cached, so only the wanted rows need to go on.
-            if index + 1 == self.layers.len() && rows.len() < pass.batch.tokens.len() {
-                let Some(x) = select_rows(residual.sum(), rows, pass.backend) else { return Ok(None) };
-                residual = Residual { x, addend: None };
-            }
-            if let Some((norm, block)) = &layer.feed_forward {
-                let (x, normalized) = norm.add_and_norm(residual.x, residual.addend, pass.backend);
-                residual = Residual { x, addend: Some(block.forward(normalized, pass.backend)?) };
-            }
-        }
-        if let Some(rank) = relay {
-            pass.send_to_next_rank(residual.sum(), &rank.group)?;
-            if !rank.is_leader() || rows.is_empty() {
-                return Ok(None);
-            }
-            residual = Residual { x: pass.receive_from_previous_rank(&rank.group)?, addend: None };
-        }
-        let Residual { x, addend } = residual.go_to(None, pass);
-        Ok(Some(self.norm.add_and_norm(x, addend, pass.backend).1))
+    fn supports_cuda_graph(&self) -> bool {
+        // Experts are chosen on the host, in the middle of the pass.
+        !self.has_experts() && self.layers.iter().all(|layer| layer.mixer.block.supports_cuda_graph())
     }
 }
 
-/// The sum of the blocks' outputs so far. The latest is kept apart, so that the next norm can add it as it reads.
+impl Decoder {
+    fn embed(&self, context: &ForwardContext) -> Result<Tensor<2>> {
+        let mut x =
+            self.embedding_shard.embed(&self.embedding, &context.batch.tokens, &*context.backends.main)?;
+        if let Some(scale) = self.embedding_scale {
+            x = x.mul_scalar(scale);
+        }
+        Ok(context.insert_multimodal_embeddings(x))
+    }
+}
+
+impl<Block: ?Sized> Sublayer<Block> {
+    /// A block that reads the residual stream as it is.
+    pub fn new(block: Box<Block>) -> Self {
+        Self { input_norm: None, block, output_norm: None, output_scale: None }
+    }
+
+    /// A block that reads the residual stream through a norm.
+    pub fn pre_norm(norm: Norm, block: Box<Block>) -> Self {
+        Self { input_norm: Some(norm), ..Self::new(block) }
+    }
+
+    pub fn with_output_norm(self, norm: Norm) -> Self {
+        Self { output_norm: Some(norm), ..self }
+    }
+
+    pub fn with_output_scale(self, scale: f32) -> Self {
+        Self { output_scale: Some(scale), ..self }
+    }
+
+    /// Adds the block's output to the residual stream. `forward` calls the block.
+    fn apply(
+        &self,
+        residual: Residual,
+        backend: &dyn Backend,
+        forward: impl FnOnce(&Block, Tensor<2>) -> Result<Tensor<2>>,
+    ) -> Result<Residual> {
+        let (x, input) = match &self.input_norm {
+            Some(norm) => norm.add_and_norm(residual.x, residual.pending, backend),
+            None => {
+                let x = residual.sum();
+                (x.clone(), x)
+            }
+        };
+        let mut output = forward(&self.block, input)?;
+        if let Some(norm) = &self.output_norm {
+            output = norm.forward(output, backend);
+        }
+        if let Some(scale) = self.output_scale {
+            output = output * scale;
+        }
+        Ok(Residual { x, pending: Some(output) })
+    }
+}
+
+/// The residual stream, whose value is `x + pending`.
 struct Residual {
     x: Tensor<2>,
-    addend: Option<Tensor<2>>,
+    /// The latest block's output. It is kept apart so that the next norm can add it in the same kernel.
+    pending: Option<Tensor<2>>,
 }
 
 impl Residual {
+    fn new(x: Tensor<2>) -> Self {
+        Self { x, pending: None }
+    }
+
     fn sum(self) -> Tensor<2> {
-        self.addend.into_iter().fold(self.x, Tensor::add)
+        match self.pending {
+            Some(pending) => self.x + pending,
+            None => self.x,
+        }
     }
 
-    fn map(self, change: impl FnOnce(Tensor<2>) -> Tensor<2>) -> Self {
-        Self { x: change(self.sum()), addend: None }
+    /// Switches to the backend of a layer, or with `None` to that of the head, and takes the stream to its device.
+    fn moved_to(self, layer: Option<usize>, context: &mut ForwardContext) -> Self {
+        if context.switch_backend(layer) {
+            Self::new(self.sum().to_device(&context.backend.device()))
+        } else {
+            self
+        }
+    }
+}
+
+/// A mixer and a feed-forward block that read the same input, and whose outputs are added.
+pub struct ParallelBlock {
+    pub mixer: Box<dyn Mixer>,
+    pub feed_forward: Box<dyn FeedForward>,
+}
+
+impl Mixer for ParallelBlock {
+    fn state_kind(&self) -> CacheSpec {
+        self.mixer.state_kind()
     }
 
-    fn go_to(self, layer: Option<usize>, pass: &mut ForwardContext) -> Self {
-        if pass.switch_backend(layer) { self.map(|x| x.to_device(&pass.backend.device())) } else { self }
+    fn forward(&self, x: Tensor<2>, layer: usize, context: &mut ForwardContext) -> Result<Tensor<2>> {
+        let fed_forward = self.feed_forward.forward(x.clone(), context.backend)?;
+        Ok(fed_forward + self.mixer.forward(x, layer, context)?)
+    }
+
+    fn supports_cuda_graph(&self) -> bool {
+        self.mixer.supports_cuda_graph() && !self.feed_forward.has_experts()
     }
 }

@@ -1,14 +1,18 @@
-//! Encoders of text, images and sound, in which each token sees its whole input unless it is told otherwise.
+//! The transformer encoder that text, vision and audio models share.
+//!
+//! It runs on the decoder's paged attention kernel, over a scratch KV cache. No keys or values outlive their layer, so
+//! one cache serves all the layers in turn. Masks are expressed as attention spans, and never as tensors.
 
 use burn::tensor::Tensor;
 use hanzo_engine_backend::{Backend, KvCache, contiguous_block_table, non_causal_spans};
-use hanzo_engine_core::{Error, Result};
+use hanzo_engine_core::Result;
 use hanzo_engine_cpu::{Activation, AttentionParams, CacheType};
 use hanzo_engine_types::{AttentionSpan, KV_BLOCK_SIZE};
 
 use crate::weights::{Linear, Linears, RowSlice, Weights};
-use crate::{CancelCheck, FeedForward, Heads, Mlp, Norm};
+use crate::{CancelCheck, FeedForward, Heads, Mlp, Norm, head_dim};
 
+/// A stack of pre-norm layers, with no embedding and no final norm.
 pub struct Encoder {
     pub layers: Vec<EncoderLayer>,
     pub heads: Heads,
@@ -20,12 +24,13 @@ pub struct EncoderLayer {
     pub attention_norm: Norm,
     pub qkv: Linears<3>,
     pub output: Linear,
+    /// Multiplies the output of the attention block.
     pub attention_scale: Option<f32>,
     pub feed_forward_norm: Norm,
     pub feed_forward: Box<dyn FeedForward>,
 }
 
-/// That of the usual encoder, which has layer norms and no gate.
+/// The sizes of a standard encoder, which has layer norms and an MLP with no gate.
 #[derive(Clone, Copy)]
 pub struct EncoderConfig {
     pub hidden_size: usize,
@@ -36,49 +41,53 @@ pub struct EncoderConfig {
     pub activation: Activation,
 }
 
-/// What a family calls the parts of the usual layer.
+/// How a checkpoint names and orders the tensors of a standard layer.
 pub struct EncoderNames {
+    /// The norm before attention, and that before the MLP.
     pub norms: [&'static str; 2],
+    /// The attention block's output projection.
     pub output: &'static str,
     pub mlp: [&'static str; 2],
-    /// Whether a head's neighbours rotate together, rather than its halves.
+    /// Whether the checkpoint's rope rotates neighbouring elements together, rather than a head's two halves.
     pub interleaved_rope: bool,
 }
 
-/// Which tokens each token sees.
-#[derive(Clone, Copy)]
-pub enum EncoderMask<'a> {
-    Full,
-    Causal,
-    /// Those in its own run, given the runs' lengths. In the layers that are listed, it sees all.
-    Windows(&'a [usize], &'a [usize]),
-    /// For each run of tokens in turn: its length, and how many of the first tokens it sees.
-    Prefixes(&'a [[usize; 2]]),
-}
-
-/// What the tokens of an encoder's layer can see.
-pub struct EncoderAttentionContext<'a> {
-    pub backend: &'a dyn Backend,
-    /// Nothing outlives a layer, so they can all use one.
-    pub cache: &'a mut dyn KvCache,
-    pub spans: &'a [AttentionSpan<'a>],
-    /// For the queries, if they do not see what `spans` says.
-    pub query_spans: Option<&'a [AttentionSpan<'a>]>,
-    pub head_dim: usize,
-    pub scoring: AttentionParams,
-    pub rope_table: Option<&'a Tensor<2>>,
-}
-
 impl EncoderNames {
-    /// SigLIP's too.
+    /// The naming that CLIP set, and that most vision encoders follow.
     pub const CLIP: Self = Self {
         norms: ["layer_norm1", "layer_norm2"],
         output: "out_proj",
         mlp: ["mlp.fc1", "mlp.fc2"],
         interleaved_rope: false,
     };
+    /// The naming of encoders that call their norms and their output projection as a decoder does.
     pub const LLAMA: Self =
         Self { norms: ["input_layernorm", "post_attention_layernorm"], output: "o_proj", ..Self::CLIP };
+}
+
+/// Which tokens each token attends to.
+#[derive(Clone, Copy)]
+pub enum EncoderMask<'a> {
+    Full,
+    Causal,
+    /// The first list has the lengths of consecutive windows, and a token attends only within its own. The second has
+    /// the indices of the layers that use full attention instead.
+    Windows(&'a [usize], &'a [usize]),
+    /// For each run of tokens in turn: its length, and how many of the input's first tokens it attends to.
+    Prefixes(&'a [[usize; 2]]),
+}
+
+/// What the attention block of an [`EncoderLayer`] needs besides its input.
+pub struct EncoderAttentionContext<'a> {
+    pub backend: &'a dyn Backend,
+    pub cache: &'a mut dyn KvCache,
+    /// Where the keys and values are written, and by default what the queries attend to.
+    pub spans: &'a [AttentionSpan<'a>],
+    /// What the queries attend to, if that differs from `spans`.
+    pub query_spans: Option<&'a [AttentionSpan<'a>]>,
+    pub head_dim: usize,
+    pub scoring: AttentionParams,
+    pub rope_table: Option<&'a Tensor<2>>,
 }
 
 impl Encoder {
@@ -87,135 +96,146 @@ impl Encoder {
         heads: Heads,
         layers: impl Iterator<Item = Result<EncoderLayer>>,
     ) -> Result<Self> {
-        let (scoring, cache_type) =
-            (AttentionParams::for_head_dim(heads.head_dim), weights.scratch_cache_type());
-        Ok(Self { layers: layers.collect::<Result<_>>()?, heads, scoring, cache_type })
+        Ok(Self {
+            layers: layers.collect::<Result<_>>()?,
+            heads,
+            scoring: AttentionParams::for_head_dim(heads.head_dim),
+            cache_type: weights.scratch_cache_type(),
+        })
     }
 
-    /// The usual layers, which are numbered under `weights`.
-    pub fn load(weights: &Weights, names: &EncoderNames, shape: EncoderConfig) -> Result<Self> {
-        let layers = (0..shape.layers).map(|index| EncoderLayer::load(&weights.at(index), names, shape));
-        Self::new(weights, Heads::multi_head(shape.hidden_size, shape.heads)?, layers)
-    }
-
-    /// Returns the outputs of the layers at `taps`, and then of the last.
-    pub fn forward_with_hidden_states(
-        &self,
-        mut x: Tensor<2>,
-        (reach, angles): (EncoderMask, Option<&Tensor<2>>),
-        taps: &[usize],
-        backend: &dyn Backend,
-        still_wanted: CancelCheck,
-    ) -> Result<Vec<Tensor<2>>> {
-        let (all, head_dim) = ([x.dims()[0]], self.heads.head_dim);
-        let (lens, whole_layers) =
-            if let EncoderMask::Windows(lens, layers) = reach { (lens, layers) } else { (&all[..], &[][..]) };
-        let pages = contiguous_block_table(lens.iter().map(|len| len.next_multiple_of(KV_BLOCK_SIZE)).sum());
-        let mut cache = backend.new_kv_cache(self.cache_type, self.heads.kv_heads, head_dim);
-        cache.grow(pages.len(), pages.len())?;
-        let (whole, windowed) = (spans(&all, &pages), spans(lens, &pages));
-        let reads: Option<Vec<_>> = match reach {
-            EncoderMask::Full | EncoderMask::Windows(..) => None,
-            EncoderMask::Causal => Some(vec![AttentionSpan { lookahead: 0, ..whole[0] }]),
-            EncoderMask::Prefixes(runs) => {
-                Some(runs.iter().flat_map(|&[len, seen]| non_causal_spans(len, seen, &pages)).collect())
-            }
-        };
-        let mut outputs = Vec::new();
-        for (index, layer) in self.layers.iter().enumerate() {
-            still_wanted()?;
-            let spans = if whole_layers.contains(&index) { &whole } else { &windowed };
-            let (cache, reads, scoring) = (&mut *cache, reads.as_deref(), self.scoring);
-            x = layer.forward(
-                x,
-                &mut EncoderAttentionContext {
-                    backend,
-                    cache,
-                    spans,
-                    query_spans: reads,
-                    head_dim,
-                    scoring,
-                    rope_table: angles,
-                },
-            )?;
-            outputs.extend(taps.contains(&index).then(|| x.clone()));
-        }
-        outputs.push(x);
-        Ok(outputs)
+    /// Loads standard layers, which are numbered directly under `weights`.
+    pub fn load(weights: &Weights, names: &EncoderNames, config: EncoderConfig) -> Result<Self> {
+        let layers = (0..config.layers).map(|index| EncoderLayer::load(&weights.at(index), names, config));
+        Self::new(weights, Heads::multi_head(config.hidden_size, config.heads)?, layers)
     }
 
     pub fn forward(
         &self,
         x: Tensor<2>,
-        reach: EncoderMask,
-        angles: Option<&Tensor<2>>,
+        mask: EncoderMask,
+        rope_table: Option<&Tensor<2>>,
         backend: &dyn Backend,
-        still_wanted: CancelCheck,
+        check_cancelled: CancelCheck,
     ) -> Result<Tensor<2>> {
-        Ok(self.forward_with_hidden_states(x, (reach, angles), &[], backend, still_wanted)?.remove(0))
+        let mut outputs =
+            self.forward_with_hidden_states(x, (mask, rope_table), &[], backend, check_cancelled)?;
+        Ok(outputs.remove(0))
+    }
+
+    /// Returns the outputs of the layers in `output_layers`, in the layers' order, and then that of the last layer.
+    pub fn forward_with_hidden_states(
+        &self,
+        mut x: Tensor<2>,
+        (mask, rope_table): (EncoderMask, Option<&Tensor<2>>),
+        output_layers: &[usize],
+        backend: &dyn Backend,
+        check_cancelled: CancelCheck,
+    ) -> Result<Vec<Tensor<2>>> {
+        let one_window = [x.dims()[0]];
+        let (window_lens, full_attention_layers): (&[usize], &[usize]) = match mask {
+            EncoderMask::Windows(lens, layers) => (lens, layers),
+            _ => (&one_window, &[]),
+        };
+        let slots = window_lens.iter().map(|len| len.next_multiple_of(KV_BLOCK_SIZE)).sum();
+        let block_table = contiguous_block_table(slots);
+        let mut cache = backend.new_kv_cache(self.cache_type, self.heads.kv_heads, self.heads.head_dim);
+        cache.grow(block_table.len(), block_table.len())?;
+
+        let full_spans = window_spans(&one_window, &block_table);
+        let windowed_spans = window_spans(window_lens, &block_table);
+        let query_spans = match mask {
+            EncoderMask::Full | EncoderMask::Windows(..) => None,
+            EncoderMask::Causal => Some(vec![AttentionSpan { lookahead: 0, ..full_spans[0] }]),
+            EncoderMask::Prefixes(runs) => Some(
+                runs.iter().flat_map(|&[len, prefix]| non_causal_spans(len, prefix, &block_table)).collect(),
+            ),
+        };
+
+        let mut outputs = Vec::new();
+        for (index, layer) in self.layers.iter().enumerate() {
+            check_cancelled()?;
+            let mut context = EncoderAttentionContext {
+                backend,
+                cache: &mut *cache,
+                spans: if full_attention_layers.contains(&index) { &full_spans } else { &windowed_spans },
+                query_spans: query_spans.as_deref(),
+                head_dim: self.heads.head_dim,
+                scoring: self.scoring,
+                rope_table,
+            };
+            x = layer.forward(x, &mut context)?;
+            if output_layers.contains(&index) {
+                outputs.push(x.clone());
+            }
+        }
+        outputs.push(x);
+        Ok(outputs)
     }
 }
 
 impl EncoderLayer {
-    pub fn load(weights: &Weights, names: &EncoderNames, shape: EncoderConfig) -> Result<Self> {
-        let (EncoderConfig { hidden_size: width, intermediate_size: inner, .. }, attention) =
-            (shape, weights.at("self_attn"));
-        let (dim, mut qkv) = (
-            head_dim(width, shape.heads)?,
-            ["q_proj", "k_proj", "v_proj"].map(|name| RowSlice::whole(name, width)),
-        );
-        qkv.iter_mut()
-            .take(2)
-            .filter(|_| names.interleaved_rope)
-            .for_each(|part| *part = part.with_interleaved_rope(dim, dim));
-        let [first, second] = names.norms.map(|name| Norm::layer(&weights.at(name), width, shape.epsilon));
+    pub fn load(weights: &Weights, names: &EncoderNames, config: EncoderConfig) -> Result<Self> {
+        let EncoderConfig { hidden_size, intermediate_size, .. } = config;
+        let head_dim = head_dim(hidden_size, config.heads)?;
+        let [mut q, mut k, v] = ["q_proj", "k_proj", "v_proj"].map(|name| RowSlice::whole(name, hidden_size));
+        if names.interleaved_rope {
+            q = q.with_interleaved_rope(head_dim, head_dim);
+            k = k.with_interleaved_rope(head_dim, head_dim);
+        }
+        let attention = weights.at("self_attn");
+        let norm = |name| Norm::layer(&weights.at(name), hidden_size, config.epsilon);
+        let mlp_sizes = [hidden_size, intermediate_size, hidden_size];
         Ok(Self {
-            attention_norm: first?,
-            qkv: attention.linear_slices(width, qkv)?,
-            output: attention.linear(names.output, width, width)?,
+            attention_norm: norm(names.norms[0])?,
+            qkv: attention.linear_slices(hidden_size, [q, k, v])?,
+            output: attention.linear(names.output, hidden_size, hidden_size)?,
             attention_scale: None,
-            feed_forward_norm: second?,
-            feed_forward: Box::new(Mlp::load(weights, names.mlp, [width, inner, width], shape.activation)?),
+            feed_forward_norm: norm(names.norms[1])?,
+            feed_forward: Box::new(Mlp::load(weights, names.mlp, mlp_sizes, config.activation)?),
         })
     }
 
-    pub fn attend(&self, x: Tensor<2>, view: &mut EncoderAttentionContext) -> Tensor<2> {
-        let [queries, keys, values] = self.qkv.forward_each(x);
-        let [queries, keys] = view.rope_table.into_iter().fold([queries, keys], |heads, angles| {
-            view.backend.apply_rope(heads, None, angles.clone(), view.head_dim)
-        });
-        let heads = match view.query_spans {
-            Some(reads) => {
-                view.cache.write(view.spans, [keys, values]);
-                view.cache.paged_attention(reads, queries, view.scoring, None)
+    /// The pre-norm form of the layer.
+    fn forward(&self, x: Tensor<2>, context: &mut EncoderAttentionContext) -> Result<Tensor<2>> {
+        let backend = context.backend;
+        let normalized = self.attention_norm.forward(x.clone(), backend);
+        let x = self.attend(normalized, context) + x;
+        let normalized = self.feed_forward_norm.forward(x.clone(), backend);
+        Ok(self.feed_forward.forward(normalized, backend)? + x)
+    }
+
+    /// The attention block alone, with no norm and no residual, for models that arrange those differently.
+    pub fn attend(&self, x: Tensor<2>, context: &mut EncoderAttentionContext) -> Tensor<2> {
+        let [mut queries, mut keys, values] = self.qkv.forward_each(x);
+        if let Some(table) = context.rope_table {
+            [queries, keys] =
+                context.backend.apply_rope([queries, keys], None, table.clone(), context.head_dim);
+        }
+        let attended = match context.query_spans {
+            Some(query_spans) => {
+                context.cache.write(context.spans, [keys, values]);
+                context.cache.paged_attention(query_spans, queries, context.scoring, None)
             }
-            None => view.cache.write_and_attend(view.spans, [queries, keys, values], view.scoring, None),
+            None => {
+                context.cache.write_and_attend(context.spans, [queries, keys, values], context.scoring, None)
+            }
         };
-        self.attention_scale.into_iter().fold(self.output.forward(heads), Tensor::mul_scalar)
-    }
-
-    /// Normalizes before each block.
-    fn forward(&self, x: Tensor<2>, view: &mut EncoderAttentionContext) -> Result<Tensor<2>> {
-        let x = self.attend(self.attention_norm.forward(x.clone(), view.backend), view) + x;
-        Ok(self
-            .feed_forward
-            .forward(self.feed_forward_norm.forward(x.clone(), view.backend), view.backend)?
-            + x)
+        let output = self.output.forward(attended);
+        match self.attention_scale {
+            Some(scale) => output.mul_scalar(scale),
+            None => output,
+        }
     }
 }
 
-/// Runs of these lengths, each of which starts on a page.
-fn spans<'a>(lens: &[usize], mut pages: &'a [u32]) -> Vec<AttentionSpan<'a>> {
-    let span = |&len: &usize| {
-        let own;
-        (own, pages) = pages.split_at(len.div_ceil(KV_BLOCK_SIZE));
-        AttentionSpan { start: 0, len, lookahead: usize::MAX, block_table: own }
-    };
-    lens.iter().map(span).collect()
-}
-
-pub fn head_dim(width: usize, heads: usize) -> Result<usize> {
-    let mismatch =
-        || Error::InvalidModel(format!("a width of {width} cannot be divided among {heads} heads"));
-    width.is_multiple_of(heads).then_some(width / heads).ok_or_else(mismatch)
+/// A bidirectional span for each window. Each starts on a KV block of its own.
+fn window_spans<'a>(window_lens: &[usize], mut free_blocks: &'a [u32]) -> Vec<AttentionSpan<'a>> {
+    let mut spans = Vec::with_capacity(window_lens.len());
+    for &len in window_lens {
+        let (block_table, rest) = free_blocks.split_at(len.div_ceil(KV_BLOCK_SIZE));
+        free_blocks = rest;
+        spans.push(AttentionSpan { start: 0, len, lookahead: usize::MAX, block_table });
+    }
+    spans
 }

@@ -1,4 +1,5 @@
-//! The indexer of sparse attention, which chooses the positions that each token attends to.
+//! The indexer of sparse latent attention. It scores each cached position for each token with a few small heads, and the
+//! token then attends only to the best `top_k` positions.
 
 use std::sync::Arc;
 
@@ -6,24 +7,29 @@ use burn::tensor::Tensor;
 use hanzo_engine_core::Result;
 use hanzo_engine_types::LatentReads;
 
-use crate::routing::top_k_indices;
 use crate::weights::{Linear, Linears, RowSlice, Weights, interleaved_rope_row};
-use crate::{ForwardContext, Norm, Rope};
+use crate::{ForwardContext, LatentAttentionConfig, Norm, Rope, top_k_indices};
+
+const KEY_NORM_EPSILON: f32 = 1e-6;
+
+/// Which of a layer's latent caches holds the indexer's keys.
+const KEY_CACHE: usize = 1;
 
 #[derive(Clone, Copy)]
-pub struct IndexerShape {
+pub struct IndexerConfig {
     pub heads: usize,
-    pub dim: usize,
+    pub head_dim: usize,
     /// How many positions a token attends to.
-    pub chosen: usize,
-    pub rotates_pairs: bool,
+    pub top_k: usize,
+    /// Whether the checkpoint's rope rotates neighbouring elements together, rather than a head's two halves.
+    pub interleaved_rope: bool,
 }
 
 pub struct Indexer {
-    shape: IndexerShape,
-    queries: Linear,
-    /// One key for all the heads, and a weight for each.
-    key_and_weights: Linears<2>,
+    config: IndexerConfig,
+    q_proj: Linear,
+    /// Gives one key for all the heads, and the weight of each head's score.
+    key_and_weights_proj: Linears<2>,
     key_norm: Norm,
     rope: Arc<Rope>,
 }
@@ -31,59 +37,70 @@ pub struct Indexer {
 impl Indexer {
     pub fn load(
         weights: &Weights,
-        [hidden, query_rank]: [usize; 2],
-        shape: IndexerShape,
+        config: IndexerConfig,
+        attention: LatentAttentionConfig,
         rope: Arc<Rope>,
     ) -> Result<Self> {
-        let (IndexerShape { heads, dim, .. }, paired) =
-            (shape, if shape.rotates_pairs { rope.rotary_dim() } else { 0 });
-        let rotated = |name, rows| RowSlice::whole(name, rows).with_interleaved_rope(dim, paired);
+        let IndexerConfig { heads, head_dim, .. } = config;
+        let query_input_size = attention.q_lora_rank.unwrap_or(attention.hidden_size);
+        let interleaved_dim = if config.interleaved_rope { rope.rotary_dim() } else { 0 };
+        let queries =
+            RowSlice::whole("wq_b", heads * head_dim).with_interleaved_rope(head_dim, interleaved_dim);
+        let key = RowSlice::whole("wk", head_dim).with_interleaved_rope(head_dim, interleaved_dim);
+        let head_weights = RowSlice::whole("weights_proj", heads);
+        // The key's rows are reordered for the rope, so its norm's weights must follow them.
+        let stored_index = |index| interleaved_rope_row(index, head_dim, interleaved_dim);
         Ok(Self {
-            shape,
-            queries: weights.linear_slices(query_rank, [rotated("wq_b", heads * dim)])?,
-            key_and_weights: weights
-                .linear_slices(hidden, [rotated("wk", dim), RowSlice::whole("weights_proj", heads)])?,
-            key_norm: Norm::layer_permuted(&weights.at("k_norm"), dim, 1e-6, |row| {
-                interleaved_rope_row(row, dim, paired)
-            })?,
+            config,
+            q_proj: weights.linear_slices(query_input_size, [queries])?,
+            key_and_weights_proj: weights.linear_slices(attention.hidden_size, [key, head_weights])?,
+            key_norm: Norm::layer_permuted(&weights.at("k_norm"), head_dim, KEY_NORM_EPSILON, stored_index)?,
             rope,
         })
     }
 
-    pub(super) fn key_dim(&self) -> usize {
-        self.shape.dim
+    pub(crate) fn key_dim(&self) -> usize {
+        self.config.head_dim
     }
 
-    /// Its keys are the second part of the layer's cache.
-    pub(super) fn choose(
+    /// Caches the batch's keys, and returns the cache slots that each token is to attend to.
+    /// `query_input` is what the attention block projects its own queries from.
+    pub(crate) fn select(
         &self,
         x: Tensor<2>,
-        compressed: Tensor<2>,
+        query_input: Tensor<2>,
         layer: usize,
-        pass: &mut ForwardContext,
+        context: &mut ForwardContext,
     ) -> Result<LatentReads> {
-        let (IndexerShape { heads, dim, chosen, .. }, [keys, weights]) =
-            (self.shape, self.key_and_weights.forward_each(x));
-        let unrotated = [self.queries.forward(compressed), self.key_norm.forward(keys, pass.backend)];
-        let ([queries, keys], all) =
-            (pass.rotate(&self.rope, unrotated, None, dim), pass.batch.latent_reads());
-        let cache = pass.cache.latent_cache(layer, 1);
-        cache.write(&pass.batch.slot_mapping(), keys);
-        if all.tokens.iter().all(|own| own.len() <= chosen) {
-            return Ok(all);
+        let IndexerConfig { heads, head_dim, top_k, .. } = self.config;
+        let [keys, head_weights] = self.key_and_weights_proj.forward_each(x);
+        let queries = self.q_proj.forward(query_input);
+        let keys = self.key_norm.forward(keys, context.backend);
+        let [queries, keys] = context.apply_rope(&self.rope, [queries, keys], None, head_dim);
+
+        let cache = context.cache.latent_cache(layer, KEY_CACHE);
+        cache.write(&context.batch.slot_mapping(), keys);
+
+        let candidates = context.batch.latent_reads();
+        if candidates.tokens.iter().all(|range| range.len() <= top_k) {
+            return Ok(candidates);
         }
-        let ranks = pass.backend.download(cache.indexer_scores(
-            &all,
-            queries.reshape([all.tokens.len() * heads, dim]),
-            weights,
-        ))?;
-        let (mut ranks, mut reads) = (&ranks[..], LatentReads::default());
-        for own in all.tokens {
-            let (first, best) =
-                (reads.rows.len(), top_k_indices(ranks.split_off(..own.len()).unwrap_or_default(), chosen));
-            reads.rows.extend(best.into_iter().map(|position| all.rows[own.start + position]));
-            reads.tokens.push(first..reads.rows.len());
-        }
-        Ok(reads)
+        let queries = queries.reshape([candidates.tokens.len() * heads, head_dim]);
+        let scores = context.backend.download(cache.indexer_scores(&candidates, queries, head_weights))?;
+        Ok(keep_top_k(&candidates, &scores, top_k))
     }
+}
+
+/// Keeps each token's `top_k` best candidates. `scores` has those of the first token's candidates, then the second's, and so on.
+fn keep_top_k(candidates: &LatentReads, mut scores: &[f32], top_k: usize) -> LatentReads {
+    let mut kept = LatentReads::default();
+    for range in &candidates.tokens {
+        let token_scores = scores.split_off(..range.len()).unwrap_or_default();
+        let start = kept.rows.len();
+        for position in top_k_indices(token_scores, top_k) {
+            kept.rows.push(candidates.rows[range.start + position]);
+        }
+        kept.tokens.push(start..kept.rows.len());
+    }
+    kept
 }

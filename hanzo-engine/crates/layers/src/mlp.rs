@@ -1,4 +1,4 @@
-//! Feed-forward blocks.
+//! Dense feed-forward blocks. Under tensor parallelism each rank holds a slice of the intermediate dimension.
 
 use burn::tensor::Tensor;
 use hanzo_engine_backend::Backend;
@@ -8,72 +8,81 @@ use hanzo_engine_cpu::Activation;
 use crate::FeedForward;
 use crate::weights::{Linear, Linears, RowSlice, Shard, Weights};
 
+/// `down_proj(activation(gate_proj(x)) × up_proj(x))`, as in SwiGLU and GeGLU.
 pub struct GatedMlp {
-    gate_and_up: Linears<2>,
+    gate_up_proj: Linears<2>,
     activation: Activation,
-    down: Linear,
-    share: Shard,
+    down_proj: Linear,
+    shard: Shard,
 }
 
-/// Linear layers one after another, each with or without an activation.
-#[derive(Default)]
-pub struct Mlp {
-    layers: Vec<(Linear, Option<Activation>)>,
-    share: Shard,
-}
-
-/// The first two layers of a gated block, or of a stack of them, which may be stored as one.
-pub(super) fn gate_and_up(weights: &Weights, inner: usize) -> [RowSlice<'static>; 2] {
-    match weights.has_grouped("gate_up_proj") {
-        true => RowSlice::split("gate_up_proj", 1, [inner; 2]),
-        false => ["gate_proj", "up_proj"].map(|name| RowSlice::whole(name, inner)),
+/// Where the gate and up projections of an MLP, or of a layer's experts, are: in two tensors, or fused in `gate_up_proj`.
+pub(crate) fn gate_up_slices(weights: &Weights, intermediate_size: usize) -> [RowSlice<'static>; 2] {
+    if weights.has_grouped("gate_up_proj") {
+        RowSlice::split("gate_up_proj", 1, [intermediate_size; 2])
+    } else {
+        ["gate_proj", "up_proj"].map(|name| RowSlice::whole(name, intermediate_size))
     }
 }
 
 impl GatedMlp {
-    pub fn load(weights: &Weights, hidden: usize, inner: usize, activation: Activation) -> Result<Self> {
-        Self::load_with_widths(weights, [hidden, inner, hidden], activation)
-    }
-
-    /// Is given the widths before, inside and after.
-    pub fn load_with_widths(
+    pub fn load(
         weights: &Weights,
-        [inputs, inner, outputs]: [usize; 3],
+        hidden_size: usize,
+        intermediate_size: usize,
         activation: Activation,
     ) -> Result<Self> {
-        let share = weights.shard(inner, "down_proj", inner);
+        Self::load_with_widths(weights, [hidden_size, intermediate_size, hidden_size], activation)
+    }
+
+    /// Loads a block whose output need not be as wide as its input.
+    pub fn load_with_widths(
+        weights: &Weights,
+        [input_size, intermediate_size, output_size]: [usize; 3],
+        activation: Activation,
+    ) -> Result<Self> {
+        let shard = weights.shard(intermediate_size, "down_proj", intermediate_size);
+        let gate_up = gate_up_slices(weights, intermediate_size).map(|slice| slice.sharded(&shard));
         Ok(Self {
-            gate_and_up: weights
-                .linear_slices(inputs, gate_and_up(weights, inner).map(|part| part.sharded(&share)))?,
+            gate_up_proj: weights.linear_slices(input_size, gate_up)?,
             activation,
-            down: weights.row_parallel_linear("down_proj", inner, outputs, &share)?,
-            share,
+            down_proj: weights.row_parallel_linear("down_proj", intermediate_size, output_size, &shard)?,
+            shard,
         })
     }
 }
 
 impl FeedForward for GatedMlp {
     fn forward(&self, x: Tensor<2>, backend: &dyn Backend) -> Result<Tensor<2>> {
-        let [gate, up] = self.gate_and_up.forward_each(x);
-        self.share.all_reduce(self.down.forward_activated(self.activation, gate, Some(up), backend), backend)
+        let [gate, up] = self.gate_up_proj.forward_each(x);
+        let output = self.down_proj.forward_activated(self.activation, gate, Some(up), backend);
+        self.shard.all_reduce(output, backend)
     }
 }
 
+/// A sequence of linear layers, each of which may be followed by an activation. The default is the identity.
+#[derive(Default)]
+pub struct Mlp {
+    layers: Vec<(Linear, Option<Activation>)>,
+    shard: Shard,
+}
+
 impl Mlp {
-    /// Two layers with the activation between them, given the widths before, between and after.
+    /// Loads two layers with the activation between them.
     pub fn load(
         weights: &Weights,
-        names: [&str; 2],
-        widths: [usize; 3],
+        [up_name, down_name]: [&str; 2],
+        [input_size, intermediate_size, output_size]: [usize; 3],
         activation: Activation,
     ) -> Result<Self> {
-        let ([inputs, inner, outputs], [first, last]) = (widths, names);
-        let share = weights.shard(inner, last, inner);
-        let first = weights.linear_slices(inputs, [RowSlice::whole(first, inner).sharded(&share)])?;
-        let last = weights.row_parallel_linear(last, inner, outputs, &share)?;
-        Ok(Self { layers: vec![(first, Some(activation)), (last, None)], share })
+        let shard = weights.shard(intermediate_size, down_name, intermediate_size);
+        let up = weights
+            .linear_slices(input_size, [RowSlice::whole(up_name, intermediate_size).sharded(&shard)])?;
+        let down = weights.row_parallel_linear(down_name, intermediate_size, output_size, &shard)?;
+        Ok(Self { layers: vec![(up, Some(activation)), (down, None)], shard })
     }
 
+    /// Appends a layer, and the activation that follows it.
     pub fn then(mut self, layer: Linear, activation: Option<Activation>) -> Self {
         self.layers.push((layer, activation));
         self
@@ -87,14 +96,33 @@ impl From<Linear> for Mlp {
 }
 
 impl FeedForward for Mlp {
+    fn forward(&self, mut x: Tensor<2>, backend: &dyn Backend) -> Result<Tensor<2>> {
+        // Each activation is held back, so that the next matmul can apply it as it reads its input.
+        let mut pending_activation = None;
+        for (layer, activation) in &self.layers {
+            x = match pending_activation {
+                Some(pending) => layer.forward_activated(pending, x, None, backend),
+                None => layer.forward(x),
+            };
+            pending_activation = *activation;
+        }
+        if let Some(activation) = pending_activation {
+            x = backend.activate(activation, x, None);
+        }
+        self.shard.all_reduce(x, backend)
+    }
+}
+
+/// A feed-forward block, and a constant that its output is multiplied by.
+pub struct Scaled(pub Box<dyn FeedForward>, pub f32);
+
+impl FeedForward for Scaled {
     fn forward(&self, x: Tensor<2>, backend: &dyn Backend) -> Result<Tensor<2>> {
-        let (x, last) = self.layers.iter().fold((x, None), |(x, before), (layer, activation)| match before {
-            Some(before) => (layer.forward_activated(before, x, None, backend), *activation),
-            None => (layer.forward(x), *activation),
-        });
-        self.share.all_reduce(
-            last.into_iter().fold(x, |x, activation| backend.activate(activation, x, None)),
-            backend,
-        )
+        let Self(block, scale) = self;
+        Ok(block.forward(x, backend)? * *scale)
+    }
+
+    fn has_experts(&self) -> bool {
+        self.0.has_experts()
     }
 }

@@ -1,4 +1,4 @@
-//! From a picture to a row for each of its squares.
+//! The input of a vision transformer: an image's normalized pixels, their patch embeddings, and the patches' positions.
 
 use burn::tensor::Tensor;
 use hanzo_engine_backend::Backend;
@@ -7,140 +7,164 @@ use hanzo_engine_core::multimodal::RgbImage;
 
 use crate::weights::{Linear, Weights};
 
-/// For each channel, what each byte stands for.
+/// For each colour channel, the rescaled and normalized value of each byte.
 pub type NormalizationTable = [[f32; 256]; 3];
+
 /// A patch's row and column.
 pub type PatchPosition = [usize; 2];
 
-/// A picture as a model takes it: three floats for each pixel, row after row.
+/// An image as a model takes it: three floats for each pixel, in row-major order.
 pub struct NormalizedImage {
     pub width: usize,
     pub values: Vec<[f32; 3]>,
 }
 
-pub struct PatchEmbedding {
-    pub patch_size: usize,
-    levels: NormalizationTable,
-    embedding: Linear,
-}
-
 impl NormalizedImage {
-    pub fn new(picture: &RgbImage, levels: &NormalizationTable) -> Self {
-        let level = |&[red, green, blue]: &[u8; 3]| {
-            [levels[0][usize::from(red)], levels[1][usize::from(green)], levels[2][usize::from(blue)]]
-        };
-        Self { width: picture.width, values: picture.pixels.as_chunks().0.iter().map(level).collect() }
+    pub fn new(image: &RgbImage, table: &NormalizationTable) -> Self {
+        let (pixels, _) = image.pixels.as_chunks::<3>();
+        let normalize =
+            |pixel: &[u8; 3]| std::array::from_fn(|channel| table[channel][usize::from(pixel[channel])]);
+        Self { width: image.width, values: pixels.iter().map(normalize).collect() }
     }
 
-    /// PyTorch's bicubic interpolation to a square, which neither smooths nor rounds.
-    pub fn resize_bicubic(&self, side: usize) -> Self {
-        const SHARPNESS: f32 = -0.75;
-        let weight = |distance: f32| match distance.abs() {
-            near @ ..=1.0 => ((SHARPNESS + 2.0) * near - (SHARPNESS + 3.0)) * near * near + 1.0,
-            far => (((far - 5.0) * far + 8.0) * far - 4.0) * SHARPNESS,
-        };
-        let taps = |len: usize| {
-            Vec::from_iter((0..side).map(|at| {
-                let centre = (at as f32 + 0.5) * (len as f32 / side as f32) - 0.5;
-                [-1.0, 0.0, 1.0, 2.0]
-                    .map(|step| centre.floor() + step)
-                    .map(|tap| ((tap as usize).min(len - 1), weight(tap - centre)))
-            }))
-        };
-        let (rows, columns) = (taps(self.values.len() / self.width), taps(self.width));
-        let mut values = vec![[0.0; 3]; side * side];
-        for (at, sums) in values.iter_mut().enumerate() {
-            for (row, down) in rows[at / side] {
-                for (column, across) in columns[at % side] {
+    /// Resizes to a square as PyTorch's bicubic `interpolate` does: with no antialiasing, and no rounding to bytes.
+    pub fn resize_bicubic(&self, size: usize) -> Self {
+        let height = self.values.len() / self.width;
+        let row_taps = Vec::from_iter((0..size).map(|y| bicubic_taps(y, height, size)));
+        let column_taps = Vec::from_iter((0..size).map(|x| bicubic_taps(x, self.width, size)));
+        let mut values = vec![[0.0; 3]; size * size];
+        for (index, output) in values.iter_mut().enumerate() {
+            for (row, row_weight) in row_taps[index / size] {
+                for (column, column_weight) in column_taps[index % size] {
                     let pixel = self.values[row * self.width + column];
-                    sums.iter_mut().zip(pixel).for_each(|(sum, value)| *sum += value * down * across);
+                    for (sum, value) in output.iter_mut().zip(pixel) {
+                        *sum += value * row_weight * column_weight;
+                    }
                 }
             }
         }
-        Self { width: side, values }
+        Self { width: size, values }
     }
+}
+
+/// The four input indices that one output index is interpolated from, each with its weight. Edges are repeated.
+fn bicubic_taps(output_index: usize, input_len: usize, output_len: usize) -> [(usize, f32); 4] {
+    let centre = (output_index as f32 + 0.5) * (input_len as f32 / output_len as f32) - 0.5;
+    [-1.0, 0.0, 1.0, 2.0].map(|offset| {
+        let tap = centre.floor() + offset;
+        ((tap as usize).min(input_len - 1), cubic_weight((tap - centre).abs()))
+    })
+}
+
+/// Keys' cubic convolution kernel, with PyTorch's coefficient.
+fn cubic_weight(distance: f32) -> f32 {
+    const A: f32 = -0.75;
+    if distance <= 1.0 {
+        ((A + 2.0) * distance - (A + 3.0)) * distance * distance + 1.0
+    } else {
+        (((distance - 5.0) * distance + 8.0) * distance - 4.0) * A
+    }
+}
+
+/// A convolution whose stride is its kernel size, computed as a linear layer over flattened patches.
+pub struct PatchEmbedding {
+    pub patch_size: usize,
+    normalization: NormalizationTable,
+    projection: Linear,
 }
 
 impl PatchEmbedding {
-    /// A kernel made for video is summed over its frames, which for an image are all the same.
+    /// A kernel that was made for video has several `frames`. An image fills them all alike, so they are summed here.
     pub fn load(
         weights: &Weights,
-        width: usize,
-        side: usize,
+        hidden_size: usize,
+        patch_size: usize,
         frames: usize,
-        levels: NormalizationTable,
+        normalization: NormalizationTable,
     ) -> Result<Self> {
-        let area = side * side;
-        let kernel = match (frames, weights.has("weight.1")) {
-            (1, _) if weights.columns_of("weight")? != side => {
-                weights.values("weight", &[width, 3 * area])?
-            }
-            (1, _) => weights.values("weight", &[width, 3, side, side])?,
-            // GGUF keeps two frames apart.
-            (_, true) => {
-                let frame = |name| weights.values(name, &[width, 3, side, side]);
-                frame("weight")?
-                    .iter()
-                    .zip(frame("weight.1")?)
-                    .map(|(first, second)| first + second)
-                    .collect()
-            }
-            _ => {
-                let all = weights.values("weight", &[width, 3, frames, side, side])?;
-                let sum = |channel: &[f32], at: usize| channel[at..].iter().step_by(area).sum::<f32>();
-                all.chunks(frames * area)
-                    .flat_map(|channel| (0..area).map(move |at| sum(channel, at)))
-                    .collect()
-            }
+        let area = patch_size * patch_size;
+        let image_shape = [hidden_size, 3, patch_size, patch_size];
+        let kernel = if frames == 1 {
+            let is_flattened = weights.columns_of("weight")? != patch_size;
+            let flattened_shape = [hidden_size, 3 * area];
+            weights.values("weight", if is_flattened { &flattened_shape } else { &image_shape })?
+        } else if weights.has("weight.1") {
+            // GGUF keeps two frames in separate tensors.
+            let first = weights.values("weight", &image_shape)?;
+            let second = weights.values("weight.1", &image_shape)?;
+            first.iter().zip(second).map(|(first, second)| first + second).collect()
+        } else {
+            let stored = weights.values("weight", &[hidden_size, 3, frames, patch_size, patch_size])?;
+            sum_frames(&stored, frames, area)
         };
-        Ok(Self { patch_size: side, levels, embedding: weights.linear_from_values(&kernel, 3 * area)? })
+        Ok(Self { patch_size, normalization, projection: weights.linear_from_values(&kernel, 3 * area)? })
     }
 
-    pub fn normalize(&self, picture: &RgbImage) -> NormalizedImage {
-        NormalizedImage::new(picture, &self.levels)
+    pub fn normalize(&self, image: &RgbImage) -> NormalizedImage {
+        NormalizedImage::new(image, &self.normalization)
     }
 
+    /// Returns a row for each of the patches at `positions`.
     pub fn embed(
         &self,
-        colours: &NormalizedImage,
-        places: &[PatchPosition],
+        image: &NormalizedImage,
+        positions: &[PatchPosition],
         backend: &dyn Backend,
     ) -> Tensor<2> {
-        let (side, width) = (self.patch_size, 3 * self.patch_size * self.patch_size);
-        let mut values = Vec::with_capacity(places.len() * width);
-        for &[row, column] in places {
+        let size = self.patch_size;
+        let patch_len = 3 * size * size;
+        let mut patches = Vec::with_capacity(positions.len() * patch_len);
+        for &[row, column] in positions {
             for channel in 0..3 {
-                for line in colours.values.chunks_exact(colours.width).skip(row * side).take(side) {
-                    values.extend(line[column * side..][..side].iter().map(|pixel| pixel[channel]));
+                for line in image.values.chunks_exact(image.width).skip(row * size).take(size) {
+                    patches.extend(line[column * size..][..size].iter().map(|pixel| pixel[channel]));
                 }
             }
         }
-        self.embedding.forward(backend.upload(values, width))
+        self.projection.forward(backend.upload(patches, patch_len))
     }
 }
 
-/// The patches of so many rows and columns of square blocks, block after block.
-pub fn block_order([rows, columns]: [usize; 2], block: usize) -> Vec<PatchPosition> {
-    let area = block * block;
-    let place = |at: usize| {
-        [at / area / columns * block + at % area / block, at / area % columns * block + at % block]
-    };
-    (0..rows * columns * area).map(place).collect()
+/// Sums a `[.., frames, area]` kernel over its frames.
+fn sum_frames(kernel: &[f32], frames: usize, area: usize) -> Vec<f32> {
+    let mut sums = Vec::with_capacity(kernel.len() / frames);
+    for channel in kernel.chunks(frames * area) {
+        sums.extend((0..area).map(|pixel| channel[pixel..].iter().step_by(area).sum::<f32>()));
+    }
+    sums
 }
 
-/// What rotates heads by their tokens' places, given the frequencies of the pairs that turn with each direction.
+/// The positions of the patches in a grid of `rows × columns` square blocks, one whole block after another. That is the
+/// order in which neighbouring patches can be merged by a reshape. A `block_size` of one gives row-major order.
+pub fn block_order([rows, columns]: [usize; 2], block_size: usize) -> Vec<PatchPosition> {
+    let mut positions = Vec::with_capacity(rows * columns * block_size * block_size);
+    for block in 0..rows * columns {
+        let top = block / columns * block_size;
+        let left = block % columns * block_size;
+        for row in top..top + block_size {
+            positions.extend((left..left + block_size).map(|column| [row, column]));
+        }
+    }
+    positions
+}
+
+/// The rope table of tokens that have a coordinate on each of several axes. The first pairs of a head rotate with the
+/// first axis, at that axis's `frequencies`, the next pairs with the second, and so on.
 pub fn axial_rope_table<const AXES: usize>(
-    places: impl IntoIterator<Item = [usize; AXES]>,
+    positions: impl IntoIterator<Item = [usize; AXES]>,
     frequencies: [&[f32]; AXES],
     backend: &dyn Backend,
 ) -> Tensor<2> {
     let mut table = Vec::new();
-    for place in places {
-        for function in [f32::cos, f32::sin] {
-            for (at, frequencies) in place.into_iter().zip(frequencies) {
-                table.extend(frequencies.iter().map(|frequency| function(at as f32 * frequency)));
+    for position in positions {
+        for cos_or_sin in [f32::cos, f32::sin] {
+            for (coordinate, axis_frequencies) in position.into_iter().zip(frequencies) {
+                table.extend(
+                    axis_frequencies.iter().map(|frequency| cos_or_sin(coordinate as f32 * frequency)),
+                );
             }
         }
     }
-    backend.upload(table, 2 * frequencies.iter().map(|own| own.len()).sum::<usize>())
+    let pairs: usize = frequencies.iter().map(|axis| axis.len()).sum();
+    backend.upload(table, 2 * pairs)
 }

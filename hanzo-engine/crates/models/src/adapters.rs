@@ -1,8 +1,11 @@
-//! Opens an adapter's files, and gives its tensors the names and row orders of the model that it is for.
+//! Opens an adapter's files, and gives its tensors the names and row orders of the base model.
+//!
+//! An adapter and its model may each be GGUF or safetensors, so an adapter's tensors go through the same translation as a
+//! checkpoint of its own format would.
 
 use hanzo_engine_core::reporter::Reporter;
 use hanzo_engine_core::{Error, Result};
-use hanzo_engine_formats::adapter::{self, LoraWeights, XLoraWeights};
+use hanzo_engine_formats::adapter::{AdapterSource, LoraWeights, XLoraWeights};
 use hanzo_engine_formats::{Checkpoint, ExpertShape, ModelLocator, StoredTensor};
 use hanzo_engine_layers::weights::lora::{AdapterFiles, TiledHeads};
 use serde_json::Value;
@@ -11,19 +14,27 @@ use crate::TextArchitecture;
 use crate::checkpoint::{architecture_of, tensors_of};
 use crate::gguf::RopeLayout;
 
-/// What is needed to read an adapter for a model.
+/// Reads adapters for one base model.
 #[derive(Clone)]
 pub struct AdapterReader {
     architecture: &'static TextArchitecture,
-    heads: RopeLayout,
+    rope_layout: RopeLayout,
     tiled_heads: Option<TiledHeads>,
-    experts: Option<ExpertShape>,
-    is_gguf: bool,
-    /// The model's own, whose Hub cache and token serve its adapters too.
+    expert_shape: Option<ExpertShape>,
+    model_is_gguf: bool,
+    /// The base model's locator, whose Hub cache and token serve its adapters too.
     locator: ModelLocator,
+    /// Whether the prequantized layers of a whole fine-tune are dequantized.
     as_floats: bool,
-    /// For adapters that are loaded after the model, when its builder's caller has gone.
+    /// Reports on adapters that are loaded after the model, when its builder's caller has gone.
     reporter: Reporter,
+}
+
+/// The layer of the base model that an adapter's tensor changes.
+struct Target {
+    name: String,
+    /// For each of the model's rows, its index in the adapter's tensor, if the orders differ.
+    row_order: Option<Vec<usize>>,
 }
 
 impl AdapterReader {
@@ -34,32 +45,31 @@ impl AdapterReader {
         as_floats: bool,
         reporter: &Reporter,
     ) -> Result<Self> {
-        let is_gguf = matches!(checkpoint, Checkpoint::Gguf(_));
         Ok(Self {
             architecture: architecture_of(checkpoint)?,
-            heads: RopeLayout::from_config(config),
+            rope_layout: RopeLayout::from_config(config),
             tiled_heads: TiledHeads::in_config(config),
-            experts: experts_in(config),
-            is_gguf,
+            expert_shape: expert_shape(config),
+            model_is_gguf: matches!(checkpoint, Checkpoint::Gguf(_)),
             locator: locator.clone(),
             as_floats,
             reporter: Reporter { caller: None, ..reporter.clone() },
         })
     }
 
-    /// Fetches and checks an adapter's files.
-    pub fn open(&self, source: &str, monitor: Option<&Reporter>) -> Result<AdapterFiles> {
-        let monitor = monitor.unwrap_or(&self.reporter);
-        match self.locator.for_model(source).open_adapter(self.experts, monitor)? {
-            adapter::AdapterSource::Lora(lora) => self.renamed(lora).map(AdapterFiles::Lora),
-            adapter::AdapterSource::Model(checkpoint) => {
+    /// Fetches and checks a LoRA, or a whole fine-tune of the base model.
+    pub fn open(&self, source: &str, reporter: Option<&Reporter>) -> Result<AdapterFiles> {
+        let reporter = reporter.unwrap_or(&self.reporter);
+        match self.locator.for_model(source).open_adapter(self.expert_shape, reporter)? {
+            AdapterSource::Lora(lora) => self.translate(lora).map(AdapterFiles::Lora),
+            AdapterSource::Model(checkpoint) => {
                 tensors_of(&checkpoint, self.as_floats).map(AdapterFiles::FineTune)
             }
         }
     }
 
-    pub fn open_lora(&self, source: &str, monitor: &Reporter) -> Result<LoraWeights> {
-        match self.open(source, Some(monitor))? {
+    pub fn open_lora(&self, source: &str, reporter: &Reporter) -> Result<LoraWeights> {
+        match self.open(source, Some(reporter))? {
             AdapterFiles::Lora(lora) => Ok(lora),
             AdapterFiles::FineTune(_) => {
                 Err(Error::argument("lora", format!("`{source}` is a whole model, and not a LoRA")))
@@ -67,67 +77,68 @@ impl AdapterReader {
         }
     }
 
-    pub fn open_xlora(&self, source: &str, monitor: &Reporter) -> Result<XLoraWeights> {
-        let files = self.locator.for_model(source).open_xlora(monitor)?;
-        Ok(XLoraWeights {
-            adapters: files.adapters.into_iter().map(|lora| self.renamed(lora)).collect::<Result<_>>()?,
-            ..files
-        })
+    pub fn open_xlora(&self, source: &str, reporter: &Reporter) -> Result<XLoraWeights> {
+        let xlora = self.locator.for_model(source).open_xlora(reporter)?;
+        let adapters = xlora.adapters.into_iter().map(|lora| self.translate(lora)).collect::<Result<_>>()?;
+        Ok(XLoraWeights { adapters, ..xlora })
     }
 
-    fn renamed(&self, LoraWeights { pairs, replaced, is_gguf }: LoraWeights) -> Result<LoraWeights> {
-        let mut lora = LoraWeights::default();
-        let other_format = |name: &str| {
+    /// Gives a LoRA the base model's names and row orders.
+    ///
+    /// llama.cpp's converter reorders the heads of Gated DeltaNet layers, and adds one to the weights of some norms. Where
+    /// that cannot be undone or repeated, the adapter must be in the model's own format.
+    fn translate(&self, LoraWeights { pairs, replaced, is_gguf }: LoraWeights) -> Result<LoraWeights> {
+        let format_mismatch = |name: &str| {
             Error::argument(
                 "adapter",
                 format!("it changes `{name}`, so it and the model must both be GGUF, or neither"),
             )
         };
+        let mut translated = LoraWeights::default();
         for (name, mut pair) in pairs {
-            let (own, row_order) = self.place_of(&name, &pair.up, is_gguf)?;
-            pair.up.row_order = row_order;
-            if is_gguf && !self.is_gguf && own.contains(".linear_attn.") {
-                return Err(other_format(&name));
+            let target = self.target(&name, &pair.up, is_gguf)?;
+            if is_gguf && !self.model_is_gguf && target.name.contains(".linear_attn.") {
+                return Err(format_mismatch(&name));
             }
-            if let Some(heads) = self.tiled_heads.filter(|_| !is_gguf) {
-                heads.reorder(&own, &mut pair);
+            pair.up.row_order = target.row_order;
+            if let Some(tiled_heads) = self.tiled_heads
+                && !is_gguf
+            {
+                tiled_heads.reorder(&target.name, &mut pair);
             }
-            lora.pairs.insert(own, pair);
+            translated.pairs.insert(target.name, pair);
         }
         for (name, tensor) in replaced {
-            let (own, _) = self.place_of(&name, &tensor, is_gguf)?;
-            // llama.cpp's converter reorders the heads of these layers, and adds to some norms.
-            if is_gguf != self.is_gguf && (own.contains(".linear_attn.") || own.contains("norm.")) {
-                return Err(other_format(&name));
+            let target = self.target(&name, &tensor, is_gguf)?;
+            let differs_by_format = target.name.contains(".linear_attn.") || target.name.contains("norm.");
+            if differs_by_format && is_gguf != self.model_is_gguf {
+                return Err(format_mismatch(&name));
             }
-            lora.replaced.insert(own, tensor);
+            translated.replaced.insert(target.name, tensor);
         }
-        Ok(lora)
+        Ok(translated)
     }
 
-    /// The model's name for a layer that an adapter changes, and the order in which the model wants its rows.
-    fn place_of(
-        &self,
-        name: &str,
-        rows: &StoredTensor,
-        is_gguf: bool,
-    ) -> Result<(String, Option<Vec<usize>>)> {
-        let lacks =
+    /// `tensor` is the one of the adapter that has a row for each of the layer's outputs.
+    fn target(&self, name: &str, tensor: &StoredTensor, adapter_is_gguf: bool) -> Result<Target> {
+        let unknown =
             || Error::argument("adapter", format!("it changes `{name}`, which this model does not have"));
-        if is_gguf {
+        if adapter_is_gguf {
             let mapping = &self.architecture.gguf;
-            return Ok((
-                mapping.transformers_name(name).ok_or_else(lacks)?,
-                mapping.row_order(name, rows, self.heads),
-            ));
+            return Ok(Target {
+                name: mapping.transformers_name(name).ok_or_else(unknown)?,
+                row_order: mapping.row_order(name, tensor, self.rope_layout),
+            });
         }
-        let adapted = (self.architecture.adapt)([(name.to_owned(), rows.clone())].into())?;
-        let (own, tensor) = adapted.into_iter().next().ok_or_else(lacks)?;
-        Ok((own, tensor.row_order.filter(|order| Some(&order.len()) == rows.shape.first())))
+        let mut adapted = (self.architecture.adapt)([(name.to_owned(), tensor.clone())].into())?;
+        let (name, adapted) = adapted.pop_first().ok_or_else(unknown)?;
+        let row_order = adapted.row_order.filter(|order| Some(&order.len()) == tensor.shape.first());
+        Ok(Target { name, row_order })
     }
 }
 
-fn experts_in(config: &Value) -> Option<ExpertShape> {
+/// Returns `None` for a model without experts.
+fn expert_shape(config: &Value) -> Option<ExpertShape> {
     let size = |keys: &[&str]| keys.iter().find_map(|&key| config[key].as_u64().filter(|&size| size > 0));
     Some(ExpertShape {
         num_experts: size(&["num_experts", "num_local_experts", "n_routed_experts"])? as usize,

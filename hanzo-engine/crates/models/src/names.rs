@@ -1,48 +1,62 @@
-//! Renaming a checkpoint's tensors.
+//! Brings a checkpoint's tensors to the names and layouts that the shared layers expect. No data is read here.
 
 use hanzo_engine_formats::Tensors;
 
-/// Another format's names for layers, each with the one that the shared blocks know. `#` stands for a number.
-pub(super) type NameTable = [(&'static str, &'static str)];
+/// Pairs of a name in a file and the name that the shared layers know.
+pub(crate) type NameTable = [(&'static str, &'static str)];
 
-/// A tensor's name in the first table that has it, or its layer.
-pub(super) fn rename(name: &str, tables: &[&NameTable]) -> Option<String> {
-    let look_up = |name: &str| {
-        tables.iter().copied().flatten().find_map(|(from, to)| match from.split_once('#') {
-            Some((before, after)) => {
-                let number: u32 = name.strip_prefix(before)?.strip_suffix(after)?.parse().ok()?;
-                Some(to.replace('#', &number.to_string()))
-            }
-            None => (*from == name).then(|| to.to_string()),
-        })
-    };
+/// No real tensor whose rows are reordered has more. The limit keeps a damaged header from causing a huge allocation.
+pub(crate) const MAX_REORDERED_ROWS: usize = 1 << 20;
+
+/// Translates a tensor's name by the first entry of `tables` that is the whole name, or else that is the name without its
+/// `.weight` or `.bias`. In an entry, `#` stands for a number.
+pub(crate) fn rename(name: &str, tables: &[&NameTable]) -> Option<String> {
+    let look_up =
+        |name: &str| tables.iter().copied().flatten().find_map(|(from, to)| translate(name, from, to));
     look_up(name).or_else(|| {
-        let (layer, kind) = name.split_at(name.rfind(".weight").or(name.rfind(".bias"))?);
-        Some(look_up(layer)? + kind)
+        let (layer, suffix) = name.split_at(name.rfind(".weight").or(name.rfind(".bias"))?);
+        Some(look_up(layer)? + suffix)
     })
 }
 
-/// Replaces these parts of each name, in turn. A stack of experts that was saved as a bare parameter becomes a layer.
-pub(super) fn replace_in_names(tensors: Tensors, parts: &NameTable) -> Tensors {
-    let renamed = |name: String| {
-        let name = parts.iter().fold(name, |name, (from, to)| name.replace(from, to));
-        if name.ends_with("_proj") { name + ".weight" } else { name }
+fn translate(name: &str, from: &str, to: &str) -> Option<String> {
+    let Some((prefix, suffix)) = from.split_once('#') else {
+        return (name == from).then(|| to.to_owned());
     };
-    tensors.into_iter().map(|(name, tensor)| (renamed(name), tensor)).collect()
+    let number: u32 = name.strip_prefix(prefix)?.strip_suffix(suffix)?.parse().ok()?;
+    Some(to.replace('#', &number.to_string()))
 }
 
-/// Some checkpoints have each expert's inputs before its outputs, which shows in the shapes.
-pub(super) fn transpose_input_major_experts(mut tensors: Tensors) -> Tensors {
-    let blocks = Vec::from_iter(
-        tensors.keys().filter_map(|name| Some(name.strip_suffix("experts.gate_up_proj.weight")?.to_owned())),
-    );
-    for block in blocks {
-        let names = ["gate_up_proj", "down_proj"].map(|layer| format!("{block}experts.{layer}.weight"));
-        let shapes = names.each_ref().map(|name| tensors.get(name).map(|tensor| &tensor.shape[..]));
-        if matches!(shapes, [Some(&[_, _, both]), Some(&[_, inner, _])] if both == 2 * inner) {
-            names.into_iter().for_each(|name| {
-                _ = tensors.entry(name).and_modify(|tensor| *tensor = tensor.clone().transposed())
-            });
+/// Applies each replacement in turn to each tensor's name. Stacked experts that were saved as a bare parameter, such as
+/// `experts.down_proj`, also gain a `.weight`.
+pub(crate) fn replace_in_names(tensors: Tensors, replacements: &NameTable) -> Tensors {
+    let mut renamed = Tensors::new();
+    for (mut name, tensor) in tensors {
+        for (from, to) in replacements {
+            name = name.replace(from, to);
+        }
+        if name.ends_with("_proj") {
+            name += ".weight";
+        }
+        renamed.insert(name, tensor);
+    }
+    renamed
+}
+
+/// Transposes stacked experts that are stored as `[expert, input, output]`, which shows in their shapes.
+pub(crate) fn transpose_input_major_experts(mut tensors: Tensors) -> Tensors {
+    let prefixes = tensors.keys().filter_map(|name| name.strip_suffix("experts.gate_up_proj.weight"));
+    for prefix in Vec::from_iter(prefixes.map(String::from)) {
+        let gate_up_name = format!("{prefix}experts.gate_up_proj.weight");
+        let down_name = format!("{prefix}experts.down_proj.weight");
+        let Some(down) = tensors.get(&down_name) else { continue };
+        let gate_up = &tensors[&gate_up_name];
+        if let (&[_, _, gate_up_size], &[_, intermediate_size, _]) = (&gate_up.shape[..], &down.shape[..])
+            && gate_up_size == 2 * intermediate_size
+        {
+            let transposed =
+                [(gate_up_name, gate_up.clone().transposed()), (down_name, down.clone().transposed())];
+            tensors.extend(transposed);
         }
     }
     tensors

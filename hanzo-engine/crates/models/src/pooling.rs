@@ -1,4 +1,7 @@
-//! What a checkpoint says of how a text becomes one vector: sentence-transformers' files, or a classifier's config.
+//! How an embedder or a classifier turns a text's hidden states into one vector.
+//!
+//! That is stated in one of three places: sentence-transformers' `modules.json` and the folders that it lists, the config
+//! of a `ForSequenceClassification` model, or a GGUF file's `pooling_type` and classifier tensors.
 
 use std::collections::BTreeMap;
 
@@ -7,8 +10,8 @@ use hanzo_engine_core::{Error, ModelKind, Result};
 use hanzo_engine_cpu::Activation;
 use hanzo_engine_formats::gguf::Gguf;
 use hanzo_engine_formats::{Checkpoint, ModelFolder, Tensors};
+use hanzo_engine_layers::LanguageModel;
 use hanzo_engine_layers::weights::Weights;
-use hanzo_engine_layers::{LanguageModel, Mlp};
 use serde_json::Value;
 
 use crate::config::is_bidirectional;
@@ -17,17 +20,17 @@ use crate::{Task, TextArchitecture};
 
 const MAX_LABELS: usize = 1 << 20;
 
-/// Each mode, with its name in sentence-transformers and the name of its switch in older files.
-const POOLINGS: [(PoolingType, &str, &str); 6] = [
-    (PoolingType::First, "cls", "cls_token"),
-    (PoolingType::Max, "max", "max_tokens"),
-    (PoolingType::Mean, "mean", "mean_tokens"),
-    (PoolingType::SumOverRoot, "mean_sqrt_len_tokens", "mean_sqrt_len_tokens"),
-    (PoolingType::WeightedMean, "weightedmean", "weightedmean_tokens"),
-    (PoolingType::Last, "lasttoken", "lasttoken"),
+/// Each pooling, with its `pooling_mode` in sentence-transformers, and the name of its switch in older files.
+const POOLING_NAMES: [(PoolingType, &str, &str); 6] = [
+    (PoolingType::First, "cls", "pooling_mode_cls_token"),
+    (PoolingType::Max, "max", "pooling_mode_max_tokens"),
+    (PoolingType::Mean, "mean", "pooling_mode_mean_tokens"),
+    (PoolingType::SumOverRoot, "mean_sqrt_len_tokens", "pooling_mode_mean_sqrt_len_tokens"),
+    (PoolingType::WeightedMean, "weightedmean", "pooling_mode_weightedmean_tokens"),
+    (PoolingType::Last, "lasttoken", "pooling_mode_lasttoken"),
 ];
 
-/// From a classifier's outputs to its scores.
+/// What turns a classifier's logits into its scores.
 #[derive(Clone, Copy, Default)]
 pub enum ScoreActivation {
     #[default]
@@ -38,27 +41,37 @@ pub enum ScoreActivation {
 
 #[derive(Default)]
 pub struct PoolerConfig {
-    /// Their results are joined end to end.
+    /// The results of these poolings are concatenated.
     pub poolings: Vec<PoolingType>,
+    /// Whether the tokens of an instruction prompt are left out of the pooling.
     pub skips_prompt: bool,
+    /// Whether embeddings are scaled to a length of one.
     pub normalizes: bool,
     pub lowercases: bool,
+    /// The instruction prompts that may go before a text, by name.
     pub prompts: BTreeMap<String, String>,
     pub default_prompt: Option<String>,
-    /// Empty unless it is a classifier.
+    /// A classifier's labels. An embedder has none.
     pub labels: Vec<String>,
     pub scoring: ScoreActivation,
-    /// The length of what the model returns. It is known once the weights are loaded.
+    /// The length of the vector that the model returns. It is set once the weights are loaded.
     pub outputs: usize,
-    /// Whether it is an encoder whose GGUF file has a classifier without the dense layer that goes before it.
+    /// Whether this is an encoder whose GGUF file has a classifier without the dense layer that goes before it.
     pub lacks_pooler: bool,
+    /// The most tokens of a text that the model was meant for.
     pub max_length: Option<usize>,
-    /// The layers that follow the pooling, by the name of their folder.
-    dense: Vec<(String, Option<Activation>)>,
+    dense_modules: Vec<DenseModule>,
+}
+
+/// A linear layer that follows the pooling.
+struct DenseModule {
+    /// Its folder, which is also the prefix of its tensors' names.
+    path: String,
+    activation: Option<Activation>,
 }
 
 impl PoolerConfig {
-    /// `None` for a model that generates.
+    /// Returns `None` for a model that generates text.
     pub fn detect(
         checkpoint: &Checkpoint,
         config: &Value,
@@ -66,134 +79,139 @@ impl PoolerConfig {
     ) -> Result<Option<Self>> {
         let is_encoder = architecture.capabilities.is_encoder;
         let is_bidirectional = is_encoder || is_bidirectional(config);
-        let usual = Self {
-            poolings: vec![if is_bidirectional { PoolingType::Mean } else { PoolingType::Last }],
-            normalizes: true,
-            ..Self::default()
-        };
-        let own_token = vec![if is_encoder { PoolingType::First } else { PoolingType::Last }];
         let folder = match checkpoint {
-            Checkpoint::Gguf(file) => return usual.of_gguf(file, is_bidirectional, own_token),
+            Checkpoint::Gguf(file) => return Self::from_gguf(file, is_encoder, is_bidirectional),
             Checkpoint::Folder(folder) => folder,
         };
-        let (class, modules) =
-            (config["architectures"][0].as_str().unwrap_or_default(), folder.read_json_list("modules.json")?);
-        let reading = if class.ends_with("ForSequenceClassification") {
-            Self {
-                poolings: own_token,
-                ..Self::classifier(config, &folder.read_json("config_sentence_transformers.json")?)?
-            }
+
+        let class = config["architectures"][0].as_str().unwrap_or_default();
+        let modules = folder.read_json_list("modules.json")?;
+        let mut pooler = if class.ends_with("ForSequenceClassification") {
+            Self::from_classifier_config(folder, config, is_encoder)?
         } else if modules.iter().any(|module| module_type(module) == "Pooling") {
-            Self::of_modules(folder, &modules)?
-        } else if is_bidirectional || class.ends_with("Model") {
-            usual
+            Self::from_modules(folder, &modules)?
+        } else if is_bidirectional {
+            Self::embedder(PoolingType::Mean)
+        } else if class.ends_with("Model") {
+            // A decoder that was saved without its head can only embed.
+            Self::embedder(PoolingType::Last)
         } else {
             return Ok(None);
         };
-        let (own, tokenizer) =
-            (folder.read_json("sentence_bert_config.json")?, folder.read_json("tokenizer_config.json")?);
-        let max_length = own["max_seq_length"].as_u64().or(tokenizer["model_max_length"].as_u64());
-        Ok(Some(Self {
-            max_length: max_length.map(|len| len as usize),
-            lowercases: own["do_lower_case"] == true,
-            ..reading
-        }))
+
+        let sentence_config = folder.read_json("sentence_bert_config.json")?;
+        let tokenizer_config = folder.read_json("tokenizer_config.json")?;
+        let max_length =
+            sentence_config["max_seq_length"].as_u64().or(tokenizer_config["model_max_length"].as_u64());
+        pooler.max_length = max_length.map(|len| len as usize);
+        pooler.lowercases = sentence_config["do_lower_case"] == true;
+        Ok(Some(pooler))
     }
 
-    fn of_gguf(
-        self,
-        file: &Gguf,
-        is_bidirectional: bool,
-        own_token: Vec<PoolingType>,
-    ) -> Result<Option<Self>> {
+    fn embedder(pooling: PoolingType) -> Self {
+        Self { poolings: vec![pooling], normalizes: true, ..Self::default() }
+    }
+
+    /// An encoder classifies by its first token, and a decoder by its last.
+    fn classifier(is_encoder: bool, labels: Vec<String>, scoring: ScoreActivation) -> Self {
+        let pooling = if is_encoder { PoolingType::First } else { PoolingType::Last };
+        Self { poolings: vec![pooling], labels, scoring, ..Self::default() }
+    }
+
+    fn from_gguf(file: &Gguf, is_encoder: bool, is_bidirectional: bool) -> Result<Option<Self>> {
         if let Some(count) = rows_of(file, "cls.output.weight") {
             let names =
                 file.arch_value("classifier.output_labels").map_or(Value::Null, |names| names.to_json());
-            let labels = labels(count.min(MAX_LABELS), |index| &names[index]);
+            let labels = label_names(count.min(MAX_LABELS), |index| &names[index]);
             let scoring = if count == 1 { ScoreActivation::Sigmoid } else { ScoreActivation::Softmax };
-            let lacks_pooler = own_token == [PoolingType::First] && !file.tensors.contains_key("cls.weight");
-            return Ok(Some(Self { poolings: own_token, labels, scoring, lacks_pooler, ..Self::default() }));
+            let lacks_pooler = is_encoder && !file.tensors.contains_key("cls.weight");
+            return Ok(Some(Self { lacks_pooler, ..Self::classifier(is_encoder, labels, scoring) }));
         }
-        let poolings = match file.arch_value("pooling_type").and_then(|number| number.as_usize()) {
-            Some(1) => vec![PoolingType::Mean],
-            Some(2) => vec![PoolingType::First],
-            Some(3) => vec![PoolingType::Last],
-            Some(0) | None if is_bidirectional => self.poolings,
-            Some(0) | None => return Ok(None),
-            Some(4) => {
+
+        // The numbers are those of `llama_pooling_type`.
+        let pooling = match file.arch_value("pooling_type").and_then(|number| number.as_usize()).unwrap_or(0)
+        {
+            0 if !is_bidirectional => return Ok(None),
+            0 | 1 => PoolingType::Mean,
+            2 => PoolingType::First,
+            3 => PoolingType::Last,
+            4 => {
                 return Err(Error::Unsupported(
                     "its `pooling_type` says that it ranks, which is supported only with a tensor `cls.output.weight`".into(),
                 ));
             }
-            Some(other) => {
+            other => {
                 return Err(Error::Unsupported(format!("its `pooling_type` of {other} is not supported")));
             }
         };
-        let dense =
-            [2, 3].into_iter().filter(|index| file.tensors.contains_key(&format!("dense_{index}.weight")));
-        Ok(Some(Self {
-            poolings,
-            dense: dense.map(|index| (format!("{index}_Dense"), None)).collect(),
-            ..self
-        }))
+        let mut pooler = Self::embedder(pooling);
+        for index in [2, 3] {
+            if file.tensors.contains_key(&format!("dense_{index}.weight")) {
+                pooler.dense_modules.push(DenseModule { path: format!("{index}_Dense"), activation: None });
+            }
+        }
+        Ok(Some(pooler))
     }
 
-    fn classifier(config: &Value, own: &Value) -> Result<Self> {
-        let count = config["id2label"]
-            .as_object()
-            .map(|names| names.len())
-            .or(config["num_labels"].as_u64().map(|count| count as usize));
-        let count = count.unwrap_or(2);
+    fn from_classifier_config(folder: &ModelFolder, config: &Value, is_encoder: bool) -> Result<Self> {
+        let sentence_config = folder.read_json("config_sentence_transformers.json")?;
+        let count = match config["id2label"].as_object() {
+            Some(names) => names.len(),
+            None => config["num_labels"].as_u64().unwrap_or(2) as usize,
+        };
         if !(1..=MAX_LABELS).contains(&count) {
             return Err(Error::InvalidModel(format!("it has {count} labels")));
         }
-        let named = [
-            &own["activation_fn"],
+        // Versions of sentence-transformers save a cross-encoder's activation in different places.
+        let activation_places = [
+            &sentence_config["activation_fn"],
             &config["sentence_transformers"]["activation_fn"],
             &config["sbert_ce_default_activation_function"],
         ];
-        let is_raw = named.into_iter().find_map(Value::as_str).is_some_and(|name| name.ends_with("Identity"));
+        let activation = activation_places.into_iter().find_map(Value::as_str);
+        let is_identity = activation.is_some_and(|name| name.ends_with("Identity"));
         let scoring = match (count, config["problem_type"].as_str()) {
-            (1, _) if is_raw => ScoreActivation::Raw,
+            (1, _) if is_identity => ScoreActivation::Raw,
             (_, Some("regression")) => ScoreActivation::Raw,
             (1, _) | (_, Some("multi_label_classification")) => ScoreActivation::Sigmoid,
             _ => ScoreActivation::Softmax,
         };
-        Ok(Self {
-            labels: labels(count, |index| &config["id2label"][index.to_string()]),
-            scoring,
-            ..Self::default()
-        })
+        let labels = label_names(count, |index| &config["id2label"][index.to_string()]);
+        Ok(Self::classifier(is_encoder, labels, scoring))
     }
 
-    fn of_modules(folder: &ModelFolder, modules: &[Value]) -> Result<Self> {
-        let own = folder.read_json("config_sentence_transformers.json")?;
-        let prompts = own["prompts"].as_object().into_iter().flatten();
-        let mut reading = Self {
+    fn from_modules(folder: &ModelFolder, modules: &[Value]) -> Result<Self> {
+        let sentence_config = folder.read_json("config_sentence_transformers.json")?;
+        let prompts = sentence_config["prompts"].as_object().into_iter().flatten();
+        let mut pooler = Self {
             prompts: prompts.filter_map(|(name, text)| Some((name.clone(), text.as_str()?.into()))).collect(),
-            default_prompt: own["default_prompt_name"].as_str().map(String::from),
+            default_prompt: sentence_config["default_prompt_name"].as_str().map(String::from),
             ..Self::default()
         };
         for module in modules {
             let path = module["path"].as_str().unwrap_or_default();
-            let settings = || folder.read_json(&format!("{path}/config.json"));
-            match (module_type(module), !reading.poolings.is_empty() && !reading.normalizes) {
-                ("Transformer" | "Dropout", _) => {}
-                ("Pooling", false) => {
-                    let settings = settings()?;
-                    (reading.poolings, reading.skips_prompt) =
-                        (poolings(&settings, path)?, settings["include_prompt"] == false);
+            let read_config = || folder.read_json(&format!("{path}/config.json"));
+            let is_pooled = !pooler.poolings.is_empty();
+            match module_type(module) {
+                "Transformer" | "Dropout" => {}
+                "Pooling" if !is_pooled => {
+                    let config = read_config()?;
+                    pooler.poolings = parse_poolings(&config, path)?;
+                    pooler.skips_prompt = config["include_prompt"] == false;
                 }
-                ("Dense", true) => reading.dense.push((path.into(), dense_activation(&settings()?)?)),
-                ("Normalize", true) => reading.normalizes = true,
-                (other, _) => {
+                "Dense" if is_pooled && !pooler.normalizes => {
+                    let activation = dense_activation(&read_config()?)?;
+                    pooler.dense_modules.push(DenseModule { path: path.into(), activation });
+                }
+                "Normalize" if is_pooled && !pooler.normalizes => pooler.normalizes = true,
+                other => {
                     return Err(Error::Unsupported(format!(
                         "its `{other}` module is not supported there; a model can have Transformer, Pooling, Dense and Normalize, in that order"
                     )));
                 }
             }
         }
-        Ok(reading)
+        Ok(pooler)
     }
 
     pub fn kind(&self) -> ModelKind {
@@ -204,79 +222,80 @@ impl PoolerConfig {
         if self.labels.is_empty() { Task::Embed } else { Task::Classify { labels: self.labels.len() } }
     }
 
-    /// The weights that are in folders of their own.
+    /// The tensors of the dense modules, which are in folders of their own.
     pub fn dense_tensors(&self, folder: &ModelFolder) -> Result<Tensors> {
         let mut tensors = Tensors::new();
-        for (path, _) in &self.dense {
-            tensors.extend(
-                folder
-                    .subfolder_tensors(path)?
-                    .into_iter()
-                    .map(|(name, tensor)| (format!("{path}.{name}"), tensor)),
-            );
+        for DenseModule { path, .. } in &self.dense_modules {
+            for (name, tensor) in folder.subfolder_tensors(path)? {
+                tensors.insert(format!("{path}.{name}"), tensor);
+            }
         }
         Ok(tensors)
     }
 
-    /// Gives an embedder its dense layers.
-    pub fn complete(&mut self, network: &mut LanguageModel, root: &Weights) -> Result<()> {
-        self.outputs = if self.labels.is_empty() {
-            network.hidden_size * self.poolings.len()
-        } else {
-            self.labels.len()
+    /// Appends the dense modules to the model's head, and records the length of the vector that results.
+    pub fn complete(&mut self, model: &mut LanguageModel, root: &Weights) -> Result<()> {
+        let mut size = match self.task() {
+            Task::Classify { labels } => labels,
+            Task::Embed | Task::Generate => model.hidden_size * self.poolings.len(),
         };
-        for (path, activation) in &self.dense {
-            let layer = root.at(path);
-            let outputs = layer.rows_of("linear.weight")?;
-            network.head = Mlp::then(
-                std::mem::take(&mut network.head),
-                layer.linear("linear", self.outputs, outputs)?,
-                *activation,
-            );
-            self.outputs = outputs;
+        for DenseModule { path, activation } in &self.dense_modules {
+            let weights = root.at(path);
+            let output_size = weights.rows_of("linear.weight")?;
+            let layer = weights.linear("linear", size, output_size)?;
+            model.head = std::mem::take(&mut model.head).then(layer, *activation);
+            size = output_size;
         }
+        self.outputs = size;
         Ok(())
     }
 }
 
+/// The class of an entry of `modules.json`, without its package.
 fn module_type(module: &Value) -> &str {
-    module["type"].as_str().and_then(|path| path.rsplit('.').next()).unwrap_or_default()
+    class_name(&module["type"]).unwrap_or_default()
 }
 
-fn labels<'a>(count: usize, name: impl Fn(usize) -> &'a Value) -> Vec<String> {
+fn class_name(python_path: &Value) -> Option<&str> {
+    python_path.as_str()?.rsplit('.').next()
+}
+
+/// A label that has no name gets transformers' default one.
+fn label_names<'a>(count: usize, name_of: impl Fn(usize) -> &'a Value) -> Vec<String> {
     (0..count)
-        .map(|index| name(index).as_str().map_or_else(|| format!("LABEL_{index}"), String::from))
+        .map(|index| name_of(index).as_str().map_or_else(|| format!("LABEL_{index}"), String::from))
         .collect()
 }
 
-fn poolings(settings: &Value, path: &str) -> Result<Vec<PoolingType>> {
-    let named = |name: &Value| POOLINGS.iter().find(|(_, own, _)| name == own).map(|(pooling, ..)| *pooling);
-    let switched = POOLINGS.iter().filter(|(.., switch)| settings[format!("pooling_mode_{switch}")] == true);
-    let poolings: Option<Vec<_>> = match &settings["pooling_mode"] {
-        Value::Null => Some(switched.map(|(pooling, ..)| *pooling).collect()),
-        Value::Array(names) => names.iter().map(named).collect(),
-        name => named(name).map(|pooling| vec![pooling]),
+/// Reads the config of the `Pooling` module at `path`.
+fn parse_poolings(config: &Value, path: &str) -> Result<Vec<PoolingType>> {
+    let by_name =
+        |name: &Value| POOLING_NAMES.iter().find(|(_, mode, _)| name == mode).map(|&(pooling, ..)| pooling);
+    let poolings: Option<Vec<_>> = match &config["pooling_mode"] {
+        Value::Null => {
+            let switched_on = POOLING_NAMES.iter().filter(|(_, _, switch)| config[switch] == true);
+            Some(switched_on.map(|&(pooling, ..)| pooling).collect())
+        }
+        Value::Array(names) => names.iter().map(by_name).collect(),
+        name => by_name(name).map(|pooling| vec![pooling]),
     };
-    let unknown = || Error::InvalidModel(format!("{path}/config.json is missing, or names no known pooling"));
-    poolings.filter(|poolings| (1..=POOLINGS.len()).contains(&poolings.len())).ok_or_else(unknown)
+    match poolings {
+        Some(poolings) if (1..=POOLING_NAMES.len()).contains(&poolings.len()) => Ok(poolings),
+        _ => Err(Error::InvalidModel(format!("{path}/config.json is missing, or names no known pooling"))),
+    }
 }
 
-fn dense_activation(settings: &Value) -> Result<Option<Activation>> {
-    if settings["use_residual"] == true {
+/// Reads the config of a `Dense` module.
+fn dense_activation(config: &Value) -> Result<Option<Activation>> {
+    if config["use_residual"] == true {
         return Err(Error::Unsupported("a Dense module with `use_residual` is not supported".into()));
     }
-    Ok(
-        match settings["activation_function"]
-            .as_str()
-            .and_then(|path| path.rsplit('.').next())
-            .unwrap_or("Tanh")
-        {
-            "Identity" => None,
-            "Tanh" => Some(Activation::Tanh),
-            "ReLU" => Some(Activation::Relu),
-            "GELU" => Some(Activation::Gelu),
-            "SiLU" => Some(Activation::Silu),
-            other => return Err(Error::Unsupported(format!("the activation `{other}` is not supported"))),
-        },
-    )
+    match class_name(&config["activation_function"]).unwrap_or("Tanh") {
+        "Identity" => Ok(None),
+        "Tanh" => Ok(Some(Activation::Tanh)),
+        "ReLU" => Ok(Some(Activation::Relu)),
+        "GELU" => Ok(Some(Activation::Gelu)),
+        "SiLU" => Ok(Some(Activation::Silu)),
+        other => Err(Error::Unsupported(format!("the activation `{other}` is not supported"))),
+    }
 }

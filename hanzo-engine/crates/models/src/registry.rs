@@ -9,7 +9,30 @@ use crate::config::architecture_name;
 use crate::multimodal::AudioArchitecture;
 use crate::pipeline::PipelineArchitecture;
 use crate::vision::VisionArchitecture;
-use crate::{TextArchitecture, text, vision};
+use crate::{TextArchitecture, vision};
+
+/// The text models. They are declared here so that adding one touches only its own file and this one.
+#[path = "text"]
+pub(crate) mod text {
+    pub(crate) mod bert;
+    pub(crate) mod deepseek;
+    pub(crate) mod gemma;
+    pub(crate) mod gemma3n;
+    pub(crate) mod glm;
+    pub(crate) mod gpt_oss;
+    pub(crate) mod granite;
+    pub(crate) mod llama;
+    pub(crate) mod llama4;
+    pub(crate) mod mistral;
+    pub(crate) mod mllama;
+    pub(crate) mod phi2;
+    pub(crate) mod phi3;
+    pub(crate) mod qwen2;
+    pub(crate) mod qwen3;
+    pub(crate) mod qwen3_next;
+    pub(crate) mod smollm3;
+    pub(crate) mod starcoder2;
+}
 
 /// An entry of the registry. A multimodal model has one for each of its encoders, and they name its decoder's.
 pub enum Architecture {
@@ -39,9 +62,9 @@ pub static REGISTRY: &[Architecture] = &[
     Architecture::Text(text::gemma::GEMMA),
     Architecture::Text(text::gemma::GEMMA2),
     Architecture::Text(text::gemma::GEMMA3),
-    Architecture::Text(text::phi::PHI2),
-    Architecture::Text(text::phi::PHI3),
-    Architecture::Text(text::phi::PHI_MOE),
+    Architecture::Text(text::phi2::ARCHITECTURE),
+    Architecture::Text(text::phi3::PHI3),
+    Architecture::Text(text::phi3::PHI_MOE),
     Architecture::Text(text::starcoder2::ARCHITECTURE),
     Architecture::Text(text::deepseek::V2),
     Architecture::Text(text::deepseek::V3),
@@ -110,7 +133,8 @@ pub static REGISTRY: &[Architecture] = &[
 ];
 
 impl Architecture {
-    /// Its `model_type`, unless users never meet it as a model that this build can load.
+    /// The entry's `model_type`. It is `None` for a decoder that is published only inside another model, and for a
+    /// model that this build lacks.
     pub fn published_name(&self) -> Option<&'static str> {
         match self {
             Self::Text(text) => text.capabilities.is_standalone.then_some(text.name),
@@ -133,6 +157,7 @@ pub fn supported_names() -> Vec<&'static str> {
     names
 }
 
+/// The error for a model that no entry can load. It names the Cargo feature that has the model, if there is one.
 fn unsupported(name: &str) -> Error {
     for entry in REGISTRY {
         if let Architecture::NeedsFeature { names, feature } = entry
@@ -199,7 +224,7 @@ impl AudioArchitecture {
 }
 
 impl PipelineArchitecture {
-    /// `None` for a language model, and for a model that is not known.
+    /// Returns `None` for a text model, and for a model that is not known.
     pub fn for_checkpoint(checkpoint: &Checkpoint) -> Result<Option<&'static Self>> {
         let name = match checkpoint {
             Checkpoint::Folder(folder) => {

@@ -1,4 +1,4 @@
-//! Reads the keys of a GGUF file's architecture, and remembers which were understood, so that none is dropped unseen.
+//! Reads a GGUF file's metadata keys, and records which were read, so that none is dropped unseen.
 
 use std::cell::RefCell;
 use std::collections::BTreeSet;
@@ -31,7 +31,7 @@ const HARMLESS: &[&str] = &[
     "rope.scaling.finetuned",
     "tensor_data_layout",
     "use_parallel_residual",
-    // The runner reads these, to learn how a text becomes one vector.
+    // The pooling config reads these.
     "classifier.output_labels",
     "pooling_type",
 ];
@@ -48,9 +48,10 @@ fn is_neutral(key: &str, value: &Value) -> bool {
 }
 
 /// The keys under one prefix, such as `llama.`.
-pub struct Keys<'a> {
+pub(crate) struct Keys<'a> {
     pub file: &'a Gguf,
     prefix: String,
+    /// The keys, without the prefix, that have been read or declared harmless.
     understood: RefCell<BTreeSet<String>>,
 }
 
@@ -59,7 +60,7 @@ impl<'a> Keys<'a> {
         Self { file, prefix: format!("{prefix}."), understood: RefCell::default() }
     }
 
-    /// The key's value as `convert` makes it. If that gives `None`, the key counts as unread.
+    /// Returns the key's value as `convert` makes it. If that gives `None`, the key stays unread, and the file is refused.
     pub fn read<T>(&self, key: &str, convert: impl FnOnce(&'a Value) -> Option<T>) -> Option<T> {
         let converted = convert(self.file.metadata.get(&format!("{}{key}", self.prefix))?)?;
         self.accept(key);
@@ -83,7 +84,7 @@ impl<'a> Keys<'a> {
         self.read(key, Value::as_bool)
     }
 
-    /// A switch for each layer.
+    /// Reads a key that has a flag for each layer.
     pub fn flags(&self, key: &str) -> Option<Vec<bool>> {
         let flag = |value: &Value| value.as_bool().or(value.as_usize().map(|number| number > 0));
         self.read(key, |value| value.as_list()?.iter().map(flag).collect())
@@ -91,18 +92,17 @@ impl<'a> Keys<'a> {
 
     /// transformers' `layer_types`, if the file says of each layer whether it has a sliding window.
     pub fn layer_types(&self) -> Option<Json> {
-        let name = |slides| if slides { "sliding_attention" } else { "full_attention" };
+        let name = |is_sliding| if is_sliding { "sliding_attention" } else { "full_attention" };
         Some(self.flags("attention.sliding_window_pattern")?.into_iter().map(name).collect())
     }
 
     /// transformers' `no_rope_layers`, which has a one for each layer with a rope.
     pub fn rope_layers(&self) -> Json {
-        json!(
-            self.flags("attention.rope_pattern").map(|flags| Vec::from_iter(flags.into_iter().map(u8::from)))
-        )
+        let has_rope = self.flags("attention.rope_pattern");
+        json!(has_rope.map(|flags| Vec::from_iter(flags.into_iter().map(u8::from))))
     }
 
-    /// Copies the settings that the file has, each from its first name to its second.
+    /// Copies to `config` those of the keys that the file has. Each pair is a GGUF key and its name in the config.
     pub fn copy(&self, names: &[(&str, &str)], config: &mut Json) {
         for &(from, to) in names {
             if let Some(value) = self.read(from, same_for_all_layers) {
@@ -114,20 +114,21 @@ impl<'a> Keys<'a> {
     /// The keys that could change the result, and that nothing has understood.
     pub fn unread(&self) -> Vec<UnreadKey> {
         let understood = self.understood.borrow();
-        let is_unread = |name: &str, value| {
-            name.strip_prefix(&self.prefix).is_some_and(|key| {
-                !understood.contains(key) && !HARMLESS.contains(&key) && !is_neutral(key, value)
-            })
-        };
-        let unread = self.file.metadata.iter().filter(|(name, value)| is_unread(name, value));
-        unread.map(|(name, value)| UnreadKey::new(name, &value.to_json())).collect()
+        let mut unread = Vec::new();
+        for (name, value) in &self.file.metadata {
+            let Some(key) = name.strip_prefix(&self.prefix) else { continue };
+            if !understood.contains(key) && !HARMLESS.contains(&key) && !is_neutral(key, value) {
+                unread.push(UnreadKey::new(name, &value.to_json()));
+            }
+        }
+        unread
     }
 }
 
-/// Any size may be stored as a list with an entry for each layer.
+/// Any size may be stored as a list with an entry for each layer. Returns `None` if the entries differ.
 fn same_for_all_layers(value: &Value) -> Option<&Value> {
     match value.as_list() {
-        Some(all) => all.first().filter(|first| all.iter().all(|each| each == *first)),
+        Some(by_layer) => by_layer.first().filter(|&first| by_layer.iter().all(|entry| entry == first)),
         None => Some(value),
     }
 }

@@ -1,63 +1,148 @@
-//! Granite 3 and 4: Llama with multipliers, and perhaps with experts, or with Mamba-2 in most layers.
+//! Granite 3 and 4: Llama with constant multipliers on its embeddings, attention scores, block outputs and logits. Some
+//! models have experts, and the hybrids have Mamba-2 in most layers and may have no rope.
 
 use hanzo_engine_core::{Error, Result};
 use hanzo_engine_cpu::Recurrence;
-use hanzo_engine_layers::{Mamba2, Mixer, RecurrentShape, Scaled};
+use hanzo_engine_layers::weights::Weights;
+use hanzo_engine_layers::{Attention, DecoderLayer, Mamba2, Mixer, RecurrentConfig, Sublayer};
 use serde::Deserialize;
 use serde_json::{Value, json};
 
 use super::llama;
-use super::llama::{Llama, Variation};
 use crate::config::{Dimension, parse, with_defaults};
+use crate::decoder::{self, DecoderConfig, DecoderModel};
 use crate::names::{NameTable, replace_in_names};
 use crate::settings::KeySet;
-use crate::{Assemble, Capabilities, TextArchitecture, gguf};
+use crate::{Assemble, TextArchitecture, gguf};
 
 pub(crate) const DENSE: TextArchitecture = TextArchitecture {
     name: "granite",
     class: "GraniteForCausalLM",
-    capabilities: Capabilities::DECODER,
-    keys: &[&llama::KEYS, &KEYS],
+    keys: &[&decoder::KEYS, &KEYS],
     gguf: gguf::Mapping {
         names: &["granite", "granitemoe", "granitehybrid"],
         tensors: &[GGUF_TENSORS, gguf::DECODER_TENSORS],
         settings: gguf_settings,
-        ..llama::ARCHITECTURE.gguf
+        ..llama::GGUF
     },
-    configure: |config| configure(&with_defaults(config, json!({"position_embedding_type": "rope"}))),
     adapt: |tensors| Ok(replace_in_names(tensors, NAMES)),
+    ..TextArchitecture::decoder(configure_with_rope)
 };
 
-pub(crate) const MOE: TextArchitecture = TextArchitecture {
-    name: "granitemoe",
-    class: "GraniteMoeForCausalLM",
-    capabilities: Capabilities::DECODER,
-    ..DENSE
-};
-pub(crate) const MOE_SHARED: TextArchitecture = TextArchitecture {
-    name: "granitemoeshared",
-    class: "GraniteMoeSharedForCausalLM",
-    capabilities: Capabilities::DECODER,
-    ..DENSE
-};
-pub(crate) const HYBRID: TextArchitecture = TextArchitecture {
-    name: "granitemoehybrid",
-    class: "GraniteMoeHybridForCausalLM",
-    capabilities: Capabilities::DECODER,
-    configure,
-    ..DENSE
-};
+pub(crate) const MOE: TextArchitecture =
+    TextArchitecture { name: "granitemoe", class: "GraniteMoeForCausalLM", ..DENSE };
+
+pub(crate) const MOE_SHARED: TextArchitecture =
+    TextArchitecture { name: "granitemoeshared", class: "GraniteMoeSharedForCausalLM", ..DENSE };
+
+pub(crate) const HYBRID: TextArchitecture =
+    TextArchitecture { name: "granitemoehybrid", class: "GraniteMoeHybridForCausalLM", configure, ..DENSE };
 
 const KEYS: KeySet = KeySet {
     read: "embedding_multiplier attention_multiplier residual_multiplier logits_scaling
         mamba_expand mamba_n_heads mamba_n_groups mamba_d_state mamba_d_conv time_step_limit",
-    // The bounds of the time step only initialize it.
+    // `time_step_min` and `time_step_max` only initialize a bias.
     harmless: "mamba_d_head mamba_chunk_size mamba_conv_bias mamba_proj_bias layers_block_type time_step_min time_step_max",
     fixed: r#"normalization_function="rmsnorm" position_embedding_type="nope""#,
     layer_types: "attention mamba linear_attention",
     ..KeySet::NONE
 };
 
+#[derive(Deserialize)]
+struct Config {
+    embedding_multiplier: f32,
+    attention_multiplier: f32,
+    residual_multiplier: f32,
+    /// Despite its name, this divides the logits.
+    logits_scaling: f32,
+    position_embedding_type: Option<String>,
+    mamba_expand: f64,
+    mamba_n_heads: Dimension,
+    mamba_n_groups: Dimension,
+    mamba_d_state: Dimension,
+    mamba_d_conv: Dimension,
+}
+
+fn defaults() -> Value {
+    json!({
+        "embedding_multiplier": 1, "attention_multiplier": 1, "residual_multiplier": 1, "logits_scaling": 1,
+        "norm_topk_prob": true, "mamba_expand": 2, "mamba_n_heads": 128, "mamba_n_groups": 1, "mamba_d_state": 256,
+        "mamba_d_conv": 4,
+    })
+}
+
+struct Granite {
+    decoder: DecoderConfig,
+    config: Config,
+}
+
+/// Only the hybrids have no rope by default.
+fn configure_with_rope(config: &Value) -> Result<Assemble> {
+    configure(&with_defaults(config, json!({"position_embedding_type": "rope"})))
+}
+
+fn configure(config: &Value) -> Result<Assemble> {
+    // The default limits are zero and infinity, and infinity is not a JSON number.
+    let limits = &config["time_step_limit"];
+    if limits[0].as_f64().is_some_and(|lower| lower > 0.0) || limits[1].is_number() {
+        return Err(Error::Unsupported("Granite is not supported with a `time_step_limit`".into()));
+    }
+    let json = with_defaults(config, defaults());
+    let config: Config = parse(&json)?;
+    let mut decoder = DecoderConfig::new(&json)?;
+    decoder.embedding_scale = Some(config.embedding_multiplier);
+    decoder.logit_scale = Some(config.logits_scaling.recip());
+    Ok(decoder::assemble(Granite { decoder, config }))
+}
+
+impl DecoderModel for Granite {
+    fn decoder(&self) -> &DecoderConfig {
+        &self.decoder
+    }
+
+    fn layer(&self, weights: &Weights, _index: usize) -> Result<DecoderLayer> {
+        let mixer: Box<dyn Mixer> = if weights.has("mamba.in_proj.weight") {
+            Box::new(self.mamba(weights)?)
+        } else {
+            Box::new(self.attention(weights)?)
+        };
+        let feed_forward = self.decoder.feed_forward(weights)?;
+
+        let norm = |name| self.decoder.norm(weights, name);
+        let scale = self.config.residual_multiplier;
+        Ok(DecoderLayer {
+            mixer: Sublayer::pre_norm(norm("input_layernorm")?, mixer).with_output_scale(scale),
+            feed_forward: Some(
+                Sublayer::pre_norm(norm("post_attention_layernorm")?, feed_forward).with_output_scale(scale),
+            ),
+        })
+    }
+}
+
+impl Granite {
+    fn attention(&self, layer: &Weights) -> Result<Attention> {
+        let attention = self.decoder.attention(layer)?.with_scale(self.config.attention_multiplier);
+        let has_rope = self.config.position_embedding_type.as_deref() == Some("rope");
+        Ok(if has_rope { attention } else { attention.without_rope() })
+    }
+
+    fn mamba(&self, layer: &Weights) -> Result<Mamba2> {
+        let hidden_size = self.decoder.hidden_size;
+        let inner_size = (self.config.mamba_expand * hidden_size as f64).round() as usize;
+        let heads = self.config.mamba_n_heads.0;
+        let recurrence = Recurrence {
+            heads,
+            key_heads: self.config.mamba_n_groups.0,
+            key_dim: self.config.mamba_d_state.0,
+            value_dim: inner_size / heads,
+            is_tiled: false,
+        };
+        let config = RecurrentConfig::new(recurrence, self.config.mamba_d_conv.0)?;
+        Mamba2::load(&layer.at("mamba"), hidden_size, config, self.decoder.norm_eps())
+    }
+}
+
+/// Checkpoints lay the experts out in two ways. The first and third rows bring them to one, for the later rows to rename.
 const NAMES: &NameTable = &[
     (".router.layer.", ".router."),
     (".block_sparse_moe.router.", ".mlp.gate."),
@@ -78,67 +163,12 @@ const GGUF_TENSORS: &NameTable = &[
     ("blk.#.ssm_out", "model.layers.#.mamba.out_proj"),
 ];
 
-#[derive(Deserialize)]
-struct Config {
-    embedding_multiplier: f32,
-    attention_multiplier: f32,
-    residual_multiplier: f32,
-    logits_scaling: f32,
-    position_embedding_type: Option<String>,
-    mamba_expand: f64,
-    mamba_n_heads: Dimension,
-    mamba_n_groups: Dimension,
-    mamba_d_state: Dimension,
-    mamba_d_conv: Dimension,
-}
-
-fn configure(config: &Value) -> Result<Assemble> {
-    let defaults = json!({
-        "embedding_multiplier": 1, "attention_multiplier": 1, "residual_multiplier": 1, "logits_scaling": 1, "norm_topk_prob": true,
-        "mamba_expand": 2, "mamba_n_heads": 128, "mamba_n_groups": 1, "mamba_d_state": 256, "mamba_d_conv": 4,
-    });
-    let (config, limits) = (with_defaults(config, defaults), &config["time_step_limit"]);
-    if limits[0].as_f64().is_some_and(|least| least > 0.0) || limits[1].is_number() {
-        return Err(Error::Unsupported("Granite is not supported with a `time_step_limit`".into()));
-    }
-    let own: Config = parse(&config)?;
-    let llama = Llama::new(&config)?.with(Variation {
-        embedding_scale: Some(own.embedding_multiplier),
-        logit_scale: Some(own.logits_scaling.recip()),
-        ..Variation::default()
-    });
-    let (heads, key_heads, key_dim) = (own.mamba_n_heads.0, own.mamba_n_groups.0, own.mamba_d_state.0);
-    let value_dim = (own.mamba_expand * llama.width() as f64).round() as usize / heads;
-    let sizes = RecurrentShape {
-        shape: Recurrence { heads, key_heads, key_dim, value_dim, is_tiled: false },
-        taps: own.mamba_d_conv.0,
-    };
-    Ok(llama.assemble_from(move |llama, weights, _| {
-        let rotates = own.position_embedding_type.as_deref() == Some("rope");
-        let mixer: Box<dyn Mixer> = match weights.has("mamba.in_proj.weight") {
-            true => Box::new(Mamba2::load(
-                &weights.at("mamba"),
-                llama.width(),
-                sizes.checked()?,
-                llama.epsilon(),
-            )?),
-            false => Box::new(
-                llama.attention(weights, false)?.with_rope(rotates).with_scale(own.attention_multiplier),
-            ),
-        };
-        let feed_forward = Scaled(llama.feed_forward(weights)?, own.residual_multiplier);
-        llama.layer(weights, Box::new(Scaled(mixer, own.residual_multiplier)), Box::new(feed_forward))
-    }))
-}
-
 fn gguf_settings(keys: &gguf::Keys, config: &mut Value) {
-    let number = |key| keys.number(key);
-    let head_dim = number("attention.key_length").or(number("embedding_length")
-        .zip(number("attention.head_count"))
-        .map(|(width, heads)| width / heads));
+    let ratio = |numerator, denominator| Some(keys.number(numerator)? / keys.number(denominator)?);
+    // A file with no `attention.scale` has the usual one.
+    let head_dim = keys.number("attention.key_length").or(ratio("embedding_length", "attention.head_count"));
     config["attention_multiplier"] = json!(head_dim.map(|dim| dim.sqrt().recip()));
-    config["mamba_expand"] =
-        json!(number("ssm.inner_size").zip(number("embedding_length")).map(|(inner, width)| inner / width));
+    config["mamba_expand"] = json!(ratio("ssm.inner_size", "embedding_length"));
     let names = [
         ("embedding_scale", "embedding_multiplier"),
         ("attention.scale", "attention_multiplier"),

@@ -1,51 +1,72 @@
-//! Qwen 2 and 2.5: Llama with biases on the queries, keys and values, and windows on chosen layers.
+//! Qwen 2 and 2.5: Llama with biases on the queries, keys and values, and an optional sliding window on the later layers.
 
+use hanzo_engine_core::Result;
+use hanzo_engine_layers::DecoderLayer;
+use hanzo_engine_layers::weights::Weights;
 use serde::Deserialize;
+use serde_json::Value;
 
-use super::llama;
-use super::llama::Llama;
 use crate::config::{Dimension, parse};
+use crate::decoder::{self, DecoderConfig, DecoderModel, LayerTypes};
 use crate::settings::{BIDIRECTIONAL, KeySet};
-use crate::{Capabilities, TextArchitecture, gguf};
+use crate::{Assemble, Capabilities, TextArchitecture, gguf};
 
 pub(crate) const ARCHITECTURE: TextArchitecture = TextArchitecture {
     name: "qwen2",
     class: "Qwen2ForCausalLM",
     capabilities: Capabilities { exports_gguf: true, ..Capabilities::DECODER },
-    keys: &[&llama::KEYS, &BIDIRECTIONAL, &KEYS],
+    keys: &[&decoder::KEYS, &BIDIRECTIONAL, &KEYS],
     gguf: gguf::Mapping::decoder(&["qwen2", "qwen2vl"]),
-    configure: |config| {
-        let windows: Windows = parse(config)?;
-        Ok(Llama::new(config)?.assemble(move |llama, layer, index| {
-            Ok(llama.attention(layer, false)?.with_window(windows.of(index)))
-        }))
-    },
-    ..llama::ARCHITECTURE
+    ..TextArchitecture::decoder(configure)
 };
 
 pub(super) const KEYS: KeySet = KeySet {
     read: "use_sliding_window sliding_window max_window_layers",
-    // transformers ignores it too. It is vLLM's way past the context that the model was trained on.
+    // vLLM uses this key to go past the context that the model was trained on. transformers ignores it.
     harmless: "dual_chunk_attention_config",
     layer_types: "sliding_attention",
     ..KeySet::NONE
 };
 
 #[derive(Deserialize)]
-pub(super) struct Windows {
+pub(super) struct WindowConfig {
     use_sliding_window: Option<bool>,
     sliding_window: Option<Dimension>,
-    /// Despite its name, the number of layers that come before those with a window.
+    /// Despite its name, this is the number of layers that come before those with a window.
     max_window_layers: Option<usize>,
-    layer_types: Option<Vec<String>>,
+    #[serde(default)]
+    layer_types: LayerTypes,
 }
 
-impl Windows {
-    pub fn of(&self, layer: usize) -> Option<usize> {
-        let slides = match &self.layer_types {
-            Some(types) => types.get(layer).is_some_and(|kind| kind == "sliding_attention"),
-            None => layer >= self.max_window_layers.unwrap_or(28),
-        };
-        self.sliding_window.filter(|_| slides && self.use_sliding_window == Some(true)).map(|window| window.0)
+impl WindowConfig {
+    pub fn window(&self, layer: usize) -> Option<usize> {
+        let is_sliding =
+            self.layer_types.is_sliding(layer).unwrap_or(layer >= self.max_window_layers.unwrap_or(28));
+        if is_sliding && self.use_sliding_window == Some(true) {
+            self.sliding_window.map(usize::from)
+        } else {
+            None
+        }
+    }
+}
+
+struct Qwen2 {
+    decoder: DecoderConfig,
+    windows: WindowConfig,
+}
+
+fn configure(config: &Value) -> Result<Assemble> {
+    Ok(decoder::assemble(Qwen2 { decoder: DecoderConfig::new(config)?, windows: parse(config)? }))
+}
+
+impl DecoderModel for Qwen2 {
+    fn decoder(&self) -> &DecoderConfig {
+        &self.decoder
+    }
+
+    fn layer(&self, weights: &Weights, index: usize) -> Result<DecoderLayer> {
+        let attention = self.decoder.attention(weights)?.with_sliding_window(self.windows.window(index));
+        let mlp = self.decoder.feed_forward(weights)?;
+        self.decoder.pre_norm_layer(weights, Box::new(attention), mlp)
     }
 }

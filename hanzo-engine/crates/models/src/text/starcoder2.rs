@@ -1,30 +1,23 @@
-//! StarCoder 2: Mistral with layer norms, and no gate in its feed-forward blocks.
+//! StarCoder 2: Mistral with layer norms, and with no gate in its MLP.
 
-use serde_json::json;
+use hanzo_engine_core::Result;
+use serde_json::{Value, json};
 
-use super::llama;
-use super::llama::{Llama, Variation};
-use super::mistral::{WINDOW_KEYS, window, windowed};
+use super::mistral::{self, Mistral};
 use crate::config::with_defaults;
-use crate::names::replace_in_names;
+use crate::decoder::{self, MlpKind, NormKind};
+use crate::names::{NameTable, replace_in_names};
 use crate::settings::KeySet;
-use crate::{Capabilities, TextArchitecture, gguf};
+use crate::{Assemble, TextArchitecture, gguf};
 
 pub(crate) const ARCHITECTURE: TextArchitecture = TextArchitecture {
     name: "starcoder2",
     class: "Starcoder2ForCausalLM",
-    capabilities: Capabilities::DECODER,
-    keys: &[&llama::KEYS, &WINDOW_KEYS, &KEYS],
-    // Converters leave out its window.
+    keys: &[&decoder::KEYS, &mistral::WINDOW_KEYS, &KEYS],
+    // Converters leave out the window.
     gguf: gguf::Mapping::decoder(&["starcoder2"]),
-    configure: |config| {
-        let llama = Llama::new(&with_defaults(config, json!({"hidden_act": "gelu_pytorch_tanh"})))?;
-        Ok(windowed(
-            llama.with(Variation { has_layer_norms: true, is_ungated: true, ..Variation::default() }),
-            window(config)?,
-        ))
-    },
-    adapt: |tensors| Ok(replace_in_names(tensors, &[(".c_fc.", ".up_proj."), (".c_proj.", ".down_proj.")])),
+    adapt: |tensors| Ok(replace_in_names(tensors, NAMES)),
+    ..TextArchitecture::decoder(configure)
 };
 
 /// The published configs keep settings of the code that trained them.
@@ -33,3 +26,13 @@ const KEYS: KeySet = KeySet {
     fixed: r#"norm_type="layer_norm" mlp_type="default" scale_attn_weights=true"#,
     ..KeySet::NONE
 };
+
+fn configure(config: &Value) -> Result<Assemble> {
+    let config = with_defaults(config, json!({"hidden_act": "gelu_pytorch_tanh"}));
+    let mut model = Mistral::new(&config)?;
+    model.decoder.norm_kind = NormKind::Layer;
+    model.decoder.mlp_kind = MlpKind::Ungated;
+    Ok(decoder::assemble(model))
+}
+
+const NAMES: &NameTable = &[(".c_fc.", ".up_proj."), (".c_proj.", ".down_proj.")];

@@ -1,4 +1,4 @@
-//! Gemma 3n's decoder in a GGUF file.
+//! How Gemma 3n's decoder is stored in GGUF.
 
 use hanzo_engine_formats::Tensors;
 use hanzo_engine_formats::gguf::Gguf;
@@ -8,7 +8,7 @@ use crate::gguf::{DECODER_TENSORS, Keys, Mapping, fused, rows_of};
 use crate::names::NameTable;
 use crate::text::gemma;
 
-pub(crate) const MAPPING: Mapping = Mapping {
+pub(super) const MAPPING: Mapping = Mapping {
     tensors: &[TENSORS, gemma::GGUF_TENSORS, DECODER_TENSORS],
     settings,
     rearrange,
@@ -52,11 +52,11 @@ fn settings(keys: &Keys, config: &mut Value) {
         json!(keys.number("attention.shared_kv_layers").map(|count| count as usize));
     // A layer that is not sparse has minus infinity, which becomes null.
     config["activation_sparsity_cutoffs"] =
-        json!(keys.read("activation_sparsity_scale", |all| Some(all.to_json())));
+        json!(keys.read("activation_sparsity_scale", |by_layer| Some(by_layer.to_json())));
     config["vocab_size_per_layer_input"] = json!(rows_of(keys.file, "per_layer_token_embd.weight"));
 }
 
-/// Each stack of the streams' matrices becomes one tall matrix.
+/// Separates fused attention projections, and views each stack of AltUp projections as one tall matrix.
 fn rearrange(file: &Gguf, tensors: &mut Tensors) {
     fused::split_attention(file, tensors);
     for name in ["altup_proj.weight", "altup_unembd_proj.weight"] {

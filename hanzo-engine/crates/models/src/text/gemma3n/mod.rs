@@ -1,233 +1,249 @@
-//! Gemma 3n's decoder. Each token has several streams, of which a layer computes one and predicts the others, and an
-//! input of its own for each layer. The last layers read earlier ones' keys and values.
+//! The decoder of Gemma 3n. It has a forward pass of its own, because its layers share more than one residual stream.
+//!
+//! - **AltUp.** Each token has several streams of hidden states. A layer computes the first, and only predicts and
+//!   corrects the others.
+//! - **Per-layer inputs.** Each token has a small extra embedding for each layer.
+//! - **KV sharing.** The last layers have no keys or values, and read those of earlier layers.
+//! - **LAuReL and sparse gates.** A layer has a low-rank path around its attention, and the first layers zero most of
+//!   their MLP's gate.
 
+mod attention;
+mod config;
 mod embedder;
 mod gguf;
 mod layer;
 
+use std::f32::consts::FRAC_1_SQRT_2;
+
 use burn::tensor::Tensor;
+use config::Gemma3nConfig;
 pub(crate) use embedder::MultimodalEmbedder;
 use hanzo_engine_backend::Backend;
-use hanzo_engine_core::{Error, Result};
+use hanzo_engine_core::Result;
 use hanzo_engine_layers::kv_cache::CacheSpec;
 use hanzo_engine_layers::weights::{Linear, RowSlice, Weights};
-use hanzo_engine_layers::{Backbone, ForwardContext, Norm, select_rows};
+use hanzo_engine_layers::{Backbone, ForwardContext, LanguageModel, Norm, select_rows};
 use layer::Layer;
-use serde::Deserialize;
-use serde_json::{Value, json};
+use serde_json::Value;
 
-use super::gemma::{ROPE_KEYS, with_each_rope};
-use super::llama;
-use super::llama::{Llama, Variation};
-use crate::config::{Dimension, parse, with_defaults};
+use super::gemma;
+use crate::decoder::{self, OuterLayers};
 use crate::names::replace_in_names;
-use crate::settings::KeySet;
-use crate::{Assemble, Capabilities, TextArchitecture};
+use crate::{Assemble, Capabilities, Task, TextArchitecture};
 
 pub(crate) const ARCHITECTURE: TextArchitecture = TextArchitecture {
     name: "gemma3n_text",
     class: "Gemma3nForCausalLM",
     capabilities: Capabilities { is_standalone: false, is_shardable: false, ..Capabilities::DECODER },
-    keys: &[&llama::KEYS, &KEYS, &ROPE_KEYS],
+    keys: &[&decoder::KEYS, &config::KEYS, &gemma::ROPE_KEYS],
     gguf: gguf::MAPPING,
-    configure,
-    // A number that stood alone would be taken for a layer's.
+    // The number of an AltUp projection must not stand alone in its name, or it would be taken for a layer's.
     adapt: |tensors| Ok(replace_in_names(tensors, &[("_projections.", "_projections_")])),
+    ..TextArchitecture::decoder(configure)
 };
 
-const KEYS: KeySet = KeySet {
-    read: "hidden_activation vocab_size_per_layer_input hidden_size_per_layer_input sliding_window rope_local_base_freq
-        activation_sparsity_pattern num_kv_shared_layers altup_num_inputs altup_active_idx altup_correct_scale
-        final_logit_softcapping",
-    // transformers clips only in training, and ignores the scalar.
-    harmless: "laurel_rank altup_coef_clip query_pre_attn_scalar",
-    layer_types: "sliding_attention",
-    ..KeySet::NONE
-};
-
-#[derive(Deserialize)]
-struct Config {
-    vocab_size_per_layer_input: Dimension,
-    hidden_size_per_layer_input: Dimension,
-    sliding_window: Dimension,
-    layer_types: Option<Vec<String>>,
-    activation_sparsity_pattern: Option<Vec<f64>>,
-    /// GGUF has these instead: for each layer with sparse gates, the deviations above their mean at which they are cut.
-    activation_sparsity_cutoffs: Option<Vec<Option<f32>>>,
-    num_kv_shared_layers: usize,
-    altup_num_inputs: Dimension,
-    altup_active_idx: usize,
-    altup_correct_scale: bool,
-    final_logit_softcapping: f32,
+fn configure(config: &Value) -> Result<Assemble> {
+    let config = Gemma3nConfig::new(config)?;
+    Ok(Box::new(move |root, task| load(&config, root, task)))
 }
 
 struct Gemma3n {
     embedding: Linear,
-    /// Each with the first token that is its own.
-    embedders: Vec<(usize, MultimodalEmbedder)>,
-    /// The layers' inputs, for so many of the first tokens.
-    inputs_of_tokens: (Linear, usize),
-    inputs_of_states: (Linear, Norm),
-    /// From the first stream to each other, and back.
-    streams: Vec<[Linear; 2]>,
+    modality_vocabularies: Vec<ModalityVocabulary>,
+    per_layer_inputs: PerLayerInputs,
+    /// An entry for each stream but the first.
+    stream_projections: Vec<StreamProjections>,
     layers: Vec<Layer>,
-    norm: Norm,
+    final_norm: Norm,
 }
 
-fn configure(config: &Value) -> Result<Assemble> {
-    let defaults = json!({
-        "vocab_size": 262_400, "hidden_size": 2048, "num_hidden_layers": 35, "num_attention_heads": 8,
-        "num_key_value_heads": 2, "head_dim": 256, "max_position_embeddings": 32_768, "rope_theta": 1e6,
-        "rope_local_base_freq": 1e4, "hidden_activation": "gelu_pytorch_tanh", "sliding_window": 512,
-        "vocab_size_per_layer_input": 262_144, "hidden_size_per_layer_input": 256, "num_kv_shared_layers": 15,
-        "altup_num_inputs": 4, "altup_active_idx": 0, "altup_correct_scale": true, "final_logit_softcapping": 30,
-    });
-    let mut config = with_defaults(config, defaults);
-    (config["hidden_act"], config["intermediate_size"]) = (config["hidden_activation"].clone(), Value::Null);
-    let own: Config = parse(&config)?;
-    if own.altup_active_idx != 0 {
-        return Err(Error::Unsupported("Gemma 3n is supported only with its first stream active".into()));
-    }
-    let variation = Variation {
-        logit_cap: Some(own.final_logit_softcapping),
-        has_own_tables: true,
-        ..Variation::default()
+/// A range of token ids that the vision or audio embedder embeds, in place of the text embedding.
+struct ModalityVocabulary {
+    first_token: usize,
+    embedder: MultimodalEmbedder,
+}
+
+/// Makes each token's inputs to all the layers, from its id and from its embedding.
+struct PerLayerInputs {
+    embedding: Linear,
+    /// Only this many of the first token ids have a row in `embedding`.
+    vocab_size: usize,
+    projection: Linear,
+    projection_norm: Norm,
+}
+
+/// The projections from the first stream to another, before the layers, and back to it after them.
+struct StreamProjections {
+    embed: Linear,
+    unembed: Linear,
+}
+
+fn load(config: &Gemma3nConfig, root: &Weights, task: Task) -> Result<LanguageModel> {
+    let decoder = &config.decoder;
+    let OuterLayers { weights, embedding, final_norm, head, .. } = OuterLayers::load(decoder, root, task)?;
+    let stream = |index| StreamProjections::load(config, &weights, index);
+    let layer = |index| Layer::load(config, &weights.at("layers").at(index), index);
+    let backbone = Gemma3n {
+        embedding,
+        modality_vocabularies: ModalityVocabulary::load_all(config, &weights)?,
+        per_layer_inputs: PerLayerInputs::load(config, &weights)?,
+        stream_projections: (0..config.num_streams() - 1).map(stream).collect::<Result<_>>()?,
+        layers: (0..decoder.num_layers).map(layer).collect::<Result<_>>()?,
+        final_norm,
     };
-    let [global, local] = with_each_rope(config.clone()).map(|config| Llama::new(&config));
-    let local = local?;
-    Ok(global?.with(variation).assemble_around(move |global, model, embedding, norm| {
-        let (width, each) = (global.width(), own.hidden_size_per_layer_input.0);
-        let (inputs, tokens) = (global.layers() * each, own.vocab_size_per_layer_input.0);
-        let stream = |index: usize| -> Result<_> {
-            let layer = |name: &str| {
-                if !model.has(&format!("{name}.weight")) {
-                    return model.linear(&format!("{name}_{index}"), width, width);
-                }
-                // GGUF has all the streams' matrices in one tensor.
-                let later = own.altup_num_inputs.0 - 2 - index;
-                let [_, part, _] = RowSlice::split(name, 1, [index * width, width, later * width]);
-                model.linear_slices(width, [part])
-            };
-            Ok([layer("altup_projections")?, layer("altup_unembed_projections")?])
-        };
-        let layer = |index| {
-            Layer::load(
-                &model.at("layers").at(index),
-                index,
-                if own.slides(index) { &local } else { global },
-                &own,
-            )
-        };
-        Ok(Box::new(Gemma3n {
-            embedding,
-            embedders: embedders(model, &config, width)?,
-            inputs_of_tokens: (model.linear("embed_tokens_per_layer", inputs, tokens)?, tokens),
-            inputs_of_states: (
-                model.linear("per_layer_model_projection", width, inputs)?,
-                global.norm(&model.at("per_layer_projection_norm"), each)?,
-            ),
-            streams: (0..own.altup_num_inputs.0 - 1).map(stream).collect::<Result<_>>()?,
-            layers: (0..global.layers()).map(layer).collect::<Result<_>>()?,
-            norm,
-        }))
-    }))
+    Ok(head.attach_to(backbone, decoder))
 }
 
-fn embedders(model: &Weights, config: &Value, width: usize) -> Result<Vec<(usize, MultimodalEmbedder)>> {
-    let towers = [
-        ("embed_vision", &config["vision_config"], 262_144),
-        ("embed_audio", &config["audio_config"], 262_272),
-    ];
-    let load = |(name, own, usual): (&str, &Value, u64)| {
-        Ok((
-            own["vocab_offset"].as_u64().unwrap_or(usual) as usize,
-            MultimodalEmbedder::load(model, name, own, width)?,
-        ))
-    };
-    towers.into_iter().filter(|(_, own, _)| own.is_object()).map(load).collect()
-}
-
-impl Config {
-    fn slides(&self, layer: usize) -> bool {
-        match &self.layer_types {
-            Some(types) => types.get(layer).is_some_and(|kind| kind == "sliding_attention"),
-            None => !(layer + 1).is_multiple_of(5),
+impl Backbone for Gemma3n {
+    fn forward(&self, output_rows: &[usize], context: &mut ForwardContext) -> Result<Option<Tensor<2>>> {
+        let tokens = &context.batch.tokens;
+        let x = context.insert_multimodal_embeddings(self.embed(tokens, context.backend));
+        let layer_inputs =
+            self.per_layer_inputs.forward(tokens, x.clone(), self.layers.len(), context.backend);
+        let mut streams = vec![x.clone()];
+        for projections in &self.stream_projections {
+            streams.push(match_magnitude(projections.embed.forward(x.clone()), &x));
         }
+
+        for (index, (layer, layer_input)) in self.layers.iter().zip(layer_inputs).enumerate() {
+            // The layers that share keys and values come last and cache nothing, so a batch with no outputs skips them.
+            if output_rows.is_empty() && matches!(layer.cache_spec(), CacheSpec::Shared) {
+                return Ok(None);
+            }
+            context.switch_backend(Some(index));
+            let device = context.backend.device();
+            streams = streams.into_iter().map(|stream| stream.to_device(&device)).collect();
+            streams = layer.forward(streams, layer_input.to_device(&device), context)?;
+        }
+
+        context.switch_backend(None);
+        let backend = context.backend;
+        let mut streams = streams
+            .into_iter()
+            .filter_map(|stream| select_rows(stream.to_device(&backend.device()), output_rows, backend));
+        let Some(first) = streams.next() else { return Ok(None) };
+        let mut sum = first.clone();
+        for (stream, projections) in streams.zip(&self.stream_projections) {
+            sum = sum + match_magnitude(projections.unembed.forward(stream), &first);
+        }
+        let mean = sum / (1 + self.stream_projections.len()) as f32;
+        Ok(Some(self.final_norm.forward(mean, backend)))
+    }
+
+    fn state_kinds(&self) -> Vec<CacheSpec> {
+        self.layers.iter().map(Layer::cache_spec).collect()
     }
 }
 
 impl Gemma3n {
     fn embed(&self, tokens: &[u32], backend: &dyn Backend) -> Tensor<2> {
-        let x = self.embedding.embed(tokens);
-        let (mut table, mut rows) =
-            (vec![x.clone() * (x.dims()[1] as f32).sqrt()], Vec::from_iter(0..tokens.len()));
-        for (first, embedder) in &self.embedders {
-            let own =
-                |token: u32| (token as usize).checked_sub(*first).filter(|&own| own < embedder.vocab_size);
-            let places = Vec::from_iter((0..tokens.len()).filter(|&at| own(tokens[at]).is_some()));
-            let taken: usize = table.iter().map(|part| part.dims()[0]).sum();
-            places.iter().enumerate().for_each(|(index, &at)| rows[at] = taken + index);
-            table.extend(
-                (!places.is_empty())
-                    .then(|| embedder.embed_tokens(tokens.iter().copied().filter_map(own), backend)),
-            );
-        }
-        backend.gather(&Tensor::cat(table, 0), rows.into_iter())
-    }
-
-    /// Those of all the layers, side by side.
-    fn layer_inputs(&self, tokens: &[u32], x: Tensor<2>, backend: &dyn Backend) -> Tensor<2> {
-        let ((table, known), (projection, norm), [_, width]) =
-            (&self.inputs_of_tokens, &self.inputs_of_states, x.dims());
-        let looked_up = table.embed(&Vec::from_iter(
-            tokens.iter().map(|&token| if (token as usize) < *known { token } else { 0 }),
-        ));
-        let each = looked_up.dims()[1] / self.layers.len();
-        let projected = norm.forward(projection.forward(x) / (width as f32).sqrt(), backend);
-        (projected + looked_up * (each as f32).sqrt()) * std::f32::consts::FRAC_1_SQRT_2
-    }
-}
-
-/// Scales each row of `x` to the size of the same row of `model`.
-fn as_large_as(x: Tensor<2>, model: &Tensor<2>) -> Tensor<2> {
-    let energy = |x: &Tensor<2>| (x.clone() * x.clone()).mean_dim(1);
-    let factors = (energy(model) / energy(&x).clamp_min(1e-5)).sqrt();
-    x * factors
-}
-
-impl Backbone for Gemma3n {
-    fn state_kinds(&self) -> Vec<CacheSpec> {
-        self.layers.iter().map(Layer::state).collect()
-    }
-
-    fn forward(&self, rows: &[usize], pass: &mut ForwardContext) -> Result<Option<Tensor<2>>> {
-        let x = pass.merge_multimodal(self.embed(&pass.batch.tokens, pass.backend), 0, |_, image| image);
-        let inputs =
-            self.layer_inputs(&pass.batch.tokens, x.clone(), pass.backend).chunk(self.layers.len(), 1);
-        let others = self.streams.iter().map(|[there, _]| as_large_as(there.forward(x.clone()), &x));
-        let mut streams = Vec::from_iter([x.clone()].into_iter().chain(others));
-        for (index, (layer, input)) in self.layers.iter().zip(inputs).enumerate() {
-            // The layers from here on cache nothing.
-            if rows.is_empty() && matches!(layer.state(), CacheSpec::Shared) {
-                return Ok(None);
+        let text_embeddings = self.embedding.embed(tokens);
+        let [_, hidden_size] = text_embeddings.dims();
+        // The modalities' embeddings are appended to the text's, and `rows` picks each token's row from them all.
+        let mut embeddings = vec![text_embeddings * (hidden_size as f32).sqrt()];
+        let mut rows = Vec::from_iter(0..tokens.len());
+        let mut next_row = tokens.len();
+        for vocabulary in &self.modality_vocabularies {
+            let mut local_ids = Vec::new();
+            for (row, &token) in rows.iter_mut().zip(tokens) {
+                if let Some(local_id) = vocabulary.local_id(token) {
+                    local_ids.push(local_id);
+                    *row = next_row;
+                    next_row += 1;
+                }
             }
-            pass.switch_backend(Some(index));
-            let device = pass.backend.device();
-            streams = layer.forward(
-                streams.into_iter().map(|x| x.to_device(&device)).collect(),
-                input.to_device(&device),
-                pass,
-            )?;
+            if !local_ids.is_empty() {
+                embeddings.push(vocabulary.embedder.embed_tokens(local_ids.into_iter(), backend));
+            }
         }
-        pass.switch_backend(None);
-        let backend = pass.backend;
-        let mut streams =
-            streams.into_iter().filter_map(|x| select_rows(x.to_device(&backend.device()), rows, backend));
-        let Some(first) = streams.next() else { return Ok(None) };
-        let others = streams.zip(&self.streams).map(|(x, [_, back])| as_large_as(back.forward(x), &first));
-        Ok(Some(
-            self.norm
-                .forward(others.fold(first.clone(), Tensor::add) / (1 + self.streams.len()) as f32, backend),
-        ))
+        backend.gather(&Tensor::cat(embeddings, 0), rows.into_iter())
     }
+}
+
+impl ModalityVocabulary {
+    fn load_all(config: &Gemma3nConfig, weights: &Weights) -> Result<Vec<Self>> {
+        let modalities = [
+            ("embed_vision", &config.vision_config, 262_144),
+            ("embed_audio", &config.audio_config, 262_272),
+        ];
+        let mut vocabularies = Vec::new();
+        for (name, tower_config, default_offset) in modalities {
+            if tower_config.is_object() {
+                vocabularies.push(Self {
+                    first_token: tower_config["vocab_offset"].as_u64().unwrap_or(default_offset) as usize,
+                    embedder: MultimodalEmbedder::load(
+                        weights,
+                        name,
+                        tower_config,
+                        config.decoder.hidden_size,
+                    )?,
+                });
+            }
+        }
+        Ok(vocabularies)
+    }
+
+    fn local_id(&self, token: u32) -> Option<usize> {
+        (token as usize).checked_sub(self.first_token).filter(|&id| id < self.embedder.vocab_size)
+    }
+}
+
+impl PerLayerInputs {
+    fn load(config: &Gemma3nConfig, weights: &Weights) -> Result<Self> {
+        let decoder = &config.decoder;
+        let input_size = config.raw.hidden_size_per_layer_input.0;
+        let vocab_size = config.raw.vocab_size_per_layer_input.0;
+        let total_size = decoder.num_layers * input_size;
+        Ok(Self {
+            embedding: weights.linear("embed_tokens_per_layer", total_size, vocab_size)?,
+            vocab_size,
+            projection: weights.linear("per_layer_model_projection", decoder.hidden_size, total_size)?,
+            projection_norm: decoder.norm_of_size(weights, "per_layer_projection_norm", input_size)?,
+        })
+    }
+
+    /// Returns a tensor for each layer. `x` has the embeddings of `tokens`.
+    fn forward(
+        &self,
+        tokens: &[u32],
+        x: Tensor<2>,
+        num_layers: usize,
+        backend: &dyn Backend,
+    ) -> Vec<Tensor<2>> {
+        let ids = Vec::from_iter(
+            tokens.iter().map(|&token| if (token as usize) < self.vocab_size { token } else { 0 }),
+        );
+        let looked_up = self.embedding.embed(&ids);
+        let input_size = looked_up.dims()[1] / num_layers;
+        let [_, hidden_size] = x.dims();
+        let projected = self.projection.forward(x) / (hidden_size as f32).sqrt();
+        let projected = self.projection_norm.forward(projected, backend);
+        let inputs = (projected + looked_up * (input_size as f32).sqrt()) * FRAC_1_SQRT_2;
+        inputs.chunk(num_layers, 1)
+    }
+}
+
+impl StreamProjections {
+    /// `index` is zero for the second stream.
+    fn load(config: &Gemma3nConfig, weights: &Weights, index: usize) -> Result<Self> {
+        let hidden_size = config.decoder.hidden_size;
+        let load = |name: &str| {
+            if !weights.has(&format!("{name}.weight")) {
+                return weights.linear(&format!("{name}_{index}"), hidden_size, hidden_size);
+            }
+            // GGUF has all the streams' matrices in one tensor.
+            let later_streams = config.num_streams() - 2 - index;
+            let [_, rows, _] =
+                RowSlice::split(name, 1, [index * hidden_size, hidden_size, later_streams * hidden_size]);
+            weights.linear_slices(hidden_size, [rows])
+        };
+        Ok(Self { embed: load("altup_projections")?, unembed: load("altup_unembed_projections")? })
+    }
+}
+
+/// Scales each row of `x` to the root mean square of the same row of `target`.
+fn match_magnitude(x: Tensor<2>, target: &Tensor<2>) -> Tensor<2> {
+    let mean_square = |x: &Tensor<2>| (x.clone() * x.clone()).mean_dim(1);
+    let factors = (mean_square(target) / mean_square(&x).clamp_min(1e-5)).sqrt();
+    x * factors
 }

@@ -1,0 +1,155 @@
+//! A sparse mixture of experts: each token goes through `top_k` of many gated MLPs, and perhaps through a shared one.
+//!
+//! The router's logits are downloaded, and the [`Router`] picks the experts on the host, in one place for every backend.
+//! The experts then run as grouped GEMMs, which read each chosen expert once and the others not at all. In a cluster
+//! each rank holds some of the experts whole (expert parallelism).
+
+use burn::tensor::Tensor;
+use hanzo_engine_backend::Backend;
+use hanzo_engine_core::Result;
+use hanzo_engine_cpu::Activation;
+
+use crate::mlp::gate_up_slices;
+use crate::router::Routes;
+use crate::weights::{GroupedLinear, GroupedLinears, Linear, RowSlice, Shard, Weights};
+use crate::{FeedForward, GatedMlp, Router};
+
+/// How an expert combines the outputs of its gate and up projections.
+#[derive(Clone, Copy)]
+pub enum ExpertGating {
+    /// `activation(gate) × up`.
+    Plain(Activation),
+    /// `quick_gelu(min(gate, limit)) × (clamp(up, -limit, limit) + 1)`.
+    Clamped { limit: f32 },
+    /// As `Plain`, but the routing weight multiplies the expert's input and not its output.
+    WeightedInput(Activation),
+}
+
+pub struct SparseMoe {
+    /// Gives the router's logits.
+    router_proj: Linear,
+    router: Router,
+    /// The experts that this rank holds.
+    shard: Shard,
+    gate_up_proj: GroupedLinears<2>,
+    gating: ExpertGating,
+    down_proj: GroupedLinear,
+    shared_expert: Option<GatedMlp>,
+    /// The sigmoid of its output multiplies the shared expert's.
+    shared_expert_gate: Option<Linear>,
+}
+
+impl SparseMoe {
+    /// The router's bias and the shared expert's gate are used if the checkpoint has them.
+    pub fn load(
+        weights: &Weights,
+        hidden_size: usize,
+        intermediate_size: usize,
+        mut router: Router,
+        gating: ExpertGating,
+        shared_expert: Option<GatedMlp>,
+    ) -> Result<Self> {
+        const ROUTER_BIAS: &str = "gate.e_score_correction_bias";
+        if weights.has(ROUTER_BIAS) {
+            router.selection_bias = weights.values(ROUTER_BIAS, &[router.num_experts])?;
+        }
+        let shard = weights.shard_groups(router.num_experts);
+        let router_proj = weights.linear("gate", hidden_size, router.num_experts)?;
+
+        let experts = weights.at("experts");
+        let gate_up_proj =
+            experts.grouped_linears(&shard, hidden_size, gate_up_slices(&experts, intermediate_size))?;
+        let down_proj = experts.grouped_linears(
+            &shard,
+            intermediate_size,
+            [RowSlice::whole("down_proj", hidden_size)],
+        )?;
+
+        let mut shared_expert_gate = None;
+        if weights.has("shared_expert_gate.weight") {
+            shared_expert_gate = Some(weights.linear("shared_expert_gate", hidden_size, 1)?);
+        }
+        Ok(Self {
+            router_proj,
+            router,
+            shard,
+            gate_up_proj,
+            gating,
+            down_proj,
+            shared_expert,
+            shared_expert_gate,
+        })
+    }
+
+    /// Returns a row for each route. Each row of `x` is the input of an equal number of consecutive routes.
+    fn run_experts(&self, x: Tensor<2>, routes: &Routes, backend: &dyn Backend) -> Tensor<2> {
+        let [gate, up] = self.gate_up_proj.forward(x, &routes.experts);
+        let activated = match self.gating {
+            ExpertGating::Plain(activation) => backend.activate(activation, gate, Some(up)),
+            ExpertGating::WeightedInput(activation) => {
+                // The projections are linear, so weighting their outputs is weighting their input.
+                let weights = backend.upload(routes.weights.clone(), 1);
+                backend.activate(activation, gate * weights.clone(), Some(up * weights))
+            }
+            ExpertGating::Clamped { limit } => {
+                let gate = gate.clamp_max(limit);
+                let up = up.clamp(-limit, limit) + 1.0;
+                backend.activate(Activation::QuickGelu, gate, Some(up))
+            }
+        };
+        let [outputs] = self.down_proj.forward(activated, &routes.experts);
+        outputs
+    }
+
+    /// Returns a row for each route, which is zero if another rank holds the route's expert.
+    fn run_local_experts(&self, x: &Tensor<2>, routes: &Routes, backend: &dyn Backend) -> Tensor<2> {
+        let [_, hidden_size] = x.dims();
+        let local_experts = &self.shard.range;
+        let mut local_routes = Routes::default();
+        let mut input_rows = Vec::new();
+        // Each route's row among the outputs, where row 0 is the zeros and the local routes' outputs follow.
+        let mut output_rows = vec![0; routes.experts.len()];
+        for (route, &expert) in routes.experts.iter().enumerate() {
+            if local_experts.contains(&(expert as usize)) {
+                local_routes.push(expert as usize - local_experts.start, routes.weights[route]);
+                input_rows.push(route / self.router.top_k);
+                output_rows[route] = input_rows.len();
+            }
+        }
+
+        let mut outputs = vec![backend.upload(vec![0.0; hidden_size], hidden_size)];
+        if !input_rows.is_empty() {
+            let inputs = backend.gather(x, input_rows.into_iter());
+            outputs.push(self.run_experts(inputs, &local_routes, backend));
+        }
+        backend.gather(&Tensor::cat(outputs, 0), output_rows.into_iter())
+    }
+}
+
+impl FeedForward for SparseMoe {
+    fn forward(&self, x: Tensor<2>, backend: &dyn Backend) -> Result<Tensor<2>> {
+        let router_logits = backend.download(self.router_proj.forward(x.clone()))?;
+        let mut routes = self.router.route(router_logits);
+        let outputs = if self.shard.is_whole() {
+            self.run_experts(x.clone(), &routes, backend)
+        } else {
+            self.run_local_experts(&x, &routes, backend)
+        };
+        if matches!(self.gating, ExpertGating::WeightedInput(_)) {
+            routes.weights.fill(1.0);
+        }
+        let routed = backend.weighted_sum(outputs, routes.weights, self.router.top_k);
+        let routed = self.shard.all_reduce(routed, backend)?;
+
+        let Some(shared_expert) = &self.shared_expert else { return Ok(routed) };
+        let mut shared = shared_expert.forward(x.clone(), backend)?;
+        if let Some(gate) = &self.shared_expert_gate {
+            shared = shared * backend.activate(Activation::Sigmoid, gate.forward(x), None);
+        }
+        Ok(routed + shared)
+    }
+
+    fn has_experts(&self) -> bool {
+        true
+    }
+}
