@@ -11,21 +11,25 @@ const WITH_F16_CACHE: f32 = 2e-2;
 
 #[track_caller]
 pub(super) fn assert_matches(tiny: &Tiny, builder: TextModelBuilder, tolerance: f32) {
-    let (description, model) =
-        (format!("{} with {:?}", tiny.name, builder.config), builder.build_blocking().unwrap());
+    let description = format!("{} with {:?}", tiny.name, builder.config);
+    let model = builder.build_blocking().unwrap();
     for row in &tiny.rows {
         let error = row.largest_error(&logits(&model, &reference_tokens(row.position + 1)));
         assert!(error < tolerance, "off by {error} at position {}: {description}", row.position);
     }
 }
 
+/// The mean relative error of the logits, over the first few reference positions.
 pub(super) fn relative_error(tiny: &Tiny, builder: TextModelBuilder) -> f32 {
-    let (model, rows) = (builder.build_blocking().unwrap(), &tiny.rows[..4]);
+    let model = builder.build_blocking().unwrap();
+    let rows = &tiny.rows[..4];
     let errors =
         rows.iter().map(|row| row.relative_error(&logits(&model, &reference_tokens(row.position + 1))));
     errors.sum::<f32>() / rows.len() as f32
 }
 
+/// The factor by which a model's tolerance for quantization error is widened.
+///
 /// Rounding costs more with experts or a third layer. In llama.cpp, Q8_0 is off by up to 0.053 there, and by 0.035 on Llama.
 pub(super) fn depth(tiny: &Tiny) -> f32 {
     if tiny.choosing_all().is_some() || tiny.config["num_hidden_layers"] != 2 { 1.5 } else { 1.0 }
@@ -40,7 +44,7 @@ fn every_architecture_has_a_checkpoint_in_both_formats() {
         .collect();
     // Kimi K2 is DeepSeek V3 under another name.
     for architecture in
-        TextArchitecture::all().filter(|each| each.capabilities.is_standalone && each.name != "kimi_k2")
+        TextArchitecture::all().filter(|entry| entry.capabilities.is_standalone && entry.name != "kimi_k2")
     {
         assert!(
             covered.contains(&architecture.name),
@@ -104,11 +108,15 @@ fn quantized_models_stay_near_transformers_on_every_backend() {
     for tiny in Tiny::all().map(Tiny::steady) {
         let folder = tiny.folder();
         for target in targets() {
-            let eight = relative_error(&tiny, on(target, builder(&folder)).with_isq(IsqType::Q8_0));
-            let four = relative_error(&tiny, on(target, builder(&folder)).with_auto_isq(IsqBits::Four));
+            let error_8_bit = relative_error(&tiny, on(target, builder(&folder)).with_isq(IsqType::Q8_0));
+            let error_4_bit =
+                relative_error(&tiny, on(target, builder(&folder)).with_auto_isq(IsqBits::Four));
             assert!(
-                0.001 < eight && eight < 0.04 * depth(&tiny) && eight < four && four < 0.25 * depth(&tiny),
-                "{}: {eight} and {four}",
+                0.001 < error_8_bit
+                    && error_8_bit < 0.04 * depth(&tiny)
+                    && error_8_bit < error_4_bit
+                    && error_4_bit < 0.25 * depth(&tiny),
+                "{}: {error_8_bit} and {error_4_bit}",
                 tiny.name
             );
         }
@@ -117,12 +125,13 @@ fn quantized_models_stay_near_transformers_on_every_backend() {
 
 #[test]
 fn each_bit_of_a_quantized_type_buys_accuracy() {
-    let (tiny, folder) = (Tiny::named("qwen3"), tempfile::tempdir().unwrap());
+    let tiny = Tiny::named("qwen3");
+    let folder = tempfile::tempdir().unwrap();
     let original = tiny.folder();
-    for ladder in
+    for ascending_types in
         [&["Q2_K", "Q3_K", "Q4_K", "Q5_K", "Q6_K", "Q8_0"][..], &["Q4_0", "Q5_0"], &["Q4_1", "Q5_1"]]
     {
-        let errors = ladder.iter().map(|name| {
+        let errors = ascending_types.iter().map(|name| {
             let dtype = DType::ALL.into_iter().find(|dtype| dtype.to_string() == *name).unwrap();
             let file = tiny.gguf(dtype).unwrap().save(&folder, "tiny.gguf");
             [
@@ -133,14 +142,16 @@ fn each_bit_of_a_quantized_type_buys_accuracy() {
         let errors: Vec<_> = errors.collect();
         assert!(
             errors.is_sorted_by(|a, b| a[0] > b[0] && a[1] > b[1]) && errors[0][0] < 1.0,
-            "{ladder:?}: {errors:?}"
+            "{ascending_types:?}: {errors:?}"
         );
     }
 }
 
-/// The logits of each position from 280 to 300, decoded after a prompt of the earlier ones.
+/// The logits of each position from 280 to 300, decoded after a prompt of the earlier ones, in a batch with
+/// `others` unrelated requests.
 pub(super) fn decoded(model: &BlockingModel, others: usize) -> Vec<Vec<f32>> {
-    let (tokens, recording) = (reference_tokens(301), Recording::default());
+    let tokens = reference_tokens(301);
+    let recording = Recording::default();
     let other = |index: usize| Recording::default().request(&tokens[index..60 * index], 29 * index);
     let mut requests: Vec<_> = (1..=others).map(other).collect();
     requests.insert(others / 2, recording.request(&tokens, 281));
@@ -154,10 +165,10 @@ fn logits_have_the_same_bits_however_they_are_computed() {
         let folder = tiny.folder();
         for builder in [builder(&folder), builder(&folder).with_auto_isq(IsqBits::Four)] {
             let build = |builder: TextModelBuilder| builder.build_blocking().unwrap();
-            let whole = build(builder.clone().with_prefill_chunk(1000).with_prefix_cache_n(None));
-            let expected = decoded(&whole, 0);
+            let unchunked = build(builder.clone().with_prefill_chunk(1000).with_prefix_cache_n(None));
+            let expected = decoded(&unchunked, 0);
             assert!(
-                expected[20] == logits(&whole, &reference_tokens(301)),
+                expected[20] == logits(&unchunked, &reference_tokens(301)),
                 "{}: prefill and decode differ",
                 tiny.name
             );
@@ -184,12 +195,13 @@ fn a_dtype_is_applied() {
         [ModelDType::Auto, ModelDType::F32].map(|dtype| far_logits(builder(&folder).with_dtype(dtype)));
     assert!(auto != full, "the cache's precision should show");
     let rounded = relative_error(&Tiny::named("llama"), builder(&folder).with_dtype(ModelDType::BF16));
-    assert!(rounded < 0.01, "BF16 products are off by {rounded}");
+    assert!(rounded < 0.01, "BF16 matmuls are off by {rounded}");
 }
 
 #[test]
-fn a_bf16_gguf_file_has_bf16_products_by_default() {
-    let (tiny, folder) = (Tiny::named("llama"), tempfile::tempdir().unwrap());
+fn a_bf16_gguf_file_has_bf16_matmuls_by_default() {
+    let tiny = Tiny::named("llama");
+    let folder = tempfile::tempdir().unwrap();
     let path = tiny.gguf(DType::BF16).unwrap().save(&folder, "tiny.gguf");
     assert!(far_logits(builder(&path)) == far_logits(builder(&path).with_dtype(ModelDType::BF16)));
     assert!(relative_error(&tiny, builder(&path)) < 0.01);

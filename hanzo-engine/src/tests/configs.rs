@@ -1,4 +1,4 @@
-//! Configs as they are found in the wild.
+//! Configs as publishers write them: old and new layouts, defaults, encodings, and values that cannot work.
 
 mod keys;
 
@@ -31,8 +31,8 @@ fn a_stored_head_is_always_used_and_a_missing_one_is_tied_unless_forbidden() {
     let with_head = Tiny::named("llama");
     let mut headless = with_head.clone();
     headless.tensors.retain(|tensor| tensor.name != "lm_head.weight");
-    let (untied, tied) =
-        (logits_of(&with_head), logits_of(&headless.clone().with("tie_word_embeddings", true)));
+    let untied = logits_of(&with_head);
+    let tied = logits_of(&headless.clone().with("tie_word_embeddings", true));
     assert!(untied != tied);
     for flag in [json!(true), json!(false), Value::Null] {
         for nested in [false, true] {
@@ -44,9 +44,10 @@ fn a_stored_head_is_always_used_and_a_missing_one_is_tied_unless_forbidden() {
                 tiny
             };
             assert!(logits_of(&place(&with_head)) == untied);
-            match flag == false {
-                true => assert_fails(builder(&place(&headless).folder()).build_blocking(), "lm_head.weight"),
-                false => assert!(logits_of(&place(&headless)) == tied),
+            if flag == false {
+                assert_fails(builder(&place(&headless).folder()).build_blocking(), "lm_head.weight");
+            } else {
+                assert!(logits_of(&place(&headless)) == tied);
             }
         }
     }
@@ -99,7 +100,8 @@ fn sampling_defaults_come_from_the_generation_config() {
 #[test]
 fn configs_load_as_editors_and_python_save_them() {
     let tiny = Tiny::named("llama");
-    let (folder, expected) = (tiny.folder(), logits_of(&tiny));
+    let folder = tiny.folder();
+    let expected = logits_of(&tiny);
     let text = serde_json::to_string_pretty(&tiny.config).unwrap();
     let utf16 = format!("\u{feff}{text}").encode_utf16().flat_map(u16::to_le_bytes).collect();
     let with_bom = format!("\u{feff}{}", text.replace('\n', "\r\n")).into_bytes();
@@ -148,9 +150,10 @@ fn the_settings_of_experts_and_other_mixers_are_checked() {
 
 #[test]
 fn unknown_architectures_and_tensor_types_are_typed_errors() {
-    let (tiny, folder) = (Tiny::named("llama"), tempfile::tempdir().unwrap());
-    let (renamed, mut file) =
-        (tiny.clone().with("model_type", "walrus9").folder(), tiny.gguf(DType::F16).unwrap());
+    let tiny = Tiny::named("llama");
+    let folder = tempfile::tempdir().unwrap();
+    let renamed = tiny.clone().with("model_type", "walrus9").folder();
+    let mut file = tiny.gguf(DType::F16).unwrap();
     for path in
         [renamed.path(), &file.clone().with("general.architecture", "walrus9").save(&folder, "a.gguf")]
     {

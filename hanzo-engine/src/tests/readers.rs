@@ -11,14 +11,15 @@ use crate::{
     ModelDType, ModelKind, RerankRequest, VisionModelBuilder,
 };
 
-const KEPT_VALUES: usize = 4;
+/// The expected values hold one element in this many of each embedding.
+const EXPECTED_VALUE_STRIDE: usize = 4;
 
-fn reader(path: &(impl AsRef<Path> + ?Sized)) -> EmbeddingModelBuilder {
+fn cpu_builder(path: &(impl AsRef<Path> + ?Sized)) -> EmbeddingModelBuilder {
     EmbeddingModelBuilder::new(path.as_ref().display()).with_threads(1).with_force_cpu()
 }
 
 fn load(name: &str) -> BlockingModel {
-    reader(&Tiny::of("readers", name).folder()).build_blocking().unwrap()
+    cpu_builder(&Tiny::of("readers", name).folder()).build_blocking().unwrap()
 }
 
 fn request(texts: impl IntoIterator<Item = impl ToString>) -> EmbeddingRequest {
@@ -29,17 +30,19 @@ fn dot(a: &[f32], b: &[f32]) -> f32 {
     a.iter().zip(b).map(|(a, b)| a * b).sum()
 }
 
-/// A GGUF file has no prompts, so it is given them as text.
+/// The largest error over a checkpoint's expected embeddings and scores. A GGUF file has no named prompts, so it is
+/// given them as text.
 fn largest_error(tiny: &Tiny, model: &BlockingModel) -> f32 {
     let embeddings = tiny.expected["embeddings"].as_array().into_iter().flatten().map(|case| {
-        let (text, has_prompts) = (case["text"].as_str().unwrap(), model.info().format != "gguf");
+        let text = case["text"].as_str().unwrap();
+        let has_prompts = model.info().format != "gguf";
         let request = match case["prompt"].as_str() {
             Some(name) if has_prompts => request([text]).with_prompt_name(name),
             Some(name) => request([format!("{}: {text}", if name == "query" { "find" } else { "text" })]),
             None => request([text]),
         };
         let ours = model.generate_embeddings(request.with_truncate_sequence(true)).unwrap().remove(0);
-        largest_difference(ours.iter().step_by(KEPT_VALUES), &typed::<Vec<f32>>(&case["values"]))
+        largest_difference(ours.iter().step_by(EXPECTED_VALUE_STRIDE), &typed::<Vec<f32>>(&case["values"]))
     });
     let scores = tiny.expected["scores"].as_array().into_iter().flatten().map(|case| {
         let request = match &typed::<Vec<String>>(&case["texts"])[..] {
@@ -53,7 +56,7 @@ fn largest_error(tiny: &Tiny, model: &BlockingModel) -> f32 {
             .remove(0);
         assert!(ours.is_sorted_by(|a, b| a.score >= b.score));
         let labels = tiny.config["id2label"].as_object().unwrap().values();
-        let in_order = labels.map(|label| &ours.iter().find(|each| *label == each.label).unwrap().score);
+        let in_order = labels.map(|label| &ours.iter().find(|result| *label == result.label).unwrap().score);
         largest_difference(in_order, &typed::<Vec<f32>>(&case["values"]))
     });
     embeddings.chain(scores).max_by(f32::total_cmp).unwrap()
@@ -65,10 +68,8 @@ fn outputs_match_the_reference_on_every_backend_whole_or_quantized() {
         let folder = tiny.folder();
         for target in targets() {
             let error = |builder| largest_error(&tiny, &on(target, builder).build_blocking().unwrap());
-            let (whole, eight) = (
-                error(reader(&folder).with_dtype(ModelDType::F32)),
-                error(reader(&folder).with_isq(IsqType::Q8_0)),
-            );
+            let whole = error(cpu_builder(&folder).with_dtype(ModelDType::F32));
+            let eight = error(cpu_builder(&folder).with_isq(IsqType::Q8_0));
             // Vectors that are not normalized have larger values.
             let bound = if tiny.name == "bert-modes" { 0.2 } else { 0.04 };
             assert!(
@@ -86,25 +87,27 @@ fn gguf_files_match_the_reference() {
     for tiny in Tiny::all_of("readers") {
         let Some(file) = tiny.gguf(DType::F16) else { continue };
         let limit = if tiny.expected["scores"].is_null() { 72 } else { 80 };
-        let model =
-            reader(&file.save(&folder, "tiny.gguf")).with_dtype(ModelDType::F32).with_context_length(limit);
+        let model = cpu_builder(&file.save(&folder, "tiny.gguf"))
+            .with_dtype(ModelDType::F32)
+            .with_context_length(limit);
         let error = largest_error(&tiny, &model.build_blocking().unwrap());
         assert!(error < 1e-4, "{} is off by {error}", tiny.name);
     }
 }
 
 #[test]
-fn a_decoder_whose_tokens_see_each_other_matches_transformers() {
+fn a_decoder_with_bidirectional_attention_matches_transformers() {
     let names =
         ["qwen2-bidirectional", "qwen2-bidirectional-window", "qwen3-bidirectional", "qwen35-bidirectional"];
     for name in names {
         let tiny = Tiny::of("converted", name);
-        let (folder, elsewhere) = (tiny.folder(), tempfile::tempdir().unwrap());
+        let folder = tiny.folder();
+        let elsewhere = tempfile::tempdir().unwrap();
         let file = tiny.gguf(DType::F32).map(|file| file.save(&elsewhere, "tiny.gguf"));
         for path in file.as_deref().into_iter().chain([folder.path()]) {
             for target in targets() {
                 // No step may end inside a text, however small its budget.
-                let builder = on(target, reader(path)).with_dtype(ModelDType::F32).with_prefill_chunk(7);
+                let builder = on(target, cpu_builder(path)).with_dtype(ModelDType::F32).with_prefill_chunk(7);
                 let error = largest_error(&tiny, &builder.build_blocking().unwrap());
                 assert!(error < 1e-4, "{name} is off by {error} on {target:?}, from {}", path.display());
             }
@@ -114,17 +117,18 @@ fn a_decoder_whose_tokens_see_each_other_matches_transformers() {
 
 #[test]
 fn a_reranker_whose_pooler_the_converter_dropped_scores_without_it() {
-    let (tiny, folder) = (Tiny::of("converted", "bert-no-pooler"), tempfile::tempdir().unwrap());
+    let tiny = Tiny::of("converted", "bert-no-pooler");
+    let folder = tempfile::tempdir().unwrap();
     let mut file = tiny.gguf(DType::F16).unwrap();
     assert!(file.tensors.iter().all(|tensor| tensor.name != "cls.weight"));
     let builder =
-        reader(&file.save(&folder, "tiny.gguf")).with_dtype(ModelDType::F32).with_context_length(80);
+        cpu_builder(&file.save(&folder, "tiny.gguf")).with_dtype(ModelDType::F32).with_context_length(80);
     let error = largest_error(&tiny, &builder.build_blocking().unwrap());
     assert!(error < 1e-4, "off by {error}");
 
     file.tensors.retain(|tensor| !tensor.name.starts_with("cls."));
     let headless = file.with("bert.pooling_type", 4).save(&folder, "headless.gguf");
-    assert_fails(reader(&headless).build_blocking(), "`pooling_type`");
+    assert_fails(cpu_builder(&headless).build_blocking(), "`pooling_type`");
 }
 
 #[test]
@@ -132,11 +136,14 @@ fn a_vector_has_the_same_bits_however_it_is_batched() {
     let texts: Vec<_> = (0..200).map(|index| "the harbour ".repeat(index % 5) + &index.to_string()).collect();
     for tiny in Tiny::all_of("readers").filter(|tiny| tiny.expected["scores"].is_null()) {
         let folder = tiny.folder();
-        let plain = reader(&folder).with_prefix_cache_n(None).build_blocking().unwrap();
+        let plain = cpu_builder(&folder).with_prefix_cache_n(None).build_blocking().unwrap();
         let alone: Vec<_> = texts.iter().map(|text| plain.generate_embedding(text).unwrap()).collect();
         for (chunk, threads) in [(7, 3), (500, 2)] {
-            let model =
-                reader(&folder).with_prefill_chunk(chunk).with_threads(threads).build_blocking().unwrap();
+            let model = cpu_builder(&folder)
+                .with_prefill_chunk(chunk)
+                .with_threads(threads)
+                .build_blocking()
+                .unwrap();
             std::thread::scope(|scope| {
                 for _ in 0..2 {
                     scope.spawn(|| {
@@ -152,9 +159,11 @@ fn a_vector_has_the_same_bits_however_it_is_batched() {
 #[test]
 fn dimensions_keep_the_start_of_a_vector_at_a_length_of_one() {
     for (name, len, is_normalized) in [("bert-mean", 96, true), ("bert-modes", 96, false)] {
-        let (model, one) = (load(name), request(["quiet harbour"]));
+        let model = load(name);
+        let one = request(["quiet harbour"]);
         let embed = |request| model.generate_embeddings(request).unwrap().remove(0);
-        let (whole, short) = (embed(one.clone()), embed(one.clone().with_dimensions(24)));
+        let whole = embed(one.clone());
+        let short = embed(one.clone().with_dimensions(24));
         assert_eq!((whole.len(), short.len(), model.embedding_dimensions()), (len, 24, Some(len)));
         assert_eq!((dot(&whole, &whole) - 1.0).abs() < 1e-5, is_normalized);
         assert!((dot(&short, &short) - 1.0).abs() < 1e-5);
@@ -172,7 +181,8 @@ fn dimensions_keep_the_start_of_a_vector_at_a_length_of_one() {
 
 #[test]
 fn one_token_too_many_is_refused_or_cut_before_the_closing_token() {
-    let (model, words) = (load("bert-mean"), |count| "quiet ".repeat(count));
+    let model = load("bert-mean");
+    let words = |count| "quiet ".repeat(count);
     let full = model.send_embedding_request(request([words(70)])).unwrap();
     assert_eq!((full.usage.prompt_tokens, full.usage.truncated_inputs), (72, 0));
     assert_fails(
@@ -191,7 +201,8 @@ fn one_token_too_many_is_refused_or_cut_before_the_closing_token() {
 
 #[test]
 fn bad_inputs_are_named_and_quoted_control_tokens_stay_text() {
-    let (model, ids) = (load("bert-mean"), |ids: &[u32]| EmbeddingRequest::builder().add_tokens(ids));
+    let model = load("bert-mean");
+    let ids = |ids: &[u32]| EmbeddingRequest::builder().add_tokens(ids);
     assert_fails(model.generate_embeddings(ids(&[2, 15339, 3])), "check_embedding_ctx_length");
     assert_fails(model.generate_embeddings(ids(&[])), "input 0 is empty");
     assert_fails(model.generate_embeddings(ids(&[2]).with_prompt_name("query")), "token ids");
@@ -209,7 +220,8 @@ fn bad_inputs_are_named_and_quoted_control_tokens_stay_text() {
 
 #[test]
 fn the_wrong_builder_or_request_says_which_is_right() {
-    let (encoder, decoder) = (Tiny::of("readers", "bert-mean").folder(), Tiny::named("qwen3").folder());
+    let encoder = Tiny::of("readers", "bert-mean").folder();
+    let decoder = Tiny::named("qwen3").folder();
     assert_fails(
         builder(&encoder).build_blocking(),
         "an embedding model: load it with `EmbeddingModelBuilder`",
@@ -218,10 +230,10 @@ fn the_wrong_builder_or_request_says_which_is_right() {
         builder(&Tiny::of("readers", "qwen3-last").folder()).build_blocking(),
         "EmbeddingModelBuilder",
     );
-    assert_fails(reader(&decoder).build_blocking(), "a text model: load it with `TextModelBuilder`");
+    assert_fails(cpu_builder(&decoder).build_blocking(), "a text model: load it with `TextModelBuilder`");
     assert_fails(VisionModelBuilder::new(decoder.path().display()).build_blocking(), "TextModelBuilder");
     assert_fails(
-        reader(&encoder).with_chat_template("chatml").build_blocking(),
+        cpu_builder(&encoder).with_chat_template("chatml").build_blocking(),
         "embedding models have no use",
     );
     assert_fails(builder(&decoder).with_max_edge(100).build_blocking(), "text models have no use");
@@ -239,7 +251,7 @@ fn modules_that_would_be_lost_are_refused() {
     let changed = |file: &str, contents| {
         let mut tiny = Tiny::of("readers", "bert-mean");
         tiny.files[file] = contents;
-        reader(&tiny.folder()).build_blocking()
+        cpu_builder(&tiny.folder()).build_blocking()
     };
     let pooling = json!({"path": "1_Pooling", "type": "models.Pooling"});
     assert_fails(changed("modules.json", json!([pooling, {"type": "models.Router"}])), "`Router` module");
@@ -253,7 +265,8 @@ fn modules_that_would_be_lost_are_refused() {
 
 #[test]
 fn minilm_matches_sentence_transformers() {
-    let (expected, builder) = (expected("minilm"), reader("sentence-transformers/all-MiniLM-L6-v2"));
+    let expected = expected("minilm");
+    let builder = cpu_builder("sentence-transformers/all-MiniLM-L6-v2");
     let cases = items(&expected["embeddings"]);
     let texts = request(cases.iter().map(|case| case["text"].as_str().unwrap())).with_truncate_sequence(true);
     for (builder, least) in
@@ -269,16 +282,18 @@ fn minilm_matches_sentence_transformers() {
 
 #[test]
 fn the_ms_marco_reranker_matches_sentence_transformers() {
-    let (expected, builder) = (expected("minilm"), reader("cross-encoder/ms-marco-MiniLM-L6-v2"));
-    let (model, theirs) = (
-        builder.with_dtype(ModelDType::F32).build_blocking().unwrap(),
-        typed::<Vec<f32>>(&expected["scores"]),
-    );
+    let expected = expected("minilm");
+    let builder = cpu_builder("cross-encoder/ms-marco-MiniLM-L6-v2");
+    let model = builder.with_dtype(ModelDType::F32).build_blocking().unwrap();
+    let theirs = typed::<Vec<f32>>(&expected["scores"]);
     let request =
         RerankRequest::new(expected["query"].as_str().unwrap(), typed::<Vec<String>>(&expected["documents"]));
     let request = request.with_truncate_sequence(true);
     let all = model.send_rerank_request(request.clone()).unwrap().results;
     assert!(all.len() == theirs.len() && all.is_sorted_by(|a, b| a.score >= b.score));
-    assert!(all.iter().all(|each| (each.score - theirs[each.index]).abs() < 1e-4), "{all:?} and {theirs:?}");
+    assert!(
+        all.iter().all(|result| (result.score - theirs[result.index]).abs() < 1e-4),
+        "{all:?} and {theirs:?}"
+    );
     assert_eq!(model.send_rerank_request(request.with_top_n(2)).unwrap().results, all[..2]);
 }

@@ -61,9 +61,9 @@ fn a_config_key_that_could_change_the_result_is_refused_by_name() {
     ] {
         assert_refused(Tiny::named(name).with(key, value).folder().path(), named);
     }
-    let mut viewer = Tiny::of("vision", "gemma3");
-    viewer.config["vision_config"]["qk_norm"] = json!(true);
-    assert_refused(viewer.folder().path(), "vision_config.qk_norm");
+    let mut vision_model = Tiny::of("vision", "gemma3");
+    vision_model.config["vision_config"]["qk_norm"] = json!(true);
+    assert_refused(vision_model.folder().path(), "vision_config.qk_norm");
 }
 
 #[test]
@@ -88,6 +88,18 @@ fn a_publishers_note_is_harmless_unless_the_model_has_code_of_its_own() {
 }
 
 #[test]
+fn the_extra_keys_of_phi_4_mini_are_accepted_at_their_published_values() {
+    let plain = Tiny::named("phi3");
+    let published = plain
+        .clone()
+        .with("auto_map", json!({"AutoModelForCausalLM": "modeling_phi3.Phi3ForCausalLM"}))
+        .with("full_attn_mod", 1)
+        .with("interpolate_factor", 1);
+    assert!(far_logits(builder(&published.folder())) == far_logits(builder(&plain.folder())));
+    assert_refused(published.with("full_attn_mod", 2).folder().path(), "full_attn_mod");
+}
+
+#[test]
 fn a_gguf_key_that_could_change_the_result_is_refused_by_name() {
     let folder = tempfile::tempdir().unwrap();
     for (name, key, value) in [
@@ -107,7 +119,8 @@ fn a_gguf_key_that_could_change_the_result_is_refused_by_name() {
 
 #[test]
 fn gguf_keys_that_change_nothing_are_accepted() {
-    let (file, folder) = (Tiny::named("llama").gguf(DType::F16).unwrap(), tempfile::tempdir().unwrap());
+    let file = Tiny::named("llama").gguf(DType::F16).unwrap();
+    let folder = tempfile::tempdir().unwrap();
     let expected = far_logits(builder(&file.save(&folder, "plain.gguf")));
     let noted = file
         .with("general.walrus", 3)
