@@ -46,11 +46,11 @@ fn attention_stays_within_its_cache() {
         let rows = |count| ones(backend, count, 16);
         let params = AttentionParams::for_head_dim(8);
         let mut cache = backend.new_kv_cache(CacheType::F32, 2, 8);
-        assert_refused("page 0 is out of range", || cache.write(&span(0, 1, &[0]), [rows(1), rows(1)]));
+        assert_refused("KV block 0 is out of range", || cache.write(&span(0, 1, &[0]), [rows(1), rows(1)]));
         cache.grow(4, 4).unwrap();
 
         for block in [4, 1 << 28, u32::MAX] {
-            let reason = format!("page {block} is out of range, as there are 4");
+            let reason = format!("KV block {block} is out of range, as there are 4");
             assert_refused(&reason, || cache.write(&span(0, 1, &[block]), [rows(1), rows(1)]));
             assert_refused(&reason, || {
                 cache.paged_attention(&span(KV_BLOCK_SIZE, 1, &[block, 0]), rows(1), params, None)
@@ -107,10 +107,10 @@ fn a_cuda_graph_takes_only_block_tables_that_its_launches_could() {
             gpu.write_kv_cache(&cache, &table.clone(), [&row, &row]);
         }
         table.check_replacement(&AttentionMetadata::new(&span(KV_BLOCK_SIZE, 1, &[2, 3])));
-        assert_refused("page 4 is out of range", || {
+        assert_refused("KV block 4 is out of range", || {
             table.check_replacement(&AttentionMetadata::new(&span(0, 1, &[4])))
         });
-        assert_refused("a step was recorded for", || {
+        assert_refused("a CUDA graph was captured for", || {
             table.check_replacement(&AttentionMetadata::new(&span(0, 2, &[0])))
         });
     });
@@ -218,7 +218,7 @@ fn matmuls_stay_within_their_weights_and_inputs() {
             let matrices = rows.map(|rows| matrix(rows, 8)).into();
             backend.load_grouped(&[GroupedSource { matrices, dtype: DType::F32, bias: None, mapped: None }])
         };
-        assert_refused("the matrices of a stack differ", || load([3, 2]));
+        assert_refused("the experts differ", || load([3, 2]));
         let experts = load([3, 3]).unwrap();
         assert_refused("expert 2 is out of range", || experts.grouped_matmul(ones(backend, 1, 8), &[1, 2]));
         assert_refused("3 choices cannot be shared", || {
