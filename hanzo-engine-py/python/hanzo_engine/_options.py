@@ -104,7 +104,7 @@ def chat_fields(messages: Conversation, response_format: Format, options: Mappin
 def completion_fields(
     prompt: Prompt, response_format: Format, options: Mapping[str, Any], context_length: int
 ) -> dict[str, Any]:
-    """The body of a completion request. No limit is sent as the context's length, since the route's default is 16."""
+    """The body of a completion request. `max_tokens=None` is sent as `context_length`, since null would mean 16."""
     check_keywords(options, SamplingOptions)
     if not isinstance(prompt, str) and any(isinstance(item, str | Sequence) for item in prompt):
         raise InvalidRequestError("a prompt is a string or token ids; use `complete_batch` for several", "prompt")

@@ -181,6 +181,48 @@ fn a_bad_sampling_option_is_named_on_every_route() {
 }
 
 #[test]
+fn the_schema_of_each_generating_route_has_the_sampling_options() {
+    let options = schemars::schema_for!(hanzo_engine_core::request::SamplingParams).to_value();
+    let options = options["properties"].as_object().unwrap();
+    assert!(options.contains_key("stop") && options.contains_key("grammar"));
+    assert!(!options.contains_key("stop_strings") && !options.contains_key("logits_processors"));
+    for (schema, required) in [
+        (schemars::schema_for!(ChatRequest), json!(["messages"])),
+        (schemars::schema_for!(TextRequest), json!(["prompt"])),
+        (schemars::schema_for!(ResponsesRequest), Value::Null),
+        (schemars::schema_for!(MessagesRequest), json!(["messages"])),
+    ] {
+        let schema = schema.to_value();
+        for (name, option) in options {
+            assert_eq!(schema["properties"][name], *option, "{name}");
+        }
+        assert_eq!(schema["required"], required);
+        assert!(schema["description"].as_str().unwrap().starts_with("The body of"));
+    }
+}
+
+#[cfg(feature = "audio")]
+#[test]
+fn the_text_of_a_form_is_compared_with_neutral_values_by_its_meaning() {
+    let transcribe = |name: &str, text: &str| {
+        let parts = [("file".to_owned(), Vec::new()), (name.to_owned(), text.into())];
+        crate::openai::AudioTranscriptionRequest::from_form(parts)?.to_request()
+    };
+    for (name, text) in [("stream", "False"), ("top_p", "1.0"), ("vad", "0"), ("chunking_strategy", "auto")] {
+        assert!(transcribe(name, text).is_ok(), "{name}");
+    }
+    assert_refused(transcribe("stream", "true"), "stream", "whole");
+    assert_refused(transcribe("top_p", "nan"), "top_p", "`temperature`");
+    assert_refused(
+        transcribe("chunking_strategy[type]", "server_vad"),
+        "chunking_strategy",
+        "voice detector",
+    );
+    assert_eq!(transcribe("seed", "-1").unwrap().seed, u64::MAX);
+    assert_refused(transcribe("seed", "one"), "seed", "invalid type");
+}
+
+#[test]
 fn a_bad_body_is_named_by_its_path() {
     let chat = |body: &str| parse::<ChatRequest>(body.as_bytes());
     assert_refused(chat("{}"), "messages", "it is required");

@@ -181,7 +181,7 @@ def test_a_long_conversation_computes_only_its_new_tokens(server):
     usage = respond(server, False, previous_response_id=first.id, input="Why?", max_output_tokens=1).usage
     new = usage.input_tokens - first.usage.total_tokens
     assert first.usage.input_tokens > 6000 and new < 20
-    # The cache is shared in pages of 16 tokens.
+    # The prefix cache is shared in blocks of 16 tokens.
     assert (
         server.metric("computed_tokens_total") - before
         == usage.input_tokens - usage.input_tokens_details.cached_tokens

@@ -1,4 +1,4 @@
-"""Python functions that the engine runs, and contexts that it saves."""
+"""Python functions that the engine runs, and the disk prefix cache."""
 
 import asyncio
 import threading

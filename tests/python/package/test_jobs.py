@@ -1,4 +1,4 @@
-"""Hearing, speaking and drawing from Python."""
+"""Transcription, speech and image generation from Python."""
 
 import asyncio
 
@@ -11,13 +11,15 @@ from support import RECORDING, WHISPER
 
 def test_a_path_bytes_and_samples_are_transcribed():
     with Runner(Which.Speech(WHISPER)) as runner:
-        heard = runner.transcribe(RECORDING, timestamps=True)
-        assert runner.kind() == "transcription" and "to the park" in str(heard) and heard.language == "en"
-        assert heard.segments[0].text in heard.srt and heard.vtt.startswith("WEBVTT")
-        assert runner.transcribe(RECORDING.read_bytes(), timestamps=True) == heard
+        transcription = runner.transcribe(RECORDING, timestamps=True)
+        assert (
+            runner.kind() == "transcription" and "to the park" in str(transcription) and transcription.language == "en"
+        )
+        assert transcription.segments[0].text in transcription.srt and transcription.vtt.startswith("WEBVTT")
+        assert runner.transcribe(RECORDING.read_bytes(), timestamps=True) == transcription
         words = runner.transcribe(RECORDING, timestamps="word").words
-        assert [word.text for word in words] == heard.text.split() and heard.words == []
-        assert words[0].start < words[0].end < words[-1].start < words[-1].end <= heard.duration
+        assert [word.text for word in words] == transcription.text.split() and transcription.words == []
+        assert words[0].start < words[0].end < words[-1].start < words[-1].end <= transcription.duration
         for option, value in [("timestamps", "letter"), ("translate", "de")]:
             with pytest.raises(InvalidRequestError, match=f"`{option}`"):
                 runner.transcribe(RECORDING, **{option: value})

@@ -1,4 +1,4 @@
-"""Crowds, hang-ups, limits and shutdown."""
+"""Concurrent clients, hang-ups, limits and shutdown."""
 
 import signal
 from concurrent.futures import ThreadPoolExecutor
@@ -12,7 +12,7 @@ ENDLESS = {"prompt": "a", "max_tokens": 8000, "ignore_eos": True}
 
 
 @pytest.fixture(scope="module")
-def narrow():
+def small_server():
     flags = ["--isq=8", "--max-seqs=2", "--max-requests=3", "--request-timeout=1", "--prefix-cache-n=0"]
     with Server.of_model(*flags, "--speculative=off", KEEP_ALIVE_INTERVAL="20") as server:
         yield server
@@ -28,12 +28,13 @@ def test_64_clients_get_the_answers_that_they_get_alone(server):
         text = f"Tell me about the number {n}. " * (1 + n % 4)
         return server.chat(text, temperature=n % 2, seed=n, max_tokens=6 + n % 7, logprobs=True).json["choices"]
 
-    alone, resident = [answer(n) for n in range(64)], []
+    alone = [answer(n) for n in range(64)]
+    resident = []
     for _ in range(4):
         with ThreadPoolExecutor(64) as pool:
-            crowd = pool.map(answer, range(64))
+            batched = pool.map(answer, range(64))
             assert server.send("/health").status == 200
-            assert list(crowd) == alone
+            assert list(batched) == alone
         resident.append(server.resident_mib())
     assert resident[-1] < resident[1] + 30, resident
     assert server.metric("time_to_first_token_seconds_count") >= 320 and server.metric("tokens_per_second_sum") > 0
@@ -41,40 +42,41 @@ def test_64_clients_get_the_answers_that_they_get_alone(server):
 
 
 @pytest.mark.parametrize("stream", [False, True])
-def test_a_hang_up_ends_the_work_wherever_it_is(narrow, stream):
-    before = narrow.metric("computed_tokens_total")
-    with narrow.begin(COMPLETIONS, {"prompt": [7] * 8000, "stream": stream}):
-        eventually(lambda: narrow.metric("computed_tokens_total") > before)
-    wait_until_idle(narrow)
-    assert narrow.metric("computed_tokens_total") < before + 2000
+def test_a_hang_up_ends_the_work_wherever_it_is(small_server, stream):
+    before = small_server.metric("computed_tokens_total")
+    with small_server.begin(COMPLETIONS, {"prompt": [7] * 8000, "stream": stream}):
+        eventually(lambda: small_server.metric("computed_tokens_total") > before)
+    wait_until_idle(small_server)
+    assert small_server.metric("computed_tokens_total") < before + 2000
 
-    alone, before = narrow.chat().json["choices"], narrow.metric("generated_tokens_total")
-    with narrow.begin(COMPLETIONS, ENDLESS | {"stream": stream}):
-        with narrow.begin(COMPLETIONS, ENDLESS | {"stream": stream}):
-            eventually(lambda: narrow.metric("requests_running") == 2)
-            with narrow.begin(CHAT, {"messages": user("queued"), "stream": stream}):
-                eventually(lambda: narrow.metric("requests_waiting") == 1)
-                full = narrow.chat()
+    alone = small_server.chat().json["choices"]
+    before = small_server.metric("generated_tokens_total")
+    with small_server.begin(COMPLETIONS, ENDLESS | {"stream": stream}):
+        with small_server.begin(COMPLETIONS, ENDLESS | {"stream": stream}):
+            eventually(lambda: small_server.metric("requests_running") == 2)
+            with small_server.begin(CHAT, {"messages": user("queued"), "stream": stream}):
+                eventually(lambda: small_server.metric("requests_waiting") == 1)
+                full = small_server.chat()
                 assert_error(full, 429, "queue is full")
                 assert full.getheader("retry-after") == "1"
                 for path in ["/tokenize", "/detokenize", "/apply-template", "/v1/messages/count_tokens"]:
-                    assert narrow.send(path, {"content": "a", "tokens": [7], "messages": user("a")}).status == 429
-            eventually(lambda: narrow.metric("requests_waiting") == 0, 20)
-        eventually(lambda: narrow.metric("requests_running") == 1, 20)
-        assert narrow.chat().json["choices"] == alone
-    wait_until_idle(narrow)
-    assert narrow.metric("generated_tokens_total") < before + 4000
+                    assert small_server.send(path, {"content": "a", "tokens": [7], "messages": user("a")}).status == 429
+            eventually(lambda: small_server.metric("requests_waiting") == 0, 20)
+        eventually(lambda: small_server.metric("requests_running") == 1, 20)
+        assert small_server.chat().json["choices"] == alone
+    wait_until_idle(small_server)
+    assert small_server.metric("generated_tokens_total") < before + 4000
 
 
-def test_a_silent_stream_is_kept_alive(narrow):
-    assert narrow.send(COMPLETIONS, {"prompt": [7] * 600, "max_tokens": 1, "stream": True}).text.startswith(":")
+def test_a_silent_stream_is_kept_alive(small_server):
+    assert small_server.send(COMPLETIONS, {"prompt": [7] * 600, "max_tokens": 1, "stream": True}).text.startswith(":")
 
 
 @pytest.mark.parametrize(("path", "event"), [("/v1/responses", "response.in_progress"), ("/v1/messages", "ping")])
-def test_an_agents_stream_is_kept_alive_by_events(narrow, path, event):
+def test_an_agents_stream_is_kept_alive_by_events(small_server, path, event):
     text = "owl " * 600
     body = {"input": text, "messages": user(text), "max_tokens": 1, "stream": True}
-    assert narrow.send(path, body).text.count(f"event: {event}\n") > 1
+    assert small_server.send(path, body).text.count(f"event: {event}\n") > 1
 
 
 def test_bodies_in_flight_share_a_bounded_memory(server):
@@ -89,8 +91,8 @@ def test_bodies_in_flight_share_a_bounded_memory(server):
     eventually(lambda: server.metric("request_memory_bytes") == 0)
 
 
-def test_a_slow_client_is_dropped(narrow):
-    with narrow.connect() as slow_headers, narrow.connect() as slow_body:
+def test_a_slow_client_is_dropped(small_server):
+    with small_server.connect() as slow_headers, small_server.connect() as slow_body:
         slow_headers.sendall(b"POST /tokenize HTTP/1.1\r\nHo")
         slow_body.sendall(b"POST /tokenize HTTP/1.1\r\nHost: localhost\r\nContent-Length: 9\r\n\r\n{")
         assert slow_body.recv(100).startswith(b"HTTP/1.1 408")

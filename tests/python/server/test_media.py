@@ -50,8 +50,8 @@ def test_the_sdk_transcribes_in_every_format(client):
     full = transcribe(response_format="verbose_json", timestamp_granularities=["segment"])
     assert full.language == "en" and SAID in full.segments[-1].text and 1 < full.segments[-1].end <= full.duration + 1
     spanish = TESTS / "expected/speech/spanish.mp3"
-    heard = client.audio.transcriptions.create(model="default", file=spanish).text
-    assert client.audio.translations.create(model="default", file=spanish).text not in ("", heard)
+    transcription = client.audio.transcriptions.create(model="default", file=spanish).text
+    assert client.audio.translations.create(model="default", file=spanish).text not in ("", transcription)
 
 
 def test_the_sdk_gets_words_and_may_send_other_servers_defaults(client):
@@ -129,8 +129,9 @@ def test_a_chat_can_have_a_recording(server):
 
     data = base64.b64encode(RECORDING.read_bytes()).decode()
     inline = {"type": "input_audio", "input_audio": {"data": data, "format": "mp3"}}
-    heard, by_url = ask(inline).json, ask({"type": "audio_url", "audio_url": f"data:audio/mpeg;base64,{data}"}).json
-    assert heard["choices"] == by_url["choices"] and heard["usage"]["prompt_tokens"] > 25
+    by_data = ask(inline).json
+    by_url = ask({"type": "audio_url", "audio_url": f"data:audio/mpeg;base64,{data}"}).json
+    assert by_data["choices"] == by_url["choices"] and by_data["usage"]["prompt_tokens"] > 25
     assert_error(ask(inline, MODEL), 400, "hear")
     assert_error(ask({"type": "audio_url", "audio_url": str(RECORDING)}), 400, "--media-dir")
     assert_error(ask({"type": "audio_url", "audio_url": server.url}), 400, "private address")
@@ -176,8 +177,11 @@ def test_chats_go_on_during_long_jobs_which_end_when_their_clients_leave(server)
 
 def test_the_commands_transcribe_speak_and_generate_images(tiny, tmp_path):
     transcribe = ["transcribe", WHISPER, "-a", RECORDING, "--word-timestamps"]
-    heard = json.loads(run(*transcribe, "--output-format=json").stdout)
-    assert SAID in heard["text"] and [word["text"] for word in heard["words"]] == heard["text"].split()
+    transcription = json.loads(run(*transcribe, "--output-format=json").stdout)
+    assert (
+        SAID in transcription["text"]
+        and [word["text"] for word in transcription["words"]] == transcription["text"].split()
+    )
     assert "--output-format json" in run(*transcribe).stderr
 
     speak = ["speak", tiny["dia"], "--dac-model-id", tiny["dac"], "-p", "Hello", "--seed=1", "--max-seconds=0.05"]
