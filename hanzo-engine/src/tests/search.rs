@@ -29,12 +29,14 @@ fn the_passages_that_answer_fit_the_budget_and_are_cited_by_character() {
         searched(WebSearchOptions::new().with_max_tokens(800), &[&query, "Thé port [2] at 16:40 [1][7]."]);
     let output = &choice.message.tool_runs[0].output;
     assert!(output.contains("is at 16:40") && output.contains("is a port") && output.len() < 900, "{output}");
+    assert!(output.ends_with("is a port.\n\nCite a page by its number, like [1]."), "{output}");
     assert_eq!(cited(&choice), [("https://www.land.example/", 9, 12), ("https://sea.example/", 22, 25)]);
 }
 
 #[test]
 fn domains_and_the_number_of_searches_can_be_limited() {
-    let (options, domains) = (WebSearchOptions::new().searching_first(), |name: &str| vec![name.to_owned()]);
+    let options = WebSearchOptions::new().searching_first();
+    let domains = |name: &str| vec![name.to_owned()];
     for options in [
         options.clone().with_allowed_domains(domains("land.example")),
         options.clone().with_blocked_domains(domains("sea.example")),

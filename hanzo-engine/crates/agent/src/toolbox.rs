@@ -1,4 +1,4 @@
-//! Tools that the engine runs itself.
+//! The set of tools that the engine runs itself, with the limits on running them.
 
 use std::sync::Arc;
 use std::time::Duration;
@@ -15,7 +15,7 @@ const DEFAULT_TIMEOUT: Duration = Duration::from_secs(30);
 /// Why a tool failed. The model is told, and goes on.
 pub type ToolError = Box<dyn std::error::Error + Send + Sync>;
 
-/// It is told how long its result will be waited for.
+/// Takes a call's arguments, and how long its result will be waited for.
 type ToolHandler = dyn Fn(Value, Duration) -> Result<String, ToolError> + Send + Sync;
 type ApprovalHook = dyn Fn(&ToolCallResponse) -> Result<(), ToolError> + Send + Sync;
 
@@ -26,23 +26,22 @@ type ApprovalHook = dyn Fn(&ToolCallResponse) -> Result<(), ToolError> + Send + 
 #[derive(Clone, Default)]
 #[must_use]
 pub struct Toolbox {
-    #[doc(hidden)]
-    pub tools: Vec<ToolCallback>,
-    #[doc(hidden)]
-    pub approvals: Vec<Arc<ApprovalHook>>,
+    pub(crate) tools: Vec<ToolCallback>,
+    pub(crate) approvals: Vec<Arc<ApprovalHook>>,
     #[doc(hidden)]
     pub search: Option<WebSearch>,
     max_rounds: Option<usize>,
     timeout: Option<Duration>,
 }
 
+/// A tool and the code that runs it.
 #[derive(Clone)]
-pub struct ToolCallback {
+pub(crate) struct ToolCallback {
     pub tool: Tool,
     pub handler: Arc<ToolHandler>,
-    /// In the place of the toolbox's.
+    /// Overrides the toolbox's timeout.
     pub timeout: Option<Duration>,
-    /// The MCP server that it is from.
+    /// The name of the MCP server that the tool is from.
     pub mcp_server: Option<String>,
 }
 
@@ -71,7 +70,8 @@ impl Toolbox {
         })
     }
 
-    /// Shows `approve` each call before it runs, for as long as that takes. An error vetoes the call, and the model is told it.
+    /// Shows `approve` each call before it runs, with no time limit. An error vetoes the call, and the model is
+    /// told why.
     pub fn with_approval(
         mut self,
         approve: impl Fn(&ToolCallResponse) -> Result<(), ToolError> + Send + Sync + 'static,
@@ -90,24 +90,24 @@ impl Toolbox {
         Self { max_rounds: Some(rounds), ..self }
     }
 
-    /// Sets how long a call may take. The default is 30 seconds. A callback that is late is left to finish, and its result dropped.
+    /// Sets how long a call may take. The default is 30 seconds. A callback that is late is left to finish,
+    /// and its result is dropped.
     pub fn with_timeout(self, timeout: Duration) -> Self {
         Self { timeout: Some(timeout), ..self }
     }
 
     /// The names of its tools, in the order in which the model is shown them.
     pub fn tool_names(&self) -> Vec<&str> {
-        self.tools.iter().map(|callable| &*callable.tool.name).collect()
+        self.tools.iter().map(|callback| &*callback.tool.name).collect()
     }
 
-    #[doc(hidden)]
-    pub fn with_tool_callback(mut self, callable: ToolCallback) -> Self {
-        self.tools.retain(|known| known.tool.name != callable.tool.name);
-        self.tools.push(callable);
+    pub(crate) fn with_tool_callback(mut self, callback: ToolCallback) -> Self {
+        self.tools.retain(|known| known.tool.name != callback.tool.name);
+        self.tools.push(callback);
         self
     }
 
-    /// Both, with the settings of `later` where they differ. A call needs the approval of each.
+    /// The tools of both. Where both have a setting or a tool's name, `later` wins. A call needs the approval of both.
     #[doc(hidden)]
     pub fn merge(self, later: Self) -> Self {
         let settings = Self {
@@ -125,8 +125,7 @@ impl Toolbox {
         self.max_rounds.unwrap_or(DEFAULT_MAX_ROUNDS)
     }
 
-    #[doc(hidden)]
-    pub fn timeout(&self) -> Duration {
+    pub(crate) fn timeout(&self) -> Duration {
         self.timeout.unwrap_or(DEFAULT_TIMEOUT)
     }
 }

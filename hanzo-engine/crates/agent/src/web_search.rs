@@ -17,17 +17,15 @@ const BRAVE_KEY_VARIABLE: &str = "BRAVE_API_KEY";
 #[must_use]
 #[cfg_attr(not(feature = "search"), expect(dead_code))]
 pub struct WebSearch {
-    #[doc(hidden)]
-    pub provider: SearchProvider,
-    #[doc(hidden)]
-    pub allow_private_urls: bool,
+    pub(crate) provider: SearchProvider,
+    pub(crate) allow_private_urls: bool,
 }
 
 type SearchCallback = dyn Fn(&str) -> Result<Vec<SearchResult>, ToolError> + Send + Sync;
 
 #[derive(Clone)]
 #[cfg_attr(not(feature = "search"), expect(dead_code))]
-pub enum SearchProvider {
+pub(crate) enum SearchProvider {
     Searxng { url: String },
     Brave { url: String, key: String },
     Callback(Arc<SearchCallback>),
@@ -73,12 +71,8 @@ impl FromStr for WebSearch {
         let is_url = |url: &str| url.starts_with("http://") || url.starts_with("https://");
         match text.split_once(':').unwrap_or((text, "")) {
             ("searxng", url) if is_url(url) => Ok(Self::searxng(url)),
-            ("brave", url) if url.is_empty() || is_url(url) => match std::env::var(BRAVE_KEY_VARIABLE) {
-                Ok(key) if !key.trim().is_empty() => {
-                    Ok(Self::brave_at(if url.is_empty() { BRAVE_ENDPOINT } else { url }, key.trim()))
-                }
-                _ => Err(Error::argument("search", format!("Brave needs its key in {BRAVE_KEY_VARIABLE}"))),
-            },
+            ("brave", "") => Ok(Self::brave(brave_key_from_environment()?)),
+            ("brave", url) if is_url(url) => Ok(Self::brave_at(url, brave_key_from_environment()?)),
             _ => {
                 Err(Error::argument("search", "it must be `brave`, or like `searxng:http://localhost:8080`"))
             }
@@ -86,6 +80,15 @@ impl FromStr for WebSearch {
     }
 }
 
+fn brave_key_from_environment() -> Result<String, Error> {
+    let key = std::env::var(BRAVE_KEY_VARIABLE).unwrap_or_default();
+    if key.trim().is_empty() {
+        return Err(Error::argument("search", format!("Brave needs its key in {BRAVE_KEY_VARIABLE}")));
+    }
+    Ok(key.trim().into())
+}
+
+/// The provider is left out, since it may hold a key.
 impl std::fmt::Debug for WebSearch {
     fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
         f.debug_struct("WebSearch").finish_non_exhaustive()
@@ -97,18 +100,14 @@ impl std::fmt::Debug for WebSearch {
 #[must_use]
 #[cfg_attr(not(feature = "search"), expect(dead_code))]
 pub struct SearchResult {
-    #[doc(hidden)]
-    pub url: String,
-    #[doc(hidden)]
-    pub title: String,
-    #[doc(hidden)]
-    pub snippet: String,
-    #[doc(hidden)]
-    pub text: Option<String>,
+    pub(crate) url: String,
+    pub(crate) title: String,
+    pub(crate) snippet: String,
+    pub(crate) text: Option<String>,
 }
 
 impl SearchResult {
-    /// The page is fetched. If that fails, the model is shown `snippet`.
+    /// A result whose page will be fetched. If that fails, the model is shown `snippet` instead.
     pub fn new(url: impl ToString, title: impl ToString, snippet: impl ToString) -> Self {
         Self { url: url.to_string(), title: title.to_string(), snippet: snippet.to_string(), text: None }
     }
@@ -126,14 +125,10 @@ impl SearchResult {
 pub struct WebSearchOptions {
     #[doc(hidden)]
     pub search_first: bool,
-    #[doc(hidden)]
-    pub max_tokens: Option<usize>,
-    #[doc(hidden)]
-    pub max_searches: Option<usize>,
-    #[doc(hidden)]
-    pub allowed_domains: Vec<String>,
-    #[doc(hidden)]
-    pub blocked_domains: Vec<String>,
+    pub(crate) max_tokens: Option<usize>,
+    pub(crate) max_searches: Option<usize>,
+    pub(crate) allowed_domains: Vec<String>,
+    pub(crate) blocked_domains: Vec<String>,
 }
 
 impl WebSearchOptions {

@@ -1,4 +1,8 @@
-//! The tool loop: the model calls, the engine runs the calls, and the model goes on. The caller sees one answer.
+//! The agent loop: the model calls tools, the engine runs them, and the model goes on with their results.
+//!
+//! Each *round* is an ordinary request to the engine, whose chat has grown by the last round's calls and results, so
+//! the prefix cache makes it cheap. The loop runs on a thread of its own, and joins the rounds' chunks into one
+//! stream. It ends when the model answers without a call, or calls one of the caller's own tools.
 
 use flume::{Receiver, RecvTimeoutError, Sender};
 use hanzo_engine_agent::{Agent, CANCEL_POLL_INTERVAL, SEARCH_TOOL};
@@ -13,20 +17,27 @@ use serde_json::json;
 
 use crate::{Model, RequestBuilder};
 
-/// A small model can go on calling for ever.
-const MAX_CALLS_IN_A_ROUND: usize = 32;
+/// Later calls in a round are dropped, since a small model can go on calling for ever.
+const MAX_CALLS_PER_ROUND: usize = 32;
+/// How much of the user's message becomes the query of a search that comes first.
+const MAX_QUERY_CHARACTERS: usize = 400;
+/// Goes between the texts of two rounds.
+const ROUND_SEPARATOR: &str = "\n\n";
 
-type Pieces = Receiver<Result<GenerationChunk>>;
+type ChunkReceiver = Receiver<Result<GenerationChunk>>;
+type ChunkSender = Sender<Result<GenerationChunk>>;
 
 pub(crate) struct AgentLoop {
     model: Model,
     agent: Agent,
-    /// With the engine's tools after the caller's.
+    /// The next round's request. It offers the engine's tools after the caller's.
     request: RequestBuilder,
-    callers_tools: Vec<Tool>,
+    /// The tools that the caller runs itself.
+    caller_tools: Vec<Tool>,
+    /// What to search for before the first round, if the request asks for that.
     first_query: Option<String>,
+    /// The content of all the rounds so far, in which citations are found at the end.
     content: String,
-    usage: Option<Usage>,
 }
 
 /// What the model said in one round.
@@ -34,15 +45,16 @@ pub(crate) struct AgentLoop {
 struct Turn {
     content: String,
     reasoning: Option<String>,
-    /// Those for the engine to run.
-    calls: Vec<ToolCallResponse>,
-    /// How many are the caller's, and whether the latest is.
-    passed_on: usize,
-    is_passing_on: bool,
+    /// The calls for the engine to run.
+    engine_calls: Vec<ToolCallResponse>,
+    /// How many calls were to the caller's tools.
+    caller_call_count: usize,
+    /// Whether the call that is being streamed is to one of the caller's tools.
+    is_in_caller_call: bool,
 }
 
 impl AgentLoop {
-    /// `None` if the engine has no tool to offer.
+    /// The loop for a request, or `None` if the engine has no tool to offer it.
     pub fn new(model: &Model, request: &RequestBuilder) -> Result<Option<Self>> {
         let chat = &request.input;
         let toolbox = model.toolbox().clone().merge(request.toolbox.clone());
@@ -52,9 +64,11 @@ impl AgentLoop {
             model.tokenizer().clone(),
             model.context_length(),
         )?;
-        let mut tools = agent.tools();
-        tools.retain(|tool| chat.tools.iter().all(|callers| callers.name != tool.name));
-        if tools.is_empty() || chat.tool_choice == ToolChoice::None || agent.toolbox.max_rounds() == 0 {
+        // A caller's tool takes the place of the engine's of the same name.
+        let mut engine_tools = agent.tools();
+        engine_tools.retain(|tool| chat.tools.iter().all(|caller_tool| caller_tool.name != tool.name));
+        if engine_tools.is_empty() || chat.tool_choice == ToolChoice::None || agent.toolbox.max_rounds() == 0
+        {
             return Ok(None);
         }
         if request.sampling.n.is_some_and(|choices| choices > 1) {
@@ -63,16 +77,13 @@ impl AgentLoop {
                 "it must be 1 when the engine runs tools, or `tool_choice` must be `none`",
             ));
         }
-        let asked = chat.messages.last().filter(|last| last.role == "user" && !last.text.trim().is_empty());
-        let searches_first = request.web_search.as_ref().is_some_and(|options| options.search_first);
         Ok(Some(Self {
             model: model.clone(),
             agent,
-            request: request.clone().set_tools([&chat.tools[..], &tools].concat()),
-            callers_tools: chat.tools.clone(),
-            first_query: asked.filter(|_| searches_first).map(|asked| format!("{:.400}", asked.text)),
+            request: request.clone().set_tools([&chat.tools[..], &engine_tools].concat()),
+            caller_tools: chat.tools.clone(),
+            first_query: first_query(request),
             content: String::new(),
-            usage: None,
         }))
     }
 
@@ -86,117 +97,160 @@ impl AgentLoop {
         self.first_query.is_some()
     }
 
-    /// Goes on from `first`, the pieces of the first round if that has begun, on a thread of its own.
-    pub fn start(mut self, first: Option<Pieces>) -> Result<Pieces> {
-        let (output, pieces) = flume::unbounded();
+    /// Starts the loop's thread, and returns the chunks of the whole answer. `first_round` has the chunks of the
+    /// first round, if that has been submitted already.
+    pub fn start(mut self, first_round: Option<ChunkReceiver>) -> Result<ChunkReceiver> {
+        let (output, chunks) = flume::unbounded();
         let thread = std::thread::Builder::new().name("hanzo-tools".into()).stack_size(STACK_BYTES);
         let started = thread.spawn(move || {
-            let last = catch_panic(Error::Internal, || self.run(first, &output));
-            // Before the caller hears of the end, so that it then has the last handle on the model.
+            let last_chunk = catch_panic(Error::Internal, || self.run(first_round, &output));
+            // Release the model before the caller hears of the end, so that the caller's handle is then the last.
             drop(self);
-            let _ = output.send(last);
+            let _ = output.send(last_chunk);
         });
-        started.map(|_| pieces).map_err(|error| Error::OutOfMemory(format!("cannot start a thread: {error}")))
+        started.map_err(|error| Error::OutOfMemory(format!("cannot start a thread: {error}")))?;
+        Ok(chunks)
     }
 
-    /// Sends every piece but the last.
+    /// Runs all the rounds. It sends every chunk but the last, which it returns.
     fn run(
         &mut self,
-        mut pieces: Option<Pieces>,
-        output: &Sender<Result<GenerationChunk>>,
+        mut first_round: Option<ChunkReceiver>,
+        output: &ChunkSender,
     ) -> Result<GenerationChunk> {
-        let (mut rounds, limit) = (0, self.request.sampling.max_tokens);
+        let max_tokens = self.request.sampling.max_tokens;
+        let mut total_usage: Option<Usage> = None;
+        let mut tool_rounds = 0;
         if let Some(query) = self.first_query.take() {
             let call = ToolCallResponse::new(new_call_id(), SEARCH_TOOL, json!({"query": query}));
-            self.answer(Turn { calls: vec![call], ..Turn::default() }, output);
-            rounds += 1;
+            self.run_calls(Turn { engine_calls: vec![call], ..Turn::default() }, output);
+            tool_rounds += 1;
         }
         loop {
-            let is_last = rounds >= self.agent.toolbox.max_rounds();
-            if is_last {
-                self.request.input.tools.clone_from(&self.callers_tools);
+            let may_run_tools = tool_rounds < self.agent.toolbox.max_rounds();
+            if !may_run_tools {
+                self.request.input.tools.clone_from(&self.caller_tools);
             }
-            let current = pieces.take().map_or_else(|| self.model.begin_round(self.request.clone()), Ok)?;
-            let (turn, mut last) = self.follow(&current, output)?;
-            let Some((mut reason, own)) = last.end.take() else { unreachable!("a round ends with a reason") };
-            let usage = *self.usage.insert(self.usage.map_or(own, |earlier| earlier.add_round(own)));
-            self.request.sampling.max_tokens =
-                limit.map(|limit| limit.saturating_sub(usage.completion_tokens));
-            if reason == FinishReason::ToolCalls && turn.passed_on == 0 {
-                if !is_last && self.request.sampling.max_tokens != Some(0) {
-                    let _ = output.send(Ok(GenerationChunk { stop_sequence: None, ..last }));
-                    self.answer(turn, output);
-                    rounds += 1;
-                    continue;
-                }
-                reason = FinishReason::Length;
+            let chunks = match first_round.take() {
+                Some(chunks) => chunks,
+                None => self.model.begin_round(self.request.clone())?,
+            };
+            let (turn, mut last_chunk) = self.forward_round(&chunks, output)?;
+            let (finish_reason, round_usage) =
+                last_chunk.end.take().expect("a round's last chunk has its end");
+
+            // The request's token limit is for all the rounds together.
+            let usage = total_usage.map_or(round_usage, |earlier| earlier.add_round(round_usage));
+            total_usage = Some(usage);
+            let tokens_left = max_tokens.map(|max| max.saturating_sub(usage.completion_tokens));
+            self.request.sampling.max_tokens = tokens_left;
+
+            let awaits_engine_tools = finish_reason == FinishReason::ToolCalls && turn.caller_call_count == 0;
+            if awaits_engine_tools && may_run_tools && tokens_left != Some(0) {
+                let _ = output.send(Ok(GenerationChunk { stop_sequence: None, ..last_chunk }));
+                self.run_calls(turn, output);
+                tool_rounds += 1;
+                continue;
             }
-            last.delta.citations = self.agent.citations(&self.content);
-            return Ok(GenerationChunk { end: Some((reason, usage)), ..last });
+            let finish_reason = if awaits_engine_tools { FinishReason::Length } else { finish_reason };
+            last_chunk.delta.citations = self.agent.citations(&self.content);
+            return Ok(GenerationChunk { end: Some((finish_reason, usage)), ..last_chunk });
         }
     }
 
-    /// Passes a round's pieces on without the engine's calls, and returns the last.
-    fn follow(
+    /// Passes a round's chunks on to the caller, without the calls to the engine's tools. The last chunk is returned
+    /// instead of sent.
+    fn forward_round(
         &mut self,
-        pieces: &Pieces,
-        output: &Sender<Result<GenerationChunk>>,
+        chunks: &ChunkReceiver,
+        output: &ChunkSender,
     ) -> Result<(Turn, GenerationChunk)> {
         let mut turn = Turn::default();
         while !output.is_disconnected() {
-            let mut piece = match pieces.recv_timeout(CANCEL_POLL_INTERVAL) {
-                Ok(piece) => piece?,
+            let mut chunk = match chunks.recv_timeout(CANCEL_POLL_INTERVAL) {
+                Ok(chunk) => chunk?,
                 Err(RecvTimeoutError::Timeout) => continue,
                 Err(RecvTimeoutError::Disconnected) => break,
             };
-            self.content.extend(piece.delta.content.clone());
-            turn.content.extend(piece.delta.content.clone());
-            if let Some(text) = &piece.delta.reasoning_content {
-                turn.reasoning.get_or_insert_default().push_str(text);
+            if let Some(text) = &chunk.delta.content {
+                self.content += text;
             }
-            for mut call in std::mem::take(&mut piece.delta.tool_calls) {
-                if let Some(name) = &call.name {
-                    turn.is_passing_on = self.callers_tools.iter().any(|tool| tool.name == *name);
-                    turn.passed_on += usize::from(turn.is_passing_on);
-                }
-                if turn.is_passing_on {
-                    call.index = turn.passed_on - 1;
-                    piece.delta.tool_calls.push(call);
-                } else {
-                    call.append_to(&mut turn.calls);
-                }
+            turn.record(&mut chunk.delta, &self.caller_tools);
+            if chunk.end.is_some() {
+                return Ok((turn, chunk));
             }
-            if piece.end.is_some() {
-                return Ok((turn, piece));
-            }
-            let _ = output.send(Ok(piece));
+            let _ = output.send(Ok(chunk));
         }
         Err(Error::Internal("the engine stopped".into()))
     }
 
-    /// Runs a turn's calls, and adds them and their results to the chat.
-    fn answer(&mut self, mut turn: Turn, output: &Sender<Result<GenerationChunk>>) {
-        let send = |delta| _ = output.send(Ok(GenerationChunk { delta, ..GenerationChunk::default() }));
+    /// Runs a turn's calls in order, and adds the turn and their results to the chat.
+    fn run_calls(&mut self, mut turn: Turn, output: &ChunkSender) {
         if self.content.ends_with(|last: char| !last.is_whitespace()) {
-            self.content += "\n\n";
-            let mut gap = Delta::default();
-            gap.content = Some("\n\n".into());
-            send(gap);
+            self.content += ROUND_SEPARATOR;
+            let mut delta = Delta::default();
+            delta.content = Some(ROUND_SEPARATOR.into());
+            send_delta(output, delta);
         }
-        turn.calls.truncate(MAX_CALLS_IN_A_ROUND);
-        let (chat, is_wanted) = (&mut self.request.input, || !output.is_disconnected());
-        let mut said =
-            Message::new(TextMessageRole::Assistant, turn.content).with_tool_calls(turn.calls.clone());
-        said.reasoning = turn.reasoning;
-        chat.push_completion(said);
+
+        turn.engine_calls.truncate(MAX_CALLS_PER_ROUND);
+        let mut message =
+            Message::new(TextMessageRole::Assistant, turn.content).with_tool_calls(turn.engine_calls.clone());
+        message.reasoning = turn.reasoning;
+        let chat = &mut self.request.input;
+        chat.push_completion(message);
+        // Any forced call has now been made, so the model must be free to answer.
         chat.tool_choice = ToolChoice::Auto;
-        for call in turn.calls.into_iter().take_while(|_| is_wanted()) {
+
+        let is_wanted = || !output.is_disconnected();
+        for call in turn.engine_calls {
+            if !is_wanted() {
+                break;
+            }
             let run = self.agent.run(call, &is_wanted);
             chat.messages
                 .push(Message::new(TextMessageRole::Tool, &run.output).with_tool_call_id(&run.call.id));
-            let mut report = Delta::default();
-            report.tool_run = Some(run);
-            send(report);
+            let mut delta = Delta::default();
+            delta.tool_run = Some(run);
+            send_delta(output, delta);
         }
     }
+}
+
+impl Turn {
+    /// Adds a delta to the turn. The engine's calls are taken out of it, and the caller's are numbered again.
+    fn record(&mut self, delta: &mut Delta, caller_tools: &[Tool]) {
+        if let Some(text) = &delta.content {
+            self.content += text;
+        }
+        if let Some(text) = &delta.reasoning_content {
+            self.reasoning.get_or_insert_default().push_str(text);
+        }
+        for mut call in std::mem::take(&mut delta.tool_calls) {
+            // Only the first fragment of a call has its name.
+            if let Some(name) = &call.name {
+                self.is_in_caller_call = caller_tools.iter().any(|tool| tool.name == *name);
+                self.caller_call_count += usize::from(self.is_in_caller_call);
+            }
+            if self.is_in_caller_call {
+                call.index = self.caller_call_count - 1;
+                delta.tool_calls.push(call);
+            } else {
+                call.append_to(&mut self.engine_calls);
+            }
+        }
+    }
+}
+
+/// The user's last message, if the request asks to search for that before the model says anything.
+fn first_query(request: &RequestBuilder) -> Option<String> {
+    let searches_first = request.web_search.as_ref()?.search_first;
+    let message = request.input.messages.last()?;
+    let is_question = message.role == "user" && !message.text.trim().is_empty();
+    (searches_first && is_question).then(|| format!("{:.MAX_QUERY_CHARACTERS$}", message.text))
+}
+
+/// A caller that has left is noticed at the next wait, so a failure to send is ignored.
+fn send_delta(output: &ChunkSender, delta: Delta) {
+    let _ = output.send(Ok(GenerationChunk { delta, ..GenerationChunk::default() }));
 }

@@ -1,5 +1,6 @@
-//! The link to one MCP server, which is made again after it breaks.
+//! The connection to one MCP server, over stdio or streamable HTTP. After it breaks, the next call reopens it.
 
+use std::collections::{BTreeMap, HashMap};
 use std::process::Stdio;
 use std::sync::Arc;
 use std::time::Duration;
@@ -19,17 +20,18 @@ use tokio::io::AsyncReadExt;
 use tokio::process::{ChildStderr, Command};
 use tokio::sync::Mutex;
 
-use super::config::{Address, Server};
-use crate::timeout_message;
+use super::config::{Server, ServerProcess, Transport};
+use crate::timeout::timeout_message;
 
-/// `npx` and `uvx` may have to download the server first.
-const START_TIME: Duration = Duration::from_secs(60);
-/// For a server that has failed to finish saying why.
-const LAST_WORDS_TIME: Duration = Duration::from_millis(500);
-const LAST_WORDS_BYTES: usize = 1000;
+/// How long a server may take to start and list its tools. `npx` and `uvx` may have to download it first.
+const START_TIMEOUT: Duration = Duration::from_secs(60);
+/// How long a server that has failed to start is given to finish its error message.
+const STDERR_TIMEOUT: Duration = Duration::from_millis(500);
+/// How much of the end of that message is kept.
+const STDERR_TAIL_BYTES: usize = 1000;
 const MAX_REDIRECTS: usize = 10;
 /// A server gets only these of the process's variables, since the others may be secrets.
-const INHERITED: &str = "HOME LANG LOGNAME PATH SHELL TERM TMPDIR USER \
+const INHERITED_VARIABLES: &str = "HOME LANG LOGNAME PATH SHELL TERM TMPDIR USER \
     APPDATA HOMEDRIVE HOMEPATH LOCALAPPDATA PATHEXT PROGRAMFILES SYSTEMDRIVE SYSTEMROOT TEMP USERNAME USERPROFILE";
 
 type Session = Arc<RunningService<RoleClient, ClientConfig>>;
@@ -46,10 +48,12 @@ impl Connection {
 
     pub async fn list_tools(&self) -> Result<Vec<rmcp::model::Tool>, String> {
         let listing = async { self.session().await?.list_all_tools().await.map_err(innermost) };
-        tokio::time::timeout(START_TIME, listing).await.unwrap_or_else(|_| Err(timeout_message(START_TIME)))
+        tokio::time::timeout(START_TIMEOUT, listing)
+            .await
+            .unwrap_or_else(|_| Err(timeout_message(START_TIMEOUT)))
     }
 
-    /// A call is never repeated, since it may have had its effect.
+    /// Calls a tool. A failed call is never retried, since it may have had its effect.
     pub async fn call(&self, tool: String, arguments: Value) -> Result<String, String> {
         let arguments = arguments.as_object().cloned().unwrap_or_default();
         let request = CallToolRequestParams::new(tool).with_arguments(arguments);
@@ -65,9 +69,9 @@ impl Connection {
                 ));
             }
         };
-        let text = match (result.content.is_empty(), result.structured_content) {
-            (true, Some(json)) => json.to_string(),
-            _ => Vec::from_iter(result.content.into_iter().map(text_of)).join("\n"),
+        let text = match result.structured_content {
+            Some(json) if result.content.is_empty() => json.to_string(),
+            _ => result.content.into_iter().map(content_text).collect::<Vec<_>>().join("\n"),
         };
         if result.is_error == Some(true) { Err(text) } else { Ok(text) }
     }
@@ -76,58 +80,68 @@ impl Connection {
         self.session.lock().await.take();
     }
 
+    /// The open session, or a new one if there is none.
     async fn session(&self) -> Result<Session, String> {
-        let mut session = self.session.lock().await;
-        if let Some(open) = session.as_ref().filter(|open| !open.is_transport_closed()) {
-            return Ok(Arc::clone(open));
+        let mut slot = self.session.lock().await;
+        if let Some(session) = &*slot
+            && !session.is_transport_closed()
+        {
+            return Ok(Arc::clone(session));
         }
-        Ok(Arc::clone(session.insert(open(&self.server.address).await?)))
+        let session = match &self.server.transport {
+            Transport::Http { url, headers } => open_http(url, headers).await?,
+            Transport::Stdio(process) => open_stdio(process).await?,
+        };
+        *slot = Some(Arc::clone(&session));
+        Ok(session)
     }
 }
 
-async fn open(address: &Address) -> Result<Session, String> {
-    let client = Implementation::new("hanzo-engine", env!("CARGO_PKG_VERSION"));
-    let client = ClientConfig::new(ClientCapabilities::default(), client);
-    match address {
-        Address::Http { url, headers } => {
-            let header = |(name, value): (&String, &String)| {
-                name.parse()
-                    .ok()
-                    .zip(value.parse().ok())
-                    .ok_or_else(|| format!("its header `{name}` cannot be sent"))
-            };
-            let headers = headers.iter().map(header).collect::<Result<_, _>>()?;
-            let config = StreamableHttpClientTransportConfig::with_uri(&**url).custom_headers(headers);
-            client
-                .serve(StreamableHttpClientTransport::with_client(http_client()?, config))
-                .await
-                .map(Arc::new)
-                .map_err(innermost)
-        }
-        Address::Process { command: program, args, env, folder } => {
-            let mut command = Command::new(program);
-            let inherited = INHERITED.split(' ').filter_map(|name| Some((name, std::env::var_os(name)?)));
-            command.args(args).env_clear().envs(inherited).envs(env).kill_on_drop(true);
-            folder.iter().for_each(|folder| _ = command.current_dir(folder));
-            #[cfg(target_os = "linux")]
-            end_with_this_thread(&mut command);
-            let spawned = TokioChildProcess::builder(command).stderr(Stdio::piped()).spawn();
-            let (process, log) = spawned.map_err(|error| format!("cannot start `{program}`: {error}"))?;
-            let last_words = tokio::spawn(follow(log));
-            match client.serve(process).await {
-                Ok(session) => Ok(session.into()),
-                Err(error) => Err(match tokio::time::timeout(LAST_WORDS_TIME, last_words).await {
-                    Ok(Ok(words)) if !words.is_empty() => {
-                        format!("{}, and it said: {words}", innermost(error))
-                    }
-                    _ => innermost(error),
-                }),
-            }
-        }
+fn client_config() -> ClientConfig {
+    let implementation = Implementation::new("hanzo-engine", env!("CARGO_PKG_VERSION"));
+    ClientConfig::new(ClientCapabilities::default(), implementation)
+}
+
+async fn open_http(url: &str, headers: &BTreeMap<String, String>) -> Result<Session, String> {
+    let mut parsed_headers = HashMap::new();
+    for (name, value) in headers {
+        let (Ok(parsed_name), Ok(parsed_value)) = (name.parse(), value.parse()) else {
+            return Err(format!("its header `{name}` cannot be sent"));
+        };
+        parsed_headers.insert(parsed_name, parsed_value);
+    }
+    let config = StreamableHttpClientTransportConfig::with_uri(url).custom_headers(parsed_headers);
+    let transport = StreamableHttpClientTransport::with_client(http_client()?, config);
+    client_config().serve(transport).await.map(Arc::new).map_err(innermost)
+}
+
+async fn open_stdio(process: &ServerProcess) -> Result<Session, String> {
+    let inherited = INHERITED_VARIABLES.split(' ').filter_map(|name| Some((name, std::env::var_os(name)?)));
+    let mut command = Command::new(&process.command);
+    command.args(&process.args).env_clear().envs(inherited).envs(&process.env).kill_on_drop(true);
+    if let Some(folder) = &process.cwd {
+        command.current_dir(folder);
+    }
+    #[cfg(target_os = "linux")]
+    kill_when_this_thread_ends(&mut command);
+
+    let (child, stderr) = TokioChildProcess::builder(command)
+        .stderr(Stdio::piped())
+        .spawn()
+        .map_err(|error| format!("cannot start `{}`: {error}", process.command))?;
+    let stderr_tail = tokio::spawn(forward_stderr(stderr));
+    let reason = match client_config().serve(child).await {
+        Ok(session) => return Ok(Arc::new(session)),
+        Err(error) => innermost(error),
+    };
+    match tokio::time::timeout(STDERR_TIMEOUT, stderr_tail).await {
+        Ok(Ok(tail)) if !tail.is_empty() => Err(format!("{reason}, and it said: {tail}")),
+        _ => Err(reason),
     }
 }
 
-/// Follows only the redirects that keep a message's body, and keep the server's secret headers on its own origin.
+/// A client that follows a redirect only if it keeps the request's body and stays on the same origin, so that the
+/// server's secret headers go nowhere else.
 fn http_client() -> Result<reqwest::Client, String> {
     let redirects = Policy::custom(|attempt| {
         let keeps_body =
@@ -148,10 +162,11 @@ fn http_client() -> Result<reqwest::Client, String> {
         .map_err(innermost)
 }
 
-/// For when this process is killed, and so cannot stop its servers.
+/// Has the kernel kill the server when the client's thread ends, as it does if this process is killed.
 #[cfg(target_os = "linux")]
-fn end_with_this_thread(command: &mut Command) {
-    // SAFETY: between fork and exec this makes one system call, which takes no pointer and no lock.
+fn kill_when_this_thread_ends(command: &mut Command) {
+    // SAFETY: the closure runs in the child between `fork` and `exec`, where it may only do what is async-signal-safe.
+    // It makes one `prctl` system call with integer arguments, and neither allocates nor takes a lock.
     unsafe {
         command.pre_exec(|| {
             libc::prctl(libc::PR_SET_PDEATHSIG, libc::SIGKILL);
@@ -161,17 +176,20 @@ fn end_with_this_thread(command: &mut Command) {
 }
 
 /// Passes a server's standard error on to the log, and returns the end of it.
-async fn follow(log: Option<ChildStderr>) -> String {
-    let (Some(mut log), mut buffer, mut end) = (log, [0; 4096], Vec::new()) else { return String::new() };
-    while let Ok(len @ 1..) = log.read(&mut buffer).await {
-        tracing::debug!(target: "hanzo_engine", "MCP server: {}", String::from_utf8_lossy(&buffer[..len]).trim_end());
-        end.extend_from_slice(&buffer[..len]);
-        end.drain(..end.len().saturating_sub(LAST_WORDS_BYTES));
+async fn forward_stderr(stderr: Option<ChildStderr>) -> String {
+    let Some(mut stderr) = stderr else { return String::new() };
+    let mut buffer = [0; 4096];
+    let mut tail = Vec::new();
+    while let Ok(len @ 1..) = stderr.read(&mut buffer).await {
+        let bytes = &buffer[..len];
+        tracing::debug!(target: "hanzo_engine", "MCP server: {}", String::from_utf8_lossy(bytes).trim_end());
+        tail.extend_from_slice(bytes);
+        tail.drain(..tail.len().saturating_sub(STDERR_TAIL_BYTES));
     }
-    String::from_utf8_lossy(&end).trim().into()
+    String::from_utf8_lossy(&tail).trim().into()
 }
 
-fn text_of(content: ContentBlock) -> String {
+fn content_text(content: ContentBlock) -> String {
     match content {
         ContentBlock::Text(text) => text.text,
         ContentBlock::ResourceLink(link) => link.uri,

@@ -1,88 +1,136 @@
-//! Chooses passages by BM25.
+//! Cuts pages into passages, and picks those that best match a query by BM25.
 
-use std::collections::BTreeSet;
+use std::collections::{BTreeMap, BTreeSet};
 
-use super::Quote;
+use crate::sources::Quote;
 
-const PASSAGE_BYTES: usize = 500;
-/// BM25's usual constants: how soon repeats stop counting, and how much length does.
-const SATURATION: f32 = 1.2;
-const LENGTH_WEIGHT: f32 = 0.75;
-/// Only so many of the best are tokenized.
-const MAX_TRIED: usize = 256;
+const MAX_PASSAGE_BYTES: usize = 500;
+/// BM25's usual `k1`, which sets how soon the repeats of a term stop counting.
+const K1: f32 = 1.2;
+/// BM25's usual `b`, which sets how much a passage's length counts against it.
+const B: f32 = 0.75;
+/// Only this many of the best passages are tokenized to see whether they fit.
+const MAX_CANDIDATES: usize = 256;
 
-/// Keeps the best passages of `pages` that fit in `budget`, in their own order. `count` gives a text's tokens.
-pub(super) fn best_passages(
-    query: &str,
-    pages: Vec<Quote>,
-    mut budget: usize,
-    count: impl Fn(&str) -> usize,
-) -> Vec<Quote> {
-    let of_page = |(page, (_, text)): (usize, &'_ Quote)| {
-        passages_of(text).into_iter().enumerate().map(move |(place, text)| (page, place, text))
-    };
-    let passages = Vec::from_iter(pages.iter().enumerate().flat_map(of_page));
-    let scores = scores(query, passages.iter().map(|(.., text)| &**text));
-    let mut order = Vec::from_iter(0..passages.len());
-    // Where the words do not decide, the starts of the pages come first.
-    order.sort_by(|&a, &b| scores[b].total_cmp(&scores[a]).then(passages[a].1.cmp(&passages[b].1)));
-
-    let mut chosen = vec![BTreeSet::new(); pages.len()];
-    for (page, place, text) in order.into_iter().take(MAX_TRIED).map(|index| &passages[index]) {
-        let source = &pages[*page].0;
-        let heading = if chosen[*page].is_empty() { count(&source.title) + count(&source.url) } else { 0 };
-        if let Some(left) = budget.checked_sub(heading + count(text)) {
-            budget = left;
-            chosen[*page].insert((place, &**text));
-        }
-    }
-    let quoted = pages.iter().zip(chosen).filter(|(_, own)| !own.is_empty());
-    quoted
-        .map(|((source, _), own)| {
-            (source.clone(), Vec::from_iter(own.into_iter().map(|(_, text)| text)).join("\n"))
-        })
-        .collect()
+struct Passage<'a> {
+    page: usize,
+    /// Its index among the passages of its page.
+    position: usize,
+    text: &'a str,
 }
 
-/// Short lines are joined, and long ones cut at a sentence or a word.
-fn passages_of(text: &str) -> Vec<String> {
-    let (mut passages, mut rest) = (Vec::new(), text.trim());
+/// Keeps the best passages that fit in `budget` tokens, in their original order. A page with none is left out.
+pub(super) fn best_passages(
+    query: &str,
+    pages: &[Quote],
+    mut budget: usize,
+    count_tokens: impl Fn(&str) -> usize,
+) -> Vec<Quote> {
+    let mut passages = Vec::new();
+    for (page, quote) in pages.iter().enumerate() {
+        for (position, text) in split_passages(&quote.text).into_iter().enumerate() {
+            passages.push(Passage { page, position, text });
+        }
+    }
+    let mut ranked: Vec<_> = bm25_scores(query, &passages).into_iter().zip(passages).collect();
+    // Among equal scores, the starts of the pages come first.
+    ranked.sort_by(|(score_a, a), (score_b, b)| score_b.total_cmp(score_a).then(a.position.cmp(&b.position)));
+
+    let mut chosen_by_page = vec![BTreeMap::new(); pages.len()];
+    for (_, passage) in ranked.into_iter().take(MAX_CANDIDATES) {
+        let chosen = &mut chosen_by_page[passage.page];
+        let mut cost = count_tokens(passage.text);
+        if chosen.is_empty() {
+            let source = &pages[passage.page].source;
+            cost += count_tokens(&source.title) + count_tokens(&source.url);
+        }
+        if cost <= budget {
+            budget -= cost;
+            chosen.insert(passage.position, passage.text);
+        }
+    }
+
+    let mut quotes = Vec::new();
+    for (page, chosen) in pages.iter().zip(chosen_by_page) {
+        if !chosen.is_empty() {
+            let texts: Vec<_> = chosen.into_values().collect();
+            quotes.push(Quote { source: page.source.clone(), text: texts.join("\n") });
+        }
+    }
+    quotes
+}
+
+/// Short lines share a passage, and long ones are cut.
+fn split_passages(text: &str) -> Vec<&str> {
+    let mut passages = Vec::new();
+    let mut rest = text.trim();
     while !rest.is_empty() {
-        let most = &rest[..rest.floor_char_boundary(PASSAGE_BYTES)];
-        let late_break = |mark| most.rfind(mark).filter(|&at| at > PASSAGE_BYTES / 3).map(|at| at + 1);
-        let cut = ["\n", ". ", " "].into_iter().find_map(late_break).filter(|_| most.len() < rest.len());
-        let (passage, later) = rest.split_at(cut.unwrap_or(most.len()));
-        passages.push(passage.trim_end().to_owned());
+        let (passage, later) = rest.split_at(first_passage_len(rest));
+        passages.push(passage.trim_end());
         rest = later.trim_start();
     }
     passages
 }
 
-/// In scripts that have no spaces, each character counts as a word.
-fn words_of(text: &str) -> Vec<String> {
-    let stands_alone = |character: char| ('\u{2e80}'..'\u{a000}').contains(&character);
-    let runs = text.split(|character: char| !character.is_alphanumeric());
-    runs.flat_map(|run| run.split_inclusive(stands_alone)).map(str::to_lowercase).collect()
+/// A passage ends at a line if it can, or else at a sentence, or else at a word, but not in its first third.
+fn first_passage_len(text: &str) -> usize {
+    if text.len() <= MAX_PASSAGE_BYTES {
+        return text.len();
+    }
+    let longest = &text[..text.floor_char_boundary(MAX_PASSAGE_BYTES)];
+    for separator in ["\n", ". ", " "] {
+        if let Some(offset) = longest.rfind(separator)
+            && offset > MAX_PASSAGE_BYTES / 3
+        {
+            return offset + 1;
+        }
+    }
+    longest.len()
 }
 
-fn scores<'a>(query: &str, passages: impl Iterator<Item = &'a str>) -> Vec<f32> {
-    let terms = BTreeSet::from_iter(words_of(query));
-    let tally = |text| {
-        let words = words_of(text);
-        let repeats = terms.iter().map(|term| words.iter().filter(|word| *word == term).count() as f32);
-        (words.len() as f32, Vec::from_iter(repeats))
+/// The lowercase words of `text`. In Chinese and Japanese, which have no spaces, each character counts as a word.
+fn words(text: &str) -> Vec<String> {
+    let is_cjk = |character: char| ('\u{2e80}'..'\u{a000}').contains(&character);
+    let runs = text.split(|character: char| !character.is_alphanumeric());
+    runs.flat_map(|run| run.split_inclusive(is_cjk)).map(str::to_lowercase).collect()
+}
+
+/// What BM25 needs to know of one passage.
+struct TermCounts {
+    word_count: f32,
+    /// How often each of the query's terms occurs.
+    frequencies: Vec<f32>,
+}
+
+impl TermCounts {
+    fn new(text: &str, terms: &BTreeSet<String>) -> Self {
+        let words = words(text);
+        let frequency = |term| words.iter().filter(|&word| word == term).count() as f32;
+        Self { word_count: words.len() as f32, frequencies: terms.iter().map(frequency).collect() }
+    }
+}
+
+fn bm25_scores(query: &str, passages: &[Passage]) -> Vec<f32> {
+    let terms = BTreeSet::from_iter(words(query));
+    let counts: Vec<_> = passages.iter().map(|passage| TermCounts::new(passage.text, &terms)).collect();
+    let passage_count = counts.len() as f32;
+    let mean_word_count =
+        (counts.iter().map(|counts| counts.word_count).sum::<f32>() / passage_count).max(1.0);
+
+    let inverse_document_frequency = |term: usize| {
+        let with_term = counts.iter().filter(|counts| counts.frequencies[term] > 0.0).count() as f32;
+        ((passage_count - with_term + 0.5) / (with_term + 0.5)).ln_1p()
     };
-    let tallies = Vec::from_iter(passages.map(tally));
-    let total = tallies.len() as f32;
-    let mean_len = (tallies.iter().map(|(len, _)| len).sum::<f32>() / total).max(1.0);
-    let rarity = |term: usize| {
-        let having = tallies.iter().filter(|(_, repeats)| repeats[term] > 0.0).count() as f32;
-        ((total - having + 0.5) / (having + 0.5)).ln_1p()
+    let idfs: Vec<_> = (0..terms.len()).map(inverse_document_frequency).collect();
+
+    let score = |counts: &TermCounts| {
+        let damping = K1 * (1.0 - B + B * counts.word_count / mean_word_count);
+        counts
+            .frequencies
+            .iter()
+            .zip(&idfs)
+            .map(|(frequency, idf)| idf * frequency / (frequency + damping))
+            .sum()
     };
-    let rarities = Vec::from_iter((0..terms.len()).map(rarity));
-    let score = |(len, repeats): &(f32, Vec<f32>)| {
-        let damping = SATURATION * (1.0 - LENGTH_WEIGHT + LENGTH_WEIGHT * len / mean_len);
-        repeats.iter().zip(&rarities).map(|(repeats, rarity)| rarity * repeats / (repeats + damping)).sum()
-    };
-    tallies.iter().map(score).collect()
+    counts.iter().map(score).collect()
 }
