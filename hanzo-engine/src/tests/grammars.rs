@@ -1,6 +1,7 @@
 //! Constrained output from a model whose weights are noise, so that only the grammar can make it valid.
 
 mod masks;
+mod memory;
 
 use std::sync::Arc;
 

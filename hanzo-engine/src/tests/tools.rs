@@ -43,13 +43,18 @@ fn earlier_arguments_suit_whatever_the_template_does_with_them() {
 }
 
 #[test]
-fn a_template_that_knows_nothing_of_tools_is_told_in_words() {
+fn a_template_with_no_tools_falls_back_to_the_hermes_format() {
     let model = Tiny::model();
     let prompt = model.apply_chat_template(after_call("{}").add_tool_message("twice", "call_1")).unwrap();
     assert!(
-        prompt.starts_with("<|im_start|>system\n") && prompt.contains(r#""required":["room","guests"]"#),
+        prompt.starts_with("<|im_start|>system\nYou can call these functions:\n{")
+            && prompt.contains(r#""required":["room","guests"]"#),
         "{prompt}"
     );
+    // The system turn has the tools and the syntax of a call, and no advice.
+    let syntax = "}\n\nA call is written like this:\n<tool_call>\n\
+                  {\"name\": \"book\", \"arguments\": {\"room\": ..., \"guests\": ...}}\n</tool_call><|im_end|>";
+    assert!(prompt.contains(syntax), "{prompt}");
     let turns = "assistant\n<tool_call>\n{\"name\": \"book\", \"arguments\": {}}\n</tool_call><|im_end|>\n<|im_start|>user\n\
                  <tool_response>\nbooked\n</tool_response>\n<tool_response>\ntwice\n</tool_response><|im_end|>\n\
                  <|im_start|>assistant\n";

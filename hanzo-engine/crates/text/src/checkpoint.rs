@@ -1,4 +1,7 @@
 //! Gathers what a checkpoint says about text: its tokenizer, template, end tokens and sampling defaults.
+//!
+//! A GGUF file's metadata is first put in the form of transformers' `tokenizer_config.json` and
+//! `generation_config.json`, so that one piece of code reads both kinds of checkpoint.
 
 use std::path::Path;
 
@@ -12,11 +15,12 @@ use serde_json::{Map, Value, json};
 
 use crate::chat_template::ChatTemplate;
 use crate::tokenizer::gguf::{END_TOKENS, END_TOKENS_IF_CONTROL, GgufVocabulary};
+use crate::tool_parser::ChatSyntax;
 use crate::{ChatRenderer, Tokenizer, chat_template};
 
 const TEKKEN: &str = "tekken.json";
 
-/// The names that templates use, each with its role in GGUF.
+/// The special tokens that templates can name, each with its role in GGUF.
 const NAMED_TOKENS: [(&str, &str); 4] =
     [("bos_token", "bos"), ("eos_token", "eos"), ("unk_token", "unknown"), ("pad_token", "padding")];
 
@@ -30,9 +34,11 @@ pub struct TextOverrides<'a> {
     pub chat_template: Option<&'a str>,
 }
 
+/// Everything that a model needs to go between text and tokens.
 pub struct TextConfig {
     pub tokenizer: Tokenizer,
     pub chat: ChatRenderer,
+    /// The tokens at which generation stops.
     pub end_tokens: Vec<u32>,
     /// The control tokens that mark reasoning and tool calls.
     pub markup_tokens: Vec<u32>,
@@ -47,39 +53,34 @@ impl TextConfig {
         reporter: &Reporter,
     ) -> Result<Self> {
         let tokenizer = load_tokenizer(checkpoint, overrides.tokenizer_json)?;
-        let (names, generation) = (tokenizer_config(checkpoint)?, generation_config(checkpoint)?);
+        let tokenizer_config = tokenizer_config(checkpoint)?;
+        let generation = generation_config(checkpoint)?;
+        // A template that the user gave must be valid now. A fault in the model's own is reported only for chats.
         let template = match overrides.chat_template {
             Some(choice) => {
                 Ok(ChatTemplate::from_user_choice(choice, |token| tokenizer.token_to_id(token).is_some())?)
             }
-            None => template_source(checkpoint)?
-                .ok_or_else(ChatTemplate::missing_error)
-                .and_then(|source| ChatTemplate::new(&source)),
+            None => match template_source(checkpoint)? {
+                Some(source) => ChatTemplate::new(&source),
+                None => Err(ChatTemplate::missing_error()),
+            },
         };
-        let named = |name: &str| Some((name.to_owned(), Tokenizer::named_token(&names, name)?.into()));
-        let variables: Map<_, _> = NAMED_TOKENS.iter().filter_map(|(name, _)| named(name)).collect();
+        let chat = ChatRenderer::new(template, template_variables(&tokenizer_config), &tokenizer);
+        let markup_tokens = markup_tokens(&tokenizer, chat.syntax);
 
         // Each source may know of an end token that the others lack.
-        let mut end_tokens = [ids(&config["eos_token_id"]), ids(&generation["eos_token_id"])].concat();
-        end_tokens.extend(
-            Tokenizer::named_token(&names, "eos_token").and_then(|token| tokenizer.token_to_id(token)),
-        );
-        let names_none = end_tokens.is_empty();
-        if names_none || matches!(checkpoint, Checkpoint::Gguf(_)) || overrides.chat_template.is_some() {
-            let usual = END_TOKENS
-                .iter()
-                .chain(&END_TOKENS_IF_CONTROL)
-                .filter_map(|token| tokenizer.token_to_id(token));
-            end_tokens.extend(usual.filter(|&token| tokenizer.is_control(token)));
+        let mut end_tokens = token_ids(&config["eos_token_id"]);
+        end_tokens.extend(token_ids(&generation["eos_token_id"]));
+        let named_eos = Tokenizer::named_token(&tokenizer_config, "eos_token");
+        end_tokens.extend(named_eos.and_then(|token| tokenizer.token_to_id(token)));
+        if end_tokens.is_empty()
+            || matches!(checkpoint, Checkpoint::Gguf(_))
+            || overrides.chat_template.is_some()
+        {
+            end_tokens.extend(well_known_end_tokens(&tokenizer));
         }
-
-        let chat = ChatRenderer::new(template, variables, &tokenizer);
-        let is_markup = |&token: &u32| {
-            tokenizer.is_control(token)
-                && str::from_utf8(tokenizer.bytes(token)).is_ok_and(|text| chat.syntax.is_markup_token(text))
-        };
-        let markup_tokens: Vec<_> = (0..tokenizer.vocab_size() as u32).filter(is_markup).collect();
         if chat.syntax.is_harmony() {
+            // Harmony's `<|end|>` ends one message, and the reply goes on.
             end_tokens.retain(|token| !markup_tokens.contains(token));
             end_tokens
                 .extend(["<|call|>", "<|return|>"].iter().filter_map(|token| tokenizer.token_to_id(token)));
@@ -94,6 +95,31 @@ impl TextConfig {
     }
 }
 
+fn template_variables(tokenizer_config: &Value) -> Map<String, Value> {
+    let mut variables = Map::new();
+    for (name, _) in NAMED_TOKENS {
+        if let Some(token) = Tokenizer::named_token(tokenizer_config, name) {
+            variables.insert(name.into(), token.into());
+        }
+    }
+    variables
+}
+
+fn markup_tokens(tokenizer: &Tokenizer, syntax: ChatSyntax) -> Vec<u32> {
+    let is_markup =
+        |token| str::from_utf8(tokenizer.token_bytes(token)).is_ok_and(|text| syntax.is_markup_token(text));
+    (0..tokenizer.vocab_size() as u32)
+        .filter(|&token| tokenizer.is_control(token) && is_markup(token))
+        .collect()
+}
+
+/// The vocabulary's control tokens that llama.cpp knows as end tokens by their text.
+fn well_known_end_tokens(tokenizer: &Tokenizer) -> impl Iterator<Item = u32> {
+    let texts = END_TOKENS.iter().chain(&END_TOKENS_IF_CONTROL);
+    texts.filter_map(|text| tokenizer.token_to_id(text)).filter(|&token| tokenizer.is_control(token))
+}
+
+/// The checkpoint's tokenizer, or the one in `tokenizer_json` if that is given.
 pub fn load_tokenizer(checkpoint: &Checkpoint, tokenizer_json: Option<&Path>) -> Result<Tokenizer> {
     let tokenizer = match (tokenizer_json, checkpoint) {
         (Some(path), _) => Tokenizer::from_json(path, &read_text(path)?, &tokenizer_config(checkpoint)?),
@@ -106,50 +132,53 @@ pub fn load_tokenizer(checkpoint: &Checkpoint, tokenizer_json: Option<&Path>) ->
     })
 }
 
-/// `place` is empty, or a subfolder with its slash.
-pub fn tokenizer_in(folder: &ModelFolder, place: &str, config: &Value) -> Result<Tokenizer> {
-    let text = |name: &str| folder.read_text(&format!("{place}{name}"));
-    if let Some((path, text)) = text("tokenizer.json")? {
+/// Reads the first kind of tokenizer file that a folder has. `prefix` is empty, or a subfolder with its slash.
+pub fn tokenizer_in(folder: &ModelFolder, prefix: &str, config: &Value) -> Result<Tokenizer> {
+    let read = |name: &str| folder.read_text(&format!("{prefix}{name}"));
+    if let Some((path, text)) = read("tokenizer.json")? {
         return Tokenizer::from_json(&path, &text, config);
     }
-    if let Some((path, text)) = text(TEKKEN)? {
+    if let Some((path, text)) = read(TEKKEN)? {
         return Tokenizer::from_tekken(&path, &text);
     }
 
     // The other files leave their added tokens to the config, or to an older file beside it.
     let mut config = config.clone();
     if config["added_tokens_decoder"].is_null() {
-        config["added_tokens_decoder"] = older_added_tokens(folder, place, &config)?;
+        config["added_tokens_decoder"] = legacy_added_tokens(folder, prefix, &config)?;
     }
-    if let Some(((path, vocab), (_, merges))) = text("vocab.json")?.zip(text("merges.txt")?) {
+    if let Some((path, vocab)) = read("vocab.json")?
+        && let Some((_, merges)) = read("merges.txt")?
+    {
         return Tokenizer::from_merges(&path, &vocab, &merges, &config);
     }
-    if let Some((path, bytes)) = folder.read_binary(&format!("{place}tokenizer.model"))? {
+    if let Some((path, bytes)) = folder.read_binary(&format!("{prefix}tokenizer.model"))? {
         return Tokenizer::from_sentencepiece(&path, &bytes, &config);
     }
-    if let Some((path, text)) = text("tiktoken.model")? {
+    if let Some((path, text)) = read("tiktoken.model")? {
         return Tokenizer::from_tiktoken(&path, &text, &config);
     }
     let remedy =
         "save one with transformers, and put it there or name it (`--tokenizer-json`, `with_tokenizer_json`)";
-    Err(Error::not_found(folder.name(), format!("it has no {place}tokenizer.json; {remedy}")))
+    Err(Error::not_found(folder.name(), format!("it has no {prefix}tokenizer.json; {remedy}")))
 }
 
 /// The tokens of `added_tokens.json`, in the form of a config's `added_tokens_decoder`.
-fn older_added_tokens(folder: &ModelFolder, place: &str, config: &Value) -> Result<Value> {
-    let special_tokens = folder.read_json(&format!("{place}special_tokens_map.json"))?;
+fn legacy_added_tokens(folder: &ModelFolder, prefix: &str, config: &Value) -> Result<Value> {
+    let special_tokens = folder.read_json(&format!("{prefix}special_tokens_map.json"))?;
     let is_special = |token: &str| {
         let lists = [config, &special_tokens].map(|names| names["additional_special_tokens"].as_array());
         lists.into_iter().flatten().flatten().any(|listed| listed == token || listed["content"] == token)
             || NAMED_TOKENS.iter().any(|(name, _)| Tokenizer::named_token(config, name) == Some(token))
     };
-    let added = folder.read_json(&format!("{place}added_tokens.json"))?;
+    let added = folder.read_json(&format!("{prefix}added_tokens.json"))?;
     let tokens = added.as_object().into_iter().flatten();
     Ok(tokens
         .map(|(token, id)| (id.to_string(), json!({"content": token, "special": is_special(token)})))
         .collect())
 }
 
+/// The Jinja source of the checkpoint's own chat template.
 pub fn template_source(checkpoint: &Checkpoint) -> Result<Option<String>> {
     match checkpoint {
         Checkpoint::Folder(folder) => template_in(folder),
@@ -169,14 +198,15 @@ fn template_in(folder: &ModelFolder) -> Result<Option<String>> {
     folder.read_text(TEKKEN)?.map(|(path, text)| chat_template::source_for_tekken(&path, &text)).transpose()
 }
 
+/// The contents of `tokenizer_config.json`, or its equivalent for a GGUF file.
 pub fn tokenizer_config(checkpoint: &Checkpoint) -> Result<Value> {
     match checkpoint {
         Checkpoint::Folder(folder) => {
-            let (mut config, older) =
-                (folder.read_json("tokenizer_config.json")?, folder.read_json("special_tokens_map.json")?);
+            let mut config = folder.read_json("tokenizer_config.json")?;
+            let special_tokens = folder.read_json("special_tokens_map.json")?;
             for (name, _) in NAMED_TOKENS {
                 if config[name].is_null() {
-                    config[name] = older[name].clone();
+                    config[name] = special_tokens[name].clone();
                 }
             }
             Ok(config)
@@ -198,7 +228,7 @@ fn generation_config(checkpoint: &Checkpoint) -> Result<Value> {
     match checkpoint {
         Checkpoint::Folder(folder) => folder.read_json("generation_config.json"),
         Checkpoint::Gguf(file) => Ok(json!({
-            "eos_token_id": (END_ROLES.map(|role| GgufVocabulary(file).special_token(role).map(|(id, _)| id))),
+            "eos_token_id": (END_ROLES.map(|role| GgufVocabulary(file).special_token_id(role))),
             "temperature": metadata(file, "general.sampling.temp"),
             "top_k": metadata(file, "general.sampling.top_k"),
             "top_p": metadata(file, "general.sampling.top_p"),
@@ -227,8 +257,8 @@ fn metadata(file: &Gguf, key: &str) -> Value {
     file.metadata.get(key).map_or(Value::Null, |value| value.to_json())
 }
 
-/// One id, or a list of them.
-fn ids(value: &Value) -> Vec<u32> {
+/// Reads one token id, or a list of them.
+fn token_ids(value: &Value) -> Vec<u32> {
     let values = value.as_array().map_or(std::slice::from_ref(value), Vec::as_slice);
     values.iter().filter_map(|id| u32::try_from(id.as_u64()?).ok()).collect()
 }

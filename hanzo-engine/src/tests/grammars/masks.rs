@@ -1,4 +1,4 @@
-//! What grammars allow and cost, with a real vocabulary, whose tokens cross the boundaries of a grammar's parts.
+//! What token bitmasks allow and what they cost, with a real vocabulary, whose tokens cross the boundaries of a grammar's parts.
 
 use std::sync::LazyLock;
 
@@ -12,60 +12,65 @@ use crate::tests::support::{REAL_MODEL, assert_fails, builder};
 use crate::{Constraint, Result, TextMessages, Tokenizer, Tool, ToolChoice};
 
 const END: u32 = 2;
-const HERMES: &str = "<tool_call>";
-const QWEN_XML: &str = "<tool_call><function=<parameter=";
+pub(super) const HERMES: &str = "<tool_call>";
+pub(super) const QWEN_XML: &str = "<tool_call><function=<parameter=";
 
-static TOKENIZER: LazyLock<Tokenizer> =
+pub(super) static TOKENIZER: LazyLock<Tokenizer> =
     LazyLock::new(|| builder(REAL_MODEL).build_tokenizer_blocking().unwrap());
-static GRAMMARS: LazyLock<GrammarFactory> =
+static FACTORY: LazyLock<GrammarFactory> =
     LazyLock::new(|| GrammarFactory::new(TOKENIZER.clone(), TOKENIZER.vocab_size(), &[END], &[]));
 
-fn guide(constraint: Constraint) -> Result<GrammarMatcher> {
-    GRAMMARS.matcher_for(&constraint, None).map(Option::unwrap)
+pub(super) fn compile(constraint: Constraint) -> Result<GrammarMatcher> {
+    FACTORY.matcher_for(&constraint, None).map(Option::unwrap)
 }
 
-fn of_schema(schema: Value) -> Result<GrammarMatcher> {
-    guide(Constraint::JsonSchema(schema))
+pub(super) fn schema_matcher(schema: Value) -> Result<GrammarMatcher> {
+    compile(Constraint::JsonSchema(schema))
 }
 
-fn of_tools(signs: &str, tools: Vec<Tool>, tool_choice: ToolChoice) -> Result<GrammarMatcher> {
+pub(super) fn tools_matcher(
+    template_signs: &str,
+    tools: Vec<Tool>,
+    tool_choice: ToolChoice,
+) -> Result<GrammarMatcher> {
     let chat = TextMessages { tools, tool_choice, ..TextMessages::new() };
-    let dialect = ChatSyntax { reasoning: None, tool_calls: ToolCallFormat::detect(signs).unwrap() };
-    GRAMMARS
-        .matcher_for(&Constraint::None, Some(ChatContext { chat: &chat, syntax: dialect, reasoning: None }))
+    let syntax = ChatSyntax { reasoning: None, tool_calls: ToolCallFormat::detect(template_signs).unwrap() };
+    FACTORY
+        .matcher_for(&Constraint::None, Some(ChatContext { chat: &chat, syntax, reasoning: None }))
         .map(Option::unwrap)
 }
 
 /// Whether the masks allow the usual tokens of each piece in turn, and then the end.
-fn follows(guide: &GrammarMatcher, pieces: &[&str]) -> Result<bool> {
-    let mut guide = guide.fork();
+pub(super) fn follows(matcher: &GrammarMatcher, pieces: &[&str]) -> Result<bool> {
+    let mut matcher = matcher.fork();
     let tokens = pieces.iter().flat_map(|piece| TOKENIZER.encode(piece, false).unwrap());
     for token in tokens.chain([END]) {
         let mut logits = vec![0.0; token as usize + 1 + END as usize];
-        guide.apply_token_bitmask(&mut logits, true);
+        matcher.apply_token_bitmask(&mut logits, true);
         if logits[token as usize] < 0.0 {
             return Ok(false);
         }
-        guide.accept_token(token)?;
+        matcher.accept_token(token)?;
     }
     Ok(true)
 }
 
-fn allows(guide: &GrammarMatcher, text: &str) -> bool {
-    follows(guide, &[text]).unwrap()
+pub(super) fn allows(matcher: &GrammarMatcher, text: &str) -> bool {
+    follows(matcher, &[text]).unwrap()
 }
 
-fn hermes_call(name: &str, arguments: &str) -> String {
+pub(super) fn hermes_call(name: &str, arguments: &str) -> String {
     format!("<tool_call>\n{{\"name\": \"{name}\", \"arguments\": {arguments}}}\n</tool_call>")
 }
 
-fn xml_call(name: &str, key: &str, value: &str) -> String {
+pub(super) fn xml_call(name: &str, key: &str, value: &str) -> String {
     format!(
         "<tool_call>\n<function={name}>\n<parameter={key}>\n{value}\n</parameter>\n</function>\n</tool_call>"
     )
 }
 
-fn strings(count: usize) -> Value {
+/// The schema of an object with `count` optional strings.
+pub(super) fn strings(count: usize) -> Value {
     let properties: Value =
         (0..count).map(|index| (format!("p{index}"), json!({"type": "string"}))).collect();
     json!({"type": "object", "properties": properties, "additionalProperties": false})
@@ -82,15 +87,15 @@ fn one_of_is_enforced_where_its_branches_cannot_overlap_and_refused_elsewhere() 
         json!([{"type": "object", "required": ["a"]}, {"type": "object", "required": ["b"]}]),
         json!([{"type": "array", "items": {"type": "string"}}, {"type": "array", "items": {"type": "null"}}]),
     ] {
-        assert_fails(of_schema(json!({"oneOf": branches})), "`oneOf` cannot be enforced");
+        assert_fails(schema_matcher(json!({"oneOf": branches})), "`oneOf` cannot be enforced");
         let lark =
             format!("start: %json {}", json!({"oneOf": branches, "x-guidance": {"coerce_one_of": true}}));
-        assert_fails(guide(Constraint::Lark(lark)), "`oneOf` cannot be enforced");
+        assert_fails(compile(Constraint::Lark(lark)), "`oneOf` cannot be enforced");
     }
 
     let apart =
         json!([integers(0, 9), integers(10, 20), {"const": "auto"}, pattern("^[0-9]+$"), {"type": "null"}]);
-    let apart = of_schema(json!({"oneOf": apart})).unwrap();
+    let apart = schema_matcher(json!({"oneOf": apart})).unwrap();
     assert!(["5", "20", "\"auto\"", "\"12\"", "null"].iter().all(|text| allows(&apart, text)));
     assert!(!allows(&apart, "21"));
 
@@ -101,7 +106,7 @@ fn one_of_is_enforced_where_its_branches_cannot_overlap_and_refused_elsewhere() 
         "Box": object(json!({"holds": either, "kind": {"const": "box", "type": "string"}})),
         "Toy": object(json!({"kind": {"enum": ["ball", "kite"]}})),
     });
-    let gifts = of_schema(schema).unwrap();
+    let gifts = schema_matcher(schema).unwrap();
     assert!(allows(&gifts, r#"{"gift": {"holds": {"kind": "kite"}, "kind": "box"}}"#));
     assert!(!allows(&gifts, r#"{"gift": {"kind": "box"}}"#));
 }
@@ -117,21 +122,23 @@ fn a_keyword_is_enforced_or_refused_whichever_draft_is_named() {
         ("const", json!(9_007_199_254_740_993_u64)),
         ("pattern", json!("(?=a)")),
     ] {
-        assert_fails(of_schema(json!({keyword: value})), &format!("`{keyword}`"));
-        assert_fails(of_schema(json!({"$schema": draft_7, keyword: value})), &format!("`{keyword}`"));
+        assert_fails(schema_matcher(json!({keyword: value})), &format!("`{keyword}`"));
+        assert_fails(schema_matcher(json!({"$schema": draft_7, keyword: value})), &format!("`{keyword}`"));
     }
-    let (first, none) = (json!([{"const": 1}]), json!(false));
+    let first = json!([{"const": 1}]);
+    let none = json!(false);
     for tuple in
         [json!({"prefixItems": first, "items": none}), json!({"items": first, "additionalItems": none})]
     {
-        let tuple =
-            of_schema(json!({"$schema": draft_7, "type": "array", "allOf": [tuple], "uniqueItems": false}))
-                .unwrap();
+        let tuple = schema_matcher(
+            json!({"$schema": draft_7, "type": "array", "allOf": [tuple], "uniqueItems": false}),
+        )
+        .unwrap();
         assert!(allows(&tuple, "[1]") && !allows(&tuple, "[2]") && !allows(&tuple, "[1, 1]"));
     }
     for reference in ["#/components/a%20b", "#one", "one.json", "https://example.com/one.json#/$defs/own"] {
         let target = json!({"$id": "one.json", "$anchor": "one", "$ref": "#/$defs/own", "$defs": {"own": {"const": 1}}});
-        let one = of_schema(json!({"$ref": reference, "components": {"a b": target}})).unwrap();
+        let one = schema_matcher(json!({"$ref": reference, "components": {"a b": target}})).unwrap();
         assert!(allows(&one, "1") && !allows(&one, "2"), "{reference}");
     }
 }
@@ -146,12 +153,12 @@ fn a_bare_string_between_tags_is_held_to_its_schema() {
         (json!({"type": "string", "minLength": 2, "maxLength": 3}), ["éé", "a\nb"], ["a", "abcd"]),
         (json!({"anyOf": [{"const": "up"}, {"enum": ["down"]}]}), ["up", "down"], ["left", "upward"]),
     ] {
-        let guide = of_tools(QWEN_XML, tool(schema), ToolChoice::Required).unwrap();
-        assert!(good.iter().all(|value| allows(&guide, &xml_call("set", "v", value))), "{good:?}");
-        assert!(!bad.iter().any(|value| allows(&guide, &xml_call("set", "v", value))), "{bad:?}");
+        let matcher = tools_matcher(QWEN_XML, tool(schema), ToolChoice::Required).unwrap();
+        assert!(good.iter().all(|value| allows(&matcher, &xml_call("set", "v", value))), "{good:?}");
+        assert!(!bad.iter().any(|value| allows(&matcher, &xml_call("set", "v", value))), "{bad:?}");
     }
     let date = tool(json!({"type": "string", "format": "date"}));
-    assert_fails(of_tools(QWEN_XML, date, ToolChoice::Required), "`format` cannot be enforced");
+    assert_fails(tools_matcher(QWEN_XML, date, ToolChoice::Required), "`format` cannot be enforced");
 }
 
 #[test]
@@ -164,14 +171,14 @@ fn a_tool_that_is_not_strict_is_never_refused_for_its_schema() {
     let strict = Tool::new("other").with_strict(true);
     for (more, choice) in [(vec![], ToolChoice::Required), (vec![strict, broken, huge], ToolChoice::Auto)] {
         let tools = [vec![send.clone()], more].concat();
-        let guide = of_tools(HERMES, tools.clone(), choice.clone()).unwrap();
-        assert!(allows(&guide, &hermes_call("send", r#"{"to": "a@b.c"}"#)));
-        assert!(!allows(&guide, &hermes_call("send", r#"{"to": 7}"#)));
-        assert_eq!(allows(&guide, &hermes_call("broken", r#"{"n": 7}"#)), tools.len() > 1);
-        assert!(allows(&of_tools(QWEN_XML, tools, choice).unwrap(), &xml_call("send", "to", "a@b.c")));
+        let matcher = tools_matcher(HERMES, tools.clone(), choice.clone()).unwrap();
+        assert!(allows(&matcher, &hermes_call("send", r#"{"to": "a@b.c"}"#)));
+        assert!(!allows(&matcher, &hermes_call("send", r#"{"to": 7}"#)));
+        assert_eq!(allows(&matcher, &hermes_call("broken", r#"{"n": 7}"#)), tools.len() > 1);
+        assert!(allows(&tools_matcher(QWEN_XML, tools, choice).unwrap(), &xml_call("send", "to", "a@b.c")));
     }
     assert_fails(
-        of_tools(HERMES, vec![send.with_strict(true)], ToolChoice::Auto),
+        tools_matcher(HERMES, vec![send.with_strict(true)], ToolChoice::Auto),
         "the tool `send`: a `pattern`",
     );
 }
@@ -189,7 +196,7 @@ fn doubling_schema(levels: usize) -> Value {
 /// Each of these would take llguidance seconds or gigabytes.
 #[test]
 fn a_grammar_that_is_costly_to_compile_is_refused_before_that() {
-    assert!(allows(&of_schema(doubling_schema(1)).unwrap(), r#"{"a": {}, "b": {}}"#));
+    assert!(allows(&schema_matcher(doubling_schema(1)).unwrap(), r#"{"a": {}, "b": {}}"#));
     let too_long = "too long to compile";
     let either = |index: usize| json!({"anyOf": [{"required": [format!("a{index}")]}, {"required": [format!("b{index}")]}]});
     let mut counted = strings(1000);
@@ -203,9 +210,9 @@ fn a_grammar_that_is_costly_to_compile_is_refused_before_that() {
         (json!({"allOf": patterns.collect::<Vec<_>>()}), "more than 3 of `pattern`"),
         (json!({"pattern": "a?".repeat(2000)}), "optional parts"),
     ] {
-        assert_fails(guide(Constraint::Lark(format!("start: %json {schema}"))), words);
-        assert_fails(guide(Constraint::Llguidance(json!({"grammars": [{"json_schema": schema}]}))), words);
-        assert_fails(of_schema(schema), words);
+        assert_fails(compile(Constraint::Lark(format!("start: %json {schema}"))), words);
+        assert_fails(compile(Constraint::Llguidance(json!({"grammars": [{"json_schema": schema}]}))), words);
+        assert_fails(schema_matcher(schema), words);
     }
 
     let chain = |len: usize, body: &str, last: &str| {
@@ -225,21 +232,21 @@ fn a_grammar_that_is_costly_to_compile_is_refused_before_that() {
         (format!("start: T\nT: /a/{}", " & /.*a.*/".repeat(400)), "more than 3 `&`"),
         ("start: s::0x0\ns::_ : s::incr(_) \"b\" | \"a\"".into(), "parametric"),
     ] {
-        assert_fails(guide(Constraint::Lark(lark)), words);
+        assert_fails(compile(Constraint::Lark(lark)), words);
     }
     // Marks in literals, classes and comments are not optional parts.
     let marks = "?*".repeat(2000);
-    let plain = guide(Constraint::Lark(format!("start: /[{marks}]/ | \"{marks}\" // {marks}"))).unwrap();
+    let plain = compile(Constraint::Lark(format!("start: /[{marks}]/ | \"{marks}\" // {marks}"))).unwrap();
     assert!(allows(&plain, "?"));
 
     let (_, caller) = flume::bounded(0);
-    assert_fails(cancel::on_behalf_of(Some(caller), || of_schema(strings(1))), "cancelled");
+    assert_fails(cancel::on_behalf_of(Some(caller), || schema_matcher(strings(1))), "cancelled");
 }
 
 #[test]
 fn an_ambiguous_grammar_is_stopped_before_its_masks_are_slow() {
     let text = "the tide comes in ".repeat(20);
-    let lark = |rule: &str| guide(Constraint::Lark(format!("start: s\ns: {rule} | /[a-z ]/"))).unwrap();
+    let lark = |rule: &str| compile(Constraint::Lark(format!("start: s\ns: {rule} | /[a-z ]/"))).unwrap();
     assert!(allows(&lark("s /[a-z ]/"), &text));
     assert!(allows(&lark("s s"), &text[..40]));
     assert_fails(follows(&lark("s s"), &[&text]), "too costly to follow");
@@ -247,9 +254,9 @@ fn an_ambiguous_grammar_is_stopped_before_its_masks_are_slow() {
 
 #[test]
 fn an_object_may_have_a_thousand_optional_properties() {
-    let guide = of_schema(strings(1000)).unwrap();
-    assert!(allows(&guide, r#"{"p0": "a", "p999": "b"}"#));
-    assert_fails(of_schema(strings(1001)), "more than 1000 `properties`");
+    let matcher = schema_matcher(strings(1000)).unwrap();
+    assert!(allows(&matcher, r#"{"p0": "a", "p999": "b"}"#));
+    assert_fails(schema_matcher(strings(1001)), "more than 1000 `properties`");
 }
 
 #[test]
@@ -257,19 +264,19 @@ fn each_of_1024_tools_is_held_to_its_schema() {
     let tool = |index| Tool::new(format!("t{index}")).with_parameters(strings(10)).with_strict(true);
     let mut tools: Vec<_> = (0..1024).map(tool).collect();
     tools[102].parameters = Some(object(json!({"n": {"type": "integer"}})));
-    let guide = of_tools(HERMES, tools.clone(), ToolChoice::Required).unwrap();
+    let matcher = tools_matcher(HERMES, tools.clone(), ToolChoice::Required).unwrap();
     let (text, number) = (r#"{"p9": "a"}"#, r#"{"n": 1}"#);
     let two = |first: &str, second: &str| {
         format!("{}\n{}", hermes_call("t1023", first), hermes_call("t102", second))
     };
-    assert!(allows(&guide, &two(text, number)));
-    assert!(!allows(&guide, &two(number, number)) && !allows(&guide, &two(text, text)));
+    assert!(allows(&matcher, &two(text, number)));
+    assert!(!allows(&matcher, &two(number, number)) && !allows(&matcher, &two(text, text)));
 
-    let guide = of_tools(QWEN_XML, tools.clone(), ToolChoice::Required).unwrap();
-    assert!(allows(&guide, &xml_call("t102", "n", "1")) && !allows(&guide, &xml_call("t102", "n", "a")));
+    let matcher = tools_matcher(QWEN_XML, tools.clone(), ToolChoice::Required).unwrap();
+    assert!(allows(&matcher, &xml_call("t102", "n", "1")) && !allows(&matcher, &xml_call("t102", "n", "a")));
 
     tools[10].parameters = Some(object(json!({"n": {"type": "integer", "minimum": 2, "maximum": 1}})));
-    assert_fails(of_tools(HERMES, tools, ToolChoice::Required), "the tool `t10`");
+    assert_fails(tools_matcher(HERMES, tools, ToolChoice::Required), "the tool `t10`");
 }
 
 #[test]
@@ -282,8 +289,8 @@ fn the_input_of_a_tool_follows_its_grammar_through_escapes_and_before_tags() {
         Tool::new("other").with_parameters(strings(2)),
     ];
     let (json, xml) = (
-        of_tools(HERMES, tools.clone(), ToolChoice::Auto).unwrap(),
-        of_tools(QWEN_XML, tools, ToolChoice::Auto).unwrap(),
+        tools_matcher(HERMES, tools.clone(), ToolChoice::Auto).unwrap(),
+        tools_matcher(QWEN_XML, tools, ToolChoice::Auto).unwrap(),
     );
     for (name, input, is_valid) in [
         ("patch", "*** Begin\n+say(\"a\\n\")\t</b>\u{1b}\n+\n*** End", true),
@@ -297,16 +304,16 @@ fn the_input_of_a_tool_follows_its_grammar_through_escapes_and_before_tags() {
     ] {
         // No token crosses the start of an input.
         let escaped = Value::from(input).to_string();
-        for (guide, call, start) in [
+        for (matcher, call, start) in [
             (&json, hermes_call(name, &format!("{{\"input\": {escaped}}}")), "\"input\": \""),
             (&xml, xml_call(name, "input", input), "<parameter=input>\n"),
         ] {
             let (head, rest) = call.split_at(call.find(start).unwrap() + start.len());
-            assert_eq!(follows(guide, &["Well. ", head, rest]).unwrap(), is_valid, "{call}");
+            assert_eq!(follows(matcher, &["Well. ", head, rest]).unwrap(), is_valid, "{call}");
         }
     }
     // The other tools, and prose, stay free.
     assert!(allows(&json, &hermes_call("other", r#"{"p1": 7, "p0": []}"#)) && allows(&json, "No need."));
     let unsound = Tool::new("unsound").with_text_input(Constraint::Lark("start: missing".into()));
-    assert_fails(of_tools(HERMES, vec![unsound], ToolChoice::Auto), "the tool `unsound`");
+    assert_fails(tools_matcher(HERMES, vec![unsound], ToolChoice::Auto), "the tool `unsound`");
 }

@@ -1,241 +1,229 @@
-//! Rewrites a chat's messages into what a template can take.
+//! Rewrites a chat's messages into the subset that its template supports.
 
 use std::collections::HashMap;
 
-use hanzo_engine_core::request::Attachment;
-use hanzo_engine_core::{Message, TextMessageRole, TextMessages, Tool, ToolCallResponse};
-use serde_json::{Value, json};
+use hanzo_engine_core::random::splitmix64;
+use hanzo_engine_core::{Message, TextMessageRole, TextMessages, Tool};
+use serde_json::json;
 
-use super::{ChatRenderer, ToolListing};
-use crate::tool_parser::{KIMI, replace_lone_surrogates};
+use super::ChatRenderer;
+use super::message_json::function_json;
+use super::probe::ToolListing;
+use super::stand_in::StandIns;
+use crate::tool_parser::KIMI;
 
-/// The Hermes format's tags for a tool's result, where a template has no turn for one.
-const RESULT_TAGS: [&str; 2] = ["<tool_response>\n", "\n</tool_response>"];
+/// The Hermes format's tags around a tool's result, for a template that has no turn for one.
+const RESULT_START: &str = "<tool_response>\n";
+const RESULT_END: &str = "\n</tool_response>";
 
-/// Where a template allows instructions.
-#[derive(Clone, Copy, PartialEq)]
-pub(super) enum SystemTurns {
-    AsGiven,
-    OneLeading,
-    None,
-}
+/// The chat's messages, with whatever the template does not support written out as text.
+pub(super) fn adapt_messages(renderer: &ChatRenderer, chat: &TextMessages) -> Vec<Message> {
+    let support = &renderer.support;
+    let format = renderer.syntax.tool_calls;
+    let mut messages = chat.messages.clone();
 
-/// How a template wants the arguments of earlier calls.
-#[derive(Clone, Copy)]
-pub(super) enum Arguments {
-    Parsed,
-    Text,
-}
-
-/// The messages, with whatever the template knows nothing of written out as text.
-pub(super) fn adapt_messages(format: &ChatRenderer, chat: &TextMessages) -> Vec<Message> {
-    let (mut messages, calls) = (Vec::<Message>::new(), format.syntax.tool_calls);
-    let mut names = HashMap::new();
-    let mut kimi_ids = KimiIds::default();
-    for (index, original) in chat.messages.iter().enumerate() {
-        let mut message = original.clone();
-        if message.role == "developer" && !format.knows_developer {
+    if !support.knows_developer_role {
+        for message in messages.iter_mut().filter(|message| message.role == "developer") {
             message.role = "system".into();
         }
-        names.extend(original.tool_calls.iter().map(|call| (&call.id, &call.function.name)));
-        if let Some(&name) = original.tool_call_id.as_ref().and_then(|id| names.get(id)) {
-            message.name.get_or_insert_with(|| name.clone());
-        }
-        if calls.opener == "[TOOL_CALLS]" {
-            let ids = message.tool_calls.iter_mut().map(|call| &mut call.id).chain(&mut message.tool_call_id);
-            ids.for_each(|id| *id = mistral_id(id));
-        }
-        if *calls == KIMI {
-            kimi_ids.rename(&mut message);
-        }
-        if !format.shows_calls && !message.tool_calls.is_empty() {
-            let made = std::mem::take(&mut message.tool_calls);
-            let made = made.iter().map(|call| (&*call.function.name, &*call.function.arguments));
-            join(&mut message.text, "\n", &format.stand_ins.write_calls(made));
-        }
-        if !format.shows_results && message.role == "tool" {
-            let mut result = Message::new(TextMessageRole::User, RESULT_TAGS[0]);
-            merge(&mut result, "", &message);
-            message = result.add_text(RESULT_TAGS[1]);
-            if let Some(previous) = messages.last_mut().filter(|_| chat.messages[index - 1].role == "tool") {
-                merge(previous, "\n", &message);
-                continue;
-            }
-        }
-        if !calls.allows_parallel_calls() && message.tool_calls.len() > 1 {
-            // Such a template shows one call a turn.
-            let later = message.tool_calls.split_off(1);
-            messages.push(message);
-            messages.extend(
-                later
-                    .into_iter()
-                    .map(|call| Message::new(TextMessageRole::Assistant, "").with_tool_calls(vec![call])),
-            );
-            continue;
-        }
-        messages.push(message);
     }
-    if format.tool_listing != ToolListing::Variable && !chat.offered_tools().is_empty() {
+    name_tool_results(&mut messages);
+    if format.opener == "[TOOL_CALLS]" {
+        use_mistral_call_ids(&mut messages);
+    } else if *format == KIMI {
+        use_kimi_call_ids(&mut messages);
+    }
+    if !support.shows_calls {
+        write_calls_as_text(&mut messages, &renderer.stand_ins);
+    }
+    if !support.shows_results {
+        messages = results_as_user_turns(messages);
+    }
+    if !format.allows_parallel_calls() {
+        messages = one_call_per_turn(messages);
+    }
+
+    let tools = chat.offered_tools();
+    if support.tool_listing != ToolListing::Variable && !tools.is_empty() {
         if !messages[0].is_instruction() {
             messages.insert(0, Message::new(TextMessageRole::System, ""));
         }
-        if format.tool_listing == ToolListing::Described {
-            join(&mut messages[0].text, "\n\n", &describe(chat.offered_tools(), format));
+        if support.tool_listing == ToolListing::SystemText {
+            append_text(&mut messages[0].text, "\n\n", &describe_tools(tools, &renderer.stand_ins));
         }
     }
-    if let Some(last) = messages.last_mut().filter(|_| chat.continue_final_message) {
-        last.text += &format.stand_ins.end_of_message();
+    if chat.continue_final_message
+        && let Some(last) = messages.last_mut()
+    {
+        last.text += &renderer.stand_ins.end_of_message();
     }
     messages
 }
 
-/// The tools as one text, which is how a template takes them in a field of the system message.
-pub(super) fn tools_field(tools: &[Tool]) -> String {
-    Value::from_iter(tools.iter().map(|tool| tool.to_json()["function"].take())).to_string()
-}
-
-/// What stands in for the part of a template that lists the tools, and says how to call them.
-fn describe(tools: &[Tool], format: &ChatRenderer) -> String {
-    let list: Vec<_> = tools.iter().map(|tool| tool.to_json()["function"].to_string()).collect();
-    // Small models copy a made-up name from the example, so it shows a real one.
-    let first = tools[0].to_json();
-    let names =
-        first["function"]["parameters"]["properties"].as_object().into_iter().flat_map(|all| all.keys());
-    let arguments: Vec<_> = names.take(2).map(|name| format!("{}: ...", json!(name))).collect();
-    let example =
-        format.stand_ins.write_calls([(&*tools[0].name, &*format!("{{{}}}", arguments.join(", ")))]);
-    format!(
-        "These functions are yours to use:\n{}\n\nWhen one of them would help, call it exactly like this, and \
-         wait for its result:\n{example}\nWhen none is needed, just answer.",
-        list.join("\n")
-    )
-}
-
-/// Mistral's templates refuse any id that is not nine letters and digits.
-fn mistral_id(id: &str) -> String {
-    if id.len() == 9 && id.bytes().all(|byte| byte.is_ascii_alphanumeric()) {
-        return id.into();
+/// Gives each result the name of its tool, which some templates show and most clients leave out.
+fn name_tool_results(messages: &mut [Message]) {
+    let mut names_by_id = HashMap::new();
+    for message in messages {
+        for call in &message.tool_calls {
+            names_by_id.insert(call.id.clone(), call.function.name.clone());
+        }
+        if message.name.is_none()
+            && let Some(id) = &message.tool_call_id
+        {
+            message.name = names_by_id.get(id).cloned();
+        }
     }
-    format!(
-        "{:09x}",
-        id.bytes().fold(0, |hash, byte| hanzo_engine_core::random::splitmix64(hash ^ u64::from(byte))) >> 28
-    )
 }
 
-/// Kimi writes a call's id in the place of its name, and copies the form of the ids that it is shown. So OpenAI's
-/// kind, which the engine gives too, becomes the kind that it was trained on: `functions.NAME:NUMBER`.
-#[derive(Default)]
-struct KimiIds {
-    renamed: HashMap<String, String>,
-    calls: usize,
+/// Mistral's templates refuse any id that is not nine letters and digits, so other ids are hashed to that.
+fn use_mistral_call_ids(messages: &mut [Message]) {
+    for message in messages {
+        for id in message.tool_calls.iter_mut().map(|call| &mut call.id).chain(&mut message.tool_call_id) {
+            if id.len() != 9 || !id.bytes().all(|byte| byte.is_ascii_alphanumeric()) {
+                let hash = id.bytes().fold(0, |hash, byte| splitmix64(hash ^ u64::from(byte)));
+                *id = format!("{:09x}", hash >> 28);
+            }
+        }
+    }
 }
 
-impl KimiIds {
-    fn rename(&mut self, message: &mut Message) {
+/// Kimi writes a call's id in the place of its name, and copies the form of the ids that it is shown. So ids in
+/// OpenAI's form, which the engine gives too, take the form that it was trained on: `functions.NAME:NUMBER`.
+fn use_kimi_call_ids(messages: &mut [Message]) {
+    let mut new_ids = HashMap::new();
+    let mut call_number = 0;
+    for message in messages {
         for call in &mut message.tool_calls {
             if call.id.starts_with("call_") {
-                let id = format!("functions.{}:{}", call.function.name, self.calls);
-                self.renamed.insert(std::mem::replace(&mut call.id, id.clone()), id);
+                let new_id = format!("functions.{}:{call_number}", call.function.name);
+                let old_id = std::mem::replace(&mut call.id, new_id.clone());
+                new_ids.insert(old_id, new_id);
             }
-            self.calls += 1;
+            call_number += 1;
         }
-        if let Some(id) = message.tool_call_id.as_ref().and_then(|id| self.renamed.get(id)) {
-            message.tool_call_id = Some(id.clone());
+        if let Some(id) = &mut message.tool_call_id
+            && let Some(new_id) = new_ids.get(id)
+        {
+            id.clone_from(new_id);
         }
     }
 }
 
-fn join(text: &mut String, separator: &str, more: &str) {
-    if !text.is_empty() && !more.is_empty() {
-        *text += separator;
+fn write_calls_as_text(messages: &mut [Message], stand_ins: &StandIns) {
+    for message in messages.iter_mut().filter(|message| !message.tool_calls.is_empty()) {
+        let calls = std::mem::take(&mut message.tool_calls);
+        let calls = calls.iter().map(|call| (call.function.name.as_str(), call.function.arguments.as_str()));
+        append_text(&mut message.text, "\n", &stand_ins.write_calls(calls));
     }
-    *text += more;
 }
 
-fn merge(message: &mut Message, separator: &str, more: &Message) {
-    join(&mut message.text, separator, &more.text);
-    let shift = message.text.len() - more.text.len();
-    message.attachments.extend(more.attachments.iter().map(|(at, own)| (at + shift, own.clone())));
+/// Turns each run of tool results into one user turn.
+fn results_as_user_turns(messages: Vec<Message>) -> Vec<Message> {
+    let mut turns = Vec::new();
+    let mut follows_result = false;
+    for message in messages {
+        if message.role != "tool" {
+            follows_result = false;
+            turns.push(message);
+            continue;
+        }
+        let mut result = Message::new(TextMessageRole::User, RESULT_START);
+        append_message(&mut result, "", &message);
+        let result = result.add_text(RESULT_END);
+        match turns.last_mut() {
+            Some(previous) if follows_result => append_message(previous, "\n", &result),
+            _ => turns.push(result),
+        }
+        follows_result = true;
+    }
+    turns
+}
+
+/// Gives each call after a turn's first a turn of its own.
+fn one_call_per_turn(messages: Vec<Message>) -> Vec<Message> {
+    let mut turns = Vec::new();
+    for mut message in messages {
+        let later_calls = message.tool_calls.split_off(message.tool_calls.len().min(1));
+        turns.push(message);
+        for call in later_calls {
+            turns.push(Message::new(TextMessageRole::Assistant, "").with_tool_calls(vec![call]));
+        }
+    }
+    turns
+}
+
+/// The text that gives a model its tools when its template cannot: their list, and the syntax of a call.
+///
+/// These are words that the user did not write, so they give no advice on whether or when to call a tool.
+fn describe_tools(tools: &[Tool], stand_ins: &StandIns) -> String {
+    let functions: Vec<_> = tools.iter().map(|tool| function_json(tool).to_string()).collect();
+
+    // The example uses real names, since small models copy a made-up one.
+    let first = function_json(&tools[0]);
+    let parameter_names =
+        first["parameters"]["properties"].as_object().into_iter().flat_map(|map| map.keys());
+    let arguments: Vec<_> = parameter_names.take(2).map(|name| format!("{}: ...", json!(name))).collect();
+    let arguments = format!("{{{}}}", arguments.join(", "));
+    let example = stand_ins.write_calls([(tools[0].name.as_str(), arguments.as_str())]);
+
+    format!(
+        "You can call these functions:\n{}\n\nA call is written like this:\n{example}",
+        functions.join("\n")
+    )
+}
+
+/// Where a template allows system messages.
+#[derive(Clone, Copy, PartialEq)]
+pub(super) enum SystemTurns {
+    AsGiven,
+    /// Only one, at the start.
+    OneLeading,
+    None,
 }
 
 impl SystemTurns {
-    /// Instructions that have no place become the user's words, and a role's neighbouring turns become one.
+    /// Turns the system messages that have no place into user messages, and merges neighbours of the same role,
+    /// since such templates also demand that roles alternate.
     pub fn arrange(self, messages: &[Message]) -> Vec<Message> {
-        if self == Self::AsGiven {
-            return messages.to_vec();
-        }
-        let leading = messages
-            .iter()
-            .take_while(|message| self == Self::OneLeading && message.is_instruction())
-            .count();
+        let system_count = match self {
+            Self::AsGiven => return messages.to_vec(),
+            Self::OneLeading => messages.iter().take_while(|message| message.is_instruction()).count(),
+            Self::None => 0,
+        };
         let mut arranged = Vec::<Message>::new();
         for (index, mut message) in messages.iter().cloned().enumerate() {
             if message.is_instruction() {
-                message.role = if index < leading { "system" } else { "user" }.into();
+                let role = if index < system_count { "system" } else { "user" };
+                message.role = role.into();
             }
-            match arranged.last_mut() {
-                Some(previous)
-                    if previous.role == message.role
-                        && message.role != "tool"
-                        && previous.tool_calls.is_empty() =>
-                {
-                    merge(previous, "\n\n", &message);
-                    previous.tool_calls = message.tool_calls;
-                }
-                _ => arranged.push(message),
+            if let Some(previous) = arranged.last_mut()
+                && previous.role == message.role
+                && message.role != "tool"
+                && previous.tool_calls.is_empty()
+            {
+                append_message(previous, "\n\n", &message);
+                previous.tool_calls = message.tool_calls;
+            } else {
+                arranged.push(message);
             }
         }
         arranged
     }
 }
 
-/// A message's text and attachments, in the form that vision models' templates take.
-fn parts(message: &Message) -> Value {
-    let text = |text: &str| json!({"type": "text", "text": text});
-    let (mut parts, mut done) = (Vec::new(), 0);
-    for &(at, ref attachment) in &message.attachments {
-        parts.extend((at > done).then(|| text(&message.text[done..at])));
-        parts.push(json!({"type": Attachment::MODALITY_NAMES[attachment.modality_index()]}));
-        done = at;
+/// Appends `more`, with `separator` before it if both have text.
+fn append_text(text: &mut String, separator: &str, more: &str) {
+    if !text.is_empty() && !more.is_empty() {
+        *text += separator;
     }
-    parts.extend((done < message.text.len() || parts.is_empty()).then(|| text(&message.text[done..])));
-    parts.into()
+    *text += more;
 }
 
-pub(super) fn to_json(messages: &[Message], arguments: Arguments, always_parts: bool) -> Value {
-    let call = |ToolCallResponse { id, function, .. }: &ToolCallResponse| {
-        let arguments = match (arguments, serde_json::from_str(&replace_lone_surrogates(&function.arguments)))
-        {
-            (Arguments::Text, _) => json!(function.arguments),
-            (_, Ok(object @ Value::Object(_))) => object,
-            _ if function.arguments.trim().is_empty() => json!({}),
-            _ => json!({"input": function.arguments}),
-        };
-        json!({"id": id, "type": "function", "function": {"name": function.name, "arguments": arguments}})
-    };
-    let message = |message: &Message| {
-        let content = if always_parts || !message.attachments.is_empty() {
-            parts(message)
-        } else {
-            json!(message.text)
-        };
-        let mut json = json!({"role": message.role, "content": content});
-        // Harmony's template has its own name for reasoning, and refuses it beside both text and calls.
-        let thinking =
-            message.reasoning.clone().filter(|_| message.text.is_empty() || message.tool_calls.is_empty());
-        let optional = [
-            ("name", &message.name),
-            ("tool_call_id", &message.tool_call_id),
-            ("reasoning_content", &message.reasoning),
-            ("thinking", &thinking),
-        ];
-        for (key, value) in optional.into_iter().filter(|(_, value)| value.is_some()) {
-            json[key] = json!(value);
-        }
-        if !message.tool_calls.is_empty() {
-            json["tool_calls"] = message.tool_calls.iter().map(call).collect();
-        }
-        json
-    };
-    messages.iter().map(message).collect()
+/// Appends the text and the attachments of `more`.
+fn append_message(message: &mut Message, separator: &str, more: &Message) {
+    append_text(&mut message.text, separator, &more.text);
+    let shift = message.text.len() - more.text.len();
+    for (offset, attachment) in &more.attachments {
+        message.attachments.push((offset + shift, attachment.clone()));
+    }
 }

@@ -1,4 +1,7 @@
-//! Chat templates, rendered as transformers renders them.
+//! Jinja chat templates, rendered with minijinja as transformers renders them with Jinja2.
+//!
+//! `python` adds the filters, functions and Python methods that published templates use. The templates in
+//! `builtin/` are for models that come without one.
 
 mod python;
 
@@ -14,6 +17,7 @@ use regex_automata::meta::Regex;
 use serde::Deserialize;
 use serde_json::{Map, Value};
 
+/// The templates that a user can choose by name.
 const BUILTIN: [(&str, &str); 6] = [
     ("chatml", include_str!("builtin/chatml.jinja")),
     ("llama", include_str!("builtin/llama.jinja")),
@@ -22,38 +26,39 @@ const BUILTIN: [(&str, &str); 6] = [
     ("alpaca", include_str!("builtin/alpaca.jinja")),
     ("zephyr", include_str!("builtin/zephyr.jinja")),
 ];
-/// Llama 3 changed the format, and has the tokens to show it.
-const LLAMA_3: (&str, &str) = ("<|start_header_id|>", include_str!("builtin/llama3.jinja"));
-const NAME: &str = "template";
+/// Llama 3 changed the format. A model that has this token gets its template under the name `llama`.
+const LLAMA_3_TOKEN: &str = "<|start_header_id|>";
+const LLAMA_3_TEMPLATE: &str = include_str!("builtin/llama3.jinja");
+const TEMPLATE_NAME: &str = "template";
 /// Templates come with models, so one that never ends must not hang its caller.
 const MAX_INSTRUCTIONS: u64 = 50_000_000;
 
 pub struct ChatTemplate {
     environment: Environment<'static>,
     source: String,
-    builtin: bool,
+    is_builtin: bool,
 }
 
 impl ChatTemplate {
     pub fn new(source: &str) -> Result<Self> {
         let mut environment = Environment::new();
         environment.set_syntax(
-            SyntaxConfig::builder().trim_blocks(true).lstrip_blocks(true).build().map_err(describe)?,
+            SyntaxConfig::builder().trim_blocks(true).lstrip_blocks(true).build().map_err(template_error)?,
         );
         environment.set_auto_escape_callback(|_| AutoEscape::None);
         environment.set_fuel(Some(MAX_INSTRUCTIONS));
         python::install(&mut environment);
         // Jinja reads every kind of line ending as a newline.
         let source = without_generation_tags(&source.replace("\r\n", "\n").replace('\r', "\n"));
-        environment.add_template_owned(NAME, source.clone()).map_err(describe)?;
-        Ok(Self { environment, source, builtin: false })
+        environment.add_template_owned(TEMPLATE_NAME, source.clone()).map_err(template_error)?;
+        Ok(Self { environment, source, is_builtin: false })
     }
 
-    /// From what a user gave: a built-in name, the template itself, or a Jinja or JSON file.
-    pub fn from_user_choice(choice: &str, has_token: impl Fn(&str) -> bool) -> Result<Self> {
+    /// Loads what a user gave: a built-in name, the template itself, or a Jinja or JSON file.
+    pub(crate) fn from_user_choice(choice: &str, has_token: impl Fn(&str) -> bool) -> Result<Self> {
         if let Some(&(name, source)) = BUILTIN.iter().find(|(name, _)| name.eq_ignore_ascii_case(choice)) {
-            let source = if name == "llama" && has_token(LLAMA_3.0) { LLAMA_3.1 } else { source };
-            return Ok(Self { builtin: true, ..Self::new(source)? });
+            let source = if name == "llama" && has_token(LLAMA_3_TOKEN) { LLAMA_3_TEMPLATE } else { source };
+            return Ok(Self { is_builtin: true, ..Self::new(source)? });
         }
         let path = Path::new(choice);
         let source = if !path.is_file() {
@@ -65,33 +70,36 @@ impl ChatTemplate {
             read_text(path)?
         };
         if !source.contains("{{") && !source.contains("{%") {
-            return Err(Error::Template(format!("`{choice}` is not one; give {}", choices())));
+            return Err(Error::Template(format!("`{choice}` is not one; give {}", describe_choices())));
         }
         Self::new(&source)
     }
 
-    pub fn missing_error() -> Error {
-        Error::Template(format!("the model has none; complete raw text instead, or set one: {}", choices()))
+    pub(crate) fn missing_error() -> Error {
+        Error::Template(format!(
+            "the model has none; complete raw text instead, or set one: {}",
+            describe_choices()
+        ))
     }
 
-    pub fn source(&self) -> &str {
+    pub(crate) fn source(&self) -> &str {
         &self.source
     }
 
     /// Built-in templates serve any model, so they leave the start token to its tokenizer.
-    pub fn is_builtin(&self) -> bool {
-        self.builtin
+    pub(crate) fn is_builtin(&self) -> bool {
+        self.is_builtin
     }
 
     pub fn render(&self, variables: &Map<String, Value>) -> Result<String> {
         self.environment
-            .get_template(NAME)
+            .get_template(TEMPLATE_NAME)
             .and_then(|template| template.render(Serde(variables)))
-            .map_err(describe)
+            .map_err(template_error)
     }
 }
 
-/// The template of a Mistral model that comes with only a `tekken.json`, whose text this is.
+/// The template for a Mistral model that comes with only a `tekken.json`. `text` is that file's contents.
 ///
 /// Each version of that tokenizer writes tools in its own way.
 pub fn source_for_tekken(path: &Path, text: &str) -> Result<String> {
@@ -114,7 +122,7 @@ pub fn source_for_tekken(path: &Path, text: &str) -> Result<String> {
 }
 
 /// The template in a tokenizer config, which may hold several by name.
-pub fn source_in_config(config: &Value) -> Option<String> {
+pub(crate) fn source_in_config(config: &Value) -> Option<String> {
     let template = match &config["chat_template"] {
         Value::Array(named) => &named.iter().find(|entry| entry["name"] == "default")?["template"],
         template => template,
@@ -122,24 +130,26 @@ pub fn source_in_config(config: &Value) -> Option<String> {
     template.as_str().map(String::from)
 }
 
-fn choices() -> String {
+fn describe_choices() -> String {
     format!("a Jinja file, Jinja text, or one of {}", BUILTIN.map(|(name, _)| name).join(", "))
 }
 
-fn describe(error: minijinja::Error) -> Error {
+fn template_error(error: minijinja::Error) -> Error {
     Error::Template(error.to_string())
 }
 
-/// `{% generation %}` marks the assistant's text for training, and otherwise only renders its body.
+/// transformers' `{% generation %}` marks the assistant's text for training, and otherwise only renders its body.
+/// minijinja lacks it, so it becomes a `{% with %}`, which does the same.
 fn without_generation_tags(source: &str) -> String {
     static TAG: LazyLock<Regex> = LazyLock::new(|| {
         Regex::new(r"\{%[-+]?\s*(end)?generation\s*[-+]?%\}").expect("the pattern is valid")
     });
-    let (mut out, mut copied) = (String::new(), 0);
+    let mut rewritten = String::new();
+    let mut copied = 0;
     for tag in TAG.find_iter(source) {
-        out += &source[copied..tag.start()];
-        out += &source[tag.range()].replace("generation", "with");
+        rewritten += &source[copied..tag.start()];
+        rewritten += &source[tag.range()].replace("generation", "with");
         copied = tag.end();
     }
-    out + &source[copied..]
+    rewritten + &source[copied..]
 }

@@ -14,6 +14,7 @@ pub(super) fn install(environment: &mut Environment) {
     for name in ["fromjson", "from_json"] {
         environment.add_filter(name, from_json);
     }
+    // minijinja can iterate over `none`, but in Jinja2 that is not iterable.
     environment.add_test("iterable", |value: &Value| !value.is_none() && value.try_iter().is_ok());
     environment.add_function("raise_exception", |message: String| Err::<Value, _>(invalid(message)));
     environment.add_function("strftime_now", |format: &str| {
@@ -27,7 +28,7 @@ fn invalid(message: impl Into<String>) -> Error {
     Error::new(ErrorKind::InvalidOperation, message.into())
 }
 
-/// What is not text has been parsed already.
+/// `json.loads`. A value that is not a string has been parsed already, and is returned as it is.
 fn from_json(value: Value) -> Result<Value, Error> {
     let Some(text) = value.as_str() else { return Ok(value) };
     let parsed: serde_json::Value =
@@ -44,10 +45,11 @@ fn to_json(value: &Value, ensure_ascii: Option<Value>, options: Kwargs) -> Resul
     });
     let (item_separator, key_separator) = match option("separators")? {
         Some(pair) => (pair.get_item_by_index(0)?.to_string(), pair.get_item_by_index(1)?.to_string()),
-        None => (if indent.is_some() { "," } else { ", " }.into(), ": ".into()),
+        None if indent.is_some() => (",".into(), ": ".into()),
+        None => (", ".into(), ": ".into()),
     };
-    let mut json = Json {
-        out: String::new(),
+    let mut writer = JsonWriter {
+        output: String::new(),
         ensure_ascii: option("ensure_ascii")?.or(ensure_ascii).is_some_and(|value| value.is_true()),
         sort_keys: option("sort_keys")?.is_some_and(|value| value.is_true()),
         indent,
@@ -55,12 +57,13 @@ fn to_json(value: &Value, ensure_ascii: Option<Value>, options: Kwargs) -> Resul
         key_separator,
     };
     options.assert_all_used()?;
-    json.value(value, 0)?;
-    Ok(json.out)
+    writer.write_value(value, 0)?;
+    Ok(writer.output)
 }
 
-struct Json {
-    out: String,
+/// Writes JSON byte for byte as Python does, since the text ends up in the prompt.
+struct JsonWriter {
+    output: String,
     ensure_ascii: bool,
     sort_keys: bool,
     indent: Option<String>,
@@ -68,17 +71,19 @@ struct Json {
     key_separator: String,
 }
 
-impl Json {
-    fn value(&mut self, value: &Value, depth: usize) -> Result<(), Error> {
+impl JsonWriter {
+    fn write_value(&mut self, value: &Value, depth: usize) -> Result<(), Error> {
         match value.kind() {
-            ValueKind::String => self.string(value.as_str().unwrap_or_default()),
-            ValueKind::Map | ValueKind::Seq | ValueKind::Iterable => return self.container(value, depth),
-            _ => self.out += &scalar(value)?,
+            ValueKind::String => self.write_string(value.as_str().unwrap_or_default()),
+            ValueKind::Map | ValueKind::Seq | ValueKind::Iterable => {
+                return self.write_container(value, depth);
+            }
+            _ => self.output += &scalar_json(value)?,
         }
         Ok(())
     }
 
-    fn container(&mut self, value: &Value, depth: usize) -> Result<(), Error> {
+    fn write_container(&mut self, value: &Value, depth: usize) -> Result<(), Error> {
         if depth == MAX_JSON_DEPTH {
             return Err(invalid(format!("tojson: the value is nested more than {MAX_JSON_DEPTH} deep")));
         }
@@ -87,57 +92,61 @@ impl Json {
         if is_map && self.sort_keys {
             items.sort();
         }
-        self.out.push(if is_map { '{' } else { '[' });
+        self.output.push(if is_map { '{' } else { '[' });
         for (index, item) in items.iter().enumerate() {
             if index > 0 {
-                self.out += &self.item_separator;
+                self.output += &self.item_separator;
             }
-            self.new_line(depth + 1);
+            self.write_new_line(depth + 1);
             if is_map {
-                self.string(&item.as_str().map_or_else(|| scalar(item), |key| Ok(key.into()))?);
-                self.out += &self.key_separator;
-                self.value(&value.get_item(item)?, depth + 1)?;
+                match item.as_str() {
+                    Some(key) => self.write_string(key),
+                    None => self.write_string(&scalar_json(item)?),
+                }
+                self.output += &self.key_separator;
+                self.write_value(&value.get_item(item)?, depth + 1)?;
             } else {
-                self.value(item, depth + 1)?;
+                self.write_value(item, depth + 1)?;
             }
         }
         if !items.is_empty() {
-            self.new_line(depth);
+            self.write_new_line(depth);
         }
-        self.out.push(if is_map { '}' } else { ']' });
+        self.output.push(if is_map { '}' } else { ']' });
         Ok(())
     }
 
-    fn new_line(&mut self, depth: usize) {
+    fn write_new_line(&mut self, depth: usize) {
         if let Some(indent) = &self.indent {
-            self.out += &format!("\n{}", indent.repeat(depth));
+            self.output += &format!("\n{}", indent.repeat(depth));
         }
     }
 
-    fn string(&mut self, text: &str) {
+    fn write_string(&mut self, text: &str) {
         for character in serde_json::Value::from(text).to_string().chars() {
             if self.ensure_ascii && character > '~' {
-                self.out
-                    .extend(character.encode_utf16(&mut [0; 2]).iter().map(|unit| format!("\\u{unit:04x}")));
+                for unit in character.encode_utf16(&mut [0; 2]) {
+                    self.output += &format!("\\u{unit:04x}");
+                }
             } else {
-                self.out.push(character);
+                self.output.push(character);
             }
         }
     }
 }
 
-fn scalar(value: &Value) -> Result<String, Error> {
+fn scalar_json(value: &Value) -> Result<String, Error> {
     Ok(match value.kind() {
         ValueKind::None => "null".into(),
         ValueKind::Bool => value.is_true().to_string(),
         ValueKind::Number if value.is_integer() => value.to_string(),
-        ValueKind::Number => float(f64::try_from(value.clone())?),
+        ValueKind::Number => python_float(f64::try_from(value.clone())?),
         kind => return Err(invalid(format!("tojson: a value that is {kind} cannot be written"))),
     })
 }
 
 /// Python switches to an exponent where Rust's `Debug` does, but gives it a sign and two digits.
-fn float(value: f64) -> String {
+fn python_float(value: f64) -> String {
     let text = format!("{value:?}").replace("inf", "Infinity");
     match text.split_once('e').and_then(|(digits, exponent)| Some((digits, exponent.parse::<i32>().ok()?))) {
         Some((digits, exponent)) => format!("{digits}e{exponent:+03}"),

@@ -1,32 +1,38 @@
 //! Builds the grammar of a whole reply: free reasoning, then a constrained answer or tool calls.
+//!
+//! The reply is written in Lark. Its *skeleton* has the reasoning tags and the markup of tool calls. The skeleton
+//! refers to the answer's grammar by name, and to a rule `arguments_N` for each tool, so that tools' schemas can be
+//! added or left out without writing it again.
 
 use std::sync::Arc;
 
 use hanzo_engine_core::{Constraint, Error, Result, Tool, ToolChoice, cancel};
 use llguidance::api::{GrammarWithLexer, TopLevelGrammar};
 
-use super::compiler::{Compiler, Rules};
+use super::compiler::{Compiler, RuleOrigin};
 use super::cost::{Budget, MAX_WORK};
-use super::input::{Decoder, InputMatcher};
-use super::rules::{ANY_TEXT, Lark, quoted};
+use super::lark::{ANY_TEXT, LarkWriter, quoted};
+use super::memory::RequestMemory;
 use super::schema::{Schema, Strictness};
-use super::{ChatContext, arguments, cost, lark};
+use super::tool_input::{InputMatcher, Unescaper};
+use super::{ChatContext, arguments, cost, enforces_tool_schemas, lark};
 use crate::tool_parser::{CallBody, HARMONY_END, ToolCallFormat};
 
+/// The limit on the Lark of all the tools' schemas together.
 const MAX_TOOLS_BYTES: usize = 4 << 20;
-/// For the schemas of all the tools, which are compiled one at a time if they are many.
+/// The limit on the work of all the tools' schemas. It is above one grammar's, since they can be compiled lazily.
 const MAX_TOOLS_WORK: usize = 10 * MAX_WORK;
-/// Each keeps a parser of its own.
+/// How many tools may have a grammar for their text input. Each of those keeps a parser of its own.
 const MAX_INPUT_GRAMMARS: usize = 128;
-/// A small model that must call a tool can go on doing so for ever.
+/// The calls in one reply. A small model that must call a tool can go on doing so for ever.
 const MAX_CALLS: usize = 32;
-/// Longer than any gap that a model is trained to leave around its reasoning.
-const GAP: &str = r"/[ \n]{1,4}/?";
-/// The rule for the arguments of a tool that is not held to its schema.
+/// The white space allowed after reasoning. No model is trained to leave more.
+const AFTER_REASONING: &str = r"/[ \n]{1,4}/?";
+/// The name of the rule for the arguments of a tool whose schema is not enforced.
 const ANY_ARGUMENTS: &str = "any_arguments";
 
-/// The grammar of a constraint, once its cost is known to be within bounds.
-pub(super) fn of_constraint(
+/// The grammar of a constraint, checked against `budget`. It is `None` for [`Constraint::None`].
+pub(super) fn constraint_grammar(
     constraint: &Constraint,
     budget: &mut Budget,
 ) -> Result<Option<TopLevelGrammar>, String> {
@@ -46,7 +52,7 @@ pub(super) fn of_constraint(
     }
     for part in &mut grammar.grammars {
         if let Some(source) = &mut part.lark_grammar {
-            *source = lark::prepared(source, budget)?;
+            *source = lark::prepare(source, budget)?;
         }
         if let Some(json) = &mut part.json_schema {
             let schema = Schema::new(json, Strictness::Strict, budget)?;
@@ -59,213 +65,246 @@ pub(super) fn of_constraint(
     Ok(Some(grammar))
 }
 
-/// The grammar of a reply, in which the schema of each tool can be left out.
+/// An error that blames one of the request's tools.
+pub(super) fn tool_error(name: &str, reason: &str) -> Error {
+    Error::argument("tools", format!("in the tool `{name}`: {reason}"))
+}
+
+/// The parts of a reply's grammar.
 pub(super) struct ReplyGrammar {
-    /// Lark with no rules for the tools' arguments.
-    frame: String,
-    /// The grammar of the answer, to which the frame refers.
+    /// The Lark of the reply, without the rules for the tools' arguments.
+    skeleton: String,
+    /// The grammar of the answer, to which the skeleton refers.
     answer: Option<TopLevelGrammar>,
     format: &'static ToolCallFormat,
-    pub rules: Rules,
+    pub origin: RuleOrigin,
+    /// The tools that may be called.
     pub tools: Vec<ToolGrammar>,
 }
 
 pub(super) struct ToolGrammar {
     pub name: String,
     pub is_strict: bool,
-    /// Lark that defines the tool's [`arguments_rule`]. Without it, any arguments will do.
-    pub arguments: Option<String>,
-    /// The estimated work of compiling that.
+    /// Lark that defines the tool's [`arguments_rule`]. Without it, any arguments are allowed.
+    pub argument_rules: Option<String>,
+    /// The estimated work of compiling `argument_rules`.
     pub work: usize,
-    /// The start of the tool's input, if that is text with a grammar.
+    /// A matcher at the start of the tool's input, if that is text with a grammar.
     pub input: Option<InputMatcher>,
 }
 
-fn arguments_rule(tool: usize) -> String {
-    format!("arguments_{tool}")
-}
-
-pub(super) fn in_tool(name: &str, reason: &str) -> Error {
-    Error::argument("tools", format!("in the tool `{name}`: {reason}"))
+/// The name of the rule for the arguments of the tool at `index`.
+fn arguments_rule(index: usize) -> String {
+    format!("arguments_{index}")
 }
 
 impl ReplyGrammar {
     pub fn new(
-        reply: ChatContext,
+        context: ChatContext,
         answer: Option<TopLevelGrammar>,
-        rules: Rules,
+        origin: RuleOrigin,
         compiler: &Compiler,
+        memory: &RequestMemory,
     ) -> Result<Self> {
-        let mut answer = answer.filter(|_| !reply.chat.requires_tool_call());
+        let mut answer = if context.chat.requires_tool_call() { None } else { answer };
         let answer_name = answer
             .as_mut()
-            .map(|answer| answer.grammars[0].name.get_or_insert_with(|| "hanzo_answer".into()));
-        let frame = reply.frame(answer_name.map(|name| name.as_str()));
-        let tools = reply.tool_grammars(answer.is_some() || super::enforces_schemas(reply.chat), compiler)?;
-        Ok(Self { frame, answer, format: reply.syntax.tool_calls, rules, tools })
+            .map(|answer| answer.grammars[0].name.get_or_insert_with(|| "hanzo_answer".into()).as_str());
+        let tools = callable_tools(context);
+        let skeleton = write_skeleton(context, &tools, answer_name);
+
+        let format = context.syntax.tool_calls;
+        let mut builder = ToolGrammarBuilder {
+            body: &format.body,
+            compiler,
+            memory,
+            enforces_schemas: answer.is_some() || enforces_tool_schemas(context.chat),
+            unescaper: None,
+            input_budget: Budget::default(),
+            total_bytes: 0,
+            total_work: 0,
+        };
+        let tools = builder.build_all(&tools)?;
+        Ok(Self { skeleton, answer, format, origin, tools })
     }
 
-    /// The grammar in which only the tools with these indexes are held to their schemas.
+    /// The whole grammar, with the schemas of only those tools whose index `is_included`.
     pub fn with_schemas(&self, is_included: impl Fn(usize) -> bool) -> TopLevelGrammar {
-        let mut source = self.frame.clone();
+        let mut source = self.skeleton.clone();
         for (index, tool) in self.tools.iter().enumerate() {
-            match &tool.arguments {
+            match &tool.argument_rules {
                 Some(rules) if is_included(index) || tool.input.is_some() => source += rules,
                 _ => source += &format!("{}: {ANY_ARGUMENTS}\n", arguments_rule(index)),
             }
         }
+        let reply = GrammarWithLexer { lark_grammar: Some(source), ..GrammarWithLexer::default() };
         let mut grammar =
             self.answer.clone().unwrap_or(TopLevelGrammar { grammars: Vec::new(), max_tokens: None });
-        grammar
-            .grammars
-            .insert(0, GrammarWithLexer { lark_grammar: Some(source), ..GrammarWithLexer::default() });
+        grammar.grammars.insert(0, reply);
         grammar
     }
 
-    /// The grammar of one tool's arguments, if they have one.
-    pub fn arguments_alone(&self, tool: usize) -> Option<TopLevelGrammar> {
-        let rules = self.tools[tool].arguments.as_ref()?;
-        Some(TopLevelGrammar::from_lark(format!("start: {}\n{rules}", arguments_rule(tool))))
+    /// The grammar of one tool's arguments alone, if they have one.
+    pub fn arguments_grammar(&self, index: usize) -> Option<TopLevelGrammar> {
+        let rules = self.tools[index].argument_rules.as_ref()?;
+        Some(TopLevelGrammar::from_lark(format!("start: {}\n{rules}", arguments_rule(index))))
     }
 
-    /// The tool whose call has just been opened at the end of `text`, or seems to have been.
-    pub fn last_named(&self, text: &[u8]) -> Option<usize> {
-        let [_, before_name, before_arguments, ..] = self.format.spelling.map(str::as_bytes);
-        let opened = text.windows(before_name.len()).rposition(|window| window == before_name)?;
-        let call = &text[opened + before_name.len()..];
-        let name_end = &before_arguments[..before_arguments.len().min(1)];
-        let is_named = |&tool: &usize| {
-            call.strip_prefix(self.tools[tool].name.as_bytes()).is_some_and(|rest| rest.starts_with(name_end))
+    /// The index of the tool that the last call in `output` names. Text that only looks like a call counts too.
+    pub fn last_named_tool(&self, output: &[u8]) -> Option<usize> {
+        let before_name = self.format.spelling.before_name.as_bytes();
+        let after_name = self.format.spelling.before_arguments.as_bytes().first();
+        let opened = output.windows(before_name.len()).rposition(|window| window == before_name)?;
+        let call = &output[opened + before_name.len()..];
+        let is_named = |&index: &usize| match call.strip_prefix(self.tools[index].name.as_bytes()) {
+            Some(rest) => after_name.is_none() || rest.first() == after_name,
+            None => false,
         };
-        (0..self.tools.len()).filter(is_named).max_by_key(|&tool| self.tools[tool].name.len())
+        // In a format that puts nothing after a name, one name can be the start of another.
+        (0..self.tools.len()).filter(is_named).max_by_key(|&index| self.tools[index].name.len())
     }
 }
 
-impl<'a> ChatContext<'a> {
-    /// The tools that may be called.
-    fn tools(self) -> impl Iterator<Item = &'a Tool> {
-        self.chat.offered_tools().iter().filter(move |tool| match &self.chat.tool_choice {
-            ToolChoice::Named(name) => tool.name == *name,
-            _ => true,
-        })
+fn callable_tools(context: ChatContext<'_>) -> Vec<&Tool> {
+    let offered = context.chat.offered_tools().iter();
+    match &context.chat.tool_choice {
+        ToolChoice::Named(name) => offered.filter(|tool| tool.name == *name).collect(),
+        _ => offered.collect(),
     }
+}
 
-    /// A tool that is not strict is never refused for its schema: what cannot be compiled allows any arguments.
-    fn tool_grammars(self, enforces_schemas: bool, compiler: &Compiler) -> Result<Vec<ToolGrammar>> {
-        if self.tools().filter(|tool| tool.input_grammar.is_some()).count() > MAX_INPUT_GRAMMARS {
+/// Builds the grammars of a request's tools, within the limits that they share.
+struct ToolGrammarBuilder<'a> {
+    body: &'a CallBody,
+    compiler: &'a Compiler,
+    memory: &'a RequestMemory,
+    enforces_schemas: bool,
+    /// Built for the first tool that takes text, and shared by the others.
+    unescaper: Option<Arc<Unescaper>>,
+    /// One budget for the grammars of all text inputs.
+    input_budget: Budget,
+    total_bytes: usize,
+    total_work: usize,
+}
+
+impl ToolGrammarBuilder<'_> {
+    fn build_all(&mut self, tools: &[&Tool]) -> Result<Vec<ToolGrammar>> {
+        if tools.iter().filter(|tool| tool.input_grammar.is_some()).count() > MAX_INPUT_GRAMMARS {
             return Err(Error::argument("tools", format!("at most {MAX_INPUT_GRAMMARS} can have a grammar")));
         }
-        let body = &self.syntax.tool_calls.body;
-        let mut decoder = None;
-        let mut input_budget = Budget::default();
-        let (mut total_bytes, mut total_work) = (0, 0);
-        let mut grammars = Vec::new();
-        for (index, tool) in self.tools().enumerate() {
-            cancel::check()?;
-            let mut lark = Lark::new(arguments_rule(index));
-            let mut budget = Budget::default();
-            let mut input = None;
-            let arguments = if let Some(constraint) = &tool.input_grammar {
-                let decoder = Arc::clone(decoder.get_or_insert_with(|| Arc::new(decoder_for(body))));
-                input = of_constraint(constraint, &mut input_budget)
-                    .and_then(|grammar| {
-                        grammar.map(|own| InputMatcher::new(own, decoder, compiler)).transpose()
-                    })
-                    .map_err(|reason| in_tool(&tool.name, &reason))?;
-                Some(arguments::text(body, compiler.extra, &mut lark))
-            } else if enforces_schemas {
-                let arguments = if total_bytes > MAX_TOOLS_BYTES || total_work > MAX_TOOLS_WORK {
-                    Err(format!("the tools' grammar is over the limit of {} MiB", MAX_TOOLS_BYTES >> 20))
-                } else {
-                    arguments::of_schema(tool, body, &mut lark, &mut budget)
-                };
-                match arguments {
-                    Err(reason) if tool.strict => return Err(in_tool(&tool.name, &reason)),
-                    arguments => arguments.ok(),
-                }
-            } else {
-                None
-            };
-            total_bytes += lark.source.len();
-            total_work += budget.spent.min(MAX_WORK);
-            let work = if arguments.is_some() { budget.spent } else { 0 };
-            let arguments = arguments.map(|body| {
-                lark.define(&arguments_rule(index), &body);
-                lark.source
-            });
-            grammars.push(ToolGrammar {
-                name: tool.name.clone(),
-                is_strict: tool.strict,
-                arguments,
-                work,
-                input,
-            });
-        }
-        Ok(grammars)
+        tools.iter().enumerate().map(|(index, tool)| self.build(index, tool)).collect()
     }
 
-    /// `answer` is the name of the answer's grammar.
-    fn frame(self, answer: Option<&str>) -> String {
-        let mut lark = Lark::new("rule");
-        let mut choices = Vec::new();
-        if let Some(name) = answer {
-            let channel = if self.syntax.is_harmony() { "<|channel|>final<|message|>" } else { "" };
-            choices.push(format!("{} @{name}", quoted(channel)));
-        }
-        let start = if self.tools().next().is_none() {
-            self.after_reasoning(&choices, &mut lark)
+    fn build(&mut self, index: usize, tool: &Tool) -> Result<ToolGrammar> {
+        cancel::check()?;
+        let mut grammar = ToolGrammar {
+            name: tool.name.clone(),
+            is_strict: tool.strict,
+            argument_rules: None,
+            work: 0,
+            input: None,
+        };
+        let mut lark = LarkWriter::new(arguments_rule(index));
+        let mut budget = Budget::default();
+        let rule_body = if let Some(constraint) = &tool.input_grammar {
+            grammar.input = self.input_matcher(tool, constraint)?;
+            Some(arguments::text_input(self.body, self.compiler.extra_tokens, &mut lark))
+        } else if self.enforces_schemas {
+            self.schema_rule(tool, &mut lark, &mut budget)?
         } else {
-            let (opening, calls) = self.calls(&mut lark);
-            if choices.is_empty() && !self.chat.requires_tool_call() {
-                // Any text will do, but once a call is opened it is held to its schema.
-                format!("{ANY_TEXT} | {} {calls}", lark.until(&opening))
-            } else {
-                choices.push(format!("{} {calls}", quoted(&opening)));
-                self.after_reasoning(&choices, &mut lark)
-            }
+            None
         };
-        format!("start: {start}\n{}", lark.source)
+        self.total_bytes += lark.source.len();
+        self.total_work += budget.spent.min(MAX_WORK);
+
+        if let Some(rule_body) = rule_body {
+            lark.define(&arguments_rule(index), &rule_body);
+            grammar.argument_rules = Some(lark.source);
+            grammar.work = budget.spent;
+        }
+        Ok(grammar)
     }
 
-    fn after_reasoning(self, choices: &[String], lark: &mut Lark) -> String {
-        let reasoning = match self.reasoning {
-            _ if self.syntax.is_harmony() => {
-                let (open, next) = (quoted("<|channel|>analysis<|message|>"), quoted("<|start|>assistant"));
-                format!("({open} {} {next})?", lark.until(HARMONY_END))
-            }
-            Some((tags, true)) => format!("{} {GAP}", lark.until(tags.close)),
-            Some((tags, false)) => format!("({} {} {GAP})?", quoted(tags.open), lark.until(tags.close)),
-            None => String::new(),
-        };
-        format!("{reasoning} ({})", choices.join(" | "))
+    fn input_matcher(&mut self, tool: &Tool, constraint: &Constraint) -> Result<Option<InputMatcher>> {
+        let grammar = constraint_grammar(constraint, &mut self.input_budget)
+            .map_err(|reason| tool_error(&tool.name, &reason))?;
+        let Some(grammar) = grammar else { return Ok(None) };
+        let unescaper = self.unescaper.get_or_insert_with(|| Arc::new(Unescaper::new(self.body)));
+        InputMatcher::new(&tool.name, grammar, Arc::clone(unescaper), self.compiler, self.memory).map(Some)
     }
 
-    /// The text that opens the calls, and the grammar of the rest of them.
-    fn calls(self, lark: &mut Lark) -> (String, String) {
-        let format = self.syntax.tool_calls;
-        let [start, before_name, before_arguments, after_arguments, between, end] = format.spelling;
-        let any_arguments = arguments::any(&format.body, lark);
-        lark.define(ANY_ARGUMENTS, &any_arguments);
-        let choice = |(index, tool): (usize, &Tool)| {
-            format!("{} {}", quoted(&format!("{}{before_arguments}", tool.name)), arguments_rule(index))
-        };
-        let choices: Vec<_> = self.tools().enumerate().map(choice).collect();
-        let call = lark.rule("", &format!("({}) {}", choices.join(" | "), quoted(after_arguments)));
-        let several = format.allows_parallel_calls()
-            && !self.chat.single_tool_call
-            && !matches!(self.chat.tool_choice, ToolChoice::Named(_));
-        let more = if several {
-            format!("({} {call})~0..{}", quoted(&format!("{between}{before_name}")), MAX_CALLS - 1)
+    /// The body of the rule for a tool's schema. A tool that is not strict is never refused for its schema: if that
+    /// cannot be compiled, it gets no rule, and takes any arguments.
+    fn schema_rule(&self, tool: &Tool, lark: &mut LarkWriter, budget: &mut Budget) -> Result<Option<String>> {
+        let rule = if self.total_bytes > MAX_TOOLS_BYTES || self.total_work > MAX_TOOLS_WORK {
+            Err(format!("the tools' grammar is over the limit of {} MiB", MAX_TOOLS_BYTES >> 20))
         } else {
-            String::new()
+            arguments::matching_schema(tool, self.body, lark, budget)
         };
-        (format!("{start}{before_name}"), format!("{call} {more} {}", quoted(end)))
+        match rule {
+            Ok(rule) => Ok(Some(rule)),
+            Err(reason) if tool.strict => Err(tool_error(&tool.name, &reason)),
+            Err(_) => Ok(None),
+        }
     }
 }
 
-fn decoder_for(body: &CallBody) -> Decoder {
-    match body {
-        CallBody::Tagged(tags) => Decoder::until(tags.value_end, arguments::padding(tags)),
-        _ => Decoder::json_string(),
+fn write_skeleton(context: ChatContext, tools: &[&Tool], answer_name: Option<&str>) -> String {
+    let mut lark = LarkWriter::new("rule");
+    let mut alternatives = Vec::new();
+    if let Some(name) = answer_name {
+        let header = if context.syntax.is_harmony() { "<|channel|>final<|message|>" } else { "" };
+        alternatives.push(format!("{} @{name}", quoted(header)));
     }
+    if !tools.is_empty() {
+        let spelling = &context.syntax.tool_calls.spelling;
+        let opening = [spelling.before_calls, spelling.before_name].concat();
+        let calls = write_calls(context, tools, &mut lark);
+        if answer_name.is_none() && !context.chat.requires_tool_call() {
+            // Any text is allowed, but once a call is opened it must be well formed.
+            let text_and_opening = lark.until(&opening);
+            return format!("start: {ANY_TEXT} | {text_and_opening} {calls}\n{}", lark.source);
+        }
+        alternatives.push(format!("{} {calls}", quoted(&opening)));
+    }
+    let reasoning = write_reasoning(context, &mut lark);
+    format!("start: {reasoning} ({})\n{}", alternatives.join(" | "), lark.source)
+}
+
+/// Lark for the reasoning that may come first, which is free text.
+fn write_reasoning(context: ChatContext, lark: &mut LarkWriter) -> String {
+    if context.syntax.is_harmony() {
+        let header = quoted("<|channel|>analysis<|message|>");
+        let next_message = quoted("<|start|>assistant");
+        return format!("({header} {} {next_message})?", lark.until(HARMONY_END));
+    }
+    let Some((tags, is_open)) = context.reasoning else { return String::new() };
+    let rest = format!("{} {AFTER_REASONING}", lark.until(tags.close));
+    if is_open { rest } else { format!("({} {rest})?", quoted(tags.open)) }
+}
+
+/// Lark for the tool calls of a reply, from the name in the first of them on.
+fn write_calls(context: ChatContext, tools: &[&Tool], lark: &mut LarkWriter) -> String {
+    let format = context.syntax.tool_calls;
+    let spelling = &format.spelling;
+    let any_arguments = arguments::any(&format.body, lark);
+    lark.define(ANY_ARGUMENTS, &any_arguments);
+
+    let mut alternatives = Vec::new();
+    for (index, tool) in tools.iter().enumerate() {
+        let name = quoted(&format!("{}{}", tool.name, spelling.before_arguments));
+        alternatives.push(format!("{name} {}", arguments_rule(index)));
+    }
+    let call = lark.rule(&format!("({}) {}", alternatives.join(" | "), quoted(spelling.after_arguments)));
+
+    let allows_parallel_calls = format.allows_parallel_calls()
+        && !context.chat.single_tool_call
+        && !matches!(context.chat.tool_choice, ToolChoice::Named(_));
+    let more_calls = if allows_parallel_calls {
+        let separator = quoted(&[spelling.between_calls, spelling.before_name].concat());
+        format!("({separator} {call})~0..{}", MAX_CALLS - 1)
+    } else {
+        String::new()
+    };
+    format!("{call} {more_calls} {}", quoted(spelling.after_calls))
 }

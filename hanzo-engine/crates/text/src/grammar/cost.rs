@@ -1,21 +1,23 @@
 //! Bounds the work of compiling a grammar before it starts, since llguidance's compiler cannot be interrupted.
 //!
 //! llguidance checks its own limits only between steps, and one step can take gigabytes. The estimates here
-//! and in `lark` and `shape` count what makes a step grow faster than its text.
+//! and in `lark` and `schema` count whatever makes a step grow faster than the grammar's text, and charge it to a
+//! [`Budget`]. This file measures regular expressions, and the syntax that they share with Lark.
 
 use std::iter::Peekable;
 use std::str::Chars;
 
+/// The limit on the text of one grammar or schema.
 const MAX_BYTES: usize = 256 << 10;
 /// Compiling a row of optional parts takes time and memory in the square of their number.
 pub(super) const MAX_OPTIONAL: usize = 1000;
 /// Whether an intersection is empty takes time exponential in the number of its operands.
 pub(super) const MAX_INTERSECTIONS: usize = 3;
-/// For one grammar. A unit is about one node of a regular expression, or 50 bytes of memory.
+/// The budget of one grammar. A unit is about one node of a regular expression, or 50 bytes of memory.
 pub(super) const MAX_WORK: usize = 2_000_000;
-/// `\w` and `\p{L}` are hundreds of ranges.
+/// The work of a class such as `\w` or `\p{L}`, which has hundreds of ranges.
 const UNICODE_CLASS_WORK: usize = 200;
-/// Ignoring case visits each character of a class, and there may be a million.
+/// The work of ignoring case in a wide class. That visits each of its characters, and there may be a million.
 const CASE_FOLDING_WORK: usize = 20_000;
 
 /// The estimated work of compiling one grammar.
@@ -50,9 +52,10 @@ pub(super) fn check_optional(count: usize) -> Result<(), String> {
     Ok(())
 }
 
-/// What matters of a regular expression, or of the body of a Lark rule.
+/// The properties of a regular expression, or of the body of a Lark rule, that its cost depends on.
 #[derive(Clone, Copy, Default)]
 pub(super) struct Measure {
+    /// The number of nodes that it compiles to.
     pub size: usize,
     /// How many of its parts can be empty.
     pub optional: usize,
@@ -62,13 +65,17 @@ pub(super) struct Measure {
     pub nullable: bool,
 }
 
-/// One piece of syntax, in either notation.
+/// One piece of syntax, of a regular expression or of Lark.
 #[derive(Clone, Copy)]
 pub(super) enum Part {
     Atom(Measure),
+    /// `(`
     Open,
+    /// `)`
     Close,
+    /// `|`
     Or,
+    /// `&`
     And,
     /// Makes the atom or the group before it optional.
     Optional,
@@ -85,7 +92,7 @@ impl Part {
 /// A group whose end has not been reached.
 #[derive(Default)]
 struct Group {
-    /// It is `nullable` if one of the finished alternatives is.
+    /// The measure so far. It is `nullable` if one of the finished alternatives is.
     measure: Measure,
     /// How many parts of the current alternative cannot be empty.
     required: usize,
@@ -117,8 +124,8 @@ impl Group {
 }
 
 impl Measure {
-    /// Brackets need not match: llguidance will say so.
-    pub fn of(parts: impl IntoIterator<Item = Part>, budget: &mut Budget) -> Result<Self, String> {
+    /// Measures a sequence of parts. Brackets need not match, since llguidance reports that.
+    pub fn of_parts(parts: impl IntoIterator<Item = Part>, budget: &mut Budget) -> Result<Self, String> {
         let mut outer = Vec::new();
         let mut group = Group::default();
         for part in parts {
@@ -147,9 +154,9 @@ impl Measure {
         group.finish(budget)
     }
 
-    /// As [`Self::of`], for what is compiled into one regular expression.
+    /// Measures parts that are compiled into one regular expression, and checks the limits on those.
     pub fn of_terminal(parts: impl IntoIterator<Item = Part>, budget: &mut Budget) -> Result<Self, String> {
-        let measure = Self::of(parts, budget)?;
+        let measure = Self::of_parts(parts, budget)?;
         check_optional(measure.optional)?;
         if measure.intersections > MAX_INTERSECTIONS {
             return Err(format!("a terminal has more than {MAX_INTERSECTIONS} `&`"));
@@ -158,17 +165,9 @@ impl Measure {
         Ok(measure)
     }
 
-    /// `flags` are those that follow it in Lark.
+    /// Measures a regular expression. `flags` are the letters that follow it in Lark.
     pub fn of_regex(pattern: &str, flags: &str, budget: &mut Budget) -> Result<Self, String> {
-        let has_flag = |flag: char| {
-            let sets_it = |after: &str| {
-                after
-                    .chars()
-                    .take_while(|&next| next.is_ascii_alphabetic() || next == '-')
-                    .any(|next| next == flag)
-            };
-            flags.contains(flag) || pattern.split("(?").skip(1).any(sets_it)
-        };
+        let has_flag = |flag| flags.contains(flag) || has_inline_flag(pattern, flag);
         let folding = if has_flag('i') { CASE_FOLDING_WORK } else { 0 };
         // With `x`, a bracket may be in a comment, so none is trusted to hide what follows it.
         let has_comments = has_flag('x');
@@ -181,23 +180,13 @@ impl Measure {
                 '[' if has_comments => Part::atom(1 + folding),
                 '[' => Part::atom(class_size(&mut rest, folding)),
                 '(' => {
-                    if rest.next_if_eq(&'?').is_some() {
-                        while rest.next_if(|&next| next.is_ascii_alphabetic() || next == '-').is_some() {}
-                        rest.next_if_eq(&':');
-                    }
+                    skip_group_flags(&mut rest);
                     Part::Open
                 }
                 ')' => Part::Close,
                 '|' => Part::Or,
                 '?' | '*' => Part::Optional,
-                '{' => {
-                    let mut minimum_is_zero = true;
-                    while let Some(digit) = rest.next_if(|&next| next.is_ascii_digit() || next == ' ') {
-                        minimum_is_zero &= matches!(digit, '0' | ' ');
-                    }
-                    while rest.next_if(|&next| next.is_ascii_digit() || ", }".contains(next)).is_some() {}
-                    if minimum_is_zero { Part::Optional } else { Part::Grow(1) }
-                }
+                '{' => counted_repeat(&mut rest),
                 '+' | '^' | '$' => Part::Grow(1),
                 _ => Part::atom(1),
             });
@@ -206,7 +195,36 @@ impl Measure {
     }
 }
 
-/// Reads what follows a backslash.
+fn is_flag_character(character: char) -> bool {
+    character.is_ascii_alphabetic() || character == '-'
+}
+
+/// Whether any group of `pattern` names `flag`, as `(?i)` does.
+fn has_inline_flag(pattern: &str, flag: char) -> bool {
+    let names_flag =
+        |group: &str| group.chars().take_while(|&next| is_flag_character(next)).any(|next| next == flag);
+    pattern.split("(?").skip(1).any(names_flag)
+}
+
+/// Skips the `?flags:` that may follow the `(` of a group.
+fn skip_group_flags(rest: &mut Peekable<Chars>) {
+    if rest.next_if_eq(&'?').is_some() {
+        while rest.next_if(|&next| is_flag_character(next)).is_some() {}
+        rest.next_if_eq(&':');
+    }
+}
+
+/// Reads what follows the `{` of a counted repeat.
+fn counted_repeat(rest: &mut Peekable<Chars>) -> Part {
+    let mut minimum_is_zero = true;
+    while let Some(digit) = rest.next_if(|&next| next.is_ascii_digit() || next == ' ') {
+        minimum_is_zero &= matches!(digit, '0' | ' ');
+    }
+    while rest.next_if(|&next| next.is_ascii_digit() || ", }".contains(next)).is_some() {}
+    if minimum_is_zero { Part::Optional } else { Part::Grow(1) }
+}
+
+/// Reads what follows a backslash, and returns its size. `folding` is the work of ignoring case, if that is on.
 fn escape_size(rest: &mut Peekable<Chars>, folding: usize) -> usize {
     let letter = rest.next().unwrap_or_default();
     if "pPxuU".contains(letter) && rest.next_if_eq(&'{').is_some() {
@@ -220,12 +238,16 @@ fn escape_size(rest: &mut Peekable<Chars>, folding: usize) -> usize {
     }
 }
 
-/// Reads what follows the `[` of a class.
+/// Reads what follows the `[` of a class, and returns its size.
 fn class_size(rest: &mut Peekable<Chars>, folding: usize) -> usize {
-    let (mut size, mut depth, mut brackets) = (1, 1, 1);
+    let mut size = 1;
+    // Classes can be nested, and case is folded once for each of them.
+    let mut depth = 1;
+    let mut class_count = 1;
     let mut may_be_wide = false;
     let mut is_at_start = true;
     while depth > 0 {
+        // At the start of a class, `]` is an ordinary character.
         if std::mem::take(&mut is_at_start) {
             rest.next_if_eq(&'^');
             rest.next_if_eq(&']');
@@ -238,7 +260,7 @@ fn class_size(rest: &mut Peekable<Chars>, folding: usize) -> usize {
             }
             Some('[') => {
                 depth += 1;
-                brackets += 1;
+                class_count += 1;
                 may_be_wide = true;
                 is_at_start = true;
             }
@@ -249,5 +271,5 @@ fn class_size(rest: &mut Peekable<Chars>, folding: usize) -> usize {
             }
         }
     }
-    if may_be_wide { size + brackets * folding } else { size }
+    if may_be_wide { size + class_count * folding } else { size }
 }

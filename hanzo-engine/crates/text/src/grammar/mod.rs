@@ -1,7 +1,15 @@
-//! Constrained decoding.
+//! Constrained decoding (structured output), on top of llguidance.
+//!
+//! A model has one [`GrammarFactory`]. For each request that needs it, the factory compiles a [`GrammarMatcher`].
+//! The sampler applies the matcher's token bitmask to the logits, and the engine then gives it the sampled token.
+//!
+//! One grammar covers a whole reply: free reasoning, then a constrained answer or tool calls in the model's own
+//! format. `compose` builds it, with `arguments` for the tools' schemas and `tool_input` for tools that take text.
+//!
+//! Grammars come from clients, so their cost is bounded twice. llguidance's compiler cannot be interrupted, so
+//! `cost`, `lark` and `schema` estimate its work before it starts. Its lexers then grow during generation, which
+//! `parser` keeps within the limits in `memory`.
 
-#[cfg(not(feature = "grammar"))]
-mod absent;
 #[cfg(feature = "grammar")]
 mod arguments;
 #[cfg(feature = "grammar")]
@@ -10,45 +18,50 @@ mod compiler;
 mod compose;
 #[cfg(feature = "grammar")]
 mod cost;
+#[cfg(not(feature = "grammar"))]
+mod disabled;
 #[cfg(feature = "grammar")]
-mod guide;
-#[cfg(feature = "grammar")]
-mod input;
+mod factory;
 #[cfg(feature = "grammar")]
 mod lark;
 #[cfg(feature = "grammar")]
-mod rules;
+mod matcher;
+#[cfg(feature = "grammar")]
+mod memory;
+#[cfg(feature = "grammar")]
+mod parser;
 #[cfg(feature = "grammar")]
 mod schema;
 #[cfg(feature = "grammar")]
-mod shape;
+mod tool_input;
 
 #[cfg(not(feature = "grammar"))]
-pub use absent::{GrammarFactory, GrammarMatcher};
-#[cfg(feature = "grammar")]
-pub use guide::{GrammarFactory, GrammarMatcher};
+pub use disabled::{GrammarFactory, GrammarMatcher};
 use hanzo_engine_core::{Constraint, TextMessages};
+#[cfg(feature = "grammar")]
+pub use {factory::GrammarFactory, matcher::GrammarMatcher};
 
 use crate::tool_parser::{ChatSyntax, ReasoningTags};
 
-/// What is known of the reply to a chat before it starts.
+/// What the grammar of a chat's reply depends on, besides the request's constraint.
 #[derive(Clone, Copy)]
-#[cfg_attr(not(feature = "grammar"), expect(dead_code))]
 pub struct ChatContext<'a> {
     pub chat: &'a TextMessages,
     pub syntax: ChatSyntax,
-    /// The tags of any reasoning that is to come, and whether the prompt has opened it.
+    /// The tags of any reasoning that is still to come, and whether the prompt has already opened it.
     pub reasoning: Option<(ReasoningTags, bool)>,
 }
 
-fn is_needed(constraint: &Constraint, reply: Option<ChatContext>) -> bool {
-    let enforces_calls = |chat: &TextMessages| {
-        enforces_schemas(chat) || chat.offered_tools().iter().any(|tool| tool.input_grammar.is_some())
-    };
-    *constraint != Constraint::None || reply.is_some_and(|reply| enforces_calls(reply.chat))
+/// Whether a request has anything to enforce.
+fn needs_grammar(constraint: &Constraint, context: Option<ChatContext>) -> bool {
+    if *constraint != Constraint::None {
+        return true;
+    }
+    let Some(ChatContext { chat, .. }) = context else { return false };
+    enforces_tool_schemas(chat) || chat.offered_tools().iter().any(|tool| tool.input_grammar.is_some())
 }
 
-/// Whether the arguments of calls are held to the tools' schemas.
-fn enforces_schemas(chat: &TextMessages) -> bool {
+/// Whether the arguments of tool calls must match the tools' schemas.
+fn enforces_tool_schemas(chat: &TextMessages) -> bool {
     chat.requires_tool_call() || chat.offered_tools().iter().any(|tool| tool.strict)
 }

@@ -1,4 +1,4 @@
-//! A tokenizer rebuilt from a GGUF file's metadata.
+//! Rebuilds a tokenizer from a GGUF file's metadata, so that it gives the ids that llama.cpp does.
 
 use hanzo_engine_core::{Error, Result};
 use hanzo_engine_formats::gguf::{Gguf, Value};
@@ -11,15 +11,15 @@ use tokenizers::pre_tokenizers::metaspace::{Metaspace, PrependScheme};
 use tokenizers::pre_tokenizers::whitespace::WhitespaceSplit;
 use tokenizers::{AddedToken, ModelWrapper};
 
-pub use super::pre_tokenizers::PRE_TOKENIZER_FAMILIES;
-use super::pre_tokenizers::PreTokenizerFamily;
-use super::split::Splitter;
+use super::pre_tokenize::Splitter;
+pub use super::pre_tokenizer_families::PRE_TOKENIZER_FAMILIES;
+use super::pre_tokenizer_families::PreTokenizerFamily;
 use super::token_type::{CONTROL, UNKNOWN, USER_DEFINED};
-use super::{Parts, SpecialTokenTemplate, Spelling, Stage, Tokenizer};
+use super::{PreTokenizerStage, SpecialTokenTemplate, TokenSpelling, Tokenizer, TokenizerSpec};
 
 /// GGUF has no list of end tokens, so llama.cpp knows them by their text. Converters have given these the wrong
 /// type, so they are control tokens whatever the file says.
-pub const END_TOKENS: [&str; 13] = [
+pub(crate) const END_TOKENS: [&str; 13] = [
     "<|im_end|>",
     "<|endoftext|>",
     "<|end_of_text|>",
@@ -35,7 +35,7 @@ pub const END_TOKENS: [&str; 13] = [
     "<｜end▁of▁sentence｜>",
 ];
 /// These end the output only where the file makes them control tokens: in other vocabularies `</s>` is an HTML tag.
-pub const END_TOKENS_IF_CONTROL: [&str; 12] = [
+pub(crate) const END_TOKENS_IF_CONTROL: [&str; 12] = [
     "</s>",
     "<eos>",
     "<EOT>",
@@ -55,7 +55,10 @@ pub const END_TOKENS_IF_CONTROL: [&str; 12] = [
 const STRIPPING_MODELS: [&str; 2] = ["phi-3", "phi3"];
 const NEVER_STRIPPING: [&str; 3] = ["<unk>", "<s>", "<|endoftext|>"];
 
-/// The `tokenizer.ggml.` keys of a file.
+/// What an error advises when the file's own tokenizer cannot be used.
+const REMEDY: &str = "give the original model's tokenizer.json (`--tokenizer-json`, `with_tokenizer_json`)";
+
+/// The `tokenizer.ggml.*` keys of a file.
 #[derive(Clone, Copy)]
 pub struct GgufVocabulary<'a>(pub &'a Gguf);
 
@@ -79,10 +82,19 @@ impl<'a> GgufVocabulary<'a> {
 
     /// The id and text of the token with a role such as `bos`.
     pub fn special_token(self, role: &str) -> Option<(u32, &'a str)> {
-        let usual =
-            ["unknown", "bos", "eos"].iter().position(|&name| name == role && self.model() == Some("llama"));
-        let id = self.get(&format!("{role}_token_id")).and_then(Value::as_usize).or(usual)?;
+        // A SentencePiece vocabulary has these at fixed ids, unless the file says otherwise.
+        let default_id = match (self.model(), role) {
+            (Some("llama"), "unknown") => Some(0),
+            (Some("llama"), "bos") => Some(1),
+            (Some("llama"), "eos") => Some(2),
+            _ => None,
+        };
+        let id = self.get(&format!("{role}_token_id")).and_then(Value::as_usize).or(default_id)?;
         Some((id as u32, self.list("tokens").get(id)?.as_str()?))
+    }
+
+    pub(crate) fn special_token_id(self, role: &str) -> Option<u32> {
+        self.special_token(role).map(|(id, _)| id)
     }
 
     fn model(self) -> Option<&'a str> {
@@ -90,156 +102,150 @@ impl<'a> GgufVocabulary<'a> {
     }
 
     pub fn tokenizer(self) -> Result<Tokenizer> {
-        let parts = match self.model() {
+        let spec = match self.model() {
             Some("llama") => self.sentencepiece(),
-            Some("bert") => self.word_pieces(),
+            Some("bert") => self.word_piece(),
             Some("t5") => self.unigram(),
             Some("gpt2") => self.byte_level(self.family()?),
             Some(other) => {
                 return Err(Error::Unsupported(format!(
-                    "the GGUF tokenizer `{other}` is not supported; {WAY_OUT}"
+                    "the GGUF tokenizer `{other}` is not supported; {REMEDY}"
                 )));
             }
-            None => return Err(Error::file(&self.0.path, format!("it has no tokenizer; {WAY_OUT}"))),
+            None => return Err(Error::file(&self.0.path, format!("it has no tokenizer; {REMEDY}"))),
         };
-        parts
-            .and_then(Tokenizer::new)
+        spec.and_then(Tokenizer::new)
             .map_err(|error| Error::file(&self.0.path, format!("its tokenizer is damaged: {error}")))
     }
 
     fn family(self) -> Result<&'static PreTokenizerFamily> {
         let Some(name) = self.get("pre").and_then(Value::as_str) else {
             let reason = format!(
-                "it names no pre-tokenizer, so its text would be split wrongly; convert it again, or {WAY_OUT}"
+                "it names no pre-tokenizer, so its text would be split wrongly; convert it again, or {REMEDY}"
             );
             return Err(Error::file(&self.0.path, reason));
         };
         let family = PRE_TOKENIZER_FAMILIES.iter().find(|family| family.names.contains(&name));
         family.ok_or_else(|| {
-            Error::Unsupported(format!("the pre-tokenizer `{name}` is not supported; {WAY_OUT}"))
+            Error::Unsupported(format!("the pre-tokenizer `{name}` is not supported; {REMEDY}"))
         })
     }
 
-    fn sentencepiece(self) -> tokenizers::Result<Parts> {
-        let mut parts = self.parts(self.merged(Vec::new(), false)?, Spelling::SentencePiece, true)?;
-        parts.adds_prefix_space = self.flag("add_space_prefix").unwrap_or(true);
-        let mut steps = vec![Replace::new(" ", "▁")?.into()];
-        steps.extend(parts.adds_prefix_space.then(|| Prepend::new("▁".into()).into()));
-        parts.library.with_normalizer(Some(Sequence::new(steps)))?;
-        let mut scores: Vec<_> =
-            self.list("scores").iter().map(|score| score.as_f64().unwrap_or(0.0) as f32).collect();
-        scores.resize(self.len(), 0.0);
-        Ok(Parts { scores: Some(scores), ..parts })
+    fn sentencepiece(self) -> tokenizers::Result<TokenizerSpec> {
+        let model = self.bpe_model(Vec::new(), false)?;
+        let mut spec = self.base_spec(model, TokenSpelling::SentencePiece, true)?;
+        spec.adds_prefix_space = self.flag("add_space_prefix").unwrap_or(true);
+        let mut normalizers = vec![Replace::new(" ", "▁")?.into()];
+        if spec.adds_prefix_space {
+            normalizers.push(Prepend::new("▁".into()).into());
+        }
+        spec.library.with_normalizer(Some(Sequence::new(normalizers)))?;
+        spec.scores = Some(self.scores().map(|score| score as f32).collect());
+        Ok(spec)
     }
 
-    fn byte_level(self, family: &PreTokenizerFamily) -> tokenizers::Result<Parts> {
-        let pair = |merge: &Value| {
-            let (left, right) = merge.as_str()?.split_once(' ')?;
-            Some((left.to_owned(), right.to_owned()))
-        };
-        let merges = self
-            .list("merges")
-            .iter()
-            .map(pair)
-            .collect::<Option<Vec<_>>>()
-            .ok_or("a merge is not a pair")?;
-        let mut parts =
-            self.parts(self.merged(merges, family.ignore_merges)?, Spelling::ByteLevel, family.adds_bos)?;
+    fn byte_level(self, family: &PreTokenizerFamily) -> tokenizers::Result<TokenizerSpec> {
+        let mut merges = Vec::new();
+        for merge in self.list("merges") {
+            let (left, right) =
+                merge.as_str().and_then(|text| text.split_once(' ')).ok_or("a merge is not a pair")?;
+            merges.push((left.to_owned(), right.to_owned()));
+        }
+        let model = self.bpe_model(merges, family.ignore_merges)?;
+        let mut spec = self.base_spec(model, TokenSpelling::ByteLevel, family.adds_bos)?;
         for pattern in family.patterns {
-            parts.stages.push(Stage::Split(Splitter::new(pattern)?));
+            spec.pre_tokenizer.push(PreTokenizerStage::Split(Splitter::new(pattern)?));
         }
-        parts.stages.push(Stage::Bytes);
-        Ok(parts)
+        spec.pre_tokenizer.push(PreTokenizerStage::Bytes);
+        Ok(spec)
     }
 
-    /// The converter marks the tokens that start a word, where BERT marks those that do not.
-    fn word_pieces(self) -> tokenizers::Result<Parts> {
-        let (tokens, is_special) =
-            (self.tokens()?, |token: &str| token.starts_with('[') && token.ends_with(']'));
-        let original = |(&token, id): (&&str, u32)| match token.strip_prefix('▁') {
-            Some(word) => (word.to_owned(), id),
-            None if is_special(token)
-                || self.token_type(id as usize).is_some_and(|kind| kind == CONTROL || kind == UNKNOWN) =>
-            {
-                (token.to_owned(), id)
-            }
-            None => (format!("##{token}"), id),
-        };
+    fn word_piece(self) -> tokenizers::Result<TokenizerSpec> {
+        let tokens = self.tokens()?;
+        let vocab: Vocab =
+            tokens.iter().enumerate().map(|(id, token)| (self.bert_spelling(id, token), id as u32)).collect();
         let unknown = self.special_token("unknown").map_or("[UNK]", |(_, text)| text);
-        let model = WordPiece::builder()
-            .vocab(tokens.iter().zip(0..).map(original).collect::<Vocab>())
-            .unk_token(unknown.into());
-        let mut parts = self.parts(model.build()?.into(), Spelling::WordPiece, true)?;
-        // Few files say, and only a model that keeps case has capitals in its words.
+        let model = WordPiece::builder().vocab(vocab).unk_token(unknown.into()).build()?;
+        let mut spec = self.base_spec(model.into(), TokenSpelling::WordPiece, true)?;
+
+        // Few files say whether to lowercase, but only a model that keeps case has capitals in its vocabulary.
         let has_capitals = tokens.contains(&"▁A");
-        let lowercases = self.flag("normalizer.lowercase").unwrap_or(!has_capitals);
-        parts.library.with_normalizer(Some(BertNormalizer::new(
-            true,
-            true,
-            self.flag("normalizer.strip_accents"),
-            lowercases,
-        )))?;
-        let id = |roles: [&str; 2], usual| {
-            roles
-                .iter()
-                .find_map(|role| Some(self.special_token(role)?.0))
-                .or(parts.library.token_to_id(usual))
+        let lowercase = self.flag("normalizer.lowercase").unwrap_or(!has_capitals);
+        let strip_accents = self.flag("normalizer.strip_accents");
+        spec.library.with_normalizer(Some(BertNormalizer::new(true, true, strip_accents, lowercase)))?;
+        spec.pre_tokenizer = vec![PreTokenizerStage::Library(BertPreTokenizer.into())];
+        spec.adds_prefix_space = true;
+
+        let find = |roles: [&str; 2], default_text| {
+            let by_role = roles.iter().find_map(|role| self.special_token_id(role));
+            Vec::from_iter(by_role.or(spec.library.token_to_id(default_text)))
         };
-        let (start, end) =
-            (Vec::from_iter(id(["cls", "bos"], "[CLS]")), Vec::from_iter(id(["seperator", "eos"], "[SEP]")));
-        let frame = SpecialTokenTemplate { start, between: end.clone(), end, uses_token_type_ids: true };
-        Ok(Parts {
-            stages: vec![Stage::Library(BertPreTokenizer.into())],
-            adds_prefix_space: true,
-            frame,
-            ..parts
-        })
+        let start = find(["cls", "bos"], "[CLS]");
+        // GGUF's key has this spelling.
+        let end = find(["seperator", "eos"], "[SEP]");
+        spec.special_tokens =
+            SpecialTokenTemplate { start, between: end.clone(), end, uses_token_type_ids: true };
+        Ok(spec)
     }
 
-    fn unigram(self) -> tokenizers::Result<Parts> {
-        let scores = self
-            .list("scores")
-            .iter()
-            .map(|score| score.as_f64().unwrap_or(0.0))
-            .chain(std::iter::repeat(0.0));
-        let scored = self.tokens()?.into_iter().map(String::from).zip(scores).collect();
-        let unknown = self
-            .special_token("unknown")
-            .map(|(id, _)| id as usize)
-            .or((0..self.len()).find(|&id| self.token_type(id) == Some(UNKNOWN)));
-        let mut parts =
-            self.parts(Unigram::from(scored, unknown, false)?.into(), Spelling::SentencePiece, true)?;
-        let table =
-            self.list("precompiled_charsmap").iter().map(|byte| byte.as_f64().unwrap_or(0.0) as i64 as u8);
-        let mut steps = Vec::new();
+    /// Undoes the converter's spelling. It marks the tokens that start a word, where BERT marks those that do not.
+    fn bert_spelling(self, id: usize, token: &str) -> String {
+        if let Some(word) = token.strip_prefix('▁') {
+            return word.to_owned();
+        }
+        let is_bracketed = token.starts_with('[') && token.ends_with(']');
+        let is_special = is_bracketed || matches!(self.token_type(id), Some(CONTROL | UNKNOWN));
+        if is_special { token.to_owned() } else { format!("##{token}") }
+    }
+
+    fn unigram(self) -> tokenizers::Result<TokenizerSpec> {
+        let scored_tokens = self.tokens()?.into_iter().map(String::from).zip(self.scores()).collect();
+        let unknown = match self.special_token_id("unknown") {
+            Some(id) => Some(id as usize),
+            None => (0..self.len()).find(|&id| self.token_type(id) == Some(UNKNOWN)),
+        };
+        let model = Unigram::from(scored_tokens, unknown, false)?;
+        let mut spec = self.base_spec(model.into(), TokenSpelling::SentencePiece, true)?;
+
+        let mut normalizers = Vec::new();
         if self.flag("normalizer.nfc") == Some(true) {
-            steps.push(NFC.into());
+            normalizers.push(NFC.into());
         }
-        if table.len() > 0 {
-            steps.push(Precompiled::from(&table.collect::<Vec<_>>())?.into());
+        // The bytes may be stored as signed numbers.
+        let to_byte = |number: &Value| number.as_f64().unwrap_or(0.0) as i64 as u8;
+        let character_map: Vec<u8> = self.list("precompiled_charsmap").iter().map(to_byte).collect();
+        if !character_map.is_empty() {
+            normalizers.push(Precompiled::from(&character_map)?.into());
         }
-        parts.library.with_normalizer(Some(Sequence::new(steps)))?;
-        let stages = vec![
-            Stage::Library(WhitespaceSplit.into()),
-            Stage::Metaspace(Metaspace::new('▁', PrependScheme::Always, true)),
+        spec.library.with_normalizer(Some(Sequence::new(normalizers)))?;
+        spec.pre_tokenizer = vec![
+            PreTokenizerStage::Library(WhitespaceSplit.into()),
+            PreTokenizerStage::Metaspace(Metaspace::new('▁', PrependScheme::Always, true)),
         ];
-        Ok(Parts { stages, adds_prefix_space: true, ..parts })
+        spec.adds_prefix_space = true;
+        Ok(spec)
     }
 
     fn tokens(self) -> tokenizers::Result<Vec<&'a str>> {
-        Ok(self
-            .list("tokens")
-            .iter()
-            .map(Value::as_str)
-            .collect::<Option<_>>()
-            .ok_or("a token is not text")?)
+        let tokens: Option<Vec<_>> = self.list("tokens").iter().map(Value::as_str).collect();
+        Ok(tokens.ok_or("a token is not text")?)
+    }
+
+    /// One score for each token. Any that the file lacks are zero.
+    fn scores(self) -> impl Iterator<Item = f64> {
+        let scores = self.list("scores");
+        (0..self.len()).map(|id| scores.get(id).and_then(Value::as_f64).unwrap_or(0.0))
     }
 
     fn token_type(self, token: usize) -> Option<usize> {
         self.list("token_type").get(token)?.as_usize()
     }
 
-    fn merged(self, merges: Vec<(String, String)>, whole_words: bool) -> tokenizers::Result<ModelWrapper> {
+    fn bpe_model(
+        self,
+        merges: Vec<(String, String)>,
+        ignore_merges: bool,
+    ) -> tokenizers::Result<ModelWrapper> {
         let vocab: Vocab = self.tokens()?.into_iter().map(String::from).zip(0..).collect();
         if let Some((left, right)) =
             merges.iter().find(|(left, right)| !vocab.contains_key(&format!("{left}{right}")))
@@ -248,35 +254,45 @@ impl<'a> GgufVocabulary<'a> {
         }
         Ok(BPE::builder()
             .vocab_and_merges(vocab, merges)
-            .ignore_merges(whole_words)
+            .ignore_merges(ignore_merges)
             .cache_capacity(0)
             .build()?
             .into())
     }
 
-    fn parts(self, model: ModelWrapper, spelling: Spelling, adds_start: bool) -> tokenizers::Result<Parts> {
+    /// The part of a spec that every kind of model shares: its added tokens, BOS and EOS.
+    fn base_spec(
+        self,
+        model: ModelWrapper,
+        spelling: TokenSpelling,
+        adds_bos_by_default: bool,
+    ) -> tokenizers::Result<TokenizerSpec> {
         let mut library = tokenizers::Tokenizer::new(model);
         library.add_tokens(self.added_tokens()?)?;
-        // RoBERTa and XLM-R always have both, and two end tokens between texts.
+
+        // RoBERTa and XLM-R always have both BOS and EOS, and two EOS between texts.
         let is_encoder = self.0.architecture().is_ok_and(|name| name == "bert");
-        let marker = |role, default| {
-            let wanted = self.flag(&format!("add_{role}_token")).unwrap_or(default || is_encoder);
-            Vec::from_iter(self.special_token(role).filter(|_| wanted).map(|(id, _)| id))
+        let added_ids = |role, by_default| {
+            let is_added = self.flag(&format!("add_{role}_token")).unwrap_or(by_default || is_encoder);
+            if is_added { Vec::from_iter(self.special_token_id(role)) } else { Vec::new() }
         };
-        let (start, end) = (marker("bos", adds_start), marker("eos", false));
+        let start = added_ids("bos", adds_bos_by_default);
+        let end = added_ids("eos", false);
         let between = if is_encoder { end.repeat(2) } else { start.clone() };
-        let frame = SpecialTokenTemplate { start, between, end, uses_token_type_ids: false };
+        let special_tokens = SpecialTokenTemplate { start, between, end, uses_token_type_ids: false };
+
+        // llama.cpp strips only ASCII white space, as C's `isspace` knows it.
         let is_space = |character| matches!(character, ' ' | '\t'..='\r');
-        Ok(Parts { frame, is_space, ..Parts::new(library, spelling) })
+        Ok(TokenizerSpec { special_tokens, is_space, ..TokenizerSpec::new(library, spelling) })
     }
 
     fn added_tokens(self) -> tokenizers::Result<Vec<AddedToken>> {
         let model_name = self.0.metadata.get("general.name").and_then(Value::as_str).unwrap_or_default();
         let strips = STRIPPING_MODELS.iter().any(|name| model_name.to_lowercase().contains(name));
-        let kinds = self.list("token_type");
+        let token_types = self.list("token_type");
         let mut added = Vec::new();
         for (id, token) in self.tokens()?.into_iter().enumerate() {
-            let is_control = match kinds.get(id).and_then(Value::as_usize) {
+            let is_control = match token_types.get(id).and_then(Value::as_usize) {
                 Some(UNKNOWN | CONTROL) => true,
                 _ if END_TOKENS.contains(&token) => true,
                 Some(USER_DEFINED) => false,
@@ -288,5 +304,3 @@ impl<'a> GgufVocabulary<'a> {
         Ok(added)
     }
 }
-
-const WAY_OUT: &str = "give the original model's tokenizer.json (`--tokenizer-json`, `with_tokenizer_json`)";

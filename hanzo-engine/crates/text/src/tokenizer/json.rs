@@ -1,23 +1,29 @@
-//! A tokenizer from `tokenizer.json`.
+//! Reads a tokenizer from transformers' `tokenizer.json`.
 
 use std::path::Path;
 
 use hanzo_engine_core::{Error, Result};
 use hanzo_engine_formats::file::json_error;
 use serde_json::Value;
+use tokenizers::decoders::metaspace::PrependScheme;
 use tokenizers::{DecoderWrapper, Encoding, ModelWrapper, PostProcessor, Token};
 
-use super::{Parts, SpecialTokenTemplate, Spelling, Stage, Tokenizer};
+use super::{PreTokenizerStage, SpecialTokenTemplate, TokenSpelling, Tokenizer, TokenizerSpec};
 
 impl Tokenizer {
     /// `config` is the contents of `tokenizer_config.json`.
     #[doc(hidden)]
     pub fn from_json(path: &Path, text: &str, config: &Value) -> Result<Self> {
-        Self::scored(path, text, config, None)
+        Self::from_json_with_scores(path, text, config, None)
     }
 
     /// With `scores`, words are merged by those and not by the file's merges.
-    pub(super) fn scored(path: &Path, text: &str, config: &Value, scores: Option<Vec<f32>>) -> Result<Self> {
+    pub(super) fn from_json_with_scores(
+        path: &Path,
+        text: &str,
+        config: &Value,
+        scores: Option<Vec<f32>>,
+    ) -> Result<Self> {
         let mut library: tokenizers::Tokenizer =
             text.parse().map_err(|error| json_error(path, text, error))?;
         if let ModelWrapper::BPE(model) = library.get_model() {
@@ -26,38 +32,28 @@ impl Tokenizer {
             model.resize_cache(0);
             library.with_model(model);
         }
-        let word_pieces =
-            matches!(library.get_model(), ModelWrapper::WordPiece(_)).then_some((Spelling::WordPiece, true));
-        let (spelling, adds_space) =
-            word_pieces.or(library.get_decoder().and_then(spelling_of)).ok_or_else(|| {
-                Error::Unsupported(format!(
-                    "{} is not a byte-level, SentencePiece or WordPiece tokenizer",
-                    path.display()
-                ))
-            })?;
-        let mut frame = frame_of(&library).map_err(|error| Error::file(path, error))?;
-        if let Some(add) = config["add_bos_token"].as_bool() {
-            let bos = Self::named_token(config, "bos_token").and_then(|token| library.token_to_id(token));
-            frame.start = if add { bos.map_or(frame.start, |bos| vec![bos]) } else { Vec::new() };
-        }
-        // Some embedders ask for their end token only here, and pool the state at it.
-        if config["add_eos_token"] == true
-            && frame.end.is_empty()
-            && let Some(eos) =
-                Self::named_token(config, "eos_token").and_then(|token| library.token_to_id(token))
-        {
-            frame.end.push(eos);
-            frame.between.insert(0, eos);
-        }
-        let stages = library.get_pre_tokenizer().map(Stage::like).unwrap_or_default();
-        Self::new(Parts {
-            stages,
+        let spelling = match library.get_model() {
+            ModelWrapper::WordPiece(_) => Some((TokenSpelling::WordPiece, true)),
+            _ => library.get_decoder().and_then(decoder_spelling),
+        };
+        let Some((spelling, adds_prefix_space)) = spelling else {
+            let reason =
+                format!("{} is not a byte-level, SentencePiece or WordPiece tokenizer", path.display());
+            return Err(Error::Unsupported(reason));
+        };
+        let mut special_tokens = probe_post_processor(&library).map_err(|error| Error::file(path, error))?;
+        apply_config_switches(&mut special_tokens, config, &library);
+        let pre_tokenizer =
+            library.get_pre_tokenizer().map(PreTokenizerStage::from_library).unwrap_or_default();
+
+        let spec = TokenizerSpec {
+            pre_tokenizer,
             scores,
-            adds_prefix_space: adds_space,
-            frame,
-            ..Parts::new(library, spelling)
-        })
-        .map_err(|error| Error::file(path, error))
+            adds_prefix_space,
+            special_tokens,
+            ..TokenizerSpec::new(library, spelling)
+        };
+        Self::new(spec).map_err(|error| Error::file(path, error))
     }
 
     /// A token that a tokenizer config names, either plainly or as an object.
@@ -67,41 +63,65 @@ impl Tokenizer {
     }
 }
 
+/// Applies `add_bos_token` and `add_eos_token` of a `tokenizer_config.json`.
+fn apply_config_switches(
+    template: &mut SpecialTokenTemplate,
+    config: &Value,
+    library: &tokenizers::Tokenizer,
+) {
+    let named_id = |name| library.token_to_id(Tokenizer::named_token(config, name)?);
+    if config["add_bos_token"] == false {
+        template.start.clear();
+    } else if config["add_bos_token"] == true
+        && let Some(bos) = named_id("bos_token")
+    {
+        template.start = vec![bos];
+    }
+    // Some embedding models ask for their EOS only here, and pool the hidden state at it.
+    if config["add_eos_token"] == true
+        && template.end.is_empty()
+        && let Some(eos) = named_id("eos_token")
+    {
+        template.end.push(eos);
+        template.between.insert(0, eos);
+    }
+}
+
 /// The spelling that a decoder undoes, and whether it strips a leading space.
-fn spelling_of(decoder: &DecoderWrapper) -> Option<(Spelling, bool)> {
+fn decoder_spelling(decoder: &DecoderWrapper) -> Option<(TokenSpelling, bool)> {
     match decoder {
-        DecoderWrapper::ByteLevel(_) => Some((Spelling::ByteLevel, false)),
+        DecoderWrapper::ByteLevel(_) => Some((TokenSpelling::ByteLevel, false)),
         DecoderWrapper::ByteFallback(_) | DecoderWrapper::Replace(_) => {
-            Some((Spelling::SentencePiece, false))
+            Some((TokenSpelling::SentencePiece, false))
         }
-        DecoderWrapper::Strip(strip) => Some((Spelling::SentencePiece, strip.start > 0)),
-        DecoderWrapper::Metaspace(metaspace) => Some((
-            Spelling::SentencePiece,
-            metaspace.prepend_scheme != tokenizers::decoders::metaspace::PrependScheme::Never,
-        )),
+        DecoderWrapper::Strip(strip) => Some((TokenSpelling::SentencePiece, strip.start > 0)),
+        DecoderWrapper::Metaspace(metaspace) => {
+            Some((TokenSpelling::SentencePiece, metaspace.prepend_scheme != PrependScheme::Never))
+        }
         DecoderWrapper::Sequence(steps) => steps
             .get_decoders()
             .iter()
-            .filter_map(spelling_of)
-            .reduce(|first, next| (first.0, first.1 || next.1)),
+            .filter_map(decoder_spelling)
+            .reduce(|(spelling, strips), (_, next_strips)| (spelling, strips || next_strips)),
         _ => None,
     }
 }
 
-/// What the post-processor adds, found by giving it texts of one token.
-fn frame_of(library: &tokenizers::Tokenizer) -> tokenizers::Result<SpecialTokenTemplate> {
+/// Finds the special tokens that the post-processor adds, by giving it texts of one impossible token.
+fn probe_post_processor(library: &tokenizers::Tokenizer) -> tokenizers::Result<SpecialTokenTemplate> {
+    const PROBE: u32 = u32::MAX;
     let Some(processor) = library.get_post_processor() else { return Ok(SpecialTokenTemplate::default()) };
-    let probe = |segment| Encoding::from_tokens(vec![Token::new(u32::MAX, "a".into(), (0, 1))], segment);
-    let side = |processed: &Encoding, index| {
-        processed.get_ids().split(|&id| id == u32::MAX).nth(index).unwrap_or_default().to_vec()
+    let text = |type_id| Encoding::from_tokens(vec![Token::new(PROBE, "a".into(), (0, 1))], type_id);
+    let single = processor.process(text(0), None, true)?;
+    let pair = processor.process(text(0), Some(text(1)), true)?;
+
+    let ids_after_probes = |encoding: &Encoding, probes| {
+        encoding.get_ids().split(|&id| id == PROBE).nth(probes).unwrap_or_default().to_vec()
     };
-    let (single, pair) =
-        (processor.process(probe(0), None, true)?, processor.process(probe(0), Some(probe(1)), true)?);
-    let marks_second = pair.get_type_ids().last().is_some_and(|&segment| segment > 0);
     Ok(SpecialTokenTemplate {
-        start: side(&single, 0),
-        between: side(&pair, 1),
-        end: side(&single, 1),
-        uses_token_type_ids: marks_second,
+        start: ids_after_probes(&single, 0),
+        between: ids_after_probes(&pair, 1),
+        end: ids_after_probes(&single, 1),
+        uses_token_type_ids: pair.get_type_ids().last().is_some_and(|&type_id| type_id > 0),
     })
 }

@@ -1,30 +1,39 @@
-//! The tokenizer: the `tokenizers` crate's parts, driven so that long texts and quoted control tokens are safe.
+//! The tokenizer, for every file format that models ship one in.
+//!
+//! Each format is read into a `TokenizerSpec`, which holds the vocabulary and the merges in the `tokenizers` crate
+//! ("the library"). `encode` then runs the usual pipeline: added tokens, normalizer, pre-tokenizer, model. We drive
+//! that ourselves instead of calling the library's `encode`, which keeps alignments that take hundreds of bytes for
+//! each byte of text and cannot be stopped part of the way.
+//!
+//! A *control token* is an added token marked as special, such as `<|im_end|>`. To keep one that a text only quotes
+//! from being recognized, a marker character is put inside it, and removed once the real ones have been found.
 
-mod added;
-mod assembled;
+mod added_tokens;
 mod encode;
 pub mod gguf;
 mod json;
-mod model_file;
 mod normalize;
-mod pieces;
-mod pre_tokenizers;
-mod sentencepiece;
-mod split;
+mod pre_tokenize;
+mod pre_tokenizer_families;
+mod protobuf;
+mod scored_bpe;
+mod sentencepiece_file;
+mod token_table;
+mod vocab_files;
 
 use std::collections::HashSet;
 use std::sync::Arc;
 
-use added::AddedTokens;
+use added_tokens::AddedTokens;
 use aho_corasick::AhoCorasick;
 use encode::Encoder;
 use hanzo_engine_core::error::catch_panic;
 use hanzo_engine_core::{Error, Result};
 use normalize::Normalizer;
-use pieces::{Pieces, Spelling};
-use split::Stage;
+use pre_tokenize::PreTokenizerStage;
+use token_table::{TokenSpelling, TokenTable};
 
-/// About two million tokens.
+/// The longest text that is encoded, which is about two million tokens.
 const MAX_TEXT_BYTES: usize = 8 << 20;
 
 /// SentencePiece's types of piece, which are also the values of GGUF's `tokenizer.ggml.token_type`.
@@ -38,52 +47,53 @@ mod token_type {
 /// Converts between text and token ids. Clones share one vocabulary.
 #[derive(Clone)]
 pub struct Tokenizer {
-    inner: Arc<Inner>,
-    /// See [`Self::for_context`].
+    pipeline: Arc<Pipeline>,
+    /// See [`Self::with_context_limit`].
     context_length: Option<usize>,
-    /// See [`Self::starts_every_prompt`].
+    /// See [`Self::always_adds_bos`].
     always_adds_bos: bool,
 }
 
-struct Inner {
-    parts: Parts,
-    pieces: Pieces,
+/// A spec, with the tables and automata that are built from it.
+struct Pipeline {
+    spec: TokenizerSpec,
+    tokens: TokenTable,
     control_tokens: AhoCorasick,
     normalizer: Normalizer,
     /// The added tokens that are looked for before the text is normalized.
     raw_tokens: AddedTokens,
-    /// The added tokens that are looked for after it.
+    /// The added tokens that are looked for in the normalized text.
     normalized_tokens: AddedTokens,
 }
 
 /// What a file says about its tokenizer.
-struct Parts {
+struct TokenizerSpec {
     /// The added tokens, the normalizer and the vocabulary.
     library: tokenizers::Tokenizer,
-    stages: Vec<Stage>,
+    pre_tokenizer: Vec<PreTokenizerStage>,
     /// If present, words are merged by these SentencePiece scores instead of the library's model.
     scores: Option<Vec<f32>>,
-    spelling: Spelling,
+    spelling: TokenSpelling,
     /// Whether encoding puts a space before the text, which decoding removes.
     adds_prefix_space: bool,
     dummy_prefix: DummyPrefix,
     /// The white space that an added token may swallow.
     is_space: fn(char) -> bool,
-    frame: SpecialTokenTemplate,
+    special_tokens: SpecialTokenTemplate,
 }
 
-impl Parts {
-    /// Parts that add nothing to what `library` does, and have no pre-tokenizer.
-    fn new(library: tokenizers::Tokenizer, spelling: Spelling) -> Self {
+impl TokenizerSpec {
+    /// A spec that adds nothing to what `library` does, and has no pre-tokenizer.
+    fn new(library: tokenizers::Tokenizer, spelling: TokenSpelling) -> Self {
         Self {
             library,
-            stages: Vec::new(),
+            pre_tokenizer: Vec::new(),
             scores: None,
             spelling,
             adds_prefix_space: false,
             dummy_prefix: DummyPrefix::Never,
             is_space: char::is_whitespace,
-            frame: SpecialTokenTemplate::default(),
+            special_tokens: SpecialTokenTemplate::default(),
         }
     }
 }
@@ -93,27 +103,31 @@ impl Parts {
 enum DummyPrefix {
     Never,
     AtStart,
-    /// At the start too.
+    /// At the start, and after each added token.
     AfterAddedTokens,
 }
 
 /// The special tokens that go around a text, or a pair of texts.
 #[derive(Default)]
 pub struct SpecialTokenTemplate {
+    /// Before the first text, such as BOS or `[CLS]`.
     pub start: Vec<u32>,
+    /// Between the two texts of a pair.
     pub between: Vec<u32>,
+    /// After the last text.
     pub end: Vec<u32>,
     /// Whether the model is told which tokens are of the second text.
     pub uses_token_type_ids: bool,
 }
 
 impl Tokenizer {
-    fn new(parts: Parts) -> Result<Self, tokenizers::Error> {
-        let added = parts.library.get_added_vocabulary().get_added_tokens_decoder();
+    fn new(spec: TokenizerSpec) -> Result<Self, tokenizers::Error> {
+        let added = spec.library.get_added_vocabulary().get_added_tokens_decoder();
         let control_tokens =
             AhoCorasick::new(added.values().filter(|token| token.special).map(|token| &token.content))?;
-        let normalizer = Normalizer::like(parts.library.get_normalizer());
-        let (mut raw, mut normalized) = (Vec::new(), Vec::new());
+        let normalizer = Normalizer::from_library(spec.library.get_normalizer());
+        let mut raw = Vec::new();
+        let mut normalized = Vec::new();
         for (&id, token) in added {
             if token.normalized {
                 let content = normalizer.apply(&token.content)?.into_owned();
@@ -122,15 +136,15 @@ impl Tokenizer {
                 raw.push((id, token.clone()));
             }
         }
-        let inner = Inner {
-            pieces: Pieces::new(&parts.library, parts.spelling)?,
+        let pipeline = Pipeline {
+            tokens: TokenTable::new(&spec.library, spec.spelling)?,
             control_tokens,
             normalizer,
-            raw_tokens: AddedTokens::new(raw, parts.is_space)?,
-            normalized_tokens: AddedTokens::new(normalized, parts.is_space)?,
-            parts,
+            raw_tokens: AddedTokens::new(raw, spec.is_space)?,
+            normalized_tokens: AddedTokens::new(normalized, spec.is_space)?,
+            spec,
         };
-        Ok(Self { inner: Arc::new(inner), context_length: None, always_adds_bos: false })
+        Ok(Self { pipeline: Arc::new(pipeline), context_length: None, always_adds_bos: false })
     }
 
     /// A clone that gives up on a long text with [`Error::PromptTooLong`], soon after it has filled the context.
@@ -145,14 +159,13 @@ impl Tokenizer {
         self.always_adds_bos
     }
 
-    #[doc(hidden)]
-    pub fn with_bos_always_added(self) -> Self {
+    pub(crate) fn with_bos_always_added(self) -> Self {
         Self { always_adds_bos: true, ..self }
     }
 
     /// One more than the highest token id.
     pub fn vocab_size(&self) -> usize {
-        self.inner.pieces.len()
+        self.pipeline.tokens.len()
     }
 
     /// The ids of `text`, in which control tokens are parsed as transformers parses them.
@@ -162,8 +175,12 @@ impl Tokenizer {
     /// # Errors
     /// If the text is over 8 MiB.
     pub fn encode(&self, text: &str, add_special_tokens: bool) -> Result<Vec<u32>> {
-        let (tokens, frame) = (self.encode_marked(text, None)?, self.special_token_template());
-        Ok(if add_special_tokens { [&frame.start[..], &tokens, &frame.end].concat() } else { tokens })
+        let tokens = self.encode_marked(text, None)?;
+        if !add_special_tokens {
+            return Ok(tokens);
+        }
+        let template = self.special_token_template();
+        Ok([&template.start[..], &tokens, &template.end].concat())
     }
 
     /// The text of `tokens`. Bytes that are not UTF-8 become replacement marks.
@@ -171,25 +188,27 @@ impl Tokenizer {
     /// # Errors
     /// If an id is not in the vocabulary.
     pub fn decode(&self, tokens: &[u32], skip_special_tokens: bool) -> Result<String> {
-        if let Some(token) = tokens.iter().find(|&&token| token as usize >= self.vocab_size()) {
-            return Err(Error::argument(
-                "tokens",
-                format!("{token} is not below the vocabulary's {}", self.vocab_size()),
-            ));
+        let mut bytes = Vec::new();
+        for &token in tokens {
+            if token as usize >= self.vocab_size() {
+                let reason = format!("{token} is not below the vocabulary's {}", self.vocab_size());
+                return Err(Error::argument("tokens", reason));
+            }
+            if !(skip_special_tokens && self.is_control(token)) {
+                bytes.extend_from_slice(self.token_bytes(token));
+            }
         }
-        let shown = tokens.iter().filter(|&&token| !(skip_special_tokens && self.is_control(token)));
-        let bytes: Vec<u8> = shown.flat_map(|&token| self.bytes(token)).copied().collect();
         Ok(String::from_utf8_lossy(self.strip_prefix_space(&bytes)).into_owned())
     }
 
     /// One token's text, which may be only part of a UTF-8 character. It is empty for an unused id.
     pub fn token_bytes(&self, token: u32) -> &[u8] {
-        self.bytes(token)
+        self.pipeline.tokens.bytes(token)
     }
 
     #[doc(hidden)]
     pub fn special_token_template(&self) -> &SpecialTokenTemplate {
-        &self.inner.parts.frame
+        &self.pipeline.spec.special_tokens
     }
 
     /// Encodes a text in which control tokens are only text.
@@ -204,47 +223,52 @@ impl Tokenizer {
 
     #[doc(hidden)]
     pub fn token_to_id(&self, token: &str) -> Option<u32> {
-        self.inner.parts.library.token_to_id(token)
+        self.pipeline.spec.library.token_to_id(token)
     }
 
-    /// A token's text. It is empty for the unused ids that pad many models' vocabularies.
     #[doc(hidden)]
     pub fn bytes(&self, token: u32) -> &[u8] {
-        self.inner.pieces.bytes(token)
+        self.token_bytes(token)
     }
 
     #[doc(hidden)]
     pub fn is_control(&self, token: u32) -> bool {
-        self.inner.pieces.is_control(token)
+        self.pipeline.tokens.is_control(token)
     }
 
-    /// The start of a text, less the space that SentencePiece puts before it.
+    /// Removes the space that SentencePiece puts before a text. `bytes` must be the start of that text.
     #[doc(hidden)]
     pub fn strip_prefix_space<'a>(&self, bytes: &'a [u8]) -> &'a [u8] {
-        bytes.strip_prefix(b" ").filter(|_| self.inner.parts.adds_prefix_space).unwrap_or(bytes)
+        match bytes {
+            [b' ', rest @ ..] if self.pipeline.spec.adds_prefix_space => rest,
+            _ => bytes,
+        }
     }
 
     /// Adds the start token, if the model uses one and it is not there already.
     #[doc(hidden)]
     pub fn ensure_bos(&self, tokens: &mut Vec<u32>) {
-        if !tokens.starts_with(&self.special_token_template().start) {
-            tokens.splice(..0, self.special_token_template().start.iter().copied());
+        let start = &self.special_token_template().start;
+        if !tokens.starts_with(start) {
+            tokens.splice(..0, start.iter().copied());
         }
     }
 
     pub(crate) fn has_control_token(&self, text: &str) -> bool {
-        self.inner.control_tokens.is_match(text)
+        self.pipeline.control_tokens.is_match(text)
     }
 
     /// Puts `marker` inside each control token in `text`, so that it is no longer recognized.
     pub(crate) fn mark_control_tokens(&self, text: &str, marker: char) -> String {
         let mut starts: Vec<_> =
-            self.inner.control_tokens.find_overlapping_iter(text).map(|found| found.start()).collect();
+            self.pipeline.control_tokens.find_overlapping_iter(text).map(|found| found.start()).collect();
         starts.sort_unstable();
         let mut marked = String::with_capacity(text.len());
-        for (at, character) in text.char_indices() {
+        for (offset, character) in text.char_indices() {
             marked.push(character);
-            marked.extend(starts.binary_search(&at).is_ok().then_some(marker));
+            if starts.binary_search(&offset).is_ok() {
+                marked.push(marker);
+            }
         }
         marked
     }
@@ -256,11 +280,14 @@ impl Tokenizer {
                 format!("it has {} bytes of text, and the limit is {} MiB", text.len(), MAX_TEXT_BYTES >> 20);
             return Err(Error::argument("prompt", reason));
         }
-        catch_panic(Error::Internal, || Encoder::new(&self.inner, marker, self.context_length).encode(text))
+        catch_panic(Error::Internal, || {
+            Encoder::new(&self.pipeline, marker, self.context_length).encode(text)
+        })
     }
 }
 
-fn failed(error: tokenizers::Error) -> Error {
+/// For a failure inside the `tokenizers` crate while encoding.
+fn library_error(error: tokenizers::Error) -> Error {
     Error::InvalidModel(format!("its tokenizer failed: {error}"))
 }
 
@@ -270,7 +297,7 @@ impl std::fmt::Debug for Tokenizer {
     }
 }
 
-/// A noncharacter or private-use character that is not in `text`.
+/// A character to use as a marker: a noncharacter or a private-use character that is not in `text`.
 pub(super) fn unused_character(text: &str) -> Result<char> {
     let used: HashSet<char> = text.chars().filter(|&character| character >= '\u{fdd0}').collect();
     let mut spare = ('\u{fdd0}'..='\u{fdef}').chain('\u{f0000}'..=char::MAX);

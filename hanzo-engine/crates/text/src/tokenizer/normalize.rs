@@ -8,9 +8,9 @@ use regex_automata::Input;
 use regex_automata::meta::Regex;
 use tokenizers::{NormalizedString, Normalizer as _, NormalizerWrapper};
 
-use super::failed;
+use super::library_error;
 
-/// How much text the crate's normalizers are given at once.
+/// How much text the library's normalizers are given at once.
 const CHUNK_BYTES: usize = 16 << 10;
 
 /// Two characters that no Unicode normal form and no grapheme joins, so that a text may be cut between them.
@@ -39,16 +39,16 @@ enum Step {
         from: Regex,
         to: String,
     },
-    /// One of the crate's that sees a grapheme at a time, such as NFC or lowercasing.
+    /// A library normalizer that sees one grapheme at a time, such as NFC or lowercasing. It is run in chunks.
     Chunked(NormalizerWrapper),
-    /// A replacement whose pattern needs a backtracking engine.
+    /// A replacement whose pattern needs a backtracking engine. The library runs it on the whole text.
     Whole(NormalizerWrapper),
 }
 
 impl Normalizer {
-    /// One that does what `original` does.
-    pub fn like(original: Option<&NormalizerWrapper>) -> Self {
-        Self(original.map(Step::like).unwrap_or_default())
+    /// A normalizer that gives the same text as the library's.
+    pub fn from_library(original: Option<&NormalizerWrapper>) -> Self {
+        Self(original.map(Step::from_library).unwrap_or_default())
     }
 
     pub fn apply<'a>(&self, text: &'a str) -> Result<Cow<'a, str>> {
@@ -63,17 +63,17 @@ impl Normalizer {
 }
 
 impl Step {
-    fn like(original: &NormalizerWrapper) -> Vec<Self> {
+    fn from_library(original: &NormalizerWrapper) -> Vec<Self> {
         let step = match original {
             NormalizerWrapper::Sequence(steps) => {
-                return steps.as_ref().iter().flat_map(Self::like).collect();
+                return steps.as_ref().iter().flat_map(Self::from_library).collect();
             }
             NormalizerWrapper::Prepend(step) => Self::Prepend(step.prepend.clone()),
             NormalizerWrapper::StripNormalizer(step) => {
                 Self::Strip { left: step.strip_left, right: step.strip_right }
             }
             NormalizerWrapper::Replace(step) => {
-                // The crate shows the pattern only when it serializes it.
+                // The library shows the pattern only when it serializes it.
                 let pattern = &serde_json::to_value(step).unwrap_or_default()["pattern"];
                 let to = step.content.clone();
                 if let Some(from) = pattern["String"].as_str() {
@@ -96,45 +96,50 @@ impl Step {
             Self::Prepend(prefix) => format!("{prefix}{text}"),
             Self::Strip { left, right } => {
                 let text = if *left { text.trim_start() } else { text };
-                if *right { text.trim_end() } else { text }.to_owned()
+                let text = if *right { text.trim_end() } else { text };
+                text.to_owned()
             }
             Self::ReplaceText { from, to } => text.replace(from, to),
-            Self::ReplaceMatches { from, to } => {
-                let mut replaced = String::with_capacity(text.len());
-                let mut done = 0;
-                for found in from.find_iter(text) {
-                    replaced += &text[done..found.start()];
-                    replaced += to;
-                    done = found.end();
-                }
-                replaced + &text[done..]
-            }
+            Self::ReplaceMatches { from, to } => replace_matches(text, from, to),
             Self::Chunked(NormalizerWrapper::NFC(_) | NormalizerWrapper::NFKC(_)) if text.is_ascii() => {
                 return Ok(None);
             }
-            Self::Chunked(step) => {
-                let mut normalized = String::with_capacity(text.len());
-                let mut rest = text;
-                while !rest.is_empty() {
-                    cancel::check()?;
-                    let (chunk, after) = rest.split_at(chunk_len(rest));
-                    normalized += normalize(step, chunk)?.get();
-                    rest = after;
-                }
-                normalized
-            }
+            Self::Chunked(step) => normalize_in_chunks(step, text)?,
             Self::Whole(step) => normalize(step, text)?.get().to_owned(),
         };
         Ok(Some(changed))
     }
 }
 
+fn replace_matches(text: &str, pattern: &Regex, replacement: &str) -> String {
+    let mut replaced = String::with_capacity(text.len());
+    let mut consumed = 0;
+    for found in pattern.find_iter(text) {
+        replaced += &text[consumed..found.start()];
+        replaced += replacement;
+        consumed = found.end();
+    }
+    replaced + &text[consumed..]
+}
+
+fn normalize_in_chunks(step: &NormalizerWrapper, mut text: &str) -> Result<String> {
+    let mut normalized = String::with_capacity(text.len());
+    while !text.is_empty() {
+        cancel::check()?;
+        let (chunk, rest) = text.split_at(chunk_len(text));
+        normalized += normalize(step, chunk)?.get();
+        text = rest;
+    }
+    Ok(normalized)
+}
+
 fn normalize(step: &NormalizerWrapper, text: &str) -> Result<NormalizedString> {
     let mut text = NormalizedString::from(text);
-    step.normalize(&mut text).map_err(failed)?;
+    step.normalize(&mut text).map_err(library_error)?;
     Ok(text)
 }
 
+/// The first place after [`CHUNK_BYTES`] at which `text` may be cut.
 fn chunk_len(text: &str) -> usize {
     if text.len() <= CHUNK_BYTES {
         return text.len();

@@ -1,285 +1,257 @@
 //! Reads one tool call from text that may not all have arrived.
 //!
-//! More text only ever extends what was read, which is what lets the arguments be streamed.
+//! The call is read again from its start whenever its text grows. More text only ever extends the arguments that
+//! were read before, which is what lets them be streamed.
 
 use hanzo_engine_core::Tool;
 use hanzo_engine_core::request::is_valid_tool_name;
 use serde_json::Value;
 
-use super::dialect::{ArgumentTags, CallBody, KIMI, ToolCallFormat};
-use super::strip_partial_marker;
+use super::argument_types::{allowed_types, text_to_json};
+use super::formats::KIMI;
+use super::syntax::{ArgumentTags, CallBody, ToolCallFormat};
+use crate::detokenizer::strip_partial_marker;
 
-/// Between a name and its JSON there is only a little punctuation, and perhaps an id.
-const MAX_PUNCTUATION: usize = 100;
+/// The most bytes between a name and its JSON, where there is only a little punctuation and perhaps an id.
+const MAX_PUNCTUATION_BYTES: usize = 100;
 
 #[derive(Debug, Default)]
 pub(super) struct ParsedCall {
+    /// The tool's name, once it is certain that this is a call.
     pub name: Option<String>,
-    /// JSON, as far as it is certain.
+    /// The JSON of the arguments, as far as it is certain.
     pub arguments: String,
-    /// How much of the text the call takes, once it has ended.
-    pub len: Option<usize>,
+    /// How many bytes of the text the call takes, once it has ended.
+    pub text_len: Option<usize>,
 }
 
 /// Why reading stopped before the end of a call.
+#[derive(PartialEq)]
 enum Halt {
-    NeedsMore,
+    NeedsMoreText,
     Malformed,
 }
 
-/// Reads what follows an opener. `None` means that it is not a call after all.
-pub(super) fn read(format: &ToolCallFormat, tools: &[Tool], text: &str) -> Option<ParsedCall> {
+/// Reads the text that follows a format's opener. It returns `None` if that is not a call after all.
+pub(super) fn parse(format: &ToolCallFormat, tools: &[Tool], text: &str) -> Option<ParsedCall> {
     let mut reader = CallReader { rest: text, call: ParsedCall::default(), tools };
     let outcome = match &format.body {
-        CallBody::Object => reader.object(format.is_bare()),
-        CallBody::NameThenJson => reader.name_then_json(*format == KIMI),
-        CallBody::Tagged(tags) => reader.tagged(tags),
+        CallBody::Object => reader.read_object(format.is_bare()),
+        CallBody::NameThenJson => reader.read_name_then_json(*format == KIMI),
+        CallBody::Tagged(tags) => reader.read_tagged(tags),
     };
     let CallReader { rest, mut call, .. } = reader;
-    if !matches!(outcome, Err(Halt::NeedsMore)) {
-        // A call that went wrong after its name was sent cannot be taken back, so it ends there.
-        call.name.as_ref()?;
-        call.len = Some(text.len() - rest.len());
-        if call.arguments.is_empty() {
-            call.arguments = "{}".into();
-        }
+    if outcome == Err(Halt::NeedsMoreText) {
+        return Some(call);
     }
-    Some(call)
+    // A call that goes wrong after its name has been sent cannot be taken back, so it ends there.
+    call.text_len = Some(text.len() - rest.len());
+    if call.arguments.is_empty() {
+        call.arguments = "{}".into();
+    }
+    call.name.is_some().then_some(call)
 }
 
 struct CallReader<'a> {
+    /// The text that has not been read.
     rest: &'a str,
     call: ParsedCall,
     tools: &'a [Tool],
 }
 
 impl<'a> CallReader<'a> {
-    fn take(&mut self, len: usize) -> &'a str {
-        let taken;
-        (taken, self.rest) = self.rest.split_at(len);
-        taken
-    }
-
-    /// Skips white space, and takes whichever of `choices` comes next.
-    fn one_of(&mut self, choices: &[&str]) -> Result<usize, Halt> {
-        let rest = self.rest.trim_start();
-        let Some(index) = choices.iter().position(|choice| rest.starts_with(choice)) else {
-            return Err(if choices.iter().any(|choice| choice.starts_with(rest)) {
-                Halt::NeedsMore
-            } else {
-                Halt::Malformed
-            });
-        };
-        self.rest = &rest[choices[index].len()..];
-        Ok(index)
-    }
-
-    fn until(&mut self, end: &str) -> Result<&'a str, Halt> {
-        let before;
-        (before, self.rest) = self.rest.split_once(end).ok_or(Halt::NeedsMore)?;
-        Ok(before)
-    }
-
-    fn name(&mut self) -> Result<&'a str, Halt> {
-        self.rest = self.rest.trim_start();
-        let len = self
-            .rest
-            .find(|c: char| !is_valid_tool_name(c.encode_utf8(&mut [0; 4])))
-            .ok_or(Halt::NeedsMore)?;
-        Some(self.take(len)).filter(|name| is_valid_tool_name(name)).ok_or(Halt::Malformed)
-    }
-
-    fn json(&mut self) -> Result<&'a str, Halt> {
-        self.rest = self.rest.trim_start();
-        Ok(self.take(json_len(self.rest).ok_or(Halt::NeedsMore)?))
-    }
-
-    fn json_string(&mut self) -> Result<String, Halt> {
-        match self.rest.trim_start().chars().next() {
-            None | Some('"') => serde_json::from_str(self.json()?).or(Err(Halt::Malformed)),
-            _ => Err(Halt::Malformed),
+    /// Reads `{"name": .., "arguments": ..}`, with its keys in any order. A bare object's brace was its opener.
+    fn read_object(&mut self, is_bare: bool) -> Result<(), Halt> {
+        if !is_bare && self.take_one_of(&["{", "["])? == "[" {
+            self.take_one_of(&["{"])?;
         }
-    }
-
-    fn json_arguments(&mut self) -> Result<(), Halt> {
-        self.rest = self.rest.trim_start();
-        if self.rest.starts_with('"') {
-            self.call.arguments = self.json_string()?;
-        } else if self.rest.starts_with('{') {
-            self.call.arguments = self.rest[..json_len(self.rest).unwrap_or(self.rest.len())].into();
-            self.json()?;
-        } else {
-            self.json()?;
-        }
-        Ok(())
-    }
-
-    /// A bare object's brace was its opener.
-    fn object(&mut self, bare: bool) -> Result<(), Halt> {
-        if !bare && self.one_of(&["{", "["])? == 1 {
-            self.one_of(&["{"])?;
-        }
-        let (mut name, mut has_arguments) = (None, false);
+        let mut name = None;
+        let mut has_arguments = false;
         loop {
-            let key = self.json_string()?;
-            self.one_of(&[":"])?;
+            let key = self.take_json_string()?;
+            self.take_one_of(&[":"])?;
             match key.as_str() {
-                "name" if name.is_none() => {
-                    let known = |name: &String| self.tools.iter().any(|tool| tool.name == *name);
-                    let found = self.json_string()?;
-                    name = Some(
-                        Some(found)
-                            .filter(|name| if bare { known(name) } else { is_valid_tool_name(name) })
-                            .ok_or(Halt::Malformed)?,
-                    );
-                }
+                "name" if name.is_none() => name = Some(self.take_json_name(is_bare)?),
                 "arguments" | "parameters" if !has_arguments => {
-                    (self.call.name, has_arguments) = (name.clone(), true);
-                    self.json_arguments()?;
+                    has_arguments = true;
+                    self.call.name.clone_from(&name);
+                    self.read_json_arguments()?;
                 }
-                other if bare && other != "type" && !has_arguments => return Err(Halt::Malformed),
-                _ => _ = self.json()?,
+                other if is_bare && other != "type" && !has_arguments => return Err(Halt::Malformed),
+                _ => {
+                    self.take_json()?;
+                }
             }
-            if has_arguments || !bare {
+            // Bare JSON with only a name may be prose, so it becomes a call only with its arguments.
+            if has_arguments || !is_bare {
                 self.call.name.clone_from(&name);
             }
-            if self.one_of(&[",", "}"])? == 1 {
+            if self.take_one_of(&[",", "}"])? == "}" {
                 return Ok(());
             }
         }
     }
 
-    /// A `numbered` name ends with a colon and the number of the call.
-    fn name_then_json(&mut self, numbered: bool) -> Result<(), Halt> {
-        let mut name = self.name()?;
-        if let Some((own, _)) = name.rsplit_once(':').filter(|_| numbered) {
-            name = own;
+    /// If the name `is_numbered`, it ends with a colon and the number of the call, which are dropped.
+    fn read_name_then_json(&mut self, is_numbered: bool) -> Result<(), Halt> {
+        let mut name = self.take_name()?;
+        if is_numbered && let Some((before_number, _)) = name.rsplit_once(':') {
+            name = before_number;
         }
         match self.rest.find('{') {
-            Some(len @ ..=MAX_PUNCTUATION) => self.take(len),
-            None if self.rest.len() <= MAX_PUNCTUATION => return Err(Halt::NeedsMore),
+            Some(len) if len <= MAX_PUNCTUATION_BYTES => self.take(len),
+            None if self.rest.len() <= MAX_PUNCTUATION_BYTES => return Err(Halt::NeedsMoreText),
             _ => return Err(Halt::Malformed),
         };
         self.call.name = Some(name.into());
-        self.json_arguments()
+        self.read_json_arguments()
     }
 
-    fn tagged(&mut self, tags: &ArgumentTags) -> Result<(), Halt> {
-        let name = self.name()?;
+    fn read_json_arguments(&mut self) -> Result<(), Halt> {
+        self.rest = self.rest.trim_start();
+        if self.rest.starts_with('"') {
+            // Some models write the arguments as a string of JSON, as OpenAI's API shows them.
+            self.call.arguments = self.take_json_string()?;
+            return Ok(());
+        }
+        if self.rest.starts_with('{') {
+            let len_so_far = json_len(self.rest).unwrap_or(self.rest.len());
+            self.call.arguments = self.rest[..len_so_far].into();
+        }
+        self.take_json()?;
+        Ok(())
+    }
+
+    /// Reads a name and then tagged arguments, which it writes out as a JSON object.
+    fn read_tagged(&mut self, tags: &ArgumentTags) -> Result<(), Halt> {
+        let name = self.take_name()?;
         self.rest = self.rest.trim_start_matches(['"', '>']);
-        let ends = [tags.key, tags.call_end, "</tool_call>"];
-        let mut has_argument = self.one_of(&ends)? == 0;
-        (self.call.name, self.call.arguments) = (Some(name.into()), "{".into());
+        let followers = [tags.key_start, tags.call_end, "</tool_call>"];
+        let mut next = self.take_one_of(&followers)?;
+        self.call.name = Some(name.into());
+        self.call.arguments = "{".into();
+
         let tool = self.tools.iter().find(|tool| tool.name == name);
-        while has_argument {
-            match self.tagged_argument(tags, tool).and_then(|()| self.one_of(&ends)) {
-                Ok(next) => has_argument = next == 0,
+        while next == tags.key_start {
+            match self.read_tagged_argument(tags, tool).and_then(|()| self.take_one_of(&followers)) {
+                Ok(follower) => next = follower,
                 Err(Halt::Malformed) => break,
-                Err(halt) => return Err(halt),
+                Err(Halt::NeedsMoreText) => return Err(Halt::NeedsMoreText),
             }
         }
         self.call.arguments.push('}');
         Ok(())
     }
 
-    fn tagged_argument(&mut self, tags: &ArgumentTags, tool: Option<&Tool>) -> Result<(), Halt> {
-        let key = self.until(tags.key_end)?.trim();
-        if !tags.value[0].is_empty() {
-            self.one_of(&tags.value.map(str::trim_start))?;
+    fn read_tagged_argument(&mut self, tags: &ArgumentTags, tool: Option<&Tool>) -> Result<(), Halt> {
+        let key = self.take_until(tags.key_end)?.trim();
+        if !tags.string_start.is_empty() {
+            self.take_one_of(&[tags.string_start.trim_start(), tags.json_start.trim_start()])?;
         }
-        let types = tool.map_or_else(Vec::new, |tool| allowed_types(tool, tool.parameter_schema(key), 0));
-        let padding = if tags.padded { tags.newline } else { "" };
-        let unpadded = |text: &'a str| {
-            let text = text.strip_prefix(padding).unwrap_or(text);
-            text.strip_suffix(padding).unwrap_or(text)
-        };
-        let separator = if self.call.arguments.len() > 1 { ", " } else { "" };
+        let separator = if self.call.arguments == "{" { "" } else { ", " };
         self.call.arguments += &format!("{separator}{}: ", Value::from(key));
-        match self.until(tags.value_end) {
-            Ok(text) => self.call.arguments += &text_to_json(unpadded(text), &types),
-            Err(halt) => {
-                if types == ["string"] {
-                    self.call.arguments +=
-                        &Value::from(unpadded(strip_partial_marker(self.rest, &[tags.value_end])))
-                            .to_string();
-                    self.call.arguments.pop();
-                }
-                return Err(halt);
+
+        let types = tool.map_or_else(Vec::new, |tool| allowed_types(tool, tool.parameter_schema(key)));
+        if let Ok(text) = self.take_until(tags.value_end) {
+            self.call.arguments += &text_to_json(strip_padding(text, tags), &types);
+            return Ok(());
+        }
+        // A value that can only be a string is streamed as it comes, without its closing quote.
+        if types == ["string"] {
+            let text = strip_padding(strip_partial_marker(self.rest, &[tags.value_end]), tags);
+            self.call.arguments += &Value::from(text).to_string();
+            self.call.arguments.pop();
+        }
+        Err(Halt::NeedsMoreText)
+    }
+
+    fn take(&mut self, len: usize) -> &'a str {
+        let (taken, rest) = self.rest.split_at(len);
+        self.rest = rest;
+        taken
+    }
+
+    /// Skips white space, and takes whichever of `choices` comes next.
+    fn take_one_of(&mut self, choices: &[&'static str]) -> Result<&'static str, Halt> {
+        let text = self.rest.trim_start();
+        for &choice in choices {
+            if let Some(rest) = text.strip_prefix(choice) {
+                self.rest = rest;
+                return Ok(choice);
             }
         }
-        Ok(())
+        let may_come = choices.iter().any(|choice| choice.starts_with(text));
+        Err(if may_come { Halt::NeedsMoreText } else { Halt::Malformed })
+    }
+
+    /// Takes the text before the next `end`, and skips that.
+    fn take_until(&mut self, end: &str) -> Result<&'a str, Halt> {
+        let (before, rest) = self.rest.split_once(end).ok_or(Halt::NeedsMoreText)?;
+        self.rest = rest;
+        Ok(before)
+    }
+
+    /// Takes a tool's name that is not quoted.
+    fn take_name(&mut self) -> Result<&'a str, Halt> {
+        self.rest = self.rest.trim_start();
+        let ends_name = |character: char| !is_valid_tool_name(character.encode_utf8(&mut [0; 4]));
+        let len = self.rest.find(ends_name).ok_or(Halt::NeedsMoreText)?;
+        let name = self.take(len);
+        if is_valid_tool_name(name) { Ok(name) } else { Err(Halt::Malformed) }
+    }
+
+    /// Takes a tool's name that is a JSON string.
+    fn take_json_name(&mut self, must_be_known: bool) -> Result<String, Halt> {
+        let name = self.take_json_string()?;
+        let is_accepted = if must_be_known {
+            self.tools.iter().any(|tool| tool.name == name)
+        } else {
+            is_valid_tool_name(&name)
+        };
+        if is_accepted { Ok(name) } else { Err(Halt::Malformed) }
+    }
+
+    fn take_json_string(&mut self) -> Result<String, Halt> {
+        match self.rest.trim_start().chars().next() {
+            None | Some('"') => serde_json::from_str(self.take_json()?).or(Err(Halt::Malformed)),
+            Some(_) => Err(Halt::Malformed),
+        }
+    }
+
+    fn take_json(&mut self) -> Result<&'a str, Halt> {
+        self.rest = self.rest.trim_start();
+        let len = json_len(self.rest).ok_or(Halt::NeedsMoreText)?;
+        Ok(self.take(len))
     }
 }
 
-/// The JSON types that a parameter's schema allows. Empty if it does not say.
-pub fn allowed_types<'a>(tool: &'a Tool, schema: &'a Value, depth: usize) -> Vec<&'a str> {
-    let mut types = match &schema["type"] {
-        Value::Array(names) => names.iter().filter_map(Value::as_str).collect(),
-        name => Vec::from_iter(name.as_str()),
-    };
-    if types.is_empty() && depth < 3 {
-        let values = schema["enum"].as_array().into_iter().flatten().chain(schema.get("const"));
-        types.extend(values.map(type_of));
-        let target = schema["$ref"]
-            .as_str()
-            .and_then(|path| tool.parameters.as_ref()?.pointer(path.strip_prefix('#')?));
-        let branches = ["anyOf", "oneOf", "allOf"].iter().filter_map(|key| schema[key].as_array()).flatten();
-        types.extend(
-            branches.take(16).chain(target).flat_map(|branch| allowed_types(tool, branch, depth + 1)),
-        );
-    }
-    types.dedup();
-    types
+fn strip_padding<'a>(text: &'a str, tags: &ArgumentTags) -> &'a str {
+    let text = text.strip_prefix(tags.padding()).unwrap_or(text);
+    text.strip_suffix(tags.padding()).unwrap_or(text)
 }
 
-fn type_of(value: &Value) -> &str {
-    match value {
-        Value::Null => "null",
-        Value::Bool(_) => "boolean",
-        Value::Number(_) => "number",
-        Value::String(_) => "string",
-        Value::Array(_) => "array",
-        Value::Object(_) => "object",
-    }
-}
-
-/// Text between tags as JSON: the value that it spells if the schema allows that, and otherwise a string.
-fn text_to_json(text: &str, types: &[&str]) -> String {
-    // Templates show the model its earlier calls through Python's `str`.
-    let spelled = match text.trim() {
-        "True" => "true",
-        "False" => "false",
-        "None" => "null",
-        other => other,
-    };
-    let allowed = |value: Value| match type_of(&value) {
-        "string" => false,
-        "number" if types.contains(&"integer") => true,
-        kind => types.is_empty() || types.contains(&kind),
-    };
-    if serde_json::from_str(spelled).is_ok_and(allowed) {
-        spelled.into()
-    } else {
-        Value::from(text).to_string()
-    }
-}
-
-/// The length of the JSON value that `text` starts with, once it has ended. It is not validated.
+/// The length of the JSON value that `text` starts with, or `None` if it has not ended.
+///
+/// The value is not validated, since a client is given the arguments as the model wrote them.
 fn json_len(text: &str) -> Option<usize> {
     if !text.starts_with(['{', '[', '"']) {
         return text.find([',', '}', ']']);
     }
-    let (mut depth, mut quoted, mut escaped) = (0usize, false, false);
-    let last = text.bytes().position(|byte| {
+    let mut depth = 0_usize;
+    let mut is_in_string = false;
+    let mut is_escaped = false;
+    for (index, byte) in text.bytes().enumerate() {
         match byte {
-            _ if escaped => escaped = false,
-            b'\\' if quoted => escaped = true,
-            b'"' => quoted = !quoted,
-            b'{' | b'[' if !quoted => depth += 1,
-            b'}' | b']' if !quoted => depth -= 1,
+            _ if is_escaped => is_escaped = false,
+            b'\\' if is_in_string => is_escaped = true,
+            b'"' => is_in_string = !is_in_string,
+            b'{' | b'[' if !is_in_string => depth += 1,
+            b'}' | b']' if !is_in_string => depth -= 1,
             _ => {}
         }
-        depth == 0 && !quoted
-    });
-    last.map(|last| last + 1)
+        if depth == 0 && !is_in_string {
+            return Some(index + 1);
+        }
+    }
+    None
 }

@@ -1,4 +1,4 @@
-//! Mends JSON that has half of a UTF-16 surrogate pair, as JavaScript writes after cutting a string inside an emoji.
+//! Repairs JSON that has half of a UTF-16 surrogate pair, as JavaScript writes after cutting a string inside an emoji.
 
 use std::borrow::Cow;
 
@@ -7,28 +7,28 @@ const ESCAPE_LEN: usize = 6;
 
 /// Replaces each escape of an unpaired surrogate, which no Rust string can hold, with that of U+FFFD.
 pub fn replace_lone_surrogates(json: &str) -> Cow<'_, str> {
-    let code_unit_at = |at: usize| {
-        let digits = json.get(at..at + ESCAPE_LEN)?.strip_prefix("\\u")?;
+    let code_unit_at = |start: usize| {
+        let digits = json.get(start..start + ESCAPE_LEN)?.strip_prefix("\\u")?;
         u16::from_str_radix(digits, 16).ok()
     };
-    let mut mended = Cow::Borrowed(json);
+    let mut repaired = Cow::Borrowed(json);
     let mut position = 0;
     while let Some(offset) = json[position..].find('\\') {
-        let at = position + offset;
-        position = match code_unit_at(at) {
-            Some(0xD800..=0xDBFF) if matches!(code_unit_at(at + ESCAPE_LEN), Some(0xDC00..=0xDFFF)) => {
-                at + 2 * ESCAPE_LEN
+        let start = position + offset;
+        position = match code_unit_at(start) {
+            Some(0xD800..=0xDBFF) if matches!(code_unit_at(start + ESCAPE_LEN), Some(0xDC00..=0xDFFF)) => {
+                start + 2 * ESCAPE_LEN
             }
             Some(0xD800..=0xDFFF) => {
-                mended.to_mut().replace_range(at..at + ESCAPE_LEN, "\\ufffd");
-                at + ESCAPE_LEN
+                repaired.to_mut().replace_range(start..start + ESCAPE_LEN, "\\ufffd");
+                start + ESCAPE_LEN
             }
             // The second backslash of `\\` starts no escape.
-            _ if json[at..].starts_with("\\\\") => at + 2,
-            _ => at + 1,
+            _ if json[start..].starts_with("\\\\") => start + 2,
+            _ => start + 1,
         };
     }
-    mended
+    repaired
 }
 
 #[cfg(test)]

@@ -1,4 +1,4 @@
-//! Stands in for constrained decoding in a build without the `grammar` feature, and refuses it.
+//! The same interface for a build without the `grammar` feature. It refuses any request that needs a grammar.
 
 use hanzo_engine_core::{Constraint, Error, Result};
 
@@ -7,6 +7,7 @@ use crate::Tokenizer;
 
 pub struct GrammarFactory;
 
+/// No value of this type exists, so its methods are never called.
 pub enum GrammarMatcher {}
 
 impl GrammarFactory {
@@ -17,9 +18,9 @@ impl GrammarFactory {
     pub fn matcher_for(
         &self,
         constraint: &Constraint,
-        reply: Option<ChatContext>,
+        context: Option<ChatContext>,
     ) -> Result<Option<GrammarMatcher>> {
-        if super::is_needed(constraint, reply) {
+        if super::needs_grammar(constraint, context) {
             return Err(Error::Unsupported(
                 "constraints and enforced tool calls need the `grammar` feature".into(),
             ));

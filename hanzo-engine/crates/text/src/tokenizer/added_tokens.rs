@@ -9,7 +9,7 @@ use tokenizers::AddedToken;
 #[derive(Clone, Copy)]
 pub(super) struct TextSpan<'a> {
     pub text: &'a str,
-    /// Whether nothing comes before it. Some tokenizers put a space only there.
+    /// Whether this is the start of the whole input. Some tokenizers put a space only there.
     pub starts_input: bool,
 }
 
@@ -26,9 +26,9 @@ pub(super) enum Segment<'a> {
 
 pub(super) struct AddedTokens {
     finder: AhoCorasick,
-    /// In the order of the finder's patterns.
+    /// Each token with its id, in the order of the finder's patterns.
     tokens: Vec<(u32, AddedToken)>,
-    /// What a token's `lstrip` and `rstrip` swallow.
+    /// Which characters a token's `lstrip` and `rstrip` swallow.
     is_space: fn(char) -> bool,
 }
 
@@ -45,29 +45,30 @@ impl AddedTokens {
     /// Visits, in order, the added tokens in `span` and the text between them.
     pub fn split(&self, span: TextSpan, mut visit: impl FnMut(Segment) -> Result<()>) -> Result<()> {
         let text = span.text;
-        let mut done = 0;
+        let mut consumed = 0;
         if !self.tokens.is_empty() {
             for found in self.finder.find_iter(text) {
                 let (id, token) = &self.tokens[found.pattern()];
-                let (mut start, mut end) = (found.start(), found.end());
+                let mut start = found.start();
+                let mut end = found.end();
                 if token.single_word && !is_whole_word(text, start, end) {
                     continue;
                 }
-                if token.lstrip && done < start {
-                    start = done + text[done..start].trim_end_matches(self.is_space).len();
+                if token.lstrip && consumed < start {
+                    start = consumed + text[consumed..start].trim_end_matches(self.is_space).len();
                 }
                 if token.rstrip {
                     end = text.len() - text[end..].trim_start_matches(self.is_space).len();
                 }
-                if done < start {
-                    visit(Segment::Text(span.slice(done, start)))?;
+                if consumed < start {
+                    visit(Segment::Text(span.slice(consumed, start)))?;
                 }
                 visit(Segment::Token(*id))?;
-                done = end;
+                consumed = end;
             }
         }
-        if done < text.len() {
-            visit(Segment::Text(span.slice(done, text.len())))?;
+        if consumed < text.len() {
+            visit(Segment::Text(span.slice(consumed, text.len())))?;
         }
         Ok(())
     }

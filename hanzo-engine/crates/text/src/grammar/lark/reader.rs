@@ -1,46 +1,49 @@
-//! Reads just enough of a client's Lark grammar to bound the work of compiling it. llguidance finds its mistakes.
-
-use std::collections::HashMap;
+//! Reads just enough of a client's Lark grammar to measure it. Syntax errors are left for llguidance to report.
 
 use serde_json::Value;
 
-use super::cost;
-use super::cost::{Budget, Measure, Part};
-use super::schema::{Schema, Strictness};
+use crate::grammar::cost::{Budget, Measure, Part};
+use crate::grammar::schema::{Schema, Strictness};
 
-/// The parser's work for one lexeme grows with the square of the parts that could come next.
-const MAX_RULE_PARTS: usize = 20_000;
-/// A rule's counted repeat becomes up to this many alternatives.
+/// A counted repeat in a rule becomes up to this many alternatives.
 const COUNTED_REPEAT_SIZE: usize = 12;
 /// The work for each byte of a `%regex` of substrings, which becomes a suffix automaton.
 const SUBSTRING_WORK: usize = 16;
+/// The options that make llguidance compile a rule as a terminal.
+const LEXER_OPTIONS: [&str; 5] = ["lazy", "stop", "suffix", "max_tokens", "temperature"];
 
-/// The grammar to compile: `source`, with each `%json` schema prepared.
-pub(super) fn prepared(source: &str, budget: &mut Budget) -> Result<String, String> {
-    cost::check_size(source.len())?;
-    let mut reader = Reader::new(source, budget);
-    while !reader.rest.is_empty() {
-        reader.read_token()?;
-    }
-    let Reader { definitions, mut prepared, copied, .. } = reader;
-    Grammar::new(&definitions, budget).check()?;
-    prepared += &source[copied..];
-    Ok(prepared)
+pub(super) struct LarkGrammar<'a> {
+    pub definitions: Vec<Definition<'a>>,
+    /// The client's source, with each `%json` schema rewritten.
+    pub source: String,
+}
+
+/// A rule or a terminal.
+#[derive(Default)]
+pub(super) struct Definition<'a> {
+    pub name: &'a str,
+    /// Whether it becomes one regular expression, with the terminals that it names written out.
+    pub is_terminal: bool,
+    pub has_negation: bool,
+    pub body: Vec<Token<'a>>,
 }
 
 #[derive(Clone, Copy)]
-enum Token<'a> {
+pub(super) enum Token<'a> {
+    /// A reference to another definition.
     Name(&'a str),
     Part(Part),
 }
 
-#[derive(Default)]
-struct Definition<'a> {
-    name: &'a str,
-    /// Whether it becomes one regular expression, with the terminals that it names written out.
-    is_terminal: bool,
-    has_negation: bool,
-    body: Vec<Token<'a>>,
+pub(super) fn read<'a>(source: &'a str, budget: &mut Budget) -> Result<LarkGrammar<'a>, String> {
+    let mut reader = Reader::new(source, budget);
+    while !reader.rest.is_empty() {
+        reader.read_token()?;
+    }
+    Ok(LarkGrammar {
+        definitions: reader.definitions,
+        source: reader.rewritten + &source[reader.copied_len..],
+    })
 }
 
 struct Reader<'a, 'b> {
@@ -48,15 +51,16 @@ struct Reader<'a, 'b> {
     rest: &'a str,
     budget: &'b mut Budget,
     definitions: Vec<Definition<'a>>,
-    /// The definition that is being read.
+    /// The index of the definition that is being read.
     current: usize,
-    /// Those that wait for the end of a nested `%lark { .. }`.
+    /// The indexes of the definitions that resume after a nested `%lark { .. }`.
     enclosing: Vec<usize>,
-    /// How many tokens of the current body are from earlier lines. A colon makes the others a new head.
+    /// How many tokens of the current body are from earlier lines. If a colon follows, the tokens after those turn
+    /// out to be the head of a new definition.
     line_start: usize,
-    prepared: String,
-    /// How much of the source is in `prepared`.
-    copied: usize,
+    rewritten: String,
+    /// How much of the source has been copied to `rewritten`.
+    copied_len: usize,
 }
 
 impl<'a, 'b> Reader<'a, 'b> {
@@ -69,8 +73,8 @@ impl<'a, 'b> Reader<'a, 'b> {
             current: 0,
             enclosing: Vec::new(),
             line_start: 0,
-            prepared: String::new(),
-            copied: 0,
+            rewritten: String::new(),
+            copied_len: 0,
         }
     }
 
@@ -80,12 +84,12 @@ impl<'a, 'b> Reader<'a, 'b> {
         } else if self.skip("::") {
             return Err("parametric rules are not supported, since their cost has no bound".into());
         } else if self.skip(":") {
-            self.start_definition();
+            self.read_definition_head();
         } else if self.skip("\n") {
             self.line_start = self.body().len();
         } else if self.skip("->") {
             self.take_while(|next| next == ' ');
-            self.take_while(is_in_name);
+            self.take_while(is_name_character);
         } else if self.skip("\"") {
             let text = self.take_quoted('"');
             let ignores_case = self.skip("i");
@@ -107,7 +111,7 @@ impl<'a, 'b> Reader<'a, 'b> {
             self.read_counted_repeat();
             self.skip("}");
         } else if self.rest.starts_with(|next: char| next.is_ascii_alphabetic() || next == '_') {
-            let name = self.take_while(is_in_name);
+            let name = self.take_while(is_name_character);
             self.body().push(Token::Name(name));
         } else {
             self.read_punctuation();
@@ -153,9 +157,9 @@ impl<'a, 'b> Reader<'a, 'b> {
         if self.skip("json") {
             let start = self.offset();
             let schema = Schema::new(&self.take_json()?, Strictness::Strict, self.budget)?;
-            self.prepared += &self.source[self.copied..start];
-            self.prepared += &format!(" {}", schema.into_json_with_free_whitespace());
-            self.copied = self.offset();
+            self.rewritten += &self.source[self.copied_len..start];
+            self.rewritten += &format!(" {}", schema.into_json_with_free_whitespace());
+            self.copied_len = self.offset();
             self.push(Part::atom(1));
         } else if self.skip("regex") {
             let size = self.take_json()?.to_string().len() * SUBSTRING_WORK;
@@ -168,16 +172,17 @@ impl<'a, 'b> Reader<'a, 'b> {
             self.skip("{");
             self.push(Part::atom(1));
             self.enclosing.push(self.current);
-            self.begin(Definition::default());
+            self.push_definition(Definition::default());
         } else {
             // `%ignore` and `%import`.
             self.take_while(|next| next.is_ascii_lowercase());
-            self.begin(Definition { is_terminal: true, ..Definition::default() });
+            self.push_definition(Definition { is_terminal: true, ..Definition::default() });
         }
         Ok(())
     }
 
-    fn start_definition(&mut self) {
+    /// At a colon, takes the name and the options before it out of the previous definition's body.
+    fn read_definition_head(&mut self) {
         let line_start = self.line_start;
         let head = self.body().split_off(line_start);
         let mut names = head.iter().filter_map(|token| match token {
@@ -185,18 +190,17 @@ impl<'a, 'b> Reader<'a, 'b> {
             Token::Part(_) => None,
         });
         let name = names.next().unwrap_or_default();
-        let has_lexer_option =
-            names.any(|option| ["lazy", "stop", "suffix", "max_tokens", "temperature"].contains(&option));
+        let has_lexer_option = names.any(|option| LEXER_OPTIONS.contains(&option));
         let is_capitalized =
             name.trim_start_matches('_').starts_with(|first: char| first.is_ascii_uppercase());
-        self.begin(Definition {
+        self.push_definition(Definition {
             name,
             is_terminal: is_capitalized || has_lexer_option,
             ..Definition::default()
         });
     }
 
-    fn begin(&mut self, definition: Definition<'a>) {
+    fn push_definition(&mut self, definition: Definition<'a>) {
         self.current = self.definitions.len();
         self.definitions.push(definition);
         self.line_start = 0;
@@ -220,6 +224,7 @@ impl<'a, 'b> Reader<'a, 'b> {
         taken
     }
 
+    /// Takes `text` if it comes next, and returns whether it did.
     fn skip(&mut self, text: &str) -> bool {
         let is_next = self.rest.starts_with(text);
         if is_next {
@@ -253,97 +258,6 @@ impl<'a, 'b> Reader<'a, 'b> {
     }
 }
 
-fn is_in_name(character: char) -> bool {
+fn is_name_character(character: char) -> bool {
     character.is_ascii_alphanumeric() || "_-".contains(character)
-}
-
-/// Measures each definition once.
-struct Grammar<'a> {
-    /// Nested grammars may use a name again.
-    unmeasured: HashMap<&'a str, Vec<&'a Definition<'a>>>,
-    measured: HashMap<&'a str, Measure>,
-    definitions: &'a [Definition<'a>],
-    rule_parts: usize,
-    optional_rule_parts: usize,
-    budget: &'a mut Budget,
-}
-
-impl<'a> Grammar<'a> {
-    fn new(definitions: &'a [Definition<'a>], budget: &'a mut Budget) -> Self {
-        let mut unmeasured = HashMap::<_, Vec<_>>::new();
-        for definition in definitions {
-            unmeasured.entry(definition.name).or_default().push(definition);
-        }
-        Self {
-            unmeasured,
-            measured: HashMap::new(),
-            definitions,
-            rule_parts: 0,
-            optional_rule_parts: 0,
-            budget,
-        }
-    }
-
-    fn check(mut self) -> Result<(), String> {
-        for definition in self.definitions {
-            self.measure(definition.name)?;
-        }
-        if self.rule_parts > MAX_RULE_PARTS {
-            return Err(format!(
-                "its rules have more than {MAX_RULE_PARTS} parts; make long lists terminals"
-            ));
-        }
-        cost::check_optional(self.optional_rule_parts)
-    }
-
-    /// A name that is imported, or is met again within itself, counts as one part.
-    fn measure(&mut self, name: &'a str) -> Result<Measure, String> {
-        let mut largest = Measure { size: 1, ..Measure::default() };
-        let Some(definitions) = self.unmeasured.remove(name) else {
-            return Ok(self.measured.get(name).copied().unwrap_or(largest));
-        };
-        for definition in definitions {
-            let own = self.measure_definition(definition)?;
-            largest = Measure {
-                size: largest.size.max(own.size),
-                optional: largest.optional.max(own.optional),
-                intersections: largest.intersections.max(own.intersections),
-                nullable: largest.nullable || own.nullable,
-            };
-        }
-        self.measured.insert(name, largest);
-        Ok(largest)
-    }
-
-    fn measure_definition(&mut self, definition: &Definition<'a>) -> Result<Measure, String> {
-        let mut parts = Vec::new();
-        for &token in &definition.body {
-            let part = match token {
-                Token::Name(name) => Part::Atom(self.measure(name)?),
-                Token::Part(part) => part,
-            };
-            parts.push(part);
-        }
-        if definition.is_terminal {
-            return Measure::of_terminal(parts, self.budget);
-        }
-        if definition.has_negation {
-            Measure::of_terminal(parts.iter().copied(), self.budget)?;
-        }
-        // A rule refers to its parts, and does not copy them.
-        for part in &mut parts {
-            if let Part::Atom(Measure { nullable, .. }) = *part {
-                *part = Part::Atom(Measure {
-                    size: 1,
-                    optional: usize::from(nullable),
-                    intersections: 0,
-                    nullable,
-                });
-            }
-        }
-        let measure = Measure::of(parts, self.budget)?;
-        self.rule_parts += measure.size;
-        self.optional_rule_parts += measure.optional;
-        Ok(Measure { size: 1, optional: usize::from(measure.nullable), ..measure })
-    }
 }

@@ -2,15 +2,18 @@
 
 /// A family of byte-level BPE tokenizers.
 pub struct PreTokenizerFamily {
+    /// The values of `tokenizer.ggml.pre` that mean this family.
     pub names: &'static [&'static str],
-    /// Applied in turn; each cuts out its matches and keeps the text between them.
+    /// Regular expressions that split text into words, applied in turn. Each match becomes a word, and so does the
+    /// text between matches.
     pub patterns: &'static [&'static str],
     /// Whether a word that is a token is taken whole, whatever the merges would make of it.
     pub ignore_merges: bool,
     /// Whether texts begin with a start token, if the file does not say.
-    pub adds_bos: bool,
+    pub(super) adds_bos: bool,
 }
 
+/// Joins alternatives, and ends them with the two for white space that all these patterns share.
 macro_rules! pattern {
     ($($alternative:literal)|+) => { concat!($($alternative, "|",)+ r"\s+(?!\S)|\s+") };
 }
