@@ -3,7 +3,7 @@
 //! Each such task can take far more memory than its request's size, so only a few run at once and the rest queue in
 //! order. The pool's threads end when its queue is empty, so an idle process has none.
 //!
-//! A thread needs one of [`MAX_WORKERS`] permits to run tasks. A task that has to wait for the network or for memory gives
+//! A thread needs one of a few permits to run tasks. A task that has to wait for the network or for memory gives
 //! its permit up meanwhile, through [`block_in_place`].
 
 use std::cell::Cell;

@@ -1,10 +1,10 @@
 //! The model runner: executes one batch, and owns everything on the device that this takes.
 //!
-//! That is the model's weights, the tensors of its KV cache, the [encoder cache](encoder_cache), the loaded
-//! [`adapters`] and any CUDA graphs. The runner knows nothing of requests or of scheduling. A [`Batch`] tells it which
+//! That is the model's weights, the tensors of its KV cache, the encoder cache, the loaded
+//! adapters and any CUDA graphs. The runner knows nothing of requests or of scheduling. A [`Batch`] tells it which
 //! tokens to compute and which blocks to use, and it returns a row of logits or a hidden state for each output.
 //!
-//! In a cluster the leader's runner [broadcasts](broadcast) each batch, and the [`followers`] run it too.
+//! In a cluster the leader's runner broadcasts each batch, and the followers run it too.
 
 mod adapters;
 mod broadcast;

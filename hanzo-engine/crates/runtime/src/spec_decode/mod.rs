@@ -6,7 +6,7 @@
 //! that very token, so the output is the same with speculation and without. The sampler's noise depends only on the
 //! seed, the position and the token, so a draft model with similar logits samples the same token at any temperature.
 //!
-//! The number of draft tokens adapts at each step. The proposer [estimates](estimates) each token's probability of
+//! The number of draft tokens adapts at each step. The proposer [estimates] each token's probability of
 //! acceptance and its cost in time, and stops at the first token that would not pay.
 
 mod estimates;
