@@ -8,7 +8,7 @@ use std::sync::Arc;
 use serde::Deserialize;
 use serde_json::{Value, json};
 
-use super::replies::{CALLS, book};
+use super::replies::{HARMONY, HERMES, QWEN_XML, SAMPLE_CALLS, SampleCall, book};
 use super::support::{Tiny, assert_fails, bytes, scripted};
 use crate::{
     BlockingModel, Choice, CompletionRequest, Constraint, FinishReason, RequestBuilder, TextMessageRole,
@@ -45,16 +45,17 @@ fn object(properties: Value) -> Value {
     json!({"type": "object", "properties": properties, "required": required, "additionalProperties": false})
 }
 
-/// A template with these signs, that lists tools in a few bytes and shows calls.
-fn with_signs(signs: &str, ending: &str) -> BlockingModel {
+/// A model whose template selects a format by these signs, lists tools in a few bytes, and shows earlier calls.
+fn model_with_template_signs(template_signs: &str, ending: &str) -> BlockingModel {
     let body =
         "{{ tools[0].function.description if tools }}{% for m in messages %}{{ m | tojson }}{% endfor %}";
-    Tiny::with_template(&format!("{{# {signs} #}}{body}{ending}"))
+    Tiny::with_template(&format!("{{# {template_signs} #}}{body}{ending}"))
 }
 
 #[test]
 fn each_kind_of_grammar_holds_chats_and_completions() {
-    let (model, lark) = (Tiny::model(), "start: \"é\" DIGIT~3\nDIGIT: /[0-9]/");
+    let model = Tiny::model();
+    let lark = "start: \"é\" DIGIT~3\nDIGIT: /[0-9]/";
     let listed =
         json!({"grammars": [{"lark_grammar": "start: @code"}, {"name": "code", "lark_grammar": lark}]});
     for constraint in
@@ -79,8 +80,8 @@ fn each_kind_of_grammar_holds_chats_and_completions() {
 
 #[test]
 fn the_model_may_end_only_where_the_grammar_can() {
-    let (model, request) =
-        (Tiny::model(), preferring(ask(), "").set_constraint(Constraint::Regex("a{3,9}".into())));
+    let model = Tiny::model();
+    let request = preferring(ask(), "").set_constraint(Constraint::Regex("a{3,9}".into()));
     assert_eq!(answer(&model, request.clone()).message.content.unwrap(), "aaa");
     assert_eq!(answer(&model, request.set_sampler_ignore_eos(true)).message.content.unwrap(), "a".repeat(9));
     assert_eq!(
@@ -112,12 +113,13 @@ fn a_rust_type_with_nested_and_recursive_parts_is_generated() {
 
 #[test]
 fn a_cycle_with_no_way_out_is_refused_before_any_token() {
-    let (model, own) = (Tiny::model(), json!({"$ref": "#/$defs/knot"}));
+    let model = Tiny::model();
+    let reference = json!({"$ref": "#/$defs/knot"});
     for definition in [
-        own.clone(),
-        object(json!({"next": own})),
-        json!({"anyOf": [own]}),
-        json!({"type": "array", "items": own, "minItems": 1}),
+        reference.clone(),
+        object(json!({"next": reference})),
+        json!({"anyOf": [reference]}),
+        json!({"type": "array", "items": reference, "minItems": 1}),
     ] {
         let schema = json!({"$defs": {"knot": definition}, "$ref": "#/$defs/knot"});
         assert_fails(
@@ -130,7 +132,7 @@ fn a_cycle_with_no_way_out_is_refused_before_any_token() {
 }
 
 #[test]
-fn a_model_that_loves_white_space_still_finishes() {
+fn a_model_that_prefers_white_space_still_finishes() {
     let model = Tiny::model();
     for characters in ["\n", " ", "\n \t", "\t\r\n"] {
         let request = preferring(ask(), characters).set_sampler_max_len(200);
@@ -143,14 +145,17 @@ fn a_model_that_loves_white_space_still_finishes() {
 #[test]
 fn reasoning_is_free_and_the_answer_is_not() {
     let schema = object(json!({"legs": {"type": "integer", "minimum": 0, "maximum": 99}}));
-    for (signs, ending, thought) in [
+    for (template_signs, ending, thought) in [
         ("", "<think>\n", "four, {surely}?</think>"),
         ("</think>", "", "<think>four, {surely}?</think>"),
-        (CALLS[11].0, "", "<|channel|>analysis<|message|>four, {surely}?<|end|>"),
+        (HARMONY.template_signs, "", "<|channel|>analysis<|message|>four, {surely}?<|end|>"),
     ] {
-        let (model, script) = (with_signs(signs, ending), std::sync::Mutex::new(thought.bytes()));
+        let model = model_with_template_signs(template_signs, ending);
+        let script = std::sync::Mutex::new(thought.bytes());
         let request = ask().add_logits_processor(Arc::new(move |logits: &mut [f32], _: &[u32]| {
-            script.lock().unwrap().next().inspect(|&byte| logits[byte as usize] = 1000.0);
+            if let Some(byte) = script.lock().unwrap().next() {
+                logits[byte as usize] = 1000.0;
+            }
             Ok(())
         }));
         let message = answer(&model, request.set_constraint(Constraint::JsonSchema(schema.clone()))).message;
@@ -165,15 +170,16 @@ fn every_format_can_be_enforced_and_allows_what_its_model_writes() {
         json!({"floor": {"type": "integer", "minimum": 1, "maximum": 9}, "way": {"enum": ["up", "down"]}}),
     );
     let tools = vec![book(), Tool::new("lift").with_parameters(small)];
-    for (signs, written) in CALLS {
-        let (model, request) = (with_signs(signs, ""), ask().set_tools(tools.clone()));
+    for SampleCall { template_signs, text: written } in SAMPLE_CALLS {
+        let model = model_with_template_signs(template_signs, "");
+        let request = ask().set_tools(tools.clone());
         for choice in [ToolChoice::Required, ToolChoice::Named("book".into())] {
             let script = [bytes(written), vec![Tiny::END]].concat();
             let choice = answer(&model, scripted(request.clone().set_tool_choice(choice), &script));
             assert_eq!(
                 choice.message.tool_calls.unwrap()[0].function.arguments,
                 r#"{"room": "00750", "guests": 12}"#,
-                "{signs}"
+                "{template_signs}"
             );
         }
         // Harmony may think first, which noise would never finish.
@@ -182,11 +188,12 @@ fn every_format_can_be_enforced_and_allows_what_its_model_writes() {
             &model,
             request.set_deterministic_sampler().set_tool_choice(ToolChoice::Named("lift".into())),
         );
-        let (calls, reason) = (choice.message.tool_calls.expect(signs), choice.finish_reason);
+        let calls = choice.message.tool_calls.expect(template_signs);
+        let reason = choice.finish_reason;
         let arguments: Value = serde_json::from_str(&calls[0].function.arguments).unwrap();
         assert!(
             calls.len() == 1 && calls[0].function.name == "lift" && reason == FinishReason::ToolCalls,
-            "{signs}"
+            "{template_signs}"
         );
         assert!(
             arguments["floor"].is_u64() && ["up", "down"].contains(&arguments["way"].as_str().unwrap()),
@@ -204,25 +211,29 @@ fn every_format_holds_the_input_of_a_tool_to_its_grammar() {
         // Harmony may think first, which noise would never finish.
         .set_sampler_logits_bias([(u32::from(b'a'), -50.0)].into());
     let shape = regex_automata::meta::Regex::new("^<\"[0-9]{3}\\\\\n[a-c]{2}$").unwrap();
-    for (signs, _) in CALLS {
-        let calls = answer(&with_signs(signs, ""), request.clone()).message.tool_calls.expect(signs);
+    for SampleCall { template_signs, .. } in SAMPLE_CALLS {
+        let calls = answer(&model_with_template_signs(template_signs, ""), request.clone())
+            .message
+            .tool_calls
+            .expect(template_signs);
         let arguments: Value = serde_json::from_str(&calls[0].function.arguments).unwrap();
-        assert!(shape.is_match(arguments["input"].as_str().unwrap()), "{signs}: {arguments}");
+        assert!(shape.is_match(arguments["input"].as_str().unwrap()), "{template_signs}: {arguments}");
     }
 }
 
 #[test]
 fn a_strict_tool_binds_only_once_a_call_is_opened() {
-    let (model, request) = (with_signs(CALLS[0].0, ""), ask().set_tools(vec![book().with_strict(true)]));
+    let model = model_with_template_signs(HERMES.template_signs, "");
+    let request = ask().set_tools(vec![book().with_strict(true)]);
     let say = |text: &str| {
         model.send_chat_request(scripted(request.clone(), &[bytes(text), vec![Tiny::END]].concat()))
     };
     assert_eq!(say("No need <at> all.").unwrap().choices[0].finish_reason, FinishReason::Stop);
     assert_eq!(
-        say(&format!("One moment. {}", CALLS[0].1)).unwrap().choices[0].finish_reason,
+        say(&format!("One moment. {}", HERMES.text)).unwrap().choices[0].finish_reason,
         FinishReason::ToolCalls
     );
-    assert_fails(say(&CALLS[0].1.replace("12", "true")), "the grammar must leave");
+    assert_fails(say(&HERMES.text.replace("12", "true")), "the grammar must leave");
 }
 
 #[test]
@@ -234,9 +245,14 @@ fn ninety_tools_of_real_sizes_are_accepted() {
         [("empty", json!({"type": "object", "properties": {}})), ("long", long), ("pattern", pattern)]
             .map(|(name, schema)| Tool::new(name).with_parameters(schema)),
     );
-    for (signs, _) in &CALLS[..2] {
+    for SampleCall { template_signs, .. } in [HERMES, QWEN_XML] {
         let request = preferring(ask(), "e}").set_tools(tools.clone()).set_tool_choice(ToolChoice::Required);
-        let call = answer(&with_signs(signs, ""), request).message.tool_calls.unwrap().remove(0).function;
+        let call = answer(&model_with_template_signs(template_signs, ""), request)
+            .message
+            .tool_calls
+            .unwrap()
+            .remove(0)
+            .function;
         assert_eq!(
             (call.name.as_str(), call.arguments.replace(char::is_whitespace, "")),
             ("empty", "{}".into())
@@ -244,7 +260,8 @@ fn ninety_tools_of_real_sizes_are_accepted() {
     }
     let odd =
         Tool::new("odd").with_parameters(object(json!({"set": {"type": "array", "uniqueItems": true}})));
-    let (model, request) = (with_signs(CALLS[0].0, ""), ask().set_tool_choice(ToolChoice::Required));
+    let model = model_with_template_signs(HERMES.template_signs, "");
+    let request = ask().set_tool_choice(ToolChoice::Required);
     assert!(model.stream_chat_request(request.clone().set_tools(vec![book(), odd.clone()])).is_ok());
     for words in ["the tool `odd`", "uniqueItems"] {
         assert_fails(

@@ -2,7 +2,7 @@
 
 use serde_json::json;
 
-use super::agents::{answer, call, roomy, saying};
+use super::agents::{answer, call, chat_that_says, model_with_long_context};
 use super::support::{Tiny, assert_fails};
 use crate::{Choice, SearchResult, Toolbox, WebSearch, WebSearchOptions};
 
@@ -12,7 +12,10 @@ fn searched(options: WebSearchOptions, turns: &[&str]) -> Choice {
     let pages = [("https://sea.example/", tides), ("https://www.land.example/", "Brest is a port.".into())];
     let pages = pages.map(|(url, text)| SearchResult::new(url, "A page", "").with_text(text));
     let toolbox = Toolbox::new().with_search(WebSearch::callback(move |_| Ok(pages.to_vec())));
-    answer(&roomy(), saying(turns).with_toolbox(toolbox).with_web_search_options(options))
+    answer(
+        &model_with_long_context(),
+        chat_that_says(turns).with_toolbox(toolbox).with_web_search_options(options),
+    )
 }
 
 fn cited(choice: &Choice) -> Vec<(&str, usize, usize)> {
@@ -51,6 +54,6 @@ fn domains_and_the_number_of_searches_can_be_limited() {
 
 #[test]
 fn search_is_off_without_a_provider() {
-    let request = saying(&["So."]).with_web_search_options(WebSearchOptions::new());
+    let request = chat_that_says(&["So."]).with_web_search_options(WebSearchOptions::new());
     assert_fails(Tiny::model().send_chat_request(request), "no search provider has been named");
 }

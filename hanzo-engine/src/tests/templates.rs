@@ -33,7 +33,8 @@ fn a_template_is_a_name_a_text_or_a_file() {
     let render = |choice: &str| {
         builder(&folder).with_chat_template(choice).build_blocking()?.apply_chat_template(chat.clone())
     };
-    let (jinja, json) = (folder.path().join("mine.jinja"), folder.path().join("mine.json"));
+    let jinja = folder.path().join("mine.jinja");
+    let json = folder.path().join("mine.json");
     std::fs::write(&jinja, "\u{feff}{% for m in messages %}\r\n{{ m.content }}\r\n{% endfor %}\r\n").unwrap();
     std::fs::write(&json, r#"{"chat_template": "{{ messages | length }}"}"#).unwrap();
     for (choice, prompt) in [
@@ -70,7 +71,8 @@ fn a_model_without_a_template_still_completes() {
 #[test]
 fn there_is_one_start_token_or_none() {
     let tiny = Tiny::named("llama");
-    let (folder, template) = (tiny.folder(), "{{ bos_token }}{{ messages[0].content }}");
+    let folder = tiny.folder();
+    let template = "{{ bos_token }}{{ messages[0].content }}";
     for add in [true, false] {
         let config = json!({"bos_token": "<s>", "add_bos_token": add, "chat_template": template});
         std::fs::write(folder.path().join("tokenizer_config.json"), config.to_string()).unwrap();

@@ -13,8 +13,8 @@ use super::support::{
 use crate::{Result, Tokenizer};
 
 fn from_gguf(vocabulary: &Value, pre: impl Into<Value>) -> Result<Tokenizer> {
-    let (file, folder) =
-        (GgufFile::vocabulary(vocabulary).with("tokenizer.ggml.pre", pre), tempfile::tempdir().unwrap());
+    let file = GgufFile::vocabulary(vocabulary).with("tokenizer.ggml.pre", pre);
+    let folder = tempfile::tempdir().unwrap();
     builder(&file.save(&folder, "vocabulary.gguf")).build_tokenizer_blocking()
 }
 
@@ -44,8 +44,8 @@ fn every_pre_tokenizer_gives_the_ids_of_llama_cpp() {
     let model = real.read_json("tokenizer.json").unwrap()["model"].take();
     let mut tokens: Vec<_> = model["vocab"].as_object().unwrap().keys().collect();
     tokens.sort_by_key(|token| model["vocab"][token].as_u64());
-    let (vocabulary, expected) =
-        (json!({"model": "gpt2", "tokens": tokens, "merges": model["merges"]}), expected("tokens"));
+    let vocabulary = json!({"model": "gpt2", "tokens": tokens, "merges": model["merges"]});
+    let expected = expected("tokens");
     for family in PRE_TOKENIZER_FAMILIES {
         let pre = family.names[0];
         // In llama.cpp these two differ only in their start token.

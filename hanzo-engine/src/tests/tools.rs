@@ -2,7 +2,7 @@
 
 use serde_json::json;
 
-use super::replies::{CALLS, book};
+use super::replies::{HERMES, book};
 use super::support::{Tiny, assert_fails, bytes, scripted};
 use crate::{
     FinishReason, ReasoningEffort, RequestBuilder, TextMessageRole as Role, Tool, ToolCallResponse,
@@ -206,7 +206,8 @@ fn control_tokens_in_tools_and_calls_stay_text() {
 
 #[test]
 fn calls_have_their_own_ids_and_finish_reason() {
-    let (model, call) = (Tiny::model(), CALLS[0].1);
+    let model = Tiny::model();
+    let call = HERMES.text;
     let answer = |request, script: &[u32]| {
         model.send_chat_request(scripted(request, script)).unwrap().choices.remove(0)
     };

@@ -265,7 +265,8 @@ fn each_of_1024_tools_is_held_to_its_schema() {
     let mut tools: Vec<_> = (0..1024).map(tool).collect();
     tools[102].parameters = Some(object(json!({"n": {"type": "integer"}})));
     let matcher = tools_matcher(HERMES, tools.clone(), ToolChoice::Required).unwrap();
-    let (text, number) = (r#"{"p9": "a"}"#, r#"{"n": 1}"#);
+    let text = r#"{"p9": "a"}"#;
+    let number = r#"{"n": 1}"#;
     let two = |first: &str, second: &str| {
         format!("{}\n{}", hermes_call("t1023", first), hermes_call("t102", second))
     };
@@ -288,10 +289,8 @@ fn the_input_of_a_tool_follows_its_grammar_through_escapes_and_before_tags() {
         Tool::new("note").with_text_input(Constraint::Regex("é.{2,}".into())),
         Tool::new("other").with_parameters(strings(2)),
     ];
-    let (json, xml) = (
-        tools_matcher(HERMES, tools.clone(), ToolChoice::Auto).unwrap(),
-        tools_matcher(QWEN_XML, tools, ToolChoice::Auto).unwrap(),
-    );
+    let json = tools_matcher(HERMES, tools.clone(), ToolChoice::Auto).unwrap();
+    let xml = tools_matcher(QWEN_XML, tools, ToolChoice::Auto).unwrap();
     for (name, input, is_valid) in [
         ("patch", "*** Begin\n+say(\"a\\n\")\t</b>\u{1b}\n+\n*** End", true),
         ("patch", "*** Begin\n+a\n*** End\n", true),

@@ -45,7 +45,8 @@ fn tokenizer_model_gives_the_ids_of_sentencepiece() {
 #[test]
 fn tokenizer_model_takes_added_tokens_and_switches_from_the_files_beside_it() {
     let case = &expected("tokenizer_files")["sentencepiece"][0];
-    let (file, added) = (model_file(case), typed::<u32>(&case["size"]) + 2);
+    let file = model_file(case);
+    let added = typed::<u32>(&case["size"]) + 2;
     for (legacy, decoded) in [(true, "a<|user|> b</s>"), (false, "a<|user|>b</s>")] {
         let config = json!({
             "legacy": legacy, "add_bos_token": false, "add_eos_token": true, "additional_special_tokens": ["<|user|>"],

@@ -148,10 +148,11 @@ fn long_texts_get_the_ids_of_the_tokenizers_crate() {
         format!("b {run}b{}e\u{301}\u{301} {}", " ".repeat(9001), "1234".repeat(2500)),
     ];
     for (name, file) in files() {
-        let (ours, theirs) = (ours(&file), file.to_string().parse::<tokenizers::Tokenizer>().unwrap());
+        let ours = ours(&file);
+        let theirs = file.to_string().parse::<tokenizers::Tokenizer>().unwrap();
         for (index, text) in texts.iter().enumerate() {
-            let (ids, expected) =
-                (ours.encode(text, false).unwrap(), theirs.encode_fast(&**text, false).unwrap());
+            let ids = ours.encode(text, false).unwrap();
+            let expected = theirs.encode_fast(&**text, false).unwrap();
             let difference = ids.iter().zip(expected.get_ids()).position(|(a, b)| a != b);
             assert_eq!((difference, ids.len()), (None, expected.len()), "{name}, text {index}");
         }

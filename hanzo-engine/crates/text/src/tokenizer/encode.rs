@@ -17,7 +17,8 @@ const CHECK_BYTES: usize = 64 << 10;
 const WINDOW_BYTES: usize = 16 << 10;
 /// The length of the end of a window, whose tokens may change with the text that follows.
 const MARGIN_BYTES: usize = 2 << 10;
-/// The longest word that is merged whole, if it cannot be taken in windows. The model needs over a hundred bytes for each of its bytes.
+/// The longest word that is merged whole, if it cannot be taken in windows. The model needs over a hundred bytes
+/// for each of its bytes.
 const MAX_WHOLE_WORD_BYTES: usize = 1 << 20;
 
 pub(super) struct Encoder<'a> {
