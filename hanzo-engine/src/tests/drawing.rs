@@ -1,4 +1,4 @@
-//! FLUX, against the pictures that diffusers draws from the same noise.
+//! FLUX, against the images that diffusers generates from the same noise.
 
 use std::sync::{Arc, Mutex};
 
@@ -36,15 +36,14 @@ fn assert_within(errors: &[(String, f32)], limit: f32) {
     assert!(!errors.is_empty() && wrong.is_empty(), "{wrong:#?}");
 }
 
-/// One picture is drawn on every target, and all of them on the usual one.
+/// Generates the image named `everywhere` on every target, and all the images on the default one.
 fn assert_matches(pipeline: &Pipeline, everywhere: &str) {
-    let (folder, picture) = (pipeline.folder(), pipeline.picture(everywhere));
+    let folder = pipeline.folder();
+    let picture = pipeline.picture(everywhere);
     let error =
         |target| picture.largest_error(&picture.drawn_by(&precise(on(target, Pipeline::builder(&folder)))));
-    let (mut errors, model) = (
-        Vec::from_iter(targets().map(|target| (format!("{target:?}"), error(target)))),
-        precise(Pipeline::builder(&folder)),
-    );
+    let mut errors = Vec::from_iter(targets().map(|target| (format!("{target:?}"), error(target))));
+    let model = precise(Pipeline::builder(&folder));
     errors.extend(
         pipeline.pictures.iter().map(|own| (own.name.clone(), own.largest_error(&own.drawn_by(&model)))),
     );
@@ -73,12 +72,13 @@ fn the_real_tokenizer_of_t5_is_read() {
     let mut pipeline = Pipeline::named("t5_tokenizer");
     pipeline.files["tokenizer_2/tokenizer.json"] =
         json!(*real.read_text("tokenizer.json").unwrap().unwrap().1);
-    let (model, picture) = (precise(Pipeline::builder(&pipeline.folder())), &pipeline.pictures[0]);
+    let model = precise(Pipeline::builder(&pipeline.folder()));
+    let picture = &pipeline.pictures[0];
     assert_within(&[(picture.name.clone(), picture.largest_error(&picture.drawn_by(&model)))], EXACT);
 }
 
 #[test]
-fn a_gguf_transformer_has_its_makers_names() {
+fn a_gguf_transformer_with_the_original_names_matches_diffusers() {
     let (original, rest, files) =
         (Pipeline::named("gguf"), Pipeline::named("dev").folder(), tempfile::tempdir().unwrap());
     std::fs::remove_file(rest.path().join("transformer/diffusion_pytorch_model.safetensors")).unwrap();
@@ -103,9 +103,10 @@ fn a_gguf_transformer_has_its_makers_names() {
 }
 
 #[test]
-fn quantizing_changes_the_picture_a_little() {
+fn quantizing_changes_the_image_a_little() {
     let pipeline = Pipeline::named("schnell");
-    let (folder, picture) = (pipeline.folder(), pipeline.picture("one step"));
+    let folder = pipeline.folder();
+    let picture = pipeline.picture("one step");
     let error = |builder: DiffusionModelBuilder, isq| {
         let drawn = picture.drawn_by(&builder.with_isq(isq).build_blocking().unwrap());
         assert!(picture.largest_error(&drawn) > EXACT, "nothing was quantized");
@@ -118,18 +119,19 @@ fn quantizing_changes_the_picture_a_little() {
 }
 
 #[test]
-fn parts_that_take_turns_draw_the_same_picture() {
+fn offloaded_components_generate_the_same_image() {
     let printed = printed_by(&[], || {
         let pipeline = Pipeline::named("schnell");
-        let (folder, picture) = (pipeline.folder(), pipeline.picture("one step"));
+        let folder = pipeline.folder();
+        let picture = pipeline.picture("one step");
         let within = |bytes| {
             let mut builder = Pipeline::builder(&folder).with_logging();
             builder.config.overrides.available_memory = Some(bytes);
             builder.build_blocking()
         };
-        let [kept, in_turn] = [1 << 30, 2_800_000].map(|bytes| within(bytes).unwrap());
-        let first = picture.drawn_by(&kept).image;
-        assert!((0..2).all(|_| picture.drawn_by(&in_turn).image == first));
+        let [resident, offloaded] = [1 << 30, 2_800_000].map(|bytes| within(bytes).unwrap());
+        let first = picture.drawn_by(&resident).image;
+        assert!((0..2).all(|_| picture.drawn_by(&offloaded).image == first));
         assert_fails(within(1 << 20), "quantize them");
     });
     assert_eq!(printed.matches("loaded in turn").count(), 1, "{printed}");
@@ -204,7 +206,25 @@ fn bad_requests_are_refused() {
 #[test]
 fn pipelines_that_cannot_work_are_refused() {
     for (file, key, value, words) in [
-        ("scheduler/scheduler_config.json", "use_karras_sigmas", json!(true), "plain flow matching"),
+        (
+            "scheduler/scheduler_config.json",
+            "use_karras_sigmas",
+            json!(true),
+            "`scheduler.use_karras_sigmas`",
+        ),
+        (
+            "scheduler/scheduler_config.json",
+            "num_train_timesteps",
+            json!(500),
+            "`scheduler.num_train_timesteps`",
+        ),
+        ("scheduler/scheduler_config.json", "_class_name", json!("DDIMScheduler"), "plain flow matching"),
+        ("text_encoder/config.json", "logit_softcapping", json!(30), "`text_encoder.logit_softcapping`"),
+        ("text_encoder_2/config.json", "dense_act_fn", json!("relu"), "`text_encoder_2.dense_act_fn`"),
+        ("transformer/config.json", "patch_size", json!(2), "`transformer.patch_size`"),
+        ("vae/config.json", "act_fn", json!("relu"), "`vae.act_fn`"),
+        ("vae/config.json", "use_post_quant_conv", json!(true), "`vae.use_post_quant_conv`"),
+        ("vae/config.json", "up_block_types", json!(["AttnUpDecoderBlock2D"]), "`vae.up_block_types`"),
         ("text_encoder_2/config.json", "d_model", json!(32), "not those of one"),
         ("transformer/config.json", "axes_dims_rope", json!([16, 56, 56]), "do not add up"),
         ("transformer/config.json", "num_layers", json!(3), "transformer_blocks.2"),

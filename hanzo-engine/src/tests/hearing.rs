@@ -1,4 +1,4 @@
-//! Chat models that hear, against transformers.
+//! Chat models that take audio, against transformers.
 
 use hanzo_engine_media::sound::SAMPLE_RATE;
 use serde_json::{Value, json};
@@ -69,7 +69,7 @@ fn folder_of(tiny: &Tiny) -> TempDir {
     folder
 }
 
-fn listener(tiny: &Tiny) -> BlockingModel {
+fn load_audio_model(tiny: &Tiny) -> BlockingModel {
     viewer(&folder_of(tiny)).build_blocking().unwrap()
 }
 
@@ -83,7 +83,7 @@ fn chats(tiny: &Tiny, is_chosen: fn(&str) -> bool) -> impl Iterator<Item = (&str
     all.filter(move |(name, _)| is_chosen(name))
 }
 
-/// For each chosen chat. Its prompt must be exactly transformers'.
+/// The largest error in the logits of each chosen chat, whose prompt must be exactly transformers'.
 fn errors<'a>(tiny: &'a Tiny, model: &BlockingModel, is_chosen: fn(&str) -> bool) -> Vec<(&'a str, f32)> {
     let error = |(name, case): (&'a str, &Value)| {
         let prompt = model.tokenize_chat(chat_of(case)).unwrap();
@@ -113,7 +113,9 @@ fn every_chat_matches_transformers() {
 fn every_architecture_matches_transformers_on_every_backend() {
     check_each(Tiny::all_of("hearing"), |tiny| {
         let folder = folder_of(&tiny);
-        targets().for_each(|target| assert_matches(&tiny, on(target, viewer(&folder)), is_typical));
+        for target in targets() {
+            assert_matches(&tiny, on(target, viewer(&folder)), is_typical);
+        }
     });
 }
 
@@ -162,7 +164,8 @@ fn quantized_models_stay_near_full_precision() {
 fn a_uqff_file_keeps_the_towers_and_their_loras() {
     check_each(Tiny::all_of("hearing"), |tiny| {
         let scratch = tempfile::tempdir().unwrap();
-        let (folder, path) = (folder_of(&tiny), scratch.path().join("tiny.uqff"));
+        let folder = folder_of(&tiny);
+        let path = scratch.path().join("tiny.uqff");
         let (_, case) = chats(&tiny, is_typical).last().unwrap();
         let logits =
             |builder: VisionModelBuilder| run(&builder.build_blocking().unwrap(), chat_of(case), &[1]).0;
@@ -187,7 +190,8 @@ fn qwen_3_omni_is_tokenized_without_a_tokenizer_json() {
 #[test]
 fn logits_have_the_same_bits_however_they_are_computed() {
     check_each(Tiny::all_of("hearing"), |tiny| {
-        let (folder, chats) = (folder_of(&tiny), Vec::from_iter(chats(&tiny, is_typical)));
+        let folder = folder_of(&tiny);
+        let chats = Vec::from_iter(chats(&tiny, is_typical));
         let logits = |model: &BlockingModel, case| run(model, chat_of(case), &[1, 2]).0;
         let whole =
             viewer(&folder).with_prefill_chunk(2000).with_prefix_cache_n(None).build_blocking().unwrap();
@@ -210,7 +214,7 @@ fn logits_have_the_same_bits_however_they_are_computed() {
 #[test]
 fn the_caches_are_keyed_on_what_a_recording_holds() {
     check_each(Tiny::all_of("hearing"), |tiny| {
-        let model = listener(&tiny);
+        let model = load_audio_model(&tiny);
         let ask = |model: &BlockingModel, tune| {
             let before = model.stats().encoded_tiles;
             let (rows, usage) = run(model, asking_about(sound(tune, SAMPLE_RATE)), &[1, 2]);
@@ -218,7 +222,7 @@ fn the_caches_are_keyed_on_what_a_recording_holds() {
         };
         let [(first, ..), (other, usage, encoded), (again, reused, encoded_again)] =
             ["first", "second", "first"].map(|tune| ask(&model, tune));
-        assert!(other == ask(&listener(&tiny), "second").0 && again == first);
+        assert!(other == ask(&load_audio_model(&tiny), "second").0 && again == first);
         assert!(largest_difference(&first, &other) > 20.0 * FULL_PRECISION, "the model hardly listens");
         assert_eq!((encoded, encoded_again), (1, 0));
         assert!(reused.cached_tokens > usage.cached_tokens, "{reused:?} after {usage:?}");
@@ -226,8 +230,9 @@ fn the_caches_are_keyed_on_what_a_recording_holds() {
 }
 
 #[test]
-fn gemma_3n_hears_a_long_recording_as_several() {
-    let (model, samples) = (listener(&Tiny::of("hearing", "gemma3n")), sound("long", 30 * SAMPLE_RATE + 100));
+fn gemma_3n_splits_a_long_recording_into_several() {
+    let model = load_audio_model(&Tiny::of("hearing", "gemma3n"));
+    let samples = sound("long", 30 * SAMPLE_RATE + 100);
     let prompt = |pieces: &[&[f32]]| {
         let recordings = pieces.iter().map(|piece| audio(piece.to_vec()));
         model.tokenize_chat(VisionMessages::new().add_audio_message(User, "", recordings)).unwrap()
@@ -248,15 +253,19 @@ fn voxtral_transcribes_as_transformers_does() {
             samples[pause..][..SAMPLE_RATE / 10].fill(0.0);
             ends.insert(0, (pause + SAMPLE_RATE / 20) as f64 / SAMPLE_RATE as f64);
         }
-        let request = TranscriptionRequest::new(audio(samples));
-        let request =
-            case["language"].as_str().into_iter().fold(request, TranscriptionRequest::with_language);
-        let (heard, texts) = (model.transcribe(request).unwrap(), typed::<Vec<String>>(&case["texts"]));
-        assert_eq!(Vec::from_iter(heard.segments.iter().map(|segment| segment.text.clone())), texts);
-        assert_eq!(heard.text, texts.join(" "));
-        assert!(heard.segments.iter().zip(ends).all(|(segment, end)| (segment.end - end).abs() < 1e-6));
+        let mut request = TranscriptionRequest::new(audio(samples));
+        if let Some(language) = case["language"].as_str() {
+            request = request.with_language(language);
+        }
+        let transcription = model.transcribe(request).unwrap();
+        let texts: Vec<String> = typed(&case["texts"]);
+        assert_eq!(Vec::from_iter(transcription.segments.iter().map(|segment| segment.text.clone())), texts);
+        assert_eq!(transcription.text, texts.join(" "));
+        assert!(
+            transcription.segments.iter().zip(ends).all(|(segment, end)| (segment.end - end).abs() < 1e-6)
+        );
     }
-    let model = listener(&tiny);
+    let model = load_audio_model(&tiny);
     assert_eq!(model.kind(), ModelKind::Audio);
     let request = || TranscriptionRequest::new(audio(sound("first", SAMPLE_RATE)));
     assert_eq!(model.transcribe(audio(vec![0.0; SAMPLE_RATE])).unwrap().text, "");
@@ -267,7 +276,7 @@ fn voxtral_transcribes_as_transformers_does() {
 #[test]
 fn a_silent_or_very_short_recording_gives_finite_logits() {
     check_each(Tiny::all_of("hearing"), |tiny| {
-        let model = listener(&tiny);
+        let model = load_audio_model(&tiny);
         for samples in [vec![0.5], vec![0.0; SAMPLE_RATE / 2]] {
             assert!(run(&model, asking_about(samples), &[1]).0[0].iter().all(|logit| logit.is_finite()));
         }
@@ -275,8 +284,8 @@ fn a_silent_or_very_short_recording_gives_finite_logits() {
 }
 
 #[test]
-fn a_recording_that_cannot_be_heard_is_an_error() {
-    let model = listener(&Tiny::of("hearing", "voxtral"));
+fn a_recording_that_cannot_be_used_is_an_error() {
+    let model = load_audio_model(&Tiny::of("hearing", "voxtral"));
     let send = |model: &BlockingModel, audio| {
         model.send_chat_request(VisionMessages::new().add_audio_message(User, "?", [audio]))
     };
@@ -284,9 +293,25 @@ fn a_recording_that_cannot_be_heard_is_an_error() {
     assert_fails(send(&model, AudioInput::from_bytes("not a recording")), "audio");
     assert_fails(send(&model, audio(vec![0.0; 30 * 60 * SAMPLE_RATE + 1])), "limit of 30 minutes");
     assert_fails(send(&model, audio(vec![0.0; 90 * SAMPLE_RATE])), "context's 1024");
-    for deaf in [Tiny::model(), load("gemma3")] {
-        assert_fails(send(&deaf, audio(sound("first", SAMPLE_RATE))), "cannot hear");
+    for without_audio in [Tiny::model(), load("gemma3")] {
+        assert_fails(send(&without_audio, audio(sound("first", SAMPLE_RATE))), "cannot hear");
     }
-    let picture = VisionMessages::new().add_image_message(User, "?", [noise(8, 8)]);
-    assert_fails(model.send_chat_request(picture), "cannot see");
+    let image = VisionMessages::new().add_image_message(User, "?", [noise(8, 8)]);
+    assert_fails(model.send_chat_request(image), "cannot see");
+}
+
+#[test]
+fn a_feature_extractor_setting_that_would_be_dropped_is_refused_by_name() {
+    for (name, section, key, value) in [
+        ("gemma3n", "/processor_config.json/feature_extractor", "frame_length_ms", json!(25)),
+        ("gemma3n", "/processor_config.json/feature_extractor", "per_bin_mean", json!([0.5])),
+        ("phi4_multimodal", "/processor_config.json/audio_processor", "preemphasis", json!(0.5)),
+        ("phi4mm", "/preprocessor_config.json", "audio_feat_stride", json!(2)),
+        ("qwen3_omni_moe", "/processor_config.json/feature_extractor", "feature_size", json!(80)),
+        ("voxtral", "/preprocessor_config.json", "sampling_rate", json!(8000)),
+    ] {
+        let mut tiny = Tiny::of("hearing", name);
+        tiny.files.pointer_mut(section).unwrap()[key] = value;
+        assert_fails(viewer(&folder_of(&tiny)).build_blocking(), &format!("`feature_extractor.{key}`"));
+    }
 }

@@ -26,12 +26,12 @@ fn load(
     options(builder.with_threads(1).with_force_cpu().with_dtype(ModelDType::F32)).build_blocking()
 }
 
-fn tinies() -> [Tiny; 2] {
+fn tiny_dia_and_dac() -> [Tiny; 2] {
     ["dia", "dac"].map(|name| Tiny::of("speech", name))
 }
 
 fn model() -> BlockingModel {
-    load(tinies(), |builder| builder).unwrap()
+    load(tiny_dia_and_dac(), |builder| builder).unwrap()
 }
 
 fn cases() -> Vec<Value> {
@@ -78,11 +78,11 @@ fn fault_in(model: &BlockingModel, case: &Value) -> Option<String> {
 fn codes_and_samples_match_transformers_on_every_target() {
     let mut faults = Vec::new();
     for target in targets() {
-        let model = load(tinies(), |builder| on(target, builder)).unwrap();
+        let model = load(tiny_dia_and_dac(), |builder| on(target, builder)).unwrap();
         // The long one takes too long on a software GPU.
         let count = if matches!(target, Target::Gpu(_)) { 3 } else { 4 };
-        let own = Vec::from_iter(cases()[..count].iter().filter_map(|case| fault_in(&model, case)));
-        faults.extend(own.into_iter().map(|fault| format!("{target:?}: {fault}")));
+        let found = Vec::from_iter(cases()[..count].iter().filter_map(|case| fault_in(&model, case)));
+        faults.extend(found.into_iter().map(|fault| format!("{target:?}: {fault}")));
     }
     assert!(faults.is_empty(), "{faults:#?}");
 }
@@ -90,7 +90,7 @@ fn codes_and_samples_match_transformers_on_every_target() {
 #[test]
 fn quantizing_changes_few_of_the_first_codes() {
     let whole = model();
-    let quantized = load(tinies(), |builder| builder.with_isq(IsqType::Q8_0)).unwrap();
+    let quantized = load(tiny_dia_and_dac(), |builder| builder.with_isq(IsqType::Q8_0)).unwrap();
     // One other code changes all that follow, so each text says only a frame.
     let said = |model: &BlockingModel| {
         let request = |number| brief(&format!("{number} of them"), 1).with_guidance(1.0).with_seed(number);
@@ -102,7 +102,8 @@ fn quantizing_changes_few_of_the_first_codes() {
 
 #[test]
 fn the_same_seed_gives_the_same_samples() {
-    let (one, two) = (model(), load(tinies(), |builder| builder.with_threads(2)).unwrap());
+    let one = model();
+    let two = load(tiny_dia_and_dac(), |builder| builder.with_threads(2)).unwrap();
     let say =
         |model: &BlockingModel, text, seed| model.generate_speech(brief(text, 10).with_seed(seed)).unwrap();
     let first = say(&one, "[S1] Hello.", 1);
@@ -128,7 +129,8 @@ fn a_wav_file_holds_the_pcm_and_reads_back_as_the_samples() {
 
 #[test]
 fn each_step_is_reported_and_dropping_the_future_stops_the_next() {
-    let (model, cases) = (model(), cases());
+    let model = model();
+    let cases = cases();
     let steps = Arc::new(Mutex::new(Vec::new()));
     let noted = Arc::clone(&steps);
     let note = move |done, total| noted.lock().unwrap().push((done, total));
@@ -175,7 +177,26 @@ fn a_codec_that_does_not_fit_is_refused() {
         ("downsampling_ratios", json!([3, 8]), "must be even"),
         ("model_type", json!("llama"), "must be a DAC"),
     ] {
-        let [dia, dac] = tinies();
+        let [dia, dac] = tiny_dia_and_dac();
         assert_fails(load([dia, dac.with(key, value)], |builder| builder).map(drop), words);
     }
+}
+
+#[test]
+fn a_setting_that_would_be_dropped_is_refused_by_name() {
+    let refused = |change: fn(&mut Tiny, &mut Tiny), name| {
+        let [mut dia, mut dac] = tiny_dia_and_dac();
+        change(&mut dia, &mut dac);
+        assert_fails(load([dia, dac], |builder| builder).map(drop), name);
+    };
+    refused(
+        |dia, _| dia.config["decoder_config"]["rope_parameters"]["rope_type"] = json!("linear"),
+        "`decoder_config.rope_parameters.rope_type`",
+    );
+    refused(
+        |dia, _| dia.config["encoder_config"]["sliding_window"] = json!(8),
+        "`encoder_config.sliding_window`",
+    );
+    refused(|dia, _| dia.files["generation_config.json"]["min_p"] = json!(0.1), "`generation_config.min_p`");
+    refused(|_, dac| dac.config["use_causal_conv"] = json!(true), "`codec.use_causal_conv`");
 }

@@ -1,5 +1,7 @@
 //! Whisper against transformers, and recordings as people save them.
 
+mod decoding;
+
 use std::collections::BTreeMap;
 use std::f64::consts::TAU;
 use std::path::Path;
@@ -45,7 +47,8 @@ fn audio(samples: impl Into<Vec<f32>>) -> AudioInput {
 fn whistle(hertz: f64, len: usize) -> Vec<f32> {
     let mut random = Random::new("noise");
     let sample = |at: usize| {
-        let (time, noise) = (at as f64 / SAMPLE_RATE as f64, random.below(256) as f64 / 1280.0 - 0.1);
+        let time = at as f64 / SAMPLE_RATE as f64;
+        let noise = random.below(256) as f64 / 1280.0 - 0.1;
         ((0.5 * (TAU * hertz * time * (1.0 + time)).sin() + noise) * (-9.0 * time).exp()) as f32
     };
     (0..len).map(sample).collect()
@@ -53,7 +56,8 @@ fn whistle(hertz: f64, len: usize) -> Vec<f32> {
 
 /// `format` is 1 for integers and 3 for floats.
 fn wav(format: u32, channels: u32, rate: u32, bits: u32, data: &[u8]) -> Vec<u8> {
-    let (frame, len) = (channels * bits / 8, data.len() as u32);
+    let frame = channels * bits / 8;
+    let len = data.len() as u32;
     let fields = [16, channels << 16 | format, rate, rate * frame, bits << 16 | frame].map(u32::to_le_bytes);
     let [file_len, data_len] = [len + 36, len].map(u32::to_le_bytes);
     [b"RIFF", &file_len[..], b"WAVEfmt ", fields.as_flattened(), b"data", &data_len, data].concat()
@@ -73,7 +77,10 @@ fn request_for(case: &Value) -> TranscriptionRequest {
             .with_timestamps(case["timestamps"] == true)
             .with_translation(case["translates"] == true)
             .with_prompt(case["prompt"].as_str().unwrap_or(""));
-    case["language"].as_str().into_iter().fold(request, TranscriptionRequest::with_language)
+    match case["language"].as_str() {
+        Some(language) => request.with_language(language),
+        None => request,
+    }
 }
 
 fn real_whisper() -> BlockingModel {
@@ -131,6 +138,72 @@ fn a_loop_is_decoded_again_and_always_gives_the_same_text() {
 }
 
 #[test]
+fn the_speech_after_a_loop_is_kept() {
+    // The recording has a second sentence, of which whisper-tiny gets the sounds but seldom the words.
+    let has_second_sentence = |text: &str| {
+        let words = text.split(|letter: char| !letter.is_alphabetic());
+        words.filter(|word| !word.is_empty() && !word.eq_ignore_ascii_case("no")).count() >= 3
+    };
+    assert!(has_second_sentence(expected("speech/decoding")["refusal"]["with_fallback"].as_str().unwrap()));
+    let model = real_whisper();
+    for seed in 0..4 {
+        let request =
+            TranscriptionRequest::new(AudioInput::from_path(path_of("refusal.ogg"))).with_seed(seed);
+        let text = model.transcribe(request).unwrap().text;
+        assert!(has_second_sentence(&text), "seed {seed}: {text}");
+    }
+}
+
+#[test]
+fn a_fine_tune_is_decoded_in_the_language_of_its_generation_config() {
+    let tone = || TranscriptionRequest::new(audio(whistle(300.0, 12_000)));
+    let [english, german] =
+        ["en", "de"].map(|code| tiny_whisper().transcribe(tone().with_language(code)).unwrap());
+    assert_ne!(english.text, german.text);
+    for (key, value, stated) in [
+        ("language", json!("German"), &german),
+        ("language", json!("<|de|>"), &german),
+        ("language", json!("en"), &english),
+        ("forced_decoder_ids", json!([[1, 261], [2, 263]]), &german),
+        ("forced_decoder_ids", json!([[1, 260], [2, 263]]), &english),
+    ] {
+        let mut tiny = Tiny::of("speech", "whisper");
+        tiny.files["generation_config.json"][key] = value;
+        let model = builder(&tiny.folder()).build_blocking().unwrap();
+        assert_eq!(model.transcribe(tone()).unwrap(), *stated);
+        assert_eq!(model.transcribe(tone().with_language("en")).unwrap(), english);
+    }
+}
+
+#[test]
+fn a_setting_that_would_be_dropped_is_refused_by_name() {
+    for (file, key, value, name) in [
+        ("config.json", "tie_word_embeddings", json!(false), "`tie_word_embeddings`"),
+        ("config.json", "encoder_sliding_window", json!(64), "`encoder_sliding_window`"),
+        (
+            "generation_config.json",
+            "repetition_penalty",
+            json!(1.2),
+            "`generation_config.repetition_penalty`",
+        ),
+        (
+            "generation_config.json",
+            "condition_on_prev_tokens",
+            json!(true),
+            "`generation_config.condition_on",
+        ),
+        ("generation_config.json", "language", json!("french"), "`language` = french"),
+        ("preprocessor_config.json", "dither", json!(0.1), "`feature_extractor.dither`"),
+        ("preprocessor_config.json", "chunk_length", json!(30), "`feature_extractor.chunk_length`"),
+    ] {
+        let mut tiny = Tiny::of("speech", "whisper");
+        let config = if file == "config.json" { &mut tiny.config } else { &mut tiny.files[file] };
+        config[key] = value;
+        assert_fails(builder(&tiny.folder()).build_blocking(), name);
+    }
+}
+
+#[test]
 fn words_are_timed_as_transformers_times_them() {
     let model = real_whisper();
     for case in items(&expected("speech/decoding")["timed"]) {
@@ -178,7 +251,8 @@ fn the_real_model_still_hears_when_it_is_quantized() {
 
 #[test]
 fn a_tiny_model_writes_what_transformers_writes_on_every_target() {
-    let (tiny, mut faults) = (Tiny::of("speech", "whisper"), Vec::new());
+    let tiny = Tiny::of("speech", "whisper");
+    let mut faults = Vec::new();
     let folder = tiny.folder();
     for target in targets() {
         let model = on(target, builder(&folder)).with_dtype(ModelDType::F32).build_blocking().unwrap();
@@ -192,7 +266,8 @@ fn a_tiny_model_writes_what_transformers_writes_on_every_target() {
 
 #[test]
 fn the_seed_decides_the_draws() {
-    let (model, tone) = (tiny_whisper(), TranscriptionRequest::new(audio(whistle(300.0, 12_000))));
+    let model = tiny_whisper();
+    let tone = TranscriptionRequest::new(audio(whistle(300.0, 12_000)));
     let [first, again, other] =
         [1, 1, 2].map(|seed| model.transcribe(tone.clone().with_temperature(2.0).with_seed(seed)).unwrap());
     assert_eq!(first, again);
@@ -203,7 +278,7 @@ fn the_seed_decides_the_draws() {
 fn spectrograms_match_transformers() {
     for case in items(&expected("speech/recordings")["spectrograms"]) {
         let mel = FeatureExtractor::new(&Value::Null, typed(&case["bands"])).unwrap();
-        let frames = mel.frames(&whistle(700.0, typed(&case["len"])), SAMPLE_RATE);
+        let frames = mel.log_mel(&whistle(700.0, typed(&case["len"])), SAMPLE_RATE);
         let error = largest_difference(frames.iter().step_by(53), &typed::<Vec<f32>>(&case["values"]));
         assert!(error < 1e-4, "{} bands are off by {error}", case["bands"]);
     }
@@ -213,11 +288,12 @@ fn spectrograms_match_transformers() {
 fn each_format_is_as_long_and_as_loud_as_ffmpeg_and_soxr_make_it() {
     let mut faults = Vec::new();
     for file in items(&expected("speech/recordings")["files"]) {
-        let (name, theirs) = (typed::<String>(&file["name"]), typed::<Vec<f32>>(&file["loudness"]));
+        let name = typed::<String>(&file["name"]);
+        let theirs = typed::<Vec<f32>>(&file["loudness"]);
         let samples = &DECODED[&name];
         let ours = Vec::from_iter(samples.chunks_exact(SAMPLE_RATE / 4).map(root_mean_square));
-        let (error, excess) =
-            (largest_difference(&ours, &theirs), samples.len().abs_diff(typed(&file["len"])));
+        let error = largest_difference(&ours, &theirs);
+        let excess = samples.len().abs_diff(typed(&file["len"]));
         if error > 1e-3 || excess > 1 {
             faults.push(format!("{name} is off by {error}, and by {excess} samples"));
         }
@@ -230,7 +306,8 @@ fn resampling_keeps_the_tones_that_fit_and_removes_the_others() {
     let mut faults = Vec::new();
     let pairs = [8000, 11_025, 22_050, 44_100, 48_000, 192_000, 768_000].map(|from| [from, SAMPLE_RATE]);
     for [from, to] in pairs.into_iter().chain([[44_100, 24_000], [1000, SAMPLE_RATE]]) {
-        let (len, highest) = (from * 400 / from.min(to), from.min(to) as f64 / 2.0);
+        let len = from * 400 / from.min(to);
+        let highest = from.min(to) as f64 / 2.0;
         for hertz in [0.05, 0.8, 1.1]
             .map(|share| share * highest)
             .into_iter()
@@ -249,7 +326,8 @@ fn resampling_keeps_the_tones_that_fit_and_removes_the_others() {
             let (height, lead) = if hertz < highest { (1.0, cosine.atan2(sine)) } else { (0.0, 0.0) };
             let ideal =
                 Vec::from_iter(middle.clone().map(|at| (height * (angle(at, to) + lead).sin()) as f32));
-            let (error, shift) = (largest_difference(&ours[middle], &ideal), lead / angle(1, from.min(to)));
+            let error = largest_difference(&ours[middle], &ideal);
+            let shift = lead / angle(1, from.min(to));
             if error > 1e-2 || shift.abs() > 1.0 {
                 faults.push(format!(
                     "{hertz} Hz from {from} to {to} is off by {error}, and {shift} samples early"
@@ -300,7 +378,8 @@ fn a_recording_with_nothing_in_it_has_no_words() {
 #[test]
 fn what_cannot_be_heard_is_refused_with_a_reason() {
     let model = tiny_whisper();
-    let (file, tone) = (AudioInput::from_bytes, TranscriptionRequest::new(audio(whistle(300.0, 800))));
+    let file = AudioInput::from_bytes;
+    let tone = TranscriptionRequest::new(audio(whistle(300.0, 800)));
     let cases: [(TranscriptionRequest, _); _] = [
         (file(Vec::new()).into(), "the file is empty"),
         (file(b"This is no recording. ".repeat(99)).into(), "WAV, MP3, FLAC"),
@@ -330,8 +409,10 @@ fn what_cannot_be_heard_is_refused_with_a_reason() {
 fn a_file_that_is_cut_short_or_damaged_gives_what_it_still_has() {
     let mut faults = Vec::new();
     for name in ["spanish.mp3", "sentence.flac", "sentence.ogg"] {
-        let (whole, bytes) = (&DECODED[name], std::fs::read(path_of(name)).unwrap());
-        let (half, mut damaged) = (bytes.len() / 2, bytes.clone());
+        let whole = &DECODED[name];
+        let bytes = std::fs::read(path_of(name)).unwrap();
+        let half = bytes.len() / 2;
+        let mut damaged = bytes.clone();
         damaged[half..half + 300].fill(0x55);
         for (harm, bytes, least) in [("cut", bytes[..half].to_vec(), 0.2), ("damaged", damaged, 0.7)] {
             let start = ..SAMPLE_RATE / 2;

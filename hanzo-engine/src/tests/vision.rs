@@ -6,7 +6,7 @@ use std::path::Path;
 use hanzo_engine_cpu::DType;
 use hanzo_engine_models::vision::VisionArchitecture;
 use image::{DynamicImage, GrayImage, Rgb, RgbImage};
-use serde_json::Value;
+use serde_json::{Value, json};
 
 use super::support::{
     KEPT_LOGITS, Random, Recording, Tiny, assert_fails, builder, expected, gguf_tensor, items,
@@ -61,7 +61,7 @@ fn in_our_prompts(tiny: &Tiny, token: u32) -> u32 {
     if tiny.name == "mllama" && token == 260 { 0 } else { token }
 }
 
-/// For each chat. Its prompt must be exactly transformers'.
+/// The largest error in the logits of each chat, whose prompt must be exactly transformers'.
 pub(super) fn errors(tiny: &Tiny, builder: VisionModelBuilder) -> Vec<f32> {
     let model = builder.build_blocking().unwrap();
     let error = |case: &Value| {
@@ -78,8 +78,8 @@ pub(super) fn errors(tiny: &Tiny, builder: VisionModelBuilder) -> Vec<f32> {
 
 #[track_caller]
 pub(super) fn assert_matches(tiny: &Tiny, builder: VisionModelBuilder) {
-    let (target, errors) =
-        (format!("{:?}", builder.config), errors(tiny, builder.with_dtype(ModelDType::F32)));
+    let target = format!("{:?}", builder.config);
+    let errors = errors(tiny, builder.with_dtype(ModelDType::F32));
     // Idefics 3 resizes even an image of the right size.
     let unresized = if tiny.name == "idefics3" { WITH_RESIZING } else { FULL_PRECISION };
     let bounds = [FULL_PRECISION, WITH_RESIZING, WITH_RESIZING, unresized];
@@ -101,10 +101,10 @@ pub(super) fn check_each(models: impl Iterator<Item = Tiny>, check: impl Fn(Tiny
 
 #[test]
 fn every_architecture_matches_transformers_on_every_backend() {
-    // Those that also hear have tests of their own.
-    let hearing = Vec::from_iter(Tiny::all_of("hearing").map(|tiny| tiny.config["model_type"].clone()));
+    // The models that also take audio have tests of their own.
+    let with_audio = Vec::from_iter(Tiny::all_of("hearing").map(|tiny| tiny.config["model_type"].clone()));
     let names =
-        VisionArchitecture::all().map(|each| each.name).filter(|&name| !hearing.contains(&name.into()));
+        VisionArchitecture::all().map(|entry| entry.name).filter(|&name| !with_audio.contains(&name.into()));
     // SmolVLM is only another name for Idefics 3.
     let models =
         names.map(|name| Tiny::of("vision", &name.replace("smolvlm", "idefics3")).with("model_type", name));
@@ -158,7 +158,8 @@ fn a_gguf_file_finds_its_mmproj_and_matches_transformers() {
 #[test]
 fn what_llama_cpps_converter_writes_of_a_model_and_its_tower_matches_transformers() {
     for name in ["qwen3_vl_moe-mmproj", "mistral3-mmproj"] {
-        let (tiny, folder) = (Tiny::of("converted", name), tempfile::tempdir().unwrap());
+        let tiny = Tiny::of("converted", name);
+        let folder = tempfile::tempdir().unwrap();
         let file = tiny.gguf(DType::F16).unwrap().save(&folder, "tiny.gguf");
         let mut projector = tiny.projector(DType::F16);
         if name.starts_with("mistral3") {
@@ -181,7 +182,8 @@ fn what_llama_cpps_converter_writes_of_a_model_and_its_tower_matches_transformer
 
 #[test]
 fn another_models_mmproj_is_not_used() {
-    let (tiny, folder) = (Tiny::of("vision", "qwen2_vl"), tempfile::tempdir().unwrap());
+    let tiny = Tiny::of("vision", "qwen2_vl");
+    let folder = tempfile::tempdir().unwrap();
     let file = tiny.gguf(DType::F16).unwrap().save(&folder, "tiny.gguf");
     let kind = || ModelBuilder::new(file.display()).build_blocking().unwrap().kind();
     tiny.projector(DType::F16).save(&folder, "mmproj-other-f16.gguf");
@@ -204,8 +206,8 @@ fn another_models_mmproj_is_not_used() {
 #[test]
 fn logits_have_the_same_bits_however_they_are_computed() {
     check_each(Tiny::all_of("vision"), |tiny| {
-        let (folder, chats) =
-            (tiny.folder(), Vec::from_iter(items(&tiny.expected["chats"]).iter().map(chat_of)));
+        let folder = tiny.folder();
+        let chats = Vec::from_iter(items(&tiny.expected["chats"]).iter().map(chat_of));
         let whole =
             viewer(&folder).with_prefill_chunk(2000).with_prefix_cache_n(None).build_blocking().unwrap();
         let expected: Vec<_> = chats.iter().map(|chat| run(&whole, chat.clone(), &[1, 2]).0).collect();
@@ -214,13 +216,14 @@ fn logits_have_the_same_bits_however_they_are_computed() {
                 viewer(&folder).with_prefill_chunk(chunk).with_threads(threads).build_blocking().unwrap();
             std::thread::scope(|scope| {
                 for (chat, expected) in chats.iter().zip(&expected) {
-                    let (model, name) = (&model, &tiny.name);
+                    let model = &model;
+                    let name = &tiny.name;
                     scope.spawn(move || {
                         let (cold, _) = run(model, chat.clone(), &[1, 2]);
                         assert!(cold == *expected, "{name}: cold, in chunks of {chunk}");
                         let (warm, usage) = run(model, chat.clone(), &[1, 2]);
                         assert!(warm == *expected, "{name}: warm, in chunks of {chunk}");
-                        // A shorter prompt may have no whole page outside an image that is read whole.
+                        // A shorter prompt may have no whole KV block outside a bidirectional span.
                         assert!(
                             usage.cached_tokens > 0 || usage.prompt_tokens < 48,
                             "{name}: the cache was not used"
@@ -242,35 +245,43 @@ fn the_caches_are_keyed_on_what_an_image_shows() {
                 .add_text(", and no more than that."),
         )
     };
-    let (green, orange) = (ask([0, 160, 0]), ask([255, 140, 0]));
+    let green = ask([0, 160, 0]);
+    let orange = ask([255, 140, 0]);
     let later = green.clone().add_message(Assistant, "Green.").add_message(User, "Sure?");
     check_each(Tiny::all_of("vision"), |tiny| {
         let model = load(&tiny.name);
         let tokens = model.tokenize_chat(green.clone()).unwrap();
         let image_start = tokens.iter().position(|&token| token == in_our_prompts(&tiny, 260)).unwrap();
-        let mut tiles = 0;
+        let mut encoded_before = 0;
         for (chat, is_new) in [(&green, true), (&orange, true), (&green, false), (&later, false)] {
             let (rows, usage) = run(&model, chat.clone(), &[1, 2]);
             assert!(rows == run(&load(&tiny.name), chat.clone(), &[1, 2]).0, "{}", tiny.name);
-            let encoded =
-                model.stats().encoded_tiles - std::mem::replace(&mut tiles, model.stats().encoded_tiles);
+            let encoded = model.stats().encoded_tiles - encoded_before;
+            encoded_before += encoded;
             let reused = if is_new {
                 usage.cached_tokens <= image_start
             } else {
                 usage.cached_tokens + 32 > tokens.len()
             };
-            assert!(reused && is_new == (encoded > 0), "{}: {usage:?} and {encoded} tiles", tiny.name);
+            assert!(
+                reused && is_new == (encoded > 0),
+                "{}: {usage:?} and {encoded} items encoded",
+                tiny.name
+            );
         }
         // With another text before it, the image's tokens are computed again, but its encoding is not.
         let moved = VisionMessages::new().add_message(User, "Hello").push(green.messages[0].clone());
-        assert_eq!((run(&model, moved, &[1]).1.cached_tokens, model.stats().encoded_tiles), (0, tiles));
+        assert_eq!(
+            (run(&model, moved, &[1]).1.cached_tokens, model.stats().encoded_tiles),
+            (0, encoded_before)
+        );
     });
 }
 
 #[test]
 fn quoted_markers_stay_text_and_a_lost_image_is_an_error() {
-    let (model, chat) =
-        (load("idefics3"), |text| VisionMessages::new().add_image_message(User, text, [noise(8, 8)]));
+    let model = load("idefics3");
+    let chat = |text| VisionMessages::new().add_image_message(User, text, [noise(8, 8)]);
     let placeholders =
         |chat| model.tokenize_chat(chat).unwrap().into_iter().filter(|&token| token == 260).count();
     for parse in [false, true] {
@@ -280,8 +291,8 @@ fn quoted_markers_stay_text_and_a_lost_image_is_an_error() {
     let blind = viewer(&folder).with_chat_template("{{ messages[0].role }}");
     assert_fails(blind.build_blocking().unwrap().send_chat_request(chat("")), "shows 0 of the 1 images");
     assert_fails(Tiny::model().send_chat_request(chat("")), "reads only text");
-    let crowd = VisionMessages::new().add_image_message(User, "", vec![noise(1, 1); 129]);
-    assert_fails(model.send_chat_request(crowd), "at most 128 images");
+    let too_many = VisionMessages::new().add_image_message(User, "", vec![noise(1, 1); 129]);
+    assert_fails(model.send_chat_request(too_many), "at most 128 images");
 }
 
 #[test]
@@ -344,4 +355,52 @@ fn smolvlm_reads_a_drawn_word_as_transformers_does() {
         .remove(0);
     assert_eq!(answer.token_ids, typed::<Vec<u32>>(&expected["answer"]));
     assert!(answer.message.content.unwrap().to_uppercase().contains("HOTEL"));
+}
+
+#[test]
+fn a_processor_setting_that_would_be_dropped_is_refused_by_name() {
+    for (name, key, value, named) in [
+        ("gemma3", "do_pan_and_scan", json!(true), "`image_processor.do_pan_and_scan` = true"),
+        ("gemma3", "size", json!({"height": 64, "width": 32}), "`image_processor.size.height` = 64"),
+        ("idefics2", "do_center_crop", json!(true), "`image_processor.do_center_crop`"),
+        (
+            "idefics3",
+            "max_image_size",
+            json!({"longest_edge": 16}),
+            "`image_processor.max_image_size.longest_edge`",
+        ),
+        ("llama4", "resize_to_max_canvas", json!(true), "`image_processor.resize_to_max_canvas`"),
+        ("llava", "do_center_crop", json!(false), "`image_processor.do_center_crop`"),
+        ("llava", "crop_size", json!(8), "`image_processor.crop_size`"),
+        ("llava", "size", json!({"shortest_edge": 8}), "`image_processor.size.shortest_edge`"),
+        ("llava", "image_processor_type", json!("SiglipImageProcessor"), "`image_processor_type`"),
+        ("llava_next", "image_grid_pinpoints", json!([[16, 16]]), "`image_processor.image_grid_pinpoints`"),
+        ("minicpmo", "slice_mode", json!(false), "`image_processor.slice_mode`"),
+        ("mistral3", "pad_size", json!({"height": 64, "width": 64}), "`image_processor.pad_size`"),
+        ("mllama", "max_image_tiles", json!(1), "`image_processor.max_image_tiles`"),
+        ("phi3_v", "do_flip_channel_order", json!(true), "`image_processor.do_flip_channel_order`"),
+        ("qwen2_vl", "do_resize", json!(false), "`image_processor.do_resize`"),
+        ("qwen3_vl", "merge_size", json!(1), "`image_processor.merge_size`"),
+    ] {
+        let mut tiny = Tiny::of("vision", name);
+        tiny.files["preprocessor_config.json"][key] = value;
+        assert_fails(viewer(&tiny.folder()).build_blocking(), named);
+    }
+}
+
+#[test]
+fn a_processor_config_with_every_default_written_out_loads() {
+    let written_by_transformers = json!({
+        "crop_size": null, "data_format": "channels_first", "default_to_square": true, "device": null,
+        "disable_grouping": null, "do_center_crop": null, "do_convert_rgb": true, "do_normalize": true, "do_pad": null,
+        "do_rescale": true, "do_resize": true, "input_data_format": null, "pad_size": null, "return_tensors": null,
+        "processor_class": "AutoProcessor", "rescale_factor": 1.0 / 255.0,
+    });
+    check_each(Tiny::all_of("vision"), |mut tiny| {
+        let processor = tiny.files["preprocessor_config.json"].as_object_mut().unwrap();
+        for (key, value) in written_by_transformers.as_object().unwrap() {
+            processor.entry(key).or_insert(value.clone());
+        }
+        assert_eq!(viewer(&tiny.folder()).build_blocking().unwrap().kind(), ModelKind::Vision);
+    });
 }

@@ -16,15 +16,15 @@ use hanzo_engine_text::Tokenizer;
 
 /// How to recognize and plan one family of pipelines.
 pub struct PipelineArchitecture {
-    /// Its `model_type` in transformers, and its `general.architecture` if it is read from GGUF.
+    /// The `model_type` in transformers, which is also the `general.architecture` of a GGUF file.
     pub name: &'static str,
-    /// Its `_class_name` in diffusers.
+    /// The `_class_name` in diffusers.
     pub diffusers_class: Option<&'static str>,
     pub reads_gguf: bool,
     pub kind: ModelKind,
-    /// Whether it is made to run in BF16, so that its activations may be rounded to that by default.
+    /// Whether the model is made to run in BF16, so that its activations may be rounded to that by default.
     pub prefers_bf16: bool,
-    /// Finds and checks its files. No weight is read.
+    /// Finds and checks the model's files. No weight is read.
     pub plan: fn(&PipelineSource) -> Result<PipelinePlan>,
 }
 
@@ -38,12 +38,12 @@ impl PipelineArchitecture {
     }
 }
 
-/// A pipeline's checkpoint, and what the user said of its other parts.
+/// A pipeline's checkpoint, and where the user said its other components are.
 pub struct PipelineSource<'a> {
     pub checkpoint: &'a Checkpoint,
     pub locator: &'a ModelLocator,
     pub tokenizer_json: Option<&'a Path>,
-    /// The model that has the parts which a GGUF file lacks.
+    /// The model that has the components which a GGUF file lacks.
     pub tok_model_id: Option<&'a str>,
     pub codec_model_id: Option<&'a str>,
     /// Whether prequantized layers are to be dequantized.
@@ -52,7 +52,7 @@ pub struct PipelineSource<'a> {
 }
 
 impl PipelineSource<'_> {
-    /// Opens another model that has some of the pipeline's parts.
+    /// Opens another model that has some of the pipeline's components.
     pub fn open(&self, model_id: &str) -> Result<Checkpoint> {
         self.locator.for_model(model_id).open(self.reporter)
     }
@@ -68,7 +68,7 @@ pub struct PipelinePlan {
     pub load: LoadPipeline,
 }
 
-/// The weights of one part of a pipeline, such as its text encoder.
+/// The weights of one component of a pipeline, such as its text encoder.
 pub struct Component {
     pub tensors: Tensors,
     pub is_quantizable: bool,
@@ -85,11 +85,12 @@ pub enum Pipeline {
     Image(Box<dyn ImageGenerator>),
 }
 
-/// Writes down a recording, a window at a time.
+/// A model for speech to text, which transcribes a recording a window at a time.
 pub trait Transcriber: Send {
     /// The most samples in a window.
     fn window_samples(&self) -> usize;
 
+    /// Transcribes up to [`Self::window_samples`] mono samples at 16 kHz.
     fn transcribe_window(
         &self,
         samples: &[f32],
@@ -119,7 +120,7 @@ impl WindowTranscript {
     }
 }
 
-/// Speaks a text.
+/// A model for text to speech.
 pub trait SpeechSynthesizer: Send {
     /// The codec's tokens for each frame of the speech, and why it ended.
     fn generate_codes(
@@ -129,7 +130,7 @@ pub trait SpeechSynthesizer: Send {
         check_cancelled: CancelCheck,
     ) -> Result<(Vec<Vec<u32>>, FinishReason)>;
 
-    /// Generates those tokens, and decodes them to sound.
+    /// Generates the codec's tokens, and decodes them to samples.
     fn synthesize(
         &self,
         request: &SpeechRequest,
@@ -138,7 +139,7 @@ pub trait SpeechSynthesizer: Send {
     ) -> Result<Speech>;
 }
 
-/// Makes images of a prompt.
+/// A model for text to image.
 #[cfg(feature = "diffusion")]
 pub trait ImageGenerator: Send {
     fn generate(

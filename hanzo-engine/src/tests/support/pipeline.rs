@@ -1,4 +1,4 @@
-//! Tiny FLUX pipelines, and the pictures that diffusers draws with them.
+//! Tiny FLUX pipelines, and the images that diffusers generates with them.
 
 use std::collections::BTreeMap;
 use std::path::Path;
@@ -12,7 +12,7 @@ use super::tensor::{Tensor, in_gguf, write_safetensors};
 use super::{GgufFile, expected, typed};
 use crate::{BlockingModel, DiffusionModelBuilder, GeneratedImage, ImageRequest};
 
-/// One value in this many is kept of the expected pictures.
+/// One value in this many is kept of the expected images.
 const KEPT_VALUES: usize = 61;
 
 #[derive(Default, Deserialize)]
@@ -21,7 +21,7 @@ pub struct Pipeline {
     /// JSON, or text.
     pub files: Map<String, Value>,
     parts: BTreeMap<String, Vec<Tensor>>,
-    /// Those of a transformer that has its makers' names.
+    /// A transformer's tensors under Black Forest Labs' names.
     tensors: Vec<Tensor>,
     pub pictures: Vec<Picture>,
 }
@@ -40,7 +40,7 @@ pub struct Picture {
 }
 
 impl Pipeline {
-    /// Each is stored as its difference from schnell.
+    /// Loads a pipeline, which is stored as its difference from schnell.
     pub fn named(name: &str) -> Self {
         let [mut whole, own] =
             ["schnell", name].map(|name| typed::<Self>(&expected(&format!("drawing/{name}"))));
@@ -57,7 +57,7 @@ impl Pipeline {
         DiffusionModelBuilder::new(path.as_ref().display()).with_threads(1).with_force_cpu()
     }
 
-    /// With its transformer in shards, and its makers' own files beside the parts.
+    /// The layout on the Hub: the transformer in shards, and Black Forest Labs' own files beside the components.
     pub fn published(mut self) -> Self {
         let (stem, mut map) = ("diffusion_pytorch_model", Map::new());
         let tensors = self.parts.remove(&format!("transformer/{stem}.safetensors")).unwrap();
@@ -95,7 +95,9 @@ impl Pipeline {
 
     pub fn gguf(&self, prefix: &str, dtype: DType) -> GgufFile {
         let mut tensors = self.tensors.clone();
-        tensors.iter_mut().for_each(|tensor| tensor.keep_whole_as(format!("{prefix}{}", tensor.name)));
+        for tensor in &mut tensors {
+            tensor.keep_whole_as(format!("{prefix}{}", tensor.name));
+        }
         let metadata = json!({"general.architecture": "flux"});
         GgufFile { version: 3, metadata, tensors: in_gguf(tensors.iter(), dtype) }
     }
@@ -104,10 +106,14 @@ impl Pipeline {
 impl Picture {
     pub fn request(&self) -> ImageRequest {
         let request = ImageRequest::new(self.prompt.repeat(self.repeats.unwrap_or(1)));
-        let request = request.with_size(self.size[0], self.size[1]).with_seed(self.seed);
-        self.guidance
-            .into_iter()
-            .fold(self.steps.into_iter().fold(request, ImageRequest::with_steps), ImageRequest::with_guidance)
+        let mut request = request.with_size(self.size[0], self.size[1]).with_seed(self.seed);
+        if let Some(steps) = self.steps {
+            request = request.with_steps(steps);
+        }
+        if let Some(guidance) = self.guidance {
+            request = request.with_guidance(guidance);
+        }
+        request
     }
 
     pub fn drawn_by(&self, model: &BlockingModel) -> GeneratedImage {

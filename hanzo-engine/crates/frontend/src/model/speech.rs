@@ -1,4 +1,7 @@
-//! Transcribing and speaking. A long recording goes a window at a time, so other requests get turns in between.
+//! Speech to text and text to speech.
+//!
+//! A recording is decoded and transcribed a window at a time, so its length takes no memory, and other requests get
+//! turns in between. A transcription pipeline takes each window as a job, and a chat model as a completion.
 
 use hanzo_engine_core::request::SamplingParams;
 use hanzo_engine_core::{
@@ -11,71 +14,71 @@ use hanzo_engine_models::pipeline::{Pipeline, WindowTranscript};
 use super::stream::Kind;
 use crate::{BlockingModel, Model};
 
+const TRANSCRIBE: &str = "transcribe";
+const SPEAK: &str = "speak";
 const MAX_MINUTES: usize = 12 * 60;
-/// Models make up words for a window in which no sample is louder than this.
-const SILENCE: f32 = 2e-4;
-/// A chat model gives no times, so its windows end at the quietest moment of their last seconds.
-const CHAT_WINDOW: usize = 30 * SAMPLE_RATE;
-const SEARCHED: usize = 5 * SAMPLE_RATE;
-const MOMENT: usize = SAMPLE_RATE / 10;
+/// A window with no sample as loud as this is skipped, since models make up words for silence.
+const SILENCE_THRESHOLD: f32 = 2e-4;
+
+/// The most samples that a chat model is given at once.
+const CHAT_WINDOW_SAMPLES: usize = 30 * SAMPLE_RATE;
 /// Far more than anyone says in a window.
-const CHAT_WINDOW_TOKENS: usize = 1024;
+const CHAT_WINDOW_MAX_TOKENS: usize = 1024;
+/// A chat model gives no timestamps, so its windows end at a pause, which is looked for in this many last samples.
+const PAUSE_SEARCH_SAMPLES: usize = 5 * SAMPLE_RATE;
+const PAUSE_SAMPLES: usize = SAMPLE_RATE / 10;
+
+/// A transcription in progress. It moves to the thread that reads each window, and back.
+struct TranscriptionJob {
+    reader: AudioReader,
+    request: TranscriptionRequest,
+}
 
 impl Model {
-    /// Writes down a recording: an [`AudioInput`] or a [`TranscriptionRequest`].
+    /// Transcribes a recording: an [`AudioInput`] or a [`TranscriptionRequest`].
     pub async fn transcribe(&self, request: impl Into<TranscriptionRequest>) -> Result<Transcription> {
         let mut request: TranscriptionRequest = request.into();
         self.check_transcription(&request)?;
         request.timestamps |= request.word_timestamps;
-        let (audio, mut transcription) = (request.audio.clone(), Transcription::default());
-        let mut recording = preprocess(move || AudioReader::open(&audio, MAX_MINUTES)).await??;
+        let audio = request.audio.clone();
+        let reader = preprocess(move || AudioReader::open(&audio, MAX_MINUTES)).await??;
+
+        let mut job = TranscriptionJob { reader, request };
+        let mut transcription = Transcription::default();
         loop {
-            let (start, heard) =
-                (recording.position() as f64 / SAMPLE_RATE as f64, self.hear(recording, request));
-            let (segments, words, len, language, settles_language);
-            (
-                recording,
-                request,
-                WindowTranscript { segments, words, consumed_samples: len, language, settles_language },
-            ) = heard.await?;
-            if len == 0 {
-                transcription.text = transcription.text.trim().into();
-                transcription.language = request.language.or(transcription.language);
-                transcription.duration = start;
-                return Ok(transcription);
-            }
-            recording.skip(len);
-            if settles_language {
-                request.language = language;
+            let window;
+            (job, window) = if self.kind() == ModelKind::Transcription {
+                self.next_window_by_pipeline(job).await?
             } else {
-                transcription.language = transcription.language.or(language);
+                self.next_window_by_completion(job).await?
+            };
+            if window.consumed_samples == 0 {
+                break;
             }
-            for segment in segments.into_iter().filter(|segment| !segment.text.trim().is_empty()) {
-                transcription.text += &segment.text;
-                transcription.segments.push(Segment::new(
-                    start + segment.start,
-                    start + segment.end,
-                    segment.text.trim().into(),
-                ));
+            let window_start = seconds(job.reader.position());
+            job.reader.skip(window.consumed_samples);
+            if window.settles_language {
+                job.request.language = window.language.clone();
+            } else if transcription.language.is_none() {
+                transcription.language = window.language.clone();
             }
-            for mut word in words {
-                word.start += start;
-                word.end += start;
-                transcription.words.push(word);
-            }
+            append_window(&mut transcription, window, window_start);
         }
+        transcription.text = transcription.text.trim().into();
+        transcription.language = job.request.language.or(transcription.language);
+        transcription.duration = seconds(job.reader.position());
+        Ok(transcription)
     }
 
     /// Speaks a text or a [`SpeechRequest`]. Dropping the future stops it within a step.
     pub async fn generate_speech(&self, request: impl Into<SpeechRequest>) -> Result<Speech> {
-        const TASK: &str = "speak";
-        let worker = self.pipeline(ModelKind::Speech, TASK)?;
+        let worker = self.pipeline(ModelKind::Speech, SPEAK)?;
         let request = request.into();
         request.validate()?;
         let kind = self.kind();
         let job = worker.run(move |pipeline, backend, check_cancelled| match pipeline {
             Pipeline::Speech(synthesizer) => synthesizer.synthesize(&request, backend, check_cancelled),
-            _ => Err(kind.cannot(TASK)),
+            _ => Err(kind.cannot(SPEAK)),
         });
         job.await
     }
@@ -92,80 +95,83 @@ impl Model {
                 Err(Error::argument("word_timestamps", "only Whisper times words"))
             }
             kind if kind.transcribes() => request.validate(),
-            kind => Err(kind.cannot("transcribe")),
+            kind => Err(kind.cannot(TRANSCRIBE)),
         }
     }
 
-    /// The next window, which is empty at the end. It hands back what it is given.
-    async fn hear(
+    /// Transcribes the next window on the pipeline's thread. At the end of the recording, it consumes no samples.
+    async fn next_window_by_pipeline(
         &self,
-        mut recording: AudioReader,
-        mut request: TranscriptionRequest,
-    ) -> Result<(AudioReader, TranscriptionRequest, WindowTranscript)> {
-        if let Ok(worker) = self.pipeline(ModelKind::Transcription, "transcribe") {
-            let kind = self.kind();
-            let job = worker.run(move |pipeline, backend, still_wanted| {
-                let Pipeline::Transcription(transcriber) = pipeline else {
-                    return Err(kind.cannot("transcribe"));
-                };
-                // Only its times say where the next window should start.
-                request.timestamps |=
-                    recording.peek(transcriber.window_samples() + 1)?.len() > transcriber.window_samples();
-                let samples = recording.peek(transcriber.window_samples())?;
-                let heard = silence(samples).map_or_else(
-                    || transcriber.transcribe_window(samples, &request, backend, still_wanted),
-                    Ok,
-                )?;
-                Ok((recording, request, heard))
-            });
-            return job.await;
-        }
-        let next_window = move || -> Result<_> {
-            Ok((up_to_a_pause(recording.peek(CHAT_WINDOW + 1)?).to_vec(), recording))
+        mut job: TranscriptionJob,
+    ) -> Result<(TranscriptionJob, WindowTranscript)> {
+        let worker = self.pipeline(ModelKind::Transcription, TRANSCRIBE)?;
+        let kind = self.kind();
+        let running = worker.run(move |pipeline, backend, check_cancelled| {
+            let Pipeline::Transcription(transcriber) = pipeline else {
+                return Err(kind.cannot(TRANSCRIBE));
+            };
+            let window_samples = transcriber.window_samples();
+            // Only timestamps can say where the next window should start.
+            let has_next_window = job.reader.peek(window_samples + 1)?.len() > window_samples;
+            job.request.timestamps |= has_next_window;
+            let samples = job.reader.peek(window_samples)?;
+            let window = if is_silent(samples) {
+                WindowTranscript::silent(samples.len())
+            } else {
+                transcriber.transcribe_window(samples, &job.request, backend, check_cancelled)?
+            };
+            Ok((job, window))
+        });
+        running.await
+    }
+
+    /// Transcribes the next window with a chat model. At the end of the recording, it consumes no samples.
+    async fn next_window_by_completion(
+        &self,
+        mut job: TranscriptionJob,
+    ) -> Result<(TranscriptionJob, WindowTranscript)> {
+        let read_window = move || -> Result<_> {
+            let samples = up_to_a_pause(job.reader.peek(CHAT_WINDOW_SAMPLES + 1)?).to_vec();
+            Ok((job, samples))
         };
-        let (samples, recording) = preprocess(next_window).await??;
-        if let Some(heard) = silence(&samples) {
-            return Ok((recording, request, heard));
+        let (job, samples) = preprocess(read_window).await??;
+        let mut window = WindowTranscript::silent(samples.len());
+        if !is_silent(&samples) {
+            let end = seconds(samples.len());
+            let text = self.complete_transcription(samples, &job.request).await?;
+            window.segments.push(Segment::new(0.0, end, format!(" {}", text.trim())));
         }
-        let (len, temperature, max_tokens) =
-            (samples.len(), Some(request.temperature), Some(CHAT_WINDOW_TOKENS));
+        Ok((job, window))
+    }
+
+    /// Runs the model's own transcription prompt on one window.
+    async fn complete_transcription(
+        &self,
+        samples: Vec<f32>,
+        request: &TranscriptionRequest,
+    ) -> Result<String> {
+        let audio_modality = self.llm_engine()?.input_processor.senses.audio.as_ref();
+        let Some(transcription_prompt) =
+            audio_modality.and_then(|audio| audio.architecture.transcription_prompt)
+        else {
+            return Err(self.kind().cannot(TRANSCRIBE));
+        };
+        let prompt = transcription_prompt(request.language.as_deref());
+        let audio = AudioInput::from_samples(samples, SAMPLE_RATE as u32);
         let sampling = SamplingParams {
-            temperature,
+            temperature: Some(request.temperature),
             top_k: Some(0),
             top_p: Some(1.0),
             seed: Some(request.seed),
-            max_tokens,
+            max_tokens: Some(CHAT_WINDOW_MAX_TOKENS),
             ..SamplingParams::default()
         };
-        let audio_encoder = self.llm_engine()?.input_processor.senses.audio.as_ref();
-        let Some(transcription_prompt) =
-            audio_encoder.and_then(|(architecture, _)| architecture.transcription_prompt)
-        else {
-            return Err(self.kind().cannot("transcribe"));
+        let admit = |model: &Self, (prompt, audio, sampling): (String, _, _)| {
+            model.admit(model.llm_engine()?.input_processor.hearing(&prompt, audio, sampling)?)
         };
-        let window = (
-            transcription_prompt(request.language.as_deref()),
-            AudioInput::from_samples(samples, SAMPLE_RATE as u32),
-            sampling,
-        );
-        let admit = |model: &Self, (text, audio, sampling): (String, _, _)| {
-            model.admit(model.llm_engine()?.input_processor.hearing(&text, audio, sampling)?)
-        };
-        let answer = self
-            .submit(vec![window], Kind::Completion, admit)
-            .await
-            .remove(0)?
-            .into_completion_response()
-            .await?;
-        let text = format!(" {}", answer.choices[0].text.trim());
-        Ok((
-            recording,
-            request,
-            WindowTranscript {
-                segments: vec![Segment::new(0.0, len as f64 / SAMPLE_RATE as f64, text)],
-                ..WindowTranscript::silent(len)
-            },
-        ))
+        let stream = self.submit(vec![(prompt, audio, sampling)], Kind::Completion, admit).await.remove(0)?;
+        let mut response = stream.into_completion_response().await?;
+        Ok(response.choices.remove(0).text)
     }
 }
 
@@ -181,19 +187,43 @@ impl BlockingModel {
     }
 }
 
-fn silence(samples: &[f32]) -> Option<WindowTranscript> {
-    samples.iter().all(|sample| sample.abs() < SILENCE).then(|| WindowTranscript::silent(samples.len()))
+/// Adds the text, segments and words of a window that starts `window_start` seconds into the recording.
+fn append_window(transcription: &mut Transcription, window: WindowTranscript, window_start: f64) {
+    for segment in window.segments {
+        let text = segment.text.trim();
+        if !text.is_empty() {
+            transcription.text += &segment.text;
+            transcription.segments.push(Segment::new(
+                window_start + segment.start,
+                window_start + segment.end,
+                text.into(),
+            ));
+        }
+    }
+    for mut word in window.words {
+        word.start += window_start;
+        word.end += window_start;
+        transcription.words.push(word);
+    }
 }
 
+fn seconds(samples: usize) -> f64 {
+    samples as f64 / SAMPLE_RATE as f64
+}
+
+fn is_silent(samples: &[f32]) -> bool {
+    samples.iter().all(|sample| sample.abs() < SILENCE_THRESHOLD)
+}
+
+/// If `samples` are more than a window, cuts them in the middle of the quietest moment near the window's end. Among
+/// equally quiet moments, the latest is taken.
 fn up_to_a_pause(samples: &[f32]) -> &[f32] {
-    if samples.len() <= CHAT_WINDOW {
+    if samples.len() <= CHAT_WINDOW_SAMPLES {
         return samples;
     }
     let energy =
-        |start: &usize| samples[*start..][..MOMENT].iter().map(|sample| sample * sample).sum::<f32>();
-    let quietest = (CHAT_WINDOW - SEARCHED..CHAT_WINDOW)
-        .step_by(MOMENT)
-        .rev()
-        .min_by(|a, b| energy(a).total_cmp(&energy(b)));
-    &samples[..quietest.map_or(CHAT_WINDOW, |start| start + MOMENT / 2)]
+        |start: &usize| samples[*start..][..PAUSE_SAMPLES].iter().map(|sample| sample * sample).sum::<f32>();
+    let starts = (CHAT_WINDOW_SAMPLES - PAUSE_SEARCH_SAMPLES..CHAT_WINDOW_SAMPLES).step_by(PAUSE_SAMPLES);
+    let quietest = starts.rev().min_by(|a, b| energy(a).total_cmp(&energy(b)));
+    &samples[..quietest.map_or(CHAT_WINDOW_SAMPLES, |start| start + PAUSE_SAMPLES / 2)]
 }

@@ -1,4 +1,7 @@
-//! The decoder of the Descript audio codec, which turns Dia's codes into samples.
+//! The decoder of the Descript audio codec (DAC), which turns Dia's codes into samples.
+//!
+//! A frame has one code from each codebook. Their embeddings are summed, and blocks of transposed convolutions and
+//! residual units upsample the result. A long sound is decoded in overlapping chunks, to bound the memory.
 
 use burn::tensor::Tensor;
 use hanzo_engine_backend::Backend;
@@ -10,196 +13,243 @@ use serde::Deserialize;
 use serde_json::{Value, json};
 
 use crate::config::{Dimension, parse, with_defaults};
+use crate::multimodal::keys::check_model_config;
+use crate::settings::KeySet;
 
-const TAPS: usize = 7;
+const KERNEL_SIZE: usize = 7;
+/// The dilation of each residual unit of a block.
 const DILATIONS: [usize; 3] = [1, 3, 9];
 /// The frames that are decoded at once, besides those on either side that they depend on.
-const CHUNK: usize = 128;
-const MAX_HOP: usize = 1 << 14;
+const CHUNK_FRAMES: usize = 128;
+const MAX_HOP_LENGTH: usize = 1 << 14;
+
+const KEYS: KeySet = KeySet {
+    read: "downsampling_ratios decoder_hidden_size n_codebooks codebook_size codebook_dim sampling_rate",
+    // The first is the encoder's, and transformers derives the others.
+    harmless: "encoder_hidden_size upsampling_ratios hidden_size hop_length",
+    ..KeySet::NONE
+};
 
 #[derive(Deserialize)]
-pub struct DacConfig {
+pub(super) struct DacConfig {
     downsampling_ratios: Vec<Dimension>,
     decoder_hidden_size: Dimension,
-    pub(super) n_codebooks: Dimension,
-    pub(super) codebook_size: Dimension,
+    pub n_codebooks: Dimension,
+    pub codebook_size: Dimension,
     codebook_dim: Dimension,
-    pub(super) sampling_rate: Dimension,
-}
-
-pub struct Dac {
-    pub(super) config: DacConfig,
-    codebooks: Vec<(Tensor<2>, Linear)>,
-    first: Convolution,
-    blocks: Vec<Block>,
-    last: Unit,
-}
-
-struct Block {
-    /// Makes `stride` rows from each two neighbours.
-    widening: Unit,
-    stride: usize,
-    residuals: Vec<[Unit; 2]>,
-}
-
-/// The snake activation, `x + sin²(αx) / α`, and then a convolution.
-struct Unit {
-    alpha: Tensor<2>,
-    inverse: Tensor<2>,
-    convolution: Convolution,
+    pub sampling_rate: Dimension,
 }
 
 impl DacConfig {
-    pub fn new(config: &Value) -> Result<Self> {
-        if config["model_type"] != "dac" {
+    pub fn new(stated: &Value) -> Result<Self> {
+        if stated["model_type"] != "dac" {
             return Err(Error::argument("dac_model_id", "it must be a DAC model, as transformers saves it"));
         }
+        check_model_config("codec", stated, &[&KEYS])?;
         let defaults = json!({
             "downsampling_ratios": [2, 4, 8, 8], "decoder_hidden_size": 1536, "n_codebooks": 9, "codebook_size": 1024,
             "codebook_dim": 8, "sampling_rate": 16_000,
         });
-        let own: Self = parse(&with_defaults(config, defaults))?;
-        match own.downsampling_ratios.iter().all(|ratio| ratio.0.is_multiple_of(2))
-            && own.hop_length() <= MAX_HOP
-        {
-            true => Ok(own),
-            false => Err(Error::Unsupported(format!(
-                "a DAC's strides must be even, and make at most {MAX_HOP} samples a frame"
-            ))),
+        let config: Self = parse(&with_defaults(stated, defaults))?;
+        let strides_are_even = config.downsampling_ratios.iter().all(|ratio| ratio.0.is_multiple_of(2));
+        if !strides_are_even || config.hop_length() > MAX_HOP_LENGTH {
+            return Err(Error::Unsupported(format!(
+                "a DAC's strides must be even, and make at most {MAX_HOP_LENGTH} samples a frame"
+            )));
         }
+        Ok(config)
     }
 
-    /// The samples of a frame.
-    pub(super) fn hop_length(&self) -> usize {
+    /// The samples that one frame becomes.
+    pub fn hop_length(&self) -> usize {
         self.downsampling_ratios.iter().fold(1, |product, ratio| product.saturating_mul(ratio.0))
     }
-
-    pub fn load(self, root: &Weights) -> Result<Dac> {
-        let (model, inputs, dim) = (
-            root.at("decoder"),
-            root.rows_of("quantizer.quantizers.0.out_proj.weight")?,
-            self.codebook_dim.0,
-        );
-        let codebook = |index| {
-            let weights = root.at("quantizer.quantizers").at(index);
-            let projection = weights
-                .at("out_proj")
-                .linear_from_values(&weights.values("out_proj.weight", &[inputs, dim])?, dim)?;
-            Ok((weights.dense_matrix("codebook.weight", self.codebook_size.0, dim)?, projection))
-        };
-        let width = |blocks: usize| (self.decoder_hidden_size.0 >> blocks).max(1);
-        let strides = self.downsampling_ratios.iter().rev().enumerate();
-        let blocks = strides.map(|(index, stride)| {
-            Block::load(&model.at("block").at(index), [width(index), width(index + 1)], stride.0)
-        });
-        let narrowest = width(self.downsampling_ratios.len());
-        Ok(Dac {
-            codebooks: (0..self.n_codebooks.0).map(codebook).collect::<Result<_>>()?,
-            first: Convolution::load(&model.at("conv1"), [inputs, width(0)], [TAPS, 1])?,
-            blocks: blocks.collect::<Result<_>>()?,
-            last: Unit::new(
-                &model.at("snake1"),
-                narrowest,
-                Convolution::load(&model.at("conv2"), [narrowest, 1], [TAPS, 1])?,
-            )?,
-            config: self,
-        })
-    }
 }
 
-impl Unit {
-    fn new(snake: &Weights, width: usize, convolution: Convolution) -> Result<Self> {
-        let alpha = snake.values("alpha", &[width])?;
-        let inverse = snake.upload(alpha.iter().map(|alpha| (alpha + 1e-9).recip()).collect(), width);
-        Ok(Self { alpha: snake.upload(alpha, width), inverse, convolution })
-    }
-
-    fn forward(&self, x: Tensor<2>, backend: &dyn Backend) -> Tensor<2> {
-        let wave = (x.clone() * self.alpha.clone()).sin();
-        self.convolution.forward_1d(wave.clone() * wave * self.inverse.clone() + x, backend)
-    }
-}
-
-impl Block {
-    fn load(weights: &Weights, [inputs, width]: [usize; 2], stride: usize) -> Result<Self> {
-        // A transposed convolution is a plain one over two rows, with an output for each place between them.
-        let (layer, mut matrix) = (weights.at("conv_t1"), Vec::new());
-        let stored = layer.values("weight", &[inputs, width, 2 * stride])?;
-        for (place, output) in (0..stride * width).map(|row| (row / width, row % width)) {
-            for tap in [place + stride, place] {
-                matrix.extend(stored[output * 2 * stride + tap..].iter().step_by(width * 2 * stride));
-            }
-        }
-        let bias = layer.bias(&[width])?.map(|bias| bias.repeat(stride));
-        let widening =
-            Convolution::from_linear(layer.linear_with_bias(&matrix, 2 * inputs, bias.as_deref())?, [2, 1]);
-        let residual = |(number, dilation): (usize, usize)| {
-            let weights = weights.at(format!("res_unit{number}"));
-            let convolution = |name, taps| Convolution::load(&weights.at(name), [width; 2], [taps, 1]);
-            Ok([
-                Unit::new(&weights.at("snake1"), width, convolution("conv1", TAPS)?.with_dilation(dilation))?,
-                Unit::new(&weights.at("snake2"), width, convolution("conv2", 1)?)?,
-            ])
-        };
-        Ok(Self {
-            widening: Unit::new(
-                &weights.at("snake1"),
-                inputs,
-                widening.with_padding(Padding::Explicit([[1, 1], [0; 2]])),
-            )?,
-            stride,
-            residuals: (1..).zip(DILATIONS).map(residual).collect::<Result<_>>()?,
-        })
-    }
-
-    fn forward(&self, x: Tensor<2>, backend: &dyn Backend) -> Tensor<2> {
-        let (x, stride) = (self.widening.forward(x, backend), self.stride);
-        let [rows, width] = x.dims();
-        let x = x.reshape([rows * stride, width / stride]).narrow(0, stride / 2, (rows - 1) * stride);
-        self.residuals
-            .iter()
-            .fold(x, |x, [first, second]| second.forward(first.forward(x.clone(), backend), backend) + x)
-    }
+pub(super) struct Dac {
+    pub config: DacConfig,
+    codebooks: Vec<Codebook>,
+    conv_in: Convolution,
+    blocks: Vec<DecoderBlock>,
+    conv_out: SnakeConvolution,
 }
 
 impl Dac {
-    /// Each frame has a code of each codebook.
-    pub(super) fn decode(
+    pub fn load(root: &Weights, config: DacConfig) -> Result<Self> {
+        let quantizers = root.at("quantizer.quantizers");
+        let latent_size = quantizers.rows_of("0.out_proj.weight")?;
+        let codebooks = (0..config.n_codebooks.0)
+            .map(|index| Codebook::load(&quantizers.at(index), &config, latent_size));
+        let codebooks = codebooks.collect::<Result<_>>()?;
+
+        let decoder = root.at("decoder");
+        let mut channels = config.decoder_hidden_size.0;
+        let conv_in = Convolution::load(&decoder.at("conv1"), [latent_size, channels], [KERNEL_SIZE, 1])?;
+        let mut blocks = Vec::new();
+        for (index, stride) in config.downsampling_ratios.iter().rev().enumerate() {
+            let out_channels = (channels / 2).max(1);
+            blocks.push(DecoderBlock::load(
+                &decoder.at("block").at(index),
+                channels,
+                out_channels,
+                stride.0,
+            )?);
+            channels = out_channels;
+        }
+        let conv_out = Convolution::load(&decoder.at("conv2"), [channels, 1], [KERNEL_SIZE, 1])?;
+        let conv_out = SnakeConvolution::new(&decoder.at("snake1"), channels, conv_out)?;
+        Ok(Self { config, codebooks, conv_in, blocks, conv_out })
+    }
+
+    pub fn decode(
         &self,
         frames: &[Vec<u32>],
         backend: &dyn Backend,
-        still_wanted: CancelCheck,
+        check_cancelled: CancelCheck,
     ) -> Result<Vec<f32>> {
-        let (hop, margin, mut samples) = (self.config.hop_length(), self.reach(), Vec::new());
-        for first in (0..frames.len()).step_by(CHUNK) {
-            still_wanted()?;
-            let (start, end) = (first.saturating_sub(margin), frames.len().min(first + CHUNK));
-            let seen = &frames[start..frames.len().min(end + margin)];
-            let term = |book: usize| {
-                let (table, projection) = &self.codebooks[book];
-                projection.forward(backend.gather(table, seen.iter().map(|frame| frame[book] as usize)))
-            };
-            let x = self
-                .first
-                .forward_1d((1..self.codebooks.len()).map(term).fold(term(0), Tensor::add), backend);
-            let x =
-                self.last.forward(self.blocks.iter().fold(x, |x, block| block.forward(x, backend)), backend);
-            samples.extend(
-                &backend.download(backend.activate(Activation::Tanh, x, None))?
-                    [(first - start) * hop..(end - start) * hop],
-            );
+        let hop_length = self.config.hop_length();
+        let margin = self.receptive_radius();
+        let mut samples = Vec::new();
+        for start in (0..frames.len()).step_by(CHUNK_FRAMES) {
+            check_cancelled()?;
+            let end = frames.len().min(start + CHUNK_FRAMES);
+            let context = start.saturating_sub(margin)..frames.len().min(end + margin);
+            let decoded = self.decode_chunk(&frames[context.clone()], backend)?;
+            samples
+                .extend(&decoded[(start - context.start) * hop_length..(end - context.start) * hop_length]);
         }
         Ok(samples)
     }
 
-    /// How many frames on either side a sample depends on.
-    fn reach(&self) -> usize {
-        let of_residuals = TAPS / 2 * DILATIONS.iter().sum::<usize>();
-        TAPS / 2
-            + self
-                .blocks
-                .iter()
-                .rev()
-                .fold(TAPS / 2, |later, block| (later + of_residuals).div_ceil(block.stride) + 1)
+    fn decode_chunk(&self, frames: &[Vec<u32>], backend: &dyn Backend) -> Result<Vec<f32>> {
+        let embed = |index: usize| {
+            let codebook = &self.codebooks[index];
+            let codes = frames.iter().map(|frame| frame[index] as usize);
+            codebook.projection.forward(backend.gather(&codebook.embeddings, codes))
+        };
+        let latents = (1..self.codebooks.len()).map(embed).fold(embed(0), Tensor::add);
+        let mut x = self.conv_in.forward_1d(latents, backend);
+        for block in &self.blocks {
+            x = block.forward(x, backend);
+        }
+        let x = self.conv_out.forward(x, backend);
+        backend.download(backend.activate(Activation::Tanh, x, None))
+    }
+
+    /// How many frames on either side a sample depends on. It is worked out from the output back to the input.
+    fn receptive_radius(&self) -> usize {
+        let kernel_radius = KERNEL_SIZE / 2;
+        let residual_radius = kernel_radius * DILATIONS.iter().sum::<usize>();
+        let mut radius = kernel_radius;
+        for block in self.blocks.iter().rev() {
+            radius = (radius + residual_radius).div_ceil(block.stride) + 1;
+        }
+        radius + kernel_radius
+    }
+}
+
+struct Codebook {
+    embeddings: Tensor<2>,
+    projection: Linear,
+}
+
+impl Codebook {
+    fn load(weights: &Weights, config: &DacConfig, latent_size: usize) -> Result<Self> {
+        let dim = config.codebook_dim.0;
+        let matrix = weights.values("out_proj.weight", &[latent_size, dim])?;
+        Ok(Self {
+            projection: weights.at("out_proj").linear_from_values(&matrix, dim)?,
+            embeddings: weights.dense_matrix("codebook.weight", config.codebook_size.0, dim)?,
+        })
+    }
+}
+
+struct DecoderBlock {
+    /// Makes `stride` output steps, side by side in one row, from each two neighbouring input steps.
+    upsample: SnakeConvolution,
+    stride: usize,
+    residual_units: Vec<ResidualUnit>,
+}
+
+struct ResidualUnit {
+    dilated: SnakeConvolution,
+    pointwise: SnakeConvolution,
+}
+
+impl DecoderBlock {
+    fn load(weights: &Weights, in_channels: usize, out_channels: usize, stride: usize) -> Result<Self> {
+        let transposed =
+            load_transposed_convolution(&weights.at("conv_t1"), in_channels, out_channels, stride)?;
+        let upsample = SnakeConvolution::new(&weights.at("snake1"), in_channels, transposed)?;
+        let mut residual_units = Vec::new();
+        for (number, dilation) in (1..).zip(DILATIONS) {
+            let unit = weights.at(format!("res_unit{number}"));
+            let dilated = Convolution::load(&unit.at("conv1"), [out_channels; 2], [KERNEL_SIZE, 1])?
+                .with_dilation(dilation);
+            let pointwise = Convolution::load(&unit.at("conv2"), [out_channels; 2], [1, 1])?;
+            residual_units.push(ResidualUnit {
+                dilated: SnakeConvolution::new(&unit.at("snake1"), out_channels, dilated)?,
+                pointwise: SnakeConvolution::new(&unit.at("snake2"), out_channels, pointwise)?,
+            });
+        }
+        Ok(Self { upsample, stride, residual_units })
+    }
+
+    fn forward(&self, x: Tensor<2>, backend: &dyn Backend) -> Tensor<2> {
+        let stride = self.stride;
+        let x = self.upsample.forward(x, backend);
+        let [rows, width] = x.dims();
+        // The transposed convolution's padding trims half a stride from each end.
+        let mut x = x.reshape([rows * stride, width / stride]).narrow(0, stride / 2, (rows - 1) * stride);
+        for unit in &self.residual_units {
+            x = unit.pointwise.forward(unit.dilated.forward(x.clone(), backend), backend) + x;
+        }
+        x
+    }
+}
+
+/// Rewrites a transposed convolution whose kernel is twice its stride as a plain one over two input steps. That has
+/// `out_channels` outputs for each of the `stride` phases between the two.
+fn load_transposed_convolution(
+    weights: &Weights,
+    in_channels: usize,
+    out_channels: usize,
+    stride: usize,
+) -> Result<Convolution> {
+    let kernel_size = 2 * stride;
+    let stored = weights.values("weight", &[in_channels, out_channels, kernel_size])?;
+    let mut matrix = Vec::new();
+    for phase in 0..stride {
+        for output in 0..out_channels {
+            // The earlier input step meets the kernel's second half.
+            for tap in [phase + stride, phase] {
+                matrix
+                    .extend(stored[output * kernel_size + tap..].iter().step_by(out_channels * kernel_size));
+            }
+        }
+    }
+    let bias = weights.bias(&[out_channels])?.map(|bias| bias.repeat(stride));
+    let linear = weights.linear_with_bias(&matrix, 2 * in_channels, bias.as_deref())?;
+    Ok(Convolution::from_linear(linear, [2, 1]).with_padding(Padding::Explicit([[1, 1], [0; 2]])))
+}
+
+/// The snake activation, `x + sin²(αx) / α`, and then a convolution.
+struct SnakeConvolution {
+    alpha: Tensor<2>,
+    inverse_alpha: Tensor<2>,
+    convolution: Convolution,
+}
+
+impl SnakeConvolution {
+    fn new(snake: &Weights, channels: usize, convolution: Convolution) -> Result<Self> {
+        let alpha = snake.values("alpha", &[channels])?;
+        let inverse_alpha =
+            snake.upload(alpha.iter().map(|alpha| (alpha + 1e-9).recip()).collect(), channels);
+        Ok(Self { alpha: snake.upload(alpha, channels), inverse_alpha, convolution })
+    }
+
+    fn forward(&self, x: Tensor<2>, backend: &dyn Backend) -> Tensor<2> {
+        let sine = (x.clone() * self.alpha.clone()).sin();
+        self.convolution.forward_1d(sine.clone() * sine * self.inverse_alpha.clone() + x, backend)
     }
 }

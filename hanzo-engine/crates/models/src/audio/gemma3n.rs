@@ -1,4 +1,5 @@
-//! Gemma 3n's hearing: a conformer that looks a little way back, whose output is padded to a fixed length.
+//! Gemma 3n's audio: a conformer with causal, local attention. Each 30 seconds of a recording is an item, whose output
+//! is padded to a fixed number of tokens.
 
 use burn::tensor::Tensor;
 use burn::tensor::activation::softmax;
@@ -13,37 +14,60 @@ use hanzo_engine_layers::{
 use hanzo_engine_media::sound::{MelScale, MelSpectrogram, SAMPLE_RATE};
 use hanzo_engine_text::PlaceholderFormat;
 use serde::Deserialize;
-use serde_json::json;
+use serde_json::{Value, json};
 
-use super::{
-    AudioArchitecture, Configured, HOP, MultimodalConfig, ProcessedInput, checked_bands, require_usual,
-    sinusoids,
-};
+use super::{AUDIO_CONFIG, Configured, HOP_LENGTH, checked_mel_bins, preemphasized, sinusoidal_positions};
 use crate::config::{Dimension, parse, with_defaults};
+use crate::multimodal::keys::{FEATURE_EXTRACTOR, ProcessorKeys, require_values};
+use crate::multimodal::{AudioArchitecture, AudioProcessor, MultimodalConfig, ProcessedInput};
+use crate::settings::KeySet;
 use crate::text::gemma3n::MultimodalEmbedder;
-
-const PLACEHOLDER: &str = "<audio_soft_token>";
-const FRAME: usize = 512;
-const EMPHASIS: f32 = 0.97;
-/// The frames of a row, and the rows of a token.
-const SHRINK: usize = 4;
-const MAX_TOKENS: usize = 188;
-const MAX_SAMPLES: usize = 30 * SAMPLE_RATE;
-const EPSILON: f32 = 1e-6;
 
 pub(crate) const ARCHITECTURE: AudioArchitecture = AudioArchitecture {
     name: "gemma3n",
     decoder: None,
+    placeholders: PlaceholderFormat::new(AUDIO_TOKEN),
     transcription_prompt: None,
-    markup: PlaceholderFormat::new(PLACEHOLDER),
+    keys: &[&KEYS],
+    processor_keys: ProcessorKeys { class_prefixes: &["Gemma3n"], keys: &PROCESSOR_KEYS },
     configure,
 };
 
+const AUDIO_TOKEN: &str = "<audio_soft_token>";
+const FRAME_LENGTH: usize = 512;
+const MEL_FLOOR: f32 = 1e-5;
+/// A recording is padded to a multiple of this many samples.
+const SAMPLE_ALIGNMENT: usize = 128;
+const SAMPLES_PER_ITEM: usize = 30 * SAMPLE_RATE;
+const TOKENS_PER_ITEM: usize = 188;
+/// The convolutions shrink both time and the mel bins by this factor.
+const SUBSAMPLING: usize = 4;
+/// One in this many of the conformer's outputs becomes a token.
+const REDUCTION_FACTOR: usize = 4;
+const EPSILON: f32 = 1e-6;
+
+const KEYS: KeySet = KeySet {
+    read: "vocab_offset rms_norm_eps input_feat_size conf_num_attention_heads conf_attention_context_left
+        conf_attention_logit_cap conf_residual_weight sscp_conv_group_norm_eps",
+    harmless: "hidden_size conf_attention_chunk_size conf_num_hidden_layers conf_conv_kernel_size sscp_conv_channel_size
+        sscp_conv_kernel_size conf_positional_bias_size sscp_conv_eps",
+    // transformers clamps activations to `gradient_clipping` at inference too, which at this value does nothing.
+    fixed: "conf_attention_context_right=0 conf_reduction_factor=4 sscp_conv_stride_size=[[2,2],[2,2]]
+        gradient_clipping=1e10",
+    ..AUDIO_CONFIG
+};
+
+const PROCESSOR_KEYS: KeySet = KeySet {
+    fixed: "frame_length=512 frame_length_ms=32 hop_length_ms=10 fft_length=1024 fft_overdrive=true preemphasis=0.97
+        preemphasis_htk_flavor=true min_frequency=125 max_frequency=7600 input_scale_factor=1 mel_floor=1e-5",
+    ..KeySet::NONE
+};
+
 #[derive(Deserialize)]
-struct Config {
+struct AudioConfig {
     input_feat_size: Dimension,
     conf_num_attention_heads: Dimension,
-    /// Its own row is one of these.
+    /// How many positions each one attends to, itself included.
     conf_attention_context_left: Dimension,
     conf_attention_logit_cap: f32,
     conf_residual_weight: f32,
@@ -51,247 +75,318 @@ struct Config {
     rms_norm_eps: f32,
 }
 
-struct Gemma3n {
-    config: Config,
-    /// Each with the weights of its norm.
-    shrinking: Vec<(Convolution, Vec<f32>)>,
-    embedding: Linear,
-    layers: Vec<Layer>,
+fn configure(MultimodalConfig { config, processor, .. }: &MultimodalConfig) -> Result<Configured> {
+    let defaults = json!({
+        "input_feat_size": 128, "conf_num_attention_heads": 8, "conf_attention_context_left": 13,
+        "conf_attention_logit_cap": 50, "conf_residual_weight": 0.5, "sscp_conv_group_norm_eps": 1e-3,
+        "rms_norm_eps": 1e-6,
+    });
+    let stated = config["audio_config"].clone();
+    let audio: AudioConfig = parse(&with_defaults(&stated, defaults))?;
+    let num_mel_bins = checked_mel_bins(audio.input_feat_size.0)?;
+    require_values("", config, json!({"audio_soft_tokens_per_image": TOKENS_PER_ITEM}))?;
+    require_values(FEATURE_EXTRACTOR, processor, json!({"feature_size": num_mel_bins}))?;
+
+    let window = MelSpectrogram::hann_window(FRAME_LENGTH);
+    let mel = MelSpectrogram::new(window, 2 * FRAME_LENGTH, MelScale::Htk, num_mel_bins, [125.0, 7600.0]);
+    let processor = Gemma3nProcessor { mel: mel.with_magnitudes() };
+    Ok(Configured::new(Box::new(processor), move |root, text_hidden_size| {
+        Gemma3nTower::load(root, &audio, &stated, text_hidden_size)
+    }))
+}
+
+struct Gemma3nProcessor {
+    mel: MelSpectrogram,
+}
+
+impl AudioProcessor for Gemma3nProcessor {
+    fn process(&self, samples: &[f32], _has_images: bool) -> Result<ProcessedInput> {
+        let items = Vec::from_iter(samples.chunks(SAMPLES_PER_ITEM).map(|clip| self.item(clip)));
+        let one_item =
+            format!("\n\n<start_of_audio>{}<end_of_audio>\n\n", AUDIO_TOKEN.repeat(TOKENS_PER_ITEM));
+        Ok(ProcessedInput { replacement: one_item.repeat(items.len()), items })
+    }
+}
+
+impl Gemma3nProcessor {
+    fn item(&self, samples: &[f32]) -> MultimodalItem {
+        let padded_len = samples.len().next_multiple_of(SAMPLE_ALIGNMENT);
+        let num_frames = padded_len.saturating_sub(FRAME_LENGTH + 1) / HOP_LENGTH + 1;
+        let mel = self.mel.compute(num_frames, |frame, offset| preemphasized(samples, frame, offset));
+        let log_mel = mel.into_iter().map(|value| value.max(MEL_FLOOR).ln()).collect();
+        MultimodalItem::audio(log_mel, [0; 3], TOKENS_PER_ITEM)
+    }
+}
+
+struct Gemma3nTower {
+    num_mel_bins: usize,
+    subsampling: [SubsamplingBlock; 2],
+    input_projection: Linear,
+    layers: Vec<ConformerLayer>,
     embedder: MultimodalEmbedder,
 }
 
-struct Layer {
-    /// Before and after the other blocks, each between its norms.
-    halves: [(Mlp, [Norm; 2]); 2],
-    attention_norms: [Norm; 2],
-    qkv: Linears<3>,
-    query_scales: Tensor<2>,
-    /// Makes what is added to a key for its distance.
-    distances: Linear,
-    output: Linear,
-    convolution_norms: [Norm; 2],
-    up_and_gate: Linears<2>,
-    depthwise: Convolution,
-    down: Linear,
-    norm: Norm,
-}
-
-fn configure(MultimodalConfig { config, processor, .. }: &MultimodalConfig) -> Result<Configured> {
-    let defaults = json!({
-        "input_feat_size": 128, "conf_num_attention_heads": 8, "conf_attention_context_left": 13, "conf_attention_logit_cap": 50,
-        "conf_residual_weight": 0.5, "sscp_conv_group_norm_eps": 1e-3, "rms_norm_eps": 1e-6,
-    });
-    let audio = config["audio_config"].clone();
-    let own: Config = parse(&with_defaults(&audio, defaults))?;
-    let bands = checked_bands(own.input_feat_size.0)?;
-    require_usual(
-        &audio,
-        json!({"conf_attention_context_right": 0, "conf_reduction_factor": SHRINK, "sscp_conv_stride_size": [[2, 2], [2, 2]]}),
-    )?;
-    require_usual(config, json!({"audio_soft_tokens_per_image": MAX_TOKENS}))?;
-    let usual = json!({
-        "sampling_rate": SAMPLE_RATE, "feature_size": bands, "frame_length": FRAME, "hop_length": HOP, "fft_overdrive": true,
-        "preemphasis": 0.97, "preemphasis_htk_flavor": true, "min_frequency": 125, "max_frequency": 7600,
-        "input_scale_factor": 1, "mel_floor": 1e-5, "per_bin_mean": null, "per_bin_stddev": null,
-    });
-    require_usual(processor, usual)?;
-    let spectrum = MelSpectrogram::new(
-        MelSpectrogram::hann_window(FRAME),
-        2 * FRAME,
-        MelScale::Htk,
-        bands,
-        [125.0, 7600.0],
-    )
-    .with_magnitudes();
-    Ok(Configured {
-        // A longer recording becomes several.
-        processor: Box::new(move |samples, _| {
-            let tile = |samples: &[f32]| {
-                let count = samples.len().next_multiple_of(128).saturating_sub(FRAME + 1) / HOP + 1;
-                let sample = |at: usize| samples.get(at).copied().unwrap_or(0.0);
-                let frames = spectrum.compute(count, |frame, at| {
-                    sample(frame * HOP + at) - EMPHASIS * sample(frame * HOP + at.saturating_sub(1))
-                });
-                MultimodalItem::audio(
-                    frames.into_iter().map(|value| value.max(1e-5).ln()).collect(),
-                    [0; 3],
-                    MAX_TOKENS,
-                )
-            };
-            let tiles = Vec::from_iter(samples.chunks(MAX_SAMPLES).map(tile));
-            Ok(ProcessedInput {
-                replacement: format!(
-                    "\n\n<start_of_audio>{}<end_of_audio>\n\n",
-                    PLACEHOLDER.repeat(MAX_TOKENS)
-                )
-                .repeat(tiles.len()),
-                items: tiles,
-            })
-        }),
-        load_tower: Box::new(move |root, outputs| {
-            let embedder = MultimodalEmbedder::load(root, "embed_audio", &audio, outputs)?;
-            let model = root
-                .prefix_containing("subsample_conv_projection.input_proj_linear.weight", "model.audio_tower");
-            let (first, mut shrinking, mut channels) = (model.at("subsample_conv_projection"), Vec::new(), 1);
-            for weights in ["conv_0", "conv_1"].map(|name| first.at(name)) {
-                let inputs = std::mem::replace(&mut channels, weights.rows_of("conv.weight")?);
-                let filter =
-                    Convolution::load(&weights.at("conv"), [inputs, channels], [3; 2])?.with_stride([2; 2]);
-                shrinking.push((
-                    filter.with_padding(Padding::Explicit([[0, 2], [1, 1]])),
-                    weights.values("norm.weight", &[channels])?,
-                ));
-            }
-            let (embedding, layers) = (
-                first.linear("input_proj_linear", channels * bands.div_ceil(SHRINK), embedder.input_size)?,
-                model
-                    .at("conformer")
-                    .numbered_children()
-                    .iter()
-                    .map(|weights| Layer::load(weights, embedder.input_size, &own))
-                    .collect::<Result<_>>()?,
-            );
-            Ok(Box::new(Gemma3n { config: own, shrinking, embedding, layers, embedder }))
-        }),
-    })
-}
-
-impl Layer {
-    fn load(weights: &Weights, width: usize, config: &Config) -> Result<Self> {
-        let (outer, attention, module) =
-            (weights.at("attention"), weights.at("attention.attn"), weights.at("lconv1d"));
-        let norms = |weights: &Weights, [first, second]: [&str; 2], epsilon| -> Result<_> {
-            Ok([
-                Norm::rms(&weights.at(first), width, epsilon)?,
-                Norm::rms(&weights.at(second), width, epsilon)?,
-            ])
-        };
-        let half = |weights: Weights| -> Result<_> {
-            let [before, after] = norms(&weights, ["pre_layer_norm", "post_layer_norm"], EPSILON)?;
-            let mlp = Mlp::load(
-                &weights,
-                ["ffw_layer_1", "ffw_layer_2"],
-                [width, 4 * width, width],
-                Activation::Silu,
-            )?;
-            Ok((mlp, [before, after.scaled_by(config.conf_residual_weight)]))
-        };
-        let (dim, taps) = (
-            head_dim(width, config.conf_num_attention_heads.0)?,
-            module.columns_of("depthwise_conv1d.weight")?,
-        );
-        let scale = |stored: &f32| stored.exp().ln_1p() / std::f32::consts::LN_2 / (dim as f32).sqrt();
-        let scales = Vec::from_iter(attention.values("per_dim_scale", &[dim])?.iter().map(scale));
-        let depthwise = Convolution::depthwise(&module.at("depthwise_conv1d"), width, [taps, 1])?;
+impl Gemma3nTower {
+    /// `stated` is `config` as the file has it, for the embedder.
+    fn load(root: &Weights, config: &AudioConfig, stated: &Value, text_hidden_size: usize) -> Result<Self> {
+        let embedder = MultimodalEmbedder::load(root, "embed_audio", stated, text_hidden_size)?;
+        let hidden_size = embedder.input_size;
+        let model =
+            root.prefix_containing("subsample_conv_projection.input_proj_linear.weight", "model.audio_tower");
+        let subsampling = model.at("subsample_conv_projection");
+        let first = SubsamplingBlock::load(&subsampling.at("conv_0"), 1, config)?;
+        let second = SubsamplingBlock::load(&subsampling.at("conv_1"), first.out_channels(), config)?;
+        let num_mel_bins = config.input_feat_size.0;
+        let subsampled_size = second.out_channels() * num_mel_bins.div_ceil(SUBSAMPLING);
+        let layers = model.at("conformer").numbered_children();
         Ok(Self {
-            halves: [half(weights.at("ffw_layer_start"))?, half(weights.at("ffw_layer_end"))?],
-            attention_norms: norms(&outer, ["pre_attn_norm", "post_norm"], EPSILON)?,
-            qkv: attention.linears(width, ["q_proj", "k_proj", "v_proj"].map(|name| (name, width)))?,
-            query_scales: attention.upload(scales.repeat(width / dim), width),
-            distances: attention.linear("relative_position_embedding.pos_proj", width, width)?,
-            output: outer.linear("post", width, width)?,
-            convolution_norms: norms(&module, ["pre_layer_norm", "conv_norm"], config.rms_norm_eps)?,
-            up_and_gate: module.linear_slices(width, RowSlice::split("linear_start", 1, [width; 2]))?,
-            depthwise: depthwise.with_padding(Padding::Explicit([[taps - 1, 0], [0; 2]])),
-            down: module.linear("linear_end", width, width)?,
-            norm: Norm::rms(&weights.at("norm"), width, EPSILON)?,
+            num_mel_bins,
+            subsampling: [first, second],
+            input_projection: subsampling.linear("input_proj_linear", subsampled_size, hidden_size)?,
+            layers: layers
+                .iter()
+                .map(|weights| ConformerLayer::load(weights, hidden_size, config))
+                .collect::<Result<_>>()?,
+            embedder,
+        })
+    }
+}
+
+impl Tower for Gemma3nTower {
+    fn encode(
+        &self,
+        item: &MultimodalItem,
+        backend: &dyn Backend,
+        check_cancelled: CancelCheck,
+    ) -> Result<Vec<Tensor<2>>> {
+        let mut features =
+            FeatureMap { values: backend.upload(item.spectrogram.clone(), 1), width: self.num_mel_bins };
+        for block in &self.subsampling {
+            features = block.forward(&features, backend)?;
+        }
+        let num_positions = features.height();
+        let [_, channels] = features.values.dims();
+        let mut x = self
+            .input_projection
+            .forward(features.values.reshape([num_positions, features.width * channels]));
+        for layer in &self.layers {
+            check_cancelled()?;
+            x = layer.forward(x, backend)?;
+        }
+        let reduced = backend.gather(&x, (0..num_positions).step_by(REDUCTION_FACTOR));
+        let tokens = self.embedder.embed_features(reduced, backend);
+
+        // The last token of the audio vocabulary fills the rest of the item.
+        let padding = self.embedder.embed_tokens([self.embedder.vocab_size - 1].into_iter(), backend);
+        let padding_index = num_positions.div_ceil(REDUCTION_FACTOR);
+        let indexes = (0..item.num_tokens()).map(|index| index.min(padding_index));
+        Ok(vec![backend.gather(&Tensor::cat(vec![tokens, padding], 0), indexes)])
+    }
+}
+
+/// A strided convolution over time and mel bins, a cumulative group norm, and a ReLU.
+struct SubsamplingBlock {
+    convolution: Convolution,
+    norm_weights: Vec<f32>,
+    epsilon: f32,
+}
+
+impl SubsamplingBlock {
+    fn load(weights: &Weights, in_channels: usize, config: &AudioConfig) -> Result<Self> {
+        let out_channels = weights.rows_of("conv.weight")?;
+        let convolution = Convolution::load(&weights.at("conv"), [in_channels, out_channels], [3; 2])?;
+        Ok(Self {
+            convolution: convolution.with_stride([2; 2]).with_padding(Padding::Explicit([[0, 2], [1, 1]])),
+            norm_weights: weights.values("norm.weight", &[out_channels])?,
+            epsilon: config.sscp_conv_group_norm_eps,
         })
     }
 
-    fn forward(&self, x: Tensor<2>, config: &Config, backend: &dyn Backend) -> Result<Tensor<2>> {
-        let feed = |(mlp, [before, after]): &(Mlp, [Norm; 2]), x: Tensor<2>| -> Result<_> {
-            Ok(after.forward(mlp.forward(before.forward(x.clone(), backend), backend)?, backend) + x)
-        };
-        let (x, [before, after]) = (feed(&self.halves[0], x)?, &self.attention_norms);
-        let x = after.forward(self.attend(before.forward(x.clone(), backend), config, backend), backend) + x;
-        let [before, within] = &self.convolution_norms;
-        let [up, gate] = self.up_and_gate.forward_each(before.forward(x.clone(), backend));
-        let mixed = within.forward(
-            self.depthwise.forward_1d(backend.activate(Activation::Sigmoid, gate, Some(up)), backend),
-            backend,
-        );
-        Ok(self.norm.forward(
-            feed(&self.halves[1], x + self.down.forward_activated(Activation::Silu, mixed, None, backend))?,
-            backend,
-        ))
+    fn out_channels(&self) -> usize {
+        self.norm_weights.len()
     }
 
-    /// So few rows are seen that each distance is taken in turn.
-    fn attend(&self, x: Tensor<2>, config: &Config, backend: &dyn Backend) -> Tensor<2> {
-        let ([len, width], heads, cap) =
-            (x.dims(), config.conf_num_attention_heads.0, config.conf_attention_logit_cap);
-        let ([queries, keys, values], reach) =
-            (self.qkv.forward_each(x), config.conf_attention_context_left.0.min(len));
-        let (queries, distances) = (
-            queries * self.query_scales.clone(),
-            self.distances.forward(backend.upload(sinusoids(0..reach as isize, width), width)),
-        );
-        let earlier = |x, distance: usize| {
-            backend.gather_padded(x, &Vec::from_iter((0..len).map(|row| row.wrapping_sub(distance) as u32)))
-        };
-        let by_head = |x: Tensor<2>| x.reshape([len * heads, width / heads]);
-        let score = |distance| {
-            by_head(queries.clone() * (earlier(&keys, distance) + distances.clone().narrow(0, distance, 1)))
-                .sum_dim(1)
-        };
-        let scores =
-            backend.activate(Activation::Tanh, Tensor::cat((0..reach).map(score).collect(), 1) / cap, None)
-                * cap;
-        let mask =
-            (0..len * heads * reach).map(|at| if at % reach > at / reach / heads { -1e30 } else { 0.0 });
-        let weights = softmax(scores + backend.upload(mask.collect(), reach), 1);
-        let term = |distance| by_head(earlier(&values, distance)) * weights.clone().narrow(1, distance, 1);
-        self.output.forward((1..reach).map(term).fold(term(0), Tensor::add).reshape([len, width]))
+    fn forward(&self, x: &FeatureMap, backend: &dyn Backend) -> Result<FeatureMap> {
+        let FeatureMap { values, width } = self.convolution.forward(x, backend);
+        let mut values = backend.download(values)?;
+        self.normalize_and_relu(&mut values, width * self.out_channels());
+        Ok(FeatureMap { values: backend.upload(values, self.out_channels()), width })
+    }
+
+    /// Normalizes each time step, of `step_len` values, by the statistics of all the steps up to it.
+    fn normalize_and_relu(&self, values: &mut [f32], step_len: usize) {
+        let mut sum = 0.0;
+        let mut squared_deviations = 0.0;
+        for (index, step) in values.chunks_exact_mut(step_len).enumerate() {
+            let count = ((index + 1) * step_len) as f64;
+            sum += step.iter().copied().map(f64::from).sum::<f64>();
+            let mean = (sum / count) as f32;
+            squared_deviations += step.iter().map(|value| f64::from(value - mean).powi(2)).sum::<f64>();
+            let scale = ((squared_deviations / count) as f32 + self.epsilon).sqrt().recip();
+            for (value, weight) in step.iter_mut().zip(self.norm_weights.iter().cycle()) {
+                *value = ((*value - mean) * scale * weight).max(0.0);
+            }
+        }
     }
 }
 
-/// Normalizes each line of `len` values by the statistics of all the lines up to it, and keeps what is positive.
-fn normalize_so_far(values: &mut [f32], len: usize, weights: &[f32], epsilon: f32) {
-    let (mut sum, mut squares) = (0.0, 0.0);
-    for (lines, line) in (1..).zip(values.chunks_exact_mut(len)) {
-        sum += line.iter().copied().map(f64::from).sum::<f64>();
-        let mean = (sum / (lines * len) as f64) as f32;
-        squares += line.iter().map(|value| f64::from(value - mean).powi(2)).sum::<f64>();
-        let scale = ((squares / (lines * len) as f64) as f32 + epsilon).sqrt().recip();
-        line.iter_mut()
-            .zip(weights.iter().cycle())
-            .for_each(|(value, weight)| *value = ((*value - mean) * scale * weight).max(0.0));
+struct ConformerLayer {
+    first_mlp: ConformerMlp,
+    attention: LocalAttention,
+    convolution: LightConvolution,
+    last_mlp: ConformerMlp,
+    norm: Norm,
+}
+
+impl ConformerLayer {
+    fn load(weights: &Weights, hidden_size: usize, config: &AudioConfig) -> Result<Self> {
+        Ok(Self {
+            first_mlp: ConformerMlp::load(&weights.at("ffw_layer_start"), hidden_size, config)?,
+            attention: LocalAttention::load(&weights.at("attention"), hidden_size, config)?,
+            convolution: LightConvolution::load(&weights.at("lconv1d"), hidden_size, config)?,
+            last_mlp: ConformerMlp::load(&weights.at("ffw_layer_end"), hidden_size, config)?,
+            norm: Norm::rms(&weights.at("norm"), hidden_size, EPSILON)?,
+        })
+    }
+
+    fn forward(&self, x: Tensor<2>, backend: &dyn Backend) -> Result<Tensor<2>> {
+        let x = self.first_mlp.forward(x.clone(), backend)? + x;
+        let x = self.attention.forward(x.clone(), backend) + x;
+        let x = self.convolution.forward(x.clone(), backend) + x;
+        let x = self.last_mlp.forward(x.clone(), backend)? + x;
+        Ok(self.norm.forward(x, backend))
     }
 }
 
-impl Tower for Gemma3n {
-    fn encode(
-        &self,
-        tile: &MultimodalItem,
-        backend: &dyn Backend,
-        still_wanted: CancelCheck,
-    ) -> Result<Vec<Tensor<2>>> {
-        let mut grid = FeatureMap {
-            values: backend.upload(tile.spectrogram.clone(), 1),
-            width: self.config.input_feat_size.0,
+struct ConformerMlp {
+    pre_norm: Norm,
+    mlp: Mlp,
+    /// Its weights include `conf_residual_weight`.
+    post_norm: Norm,
+}
+
+impl ConformerMlp {
+    fn load(weights: &Weights, hidden_size: usize, config: &AudioConfig) -> Result<Self> {
+        let norm = |name| Norm::rms(&weights.at(name), hidden_size, EPSILON);
+        let sizes = [hidden_size, 4 * hidden_size, hidden_size];
+        Ok(Self {
+            pre_norm: norm("pre_layer_norm")?,
+            mlp: Mlp::load(weights, ["ffw_layer_1", "ffw_layer_2"], sizes, Activation::Silu)?,
+            post_norm: norm("post_layer_norm")?.scaled_by(config.conf_residual_weight),
+        })
+    }
+
+    fn forward(&self, x: Tensor<2>, backend: &dyn Backend) -> Result<Tensor<2>> {
+        let x = self.mlp.forward(self.pre_norm.forward(x, backend), backend)?;
+        Ok(self.post_norm.forward(x, backend))
+    }
+}
+
+/// Attention to the last few positions, with relative position embeddings and soft-capped logits.
+struct LocalAttention {
+    pre_norm: Norm,
+    qkv: Linears<3>,
+    query_scales: Tensor<2>,
+    /// Projects a distance's sinusoids to what is added to the keys at that distance.
+    position_projection: Linear,
+    output: Linear,
+    post_norm: Norm,
+    num_heads: usize,
+    context: usize,
+    logit_cap: f32,
+}
+
+impl LocalAttention {
+    fn load(weights: &Weights, hidden_size: usize, config: &AudioConfig) -> Result<Self> {
+        let attention = weights.at("attn");
+        let num_heads = config.conf_num_attention_heads.0;
+        let head_dim = head_dim(hidden_size, num_heads)?;
+        // The stored scales go through a softplus, divided by its value at zero.
+        let scale = |stored: &f32| stored.exp().ln_1p() / std::f32::consts::LN_2 / (head_dim as f32).sqrt();
+        let head_scales = Vec::from_iter(attention.values("per_dim_scale", &[head_dim])?.iter().map(scale));
+        Ok(Self {
+            pre_norm: Norm::rms(&weights.at("pre_attn_norm"), hidden_size, EPSILON)?,
+            qkv: attention
+                .linears(hidden_size, ["q_proj", "k_proj", "v_proj"].map(|name| (name, hidden_size)))?,
+            query_scales: attention.upload(head_scales.repeat(num_heads), hidden_size),
+            position_projection: attention.linear(
+                "relative_position_embedding.pos_proj",
+                hidden_size,
+                hidden_size,
+            )?,
+            output: weights.linear("post", hidden_size, hidden_size)?,
+            post_norm: Norm::rms(&weights.at("post_norm"), hidden_size, EPSILON)?,
+            num_heads,
+            context: config.conf_attention_context_left.0,
+            logit_cap: config.conf_attention_logit_cap,
+        })
+    }
+
+    /// The context is so short that each distance back is computed in turn, for all positions at once.
+    fn forward(&self, x: Tensor<2>, backend: &dyn Backend) -> Tensor<2> {
+        let [len, hidden_size] = x.dims();
+        let num_heads = self.num_heads;
+        let context = self.context.min(len);
+        let [queries, keys, values] = self.qkv.forward_each(self.pre_norm.forward(x, backend));
+        let queries = queries * self.query_scales.clone();
+        let distance_embeddings = self
+            .position_projection
+            .forward(backend.upload(sinusoidal_positions(context, hidden_size), hidden_size));
+        // Positions before the start wrap round to indexes out of range, which gather zeros.
+        let shifted = |x, distance: usize| {
+            let indexes = Vec::from_iter((0..len).map(|position| position.wrapping_sub(distance) as u32));
+            backend.gather_padded(x, &indexes)
         };
-        for (filter, weights) in &self.shrinking {
-            let FeatureMap { values, width } = filter.forward(&grid, backend);
-            let mut values = backend.download(values)?;
-            normalize_so_far(
-                &mut values,
-                width * weights.len(),
-                weights,
-                self.config.sscp_conv_group_norm_eps,
-            );
-            grid = FeatureMap { values: backend.upload(values, weights.len()), width };
-        }
-        let (len, [_, channels]) = (grid.height(), grid.values.dims());
-        let mut x = self.embedding.forward(grid.values.reshape([len, grid.width * channels]));
-        for layer in &self.layers {
-            still_wanted()?;
-            x = layer.forward(x, &self.config, backend)?;
-        }
-        let heard = self.embedder.embed_features(backend.gather(&x, (0..len).step_by(SHRINK)), backend);
-        let table = Tensor::cat(
-            vec![heard, self.embedder.embed_tokens([self.embedder.vocab_size - 1].into_iter(), backend)],
-            0,
-        );
-        Ok(vec![backend.gather(&table, (0..tile.num_tokens()).map(|row| row.min(len.div_ceil(SHRINK))))])
+        let by_head = |x: Tensor<2>| x.reshape([len * num_heads, hidden_size / num_heads]);
+
+        let logits_at = |distance| {
+            let keys = shifted(&keys, distance) + distance_embeddings.clone().narrow(0, distance, 1);
+            by_head(queries.clone() * keys).sum_dim(1)
+        };
+        let logits = Tensor::cat((0..context).map(logits_at).collect(), 1);
+        let logits = backend.activate(Activation::Tanh, logits / self.logit_cap, None) * self.logit_cap;
+        let mask = (0..len * num_heads * context).map(|index| {
+            let position = index / context / num_heads;
+            let distance = index % context;
+            if distance > position { -1e30 } else { 0.0 }
+        });
+        let probabilities = softmax(logits + backend.upload(mask.collect(), context), 1);
+
+        let weighted_values =
+            |distance| by_head(shifted(&values, distance)) * probabilities.clone().narrow(1, distance, 1);
+        let attended = (1..context).map(weighted_values).fold(weighted_values(0), Tensor::add);
+        self.post_norm.forward(self.output.forward(attended.reshape([len, hidden_size])), backend)
+    }
+}
+
+/// A GLU, followed by a causal depthwise convolution.
+struct LightConvolution {
+    pre_norm: Norm,
+    up_and_gate: Linears<2>,
+    depthwise: Convolution,
+    conv_norm: Norm,
+    output: Linear,
+}
+
+impl LightConvolution {
+    fn load(weights: &Weights, hidden_size: usize, config: &AudioConfig) -> Result<Self> {
+        let norm = |name| Norm::rms(&weights.at(name), hidden_size, config.rms_norm_eps);
+        let kernel_size = weights.columns_of("depthwise_conv1d.weight")?;
+        let depthwise =
+            Convolution::depthwise(&weights.at("depthwise_conv1d"), hidden_size, [kernel_size, 1])?;
+        Ok(Self {
+            pre_norm: norm("pre_layer_norm")?,
+            up_and_gate: weights
+                .linear_slices(hidden_size, RowSlice::split("linear_start", 1, [hidden_size; 2]))?,
+            depthwise: depthwise.with_padding(Padding::Explicit([[kernel_size - 1, 0], [0; 2]])),
+            conv_norm: norm("conv_norm")?,
+            output: weights.linear("linear_end", hidden_size, hidden_size)?,
+        })
+    }
+
+    fn forward(&self, x: Tensor<2>, backend: &dyn Backend) -> Tensor<2> {
+        let [up, gate] = self.up_and_gate.forward_each(self.pre_norm.forward(x, backend));
+        let x = self.depthwise.forward_1d(backend.activate(Activation::Sigmoid, gate, Some(up)), backend);
+        self.output.forward_activated(Activation::Silu, self.conv_norm.forward(x, backend), None, backend)
     }
 }

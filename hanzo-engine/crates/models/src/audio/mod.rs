@@ -1,55 +1,57 @@
-//! The architectures for sound: the towers that let a decoder hear, Whisper, and Dia with its codec.
+//! The architectures for audio: the encoders that feed a decoder (see [`crate::multimodal`]), and two encoder-decoder
+//! pipelines, Whisper and Dia with its codec.
+//!
+//! An encoder's file reads in one order: its registry entry and config keys, `configure`, its feature extractor, and
+//! its tower. A spectrogram is stored frame after frame, each frame with a value for every mel bin.
 
-pub mod dac;
-pub mod dia;
+mod dac;
+pub(crate) mod dia;
+mod encoder_decoder;
 pub(crate) mod gemma3n;
 pub(crate) mod phi4;
 pub(crate) mod qwen3_omni;
-mod translator;
 pub(crate) mod voxtral;
 pub mod whisper;
 
 use hanzo_engine_core::{Error, Result};
 use hanzo_engine_media::sound::SAMPLE_RATE;
-use serde_json::Value;
 
-use crate::multimodal::{AudioArchitecture, AudioProcessor, MultimodalConfig, ProcessedInput};
+use crate::multimodal::{AudioProcessor, ConfiguredModality};
+use crate::settings::KeySet;
+
+type Configured = ConfiguredModality<dyn AudioProcessor>;
 
 /// The samples from one frame of a spectrogram to the next, in all these models.
-const HOP: usize = SAMPLE_RATE / 100;
-const MAX_BANDS: usize = 512;
+const HOP_LENGTH: usize = SAMPLE_RATE / 100;
+const MAX_MEL_BINS: usize = 512;
+const PREEMPHASIS: f32 = 0.97;
 
-type Configured = crate::multimodal::ConfiguredModality<AudioProcessor>;
+/// An empty set for `audio_config`, for use with `..`.
+const AUDIO_CONFIG: KeySet = KeySet { section: "audio_config", ..KeySet::NONE };
 
-/// Refuses a config that differs from its class's in one of these, which no published model does.
-fn require_usual(processor: &Value, usual: Value) -> Result<()> {
-    let differs = |(key, usual): &(&String, &Value)| match &processor[*key] {
-        Value::Null => false,
-        stated => {
-            stated.as_f64().zip(usual.as_f64()).map_or(stated != *usual, |(stated, usual)| stated != usual)
-        }
-    };
-    match usual.as_object().into_iter().flatten().find(differs) {
-        Some((key, usual)) => {
-            Err(Error::Unsupported(format!("its hearing is supported only where `{key}` is {usual}")))
-        }
-        None => Ok(()),
+fn checked_mel_bins(num_mel_bins: usize) -> Result<usize> {
+    if num_mel_bins > MAX_MEL_BINS {
+        return Err(Error::InvalidModel(format!("its spectrogram can have at most {MAX_MEL_BINS} mel bins")));
     }
+    Ok(num_mel_bins)
 }
 
-fn checked_bands(bands: usize) -> Result<usize> {
-    (bands <= MAX_BANDS)
-        .then_some(bands)
-        .ok_or_else(|| Error::InvalidModel(format!("it cannot hear over {MAX_BANDS} bands")))
+/// The sample at `offset` in a frame, after pre-emphasis. A frame's first sample stands for its own predecessor, and
+/// the recording is followed by silence.
+fn preemphasized(samples: &[f32], frame: usize, offset: usize) -> f32 {
+    let sample = |offset: usize| samples.get(frame * HOP_LENGTH + offset).copied().unwrap_or(0.0);
+    sample(offset) - PREEMPHASIS * sample(offset.saturating_sub(1))
 }
 
-/// For each position, the sines of waves of many lengths and then their cosines.
-fn sinusoids(positions: impl Iterator<Item = isize>, width: usize) -> Vec<f32> {
-    let (half, mut table) = (width / 2, Vec::new());
-    let frequency = |pair: usize| (-(pair as f32) * (1e4_f32.ln() / (half.max(2) - 1) as f32)).exp();
-    for position in positions {
-        for function in [f32::sin, f32::cos] {
-            table.extend((0..half).map(|pair| function(position as f32 * frequency(pair))));
+/// Sinusoidal position embeddings: for each position, the sines at every frequency and then the cosines.
+fn sinusoidal_positions(num_positions: usize, hidden_size: usize) -> Vec<f32> {
+    let num_frequencies = hidden_size / 2;
+    let log_step = 1e4_f32.ln() / (num_frequencies.max(2) - 1) as f32;
+    let frequency = |index: usize| (-(index as f32) * log_step).exp();
+    let mut table = Vec::new();
+    for position in 0..num_positions {
+        for wave in [f32::sin, f32::cos] {
+            table.extend((0..num_frequencies).map(|index| wave(position as f32 * frequency(index))));
         }
     }
     table

@@ -1,126 +1,155 @@
-//! Qwen 3 Omni's hearing: each second of a spectrogram is shrunk as a picture, and a few seconds attend together.
+//! Qwen 3 Omni's audio: 2D convolutions subsample each one-second chunk of a spectrogram by itself, and Whisper's layers
+//! then attend within windows of a few chunks. Each window is an item.
 
 use burn::tensor::Tensor;
 use hanzo_engine_backend::Backend;
 use hanzo_engine_core::Result;
 use hanzo_engine_core::multimodal::MultimodalItem;
 use hanzo_engine_cpu::Activation;
-use hanzo_engine_layers::weights::Linear;
+use hanzo_engine_layers::weights::{Linear, Weights};
 use hanzo_engine_layers::{
     CancelCheck, Convolution, Encoder, EncoderMask, FeatureMap, FeedForward, Mlp, Norm, Tower, transposed,
 };
 use hanzo_engine_text::PlaceholderFormat;
 
-use super::whisper::encoder::{AudioEncoderShape, FeatureExtractor, NAMES};
-use super::{AudioArchitecture, Configured, HOP, MultimodalConfig, ProcessedInput, require_usual, sinusoids};
-
-const MARKUP: PlaceholderFormat = PlaceholderFormat::new("<|audio_pad|>");
-/// The frames that are shrunk together, and the frames of a token.
-const CHUNK: usize = 100;
-const SHRINK: usize = 8;
+use super::whisper::encoder::{self, FeatureExtractor, WhisperEncoderConfig};
+use super::{AUDIO_CONFIG, Configured, HOP_LENGTH, sinusoidal_positions};
+use crate::multimodal::{AudioArchitecture, AudioProcessor, MultimodalConfig, ProcessedInput};
+use crate::settings::KeySet;
 
 pub(crate) const ARCHITECTURE: AudioArchitecture = AudioArchitecture {
     name: "qwen3_omni_moe",
     decoder: None,
+    placeholders: PlaceholderFormat::new(AUDIO_TOKEN),
     transcription_prompt: None,
-    markup: MARKUP,
+    keys: &[&encoder::KEYS, &KEYS],
+    processor_keys: encoder::PROCESSOR_KEYS,
     configure,
 };
 
-struct Omni {
-    bands: usize,
-    convolutions: [Convolution; 3],
-    embedding: Linear,
-    positions: Tensor<2>,
-    encoder: Encoder,
-    norm: Norm,
-    projection: Mlp,
-}
+const AUDIO_TOKEN: &str = "<|audio_pad|>";
+/// The frames that are convolved together, which is twice `n_window`.
+const CHUNK_FRAMES: usize = 100;
+const MAX_WINDOW_CHUNKS: usize = 1 << 10;
+/// The convolutions shrink both time and the mel bins by this factor.
+const SUBSAMPLING: usize = 8;
+const TOKENS_PER_CHUNK: usize = CHUNK_FRAMES.div_ceil(SUBSAMPLING);
+/// A shorter recording is padded, so that its ends can be mirrored.
+const MIN_SAMPLES: usize = 3 * HOP_LENGTH;
+
+const KEYS: KeySet = KeySet {
+    read: "n_window_infer",
+    harmless: "conv_chunksize downsample_hidden_size output_dim",
+    fixed: "n_window=50",
+    ..AUDIO_CONFIG
+};
 
 fn configure(MultimodalConfig { config, processor, .. }: &MultimodalConfig) -> Result<Configured> {
-    let audio = &config["audio_config"];
-    require_usual(audio, serde_json::json!({"n_window": CHUNK / 2}))?;
-    let AudioEncoderShape { bands, encoder, .. } = AudioEncoderShape::new(audio)?;
-    let mel = FeatureExtractor::new(processor, bands)?;
-    let together =
-        (audio["n_window_infer"].as_u64().unwrap_or(800) as usize / CHUNK).clamp(1, 1 << 10) * CHUNK;
-    Ok(Configured {
-        processor: Box::new(move |samples, _| {
-            let frames = mel.frames(samples, samples.len().max(3 * HOP));
-            let tile = |own: &[f32]| {
-                let (len, mut own) = (own.len() / bands, own.to_vec());
-                // The last chunk is padded, unless it is the only one.
-                own.resize(len.next_multiple_of(CHUNK.min(frames.len() / bands)) * bands, 0.0);
-                MultimodalItem::audio(
-                    own,
-                    [len, 0, 0],
-                    len / CHUNK * CHUNK.div_ceil(SHRINK) + (len % CHUNK).div_ceil(SHRINK),
-                )
-            };
-            Ok(ProcessedInput::placeholders_only(
-                &MARKUP,
-                frames.chunks(together * bands).map(tile).collect(),
-            ))
-        }),
-        load_tower: Box::new(move |root, outputs| {
-            let (model, width) =
-                (root.prefix_containing("conv2d1.weight", "audio_tower"), encoder.hidden_size);
-            let channels = model.rows_of("conv2d1.weight")?;
-            let convolution = |name, inputs| {
-                Convolution::load(&model.at(name), [inputs, channels], [3; 2])
-                    .map(|own| own.with_stride([2; 2]))
-            };
-            Ok(Box::new(Omni {
-                bands,
-                convolutions: [
-                    convolution("conv2d1", 1)?,
-                    convolution("conv2d2", channels)?,
-                    convolution("conv2d3", channels)?,
-                ],
-                embedding: model.linear("conv_out", channels * bands.div_ceil(SHRINK), width)?,
-                encoder: Encoder::load(&model.at("layers"), &NAMES, encoder)?,
-                positions: model.upload(sinusoids(0..CHUNK.div_ceil(SHRINK) as isize, width), width),
-                norm: Norm::layer(&model.at("ln_post"), width, encoder.epsilon)?,
-                projection: Mlp::load(
-                    &model,
-                    ["proj1", "proj2"],
-                    [width, width, outputs],
-                    encoder.activation,
-                )?,
-            }))
-        }),
-    })
+    let audio_config = &config["audio_config"];
+    let encoder = WhisperEncoderConfig::new(audio_config)?;
+    let window_chunks = audio_config["n_window_infer"].as_u64().unwrap_or(800) as usize / CHUNK_FRAMES;
+    let processor = OmniProcessor {
+        feature_extractor: FeatureExtractor::new(processor, encoder.num_mel_bins)?,
+        num_mel_bins: encoder.num_mel_bins,
+        window_frames: window_chunks.clamp(1, MAX_WINDOW_CHUNKS) * CHUNK_FRAMES,
+    };
+    Ok(Configured::new(Box::new(processor), move |root, text_hidden_size| {
+        OmniTower::load(root, encoder, text_hidden_size)
+    }))
 }
 
-impl Tower for Omni {
+struct OmniProcessor {
+    feature_extractor: FeatureExtractor,
+    num_mel_bins: usize,
+    window_frames: usize,
+}
+
+impl AudioProcessor for OmniProcessor {
+    fn process(&self, samples: &[f32], _has_images: bool) -> Result<ProcessedInput> {
+        let spectrogram = self.feature_extractor.log_mel(samples, samples.len().max(MIN_SAMPLES));
+        // The last chunk is padded, unless it is the only one.
+        let padded_chunk_frames = CHUNK_FRAMES.min(spectrogram.len() / self.num_mel_bins);
+        let mut items = Vec::new();
+        for window in spectrogram.chunks(self.window_frames * self.num_mel_bins) {
+            let num_frames = window.len() / self.num_mel_bins;
+            let num_tokens = num_frames / CHUNK_FRAMES * TOKENS_PER_CHUNK
+                + (num_frames % CHUNK_FRAMES).div_ceil(SUBSAMPLING);
+            let mut padded = window.to_vec();
+            padded.resize(num_frames.next_multiple_of(padded_chunk_frames) * self.num_mel_bins, 0.0);
+            // The unpadded length is there for the item's digest. The tower does not need it.
+            items.push(MultimodalItem::audio(padded, [num_frames, 0, 0], num_tokens));
+        }
+        Ok(ProcessedInput::placeholders_only(AUDIO_TOKEN, items))
+    }
+}
+
+struct OmniTower {
+    num_mel_bins: usize,
+    convolutions: [Convolution; 3],
+    conv_out: Linear,
+    /// Positions start again in each chunk.
+    position_embedding: Tensor<2>,
+    encoder: Encoder,
+    post_norm: Norm,
+    projector: Mlp,
+}
+
+impl OmniTower {
+    fn load(root: &Weights, config: WhisperEncoderConfig, text_hidden_size: usize) -> Result<Self> {
+        let WhisperEncoderConfig { layers, num_mel_bins, .. } = config;
+        let hidden_size = layers.hidden_size;
+        let model = root.prefix_containing("conv2d1.weight", "audio_tower");
+        let channels = model.rows_of("conv2d1.weight")?;
+        let convolution = |name, in_channels| -> Result<_> {
+            Ok(Convolution::load(&model.at(name), [in_channels, channels], [3; 2])?.with_stride([2; 2]))
+        };
+        let projector_sizes = [hidden_size, hidden_size, text_hidden_size];
+        Ok(Self {
+            num_mel_bins,
+            convolutions: [
+                convolution("conv2d1", 1)?,
+                convolution("conv2d2", channels)?,
+                convolution("conv2d3", channels)?,
+            ],
+            conv_out: model.linear("conv_out", channels * num_mel_bins.div_ceil(SUBSAMPLING), hidden_size)?,
+            encoder: Encoder::load(&model.at("layers"), &encoder::LAYER_NAMES, layers)?,
+            position_embedding: model
+                .upload(sinusoidal_positions(TOKENS_PER_CHUNK, hidden_size), hidden_size),
+            post_norm: Norm::layer(&model.at("ln_post"), hidden_size, layers.epsilon)?,
+            projector: Mlp::load(&model, ["proj1", "proj2"], projector_sizes, layers.activation)?,
+        })
+    }
+
+    fn embed_chunk(&self, frames: &[f32], backend: &dyn Backend) -> Tensor<2> {
+        // The convolutions take an image with the mel bins down and time across.
+        let mut x = FeatureMap {
+            values: backend.upload(transposed(frames, self.num_mel_bins), 1),
+            width: frames.len() / self.num_mel_bins,
+        };
+        for convolution in &self.convolutions {
+            x = convolution
+                .forward(&x, backend)
+                .map(|values| backend.activate(Activation::Gelu, values, None));
+        }
+        let num_bins = x.height();
+        let num_tokens = x.width;
+        let [_, channels] = x.values.dims();
+        let by_time = x.values.reshape([num_bins, num_tokens, channels]).permute([1, 2, 0]).flatten(1, 2);
+        self.conv_out.forward(by_time) + self.position_embedding.clone().narrow(0, 0, num_tokens)
+    }
+}
+
+impl Tower for OmniTower {
     fn encode(
         &self,
-        tile: &MultimodalItem,
+        item: &MultimodalItem,
         backend: &dyn Backend,
-        still_wanted: CancelCheck,
+        check_cancelled: CancelCheck,
     ) -> Result<Vec<Tensor<2>>> {
-        let shrink = |frames: &[f32]| {
-            // Its pictures have the bands down and the time across.
-            let picture = FeatureMap {
-                values: backend.upload(transposed(frames, self.bands), 1),
-                width: frames.len() / self.bands,
-            };
-            let convolve = |x, layer: &Convolution| {
-                layer.forward(&x, backend).map(|x| backend.activate(Activation::Gelu, x, None))
-            };
-            let x = self.convolutions.iter().fold(picture, convolve);
-            let (bands, len, [_, channels]) = (x.height(), x.width, x.values.dims());
-            let by_time = x.values.reshape([bands, len, channels]).permute([1, 2, 0]).flatten(1, 2);
-            self.embedding.forward(by_time) + self.positions.clone().narrow(0, 0, len)
-        };
-        let x = Tensor::cat(tile.spectrogram.chunks(CHUNK * self.bands).map(shrink).collect(), 0).narrow(
-            0,
-            0,
-            tile.num_tokens(),
-        );
-        let x = self
-            .norm
-            .forward(self.encoder.forward(x, EncoderMask::Full, None, backend, still_wanted)?, backend);
-        Ok(vec![self.projection.forward(x, backend)?])
+        let chunks = item.spectrogram.chunks(CHUNK_FRAMES * self.num_mel_bins);
+        let padded = Tensor::cat(chunks.map(|chunk| self.embed_chunk(chunk, backend)).collect(), 0);
+        let x = padded.narrow(0, 0, item.num_tokens());
+        let x = self.encoder.forward(x, EncoderMask::Full, None, backend, check_cancelled)?;
+        Ok(vec![self.projector.forward(self.post_norm.forward(x, backend), backend)?])
     }
 }

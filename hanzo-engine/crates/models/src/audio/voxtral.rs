@@ -1,82 +1,108 @@
-//! Voxtral: Whisper's encoder, a few of whose rows make each of a Llama's tokens.
+//! Voxtral: Whisper's encoder, a few of whose output positions are concatenated into each token of a Llama.
 
 use burn::tensor::Tensor;
 use hanzo_engine_backend::Backend;
 use hanzo_engine_core::multimodal::MultimodalItem;
 use hanzo_engine_core::{Error, Result};
+use hanzo_engine_cpu::Activation;
+use hanzo_engine_layers::weights::Weights;
 use hanzo_engine_layers::{CancelCheck, FeedForward, Mlp, Tower};
 use hanzo_engine_text::PlaceholderFormat;
 
-use super::whisper::encoder::{AudioEncoderShape, FeatureExtractor, WhisperEncoder};
-use super::{AudioArchitecture, Configured, MultimodalConfig, ProcessedInput};
+use super::Configured;
+use super::whisper::encoder::{self, FeatureExtractor, WhisperEncoder, WhisperEncoderConfig};
 use crate::config::activation;
-
-const MARKUP: PlaceholderFormat = PlaceholderFormat::new("[AUDIO]");
+use crate::multimodal::{AudioArchitecture, AudioProcessor, MultimodalConfig, ProcessedInput};
+use crate::settings::KeySet;
 
 pub(crate) const ARCHITECTURE: AudioArchitecture = AudioArchitecture {
     name: "voxtral",
     decoder: Some("llama"),
+    placeholders: PlaceholderFormat::new(AUDIO_TOKEN),
     transcription_prompt: Some(transcription_prompt),
-    markup: MARKUP,
+    keys: &[&KeySet { read: "projector_hidden_act", ..KeySet::NONE }, &encoder::KEYS],
+    processor_keys: encoder::PROCESSOR_KEYS,
     configure,
 };
 
-struct Voxtral {
-    ear: WhisperEncoder,
-    projection: Mlp,
-}
+const AUDIO_TOKEN: &str = "[AUDIO]";
 
-/// The prompt that has a recording written down.
 fn transcription_prompt(language: Option<&str>) -> String {
-    format!(
-        "<s>[INST]{}[/INST]{}[TRANSCRIBE]",
-        MARKUP.marker,
-        language.map(|code| format!("lang:{code}")).unwrap_or_default()
-    )
+    let language = language.map(|code| format!("lang:{code}")).unwrap_or_default();
+    format!("<s>[INST]{AUDIO_TOKEN}[/INST]{language}[TRANSCRIBE]")
 }
 
 fn configure(MultimodalConfig { config, processor, .. }: &MultimodalConfig) -> Result<Configured> {
-    let shape = AudioEncoderShape::new(&config["audio_config"])?;
-    let (mel, merged, all) = (
-        FeatureExtractor::new(processor, shape.bands)?,
-        shape.encoder.intermediate_size,
-        shape.positions * shape.encoder.hidden_size,
-    );
-    if !all.is_multiple_of(merged) || shape.positions < 2 {
+    let encoder = WhisperEncoderConfig::new(&config["audio_config"])?;
+    encoder.check_chunk_length(processor)?;
+    // The projector's input has the size of the encoder's MLP, which is that of several positions.
+    let token_size = encoder.layers.intermediate_size;
+    let values_per_window = encoder.max_positions * encoder.layers.hidden_size;
+    if !values_per_window.is_multiple_of(token_size) || encoder.max_positions < 2 {
         return Err(Error::InvalidModel("its audio encoder's rows do not make whole tokens".into()));
     }
-    let between = activation(config["projector_hidden_act"].as_str().unwrap_or("gelu"))?;
-    Ok(Configured {
-        processor: Box::new(move |samples, _| {
-            let frames = mel.frames(samples, samples.len().next_multiple_of(shape.window()));
-            let windows = frames.chunks(2 * shape.positions * shape.bands);
-            let cut = ProcessedInput::placeholders_only(
-                &MARKUP,
-                windows.map(|window| MultimodalItem::audio(window.to_vec(), [0; 3], all / merged)).collect(),
-            );
-            Ok(ProcessedInput { replacement: format!("[BEGIN_AUDIO]{}", cut.replacement), ..cut })
-        }),
-        load_tower: Box::new(move |root, width| {
-            let projector = root.prefix_containing("linear_1.weight", "multi_modal_projector");
-            let projection =
-                Mlp::load(&projector, ["linear_1", "linear_2"], [merged, width, width], between)?;
-            Ok(Box::new(Voxtral { ear: WhisperEncoder::load(root, shape)?, projection }))
-        }),
-    })
+    let projector_activation = activation(config["projector_hidden_act"].as_str().unwrap_or("gelu"))?;
+    let processor = VoxtralProcessor {
+        feature_extractor: FeatureExtractor::new(processor, encoder.num_mel_bins)?,
+        encoder,
+        tokens_per_window: values_per_window / token_size,
+    };
+    Ok(Configured::new(Box::new(processor), move |root, text_hidden_size| {
+        VoxtralTower::load(root, encoder, projector_activation, text_hidden_size)
+    }))
 }
 
-impl Tower for Voxtral {
+/// Pads a recording to whole windows, each of which is an item.
+struct VoxtralProcessor {
+    feature_extractor: FeatureExtractor,
+    encoder: WhisperEncoderConfig,
+    tokens_per_window: usize,
+}
+
+impl AudioProcessor for VoxtralProcessor {
+    fn process(&self, samples: &[f32], _has_images: bool) -> Result<ProcessedInput> {
+        let padded_len = samples.len().next_multiple_of(self.encoder.window_samples());
+        let spectrogram = self.feature_extractor.log_mel(samples, padded_len);
+        let windows = spectrogram.chunks(self.encoder.window_frames() * self.encoder.num_mel_bins);
+        let items =
+            windows.map(|window| MultimodalItem::audio(window.to_vec(), [0; 3], self.tokens_per_window));
+        let mut processed = ProcessedInput::placeholders_only(AUDIO_TOKEN, items.collect());
+        processed.replacement.insert_str(0, "[BEGIN_AUDIO]");
+        Ok(processed)
+    }
+}
+
+struct VoxtralTower {
+    encoder: WhisperEncoder,
+    projector: Mlp,
+}
+
+impl VoxtralTower {
+    fn load(
+        root: &Weights,
+        config: WhisperEncoderConfig,
+        activation: Activation,
+        text_hidden_size: usize,
+    ) -> Result<Self> {
+        let projector = root.prefix_containing("linear_1.weight", "multi_modal_projector");
+        let sizes = [config.layers.intermediate_size, text_hidden_size, text_hidden_size];
+        Ok(Self {
+            projector: Mlp::load(&projector, ["linear_1", "linear_2"], sizes, activation)?,
+            encoder: WhisperEncoder::load(root, config)?,
+        })
+    }
+}
+
+impl Tower for VoxtralTower {
     fn encode(
         &self,
-        tile: &MultimodalItem,
+        item: &MultimodalItem,
         backend: &dyn Backend,
-        still_wanted: CancelCheck,
+        check_cancelled: CancelCheck,
     ) -> Result<Vec<Tensor<2>>> {
-        let x = self.ear.forward(tile.spectrogram.clone(), backend, still_wanted)?;
-        let [rows, width] = x.dims();
-        Ok(vec![
-            self.projection
-                .forward(x.reshape([tile.num_tokens(), rows * width / tile.num_tokens()]), backend)?,
-        ])
+        let x = self.encoder.forward(item.spectrogram.clone(), backend, check_cancelled)?;
+        let [num_positions, hidden_size] = x.dims();
+        let tokens = x.reshape([item.num_tokens(), num_positions * hidden_size / item.num_tokens()]);
+        Ok(vec![self.projector.forward(tokens, backend)?])
     }
 }

@@ -1,3 +1,3 @@
-//! Models that make images by denoising.
+//! Models that generate images by denoising.
 
-pub mod flux;
+pub(crate) mod flux;

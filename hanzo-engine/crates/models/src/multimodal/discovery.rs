@@ -1,36 +1,57 @@
-//! Finds what lets a model see and hear: the towers in its own folder, or an `mmproj` file.
+//! Finds a language model's image and audio encoders: in its own folder, or in the `mmproj` file beside a GGUF file.
 
 use hanzo_engine_core::reporter::Reporter;
 use hanzo_engine_core::{Error, ModelKind, Result};
 use hanzo_engine_formats::gguf::Gguf;
 use hanzo_engine_formats::{Checkpoint, ModelFolder, ProjectorFiles, Tensors};
-use hanzo_engine_media as media;
+use hanzo_engine_media::missing_feature_error;
 use hanzo_engine_text::{PlaceholderFormat, Tokenizer};
 use serde_json::Value;
 
+use super::{AudioArchitecture, AudioProcessor, ImageProcessor, LoadTower, MultimodalConfig};
+use crate::TextArchitecture;
 use crate::config::thinker_config;
-use crate::multimodal::{AudioArchitecture, AudioProcessor, ConfiguredModality, LoadTower, MultimodalConfig};
-use crate::vision::ImageProcessor;
-use crate::vision::projector::Mmproj;
-use crate::{TextArchitecture, vision};
+use crate::vision::VisionArchitecture;
+use crate::vision::mmproj::Mmproj;
 
-/// How a model's prompts are made of images and recordings.
+/// Indexes of the modalities in [`FoundEncoders::towers`].
+const IMAGE: usize = 0;
+const AUDIO: usize = 1;
+
+/// A model's processor for each modality that it takes.
 #[derive(Default)]
 pub struct MultimodalProcessor {
-    pub image: Option<(&'static vision::VisionArchitecture, ImageProcessor)>,
-    pub audio: Option<(&'static AudioArchitecture, AudioProcessor)>,
+    pub image: Option<Modality<VisionArchitecture, dyn ImageProcessor>>,
+    pub audio: Option<Modality<AudioArchitecture, dyn AudioProcessor>>,
 }
 
-/// Towers that have been checked, and whose weights have not been read.
+/// A processor, with the architecture that made it.
+pub struct Modality<Architecture: 'static, Processor: ?Sized> {
+    pub architecture: &'static Architecture,
+    pub processor: Box<Processor>,
+}
+
+impl MultimodalProcessor {
+    /// The placeholder formats of images and of audio, in that order.
+    pub fn markups(&self) -> [Option<&'static PlaceholderFormat>; 2] {
+        [
+            self.image.as_ref().map(|image| &image.architecture.placeholders),
+            self.audio.as_ref().map(|audio| &audio.architecture.placeholders),
+        ]
+    }
+}
+
+/// Encoders whose configs have been checked, and whose weights have not been read.
 #[derive(Default)]
 pub struct FoundEncoders {
     pub senses: MultimodalProcessor,
-    /// For sight, and for hearing.
+    /// The image tower and the audio tower, in that order.
     pub towers: [Option<LoadTower>; 2],
-    /// Those that are not with the decoder's.
+    /// The tensors of an `mmproj` file. Empty if the towers' tensors are with the decoder's.
     pub tensors: Tensors,
 }
 
+/// What the search for a model's encoders needs to know.
 pub struct EncoderSearch<'a> {
     /// The kind of model that the user asked for, if any.
     pub expected: Option<ModelKind>,
@@ -39,122 +60,136 @@ pub struct EncoderSearch<'a> {
     pub max_edge: Option<usize>,
     pub reporter: &'a Reporter,
     pub decoder: &'a TextArchitecture,
+    /// The decoder's config.
     pub config: &'a Value,
     pub tokenizer: &'a Tokenizer,
-}
-
-impl MultimodalProcessor {
-    pub fn markups(&self) -> [Option<&'static PlaceholderFormat>; 2] {
-        [
-            self.image.as_ref().map(|(architecture, _)| &architecture.markup),
-            self.audio.as_ref().map(|(architecture, _)| &architecture.markup),
-        ]
-    }
 }
 
 impl EncoderSearch<'_> {
     pub fn run(&self, checkpoint: &Checkpoint, projectors: &ProjectorFiles) -> Result<FoundEncoders> {
         match (checkpoint, self.mmproj) {
             (Checkpoint::Folder(_), Some(_)) => Err(Error::argument("mmproj", "it is only for GGUF models")),
-            (Checkpoint::Folder(folder), None) => self.in_folder(folder),
-            (Checkpoint::Gguf(_), Some(name)) => self.in_file(projectors.open(name)?),
-            (Checkpoint::Gguf(_), None) if self.expected == Some(ModelKind::Text) => {
-                Ok(FoundEncoders::default())
-            }
-            (Checkpoint::Gguf(_), None) => self.among(projectors),
+            (Checkpoint::Folder(folder), None) => self.search_folder(folder),
+            (Checkpoint::Gguf(_), Some(name)) => self.open_mmproj(projectors.open(name)?),
+            (Checkpoint::Gguf(_), None) if self.wants_only_text() => Ok(FoundEncoders::default()),
+            (Checkpoint::Gguf(_), None) => self.search_mmproj_files(projectors),
         }
     }
 
-    fn in_folder(&self, folder: &ModelFolder) -> Result<FoundEncoders> {
-        let (config, mut found) = (thinker_config(&folder.config), FoundEncoders::default());
-        let sight = vision::VisionArchitecture::for_config_with_tower(&config);
-        let is_optional = vision::VisionArchitecture::for_config(&config).is_some_and(|own| own.is_optional);
-        if is_optional && (sight.is_none() || self.expected == Some(ModelKind::Text)) {
+    fn wants_only_text(&self) -> bool {
+        self.expected == Some(ModelKind::Text)
+    }
+
+    fn search_folder(&self, folder: &ModelFolder) -> Result<FoundEncoders> {
+        let config = thinker_config(&folder.config);
+        let mut found = FoundEncoders::default();
+        let vision = VisionArchitecture::for_config_with_tower(&config);
+        let towers_are_optional =
+            VisionArchitecture::for_config(&config).is_some_and(|entry| entry.is_optional);
+        if towers_are_optional && (vision.is_none() || self.wants_only_text()) {
             return Ok(found);
         }
-        let settings = |names: &[&str]| -> Result<_> {
-            let (max_edge, tokenizer) = (self.max_edge, self.tokenizer.clone());
-            Ok(MultimodalConfig {
-                config: config.clone(),
-                processor: processor_in(folder, names)?,
-                max_edge,
-                tokenizer,
-            })
+
+        let with_processor = |processor| MultimodalConfig {
+            config: config.clone(),
+            processor,
+            max_edge: self.max_edge,
+            tokenizer: self.tokenizer.clone(),
         };
-        if let Some(architecture) = sight {
-            found = self.seeing(architecture, &settings(&["image_processor"])?)?;
+        if let Some(architecture) = vision {
+            let processor = read_processor_config(folder, &["image_processor"])?;
+            architecture.processor_keys.check_image_processor(&processor)?;
+            self.add_vision(&mut found, architecture, &with_processor(processor))?;
         }
         if let Some(architecture) = AudioArchitecture::for_config(&config) {
-            self.check_tokenizer(&architecture.markup)?;
-            let ConfiguredModality { processor: cut, load_tower: assemble } =
-                (architecture.configure)(&settings(&SOUND_PROCESSORS)?)?;
-            (found.senses.audio, found.towers[1]) = (Some((architecture, cut)), Some(assemble));
+            let processor = read_feature_extractor_config(folder)?;
+            architecture.processor_keys.check_feature_extractor(&processor)?;
+            self.add_audio(&mut found, architecture, &with_processor(processor))?;
         }
         Ok(found)
     }
 
-    /// A file that does not fit is an error only if a vision model was asked for.
-    fn among(&self, projectors: &ProjectorFiles) -> Result<FoundEncoders> {
-        let mut refusal = None;
+    /// Takes the first candidate that fits the decoder. If none does, that is an error only if the user asked for a
+    /// vision model.
+    fn search_mmproj_files(&self, projectors: &ProjectorFiles) -> Result<FoundEncoders> {
+        let mut first_error = None;
         for name in projectors.candidates() {
-            match self.in_file(projectors.open(&name)?) {
+            match self.open_mmproj(projectors.open(&name)?) {
                 Ok(found) => {
                     self.reporter.info(format_args!("images are read with {name}"));
                     return Ok(found);
                 }
-                Err(error) => _ = refusal.get_or_insert(error),
+                Err(error) => first_error = first_error.or(Some(error)),
             }
         }
-        match refusal {
-            Some(error) if self.expected.is_some() || self.max_edge.is_some() => {
+        if let Some(error) = first_error {
+            if self.expected.is_some() || self.max_edge.is_some() {
                 return Err(error);
             }
-            Some(error) => self.reporter.warn(format_args!("the model will read only text: {error}")),
-            None => {}
+            self.reporter.warn(format_args!("the model will read only text: {error}"));
         }
         Ok(FoundEncoders::default())
     }
 
-    fn in_file(&self, file: Gguf) -> Result<FoundEncoders> {
-        let projector = Mmproj::new(file, self.decoder, &self.config["hidden_size"])?;
-        let settings = projector.multimodal_config(self.max_edge, self.tokenizer.clone());
-        Ok(FoundEncoders { tensors: projector.tensors()?, ..self.seeing(projector.architecture, &settings)? })
+    fn open_mmproj(&self, file: Gguf) -> Result<FoundEncoders> {
+        let mmproj = Mmproj::new(file, self.decoder, &self.config["hidden_size"])?;
+        let config = mmproj.multimodal_config(self.max_edge, self.tokenizer.clone());
+        let mut found = FoundEncoders { tensors: mmproj.tensors()?, ..FoundEncoders::default() };
+        self.add_vision(&mut found, mmproj.architecture, &config)?;
+        Ok(found)
     }
 
-    fn seeing(
+    fn add_vision(
         &self,
-        architecture: &'static vision::VisionArchitecture,
-        settings: &MultimodalConfig,
-    ) -> Result<FoundEncoders> {
-        if !cfg!(feature = "vision") {
-            return Err(media::missing_feature_error("vision", "images"));
-        }
-        self.check_tokenizer(&architecture.markup)?;
-        let ConfiguredModality { processor: cut, load_tower: assemble } = (architecture.configure)(settings)?;
-        let senses = MultimodalProcessor { image: Some((architecture, cut)), audio: None };
-        Ok(FoundEncoders { senses, towers: [Some(assemble), None], ..FoundEncoders::default() })
-    }
-
-    fn check_tokenizer(
-        &self,
-        PlaceholderFormat { marker, inline_suffix: inline, .. }: &PlaceholderFormat,
+        found: &mut FoundEncoders,
+        architecture: &'static VisionArchitecture,
+        config: &MultimodalConfig,
     ) -> Result<()> {
-        match inline.is_some() || self.tokenizer.token_to_id(marker).is_some() {
-            true => Ok(()),
-            false => Err(Error::InvalidModel(format!(
-                "its tokenizer lacks `{marker}`, which stands for an image or a sound"
-            ))),
+        if !cfg!(feature = "vision") {
+            return Err(missing_feature_error("vision", "images"));
         }
+        self.check_marker(&architecture.placeholders)?;
+        let configured = (architecture.configure)(config)?;
+        found.senses.image = Some(Modality { architecture, processor: configured.processor });
+        found.towers[IMAGE] = Some(configured.load_tower);
+        Ok(())
+    }
+
+    fn add_audio(
+        &self,
+        found: &mut FoundEncoders,
+        architecture: &'static AudioArchitecture,
+        config: &MultimodalConfig,
+    ) -> Result<()> {
+        self.check_marker(&architecture.placeholders)?;
+        let configured = (architecture.configure)(config)?;
+        found.senses.audio = Some(Modality { architecture, processor: configured.processor });
+        found.towers[AUDIO] = Some(configured.load_tower);
+        Ok(())
+    }
+
+    /// A marker must be a token, unless it is written into messages as plain text.
+    fn check_marker(&self, format: &PlaceholderFormat) -> Result<()> {
+        let marker = format.marker;
+        if format.inline_suffix.is_none() && self.tokenizer.token_to_id(marker).is_none() {
+            return Err(Error::InvalidModel(format!(
+                "its tokenizer lacks `{marker}`, which stands for an image or a sound"
+            )));
+        }
+        Ok(())
     }
 }
 
-pub const SOUND_PROCESSORS: [&str; 2] = ["feature_extractor", "audio_processor"];
+pub(crate) fn read_feature_extractor_config(folder: &ModelFolder) -> Result<Value> {
+    read_processor_config(folder, &["feature_extractor", "audio_processor"])
+}
 
-/// Newer checkpoints keep each of a processor's parts under one of these names, and older ones mix them in one file.
-pub fn processor_in(folder: &ModelFolder, names: &[&str]) -> Result<Value> {
-    let whole = folder.read_json("processor_config.json")?;
-    names
-        .iter()
-        .find_map(|name| whole.get(name).filter(|own| own.is_object()))
-        .map_or_else(|| folder.read_json("preprocessor_config.json"), |own| Ok(own.clone()))
+/// Newer checkpoints keep each part of a processor in `processor_config.json`, under one of `section_names`. Older ones
+/// mix all the parts in `preprocessor_config.json`.
+fn read_processor_config(folder: &ModelFolder, section_names: &[&str]) -> Result<Value> {
+    let processor = folder.read_json("processor_config.json")?;
+    match section_names.iter().map(|&name| &processor[name]).find(|section| section.is_object()) {
+        Some(section) => Ok(section.clone()),
+        None => folder.read_json("preprocessor_config.json"),
+    }
 }

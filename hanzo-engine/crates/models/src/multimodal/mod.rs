@@ -1,63 +1,100 @@
-//! What the architectures that let a decoder see or hear have in common.
+//! What lets a decoder take images and audio. Each modality of a model has two halves:
+//!
+//! - A processor (transformers' image processor or feature extractor) runs while a request is prepared. It turns one
+//!   attachment into [`MultimodalItem`]s, and into the placeholder tokens that stand for them in the prompt.
+//! - A [`Tower`] (an encoder and its projector) runs in the engine. It turns one item into the embeddings that replace
+//!   those of the item's placeholder tokens.
+//!
+//! An architecture's `configure` checks its configs and returns both halves, with no weights read yet.
+//! [`EncoderSearch`] finds the architectures of a checkpoint and calls it.
 
 mod discovery;
+pub(crate) mod keys;
 
-pub use discovery::{EncoderSearch, FoundEncoders, MultimodalProcessor};
 #[cfg(feature = "audio")]
-pub(crate) use discovery::{SOUND_PROCESSORS, processor_in};
+pub(crate) use discovery::read_feature_extractor_config;
+pub use discovery::{EncoderSearch, FoundEncoders, Modality, MultimodalProcessor};
 use hanzo_engine_core::Result;
-use hanzo_engine_core::multimodal::MultimodalItem;
+use hanzo_engine_core::multimodal::{MultimodalItem, RgbImage};
 use hanzo_engine_layers::Tower;
 use hanzo_engine_layers::weights::Weights;
 use hanzo_engine_text::{PlaceholderFormat, Tokenizer};
 use serde_json::Value;
 
+use self::keys::ProcessorKeys;
+use crate::settings::KeySet;
+
+/// Everything that an architecture needs to configure one modality.
 #[derive(Clone)]
-pub struct MultimodalConfig {
-    /// The whole model's, in transformers' form.
+pub(crate) struct MultimodalConfig {
+    /// The whole model's config, in transformers' form.
     pub config: Value,
-    /// That of its image processor, or of its feature extractor.
+    /// The config of the image processor, or of the feature extractor.
     pub processor: Value,
-    /// The user's limit on an image's longer side.
+    /// The user's limit on an image's longer side, in pixels.
     pub max_edge: Option<usize>,
     pub tokenizer: Tokenizer,
 }
 
-pub struct ConfiguredModality<Cutter> {
-    pub processor: Cutter,
-    pub load_tower: LoadTower,
+/// Resizes and crops images as the model's image processor does in transformers.
+pub trait ImageProcessor: Send + Sync {
+    /// An image with no pixels gives items with none, which is how tokens are counted without decoding.
+    fn process(&self, image: RgbImage) -> Result<ProcessedInput>;
 }
 
-/// Is given the weights and the width of the decoder.
-pub type LoadTower = Box<dyn FnOnce(&Weights, usize) -> Result<Box<dyn Tower>>>;
+/// Turns recordings into spectrograms as the model's feature extractor does in transformers.
+pub trait AudioProcessor: Send + Sync {
+    /// `samples` are mono, at 16 kHz. `has_images` says whether the same chat has any, since a model may project
+    /// audio differently then.
+    fn process(&self, samples: &[f32], has_images: bool) -> Result<ProcessedInput>;
+}
 
-/// Cuts up a sound, as the model's processor does. It is also told whether the chat has images.
-pub type AudioProcessor = Box<dyn Fn(&[f32], bool) -> Result<ProcessedInput> + Send + Sync>;
-
+/// What a processor makes of one image or recording.
 pub struct ProcessedInput {
-    /// Takes the place of the marker. Each tile starts at a placeholder.
+    /// The text that replaces the attachment's marker in the prompt. Each item starts at a placeholder token in it.
     pub replacement: String,
     pub items: Vec<MultimodalItem>,
 }
 
-/// An architecture that lets a decoder hear.
-pub struct AudioArchitecture {
-    /// Its `model_type` in transformers.
-    pub name: &'static str,
-    /// The `model_type` of its decoder, unless an image encoder of the same model names that.
-    pub decoder: Option<&'static str>,
-    pub markup: PlaceholderFormat,
-    /// The raw prompt that has a recording written down, in any given language, if the model was trained on one.
-    pub transcription_prompt: Option<fn(Option<&str>) -> String>,
-    pub configure: fn(&MultimodalConfig) -> Result<ConfiguredModality<AudioProcessor>>,
+impl ProcessedInput {
+    /// Items whose replacement is one placeholder for each of their tokens, with nothing around or between them.
+    pub(crate) fn placeholders_only(placeholder: &str, items: Vec<MultimodalItem>) -> Self {
+        let num_tokens = items.iter().map(MultimodalItem::num_tokens).sum();
+        Self { replacement: placeholder.repeat(num_tokens), items }
+    }
 }
 
-impl ProcessedInput {
-    /// Tiles with nothing around or between them.
-    pub(super) fn placeholders_only(markup: &PlaceholderFormat, tiles: Vec<MultimodalItem>) -> Self {
-        Self {
-            replacement: markup.placeholder.repeat(tiles.iter().map(MultimodalItem::num_tokens).sum()),
-            items: tiles,
-        }
+/// Builds a tower from the checkpoint's weights and the decoder's hidden size.
+pub type LoadTower = Box<dyn FnOnce(&Weights, usize) -> Result<Box<dyn Tower>>>;
+
+/// The two halves of a modality whose configs have been checked.
+pub(crate) struct ConfiguredModality<Processor: ?Sized> {
+    pub processor: Box<Processor>,
+    pub load_tower: LoadTower,
+}
+
+impl<Processor: ?Sized> ConfiguredModality<Processor> {
+    pub fn new<T: Tower + 'static>(
+        processor: Box<Processor>,
+        load_tower: impl FnOnce(&Weights, usize) -> Result<T> + 'static,
+    ) -> Self {
+        let load_tower: LoadTower =
+            Box::new(|root, text_hidden_size| Ok(Box::new(load_tower(root, text_hidden_size)?)));
+        Self { processor, load_tower }
     }
+}
+
+/// The registry's entry for an audio encoder that feeds a decoder.
+pub struct AudioArchitecture {
+    /// The `model_type` in transformers.
+    pub name: &'static str,
+    /// The `model_type` of the decoder, unless the same model's vision architecture names it.
+    pub decoder: Option<&'static str>,
+    pub(crate) placeholders: PlaceholderFormat,
+    /// Makes the raw prompt that asks for a transcription in a given language, if the model was trained on one.
+    pub transcription_prompt: Option<fn(Option<&str>) -> String>,
+    /// The keys of `config.json` that concern the encoder.
+    pub(crate) keys: &'static [&'static KeySet],
+    pub(crate) processor_keys: ProcessorKeys,
+    pub(crate) configure: fn(&MultimodalConfig) -> Result<ConfiguredModality<dyn AudioProcessor>>,
 }

@@ -1,77 +1,107 @@
-//! Gemma 3n's sight: an image is squeezed into one square, for a convolutional encoder.
+//! Gemma 3n's images: Gemma 3's processor, with a convolutional encoder.
 
 use burn::tensor::Tensor;
 use hanzo_engine_backend::Backend;
 use hanzo_engine_core::multimodal::MultimodalItem;
 use hanzo_engine_core::{Error, Result};
+use hanzo_engine_formats::Tensors;
+use hanzo_engine_layers::weights::Weights;
 use hanzo_engine_layers::{CancelCheck, FeatureMap, NormalizationTable, NormalizedImage, Tower};
+use hanzo_engine_text::PlaceholderFormat;
+use serde_json::Value;
 
+use super::gemma3::{Gemma3Processor, IMAGE_TOKEN};
+use super::image_processing::{BICUBIC, MAX_SIDE, PixelTransform, refuse_max_edge, require_square};
+use super::keys::VISION_CONFIG;
 use super::mobilenet::MobileNet;
-use super::pixels::{MAX_SIDE, PixelTransform, refuse_max_edge};
-use super::{Configured, MultimodalConfig, PlaceholderFormat, ProcessedInput, VisionArchitecture};
+use super::{Configured, VisionArchitecture};
+use crate::multimodal::MultimodalConfig;
+use crate::multimodal::keys::ProcessorKeys;
+use crate::settings::KeySet;
 use crate::text::gemma3n::MultimodalEmbedder;
-
-const PLACEHOLDER: &str = "<image_soft_token>";
 
 pub(crate) const ARCHITECTURE: VisionArchitecture = VisionArchitecture {
     is_optional: true,
-    // A pointwise filter is a matrix, and so can be quantized.
-    adapt_tensors: |mut tensors| {
-        let filters = tensors.values_mut().filter(|tensor| matches!(tensor.shape[..], [_, _, 1, 1]));
-        filters.for_each(|tensor| tensor.shape.truncate(2));
-        tensors
+    keys: &[&KEYS, &VISION_KEYS],
+    processor_keys: ProcessorKeys {
+        class_prefixes: &["Siglip", "Gemma3"],
+        keys: &KeySet { read: "size", ..KeySet::NONE },
     },
-    ..VisionArchitecture::new("gemma3n", "gemma3n_text", PlaceholderFormat::new(PLACEHOLDER), configure)
+    adapt_tensors: flatten_pointwise_filters,
+    ..VisionArchitecture::new("gemma3n", "gemma3n_text", PlaceholderFormat::new(IMAGE_TOKEN), configure)
 };
 
-struct Gemma3n {
-    levels: NormalizationTable,
-    encoder: MobileNet,
-    embedder: MultimodalEmbedder,
+const KEYS: KeySet =
+    KeySet { read: "vision_soft_tokens_per_image audio_soft_tokens_per_image", ..KeySet::NONE };
+
+const VISION_KEYS: KeySet = KeySet {
+    read: "vocab_offset rms_norm_eps",
+    harmless: "do_pooling hidden_size model_args label_names num_classes",
+    fixed: r#"architecture="mobilenetv5_300m_enc""#,
+    ..VISION_CONFIG
+};
+
+/// A 1x1 convolution is a matrix, and as one it can be quantized.
+fn flatten_pointwise_filters(mut tensors: Tensors) -> Tensors {
+    for tensor in tensors.values_mut() {
+        if matches!(tensor.shape[..], [_, _, 1, 1]) {
+            tensor.shape.truncate(2);
+        }
+    }
+    tensors
 }
 
 fn configure(MultimodalConfig { config, processor, max_edge, .. }: &MultimodalConfig) -> Result<Configured> {
     refuse_max_edge(*max_edge)?;
-    let (pixels, side) =
-        (PixelTransform::new(processor, 3)?, processor["size"]["height"].as_u64().unwrap_or(768) as usize);
-    let across = config["vision_soft_tokens_per_image"].as_u64().unwrap_or(256).isqrt() as usize;
-    if !(1..=side).contains(&across) || side > MAX_SIDE {
+    let transform = PixelTransform::new(processor, BICUBIC)?;
+    let image_size = processor["size"]["height"].as_u64().unwrap_or(768) as usize;
+    require_square(processor, "size", image_size)?;
+    let tokens_per_side = config["vision_soft_tokens_per_image"].as_u64().unwrap_or(256).isqrt() as usize;
+    if !(1..=image_size).contains(&tokens_per_side) || image_size > MAX_SIDE {
         return Err(Error::InvalidModel(format!(
-            "its images cannot be {side} pixels and {across} tokens wide"
+            "its images cannot be {image_size} pixels and {tokens_per_side} tokens wide"
         )));
     }
-    let vision = config["vision_config"].clone();
-    Ok(Configured {
-        processor: Box::new(move |picture| {
-            Ok(ProcessedInput {
-                replacement: format!(
-                    "\n\n<start_of_image>{}<end_of_image>\n\n",
-                    PLACEHOLDER.repeat(across * across)
-                ),
-                items: vec![MultimodalItem::new(pixels.resize(picture, side, side)?, across, across)],
-            })
-        }),
-        load_tower: Box::new(move |root, width| {
-            let embedder = MultimodalEmbedder::load(root, "embed_vision", &vision, width)?;
-            let encoder = MobileNet::load(
-                &root.prefix_containing("conv_stem.conv.weight", "model.vision_tower.timm_model"),
-                embedder.input_size,
-            )?;
-            Ok(Box::new(Gemma3n { levels: pixels.levels, encoder, embedder }))
-        }),
-    })
+
+    let vision_config = config["vision_config"].clone();
+    let processor = Gemma3Processor { transform, image_size, tokens_per_side };
+    Ok(Configured::new(Box::new(processor), move |root, text_hidden_size| {
+        Gemma3nTower::load(root, &vision_config, &transform, text_hidden_size)
+    }))
 }
 
-impl Tower for Gemma3n {
+struct Gemma3nTower {
+    normalization: NormalizationTable,
+    encoder: MobileNet,
+    embedder: MultimodalEmbedder,
+}
+
+impl Gemma3nTower {
+    fn load(
+        root: &Weights,
+        vision_config: &Value,
+        transform: &PixelTransform,
+        text_hidden_size: usize,
+    ) -> Result<Self> {
+        let embedder = MultimodalEmbedder::load(root, "embed_vision", vision_config, text_hidden_size)?;
+        let model = root.prefix_containing("conv_stem.conv.weight", "model.vision_tower.timm_model");
+        let encoder = MobileNet::load(&model, embedder.input_size)?;
+        Ok(Self { normalization: transform.normalization, encoder, embedder })
+    }
+}
+
+impl Tower for Gemma3nTower {
     fn encode(
         &self,
-        tile: &MultimodalItem,
+        item: &MultimodalItem,
         backend: &dyn Backend,
-        still_wanted: CancelCheck,
+        check_cancelled: CancelCheck,
     ) -> Result<Vec<Tensor<2>>> {
-        let NormalizedImage { width, values } = NormalizedImage::new(&tile.image, &self.levels);
-        let pixels = FeatureMap { values: backend.upload(values.into_flattened(), 3), width };
-        let x = self.encoder.forward(&pixels, tile.rows, backend, still_wanted)?;
-        Ok(vec![self.embedder.embed_features(x * (self.embedder.input_size as f32).sqrt(), backend)])
+        let image = NormalizedImage::new(&item.image, &self.normalization);
+        let pixels =
+            FeatureMap { values: backend.upload(image.values.into_flattened(), 3), width: image.width };
+        let features = self.encoder.forward(&pixels, item.rows, backend, check_cancelled)?;
+        let scale = (self.embedder.input_size as f32).sqrt();
+        Ok(vec![self.embedder.embed_features(features * scale, backend)])
     }
 }

@@ -1,37 +1,62 @@
-//! Idefics 3 and SmolVLM: an image is cut into squares, which are followed by a small copy of the whole.
+//! Idefics 3 and SmolVLM: an image is split into square crops, which are followed by a thumbnail of the whole. Each is
+//! an item of its own, whose SigLIP patches are merged by a pixel shuffle.
 
 use burn::tensor::Tensor;
 use hanzo_engine_backend::Backend;
 use hanzo_engine_core::Result;
 use hanzo_engine_core::multimodal::{MultimodalItem, RgbImage};
-use hanzo_engine_layers::weights::Linear;
+use hanzo_engine_layers::weights::{Linear, Weights};
 use hanzo_engine_layers::{CancelCheck, Tower};
+use hanzo_engine_text::PlaceholderFormat;
 use serde::Deserialize;
 use serde_json::json;
 
-use super::clip::VitShape;
-use super::pixels::{MAX_SIDE, PixelTransform};
-use super::siglip::Siglip;
-use super::{
-    Configured, MultimodalConfig, PlaceholderFormat, ProcessedInput, VisionArchitecture, projector, siglip,
-};
+use super::image_processing::{LANCZOS, MAX_SIDE, PixelTransform};
+use super::keys::VISION_CONFIG;
+use super::mmproj::MmprojMapping;
+use super::siglip::{self, Siglip};
+use super::tiling::Size;
+use super::vit::{self, VitConfig};
+use super::{Configured, VisionArchitecture};
 use crate::config::{Dimension, parse, with_defaults};
-
-const PLACEHOLDER: &str = "<image>";
-const FENCE: &str = "<fake_token_around_image>";
+use crate::multimodal::keys::{IMAGE_PROCESSOR, ProcessorKeys, require_values};
+use crate::multimodal::{ImageProcessor, MultimodalConfig, ProcessedInput};
+use crate::settings::KeySet;
 
 pub(crate) const IDEFICS3: VisionArchitecture = VisionArchitecture {
-    mmproj: Some(projector::MmprojMapping::new(
-        "idefics3",
-        &[&[("mm.model.fc", "connector.modality_projection.proj")], &siglip::GGUF_TENSORS],
-    )),
-    ..VisionArchitecture::new("idefics3", "llama", PlaceholderFormat::new(PLACEHOLDER), configure)
+    keys: &[&vit::KEYS, &KEYS, &VISION_KEYS],
+    processor_keys: ProcessorKeys {
+        class_prefixes: &["Idefics3", "SmolVLM"],
+        keys: &KeySet { read: "size max_image_size do_resize do_image_splitting", ..KeySet::NONE },
+    },
+    mmproj: Some(MmprojMapping::new("idefics3", &[&GGUF_TENSORS, &siglip::GGUF_TENSORS])),
+    ..VisionArchitecture::new("idefics3", "llama", PlaceholderFormat::new(IMAGE_TOKEN), configure)
 };
 
 pub(crate) const SMOLVLM: VisionArchitecture = VisionArchitecture { name: "smolvlm", ..IDEFICS3 };
 
+const IMAGE_TOKEN: &str = "<image>";
+/// Comes before each item's label, and after the last item.
+const FAKE_IMAGE_TOKEN: &str = "<fake_token_around_image>";
+
+/// The harmless keys here are settings of the code that trained SmolVLM, which transformers ignores.
+const KEYS: KeySet = KeySet {
+    read: "scale_factor",
+    harmless: "perceiver_config pixel_shuffle_factor use_resampler",
+    ..KeySet::NONE
+};
+const VISION_KEYS: KeySet = KeySet { harmless: "max_image_size size use_base_siglip", ..VISION_CONFIG };
+
+const GGUF_TENSORS: [(&str, &str); 1] = [("mm.model.fc", "connector.modality_projection.proj")];
+
 #[derive(Deserialize)]
-struct Processor {
+struct Config {
+    /// The side of the square of patches that becomes one token.
+    scale_factor: Option<Dimension>,
+}
+
+#[derive(Deserialize)]
+struct ProcessorConfig {
     do_resize: bool,
     do_image_splitting: bool,
     size: LongestEdge,
@@ -42,105 +67,111 @@ struct LongestEdge {
     longest_edge: Dimension,
 }
 
-#[derive(Deserialize)]
-struct Config {
-    scale_factor: Option<Dimension>,
-}
+fn configure(MultimodalConfig { config, processor, max_edge, .. }: &MultimodalConfig) -> Result<Configured> {
+    let vit =
+        VitConfig::new(config, json!({"hidden_size": 1152, "num_attention_heads": 16, "patch_size": 32}))?;
+    let merge_size = parse::<Config>(config)?.scale_factor.map_or(2, |factor| factor.0);
+    require_values(IMAGE_PROCESSOR, processor, json!({"max_image_size.longest_edge": vit.image_size}))?;
 
-struct Splitter {
-    pixels: PixelTransform,
-    processor: Processor,
-    max_edge: usize,
-    /// Of a tile, in pixels and in tokens.
-    side: usize,
-    tokens_across: usize,
-}
-
-struct Idefics3 {
-    encoder: Siglip,
-    projection: Linear,
-}
-
-fn configure(settings: &MultimodalConfig) -> Result<Configured> {
-    let vision = VitShape::new(
-        &settings.config,
-        json!({"hidden_size": 1152, "num_attention_heads": 16, "patch_size": 32}),
-    )?;
-    let (block, side) =
-        (parse::<Config>(&settings.config)?.scale_factor.map_or(2, |size| size.0), vision.image);
-    let defaults = json!({"do_resize": true, "do_image_splitting": true, "size": {"longest_edge": 4 * side}});
-    let pixels = PixelTransform::new(&settings.processor, 1)?;
-    let splitter = Splitter {
-        pixels,
-        processor: parse(&with_defaults(&settings.processor, defaults))?,
-        max_edge: settings.max_edge.unwrap_or(MAX_SIDE).min(MAX_SIDE),
-        side,
-        tokens_across: vision.side_over(block)?,
+    let transform = PixelTransform::new(processor, LANCZOS)?;
+    let defaults =
+        json!({"do_resize": true, "do_image_splitting": true, "size": {"longest_edge": 4 * vit.image_size}});
+    let processor = Idefics3Processor {
+        transform,
+        config: parse(&with_defaults(processor, defaults))?,
+        max_edge: max_edge.unwrap_or(MAX_SIDE).min(MAX_SIDE),
+        crop_size: vit.image_size,
+        tokens_per_side: vit.merged_side(merge_size)?,
     };
-    Ok(Configured {
-        processor: Box::new(move |picture| splitter.cut(picture)),
-        load_tower: Box::new(move |root, width| {
-            let connector = root.prefix_containing("modality_projection.proj.weight", "model.connector");
-            Ok(Box::new(Idefics3 {
-                encoder: Siglip::load(root, vision, &pixels)?,
-                projection: connector.linear(
-                    "modality_projection.proj",
-                    vision.encoder.hidden_size * block * block,
-                    width,
-                )?,
-            }))
-        }),
-    })
+    Ok(Configured::new(Box::new(processor), move |root, text_hidden_size| {
+        Idefics3Tower::load(root, vit, &transform, merge_size, text_hidden_size)
+    }))
 }
 
-impl Splitter {
-    fn cut(&self, mut picture: RgbImage) -> Result<ProcessedInput> {
-        let (side, own_edge) = (self.side, picture.width.max(picture.height));
-        let edge = if self.processor.do_resize { self.processor.size.longest_edge.0 } else { own_edge }
-            .min(self.max_edge);
-        if self.processor.do_resize || edge < own_edge {
-            picture = self.scale(picture, edge, 2)?;
+struct Idefics3Processor {
+    transform: PixelTransform,
+    config: ProcessorConfig,
+    max_edge: usize,
+    crop_size: usize,
+    tokens_per_side: usize,
+}
+
+impl ImageProcessor for Idefics3Processor {
+    fn process(&self, mut image: RgbImage) -> Result<ProcessedInput> {
+        let original_edge = Size::of(&image).longer_side();
+        let wanted_edge = if self.config.do_resize { self.config.size.longest_edge.0 } else { original_edge };
+        let edge = wanted_edge.min(self.max_edge);
+        if self.config.do_resize || edge < original_edge {
+            let size = size_with_longest_edge(Size::of(&image), edge, |shorter| shorter.next_multiple_of(2));
+            image = self.transform.resize(image, size)?;
         }
-        let (mut text, mut tiles) = (String::new(), Vec::new());
-        let tile = |picture| MultimodalItem::new(picture, self.tokens_across, self.tokens_across);
-        let placeholders = PLACEHOLDER.repeat(self.tokens_across * self.tokens_across);
-        if self.processor.do_image_splitting && edge > side {
-            picture = self.scale(picture, edge.next_multiple_of(side), side)?;
-            tiles.extend(picture.crops([side; 2]).map(tile));
-            for row in 0..picture.height / side {
-                for column in 0..picture.width / side {
-                    text += &format!("{FENCE}<row_{}_col_{}>{placeholders}", row + 1, column + 1);
+
+        let crop_size = self.crop_size;
+        let item = |crop| MultimodalItem::new(crop, self.tokens_per_side, self.tokens_per_side);
+        let placeholders = IMAGE_TOKEN.repeat(self.tokens_per_side.pow(2));
+        let mut replacement = String::new();
+        let mut items = Vec::new();
+        if self.config.do_image_splitting && edge > crop_size {
+            let whole_crops = |side: usize| side.next_multiple_of(crop_size).max(crop_size);
+            let size = size_with_longest_edge(Size::of(&image), whole_crops(edge), whole_crops);
+            image = self.transform.resize(image, size)?;
+            items.extend(image.crops([crop_size; 2]).map(item));
+            let grid = size.grid(crop_size);
+            for row in 1..=grid.rows {
+                for column in 1..=grid.columns {
+                    replacement += &format!("{FAKE_IMAGE_TOKEN}<row_{row}_col_{column}>{placeholders}");
                 }
-                text += "\n";
+                replacement += "\n";
             }
-            text += "\n";
+            replacement += "\n";
         }
-        tiles.push(tile(self.pixels.resize(picture, side, side)?));
-        Ok(ProcessedInput {
-            replacement: format!("{text}{FENCE}<global-img>{placeholders}{FENCE}"),
-            items: tiles,
+
+        items.push(item(self.transform.resize(image, Size::square(crop_size))?));
+        replacement += &format!("{FAKE_IMAGE_TOKEN}<global-img>{placeholders}{FAKE_IMAGE_TOKEN}");
+        Ok(ProcessedInput { replacement, items })
+    }
+}
+
+/// Scales the longer side to `edge`. The shorter one is truncated, as in transformers, and then given to `round_up`.
+fn size_with_longest_edge(size: Size, edge: usize, round_up: impl Fn(usize) -> usize) -> Size {
+    let ratio = size.aspect_ratio();
+    if size.width >= size.height {
+        Size { width: edge, height: round_up((edge as f64 / ratio) as usize) }
+    } else {
+        Size { width: round_up((edge as f64 * ratio) as usize), height: edge }
+    }
+}
+
+struct Idefics3Tower {
+    encoder: Siglip,
+    projector: Linear,
+}
+
+impl Idefics3Tower {
+    fn load(
+        root: &Weights,
+        vit: VitConfig,
+        transform: &PixelTransform,
+        merge_size: usize,
+        text_hidden_size: usize,
+    ) -> Result<Self> {
+        let connector = root.prefix_containing("modality_projection.proj.weight", "model.connector");
+        let merged_size = vit.hidden_size() * merge_size * merge_size;
+        Ok(Self {
+            encoder: Siglip::load(root, vit, transform)?,
+            projector: connector.linear("modality_projection.proj", merged_size, text_hidden_size)?,
         })
     }
-
-    /// Makes the longer side `edge`, and the other a multiple of `step`. The arithmetic rounds as transformers' does.
-    fn scale(&self, picture: RgbImage, edge: usize, step: usize) -> Result<RgbImage> {
-        let ratio = picture.width as f64 / picture.height as f64;
-        let shorter = |len: f64| (len as usize).next_multiple_of(step).max(if step == 2 { 1 } else { step });
-        let (width, height) = match picture.width >= picture.height {
-            true => (edge, shorter(edge as f64 / ratio)),
-            false => (shorter(edge as f64 * ratio), edge),
-        };
-        self.pixels.resize(picture, width, height)
-    }
 }
 
-impl Tower for Idefics3 {
+impl Tower for Idefics3Tower {
     fn encode(
         &self,
-        tile: &MultimodalItem,
+        item: &MultimodalItem,
         backend: &dyn Backend,
-        still_wanted: CancelCheck,
+        check_cancelled: CancelCheck,
     ) -> Result<Vec<Tensor<2>>> {
-        Ok(vec![self.projection.forward(self.encoder.forward(tile, backend, still_wanted)?.flatten(1, 2))])
+        let merged = self.encoder.forward_square(item, backend, check_cancelled)?.flatten(1, 2);
+        Ok(vec![self.projector.forward(merged)])
     }
 }

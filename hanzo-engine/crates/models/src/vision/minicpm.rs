@@ -1,174 +1,280 @@
-//! MiniCPM-O 2.6: a small copy of an image, and then its slices, are each read by a few learnt tokens.
+//! MiniCPM-o 2.6: a thumbnail of an image is followed by its slices. A resampler reduces each one's SigLIP patches to a
+//! few tokens. The model's audio and speech parts are not run.
 
 use burn::tensor::Tensor;
 use hanzo_engine_backend::{Backend, CrossAttentionKv};
 use hanzo_engine_core::Result;
 use hanzo_engine_core::multimodal::{MultimodalItem, RgbImage};
 use hanzo_engine_cpu::{AttentionParams, CacheType};
-use hanzo_engine_layers::weights::{Linear, RowSlice};
+use hanzo_engine_formats::Tensors;
+use hanzo_engine_layers::weights::{Linear, RowSlice, Weights};
 use hanzo_engine_layers::{CancelCheck, Norm, Tower, block_order, head_dim, inverse_frequencies, transposed};
-use serde_json::json;
+use hanzo_engine_text::PlaceholderFormat;
+use serde_json::{Value, json};
 
-use super::canvas::{grids, most_crops};
-use super::clip::VitShape;
-use super::pixels::{MAX_SIDE, PixelTransform, refuse_sliver};
+use super::image_processing::{BICUBIC, MAX_SIDE, PixelTransform, check_aspect_ratio};
 use super::siglip::Siglip;
-use super::{Configured, MultimodalConfig, PlaceholderFormat, ProcessedInput, VisionArchitecture};
-use crate::config::with_defaults;
+use super::tiling::{Grid, Size, max_crops};
+use super::vit::{self, VitConfig};
+use super::{Configured, VisionArchitecture};
+use crate::multimodal::keys::{IMAGE_PROCESSOR, ProcessorKeys, require_values};
+use crate::multimodal::{ImageProcessor, MultimodalConfig, ProcessedInput};
 use crate::names::{NameTable, replace_in_names};
-
-const PLACEHOLDER: &str = "<unk>";
-const NUMBER: &str = "<image_id>";
-const MARKUP: PlaceholderFormat = PlaceholderFormat {
-    marker: "(<image>./</image>)",
-    placeholder: PLACEHOLDER,
-    inline_suffix: Some("\n"),
-    postprocess: tidy,
-};
-const NAMES: &NameTable =
-    &[("llm.", ""), ("in_proj_", "in_proj."), ("resampler.proj", "resampler.projection")];
-const HEAD_DIM: usize = 128;
-const EPSILON: f32 = 1e-6;
+use crate::settings::KeySet;
 
 pub(crate) const ARCHITECTURE: VisionArchitecture = VisionArchitecture {
-    adapt_tensors: |mut tensors| {
-        tensors.retain(|name, _| ["llm.", "vpm.", "resampler."].iter().any(|part| name.starts_with(part)));
-        replace_in_names(tensors, NAMES)
-    },
-    ..VisionArchitecture::new("minicpmo", "qwen2", MARKUP, configure)
+    keys: &[&vit::KEYS, &KEYS],
+    processor_keys: ProcessorKeys { class_prefixes: &["MiniCPM"], keys: &PROCESSOR_KEYS },
+    adapt_tensors,
+    ..VisionArchitecture::new("minicpmo", "qwen2", PLACEHOLDERS, configure)
 };
 
-struct MiniCpm {
+const IMAGE_TOKEN: &str = "<unk>";
+const IMAGE_ID_START: &str = "<image_id>";
+const PLACEHOLDERS: PlaceholderFormat = PlaceholderFormat {
+    marker: "(<image>./</image>)",
+    placeholder: IMAGE_TOKEN,
+    inline_suffix: Some("\n"),
+    postprocess: number_images,
+};
+
+const RESAMPLER_HEAD_DIM: usize = 128;
+const RESAMPLER_EPSILON: f32 = 1e-6;
+
+const KEYS: KeySet = KeySet {
+    read: "drop_vision_last_layer query_num",
+    // These are for audio and speech, or for batching, or are repeated in the processor's config, which decides.
+    harmless:
+        "audio_config audio_chunk_length audio_pool_step chunk_input stream_input listen_speak_type tts_config
+        batch_vision_input vision_batch_size image_size patch_size slice_config use_image_id",
+    fixed: "slice_mode=true",
+    ..KeySet::NONE
+};
+
+const PROCESSOR_KEYS: KeySet = KeySet {
+    read: "norm_mean norm_std scale_resolution max_slice_nums use_image_id patch_size image_feature_size",
+    fixed: r#"slice_mode=true im_start="<image>" im_end="</image>" slice_start="<slice>" slice_end="</slice>" unk="<unk>"
+        im_id_start="<image_id>" im_id_end="</image_id>""#,
+    ..KeySet::NONE
+};
+
+fn adapt_tensors(mut tensors: Tensors) -> Tensors {
+    const NAMES: &NameTable =
+        &[("llm.", ""), ("in_proj_", "in_proj."), ("resampler.proj", "resampler.projection")];
+    tensors.retain(|name, _| ["llm.", "vpm.", "resampler."].iter().any(|part| name.starts_with(part)));
+    replace_in_names(tensors, NAMES)
+}
+
+fn configure(MultimodalConfig { config, processor, max_edge, .. }: &MultimodalConfig) -> Result<Configured> {
+    let mut vit = VitConfig::new(config, json!({}))?;
+    if config["drop_vision_last_layer"] == true {
+        vit.encoder.layers -= 1;
+    }
+    let bounded =
+        |stated: &Value, default: u64| stated.as_u64().unwrap_or(default).clamp(1, MAX_SIDE as u64) as usize;
+    let num_queries = bounded(&config["query_num"], 64);
+    require_values(
+        IMAGE_PROCESSOR,
+        processor,
+        json!({"patch_size": vit.patch_size, "image_feature_size": num_queries}),
+    )?;
+
+    let statistics = json!({"image_mean": processor["norm_mean"], "image_std": processor["norm_std"]});
+    let transform = PixelTransform::new(&statistics, BICUBIC)?;
+    let processor = MiniCpmProcessor {
+        transform,
+        max_edge: *max_edge,
+        scale_resolution: bounded(&processor["scale_resolution"], 448),
+        patch_size: vit.patch_size,
+        max_slices: max_crops(&processor["max_slice_nums"], 9)?,
+        use_image_id: processor["use_image_id"] != false,
+        num_queries,
+    };
+    Ok(Configured::new(Box::new(processor), move |root, text_hidden_size| {
+        Ok(MiniCpmTower {
+            encoder: Siglip::load(root, vit, &transform)?,
+            resampler: Resampler::load(
+                &root.at("resampler"),
+                num_queries,
+                vit.hidden_size(),
+                text_hidden_size,
+            )?,
+        })
+    }))
+}
+
+struct MiniCpmProcessor {
+    transform: PixelTransform,
+    max_edge: Option<usize>,
+    /// The thumbnail and each slice have about the area of a square with this side.
+    scale_resolution: usize,
+    patch_size: usize,
+    max_slices: usize,
+    use_image_id: bool,
+    num_queries: usize,
+}
+
+impl ImageProcessor for MiniCpmProcessor {
+    fn process(&self, image: RgbImage) -> Result<ProcessedInput> {
+        check_aspect_ratio(&image)?;
+        let image = self.transform.limit_edge(image, self.max_edge)?;
+        let size = Size::of(&image);
+        let placeholders = IMAGE_TOKEN.repeat(self.num_queries);
+
+        let mut replacement = String::new();
+        if self.use_image_id {
+            // `number_images` fills this in.
+            replacement += &format!("{IMAGE_ID_START}</image_id>");
+        }
+        replacement += &format!("<image>{placeholders}</image>");
+        let mut images = vec![self.transform.resize(image.clone(), self.best_size(size))?];
+
+        if let Some(grid) = self.slice_grid(size) {
+            let slice = self.best_size(Size {
+                width: rounded_quotient(size.width as f64, grid.columns),
+                height: rounded_quotient(size.height as f64, grid.rows),
+            });
+            let whole = Size { width: grid.columns * slice.width, height: grid.rows * slice.height };
+            images.extend(self.transform.resize(image, whole)?.crops(slice.into()));
+            let row = format!("<slice>{placeholders}</slice>").repeat(grid.columns);
+            replacement += &vec![row; grid.rows].join("\n");
+        }
+        let items = images.into_iter().map(|image| MultimodalItem::new(image, 1, self.num_queries)).collect();
+        Ok(ProcessedInput { replacement, items })
+    }
+}
+
+impl MiniCpmProcessor {
+    /// The size in whole patches that has this aspect ratio, and about the area that the model was trained on.
+    fn best_size(&self, size: Size) -> Size {
+        let ratio = size.aspect_ratio();
+        let height = (self.scale_resolution as f64 / ratio.sqrt()).floor();
+        let width = (height * ratio).floor();
+        let whole_patches = |side: f64| rounded_quotient(side, self.patch_size) * self.patch_size;
+        Size { width: whole_patches(width), height: whole_patches(height) }
+    }
+
+    /// About as many slices as the image's area calls for, in the grid nearest to its aspect ratio. `None` for an image
+    /// that is small enough for the thumbnail alone.
+    fn slice_grid(&self, size: Size) -> Option<Grid> {
+        let ideal_slices = size.area().div_ceil(self.scale_resolution.pow(2)).min(self.max_slices);
+        if ideal_slices <= 1 {
+            return None;
+        }
+        let rank = |grid: &Grid| {
+            let distance = size.aspect_ratio().ln() - grid.size(1).aspect_ratio().ln();
+            (distance.abs().to_bits(), grid.cells())
+        };
+        // Transposed, so that a tie goes to the grid with the fewest columns.
+        Grid::all(self.max_slices)
+            .map(Grid::transposed)
+            .filter(|grid| grid.cells() > 1 && grid.cells().abs_diff(ideal_slices) <= 1)
+            .min_by_key(rank)
+    }
+}
+
+/// `dividend / divisor`, rounded as Python's `round` does, and at least 1.
+fn rounded_quotient(dividend: f64, divisor: usize) -> usize {
+    ((dividend / divisor as f64).round_ties_even() as usize).max(1)
+}
+
+/// Writes each image's index after its `<image_id>`.
+fn number_images(prompt: String) -> String {
+    let mut pieces = prompt.split(IMAGE_ID_START);
+    let mut numbered = pieces.next().unwrap_or_default().to_owned();
+    for (index, piece) in pieces.enumerate() {
+        numbered += &format!("{IMAGE_ID_START}{index}{piece}");
+    }
+    numbered
+}
+
+struct MiniCpmTower {
     encoder: Siglip,
-    widening: Option<Linear>,
-    /// Of the queries, of the patches, and of the result.
-    norms: [Norm; 3],
+    resampler: Resampler,
+}
+
+impl Tower for MiniCpmTower {
+    fn encode(
+        &self,
+        item: &MultimodalItem,
+        backend: &dyn Backend,
+        check_cancelled: CancelCheck,
+    ) -> Result<Vec<Tensor<2>>> {
+        let patches = self.encoder.forward_any_shape(&item.image, backend, check_cancelled)?;
+        let grid = Size::of(&item.image).grid(self.encoder.config.patch_size);
+        Ok(vec![self.resampler.forward(patches, grid, backend)?])
+    }
+}
+
+/// One layer of cross-attention from learnt queries to an image's patches.
+struct Resampler {
+    /// Widens the patches to the decoder's hidden size, unless they have it already.
+    kv_proj: Option<Linear>,
+    query_norm: Norm,
+    kv_norm: Norm,
+    post_norm: Norm,
     queries: Tensor<2>,
-    qkv: [Linear; 3],
-    output: Linear,
+    q_proj: Linear,
+    k_proj: Linear,
+    v_proj: Linear,
+    out_proj: Linear,
     projection: Linear,
     head_dim: usize,
     cache_type: CacheType,
 }
 
-/// Numbers the images.
-fn tidy(prompt: String) -> String {
-    let numbered = |(index, piece): (usize, &str)| {
-        if index == 0 { piece.to_owned() } else { format!("{NUMBER}{}{piece}", index - 1) }
-    };
-    prompt.split(NUMBER).enumerate().map(numbered).collect()
+impl Resampler {
+    fn load(weights: &Weights, num_queries: usize, vision_size: usize, hidden_size: usize) -> Result<Self> {
+        let norm = |name| Norm::layer(&weights.at(name), hidden_size, RESAMPLER_EPSILON);
+        let [q_proj, k_proj, v_proj] = RowSlice::split("attn.in_proj", 1, [hidden_size; 3])
+            .map(|slice| weights.linear_slices(hidden_size, [slice]));
+        let kv_proj =
+            (vision_size != hidden_size).then(|| weights.linear("kv_proj", vision_size, hidden_size));
+        // This matrix is stored input-major.
+        let projection = transposed(&weights.values("projection", &[hidden_size; 2])?, hidden_size);
+        Ok(Self {
+            kv_proj: kv_proj.transpose()?,
+            query_norm: norm("ln_q")?,
+            kv_norm: norm("ln_kv")?,
+            post_norm: norm("ln_post")?,
+            queries: weights.dense_matrix("query", num_queries, hidden_size)?,
+            q_proj: q_proj?,
+            k_proj: k_proj?,
+            v_proj: v_proj?,
+            out_proj: weights.linear("attn.out_proj", hidden_size, hidden_size)?,
+            projection: weights.linear_with_bias(&projection, hidden_size, None)?,
+            head_dim: head_dim(hidden_size, (hidden_size / RESAMPLER_HEAD_DIM).max(1))?,
+            cache_type: weights.scratch_cache_type(),
+        })
+    }
+
+    fn forward(&self, mut patches: Tensor<2>, grid: Grid, backend: &dyn Backend) -> Result<Tensor<2>> {
+        if let Some(kv_proj) = &self.kv_proj {
+            patches = kv_proj.forward(patches);
+        }
+        let patches = self.kv_norm.forward(patches, backend);
+        let [_, hidden_size] = patches.dims();
+        let positions = backend.upload(sinusoidal_positions_2d(grid, hidden_size), hidden_size);
+        let keys = self.k_proj.forward(patches.clone() + positions);
+        let values = self.v_proj.forward(patches);
+        let queries = self.q_proj.forward(self.query_norm.forward(self.queries.clone(), backend));
+
+        let kv = CrossAttentionKv::new(backend, self.cache_type, self.head_dim, [keys, values])?;
+        let attended = kv.attend(queries, AttentionParams::for_head_dim(self.head_dim));
+        Ok(self.projection.forward(self.post_norm.forward(self.out_proj.forward(attended), backend)))
+    }
 }
 
-fn configure(MultimodalConfig { config, processor, max_edge, .. }: &MultimodalConfig) -> Result<Configured> {
-    let mut shape = VitShape::new(config, json!({}))?;
-    shape.encoder.layers -= usize::from(config["drop_vision_last_layer"] == true);
-    let pixels = PixelTransform::new(
-        &with_defaults(
-            &json!({"image_mean": processor["norm_mean"], "image_std": processor["norm_std"]}),
-            json!({}),
-        ),
-        3,
-    )?;
-    let size = |stated: &serde_json::Value, usual: u64| {
-        stated.as_u64().unwrap_or(usual).clamp(1, MAX_SIDE as u64) as usize
-    };
-    let (side, tokens) = (size(&processor["scale_resolution"], 448), size(&config["query_num"], 64));
-    let (most, max_edge) = (most_crops(&processor["max_slice_nums"], 9)?, *max_edge);
-    let number =
-        if processor["use_image_id"] == false { String::new() } else { format!("{NUMBER}</image_id>") };
-    // The size in whole patches that has this shape, and about the area of the square.
-    let resized = move |[width, height]: [usize; 2]| {
-        let ratio = width as f64 / height as f64;
-        let height = (side as f64 / ratio.sqrt()).floor();
-        [(height * ratio).floor(), height].map(|len| multiples(len, shape.patch) * shape.patch)
-    };
-    Ok(Configured {
-        processor: Box::new(move |picture| {
-            refuse_sliver(&picture)?;
-            let (picture, run) = (pixels.within(picture, max_edge)?, PLACEHOLDER.repeat(tokens));
-            let (own, mut text) = ([picture.width, picture.height], format!("{number}<image>{run}</image>"));
-            let [width, height] = resized(own);
-            let mut parts = vec![pixels.resize(picture.clone(), width, height)?];
-            if let Some(grid @ [columns, rows]) = grid(&picture, side, most) {
-                let slice = resized([0, 1].map(|axis| multiples(own[axis] as f64, grid[axis])));
-                parts.extend(pixels.resize(picture, columns * slice[0], rows * slice[1])?.crops(slice));
-                text += &vec![format!("<slice>{run}</slice>").repeat(columns); rows].join("\n");
-            }
-            Ok(ProcessedInput {
-                replacement: text,
-                items: parts.into_iter().map(|part| MultimodalItem::new(part, 1, tokens)).collect(),
-            })
-        }),
-        load_tower: Box::new(move |root, width| {
-            let model = root.at("resampler");
-            let norm = |name| Norm::layer(&model.at(name), width, EPSILON);
-            let [queries, keys, values] =
-                RowSlice::split("attn.in_proj", 1, [width; 3]).map(|part| model.linear_slices(width, [part]));
-            let widening = (shape.encoder.hidden_size != width)
-                .then(|| model.linear("kv_proj", shape.encoder.hidden_size, width));
-            Ok(Box::new(MiniCpm {
-                encoder: Siglip::load(root, shape, &pixels)?,
-                widening: widening.transpose()?,
-                norms: [norm("ln_q")?, norm("ln_kv")?, norm("ln_post")?],
-                queries: model.dense_matrix("query", tokens, width)?,
-                qkv: [queries?, keys?, values?],
-                output: model.linear("attn.out_proj", width, width)?,
-                projection: model.linear_with_bias(
-                    &transposed(&model.values("projection", &[width; 2])?, width),
-                    width,
-                    None,
-                )?,
-                head_dim: head_dim(width, (width / HEAD_DIM).max(1))?,
-                cache_type: model.scratch_cache_type(),
-            }))
-        }),
-    })
-}
-
-/// How many times `step` goes into `len`, to the nearest and at least once.
-fn multiples(len: f64, step: usize) -> usize {
-    ((len / step as f64).round_ties_even() as usize).max(1)
-}
-
-/// The slices across and down: about as many as the picture's area has squares, in the shape nearest to its own.
-fn grid(picture: &RgbImage, side: usize, most: usize) -> Option<[usize; 2]> {
-    let squares = (picture.width * picture.height).div_ceil(side * side).min(most);
-    let is_near = |[columns, rows]: &[usize; 2]| {
-        squares > 1 && columns * rows > 1 && (columns * rows).abs_diff(squares) <= 1
-    };
-    let rank = |&[columns, rows]: &[usize; 2]| {
-        let distance =
-            (picture.width as f64 / picture.height as f64).ln() - (columns as f64 / rows as f64).ln();
-        (distance.abs().to_bits(), columns * rows)
-    };
-    grids(most).filter(is_near).min_by_key(rank)
-}
-
-impl Tower for MiniCpm {
-    fn encode(
-        &self,
-        tile: &MultimodalItem,
-        backend: &dyn Backend,
-        still_wanted: CancelCheck,
-    ) -> Result<Vec<Tensor<2>>> {
-        let ([of_queries, of_patches, of_result], [queries, keys, values]) = (&self.norms, &self.qkv);
-        let x = self.encoder.forward_any(&tile.image, backend, still_wanted)?;
-        let x = of_patches.forward(self.widening.iter().fold(x, |x, layer| layer.forward(x)), backend);
-
-        let (grid, [_, width]) = (
-            [tile.image.height, tile.image.width].map(|len| len / self.encoder.patches.patch_size),
-            x.dims(),
-        );
-        let (frequencies, mut waves) = (inverse_frequencies(1e4, width / 4), Vec::new());
-        for at in block_order(grid, 1).into_iter().flat_map(|[row, column]| [column, row]) {
-            for function in [f32::sin, f32::cos] {
-                waves.extend(frequencies.iter().map(|frequency| function(at as f32 * frequency)));
+/// For each patch in raster order: the sines and cosines of its column, and then those of its row.
+fn sinusoidal_positions_2d(grid: Grid, hidden_size: usize) -> Vec<f32> {
+    let frequencies = inverse_frequencies(1e4, hidden_size / 4);
+    let mut table = Vec::new();
+    for [row, column] in block_order(grid.into(), 1) {
+        for position in [column, row] {
+            for wave in [f32::sin, f32::cos] {
+                table.extend(frequencies.iter().map(|frequency| wave(position as f32 * frequency)));
             }
         }
-        let seen = [keys.forward(x.clone() + backend.upload(waves, width)), values.forward(x)];
-        let queries = queries.forward(of_queries.forward(self.queries.clone(), backend));
-        let heads = CrossAttentionKv::new(backend, self.cache_type, self.head_dim, seen)?
-            .attend(queries, AttentionParams::for_head_dim(self.head_dim));
-        Ok(vec![self.projection.forward(of_result.forward(self.output.forward(heads), backend))])
     }
+    table
 }

@@ -1,50 +1,73 @@
-//! The architectures that let a decoder see: how each cuts up an image, and the tower that encodes the tiles.
+//! The architectures that let a decoder take images. See [`crate::multimodal`] for how they are run.
+//!
+//! Each architecture's file reads in one order: its registry entry and config keys, `configure`, its image processor,
+//! and its tower. The other files are parts that several share.
 
-mod canvas;
 mod clip;
 pub(crate) mod gemma3;
 pub(crate) mod gemma3n;
 pub(crate) mod idefics2;
 pub(crate) mod idefics3;
+mod image_processing;
 pub(crate) mod keys;
 pub(crate) mod llama4;
 pub(crate) mod llava;
 pub(crate) mod minicpm;
 pub(crate) mod mistral3;
 pub(crate) mod mllama;
+pub(crate) mod mmproj;
 mod mobilenet;
 pub(crate) mod phi3;
 pub(crate) mod phi4;
-mod pixels;
-pub mod projector;
 pub(crate) mod qwen;
 mod siglip;
+mod tiling;
+mod vit;
 
 use hanzo_engine_core::Result;
-use hanzo_engine_core::multimodal::RgbImage;
 use hanzo_engine_formats::Tensors;
 use hanzo_engine_formats::adapter::LoraWeights;
 use hanzo_engine_text::PlaceholderFormat;
 use serde_json::Value;
 
-use crate::multimodal::{MultimodalConfig, ProcessedInput};
+use self::mmproj::MmprojMapping;
+use crate::multimodal::keys::ProcessorKeys;
+use crate::multimodal::{ConfiguredModality, ImageProcessor, MultimodalConfig};
+use crate::settings::KeySet;
 
+type Configured = ConfiguredModality<dyn ImageProcessor>;
+
+/// The registry's entry for an image encoder that feeds a decoder.
 pub struct VisionArchitecture {
-    /// Its `model_type` in transformers.
+    /// The `model_type` in transformers.
     pub name: &'static str,
-    /// The `model_type` of its usual decoder.
+    /// The `model_type` of the decoder, if the config does not name one.
     pub decoder: &'static str,
-    pub markup: PlaceholderFormat,
+    pub(crate) placeholders: PlaceholderFormat,
     pub image_attention: ImageAttention,
-    /// Whether it is as much a text model, and loads as one when that is asked for.
+    /// Whether the model is also used for text alone, and loads without its towers when that is asked for.
     pub is_optional: bool,
-    /// `None` if it is not read from GGUF.
-    pub mmproj: Option<projector::MmprojMapping>,
+    /// The keys of `config.json` that concern the encoder.
+    pub(crate) keys: &'static [&'static KeySet],
+    pub(crate) processor_keys: ProcessorKeys,
+    /// How to read the tower from a GGUF `mmproj` file. `None` if that is not supported.
+    pub mmproj: Option<MmprojMapping>,
     /// Renames tensors, before the decoder's architecture does, and drops those of parts that are not run.
     pub adapt_tensors: fn(Tensors) -> Tensors,
-    /// LoRAs that come with the weights, if the model needs them to read images and sound.
+    /// LoRAs that come with the weights, if the model needs them to read images and audio.
     pub builtin_adapters: Option<BuiltinAdapters>,
-    pub configure: fn(&MultimodalConfig) -> Result<Configured>,
+    pub(crate) configure: fn(&MultimodalConfig) -> Result<Configured>,
+}
+
+/// How the decoder attends to an image.
+#[derive(Clone, Copy, PartialEq)]
+pub enum ImageAttention {
+    /// An image's tokens are masked as text is.
+    Causal,
+    /// The tokens of one item all attend to each other.
+    Bidirectional,
+    /// The image is one token of the prompt, and cross-attention layers read its encoding.
+    CrossAttention,
 }
 
 /// The LoRAs in a model's own checkpoint. A request that names no adapter gets the one for its modality.
@@ -60,45 +83,32 @@ pub struct BuiltinAdapters {
 /// Picks LoRAs, with their names, out of a config and a checkpoint's tensors.
 type FindLoras = fn(&Value, &Tensors) -> Vec<(&'static str, LoraWeights)>;
 
-/// How a decoder's tokens see those of an image.
-#[derive(Clone, Copy, PartialEq)]
-pub enum ImageAttention {
-    /// As they see text.
-    Causal,
-    /// The tokens of a tile all see each other.
-    Bidirectional,
-    /// Through cross-attention.
-    CrossAttention,
-}
-
-/// Resizes an image as the model's processor does.
-pub type ImageProcessor = Box<dyn Fn(RgbImage) -> Result<ProcessedInput> + Send + Sync>;
-type Configured = crate::multimodal::ConfiguredModality<ImageProcessor>;
-
 impl VisionArchitecture {
+    /// An entry with the usual value of every other field, for use with `..`.
     const fn new(
         name: &'static str,
         decoder: &'static str,
-        markup: PlaceholderFormat,
+        placeholders: PlaceholderFormat,
         configure: fn(&MultimodalConfig) -> Result<Configured>,
     ) -> Self {
-        let adapt = std::convert::identity;
         Self {
             name,
             decoder,
-            markup,
+            placeholders,
             image_attention: ImageAttention::Causal,
             is_optional: false,
-            builtin_adapters: None,
+            keys: &[],
+            processor_keys: ProcessorKeys { class_prefixes: &[], keys: &KeySet::NONE },
             mmproj: None,
-            adapt_tensors: adapt,
+            adapt_tensors: std::convert::identity,
+            builtin_adapters: None,
             configure,
         }
     }
 
-    /// The same, unless the checkpoint was saved without its tower.
+    /// Like [`Self::for_config`], but `None` for a checkpoint that was saved without its optional tower.
     pub fn for_config_with_tower(config: &Value) -> Option<&'static Self> {
-        Self::for_config(config).filter(|each| !each.is_optional || config["vision_config"].is_object())
+        Self::for_config(config).filter(|entry| !entry.is_optional || config["vision_config"].is_object())
     }
 
     /// The `model_type` of the decoder. Some configs name it after the whole model, and some not at all.

@@ -1,4 +1,4 @@
-//! SigLIP's image encoder, which its users also give pictures that are not its own square.
+//! SigLIP's image encoder. Some models run it on images of any shape, by spreading its position embeddings over them.
 
 use burn::tensor::Tensor;
 use hanzo_engine_backend::Backend;
@@ -10,8 +10,9 @@ use hanzo_engine_layers::{
     block_order,
 };
 
-use super::clip::VitShape;
-use super::pixels::PixelTransform;
+use super::image_processing::PixelTransform;
+use super::tiling::{Grid, Size};
+use super::vit::VitConfig;
 
 pub(super) const GGUF_TENSORS: [(&str, &str); 11] = [
     ("v.patch_embd", "vision_model.embeddings.patch_embedding"),
@@ -28,88 +29,97 @@ pub(super) const GGUF_TENSORS: [(&str, &str); 11] = [
 ];
 
 pub(super) struct Siglip {
-    pub patches: PatchEmbedding,
-    positions: Tensor<2>,
-    /// Of the square that has those positions, in patches.
-    side: usize,
+    pub config: VitConfig,
+    pub patch_embedding: PatchEmbedding,
+    position_embedding: Tensor<2>,
     encoder: Encoder,
-    norm: Norm,
+    post_norm: Norm,
 }
 
 impl Siglip {
-    pub fn load(root: &Weights, shape: VitShape, pixels: &PixelTransform) -> Result<Self> {
-        let (model, side) =
-            (root.prefix_containing("embeddings.patch_embedding.weight", "vision_model"), shape.side());
+    pub fn load(root: &Weights, config: VitConfig, transform: &PixelTransform) -> Result<Self> {
+        let model = root.prefix_containing("embeddings.patch_embedding.weight", "vision_model");
+        let embeddings = model.at("embeddings");
+        let num_positions = config.patches_per_side().pow(2);
         Ok(Self {
-            patches: shape.patches(&model.at("embeddings.patch_embedding"), pixels)?,
-            positions: model.dense_matrix(
-                "embeddings.position_embedding.weight",
-                side * side,
-                shape.encoder.hidden_size,
+            config,
+            patch_embedding: config.load_patch_embedding(&embeddings.at("patch_embedding"), transform)?,
+            position_embedding: embeddings.dense_matrix(
+                "position_embedding.weight",
+                num_positions,
+                config.hidden_size(),
             )?,
-            side,
-            encoder: Encoder::load(&model.at("encoder.layers"), &EncoderNames::CLIP, shape.encoder)?,
-            norm: shape.layer_norm(&model.at("post_layernorm"))?,
+            encoder: Encoder::load(&model.at("encoder.layers"), &EncoderNames::CLIP, config.encoder)?,
+            post_norm: config.load_layer_norm(&model.at("post_layernorm"))?,
         })
     }
 
-    /// For its own square. Returns `[token, patch of its block, width]`.
-    pub fn forward(
+    /// Encodes a square of the size that the encoder was trained on, and groups the patches by the item's token that
+    /// they make. Returns `[tokens, patches of a token, hidden_size]`.
+    pub fn forward_square(
         &self,
-        tile: &MultimodalItem,
+        item: &MultimodalItem,
         backend: &dyn Backend,
-        still_wanted: CancelCheck,
+        check_cancelled: CancelCheck,
     ) -> Result<Tensor<3>> {
-        let places = block_order([tile.rows, tile.columns], self.side / tile.rows);
-        let positions =
-            backend.gather(&self.positions, places.iter().map(|[row, column]| row * self.side + column));
-        let x = self.patches.embed(&self.patches.normalize(&tile.image), &places, backend) + positions;
-        let x = self
-            .norm
-            .forward(self.encoder.forward(x, EncoderMask::Full, None, backend, still_wanted)?, backend);
-        let [patches, width] = x.dims();
-        Ok(x.reshape([tile.num_tokens(), patches / tile.num_tokens(), width]))
+        let side = self.config.patches_per_side();
+        let positions = block_order([item.rows, item.columns], side / item.rows);
+        let position_ids = positions.iter().map(|[row, column]| row * side + column);
+        let position_embeddings = backend.gather(&self.position_embedding, position_ids);
+        let image = self.patch_embedding.normalize(&item.image);
+        let x = self.patch_embedding.embed(&image, &positions, backend) + position_embeddings;
+        let x = self.encoder.forward(x, EncoderMask::Full, None, backend, check_cancelled)?;
+        let x = self.post_norm.forward(x, backend);
+        let [num_patches, hidden_size] = x.dims();
+        Ok(x.reshape([item.num_tokens(), num_patches / item.num_tokens(), hidden_size]))
     }
 
-    /// For any shape. Returns a row for each patch, line after line.
-    pub fn forward_any(
+    /// Encodes an image of any shape. Returns a row for each patch, in raster order.
+    pub fn forward_any_shape(
         &self,
-        picture: &RgbImage,
+        image: &RgbImage,
         backend: &dyn Backend,
-        still_wanted: CancelCheck,
+        check_cancelled: CancelCheck,
     ) -> Result<Tensor<2>> {
-        let grid = [picture.height, picture.width].map(|len| len / self.patches.patch_size);
-        let x = self.unnormalized(
-            &self.patches.normalize(picture),
-            &block_order(grid, 1),
-            grid,
-            backend,
-            still_wanted,
-        )?;
-        Ok(self.norm.forward(x, backend))
+        let grid = Size::of(image).grid(self.config.patch_size);
+        let image = self.patch_embedding.normalize(image);
+        let x = self.forward_padded(&image, &block_order(grid.into(), 1), grid, backend, check_cancelled)?;
+        Ok(self.post_norm.forward(x, backend))
     }
 
-    /// The positions are spread over the first patches, which fill `grid`. The others are padding, and are not seen.
-    pub fn unnormalized(
+    /// Encodes the patches at `positions`, without the final norm. Those inside `unpadded` must come first, and the
+    /// position embeddings are spread over them. The others are padding, which no patch attends to.
+    pub fn forward_padded(
         &self,
-        colours: &NormalizedImage,
-        places: &[PatchPosition],
-        grid: [usize; 2],
+        image: &NormalizedImage,
+        positions: &[PatchPosition],
+        unpadded: Grid,
         backend: &dyn Backend,
-        still_wanted: CancelCheck,
+        check_cancelled: CancelCheck,
     ) -> Result<Tensor<2>> {
-        let ([rows, columns], seen) = (grid.map(|len| self.nearest_positions(len)), grid[0] * grid[1]);
-        let position =
-            |&[row, column]: &PatchPosition| Some(rows.get(row)? * self.side + columns.get(column)?);
-        let positions =
-            backend.gather(&self.positions, places.iter().map(|place| position(place).unwrap_or(0)));
-        let x = self.patches.embed(colours, places, backend) + positions;
-        self.encoder.forward(x, EncoderMask::Prefixes(&[[places.len(), seen]]), None, backend, still_wanted)
+        let row_buckets = self.position_buckets(unpadded.rows);
+        let column_buckets = self.position_buckets(unpadded.columns);
+        let position_id =
+            |&[row, column]: &PatchPosition| match (row_buckets.get(row), column_buckets.get(column)) {
+                (Some(row), Some(column)) => row * self.config.patches_per_side() + column,
+                _ => 0,
+            };
+        let position_embeddings = backend.gather(&self.position_embedding, positions.iter().map(position_id));
+        let x = self.patch_embedding.embed(image, positions, backend) + position_embeddings;
+        let mask = EncoderMask::Prefixes(&[[positions.len(), unpadded.cells()]]);
+        self.encoder.forward(x, mask, None, backend, check_cancelled)
     }
 
-    /// The arithmetic rounds as transformers' does, which decides for a patch that starts on an edge.
-    fn nearest_positions(&self, len: usize) -> Vec<usize> {
-        let edges = Vec::from_iter((1..self.side).map(|edge| (edge as f64 / self.side as f64) as f32));
-        (0..len).map(|at| edges.partition_point(|&edge| edge <= at as f32 * (len as f32).recip())).collect()
+    /// For each of `num_patches` along one side, the trained position whose interval it starts in.
+    ///
+    /// The arithmetic rounds as transformers' does, which decides for a patch that starts on a boundary.
+    fn position_buckets(&self, num_patches: usize) -> Vec<usize> {
+        let side = self.config.patches_per_side();
+        let boundaries = Vec::from_iter((1..side).map(|index| (index as f64 / side as f64) as f32));
+        let bucket = |patch: usize| {
+            let start = patch as f32 * (num_patches as f32).recip();
+            boundaries.partition_point(|&boundary| boundary <= start)
+        };
+        (0..num_patches).map(bucket).collect()
     }
 }

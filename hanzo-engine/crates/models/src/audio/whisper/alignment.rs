@@ -1,13 +1,17 @@
 //! Word timestamps: dynamic time warping over the cross-attention of the heads that follow the speech.
+//!
+//! A "frame" here is one position of the encoder's output.
 
 use std::ops::Range;
+
+use super::generation_config::log_sum_exp;
 
 /// Languages that are written without spaces between words.
 const UNSPACED_LANGUAGES: [&str; 6] = ["ja", "lo", "my", "th", "yue", "zh"];
 const OPENING_PUNCTUATION: &str = "“‘([{¿¡「『（《";
 
 /// How strongly each token attends to each audio frame, summed over heads.
-pub(super) struct Alignment {
+pub struct Alignment {
     /// A row of `frames` for each token.
     weights: Vec<f32>,
     frames: usize,
@@ -33,7 +37,7 @@ impl Alignment {
         let tokens = self.weights.len() / self.frames;
         let mut head = Vec::with_capacity(self.weights.len());
         for row in logits.chunks(logits.len() / tokens) {
-            let log_total = super::rules::log_sum_exp(row);
+            let log_total = log_sum_exp(row);
             head.extend(row[..self.frames].iter().map(|logit| (logit - log_total).exp()));
         }
         standardize_columns(&mut head, self.frames);
@@ -99,19 +103,19 @@ fn standardize_columns(values: &mut [f32], width: usize) {
 
 /// The median of the `width` values around each one, with the ends mirrored.
 fn median_filter(row: &[f32], width: usize) -> Vec<f32> {
-    let reach = width / 2;
-    if row.len() <= reach {
+    let radius = width / 2;
+    if row.len() <= radius {
         return row.to_vec();
     }
     let mirrored = |shifted: usize| {
-        let index = shifted.abs_diff(reach);
+        let index = shifted.abs_diff(radius);
         row[index.min(2 * (row.len() - 1) - index)]
     };
     let mut window = Vec::new();
     let median_at = |centre: usize| {
         window.clear();
-        window.extend((centre..=centre + 2 * reach).map(mirrored));
-        *window.select_nth_unstable_by(reach, f32::total_cmp).1
+        window.extend((centre..=centre + 2 * radius).map(mirrored));
+        *window.select_nth_unstable_by(radius, f32::total_cmp).1
     };
     (0..row.len()).map(median_at).collect()
 }
@@ -120,7 +124,7 @@ fn median_filter(row: &[f32], width: usize) -> Vec<f32> {
 ///
 /// Words are divided at spaces. In a language without them, they are divided wherever a token ends on a whole
 /// character, but punctuation stays with the word that it belongs to.
-pub(super) fn split_words(tokens: &[&[u8]], language: &str) -> Vec<(String, Range<usize>)> {
+pub fn split_words(tokens: &[&[u8]], language: &str) -> Vec<(String, Range<usize>)> {
     let is_unspaced = UNSPACED_LANGUAGES.contains(&language);
     let is_opening = |c: char| c.is_whitespace() || OPENING_PUNCTUATION.contains(c);
     let mut words: Vec<(String, Range<usize>)> = Vec::new();
@@ -145,28 +149,4 @@ pub(super) fn split_words(tokens: &[&[u8]], language: &str) -> Vec<(String, Rang
     }
     let trimmed = words.into_iter().map(|(word, range)| (word.trim().to_owned(), range));
     trimmed.filter(|(word, _)| !word.is_empty()).collect()
-}
-
-#[cfg(test)]
-mod tests {
-    use super::*;
-
-    #[test]
-    fn words_keep_their_punctuation_and_whole_characters() {
-        let spaced = [" ¿", "Qu", "é", "?", " 3", ".", "5", " "].map(str::as_bytes);
-        assert_eq!(split_words(&spaced, "es"), [("¿Qué?".into(), 0..4), ("3.5".into(), 4..7)]);
-
-        let (first_half, second_half) = "猫".as_bytes().split_at(2);
-        let unspaced = ["我的".as_bytes(), "「".as_bytes(), first_half, second_half, "」。".as_bytes()];
-        assert_eq!(split_words(&unspaced, "zh"), [("我的".into(), 0..1), ("「猫」。".into(), 1..5)]);
-    }
-
-    #[test]
-    fn a_path_exists_with_one_token_or_one_frame() {
-        for (tokens, frames) in [(1, 1), (1, 9), (5, 1)] {
-            let mut alignment = Alignment::new(tokens, frames, 7);
-            alignment.add_head(&vec![0.5; tokens * 9]);
-            assert_eq!(alignment.first_frames(), vec![0; tokens]);
-        }
-    }
 }

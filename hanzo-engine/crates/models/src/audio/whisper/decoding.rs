@@ -1,4 +1,5 @@
-//! From the samples of one window to its phrases and words.
+//! Transcribes one window: encodes it, detects its language, tests it for noise, decodes it with the temperature
+//! fallback, and divides the tokens into timed segments and words.
 
 use burn::tensor::Tensor;
 use hanzo_engine_backend::Backend;
@@ -12,113 +13,119 @@ use hanzo_engine_sampler::Sampler;
 
 use super::Whisper;
 use super::alignment::{Alignment, split_words};
-use super::fallback::{Attempt, NO_SPEECH_THRESHOLD, decode_with_fallback, is_repetitive};
-use super::rules::{Phrase, log_sum_exp};
-use crate::audio::HOP;
-use crate::audio::translator::DecoderState;
+use super::encoder::FRAMES_PER_POSITION;
+use super::fallback::{Attempt, NO_SPEECH_THRESHOLD, Retry, decode_with_fallback, is_repetitive};
+use super::generation_config::{Phrase, Phrases, log_sum_exp};
+use crate::audio::HOP_LENGTH;
+use crate::audio::encoder_decoder::DecoderState;
 use crate::pipeline::{Transcriber, WindowTranscript};
 
-/// The samples from one timestamp token to the next, and from one row of the encoder's output to the next.
-const TICK: usize = 2 * HOP;
+/// The samples from one position of the encoder's output to the next, and from one timestamp token to the next.
+const SAMPLES_PER_POSITION: usize = FRAMES_PER_POSITION * HOP_LENGTH;
 /// A language that is detected with more than this probability holds for the rest of the recording.
 const LANGUAGE_THRESHOLD: f32 = 0.5;
 
-/// One request's work on one window.
-struct Decoding<'a> {
-    model: &'a Whisper,
-    request: &'a TranscriptionRequest,
-    backend: &'a dyn Backend,
-    still_wanted: CancelCheck<'a>,
-}
-
-/// An encoded window, with what the decoder makes of it before any text.
-struct Window {
-    encoded: Tensor<2>,
-    draft: DecoderState,
-    no_speech_probability: f32,
-    language: String,
-    language_probability: f32,
-}
-
 impl Transcriber for Whisper {
-    /// The most samples that it hears at once.
     fn window_samples(&self) -> usize {
-        self.design.shape.window()
+        self.config.encoder.window_samples()
     }
 
-    /// Transcribes up to a [window](Self::window) of samples.
     fn transcribe_window(
         &self,
         samples: &[f32],
         request: &TranscriptionRequest,
         backend: &dyn Backend,
-        still_wanted: CancelCheck,
+        check_cancelled: CancelCheck,
     ) -> Result<WindowTranscript> {
-        Decoding { model: self, request, backend, still_wanted }.run(samples)
+        WindowJob { model: self, request, backend, check_cancelled }.run(samples)
     }
 }
 
-impl Decoding<'_> {
+/// One request's work on one window.
+struct WindowJob<'a> {
+    model: &'a Whisper,
+    request: &'a TranscriptionRequest,
+    backend: &'a dyn Backend,
+    check_cancelled: CancelCheck<'a>,
+}
+
+/// An encoded window, with what the decoder makes of it before any text.
+struct EncodedWindow {
+    encoder_output: Tensor<2>,
+    state: DecoderState,
+    no_speech_probability: f32,
+    language: String,
+    language_probability: f32,
+}
+
+impl WindowJob<'_> {
     fn run(&self, samples: &[f32]) -> Result<WindowTranscript> {
-        let design = &self.model.design;
+        let config = &self.model.config;
         if self.request.word_timestamps {
-            design.alignment_heads()?;
+            // Fails before any work is done.
+            config.alignment_heads()?;
         }
-        let mut window = self.encode(design.mel.frames(samples, self.model.window_samples()))?;
-        let prompt = self.prompt(&window.language)?;
+        let mut window =
+            self.encode(config.feature_extractor.log_mel(samples, self.model.window_samples()))?;
+        let prompt = self.prompt(&window.language, self.request.timestamps)?;
         let may_be_noise = window.no_speech_probability > NO_SPEECH_THRESHOLD;
         if may_be_noise && self.is_noise(samples, &mut window)? {
             return Ok(WindowTranscript::silent(samples.len()));
         }
-        let Some(attempt) = self.decode(&mut window, &prompt, self.request.timestamps)? else {
+        let Some(Attempt { tokens, .. }) = self.decode(&mut window)? else {
             return Ok(WindowTranscript::silent(samples.len()));
         };
 
-        let (phrases, next) = design.rules.phrases(&attempt.tokens);
-        let samples_at =
-            |time: Option<usize>| time.map_or(samples.len(), |time| (time * TICK).min(samples.len()));
-        let segment = |phrase: &Phrase| {
-            Segment::new(
-                seconds(samples_at(Some(phrase.start))),
-                seconds(samples_at(phrase.end)),
-                self.text_of(&attempt.tokens[phrase.tokens.clone()]),
-            )
-        };
-        let segments = Vec::from_iter(phrases.iter().map(segment));
-        if segments.iter().all(|segment| segment.text.trim().is_empty()) {
-            return Ok(WindowTranscript::silent(samples_at(next)));
+        let Phrases { phrases, resume_at } = config.generation.split_phrases(&tokens);
+        let sample_at = |timestamp: usize| (timestamp * SAMPLES_PER_POSITION).min(samples.len());
+        let consumed_samples = resume_at.map_or(samples.len(), sample_at);
+        let mut segments = Vec::new();
+        for phrase in &phrases {
+            let start = seconds(sample_at(phrase.start));
+            let end = seconds(phrase.end.map_or(samples.len(), sample_at));
+            segments.push(Segment::new(start, end, self.detokenize(&tokens[phrase.tokens.clone()])));
         }
+        if segments.iter().all(|segment| segment.text.trim().is_empty()) {
+            return Ok(WindowTranscript::silent(consumed_samples));
+        }
+
         let mut words = Vec::new();
         if self.request.word_timestamps {
-            let ends = self.token_ends(&mut window, &prompt, &attempt.tokens, samples.len())?;
-            let language = if self.request.translate { "en" } else { &window.language };
+            let end_times = self.token_end_times(&mut window, &prompt, &tokens, samples.len())?;
+            let text_language = if self.request.translate { "en" } else { &window.language };
             for phrase in &phrases {
-                words.extend(self.words_of(phrase, &attempt.tokens, &ends, language));
+                words.extend(self.timed_words(phrase, &tokens, &end_times, text_language));
             }
         }
         Ok(WindowTranscript {
             segments,
             words,
-            consumed_samples: samples_at(next),
+            consumed_samples,
             settles_language: !may_be_noise && window.language_probability > LANGUAGE_THRESHOLD,
             language: Some(window.language),
         })
     }
 
-    fn encode(&self, frames: Vec<f32>) -> Result<Window> {
-        let Whisper { design, ear, decoder, .. } = self.model;
-        let encoded = ear.forward(frames, self.backend, self.still_wanted)?;
-        let mut draft =
-            decoder.begin(std::slice::from_ref(&encoded), design.context_length(), self.backend)?;
-        let logits = self.advance(&mut draft, &[design.rules.start])?;
-        let (language, language_probability) = match &self.request.language {
-            Some(language) => (language.as_str(), 1.0),
-            None => design.rules.detect_language(&logits),
-        };
-        Ok(Window {
-            encoded,
-            draft,
-            no_speech_probability: design.rules.no_speech_probability(&logits),
+    /// Runs the encoder, and the decoder on the start token alone.
+    fn encode(&self, spectrogram: Vec<f32>) -> Result<EncodedWindow> {
+        let Whisper { config, encoder, decoder, .. } = self.model;
+        let generation = &config.generation;
+        let encoder_output = encoder.forward(spectrogram, self.backend, self.check_cancelled)?;
+        let mut state = decoder.new_state(
+            std::slice::from_ref(&encoder_output),
+            config.context_length(),
+            self.backend,
+        )?;
+        let logits = self.forward(&mut state, &[generation.decoder_start_token_id])?;
+        let (language, language_probability) =
+            match self.request.language.as_ref().or(generation.default_language.as_ref()) {
+                Some(language) => (language.as_str(), 1.0),
+                None => generation.detect_language(&logits),
+            };
+        Ok(EncodedWindow {
+            encoder_output,
+            state,
+            no_speech_probability: generation.no_speech_probability(&logits),
             language: language.into(),
             language_probability,
         })
@@ -129,13 +136,14 @@ impl Decoding<'_> {
     /// A short window is otherwise padded with silence, as in transformers, but noise that stops dead reads as a
     /// confident "you". So here the spectrogram is padded with zeros, as in OpenAI's code and faster-whisper. The
     /// user's prompt and timestamps are left out, since both lend confidence to invented text.
-    fn is_noise(&self, samples: &[f32], window: &mut Window) -> Result<bool> {
-        let (design, window_len) = (&self.model.design, self.model.window_samples());
+    fn is_noise(&self, samples: &[f32], window: &mut EncodedWindow) -> Result<bool> {
+        let config = &self.model.config;
+        let window_samples = self.model.window_samples();
         let mut zero_padded;
-        let window = if samples.len() < window_len {
-            let mut frames = design.mel.frames(samples, window_len);
-            frames[samples.len() / HOP * design.shape.bands..].fill(0.0);
-            zero_padded = self.encode(frames)?;
+        let window = if samples.len() < window_samples {
+            let mut spectrogram = config.feature_extractor.log_mel(samples, window_samples);
+            spectrogram[samples.len() / HOP_LENGTH * config.encoder.num_mel_bins..].fill(0.0);
+            zero_padded = self.encode(spectrogram)?;
             &mut zero_padded
         } else {
             window
@@ -143,146 +151,170 @@ impl Decoding<'_> {
         if window.no_speech_probability <= NO_SPEECH_THRESHOLD {
             return Ok(false);
         }
-        let mut prompt = vec![design.rules.start];
-        prompt.extend(design.rules.instructions(&window.language, self.request, false)?);
-        Ok(self.decode(window, &prompt, false)?.is_none())
-    }
-
-    fn prompt(&self, language: &str) -> Result<Vec<u32>> {
-        let design = &self.model.design;
-        let mut prompt = Vec::new();
-        if let Some(text) = &self.request.prompt {
-            prompt.push(
-                design.rules.earlier.ok_or_else(|| Error::argument("prompt", "this model takes none"))?,
-            );
-            let tokens = design.tokenizer.encode_plain(&format!(" {}", text.trim()))?;
-            prompt.extend(&tokens[tokens.len().saturating_sub(design.context_length() / 2 - 1)..]);
-        }
-        prompt.push(design.rules.start);
-        prompt.extend(design.rules.instructions(language, self.request, self.request.timestamps)?);
-        Ok(prompt)
+        let prompt = config.generation.start_tokens(&window.language, self.request.translate, false)?;
+        let speech = decode_with_fallback(self.request.temperature, window.no_speech_probability, |retry| {
+            self.generate(&mut window.state, &prompt, false, retry)
+        })?;
+        Ok(speech.is_none())
     }
 
     /// Returns `None` if the window holds no speech.
-    fn decode(&self, window: &mut Window, prompt: &[u32], is_timed: bool) -> Result<Option<Attempt>> {
-        decode_with_fallback(self.request.temperature, window.no_speech_probability, |retry, temperature| {
-            let sampling = SamplingParams {
-                temperature: Some(temperature),
-                top_k: Some(0),
-                top_p: Some(1.0),
-                seed: Some(self.request.seed.wrapping_add(retry)),
-                ..SamplingParams::default()
-            };
-            self.attempt(&mut window.draft, prompt, is_timed, sampling)
+    ///
+    /// After a loop, attempts have timestamps even if the request has none, as all do by default in OpenAI's code and
+    /// faster-whisper. Timestamps keep the decoder's place in the audio. Without them, a draw that leaves the loop often
+    /// ends there, and loses the speech that follows.
+    fn decode(&self, window: &mut EncodedWindow) -> Result<Option<Attempt>> {
+        let can_write_timestamps = self.model.config.generation.can_write_timestamps;
+        decode_with_fallback(self.request.temperature, window.no_speech_probability, |retry| {
+            let with_timestamps = self.request.timestamps || (retry.follows_loop && can_write_timestamps);
+            let prompt = self.prompt(&window.language, with_timestamps)?;
+            self.generate(&mut window.state, &prompt, with_timestamps, retry)
         })
     }
 
-    fn attempt(
+    /// The end of the user's prompt, in up to half of the context, and then the start tokens.
+    fn prompt(&self, language: &str, with_timestamps: bool) -> Result<Vec<u32>> {
+        let config = &self.model.config;
+        let mut prompt = Vec::new();
+        if let Some(text) = &self.request.prompt {
+            let Some(prev_sot_token_id) = config.generation.prev_sot_token_id else {
+                return Err(Error::argument("prompt", "this model takes none"));
+            };
+            let tokens = config.tokenizer.encode_plain(&format!(" {}", text.trim()))?;
+            let max_tokens = config.context_length() / 2 - 1;
+            prompt.push(prev_sot_token_id);
+            prompt.extend(&tokens[tokens.len().saturating_sub(max_tokens)..]);
+        }
+        prompt.extend(config.generation.start_tokens(language, self.request.translate, with_timestamps)?);
+        Ok(prompt)
+    }
+
+    /// Samples from `prompt` to EOS, or to the end of the context.
+    fn generate(
         &self,
-        draft: &mut DecoderState,
+        state: &mut DecoderState,
         prompt: &[u32],
-        is_timed: bool,
-        sampling: SamplingParams,
+        with_timestamps: bool,
+        retry: Retry,
     ) -> Result<Attempt> {
-        let (rules, context_length) = (&self.model.design.rules, self.model.design.context_length());
-        let mut sampler = Sampler::new(sampling, Isa::best(), Vec::new());
-        let mut unread = prompt.to_vec();
+        let generation = &self.model.config.generation;
+        let context_length = self.model.config.context_length();
+        let params = SamplingParams {
+            temperature: Some(retry.temperature),
+            top_k: Some(0),
+            top_p: Some(1.0),
+            seed: Some(self.request.seed.wrapping_add(retry.index)),
+            ..SamplingParams::default()
+        };
+        let mut sampler = Sampler::new(params, Isa::best(), Vec::new());
+        let mut input = prompt.to_vec();
         let mut tokens = Vec::new();
-        let mut logprob = 0.0;
+        let mut sum_logprob = 0.0;
         let mut is_finished = false;
-        draft.len = 0;
-        while draft.len + unread.len() < context_length {
-            (self.still_wanted)()?;
-            let mut logits = self.advance(draft, &unread)?;
-            rules.restrict(&mut logits, &tokens, is_timed);
+        state.rewind();
+        while state.num_tokens() + input.len() < context_length {
+            (self.check_cancelled)()?;
+            let mut logits = self.forward(state, &input)?;
+            generation.mask_logits(&mut logits, &tokens, with_timestamps);
             let (token, _) = sampler.sample(&mut logits.clone(), &[])?;
-            logprob += logits[token as usize] - log_sum_exp(&logits);
-            if token == rules.end {
+            sum_logprob += logits[token as usize] - log_sum_exp(&logits);
+            if token == generation.eos_token_id {
                 is_finished = true;
                 break;
             }
             tokens.push(token);
-            unread = vec![token];
+            input = vec![token];
             // OpenAI's code stops every attempt here. Dense speech needs more, but a loop does not.
-            if tokens.len() == context_length / 2 && is_repetitive(&self.text_of(&tokens)) {
+            if tokens.len() == context_length / 2 && is_repetitive(&self.detokenize(&tokens)) {
                 break;
             }
         }
-        let mean_logprob = logprob / (tokens.len() + 1) as f32;
-        Ok(Attempt { text: self.text_of(&tokens), tokens, mean_logprob, is_finished })
+        let mean_logprob = sum_logprob / (tokens.len() + 1) as f32;
+        Ok(Attempt { text: self.detokenize(&tokens), tokens, mean_logprob, is_finished })
     }
 
     /// The time in seconds at which each of `tokens` ends, from one more pass of the decoder over them all.
-    fn token_ends(
+    fn token_end_times(
         &self,
-        window: &mut Window,
+        window: &mut EncodedWindow,
         prompt: &[u32],
         tokens: &[u32],
-        samples: usize,
+        num_samples: usize,
     ) -> Result<Vec<f64>> {
-        let Whisper { design, decoder, .. } = self.model;
-        let heads = design.alignment_heads()?;
-        let mut cross_inputs = Vec::new();
-        window.draft.len = 0;
-        let rows = self.embed(&[prompt, tokens].concat(), 0);
-        decoder.advance_observed(&mut window.draft, rows, self.backend, |input| {
-            cross_inputs.push(input.clone())
+        let Whisper { config, decoder, .. } = self.model;
+        let alignment_heads = config.alignment_heads()?;
+        let mut cross_attention_inputs = Vec::new();
+        window.state.rewind();
+        let embeddings = self.embed(&[prompt, tokens].concat(), 0);
+        decoder.forward_observed(&mut window.state, embeddings, self.backend, |input| {
+            cross_attention_inputs.push(input.clone());
         })?;
 
-        let frames = (samples.div_ceil(HOP) / 2).max(1);
-        let mut alignment = Alignment::new(tokens.len(), frames, design.config.median_filter_width);
-        for (index, (layer, input)) in decoder.layers.iter().zip(cross_inputs).enumerate() {
-            let own_heads =
-                Vec::from_iter(heads.iter().filter(|[own, _]| *own == index).map(|[_, head]| head));
-            if own_heads.is_empty() {
+        let num_positions = (num_samples.div_ceil(HOP_LENGTH) / FRAMES_PER_POSITION).max(1);
+        let head_dim = decoder.heads.head_dim;
+        let mut alignment = Alignment::new(tokens.len(), num_positions, config.decoder.median_filter_width);
+        for (layer_index, (layer, input)) in decoder.layers.iter().zip(cross_attention_inputs).enumerate() {
+            let heads = Vec::from_iter(
+                alignment_heads.iter().filter(|[layer, _]| *layer == layer_index).map(|[_, head]| head),
+            );
+            if heads.is_empty() {
                 continue;
             }
-            (self.still_wanted)()?;
+            (self.check_cancelled)()?;
+            let attention = &layer.cross_attention;
             let input = input.narrow(0, prompt.len(), tokens.len());
-            let projections = layer.cross.queries_and_keys(input, window.encoded.clone(), self.backend);
-            for head in own_heads {
-                let dim = decoder.heads.head_dim;
-                let [queries, keys] = projections.clone().map(|all| all.narrow(1, head * dim, dim));
-                let logits = queries.matmul(keys.transpose()) * layer.cross.scoring.scale;
+            let queries_and_keys =
+                attention.queries_and_keys(input, window.encoder_output.clone(), self.backend);
+            for head in heads {
+                let [queries, keys] =
+                    queries_and_keys.clone().map(|all| all.narrow(1, head * head_dim, head_dim));
+                let logits = queries.matmul(keys.transpose()) * attention.scoring.scale;
                 alignment.add_head(&self.backend.download(logits)?);
             }
         }
         // A token's row predicts the next token, so it starts where its own token ends.
-        Ok(alignment.first_frames().into_iter().map(|frame| seconds(frame * TICK)).collect())
+        Ok(alignment
+            .first_frames()
+            .into_iter()
+            .map(|position| seconds(position * SAMPLES_PER_POSITION))
+            .collect())
     }
 
-    /// `ends` has the time at which each of the window's `tokens` ends.
-    fn words_of(&self, phrase: &Phrase, tokens: &[u32], ends: &[f64], language: &str) -> Vec<Word> {
-        let design = &self.model.design;
-        let places = Vec::from_iter(phrase.tokens.clone().filter(|&place| tokens[place] < design.rules.end));
-        let bytes = Vec::from_iter(places.iter().map(|&place| design.tokenizer.bytes(tokens[place])));
-        let timed = split_words(&bytes, language).into_iter().map(|(text, range)| {
-            Word::new(
-                places[range.start].checked_sub(1).map_or(0.0, |before| ends[before]),
-                ends[places[range.end - 1]],
-                text,
-            )
-        });
-        timed.collect()
+    /// The words of one phrase. `end_times` has the time at which each of the window's `tokens` ends.
+    fn timed_words(&self, phrase: &Phrase, tokens: &[u32], end_times: &[f64], language: &str) -> Vec<Word> {
+        let config = &self.model.config;
+        let text_indexes =
+            Vec::from_iter(phrase.tokens.clone().filter(|&index| config.generation.is_text(tokens[index])));
+        let token_bytes =
+            Vec::from_iter(text_indexes.iter().map(|&index| config.tokenizer.bytes(tokens[index])));
+        let mut words = Vec::new();
+        for (text, range) in split_words(&token_bytes, language) {
+            let first = text_indexes[range.start];
+            let last = text_indexes[range.end - 1];
+            let start = if first == 0 { 0.0 } else { end_times[first - 1] };
+            words.push(Word::new(start, end_times[last], text));
+        }
+        words
     }
 
-    fn text_of(&self, tokens: &[u32]) -> String {
-        let design = &self.model.design;
-        let text_tokens = tokens.iter().filter(|&&token| token < design.rules.end);
-        let bytes = Vec::from_iter(text_tokens.flat_map(|&token| design.tokenizer.bytes(token)).copied());
+    /// The text of `tokens`, without special tokens and timestamps.
+    fn detokenize(&self, tokens: &[u32]) -> String {
+        let config = &self.model.config;
+        let text_tokens = tokens.iter().filter(|&&token| config.generation.is_text(token));
+        let bytes = Vec::from_iter(text_tokens.flat_map(|&token| config.tokenizer.bytes(token)).copied());
         String::from_utf8_lossy(&bytes).into_owned()
     }
 
     fn embed(&self, tokens: &[u32], first_position: usize) -> Tensor<2> {
-        self.model.embedding.embed(tokens)
-            + self.model.positions.clone().narrow(0, first_position, tokens.len())
+        let positions = self.model.position_embedding.clone().narrow(0, first_position, tokens.len());
+        self.model.token_embedding.embed(tokens) + positions
     }
 
-    /// Returns the logits that follow `tokens`.
-    fn advance(&self, draft: &mut DecoderState, tokens: &[u32]) -> Result<Vec<f32>> {
-        let rows = self.embed(tokens, draft.len);
-        let hidden = self.model.decoder.advance(draft, rows, self.backend)?;
-        self.backend.download(self.model.embedding.forward(hidden))
+    /// Feeds `tokens` to the decoder, and returns the logits that follow them.
+    fn forward(&self, state: &mut DecoderState, tokens: &[u32]) -> Result<Vec<f32>> {
+        let embeddings = self.embed(tokens, state.num_tokens());
+        let hidden = self.model.decoder.forward(state, embeddings, self.backend)?;
+        self.backend.download(self.model.token_embedding.forward(hidden))
     }
 }
 

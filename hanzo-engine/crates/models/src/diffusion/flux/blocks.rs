@@ -1,194 +1,260 @@
-//! The blocks of FLUX's transformer. The step's conditioning shifts, scales and gates each of their parts.
+//! The blocks of FLUX's transformer. The step's embedding gives each sublayer a shift, a scale and a gate (adaLN).
+//!
+//! Tokens go through a block in chunks, to keep their activations in the CPU's cache. Since every token attends to every
+//! other, a block makes two passes: the first writes all the chunks' keys and values, and the second attends.
 
 use burn::tensor::Tensor;
 use hanzo_engine_backend::{Backend, HeadNorms, KvCache, non_causal_spans};
 use hanzo_engine_core::Result;
 use hanzo_engine_cpu::{Activation, AttentionParams};
 use hanzo_engine_layers::weights::{Linear, Linears, RowSlice, Weights, interleaved_rope_row};
-use hanzo_engine_layers::{FeedForward, Heads, Mlp, Norm};
+use hanzo_engine_layers::{FeedForward, Mlp, Norm};
 use hanzo_engine_types::AttentionSpan;
 
 const EPSILON: f32 = 1e-6;
-/// How much wider the inside of a feed-forward block is.
-const WIDENING: usize = 4;
-/// The tokens that go through a layer at once. Few enough that their activations stay in the cache.
-const BAND: usize = 256;
+const MLP_RATIO: usize = 4;
+const CHUNK_TOKENS: usize = 256;
 
-/// What all the blocks of one step share.
-pub(super) struct Scene<'a> {
+/// What all the blocks of one denoising step share.
+pub(super) struct StepContext<'a> {
     pub backend: &'a dyn Backend,
-    /// After its activation.
-    pub conditioning: Tensor<2>,
+    pub step_embedding: Tensor<2>,
     /// For the text's tokens, and then the image's.
-    pub angles: Tensor<2>,
+    pub rope_table: Tensor<2>,
     pub cache: &'a mut dyn KvCache,
+    /// All the tokens.
     pub span: AttentionSpan<'a>,
     pub head_dim: usize,
 }
 
-/// The text and the image have weights of their own, and meet only in attention.
-pub(super) struct Double([Stream; 2]);
-
-struct Stream {
-    modulation: Linear,
-    qkv: Linears<3>,
-    norms: HeadNorms,
-    output: Linear,
-    feed_forward: Mlp,
-}
-
-/// The text and the image are one sequence, and attention runs beside the feed-forward block.
-pub(super) struct Single {
-    modulation: Linear,
-    qkv_and_up: Linears<4>,
-    norms: HeadNorms,
-    /// These two are stored as one layer. Apart, their large inputs need not be joined.
-    output: Linear,
-    down: Linear,
-}
-
-impl Scene<'_> {
-    pub fn modulations<const N: usize>(&self, layer: &Linear) -> [Tensor<2>; N] {
-        let all = layer.forward(self.conditioning.clone());
-        let width = all.dims()[1] / N;
-        std::array::from_fn(|index| all.clone().narrow(1, index * width, width))
+impl StepContext<'_> {
+    /// Projects the step's embedding to `N` vectors: shifts, scales and gates.
+    pub fn modulation<const N: usize>(&self, projection: &Linear) -> [Tensor<2>; N] {
+        let all = projection.forward(self.step_embedding.clone());
+        let hidden_size = all.dims()[1] / N;
+        std::array::from_fn(|index| all.clone().narrow(1, index * hidden_size, hidden_size))
     }
 
-    pub fn normalize(&self, x: Tensor<2>, shift: Tensor<2>, scale: Tensor<2>) -> Tensor<2> {
-        self.backend.layer_norm(x, (scale + 1.0).flatten(0, 1), shift.flatten(0, 1), EPSILON)
+    /// A layer norm whose weight is `1 + scale`, and whose bias is `shift`.
+    pub fn adaptive_norm(&self, x: Tensor<2>, shift: &Tensor<2>, scale: &Tensor<2>) -> Tensor<2> {
+        self.backend.layer_norm(x, (scale.clone() + 1.0).flatten(0, 1), shift.clone().flatten(0, 1), EPSILON)
     }
 
-    /// Stores the keys and values of the tokens from `first` on, and returns their queries.
-    fn offer(
+    /// Normalizes and rotates the heads of the tokens from `start` on. Stores their keys and values, and returns their
+    /// queries.
+    fn write_kv(
         &mut self,
         [queries, keys, values]: [Tensor<2>; 3],
-        norms: &HeadNorms,
-        first: usize,
+        qk_norms: &HeadNorms,
+        start: usize,
     ) -> Tensor<2> {
         let [len, _] = queries.dims();
-        let angles = self.angles.clone().narrow(0, first, len);
+        let rope_table = self.rope_table.clone().narrow(0, start, len);
         let [queries, keys] =
-            self.backend.apply_rope([queries, keys], Some(norms.clone()), angles, self.head_dim);
-        self.cache.write(&[AttentionSpan { start: first, len, ..self.span }], [keys, values]);
+            self.backend.apply_rope([queries, keys], Some(qk_norms.clone()), rope_table, self.head_dim);
+        self.cache.write(&[AttentionSpan { start, len, ..self.span }], [keys, values]);
         queries
     }
 
-    /// Every token must have been offered.
+    /// Every token's keys and values must have been written.
     fn attend(&self, queries: Tensor<2>) -> Tensor<2> {
         let spans = Vec::from_iter(non_causal_spans(queries.dims()[0], self.span.len, self.span.block_table));
         self.cache.paged_attention(&spans, queries, AttentionParams::for_head_dim(self.head_dim), None)
     }
 }
 
-/// The layers that read one input, whether they are stored `apart` or as the one that is `fused`. The first two
-/// make heads whose neighbours rotate together.
-fn parts<const N: usize>(
-    weights: &Weights,
-    fused: &'static str,
-    apart: [&'static str; N],
-    lens: [usize; N],
-    dim: usize,
-) -> [RowSlice<'static>; N] {
-    let mut parts = match weights.at(fused).exists() {
-        true => RowSlice::split(fused, 1, lens),
-        false => std::array::from_fn(|index| RowSlice::whole(apart[index], lens[index])),
-    };
-    parts.iter_mut().take(2).for_each(|part| *part = part.with_interleaved_rope(dim, dim));
-    parts
+/// The text and the image have weights of their own, and meet only in attention.
+pub(super) struct DoubleStreamBlock {
+    text: Stream,
+    image: Stream,
 }
 
-fn head_norms(weights: &Weights, names: [&str; 2], dim: usize) -> Result<HeadNorms> {
-    let [queries, keys] = names.map(|name| {
-        Norm::rms_permuted(&weights.at(name), dim, EPSILON, |at| interleaved_rope_row(at, dim, dim))
-    });
-    Ok(Norm::qk_pair([queries?, keys?]))
-}
-
-impl Double {
-    pub fn load(weights: &Weights, Heads { query_heads: queries, head_dim: dim, .. }: Heads) -> Result<Self> {
-        let width = queries * dim;
-        let stream = |[modulation, fused, output, mlp]: [&'static str; 4], qkv, norms| -> Result<_> {
-            let widths = [width, WIDENING * width, width];
-            Ok(Stream {
-                modulation: weights.linear(modulation, width, 6 * width)?,
-                qkv: weights.linear_slices(width, parts(weights, fused, qkv, [width; 3], dim))?,
-                norms: head_norms(&weights.at("attn"), norms, dim)?,
-                output: weights.linear(output, width, width)?,
-                feed_forward: Mlp::load(&weights.at(mlp), ["0.proj", "2"], widths, Activation::GeluTanh)?,
-            })
-        };
-        Ok(Self([
-            stream(
-                ["norm1_context.linear", "txt_attn.qkv", "attn.to_add_out", "ff_context.net"],
-                ["attn.add_q_proj", "attn.add_k_proj", "attn.add_v_proj"],
-                ["norm_added_q", "norm_added_k"],
-            )?,
-            stream(
-                ["norm1.linear", "img_attn.qkv", "attn.to_out.0", "ff.net"],
-                ["attn.to_q", "attn.to_k", "attn.to_v"],
-                ["norm_q", "norm_k"],
-            )?,
-        ]))
-    }
-
-    /// Takes and gives the text's rows, and the image's.
-    pub fn forward(&self, x: [Tensor<2>; 2], scene: &mut Scene) -> Result<[Tensor<2>; 2]> {
-        let (firsts, modulations) =
-            ([0, x[0].dims()[0]], self.0.each_ref().map(|stream| scene.modulations::<6>(&stream.modulation)));
-        let bands = [0, 1].map(|side| {
-            let (stream, [shift, scale, ..]) = (&self.0[side], &modulations[side]);
-            Vec::from_iter(bands_of(&x[side]).map(|(first, x)| {
-                let qkv = stream.qkv.forward_each(scene.normalize(x.clone(), shift.clone(), scale.clone()));
-                (x, scene.offer(qkv, &stream.norms, firsts[side] + first))
-            }))
-        });
-        let [text, image] = [0, 1].map(|side| -> Result<_> {
-            let finish = |(x, queries): (Tensor<2>, _)| {
-                let (stream, [_, _, gate, shift, scale, last_gate]) =
-                    (&self.0[side], modulations[side].clone());
-                let x = stream.output.forward(scene.attend(queries)) * gate + x;
-                let fed =
-                    stream.feed_forward.forward(scene.normalize(x.clone(), shift, scale), scene.backend)?;
-                Ok(fed * last_gate + x)
-            };
-            Ok(Tensor::cat(bands[side].iter().cloned().map(finish).collect::<Result<_>>()?, 0))
-        });
-        Ok([text?, image?])
-    }
-}
-
-impl Single {
-    pub fn load(weights: &Weights, Heads { query_heads: queries, head_dim: dim, .. }: Heads) -> Result<Self> {
-        let (width, apart) = (queries * dim, ["attn.to_q", "attn.to_k", "attn.to_v", "proj_mlp"]);
-        let joined = (1 + WIDENING) * width;
+impl DoubleStreamBlock {
+    pub fn load(weights: &Weights, hidden_size: usize, head_dim: usize) -> Result<Self> {
         Ok(Self {
-            modulation: weights.linear("norm.linear", width, 3 * width)?,
-            qkv_and_up: weights.linear_slices(
-                width,
-                parts(weights, "linear1", apart, [width, width, width, WIDENING * width], dim),
-            )?,
-            norms: head_norms(&weights.at("attn"), ["norm_q", "norm_k"], dim)?,
-            output: weights.linear_columns("proj_out", [joined, width], 0..width)?,
-            down: weights.linear_columns("proj_out", [joined, width], width..joined)?,
+            text: Stream::load(weights, &TEXT_NAMES, hidden_size, head_dim)?,
+            image: Stream::load(weights, &IMAGE_NAMES, hidden_size, head_dim)?,
         })
     }
 
-    pub fn forward(&self, x: Tensor<2>, scene: &mut Scene) -> Tensor<2> {
-        let [shift, scale, gate] = scene.modulations(&self.modulation);
-        let bands = Vec::from_iter(bands_of(&x).map(|(first, x)| {
+    /// Returns the text's hidden states, and the image's.
+    pub fn forward(
+        &self,
+        text: Tensor<2>,
+        image: Tensor<2>,
+        context: &mut StepContext,
+    ) -> Result<(Tensor<2>, Tensor<2>)> {
+        let [text_len, _] = text.dims();
+        let text = self.text.first_pass(&text, 0, context);
+        let image = self.image.first_pass(&image, text_len, context);
+        Ok((self.text.second_pass(text, context)?, self.image.second_pass(image, context)?))
+    }
+}
+
+/// The tensor names of one stream of a double block.
+struct StreamNames {
+    modulation: &'static str,
+    /// The original checkpoint has this, and diffusers has `qkv`.
+    fused_qkv: &'static str,
+    qkv: [&'static str; 3],
+    qk_norms: [&'static str; 2],
+    output: &'static str,
+    mlp: &'static str,
+}
+
+const TEXT_NAMES: StreamNames = StreamNames {
+    modulation: "norm1_context.linear",
+    fused_qkv: "txt_attn.qkv",
+    qkv: ["attn.add_q_proj", "attn.add_k_proj", "attn.add_v_proj"],
+    qk_norms: ["attn.norm_added_q", "attn.norm_added_k"],
+    output: "attn.to_add_out",
+    mlp: "ff_context.net",
+};
+
+const IMAGE_NAMES: StreamNames = StreamNames {
+    modulation: "norm1.linear",
+    fused_qkv: "img_attn.qkv",
+    qkv: ["attn.to_q", "attn.to_k", "attn.to_v"],
+    qk_norms: ["attn.norm_q", "attn.norm_k"],
+    output: "attn.to_out.0",
+    mlp: "ff.net",
+};
+
+struct Stream {
+    modulation: Linear,
+    qkv: Linears<3>,
+    qk_norms: HeadNorms,
+    output: Linear,
+    mlp: Mlp,
+}
+
+/// What a stream's first pass leaves for its second.
+struct PendingStream {
+    /// Each chunk's input and queries.
+    chunks: Vec<(Tensor<2>, Tensor<2>)>,
+    attention_gate: Tensor<2>,
+    mlp_shift: Tensor<2>,
+    mlp_scale: Tensor<2>,
+    mlp_gate: Tensor<2>,
+}
+
+impl Stream {
+    fn load(weights: &Weights, names: &StreamNames, hidden_size: usize, head_dim: usize) -> Result<Self> {
+        let qkv = projection_slices(weights, names.fused_qkv, names.qkv, [hidden_size; 3], head_dim);
+        let mlp_sizes = [hidden_size, MLP_RATIO * hidden_size, hidden_size];
+        Ok(Self {
+            modulation: weights.linear(names.modulation, hidden_size, 6 * hidden_size)?,
+            qkv: weights.linear_slices(hidden_size, qkv)?,
+            qk_norms: load_qk_norms(weights, names.qk_norms, head_dim)?,
+            output: weights.linear(names.output, hidden_size, hidden_size)?,
+            mlp: Mlp::load(&weights.at(names.mlp), ["0.proj", "2"], mlp_sizes, Activation::GeluTanh)?,
+        })
+    }
+
+    /// `start` is the position of the stream's first token among all the tokens.
+    fn first_pass(&self, x: &Tensor<2>, start: usize, context: &mut StepContext) -> PendingStream {
+        let [shift, scale, attention_gate, mlp_shift, mlp_scale, mlp_gate] =
+            context.modulation(&self.modulation);
+        let mut chunks = Vec::new();
+        for (offset, chunk) in token_chunks(x) {
+            let qkv = self.qkv.forward_each(context.adaptive_norm(chunk.clone(), &shift, &scale));
+            chunks.push((chunk, context.write_kv(qkv, &self.qk_norms, start + offset)));
+        }
+        PendingStream { chunks, attention_gate, mlp_shift, mlp_scale, mlp_gate }
+    }
+
+    fn second_pass(&self, pending: PendingStream, context: &StepContext) -> Result<Tensor<2>> {
+        let mut outputs = Vec::new();
+        for (x, queries) in pending.chunks {
+            let x = self.output.forward(context.attend(queries)) * pending.attention_gate.clone() + x;
+            let normalized = context.adaptive_norm(x.clone(), &pending.mlp_shift, &pending.mlp_scale);
+            outputs.push(self.mlp.forward(normalized, context.backend)? * pending.mlp_gate.clone() + x);
+        }
+        Ok(Tensor::cat(outputs, 0))
+    }
+}
+
+/// The text and the image are one sequence, and attention runs in parallel with the MLP.
+pub(super) struct SingleStreamBlock {
+    modulation: Linear,
+    qkv_and_up: Linears<4>,
+    qk_norms: HeadNorms,
+    /// This and `down` are stored as one layer. Kept apart, their large inputs need not be concatenated.
+    attention_output: Linear,
+    down: Linear,
+}
+
+impl SingleStreamBlock {
+    pub fn load(weights: &Weights, hidden_size: usize, head_dim: usize) -> Result<Self> {
+        let intermediate_size = MLP_RATIO * hidden_size;
+        let names = ["attn.to_q", "attn.to_k", "attn.to_v", "proj_mlp"];
+        let sizes = [hidden_size, hidden_size, hidden_size, intermediate_size];
+        let joined_size = hidden_size + intermediate_size;
+        Ok(Self {
+            modulation: weights.linear("norm.linear", hidden_size, 3 * hidden_size)?,
+            qkv_and_up: weights
+                .linear_slices(hidden_size, projection_slices(weights, "linear1", names, sizes, head_dim))?,
+            qk_norms: load_qk_norms(weights, ["attn.norm_q", "attn.norm_k"], head_dim)?,
+            attention_output: weights.linear_columns(
+                "proj_out",
+                [joined_size, hidden_size],
+                0..hidden_size,
+            )?,
+            down: weights.linear_columns("proj_out", [joined_size, hidden_size], hidden_size..joined_size)?,
+        })
+    }
+
+    pub fn forward(&self, x: Tensor<2>, context: &mut StepContext) -> Tensor<2> {
+        let [shift, scale, gate] = context.modulation(&self.modulation);
+        let mut chunks = Vec::new();
+        for (start, chunk) in token_chunks(&x) {
             let [queries, keys, values, up] =
-                self.qkv_and_up.forward_each(scene.normalize(x, shift.clone(), scale.clone()));
-            let queries = scene.offer([queries, keys, values], &self.norms, first);
-            (queries, self.down.forward_activated(Activation::GeluTanh, up, None, scene.backend))
-        }));
-        let outputs =
-            bands.into_iter().map(|(queries, fed)| self.output.forward(scene.attend(queries)) + fed);
+                self.qkv_and_up.forward_each(context.adaptive_norm(chunk, &shift, &scale));
+            let queries = context.write_kv([queries, keys, values], &self.qk_norms, start);
+            let mlp_output = self.down.forward_activated(Activation::GeluTanh, up, None, context.backend);
+            chunks.push((queries, mlp_output));
+        }
+        let outputs = chunks
+            .into_iter()
+            .map(|(queries, mlp_output)| self.attention_output.forward(context.attend(queries)) + mlp_output);
         Tensor::cat(outputs.collect(), 0) * gate + x
     }
 }
 
-/// Each with the number of its first row.
-fn bands_of(x: &Tensor<2>) -> impl Iterator<Item = (usize, Tensor<2>)> {
+/// The projections of one input, whether they are stored as one `fused_name` or under their own `names`. The first two
+/// make queries and keys, whose rows are reordered for interleaved RoPE.
+fn projection_slices<const N: usize>(
+    weights: &Weights,
+    fused_name: &'static str,
+    names: [&'static str; N],
+    sizes: [usize; N],
+    head_dim: usize,
+) -> [RowSlice<'static>; N] {
+    let mut slices = if weights.at(fused_name).exists() {
+        RowSlice::split(fused_name, 1, sizes)
+    } else {
+        std::array::from_fn(|index| RowSlice::whole(names[index], sizes[index]))
+    };
+    for slice in &mut slices[..2] {
+        *slice = slice.with_interleaved_rope(head_dim, head_dim);
+    }
+    slices
+}
+
+/// The norms' weights are reordered as the rows of the queries and keys are.
+fn load_qk_norms(weights: &Weights, [query_name, key_name]: [&str; 2], head_dim: usize) -> Result<HeadNorms> {
+    let norm = |name| {
+        Norm::rms_permuted(&weights.at(name), head_dim, EPSILON, |row| {
+            interleaved_rope_row(row, head_dim, head_dim)
+        })
+    };
+    Ok(Norm::qk_pair([norm(query_name)?, norm(key_name)?]))
+}
+
+/// Each chunk of `x`, with the index of its first token.
+fn token_chunks(x: &Tensor<2>) -> impl Iterator<Item = (usize, Tensor<2>)> {
     let [len, _] = x.dims();
-    (0..len).step_by(BAND).map(move |first| (first, x.clone().narrow(0, first, BAND.min(len - first))))
+    (0..len)
+        .step_by(CHUNK_TOKENS)
+        .map(move |start| (start, x.clone().narrow(0, start, CHUNK_TOKENS.min(len - start))))
 }

@@ -1,4 +1,4 @@
-//! CLIP's text encoder, from which FLUX takes one row for a whole prompt.
+//! CLIP's text encoder, which gives FLUX one pooled embedding of the whole prompt.
 
 use burn::tensor::Tensor;
 use hanzo_engine_backend::Backend;
@@ -9,9 +9,19 @@ use serde::Deserialize;
 use serde_json::{Value, json};
 
 use crate::config::{Dimension, activation, parse, with_defaults};
+use crate::multimodal::keys::check_model_config;
+use crate::settings::KeySet;
+
+const KEYS: KeySet = KeySet {
+    read: "vocab_size hidden_size intermediate_size num_hidden_layers num_attention_heads max_position_embeddings
+        hidden_act layer_norm_eps",
+    // FLUX does not use CLIP's projection.
+    harmless: "projection_dim",
+    ..KeySet::NONE
+};
 
 #[derive(Clone, Deserialize)]
-pub(super) struct Config {
+pub(super) struct ClipConfig {
     pub vocab_size: Dimension,
     pub hidden_size: Dimension,
     intermediate_size: Dimension,
@@ -22,55 +32,57 @@ pub(super) struct Config {
     layer_norm_eps: f32,
 }
 
-pub(super) struct Clip {
-    embedding: Linear,
-    positions: Tensor<2>,
+impl ClipConfig {
+    pub fn new(config: &Value) -> Result<Self> {
+        check_model_config("text_encoder", config, &[&KEYS])?;
+        let defaults =
+            json!({"max_position_embeddings": 77, "hidden_act": "quick_gelu", "layer_norm_eps": 1e-5});
+        parse(&with_defaults(config, defaults))
+    }
+}
+
+pub(super) struct ClipTextEncoder {
+    token_embedding: Linear,
+    position_embedding: Tensor<2>,
     encoder: Encoder,
     norm: Norm,
 }
 
-impl Config {
-    pub fn new(config: &Value) -> Result<Self> {
-        parse(&with_defaults(
-            config,
-            json!({"max_position_embeddings": 77, "hidden_act": "quick_gelu", "layer_norm_eps": 1e-5}),
-        ))
-    }
-
-    pub fn load(&self, root: &Weights) -> Result<Clip> {
-        let (model, width) =
-            (root.prefix_containing("embeddings.token_embedding.weight", "text_model"), self.hidden_size.0);
-        let shape = EncoderConfig {
-            hidden_size: width,
-            intermediate_size: self.intermediate_size.0,
-            layers: self.num_hidden_layers.0,
-            heads: self.num_attention_heads.0,
-            epsilon: self.layer_norm_eps,
-            activation: activation(&self.hidden_act)?,
+impl ClipTextEncoder {
+    pub fn load(root: &Weights, config: &ClipConfig) -> Result<Self> {
+        let model = root.prefix_containing("embeddings.token_embedding.weight", "text_model");
+        let hidden_size = config.hidden_size.0;
+        let num_positions = config.max_position_embeddings.0;
+        let layers = EncoderConfig {
+            hidden_size,
+            intermediate_size: config.intermediate_size.0,
+            layers: config.num_hidden_layers.0,
+            heads: config.num_attention_heads.0,
+            epsilon: config.layer_norm_eps,
+            activation: activation(&config.hidden_act)?,
         };
-        Ok(Clip {
-            embedding: model.linear("embeddings.token_embedding", width, self.vocab_size.0)?,
-            positions: model.dense_matrix(
+        Ok(Self {
+            token_embedding: model.linear("embeddings.token_embedding", hidden_size, config.vocab_size.0)?,
+            position_embedding: model.dense_matrix(
                 "embeddings.position_embedding.weight",
-                self.max_position_embeddings.0,
-                width,
+                num_positions,
+                hidden_size,
             )?,
-            encoder: Encoder::load(&model.at("encoder.layers"), &EncoderNames::CLIP, shape)?,
-            norm: Norm::layer(&model.at("final_layer_norm"), width, shape.epsilon)?,
+            encoder: Encoder::load(&model.at("encoder.layers"), &EncoderNames::CLIP, layers)?,
+            norm: Norm::layer(&model.at("final_layer_norm"), hidden_size, layers.epsilon)?,
         })
     }
-}
 
-impl Clip {
-    /// The state of the last token. No token sees a later one, so there is no need for padding.
+    /// Returns the hidden state of the last token. Attention is causal, so the prompt needs no padding.
     pub fn forward(
         &self,
         tokens: &[u32],
         backend: &dyn Backend,
-        still_wanted: CancelCheck,
+        check_cancelled: CancelCheck,
     ) -> Result<Tensor<2>> {
-        let x = self.embedding.embed(tokens) + self.positions.clone().narrow(0, 0, tokens.len());
-        let x = self.encoder.forward(x, EncoderMask::Causal, None, backend, still_wanted)?;
+        let x =
+            self.token_embedding.embed(tokens) + self.position_embedding.clone().narrow(0, 0, tokens.len());
+        let x = self.encoder.forward(x, EncoderMask::Causal, None, backend, check_cancelled)?;
         Ok(self.norm.forward(x.narrow(0, tokens.len() - 1, 1), backend))
     }
 }

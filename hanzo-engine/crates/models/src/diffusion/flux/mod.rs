@@ -1,105 +1,71 @@
-//! FLUX schnell and dev: two text encoders steer a transformer from noise to latents, which a VAE makes into pixels.
+//! FLUX.1 schnell and dev, as diffusers' `FluxPipeline` runs them.
+//!
+//! CLIP and T5 encode the prompt. The transformer denoises random latents in a few Euler steps of flow matching, and the
+//! VAE decodes them to pixels. The three large components are each needed for one stage only, so they can be loaded in
+//! turn when they do not fit in memory together. This file has the pipeline, and [`load`] finds and loads its files.
 
 mod blocks;
 mod clip;
+mod load;
 mod names;
-mod plan;
-mod schedule;
+mod scheduler;
 mod t5;
-mod tiles;
+mod tiled_decode;
 mod transformer;
 mod vae;
 
 use std::hash::{BuildHasher, RandomState};
+use std::ops::Range;
 
-use burn::tensor::Tensor;
 use hanzo_engine_backend::Backend;
 use hanzo_engine_core::reporter::ByteSize;
 use hanzo_engine_core::{Error, ImageRequest, Result, machine};
-use hanzo_engine_formats::Tensors;
-use hanzo_engine_layers::weights::{Offloadable, OffloadedWeights};
+use hanzo_engine_layers::weights::Offloadable;
 use hanzo_engine_layers::{CancelCheck, FeatureMap};
 use hanzo_engine_media::GeneratedImage;
 use hanzo_engine_text::Tokenizer;
 use image::RgbImage;
-pub use names::rename_original_tensors;
-pub(crate) use plan::ARCHITECTURE;
-use schedule::{Schedule, noise};
-use serde_json::Value;
-use transformer::{Subject, Transformer};
+pub(crate) use load::ARCHITECTURE;
 
+use self::clip::{ClipConfig, ClipTextEncoder};
+use self::scheduler::{Scheduler, gaussian_noise};
+use self::t5::{T5Config, T5Encoder};
+use self::transformer::{Conditioning, Transformer, TransformerConfig};
+use self::vae::{VaeConfig, VaeDecoder};
 use crate::pipeline::ImageGenerator;
 
-/// The folders of its parts, in the order in which their configs and weights are given.
-pub const COMPONENTS: [&str; 4] = ["text_encoder", "text_encoder_2", "transformer", "vae"];
-/// The most tokens of a prompt. Schnell was trained on half as many, so it is given no more padding than that.
-pub const MAX_PROMPT_TOKENS: usize = 512;
+/// The most T5 tokens in a prompt. Schnell was trained on half as many, and is padded to only that if the prompt fits.
+const MAX_PROMPT_TOKENS: usize = 512;
 const MAX_PROMPT_BYTES: usize = 1 << 16;
 const MAX_SIDE: usize = 2048;
-/// The side of the square of latents that makes a token.
-const PATCH: usize = 2;
-/// About how many floats a step holds at once, for each token and each of the transformer's width.
-const WORKING_FLOATS: usize = 16;
+/// The side of the square of latents that is packed into one of the transformer's tokens.
+const PATCH_SIZE: usize = 2;
+/// About how many hidden states a denoising step holds at once, for each token.
+const WORKING_HIDDEN_STATES: usize = 16;
+const DEFAULT_GUIDANCE_SCALE: f32 = 3.5;
+const DEFAULT_DEV_STEPS: usize = 28;
+const DEFAULT_SCHNELL_STEPS: usize = 4;
 
-/// One whose configs have been checked.
-pub struct FluxConfig {
-    clip: clip::Config,
-    t5: t5::Config,
-    transformer: transformer::Config,
-    vae: vae::Config,
-    schedule: Schedule,
-    /// CLIP's and T5's.
-    tokenizers: [Tokenizer; 2],
+/// The configs and tokenizers of the components, checked against each other.
+struct FluxConfig {
+    clip: ClipConfig,
+    t5: T5Config,
+    transformer: TransformerConfig,
+    vae: VaeConfig,
+    scheduler: Scheduler,
+    clip_tokenizer: Tokenizer,
+    t5_tokenizer: Tokenizer,
 }
 
-pub struct Flux {
-    design: FluxConfig,
-    /// Dev is, and schnell is not.
-    is_guided: bool,
+struct Flux {
+    config: FluxConfig,
+    /// Whether the transformer takes a guidance scale. Dev's does, and schnell's does not.
+    has_guidance: bool,
     is_on_cpu: bool,
-    clip: Offloadable<clip::Clip>,
-    t5: Offloadable<t5::T5>,
+    clip: Offloadable<ClipTextEncoder>,
+    t5: Offloadable<T5Encoder>,
     transformer: Offloadable<Transformer>,
-    vae: vae::Vae,
-}
-
-pub fn is_guided(transformer: &Tensors) -> bool {
-    transformer.keys().any(|name| name.contains("guidance_embedder"))
-}
-
-impl FluxConfig {
-    pub fn new(
-        [clip, t5, transformer, vae]: [Value; 4],
-        scheduler: &Value,
-        tokenizers: [Tokenizer; 2],
-    ) -> Result<Self> {
-        let (clip, t5, vae) = (clip::Config::new(&clip)?, t5::Config::new(&t5)?, vae::Config::new(&vae)?);
-        let transformer = transformer::Config::new(&transformer)?;
-        let fits = transformer.joint_attention_dim.0 == t5.d_model.0
-            && transformer.pooled_projection_dim.0 == clip.hidden_size.0
-            && transformer.in_channels.0 == vae.latent_channels.0 * PATCH * PATCH
-            && clip.max_position_embeddings.0 > 2
-            && tokenizers[0].vocab_size() <= clip.vocab_size.0
-            && tokenizers[1].vocab_size() <= t5.vocab_size.0;
-        if !fits {
-            return Err(Error::InvalidModel("its parts are not those of one text-to-image pipeline".into()));
-        }
-        Ok(Self { clip, t5, transformer, vae, schedule: Schedule::new(scheduler)?, tokenizers })
-    }
-
-    /// Unless its parts are `kept`, each but the VAE is loaded only while it is used.
-    pub fn load(self, [clip, t5, transformer, vae]: [OffloadedWeights; 4], are_kept: bool) -> Result<Flux> {
-        let configs = (self.clip.clone(), self.t5.clone(), self.transformer.clone());
-        Ok(Flux {
-            is_guided: is_guided(&transformer.tensors),
-            is_on_cpu: !transformer.backends.uses_gpu,
-            clip: Offloadable::new(clip, are_kept, move |root| configs.0.load(root))?,
-            t5: Offloadable::new(t5, are_kept, move |root| configs.1.load(root))?,
-            transformer: Offloadable::new(transformer, are_kept, move |root| configs.2.load(root))?,
-            vae: vae.load(|root| self.vae.load(root))?,
-            design: self,
-        })
-    }
+    vae: VaeDecoder,
 }
 
 impl ImageGenerator for Flux {
@@ -107,134 +73,166 @@ impl ImageGenerator for Flux {
         &self,
         request: &ImageRequest,
         backend: &dyn Backend,
-        still_wanted: CancelCheck,
+        check_cancelled: CancelCheck,
     ) -> Result<Vec<GeneratedImage>> {
-        let (grid, [short, long]) = (self.grid_of(request)?, self.tokens_of(&request.prompt)?);
-        if !self.is_guided && request.guidance_scale.is_some_and(|scale| scale != 0.0) {
+        let [rows, columns] = self.token_grid(request)?;
+        let t5_tokens = self.tokenize_for_t5(&request.prompt)?;
+        let clip_tokens = self.tokenize_for_clip(&request.prompt)?;
+        if !self.has_guidance && request.guidance_scale.is_some_and(|scale| scale != 0.0) {
             return Err(Error::argument("guidance_scale", "FLUX schnell takes no guidance"));
         }
-        let subject = Subject {
-            summary: self.clip.with_loaded(|clip| clip.forward(&short, backend, still_wanted))?,
-            tokens: self.t5.with_loaded(|t5| t5.forward(&long, backend, still_wanted))?,
-            guidance: request.guidance_scale.unwrap_or(3.5),
-            grid,
+        let conditioning = Conditioning {
+            pooled_prompt: self
+                .clip
+                .with_loaded(|clip| clip.forward(&clip_tokens, backend, check_cancelled))?,
+            prompt: self.t5.with_loaded(|t5| t5.forward(&t5_tokens, backend, check_cancelled))?,
+            guidance_scale: request.guidance_scale.unwrap_or(DEFAULT_GUIDANCE_SCALE),
+            rows,
+            columns,
         };
-        let (steps, channels) = (
-            request.steps.unwrap_or(if self.is_guided { 28 } else { 4 }),
-            self.design.transformer.in_channels.0,
-        );
+
         // A seed that is chosen here is short enough for any JSON reader.
         let first_seed = request.seed.unwrap_or_else(|| RandomState::new().hash_one(0) >> 32);
-        let (seeds, levels) = (
-            (0..request.count as u64).map(|index| first_seed.wrapping_add(index)),
-            self.design.schedule.levels(steps, grid[0] * grid[1]),
-        );
+        let seeds = Vec::from_iter((0..request.count as u64).map(|index| first_seed.wrapping_add(index)));
         let all_latents = self.transformer.with_loaded(|transformer| {
-            let denoise = |(index, seed): (usize, u64)| {
-                let mut latents = noise(seed, grid[0] * grid[1] * channels);
-                for (step, pair) in levels.windows(2).enumerate() {
-                    let velocity = transformer.velocity(
-                        backend.upload(latents.clone(), channels),
-                        pair[0],
-                        &subject,
-                        backend,
-                        still_wanted,
-                    )?;
-                    latents
-                        .iter_mut()
-                        .zip(backend.download(velocity)?)
-                        .for_each(|(value, change)| *value += (pair[1] - pair[0]) * change);
-                    request.progress.report(index * steps + step + 1, request.count * steps);
-                }
-                Ok((seed, latents))
-            };
-            seeds.enumerate().map(denoise).collect::<Result<Vec<_>>>()
+            self.denoise(transformer, &conditioning, &seeds, request, backend, check_cancelled)
         })?;
-        let finish = |(seed, latents)| {
-            Ok(GeneratedImage::new(
-                self.pixels_of(backend.upload(latents, channels), request, backend, still_wanted)?,
-                seed,
-            ))
-        };
-        all_latents.into_iter().map(finish).collect()
+
+        let mut images = Vec::new();
+        for (latents, seed) in all_latents.into_iter().zip(seeds) {
+            images.push(GeneratedImage::new(self.decode(latents, request, backend, check_cancelled)?, seed));
+        }
+        Ok(images)
     }
 }
 
 impl Flux {
-    /// The rows and columns of its tokens.
-    fn grid_of(&self, &ImageRequest { width, height, .. }: &ImageRequest) -> Result<[usize; 2]> {
-        let cell = PATCH * self.design.vae.zoom();
-        if ![width, height].iter().all(|len| (cell..=MAX_SIDE).contains(len) && len.is_multiple_of(cell)) {
+    /// The rows and columns of the image's tokens. Fails if the size is invalid, or needs more memory than there is.
+    fn token_grid(&self, request: &ImageRequest) -> Result<[usize; 2]> {
+        let token_size = PATCH_SIZE * self.config.vae.scale_factor();
+        let is_valid =
+            |side: usize| (token_size..=MAX_SIDE).contains(&side) && side.is_multiple_of(token_size);
+        if !is_valid(request.width) || !is_valid(request.height) {
             return Err(Error::argument(
                 "size",
-                format!("each side must be a multiple of {cell}, up to {MAX_SIDE}"),
+                format!("each side must be a multiple of {token_size}, up to {MAX_SIDE}"),
             ));
         }
-        let needed = (width * height / (cell * cell)
-            * self.design.transformer.width()
-            * WORKING_FLOATS
-            * size_of::<f32>()) as u64;
-        match machine::available_memory().filter(|&available| self.is_on_cpu && available < needed) {
-            Some(available) => Err(Error::OutOfMemory(format!(
+        let rows = request.height / token_size;
+        let columns = request.width / token_size;
+        let hidden_state_bytes = self.config.transformer.hidden_size() * size_of::<f32>();
+        let needed = (rows * columns * WORKING_HIDDEN_STATES * hidden_state_bytes) as u64;
+        if self.is_on_cpu
+            && let Some(available) = machine::available_memory()
+            && available < needed
+        {
+            return Err(Error::OutOfMemory(format!(
                 "this size needs {} and {} is available",
                 ByteSize(needed),
                 ByteSize(available)
-            ))),
-            None => Ok([height / cell, width / cell]),
+            )));
         }
+        Ok([rows, columns])
     }
 
-    /// CLIP's, which is cut to its length as it was in training, and T5's, which is padded.
-    fn tokens_of(&self, prompt: &str) -> Result<[Vec<u32>; 2]> {
-        let [clip, t5] = &self.design.tokenizers;
+    /// Pads the prompt to a length that the model was trained on. A longer prompt is an error.
+    fn tokenize_for_t5(&self, prompt: &str) -> Result<Vec<u32>> {
+        let tokenizer = &self.config.t5_tokenizer;
         let too_long = || {
             Error::argument("prompt", format!("it can have at most {MAX_PROMPT_TOKENS} tokens; shorten it"))
         };
         if prompt.len() > MAX_PROMPT_BYTES {
             return Err(too_long());
         }
-        let named = |tokenizer: &Tokenizer, name| {
-            tokenizer
-                .token_to_id(name)
-                .ok_or_else(|| Error::InvalidModel(format!("its tokenizers lack `{name}`")))
-        };
-        let (mut short, mut long) =
-            (clip.encode_plain(prompt)?, [t5.encode_plain(prompt)?, vec![named(t5, "</s>")?]].concat());
-        short.truncate(self.design.clip.max_position_embeddings.0 - 2);
-        let lens = [MAX_PROMPT_TOKENS / 2, MAX_PROMPT_TOKENS].into_iter().skip(usize::from(self.is_guided));
-        long.resize(lens.filter(|&len| len >= long.len()).min().ok_or_else(too_long)?, named(t5, "<pad>")?);
-        Ok([
-            [vec![named(clip, "<|startoftext|>")?], short, vec![named(clip, "<|endoftext|>")?]].concat(),
-            long,
-        ])
+        let mut tokens = tokenizer.encode_plain(prompt)?;
+        tokens.push(special_token(tokenizer, "</s>")?);
+        if tokens.len() > MAX_PROMPT_TOKENS {
+            return Err(too_long());
+        }
+        let fits_schnell = !self.has_guidance && tokens.len() <= MAX_PROMPT_TOKENS / 2;
+        let padded_len = if fits_schnell { MAX_PROMPT_TOKENS / 2 } else { MAX_PROMPT_TOKENS };
+        tokens.resize(padded_len, special_token(tokenizer, "<pad>")?);
+        Ok(tokens)
     }
 
-    fn pixels_of(
+    /// Truncates the prompt to CLIP's positions, as was done in training.
+    fn tokenize_for_clip(&self, prompt: &str) -> Result<Vec<u32>> {
+        let tokenizer = &self.config.clip_tokenizer;
+        let mut tokens = vec![special_token(tokenizer, "<|startoftext|>")?];
+        tokens.extend(tokenizer.encode_plain(prompt)?);
+        tokens.truncate(self.config.clip.max_position_embeddings.0 - 1);
+        tokens.push(special_token(tokenizer, "<|endoftext|>")?);
+        Ok(tokens)
+    }
+
+    /// Returns the packed latents of an image for each seed.
+    fn denoise(
         &self,
-        tokens: Tensor<2>,
+        transformer: &Transformer,
+        conditioning: &Conditioning,
+        seeds: &[u64],
         request: &ImageRequest,
         backend: &dyn Backend,
-        still_wanted: CancelCheck,
+        check_cancelled: CancelCheck,
+    ) -> Result<Vec<Vec<f32>>> {
+        let num_steps = request.steps.unwrap_or(if self.has_guidance {
+            DEFAULT_DEV_STEPS
+        } else {
+            DEFAULT_SCHNELL_STEPS
+        });
+        let num_tokens = conditioning.rows * conditioning.columns;
+        let channels = self.config.transformer.in_channels.0;
+        let sigmas = self.config.scheduler.sigmas(num_steps, num_tokens);
+        let mut all_latents = Vec::new();
+        for (image, &seed) in seeds.iter().enumerate() {
+            let mut latents = gaussian_noise(seed, num_tokens * channels);
+            for step in 0..num_steps {
+                let input = backend.upload(latents.clone(), channels);
+                let velocity =
+                    transformer.forward(input, sigmas[step], conditioning, backend, check_cancelled)?;
+                let step_size = sigmas[step + 1] - sigmas[step];
+                for (latent, velocity) in latents.iter_mut().zip(backend.download(velocity)?) {
+                    *latent += step_size * velocity;
+                }
+                request.progress.report(image * num_steps + step + 1, seeds.len() * num_steps);
+            }
+            all_latents.push(latents);
+        }
+        Ok(all_latents)
+    }
+
+    /// Unpacks an image's latents, and decodes them to pixels.
+    fn decode(
+        &self,
+        packed: Vec<f32>,
+        request: &ImageRequest,
+        backend: &dyn Backend,
+        check_cancelled: CancelCheck,
     ) -> Result<RgbImage> {
-        let (config, [count, _]) = (&self.design.vae, tokens.dims());
-        let (zoom, channels) = (config.zoom(), config.latent_channels.0);
-        let latents = tokens.reshape([count, channels, PATCH * PATCH]).swap_dims(1, 2).flatten(0, 1)
-            / config.scaling_factor
-            + config.shift_factor;
-        let across = request.width / zoom / PATCH;
-        let place = |row: usize, column: usize| {
-            ((row / PATCH * across + column / PATCH) * PATCH + row % PATCH) * PATCH + column % PATCH
+        let config = &self.config.vae;
+        let scale_factor = config.scale_factor();
+        let packed = backend.upload(packed, self.config.transformer.in_channels.0);
+        let [num_tokens, _] = packed.dims();
+        // A row for each latent, token after token.
+        let latents = packed
+            .reshape([num_tokens, config.latent_channels.0, PATCH_SIZE * PATCH_SIZE])
+            .swap_dims(1, 2)
+            .flatten(0, 1);
+        let latents = latents / config.scaling_factor + config.shift_factor;
+        let tokens_per_row = request.width / scale_factor / PATCH_SIZE;
+        let latent_index = |row: usize, column: usize| {
+            let token = row / PATCH_SIZE * tokens_per_row + column / PATCH_SIZE;
+            (token * PATCH_SIZE + row % PATCH_SIZE) * PATCH_SIZE + column % PATCH_SIZE
         };
-        let colours =
-            tiles::in_tiles([request.width, request.height], config.sample_size.0, |columns, rows| {
-                let [columns, rows] = [columns, rows].map(|pixels| pixels.start / zoom..pixels.end / zoom);
-                let own = rows.flat_map(|row| columns.clone().map(move |column| place(row, column)));
-                self.vae.decode(
-                    &FeatureMap { values: backend.gather(&latents, own), width: columns.len() },
-                    backend,
-                    still_wanted,
-                )
-            })?;
+
+        let decode_tile = |pixel_columns: Range<usize>, pixel_rows: Range<usize>| {
+            let columns = pixel_columns.start / scale_factor..pixel_columns.end / scale_factor;
+            let rows = pixel_rows.start / scale_factor..pixel_rows.end / scale_factor;
+            let indexes = rows.flat_map(|row| columns.clone().map(move |column| latent_index(row, column)));
+            let tile = FeatureMap { values: backend.gather(&latents, indexes), width: columns.len() };
+            self.vae.decode(&tile, backend, check_cancelled)
+        };
+        let colours = tiled_decode::decode(request.width, request.height, config.sample_size.0, decode_tile)?;
         if colours.iter().any(|value| !value.is_finite()) {
             return Err(Error::InvalidModel("its output is not a number".into()));
         }
@@ -243,4 +241,8 @@ impl Flux {
         RgbImage::from_raw(request.width as u32, request.height as u32, bytes)
             .ok_or_else(|| Error::Internal("an image came out short".into()))
     }
+}
+
+fn special_token(tokenizer: &Tokenizer, token: &str) -> Result<u32> {
+    tokenizer.token_to_id(token).ok_or_else(|| Error::InvalidModel(format!("its tokenizers lack `{token}`")))
 }

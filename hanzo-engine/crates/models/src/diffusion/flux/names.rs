@@ -1,10 +1,10 @@
-//! The names of FLUX's transformer in its makers' files, which GGUF files keep, each with diffusers' name.
+//! Renames the transformer's tensors from Black Forest Labs' names, which GGUF files keep, to diffusers'.
 
 use hanzo_engine_formats::Tensors;
 
 use crate::names::{NameTable, replace_in_names};
 
-/// In turn. Layers that the makers keep as one stay so.
+/// The replacements are made in order. Projections that the original fuses stay fused, under their own names.
 const NAMES: &NameTable = &[
     ("model.diffusion_model.", ""),
     ("double_blocks.", "transformer_blocks."),
@@ -33,10 +33,10 @@ const NAMES: &NameTable = &[
     (".norm.key_norm.scale", ".attn.norm_k.weight"),
     (".linear2.", ".proj_out."),
     ("final_layer.linear.", "proj_out."),
-    // Its halves are the other way round, so it keeps a name of its own.
+    // diffusers swaps this layer's halves, so it keeps a name of its own.
     ("final_layer.adaLN_modulation.1.", "shift_and_scale."),
 ];
 
-pub fn rename_original_tensors(tensors: Tensors) -> Tensors {
+pub(super) fn rename_original_tensors(tensors: Tensors) -> Tensors {
     replace_in_names(tensors, NAMES)
 }

@@ -1,4 +1,4 @@
-//! T5's encoder, from which FLUX takes a row for each token of a prompt.
+//! T5's encoder, which gives FLUX an embedding of each token of the prompt.
 
 use burn::tensor::Tensor;
 use hanzo_engine_backend::Backend;
@@ -10,9 +10,20 @@ use serde::Deserialize;
 use serde_json::{Value, json};
 
 use crate::config::{Dimension, parse, with_defaults};
+use crate::multimodal::keys::check_model_config;
+use crate::settings::KeySet;
+
+const KEYS: KeySet = KeySet {
+    read: "vocab_size d_model d_kv d_ff num_layers num_heads relative_attention_num_buckets
+        relative_attention_max_distance layer_norm_epsilon feed_forward_proj",
+    // These are for the decoder, which is not run.
+    harmless: "is_encoder_decoder num_decoder_layers scale_decoder_outputs",
+    fixed: r#"is_gated_act=true dense_act_fn="gelu_new"|"gelu_pytorch_tanh""#,
+    ..KeySet::NONE
+};
 
 #[derive(Clone, Deserialize)]
-pub(super) struct Config {
+pub(super) struct T5Config {
     pub vocab_size: Dimension,
     pub d_model: Dimension,
     d_kv: Dimension,
@@ -24,93 +35,116 @@ pub(super) struct Config {
     layer_norm_epsilon: f32,
 }
 
-pub(super) struct T5 {
-    config: Config,
-    embedding: Linear,
-    biases: Tensor<2>,
-    layers: Vec<Layer>,
-    norm: Norm,
-}
-
-struct Layer {
-    norms: [Norm; 2],
-    qkv: Linears<3>,
-    output: Linear,
-    gate_and_up: Linears<2>,
-    down: Linear,
-}
-
-impl Config {
+impl T5Config {
     pub fn new(config: &Value) -> Result<Self> {
         if config["feed_forward_proj"] != "gated-gelu" {
             return Err(Error::Unsupported("its second text encoder must be a T5 of version 1.1".into()));
         }
-        let defaults = json!({"relative_attention_num_buckets": 32, "relative_attention_max_distance": 128, "layer_norm_epsilon": 1e-6});
+        check_model_config("text_encoder_2", config, &[&KEYS])?;
+        let defaults = json!({
+            "relative_attention_num_buckets": 32, "relative_attention_max_distance": 128, "layer_norm_epsilon": 1e-6,
+        });
         parse(&with_defaults(config, defaults))
     }
 
-    pub fn load(&self, root: &Weights) -> Result<T5> {
-        let (width, inner, heads) = (self.d_model.0, self.d_ff.0, self.num_heads.0 * self.d_kv.0);
-        let norm = |weights: Weights| Norm::rms(&weights, width, self.layer_norm_epsilon);
-        let layer = |index| {
-            let weights = root.at("encoder.block").at(index).at("layer");
-            let (attention, mlp) = (weights.at("0.SelfAttention"), weights.at("1.DenseReluDense"));
-            Ok(Layer {
-                norms: [norm(weights.at("0.layer_norm"))?, norm(weights.at("1.layer_norm"))?],
-                qkv: attention.linears(width, ["q", "k", "v"].map(|name| (name, heads)))?,
-                output: attention.linear("o", heads, width)?,
-                gate_and_up: mlp.linears(width, [("wi_0", inner), ("wi_1", inner)])?,
-                down: mlp.linear("wo", inner, width)?,
-            })
-        };
-        let biases = root.at("encoder.block.0.layer.0.SelfAttention.relative_attention_bias");
-        Ok(T5 {
-            config: self.clone(),
-            embedding: root.linear(
-                if root.has("shared.weight") { "shared" } else { "encoder.embed_tokens" },
-                width,
-                self.vocab_size.0,
-            )?,
-            biases: biases.dense_matrix("weight", self.relative_attention_num_buckets.0, self.num_heads.0)?,
-            layers: (0..self.num_layers.0).map(layer).collect::<Result<_>>()?,
-            norm: norm(root.at("encoder.final_layer_norm"))?,
-        })
+    /// Each direction has half of the buckets. Half of those hold one distance each, and the rest widen logarithmically.
+    fn relative_position_bucket(&self, offset: isize) -> usize {
+        let buckets_per_direction = self.relative_attention_num_buckets.0 / 2;
+        let first_bucket = if offset > 0 { buckets_per_direction } else { 0 };
+        let exact_buckets = buckets_per_direction / 2;
+        let distance = offset.unsigned_abs();
+        if distance < exact_buckets {
+            return first_bucket + distance;
+        }
+        let max_distance = self.relative_attention_max_distance.0 as f64;
+        let fraction =
+            (distance as f32 / exact_buckets as f32).ln() / (max_distance / exact_buckets as f64).ln() as f32;
+        let log_bucket = (fraction * (buckets_per_direction - exact_buckets) as f32) as usize;
+        first_bucket + log_bucket.saturating_add(exact_buckets).min(buckets_per_direction.saturating_sub(1))
     }
 
-    /// Each direction has half of the buckets. Of those, half are exact, and the rest widen with the distance.
-    fn bucket(&self, distance: isize) -> usize {
-        let (half, far) = (self.relative_attention_num_buckets.0 / 2, distance.unsigned_abs());
-        let (exact, farthest) = (half / 2, self.relative_attention_max_distance.0 as f64);
-        let share = (far as f32 / exact as f32).ln() / (farthest / exact as f64).ln() as f32;
-        let own = if far < exact {
-            far
-        } else {
-            ((share * (half - exact) as f32) as usize).saturating_add(exact).min(half.saturating_sub(1))
-        };
-        own + half * usize::from(distance > 0)
+    fn load_norm(&self, weights: &Weights) -> Result<Norm> {
+        Norm::rms(weights, self.d_model.0, self.layer_norm_epsilon)
     }
 }
 
-impl T5 {
+pub(super) struct T5Encoder {
+    config: T5Config,
+    token_embedding: Linear,
+    /// Each head's attention bias for each bucket. All the layers use the first one's.
+    relative_bias: Tensor<2>,
+    layers: Vec<T5Layer>,
+    norm: Norm,
+}
+
+impl T5Encoder {
+    pub fn load(root: &Weights, config: &T5Config) -> Result<Self> {
+        let embedding_name = if root.has("shared.weight") { "shared" } else { "encoder.embed_tokens" };
+        let bias = root.at("encoder.block.0.layer.0.SelfAttention.relative_attention_bias");
+        let layers = (0..config.num_layers.0)
+            .map(|index| T5Layer::load(&root.at("encoder.block").at(index).at("layer"), config));
+        Ok(Self {
+            config: config.clone(),
+            token_embedding: root.linear(embedding_name, config.d_model.0, config.vocab_size.0)?,
+            relative_bias: bias.dense_matrix(
+                "weight",
+                config.relative_attention_num_buckets.0,
+                config.num_heads.0,
+            )?,
+            layers: layers.collect::<Result<_>>()?,
+            norm: config.load_norm(&root.at("encoder.final_layer_norm"))?,
+        })
+    }
+
     pub fn forward(
         &self,
         tokens: &[u32],
         backend: &dyn Backend,
-        still_wanted: CancelCheck,
+        check_cancelled: CancelCheck,
     ) -> Result<Tensor<2>> {
-        let bias =
-            bias_by_distance(&self.biases, tokens.len(), |distance| self.config.bucket(distance), backend);
-        let mut x = self.embedding.embed(tokens);
-        for Layer { norms: [first, second], qkv, output, gate_and_up, down } in &self.layers {
-            still_wanted()?;
-            x = output.forward(attend_with_bias(
-                qkv.forward_each(first.forward(x.clone(), backend)),
-                &bias,
-                1.0,
-            )) + x;
-            let [gate, up] = gate_and_up.forward_each(second.forward(x.clone(), backend));
-            x = x + down.forward_activated(Activation::GeluTanh, gate, Some(up), backend);
+        let bucket = |offset| self.config.relative_position_bucket(offset);
+        let bias = bias_by_distance(&self.relative_bias, tokens.len(), bucket, backend);
+        let mut x = self.token_embedding.embed(tokens);
+        for layer in &self.layers {
+            check_cancelled()?;
+            x = layer.forward(x, &bias, backend);
         }
         Ok(self.norm.forward(x, backend))
+    }
+}
+
+struct T5Layer {
+    attention_norm: Norm,
+    qkv: Linears<3>,
+    attention_output: Linear,
+    mlp_norm: Norm,
+    gate_and_up: Linears<2>,
+    down: Linear,
+}
+
+impl T5Layer {
+    fn load(weights: &Weights, config: &T5Config) -> Result<Self> {
+        let hidden_size = config.d_model.0;
+        let intermediate_size = config.d_ff.0;
+        let attention_size = config.num_heads.0 * config.d_kv.0;
+        let attention = weights.at("0.SelfAttention");
+        let mlp = weights.at("1.DenseReluDense");
+        Ok(Self {
+            attention_norm: config.load_norm(&weights.at("0.layer_norm"))?,
+            qkv: attention.linears(hidden_size, ["q", "k", "v"].map(|name| (name, attention_size)))?,
+            attention_output: attention.linear("o", attention_size, hidden_size)?,
+            mlp_norm: config.load_norm(&weights.at("1.layer_norm"))?,
+            gate_and_up: mlp
+                .linears(hidden_size, [("wi_0", intermediate_size), ("wi_1", intermediate_size)])?,
+            down: mlp.linear("wo", intermediate_size, hidden_size)?,
+        })
+    }
+
+    fn forward(&self, x: Tensor<2>, bias: &Tensor<3>, backend: &dyn Backend) -> Tensor<2> {
+        let qkv = self.qkv.forward_each(self.attention_norm.forward(x.clone(), backend));
+        // T5 does not scale its attention logits.
+        let x = self.attention_output.forward(attend_with_bias(qkv, bias, 1.0)) + x;
+        let [gate, up] = self.gate_and_up.forward_each(self.mlp_norm.forward(x.clone(), backend));
+        x + self.down.forward_activated(Activation::GeluTanh, gate, Some(up), backend)
     }
 }

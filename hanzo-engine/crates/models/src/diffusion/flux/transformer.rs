@@ -1,4 +1,4 @@
-//! FLUX's transformer, which says which way a noisy image should move.
+//! FLUX's diffusion transformer, which predicts the velocity that takes noisy latents towards an image.
 
 use burn::tensor::Tensor;
 use hanzo_engine_backend::{Backend, contiguous_block_table};
@@ -12,15 +12,28 @@ use hanzo_engine_types::AttentionSpan;
 use serde::Deserialize;
 use serde_json::{Value, json};
 
-use super::blocks::{Double, Scene, Single};
+use super::blocks::{DoubleStreamBlock, SingleStreamBlock, StepContext};
 use crate::config::{Dimension, parse, with_defaults};
+use crate::multimodal::keys::check_strictly;
+use crate::settings::KeySet;
 
-/// The width of the waves that stand for a time or a guidance.
-const WAVES: usize = 256;
+/// The size of the sinusoidal embedding of a timestep or a guidance scale.
+const TIMESTEP_EMBEDDING_SIZE: usize = 256;
+/// The base of those sinusoids, and of RoPE.
 const THETA: f32 = 10_000.0;
 
+const KEYS: KeySet = KeySet {
+    read:
+        "in_channels num_layers num_single_layers attention_head_dim num_attention_heads joint_attention_dim
+        pooled_projection_dim axes_dims_rope",
+    // The tensors repeat these.
+    harmless: "guidance_embeds out_channels",
+    fixed: "patch_size=1",
+    ..KeySet::NONE
+};
+
 #[derive(Clone, Deserialize)]
-pub(super) struct Config {
+pub(super) struct TransformerConfig {
     pub in_channels: Dimension,
     num_layers: Dimension,
     num_single_layers: Dimension,
@@ -28,153 +41,171 @@ pub(super) struct Config {
     num_attention_heads: Dimension,
     pub joint_attention_dim: Dimension,
     pub pooled_projection_dim: Dimension,
+    /// How a head is divided among RoPE's axes: one that is always 0, the row and the column.
     axes_dims_rope: [Dimension; 3],
 }
 
-pub(super) struct Transformer {
-    config: Config,
-    /// Of the text's rows, and of the image's.
-    embeddings: [Linear; 2],
-    time: Mlp,
-    guidance: Option<Mlp>,
-    summary: Mlp,
-    doubles: Vec<Double>,
-    singles: Vec<Single>,
-    /// With whether its shift comes first.
-    modulation: (Linear, bool),
-    output: Linear,
-    cache_type: CacheType,
-}
-
-/// What stays the same through an image's steps.
-pub(super) struct Subject {
-    pub tokens: Tensor<2>,
-    pub summary: Tensor<2>,
-    pub guidance: f32,
-    /// The image's rows and columns of tokens.
-    pub grid: [usize; 2],
-}
-
-impl Config {
-    pub fn new(config: &Value) -> Result<Self> {
-        let own: Self = parse(&with_defaults(config, json!({"axes_dims_rope": [16, 56, 56]})))?;
-        match own.axes_dims_rope.iter().map(|dim| dim.0 / 2 * 2).sum::<usize>() == own.heads()?.head_dim {
-            true => Ok(own),
-            false => Err(Error::InvalidModel("its `axes_dims_rope` do not add up to its head size".into())),
+impl TransformerConfig {
+    pub fn new(stated: &Value) -> Result<Self> {
+        check_strictly("transformer", stated, &[&KEYS])?;
+        let config: Self = parse(&with_defaults(stated, json!({"axes_dims_rope": [16, 56, 56]})))?;
+        let rotated_pairs: usize = config.axes_dims_rope.iter().map(|dim| dim.0 / 2).sum();
+        if 2 * rotated_pairs != config.heads()?.head_dim {
+            return Err(Error::InvalidModel("its `axes_dims_rope` do not add up to its head size".into()));
         }
+        Ok(config)
     }
 
     fn heads(&self) -> Result<Heads> {
         Heads::new(self.num_attention_heads.0, self.num_attention_heads.0, self.attention_head_dim.0)
     }
 
-    pub fn width(&self) -> usize {
+    pub fn hidden_size(&self) -> usize {
         self.num_attention_heads.0 * self.attention_head_dim.0
-    }
-
-    pub fn load(&self, root: &Weights) -> Result<Transformer> {
-        let (width, heads, conditions) = (self.width(), self.heads()?, root.at("time_text_embed"));
-        let embedder = |name, inputs| {
-            Mlp::load(
-                &conditions.at(name),
-                ["linear_1", "linear_2"],
-                [inputs, width, width],
-                Activation::Silu,
-            )
-        };
-        let doubles =
-            (0..self.num_layers.0).map(|index| Double::load(&root.at("transformer_blocks").at(index), heads));
-        let singles = (0..self.num_single_layers.0)
-            .map(|index| Single::load(&root.at("single_transformer_blocks").at(index), heads));
-        let shifts_first = root.at("shift_and_scale").exists();
-        Ok(Transformer {
-            config: self.clone(),
-            embeddings: [
-                root.linear("context_embedder", self.joint_attention_dim.0, width)?,
-                root.linear("x_embedder", self.in_channels.0, width)?,
-            ],
-            time: embedder("timestep_embedder", WAVES)?,
-            guidance: conditions
-                .at("guidance_embedder")
-                .exists()
-                .then(|| embedder("guidance_embedder", WAVES))
-                .transpose()?,
-            summary: embedder("text_embedder", self.pooled_projection_dim.0)?,
-            doubles: doubles.collect::<Result<_>>()?,
-            singles: singles.collect::<Result<_>>()?,
-            modulation: (
-                root.linear(
-                    if shifts_first { "shift_and_scale" } else { "norm_out.linear" },
-                    width,
-                    2 * width,
-                )?,
-                shifts_first,
-            ),
-            output: root.linear("proj_out", width, self.in_channels.0)?,
-            cache_type: root.scratch_cache_type(),
-        })
     }
 }
 
+/// What stays the same through an image's denoising steps.
+pub(super) struct Conditioning {
+    /// T5's embedding of each token.
+    pub prompt: Tensor<2>,
+    /// CLIP's embedding of the whole prompt.
+    pub pooled_prompt: Tensor<2>,
+    pub guidance_scale: f32,
+    /// The rows of the image's tokens.
+    pub rows: usize,
+    pub columns: usize,
+}
+
+pub(super) struct Transformer {
+    config: TransformerConfig,
+    text_embedder: Linear,
+    image_embedder: Linear,
+    timestep_embedder: Mlp,
+    guidance_embedder: Option<Mlp>,
+    pooled_prompt_embedder: Mlp,
+    double_blocks: Vec<DoubleStreamBlock>,
+    single_blocks: Vec<SingleStreamBlock>,
+    final_modulation: Linear,
+    /// The original checkpoint has the final shift before the scale, and diffusers has it after.
+    is_shift_first: bool,
+    output: Linear,
+    cache_type: CacheType,
+}
+
 impl Transformer {
-    /// `noise` is how much of `latents` is noise, from 0 to 1.
-    pub fn velocity(
+    pub fn load(root: &Weights, config: &TransformerConfig) -> Result<Self> {
+        let hidden_size = config.hidden_size();
+        let head_dim = config.heads()?.head_dim;
+        let embedders = root.at("time_text_embed");
+        let embedder = |name, input_size| {
+            Mlp::load(
+                &embedders.at(name),
+                ["linear_1", "linear_2"],
+                [input_size, hidden_size, hidden_size],
+                Activation::Silu,
+            )
+        };
+        let has_guidance = embedders.at("guidance_embedder").exists();
+        let double_blocks = (0..config.num_layers.0).map(|index| {
+            DoubleStreamBlock::load(&root.at("transformer_blocks").at(index), hidden_size, head_dim)
+        });
+        let single_blocks = (0..config.num_single_layers.0).map(|index| {
+            SingleStreamBlock::load(&root.at("single_transformer_blocks").at(index), hidden_size, head_dim)
+        });
+        let is_shift_first = root.at("shift_and_scale").exists();
+        let final_modulation_name = if is_shift_first { "shift_and_scale" } else { "norm_out.linear" };
+        Ok(Self {
+            config: config.clone(),
+            text_embedder: root.linear("context_embedder", config.joint_attention_dim.0, hidden_size)?,
+            image_embedder: root.linear("x_embedder", config.in_channels.0, hidden_size)?,
+            timestep_embedder: embedder("timestep_embedder", TIMESTEP_EMBEDDING_SIZE)?,
+            guidance_embedder: has_guidance
+                .then(|| embedder("guidance_embedder", TIMESTEP_EMBEDDING_SIZE))
+                .transpose()?,
+            pooled_prompt_embedder: embedder("text_embedder", config.pooled_projection_dim.0)?,
+            double_blocks: double_blocks.collect::<Result<_>>()?,
+            single_blocks: single_blocks.collect::<Result<_>>()?,
+            final_modulation: root.linear(final_modulation_name, hidden_size, 2 * hidden_size)?,
+            is_shift_first,
+            output: root.linear("proj_out", hidden_size, config.in_channels.0)?,
+            cache_type: root.scratch_cache_type(),
+        })
+    }
+
+    /// Returns the velocity of each packed latent. `sigma` is how much of `latents` is noise, from 0 to 1.
+    pub fn forward(
         &self,
         latents: Tensor<2>,
-        noise: f32,
-        subject: &Subject,
+        sigma: f32,
+        conditioning: &Conditioning,
         backend: &dyn Backend,
-        still_wanted: CancelCheck,
+        check_cancelled: CancelCheck,
     ) -> Result<Tensor<2>> {
-        let (heads, [text_len, _], [image_len, _]) =
-            (self.config.heads()?, subject.tokens.dims(), latents.dims());
-        let waves = |value: f32| {
-            let angles =
-                inverse_frequencies(THETA, WAVES / 2).into_iter().map(|frequency| 1000.0 * value * frequency);
-            backend.upload(angles.clone().map(f32::cos).chain(angles.map(f32::sin)).collect(), WAVES)
-        };
-        let mut conditioning = self.time.forward(waves(noise), backend)?
-            + self.summary.forward(subject.summary.clone(), backend)?;
-        if let Some(embedder) = &self.guidance {
-            conditioning = conditioning + embedder.forward(waves(subject.guidance), backend)?;
-        }
-        let places = vec![[0; 2]; text_len]
-            .into_iter()
-            .chain(block_order(subject.grid, 1))
-            .map(|[row, column]| [0, row, column]);
-        let by_axis = self.config.axes_dims_rope.map(|dim| inverse_frequencies(THETA, dim.0 / 2));
-        let (pages, mut cache) = (
-            contiguous_block_table(text_len + image_len),
-            backend.new_kv_cache(self.cache_type, heads.kv_heads, heads.head_dim),
-        );
-        cache.grow(pages.len(), pages.len())?;
-        let mut scene = Scene {
+        let heads = self.config.heads()?;
+        let [text_len, _] = conditioning.prompt.dims();
+        let [image_len, _] = latents.dims();
+        let len = text_len + image_len;
+        // Nothing outlives a block, so they all use one KV cache.
+        let block_table = contiguous_block_table(len);
+        let mut cache = backend.new_kv_cache(self.cache_type, heads.kv_heads, heads.head_dim);
+        cache.grow(block_table.len(), block_table.len())?;
+        let mut context = StepContext {
             backend,
-            conditioning: backend.activate(Activation::Silu, conditioning, None),
-            angles: axial_rope_table(places, by_axis.each_ref().map(Vec::as_slice), backend),
+            step_embedding: self.step_embedding(sigma, conditioning, backend)?,
+            rope_table: self.rope_table(text_len, conditioning, backend),
             cache: &mut *cache,
-            span: AttentionSpan {
-                start: 0,
-                len: text_len + image_len,
-                lookahead: usize::MAX,
-                block_table: &pages,
-            },
+            span: AttentionSpan { start: 0, len, lookahead: usize::MAX, block_table: &block_table },
             head_dim: heads.head_dim,
         };
 
-        let mut both =
-            [self.embeddings[0].forward(subject.tokens.clone()), self.embeddings[1].forward(latents)];
-        for block in &self.doubles {
-            still_wanted()?;
-            both = block.forward(both, &mut scene)?;
+        let mut text = self.text_embedder.forward(conditioning.prompt.clone());
+        let mut image = self.image_embedder.forward(latents);
+        for block in &self.double_blocks {
+            check_cancelled()?;
+            (text, image) = block.forward(text, image, &mut context)?;
         }
-        let mut x = Tensor::cat(both.into(), 0);
-        for block in &self.singles {
-            still_wanted()?;
-            x = block.forward(x, &mut scene);
+        let mut x = Tensor::cat(vec![text, image], 0);
+        for block in &self.single_blocks {
+            check_cancelled()?;
+            x = block.forward(x, &mut context);
         }
-        let [first, second] = scene.modulations(&self.modulation.0);
-        let (shift, scale) = if self.modulation.1 { (first, second) } else { (second, first) };
-        Ok(self.output.forward(scene.normalize(x.narrow(0, text_len, image_len), shift, scale)))
+
+        let [first, second] = context.modulation(&self.final_modulation);
+        let (shift, scale) = if self.is_shift_first { (first, second) } else { (second, first) };
+        Ok(self.output.forward(context.adaptive_norm(x.narrow(0, text_len, image_len), &shift, &scale)))
     }
+
+    /// The vector that modulates every block: the timestep, the pooled prompt and the guidance scale, after a SiLU.
+    fn step_embedding(
+        &self,
+        sigma: f32,
+        conditioning: &Conditioning,
+        backend: &dyn Backend,
+    ) -> Result<Tensor<2>> {
+        let mut embedding = self.timestep_embedder.forward(timestep_embedding(sigma, backend), backend)?
+            + self.pooled_prompt_embedder.forward(conditioning.pooled_prompt.clone(), backend)?;
+        if let Some(embedder) = &self.guidance_embedder {
+            embedding = embedding
+                + embedder.forward(timestep_embedding(conditioning.guidance_scale, backend), backend)?;
+        }
+        Ok(backend.activate(Activation::Silu, embedding, None))
+    }
+
+    /// Every text token is at the origin, and each image token at its row and column.
+    fn rope_table(&self, text_len: usize, conditioning: &Conditioning, backend: &dyn Backend) -> Tensor<2> {
+        let image_positions = block_order([conditioning.rows, conditioning.columns], 1);
+        let mut positions = vec![[0; 3]; text_len];
+        positions.extend(image_positions.into_iter().map(|[row, column]| [0, row, column]));
+        let frequencies = self.config.axes_dims_rope.map(|dim| inverse_frequencies(THETA, dim.0 / 2));
+        axial_rope_table(positions, frequencies.each_ref().map(Vec::as_slice), backend)
+    }
+}
+
+/// The cosines and then the sines of 1,000 times `value`, at every frequency.
+fn timestep_embedding(value: f32, backend: &dyn Backend) -> Tensor<2> {
+    let frequencies = inverse_frequencies(THETA, TIMESTEP_EMBEDDING_SIZE / 2);
+    let angles = frequencies.into_iter().map(|frequency| 1000.0 * value * frequency);
+    backend
+        .upload(angles.clone().map(f32::cos).chain(angles.map(f32::sin)).collect(), TIMESTEP_EMBEDDING_SIZE)
 }
