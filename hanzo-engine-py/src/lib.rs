@@ -23,7 +23,7 @@ mod _native {
     #[pymodule_export]
     use super::{
         describe_gguf, load::Load, load::propose_topology, load::quantize, logs::take_logs, model::Model,
-        run_command, task::Doorbell, task::Task, toolbox::Toolbox,
+        run_command, task::Task, task::WakeQueue, toolbox::Toolbox,
     };
 
     #[pymodule_export]

@@ -1,6 +1,6 @@
 //! Work in progress that Python polls, as an executor polls a future.
 //!
-//! Python passes a [`Doorbell`] and a token of its choice to [`Task::poll`]. When a task that was not ready can go on,
+//! Python passes a [`WakeQueue`] and a token of its choice to [`Task::poll`]. When a task that was not ready can go on,
 //! its waker pushes that token to the queue. Python waits on the queue with a short timeout, which keeps Ctrl-C working.
 
 use std::sync::{Arc, Condvar, Mutex, PoisonError};
@@ -15,7 +15,7 @@ use crate::process_local::ProcessLocal;
 
 /// Collects the tokens of the tasks that should be polled again.
 #[pyclass(frozen, module = "hanzo_engine._native")]
-pub(crate) struct Doorbell(Arc<WokenTokens>);
+pub(crate) struct WakeQueue(Arc<WokenTokens>);
 
 #[derive(Default)]
 struct WokenTokens {
@@ -24,7 +24,7 @@ struct WokenTokens {
 }
 
 #[pymethods]
-impl Doorbell {
+impl WakeQueue {
     #[new]
     fn new() -> Self {
         Self(Arc::default())
@@ -80,7 +80,7 @@ impl Task {
 #[pymethods]
 impl Task {
     /// Returns the next item if it is ready, and whether the stream has ended. If neither, `queue` will get `token`.
-    fn poll(&self, py: Python, queue: &Doorbell, token: u64) -> PyResult<(Option<String>, bool)> {
+    fn poll(&self, py: Python, queue: &WakeQueue, token: u64) -> PyResult<(Option<String>, bool)> {
         let waker = Waker::from(Arc::new(TokenWaker { token, queue: Arc::clone(&queue.0) }));
         py.detach(|| {
             self.0.with(|task| {

@@ -141,7 +141,7 @@ class Loading:
         self._bar: Any = None
         self.failure: EngineError | None = None
         try:
-            poll(self.native.task, _native.Doorbell(), 0)
+            poll(self.native.task, _native.WakeQueue(), 0)
         except EngineError as error:
             self.failure = error
 

@@ -6,11 +6,11 @@ from typing_extensions import Self
 
 __all__ = [
     "VERSION",
-    "Doorbell",
     "Load",
     "Model",
     "Task",
     "Toolbox",
+    "WakeQueue",
     "describe_gguf",
     "propose_topology",
     "quantize",
@@ -21,13 +21,13 @@ __all__ = [
 VERSION: str
 
 @final
-class Doorbell:
+class WakeQueue:
     def __new__(cls) -> Self: ...
     def wait(self, milliseconds: int) -> list[int]: ...
 
 @final
 class Task:
-    def poll(self, queue: Doorbell, token: int) -> tuple[str | None, bool]: ...
+    def poll(self, queue: WakeQueue, token: int) -> tuple[str | None, bool]: ...
     def close(self) -> None: ...
 
 @final

@@ -24,7 +24,7 @@ from ._jobs import (
     update_progress,
 )
 from ._loading import LoadOptions, Source, StrPath
-from ._native import Doorbell, Task
+from ._native import Task, WakeQueue
 from ._options import ChatOptions, Conversation, Format, Job, Prompt, ToolOptions
 from ._pooling import (
     Classifiable,
@@ -311,7 +311,7 @@ class Runner(BaseRunner):
         results: list[Any] = [None] * len(inputs)
         running: dict[int, tuple[Job, Task]] = {}
         unstarted = iter(range(len(inputs)))
-        queue = Doorbell()
+        queue = WakeQueue()
 
         def advance(index: int) -> bool:
             """Starts or polls one input, and returns whether it has its result."""

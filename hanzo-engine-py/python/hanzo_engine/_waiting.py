@@ -12,7 +12,7 @@ import os
 import threading
 from collections.abc import AsyncGenerator, Callable, Generator
 
-from ._native import Doorbell, Task, take_logs
+from ._native import Task, WakeQueue, take_logs
 
 TICK_MILLISECONDS = 50
 """The longest that Ctrl-C or a progress bar has to wait."""
@@ -21,7 +21,7 @@ logger = logging.getLogger("hanzo_engine")
 logger.addHandler(logging.NullHandler())
 
 
-def poll(task: Task, queue: Doorbell, token: int) -> tuple[str | None, bool]:
+def poll(task: Task, queue: WakeQueue, token: int) -> tuple[str | None, bool]:
     """The task's next item if it is ready, and whether the task has ended. It also passes on the engine's log."""
     try:
         return task.poll(queue, token)
@@ -32,7 +32,7 @@ def poll(task: Task, queue: Doorbell, token: int) -> tuple[str | None, bool]:
 
 def items(task: Task, on_tick: Callable[[], None] = lambda: None) -> Generator[str, None, None]:
     """Yields the task's items, blocking for each. However the iteration ends, the task is closed."""
-    queue = Doorbell()
+    queue = WakeQueue()
     with contextlib.closing(task):
         while True:
             item, ended = poll(task, queue, 0)
@@ -53,7 +53,7 @@ class WakeRelay:
 
     def reset(self) -> None:
         """Starts afresh. A forked child must, since it has neither the thread nor the loops."""
-        self.queue = Doorbell()
+        self.queue = WakeQueue()
         self._tokens = itertools.count()
         self._waiters: dict[int, tuple[asyncio.AbstractEventLoop, asyncio.Event]] = {}
         self._lock = threading.Lock()

@@ -52,7 +52,8 @@ def test_the_containers_commands_run_and_listen_where_the_image_says():
 def test_every_crate_can_be_packaged(tmp_path):
     flags = ["--workspace", "--no-verify", "--allow-dirty", "--exclude-lockfile"]
     output_of(program("cargo"), "package", *flags, f"--target-dir={tmp_path}")
-    assert len(list(tmp_path.glob("package/*.crate"))) == 5
+    # The library's inner crates, and then the library, the server and the Python module.
+    assert len(list(tmp_path.glob("package/*.crate"))) == len(list(ROOT.glob("hanzo-engine/crates/*"))) + 3
 
 
 @pytest.mark.parametrize("script", ["install.sh", "install.ps1"])

@@ -64,6 +64,6 @@ impl Backends {
 }
 
 /// Runs `work` on the GPU stream, if `uses_gpu`. Every use of a model's backends must be inside such a call.
-pub fn session<T>(uses_gpu: bool, work: impl FnOnce() -> T) -> T {
+pub fn with_device_stream<T>(uses_gpu: bool, work: impl FnOnce() -> T) -> T {
     if uses_gpu { gpu::with_stream(work) } else { work() }
 }

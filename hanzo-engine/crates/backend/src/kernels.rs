@@ -18,7 +18,7 @@ pub enum Kernels {
     /// The SIMD kernels for one instruction set.
     Cpu(Isa),
     /// The reference backend: Burn's own operations on dequantized weights. Slow, but independent of the kernels.
-    Plain,
+    Reference,
     /// The reference backend on Burn's ndarray device.
     #[cfg(feature = "ndarray")]
     NdArray,
@@ -28,7 +28,7 @@ impl Kernels {
     /// Every implementation that this processor can run.
     pub fn available() -> Vec<Self> {
         let references = [
-            Self::Plain,
+            Self::Reference,
             #[cfg(feature = "ndarray")]
             Self::NdArray,
         ];
@@ -60,7 +60,7 @@ impl Kernels {
     pub fn name(self) -> &'static str {
         match self {
             Self::Cpu(isa) => isa.name(),
-            Self::Plain => "burn",
+            Self::Reference => "burn",
             #[cfg(feature = "ndarray")]
             Self::NdArray => "ndarray",
         }
@@ -77,7 +77,7 @@ impl Kernels {
     pub fn new_backend(self, threads: usize) -> Result<Arc<dyn Backend>> {
         Ok(match self {
             Self::Cpu(isa) => Arc::new(CpuBackend::new(isa, threads)?),
-            Self::Plain => Arc::new(ReferenceBackend(Device::flex())),
+            Self::Reference => Arc::new(ReferenceBackend(Device::flex())),
             #[cfg(feature = "ndarray")]
             #[expect(deprecated, reason = "it is kept for those who ask for it")]
             Self::NdArray => Arc::new(ReferenceBackend(Device::ndarray())),

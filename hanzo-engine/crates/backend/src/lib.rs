@@ -39,7 +39,7 @@ pub use cache::{CacheStore, KvCache, LatentCache, StateSlots};
 pub use check::check_kernels;
 pub use cross_attention::{CrossAttentionKv, contiguous_block_table, non_causal_spans};
 pub use cuda_graph::{CudaGraphRunner, ForwardFn};
-pub use device_map::{Backends, session};
+pub use device_map::{Backends, with_device_stream};
 pub use distributed::rank::Rank;
 pub use info::{GpuInfo, KernelCheck, OpenGpu};
 pub use kernels::Kernels;

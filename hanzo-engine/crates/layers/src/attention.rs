@@ -52,7 +52,7 @@ impl Heads {
     }
 
     /// Where the query, key and value projections are: in three tensors, or fused in `qkv_proj`.
-    pub fn qkv_parts(self, weights: &Weights) -> [RowSlice<'static>; 3] {
+    pub fn qkv_slices(self, weights: &Weights) -> [RowSlice<'static>; 3] {
         if weights.has("qkv_proj.weight") {
             return RowSlice::split("qkv_proj", 1, [self.query_size(), self.kv_size(), self.kv_size()]);
         }
@@ -252,7 +252,7 @@ impl Mixer for Attention {
         self.shard.all_reduce(output, backend)
     }
 
-    fn state_kind(&self) -> CacheSpec {
+    fn cache_spec(&self) -> CacheSpec {
         let Heads { kv_heads, head_dim, .. } = self.heads;
         CacheSpec::Attention { kv_heads, head_dim, window: self.params.window }
     }

@@ -14,7 +14,7 @@ pub struct CrossAttention {
     o_proj: Linear,
     /// The norm of each query head, and that of each key head.
     pub qk_norms: Option<[Norm; 2]>,
-    pub scoring: AttentionParams,
+    pub params: AttentionParams,
     head_dim: usize,
     cache_type: CacheType,
 }
@@ -28,7 +28,7 @@ impl CrossAttention {
                 .linears(encoder_size, [("k_proj", heads.kv_size()), ("v_proj", heads.kv_size())])?,
             o_proj: weights.linear(output_name, heads.query_size(), hidden_size)?,
             qk_norms: None,
-            scoring: AttentionParams::for_head_dim(heads.head_dim),
+            params: AttentionParams::for_head_dim(heads.head_dim),
             head_dim: heads.head_dim,
             cache_type: weights.cache_type(),
         })
@@ -60,7 +60,7 @@ impl CrossAttention {
     pub fn forward(&self, x: Tensor<2>, kvs: &[CrossAttentionKv], backend: &dyn Backend) -> Tensor<2> {
         let queries_by_sequence = self.queries(x, backend).chunk(kvs.len(), 0);
         let attended =
-            queries_by_sequence.into_iter().zip(kvs).map(|(queries, kv)| kv.attend(queries, self.scoring));
+            queries_by_sequence.into_iter().zip(kvs).map(|(queries, kv)| kv.attend(queries, self.params));
         self.o_proj.forward(Tensor::cat(attended.collect(), 0))
     }
 

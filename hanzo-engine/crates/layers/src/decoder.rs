@@ -89,8 +89,8 @@ impl Backbone for Decoder {
         Ok(Some(normalized))
     }
 
-    fn state_kinds(&self) -> Vec<CacheSpec> {
-        self.layers.iter().map(|layer| layer.mixer.block.state_kind()).collect()
+    fn cache_specs(&self) -> Vec<CacheSpec> {
+        self.layers.iter().map(|layer| layer.mixer.block.cache_spec()).collect()
     }
 
     fn has_experts(&self) -> bool {
@@ -194,8 +194,8 @@ pub struct ParallelBlock {
 }
 
 impl Mixer for ParallelBlock {
-    fn state_kind(&self) -> CacheSpec {
-        self.mixer.state_kind()
+    fn cache_spec(&self) -> CacheSpec {
+        self.mixer.cache_spec()
     }
 
     fn forward(&self, x: Tensor<2>, layer: usize, context: &mut ForwardContext) -> Result<Tensor<2>> {

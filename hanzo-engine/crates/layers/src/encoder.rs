@@ -16,7 +16,7 @@ use crate::{CancelCheck, FeedForward, Heads, Mlp, Norm, head_dim};
 pub struct Encoder {
     pub layers: Vec<EncoderLayer>,
     pub heads: Heads,
-    pub scoring: AttentionParams,
+    pub params: AttentionParams,
     cache_type: CacheType,
 }
 
@@ -61,7 +61,7 @@ impl EncoderNames {
         interleaved_rope: false,
     };
     /// The naming of encoders that call their norms and their output projection as a decoder does.
-    pub const LLAMA: Self =
+    pub const DECODER_STYLE: Self =
         Self { norms: ["input_layernorm", "post_attention_layernorm"], output: "o_proj", ..Self::CLIP };
 }
 
@@ -86,7 +86,7 @@ pub struct EncoderAttentionContext<'a> {
     /// What the queries attend to, if that differs from `spans`.
     pub query_spans: Option<&'a [AttentionSpan<'a>]>,
     pub head_dim: usize,
-    pub scoring: AttentionParams,
+    pub params: AttentionParams,
     pub rope_table: Option<&'a Tensor<2>>,
 }
 
@@ -99,7 +99,7 @@ impl Encoder {
         Ok(Self {
             layers: layers.collect::<Result<_>>()?,
             heads,
-            scoring: AttentionParams::for_head_dim(heads.head_dim),
+            params: AttentionParams::for_head_dim(heads.head_dim),
             cache_type: weights.scratch_cache_type(),
         })
     }
@@ -161,7 +161,7 @@ impl Encoder {
                 spans: if full_attention_layers.contains(&index) { &full_spans } else { &windowed_spans },
                 query_spans: query_spans.as_deref(),
                 head_dim: self.heads.head_dim,
-                scoring: self.scoring,
+                params: self.params,
                 rope_table,
             };
             x = layer.forward(x, &mut context)?;
@@ -215,10 +215,10 @@ impl EncoderLayer {
         let attended = match context.query_spans {
             Some(query_spans) => {
                 context.cache.write(context.spans, [keys, values]);
-                context.cache.paged_attention(query_spans, queries, context.scoring, None)
+                context.cache.paged_attention(query_spans, queries, context.params, None)
             }
             None => {
-                context.cache.write_and_attend(context.spans, [queries, keys, values], context.scoring, None)
+                context.cache.write_and_attend(context.spans, [queries, keys, values], context.params, None)
             }
         };
         let output = self.output.forward(attended);

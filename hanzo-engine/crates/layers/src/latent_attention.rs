@@ -158,7 +158,7 @@ impl Mixer for LatentAttention {
         self.shard.all_reduce(output, backend)
     }
 
-    fn state_kind(&self) -> CacheSpec {
+    fn cache_spec(&self) -> CacheSpec {
         let mut widths = vec![self.config.kv_lora_rank + self.rope.rotary_dim()];
         if let Some(indexer) = &self.indexer {
             widths.push(indexer.key_dim());

@@ -30,8 +30,6 @@ pub struct LanguageModel {
     pub long_rope_threshold: usize,
     /// With a cap, the logits become `cap × tanh(logits / cap)`.
     pub logit_soft_cap: Option<f32>,
-    /// The opposite of [`Backbone::supports_cuda_graph`].
-    pub prevents_cuda_graph: bool,
 }
 
 impl LanguageModel {
@@ -48,7 +46,7 @@ impl LanguageModel {
 /// All of a text model but its head: the embedding, the layers and the final norm.
 pub trait Backbone: Send {
     /// What each layer keeps in the cache.
-    fn state_kinds(&self) -> Vec<CacheSpec>;
+    fn cache_specs(&self) -> Vec<CacheSpec>;
 
     /// Runs the batch, and returns the final hidden states of the tokens at `output_rows`, or `None` if there are none.
     fn forward(&self, output_rows: &[usize], context: &mut ForwardContext) -> Result<Option<Tensor<2>>>;
@@ -80,7 +78,7 @@ pub trait Tower: Send {
 /// The block of a layer that lets tokens see each other: attention or a recurrence.
 pub trait Mixer: Send {
     /// What the block keeps in the cache.
-    fn state_kind(&self) -> CacheSpec;
+    fn cache_spec(&self) -> CacheSpec;
 
     /// `layer` is the index of the block's layer, which is also that of its state in the cache.
     fn forward(&self, x: Tensor<2>, layer: usize, context: &mut ForwardContext) -> Result<Tensor<2>>;

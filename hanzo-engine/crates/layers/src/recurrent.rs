@@ -127,7 +127,7 @@ impl Mixer for GatedDeltaNet {
         self.shard.all_reduce(output, backend)
     }
 
-    fn state_kind(&self) -> CacheSpec {
+    fn cache_spec(&self) -> CacheSpec {
         self.conv_scan.cache_spec()
     }
 }
@@ -184,7 +184,7 @@ impl Mixer for Mamba2 {
         self.shard.all_reduce(self.out_proj.forward(normalized), backend)
     }
 
-    fn state_kind(&self) -> CacheSpec {
+    fn cache_spec(&self) -> CacheSpec {
         self.conv_scan.cache_spec()
     }
 }

@@ -130,7 +130,7 @@ impl AdapterReader {
                 row_order: mapping.row_order(name, tensor, self.rope_layout),
             });
         }
-        let mut adapted = (self.architecture.adapt)([(name.to_owned(), tensor.clone())].into())?;
+        let mut adapted = (self.architecture.adapt_tensors)([(name.to_owned(), tensor.clone())].into())?;
         let (name, adapted) = adapted.pop_first().ok_or_else(unknown)?;
         let row_order = adapted.row_order.filter(|order| Some(&order.len()) == tensor.shape.first());
         Ok(Target { name, row_order })

@@ -22,7 +22,7 @@ pub struct TextArchitecture {
     /// Checks a config in transformers' form. It runs before the weights are fetched, so that no download is wasted.
     pub configure: fn(&Value) -> Result<Assemble>,
     /// Gives a safetensors checkpoint's tensors the names and layouts that the shared layers expect.
-    pub(crate) adapt: fn(Tensors) -> Result<Tensors>,
+    pub(crate) adapt_tensors: fn(Tensors) -> Result<Tensors>,
     /// The values that a multimodal model's `text_config` may leave out, because they are the defaults of this class.
     pub(crate) text_config_defaults: Option<fn() -> Value>,
 }
@@ -37,7 +37,7 @@ impl TextArchitecture {
             keys: &[&decoder::KEYS],
             gguf: gguf::Mapping::decoder(&[]),
             configure,
-            adapt: decoder::adapt_tensors,
+            adapt_tensors: decoder::adapt_tensors,
             text_config_defaults: None,
         }
     }

@@ -41,7 +41,7 @@ pub fn tensors_of(checkpoint: &Checkpoint, as_floats: bool) -> Result<Tensors> {
             if let Some(vision) = VisionArchitecture::for_config(&folder.config) {
                 tensors = (vision.adapt_tensors)(tensors);
             }
-            (architecture.adapt)(tensors)
+            (architecture.adapt_tensors)(tensors)
         }
     }
 }

@@ -53,9 +53,9 @@ pub struct PoolerConfig {
     pub default_prompt: Option<String>,
     /// A classifier's labels. An embedder has none.
     pub labels: Vec<String>,
-    pub scoring: ScoreActivation,
+    pub score_activation: ScoreActivation,
     /// The length of the vector that the model returns. It is set once the weights are loaded.
-    pub outputs: usize,
+    pub output_size: usize,
     /// Whether this is an encoder whose GGUF file has a classifier without the dense layer that goes before it.
     pub lacks_pooler: bool,
     /// The most tokens of a text that the model was meant for.
@@ -113,9 +113,9 @@ impl PoolerConfig {
     }
 
     /// An encoder classifies by its first token, and a decoder by its last.
-    fn classifier(is_encoder: bool, labels: Vec<String>, scoring: ScoreActivation) -> Self {
+    fn classifier(is_encoder: bool, labels: Vec<String>, score_activation: ScoreActivation) -> Self {
         let pooling = if is_encoder { PoolingType::First } else { PoolingType::Last };
-        Self { poolings: vec![pooling], labels, scoring, ..Self::default() }
+        Self { poolings: vec![pooling], labels, score_activation, ..Self::default() }
     }
 
     fn from_gguf(file: &Gguf, is_encoder: bool, is_bidirectional: bool) -> Result<Option<Self>> {
@@ -123,9 +123,10 @@ impl PoolerConfig {
             let names =
                 file.arch_value("classifier.output_labels").map_or(Value::Null, |names| names.to_json());
             let labels = label_names(count.min(MAX_LABELS), |index| &names[index]);
-            let scoring = if count == 1 { ScoreActivation::Sigmoid } else { ScoreActivation::Softmax };
+            let score_activation =
+                if count == 1 { ScoreActivation::Sigmoid } else { ScoreActivation::Softmax };
             let lacks_pooler = is_encoder && !file.tensors.contains_key("cls.weight");
-            return Ok(Some(Self { lacks_pooler, ..Self::classifier(is_encoder, labels, scoring) }));
+            return Ok(Some(Self { lacks_pooler, ..Self::classifier(is_encoder, labels, score_activation) }));
         }
 
         // The numbers are those of `llama_pooling_type`.
@@ -170,14 +171,14 @@ impl PoolerConfig {
         ];
         let activation = activation_places.into_iter().find_map(Value::as_str);
         let is_identity = activation.is_some_and(|name| name.ends_with("Identity"));
-        let scoring = match (count, config["problem_type"].as_str()) {
+        let score_activation = match (count, config["problem_type"].as_str()) {
             (1, _) if is_identity => ScoreActivation::Raw,
             (_, Some("regression")) => ScoreActivation::Raw,
             (1, _) | (_, Some("multi_label_classification")) => ScoreActivation::Sigmoid,
             _ => ScoreActivation::Softmax,
         };
         let labels = label_names(count, |index| &config["id2label"][index.to_string()]);
-        Ok(Self::classifier(is_encoder, labels, scoring))
+        Ok(Self::classifier(is_encoder, labels, score_activation))
     }
 
     fn from_modules(folder: &ModelFolder, modules: &[Value]) -> Result<Self> {
@@ -234,7 +235,7 @@ impl PoolerConfig {
     }
 
     /// Appends the dense modules to the model's head, and records the length of the vector that results.
-    pub fn complete(&mut self, model: &mut LanguageModel, root: &Weights) -> Result<()> {
+    pub fn load_dense_modules(&mut self, model: &mut LanguageModel, root: &Weights) -> Result<()> {
         let mut size = match self.task() {
             Task::Classify { labels } => labels,
             Task::Embed | Task::Generate => model.hidden_size * self.poolings.len(),
@@ -246,7 +247,7 @@ impl PoolerConfig {
             model.head = std::mem::take(&mut model.head).then(layer, *activation);
             size = output_size;
         }
-        self.outputs = size;
+        self.output_size = size;
         Ok(())
     }
 }

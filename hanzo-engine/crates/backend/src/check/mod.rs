@@ -22,7 +22,7 @@ const BF16_BOUND: f32 = 2e-2;
 /// Checks every kernel of `gpu`. A kernel that is wrong gives a failed [`KernelCheck`], and not an error.
 pub fn check_kernels(gpu: &OpenGpu) -> Result<Vec<KernelCheck>> {
     let dtypes = dtypes_to_check()?;
-    let reference = Kernels::Plain.new_backend(1)?;
+    let reference = Kernels::Reference.new_backend(1)?;
     let mut checker = Checker {
         gpu: &*gpu.backend,
         reference: &*reference,

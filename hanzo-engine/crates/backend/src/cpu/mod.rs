@@ -5,13 +5,13 @@ mod cache;
 use std::ops::{Deref, DerefMut, Range};
 use std::sync::Arc;
 
-use self::cache::CpuCache;
 use burn::backend::Flex;
 use burn::backend::tensor::FloatTensor;
 use burn::tensor::{Device, Tensor};
 use hanzo_engine_core::{Error, Result};
 use hanzo_engine_cpu::{Activation, CacheType, Cpu, Isa, Matrix, PagedKvCache, PagedLatentCache};
 
+use self::cache::CpuCache;
 use crate::ops::apply_qk_norm;
 use crate::{
     Backend, GroupedMatrices, GroupedSource, HeadNorms, KvCache, LatentCache, LinearSource, Matrices,

@@ -8,8 +8,6 @@ mod discovery;
 
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 
-use self::cache::GpuCache;
-use self::cuda_graph::CudaGraphs;
 use burn::backend::Cube;
 use burn::tensor::{Device, Tensor};
 use burn_cubecl::tensor::CubeTensor;
@@ -24,6 +22,8 @@ use hanzo_engine_gpu::{
     self as kernels, DeviceAttentionMetadata, Gpu, Handle, InputActivation, Norm, PagedLatentCache, RopeInput,
 };
 
+use self::cache::GpuCache;
+use self::cuda_graph::CudaGraphs;
 use crate::{
     Backend, BatchOutput, CudaGraphRunner, GroupedMatrices, GroupedSource, HeadNorms, KvCache, LatentCache,
     LinearSource, Matrices, StateSlots,

@@ -5,13 +5,13 @@
 
 mod cache;
 
-use self::cache::ReferenceCache;
 use burn::tensor::activation::{gelu, gelu_approximate, relu, sigmoid, silu};
 use burn::tensor::{Device, Tensor};
 use hanzo_engine_core::Result;
 use hanzo_engine_cpu::{Activation, CacheType, Isa, RowScratch};
 use hanzo_engine_types::KV_BLOCK_SIZE;
 
+use self::cache::ReferenceCache;
 use crate::ops::apply_qk_norm;
 use crate::{
     Backend, GroupedMatrices, GroupedSource, HeadNorms, KvCache, LatentCache, LinearSource, Matrices,

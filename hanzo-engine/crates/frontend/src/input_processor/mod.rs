@@ -26,7 +26,7 @@ use hanzo_engine_text::tool_parser::OutputParser;
 use hanzo_engine_types::KV_BLOCK_SIZE;
 pub(crate) use pooling::{EncodedInput, PoolingProcessor};
 
-use self::multimodal::Cuts;
+use self::multimodal::AttachmentCache;
 use crate::model::GATE_BYTES;
 use crate::{CompletionRequest, Prompt, RequestBuilder};
 
@@ -37,7 +37,7 @@ const GENEROUS_TOKEN_BYTES: usize = 8;
 pub(crate) struct InputProcessor {
     pub text: TextConfig,
     pub context_length: usize,
-    pub senses: MultimodalProcessor,
+    pub multimodal: MultimodalProcessor,
     grammars: GrammarFactory,
     vocab_size: usize,
     isa: Isa,
@@ -65,20 +65,20 @@ struct Rendered {
 impl InputProcessor {
     pub fn new(
         text: TextConfig,
-        senses: MultimodalProcessor,
+        multimodal: MultimodalProcessor,
         vocab_size: usize,
         context_length: usize,
         isa: Isa,
     ) -> Self {
         let grammars =
             GrammarFactory::new(text.tokenizer.clone(), vocab_size, &text.end_tokens, &text.markup_tokens);
-        Self { text, context_length, senses, grammars, vocab_size, isa }
+        Self { text, context_length, multimodal, grammars, vocab_size, isa }
     }
 
     pub fn chat(&self, request: RequestBuilder) -> Result<ProcessedRequest> {
         let RequestBuilder { input: chat, sampling, .. } = request;
         sampling.validate(self.vocab_size)?;
-        let media = Cuts::new(&self.senses);
+        let media = AttachmentCache::new(&self.multimodal);
         let Rendered { text, tokens: mut prompt, metadata } = if sampling.truncate_sequence {
             self.render_recent_turns(&chat, &media, self.max_truncated_len(&sampling))?
         } else {
@@ -121,7 +121,7 @@ impl InputProcessor {
 
     /// Processes a raw prompt whose one audio marker stands for `audio`.
     #[cfg(feature = "audio")]
-    pub fn hearing(
+    pub fn audio_completion(
         &self,
         text: &str,
         audio: hanzo_engine_core::AudioInput,
@@ -129,26 +129,27 @@ impl InputProcessor {
     ) -> Result<ProcessedRequest> {
         let chat =
             TextMessages::new().add_audio_message(hanzo_engine_core::TextMessageRole::User, "", [audio]);
-        let attached = Cuts::new(&self.senses).of(&chat, Some(self.context_length))?;
+        let attached =
+            AttachmentCache::new(&self.multimodal).process_chat(&chat, Some(self.context_length))?;
         let tokenizer = &self.text.tokenizer;
-        let (mut prompt, placeholders) = hanzo_engine_text::markers::encode(
+        let (mut prompt, placeholders) = hanzo_engine_text::placeholders::encode(
             text,
             &attached.expansions(tokenizer, self.vocab_size),
             None,
             tokenizer,
         )?;
         self.fit_to_context(&mut prompt, &sampling, false)?;
-        Ok(self.finish(prompt, attached.outline(&placeholders), sampling, None, None))
+        Ok(self.finish(prompt, attached.prompt_metadata(&placeholders), sampling, None, None))
     }
 
     /// The tokens of a chat, however many they are. Of its images, only the headers are read.
     pub fn tokenize(&self, chat: &TextMessages) -> Result<Vec<u32>> {
-        Ok(self.render(chat, &Cuts::for_counting(&self.senses), false)?.tokens)
+        Ok(self.render(chat, &AttachmentCache::for_counting(&self.multimodal), false)?.tokens)
     }
 
     /// If the chat `must_fit` in the context, the work stops as soon as it is clear that it does not.
-    fn render(&self, chat: &TextMessages, media: &Cuts, must_fit: bool) -> Result<Rendered> {
-        let attached = media.of(chat, must_fit.then_some(self.context_length))?;
+    fn render(&self, chat: &TextMessages, media: &AttachmentCache, must_fit: bool) -> Result<Rendered> {
+        let attached = media.process_chat(chat, must_fit.then_some(self.context_length))?;
         let prompt = self.text.chat.render(chat)?;
         if must_fit {
             self.refuse_far_too_long(&prompt.text)?;
@@ -156,7 +157,7 @@ impl InputProcessor {
         let expansions = attached.expansions(&self.text.tokenizer, self.vocab_size);
         let (tokens, placeholders) =
             self.text.chat.encode(chat, &prompt, &self.tokenizer(must_fit), &expansions)?;
-        let metadata = attached.outline(&placeholders);
+        let metadata = attached.prompt_metadata(&placeholders);
         Ok(Rendered { text: prompt.text, tokens, metadata })
     }
 
@@ -187,7 +188,12 @@ impl InputProcessor {
 
     /// Renders a chat. If it overflows the context, its oldest exchanges are dropped until `max_len` tokens are left.
     /// System messages always stay.
-    fn render_recent_turns(&self, chat: &TextMessages, media: &Cuts, max_len: usize) -> Result<Rendered> {
+    fn render_recent_turns(
+        &self,
+        chat: &TextMessages,
+        media: &AttachmentCache,
+        max_len: usize,
+    ) -> Result<Rendered> {
         match self.render(chat, media, true) {
             Ok(whole) if whole.tokens.len() >= self.context_length => {}
             Err(Error::PromptTooLong { .. }) => {}
@@ -257,12 +263,12 @@ impl InputProcessor {
         let has_markup = grammar.is_some() || parser.as_ref().is_some_and(OutputParser::expects_markup);
         let output = OutputProcessor {
             tokenizer: self.text.tokenizer.clone(),
-            stops: StopStrings::new(std::mem::take(&mut sampling.stop_strings), parser.as_ref()),
-            markup_tokens: if has_markup { self.text.markup_tokens.clone() } else { Vec::new() },
+            stop_strings: StopStrings::new(std::mem::take(&mut sampling.stop_strings), parser.as_ref()),
+            kept_special_tokens: if has_markup { self.text.markup_tokens.clone() } else { Vec::new() },
             end_tokens: sampling.stop_token_ids.clone(),
             min_tokens: sampling.min_tokens,
             max_tokens: sampling.max_tokens.unwrap_or(usize::MAX).min(self.context_length - prompt.len()),
-            starts_text: parser.as_ref().is_some_and(|parser| !parser.continues_message())
+            strips_prefix_space: parser.as_ref().is_some_and(|parser| !parser.continues_message())
                 && grammar.is_none(),
             parser,
         };

@@ -15,7 +15,7 @@ use hanzo_engine_models::vision::ImageAttention;
 use hanzo_engine_text::{PlaceholderExpansions, PlaceholderFormat, Tokenizer};
 
 /// Processes each attachment of a request once, however often its chat is truncated and rendered again.
-pub(crate) struct Cuts<'a> {
+pub(crate) struct AttachmentCache<'a> {
     processor: &'a MultimodalProcessor,
     decode_mode: DecodeMode,
     /// The request's share of the memory for media. It is waited for when the first attachment is decoded.
@@ -36,7 +36,7 @@ struct ProcessedAttachment {
     items: Vec<Arc<MultimodalItem>>,
 }
 
-impl<'a> Cuts<'a> {
+impl<'a> AttachmentCache<'a> {
     pub fn new(processor: &'a MultimodalProcessor) -> Self {
         Self {
             processor,
@@ -52,7 +52,11 @@ impl<'a> Cuts<'a> {
     }
 
     /// Processes a chat's attachments, newest first, and fails as soon as their tokens alone fill `context_length`.
-    pub fn of(&self, chat: &TextMessages, context_length: Option<usize>) -> Result<ChatAttachments<'a>> {
+    pub fn process_chat(
+        &self,
+        chat: &TextMessages,
+        context_length: Option<usize>,
+    ) -> Result<ChatAttachments<'a>> {
         if chat.attachments().next().is_some() {
             hanzo_engine_text::validate_chat(chat)?;
         }
@@ -154,7 +158,7 @@ impl ChatAttachments<'_> {
     }
 
     /// Places every item in the prompt. `placeholder_positions` has a list for each of [`Self::expansions`].
-    pub fn outline(&self, placeholder_positions: &[Vec<usize>]) -> PromptMetadata {
+    pub fn prompt_metadata(&self, placeholder_positions: &[Vec<usize>]) -> PromptMetadata {
         let attention = self.processor.image.as_ref().map(|image| image.architecture.image_attention);
         let mut metadata = PromptMetadata {
             uses_cross_attention: attention == Some(ImageAttention::CrossAttention),
@@ -178,7 +182,12 @@ impl ChatAttachments<'_> {
 
     /// The modalities that the model takes.
     fn modalities(&self) -> impl Iterator<Item = ModalityAttachments<'_>> {
-        let all = self.processor.markups().into_iter().zip(["images", "recordings"]).zip(&self.by_modality);
+        let all = self
+            .processor
+            .placeholder_formats()
+            .into_iter()
+            .zip(["images", "recordings"])
+            .zip(&self.by_modality);
         all.filter_map(|((format, plural_name), attachments)| {
             Some(ModalityAttachments { format: format?, plural_name, attachments })
         })

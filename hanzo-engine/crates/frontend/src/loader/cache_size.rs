@@ -56,7 +56,7 @@ pub(super) fn cache_capacity(
     if let Some(draft) = draft {
         layers.extend(draft.cache().entry_bytes.iter().map(|bytes| (&placement.main_device, bytes)));
     }
-    let all_entry_bytes = runner.entry_bytes_with(draft);
+    let all_entry_bytes = runner.entry_bytes_with_draft(draft);
     for &(device, free_bytes) in &placement.cache_bytes {
         let on_device = layers.iter().filter(|(layer_device, _)| **layer_device == device);
         let entry_bytes = CacheSizes::sum(on_device.map(|(_, bytes)| **bytes));

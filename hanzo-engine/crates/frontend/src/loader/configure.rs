@@ -97,11 +97,11 @@ impl ConfiguredModel {
             tokenizer: &text.tokenizer,
         };
         let FoundEncoders {
-            senses: multimodal,
+            processor: multimodal,
             towers: [image_encoder, audio_encoder],
             tensors: encoder_tensors,
         } = if pooler.is_none() { search.run(checkpoint, projectors)? } else { FoundEncoders::default() };
-        text.chat.probe_modalities(multimodal.markups());
+        text.chat.probe_modalities(multimodal.placeholder_formats());
         let kind = kind_of(pooler.as_ref(), multimodal.image.is_some(), multimodal.audio.is_some());
         config.validate_for(kind, is_gguf)?;
 

@@ -1,6 +1,6 @@
 //! Loads the draft model of speculative decoding.
 
-use hanzo_engine_backend::{Backends, session};
+use hanzo_engine_backend::{Backends, with_device_stream};
 use hanzo_engine_core::{Error, ModelKind, Result};
 use hanzo_engine_layers::weights::IsqBits;
 use hanzo_engine_runtime::ModelRunner;
@@ -43,7 +43,7 @@ fn vocabulary_difference(target: &Tokenizer, draft: &Tokenizer) -> Option<String
     for token in 0..target_size.min(draft_size) as u32 {
         // Relatives often differ in a few control tokens, which a draft model merely fails to propose.
         let is_control = target.is_control(token) || draft.is_control(token);
-        if !is_control && target.bytes(token) != draft.bytes(token) {
+        if !is_control && target.token_bytes(token) != draft.token_bytes(token) {
             return Some(format!("their token {token} differs"));
         }
     }
@@ -60,7 +60,7 @@ impl DraftModel {
     /// its sliding windows have left.
     pub fn load(self, target: &Backends) -> Result<ModelRunner> {
         let backends = Backends::single(&target.main, target.uses_gpu);
-        let (runner, _) = session(target.uses_gpu, || {
+        let (runner, _) = with_device_stream(target.uses_gpu, || {
             self.model.into_runner(backends, &self.config, WindowBlocks::Kept, None)
         })?;
         Ok(runner)

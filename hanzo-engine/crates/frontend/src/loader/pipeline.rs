@@ -2,7 +2,7 @@
 
 use std::time::Instant;
 
-use hanzo_engine_backend::{Backends, Kernels, session};
+use hanzo_engine_backend::{Backends, Kernels, with_device_stream};
 use hanzo_engine_core::reporter::ByteSize;
 use hanzo_engine_core::{Device, Result};
 use hanzo_engine_formats::{Checkpoint, Tensors};
@@ -103,10 +103,10 @@ impl ConfiguredPipeline {
                 tensors,
                 precision,
                 backends: backends.clone(),
-                monitor: config.reporter.clone(),
+                reporter: config.reporter.clone(),
             })
             .collect();
-        let pipeline = session(backends.uses_gpu, || (plan.load)(weights, all_fit))?;
+        let pipeline = with_device_stream(backends.uses_gpu, || (plan.load)(weights, all_fit))?;
         config.reporter.info(format_args!(
             "loaded {} ({}, {}) in {:.1} s: {placement}",
             config.source.locator.model,

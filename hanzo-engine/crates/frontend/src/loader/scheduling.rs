@@ -63,7 +63,7 @@ impl LoadedModel {
         let longest_step = prefill_chunk.min(wanted_context) + max_draft_tokens + image_tokens;
         let longest = LongestSequence::new(wanted_context, runner.cache().sliding_window, longest_step);
 
-        let local_entry_bytes = runner.entry_bytes_with(draft.as_ref());
+        let local_entry_bytes = runner.entry_bytes_with_draft(draft.as_ref());
         let mut capacity = cache_capacity(config, &placement, &runner, draft.as_ref(), longest)?;
         let mut entry_bytes = local_entry_bytes;
         if let Some(rank) = &placement.backends.rank {

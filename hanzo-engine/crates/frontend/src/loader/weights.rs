@@ -4,7 +4,7 @@ use std::cell::RefCell;
 use std::collections::BTreeMap;
 use std::time::Instant;
 
-use hanzo_engine_backend::{Backends, Kernels, session};
+use hanzo_engine_backend::{Backends, Kernels, with_device_stream};
 use hanzo_engine_core::{Error, Result};
 use hanzo_engine_formats::Tensors;
 use hanzo_engine_layers::kv_cache::ModelCache;
@@ -84,7 +84,7 @@ impl ConfiguredModel {
         Ok(PlacedModel { model: self, draft, placement, started })
     }
 
-    /// Reads the weights onto `backends`. On a GPU, it must be called inside a [`session`].
+    /// Reads the weights onto `backends`. On a GPU, it must be called inside a [`with_device_stream`].
     pub fn into_runner(
         mut self,
         backends: Backends,
@@ -114,7 +114,7 @@ impl ConfiguredModel {
             })
             .transpose()?;
 
-        let specs = model.backbone.state_kinds();
+        let specs = model.backbone.cache_specs();
         let cache_type = self.precision.cache_type(config.cache.cache_type);
         let slides = window_blocks == WindowBlocks::Freed && !model.is_bidirectional;
         let new_cache = || ModelCache::new(&backends, &specs, cache_type, slides);
@@ -162,7 +162,7 @@ impl PlacedModel {
         let Self { mut model, draft, placement, started } = self;
         let disk_cache = disk_cache::open(config, std::mem::take(&mut model.fingerprint), &placement)?;
         let backends = &placement.backends;
-        let (runner, setup) = session(backends.uses_gpu, || {
+        let (runner, setup) = with_device_stream(backends.uses_gpu, || {
             model.into_runner(backends.clone(), config, WindowBlocks::Freed, disk_cache)
         })?;
         let draft = draft.map(|draft| draft.load(backends)).transpose()?;
@@ -180,7 +180,7 @@ impl Recipe {
         }
         let mut model = (self.assemble)(root, pooler.as_deref().map_or(Task::Generate, PoolerConfig::task))?;
         if let Some(pooler) = pooler {
-            pooler.complete(&mut model, root)?;
+            pooler.load_dense_modules(&mut model, root)?;
         }
         let image_encoder = self.image_encoder.map(|load| load(root, model.hidden_size)).transpose()?;
         let audio_encoder = self.audio_encoder.map(|load| load(root, model.hidden_size)).transpose()?;

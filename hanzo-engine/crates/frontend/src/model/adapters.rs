@@ -1,6 +1,5 @@
 //! A model's named adapters, which come and go while it runs.
 
-use super::engine_stopped;
 use std::sync::{Arc, PoisonError, RwLock, RwLockReadGuard, RwLockWriteGuard};
 
 use hanzo_engine_core::background::in_background;
@@ -14,6 +13,7 @@ use hanzo_engine_models::adapters::AdapterReader;
 use hanzo_engine_models::vision::BuiltinAdapters;
 use hanzo_engine_runtime::engine::Job;
 
+use super::engine_stopped;
 use crate::Model;
 use crate::config::{DEFAULT_ADAPTER, EngineConfig};
 use crate::input_processor::ProcessedRequest;

@@ -1,6 +1,5 @@
 //! AnyMoE: a model's adapters become experts, and a gate sends each request to one of them.
 
-use super::{GateExamples, engine_stopped};
 use std::sync::Arc;
 
 use hanzo_engine_core::background::in_background;
@@ -11,6 +10,7 @@ use hanzo_engine_layers::weights::lora::AnyMoeGate;
 use hanzo_engine_runtime::engine::{Job, PoolingTask};
 
 use super::adapters::BASE;
+use super::{GateExamples, engine_stopped};
 use crate::Model;
 use crate::input_processor::ProcessedRequest;
 

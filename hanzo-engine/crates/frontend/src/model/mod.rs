@@ -277,7 +277,7 @@ impl Model {
 
     /// Whether its chats can have recordings.
     pub fn hears(&self) -> bool {
-        self.llm_engine().is_ok_and(|llm| llm.input_processor.senses.audio.is_some())
+        self.llm_engine().is_ok_and(|llm| llm.input_processor.multimodal.audio.is_some())
     }
 
     /// A description of the files that the model was loaded from.

@@ -1,6 +1,5 @@
 //! Embedding, reranking and classifying.
 
-use super::engine_stopped;
 use std::sync::Arc;
 
 use hanzo_engine_core::{
@@ -9,6 +8,7 @@ use hanzo_engine_core::{
 use hanzo_engine_models::pooling::ScoreActivation;
 use hanzo_engine_runtime::engine::{Job, PoolingTask};
 
+use super::engine_stopped;
 use crate::input_processor::{EncodedInput, PoolingProcessor};
 use crate::{
     ClassificationResponse, EmbeddingResponse, InputUsage, LabelScore, Model, Ranking, RerankResponse,
@@ -32,7 +32,7 @@ impl Model {
     pub async fn send_embedding_request(&self, request: EmbeddingRequest) -> Result<EmbeddingResponse> {
         let processor = self.pooling_processor(ModelKind::Embedding, "embed")?;
         let EmbeddingRequest { inputs, dimensions, normalize, .. } = request;
-        let outputs = processor.pooler.outputs;
+        let outputs = processor.pooler.output_size;
         if dimensions.is_some_and(|dimensions| !(1..=outputs).contains(&dimensions)) {
             return Err(Error::argument(
                 "dimensions",
@@ -53,7 +53,9 @@ impl Model {
 
     /// The length of an embedding model's vectors.
     pub fn embedding_dimensions(&self) -> Option<usize> {
-        self.pooling_processor(ModelKind::Embedding, "embed").ok().map(|processor| processor.pooler.outputs)
+        self.pooling_processor(ModelKind::Embedding, "embed")
+            .ok()
+            .map(|processor| processor.pooler.output_size)
     }
 
     /// Scores documents against a query with a cross-encoder, and returns the best first.
@@ -82,7 +84,7 @@ impl Model {
         let best = order.into_iter().take(top_n.unwrap_or(usize::MAX));
         let results = best.map(|(index, output)| Ranking {
             index,
-            score: apply_activation(processor.pooler.scoring, output)[0],
+            score: apply_activation(processor.pooler.score_activation, output)[0],
         });
         Ok(RerankResponse { results: results.collect(), usage })
     }
@@ -110,7 +112,7 @@ impl Model {
                 .labels
                 .iter()
                 .cloned()
-                .zip(apply_activation(processor.pooler.scoring, output));
+                .zip(apply_activation(processor.pooler.score_activation, output));
             let mut labelled: Vec<_> = labelled.map(|(label, score)| LabelScore { label, score }).collect();
             labelled.sort_by(|a, b| b.score.total_cmp(&a.score));
             labelled

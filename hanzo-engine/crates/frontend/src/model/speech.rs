@@ -150,7 +150,7 @@ impl Model {
         samples: Vec<f32>,
         request: &TranscriptionRequest,
     ) -> Result<String> {
-        let audio_modality = self.llm_engine()?.input_processor.senses.audio.as_ref();
+        let audio_modality = self.llm_engine()?.input_processor.multimodal.audio.as_ref();
         let Some(transcription_prompt) =
             audio_modality.and_then(|audio| audio.architecture.transcription_prompt)
         else {
@@ -167,7 +167,7 @@ impl Model {
             ..SamplingParams::default()
         };
         let admit = |model: &Self, (prompt, audio, sampling): (String, _, _)| {
-            model.admit(model.llm_engine()?.input_processor.hearing(&prompt, audio, sampling)?)
+            model.admit(model.llm_engine()?.input_processor.audio_completion(&prompt, audio, sampling)?)
         };
         let stream = self.submit(vec![(prompt, audio, sampling)], Kind::Completion, admit).await.remove(0)?;
         let mut response = stream.into_completion_response().await?;

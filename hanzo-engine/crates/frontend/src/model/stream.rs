@@ -1,6 +1,5 @@
 //! A request's output as it is generated, and gathered into a whole.
 
-use super::engine_stopped;
 use std::pin::Pin;
 use std::task::{Context, Poll, ready};
 
@@ -10,6 +9,7 @@ use futures_core::Stream as _;
 use hanzo_engine_core::{Citation, FinishReason, Result, TokenLogprobs, ToolCallResponse, ToolRun, Usage};
 use hanzo_engine_runtime::engine::GenerationChunk;
 
+use super::engine_stopped;
 use crate::Model;
 use crate::response::*;
 

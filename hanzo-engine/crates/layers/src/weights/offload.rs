@@ -15,7 +15,7 @@ pub struct OffloadedWeights {
     pub tensors: Tensors,
     pub precision: Precision,
     pub backends: Backends,
-    pub monitor: Reporter,
+    pub reporter: Reporter,
 }
 
 impl OffloadedWeights {
@@ -28,7 +28,7 @@ impl OffloadedWeights {
     }
 
     fn root<'a>(&'a self, mode: LoadMode<'a>) -> Weights<'a> {
-        Weights::new(&self.tensors, &self.precision, &self.backends, &self.monitor, mode)
+        Weights::new(&self.tensors, &self.precision, &self.backends, &self.reporter, mode)
     }
 }
 
@@ -50,7 +50,7 @@ impl<Component> Offloadable<Component> {
         // Check names and shapes at once, so that a bad checkpoint fails the load and not the first request.
         build(&weights.root(LoadMode::DryRun(&Default::default())))?;
         // The caller of this load will have gone by the time of the later ones, which must not count as cancelled.
-        weights.monitor.caller = None;
+        weights.reporter.caller = None;
         Ok(Self::Offloaded(Box::new(move || weights.load(&build))))
     }
 

@@ -126,7 +126,7 @@ impl CrossDecoder {
                 spans: &spans,
                 query_spans: None,
                 head_dim: self.heads.head_dim,
-                scoring: self.attention_params,
+                params: self.attention_params,
                 rope_table: rope_table.as_ref(),
             };
             let normalized = layer.base.attention_norm.forward(x.clone(), backend);

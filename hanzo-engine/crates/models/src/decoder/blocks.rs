@@ -56,7 +56,7 @@ impl DecoderConfig {
 
     pub fn attention_with_rope(&self, layer: &Weights, rope: &Arc<Rope>) -> Result<Attention> {
         let weights = layer.at("self_attn");
-        let [mut q, mut k, v] = self.heads.qkv_parts(&weights);
+        let [mut q, mut k, v] = self.heads.qkv_slices(&weights);
         if self.interleaved_rope {
             q = q.with_interleaved_rope(self.heads.head_dim, rope.rotary_dim());
             k = k.with_interleaved_rope(self.heads.head_dim, rope.rotary_dim());

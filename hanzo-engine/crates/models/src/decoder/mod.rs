@@ -101,7 +101,6 @@ impl<'a> OuterLayers<'a> {
 impl Head {
     pub fn attach_to(self, backbone: impl Backbone + 'static, config: &DecoderConfig) -> LanguageModel {
         LanguageModel {
-            prevents_cuda_graph: !backbone.supports_cuda_graph(),
             backbone: Box::new(backbone),
             head: self.layers,
             head_shard: self.shard,

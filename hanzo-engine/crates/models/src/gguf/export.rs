@@ -25,7 +25,7 @@ const UNUSED: i64 = 5;
 const BYTE: i64 = 6;
 
 /// Returns the file's metadata, and the values of its `rope_freqs` tensor, which are empty if it needs none.
-pub fn describe(
+pub fn metadata_for_folder(
     checkpoint: &Checkpoint,
     folder: &ModelFolder,
     architecture: &str,

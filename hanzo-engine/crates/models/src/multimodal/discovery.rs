@@ -33,7 +33,7 @@ pub struct Modality<Architecture: 'static, Processor: ?Sized> {
 
 impl MultimodalProcessor {
     /// The placeholder formats of images and of audio, in that order.
-    pub fn markups(&self) -> [Option<&'static PlaceholderFormat>; 2] {
+    pub fn placeholder_formats(&self) -> [Option<&'static PlaceholderFormat>; 2] {
         [
             self.image.as_ref().map(|image| &image.architecture.placeholders),
             self.audio.as_ref().map(|audio| &audio.architecture.placeholders),
@@ -44,7 +44,7 @@ impl MultimodalProcessor {
 /// Encoders whose configs have been checked, and whose weights have not been read.
 #[derive(Default)]
 pub struct FoundEncoders {
-    pub senses: MultimodalProcessor,
+    pub processor: MultimodalProcessor,
     /// The image tower and the audio tower, in that order.
     pub towers: [Option<LoadTower>; 2],
     /// The tensors of an `mmproj` file. Empty if the towers' tensors are with the decoder's.
@@ -150,7 +150,7 @@ impl EncoderSearch<'_> {
         }
         self.check_marker(&architecture.placeholders)?;
         let configured = (architecture.configure)(config)?;
-        found.senses.image = Some(Modality { architecture, processor: configured.processor });
+        found.processor.image = Some(Modality { architecture, processor: configured.processor });
         found.towers[IMAGE] = Some(configured.load_tower);
         Ok(())
     }
@@ -163,7 +163,7 @@ impl EncoderSearch<'_> {
     ) -> Result<()> {
         self.check_marker(&architecture.placeholders)?;
         let configured = (architecture.configure)(config)?;
-        found.senses.audio = Some(Modality { architecture, processor: configured.processor });
+        found.processor.audio = Some(Modality { architecture, processor: configured.processor });
         found.towers[AUDIO] = Some(configured.load_tower);
         Ok(())
     }

@@ -32,7 +32,7 @@ pub(crate) const BERT: TextArchitecture = TextArchitecture {
         ..gguf::Mapping::decoder(&["bert"])
     },
     configure: |config| configure(config, 0),
-    adapt: Ok,
+    adapt_tensors: Ok,
     text_config_defaults: None,
 };
 
@@ -136,7 +136,6 @@ impl BertLoader {
             Task::Embed | Task::Generate => Mlp::default(),
         };
         Ok(LanguageModel {
-            prevents_cuda_graph: !bert.supports_cuda_graph(),
             backbone: Box::new(bert),
             head,
             head_shard: Shard::default(),
@@ -224,7 +223,7 @@ impl Backbone for Bert {
             spans: &spans,
             query_spans: None,
             head_dim: self.head_dim,
-            scoring: AttentionParams::for_head_dim(self.head_dim),
+            params: AttentionParams::for_head_dim(self.head_dim),
             rope_table: None,
         };
         for (index, layer) in self.layers.iter().enumerate() {
@@ -242,7 +241,7 @@ impl Backbone for Bert {
     }
 
     /// A text is computed in one step, so no keys or values outlive their layer, and all the layers use one cache.
-    fn state_kinds(&self) -> Vec<CacheSpec> {
+    fn cache_specs(&self) -> Vec<CacheSpec> {
         vec![CacheSpec::Attention { kv_heads: self.heads, head_dim: self.head_dim, window: None }]
     }
 }

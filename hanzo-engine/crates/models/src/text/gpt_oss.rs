@@ -20,7 +20,7 @@ pub(crate) const ARCHITECTURE: TextArchitecture = TextArchitecture {
     class: "GptOssForCausalLM",
     keys: &[&decoder::KEYS, &KEYS],
     gguf: gguf::Mapping { settings: gguf_settings, ..gguf::Mapping::decoder(&["gpt-oss"]) },
-    adapt: adapt_tensors,
+    adapt_tensors,
     ..TextArchitecture::decoder(configure)
 };
 

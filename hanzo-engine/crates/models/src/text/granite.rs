@@ -25,7 +25,7 @@ pub(crate) const DENSE: TextArchitecture = TextArchitecture {
         settings: gguf_settings,
         ..llama::GGUF
     },
-    adapt: |tensors| Ok(replace_in_names(tensors, NAMES)),
+    adapt_tensors: |tensors| Ok(replace_in_names(tensors, NAMES)),
     ..TextArchitecture::decoder(configure_with_rope)
 };
 

@@ -21,7 +21,7 @@ pub(crate) const ARCHITECTURE: TextArchitecture = TextArchitecture {
     capabilities: Capabilities { is_standalone: false, ..Capabilities::DECODER },
     keys: &[&decoder::KEYS, &KEYS],
     gguf: gguf::Mapping { settings: gguf_settings, ..gguf::Mapping::decoder(&["llama4"]) },
-    adapt: |tensors| Ok(transpose_input_major_experts(replace_in_names(tensors, NAMES))),
+    adapt_tensors: |tensors| Ok(transpose_input_major_experts(replace_in_names(tensors, NAMES))),
     ..TextArchitecture::decoder(configure)
 };
 

@@ -29,7 +29,7 @@ pub(crate) const MIXTRAL: TextArchitecture = TextArchitecture {
     class: "MixtralForCausalLM",
     keys: &[&decoder::KEYS, &BIDIRECTIONAL, &WINDOW_KEYS],
     gguf: llama::GGUF,
-    adapt: |tensors| Ok(replace_in_names(tensors, MIXTRAL_NAMES)),
+    adapt_tensors: |tensors| Ok(replace_in_names(tensors, MIXTRAL_NAMES)),
     ..TextArchitecture::decoder(configure_mixtral)
 };
 

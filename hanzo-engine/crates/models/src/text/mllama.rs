@@ -128,7 +128,7 @@ impl Mixer for CrossAttentionLayer {
         Ok(updates)
     }
 
-    fn state_kind(&self) -> CacheSpec {
+    fn cache_spec(&self) -> CacheSpec {
         CacheSpec::CrossAttention
     }
 }

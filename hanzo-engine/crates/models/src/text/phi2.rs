@@ -17,7 +17,7 @@ pub(crate) const ARCHITECTURE: TextArchitecture = TextArchitecture {
     class: "PhiForCausalLM",
     keys: &[&decoder::KEYS, &KEYS],
     gguf: gguf::Mapping::decoder(&["phi2"]),
-    adapt: |tensors| Ok(replace_in_names(tensors, NAMES)),
+    adapt_tensors: |tensors| Ok(replace_in_names(tensors, NAMES)),
     ..TextArchitecture::decoder(configure)
 };
 

@@ -35,7 +35,7 @@ pub(crate) const QWEN3_VL_MOE: TextArchitecture = TextArchitecture {
     capabilities: Capabilities { is_standalone: false, ..Capabilities::DECODER },
     keys: &[&decoder::KEYS, &BIDIRECTIONAL, &qwen2::KEYS, &OMNI_KEYS],
     gguf: gguf_mapping(&["qwen3vlmoe"]),
-    adapt: |tensors| decoder::adapt_tensors(tensors).map(transpose_input_major_experts),
+    adapt_tensors: |tensors| decoder::adapt_tensors(tensors).map(transpose_input_major_experts),
     ..TextArchitecture::decoder(configure_vl_moe)
 };
 

@@ -116,7 +116,7 @@ impl Qwen3Next {
         let weights = layer.at("self_attn");
         // In `q_proj`, the rows of each query head are followed by those of its gate.
         let [q, gate] = RowSlice::split("q_proj", heads.query_heads, [heads.head_dim; 2]);
-        let [_, k, v] = heads.qkv_parts(&weights);
+        let [_, k, v] = heads.qkv_slices(&weights);
         Ok(Attention::load(&weights, hidden_size, heads, [q, k, v], Arc::clone(&self.decoder.rope))?
             .bidirectional(is_bidirectional)
             .with_gate(&weights, hidden_size, gate)?

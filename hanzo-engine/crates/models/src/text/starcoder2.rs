@@ -16,7 +16,7 @@ pub(crate) const ARCHITECTURE: TextArchitecture = TextArchitecture {
     keys: &[&decoder::KEYS, &mistral::WINDOW_KEYS, &KEYS],
     // Converters leave out the window.
     gguf: gguf::Mapping::decoder(&["starcoder2"]),
-    adapt: |tensors| Ok(replace_in_names(tensors, NAMES)),
+    adapt_tensors: |tensors| Ok(replace_in_names(tensors, NAMES)),
     ..TextArchitecture::decoder(configure)
 };
 

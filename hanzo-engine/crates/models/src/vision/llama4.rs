@@ -143,7 +143,7 @@ impl Llama4Tower {
             .then(adapter.linear("fc2", adapter_size, adapter_size)?, Some(Activation::Gelu))
             .then(last_layer.linear("linear_1", adapter_size, text_hidden_size)?, None);
 
-        let names = EncoderNames { interleaved_rope: true, ..EncoderNames::LLAMA };
+        let names = EncoderNames { interleaved_rope: true, ..EncoderNames::DECODER_STYLE };
         let num_positions = vit.patches_per_side().pow(2) + 1;
         Ok(Self {
             config,

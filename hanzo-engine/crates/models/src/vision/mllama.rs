@@ -195,7 +195,7 @@ impl MllamaTower {
             post_norm: Norm::layer(&model.at("layernorm_post"), hidden_size, OUTER_NORM_EPSILON)?,
             local_transformer: Encoder::load(
                 &model.at("transformer.layers"),
-                &EncoderNames::LLAMA,
+                &EncoderNames::DECODER_STYLE,
                 vit.encoder,
             )?,
             global_transformer: Encoder::new(
@@ -233,7 +233,7 @@ impl MllamaTower {
 }
 
 fn load_gated_layer(weights: &Weights, vit: VitConfig) -> Result<EncoderLayer> {
-    let layer = EncoderLayer::load(weights, &EncoderNames::LLAMA, vit.encoder)?;
+    let layer = EncoderLayer::load(weights, &EncoderNames::DECODER_STYLE, vit.encoder)?;
     Ok(EncoderLayer {
         attention_scale: Some(weights.scalar("gate_attn")?.tanh()),
         feed_forward: Box::new(Scaled(layer.feed_forward, weights.scalar("gate_ffn")?.tanh())),

@@ -11,17 +11,17 @@ use hanzo_engine_text::{Detokenizer, Tokenizer};
 #[derive(Clone)]
 pub struct OutputProcessor {
     pub tokenizer: Tokenizer,
-    pub stops: StopStrings,
+    pub stop_strings: StopStrings,
     /// `None` for a raw completion.
     pub parser: Option<OutputParser>,
     /// Special tokens that are kept in the raw text, because the parser reads them.
-    pub markup_tokens: Vec<u32>,
+    pub kept_special_tokens: Vec<u32>,
     /// Tokens that end the output, and add no text.
     pub end_tokens: Vec<u32>,
     pub min_tokens: usize,
     pub max_tokens: usize,
     /// Whether the output is a new text, as a chat's reply is, so that a tokenizer's prefix space is stripped from it.
-    pub starts_text: bool,
+    pub strips_prefix_space: bool,
 }
 
 /// A request's stop strings, each in the stream of text that it applies to.
@@ -48,7 +48,7 @@ impl StopStrings {
 impl OutputProcessor {
     /// The stop string that ended the output.
     pub(super) fn stopped_by(&self) -> Option<&str> {
-        self.stops.content.stopped_by().or(self.stops.raw.stopped_by())
+        self.stop_strings.content.stopped_by().or(self.stop_strings.raw.stopped_by())
     }
 
     /// Adds a token, with which the output has `num_output_tokens`. Returns what can now be shown, and the reason if the
@@ -66,15 +66,16 @@ impl OutputProcessor {
             _ => String::new(),
         };
 
-        let finish_reason = if is_end_token || is_grammar_finished || self.stops.raw.stopped_by().is_some() {
-            Some(FinishReason::Stop)
-        } else if num_output_tokens >= self.max_tokens {
-            Some(FinishReason::Length)
-        } else {
-            None
-        };
+        let finish_reason =
+            if is_end_token || is_grammar_finished || self.stop_strings.raw.stopped_by().is_some() {
+                Some(FinishReason::Stop)
+            } else if num_output_tokens >= self.max_tokens {
+                Some(FinishReason::Length)
+            } else {
+                None
+            };
         if finish_reason.is_some() {
-            text += &self.stops.raw.finish();
+            text += &self.stop_strings.raw.finish();
         }
         self.parse(text, may_stop, finish_reason)
     }
@@ -95,16 +96,16 @@ impl OutputProcessor {
         let mut delta = parser.push(&text, is_last);
 
         let parsed_content = delta.content.take().unwrap_or_default();
-        let mut content = self.stops.content.push(parsed_content.as_bytes(), may_stop);
+        let mut content = self.stop_strings.content.push(parsed_content.as_bytes(), may_stop);
         // A tool call ends the content before it, so what was held back there can no longer become a stop string.
         if is_last || parser.is_done() || !delta.tool_calls.is_empty() {
-            content += &self.stops.content.finish();
+            content += &self.stop_strings.content.finish();
         }
         if !content.is_empty() {
             delta.content = Some(content);
         }
 
-        if self.stops.content.stopped_by().is_some() {
+        if self.stop_strings.content.stopped_by().is_some() {
             finish_reason = Some(FinishReason::Stop);
         }
         if parser.is_done() || (finish_reason == Some(FinishReason::Stop) && parser.has_tool_calls()) {
@@ -115,19 +116,19 @@ impl OutputProcessor {
 
     /// The raw text that `token` completes: whole characters that cannot be the start of a stop string.
     fn detokenize(&mut self, token: u32, may_stop: bool) -> String {
-        if self.tokenizer.is_control(token) && !self.markup_tokens.contains(&token) {
+        if self.tokenizer.is_control(token) && !self.kept_special_tokens.contains(&token) {
             return String::new();
         }
-        let mut bytes = self.tokenizer.bytes(token);
-        if std::mem::take(&mut self.starts_text) {
+        let mut bytes = self.tokenizer.token_bytes(token);
+        if std::mem::take(&mut self.strips_prefix_space) {
             bytes = self.tokenizer.strip_prefix_space(bytes);
         }
-        self.stops.raw.push(bytes, may_stop)
+        self.stop_strings.raw.push(bytes, may_stop)
     }
 
     /// The public form of `token`'s logprobs, in which each token comes with its bytes.
     pub(super) fn with_token_bytes(&self, token: u32, logprobs: Logprobs) -> TokenLogprobs {
-        let entry = |token, logprob| Logprob::new(token, logprob, self.tokenizer.bytes(token).to_vec());
+        let entry = |token, logprob| Logprob::new(token, logprob, self.tokenizer.token_bytes(token).to_vec());
         let top = logprobs.top.into_iter().map(|(token, logprob)| entry(token, logprob)).collect();
         TokenLogprobs::new(entry(token, logprobs.logprob), top)
     }

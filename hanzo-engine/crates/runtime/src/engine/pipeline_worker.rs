@@ -3,7 +3,7 @@
 use std::sync::Arc;
 use std::time::Instant;
 
-use hanzo_engine_backend::{Backend, Backends, session};
+use hanzo_engine_backend::{Backend, Backends, with_device_stream};
 use hanzo_engine_core::error::catch_panic;
 use hanzo_engine_core::{Error, ModelStats, Result};
 use hanzo_engine_layers::CancelCheck;
@@ -53,7 +53,7 @@ impl<Pipeline: Send + 'static> PipelineWorker<Pipeline> {
             };
             let outcome = counted_as_running(&status, || {
                 check_cancelled()?;
-                session(backends.uses_gpu, || work(pipeline, &*backends.main, &check_cancelled))
+                with_device_stream(backends.uses_gpu, || work(pipeline, &*backends.main, &check_cancelled))
             });
             match &outcome {
                 Ok(_) => status.health.succeeded(),

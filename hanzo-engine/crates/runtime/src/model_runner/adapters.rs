@@ -6,7 +6,7 @@
 use std::collections::{BTreeMap, HashMap};
 use std::sync::{Arc, Weak};
 
-use hanzo_engine_backend::session;
+use hanzo_engine_backend::with_device_stream;
 use hanzo_engine_core::batch::{AdapterRef, Batch};
 use hanzo_engine_core::multimodal::Digest;
 use hanzo_engine_core::reporter::Reporter;
@@ -108,7 +108,7 @@ impl ModelRunner {
             let reason = "the model has an X-LoRA, which chooses its adapters itself";
             return Err(Error::argument("adapter", reason));
         }
-        let adapter = Arc::new(session(self.backends.uses_gpu, || match files {
+        let adapter = Arc::new(with_device_stream(self.backends.uses_gpu, || match files {
             AdapterFiles::Lora(lora) => targets.load_lora(lora, precision.dtype, |_| 0),
             AdapterFiles::FineTune(tensors) => {
                 targets.load_fine_tune(tensors, precision, &Reporter::default())

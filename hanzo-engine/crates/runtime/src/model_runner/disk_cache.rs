@@ -4,7 +4,7 @@
 
 use std::time::SystemTime;
 
-use hanzo_engine_backend::session;
+use hanzo_engine_backend::with_device_stream;
 use hanzo_engine_core::batch::{CacheEntries, CacheSizes};
 use hanzo_engine_core::error::catch_panic;
 use hanzo_engine_core::multimodal::Digest;
@@ -38,7 +38,7 @@ impl ModelRunner {
     fn with_disk_cache<T>(&mut self, work: impl FnOnce(&mut Self, &mut DiskCache) -> Result<T>) -> Option<T> {
         let mut disk_cache = self.disk_cache.take()?;
         let result = catch_panic(Error::Internal, || {
-            session(self.backends.uses_gpu, || work(self, &mut disk_cache.files))
+            with_device_stream(self.backends.uses_gpu, || work(self, &mut disk_cache.files))
         });
         if let Err(error) = &result
             && !disk_cache.is_failing

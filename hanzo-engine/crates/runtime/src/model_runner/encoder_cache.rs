@@ -8,7 +8,7 @@ use std::ops::Range;
 use std::sync::Arc;
 
 use burn::tensor::Tensor;
-use hanzo_engine_backend::{Backend, Backends, session};
+use hanzo_engine_backend::{Backend, Backends, with_device_stream};
 use hanzo_engine_core::batch::{Batch, PromptMetadata, ScheduledSequence};
 use hanzo_engine_core::multimodal::{Digest, MultimodalItem};
 use hanzo_engine_core::{Error, Result};
@@ -50,7 +50,8 @@ impl MultimodalEncoders {
         let Some(encoder) = encoder else {
             return Err(Error::Internal("the model has no encoder for this modality".into()));
         };
-        let tensors = session(self.uses_gpu, || encoder.encode(item, &*self.backend, between_layers))?;
+        let tensors =
+            with_device_stream(self.uses_gpu, || encoder.encode(item, &*self.backend, between_layers))?;
         let num_values: usize = tensors.iter().map(|tensor| tensor.dims().iter().product::<usize>()).sum();
         Ok(EncoderOutput { tensors, bytes: num_values * size_of::<f32>() })
     }

@@ -4,7 +4,7 @@ use std::sync::Arc;
 use std::thread::JoinHandle;
 
 use hanzo_engine_backend::distributed::ProcessGroup;
-use hanzo_engine_backend::session;
+use hanzo_engine_backend::with_device_stream;
 use hanzo_engine_core::error::catch_panic;
 use hanzo_engine_core::{Error, Result};
 use hanzo_engine_layers::{ForwardContext, select_rows};
@@ -47,7 +47,7 @@ impl ModelRunner {
     /// Runs the leader's batches until the group shuts down or fails, either of which is an error.
     pub fn follow(&mut self, group: &ProcessGroup) -> Result<()> {
         loop {
-            session(self.backends.uses_gpu, || self.follow_one_batch(group))?;
+            with_device_stream(self.backends.uses_gpu, || self.follow_one_batch(group))?;
         }
     }
 

@@ -21,11 +21,11 @@ pub use disk_cache::DiskPrefixCache;
 pub(crate) use encoder_cache::MultimodalEncoders;
 use encoder_cache::{EncoderCache, EncoderOutput};
 pub use followers::{Followers, report_failure};
-use hanzo_engine_backend::{Backends, BatchOutput, CudaGraphRunner, session};
+use hanzo_engine_backend::{Backends, BatchOutput, CudaGraphRunner, with_device_stream};
 use hanzo_engine_core::Result;
 use hanzo_engine_core::batch::{Batch, CacheSizes, ScheduledSequence};
 use hanzo_engine_core::multimodal::{Digest, MultimodalItem};
-use hanzo_engine_layers::kv_cache::{CacheSpec, ModelCache};
+use hanzo_engine_layers::kv_cache::ModelCache;
 use hanzo_engine_layers::{FeedForward, ForwardContext, LanguageModel, Rope, Tower, select_rows};
 
 pub struct ModelRunner {
@@ -79,13 +79,7 @@ impl ModelRunner {
     pub fn new(parts: RunnerParts) -> Self {
         let model = &parts.model;
         let backends = &parts.backends;
-        // A graph's only inputs are those of plain attention. Other layers send the GPU more, and experts are routed on
-        // the host.
-        let can_capture =
-            model.backbone.state_kinds().iter().all(|spec| matches!(spec, CacheSpec::Attention { .. }))
-                && !model.backbone.has_experts()
-                && !model.prevents_cuda_graph
-                && backends.is_single_device();
+        let can_capture = model.backbone.supports_cuda_graph() && backends.is_single_device();
         Self {
             cuda_graphs: backends.main.cuda_graph_runner().filter(|_| can_capture),
             ropes: Vec::new(),
@@ -105,7 +99,7 @@ impl ModelRunner {
     ///
     /// If `top_k_suffices`, a row may hold only its largest logits, which saves copying the vocabulary from a GPU.
     pub(crate) fn execute(&mut self, batch: &Batch, top_k_suffices: bool) -> Result<ModelOutput> {
-        session(self.backends.uses_gpu, || {
+        with_device_stream(self.backends.uses_gpu, || {
             self.grow_cache(batch.cache_sizes)?;
             let output = match self.group() {
                 Some(group) => report_failure(&group, || self.forward(batch)),
@@ -173,7 +167,7 @@ impl ModelRunner {
         }
         let backend = &*self.backends.main;
         let width = pooled.len() / num_inputs;
-        session(self.backends.uses_gpu, || {
+        with_device_stream(self.backends.uses_gpu, || {
             let output = self.model.head.forward(backend.upload(pooled, width), backend)?;
             backend.download(output)
         })
@@ -205,14 +199,14 @@ impl ModelRunner {
     }
 
     /// The bytes of one block or slot of each kind, over all the layers of this model and of any `draft` model.
-    pub fn entry_bytes_with(&self, draft: Option<&Self>) -> CacheSizes {
+    pub fn entry_bytes_with_draft(&self, draft: Option<&Self>) -> CacheSizes {
         let runners = draft.into_iter().chain([self]);
         CacheSizes::sum(runners.flat_map(|runner| &runner.cache.entry_bytes).copied())
     }
 
     /// Grows the cache to `sizes` ahead of a batch. A failure lowers the [capacity](Self::cache_capacity).
     pub(crate) fn reserve_cache(&mut self, sizes: CacheSizes) -> Result<()> {
-        session(self.backends.uses_gpu, || self.grow_cache(sizes))
+        with_device_stream(self.backends.uses_gpu, || self.grow_cache(sizes))
     }
 
     fn grow_cache(&mut self, sizes: CacheSizes) -> Result<()> {

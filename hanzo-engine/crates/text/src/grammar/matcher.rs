@@ -8,7 +8,6 @@ use llguidance::toktrie::SimpleVob;
 use super::compiler::{Compiler, on_deep_stack};
 use super::compose::{ReplyGrammar, tool_error};
 use super::cost::MAX_WORK;
-
 use super::parser::{BoundedParser, Input};
 use super::tool_input::InputMatcher;
 

@@ -227,11 +227,6 @@ impl Tokenizer {
     }
 
     #[doc(hidden)]
-    pub fn bytes(&self, token: u32) -> &[u8] {
-        self.token_bytes(token)
-    }
-
-    #[doc(hidden)]
     pub fn is_control(&self, token: u32) -> bool {
         self.pipeline.tokens.is_control(token)
     }

@@ -117,7 +117,7 @@ impl Exporter<'_> {
                 .ok_or_else(|| cannot(format!("it has a tensor `{name}`")))?;
             tensors.push(OutputTensor { gguf_name, model_name: Some(name.clone()), tensor: tensor.clone() });
         }
-        let (metadata, rope_factors) = gguf::export::describe(
+        let (metadata, rope_factors) = gguf::export::metadata_for_folder(
             self.checkpoint,
             folder,
             architecture.gguf.names[0],

@@ -235,7 +235,7 @@ impl StackConfig {
         )?;
         Ok(EncoderLayer {
             attention_norm: self.load_norm(&weights.at("pre_sa_norm"))?,
-            qkv: attention.linear_slices(hidden_size, heads.qkv_parts(&attention))?,
+            qkv: attention.linear_slices(hidden_size, heads.qkv_slices(&attention))?,
             output: attention.linear("o_proj", heads.query_heads * heads.head_dim, hidden_size)?,
             attention_scale: None,
             feed_forward_norm: self.load_norm(&weights.at(mlp_norm_name))?,
@@ -265,8 +265,8 @@ impl Dia {
             .map(|index| config.encoder.load_layer(&encoder_weights.at("layers").at(index), "post_sa_norm"));
         let mut encoder = Encoder::new(root, config.encoder.heads()?, encoder_layers)?;
         // None of Dia's attention layers scales its logits.
-        encoder.scoring.scale = 1.0;
-        let attention_params = encoder.scoring;
+        encoder.params.scale = 1.0;
+        let attention_params = encoder.params;
 
         let decoder_weights = root.at("model.decoder");
         let decoder_size = config.decoder.hidden_size.0;
@@ -284,7 +284,7 @@ impl Dia {
                 [decoder_size, encoder_size],
                 cross_heads,
             )?;
-            cross_attention.scoring = attention_params;
+            cross_attention.params = attention_params;
             decoder_layers.push(CrossDecoderLayer {
                 base: config.decoder.load_layer(&weights, "pre_mlp_norm")?,
                 cross_attention_norm: config.decoder.load_norm(&weights.at("pre_ca_norm"))?,

@@ -268,7 +268,7 @@ impl WindowJob<'_> {
             for head in heads {
                 let [queries, keys] =
                     queries_and_keys.clone().map(|all| all.narrow(1, head * head_dim, head_dim));
-                let logits = queries.matmul(keys.transpose()) * attention.scoring.scale;
+                let logits = queries.matmul(keys.transpose()) * attention.params.scale;
                 alignment.add_head(&self.backend.download(logits)?);
             }
         }
@@ -286,7 +286,7 @@ impl WindowJob<'_> {
         let text_indexes =
             Vec::from_iter(phrase.tokens.clone().filter(|&index| config.generation.is_text(tokens[index])));
         let token_bytes =
-            Vec::from_iter(text_indexes.iter().map(|&index| config.tokenizer.bytes(tokens[index])));
+            Vec::from_iter(text_indexes.iter().map(|&index| config.tokenizer.token_bytes(tokens[index])));
         let mut words = Vec::new();
         for (text, range) in split_words(&token_bytes, language) {
             let first = text_indexes[range.start];
@@ -301,7 +301,8 @@ impl WindowJob<'_> {
     fn detokenize(&self, tokens: &[u32]) -> String {
         let config = &self.model.config;
         let text_tokens = tokens.iter().filter(|&&token| config.generation.is_text(token));
-        let bytes = Vec::from_iter(text_tokens.flat_map(|&token| config.tokenizer.bytes(token)).copied());
+        let bytes =
+            Vec::from_iter(text_tokens.flat_map(|&token| config.tokenizer.token_bytes(token)).copied());
         String::from_utf8_lossy(&bytes).into_owned()
     }
 

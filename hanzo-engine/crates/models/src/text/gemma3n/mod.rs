@@ -38,7 +38,7 @@ pub(crate) const ARCHITECTURE: TextArchitecture = TextArchitecture {
     keys: &[&decoder::KEYS, &config::KEYS, &gemma::ROPE_KEYS],
     gguf: gguf::MAPPING,
     // The number of an AltUp projection must not stand alone in its name, or it would be taken for a layer's.
-    adapt: |tensors| Ok(replace_in_names(tensors, &[("_projections.", "_projections_")])),
+    adapt_tensors: |tensors| Ok(replace_in_names(tensors, &[("_projections.", "_projections_")])),
     ..TextArchitecture::decoder(configure)
 };
 
@@ -130,7 +130,7 @@ impl Backbone for Gemma3n {
         Ok(Some(self.final_norm.forward(mean, backend)))
     }
 
-    fn state_kinds(&self) -> Vec<CacheSpec> {
+    fn cache_specs(&self) -> Vec<CacheSpec> {
         self.layers.iter().map(Layer::cache_spec).collect()
     }
 }

@@ -73,7 +73,7 @@ impl EngineCore {
         status: Arc<Status>,
     ) -> Self {
         let draft_model = speculative_config.as_ref().and_then(|config| config.draft_model.as_ref());
-        let entry_bytes = runner.entry_bytes_with(draft_model);
+        let entry_bytes = runner.entry_bytes_with_draft(draft_model);
         let mut stats = ModelStats::default();
         stats.cache_limit_bytes = scheduler_config.capacity.total_bytes(entry_bytes);
         *status.stats() = stats;

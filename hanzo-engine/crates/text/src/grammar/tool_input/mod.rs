@@ -9,7 +9,6 @@ mod unescape;
 use std::sync::Arc;
 
 use hanzo_engine_core::Result;
-
 use llguidance::api::{GrammarWithLexer, TopLevelGrammar};
 use llguidance::earley::{BiasComputer, ParserRecognizer};
 use llguidance::toktrie::{Recognizer, SimpleVob, TokTrie};
