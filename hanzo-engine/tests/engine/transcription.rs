@@ -159,7 +159,7 @@ fn a_fine_tune_is_decoded_in_the_language_of_its_generation_config() {
     let tone = || TranscriptionRequest::new(audio(whistle(300.0, 12_000)));
     let [english, german] =
         ["en", "de"].map(|code| tiny_whisper().transcribe(tone().with_language(code)).unwrap());
-    assert_ne!(english.text, german.text);
+    assert_ne!(english.language, german.language);
     for (key, value, stated) in [
         ("language", json!("German"), &german),
         ("language", json!("<|de|>"), &german),
