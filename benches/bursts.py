@@ -2,6 +2,7 @@
 
 import argparse
 import base64
+import contextlib
 import http.client
 import json
 import re
@@ -24,8 +25,8 @@ Body = dict[str, Any]
 Case = Callable[[Server, int], tuple[float, str]]
 
 
-def status_of(server: Server, path: str, body: Body) -> int:
-    connection = http.client.HTTPConnection("127.0.0.1", server.port)
+def status_of(server: Server, path: str, body: Body, timeout: float | None = None) -> int:
+    connection = http.client.HTTPConnection("127.0.0.1", server.port, timeout=timeout)
     try:
         connection.request("POST", path, json.dumps(body))
         response = connection.getresponse()
@@ -99,6 +100,35 @@ def beside_grammar(server: Server, tokens: int) -> tuple[float, str]:
     return max(later - earlier for earlier, later in pairwise(arrivals)), str(status.result())
 
 
+def everything_at_once(server: Server, clients: int) -> tuple[float, str]:
+    """Sends each kind of costly request from `clients` clients at once, again and again for 20 seconds."""
+    photo = {"url": "data:image/png;base64," + base64.b64encode(grey_png(8000)).decode()}
+    regex = {"type": "regex", "value": "[a-z ]*[aeiou][a-z ]{30}"}
+    requests: list[tuple[str, Body]] = [
+        (
+            "/v1/chat/completions",
+            {"messages": [{"role": "user", "content": [{"type": "image_url", "image_url": photo}]}]},
+        ),
+        ("/tokenize", {"content": "1234567890" * 800_000}),
+        ("/v1/chat/completions", {"messages": [{"role": "user", "content": "word " * 12_000_000}]}),
+        ("/v1/completions", {"prompt": "Go.", "max_tokens": 2000, "ignore_eos": True, "grammar": regex}),
+        ("/v1/responses", {"input": "Go.", "max_output_tokens": 16, "metadata": {"a": "b" * 500}}),
+    ]
+    started = time.perf_counter()
+    statuses: set[int] = set()
+
+    def keep_sending(request: tuple[str, Body]) -> None:
+        while (seconds_left := started + 20 - time.perf_counter()) > 0:
+            # A client hangs up when the time is over, and the server does on one whose body it has no room for.
+            with contextlib.suppress(TimeoutError, ConnectionError):
+                statuses.add(status_of(server, *request, timeout=seconds_left))
+            time.sleep(0.5)
+
+    with ThreadPoolExecutor(clients * len(requests)) as pool:
+        list(pool.map(keep_sending, requests * clients))
+    return time.perf_counter() - started, ", ".join(map(str, sorted(statuses)))
+
+
 CASES: list[tuple[str, Path, Case, int]] = [
     ("{} clients tokenize 260 kB each", TEXT_MODEL, many_tokenizers, 6),
     ("Tokenizing {} kB of digits", TEXT_MODEL, long_text, 800),
@@ -106,6 +136,7 @@ CASES: list[tuple[str, Path, Case, int]] = [
     ("Counting the tokens of {} images", VISION_MODEL, counted_images, 12),
     ("A short request behind a prompt of {} tokens", TEXT_MODEL, behind_long_prompt, 800),
     ("A stream's longest pause beside {} tokens of an ambiguous grammar", TEXT_MODEL, beside_grammar, 4),
+    ("Five kinds of costly request at once, each from {} clients", VISION_MODEL, everything_at_once, 2),
 ]
 
 

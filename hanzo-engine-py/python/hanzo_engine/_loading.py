@@ -112,13 +112,18 @@ def native_source(which: Source, options: LoadOptions) -> str:
     elif isinstance(which, Saved):
         from_which = vars(which)
     given = {
-        name: _as_json(value, name in PATH_OPTIONS)
+        name: _as_json(value, _holds_paths(name, value))
         for name, value in [*from_which.items(), *options.items()]
         if value is not None and name in EngineOptions.__annotations__
     }
     kind = type(which).__name__ if isinstance(which, Saved) else None
     # NumPy's integers are not `int`, but have an index.
     return json.dumps({"model_id": model_id_of(which), "which": kind, "options": given}, default=operator.index)
+
+
+def _holds_paths(keyword: str, value: object) -> bool:
+    """Whether the strings in a keyword's value are paths. Those inside an MCP config are passed on as they are."""
+    return keyword in PATH_OPTIONS and not (keyword == "mcp_client_config" and isinstance(value, Mapping))
 
 
 def _as_json(value: object, is_path: bool) -> object:

@@ -148,6 +148,8 @@ fn bad_input_exits_with_status_1_and_names_the_cause() {
         }
     }
     assert_fails(&["run"], "", "name a model");
+    assert_fails(&["serve", MODEL, "--port=0", "--max-seqs=0"], "", "invalid `--max-seqs`");
+    assert_fails(&["run", MODEL, "--prefix-cache-dir-size=1GiB"], "", "it needs `--prefix-cache-dir`");
     assert_fails(&["complete", MODEL, "--top-p", "7"], "text", "`top_p`");
     assert_fails(&["run", MODEL], "/temp hot", "/temp takes a number");
 }

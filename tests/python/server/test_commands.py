@@ -38,6 +38,8 @@ def test_a_config_of_version_1_is_served(tmp_path, saved):
         ("max_seqs", "max-seqs", "did you mean `max_seqs`?"),
         ('"Q4K"', '"Q4Z"', "`Q4Z` is not one of"),
         ('"64MiB"', '"lots"', "not a size"),
+        ("max_seqs = 4", "max_seqs = 0", "invalid `max_seqs`"),
+        ("threads = 1", 'threads = "one"', "line 7"),
         ("port = 0", "port = 70000", "line 23"),
         ("version = 1", "version = 2", "version 2"),
         ('name = "small"\n', "", "two models are named"),
@@ -59,9 +61,11 @@ def test_a_port_that_is_taken_is_explained(server):
 def test_tune_measures_and_writes_a_config_that_serves(tmp_path):
     path = tmp_path / "tuned.toml"
     arguments = ["tune", "-m", MODEL, "--prefill=16", "--decode=4", "--context-length=99", "--emit-config", path]
+    arguments += ["--device=cpu", "--cache-size=64MiB"]
     table = run(*arguments).stdout
     assert {"none", "8", "4"} <= set(re.findall(r"^(\S+) .* [\d.]+ +[\d.]+$", table, re.MULTILINE))
-    assert tomllib.loads(path.read_text())["model"]["context_length"] == 99
+    given = {"context_length": 99, "device": "cpu", "cache_size": "64MiB"}
+    assert given.items() <= tomllib.loads(path.read_text())["model"].items()
     assert "exists" in run(*arguments).stderr
     path.write_text(path.read_text() + "[server]\nport = 0\n")
     with Server("from-config", "-f", path) as server:

@@ -270,17 +270,14 @@ impl std::fmt::Debug for AdapterRef {
 
 /// A number, such as a count or a size in bytes, for each of the three kinds of entry that a cache has.
 ///
-/// The ranks of a cluster exchange these, and the `rename`s fix their keys on the wire.
+/// The ranks of a cluster exchange these as they load.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, serde::Serialize, serde::Deserialize)]
 pub struct CacheSizes {
     /// KV blocks of the full-attention layers.
-    #[serde(rename = "pages")]
     pub blocks: usize,
     /// KV blocks of the sliding-window layers, which a sequence frees as they leave its window.
-    #[serde(rename = "window_pages")]
     pub window_blocks: usize,
     /// Slots for the state of the recurrent layers.
-    #[serde(rename = "states")]
     pub state_slots: usize,
 }
 

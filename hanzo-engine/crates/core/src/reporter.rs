@@ -22,7 +22,7 @@ pub struct Reporter {
 
 impl std::fmt::Debug for Reporter {
     fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
-        f.debug_struct("Monitor").field("print", &self.print).finish_non_exhaustive()
+        f.debug_struct("Reporter").field("print", &self.print).finish_non_exhaustive()
     }
 }
 

@@ -18,15 +18,11 @@ use serde::{Deserialize, Serialize};
 #[derive(Serialize, Deserialize)]
 struct BatchHeader {
     tokens: Vec<u32>,
-    #[serde(rename = "spans")]
     sequences: Vec<SequenceHeader>,
     /// The `len`, `from` and `to` of each.
-    #[serde(rename = "legs")]
     state_segments: Vec<(usize, Option<u32>, u32)>,
-    #[serde(rename = "counts")]
     cache_sizes: CacheSizes,
     /// For each `MultimodalRows`, its first row and the shapes of its tensors.
-    #[serde(rename = "images")]
     multimodal_shapes: Vec<(usize, Vec<[usize; 2]>)>,
 }
 
@@ -34,20 +30,13 @@ struct BatchHeader {
 #[derive(Serialize, Deserialize)]
 struct SequenceHeader {
     positions: Range<usize>,
-    #[serde(rename = "pages")]
     block_table: Vec<u32>,
-    #[serde(rename = "window_pages")]
     window_block_table: Vec<u32>,
-    #[serde(rename = "is_long")]
     uses_long_rope: bool,
-    #[serde(rename = "outputs")]
     num_outputs: usize,
-    #[serde(rename = "is_read")]
     is_pooled: bool,
     /// The position, rows and columns of each image, from which M-RoPE's positions follow.
-    #[serde(rename = "tiles")]
     image_grids: Vec<[usize; 3]>,
-    #[serde(rename = "together")]
     bidirectional_spans: Vec<Range<usize>>,
 }
 
