@@ -5,10 +5,10 @@ use std::sync::atomic::{AtomicUsize, Ordering};
 
 use hanzo_engine::{
     BlockingModel, CompletionRequest, FinishReason, Request, RequestBuilder, Response, StopTokens,
-    TextMessageRole,
+    TextMessageRole, Tool,
 };
 
-use super::support::{Tiny, assert_fails, builder, bytes, reference_tokens, scripted};
+use super::support::{Tiny, assert_fails, builder, bytes, bytes_allocated_by, reference_tokens, scripted};
 
 fn chat() -> RequestBuilder {
     RequestBuilder::new().add_message(TextMessageRole::User, "hello")
@@ -121,6 +121,28 @@ fn the_context_limits_the_prompt_and_the_output() {
         model.send_completion_request("a".repeat(50 << 20)),
         "the prompt is too long: it has over 65536 tokens",
     );
+}
+
+#[test]
+fn a_chat_that_cannot_be_tokenized_is_refused_before_it_is_rendered() {
+    let model = Tiny::model();
+    let huge = "a".repeat(9 << 20);
+    let short = || RequestBuilder::new().add_message(TextMessageRole::User, "a");
+    let in_many_messages =
+        (0..9).fold(short(), |chat, _| chat.add_message(TextMessageRole::User, &huge[..1 << 20]));
+    assert_fails(model.send_chat_request(in_many_messages.clone()), "the prompt is too long: it has over");
+
+    let in_a_tool = short().set_tools(vec![Tool::new("tool").with_description(&huge)]);
+    let in_a_variable = short().set_template_variable("documents", vec![huge]);
+    for chat in [in_many_messages.clone(), in_a_tool, in_a_variable] {
+        let (outcome, bytes) = bytes_allocated_by(|| model.apply_chat_template(chat));
+        assert_fails(outcome, "over 8 MiB of text");
+        assert!(bytes < 1 << 20, "{bytes}");
+    }
+
+    // Truncation still drops such old turns.
+    let recent = in_many_messages.add_message(TextMessageRole::User, "a").with_truncate_sequence(true);
+    assert!(model.send_chat_request(recent.set_sampler_max_len(1)).unwrap().usage.prompt_tokens < 100);
 }
 
 #[test]

@@ -21,6 +21,6 @@ pub mod tokenizer;
 pub mod tool_parser;
 
 pub use chat::placeholders::{PlaceholderExpansions, PlaceholderFormat};
-pub use chat::{ChatRenderer, placeholders, validate as validate_chat};
+pub use chat::{ChatRenderer, is_oversized as is_oversized_chat, placeholders, validate as validate_chat};
 pub use detokenizer::Detokenizer;
 pub use tokenizer::Tokenizer;

@@ -19,10 +19,11 @@ use hanzo_engine_runtime::engine::{
     Generation, GenerationChunk, Job, OutputProcessor, SequenceGroup, StopStrings,
 };
 use hanzo_engine_sampler::Sampler;
-use hanzo_engine_text::Tokenizer;
 use hanzo_engine_text::checkpoint::TextConfig;
 use hanzo_engine_text::grammar::{ChatContext, GrammarFactory, GrammarMatcher};
+use hanzo_engine_text::tokenizer::MAX_TEXT_BYTES;
 use hanzo_engine_text::tool_parser::OutputParser;
+use hanzo_engine_text::{Tokenizer, is_oversized_chat};
 use hanzo_engine_types::KV_BLOCK_SIZE;
 pub(crate) use pooling::{EncodedInput, PoolingProcessor};
 
@@ -149,6 +150,10 @@ impl InputProcessor {
 
     /// If the chat `must_fit` in the context, the work stops as soon as it is clear that it does not.
     fn render(&self, chat: &TextMessages, media: &AttachmentCache, must_fit: bool) -> Result<Rendered> {
+        if must_fit && is_oversized_chat(chat) {
+            // The renderer would refuse it, but clients and truncation act only on a prompt that is called too long.
+            self.refuse_far_too_long(&start_of_messages(chat))?;
+        }
         let attached = media.process_chat(chat, must_fit.then_some(self.context_length))?;
         let prompt = self.text.chat.render(chat)?;
         if must_fit {
@@ -282,6 +287,15 @@ impl InputProcessor {
             isa: self.isa,
         }
     }
+}
+
+/// The messages' texts, one after another, up to as much as can be tokenized.
+fn start_of_messages(chat: &TextMessages) -> String {
+    let mut start = String::new();
+    for message in &chat.messages {
+        start += &message.text[..message.text.floor_char_boundary(MAX_TEXT_BYTES - start.len())];
+    }
+    start
 }
 
 impl ProcessedRequest {

@@ -22,7 +22,7 @@ use placeholders::{EncodedPrompt, PlaceholderExpansions};
 use probe::{TemplateSupport, ToolListing};
 use serde_json::{Map, Value};
 use stand_in::StandIns;
-pub use validate::validate;
+pub use validate::{is_oversized, validate};
 
 use crate::Tokenizer;
 use crate::chat_template::ChatTemplate;

@@ -4,6 +4,9 @@ use std::collections::HashSet;
 
 use hanzo_engine_core::request::is_valid_tool_name;
 use hanzo_engine_core::{Error, Result, TextMessages, Tool, ToolChoice};
+use serde_json::Value;
+
+use crate::tokenizer::MAX_TEXT_BYTES;
 
 const MAX_ATTACHMENTS: usize = 128;
 const MAX_TOOLS: usize = 1024;
@@ -26,7 +29,42 @@ pub fn validate(chat: &TextMessages) -> Result<()> {
             format!("they can have at most {MAX_ATTACHMENTS} images and recordings"),
         ));
     }
+    if is_oversized(chat) {
+        let limit = MAX_TEXT_BYTES >> 20;
+        return Err(Error::argument(
+            "messages",
+            format!("with their tools and variables, they have over {limit} MiB of text"),
+        ));
+    }
     validate_tools(chat)
+}
+
+/// Whether a chat has more text than can be tokenized. Rendering makes several copies, so this is found first.
+pub fn is_oversized(chat: &TextMessages) -> bool {
+    let mut bytes: usize = chat.template_variables.values().map(string_bytes).sum();
+    for message in &chat.messages {
+        let optional = [&message.name, &message.reasoning, &message.tool_call_id];
+        bytes += message.role.len() + message.text.len();
+        bytes += optional.into_iter().flatten().map(String::len).sum::<usize>();
+        for call in &message.tool_calls {
+            bytes += call.id.len() + call.function.name.len() + call.function.arguments.len();
+        }
+    }
+    for tool in &chat.tools {
+        bytes += tool.description.as_ref().map_or(0, String::len);
+        bytes += tool.parameters.as_ref().map_or(0, string_bytes);
+    }
+    bytes > MAX_TEXT_BYTES
+}
+
+/// The length of all the strings in a JSON value, its keys included.
+fn string_bytes(value: &Value) -> usize {
+    match value {
+        Value::String(text) => text.len(),
+        Value::Array(items) => items.iter().map(string_bytes).sum(),
+        Value::Object(fields) => fields.iter().map(|(key, value)| key.len() + string_bytes(value)).sum(),
+        _ => 0,
+    }
 }
 
 fn validate_tools(chat: &TextMessages) -> Result<()> {

@@ -34,7 +34,7 @@ use pre_tokenize::PreTokenizerStage;
 use token_table::{TokenSpelling, TokenTable};
 
 /// The longest text that is encoded, which is about two million tokens.
-const MAX_TEXT_BYTES: usize = 8 << 20;
+pub const MAX_TEXT_BYTES: usize = 8 << 20;
 
 /// SentencePiece's types of piece, which are also the values of GGUF's `tokenizer.ggml.token_type`.
 mod token_type {
