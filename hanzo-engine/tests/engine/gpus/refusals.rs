@@ -183,7 +183,7 @@ fn a_recurrence_stays_within_its_slots_and_inputs() {
         assert_refused("2 heads cannot be shared", || scan(1, Recurrence { key_heads: 3, ..shape }, lens));
         assert_refused("a state of", || scan(1, Recurrence { key_dim: 400, ..shape }, lens));
         for (index, name) in
-            ["queries", "keys", "values", "steps", "strengths", "constants"].iter().enumerate()
+            ["queries", "keys", "values", "time steps", "betas", "head parameters"].iter().enumerate()
         {
             let mut short = lens;
             short[index] -= 1;
