@@ -66,7 +66,27 @@ pub use hanzo_engine_media::GeneratedImage;
 #[cfg(feature = "audio")]
 pub use hanzo_engine_media::{Segment, Speech, Transcription, Word};
 #[cfg(feature = "openai")]
-pub use hanzo_engine_protocol::{anthropic, openai};
+pub use hanzo_engine_protocol::anthropic;
+/// Answers a request that is written in OpenAI's JSON.
+///
+/// ```no_run
+/// use futures::StreamExt;
+/// use hanzo_engine::openai::{self, ChatRequest, Event};
+///
+/// # async fn example(model: hanzo_engine::Model) -> Result<(), openai::ApiError> {
+/// let request: ChatRequest = openai::parse(br#"{"messages": [{"role": "user", "content": "Hello!"}]}"#)?;
+/// let mut reply = request.send(&model, "my-model").await?;
+/// while let Some(event) = reply.next().await {
+///     if let Event::Json(response) = event? {
+///         println!("{response}");
+///     }
+/// }
+/// # Ok(())
+/// # }
+/// ```
+///
+#[cfg(feature = "openai")]
+pub use hanzo_engine_protocol::openai;
 pub use hanzo_engine_text::Tokenizer;
 /// The crate that `DynamicImage` is from.
 #[cfg(feature = "vision")]

@@ -113,7 +113,7 @@ pub struct Attention {
 }
 
 impl Attention {
-    /// `qkv` says where the projections are, usually as [`Heads::qkv_parts`] does. Sinks are used if the checkpoint has them.
+    /// `qkv` says where the projections are, usually as [`Heads::qkv_slices`] does. Sinks are used if the checkpoint has them.
     pub fn load(
         weights: &Weights,
         hidden_size: usize,

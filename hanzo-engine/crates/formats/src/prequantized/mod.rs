@@ -1,7 +1,7 @@
 //! Reads checkpoints that other tools have quantized: GPTQ, AWQ, HQQ, FP8, bitsandbytes, MLX and more.
 //!
 //! Each tool stores a layer as several tensors, such as codes, scales and zero points. A reader for each tool describes
-//! those as one [`QuantizedLayer`](layer::QuantizedLayer), which becomes a single tensor in a block format that the
+//! those as one `QuantizedLayer`, which becomes a single tensor in a block format that the
 //! kernels have. So nothing above this module knows of the tools.
 
 mod bitsandbytes;

@@ -21,6 +21,7 @@ const MAX_YAML_BRACKETS: usize = 4096;
 /// Says how each part of a model is quantized, and where it runs. It is read from TOML or from mistral.rs's YAML.
 ///
 /// ```
+/// # use hanzo_engine_layers::weights as hanzo_engine;
 /// let topology: hanzo_engine::Topology = r#"
 ///     isq = "4"
 ///
@@ -32,7 +33,7 @@ const MAX_YAML_BRACKETS: usize = 4096;
 ///     pattern = 'mlp\.experts'
 ///     device = "cpu"
 /// "#.parse()?;
-/// # Ok::<(), hanzo_engine::Error>(())
+/// # Ok::<(), hanzo_engine_core::Error>(())
 /// ```
 #[derive(Clone, Debug, Default)]
 pub struct Topology {

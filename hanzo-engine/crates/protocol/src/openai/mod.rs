@@ -1,20 +1,4 @@
 //! OpenAI's JSON in and out, with no HTTP. The server and the Python package are both built on this.
-//!
-//! ```no_run
-//! use futures::StreamExt;
-//! use hanzo_engine::openai::{self, ChatRequest, Event};
-//!
-//! # async fn example(model: hanzo_engine::Model) -> Result<(), openai::ApiError> {
-//! let request: ChatRequest = openai::parse(br#"{"messages": [{"role": "user", "content": "Hello!"}]}"#)?;
-//! let mut reply = request.send(&model, "my-model").await?;
-//! while let Some(event) = reply.next().await {
-//!     if let Event::Json(response) = event? {
-//!         println!("{response}");
-//!     }
-//! }
-//! # Ok(())
-//! # }
-//! ```
 
 mod chat;
 mod chat_response;
