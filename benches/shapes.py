@@ -2,6 +2,7 @@
 
 import json
 from collections.abc import Iterator
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
@@ -12,6 +13,20 @@ from numpy.typing import NDArray
 import make_gguf
 
 Shapes = dict[str, tuple[int, ...]]
+
+
+@dataclass(frozen=True)
+class RandomModel:
+    """A real model's shapes, as llama.cpp's converter writes them, with few enough layers to make and time quickly."""
+
+    title: str
+    architecture: str
+    # The file's keys, without the architecture's name before them.
+    settings: dict[str, Any]
+    shapes: Shapes
+    # The tensors that cannot be random, such as tables of indices.
+    fixed: dict[str, NDArray[Any]] = field(default_factory=dict)
+
 
 # For each type: its id, the weights and bytes of a block, and the bytes of its scales with their place.
 SCALE = np.float16(0.02).tobytes()

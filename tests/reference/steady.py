@@ -1,10 +1,11 @@
 """What transformers gives for the tiny mixtures of experts when every expert, and every earlier token, is chosen.
 
 In so small a model one other choice changes everything, so the tests of rounding use these. Run it after the scripts
-that describe the checkpoints: models.py, vision.py, vision_folders.py and ternary.py.
+that describe the checkpoints. Arguments name the only cases to make.
 """
 
 import json
+import sys
 import tempfile
 from pathlib import Path
 from typing import Any
@@ -86,11 +87,9 @@ def expected_of(saved: dict[str, Any], folder: Path) -> list[Any]:
 if __name__ == "__main__":
     torch.set_grad_enabled(False)
     modeling_phimoe.sparsemixer = mix_all
-    found = {}
     for group in ("models", "vision", "folded"):
         for path in sorted((EXPECTED / group).glob("*.json")):
             saved = json.loads(path.read_text())
-            if choose_all(saved["config"]):
+            if (path.stem in sys.argv or len(sys.argv) == 1) and choose_all(saved["config"]):
                 with tempfile.TemporaryDirectory() as scratch:
-                    found[f"{group}/{path.stem}"] = expected_of(saved, Path(scratch))
-    save("steady", found)
+                    save(f"steady/{group}-{path.stem}", {"logits": expected_of(saved, Path(scratch))})

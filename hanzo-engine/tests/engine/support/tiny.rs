@@ -82,9 +82,14 @@ impl Tiny {
         Self::all_of("models")
     }
 
+    /// With `HANZO_CHECKPOINTS=gemma,phi`, only those whose names contain one of these words.
     pub fn all_of(group: &str) -> impl Iterator<Item = Self> {
+        let wanted = std::env::var("HANZO_CHECKPOINTS").unwrap_or_default();
         let files = expected_folder().join(group).read_dir().unwrap();
-        files.map(move |file| Self::of(group, file.unwrap().path().file_stem().unwrap().to_str().unwrap()))
+        files
+            .map(|file| file.unwrap().path().file_stem().unwrap().to_str().unwrap().to_owned())
+            .filter(move |name| wanted.split(',').any(|word| name.contains(word)))
+            .map(move |name| Self::of(group, &name))
     }
 
     /// A model for tests in which the architecture does not matter.
@@ -129,8 +134,8 @@ impl Tiny {
     /// transformers gives then.
     pub fn steady(self) -> Self {
         let Some(mut all) = self.choosing_all() else { return self };
-        let steady = expected("steady");
-        let logits = items(&steady[format!("{}/{}", self.group, self.name)]);
+        let steady = expected(&format!("steady/{}-{}", self.group, self.name));
+        let logits = items(&steady["logits"]);
         for (row, logits) in all.rows.iter_mut().zip(logits) {
             row.logits = typed(logits);
         }
