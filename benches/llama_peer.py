@@ -28,15 +28,17 @@ class Peer:
         silence()
         llama_cpp.llama_backend_init()
         self.model = llama_cpp.llama_model_load_from_file(bytes(path), llama_cpp.llama_model_default_params())
+        if not self.model:
+            raise SystemExit(f"llama.cpp cannot load {path}")
         self.vocab = llama_cpp.llama_model_get_vocab(self.model)
         self.threads, self.context = threads, None
 
-    def start(self, length: int, streams: int = 1) -> None:
+    def start(self, length: int, streams: int = 1, embeds: bool = False) -> None:
         """Makes an empty context with room for so many tokens in each stream."""
         if self.context:
             llama_cpp.llama_free(self.context)
         options = llama_cpp.llama_context_default_params()
-        options.n_ctx, options.n_seq_max = length * streams, streams
+        options.n_ctx, options.n_seq_max, options.embeddings = length * streams, streams, embeds
         options.n_threads = options.n_threads_batch = self.threads
         self.batch_size, self.context = options.n_batch, llama_cpp.llama_init_from_model(self.model, options)
 

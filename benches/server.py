@@ -44,6 +44,9 @@ class Server:
         body = {"prompt": prompt, "max_tokens": tokens, "ignore_eos": True, "seed": 0}
         return self.send("/v1/completions", body | fields)
 
+    def embed(self, texts: list[list[int]]) -> None:
+        self.send("/v1/embeddings", {"input": texts}).read()
+
     def arrivals(self, prompt: list[int], tokens: int) -> list[float]:
         """When each piece of a streamed answer came."""
         lines = self.complete(prompt, tokens, stream=True)

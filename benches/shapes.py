@@ -1,7 +1,8 @@
 """Makes GGUF files with the shapes of real models and random weights, which take the same time as real ones."""
 
 import json
-from collections.abc import Iterator
+import os
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -13,6 +14,8 @@ from numpy.typing import NDArray
 import make_gguf
 
 Shapes = dict[str, tuple[int, ...]]
+# Gives the block type of a tensor from its name and shape, or None for F32.
+TypeRule = Callable[[str, tuple[int, ...]], str | None]
 
 
 @dataclass(frozen=True)
@@ -21,11 +24,12 @@ class RandomModel:
 
     title: str
     architecture: str
-    # The file's keys, without the architecture's name before them.
+    # The file's keys, without the architecture's name before them. Those under `tokenizer.` are written as they are.
     settings: dict[str, Any]
     shapes: Shapes
     # The tensors that cannot be random, such as tables of indices.
     fixed: dict[str, NDArray[Any]] = field(default_factory=dict)
+    embeds: bool = False
 
 
 # For each type: its id, the weights and bytes of a block, and the bytes of its scales with their place.
@@ -34,6 +38,7 @@ BLOCKS = {
     "Q2_0": (42, 64, 18, SCALE, 0),
     "PQ2_0": (142, 128, 34, SCALE, 0),
     "PTQ1_0": (143, 128, 28, SCALE, 26),
+    "Q5_0": (6, 32, 22, np.float16(0.002).tobytes(), 0),
     "Q4_K": (12, 256, 144, np.array([7e-5, 7.5 * 7e-5], np.float16).tobytes() + b"\xff" * 12, 0),
 }
 # The bytes whose four codes are all ternary.
@@ -95,7 +100,8 @@ def nano(kind: str, is_folded: bool, work: Path) -> Path:
         "inverse_weight_names": ["token_embd.weight"],
     }
     keys = {f"prism.hadamard.{key}": value for key, value in folding.items() if is_folded}
-    return write(work / f"nano-{'folded-' * is_folded}{kind}.gguf", "qwen35", NANO, keys, shapes, kind)
+    model = RandomModel("Zen 6 Nano 2B", "qwen35", NANO, shapes)
+    return write(work / f"nano-{'folded-' * is_folded}{kind}.gguf", model, large_matrices_as(kind), keys)
 
 
 def mixture(work: Path) -> Path:
@@ -105,7 +111,8 @@ def mixture(work: Path) -> Path:
     own |= attention(4096, 512, 4096, 128)
     shapes: Shapes = dict.fromkeys(["token_embd.weight", "output.weight"], (49_152, 2048))
     shapes |= {f"blk.{layer}.{name}.weight": shape for layer in range(8) for name, shape in own.items()}
-    return write(work / "mixture-Q4_K.gguf", "qwen3moe", MIXTURE, {}, shapes | {"output_norm.weight": (2048,)}, "Q4_K")
+    model = RandomModel("Qwen3-30B-A3B, 8 layers", "qwen3moe", MIXTURE, shapes | {"output_norm.weight": (2048,)})
+    return write(work / "mixture-Q4_K.gguf", model, large_matrices_as("Q4_K"), {})
 
 
 def attention(queries: int, keys: int, outputs: int, head: int) -> Shapes:
@@ -117,17 +124,29 @@ def is_quantized(shape: tuple[int, ...]) -> bool:
     return len(shape) > 1 and min(shape[-2:]) > 128
 
 
-def tensors(shapes: Shapes, kind: str) -> Iterator[NDArray[Any]]:
-    random, (_, weights, size, scales, place) = np.random.default_rng(0), BLOCKS[kind]
-    for name, shape in shapes.items():
-        if is_quantized(shape):
-            choices = TERNARY_BYTES if kind.endswith("Q2_0") else np.arange(256, dtype=np.uint8)
-            blocks = choices[random.integers(0, len(choices), (int(np.prod(shape)) // weights, size), np.uint8)]
-            blocks[:, place : place + len(scales)] = list(scales)
-            yield blocks
-        else:
-            centre = -1 if name.endswith("ssm_a") else len(shape) == 1
-            yield centre + random.standard_normal(shape, np.float32) / np.float32(shape[-1] ** 0.5)
+def large_matrices_as(kind: str) -> TypeRule:
+    return lambda _name, shape: kind if is_quantized(shape) else None
+
+
+def as_q4_k(name: str, shape: tuple[int, ...]) -> str | None:
+    """As llama.cpp's quantizer does, this leaves routers and convolutions, and takes Q5_0 where Q4_K does not fit."""
+    is_kept = any(part in name for part in ["_norm", "gate_inp", "conv", "position_embd", "token_types"])
+    if is_kept or not name.endswith("weight") or len(shape) < 2 or shape[-2] == 1 or shape[-1] % 32:
+        return None
+    return "Q5_0" if shape[-1] % 256 else "Q4_K"
+
+
+def random_values(name: str, shape: tuple[int, ...], kind: str | None, random: np.random.Generator) -> NDArray[Any]:
+    if kind is None:
+        centre = -1 if name.endswith("ssm_a") else len(shape) == 1 and "exp_probs_b" not in name
+        return centre + random.standard_normal(shape, np.float32) / np.float32(shape[-1] ** 0.5)
+    _, weights, size, scales, place = BLOCKS[kind]
+    count = int(np.prod(shape)) // weights
+    blocks = random.integers(0, len(TERNARY_BYTES) if kind.endswith("Q2_0") else 256, (count, size), np.uint8)
+    if kind.endswith("Q2_0"):
+        blocks = TERNARY_BYTES[blocks]
+    blocks[:, place : place + len(scales)] = list(scales)
+    return blocks
 
 
 def add_vocabulary(writer: gguf.GGUFWriter, count: int) -> None:
@@ -146,25 +165,51 @@ def add_vocabulary(writer: gguf.GGUFWriter, count: int) -> None:
     writer.add_eos_token_id(2)
 
 
-def write(path: Path, name: str, settings: dict[str, Any], keys: dict[str, Any], shapes: Shapes, kind: str) -> Path:
+def write(
+    path: Path, model: RandomModel, type_of: TypeRule, other_keys: dict[str, Any], is_hollow: bool = False
+) -> Path:
+    """A hollow file has holes in place of its quantized weights, so it takes no time or room."""
     if path.exists():
         return path
-    writer = gguf.GGUFWriter(partial := path.with_suffix(".partial"), name)
-    settings = settings | {"context_length": 32_768, "attention.layer_norm_rms_epsilon": 1e-6, "rope.freq_base": 1e7}
-    for key, value in ({f"{name}.{key}": value for key, value in settings.items()} | keys).items():
-        writer.add_key_value(
-            key, value, gguf.GGUFValueType.UINT32 if type(value) is int else gguf.GGUFValueType.get_type(value)
-        )
-    add_vocabulary(writer, shapes["token_embd.weight"][0])
-    type_id: Any
-    type_id, weights, size, *_ = BLOCKS[kind]
-    for tensor, shape in shapes.items():
-        count, own = int(np.prod(shape)), type_id if is_quantized(shape) else None
-        writer.add_tensor_info(tensor, shape, np.dtype(np.float32), count // weights * size if own else 4 * count, own)
+    writer = gguf.GGUFWriter(partial := path.with_suffix(".partial"), model.architecture)
+    settings = {"context_length": 32_768, "rope.freq_base": 1e7} | model.settings
+    if not any("layer_norm" in key for key in settings):
+        settings["attention.layer_norm_rms_epsilon"] = 1e-6
+    keys = {key if key.startswith("tokenizer.") else f"{model.architecture}.{key}": settings[key] for key in settings}
+    add_vocabulary(writer, model.shapes["token_embd.weight"][0])
+    for key, value in (keys | other_keys).items():
+        if isinstance(value, np.ndarray):
+            # An array's own type is kept, for numbers that do not fit the 32 bits of a list's.
+            item_type = gguf.GGUFValueType[value.dtype.name.upper()]
+            writer.add_key_value(key, value.tolist(), gguf.GGUFValueType.ARRAY, item_type)
+        else:
+            kind = gguf.GGUFValueType.UINT32 if type(value) is int else gguf.GGUFValueType.get_type(value)
+            writer.add_key_value(key, value, kind)
+
+    random_shapes = {name: shape for name, shape in model.shapes.items() if name not in model.fixed}
+    sizes = {}
+    for name, values in model.fixed.items():
+        writer.add_tensor_info(name, values.shape, values.dtype, values.nbytes)
+    for name, shape in random_shapes.items():
+        type_id: Any
+        type_id, weights, size, *_ = BLOCKS.get(type_of(name, shape) or "", (None, 1, 4))
+        sizes[name] = int(np.prod(shape)) // weights * size
+        writer.add_tensor_info(name, shape, np.dtype(np.float32), sizes[name], type_id)
     writer.write_header_to_file()
     writer.write_kv_data_to_file()
     writer.write_ti_data_to_file()
-    for values in tensors(shapes, kind):
-        writer.write_tensor_data(values)
     writer.close()
+
+    random = np.random.default_rng(0)
+    with partial.open("r+b") as file:
+        file.seek(0, os.SEEK_END)
+        for name in [*model.fixed, *random_shapes]:
+            file.seek(-file.tell() % gguf.GGUF_DEFAULT_ALIGNMENT, os.SEEK_CUR)
+            if name in model.fixed:
+                file.write(model.fixed[name].tobytes())
+            elif is_hollow and type_of(name, random_shapes[name]):
+                file.seek(sizes[name], os.SEEK_CUR)
+            else:
+                file.write(random_values(name, random_shapes[name], type_of(name, random_shapes[name]), random).data)
+        file.truncate(file.tell() + -file.tell() % gguf.GGUF_DEFAULT_ALIGNMENT)
     return partial.rename(path)
