@@ -57,6 +57,11 @@ impl RopeConfig {
         self.rope_type.as_deref().or(self.older_type.as_deref()).unwrap_or("default")
     }
 
+    /// Whether the rope spans whole heads, and `partial_rotary_factor` says how many of its pairs turn.
+    pub fn is_proportional(&self) -> bool {
+        self.scaling_type() == "proportional"
+    }
+
     /// See [`Rope::mrope_axes`].
     fn mrope_axes(&self, pairs: usize) -> Result<Vec<usize>> {
         let Some(sections) = &self.mrope_section else { return Ok(Vec::new()) };
@@ -113,6 +118,7 @@ impl Rope {
             // Dynamic scaling starts only beyond the trained context, which is never passed.
             "default" | "none" | "mrope" | "dynamic" => {}
             "linear" => rope.interpolate(required(config.factor, "factor")?, |_, _| 1.0),
+            "proportional" => rope.interpolate(config.factor.unwrap_or(1.0), |_, _| 1.0),
             "llama3" => rope.apply_llama3(config, original_length)?,
             "yarn" => rope.apply_yarn(config, theta, original_length),
             "longrope" => rope.apply_longrope(config, original_length)?,
@@ -126,7 +132,26 @@ impl Rope {
             rope.divide_frequencies(divisors)?;
         }
         rope.validate()?;
+        rope.stop_unrotated_pairs(config);
         Ok(rope)
+    }
+
+    /// A proportional rope turns only its fastest pairs. GGUF says so by giving each of the others a huge divisor.
+    fn stop_unrotated_pairs(&mut self, config: &RopeConfig) {
+        const STOPPING_DIVISOR: f32 = 1e20;
+        if config.is_proportional() {
+            let turning = config.partial_rotary_factor.unwrap_or(1.0) * self.frequencies.len() as f64;
+            for frequency in self.frequencies.iter_mut().skip(turning as usize) {
+                *frequency = 0.0;
+            }
+        }
+        for (frequency, &divisor) in
+            self.frequencies.iter_mut().zip(config.frequency_divisors.iter().flatten())
+        {
+            if divisor >= STOPPING_DIVISOR {
+                *frequency = 0.0;
+            }
+        }
     }
 
     /// How many elements of each head are rotated.

@@ -154,7 +154,8 @@ impl RawConfig {
         rope.original_max_position_embeddings =
             rope.original_max_position_embeddings.or(self.original_max_position_embeddings);
 
-        let rotary_fraction = rope.partial_rotary_factor.or(self.partial_rotary_factor).unwrap_or(1.0);
+        rope.partial_rotary_factor = rope.partial_rotary_factor.or(self.partial_rotary_factor);
+        let rotary_fraction = rope.partial_rotary_factor.filter(|_| !rope.is_proportional()).unwrap_or(1.0);
         let rotary_dim = self.rotary_dim.map_or((head_dim as f64 * rotary_fraction) as usize, usize::from);
         if !rotary_dim.is_multiple_of(2) || !(2..=head_dim).contains(&rotary_dim) {
             return Err(Error::InvalidModel(format!(
