@@ -81,7 +81,7 @@ impl<'a> ForwardContext<'a> {
     }
 
     /// The table for the batch's positions, which is computed once for all the layers that share `rope`.
-    fn rope_table(&mut self, rope: &Arc<Rope>) -> Tensor<2> {
+    pub fn rope_table(&mut self, rope: &Arc<Rope>) -> Tensor<2> {
         if let Some((_, table)) = self.rope_tables.iter().find(|(known, _)| Arc::ptr_eq(known, rope)) {
             return table.clone();
         }

@@ -3,10 +3,10 @@
 //! A layer is a mixer and then, usually, a feed-forward block. Each is a [`Sublayer`], which computes
 //!
 //! ```text
-//! x = x + output_scale × output_norm(block(input_norm(x)))
+//! x = residual_scale × x + output_scale × output_norm(block(input_norm(x)))
 //! ```
 //!
-//! and may lack either norm or the scale. Architectures differ in the blocks that they put there, and never in this
+//! and may lack either norm or either scale. Architectures differ in the blocks that they put there, and never in this
 //! forward pass.
 
 use burn::tensor::Tensor;
@@ -38,6 +38,8 @@ pub struct Sublayer<Block: ?Sized> {
     block: Box<Block>,
     output_norm: Option<Norm>,
     output_scale: Option<f32>,
+    /// Multiplies the residual stream before the block's output is added to it.
+    residual_scale: Option<f32>,
 }
 
 impl Backbone for Decoder {
@@ -117,7 +119,7 @@ impl Decoder {
 impl<Block: ?Sized> Sublayer<Block> {
     /// A block that reads the residual stream as it is.
     pub fn new(block: Box<Block>) -> Self {
-        Self { input_norm: None, block, output_norm: None, output_scale: None }
+        Self { input_norm: None, block, output_norm: None, output_scale: None, residual_scale: None }
     }
 
     /// A block that reads the residual stream through a norm.
@@ -133,6 +135,20 @@ impl<Block: ?Sized> Sublayer<Block> {
         Self { output_scale: Some(scale), ..self }
     }
 
+    pub fn with_residual_scale(self, scale: f32) -> Self {
+        Self { residual_scale: Some(scale), ..self }
+    }
+
+    /// Returns `x` with the block's output added, for a backbone with a forward pass of its own. `forward` calls the block.
+    pub fn forward(
+        &self,
+        x: Tensor<2>,
+        backend: &dyn Backend,
+        forward: impl FnOnce(&Block, Tensor<2>) -> Result<Tensor<2>>,
+    ) -> Result<Tensor<2>> {
+        Ok(self.apply(Residual::new(x), backend, forward)?.sum())
+    }
+
     /// Adds the block's output to the residual stream. `forward` calls the block.
     fn apply(
         &self,
@@ -140,7 +156,7 @@ impl<Block: ?Sized> Sublayer<Block> {
         backend: &dyn Backend,
         forward: impl FnOnce(&Block, Tensor<2>) -> Result<Tensor<2>>,
     ) -> Result<Residual> {
-        let (x, input) = match &self.input_norm {
+        let (mut x, input) = match &self.input_norm {
             Some(norm) => norm.add_and_norm(residual.x, residual.pending, backend),
             None => {
                 let x = residual.sum();
@@ -153,6 +169,9 @@ impl<Block: ?Sized> Sublayer<Block> {
         }
         if let Some(scale) = self.output_scale {
             output = output * scale;
+        }
+        if let Some(scale) = self.residual_scale {
+            x = x * scale;
         }
         Ok(Residual { x, pending: Some(output) })
     }

@@ -126,6 +126,31 @@ impl SparseMoe {
     }
 }
 
+impl SparseMoe {
+    /// The routed experts' output, for a model whose router reads other values than its experts do.
+    ///
+    /// `expert_scales` has a factor for each expert's routing weights.
+    pub fn forward_routed_by(
+        &self,
+        router_input: Tensor<2>,
+        x: Tensor<2>,
+        expert_scales: &[f32],
+        backend: &dyn Backend,
+    ) -> Result<Tensor<2>> {
+        let router_logits = backend.download(self.router_proj.forward(router_input))?;
+        let mut routes = self.router.route(router_logits);
+        for (weight, &expert) in routes.weights.iter_mut().zip(&routes.experts) {
+            *weight *= expert_scales[expert as usize];
+        }
+        let outputs = if self.shard.is_whole() {
+            self.run_experts(x, &routes, backend)
+        } else {
+            self.run_local_experts(&x, &routes, backend)
+        };
+        self.shard.all_reduce(backend.weighted_sum(outputs, routes.weights, self.router.top_k), backend)
+    }
+}
+
 impl FeedForward for SparseMoe {
     fn forward(&self, x: Tensor<2>, backend: &dyn Backend) -> Result<Tensor<2>> {
         let router_logits = backend.download(self.router_proj.forward(x.clone()))?;

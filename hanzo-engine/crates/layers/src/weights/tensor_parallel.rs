@@ -161,6 +161,11 @@ impl Weights<'_> {
         names::decoder_layer(&self.prefix).is_some_and(|layer| !self.backends.has_layer(layer))
     }
 
+    /// Whether the model is divided among the ranks of a cluster, in either way.
+    pub fn is_in_cluster(&self) -> bool {
+        self.backends.rank.is_some()
+    }
+
     /// Whether this rank holds the LM head, or a shard of it.
     pub fn has_lm_head(&self) -> bool {
         self.backends.rank.as_ref().is_none_or(|rank| rank.is_leader() || rank.shards_vocabulary())
