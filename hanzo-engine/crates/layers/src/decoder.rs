@@ -42,13 +42,20 @@ pub struct Sublayer<Block: ?Sized> {
     residual_scale: Option<f32>,
 }
 
-impl Backbone for Decoder {
-    fn forward(&self, output_rows: &[usize], context: &mut ForwardContext) -> Result<Option<Tensor<2>>> {
+impl Decoder {
+    /// The forward pass with several residual streams side by side in each row. Each starts as the token's embedding.
+    pub(crate) fn forward_streams(
+        &self,
+        streams: usize,
+        output_rows: &[usize],
+        context: &mut ForwardContext,
+    ) -> Result<Option<Tensor<2>>> {
         let backends = context.backends;
         // With pipeline parallelism, the hidden states pass from rank to rank, and return to the leader for the head.
         let pipeline_rank = backends.rank.as_deref().filter(|rank| rank.split == Split::Layers);
         let mut residual = Residual::new(match pipeline_rank {
             Some(rank) if !rank.is_leader() => context.receive_from_previous_rank(&rank.group)?,
+            _ if streams > 1 => Tensor::cat(vec![self.embed(context)?; streams], 1),
             _ => self.embed(context)?,
         });
 
@@ -89,6 +96,12 @@ impl Backbone for Decoder {
         let residual = residual.moved_to(None, context);
         let (_, normalized) = self.final_norm.add_and_norm(residual.x, residual.pending, context.backend);
         Ok(Some(normalized))
+    }
+}
+
+impl Backbone for Decoder {
+    fn forward(&self, output_rows: &[usize], context: &mut ForwardContext) -> Result<Option<Tensor<2>>> {
+        self.forward_streams(1, output_rows, context)
     }
 
     fn cache_specs(&self) -> Vec<CacheSpec> {

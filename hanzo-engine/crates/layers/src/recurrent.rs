@@ -70,6 +70,7 @@ pub struct GatedDeltaNet {
     key_norm: Norm,
     conv_scan: ConvScan,
     output_norm: Norm,
+    gate_activation: Activation,
     out_proj: Linear,
     shard: Shard,
 }
@@ -107,10 +108,16 @@ impl GatedDeltaNet {
             query_norm: Norm::rms_constant(weights, key_dim, inverse_dim, l2_epsilon),
             key_norm: Norm::rms_constant(weights, key_dim, inverse_dim.sqrt(), l2_epsilon),
             output_norm: Norm::rms(&weights.at("norm"), value_dim, epsilon)?,
+            gate_activation: Activation::Silu,
             conv_scan: ConvScan::load(weights, config, qkv_sizes, &shard)?,
             out_proj: weights.row_parallel_linear("out_proj", config.value_size(), hidden_size, &shard)?,
             shard,
         })
+    }
+
+    /// Replaces the activation of the output gate, which is SiLU by default.
+    pub fn with_gate_activation(self, gate_activation: Activation) -> Self {
+        Self { gate_activation, ..self }
     }
 }
 
@@ -123,7 +130,7 @@ impl Mixer for GatedDeltaNet {
         let keys = self.key_norm.forward(keys, backend);
         let scanned = self.conv_scan.scan([queries, keys, values], time_steps, Some(betas), layer, context);
         let normalized = self.output_norm.forward(scanned, backend);
-        let output = self.out_proj.forward_activated(Activation::Silu, gate, Some(normalized), backend);
+        let output = self.out_proj.forward_activated(self.gate_activation, gate, Some(normalized), backend);
         self.shard.all_reduce(output, backend)
     }
 

@@ -7,7 +7,7 @@
 
 use std::f32::consts::TAU;
 
-use hanzo_engine_core::batch::Batch;
+use hanzo_engine_core::batch::{Batch, ScheduledSequence};
 use hanzo_engine_core::{Error, Result};
 use serde::Deserialize;
 
@@ -166,20 +166,29 @@ impl Rope {
 
     /// A row for each token of the batch: the cosine of each pair's angle, and then the sine of each.
     pub fn table(&self, batch: &Batch) -> Vec<f32> {
-        let mut table = Vec::with_capacity(batch.tokens.len() * self.rotary_dim());
-        for sequence in &batch.sequences {
+        let sequences = batch.sequences.iter();
+        self.table_at(
+            sequences.flat_map(|sequence| sequence.positions().map(move |position| (sequence, position))),
+        )
+    }
+
+    /// Such a row for each of these positions, which need not be in the batch.
+    pub fn table_at<'a>(
+        &self,
+        positions: impl IntoIterator<Item = (&'a ScheduledSequence, usize)>,
+    ) -> Vec<f32> {
+        let mut table = Vec::new();
+        for (sequence, position) in positions {
             let rope = match &self.long {
                 Some(long) if sequence.uses_long_rope => &long.rope,
                 _ => self,
             };
-            for position in sequence.positions() {
-                let position_by_axis = if self.mrope_axes.is_empty() {
-                    [position; 3]
-                } else {
-                    sequence.metadata.mrope_position(position)
-                };
-                rope.push_row(position_by_axis, &mut table);
-            }
+            let position_by_axis = if self.mrope_axes.is_empty() {
+                [position; 3]
+            } else {
+                sequence.metadata.mrope_position(position)
+            };
+            rope.push_row(position_by_axis, &mut table);
         }
         table
     }

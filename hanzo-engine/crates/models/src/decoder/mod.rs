@@ -70,6 +70,16 @@ pub(crate) struct Head {
 
 impl<'a> OuterLayers<'a> {
     pub fn load(config: &DecoderConfig, root: &Weights<'a>, task: Task) -> Result<Self> {
+        Self::load_with_final_norm(config, root, task, |weights| config.norm(weights, "norm"))
+    }
+
+    /// For a model whose final norm is not the tensor `norm`. `load_norm` is given the module that holds the layers.
+    pub fn load_with_final_norm(
+        config: &DecoderConfig,
+        root: &Weights<'a>,
+        task: Task,
+        load_norm: impl FnOnce(&Weights) -> Result<Norm>,
+    ) -> Result<Self> {
         let weights = root.prefix_containing("embed_tokens.weight", "model");
         let embedding_shard = weights.shard_vocabulary(config.vocab_size + config.extra_embeddings);
         let embedding = load_vocabulary_matrix(config, &weights, "embed_tokens", &embedding_shard)?;
@@ -83,7 +93,7 @@ impl<'a> OuterLayers<'a> {
             Task::Classify { labels } => root.linear("score", config.hidden_size, labels)?.into(),
         };
 
-        let mut final_norm = config.norm(&weights, "norm")?;
+        let mut final_norm = load_norm(&weights)?;
         if let (Task::Generate, Some(scale)) = (task, config.logit_scale) {
             // The head is linear, so scaling its input scales the logits.
             final_norm = final_norm.scaled_by(scale);
