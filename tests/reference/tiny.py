@@ -47,6 +47,8 @@ def describe(name: str, shape: list[int], model_type: str) -> dict[str, Any]:
 
 
 def stored(tensor: dict[str, Any]) -> NDArray[Any]:
+    if "integers" in tensor:
+        return np.array(tensor["integers"], np.int64).reshape(tensor["shape"])
     if "bytes" in tensor:
         least, count = tensor["bytes"]
         values = least + random_below(tensor["name"], int(np.prod(tensor["shape"])), count)

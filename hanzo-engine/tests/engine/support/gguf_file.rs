@@ -6,6 +6,8 @@ use serde_json::{Value, json};
 
 /// Stands for negative infinity, which JSON does not have.
 const MINUS_INFINITY: &str = "-inf";
+/// GGUF's id for unsigned integers of 64 bits.
+const U64: u32 = 10;
 
 #[derive(Clone)]
 pub struct GgufFile {
@@ -95,7 +97,7 @@ fn put_text(out: &mut Vec<u8>, text: &str) {
     out.extend(text.bytes());
 }
 
-/// GGUF's id for the type of a value. Numbers have 32 bits.
+/// GGUF's id for the type of a value. Numbers have 32 bits, unless they need more.
 fn type_of(value: &Value) -> u32 {
     match value {
         Value::Bool(_) => 7,
@@ -103,6 +105,7 @@ fn type_of(value: &Value) -> u32 {
         Value::String(_) => 8,
         Value::Array(_) => 9,
         _ if value.is_f64() => 6,
+        _ if value.as_u64().is_some_and(|number| number > u64::from(u32::MAX)) => U64,
         _ if value.is_u64() => 4,
         _ => 5,
     }
@@ -114,12 +117,17 @@ fn put_value(out: &mut Vec<u8>, value: &Value) {
         _ if value == MINUS_INFINITY => out.extend(f32::NEG_INFINITY.to_le_bytes()),
         Value::String(text) => put_text(out, text),
         Value::Array(items) => {
-            out.extend(items.iter().map(type_of).max().unwrap_or(8).to_le_bytes());
+            let item_type = items.iter().map(type_of).max().unwrap_or(8);
+            out.extend(item_type.to_le_bytes());
             put_count(out, items.len());
             for item in items {
-                put_value(out, item);
+                match item_type {
+                    U64 => out.extend(item.as_u64().unwrap().to_le_bytes()),
+                    _ => put_value(out, item),
+                }
             }
         }
+        _ if type_of(value) == U64 => out.extend(value.as_u64().unwrap().to_le_bytes()),
         _ if value.is_f64() => out.extend((value.as_f64().unwrap() as f32).to_le_bytes()),
         _ => out.extend((value.as_i64().unwrap() as u32).to_le_bytes()),
     }

@@ -21,6 +21,8 @@ pub struct Tensor {
     shrink: Option<f32>,
     /// For a tensor of bytes: the least, and how many values there are.
     bytes: Option<[usize; 2]>,
+    /// For a tensor of 64-bit integers: its values.
+    pub integers: Option<Vec<i64>>,
     #[serde(default)]
     pieces: Vec<Piece>,
     #[serde(default)]
@@ -47,6 +49,9 @@ impl Tensor {
     }
 
     fn in_safetensors(&self, dtype: DType) -> (String, Vec<u8>) {
+        if let Some(integers) = &self.integers {
+            return ("I64".into(), integers.iter().flat_map(|integer| integer.to_le_bytes()).collect());
+        }
         let mut random = Random::new(&self.name);
         match self.bytes {
             Some([least, count]) => (
