@@ -279,7 +279,7 @@ fn voxtral_transcribes_as_transformers_does() {
     assert_eq!(model.kind(), ModelKind::Audio);
     let request = || TranscriptionRequest::new(audio(sound("first", SAMPLE_RATE)));
     assert_eq!(model.transcribe(audio(vec![0.0; SAMPLE_RATE])).unwrap().text, "");
-    assert_fails(model.transcribe(request().with_prompt("Hello")), "only Whisper takes one");
+    assert_fails(model.transcribe(request().with_prompt("Hello")), "Voxtral takes none");
     assert_fails(model.transcribe(request().with_translation(true)), "translate");
 }
 

@@ -80,7 +80,7 @@ def test_an_upload_may_be_large_and_silence_gives_no_words(client):
         ({"response_format": "xml"}, "response_format", "srt"),
         ({"timestamp_granularities": ["word"]}, "timestamp_granularities", "verbose_json"),
         (WORDS | {"timestamp_granularities": ["letter"]}, "timestamp_granularities[0]", "`word`"),
-        (WORDS | {"model": "voxtral"}, "timestamp_granularities", "only Whisper"),
+        (WORDS | {"model": "voxtral"}, "timestamp_granularities", "cannot time words"),
         ({"include": ["logprobs"]}, "include", "logprobs"),
         ({"known_speaker_names": ["Ada"]}, "known_speaker_names", "speakers"),
         ({"chunking_strategy": {"type": "server_vad"}}, "chunking_strategy", "voice detector"),

@@ -4,6 +4,7 @@ use hanzo_engine_core::Result;
 use hanzo_engine_formats::{Checkpoint, Tensors, prequantized};
 use serde_json::Value;
 
+use crate::multimodal::AudioArchitecture;
 use crate::vision::VisionArchitecture;
 use crate::{TextArchitecture, config, gguf};
 
@@ -40,6 +41,9 @@ pub fn tensors_of(checkpoint: &Checkpoint, as_floats: bool) -> Result<Tensors> {
             let mut tensors = folder.fetch_tensors(as_floats)?;
             if let Some(vision) = VisionArchitecture::for_config(&folder.config) {
                 tensors = (vision.adapt_tensors)(tensors);
+            }
+            if let Some(audio) = AudioArchitecture::for_config(&folder.config) {
+                tensors = (audio.adapt_tensors)(tensors);
             }
             (architecture.adapt_tensors)(tensors)
         }

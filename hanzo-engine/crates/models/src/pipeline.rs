@@ -3,6 +3,7 @@
 //! A new model of one of these kinds implements that kind's trait. A new kind adds a trait, a variant of [`Pipeline`],
 //! a [`ModelKind`], and the method of `Model` that runs it.
 
+use std::any::Any;
 use std::path::Path;
 
 use hanzo_engine_backend::Backend;
@@ -86,9 +87,20 @@ pub enum Pipeline {
 }
 
 /// A model for speech to text, which transcribes a recording a window at a time.
-pub trait Transcriber: Send {
+pub trait Transcriber: Any + Send {
     /// The most samples in a window.
     fn window_samples(&self) -> usize;
+
+    /// Whether the model transcribes all that it is given. Its windows, which must be whole seconds and at least ten
+    /// of them, are then cut at pauses. Otherwise the model says where the next window starts.
+    fn consumes_whole_windows(&self) -> bool {
+        false
+    }
+
+    /// Refuses the options that the model cannot honour, even if the recording is silent.
+    fn check_request(&self, _request: &TranscriptionRequest) -> Result<()> {
+        Ok(())
+    }
 
     /// Transcribes up to [`Self::window_samples`] mono samples at 16 kHz.
     fn transcribe_window(

@@ -215,6 +215,13 @@ impl VisionArchitecture {
 }
 
 impl AudioArchitecture {
+    pub fn all() -> impl Iterator<Item = &'static Self> {
+        REGISTRY.iter().filter_map(|entry| match entry {
+            Architecture::Audio(audio) => Some(audio),
+            _ => None,
+        })
+    }
+
     pub fn for_config(config: &Value) -> Option<&'static Self> {
         REGISTRY.iter().find_map(|entry| match entry {
             Architecture::Audio(audio) if config["model_type"] == audio.name => Some(audio),

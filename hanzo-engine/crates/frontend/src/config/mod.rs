@@ -96,11 +96,17 @@ impl EngineConfig {
 
     /// Refuses a model of the wrong kind, and options that its kind has no use for.
     pub(crate) fn validate_for(&self, kind: ModelKind, is_gguf: bool) -> Result<()> {
+        // The builder for speech takes any model that transcribes, even one that can also chat.
+        let is_wanted_for_speech = |expected: ModelKind| expected.loaders() == ModelKind::Speech.loaders();
         if let Some(expected) = self.source.expected_kind
             && expected.loaders() != kind.loaders()
+            && !(is_wanted_for_speech(expected) && kind.transcribes())
         {
             let mut remedy = format!("load it with {}", kind.loaders());
-            if is_gguf && expected == ModelKind::Vision && kind == ModelKind::Text {
+            if is_gguf
+                && (expected == ModelKind::Vision || is_wanted_for_speech(expected))
+                && kind == ModelKind::Text
+            {
                 remedy += ", or put its mmproj file beside it, or name that file (`--mmproj`, `with_mmproj`)";
             }
             return Err(Error::wrong_kind(kind, remedy));

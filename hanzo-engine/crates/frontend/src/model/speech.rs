@@ -9,6 +9,7 @@ use hanzo_engine_core::{
 };
 use hanzo_engine_media::sound::{AudioReader, SAMPLE_RATE};
 use hanzo_engine_media::{Segment, Speech, Transcription};
+use hanzo_engine_models::multimodal::{TranscriptionAnswer, TranscriptionPrompt};
 use hanzo_engine_models::pipeline::{Pipeline, WindowTranscript};
 
 use super::stream::Kind;
@@ -24,7 +25,7 @@ const SILENCE_THRESHOLD: f32 = 2e-4;
 const CHAT_WINDOW_SAMPLES: usize = 30 * SAMPLE_RATE;
 /// Far more than anyone says in a window.
 const CHAT_WINDOW_MAX_TOKENS: usize = 1024;
-/// A chat model gives no timestamps, so its windows end at a pause, which is looked for in this many last samples.
+/// Unless the model says where a window should end, it ends at a pause, which is looked for in this many last samples.
 const PAUSE_SEARCH_SAMPLES: usize = 5 * SAMPLE_RATE;
 const PAUSE_SAMPLES: usize = SAMPLE_RATE / 10;
 
@@ -85,18 +86,26 @@ impl Model {
 
     fn check_transcription(&self, request: &TranscriptionRequest) -> Result<()> {
         match self.kind() {
-            ModelKind::Audio if request.prompt.is_some() => {
-                Err(Error::argument("prompt", "only Whisper takes one; ask this model in a chat"))
-            }
             ModelKind::Audio if request.translate => {
                 Err(self.kind().cannot("translate a recording but in a chat"))
             }
-            ModelKind::Audio if request.word_timestamps => {
-                Err(Error::argument("word_timestamps", "only Whisper times words"))
+            ModelKind::Audio if request.word_timestamps => Err(Error::argument(
+                "word_timestamps",
+                "this model cannot time words; Whisper and Parakeet can",
+            )),
+            ModelKind::Audio => {
+                request.validate()?;
+                (self.transcription_prompt()?.render)(request).map(drop)
             }
             kind if kind.transcribes() => request.validate(),
             kind => Err(kind.cannot(TRANSCRIBE)),
         }
+    }
+
+    fn transcription_prompt(&self) -> Result<TranscriptionPrompt> {
+        let audio_modality = self.llm_engine()?.input_processor.multimodal.audio.as_ref();
+        let prompt = audio_modality.and_then(|audio| audio.architecture.transcription_prompt);
+        prompt.ok_or_else(|| self.kind().cannot(TRANSCRIBE))
     }
 
     /// Transcribes the next window on the pipeline's thread. At the end of the recording, it consumes no samples.
@@ -110,11 +119,16 @@ impl Model {
             let Pipeline::Transcription(transcriber) = pipeline else {
                 return Err(kind.cannot(TRANSCRIBE));
             };
+            transcriber.check_request(&job.request)?;
             let window_samples = transcriber.window_samples();
             // Only timestamps can say where the next window should start.
             let has_next_window = job.reader.peek(window_samples + 1)?.len() > window_samples;
             job.request.timestamps |= has_next_window;
-            let samples = job.reader.peek(window_samples)?;
+            let samples = if transcriber.consumes_whole_windows() {
+                up_to_a_pause(job.reader.peek(window_samples + 1)?, window_samples)
+            } else {
+                job.reader.peek(window_samples)?
+            };
             let window = if is_silent(samples) {
                 WindowTranscript::silent(samples.len())
             } else {
@@ -131,15 +145,17 @@ impl Model {
         mut job: TranscriptionJob,
     ) -> Result<(TranscriptionJob, WindowTranscript)> {
         let read_window = move || -> Result<_> {
-            let samples = up_to_a_pause(job.reader.peek(CHAT_WINDOW_SAMPLES + 1)?).to_vec();
+            let samples =
+                up_to_a_pause(job.reader.peek(CHAT_WINDOW_SAMPLES + 1)?, CHAT_WINDOW_SAMPLES).to_vec();
             Ok((job, samples))
         };
         let (job, samples) = preprocess(read_window).await??;
         let mut window = WindowTranscript::silent(samples.len());
         if !is_silent(&samples) {
             let end = seconds(samples.len());
-            let text = self.complete_transcription(samples, &job.request).await?;
-            window.segments.push(Segment::new(0.0, end, format!(" {}", text.trim())));
+            let answer = self.complete_transcription(samples, &job.request).await?;
+            window.segments.push(Segment::new(0.0, end, format!(" {}", answer.text)));
+            window.language = answer.language.filter(|_| !answer.text.is_empty()).map(String::from);
         }
         Ok((job, window))
     }
@@ -149,14 +165,9 @@ impl Model {
         &self,
         samples: Vec<f32>,
         request: &TranscriptionRequest,
-    ) -> Result<String> {
-        let audio_modality = self.llm_engine()?.input_processor.multimodal.audio.as_ref();
-        let Some(transcription_prompt) =
-            audio_modality.and_then(|audio| audio.architecture.transcription_prompt)
-        else {
-            return Err(self.kind().cannot(TRANSCRIBE));
-        };
-        let prompt = transcription_prompt(request.language.as_deref());
+    ) -> Result<TranscriptionAnswer> {
+        let TranscriptionPrompt { render, parse_answer } = self.transcription_prompt()?;
+        let prompt = render(request)?;
         let audio = AudioInput::from_samples(samples, SAMPLE_RATE as u32);
         let sampling = SamplingParams {
             temperature: Some(request.temperature),
@@ -170,8 +181,8 @@ impl Model {
             model.admit(model.llm_engine()?.input_processor.audio_completion(&prompt, audio, sampling)?)
         };
         let stream = self.submit(vec![(prompt, audio, sampling)], Kind::Completion, admit).await.remove(0)?;
-        let mut response = stream.into_completion_response().await?;
-        Ok(response.choices.remove(0).text)
+        let response = stream.into_completion_response().await?;
+        Ok(parse_answer(&response.choices[0].text))
     }
 }
 
@@ -217,13 +228,13 @@ fn is_silent(samples: &[f32]) -> bool {
 
 /// If `samples` are more than a window, cuts them in the middle of the quietest moment near the window's end. Among
 /// equally quiet moments, the latest is taken.
-fn up_to_a_pause(samples: &[f32]) -> &[f32] {
-    if samples.len() <= CHAT_WINDOW_SAMPLES {
+fn up_to_a_pause(samples: &[f32], window_samples: usize) -> &[f32] {
+    if samples.len() <= window_samples {
         return samples;
     }
     let energy =
         |start: &usize| samples[*start..][..PAUSE_SAMPLES].iter().map(|sample| sample * sample).sum::<f32>();
-    let starts = (CHAT_WINDOW_SAMPLES - PAUSE_SEARCH_SAMPLES..CHAT_WINDOW_SAMPLES).step_by(PAUSE_SAMPLES);
+    let starts = (window_samples - PAUSE_SEARCH_SAMPLES..window_samples).step_by(PAUSE_SAMPLES);
     let quietest = starts.rev().min_by(|a, b| energy(a).total_cmp(&energy(b)));
-    &samples[..quietest.map_or(CHAT_WINDOW_SAMPLES, |start| start + PAUSE_SAMPLES / 2)]
+    &samples[..quietest.map_or(window_samples, |start| start + PAUSE_SAMPLES / 2)]
 }

@@ -30,6 +30,8 @@ pub(crate) const ARCHITECTURE: AudioArchitecture = AudioArchitecture {
     transcription_prompt: None,
     keys: &[&KEYS],
     processor_keys: ProcessorKeys { class_prefixes: &["Gemma3n"], keys: &PROCESSOR_KEYS },
+    mmproj: None,
+    adapt_tensors: std::convert::identity,
     configure,
 };
 

@@ -28,6 +28,8 @@ pub(crate) const CONVERTED: AudioArchitecture = AudioArchitecture {
     transcription_prompt: None,
     keys: &[&KEYS],
     processor_keys: ProcessorKeys { class_prefixes: &["Phi4"], keys: &PROCESSOR_KEYS },
+    mmproj: None,
+    adapt_tensors: std::convert::identity,
     configure: |config| configure(config, CONVERTED_AUDIO_TOKEN),
 };
 

@@ -24,6 +24,8 @@ pub(crate) const ARCHITECTURE: AudioArchitecture = AudioArchitecture {
     transcription_prompt: None,
     keys: &[&encoder::KEYS, &KEYS],
     processor_keys: encoder::PROCESSOR_KEYS,
+    mmproj: None,
+    adapt_tensors: std::convert::identity,
     configure,
 };
 

@@ -3,7 +3,7 @@
 use burn::tensor::Tensor;
 use hanzo_engine_backend::Backend;
 use hanzo_engine_core::multimodal::MultimodalItem;
-use hanzo_engine_core::{Error, Result};
+use hanzo_engine_core::{Error, Result, TranscriptionRequest};
 use hanzo_engine_cpu::Activation;
 use hanzo_engine_layers::weights::Weights;
 use hanzo_engine_layers::{CancelCheck, FeedForward, Mlp, Tower};
@@ -12,24 +12,36 @@ use hanzo_engine_text::PlaceholderFormat;
 use super::Configured;
 use super::whisper::encoder::{self, FeatureExtractor, WhisperEncoder, WhisperEncoderConfig};
 use crate::config::activation;
-use crate::multimodal::{AudioArchitecture, AudioProcessor, MultimodalConfig, ProcessedInput};
+use crate::multimodal::{
+    AudioArchitecture, AudioProcessor, MultimodalConfig, ProcessedInput, TranscriptionAnswer,
+    TranscriptionPrompt,
+};
 use crate::settings::KeySet;
 
 pub(crate) const ARCHITECTURE: AudioArchitecture = AudioArchitecture {
     name: "voxtral",
     decoder: Some("llama"),
     placeholders: PlaceholderFormat::new(AUDIO_TOKEN),
-    transcription_prompt: Some(transcription_prompt),
+    transcription_prompt: Some(TranscriptionPrompt { render: transcription_prompt, parse_answer }),
     keys: &[&KeySet { read: "projector_hidden_act", ..KeySet::NONE }, &encoder::KEYS],
     processor_keys: encoder::PROCESSOR_KEYS,
+    mmproj: None,
+    adapt_tensors: std::convert::identity,
     configure,
 };
 
 const AUDIO_TOKEN: &str = "[AUDIO]";
 
-fn transcription_prompt(language: Option<&str>) -> String {
-    let language = language.map(|code| format!("lang:{code}")).unwrap_or_default();
-    format!("<s>[INST]{AUDIO_TOKEN}[/INST]{language}[TRANSCRIBE]")
+fn transcription_prompt(request: &TranscriptionRequest) -> Result<String> {
+    if request.prompt.is_some() {
+        return Err(Error::argument("prompt", "Voxtral takes none when it transcribes; ask it in a chat"));
+    }
+    let language = request.language.as_ref().map(|code| format!("lang:{code}")).unwrap_or_default();
+    Ok(format!("<s>[INST]{AUDIO_TOKEN}[/INST]{language}[TRANSCRIBE]"))
+}
+
+fn parse_answer(answer: &str) -> TranscriptionAnswer {
+    TranscriptionAnswer { text: answer.trim().into(), language: None }
 }
 
 fn configure(MultimodalConfig { config, processor, .. }: &MultimodalConfig) -> Result<Configured> {

@@ -8,6 +8,7 @@ use hanzo_engine_media::missing_feature_error;
 use hanzo_engine_text::{PlaceholderFormat, Tokenizer};
 use serde_json::Value;
 
+use super::audio_mmproj::{AudioMmproj, is_audio_tensor};
 use super::{AudioArchitecture, AudioProcessor, ImageProcessor, LoadTower, MultimodalConfig};
 use crate::TextArchitecture;
 use crate::config::thinker_config;
@@ -116,7 +117,7 @@ impl EncoderSearch<'_> {
         for name in projectors.candidates() {
             match self.open_mmproj(projectors.open(&name)?) {
                 Ok(found) => {
-                    self.reporter.info(format_args!("images are read with {name}"));
+                    self.reporter.info(format_args!("its encoders are read from {name}"));
                     return Ok(found);
                 }
                 Err(error) => first_error = first_error.or(Some(error)),
@@ -131,10 +132,28 @@ impl EncoderSearch<'_> {
         Ok(FoundEncoders::default())
     }
 
-    fn open_mmproj(&self, file: Gguf) -> Result<FoundEncoders> {
-        let mmproj = Mmproj::new(file, self.decoder, &self.config["hidden_size"])?;
+    /// A file may hold an audio tower, a vision tower, or both.
+    fn open_mmproj(&self, mut file: Gguf) -> Result<FoundEncoders> {
+        let is_on = |key: &str| file.metadata.get(key).and_then(|flag| flag.as_bool()) == Some(true);
+        let has_audio = is_on("clip.has_audio_encoder");
+        let has_only_audio = has_audio && !is_on("clip.has_vision_encoder");
+        let text_hidden_size = &self.config["hidden_size"];
+        let mut found = FoundEncoders::default();
+        if has_audio && cfg!(feature = "audio") {
+            let audio = AudioMmproj::new(&file, self.decoder, text_hidden_size, self.tokenizer.clone())?;
+            self.add_audio(&mut found, audio.architecture, &audio.config)?;
+            found.tensors = audio.tensors;
+        } else if has_only_audio {
+            return Err(missing_feature_error("audio", "recordings"));
+        }
+        if has_only_audio {
+            return Ok(found);
+        }
+
+        file.tensors.retain(|name, _| !is_audio_tensor(name));
+        let mmproj = Mmproj::new(file, self.decoder, text_hidden_size)?;
         let config = mmproj.multimodal_config(self.max_edge, self.tokenizer.clone());
-        let mut found = FoundEncoders { tensors: mmproj.tensors()?, ..FoundEncoders::default() };
+        found.tensors.extend(mmproj.tensors()?);
         self.add_vision(&mut found, mmproj.architecture, &config)?;
         Ok(found)
     }

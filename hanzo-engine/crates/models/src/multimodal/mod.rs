@@ -8,14 +8,17 @@
 //! An architecture's `configure` checks its configs and returns both halves, with no weights read yet.
 //! [`EncoderSearch`] finds the architectures of a checkpoint and calls it.
 
+mod audio_mmproj;
 mod discovery;
 pub(crate) mod keys;
 
+pub use audio_mmproj::AudioMmprojMapping;
 #[cfg(feature = "audio")]
 pub(crate) use discovery::read_feature_extractor_config;
 pub use discovery::{EncoderSearch, FoundEncoders, Modality, MultimodalProcessor};
-use hanzo_engine_core::Result;
 use hanzo_engine_core::multimodal::{MultimodalItem, RgbImage};
+use hanzo_engine_core::{Result, TranscriptionRequest};
+use hanzo_engine_formats::Tensors;
 use hanzo_engine_layers::Tower;
 use hanzo_engine_layers::weights::Weights;
 use hanzo_engine_text::{PlaceholderFormat, Tokenizer};
@@ -91,10 +94,31 @@ pub struct AudioArchitecture {
     /// The `model_type` of the decoder, unless the same model's vision architecture names it.
     pub decoder: Option<&'static str>,
     pub(crate) placeholders: PlaceholderFormat,
-    /// Makes the raw prompt that asks for a transcription in a given language, if the model was trained on one.
-    pub transcription_prompt: Option<fn(Option<&str>) -> String>,
+    /// `None` if the model was not trained on a prompt that asks for a transcription.
+    pub transcription_prompt: Option<TranscriptionPrompt>,
     /// The keys of `config.json` that concern the encoder.
     pub(crate) keys: &'static [&'static KeySet],
     pub(crate) processor_keys: ProcessorKeys,
+    /// How to read the tower from a GGUF `mmproj` file. `None` if that is not supported.
+    pub mmproj: Option<AudioMmprojMapping>,
+    /// Renames a safetensors checkpoint's tensors, before the decoder's architecture does.
+    pub(crate) adapt_tensors: fn(Tensors) -> Tensors,
     pub(crate) configure: fn(&MultimodalConfig) -> Result<ConfiguredModality<dyn AudioProcessor>>,
+}
+
+/// How a chat model is asked for a transcription, and how it answers.
+#[derive(Clone, Copy)]
+pub struct TranscriptionPrompt {
+    /// Makes the raw prompt, which has one audio marker. It fails if the model cannot honour the request's language or
+    /// its `prompt`.
+    pub render: fn(&TranscriptionRequest) -> Result<String>,
+    pub parse_answer: fn(&str) -> TranscriptionAnswer,
+}
+
+/// What a chat model says of one recording.
+pub struct TranscriptionAnswer {
+    /// The words, with no space around them.
+    pub text: String,
+    /// The code of the language, if the model names it.
+    pub language: Option<&'static str>,
 }

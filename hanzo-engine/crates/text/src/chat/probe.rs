@@ -1,6 +1,6 @@
 //! Finds out what a chat template supports, by rendering sample chats and looking for their text in the prompt.
 
-use hanzo_engine_core::{Image, Message, TextMessageRole, TextMessages, Tool, ToolCallResponse};
+use hanzo_engine_core::{AudioInput, Image, Message, TextMessageRole, TextMessages, Tool, ToolCallResponse};
 
 use super::ChatRenderer;
 use super::placeholders::PlaceholderFormat;
@@ -90,12 +90,16 @@ impl ChatRenderer {
     /// Finds out whether the markers for images and audio, whose `formats` are given in that order, must be written
     /// into the messages' text.
     pub fn probe_modalities(&mut self, formats: [Option<&PlaceholderFormat>; 2]) {
-        let [Some(image_format), _] = formats else { return };
-        if image_format.inline_suffix.is_none() {
+        let message = Message::new(TextMessageRole::User, "?");
+        let (format, message) = match formats {
+            [Some(format), _] => (format, message.add_image(Image::from_bytes([]))),
+            [None, Some(format)] => (format, message.add_audio(AudioInput::from_bytes([]))),
+            [None, None] => return,
+        };
+        if format.inline_suffix.is_none() {
             return;
         }
-        let chat = TextMessages::new().add_image_message(TextMessageRole::User, "?", [Image::from_bytes([])]);
-        if !self.shows(&chat, image_format.marker) {
+        if !self.shows(&TextMessages::new().push(message), format.marker) {
             let markers =
                 formats.map(|format| format.map(PlaceholderFormat::inline_marker).unwrap_or_default());
             self.support.inline_markers = Some(markers);
