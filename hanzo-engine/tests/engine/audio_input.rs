@@ -1,5 +1,7 @@
 //! Chat models that take audio, against transformers.
 
+mod qwen3_asr;
+
 use hanzo_engine::TextMessageRole::{Assistant, Custom, System, User};
 use hanzo_engine::{
     AudioInput, BlockingModel, Cluster, IsqType, Message, ModelDType, ModelKind, Split, Tokenizer,
@@ -29,7 +31,7 @@ fn sound(tune: &str, len: usize) -> Vec<f32> {
     (0..len).map(sample).collect()
 }
 
-fn sound_of(part: &Value) -> Vec<f32> {
+pub(super) fn sound_of(part: &Value) -> Vec<f32> {
     sound(part["tune"].as_str().unwrap(), typed(&part["samples"]))
 }
 

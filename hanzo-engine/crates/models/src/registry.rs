@@ -121,11 +121,15 @@ pub static REGISTRY: &[Architecture] = &[
     #[cfg(feature = "audio")]
     Architecture::Audio(crate::audio::qwen3_omni::ARCHITECTURE),
     #[cfg(feature = "audio")]
+    Architecture::Audio(crate::audio::qwen3_asr::ARCHITECTURE),
+    #[cfg(feature = "audio")]
     Architecture::Pipeline(crate::audio::whisper::ARCHITECTURE),
     #[cfg(feature = "audio")]
     Architecture::Pipeline(crate::audio::dia::ARCHITECTURE),
     #[cfg(not(feature = "audio"))]
     Architecture::NeedsFeature { names: &["voxtral", "whisper", "dia"], feature: "audio" },
+    #[cfg(not(feature = "audio"))]
+    Architecture::NeedsFeature { names: &["qwen3_asr"], feature: "audio" },
     #[cfg(feature = "diffusion")]
     Architecture::Pipeline(crate::diffusion::flux::ARCHITECTURE),
     #[cfg(not(feature = "diffusion"))]

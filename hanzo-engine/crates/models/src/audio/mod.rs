@@ -9,6 +9,7 @@ pub(crate) mod dia;
 mod encoder_decoder;
 pub(crate) mod gemma3n;
 pub(crate) mod phi4;
+pub(crate) mod qwen3_asr;
 pub(crate) mod qwen3_omni;
 pub(crate) mod voxtral;
 pub mod whisper;

@@ -1,5 +1,5 @@
 //! Qwen 3 Omni's audio: 2D convolutions subsample each one-second chunk of a spectrogram by itself, and Whisper's layers
-//! then attend within windows of a few chunks. Each window is an item.
+//! then attend within windows of a few chunks. Each window is an item. Qwen3-ASR has the same encoder.
 
 use burn::tensor::Tensor;
 use hanzo_engine_backend::Backend;
@@ -11,6 +11,7 @@ use hanzo_engine_layers::{
     CancelCheck, Convolution, Encoder, EncoderMask, FeatureMap, FeedForward, Mlp, Norm, Tower, transposed,
 };
 use hanzo_engine_text::PlaceholderFormat;
+use serde_json::Value;
 
 use super::whisper::encoder::{self, FeatureExtractor, WhisperEncoderConfig};
 use super::{AUDIO_CONFIG, Configured, HOP_LENGTH, sinusoidal_positions};
@@ -29,31 +30,50 @@ pub(crate) const ARCHITECTURE: AudioArchitecture = AudioArchitecture {
     configure,
 };
 
-const AUDIO_TOKEN: &str = "<|audio_pad|>";
+pub(super) const AUDIO_TOKEN: &str = "<|audio_pad|>";
 /// The frames that are convolved together, which is twice `n_window`.
 const CHUNK_FRAMES: usize = 100;
 const MAX_WINDOW_CHUNKS: usize = 1 << 10;
 /// The convolutions shrink both time and the mel bins by this factor.
 const SUBSAMPLING: usize = 8;
 const TOKENS_PER_CHUNK: usize = CHUNK_FRAMES.div_ceil(SUBSAMPLING);
-/// A shorter recording is padded, so that its ends can be mirrored.
-const MIN_SAMPLES: usize = 3 * HOP_LENGTH;
 
-const KEYS: KeySet = KeySet {
+/// Three frames are enough for a recording's ends to be mirrored.
+const FRAMING: Framing = Framing { min_samples: 3 * HOP_LENGTH, pads_only_chunk: false, marker: AUDIO_TOKEN };
+
+pub(super) const KEYS: KeySet = KeySet {
     read: "n_window_infer",
     harmless: "conv_chunksize downsample_hidden_size output_dim",
     fixed: "n_window=50",
     ..AUDIO_CONFIG
 };
 
+/// How the models that have this encoder differ in presenting a recording to it.
+pub(super) struct Framing {
+    /// A shorter recording is padded with silence.
+    pub min_samples: usize,
+    /// Whether a recording of less than a chunk is padded to one, as the last of several chunks always is.
+    pub pads_only_chunk: bool,
+    /// What stands for a recording in a prompt. Its one audio token is repeated for each of the encoder's rows.
+    pub marker: &'static str,
+}
+
 fn configure(MultimodalConfig { config, processor, .. }: &MultimodalConfig) -> Result<Configured> {
-    let audio_config = &config["audio_config"];
+    configure_encoder(&config["audio_config"], processor, FRAMING)
+}
+
+pub(super) fn configure_encoder(
+    audio_config: &Value,
+    processor: &Value,
+    framing: Framing,
+) -> Result<Configured> {
     let encoder = WhisperEncoderConfig::new(audio_config)?;
     let window_chunks = audio_config["n_window_infer"].as_u64().unwrap_or(800) as usize / CHUNK_FRAMES;
     let processor = OmniProcessor {
         feature_extractor: FeatureExtractor::new(processor, encoder.num_mel_bins)?,
         num_mel_bins: encoder.num_mel_bins,
         window_frames: window_chunks.clamp(1, MAX_WINDOW_CHUNKS) * CHUNK_FRAMES,
+        framing,
     };
     Ok(Configured::new(Box::new(processor), move |root, text_hidden_size| {
         OmniTower::load(root, encoder, text_hidden_size)
@@ -64,13 +84,15 @@ struct OmniProcessor {
     feature_extractor: FeatureExtractor,
     num_mel_bins: usize,
     window_frames: usize,
+    framing: Framing,
 }
 
 impl AudioProcessor for OmniProcessor {
     fn process(&self, samples: &[f32], _has_images: bool) -> Result<ProcessedInput> {
-        let spectrogram = self.feature_extractor.log_mel(samples, samples.len().max(MIN_SAMPLES));
-        // The last chunk is padded, unless it is the only one.
-        let padded_chunk_frames = CHUNK_FRAMES.min(spectrogram.len() / self.num_mel_bins);
+        let Framing { min_samples, pads_only_chunk, marker } = self.framing;
+        let spectrogram = self.feature_extractor.log_mel(samples, samples.len().max(min_samples));
+        let total_frames = spectrogram.len() / self.num_mel_bins;
+        let padded_chunk_frames = if pads_only_chunk { CHUNK_FRAMES } else { CHUNK_FRAMES.min(total_frames) };
         let mut items = Vec::new();
         for window in spectrogram.chunks(self.window_frames * self.num_mel_bins) {
             let num_frames = window.len() / self.num_mel_bins;
@@ -81,7 +103,9 @@ impl AudioProcessor for OmniProcessor {
             // The unpadded length is there for the item's digest. The tower does not need it.
             items.push(MultimodalItem::audio(padded, [num_frames, 0, 0], num_tokens));
         }
-        Ok(ProcessedInput::placeholders_only(AUDIO_TOKEN, items))
+        let mut processed = ProcessedInput::placeholders_only(AUDIO_TOKEN, items);
+        processed.replacement = marker.replace(AUDIO_TOKEN, &processed.replacement);
+        Ok(processed)
     }
 }
 
@@ -106,6 +130,12 @@ impl OmniTower {
             Ok(Convolution::load(&model.at(name), [in_channels, channels], [3; 2])?.with_stride([2; 2]))
         };
         let projector_sizes = [hidden_size, hidden_size, text_hidden_size];
+        // In transformers' layout of Qwen3-ASR, the projector is beside the tower and not in it.
+        let (projector, projector_names) = if model.has("proj1.weight") {
+            (model.clone(), ["proj1", "proj2"])
+        } else {
+            (root.prefix_containing("linear_1.weight", "multi_modal_projector"), ["linear_1", "linear_2"])
+        };
         Ok(Self {
             num_mel_bins,
             convolutions: [
@@ -118,7 +148,7 @@ impl OmniTower {
             position_embedding: model
                 .upload(sinusoidal_positions(TOKENS_PER_CHUNK, hidden_size), hidden_size),
             post_norm: Norm::layer(&model.at("ln_post"), hidden_size, layers.epsilon)?,
-            projector: Mlp::load(&model, ["proj1", "proj2"], projector_sizes, layers.activation)?,
+            projector: Mlp::load(&projector, projector_names, projector_sizes, layers.activation)?,
         })
     }
 
