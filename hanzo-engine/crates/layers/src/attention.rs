@@ -98,6 +98,8 @@ pub struct Attention {
     qkv_proj: Linears<3>,
     /// The sigmoid of its output multiplies the heads' outputs.
     gate_proj: Option<Linear>,
+    /// As `gate_proj`, but with one output for each head.
+    head_gate_proj: Option<Linear>,
     o_proj: Linear,
     rope: Option<Arc<Rope>>,
     qk_norms: Option<HeadNorms>,
@@ -137,6 +139,7 @@ impl Attention {
             heads: local_heads,
             qkv_proj,
             gate_proj: None,
+            head_gate_proj: None,
             o_proj,
             rope: Some(rope),
             qk_norms: None,
@@ -153,6 +156,18 @@ impl Attention {
     pub fn with_gate(self, weights: &Weights, hidden_size: usize, gate: RowSlice) -> Result<Self> {
         let gate_proj = weights.linear_slices(hidden_size, [gate.sharded(&self.shard)])?;
         Ok(Self { gate_proj: Some(gate_proj), ..self })
+    }
+
+    /// Multiplies each head's output by one number: the sigmoid of its row of the projection `name` of the input.
+    pub fn with_head_gate(
+        self,
+        weights: &Weights,
+        name: &str,
+        hidden_size: usize,
+        query_heads: usize,
+    ) -> Result<Self> {
+        let gate = RowSlice::whole(name, query_heads).sharded(&self.shard);
+        Ok(Self { head_gate_proj: Some(weights.linear_slices(hidden_size, [gate])?), ..self })
     }
 
     /// Removes the rope (NoPE), so that queries and keys carry no position.
@@ -240,8 +255,15 @@ impl Mixer for Attention {
 
         let spans = self.spans(context.batch);
         let kv_cache = context.cache.kv_cache(layer);
-        let attended =
+        let mut attended =
             kv_cache.write_and_attend(&spans, [queries, keys, values], self.params, self.sinks.clone());
+        if let Some(head_gate_proj) = &self.head_gate_proj {
+            let gates = backend.activate(Activation::Sigmoid, head_gate_proj.forward(x.clone()), None);
+            let [tokens, heads] = gates.dims();
+            let by_head = attended.reshape([tokens * heads, self.heads.head_dim]);
+            let gated = by_head * gates.reshape([tokens * heads, 1]);
+            attended = gated.reshape([tokens, self.heads.query_size()]);
+        }
 
         let output = match &self.gate_proj {
             Some(gate) => {

@@ -109,7 +109,11 @@ impl Backbone for Decoder {
     }
 
     fn has_experts(&self) -> bool {
-        self.layers.iter().flat_map(|layer| &layer.feed_forward).any(|sublayer| sublayer.block.has_experts())
+        self.layers.iter().any(|layer| {
+            let in_feed_forward =
+                layer.feed_forward.as_ref().is_some_and(|sublayer| sublayer.block.has_experts());
+            in_feed_forward || layer.mixer.block.has_experts()
+        })
     }
 
     fn supports_cuda_graph(&self) -> bool {
@@ -216,6 +220,23 @@ impl Residual {
         } else {
             self
         }
+    }
+}
+
+/// A feed-forward block in the place of a mixer, for a layer that has no other block.
+pub struct FeedForwardMixer(pub Box<dyn FeedForward>);
+
+impl Mixer for FeedForwardMixer {
+    fn cache_spec(&self) -> CacheSpec {
+        CacheSpec::Stateless
+    }
+
+    fn forward(&self, x: Tensor<2>, _layer: usize, context: &mut ForwardContext) -> Result<Tensor<2>> {
+        self.0.forward(x, context.backend)
+    }
+
+    fn has_experts(&self) -> bool {
+        self.0.has_experts()
     }
 }
 

@@ -37,6 +37,8 @@ pub enum CacheSpec {
     CrossAttention,
     /// Nothing, because the layer reads an earlier layer's KV cache.
     Shared,
+    /// Nothing, because the layer treats each token alone.
+    Stateless,
 }
 
 /// The storage of one layer.
@@ -47,7 +49,7 @@ enum LayerCache {
     Recurrent(Vec<Box<dyn StateSlots>>),
     /// Keyed by the digest of the images, from the least to the most recently used.
     CrossAttention(Vec<(Digest, CrossAttentionKv)>),
-    /// The layer shares another layer's cache, or runs on another rank.
+    /// The layer stores nothing of its own, or runs on another rank.
     Empty,
 }
 
@@ -69,7 +71,7 @@ impl LayerCache {
                 Self::Recurrent(state_lens.iter().map(|&len| backend.new_state_slots(len)).collect())
             }
             CacheSpec::CrossAttention => Self::CrossAttention(Vec::new()),
-            CacheSpec::Shared => Self::Empty,
+            CacheSpec::Shared | CacheSpec::Stateless => Self::Empty,
         }
     }
 

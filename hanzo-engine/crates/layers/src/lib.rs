@@ -8,7 +8,7 @@
 //! | Trait | Job | Implementations |
 //! |---|---|---|
 //! | [`Backbone`] | Token ids to hidden states | [`Decoder`] |
-//! | [`Mixer`] | Lets tokens see each other | [`Attention`], [`LatentAttention`], [`GatedDeltaNet`], [`Mamba2`] |
+//! | [`Mixer`] | Lets tokens see each other | [`Attention`], [`LatentAttention`], [`GatedDeltaNet`], [`Mamba2`], [`ShortConv`] |
 //! | [`FeedForward`] | Treats each token alone | [`GatedMlp`], [`Mlp`], [`SparseMoe`] |
 //! | [`Tower`] | An image or a sound to a decoder's embeddings | In the model files, mostly over an [`Encoder`] |
 //!
@@ -35,17 +35,18 @@ mod recurrent;
 mod relative_bias;
 mod rope;
 mod router;
+mod short_conv;
 pub mod weights;
 
 pub use attention::{Attention, AttentionTemperature, Heads, head_dim};
 pub use context::{CrossAttentionInput, ForwardContext, MultimodalRows};
 pub use convolution::{Convolution, FeatureMap, Padding, transposed};
 pub use cross_attention::CrossAttention;
-pub use decoder::{Decoder, DecoderLayer, ParallelBlock, Sublayer};
+pub use decoder::{Decoder, DecoderLayer, FeedForwardMixer, ParallelBlock, Sublayer};
 pub use encoder::{Encoder, EncoderAttentionContext, EncoderConfig, EncoderLayer, EncoderMask, EncoderNames};
 pub use indexer::{Indexer, IndexerConfig};
 pub use latent_attention::{LatentAttention, LatentAttentionConfig};
-pub use mlp::{GatedMlp, Mlp, Scaled};
+pub use mlp::{GatedMlp, Mlp, Scaled, SquaredReluMlp};
 pub use model::{Backbone, CancelCheck, FeedForward, LanguageModel, Mixer, Tower, select_rows};
 pub use moe::{ExpertGating, SparseMoe};
 pub use norm::Norm;
@@ -56,3 +57,4 @@ pub use recurrent::{GatedDeltaNet, Mamba2, RecurrentConfig};
 pub use relative_bias::{attend_with_bias, bias_by_distance};
 pub use rope::{Rope, RopeConfig, inverse_frequencies};
 pub use router::{Router, RouterScoring, top_k_indices};
+pub use short_conv::ShortConv;

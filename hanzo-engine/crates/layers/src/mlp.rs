@@ -60,6 +60,34 @@ impl FeedForward for GatedMlp {
     }
 }
 
+/// `down_proj(relu(up_proj(x))²)`.
+pub struct SquaredReluMlp {
+    up_proj: Linear,
+    down_proj: Linear,
+    shard: Shard,
+}
+
+impl SquaredReluMlp {
+    pub fn load(weights: &Weights, hidden_size: usize, intermediate_size: usize) -> Result<Self> {
+        let shard = weights.shard(intermediate_size, "down_proj", intermediate_size);
+        let up = RowSlice::whole("up_proj", intermediate_size).sharded(&shard);
+        Ok(Self {
+            up_proj: weights.linear_slices(hidden_size, [up])?,
+            down_proj: weights.row_parallel_linear("down_proj", intermediate_size, hidden_size, &shard)?,
+            shard,
+        })
+    }
+}
+
+impl FeedForward for SquaredReluMlp {
+    fn forward(&self, x: Tensor<2>, backend: &dyn Backend) -> Result<Tensor<2>> {
+        let up = self.up_proj.forward(x);
+        // `relu(up)²` is `relu(up) × up`, which the kernel for gated activations computes.
+        let output = self.down_proj.forward_activated(Activation::Relu, up.clone(), Some(up), backend);
+        self.shard.all_reduce(output, backend)
+    }
+}
+
 /// A sequence of linear layers, each of which may be followed by an activation. The default is the identity.
 #[derive(Default)]
 pub struct Mlp {

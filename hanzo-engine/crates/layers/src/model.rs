@@ -83,6 +83,10 @@ pub trait Mixer: Send {
     /// `layer` is the index of the block's layer, which is also that of its state in the cache.
     fn forward(&self, x: Tensor<2>, layer: usize, context: &mut ForwardContext) -> Result<Tensor<2>>;
 
+    fn has_experts(&self) -> bool {
+        false
+    }
+
     /// See [`Backbone::supports_cuda_graph`].
     fn supports_cuda_graph(&self) -> bool {
         false

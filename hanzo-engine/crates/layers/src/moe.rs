@@ -1,4 +1,4 @@
-//! A sparse mixture of experts: each token goes through `top_k` of many gated MLPs, and perhaps through a shared one.
+//! A sparse mixture of experts: each token goes through `top_k` of many MLPs, and perhaps through a shared one.
 //!
 //! The router's logits are downloaded, and the [`Router`] picks the experts on the host, in one place for every backend.
 //! The experts then run as grouped GEMMs, which read each chosen expert once and the others not at all. In a cluster
@@ -23,6 +23,47 @@ pub enum ExpertGating {
     Clamped { limit: f32 },
     /// As `Plain`, but the routing weight multiplies the expert's input and not its output.
     WeightedInput(Activation),
+    /// `relu(up)²`. The experts have no gate projection.
+    SquaredRelu,
+}
+
+/// The first layers of the experts.
+enum GateUpProj {
+    Gated(GroupedLinears<2>),
+    Ungated(GroupedLinear),
+}
+
+impl GateUpProj {
+    /// Returns the outputs of the gate and up projections. An expert with no gate is gated by its up projection.
+    fn forward(&self, x: Tensor<2>, experts: &[u32]) -> [Tensor<2>; 2] {
+        match self {
+            Self::Gated(gate_up_proj) => gate_up_proj.forward(x, experts),
+            Self::Ungated(up_proj) => {
+                let [up] = up_proj.forward(x, experts);
+                [up.clone(), up]
+            }
+        }
+    }
+}
+
+/// Takes the hidden states to a narrower space in which the routed experts work, and their weighted sum back.
+struct LatentProjections {
+    size: usize,
+    down: Linear,
+    up: Linear,
+}
+
+impl LatentProjections {
+    /// Returns `None` if the checkpoint has none.
+    fn load(weights: &Weights, hidden_size: usize) -> Result<Option<Self>> {
+        if !weights.has("fc1_latent_proj.weight") {
+            return Ok(None);
+        }
+        let size = weights.rows_of("fc1_latent_proj.weight")?;
+        let down = weights.linear("fc1_latent_proj", hidden_size, size)?;
+        let up = weights.linear("fc2_latent_proj", size, hidden_size)?;
+        Ok(Some(Self { size, down, up }))
+    }
 }
 
 pub struct SparseMoe {
@@ -31,16 +72,17 @@ pub struct SparseMoe {
     router: Router,
     /// The experts that this rank holds.
     shard: Shard,
-    gate_up_proj: GroupedLinears<2>,
+    latent: Option<LatentProjections>,
+    gate_up_proj: GateUpProj,
     gating: ExpertGating,
     down_proj: GroupedLinear,
-    shared_expert: Option<GatedMlp>,
+    shared_expert: Option<Box<dyn FeedForward>>,
     /// The sigmoid of its output multiplies the shared expert's.
     shared_expert_gate: Option<Linear>,
 }
 
 impl SparseMoe {
-    /// The router's bias and the shared expert's gate are used if the checkpoint has them.
+    /// The router's bias, the latent projections and the shared expert's gate are used if the checkpoint has them.
     pub fn load(
         weights: &Weights,
         hidden_size: usize,
@@ -56,13 +98,21 @@ impl SparseMoe {
         let shard = weights.shard_groups(router.num_experts);
         let router_proj = weights.linear("gate", hidden_size, router.num_experts)?;
 
+        let latent = LatentProjections::load(weights, hidden_size)?;
+        let expert_size = latent.as_ref().map_or(hidden_size, |latent| latent.size);
+
         let experts = weights.at("experts");
-        let gate_up_proj =
-            experts.grouped_linears(&shard, hidden_size, gate_up_slices(&experts, intermediate_size))?;
+        let gate_up_proj = if matches!(gating, ExpertGating::SquaredRelu) {
+            let up = RowSlice::whole("up_proj", intermediate_size);
+            GateUpProj::Ungated(experts.grouped_linears(&shard, expert_size, [up])?)
+        } else {
+            let gate_up = gate_up_slices(&experts, intermediate_size);
+            GateUpProj::Gated(experts.grouped_linears(&shard, expert_size, gate_up)?)
+        };
         let down_proj = experts.grouped_linears(
             &shard,
             intermediate_size,
-            [RowSlice::whole("down_proj", hidden_size)],
+            [RowSlice::whole("down_proj", expert_size)],
         )?;
 
         let mut shared_expert_gate = None;
@@ -73,12 +123,18 @@ impl SparseMoe {
             router_proj,
             router,
             shard,
+            latent,
             gate_up_proj,
             gating,
             down_proj,
-            shared_expert,
+            shared_expert: shared_expert.map(|expert| Box::new(expert) as _),
             shared_expert_gate,
         })
+    }
+
+    /// Sets a shared expert that is not a gated MLP.
+    pub fn with_shared_expert(self, expert: Box<dyn FeedForward>) -> Self {
+        Self { shared_expert: Some(expert), ..self }
     }
 
     /// Returns a row for each route. Each row of `x` is the input of an equal number of consecutive routes.
@@ -86,6 +142,7 @@ impl SparseMoe {
         let [gate, up] = self.gate_up_proj.forward(x, &routes.experts);
         let activated = match self.gating {
             ExpertGating::Plain(activation) => backend.activate(activation, gate, Some(up)),
+            ExpertGating::SquaredRelu => backend.activate(Activation::Relu, gate, Some(up)),
             ExpertGating::WeightedInput(activation) => {
                 // The projections are linear, so weighting their outputs is weighting their input.
                 let weights = backend.upload(routes.weights.clone(), 1);
@@ -155,16 +212,23 @@ impl FeedForward for SparseMoe {
     fn forward(&self, x: Tensor<2>, backend: &dyn Backend) -> Result<Tensor<2>> {
         let router_logits = backend.download(self.router_proj.forward(x.clone()))?;
         let mut routes = self.router.route(router_logits);
+        let inputs = match &self.latent {
+            Some(latent) => latent.down.forward(x.clone()),
+            None => x.clone(),
+        };
         let outputs = if self.shard.is_whole() {
-            self.run_experts(x.clone(), &routes, backend)
+            self.run_experts(inputs, &routes, backend)
         } else {
-            self.run_local_experts(&x, &routes, backend)
+            self.run_local_experts(&inputs, &routes, backend)
         };
         if matches!(self.gating, ExpertGating::WeightedInput(_)) {
             routes.weights.fill(1.0);
         }
         let routed = backend.weighted_sum(outputs, routes.weights, self.router.top_k);
-        let routed = self.shard.all_reduce(routed, backend)?;
+        let mut routed = self.shard.all_reduce(routed, backend)?;
+        if let Some(latent) = &self.latent {
+            routed = latent.up.forward(routed);
+        }
 
         let Some(shared_expert) = &self.shared_expert else { return Ok(routed) };
         let mut shared = shared_expert.forward(x.clone(), backend)?;

@@ -15,7 +15,7 @@ use crate::weights::{Linear, Linears, RowSlice, Shard, Weights};
 use crate::{ForwardContext, Mixer, Norm};
 
 const MAX_HEAD_DIM: usize = 1024;
-const MAX_CONV_KERNEL_SIZE: usize = 64;
+pub(crate) const MAX_CONV_KERNEL_SIZE: usize = 64;
 
 /// The sizes of a recurrent mixer, known to work together.
 #[derive(Clone, Copy)]
@@ -286,7 +286,12 @@ impl ConvScan {
 }
 
 /// Takes some channels of a `[channel, tap]` kernel, as a row for each tap and then a row of biases.
-fn conv_filter(kernel: &[f32], bias: &[f32], kernel_size: usize, channels: Range<usize>) -> Vec<f32> {
+pub(crate) fn conv_filter(
+    kernel: &[f32],
+    bias: &[f32],
+    kernel_size: usize,
+    channels: Range<usize>,
+) -> Vec<f32> {
     let mut filter = Vec::with_capacity((kernel_size + 1) * channels.len());
     for tap in 0..kernel_size {
         filter.extend(channels.clone().map(|channel| kernel[channel * kernel_size + tap]));
@@ -295,6 +300,6 @@ fn conv_filter(kernel: &[f32], bias: &[f32], kernel_size: usize, channels: Range
     filter
 }
 
-fn values_or_zeros(weights: &Weights, name: &str, len: usize) -> Result<Vec<f32>> {
+pub(crate) fn values_or_zeros(weights: &Weights, name: &str, len: usize) -> Result<Vec<f32>> {
     if weights.has(name) { weights.values(name, &[len]) } else { Ok(vec![0.0; len]) }
 }
