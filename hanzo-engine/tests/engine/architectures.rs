@@ -39,8 +39,12 @@ pub(super) fn depth(tiny: &Tiny) -> f32 {
 fn every_architecture_has_a_checkpoint_in_both_formats() {
     let covered: Vec<_> = Tiny::all()
         .chain(Tiny::all_of("readers"))
-        .filter(|tiny| tiny.gguf(DType::F32).is_some())
-        .map(|tiny| TextArchitecture::for_config(&tiny.config).unwrap().name)
+        .filter_map(|tiny| {
+            let architecture = TextArchitecture::for_config(&tiny.config).unwrap();
+            // llama.cpp has no form for some architectures.
+            (architecture.gguf.names.is_empty() || tiny.gguf(DType::F32).is_some())
+                .then_some(architecture.name)
+        })
         .collect();
     // Kimi K2 is DeepSeek V3 under another name.
     for architecture in
