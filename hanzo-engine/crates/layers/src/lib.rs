@@ -54,7 +54,7 @@ pub use patches::{
     NormalizationTable, NormalizedImage, PatchEmbedding, PatchPosition, axial_rope_table, block_order,
 };
 pub use recurrent::{GatedDeltaNet, Mamba2, RecurrentConfig};
-pub use relative_bias::{attend_with_bias, bias_by_distance};
+pub use relative_bias::{attend_with_bias, bias_by_distance, relative_position_bucket};
 pub use rope::{Rope, RopeConfig, inverse_frequencies};
 pub use router::{Router, RouterScoring, top_k_indices};
 pub use short_conv::ShortConv;

@@ -5,8 +5,8 @@ use hanzo_engine_backend::Backend;
 use hanzo_engine_core::Result;
 use hanzo_engine_cpu::Activation;
 
-use crate::FeedForward;
 use crate::weights::{Linear, Linears, RowSlice, Shard, Weights};
+use crate::{FeedForward, Norm};
 
 /// `down_proj(activation(gate_proj(x)) × up_proj(x))`, as in SwiGLU and GeGLU.
 pub struct GatedMlp {
@@ -41,12 +41,25 @@ impl GatedMlp {
         [input_size, intermediate_size, output_size]: [usize; 3],
         activation: Activation,
     ) -> Result<Self> {
-        let shard = weights.shard(intermediate_size, "down_proj", intermediate_size);
-        let gate_up = gate_up_slices(weights, intermediate_size).map(|slice| slice.sharded(&shard));
+        let gate_up = gate_up_slices(weights, intermediate_size);
+        let sizes = [input_size, intermediate_size, output_size];
+        Self::load_named(weights, gate_up, "down_proj", sizes, activation)
+    }
+
+    /// Loads a block whose projections do not have the usual names.
+    pub fn load_named(
+        weights: &Weights,
+        gate_up: [RowSlice; 2],
+        down_name: &str,
+        [input_size, intermediate_size, output_size]: [usize; 3],
+        activation: Activation,
+    ) -> Result<Self> {
+        let shard = weights.shard(intermediate_size, down_name, intermediate_size);
+        let gate_up = gate_up.map(|slice| slice.sharded(&shard));
         Ok(Self {
             gate_up_proj: weights.linear_slices(input_size, gate_up)?,
             activation,
-            down_proj: weights.row_parallel_linear("down_proj", intermediate_size, output_size, &shard)?,
+            down_proj: weights.row_parallel_linear(down_name, intermediate_size, output_size, &shard)?,
             shard,
         })
     }
@@ -92,6 +105,8 @@ impl FeedForward for SquaredReluMlp {
 #[derive(Default)]
 pub struct Mlp {
     layers: Vec<(Linear, Option<Activation>)>,
+    /// A norm, and the index of the layer whose input goes through it.
+    input_norm: Option<(usize, Norm)>,
     shard: Shard,
 }
 
@@ -107,13 +122,19 @@ impl Mlp {
         let up = weights
             .linear_slices(input_size, [RowSlice::whole(up_name, intermediate_size).sharded(&shard)])?;
         let down = weights.row_parallel_linear(down_name, intermediate_size, output_size, &shard)?;
-        Ok(Self { layers: vec![(up, Some(activation)), (down, None)], shard })
+        Ok(Self { layers: vec![(up, Some(activation)), (down, None)], input_norm: None, shard })
     }
 
     /// Appends a layer, and the activation that follows it.
     pub fn then(mut self, layer: Linear, activation: Option<Activation>) -> Self {
         self.layers.push((layer, activation));
         self
+    }
+
+    /// Appends a norm, and the layer that reads it. An MLP has at most one norm.
+    pub fn then_normalized(mut self, norm: Norm, layer: Linear) -> Self {
+        self.input_norm = Some((self.layers.len(), norm));
+        self.then(layer, None)
     }
 }
 
@@ -127,7 +148,15 @@ impl FeedForward for Mlp {
     fn forward(&self, mut x: Tensor<2>, backend: &dyn Backend) -> Result<Tensor<2>> {
         // Each activation is held back, so that the next matmul can apply it as it reads its input.
         let mut pending_activation = None;
-        for (layer, activation) in &self.layers {
+        for (index, (layer, activation)) in self.layers.iter().enumerate() {
+            if let Some((normalized_layer, norm)) = &self.input_norm
+                && *normalized_layer == index
+            {
+                if let Some(pending) = pending_activation.take() {
+                    x = backend.activate(pending, x, None);
+                }
+                x = norm.forward(x, backend);
+            }
             x = match pending_activation {
                 Some(pending) => layer.forward_activated(pending, x, None, backend),
                 None => layer.forward(x),

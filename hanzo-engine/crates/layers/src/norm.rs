@@ -37,6 +37,12 @@ impl Norm {
         Self::layer_permuted(weights, size, epsilon, |index| index)
     }
 
+    /// A layer norm that only scales.
+    pub fn layer_without_bias(weights: &Weights, size: usize, epsilon: f32) -> Result<Self> {
+        let zeros = weights.upload(vec![0.0; size], size).reshape([size]);
+        Ok(Self { weight: weights.vector("weight", size)?, bias: Some(zeros), epsilon })
+    }
+
     /// A layer norm for an input whose elements were reordered. `stored_index` gives each one's index in the checkpoint.
     pub(crate) fn layer_permuted(
         weights: &Weights,

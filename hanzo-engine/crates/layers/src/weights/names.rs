@@ -48,7 +48,18 @@ pub(super) fn layer_index(name: &str) -> Option<usize> {
 
 /// Strips the wrapper modules that exporters put before a name, so that two files' tensors can be matched.
 pub(super) fn unwrapped_name(mut name: &str) -> &str {
-    const WRAPPERS: [&str; 5] = ["model.", "language_model.", "text_model.", "bert.", "roberta."];
+    const WRAPPERS: &[&str] = &[
+        "model.",
+        "language_model.",
+        "text_model.",
+        "bert.",
+        "roberta.",
+        "distilbert.",
+        "mpnet.",
+        "nomic_bert.",
+        "gte.",
+        "new.",
+    ];
     while let Some(inner) = WRAPPERS.iter().find_map(|wrapper| name.strip_prefix(wrapper)) {
         name = inner;
     }

@@ -157,10 +157,13 @@ fn loaded_bytes(tensor: &StoredTensor, dtype: DType) -> u64 {
 
 /// Task heads run once for a whole text, and gates are small but steer the rest, so quantizing either only loses accuracy.
 fn stays_unquantized(name: &str) -> bool {
-    const HEADS: [&str; 3] = ["classifier", "pooler", "score"];
+    const HEADS: [&str; 4] = ["classifier", "pre_classifier", "pooler", "score"];
     const GATES: [&str; 7] =
         ["gate", "shared_expert_gate", "in_proj_a", "in_proj_b", "in_proj_ba", "indexer", "altup"];
-    name.split('.').any(|part| HEADS.contains(&part) || GATES.contains(&part) || part.ends_with("_Dense"))
+    name.starts_with("head.dense.")
+        || name
+            .split('.')
+            .any(|part| HEADS.contains(&part) || GATES.contains(&part) || part.ends_with("_Dense"))
 }
 
 /// Whether the kernels can read a tensor straight from its memory-mapped file, if it is to be kept in `dtype`.

@@ -5,7 +5,7 @@ use hanzo_engine_backend::Backend;
 use hanzo_engine_core::{Error, Result};
 use hanzo_engine_cpu::Activation;
 use hanzo_engine_layers::weights::{Linear, Linears, Weights};
-use hanzo_engine_layers::{CancelCheck, Norm, attend_with_bias, bias_by_distance};
+use hanzo_engine_layers::{CancelCheck, Norm, attend_with_bias, bias_by_distance, relative_position_bucket};
 use serde::Deserialize;
 use serde_json::{Value, json};
 
@@ -49,18 +49,11 @@ impl T5Config {
 
     /// Each direction has half of the buckets. Half of those hold one distance each, and the rest widen logarithmically.
     fn relative_position_bucket(&self, offset: isize) -> usize {
-        let buckets_per_direction = self.relative_attention_num_buckets.0 / 2;
-        let first_bucket = if offset > 0 { buckets_per_direction } else { 0 };
-        let exact_buckets = buckets_per_direction / 2;
-        let distance = offset.unsigned_abs();
-        if distance < exact_buckets {
-            return first_bucket + distance;
-        }
-        let max_distance = self.relative_attention_max_distance.0 as f64;
-        let fraction =
-            (distance as f32 / exact_buckets as f32).ln() / (max_distance / exact_buckets as f64).ln() as f32;
-        let log_bucket = (fraction * (buckets_per_direction - exact_buckets) as f32) as usize;
-        first_bucket + log_bucket.saturating_add(exact_buckets).min(buckets_per_direction.saturating_sub(1))
+        relative_position_bucket(
+            offset,
+            self.relative_attention_num_buckets.0,
+            self.relative_attention_max_distance.0,
+        )
     }
 
     fn load_norm(&self, weights: &Weights) -> Result<Norm> {
