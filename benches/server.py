@@ -45,7 +45,7 @@ class Server:
         return self.send("/v1/completions", body | fields)
 
     def embed(self, texts: list[list[int]]) -> None:
-        self.send("/v1/embeddings", {"input": texts}).read()
+        self.send("/v1/embeddings", {"input": texts, "model_token_ids": True}).read()
 
     def arrivals(self, prompt: list[int], tokens: int) -> list[float]:
         """When each piece of a streamed answer came."""
