@@ -1,5 +1,8 @@
 //! Embedders, rerankers and classifiers against sentence-transformers and transformers.
 
+mod encoders;
+mod rerankers;
+
 use std::path::Path;
 
 use hanzo_engine::{

@@ -26,12 +26,14 @@ pub mod config;
 mod decoder;
 #[cfg(feature = "diffusion")]
 pub mod diffusion;
+mod encoder;
 pub mod gguf;
 pub mod multimodal;
 mod names;
 pub mod pipeline;
 pub mod pooling;
 pub mod registry;
+mod reranker;
 pub mod settings;
 pub mod vision;
 

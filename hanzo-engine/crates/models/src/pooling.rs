@@ -1,7 +1,8 @@
 //! How an embedder or a classifier turns a text's hidden states into one vector.
 //!
 //! That is stated in one of three places: sentence-transformers' `modules.json` and the folders that it lists, the config
-//! of a `ForSequenceClassification` model, or a GGUF file's `pooling_type` and classifier tensors.
+//! of a `ForSequenceClassification` model, or a GGUF file's `pooling_type` and classifier tensors. `reranker.rs` adds the
+//! language models that answer yes or no.
 
 use std::collections::BTreeMap;
 
@@ -12,10 +13,12 @@ use hanzo_engine_formats::gguf::Gguf;
 use hanzo_engine_formats::{Checkpoint, ModelFolder, Tensors};
 use hanzo_engine_layers::LanguageModel;
 use hanzo_engine_layers::weights::Weights;
+use hanzo_engine_text::PairPrompt;
 use serde_json::Value;
 
 use crate::config::is_bidirectional;
 use crate::gguf::rows_of;
+use crate::reranker::{self, AnswerTokens};
 use crate::{Task, TextArchitecture};
 
 const MAX_LABELS: usize = 1 << 20;
@@ -60,6 +63,10 @@ pub struct PoolerConfig {
     pub lacks_pooler: bool,
     /// The most tokens of a text that the model was meant for.
     pub max_length: Option<usize>,
+    /// The prompt that a pair of texts is written into, instead of being joined by special tokens.
+    pub pair_prompt: Option<PairPrompt>,
+    /// For a language model that serves as a classifier, the tokens whose logits are its labels'.
+    pub answer_tokens: Option<AnswerTokens>,
     dense_modules: Vec<DenseModule>,
 }
 
@@ -80,7 +87,7 @@ impl PoolerConfig {
         let is_encoder = architecture.capabilities.is_encoder;
         let is_bidirectional = is_encoder || is_bidirectional(config);
         let folder = match checkpoint {
-            Checkpoint::Gguf(file) => return Self::from_gguf(file, is_encoder, is_bidirectional),
+            Checkpoint::Gguf(file) => return Self::from_gguf(file, config, is_encoder, is_bidirectional),
             Checkpoint::Folder(folder) => folder,
         };
 
@@ -90,6 +97,8 @@ impl PoolerConfig {
             Self::from_classifier_config(folder, config, is_encoder)?
         } else if modules.iter().any(|module| module_type(module) == "Pooling") {
             Self::from_modules(folder, &modules)?
+        } else if let Some((answer_tokens, prompt)) = reranker::detect(folder, &modules, config)? {
+            Self::from_answers(folder, config, answer_tokens, prompt)?
         } else if is_bidirectional {
             Self::embedder(PoolingType::Mean)
         } else if class.ends_with("Model") {
@@ -112,13 +121,29 @@ impl PoolerConfig {
         Self { poolings: vec![pooling], normalizes: true, ..Self::default() }
     }
 
-    /// An encoder classifies by its first token, and a decoder by its last.
-    fn classifier(is_encoder: bool, labels: Vec<String>, score_activation: ScoreActivation) -> Self {
-        let pooling = if is_encoder { PoolingType::First } else { PoolingType::Last };
+    /// A decoder classifies by its last token, and an encoder by its first unless its config says otherwise.
+    fn classifier(
+        config: &Value,
+        is_encoder: bool,
+        labels: Vec<String>,
+        score_activation: ScoreActivation,
+    ) -> Self {
+        let pooling = if !is_encoder {
+            PoolingType::Last
+        } else if config["classifier_pooling"] == "mean" {
+            PoolingType::Mean
+        } else {
+            PoolingType::First
+        };
         Self { poolings: vec![pooling], labels, score_activation, ..Self::default() }
     }
 
-    fn from_gguf(file: &Gguf, is_encoder: bool, is_bidirectional: bool) -> Result<Option<Self>> {
+    fn from_gguf(
+        file: &Gguf,
+        config: &Value,
+        is_encoder: bool,
+        is_bidirectional: bool,
+    ) -> Result<Option<Self>> {
         if let Some(count) = rows_of(file, "cls.output.weight") {
             let names =
                 file.arch_value("classifier.output_labels").map_or(Value::Null, |names| names.to_json());
@@ -126,7 +151,8 @@ impl PoolerConfig {
             let score_activation =
                 if count == 1 { ScoreActivation::Sigmoid } else { ScoreActivation::Softmax };
             let lacks_pooler = is_encoder && !file.tensors.contains_key("cls.weight");
-            return Ok(Some(Self { lacks_pooler, ..Self::classifier(is_encoder, labels, score_activation) }));
+            let classifier = Self::classifier(config, is_encoder, labels, score_activation);
+            return Ok(Some(Self { lacks_pooler, pair_prompt: PairPrompt::from_gguf(file)?, ..classifier }));
         }
 
         // The numbers are those of `llama_pooling_type`.
@@ -155,7 +181,6 @@ impl PoolerConfig {
     }
 
     fn from_classifier_config(folder: &ModelFolder, config: &Value, is_encoder: bool) -> Result<Self> {
-        let sentence_config = folder.read_json("config_sentence_transformers.json")?;
         let count = match config["id2label"].as_object() {
             Some(names) => names.len(),
             None => config["num_labels"].as_u64().unwrap_or(2) as usize,
@@ -163,14 +188,7 @@ impl PoolerConfig {
         if !(1..=MAX_LABELS).contains(&count) {
             return Err(Error::InvalidModel(format!("it has {count} labels")));
         }
-        // Versions of sentence-transformers save a cross-encoder's activation in different places.
-        let activation_places = [
-            &sentence_config["activation_fn"],
-            &config["sentence_transformers"]["activation_fn"],
-            &config["sbert_ce_default_activation_function"],
-        ];
-        let activation = activation_places.into_iter().find_map(Value::as_str);
-        let is_identity = activation.is_some_and(|name| name.ends_with("Identity"));
+        let is_identity = has_identity_activation(folder, config)?;
         let score_activation = match (count, config["problem_type"].as_str()) {
             (1, _) if is_identity => ScoreActivation::Raw,
             (_, Some("regression")) => ScoreActivation::Raw,
@@ -178,7 +196,26 @@ impl PoolerConfig {
             _ => ScoreActivation::Softmax,
         };
         let labels = label_names(count, |index| &config["id2label"][index.to_string()]);
-        Ok(Self::classifier(is_encoder, labels, score_activation))
+        let classifier = Self::classifier(config, is_encoder, labels, score_activation);
+        Ok(Self { pair_prompt: PairPrompt::from_folder(folder)?, ..classifier })
+    }
+
+    fn from_answers(
+        folder: &ModelFolder,
+        config: &Value,
+        answer_tokens: AnswerTokens,
+        prompt: PairPrompt,
+    ) -> Result<Self> {
+        let labels = answer_tokens.labels();
+        let score_activation = if has_identity_activation(folder, config)? {
+            ScoreActivation::Raw
+        } else if labels.len() == 1 {
+            ScoreActivation::Sigmoid
+        } else {
+            ScoreActivation::Softmax
+        };
+        let classifier = Self::classifier(config, false, labels, score_activation);
+        Ok(Self { pair_prompt: Some(prompt), answer_tokens: Some(answer_tokens), ..classifier })
     }
 
     fn from_modules(folder: &ModelFolder, modules: &[Value]) -> Result<Self> {
@@ -219,6 +256,11 @@ impl PoolerConfig {
         if self.labels.is_empty() { ModelKind::Embedding } else { ModelKind::Classification }
     }
 
+    /// Whether its two labels are yes and no, so that the difference of their logits ranks documents.
+    pub fn answers_yes_or_no(&self) -> bool {
+        self.pair_prompt.is_some() && self.labels == reranker::LABELS
+    }
+
     pub fn task(&self) -> Task {
         if self.labels.is_empty() { Task::Embed } else { Task::Classify { labels: self.labels.len() } }
     }
@@ -252,8 +294,20 @@ impl PoolerConfig {
     }
 }
 
+/// Whether a cross-encoder's scores are its logits. Versions of sentence-transformers save that in different places.
+fn has_identity_activation(folder: &ModelFolder, config: &Value) -> Result<bool> {
+    let sentence_config = folder.read_json("config_sentence_transformers.json")?;
+    let activation_places = [
+        &sentence_config["activation_fn"],
+        &config["sentence_transformers"]["activation_fn"],
+        &config["sbert_ce_default_activation_function"],
+    ];
+    let activation = activation_places.into_iter().find_map(Value::as_str);
+    Ok(activation.is_some_and(|name| name.ends_with("Identity")))
+}
+
 /// The class of an entry of `modules.json`, without its package.
-fn module_type(module: &Value) -> &str {
+pub(crate) fn module_type(module: &Value) -> &str {
     class_name(&module["type"]).unwrap_or_default()
 }
 

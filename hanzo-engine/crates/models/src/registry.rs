@@ -16,15 +16,20 @@ use crate::{TextArchitecture, vision};
 pub(crate) mod text {
     pub(crate) mod bert;
     pub(crate) mod deepseek;
+    pub(crate) mod distilbert;
     pub(crate) mod gemma;
     pub(crate) mod gemma3n;
     pub(crate) mod glm;
     pub(crate) mod gpt_oss;
     pub(crate) mod granite;
+    pub(crate) mod gte;
     pub(crate) mod llama;
     pub(crate) mod llama4;
     pub(crate) mod mistral;
     pub(crate) mod mllama;
+    pub(crate) mod modernbert;
+    pub(crate) mod mpnet;
+    pub(crate) mod nomic_bert;
     pub(crate) mod phi2;
     pub(crate) mod phi3;
     pub(crate) mod qwen2;
@@ -84,6 +89,12 @@ pub static REGISTRY: &[Architecture] = &[
     Architecture::Text(text::bert::BERT),
     Architecture::Text(text::bert::ROBERTA),
     Architecture::Text(text::bert::XLM_ROBERTA),
+    Architecture::Text(text::distilbert::ARCHITECTURE),
+    Architecture::Text(text::mpnet::ARCHITECTURE),
+    Architecture::Text(text::nomic_bert::ARCHITECTURE),
+    Architecture::Text(text::gte::GTE),
+    Architecture::Text(text::gte::NEW),
+    Architecture::Text(text::modernbert::ARCHITECTURE),
     Architecture::Text(text::gemma3n::ARCHITECTURE),
     Architecture::Text(text::llama4::ARCHITECTURE),
     Architecture::Text(text::mllama::ARCHITECTURE),

@@ -95,7 +95,7 @@ impl TextConfig {
     }
 }
 
-fn template_variables(tokenizer_config: &Value) -> Map<String, Value> {
+pub(crate) fn template_variables(tokenizer_config: &Value) -> Map<String, Value> {
     let mut variables = Map::new();
     for (name, _) in NAMED_TOKENS {
         if let Some(token) = Tokenizer::named_token(tokenizer_config, name) {
@@ -186,7 +186,7 @@ pub fn template_source(checkpoint: &Checkpoint) -> Result<Option<String>> {
     }
 }
 
-fn template_in(folder: &ModelFolder) -> Result<Option<String>> {
+pub(crate) fn template_in(folder: &ModelFolder) -> Result<Option<String>> {
     if let Some((_, text)) = folder.read_text("chat_template.jinja")? {
         return Ok(Some(text.to_string()));
     }

@@ -17,10 +17,12 @@ pub mod chat_template;
 pub mod checkpoint;
 mod detokenizer;
 pub mod grammar;
+mod pair_prompt;
 pub mod tokenizer;
 pub mod tool_parser;
 
 pub use chat::placeholders::{PlaceholderExpansions, PlaceholderFormat};
 pub use chat::{ChatRenderer, is_oversized as is_oversized_chat, placeholders, validate as validate_chat};
 pub use detokenizer::Detokenizer;
+pub use pair_prompt::PairPrompt;
 pub use tokenizer::Tokenizer;

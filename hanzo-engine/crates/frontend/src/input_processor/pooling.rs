@@ -6,7 +6,7 @@ use hanzo_engine_core::batch::PromptMetadata;
 use hanzo_engine_core::request::{PoolingInput, PoolingInputs};
 use hanzo_engine_core::{Error, RerankRequest, Result, cancel};
 use hanzo_engine_models::pooling::PoolerConfig;
-use hanzo_engine_text::Tokenizer;
+use hanzo_engine_text::{PairPrompt, Tokenizer};
 
 use crate::input_processor::GENEROUS_TOKEN_BYTES;
 
@@ -32,8 +32,10 @@ pub(crate) struct EncodedInput {
 }
 
 /// A text's tokens, or enough of them to show that it is too long.
-pub(crate) struct TextTokens {
+pub(crate) struct TextTokens<'a> {
+    text: &'a str,
     tokens: Vec<u32>,
+    /// Whether `tokens` stand for all of `text`.
     is_whole: bool,
 }
 
@@ -51,14 +53,15 @@ impl PoolingProcessor {
             }
             PoolingInput::Tokens(tokens) => self.check_token_ids(index, tokens, inputs.truncate),
             PoolingInput::Text(text) => {
-                let tokenize = self.tokenize(&format!("{prompt}{text}"), inputs.parse_control_tokens)?;
-                let encoded = self.add_special_tokens(index, &tokenize, None, inputs.truncate)?;
+                let prompted = format!("{prompt}{text}");
+                let tokens = self.tokenize(&prompted, inputs.parse_control_tokens)?;
+                let encoded = self.add_special_tokens(index, &tokens, None, inputs.truncate)?;
                 Ok(EncodedInput { skipped: skipped.min(encoded.tokens.len() - 1), ..encoded })
             }
-            PoolingInput::Pair(first, second) => self.add_special_tokens(
+            PoolingInput::Pair(first, second) => self.join_pair(
                 index,
                 &self.tokenize(first, false)?,
-                Some(&self.tokenize(second, false)?),
+                &self.tokenize(second, false)?,
                 inputs.truncate,
             ),
         })
@@ -75,7 +78,8 @@ impl PoolingProcessor {
             let mut document = self.tokenize(document, false)?;
             let was_truncated = document.tokens.len() > document_limit;
             document.tokens.truncate(document_limit);
-            let pair = self.add_special_tokens(index, &query, Some(&document), request.truncate)?;
+            document.is_whole &= !was_truncated;
+            let pair = self.join_pair(index, &query, &document, request.truncate)?;
             Ok(EncodedInput { was_truncated: was_truncated || pair.was_truncated, ..pair })
         })
     }
@@ -135,7 +139,7 @@ impl PoolingProcessor {
     }
 
     /// Tokenizes a text with no special tokens. Of a huge one, only the start is tokenized if that is too long already.
-    fn tokenize(&self, text: &str, parse_control_tokens: bool) -> Result<TextTokens> {
+    fn tokenize<'a>(&self, text: &'a str, parse_control_tokens: bool) -> Result<TextTokens<'a>> {
         let encode = |text: &str| {
             let text = if self.pooler.lowercases { text.to_lowercase().into() } else { Cow::from(text) };
             let tokens = if parse_control_tokens {
@@ -153,10 +157,63 @@ impl PoolingProcessor {
             let tokens = encode(&text[..text.floor_char_boundary(len)])?;
             // The margin keeps the cut far from the tokens that are used.
             if tokens.len() > 2 * self.max_input_tokens {
-                return Ok(TextTokens { tokens, is_whole: false });
+                return Ok(TextTokens { text, tokens, is_whole: false });
             }
         }
-        Ok(TextTokens { tokens: encode(text)?, is_whole: true })
+        Ok(TextTokens { text, tokens: encode(text)?, is_whole: true })
+    }
+
+    fn join_pair(
+        &self,
+        index: usize,
+        first: &TextTokens,
+        second: &TextTokens,
+        truncate: bool,
+    ) -> Result<EncodedInput> {
+        match &self.pooler.pair_prompt {
+            Some(prompt) => self.fill_prompt(index, prompt, [first, second], truncate),
+            None => self.add_special_tokens(index, first, Some(second), truncate),
+        }
+    }
+
+    /// Writes a pair into the model's prompt. If that is too long, the texts are cut, and never the prompt.
+    fn fill_prompt(
+        &self,
+        index: usize,
+        prompt: &PairPrompt,
+        pair: [&TextTokens; 2],
+        truncate: bool,
+    ) -> Result<EncodedInput> {
+        let lens = pair.map(|text| text.tokens.len());
+        let total = lens[0] + lens[1];
+        // Tokens merge where a text meets the prompt, so only encoding the whole shows whether it fits.
+        let mut room = total.min(self.max_input_tokens);
+        loop {
+            let [query_len, document_len] = longest_first(lens, room);
+            let query = self.start_of(pair[0], query_len)?;
+            let document = self.start_of(pair[1], document_len)?;
+            let tokens = prompt.encode(&self.tokenizer, &query, &document)?;
+            let excess = tokens.len().saturating_sub(self.max_input_tokens);
+            let was_truncated = room < total;
+            if excess == 0 && (truncate || !was_truncated) {
+                return self.finish(index, tokens, None, was_truncated);
+            }
+            if !truncate || excess >= room {
+                let counted_all = !was_truncated && pair.iter().all(|text| text.is_whole);
+                return Err(Error::input_too_long(index, tokens.len(), counted_all, self.max_input_tokens));
+            }
+            room -= excess;
+        }
+    }
+
+    /// The part of a text that its first `len` tokens spell.
+    fn start_of<'a>(&self, text: &TextTokens<'a>, len: usize) -> Result<Cow<'a, str>> {
+        if text.is_whole && len == text.tokens.len() {
+            return Ok(text.text.into());
+        }
+        let start = self.tokenizer.decode(&text.tokens[..len], false)?;
+        // The last token may end inside a character.
+        Ok(start.trim_end_matches(char::REPLACEMENT_CHARACTER).to_owned().into())
     }
 
     /// Puts the special tokens around a text or a pair.

@@ -77,7 +77,10 @@ impl ConfiguredModel {
             Err(error) if checkpoint.uqff_tensors().is_some() => reporter.warn(format_args!("{error}")),
             checked => checked?,
         }
-        let pooler = PoolerConfig::detect(checkpoint, &model_config, architecture)?;
+        // A language model that reranks can also generate, for a caller that asks for that.
+        let must_generate = source.expected_kind.is_some_and(ModelKind::generates);
+        let pooler = PoolerConfig::detect(checkpoint, &model_config, architecture)?
+            .filter(|pooler| !must_generate || pooler.answer_tokens.is_none());
         if pooler.as_ref().is_some_and(|pooler| pooler.lacks_pooler) {
             reporter.warn(format_args!(
                 "this file has no pooler, which llama.cpp's converter drops, so its scores are llama.cpp's and not the \
@@ -148,6 +151,11 @@ impl ConfiguredModel {
         };
         model.fingerprint.add_tensors(model.tensors.values());
         model.merge_loras(config, kind)?;
+        if let Some(answer_tokens) =
+            model.setup.pooler.as_ref().and_then(|pooler| pooler.answer_tokens.as_ref())
+        {
+            answer_tokens.replace_lm_head(&mut model.tensors, &model.setup.text.tokenizer)?;
+        }
         model.open_adapters(config, kind)?;
         model.choose_precision(config, is_gguf)?;
         if config.cache.disk_folder.is_some() {

@@ -71,7 +71,9 @@ impl Model {
     pub async fn send_rerank_request(&self, request: RerankRequest) -> Result<RerankResponse> {
         let processor = self.pooling_processor(ModelKind::Classification, "rerank")?;
         let top_n = request.top_n;
-        if let labels @ 2.. = processor.pooler.labels.len() {
+        if let labels @ 2.. = processor.pooler.labels.len()
+            && !processor.pooler.answers_yes_or_no()
+        {
             let remedy =
                 format!("it has {labels} labels, and reranking needs one score; classify the pairs instead");
             return Err(Error::wrong_kind(ModelKind::Classification, remedy));
@@ -79,13 +81,12 @@ impl Model {
         let (outputs, usage) =
             self.run_pooling(processor, move |processor| processor.encode_pairs(&request)).await?;
         // A sigmoid rounds the best documents to the same score, so they are ordered before it.
-        let mut order: Vec<_> = outputs.into_iter().enumerate().collect();
-        order.sort_by(|(_, a), (_, b)| b[0].total_cmp(&a[0]));
+        let mut order: Vec<_> = outputs.iter().map(|logits| log_odds(logits)).enumerate().collect();
+        order.sort_by(|(_, a), (_, b)| b.total_cmp(a));
         let best = order.into_iter().take(top_n.unwrap_or(usize::MAX));
-        let results = best.map(|(index, output)| Ranking {
-            index,
-            score: apply_activation(processor.pooler.score_activation, output)[0],
-        });
+        let is_raw = matches!(processor.pooler.score_activation, ScoreActivation::Raw);
+        let results =
+            best.map(|(index, logit)| Ranking { index, score: if is_raw { logit } else { sigmoid(logit) } });
         Ok(RerankResponse { results: results.collect(), usage })
     }
 
@@ -166,13 +167,20 @@ impl Model {
     }
 }
 
+/// A reranker has one logit, or one for yes and then one for no.
+fn log_odds(logits: &[f32]) -> f32 {
+    logits[0] - logits.get(1).unwrap_or(&0.0)
+}
+
+fn sigmoid(logit: f32) -> f32 {
+    1.0 / (1.0 + (-logit).exp())
+}
+
 /// Turns a classifier's logits into scores.
 fn apply_activation(activation: ScoreActivation, mut outputs: Vec<f32>) -> Vec<f32> {
     match activation {
         ScoreActivation::Raw => {}
-        ScoreActivation::Sigmoid => {
-            outputs.iter_mut().for_each(|value| *value = 1.0 / (1.0 + (-*value).exp()))
-        }
+        ScoreActivation::Sigmoid => outputs.iter_mut().for_each(|value| *value = sigmoid(*value)),
         ScoreActivation::Softmax => {
             let most = outputs.iter().copied().fold(f32::MIN, f32::max);
             let total: f32 = outputs.iter().map(|value| (value - most).exp()).sum();

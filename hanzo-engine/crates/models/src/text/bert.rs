@@ -1,21 +1,15 @@
 //! BERT: an encoder with learned position and token type embeddings, and a layer norm after each block. RoBERTa and XLM-R
 //! differ only in where their positions start.
 
-use burn::tensor::Tensor;
-use hanzo_engine_backend::Backend;
-use hanzo_engine_core::batch::Batch;
 use hanzo_engine_core::{Error, Result};
-use hanzo_engine_cpu::{Activation, AttentionParams};
-use hanzo_engine_layers::kv_cache::CacheSpec;
-use hanzo_engine_layers::weights::{Linear, Shard, Weights};
-use hanzo_engine_layers::{
-    Backbone, EncoderAttentionContext, EncoderLayer, ForwardContext, LanguageModel, Mlp, Norm, head_dim,
-    select_rows,
-};
+use hanzo_engine_cpu::Activation;
+use hanzo_engine_layers::weights::Weights;
+use hanzo_engine_layers::{EncoderLayer, LanguageModel, Mlp};
 use serde::Deserialize;
 use serde_json::{Value, json};
 
-use crate::config::{Dimension, activation, parse, with_defaults};
+use crate::config::{parse, with_defaults};
+use crate::encoder::{self, Positions, PostNormEncoder, TextEncoderConfig};
 use crate::names::NameTable;
 use crate::settings::KeySet;
 use crate::{Assemble, Capabilities, Task, TextArchitecture, gguf};
@@ -24,7 +18,7 @@ pub(crate) const BERT: TextArchitecture = TextArchitecture {
     name: "bert",
     class: "BertModel",
     capabilities: Capabilities::ENCODER,
-    keys: &[&KEYS],
+    keys: &[&encoder::KEYS, &KEYS],
     gguf: gguf::Mapping {
         tensors: &[GGUF_TENSORS],
         settings: gguf_settings,
@@ -44,44 +38,33 @@ pub(crate) const XLM_ROBERTA: TextArchitecture =
     TextArchitecture { name: "xlm-roberta", class: "XLMRobertaModel", ..ROBERTA };
 
 const KEYS: KeySet = KeySet {
-    read: "vocab_size hidden_size intermediate_size num_hidden_layers num_attention_heads max_position_embeddings
-        type_vocab_size layer_norm_eps hidden_act position_embedding_type is_decoder",
+    read: "type_vocab_size position_embedding_type is_decoder",
     // Google's first configs have most of these keys, and transformers ignores them.
-    harmless: "directionality pooler_fc_size pooler_num_attention_heads pooler_num_fc_layers pooler_size_per_head
+    harmless:
+        "directionality pooler_fc_size pooler_num_attention_heads pooler_num_fc_layers pooler_size_per_head
         pooler_type embedding_size",
-    fixed: "is_causal=false use_bidirectional_attention=true",
     ..KeySet::NONE
 };
 
 #[derive(Deserialize)]
 struct Config {
-    vocab_size: Dimension,
-    hidden_size: Dimension,
-    intermediate_size: Dimension,
-    num_hidden_layers: Dimension,
-    num_attention_heads: Dimension,
-    max_position_embeddings: Dimension,
-    type_vocab_size: Dimension,
-    layer_norm_eps: f32,
-    hidden_act: String,
+    type_vocab_size: usize,
     position_embedding_type: String,
     is_decoder: bool,
+    /// This key is not transformers'. It is set for a GGUF file that holds DistilBERT.
+    is_distilbert: bool,
 }
 
 fn defaults() -> Value {
     json!({
         "max_position_embeddings": 512, "type_vocab_size": 2, "layer_norm_eps": 1e-12, "hidden_act": "gelu",
-        "position_embedding_type": "absolute", "is_decoder": false,
+        "position_embedding_type": "absolute", "is_decoder": false, "is_distilbert": false,
     })
 }
 
-/// A checked config, and what follows from it.
-struct BertLoader {
+struct Bert {
+    encoder: TextEncoderConfig,
     config: Config,
-    head_dim: usize,
-    activation: Activation,
-    /// The row of the position embeddings that a text's first token has.
-    first_position: usize,
 }
 
 /// RoBERTa's positions start after the id of its padding token.
@@ -91,158 +74,68 @@ fn configure_roberta(config: &Value) -> Result<Assemble> {
 }
 
 fn configure(config: &Value, first_position: usize) -> Result<Assemble> {
-    let config: Config = parse(&with_defaults(config, defaults()))?;
+    let config = with_defaults(config, defaults());
+    let encoder = TextEncoderConfig::new(&config)?.starting_at(first_position)?;
+    let config: Config = parse(&config)?;
     if config.position_embedding_type != "absolute" || config.is_decoder {
         return Err(Error::Unsupported(
             "BERT is supported only as an encoder with absolute positions".into(),
         ));
     }
-    let head_dim = head_dim(config.hidden_size.0, config.num_attention_heads.0)?;
-    let activation = activation(&config.hidden_act)?;
-    if config.max_position_embeddings.0 <= first_position {
-        return Err(Error::InvalidModel("it has no positions after that of its padding".into()));
-    }
-    let loader = BertLoader { config, head_dim, activation, first_position };
-    Ok(Box::new(move |root, task| loader.load(root, task)))
+    let model = Bert { encoder, config };
+    Ok(Box::new(move |root, task| model.load(root, task)))
 }
 
-impl BertLoader {
+impl Bert {
     fn load(&self, root: &Weights, task: Task) -> Result<LanguageModel> {
-        let config = &self.config;
-        let hidden_size = config.hidden_size.0;
-        let max_positions = config.max_position_embeddings.0;
-        let context_length = max_positions - self.first_position;
-
+        let encoder = &self.encoder;
         let model = root.prefix_containing("embeddings.word_embeddings.weight", "bert");
         let embeddings = model.at("embeddings");
-        let layer = |index| self.layer(&model.at("encoder.layer").at(index));
-        let bert = Bert {
-            word_embeddings: embeddings.linear("word_embeddings", hidden_size, config.vocab_size.0)?,
-            position_embeddings: embeddings
-                .dense_matrix("position_embeddings.weight", max_positions, hidden_size)?
-                .narrow(0, self.first_position, context_length),
-            token_type_embeddings: embeddings.dense_matrix(
-                "token_type_embeddings.weight",
-                config.type_vocab_size.0,
-                hidden_size,
-            )?,
-            embedding_norm: self.norm(&embeddings)?,
-            heads: config.num_attention_heads.0,
-            head_dim: self.head_dim,
-            layers: (0..config.num_hidden_layers.0).map(layer).collect::<Result<_>>()?,
+        let backbone = PostNormEncoder {
+            word_embeddings: encoder.word_embeddings(&embeddings)?,
+            position_embeddings: Some(encoder.position_embeddings(&embeddings)?),
+            token_type_embeddings: encoder.token_type_embeddings(&embeddings, self.config.type_vocab_size)?,
+            embedding_norm: encoder.norm(&embeddings, "LayerNorm")?,
+            heads: encoder.heads,
+            positions: Positions::InEmbeddings,
+            layers: encoder.layers(&model.at("encoder.layer"), |layer| self.layer(layer))?,
         };
         let head = match task {
-            Task::Classify { labels } => classifier(root, &model, hidden_size, labels)?,
+            Task::Classify { labels } => self.classifier(root, &model, labels)?,
             Task::Embed | Task::Generate => Mlp::default(),
         };
-        Ok(LanguageModel {
-            backbone: Box::new(bert),
-            head,
-            head_shard: Shard::default(),
-            vocab_size: config.vocab_size.0,
-            hidden_size,
-            context_length,
-            is_bidirectional: true,
-            long_rope_threshold: usize::MAX,
-            logit_soft_cap: None,
-        })
+        Ok(encoder.language_model(backbone, head))
     }
 
     fn layer(&self, weights: &Weights) -> Result<EncoderLayer> {
-        let hidden_size = self.config.hidden_size.0;
+        let encoder = &self.encoder;
+        let hidden_size = encoder.hidden_size;
         let attention = weights.at("attention");
         let qkv = ["query", "key", "value"].map(|name| (name, hidden_size));
-        let mlp_names = ["intermediate.dense", "output.dense"];
-        let mlp_sizes = [hidden_size, self.config.intermediate_size.0, hidden_size];
         Ok(EncoderLayer {
             qkv: attention.at("self").linears(hidden_size, qkv)?,
             output: attention.linear("output.dense", hidden_size, hidden_size)?,
             attention_scale: None,
-            attention_norm: self.norm(&attention.at("output"))?,
-            feed_forward: Box::new(Mlp::load(weights, mlp_names, mlp_sizes, self.activation)?),
-            feed_forward_norm: self.norm(&weights.at("output"))?,
+            attention_norm: encoder.norm(&attention, "output.LayerNorm")?,
+            feed_forward: encoder.mlp(weights, ["intermediate.dense", "output.dense"])?,
+            feed_forward_norm: encoder.norm(weights, "output.LayerNorm")?,
         })
     }
 
-    fn norm(&self, weights: &Weights) -> Result<Norm> {
-        Norm::layer(&weights.at("LayerNorm"), self.config.hidden_size.0, self.config.layer_norm_eps)
-    }
-}
-
-/// A dense layer with tanh, and then a projection to the labels. BERT calls the first its pooler, and RoBERTa counts both
-/// as its classifier.
-fn classifier(root: &Weights, model: &Weights, hidden_size: usize, labels: usize) -> Result<Mlp> {
-    if root.has("classifier.dense.weight") {
-        let sizes = [hidden_size, hidden_size, labels];
-        return Mlp::load(&root.at("classifier"), ["dense", "out_proj"], sizes, Activation::Tanh);
-    }
-    // llama.cpp's converter drops BERT's pooler, and llama.cpp then applies the last layer alone.
-    if root.has("classifier.out_proj.weight") {
-        return Ok(root.linear("classifier.out_proj", hidden_size, labels)?.into());
-    }
-    let pooler = model.linear("pooler.dense", hidden_size, hidden_size)?;
-    let projection = root.linear("classifier", hidden_size, labels)?;
-    Ok(Mlp::default().then(pooler, Some(Activation::Tanh)).then(projection, None))
-}
-
-struct Bert {
-    word_embeddings: Linear,
-    position_embeddings: Tensor<2>,
-    /// A row for the first of a pair of texts, and perhaps one for the second.
-    token_type_embeddings: Tensor<2>,
-    embedding_norm: Norm,
-    heads: usize,
-    head_dim: usize,
-    layers: Vec<EncoderLayer>,
-}
-
-impl Bert {
-    fn embed(&self, batch: &Batch, backend: &dyn Backend) -> Tensor<2> {
-        let has_second_type = self.token_type_embeddings.dims()[0] > 1;
-        let mut token_types = Vec::with_capacity(batch.tokens.len());
-        for sequence in &batch.sequences {
-            let second_start =
-                sequence.metadata.second_text_start.filter(|_| has_second_type).unwrap_or(usize::MAX);
-            token_types.extend(sequence.positions().map(|position| usize::from(position >= second_start)));
+    /// A dense layer with an activation, and then a projection to the labels. BERT calls the first its pooler, and
+    /// RoBERTa counts both as its classifier.
+    fn classifier(&self, root: &Weights, model: &Weights, labels: usize) -> Result<Mlp> {
+        let hidden_size = self.encoder.hidden_size;
+        if root.has("classifier.dense.weight") {
+            let activation = if self.config.is_distilbert { Activation::Relu } else { Activation::Tanh };
+            let sizes = [hidden_size, hidden_size, labels];
+            return Mlp::load(&root.at("classifier"), ["dense", "out_proj"], sizes, activation);
         }
-        let x = self.word_embeddings.embed(&batch.tokens)
-            + backend.gather(&self.token_type_embeddings, token_types.into_iter())
-            + backend.gather(&self.position_embeddings, batch.positions());
-        self.embedding_norm.forward(x, backend)
-    }
-}
-
-impl Backbone for Bert {
-    fn forward(&self, output_rows: &[usize], context: &mut ForwardContext) -> Result<Option<Tensor<2>>> {
-        let backend = context.backend;
-        let mut x = self.embed(context.batch, backend);
-        let spans = context.batch.attention_spans(false);
-        let mut attention_context = EncoderAttentionContext {
-            backend,
-            cache: context.cache.kv_cache(0),
-            spans: &spans,
-            query_spans: None,
-            head_dim: self.head_dim,
-            params: AttentionParams::for_head_dim(self.head_dim),
-            rope_table: None,
-        };
-        for (index, layer) in self.layers.iter().enumerate() {
-            x = layer.attend(x.clone(), &mut attention_context) + x;
-            // After the last attention block, only the output rows need to go on.
-            if index + 1 == self.layers.len() {
-                let Some(selected) = select_rows(x, output_rows, backend) else { return Ok(None) };
-                x = selected;
-            }
-            x = layer.attention_norm.forward(x, backend);
-            x = layer.feed_forward.forward(x.clone(), backend)? + x;
-            x = layer.feed_forward_norm.forward(x, backend);
+        // llama.cpp's converter drops BERT's pooler, and llama.cpp then applies the last layer alone.
+        if root.has("classifier.out_proj.weight") {
+            return Ok(root.linear("classifier.out_proj", hidden_size, labels)?.into());
         }
-        Ok(Some(x))
-    }
-
-    /// A text is computed in one step, so no keys or values outlive their layer, and all the layers use one cache.
-    fn cache_specs(&self) -> Vec<CacheSpec> {
-        vec![CacheSpec::Attention { kv_heads: self.heads, head_dim: self.head_dim, window: None }]
+        self.encoder.pooler_and_classifier(root, model, labels)
     }
 }
 
@@ -263,6 +156,9 @@ const GGUF_TENSORS: &NameTable = &[
     ("cls.output", "classifier.out_proj"),
 ];
 
+/// The converter writes DistilBERT as BERT too. It is the only one of them that has no token types.
 fn gguf_settings(keys: &gguf::Keys, config: &mut Value) {
-    config["type_vocab_size"] = json!(gguf::rows_of(keys.file, "token_types.weight"));
+    let token_types = gguf::rows_of(keys.file, "token_types.weight");
+    config["type_vocab_size"] = json!(token_types.unwrap_or(0));
+    config["is_distilbert"] = json!(token_types.is_none());
 }

@@ -278,7 +278,13 @@ impl<'a> GgufVocabulary<'a> {
         };
         let start = added_ids("bos", adds_bos_by_default);
         let end = added_ids("eos", false);
-        let between = if is_encoder { end.repeat(2) } else { start.clone() };
+        let between = if is_encoder {
+            end.repeat(2)
+        } else if self.flag("add_sep_token") == Some(true) {
+            self.special_token_id("seperator").map_or(end.clone(), |separator| vec![separator])
+        } else {
+            start.clone()
+        };
         let special_tokens = SpecialTokenTemplate { start, between, end, uses_token_type_ids: false };
 
         // llama.cpp strips only ASCII white space, as C's `isspace` knows it.

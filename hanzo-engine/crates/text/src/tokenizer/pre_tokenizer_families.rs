@@ -96,6 +96,7 @@ pub const PRE_TOKENIZER_FAMILIES: &[PreTokenizerFamily] = &[
             "gpt-2",
             "phi-2",
             "mpt",
+            "modern-bert",
             "olmo",
             "jais",
             "exaone4",
