@@ -5,13 +5,14 @@
 use std::sync::Arc;
 
 use burn::tensor::Tensor;
-use hanzo_engine_backend::HeadNorms;
+use hanzo_engine_backend::{Backend, HeadNorms};
 use hanzo_engine_core::batch::Batch;
 use hanzo_engine_core::{Error, Result};
 use hanzo_engine_cpu::{Activation, AttentionParams};
 use hanzo_engine_types::{AttentionSpan, KV_BLOCK_SIZE};
 
 use crate::kv_cache::CacheSpec;
+use crate::projection_norms::ProjectionNorms;
 use crate::weights::{Linear, Linears, RowSlice, Shard, Weights};
 use crate::{ForwardContext, Mixer, Norm, Rope};
 
@@ -95,6 +96,8 @@ pub struct Attention {
     shard: Shard,
     /// The heads of this rank only.
     heads: Heads,
+    /// The size of a value head, which is at most that of a key head.
+    value_dim: usize,
     qkv_proj: Linears<3>,
     /// The sigmoid of its output multiplies the heads' outputs.
     gate_proj: Option<Linear>,
@@ -103,6 +106,7 @@ pub struct Attention {
     o_proj: Linear,
     rope: Option<Arc<Rope>>,
     qk_norms: Option<HeadNorms>,
+    projection_norms: Option<ProjectionNorms>,
     params: AttentionParams,
     /// For each query head, a logit that joins the softmax and has no value.
     sinks: Option<Tensor<1>>,
@@ -123,12 +127,32 @@ impl Attention {
         qkv: [RowSlice; 3],
         rope: Arc<Rope>,
     ) -> Result<Self> {
-        let shard = weights.shard(heads.kv_heads, "o_proj", heads.query_size());
+        Self::load_with_value_dim(weights, hidden_size, heads, heads.head_dim, qkv, rope)
+    }
+
+    /// Loads a block whose value heads may be smaller than its query and key heads. The KV cache has one head size, so
+    /// the values are padded to it with zeros.
+    pub fn load_with_value_dim(
+        weights: &Weights,
+        hidden_size: usize,
+        heads: Heads,
+        value_dim: usize,
+        qkv: [RowSlice; 3],
+        rope: Arc<Rope>,
+    ) -> Result<Self> {
+        if value_dim > heads.head_dim {
+            return Err(Error::Unsupported(format!(
+                "value heads of size {value_dim} cannot be larger than key heads of size {}",
+                heads.head_dim
+            )));
+        }
+        let attended_size = heads.query_heads * value_dim;
+        let shard = weights.shard(heads.kv_heads, "o_proj", attended_size);
         let local_query_heads = shard.scaled_range(heads.query_heads);
         let local_heads =
             Heads { query_heads: local_query_heads.len(), kv_heads: shard.range.len(), ..heads };
         let qkv_proj = weights.linear_slices(hidden_size, qkv.map(|slice| slice.sharded(&shard)))?;
-        let o_proj = weights.row_parallel_linear("o_proj", heads.query_size(), hidden_size, &shard)?;
+        let o_proj = weights.row_parallel_linear("o_proj", attended_size, hidden_size, &shard)?;
         let mut sinks = None;
         if weights.has("sinks") {
             let all = weights.values("sinks", &[heads.query_heads])?;
@@ -137,12 +161,14 @@ impl Attention {
         Ok(Self {
             shard,
             heads: local_heads,
+            value_dim,
             qkv_proj,
             gate_proj: None,
             head_gate_proj: None,
             o_proj,
             rope: Some(rope),
             qk_norms: None,
+            projection_norms: None,
             params: AttentionParams::for_head_dim(heads.head_dim),
             sinks,
             max_lookahead: usize::MAX,
@@ -175,9 +201,18 @@ impl Attention {
         Self { rope: None, ..self }
     }
 
-    /// Applies RMS norms to each query head and each key head. The rope's kernel does that, so the block needs a rope.
+    /// Applies RMS norms to each query head and each key head, before any rope.
     pub fn with_qk_norms(self, query_and_key_norms: [Norm; 2]) -> Self {
         Self { qk_norms: Some(Norm::qk_pair(query_and_key_norms)), ..self }
+    }
+
+    /// Applies the RMS norms `q_norm` and `k_norm`, each of which spans all of a token's heads, before any rope.
+    pub fn with_projection_norms(self, weights: &Weights, epsilon: f32) -> Result<Self> {
+        let kv_heads = self.shard.total;
+        let query_heads = kv_heads * (self.heads.query_heads / self.heads.kv_heads);
+        let sizes = [query_heads, kv_heads].map(|heads| heads * self.heads.head_dim);
+        let norms = ProjectionNorms::load(weights, sizes, epsilon, &self.shard)?;
+        Ok(Self { projection_norms: Some(norms), ..self })
     }
 
     /// Says whether tokens attend to later tokens too. Call it before [`Self::with_sliding_window`].
@@ -244,15 +279,22 @@ impl Mixer for Attention {
     fn forward(&self, x: Tensor<2>, layer: usize, context: &mut ForwardContext) -> Result<Tensor<2>> {
         let backend = context.backend;
         let [mut queries, mut keys, values] = self.qkv_proj.forward_each(x.clone());
+        if let Some(norms) = &self.projection_norms {
+            [queries, keys] = norms.forward([queries, keys], &self.shard, backend)?;
+        }
         if let Some(rope) = &self.rope {
             [queries, keys] =
                 context.apply_rope(rope, [queries, keys], self.qk_norms.clone(), self.heads.head_dim);
+        } else if let Some(([query_weight, key_weight], epsilon)) = self.qk_norms.clone() {
+            queries = backend.rms_norm(queries, query_weight, epsilon);
+            keys = backend.rms_norm(keys, key_weight, epsilon);
         }
         if let Some(temperature) = self.temperature {
             let factors = context.batch.positions().map(|position| temperature.factor(position));
             queries = queries * backend.upload(factors.collect(), 1);
         }
 
+        let values = resize_heads(values, self.value_dim, self.heads.head_dim, backend);
         let spans = self.spans(context.batch);
         let kv_cache = context.cache.kv_cache(layer);
         let mut attended =
@@ -265,6 +307,7 @@ impl Mixer for Attention {
             attended = gated.reshape([tokens, self.heads.query_size()]);
         }
 
+        let attended = resize_heads(attended, self.heads.head_dim, self.value_dim, backend);
         let output = match &self.gate_proj {
             Some(gate) => {
                 self.o_proj.forward_activated(Activation::Sigmoid, gate.forward(x), Some(attended), backend)
@@ -280,9 +323,27 @@ impl Mixer for Attention {
     }
 
     fn supports_cuda_graph(&self) -> bool {
-        // A temperature is uploaded for each token, and chunks rewrite the block tables.
-        self.temperature.is_none() && !self.is_chunked
+        // A temperature and the values' padding are uploaded for each token, and chunks rewrite the block tables.
+        self.temperature.is_none() && self.value_dim == self.heads.head_dim && !self.is_chunked
     }
+}
+
+/// Cuts each head of `x` to `new_dim` elements, or pads it with zeros.
+fn resize_heads(x: Tensor<2>, head_dim: usize, new_dim: usize, backend: &dyn Backend) -> Tensor<2> {
+    if new_dim == head_dim {
+        return x;
+    }
+    let [tokens, width] = x.dims();
+    let heads = width / head_dim;
+    let by_head = x.reshape([tokens * heads, head_dim]);
+    let resized = if new_dim < head_dim {
+        by_head.narrow(1, 0, new_dim)
+    } else {
+        let padding = new_dim - head_dim;
+        let zeros = backend.upload(vec![0.0; tokens * heads * padding], padding);
+        Tensor::cat(vec![by_head, zeros], 1)
+    };
+    resized.reshape([tokens, heads * new_dim])
 }
 
 /// Presents each chunk that a span touches as a sequence of its own, whose block table starts at the chunk's start.

@@ -31,6 +31,7 @@ mod model;
 mod moe;
 mod norm;
 mod patches;
+mod projection_norms;
 mod recurrent;
 mod relative_bias;
 mod rope;
