@@ -23,6 +23,8 @@ pub struct Decoder {
     /// The part of the vocabulary whose embeddings this rank holds.
     pub embedding_shard: Shard,
     pub embedding_scale: Option<f32>,
+    /// Normalizes the first layer's input: the embeddings of text, and those of images too.
+    pub embedding_norm: Option<Norm>,
     pub layers: Vec<DecoderLayer>,
     pub final_norm: Norm,
 }
@@ -129,7 +131,11 @@ impl Decoder {
         if let Some(scale) = self.embedding_scale {
             x = x.mul_scalar(scale);
         }
-        Ok(context.insert_multimodal_embeddings(x))
+        x = context.insert_multimodal_embeddings(x);
+        if let Some(norm) = &self.embedding_norm {
+            x = norm.forward(x, &*context.backends.main);
+        }
+        Ok(x)
     }
 }
 

@@ -38,6 +38,8 @@ pub(crate) struct DecoderConfig {
     /// Rows that the embedding has beyond `vocab_size`, for tokens that the model reads and never writes.
     pub extra_embeddings: usize,
     pub embedding_scale: Option<f32>,
+    /// Whether the embeddings go through an RMS norm that has no weights.
+    pub normalizes_embeddings: bool,
 
     pub norm_kind: NormKind,
     /// What is added to the stored weights of each norm.
@@ -113,6 +115,7 @@ impl DecoderConfig {
             num_layers: raw.num_hidden_layers.0,
             extra_embeddings: 0,
             embedding_scale: None,
+            normalizes_embeddings: false,
             norm_kind: NormKind::Rms,
             norm_offset: 0.0,
             stated_norm_eps: raw.rms_norm_eps.or(raw.layer_norm_eps).or(raw.norm_epsilon),

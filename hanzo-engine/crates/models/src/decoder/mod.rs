@@ -47,8 +47,11 @@ fn load(model: &dyn DecoderModel, root: &Weights, task: Task) -> Result<Language
     for index in 0..config.num_layers {
         layers.push(model.layer(&weights.at("layers").at(index), index)?);
     }
-    let decoder =
-        Decoder { embedding, embedding_shard, embedding_scale: config.embedding_scale, layers, final_norm };
+    let embedding_scale = config.embedding_scale;
+    let embedding_norm = config
+        .normalizes_embeddings
+        .then(|| Norm::rms_constant(root, config.hidden_size, 1.0, config.norm_eps()));
+    let decoder = Decoder { embedding, embedding_shard, embedding_scale, embedding_norm, layers, final_norm };
     Ok(head.attach_to(decoder, config))
 }
 
