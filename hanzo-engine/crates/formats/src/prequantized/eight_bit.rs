@@ -32,7 +32,7 @@ pub(super) fn read(parts: &mut LayerParts, leaf: &str, settings: &Value) -> Resu
 }
 
 /// The height and width of a block, as compressed-tensors or transformers' FP8 states them.
-fn stated_block_shape(settings: &Value) -> Option<[usize; 2]> {
+pub(super) fn stated_block_shape(settings: &Value) -> Option<[usize; 2]> {
     let parse = |shape: &Value| serde_json::from_value(shape.clone()).ok();
     if let Some(groups) = settings["config_groups"].as_object()
         && let Some(shape) = groups.values().find_map(|group| parse(&group["weights"]["block_structure"]))

@@ -7,6 +7,7 @@
 mod bitsandbytes;
 mod config;
 mod eight_bit;
+mod fused_kv;
 mod hqq;
 mod layer;
 mod mistral_rs;
@@ -30,6 +31,7 @@ pub(crate) fn join_layers(mut tensors: Tensors, config: &Value, as_floats: bool)
     let Some(quantization) = QuantConfig::find(config).filter(|found| found.method != "mxfp4") else {
         return Ok(tensors);
     };
+    fused_kv::separate_scales(&mut tensors, quantization.settings);
     let names: Vec<_> = tensors.keys().cloned().collect();
     let mut weights = Tensors::new();
     for name in names {
