@@ -32,6 +32,7 @@ mod image_generation;
 mod image_urls;
 #[cfg(feature = "vision")]
 mod images;
+mod mixtures;
 mod placement;
 mod pooling;
 mod prequantized;

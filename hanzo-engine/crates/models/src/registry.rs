@@ -25,6 +25,8 @@ pub(crate) mod text {
     pub(crate) mod gte;
     pub(crate) mod llama;
     pub(crate) mod llama4;
+    pub(crate) mod mimo_v2;
+    pub(crate) mod minimax_m2;
     pub(crate) mod mistral;
     pub(crate) mod mllama;
     pub(crate) mod modernbert;
@@ -80,6 +82,8 @@ pub static REGISTRY: &[Architecture] = &[
     Architecture::Text(text::glm::GLM4_MOE),
     Architecture::Text(text::glm::GLM4_MOE_LITE),
     Architecture::Text(text::glm::GLM5),
+    Architecture::Text(text::minimax_m2::ARCHITECTURE),
+    Architecture::Text(text::mimo_v2::ARCHITECTURE),
     Architecture::Text(text::smollm3::ARCHITECTURE),
     Architecture::Text(text::granite::DENSE),
     Architecture::Text(text::granite::MOE),

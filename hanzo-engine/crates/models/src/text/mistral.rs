@@ -126,7 +126,7 @@ impl DecoderModel for Mistral {
     }
 }
 
-const MIXTRAL_NAMES: &NameTable = &[
+pub(super) const MIXTRAL_NAMES: &NameTable = &[
     (".block_sparse_moe.", ".mlp."),
     (".router.", ".gate."),
     (".w1.", ".gate_proj."),
