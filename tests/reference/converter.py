@@ -80,7 +80,7 @@ def recipe_of(
     for tensor, start, end in zip(tensors, starts, starts[1:], strict=False):
         numbers = np.arange(start, end, dtype=np.float64).reshape(tensor["shape"]) - max(tensor.get("offset", 0), 0)
         numbered[tensor["name"]] = np.log(numbers) if tensor["name"].endswith("A_log") else numbers
-        if has_projector and ".experts." in tensor["name"]:
+        if has_projector and ".experts." in tensor["name"] and numbers.ndim == 3:
             # The converter expects Qwen 3-VL's experts as they are published, and transformers saves them transposed.
             numbered[tensor["name"]] = np.ascontiguousarray(numbers.swapaxes(1, 2))
     save_file({name: values.astype(np.float32) for name, values in numbered.items()}, folder / "model.safetensors")
@@ -95,7 +95,7 @@ def recipe_of(
         }
         for made in reader.tensors:
             values, shape = np.array(made.data).ravel(), [int(size) for size in reversed(made.shape)]
-            if made.name.startswith("rope_"):
+            if made.name.startswith("rope_") or 0 < values.max() < starts[0]:
                 recipe["vectors"][made.name] = rounded(values)
                 continue
             if made.name.endswith("ssm_a"):

@@ -93,8 +93,9 @@ fn damaged_files_give_an_image_or_an_error() {
 fn huge_and_tiny_images_are_scaled_or_refused() {
     check_each(Tiny::all_of("vision"), |tiny| {
         let model = load(&tiny.name);
-        let refuses_slivers =
-            tiny.name.starts_with("qwen") || ["llava", "llava-padded", "minicpmo"].contains(&&*tiny.name);
+        let refuses_slivers = tiny.name.starts_with("qwen")
+            || tiny.name.starts_with("glm4v")
+            || ["llava", "llava-padded", "minicpmo"].contains(&&*tiny.name);
         // A camera's size is slow to scale, and one model of each way of scaling will do.
         let is_typical = ["gemma3", "idefics3", "llava_next", "qwen2_vl"].contains(&&*tiny.name);
         let large = if is_typical { (7000, 5000) } else { (1400, 1000) };

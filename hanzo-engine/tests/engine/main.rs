@@ -33,6 +33,8 @@ mod image_urls;
 #[cfg(feature = "vision")]
 mod images;
 mod mixtures;
+#[cfg(feature = "vision")]
+mod native_resolution;
 mod placement;
 mod pooling;
 mod prequantized;

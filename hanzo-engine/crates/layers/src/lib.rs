@@ -52,7 +52,8 @@ pub use model::{Backbone, CancelCheck, FeedForward, LanguageModel, Mixer, Tower,
 pub use moe::{ExpertGating, SparseMoe};
 pub use norm::Norm;
 pub use patches::{
-    NormalizationTable, NormalizedImage, PatchEmbedding, PatchPosition, axial_rope_table, block_order,
+    NormalizationTable, NormalizedImage, PatchEmbedding, PatchPosition, axial_rope_table, bicubic_taps,
+    block_order,
 };
 pub use recurrent::{GatedDeltaNet, Mamba2, RecurrentConfig};
 pub use relative_bias::{attend_with_bias, bias_by_distance, relative_position_bucket};

@@ -48,7 +48,7 @@ impl NormalizedImage {
 }
 
 /// The four input indices that one output index is interpolated from, each with its weight. Edges are repeated.
-fn bicubic_taps(output_index: usize, input_len: usize, output_len: usize) -> [(usize, f32); 4] {
+pub fn bicubic_taps(output_index: usize, input_len: usize, output_len: usize) -> [(usize, f32); 4] {
     let centre = (output_index as f32 + 0.5) * (input_len as f32 / output_len as f32) - 0.5;
     [-1.0, 0.0, 1.0, 2.0].map(|offset| {
         let tap = centre.floor() + offset;
@@ -93,6 +93,10 @@ impl PatchEmbedding {
             let first = weights.values("weight", &image_shape)?;
             let second = weights.values("weight.1", &image_shape)?;
             first.iter().zip(second).map(|(first, second)| first + second).collect()
+        } else if weights.shape_of("weight")?.len() == 2 {
+            // A flattened kernel has one whole frame after another.
+            let stored = weights.values("weight", &[hidden_size, frames * 3 * area])?;
+            sum_frames(&stored, frames, 3 * area)
         } else {
             let stored = weights.values("weight", &[hidden_size, 3, frames, patch_size, patch_size])?;
             sum_frames(&stored, frames, area)

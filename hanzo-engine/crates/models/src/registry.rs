@@ -32,6 +32,7 @@ pub(crate) mod text {
     pub(crate) mod modernbert;
     pub(crate) mod mpnet;
     pub(crate) mod nomic_bert;
+    pub(crate) mod muse_glimmer;
     pub(crate) mod phi2;
     pub(crate) mod phi3;
     pub(crate) mod qwen2;
@@ -82,6 +83,8 @@ pub static REGISTRY: &[Architecture] = &[
     Architecture::Text(text::glm::GLM4_MOE),
     Architecture::Text(text::glm::GLM4_MOE_LITE),
     Architecture::Text(text::glm::GLM5),
+    Architecture::Text(text::glm::GLM4V),
+    Architecture::Text(text::glm::GLM4V_MOE),
     Architecture::Text(text::minimax_m2::ARCHITECTURE),
     Architecture::Text(text::mimo_v2::ARCHITECTURE),
     Architecture::Text(text::smollm3::ARCHITECTURE),
@@ -101,6 +104,7 @@ pub static REGISTRY: &[Architecture] = &[
     Architecture::Text(text::modernbert::ARCHITECTURE),
     Architecture::Text(text::gemma3n::ARCHITECTURE),
     Architecture::Text(text::llama4::ARCHITECTURE),
+    Architecture::Text(text::muse_glimmer::ARCHITECTURE),
     Architecture::Text(text::mllama::ARCHITECTURE),
     Architecture::Text(text::mistral::MINISTRAL3),
     Architecture::Text(text::qwen3::QWEN3_VL_MOE),
@@ -117,10 +121,13 @@ pub static REGISTRY: &[Architecture] = &[
     Architecture::Vision(vision::gemma3::ARCHITECTURE),
     Architecture::Vision(vision::gemma3n::ARCHITECTURE),
     Architecture::Vision(vision::llama4::ARCHITECTURE),
+    Architecture::Vision(vision::muse_glimmer::ARCHITECTURE),
     Architecture::Vision(vision::mllama::ARCHITECTURE),
     Architecture::Vision(vision::mistral3::ARCHITECTURE),
     Architecture::Vision(vision::llava::LLAVA),
     Architecture::Vision(vision::llava::LLAVA_NEXT),
+    Architecture::Vision(vision::glm4v::GLM4V),
+    Architecture::Vision(vision::glm4v::GLM4V_MOE),
     Architecture::Vision(vision::phi3::ARCHITECTURE),
     Architecture::Vision(vision::phi4::CONVERTED),
     Architecture::Vision(vision::phi4::ORIGINAL),

@@ -84,7 +84,16 @@ pub fn in_gguf<'a>(tensors: impl Iterator<Item = &'a Tensor>, dtype: DType) -> V
             }
         }
     }
-    made.into_iter().map(|(name, shape, values)| gguf_tensor(&name, shape, dtype, &values)).collect()
+    let finish = |(name, shape, values): (String, Vec<usize>, Vec<f32>)| {
+        let values = summed_to_len(&values, shape.iter().product());
+        gguf_tensor(&name, shape, dtype, &values)
+    };
+    made.into_iter().map(finish).collect()
+}
+
+/// Pieces that go past their tensor's end are added to it from its start, as where a converter sums a kernel's frames.
+fn summed_to_len(values: &[f32], len: usize) -> Vec<f32> {
+    (0..len).map(|index| values[index..].iter().step_by(len).sum()).collect()
 }
 
 /// A matrix is in `dtype` if that fits, and all else is in F32.

@@ -4,6 +4,7 @@
 //!   from April 2025 (`glm4`) add a norm after each block.
 //! - GLM 4.5 to 4.7 (`glm4_moe`) have DeepSeek V3's experts, and may have QK norms.
 //! - GLM-4.7-Flash and GLM-5 are DeepSeek V3 and V3.2 in other sizes.
+//! - The decoders of GLM-4.1V to 4.6V are `glm4` and `glm4_moe` with M-RoPE.
 
 use hanzo_engine_core::Result;
 use hanzo_engine_layers::DecoderLayer;
@@ -15,7 +16,7 @@ use crate::config::with_defaults;
 use crate::decoder::{self, DecoderConfig, DecoderModel};
 use crate::names::NameTable;
 use crate::settings::{BIDIRECTIONAL, KeySet};
-use crate::{Assemble, TextArchitecture, gguf};
+use crate::{Assemble, Capabilities, TextArchitecture, gguf};
 
 pub(crate) const GLM: TextArchitecture = TextArchitecture {
     name: "glm",
@@ -63,6 +64,22 @@ pub(crate) const GLM5: TextArchitecture = TextArchitecture {
     ..deepseek::V2
 };
 
+pub(crate) const GLM4V: TextArchitecture = TextArchitecture {
+    name: "glm4v_text",
+    class: "Glm4vTextModel",
+    capabilities: Capabilities { is_standalone: false, ..Capabilities::DECODER },
+    configure: |config| configure_glm4(&with_multimodal_defaults(config)),
+    ..GLM4
+};
+
+pub(crate) const GLM4V_MOE: TextArchitecture = TextArchitecture {
+    name: "glm4v_moe_text",
+    class: "Glm4vMoeTextModel",
+    capabilities: GLM4V.capabilities,
+    configure: |config| configure_glm4_moe(&with_multimodal_defaults(config)),
+    ..GLM4_MOE
+};
+
 /// The tensors show whether there are QK norms.
 const MOE_KEYS: KeySet = KeySet { harmless: "use_qk_norm", ..KeySet::NONE };
 
@@ -70,6 +87,13 @@ fn moe_defaults() -> Value {
     json!({
         "scoring_func": "sigmoid", "norm_topk_prob": true, "rms_norm_eps": 1e-5, "qk_nope_head_dim": 192, "v_head_dim": 256,
     })
+}
+
+fn with_multimodal_defaults(config: &Value) -> Value {
+    let mut config = with_defaults(config, json!({"rms_norm_eps": 1e-5}));
+    let rope = if config["rope_scaling"].is_object() { "rope_scaling" } else { "rope_parameters" };
+    config[rope] = with_defaults(&config[rope], json!({"mrope_section": [8, 12, 12]}));
+    config
 }
 
 /// The dense models.

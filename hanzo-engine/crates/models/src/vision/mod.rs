@@ -6,6 +6,7 @@
 mod clip;
 pub(crate) mod gemma3;
 pub(crate) mod gemma3n;
+pub(crate) mod glm4v;
 pub(crate) mod idefics2;
 pub(crate) mod idefics3;
 mod image_processing;
@@ -17,6 +18,8 @@ pub(crate) mod mistral3;
 pub(crate) mod mllama;
 pub(crate) mod mmproj;
 mod mobilenet;
+pub(crate) mod muse_glimmer;
+mod native_resolution;
 pub(crate) mod phi3;
 pub(crate) mod phi4;
 pub(crate) mod qwen;
