@@ -16,7 +16,7 @@ from typing import Any
 import numpy as np
 import torch
 from safetensors.numpy import save_file
-from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer
+from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer, Mistral4Config, Mistral4ForCausalLM
 
 import conversion
 import tiny
@@ -26,6 +26,9 @@ from common import EXPECTED, REAL_MODEL, random_below, rounded, save
 POSITIONS = [0, 1, 17, 40, 300, 900]
 TOKENS = random_below("tokens", POSITIONS[-1] + 1, tiny.DECODER["vocab_size"]).tolist()
 KEPT_LOGITS = slice(None, None, 11)
+
+# transformers lists it only as the decoder of a vision model. The library's own classes cannot be registered.
+AutoModelForCausalLM._model_mapping._extra_content[Mistral4Config] = Mistral4ForCausalLM
 
 
 def as_gguf(model: Any, tensors: tiny.Tensors) -> dict[str, Any]:

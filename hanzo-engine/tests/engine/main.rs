@@ -35,6 +35,8 @@ mod images;
 mod mixtures;
 #[cfg(feature = "vision")]
 mod native_resolution;
+#[cfg(feature = "vision")]
+mod kimi;
 mod placement;
 mod pooling;
 mod prequantized;

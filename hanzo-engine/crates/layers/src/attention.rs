@@ -85,7 +85,7 @@ pub struct AttentionTemperature {
 }
 
 impl AttentionTemperature {
-    fn factor(self, position: usize) -> f32 {
+    pub(crate) fn factor(self, position: usize) -> f32 {
         let periods = (self.position_offset + position) / self.period;
         1.0 + self.scale * (periods as f32).ln_1p()
     }

@@ -11,7 +11,7 @@ use hanzo_engine_core::Result;
 
 use crate::kv_cache::CacheSpec;
 use crate::weights::{GroupedLinear, Linear, Linears, RowSlice, Shard, Weights};
-use crate::{ForwardContext, Indexer, Mixer, Norm, Rope};
+use crate::{AttentionTemperature, ForwardContext, Indexer, Mixer, Norm, Rope};
 
 /// The epsilon of the norms of the compressed queries and of the latent. transformers does not give them the config's.
 const NORM_EPSILON: f32 = 1e-6;
@@ -32,6 +32,7 @@ pub struct LatentAttentionConfig {
     pub v_head_dim: usize,
     /// Whether the checkpoint's rope rotates neighbouring elements together, rather than a head's two halves.
     pub interleaved_rope: bool,
+    pub temperature: Option<AttentionTemperature>,
 }
 
 pub struct LatentAttention {
@@ -135,7 +136,13 @@ impl Mixer for LatentAttention {
             context.latent_reads = Some(indexer.select(x.clone(), query_input.clone(), layer, context)?);
             context.is_sparse = true;
         }
-        let [q_nope, q_rope] = self.q_proj.forward_each(query_input);
+        let mut query_parts = self.q_proj.forward_each(query_input);
+        if let Some(temperature) = self.config.temperature {
+            let factors = context.batch.positions().map(|position| temperature.factor(position));
+            let factors = backend.upload(factors.collect(), 1);
+            query_parts = query_parts.map(|part| part * factors.clone());
+        }
+        let [q_nope, q_rope] = query_parts;
         let [latents, k_rope] = self.kv_a_proj.forward_each(x);
         let [q_rope, k_rope] = context.apply_rope(&self.rope, [q_rope, k_rope], None, rotary_dim);
 

@@ -28,6 +28,7 @@ pub(crate) mod text {
     pub(crate) mod mimo_v2;
     pub(crate) mod minimax_m2;
     pub(crate) mod mistral;
+    pub(crate) mod mistral4;
     pub(crate) mod mllama;
     pub(crate) mod modernbert;
     pub(crate) mod mpnet;
@@ -78,6 +79,7 @@ pub static REGISTRY: &[Architecture] = &[
     Architecture::Text(text::deepseek::V3),
     Architecture::Text(text::deepseek::V3_2),
     Architecture::Text(text::deepseek::KIMI_K2),
+    Architecture::Text(text::mistral4::ARCHITECTURE),
     Architecture::Text(text::glm::GLM),
     Architecture::Text(text::glm::GLM4),
     Architecture::Text(text::glm::GLM4_MOE),
@@ -124,6 +126,7 @@ pub static REGISTRY: &[Architecture] = &[
     Architecture::Vision(vision::muse_glimmer::ARCHITECTURE),
     Architecture::Vision(vision::mllama::ARCHITECTURE),
     Architecture::Vision(vision::mistral3::ARCHITECTURE),
+    Architecture::Vision(vision::kimi::ARCHITECTURE),
     Architecture::Vision(vision::llava::LLAVA),
     Architecture::Vision(vision::llava::LLAVA_NEXT),
     Architecture::Vision(vision::glm4v::GLM4V),

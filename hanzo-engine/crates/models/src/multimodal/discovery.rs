@@ -81,6 +81,11 @@ impl EncoderSearch<'_> {
         self.expected == Some(ModelKind::Text)
     }
 
+    /// Whether the user asked for something that a model which reads only text would not give.
+    fn needs_images(&self) -> bool {
+        self.expected.is_some() || self.max_edge.is_some()
+    }
+
     fn search_folder(&self, folder: &ModelFolder) -> Result<FoundEncoders> {
         let config = thinker_config(&folder.config);
         let mut found = FoundEncoders::default();
@@ -88,6 +93,15 @@ impl EncoderSearch<'_> {
         let towers_are_optional =
             VisionArchitecture::for_config(&config).is_some_and(|entry| entry.is_optional);
         if towers_are_optional && (vision.is_none() || self.wants_only_text()) {
+            return Ok(found);
+        }
+        // A fine-tune for text may keep the tower, and have a tokenizer without the tokens for images.
+        if let Some(architecture) = vision
+            && towers_are_optional
+            && !self.needs_images()
+            && let Err(error) = self.check_marker(&architecture.placeholders)
+        {
+            self.reporter.warn(format_args!("the model will read only text: {error}"));
             return Ok(found);
         }
 
@@ -124,7 +138,7 @@ impl EncoderSearch<'_> {
             }
         }
         if let Some(error) = first_error {
-            if self.expected.is_some() || self.max_edge.is_some() {
+            if self.needs_images() {
                 return Err(error);
             }
             self.reporter.warn(format_args!("the model will read only text: {error}"));

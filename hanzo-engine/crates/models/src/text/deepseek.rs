@@ -9,6 +9,7 @@ use hanzo_engine_layers::{DecoderLayer, Indexer, IndexerConfig, LatentAttention,
 use serde::Deserialize;
 use serde_json::{Value, json};
 
+use super::mistral;
 use crate::config::{Dimension, parse, with_defaults};
 use crate::decoder::{self, DecoderConfig, DecoderModel};
 use crate::names::NameTable;
@@ -40,7 +41,7 @@ pub(crate) const V3_2: TextArchitecture = TextArchitecture {
     ..V2
 };
 
-const KEYS: KeySet = KeySet {
+pub(super) const KEYS: KeySet = KeySet {
     read: "q_lora_rank kv_lora_rank qk_nope_head_dim qk_rope_head_dim v_head_dim rope_interleave index_topk index_n_heads
         index_head_dim indexer_rope_interleave indexer_types index_topk_pattern index_topk_freq index_skip_topk_offset",
     // This is the sum of the two parts of a head.
@@ -136,6 +137,7 @@ pub(super) fn configure(config: &Value) -> Result<Assemble> {
         qk_nope_head_dim: config.qk_nope_head_dim.0,
         v_head_dim: config.v_head_dim.0,
         interleaved_rope: config.rope_interleave,
+        temperature: mistral::attention_temperature(&json),
     };
     let indexer = config.index_topk.map(|top_k| IndexerConfig {
         heads: config.index_n_heads.0,
@@ -192,7 +194,7 @@ const GGUF_TENSORS: &NameTable = &[
     ("blk.#.indexer.proj", "model.layers.#.self_attn.indexer.weights_proj"),
 ];
 
-fn gguf_settings(keys: &gguf::Keys, config: &mut Value) {
+pub(super) fn gguf_settings(keys: &gguf::Keys, config: &mut Value) {
     let names = [
         ("attention.q_lora_rank", "q_lora_rank"),
         ("attention.kv_lora_rank", "kv_lora_rank"),

@@ -44,7 +44,7 @@ pub(crate) const MINISTRAL3: TextArchitecture = TextArchitecture {
 
 pub(super) const WINDOW_KEYS: KeySet = KeySet { read: "sliding_window", ..KeySet::NONE };
 const LAYER_TYPE_KEYS: KeySet = KeySet { layer_types: "sliding_attention", ..KeySet::NONE };
-const TEMPERATURE_KEYS: KeySet =
+pub(super) const TEMPERATURE_KEYS: KeySet =
     KeySet { section: ROPE_SECTION, read: "llama_4_scaling_beta", ..KeySet::NONE };
 
 #[derive(Deserialize)]
@@ -97,18 +97,17 @@ fn configure_mixtral(config: &Value) -> Result<Assemble> {
 fn configure_ministral3(config: &Value) -> Result<Assemble> {
     let mut model = Mistral::new(config)?;
     model.layer_types = parse(&config["layer_types"])?;
+    model.temperature = attention_temperature(config);
+    Ok(decoder::assemble(model))
+}
+
+/// The attention temperature that Mistral's later models keep among their rope's settings.
+pub(super) fn attention_temperature(config: &Value) -> Option<AttentionTemperature> {
     let rope =
         if config["rope_scaling"].is_object() { &config["rope_scaling"] } else { &config["rope_parameters"] };
-    if let Some(scale) = rope["llama_4_scaling_beta"].as_f64()
-        && let Some(period) = rope["original_max_position_embeddings"].as_u64()
-    {
-        model.temperature = Some(AttentionTemperature {
-            scale: scale as f32,
-            period: period.max(1) as usize,
-            position_offset: 0,
-        });
-    }
-    Ok(decoder::assemble(model))
+    let scale = rope["llama_4_scaling_beta"].as_f64()?;
+    let period = rope["original_max_position_embeddings"].as_u64()?;
+    Some(AttentionTemperature { scale: scale as f32, period: period.max(1) as usize, position_offset: 0 })
 }
 
 impl DecoderModel for Mistral {

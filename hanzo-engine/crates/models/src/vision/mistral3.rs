@@ -34,7 +34,7 @@ pub(crate) const ARCHITECTURE: VisionArchitecture = VisionArchitecture {
     },
     mmproj: Some(MmprojMapping {
         // Converters write Mistral as Llama.
-        other_decoders: &["llama", "ministral3"],
+        other_decoders: &["llama", "ministral3", "mistral4"],
         // Pixtral 12B has the same projector type, but merges no patches.
         required_tensor: Some("mm.patch_merger.weight"),
         interleaves_rope: true,

@@ -11,6 +11,7 @@ pub(crate) mod idefics2;
 pub(crate) mod idefics3;
 mod image_processing;
 pub(crate) mod keys;
+pub(crate) mod kimi;
 pub(crate) mod llama4;
 pub(crate) mod llava;
 pub(crate) mod minicpm;
