@@ -21,7 +21,7 @@ EMBEDDED_TEXTS = 8
 
 
 def all_models() -> dict[str, shapes.RandomModel]:
-    models = {}
+    models: dict[str, shapes.RandomModel] = {}
     for module in pkgutil.iter_modules(real_shapes.__path__):
         models |= importlib.import_module(f"real_shapes.{module.name}").MODELS
     return models
