@@ -38,5 +38,5 @@ def runner():
 @pytest.fixture(scope="session")
 def tiny(tmp_path_factory):
     """The folders of tiny models that hear, speak and draw."""
-    names = {"voxtral": "hearing", "dia": "speech", "dac": "speech", "schnell": "drawing"}
+    names = {"voxtral": "hearing", "parakeet_tdt": "speech", "dia": "speech", "dac": "speech", "schnell": "drawing"}
     return {name: write_tiny(tmp_path_factory.mktemp(name), f"{group}/{name}") for name, group in names.items()}

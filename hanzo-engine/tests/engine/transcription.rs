@@ -1,6 +1,9 @@
 //! Whisper against transformers, and recordings as people save them.
 
 mod decoding;
+// It shares its recordings with the tests of chat models that hear.
+#[cfg(feature = "vision")]
+mod parakeet;
 
 use std::collections::BTreeMap;
 use std::f64::consts::TAU;

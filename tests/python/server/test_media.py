@@ -1,6 +1,7 @@
 """Transcriptions, speech and images, through the server and the command."""
 
 import base64
+import functools
 import io
 import itertools
 import json
@@ -173,6 +174,18 @@ def test_chats_go_on_during_long_jobs_which_end_when_their_clients_leave(server)
     for job in jobs:
         job.close()
     eventually(lambda: server.metric("requests_running") + server.metric("requests_waiting") == 0)
+
+
+def test_parakeet_times_words_and_names_the_fields_that_it_refuses(tiny):
+    with Server("serve", tiny["parakeet_tdt"], "--port=0") as server:
+        transcribe = functools.partial(server.client.audio.transcriptions.create, model="default", file=RECORDING)
+        full = transcribe(**WORDS)
+        assert full.words and [word.word for word in full.words] == full.text.split()
+        for field, value in [("language", "en"), ("prompt", "Names"), ("temperature", 0.5)]:
+            with pytest.raises(openai.BadRequestError, match="Parakeet") as refusal:
+                transcribe(**{field: value})
+            assert refusal.value.param == field
+    assert run("transcribe", tiny["parakeet_tdt"], "-a", RECORDING).stdout == full.text + "\n"
 
 
 def test_the_commands_transcribe_speak_and_generate_images(tiny, tmp_path):

@@ -150,11 +150,20 @@ pub static REGISTRY: &[Architecture] = &[
     #[cfg(feature = "audio")]
     Architecture::Pipeline(crate::audio::whisper::ARCHITECTURE),
     #[cfg(feature = "audio")]
+    Architecture::Pipeline(crate::audio::parakeet::CTC),
+    #[cfg(feature = "audio")]
+    Architecture::Pipeline(crate::audio::parakeet::RNNT),
+    #[cfg(feature = "audio")]
+    Architecture::Pipeline(crate::audio::parakeet::TDT),
+    #[cfg(feature = "audio")]
     Architecture::Pipeline(crate::audio::dia::ARCHITECTURE),
     #[cfg(not(feature = "audio"))]
     Architecture::NeedsFeature { names: &["voxtral", "whisper", "dia"], feature: "audio" },
     #[cfg(not(feature = "audio"))]
-    Architecture::NeedsFeature { names: &["qwen3_asr"], feature: "audio" },
+    Architecture::NeedsFeature {
+        names: &["qwen3_asr", "parakeet_ctc", "parakeet_rnnt", "parakeet_tdt"],
+        feature: "audio",
+    },
     #[cfg(feature = "diffusion")]
     Architecture::Pipeline(crate::diffusion::flux::ARCHITECTURE),
     #[cfg(not(feature = "diffusion"))]

@@ -1,5 +1,5 @@
-//! The architectures for audio: the encoders that feed a decoder (see [`crate::multimodal`]), and two encoder-decoder
-//! pipelines, Whisper and Dia with its codec.
+//! The architectures for audio: the encoders that feed a decoder (see [`crate::multimodal`]), and the pipelines:
+//! Whisper, Parakeet, and Dia with its codec.
 //!
 //! An encoder's file reads in one order: its registry entry and config keys, `configure`, its feature extractor, and
 //! its tower. A spectrogram is stored frame after frame, each frame with a value for every mel bin.
@@ -8,6 +8,7 @@ mod dac;
 pub(crate) mod dia;
 mod encoder_decoder;
 pub(crate) mod gemma3n;
+pub mod parakeet;
 pub(crate) mod phi4;
 pub(crate) mod qwen3_asr;
 pub(crate) mod qwen3_omni;
