@@ -66,6 +66,16 @@ impl StoredTensor {
         }
     }
 
+    /// The values of a tensor of 64-bit integers, exactly.
+    pub fn read_integers(&self) -> Result<Vec<i64>> {
+        if self.type_name() != "I64" {
+            return Err(
+                self.invalid(format!("must hold 64-bit integers, and has the type {}", self.type_name()))
+            );
+        }
+        Ok(self.stored_bytes()?.as_chunks().0.iter().copied().map(i64::from_le_bytes).collect())
+    }
+
     /// The values, which must be whole numbers from zero to 2^24.
     pub(crate) fn read_sizes(&self) -> Result<Vec<usize>> {
         let values = self.read_numbers()?;

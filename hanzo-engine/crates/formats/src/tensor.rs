@@ -290,6 +290,15 @@ impl StoredTensor {
         self.file.map(self.offset, len)
     }
 
+    /// Those bytes in the map of the whole file, which can outlast loading.
+    pub(crate) fn map_raw_in_place(&self, len: usize) -> Result<MappedBytes> {
+        if !self.fits_in_file(len) {
+            return Err(self.invalid(format!("ends after the last of {} bytes: {TRUNCATED}", self.file.len)));
+        }
+        let start = self.offset as usize;
+        Ok(MappedBytes { map: self.file.map_whole()?, bytes: start..start + len })
+    }
+
     fn unpack_panels(&self, dtype: DType, output: &mut [u8]) -> Result<()> {
         let data = self.data()?;
         let matrix = data.as_matrix(self.columns());

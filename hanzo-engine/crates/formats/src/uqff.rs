@@ -12,8 +12,8 @@ use hanzo_engine_core::{Error, Result};
 use hanzo_engine_cpu::DType;
 use serde::{Deserialize, Serialize};
 
-use crate::gguf::Gguf;
 use crate::gguf::writer::{self, EncodedMetadata, TensorInfo};
+use crate::gguf::{Gguf, unsupported_type_id, unsupported_type_name};
 use crate::integrity::{Checksum, verified};
 use crate::model_file::{ModelFile, TRUNCATED};
 use crate::{AtomicFile, Checkpoint, InputTransform, ModelFolder, StoredTensor, Tensors};
@@ -162,7 +162,7 @@ impl IndexEntry {
         name: String,
         transforms: &[Arc<InputTransform>],
     ) -> Result<StoredTensor> {
-        let dtype = DType::from_id(self.dtype).ok_or_else(|| self.dtype.to_string());
+        let dtype = DType::from_id(self.dtype).ok_or_else(|| unsupported_type_name(self.dtype));
         let mut tensor = StoredTensor::new(file, name, self.shape, dtype, self.offset)?;
         if let Some(position) = self.input_transform {
             let transform = transforms
@@ -239,7 +239,7 @@ impl UqffWriter {
 
         let offset = self.output.len;
         self.output.hasher = Some(blake3::Hasher::new());
-        writer::write(&mut self.output, &metadata, &infos, |index| Ok(tensors[index].bytes()?.to_vec()))?;
+        writer::write(&mut self.output, &metadata, &infos, |index| Ok(Box::new(tensors[index].bytes()?)))?;
         let len = self.output.len - offset;
         self.index.gguf_offset = Some(offset);
         self.index.gguf_checksum =
@@ -256,9 +256,29 @@ impl UqffWriter {
         is_in_panels: bool,
         bytes: &[u8],
     ) -> Result<()> {
+        self.add_entry(name, source, dtype as u32, is_in_panels, bytes)
+    }
+
+    /// Copies a tensor from its file, without holding it in memory. It may have a type that the kernels lack.
+    pub fn add_as_stored(&mut self, name: &str, tensor: &StoredTensor) -> Result<()> {
+        let (type_id, bytes) = match unsupported_type_id(&tensor.type_name()) {
+            Some(type_id) => (type_id, tensor.stored_bytes()?),
+            None => (tensor.supported_dtype()? as u32, tensor.bytes()?),
+        };
+        self.add_entry(name, tensor, type_id, false, &bytes)
+    }
+
+    fn add_entry(
+        &mut self,
+        name: &str,
+        source: &StoredTensor,
+        type_id: u32,
+        is_in_panels: bool,
+        bytes: &[u8],
+    ) -> Result<()> {
         self.output.align(ALIGNMENT)?;
         let entry = IndexEntry {
-            dtype: dtype as u32,
+            dtype: type_id,
             shape: source.shape.clone(),
             offset: self.output.len,
             panels: is_in_panels,

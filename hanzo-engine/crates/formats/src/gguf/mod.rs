@@ -159,17 +159,25 @@ fn has_legacy_q2_0(header: &Header) -> bool {
     })
 }
 
-/// ggml's name for a type that the engine does not read, or else its id.
-fn unsupported_type_name(id: u32) -> String {
-    let name = match id {
-        9 => "Q8_1",
-        15 => "Q8_K",
-        24 => "I8",
-        25 => "I16",
-        26 => "I32",
-        27 => "I64",
-        28 => "F64",
-        _ => return id.to_string(),
-    };
-    name.into()
+/// ggml's ids of the types that the kernels lack, each with its name.
+const UNSUPPORTED_TYPES: [(u32, &str); 8] = [
+    (9, "Q8_1"),
+    (15, "Q8_K"),
+    (24, "I8"),
+    (25, "I16"),
+    (26, "I32"),
+    (27, "I64"),
+    (28, "F64"),
+    (43, "F8_E4M3"),
+];
+
+/// ggml's name for a type that the kernels lack, or else its id.
+pub(crate) fn unsupported_type_name(id: u32) -> String {
+    let known = UNSUPPORTED_TYPES.into_iter().find(|&(known_id, _)| known_id == id);
+    known.map_or_else(|| id.to_string(), |(_, name)| name.into())
+}
+
+/// ggml's id for a type that the kernels lack.
+pub(crate) fn unsupported_type_id(name: &str) -> Option<u32> {
+    UNSUPPORTED_TYPES.into_iter().find(|&(_, known_name)| known_name == name).map(|(id, _)| id)
 }

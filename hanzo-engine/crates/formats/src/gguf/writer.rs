@@ -52,13 +52,13 @@ pub fn write(
     output: &mut AtomicFile,
     metadata: &EncodedMetadata,
     tensors: &[TensorInfo],
-    tensor_data: impl Fn(usize) -> Result<Vec<u8>>,
+    tensor_data: impl Fn(usize) -> Result<Box<dyn AsRef<[u8]>>>,
 ) -> Result<()> {
     output.write(&encode_header(metadata, tensors))?;
     for (index, tensor) in tensors.iter().enumerate() {
         if tensor.dtype.is_some() {
             output.align(ALIGNMENT as u64)?;
-            output.write(&tensor_data(index)?)?;
+            output.write((*tensor_data(index)?).as_ref())?;
         }
     }
     output.align(ALIGNMENT as u64)

@@ -23,7 +23,7 @@ pub use mxfp4::join_mxfp4;
 pub use nvfp4::apply_nvfp4_tensor_scales;
 use serde_json::Value;
 
-use crate::{StoredTensor, Tensors};
+use crate::{StoredTensor, Tensors, is_in_disk_table};
 
 /// Replaces the parts of each quantized layer with one weight. With `as_floats`, that weight is F32.
 pub(crate) fn join_layers(mut tensors: Tensors, config: &Value, as_floats: bool) -> Result<Tensors> {
@@ -32,7 +32,7 @@ pub(crate) fn join_layers(mut tensors: Tensors, config: &Value, as_floats: bool)
         return Ok(tensors);
     };
     fused_kv::separate_scales(&mut tensors, quantization.settings);
-    let names: Vec<_> = tensors.keys().cloned().collect();
+    let names: Vec<_> = tensors.keys().filter(|name| !is_in_disk_table(name)).cloned().collect();
     let mut weights = Tensors::new();
     for name in names {
         // The tensor is gone if it was a part of an earlier layer.

@@ -12,9 +12,9 @@ mod row_order;
 
 pub(crate) use config::{to_config, unread_keys};
 use hanzo_engine_core::{Error, Result};
-use hanzo_engine_formats::Tensors;
 use hanzo_engine_formats::gguf::Gguf;
 use hanzo_engine_formats::prequantized::apply_nvfp4_tensor_scales;
+use hanzo_engine_formats::{Tensors, is_in_disk_table};
 use hanzo_engine_layers::weights::is_used;
 pub(crate) use keys::Keys;
 pub use row_order::RopeLayout;
@@ -112,8 +112,12 @@ impl Mapping {
             if config::is_rope_setting(&name) || !is_used(&name, num_layers, true) {
                 continue;
             }
-            tensor.supported_dtype()?;
-            let Some(renamed) = self.transformers_name(&name) else {
+            let renamed = self.transformers_name(&name);
+            // A table that stays on disk may have a type that the kernels lack.
+            if !renamed.as_deref().is_some_and(is_in_disk_table) {
+                tensor.supported_dtype()?;
+            }
+            let Some(renamed) = renamed else {
                 return Err(Error::Unsupported(format!(
                     "this `{architecture}` model is a variant that is not supported: it has a tensor `{name}`"
                 )));

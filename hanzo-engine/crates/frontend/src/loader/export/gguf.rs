@@ -6,7 +6,7 @@ use hanzo_engine_core::{Error, ModelKind, Result};
 use hanzo_engine_cpu::DType;
 use hanzo_engine_formats::gguf::writer::{EncodedMetadata, TensorInfo};
 use hanzo_engine_formats::gguf::{Gguf, writer};
-use hanzo_engine_formats::{AtomicFile, Checkpoint, ModelFolder, StoredTensor};
+use hanzo_engine_formats::{AtomicFile, Checkpoint, ModelFolder, StoredTensor, is_in_disk_table};
 use hanzo_engine_layers::weights::QuantPlan;
 use hanzo_engine_models::TextArchitecture;
 use hanzo_engine_models::checkpoint::{architecture_of, config_of};
@@ -59,10 +59,14 @@ impl Exporter<'_> {
         let mut file = AtomicFile::create(path)?;
         writer::write(&mut file, &metadata, &infos, |index| {
             let OutputTensor { gguf_name, model_name, tensor } = &tensors[index];
+            // A table that stays on disk is copied from file to file, since memory may not hold it.
+            if model_name.as_deref().is_some_and(is_in_disk_table) && tensor.dtype == Ok(plans[index].dtype) {
+                return Ok(Box::new(tensor.bytes()?));
+            }
             let places =
                 architecture.gguf.row_order(gguf_name, tensor, rope_layout).filter(|_| model_name.is_some());
             let order = places.map(|places| stored_rows_in_gguf_order(tensor, &places));
-            self.convert(tensor, &plans[index], order.as_deref())
+            Ok(Box::new(self.convert(tensor, &plans[index], order.as_deref())?))
         })?;
         file.finish(&[])
     }

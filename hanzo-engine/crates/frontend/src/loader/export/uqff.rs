@@ -4,6 +4,7 @@ use std::path::Path;
 
 use hanzo_engine_core::{Error, Result};
 use hanzo_engine_cpu::{DType, MatrixSource};
+use hanzo_engine_formats::is_in_disk_table;
 use hanzo_engine_formats::uqff::UqffWriter;
 use hanzo_engine_layers::weights::QuantPlan;
 
@@ -13,6 +14,10 @@ impl Exporter<'_> {
     pub(super) fn write_uqff(&self, path: &Path) -> Result<()> {
         let mut writer = UqffWriter::create(path, self.checkpoint)?;
         for (name, tensor) in &self.tensors {
+            if is_in_disk_table(name) {
+                writer.add_as_stored(name, tensor)?;
+                continue;
+            }
             let Ok(stored_dtype) = tensor.dtype else { continue };
             if self.tied_embedding(name).is_some() || tensor.element_count() == 0 {
                 continue;
