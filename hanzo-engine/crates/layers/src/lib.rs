@@ -18,17 +18,21 @@
 #![expect(missing_docs, reason = "internal names need a comment only where it adds something")]
 
 mod attention;
+mod block_indexer;
+mod block_sparse_attention;
 mod context;
 mod convolution;
 mod cross_attention;
 mod decoder;
 mod encoder;
+mod gated_residual;
 mod indexer;
 pub mod kv_cache;
 mod latent_attention;
 mod mlp;
 mod model;
 mod moe;
+mod ngram_embedding;
 mod norm;
 mod patches;
 mod projection_norms;
@@ -40,16 +44,20 @@ mod short_conv;
 pub mod weights;
 
 pub use attention::{Attention, AttentionTemperature, Heads, head_dim};
+pub use block_indexer::{BlockIndexer, BlockIndexerConfig};
+pub use block_sparse_attention::BlockSparseAttention;
 pub use context::{CrossAttentionInput, ForwardContext, MultimodalRows};
 pub use convolution::{Convolution, FeatureMap, Padding, transposed};
 pub use cross_attention::CrossAttention;
 pub use decoder::{Decoder, DecoderLayer, FeedForwardMixer, ParallelBlock, Sublayer};
 pub use encoder::{Encoder, EncoderAttentionContext, EncoderConfig, EncoderLayer, EncoderMask, EncoderNames};
+pub use gated_residual::{GatedResidual, GatedResidualDecoder, StreamsConfig};
 pub use indexer::{Indexer, IndexerConfig};
 pub use latent_attention::{LatentAttention, LatentAttentionConfig};
 pub use mlp::{GatedMlp, Mlp, Scaled, SquaredReluMlp};
 pub use model::{Backbone, CancelCheck, FeedForward, LanguageModel, Mixer, Tower, select_rows};
 pub use moe::{ExpertGating, SparseMoe};
+pub use ngram_embedding::{NgramConfig, NgramHash, WithNgramEmbedding};
 pub use norm::Norm;
 pub use patches::{
     NormalizationTable, NormalizedImage, PatchEmbedding, PatchPosition, axial_rope_table, bicubic_taps,

@@ -6,7 +6,7 @@
 
 use hanzo_engine_core::Device;
 use hanzo_engine_cpu::{CacheType, DType};
-use hanzo_engine_formats::{StoredTensor, Tensors};
+use hanzo_engine_formats::{StoredTensor, Tensors, is_in_disk_table};
 
 use super::names::{decoder_layer, decoder_layer_count, is_in_tower, layer_index};
 use super::{Importance, Isq, ModelDType, PagedCacheType, Topology};
@@ -75,7 +75,7 @@ impl Precision {
         if let Some(quantization) = self.topology.quantization_by_name(name) {
             return quantization.isq().map(|isq| isq.ordinary);
         }
-        if stays_unquantized(name) {
+        if stays_unquantized(name) || name.contains(".block_inject_weight.") {
             return None;
         }
         let isq = match self.topology.quantization_by_layer(decoder_layer(name)) {
@@ -108,7 +108,7 @@ impl Precision {
         if is_sensitive { isq.sensitive } else { isq.ordinary }
     }
 
-    /// Estimates the memory that `tensors` will take, from their names and shapes alone.
+    /// Estimates the memory that `tensors` will take, from their names and shapes alone. A table on disk takes none.
     pub fn weight_bytes(&self, tensors: &Tensors) -> WeightBytes {
         // A damaged file can name any layer number, but cannot have more layers than tensors.
         let layer_count = self.layer_count.clamp(1, tensors.len().max(1));
@@ -118,7 +118,7 @@ impl Precision {
             mappable: vec![0; layer_count],
             tensor_overrides: Vec::new(),
         };
-        for (name, tensor) in tensors {
+        for (name, tensor) in tensors.iter().filter(|(name, _)| !is_in_disk_table(name)) {
             let matrix_dtype = match (&tensor.dtype, tensor.shape.as_slice()) {
                 (&Ok(stored), &[_, columns] | &[_, _, columns]) => {
                     Some(self.matrix_dtype(name, stored, columns))
