@@ -32,6 +32,8 @@ def choose_all(config: dict[str, Any]) -> bool:
     experts = next((text[key] for key in EXPERT_COUNTS if text.get(key)), 0)
     changes = {"num_experts_per_tok": experts, "n_group": 1, "topk_group": 1, "index_topk": 1024}
     text |= {key: value for key, value in changes.items() if key in text}
+    if "indexer_budget" in text:
+        text["indexer_budget"] = 1200
     return experts > 0
 
 

@@ -43,6 +43,7 @@ mod prequantized;
 #[cfg(feature = "openai")]
 mod protocols;
 mod quantization;
+mod qwen4;
 mod real_model;
 mod requests;
 mod sampling;

@@ -105,9 +105,9 @@ fn every_architecture_matches_transformers_on_every_backend() {
     let with_audio = Vec::from_iter(Tiny::all_of("hearing").map(|tiny| tiny.config["model_type"].clone()));
     let names =
         VisionArchitecture::all().map(|entry| entry.name).filter(|&name| !with_audio.contains(&name.into()));
-    // SmolVLM is only another name for Idefics 3.
-    let models =
-        names.map(|name| Tiny::of("vision", &name.replace("smolvlm", "idefics3")).with("model_type", name));
+    // SmolVLM is only another name for Idefics 3, and Qwen 4's mixture for its preview.
+    let checkpoint_of = |name: &str| name.replace("smolvlm", "idefics3").replace("qwen4_moe", "qwen4_exp");
+    let models = names.map(|name| Tiny::of("vision", &checkpoint_of(name)).with("model_type", name));
     let variants = Tiny::all_of("vision").filter(|tiny| tiny.name.contains('-'));
     check_each(models.chain(variants), |tiny| {
         let folder = tiny.folder();

@@ -39,6 +39,7 @@ pub(crate) mod text {
     pub(crate) mod qwen2;
     pub(crate) mod qwen3;
     pub(crate) mod qwen3_next;
+    pub(crate) mod qwen4;
     pub(crate) mod smollm3;
     pub(crate) mod starcoder2;
 }
@@ -68,6 +69,9 @@ pub static REGISTRY: &[Architecture] = &[
     Architecture::Text(text::qwen3_next::QWEN3_NEXT),
     Architecture::Text(text::qwen3_next::QWEN3_5),
     Architecture::Text(text::qwen3_next::QWEN3_5_MOE),
+    Architecture::Text(text::qwen4::QWEN4_EXP),
+    Architecture::Text(text::qwen4::QWEN4),
+    Architecture::Text(text::qwen4::QWEN4_MOE),
     Architecture::Text(text::gemma::GEMMA),
     Architecture::Text(text::gemma::GEMMA2),
     Architecture::Text(text::gemma::GEMMA3),
@@ -120,6 +124,9 @@ pub static REGISTRY: &[Architecture] = &[
     Architecture::Vision(vision::qwen::QWEN3_OMNI),
     Architecture::Vision(vision::qwen::QWEN3_5),
     Architecture::Vision(vision::qwen::QWEN3_5_MOE),
+    Architecture::Vision(vision::qwen::QWEN4_EXP),
+    Architecture::Vision(vision::qwen::QWEN4),
+    Architecture::Vision(vision::qwen::QWEN4_MOE),
     Architecture::Vision(vision::gemma3::ARCHITECTURE),
     Architecture::Vision(vision::gemma3n::ARCHITECTURE),
     Architecture::Vision(vision::llama4::ARCHITECTURE),

@@ -123,6 +123,7 @@ impl Tiny {
             config.get_mut(key).into_iter().for_each(|own| *own = json!(value));
         }
         config["router_jitter_noise"] = json!(0);
+        config.get_mut("indexer_budget").into_iter().for_each(|own| *own = json!(1200));
         let metadata = all.gguf.iter_mut().flat_map(|recipe| &mut recipe.metadata);
         metadata
             .filter(|(key, _)| key.ends_with(".expert_used_count"))

@@ -42,7 +42,7 @@ pub(crate) const QWEN3_5_MOE: TextArchitecture = TextArchitecture {
     ..QWEN3_NEXT
 };
 
-const KEYS: KeySet = KeySet {
+pub(super) const KEYS: KeySet = KeySet {
     read: "linear_num_value_heads linear_num_key_heads linear_key_head_dim linear_value_head_dim linear_conv_kernel_dim
         value_heads_are_tiled norm_offset",
     // The tensors show which layers have attention.
@@ -64,7 +64,7 @@ struct Config {
     norm_offset: f32,
 }
 
-fn defaults() -> Value {
+pub(super) fn defaults() -> Value {
     json!({
         "head_dim": 256, "partial_rotary_factor": 0.25, "norm_topk_prob": true, "linear_num_value_heads": 32,
         "linear_num_key_heads": 16, "linear_key_head_dim": 128, "linear_value_head_dim": 128,
@@ -78,8 +78,13 @@ struct Qwen3Next {
 }
 
 fn configure(config: &Value) -> Result<Assemble> {
-    let json = with_defaults(config, defaults());
-    let config: Config = parse(&json)?;
+    let (decoder, delta_net) = hybrid_configs(&with_defaults(config, defaults()))?;
+    Ok(decoder::assemble(Qwen3Next { decoder, delta_net }))
+}
+
+/// Reads the settings of the decoder and of its Gated DeltaNet layers, from a config that has its defaults.
+pub(super) fn hybrid_configs(json: &Value) -> Result<(DecoderConfig, RecurrentConfig)> {
+    let config: Config = parse(json)?;
     let recurrence = Recurrence {
         heads: config.linear_num_value_heads.0,
         key_heads: config.linear_num_key_heads.0,
@@ -88,9 +93,9 @@ fn configure(config: &Value) -> Result<Assemble> {
         is_tiled: config.value_heads_are_tiled,
     };
     let delta_net = RecurrentConfig::new(recurrence, config.linear_conv_kernel_dim.0)?;
-    let mut decoder = DecoderConfig::new(&json)?;
+    let mut decoder = DecoderConfig::new(json)?;
     decoder.norm_offset = config.norm_offset;
-    Ok(decoder::assemble(Qwen3Next { decoder, delta_net }))
+    Ok((decoder, delta_net))
 }
 
 impl DecoderModel for Qwen3Next {
@@ -133,7 +138,7 @@ const fn gguf_mapping(names: &'static [&'static str]) -> gguf::Mapping {
     }
 }
 
-const GGUF_TENSORS: &NameTable = &[
+pub(super) const GGUF_TENSORS: &NameTable = &[
     ("blk.#.attn_qkv", "model.layers.#.linear_attn.in_proj_qkv"),
     ("blk.#.attn_gate", "model.layers.#.linear_attn.in_proj_z"),
     ("blk.#.ssm_in", "model.layers.#.linear_attn.in_proj_qkvz"),
@@ -147,7 +152,7 @@ const GGUF_TENSORS: &NameTable = &[
     ("blk.#.ssm_out", "model.layers.#.linear_attn.out_proj"),
 ];
 
-fn gguf_settings(keys: &gguf::Keys, config: &mut Value) {
+pub(super) fn gguf_settings(keys: &gguf::Keys, config: &mut Value) {
     qwen3::gguf_settings(keys, config);
     let names = [
         ("ssm.time_step_rank", "linear_num_value_heads"),
@@ -168,7 +173,7 @@ fn gguf_settings(keys: &gguf::Keys, config: &mut Value) {
     config["norm_offset"] = json!(0);
 }
 
-fn split_fused_gguf_tensors(file: &Gguf, tensors: &mut Tensors) {
+pub(super) fn split_fused_gguf_tensors(file: &Gguf, tensors: &mut Tensors) {
     let size = |key| file.arch_value(key).and_then(|size| size.as_usize()).unwrap_or(0);
     let value_size = size("ssm.inner_size");
     let value_heads = size("ssm.time_step_rank");

@@ -1,10 +1,10 @@
-//! Qwen 2-VL, 2.5-VL, 3-VL, 3 Omni and 3.5: an image keeps its aspect ratio and about its size, and is one item with as
+//! Qwen 2-VL, 2.5-VL, 3-VL, 3 Omni, 3.5 and 4: an image keeps its aspect ratio and about its size, and is one item with as
 //! many tokens as that takes. This file has the registry entries and the image processor, and [`tower`] the encoder.
 
 mod tower;
 
-use hanzo_engine_core::Result;
 use hanzo_engine_core::multimodal::{MultimodalItem, RgbImage};
+use hanzo_engine_core::{Error, Result};
 use hanzo_engine_formats::Tensors;
 use hanzo_engine_text::PlaceholderFormat;
 use serde_json::{Value, json};
@@ -66,6 +66,19 @@ pub(crate) const QWEN3_5: VisionArchitecture = VisionArchitecture {
 pub(crate) const QWEN3_5_MOE: VisionArchitecture =
     VisionArchitecture { name: "qwen3_5_moe", decoder: "qwen3_5_moe_text", ..QWEN3_5 };
 
+pub(crate) const QWEN4_EXP: VisionArchitecture = VisionArchitecture {
+    name: "qwen4_exp",
+    decoder: "qwen4_exp_text",
+    configure: configure_without_deepstack,
+    ..QWEN3_5
+};
+
+pub(crate) const QWEN4: VisionArchitecture =
+    VisionArchitecture { name: "qwen4", decoder: "qwen4_text", mmproj: None, ..QWEN4_EXP };
+
+pub(crate) const QWEN4_MOE: VisionArchitecture =
+    VisionArchitecture { name: "qwen4_moe", decoder: "qwen4_moe_text", ..QWEN4 };
+
 const IMAGE_TOKEN: &str = "<|image_pad|>";
 /// The largest `min_pixels` or `max_pixels` that is followed.
 const MAX_PIXELS: u64 = 1 << 26;
@@ -125,6 +138,16 @@ const OMNI_NAMES: &NameTable = &[
 fn keep_thinker(mut tensors: Tensors) -> Tensors {
     tensors.retain(|name, _| !name.starts_with("talker.") && !name.starts_with("code2wav."));
     replace_in_names(tensors, OMNI_NAMES)
+}
+
+/// DeepStack adds to one residual stream, and Qwen 4 has several.
+fn configure_without_deepstack(multimodal: &MultimodalConfig) -> Result<Configured> {
+    if !multimodal.config["vision_config"]["deepstack_visual_indexes"][0].is_null() {
+        return Err(Error::Unsupported(
+            "this model's decoder cannot take an image encoder with DeepStack".into(),
+        ));
+    }
+    configure(multimodal, Generation::Qwen3_5)
 }
 
 fn configure(
