@@ -183,6 +183,7 @@ impl Support {
                 Architecture::Audio(audio) => {
                     if let Some(decoder) = audio.decoder {
                         support.add_decoder(decoder);
+                        support.reads_gguf = if audio.mmproj.is_some() { "with mmproj" } else { "" };
                     }
                     support.tasks.push("sound");
                 }
