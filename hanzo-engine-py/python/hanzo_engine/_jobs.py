@@ -26,14 +26,15 @@ class TranscriptionOptions(TypedDict, total=False):
     """The keywords of `transcribe`."""
 
     language: str | None
-    """A code such as "en". By default it is detected."""
+    """A code such as "en". By default it is detected. Parakeet cannot be told."""
     prompt: str | None
-    """A text that might have come before, to guide Whisper's spelling and style."""
+    """A text that might have come before, to guide the spelling and style of Whisper or Qwen3-ASR."""
     temperature: float | None
     seed: int | None
     """For sampling above temperature 0. By default it is the runner's, or else 0."""
     timestamps: bool | Literal["segment", "word"] | None
-    """True or "segment" has Whisper time each phrase, as it always does beyond 30 seconds. "word" fills `words` too."""
+    """True or "segment" has Whisper time each phrase, as it always does beyond 30 seconds, and as Parakeet always does.
+    "word" fills `words` too."""
     translate: bool | None
     """Has Whisper write in English, whatever is spoken."""
 

@@ -22,13 +22,13 @@ pub struct Transcribe {
     /// The language that is spoken, such as en [default: detected]
     #[arg(long, value_name = "CODE")]
     language: Option<String>,
-    /// A text that might have come before, to guide Whisper's spelling and style
+    /// A text that might have come before, to guide the spelling and style of Whisper or Qwen3-ASR
     #[arg(short, long, allow_hyphen_values = true)]
     prompt: Option<String>,
     /// Have Whisper write in English, whatever is spoken
     #[arg(long)]
     translate: bool,
-    /// Have Whisper time each word; it needs --output-format json
+    /// Have Whisper or Parakeet time each word; it needs --output-format json
     #[arg(long)]
     word_timestamps: bool,
     #[command(flatten)]

@@ -20,7 +20,7 @@ pub type VisionModelBuilder = Builder<expects::Vision>;
 /// Loads a model that embeds, reranks or classifies.
 pub type EmbeddingModelBuilder = Builder<expects::Embedding>;
 
-/// Loads a model that transcribes, such as Whisper, or that speaks, such as Dia.
+/// Loads a model that transcribes, such as Whisper, Parakeet or Qwen3-ASR, or that speaks, such as Dia.
 #[cfg(feature = "audio")]
 pub type SpeechModelBuilder = Builder<expects::Speech>;
 

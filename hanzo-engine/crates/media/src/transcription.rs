@@ -10,7 +10,7 @@ pub struct Transcription {
     pub language: Option<String>,
     /// The length of the recording, in seconds.
     pub duration: f64,
-    /// The same text in timed parts: Whisper's phrases if it timed them, and otherwise up to 30 seconds each.
+    /// The same text in timed parts: the model's phrases if it timed them, and otherwise up to 30 seconds each.
     pub segments: Vec<Segment>,
     /// The same text word by word, if word timestamps were asked for.
     pub words: Vec<Word>,

@@ -1,10 +1,10 @@
-//! Requests for speech recognition (Whisper, Voxtral) and speech synthesis (Dia).
+//! Requests for speech recognition and speech synthesis.
 
 use super::check_range;
 use super::progress::ProgressCallback;
 use crate::{AudioInput, Error, Result};
 
-/// A recording of up to 12 hours, to be transcribed.
+/// A recording of up to 12 hours, to be transcribed. A model refuses an option that it cannot honour.
 #[derive(Clone, Debug)]
 #[must_use]
 pub struct TranscriptionRequest {
@@ -63,17 +63,17 @@ impl TranscriptionRequest {
         }
     }
 
-    /// Names the language that is spoken by its code, such as `en`.
+    /// Names the language that is spoken by its code, such as `en`. Parakeet cannot be told.
     pub fn with_language(self, code: impl ToString) -> Self {
         Self { language: Some(code.to_string().to_lowercase()), ..self }
     }
 
-    /// Gives Whisper a text that might have come before, to guide its spelling and style.
+    /// Gives Whisper or Qwen3-ASR a text that might have come before, to guide its spelling and style.
     pub fn with_prompt(self, text: impl ToString) -> Self {
         Self { prompt: Some(text.to_string()).filter(|text| !text.trim().is_empty()), ..self }
     }
 
-    /// Sets the sampling temperature, from 0 to 2.
+    /// Sets the sampling temperature, from 0 to 2. Parakeet takes only 0.
     ///
     /// Whisper decodes a window again at higher ones, up to 1, while its text is repetitive or improbable.
     pub fn with_temperature(self, temperature: f64) -> Self {
@@ -85,12 +85,12 @@ impl TranscriptionRequest {
         Self { seed, ..self }
     }
 
-    /// Has Whisper time each phrase, as it always does in a recording of over 30 seconds.
+    /// Has Whisper time each phrase, as it always does in a recording of over 30 seconds. Parakeet always times them.
     pub fn with_timestamps(self, timestamps: bool) -> Self {
         Self { timestamps, ..self }
     }
 
-    /// Has Whisper time each word as well as each phrase, in `Transcription::words`.
+    /// Has Whisper or Parakeet time each word as well as each phrase, in `Transcription::words`.
     pub fn with_word_timestamps(self, word_timestamps: bool) -> Self {
         Self { word_timestamps, ..self }
     }

@@ -21,9 +21,9 @@ pub struct AudioTranscriptionRequest {
     /// A WAV, MP3, FLAC, Ogg Vorbis or M4A file. In JSON it is a `data:` URI or a URL.
     #[schemars(with = "String", extend("format" = "binary"))]
     file: Option<String>,
-    /// A code such as `en`. By default it is detected.
+    /// A code such as `en`. By default it is detected. Parakeet cannot be told.
     language: Option<String>,
-    /// A text that might have come before, to guide Whisper's spelling and style.
+    /// A text that might have come before, to guide the spelling and style of Whisper or Qwen3-ASR.
     prompt: Option<String>,
     response_format: Option<TranscriptionFormat>,
     /// From 0, the default, to 2. Whisper raises it, up to 1, while a window's text is repetitive or improbable.
@@ -32,7 +32,7 @@ pub struct AudioTranscriptionRequest {
     #[serde(default, deserialize_with = "deserialize_seed")]
     #[schemars(with = "Option<i128>")]
     seed: Option<u64>,
-    /// `word` needs Whisper and `verbose_json`, which always has the segments.
+    /// `word` needs Whisper or Parakeet, and `verbose_json`, which always has the segments.
     timestamp_granularities: Option<Vec<Granularity>>,
     #[serde(flatten)]
     #[schemars(skip)]
