@@ -5,7 +5,7 @@ use hanzo_engine::{BlockingModel, RequestBuilder, Speculation, TextMessageRole, 
 use super::speculation::{always_speculating, outputs};
 use super::support::{Recording, Tiny, assert_fails, builder, bytes, logits, reference_tokens, scripted};
 
-const MODELS: [&str; 3] = ["qwen3_5_text", "granitemoehybrid", "gemma3_text"];
+const MODELS: [&str; 4] = ["qwen3_5_text", "granitemoehybrid", "gemma3_text", "lfm3"];
 /// Like Qwen's, this template opens the reasoning itself, and leaves that out of the turns that have been answered.
 const TEMPLATE: &str = "{% for message in messages %}<|im_start|>{{ message.role }}\n\
     {{ message.content.split('</think>')[-1] }}<|im_end|>\n{% endfor %}<|im_start|>assistant\n<think>\n";
@@ -79,7 +79,7 @@ fn draft_tokens_leave_the_output_as_it_is_whichever_model_is_the_hybrid() {
 fn preempted_requests_give_the_same_bits() {
     for (name, cache_bytes) in MODELS
         .into_iter()
-        .zip([270_000, 150_000, 150_000])
+        .zip([270_000, 150_000, 150_000, 150_000])
         .chain([("deepseek_v32", 150_000), ("llama", 170_000)])
     {
         let folder = Tiny::named(name).folder();

@@ -23,6 +23,7 @@ mod hadamard;
 mod host;
 #[cfg(feature = "hub")]
 mod hub;
+mod hybrid_configs;
 mod hybrids;
 #[cfg(feature = "vision")]
 mod image_budget;

@@ -137,8 +137,12 @@ impl AdapterReader {
     }
 }
 
-/// Returns `None` for a model without experts.
+/// Returns `None` for a model without experts. It does so too for ungated experts: the LoRA of their fused `up_proj` has
+/// the shapes of a transposed one of `down_proj`, and must be refused rather than mistaken for that.
 fn expert_shape(config: &Value) -> Option<ExpertShape> {
+    if config["mlp_hidden_act"] == "relu2" {
+        return None;
+    }
     let size = |keys: &[&str]| keys.iter().find_map(|&key| config[key].as_u64().filter(|&size| size > 0));
     Some(ExpertShape {
         num_experts: size(&["num_experts", "num_local_experts", "n_routed_experts"])? as usize,

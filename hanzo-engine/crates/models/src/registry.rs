@@ -23,6 +23,7 @@ pub(crate) mod text {
     pub(crate) mod gpt_oss;
     pub(crate) mod granite;
     pub(crate) mod gte;
+    pub(crate) mod lfm;
     pub(crate) mod llama;
     pub(crate) mod llama4;
     pub(crate) mod mimo_v2;
@@ -34,6 +35,7 @@ pub(crate) mod text {
     pub(crate) mod mpnet;
     pub(crate) mod nomic_bert;
     pub(crate) mod muse_glimmer;
+    pub(crate) mod nemotron_h;
     pub(crate) mod phi2;
     pub(crate) mod phi3;
     pub(crate) mod qwen2;
@@ -98,6 +100,10 @@ pub static REGISTRY: &[Architecture] = &[
     Architecture::Text(text::granite::MOE),
     Architecture::Text(text::granite::MOE_SHARED),
     Architecture::Text(text::granite::HYBRID),
+    Architecture::Text(text::nemotron_h::ARCHITECTURE),
+    Architecture::Text(text::lfm::LFM2),
+    Architecture::Text(text::lfm::LFM2_MOE),
+    Architecture::Text(text::lfm::LFM3),
     Architecture::Text(text::gpt_oss::ARCHITECTURE),
     Architecture::Text(text::bert::BERT),
     Architecture::Text(text::bert::ROBERTA),

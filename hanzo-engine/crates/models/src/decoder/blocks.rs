@@ -99,6 +99,19 @@ impl DecoderConfig {
         })
     }
 
+    /// The router and the routed experts under `mlp`, for a model that loads its shared expert itself.
+    pub fn routed_experts_only(&self, mlp: &Weights) -> Result<SparseMoe> {
+        let moe = self.moe.as_ref().ok_or_else(|| missing_key("num_experts"))?;
+        SparseMoe::load(
+            mlp,
+            self.hidden_size,
+            moe.intermediate_size,
+            moe.router.clone(),
+            self.expert_gating,
+            None,
+        )
+    }
+
     /// A layer's shared experts are stored as one MLP, whose width is taken from its tensors.
     fn shared_expert(&self, mlp: &Weights) -> Result<Option<GatedMlp>> {
         let weights = mlp.at("shared_experts");

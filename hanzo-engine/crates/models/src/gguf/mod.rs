@@ -28,6 +28,8 @@ pub struct Mapping {
     pub names: &'static [&'static str],
     /// Whether the converter reordered query and key rows, so that a head's neighbouring elements rotate together.
     pub(crate) interleaves_rope: bool,
+    /// Whether it so reordered whole heads, whatever the file's `rope.dimension_count` says.
+    pub(crate) reorders_whole_heads: bool,
     /// Whether it did the opposite in files with a multimodal rope, for which llama.cpp rotates only a head's halves.
     pub(crate) deinterleaves_mrope: bool,
     /// Tables from GGUF's tensor names to transformers'. The first match counts.
@@ -81,6 +83,7 @@ impl Mapping {
         Self {
             names,
             interleaves_rope: false,
+            reorders_whole_heads: false,
             deinterleaves_mrope: false,
             tensors: &[DECODER_TENSORS],
             settings: |_, _| {},

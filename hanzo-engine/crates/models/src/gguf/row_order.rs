@@ -69,7 +69,7 @@ impl Mapping {
         let heads = rotated_heads.checked_add(value_heads)?;
         let rows = *tensor.shape.first()?;
         let head_dim = rows.checked_div(heads)?;
-        let rotary_dim = layout.rotary_dim.unwrap_or(head_dim);
+        let rotary_dim = layout.rotary_dim.filter(|_| !self.reorders_whole_heads).unwrap_or(head_dim);
         if rows > MAX_REORDERED_ROWS
             || head_dim * heads != rows
             || rotary_dim > head_dim

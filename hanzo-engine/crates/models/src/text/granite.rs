@@ -21,7 +21,7 @@ pub(crate) const DENSE: TextArchitecture = TextArchitecture {
     keys: &[&decoder::KEYS, &KEYS],
     gguf: gguf::Mapping {
         names: &["granite", "granitemoe", "granitehybrid"],
-        tensors: &[GGUF_TENSORS, gguf::DECODER_TENSORS],
+        tensors: &[MAMBA_GGUF_TENSORS, gguf::DECODER_TENSORS],
         settings: gguf_settings,
         ..llama::GGUF
     },
@@ -81,12 +81,21 @@ fn configure_with_rope(config: &Value) -> Result<Assemble> {
     configure(&with_defaults(config, json!({"position_embedding_type": "rope"})))
 }
 
-fn configure(config: &Value) -> Result<Assemble> {
-    // The default limits are zero and infinity, and infinity is not a JSON number.
+/// Refuses a config that clamps Mamba's time steps. The default limits are zero and infinity.
+pub(super) fn refuse_time_step_limit(config: &Value) -> Result<()> {
+    /// JSON has no infinity, so a config has either something that is not a number or a huge one.
+    const UNLIMITED: f64 = 1e30;
     let limits = &config["time_step_limit"];
-    if limits[0].as_f64().is_some_and(|lower| lower > 0.0) || limits[1].is_number() {
-        return Err(Error::Unsupported("Granite is not supported with a `time_step_limit`".into()));
+    let has_lower_limit = limits[0].as_f64().is_some_and(|lower| lower > 0.0);
+    let has_upper_limit = limits[1].as_f64().is_some_and(|upper| upper < UNLIMITED);
+    if has_lower_limit || has_upper_limit {
+        return Err(Error::Unsupported("Mamba layers with a `time_step_limit` are not supported".into()));
     }
+    Ok(())
+}
+
+fn configure(config: &Value) -> Result<Assemble> {
+    refuse_time_step_limit(config)?;
     let json = with_defaults(config, defaults());
     let config: Config = parse(&json)?;
     let mut decoder = DecoderConfig::new(&json)?;
@@ -153,7 +162,7 @@ const NAMES: &NameTable = &[
     (".output_linear.", ".down_proj."),
 ];
 
-const GGUF_TENSORS: &NameTable = &[
+pub(super) const MAMBA_GGUF_TENSORS: &NameTable = &[
     ("blk.#.ssm_in", "model.layers.#.mamba.in_proj"),
     ("blk.#.ssm_conv1d", "model.layers.#.mamba.conv1d"),
     ("blk.#.ssm_a", "model.layers.#.mamba.A"),
