@@ -33,11 +33,11 @@ mod image_generation;
 mod image_urls;
 #[cfg(feature = "vision")]
 mod images;
+#[cfg(feature = "vision")]
+mod kimi;
 mod mixtures;
 #[cfg(feature = "vision")]
 mod native_resolution;
-#[cfg(feature = "vision")]
-mod kimi;
 mod placement;
 mod pooling;
 mod prequantized;

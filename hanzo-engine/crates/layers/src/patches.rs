@@ -104,6 +104,24 @@ impl PatchEmbedding {
         Ok(Self { patch_size, normalization, projection: weights.linear_from_values(&kernel, 3 * area)? })
     }
 
+    /// Loads a linear layer whose input has a patch's pixels in raster order, each with its three channels together.
+    pub fn load_pixel_major(
+        weights: &Weights,
+        hidden_size: usize,
+        patch_size: usize,
+        normalization: NormalizationTable,
+    ) -> Result<Self> {
+        let patch_len = 3 * patch_size * patch_size;
+        let stored = weights.values("weight", &[hidden_size, patch_len])?;
+        let mut kernel = Vec::with_capacity(stored.len());
+        for row in stored.chunks_exact(patch_len) {
+            for channel in 0..3 {
+                kernel.extend(row[channel..].iter().step_by(3));
+            }
+        }
+        Ok(Self { patch_size, normalization, projection: weights.linear_from_values(&kernel, patch_len)? })
+    }
+
     pub fn normalize(&self, image: &RgbImage) -> NormalizedImage {
         NormalizedImage::new(image, &self.normalization)
     }

@@ -33,9 +33,9 @@ pub(crate) mod text {
     pub(crate) mod mllama;
     pub(crate) mod modernbert;
     pub(crate) mod mpnet;
-    pub(crate) mod nomic_bert;
     pub(crate) mod muse_glimmer;
     pub(crate) mod nemotron_h;
+    pub(crate) mod nomic_bert;
     pub(crate) mod phi2;
     pub(crate) mod phi3;
     pub(crate) mod qwen2;
@@ -123,6 +123,7 @@ pub static REGISTRY: &[Architecture] = &[
     Architecture::Vision(vision::idefics2::ARCHITECTURE),
     Architecture::Vision(vision::idefics3::IDEFICS3),
     Architecture::Vision(vision::idefics3::SMOLVLM),
+    Architecture::Vision(vision::lfm2_vl::ARCHITECTURE),
     Architecture::Vision(vision::qwen::QWEN2_VL),
     Architecture::Vision(vision::qwen::QWEN2_5_VL),
     Architecture::Vision(vision::qwen::QWEN3_VL),

@@ -41,11 +41,20 @@ pub struct MmprojMapping {
     pub required_tensor: Option<&'static str>,
     /// Whether the converter reordered the query and key rows for interleaved RoPE.
     pub interleaves_rope: bool,
+    /// The keys under `clip.vision.` that only this architecture's image processor reads, each with its name there.
+    pub(super) processor_settings: &'static NameTable,
 }
 
 impl MmprojMapping {
     pub(super) const fn new(projector_type: &'static str, tensors: &'static [&'static NameTable]) -> Self {
-        Self { projector_type, tensors, other_decoders: &[], required_tensor: None, interleaves_rope: false }
+        Self {
+            projector_type,
+            tensors,
+            other_decoders: &[],
+            required_tensor: None,
+            interleaves_rope: false,
+            processor_settings: &[],
+        }
     }
 }
 
@@ -81,6 +90,9 @@ impl Mmproj {
         for key in READ_KEYS.split_whitespace().chain(HARMLESS_KEYS.split_whitespace()) {
             keys.accept(key);
         }
+        for (key, _) in mapping.processor_settings {
+            keys.accept(key);
+        }
         settings::refuse(keys.unread())?;
         Ok(mmproj)
     }
@@ -96,13 +108,16 @@ impl Mmproj {
             "norm_offset": 0,
         });
         let longest_edge = self.setting("preproc_image_size");
-        let processor = json!({
+        let mut processor = json!({
             "image_mean": self.setting("image_mean"),
             "image_std": self.setting("image_std"),
             "min_pixels": self.setting("image_min_pixels"),
             "max_pixels": self.setting("image_max_pixels"),
             "size": longest_edge.is_u64().then(|| json!({"longest_edge": longest_edge})),
         });
+        for &(key, name) in self.mapping.processor_settings {
+            processor[name] = self.setting(key);
+        }
         MultimodalConfig { config, processor, max_edge, tokenizer }
     }
 

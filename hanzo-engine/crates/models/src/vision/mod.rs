@@ -12,6 +12,7 @@ pub(crate) mod idefics3;
 mod image_processing;
 pub(crate) mod keys;
 pub(crate) mod kimi;
+pub(crate) mod lfm2_vl;
 pub(crate) mod llama4;
 pub(crate) mod llava;
 pub(crate) mod minicpm;
@@ -25,6 +26,7 @@ pub(crate) mod phi3;
 pub(crate) mod phi4;
 pub(crate) mod qwen;
 mod siglip;
+mod siglip2;
 mod tiling;
 mod vit;
 
