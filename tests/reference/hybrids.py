@@ -1,4 +1,4 @@
-"""Tiny checkpoints of LFM and Nemotron-H, with transformers' logits and what llama.cpp's converter makes of them.
+"""Tiny checkpoints of LFM and Nemotron-H, with their logits and what llama.cpp's converter makes of them.
 
 converter.py says what this needs. Arguments name the only cases to make.
 """
@@ -10,6 +10,7 @@ from typing import Any
 
 import torch
 
+import adapters
 from cases import NO_IDS, WHOLE_HEADS, Config
 from common import save
 from converted import checkpoint
@@ -71,6 +72,11 @@ CASES: dict[str, tuple[str, Config]] = {
     ),
     "converted/nemotron_h-dense": ("NemotronHForCausalLM", NEMOTRON | {"hybrid_override_pattern": "M*-"}),
 }
+NEMOTRON_TARGETS = ["q_proj", "k_proj", "o_proj", "in_proj", "fc1_latent_proj", "fc2_latent_proj"]
+LORAS = {
+    "lfm3-lora": ("lfm3", adapters.ALL),
+    "nemotron_h-lora": ("nemotron_h", adapters.ALL | {"target_modules": NEMOTRON_TARGETS}),
+}
 
 
 def describe(case: str, folder: Path) -> dict[str, Any]:
@@ -91,3 +97,8 @@ if __name__ == "__main__":
         if Path(case).name in sys.argv or len(sys.argv) == 1:
             with tempfile.TemporaryDirectory() as scratch:
                 save(case, describe(case, Path(scratch)))
+    adapters.LORAS.update(LORAS)
+    for case in LORAS:
+        if case in sys.argv or len(sys.argv) == 1:
+            with tempfile.TemporaryDirectory() as scratch:
+                adapters.lora(case, Path(scratch))

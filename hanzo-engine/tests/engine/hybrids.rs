@@ -79,7 +79,7 @@ fn draft_tokens_leave_the_output_as_it_is_whichever_model_is_the_hybrid() {
 fn preempted_requests_give_the_same_bits() {
     for (name, cache_bytes) in MODELS
         .into_iter()
-        .zip([270_000, 150_000, 150_000, 150_000])
+        .zip([270_000, 150_000, 150_000, 270_000])
         .chain([("deepseek_v32", 150_000), ("llama", 170_000)])
     {
         let folder = Tiny::named(name).folder();

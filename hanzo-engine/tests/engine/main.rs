@@ -23,7 +23,6 @@ mod hadamard;
 mod host;
 #[cfg(feature = "hub")]
 mod hub;
-mod hybrid_configs;
 mod hybrids;
 #[cfg(feature = "vision")]
 mod image_budget;
@@ -38,6 +37,7 @@ mod kimi;
 mod mixtures;
 #[cfg(feature = "vision")]
 mod native_resolution;
+mod lfm_and_nemotron;
 mod placement;
 mod pooling;
 mod prequantized;

@@ -145,9 +145,20 @@ fn configure_lfm3(config: &Value) -> Result<Assemble> {
         },
     });
     let LayerTypeConfigs { full, sliding } = split_by_layer_type(&with_defaults(config, defaults));
-    let mut model = Lfm::new(&full)?;
-    model.sliding_rope = DecoderConfig::new(&sliding)?.rope;
+    let mut model = Lfm::new(&with_proportional_rope(full))?;
+    model.sliding_rope = DecoderConfig::new(&with_proportional_rope(sliding))?.rope;
     Ok(decoder::assemble(model))
+}
+
+/// LFM 3's `partial_rotary_factor` stops the slowest pairs of a rope that spans whole heads. Liquid's own code and
+/// llama.cpp's converter do so for the `default` rope, which is what the published config calls it.
+fn with_proportional_rope(mut config: Value) -> Value {
+    if let Some(rope) = config["rope_parameters"].as_object_mut()
+        && rope.get("rope_type").is_some_and(|name| name == "default")
+    {
+        rope.insert("rope_type".into(), json!("proportional"));
+    }
+    config
 }
 
 impl Lfm {

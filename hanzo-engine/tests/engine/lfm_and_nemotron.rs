@@ -1,8 +1,11 @@
-//! The configs of LFM and Nemotron-H as their publishers spell them, and the variants that are refused.
+//! LFM and Nemotron-H: their configs as publishers spell them, the variants that are refused, and their adapters.
 
+use hanzo_engine::ModelDType;
+use hanzo_engine_cpu::DType;
 use serde_json::{Value, json};
 
-use super::support::{Tiny, assert_fails, builder, far_logits};
+use super::architectures::{FULL_PRECISION, assert_matches};
+use super::support::{Adapted, Tiny, assert_fails, builder, far_logits};
 
 fn changed(name: &str, changes: &Value) -> Tiny {
     let changes = changes.as_object().unwrap().iter();
@@ -22,6 +25,17 @@ fn other_spellings_describe_the_same_model() {
         ),
         ("lfm2", json!({"block_ff_dim": null, "intermediate_size": 240, "block_ffn_dim_multiplier": null})),
         ("lfm2", json!({"block_ff_dim": 160, "block_auto_adjust_ff_dim": false})),
+        (
+            "lfm3",
+            json!({
+                "rope_parameters": {
+                    "full_attention": {"rope_type": "default", "rope_theta": 750_000, "partial_rotary_factor": 0.5},
+                    "sliding_attention": {"rope_type": "default", "rope_theta": 5000},
+                },
+                "use_sandwich_norm": true, "conv_bias": false,
+                "auto_map": {"AutoModelForCausalLM": "modeling_lfm3.Lfm3ForCausalLM"},
+            }),
+        ),
         (
             "nemotron_h",
             json!({
@@ -53,5 +67,17 @@ fn a_variant_that_would_run_wrongly_is_refused() {
         ("nemotron_h", json!({"n_groups": 3}), "3 key heads"),
     ] {
         assert_fails(builder(&changed(name, &changes).folder()).build_blocking(), words);
+    }
+}
+
+#[test]
+fn a_peft_adapter_fits_either_format_of_model() {
+    for Adapted { tiny, base, source, .. } in &["lfm3-lora", "nemotron_h-lora"].map(Adapted::named) {
+        let gguf = tiny.gguf(DType::F32).unwrap().save(base, "tiny.gguf");
+        for model in [base.path(), &gguf] {
+            let in_f32 = builder(model).with_dtype(ModelDType::F32);
+            assert_matches(tiny, in_f32.clone().with_lora(source), FULL_PRECISION);
+            assert_matches(tiny, in_f32.with_merged_lora(source), FULL_PRECISION);
+        }
     }
 }
