@@ -131,6 +131,8 @@ def large_matrices_as(kind: str) -> TypeRule:
 def as_q4_k(name: str, shape: tuple[int, ...]) -> str | None:
     """As llama.cpp's quantizer does, this leaves routers and convolutions, and takes Q5_0 where Q4_K does not fit."""
     is_kept = any(part in name for part in ["_norm", "gate_inp", "conv", "position_embd", "token_types"])
+    # The projections around a short convolution are ordinary matrices.
+    is_kept = is_kept and not name.endswith(("shortconv.in_proj.weight", "shortconv.out_proj.weight"))
     if is_kept or not name.endswith("weight") or len(shape) < 2 or shape[-2] == 1 or shape[-1] % 32:
         return None
     return "Q5_0" if shape[-1] % 256 else "Q4_K"
