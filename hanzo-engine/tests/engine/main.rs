@@ -34,10 +34,10 @@ mod image_urls;
 mod images;
 #[cfg(feature = "vision")]
 mod kimi;
+mod lfm_and_nemotron;
 mod mixtures;
 #[cfg(feature = "vision")]
 mod native_resolution;
-mod lfm_and_nemotron;
 mod placement;
 mod pooling;
 mod prequantized;
