@@ -158,6 +158,9 @@ pub fn tokenizer_in(folder: &ModelFolder, prefix: &str, config: &Value) -> Resul
     if let Some((path, text)) = read("tiktoken.model")? {
         return Tokenizer::from_tiktoken(&path, &text, &config);
     }
+    if let Some((path, text)) = read("vocab.txt")? {
+        return Tokenizer::from_word_pieces(&path, &text, &config);
+    }
     let remedy =
         "save one with transformers, and put it there or name it (`--tokenizer-json`, `with_tokenizer_json`)";
     Err(Error::not_found(folder.name(), format!("it has no {prefix}tokenizer.json; {remedy}")))

@@ -20,6 +20,7 @@ mod scored_bpe;
 mod sentencepiece_file;
 mod token_table;
 mod vocab_files;
+mod word_piece_file;
 
 use std::collections::HashSet;
 use std::sync::Arc;

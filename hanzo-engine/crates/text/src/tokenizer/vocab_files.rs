@@ -192,7 +192,7 @@ fn vocab_in_order(tokens: impl IntoIterator<Item = String>) -> Map<String, Value
     tokens.into_iter().zip((0_u32..).map(Value::from)).collect()
 }
 
-fn added_token_json(id: usize, text: &str, is_special: bool) -> Value {
+pub(super) fn added_token_json(id: usize, text: &str, is_special: bool) -> Value {
     json!({"id": id, "content": text, "special": is_special, "single_word": false, "lstrip": false, "rstrip": false, "normalized": false})
 }
 
