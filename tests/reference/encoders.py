@@ -111,8 +111,29 @@ MODERNBERT = ENCODER | {
     **dict.fromkeys(["bos_token_id", "cls_token_id"], 256),
     **dict.fromkeys(["eos_token_id", "sep_token_id"], 258),
 }
+EMBEDDING_GEMMA2 = {
+    "model_type": "embedding_gemma2_text",
+    "vocab_size": 263,
+    "hidden_size": 64,
+    "intermediate_size": 160,
+    "num_hidden_layers": 2,
+    "num_attention_heads": 4,
+    "num_key_value_heads": 2,
+    "head_dim": 16,
+    "per_layer_config": {"1": {"head_dim": 32, "num_key_value_heads": 1}},
+    "layer_types": ["sliding_attention", "full_attention"],
+    "sliding_window": 6,
+    "rope_parameters": {
+        "sliding_attention": {"rope_type": "default", "rope_theta": 30.0},
+        "full_attention": {"rope_type": "default", "rope_theta": 5000.0},
+    },
+    "max_position_embeddings": 1024,
+    "rms_norm_eps": 0.02,
+    "hidden_size_per_layer_input": 32,
+    "embedding_dim": 96,
+}
 
-FAMILIES = ["distilbert", "mpnet", "nomic_bert", "gte", "modernbert"]
+FAMILIES = ["distilbert", "mpnet", "nomic_bert", "gte", "modernbert", "embedding_gemma2"]
 CASES = {
     "distilbert-labels": Case(
         "DistilBertForSequenceClassification",
@@ -140,6 +161,13 @@ CASES = {
         BYTES,
         has_gguf=True,
     ),
+    "embedding-gemma2": Case(
+        "EmbeddingGemma2Model",
+        {"text_config": EMBEDDING_GEMMA2},
+        TOKENIZERS["gemma3_text"],
+        "mean_tokens",
+        has_gguf=True,
+    ),
 }
 
 
@@ -161,6 +189,16 @@ def embeddings(folder: Path) -> list[Json]:
     return [{"text": text, "prompt": prompt, "values": rounded(vector[::4])} for text, prompt, vector in calls]
 
 
+def mean_embeddings(folder: Path, maker: Any) -> list[Json]:
+    """For a multimodal model, which sentence-transformers loads only with the processors of its images and sound."""
+    model, encode = maker.from_pretrained(folder), transformers.AutoTokenizer.from_pretrained(folder)
+    results = []
+    for text in TEXTS:
+        mean = model(torch.tensor([encode(text)["input_ids"]])).last_hidden_state[0].mean(0)
+        results.append({"text": text, "prompt": None, "values": rounded((mean / mean.norm())[::4])})
+    return results
+
+
 def scores(folder: Path, maker: Any) -> list[Json]:
     model, report = maker.from_pretrained(folder, output_loading_info=True)
     assert not report["missing_keys"]
@@ -179,7 +217,12 @@ def describe(case: Case, folder: Path) -> Json:
     files = module_files({"modes": [case.pooling]})[0] if case.pooling else {}
     files |= {"tokenizer.json": tokenizer, "tokenizer_config.json": tokenizer_config | {"model_max_length": 80}}
     tensors = write_checkpoint(folder, maker, names | case.config, files)
-    results = {"embeddings": embeddings(folder)} if case.pooling else {"scores": scores(folder, maker)}
+    if not case.pooling:
+        results = {"scores": scores(folder, maker)}
+    elif "text_config" in case.config:
+        results = {"embeddings": mean_embeddings(folder, maker)}
+    else:
+        results = {"embeddings": embeddings(folder)}
 
     recipe = None
     if case.has_gguf:

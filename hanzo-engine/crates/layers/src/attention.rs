@@ -107,6 +107,7 @@ pub struct Attention {
     rope: Option<Arc<Rope>>,
     qk_norms: Option<HeadNorms>,
     projection_norms: Option<ProjectionNorms>,
+    value_norm: Option<Norm>,
     params: AttentionParams,
     /// For each query head, a logit that joins the softmax and has no value.
     sinks: Option<Tensor<1>>,
@@ -169,6 +170,7 @@ impl Attention {
             rope: Some(rope),
             qk_norms: None,
             projection_norms: None,
+            value_norm: None,
             params: AttentionParams::for_head_dim(heads.head_dim),
             sinks,
             max_lookahead: usize::MAX,
@@ -213,6 +215,11 @@ impl Attention {
         let sizes = [query_heads, kv_heads].map(|heads| heads * self.heads.head_dim);
         let norms = ProjectionNorms::load(weights, sizes, epsilon, &self.shard)?;
         Ok(Self { projection_norms: Some(norms), ..self })
+    }
+
+    /// Applies an RMS norm to each value head.
+    pub fn with_value_norm(self, norm: Norm) -> Self {
+        Self { value_norm: Some(norm), ..self }
     }
 
     /// Says whether tokens attend to later tokens too. Call it before [`Self::with_sliding_window`].
@@ -278,7 +285,10 @@ impl Attention {
 impl Mixer for Attention {
     fn forward(&self, x: Tensor<2>, layer: usize, context: &mut ForwardContext) -> Result<Tensor<2>> {
         let backend = context.backend;
-        let [mut queries, mut keys, values] = self.qkv_proj.forward_each(x.clone());
+        let [mut queries, mut keys, mut values] = self.qkv_proj.forward_each(x.clone());
+        if let Some(norm) = &self.value_norm {
+            values = norm.forward(values, backend);
+        }
         if let Some(norms) = &self.projection_norms {
             [queries, keys] = norms.forward([queries, keys], &self.shard, backend)?;
         }

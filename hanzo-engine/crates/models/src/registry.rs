@@ -17,6 +17,7 @@ pub(crate) mod text {
     pub(crate) mod bert;
     pub(crate) mod deepseek;
     pub(crate) mod distilbert;
+    pub(crate) mod embedding_gemma2;
     pub(crate) mod gemma;
     pub(crate) mod gemma3n;
     pub(crate) mod glm;
@@ -114,6 +115,7 @@ pub static REGISTRY: &[Architecture] = &[
     Architecture::Text(text::gte::GTE),
     Architecture::Text(text::gte::NEW),
     Architecture::Text(text::modernbert::ARCHITECTURE),
+    Architecture::Text(text::embedding_gemma2::ARCHITECTURE),
     Architecture::Text(text::gemma3n::ARCHITECTURE),
     Architecture::Text(text::llama4::ARCHITECTURE),
     Architecture::Text(text::muse_glimmer::ARCHITECTURE),

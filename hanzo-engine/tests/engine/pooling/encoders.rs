@@ -80,3 +80,53 @@ fn a_modernbert_file_may_list_its_local_layers() {
         cpu_builder(&file.save(&folder, "tiny.gguf")).with_dtype(ModelDType::F32).with_context_length(72);
     assert!(largest_error(&tiny, &builder.build_blocking().unwrap()) < 1e-4);
 }
+
+#[test]
+fn a_vocab_txt_serves_as_the_tokenizer() {
+    for name in ["distilbert-labels", "bert-reranker"] {
+        let tiny = Tiny::of("readers", name);
+        let mut tokens = Vec::from_iter(tiny.files["tokenizer.json"]["model"]["vocab"].as_object().unwrap());
+        tokens.sort_by_key(|(_, id)| id.as_u64());
+        let lines = Vec::from_iter(tokens.iter().map(|(token, _)| token.as_str())).join("\n");
+        let folder = tiny.folder();
+        std::fs::remove_file(folder.path().join("tokenizer.json")).unwrap();
+        let load = |vocab: &str, config: Value| {
+            std::fs::write(folder.path().join("vocab.txt"), vocab).unwrap();
+            std::fs::write(folder.path().join("tokenizer_config.json"), config.to_string()).unwrap();
+            cpu_builder(&folder).with_dtype(ModelDType::F32).with_context_length(80).build_blocking()
+        };
+        assert!(largest_error(&tiny, &load(&lines, json!({})).unwrap()) < 1e-4, "{name}");
+        let cased = load(&lines, json!({"do_lower_case": false})).unwrap();
+        assert_eq!(cased.tokenize("Quiet quiet", true).unwrap(), [2, 1, 4, 3]);
+        assert_fails(load(&lines, json!({"tokenizer_class": "BertJapaneseTokenizer"})), "tokenizer.json");
+        assert_fails(load(&lines.replace("[SEP]", "[END]"), json!({})), "`[SEP]`");
+    }
+}
+
+#[test]
+fn embedding_gemma_2_loads_from_each_of_its_layouts() {
+    let tiny = Tiny::of("readers", "embedding-gemma2");
+    let mut with_towers = tiny.clone().with("vision_config", json!({"model_type": "gemma4_vision"}));
+    for name in
+        ["vision_tower.encoder.layers.0.mlp.up_proj.weight", "embed_vision.embedding_projection.weight"]
+    {
+        let mut tensor = tiny.tensors[0].clone();
+        tensor.name = name.into();
+        with_towers.tensors.push(tensor);
+    }
+    let mut text_only = tiny.clone();
+    text_only.config = tiny.config["text_config"].clone();
+    let text_only = text_only.with("architectures", ["EmbeddingGemma2TextModel"]);
+    let global_keys = text_only.clone().with("per_layer_config", Value::Null).with("global_head_dim", 32);
+    for layout in [&with_towers, &text_only, &global_keys] {
+        assert!(error_of(layout) < 1e-4, "{}", layout.config);
+    }
+
+    for (overrides, words) in [
+        (json!({"0": {"head_dim": 8}, "1": {"head_dim": 32}}), "`per_layer_config`"),
+        (json!({"1": {"sliding_window": 4}}), "sliding_window"),
+    ] {
+        let varied = text_only.clone().with("per_layer_config", overrides);
+        assert_fails(cpu_builder(&varied.folder()).build_blocking(), words);
+    }
+}
