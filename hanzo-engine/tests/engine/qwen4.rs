@@ -1,10 +1,10 @@
 //! What Qwen 4 has that other families lack: block-sparse attention, and an n-gram table that stays on disk.
 
 use std::fs::File;
-use std::io::{Seek, SeekFrom, Write};
+use std::io::Write;
 use std::path::Path;
 
-use hanzo_engine::{BlockingModel, IsqBits, ModelDType, Speculation};
+use hanzo_engine::{BlockingModel, ModelDType, Speculation};
 use hanzo_engine_cpu::DType;
 use serde_json::{Value, json};
 use tempfile::TempDir;
@@ -74,6 +74,10 @@ fn prompt_logits(builder: hanzo_engine::TextModelBuilder) -> Vec<f32> {
 
 #[cfg(target_os = "linux")]
 mod full_size {
+    use std::io::{Seek, SeekFrom};
+
+    use hanzo_engine::IsqBits;
+
     use super::*;
     use crate::architectures::assert_matches;
     use crate::support::{on, targets};
