@@ -19,7 +19,7 @@ use super::{PreTokenizerStage, SpecialTokenTemplate, TokenSpelling, Tokenizer, T
 
 /// GGUF has no list of end tokens, so llama.cpp knows them by their text. Converters have given these the wrong
 /// type, so they are control tokens whatever the file says.
-pub(crate) const END_TOKENS: [&str; 13] = [
+pub(crate) const END_TOKENS: [&str; 14] = [
     "<|im_end|>",
     "<|endoftext|>",
     "<|end_of_text|>",
@@ -32,6 +32,7 @@ pub(crate) const END_TOKENS: [&str; 13] = [
     "<end_of_turn>",
     "<end_of_utterance>",
     "<turn|>",
+    "<|tool_response>",
     "<｜end▁of▁sentence｜>",
 ];
 /// These end the output only where the file makes them control tokens: in other vocabularies `</s>` is an HTML tag.
@@ -104,6 +105,7 @@ impl<'a> GgufVocabulary<'a> {
     pub fn tokenizer(self) -> Result<Tokenizer> {
         let spec = match self.model() {
             Some("llama") => self.sentencepiece(),
+            Some("gemma4") => self.sentencepiece_with_merges(),
             Some("bert") => self.word_piece(),
             Some("t5") => self.unigram(),
             Some("gpt2") => self.byte_level(self.family()?),
@@ -144,14 +146,32 @@ impl<'a> GgufVocabulary<'a> {
         Ok(spec)
     }
 
-    fn byte_level(self, family: &PreTokenizerFamily) -> tokenizers::Result<TokenizerSpec> {
+    /// SentencePiece's spelling, with a list of merges instead of scores. Each line is one word.
+    fn sentencepiece_with_merges(self) -> tokenizers::Result<TokenizerSpec> {
+        let mut model = self.bpe_model(self.merges()?, false)?;
+        if let ModelWrapper::BPE(model) = &mut model {
+            model.byte_fallback = true;
+        }
+        let mut spec = self.base_spec(model, TokenSpelling::SentencePiece, true)?;
+        spec.library.with_normalizer(Some(Replace::new(" ", "▁")?))?;
+        spec.pre_tokenizer.push(PreTokenizerStage::Split(Splitter::new(r"\n+")?));
+        // The first files say that no BOS is added. The models need one, and llama.cpp adds it too.
+        spec.special_tokens.start = Vec::from_iter(self.special_token_id("bos"));
+        Ok(spec)
+    }
+
+    fn merges(self) -> tokenizers::Result<Vec<(String, String)>> {
         let mut merges = Vec::new();
         for merge in self.list("merges") {
             let (left, right) =
                 merge.as_str().and_then(|text| text.split_once(' ')).ok_or("a merge is not a pair")?;
             merges.push((left.to_owned(), right.to_owned()));
         }
-        let model = self.bpe_model(merges, family.ignore_merges)?;
+        Ok(merges)
+    }
+
+    fn byte_level(self, family: &PreTokenizerFamily) -> tokenizers::Result<TokenizerSpec> {
+        let model = self.bpe_model(self.merges()?, family.ignore_merges)?;
         let mut spec = self.base_spec(model, TokenSpelling::ByteLevel, family.adds_bos)?;
         for pattern in family.patterns {
             spec.pre_tokenizer.push(PreTokenizerStage::Split(Splitter::new(pattern)?));
