@@ -34,6 +34,8 @@ def choose_all(config: dict[str, Any]) -> bool:
     text |= {key: value for key, value in changes.items() if key in text}
     if "indexer_budget" in text:
         text["indexer_budget"] = 1200
+    if "top_k_experts" in text:
+        text["top_k_experts"] = experts
     return experts > 0
 
 

@@ -1,5 +1,6 @@
 //! Chat models that take audio, against transformers.
 
+mod gemma4;
 mod qwen3_asr;
 
 use hanzo_engine::TextMessageRole::{Assistant, Custom, System, User};
@@ -130,7 +131,9 @@ fn a_cluster_matches_transformers_or_is_refused() {
         for split in [Split::Tensor, Split::Layers] {
             let builder = vision_builder(&folder).with_cluster(Cluster::local(2).unwrap().with_split(split));
             match &*tiny.name {
-                "gemma3n" | "phi4mm" => assert_fails(builder.build_blocking(), "cannot run in a cluster"),
+                "gemma3n" | "gemma4" | "phi4mm" => {
+                    assert_fails(builder.build_blocking(), "cannot run in a cluster")
+                }
                 _ => assert_matches(&tiny, builder, is_typical),
             }
         }

@@ -11,6 +11,7 @@ mod clusters;
 mod configs;
 mod disk_prefix_cache;
 mod experts;
+mod gemma4;
 #[cfg(all(feature = "audio", feature = "diffusion", feature = "mcp"))]
 mod generated;
 mod generation;

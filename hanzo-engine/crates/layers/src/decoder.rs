@@ -125,7 +125,8 @@ impl Backbone for Decoder {
 }
 
 impl Decoder {
-    fn embed(&self, context: &ForwardContext) -> Result<Tensor<2>> {
+    /// The input of the first layer.
+    pub fn embed(&self, context: &ForwardContext) -> Result<Tensor<2>> {
         let mut x =
             self.embedding_shard.embed(&self.embedding, &context.batch.tokens, &*context.backends.main)?;
         if let Some(scale) = self.embedding_scale {

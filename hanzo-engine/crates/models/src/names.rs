@@ -8,13 +8,16 @@ pub(crate) type NameTable = [(&'static str, &'static str)];
 /// No real tensor whose rows are reordered has more. The limit keeps a damaged header from causing a huge allocation.
 pub(crate) const MAX_REORDERED_ROWS: usize = 1 << 20;
 
-/// Translates a tensor's name by the first entry of `tables` that is the whole name, or else that is the name without its
-/// `.weight` or `.bias`. In an entry, `#` stands for a number.
+/// The tensors that a layer may have. The last four are the bounds of one that clips its input and output.
+const SUFFIXES: [&str; 6] = [".weight", ".bias", ".input_min", ".input_max", ".output_min", ".output_max"];
+
+/// Translates a tensor's name by the first entry of `tables` that is the whole name, or else that is the name without one
+/// of the [`SUFFIXES`]. In an entry, `#` stands for a number.
 pub(crate) fn rename(name: &str, tables: &[&NameTable]) -> Option<String> {
     let look_up =
         |name: &str| tables.iter().copied().flatten().find_map(|(from, to)| translate(name, from, to));
     look_up(name).or_else(|| {
-        let (layer, suffix) = name.split_at(name.rfind(".weight").or(name.rfind(".bias"))?);
+        let (layer, suffix) = name.split_at(SUFFIXES.iter().find_map(|suffix| name.rfind(suffix))?);
         Some(look_up(layer)? + suffix)
     })
 }

@@ -20,6 +20,7 @@ pub(crate) mod text {
     pub(crate) mod embedding_gemma2;
     pub(crate) mod gemma;
     pub(crate) mod gemma3n;
+    pub(crate) mod gemma4;
     pub(crate) mod glm;
     pub(crate) mod gpt_oss;
     pub(crate) mod granite;
@@ -78,6 +79,10 @@ pub static REGISTRY: &[Architecture] = &[
     Architecture::Text(text::gemma::GEMMA),
     Architecture::Text(text::gemma::GEMMA2),
     Architecture::Text(text::gemma::GEMMA3),
+    Architecture::Text(text::gemma4::GEMMA4),
+    Architecture::Text(text::gemma4::UNIFIED),
+    Architecture::Text(text::gemma4::ASSISTANT),
+    Architecture::Text(text::gemma4::UNIFIED_ASSISTANT),
     Architecture::Text(text::phi2::ARCHITECTURE),
     Architecture::Text(text::phi3::PHI3),
     Architecture::Text(text::phi3::PHI_MOE),
@@ -138,6 +143,8 @@ pub static REGISTRY: &[Architecture] = &[
     Architecture::Vision(vision::qwen::QWEN4_MOE),
     Architecture::Vision(vision::gemma3::ARCHITECTURE),
     Architecture::Vision(vision::gemma3n::ARCHITECTURE),
+    Architecture::Vision(vision::gemma4::GEMMA4),
+    Architecture::Vision(vision::gemma4::UNIFIED),
     Architecture::Vision(vision::llama4::ARCHITECTURE),
     Architecture::Vision(vision::muse_glimmer::ARCHITECTURE),
     Architecture::Vision(vision::mllama::ARCHITECTURE),
@@ -155,6 +162,10 @@ pub static REGISTRY: &[Architecture] = &[
     Architecture::Audio(crate::audio::voxtral::ARCHITECTURE),
     #[cfg(feature = "audio")]
     Architecture::Audio(crate::audio::gemma3n::ARCHITECTURE),
+    #[cfg(feature = "audio")]
+    Architecture::Audio(crate::audio::gemma4::GEMMA4),
+    #[cfg(feature = "audio")]
+    Architecture::Audio(crate::audio::gemma4::UNIFIED),
     #[cfg(feature = "audio")]
     Architecture::Audio(crate::audio::phi4::CONVERTED),
     #[cfg(feature = "audio")]
@@ -276,7 +287,12 @@ impl AudioArchitecture {
         })
     }
 
+    /// Returns `None` for a checkpoint that was saved without its optional tower, too.
     pub fn for_config(config: &Value) -> Option<&'static Self> {
+        let is_optional = VisionArchitecture::for_config(config).is_some_and(|vision| vision.is_optional);
+        if is_optional && !config["audio_config"].is_object() {
+            return None;
+        }
         REGISTRY.iter().find_map(|entry| match entry {
             Architecture::Audio(audio) if config["model_type"] == audio.name => Some(audio),
             _ => None,

@@ -35,10 +35,9 @@ impl Adapted {
                 DType::F32,
             );
         }
-        let mut tiny = Tiny::of(
-            if case["chats"].is_null() { "models" } else { "vision" },
-            case["base"].as_str().unwrap(),
-        );
+        let usual_group = if case["chats"].is_null() { "models" } else { "vision" };
+        let mut tiny =
+            Tiny::of(case["group"].as_str().unwrap_or(usual_group), case["base"].as_str().unwrap());
         tiny.name = name.into();
         match case.get("chats") {
             Some(chats) => tiny.expected["chats"] = chats.clone(),

@@ -72,6 +72,9 @@ pub fn in_gguf<'a>(tensors: impl Iterator<Item = &'a Tensor>, dtype: DType) -> V
     for tensor in tensors {
         let mut values = Vec::from_iter(tensor.values().iter().map(|value| value - tensor.offset.min(0.0)));
         values.iter_mut().filter(|_| tensor.name.ends_with("A_log")).for_each(|value| *value = -value.exp());
+        if tensor.name.ends_with("per_dim_scale") {
+            values = values.iter().map(|value| value.exp().ln_1p()).collect();
+        }
         made.extend(tensor.gguf.iter().map(|name| (name.clone(), tensor.shape.clone(), values.clone())));
         for Piece(name, shape, start, sizes, strides) in &tensor.pieces {
             let along = |places: Vec<usize>, (&size, &stride)| {

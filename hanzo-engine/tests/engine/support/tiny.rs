@@ -124,6 +124,9 @@ impl Tiny {
         }
         config["router_jitter_noise"] = json!(0);
         config.get_mut("indexer_budget").into_iter().for_each(|own| *own = json!(1200));
+        if let Some(top_k) = config.get_mut("top_k_experts") {
+            *top_k = json!(experts);
+        }
         let metadata = all.gguf.iter_mut().flat_map(|recipe| &mut recipe.metadata);
         metadata
             .filter(|(key, _)| key.ends_with(".expert_used_count"))

@@ -171,7 +171,7 @@ impl ChatAttachments<'_> {
                 let start = positions[positions.partition_point(|&position| position < end)];
                 end = start + item.num_tokens();
                 metadata.multimodal_items.push((start, Arc::clone(item)));
-                if attention == Some(ImageAttention::Bidirectional) {
+                if attention == Some(ImageAttention::Bidirectional) && !item.is_audio() {
                     metadata.bidirectional_spans.push(start..end);
                 }
             }

@@ -284,18 +284,13 @@ impl ConformerMlp {
     }
 }
 
-/// Attention to the last few positions, with relative position embeddings and soft-capped logits.
 struct LocalAttention {
     pre_norm: Norm,
     qkv: Linears<3>,
     query_scales: Tensor<2>,
-    /// Projects a distance's sinusoids to what is added to the keys at that distance.
-    position_projection: Linear,
+    window: LocalWindow,
     output: Linear,
     post_norm: Norm,
-    num_heads: usize,
-    context: usize,
-    logit_cap: f32,
 }
 
 impl LocalAttention {
@@ -311,26 +306,44 @@ impl LocalAttention {
             qkv: attention
                 .linears(hidden_size, ["q_proj", "k_proj", "v_proj"].map(|name| (name, hidden_size)))?,
             query_scales: attention.upload(head_scales.repeat(num_heads), hidden_size),
-            position_projection: attention.linear(
-                "relative_position_embedding.pos_proj",
-                hidden_size,
-                hidden_size,
-            )?,
+            window: LocalWindow {
+                position_projection: attention.linear(
+                    "relative_position_embedding.pos_proj",
+                    hidden_size,
+                    hidden_size,
+                )?,
+                num_heads,
+                context: config.conf_attention_context_left.0,
+                logit_cap: config.conf_attention_logit_cap,
+            },
             output: weights.linear("post", hidden_size, hidden_size)?,
             post_norm: Norm::rms(&weights.at("post_norm"), hidden_size, EPSILON)?,
-            num_heads,
-            context: config.conf_attention_context_left.0,
-            logit_cap: config.conf_attention_logit_cap,
         })
     }
 
-    /// The context is so short that each distance back is computed in turn, for all positions at once.
     fn forward(&self, x: Tensor<2>, backend: &dyn Backend) -> Tensor<2> {
-        let [len, hidden_size] = x.dims();
+        let [queries, keys, values] = self.qkv.forward_each(self.pre_norm.forward(x, backend));
+        let attended = self.window.attend([queries * self.query_scales.clone(), keys, values], backend);
+        self.post_norm.forward(self.output.forward(attended), backend)
+    }
+}
+
+/// Attention to the last few positions, with relative position embeddings and soft-capped logits. Gemma 4 uses it too.
+pub(super) struct LocalWindow {
+    /// Projects a distance's sinusoids to what is added to the keys at that distance.
+    pub position_projection: Linear,
+    pub num_heads: usize,
+    /// How many positions each one attends to, itself included.
+    pub context: usize,
+    pub logit_cap: f32,
+}
+
+impl LocalWindow {
+    /// The context is so short that each distance back is computed in turn, for all positions at once.
+    pub fn attend(&self, [queries, keys, values]: [Tensor<2>; 3], backend: &dyn Backend) -> Tensor<2> {
+        let [len, hidden_size] = queries.dims();
         let num_heads = self.num_heads;
         let context = self.context.min(len);
-        let [queries, keys, values] = self.qkv.forward_each(self.pre_norm.forward(x, backend));
-        let queries = queries * self.query_scales.clone();
         let distance_embeddings = self
             .position_projection
             .forward(backend.upload(sinusoidal_positions(context, hidden_size), hidden_size));
@@ -357,7 +370,7 @@ impl LocalAttention {
         let weighted_values =
             |distance| by_head(shifted(&values, distance)) * probabilities.clone().narrow(1, distance, 1);
         let attended = (1..context).map(weighted_values).fold(weighted_values(0), Tensor::add);
-        self.post_norm.forward(self.output.forward(attended.reshape([len, hidden_size])), backend)
+        attended.reshape([len, hidden_size])
     }
 }
 

@@ -8,6 +8,7 @@ mod dac;
 pub(crate) mod dia;
 mod encoder_decoder;
 pub(crate) mod gemma3n;
+pub(crate) mod gemma4;
 pub mod parakeet;
 pub(crate) mod phi4;
 pub(crate) mod qwen3_asr;

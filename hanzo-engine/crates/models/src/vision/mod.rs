@@ -6,6 +6,7 @@
 mod clip;
 pub(crate) mod gemma3;
 pub(crate) mod gemma3n;
+pub(crate) mod gemma4;
 pub(crate) mod glm4v;
 pub(crate) mod idefics2;
 pub(crate) mod idefics3;

@@ -7,6 +7,7 @@ use hanzo_engine_layers::Rope;
 use serde::Deserialize;
 use serde_json::{Value, json};
 
+use super::attention::{AttentionConfig, KvSource};
 use crate::config::{Dimension, parse, with_defaults};
 use crate::decoder::{DecoderConfig, LayerTypes};
 use crate::settings::KeySet;
@@ -89,16 +90,20 @@ impl Gemma3nConfig {
         self.raw.layer_types.is_sliding(layer).unwrap_or(!(layer + 1).is_multiple_of(5))
     }
 
-    pub fn window(&self, layer: usize) -> Option<usize> {
-        self.is_sliding(layer).then_some(self.raw.sliding_window.0)
-    }
-
-    pub fn rope(&self, layer: usize) -> Arc<Rope> {
-        Arc::clone(if self.is_sliding(layer) { &self.sliding_rope } else { &self.decoder.rope })
+    pub fn attention(&self, layer: usize) -> Result<AttentionConfig> {
+        let is_sliding = self.is_sliding(layer);
+        let source = self.kv_source(layer)?;
+        Ok(AttentionConfig {
+            heads: self.decoder.heads,
+            rope: Arc::clone(if is_sliding { &self.sliding_rope } else { &self.decoder.rope }),
+            window: is_sliding.then_some(self.raw.sliding_window.0),
+            max_lookahead: usize::MAX,
+            kv_source: if source == layer { KvSource::Projections } else { KvSource::Layer(source) },
+        })
     }
 
     /// The layer whose KV cache `layer` attends to: itself, or else the last layer of its type that has one.
-    pub fn kv_source(&self, layer: usize) -> Result<usize> {
+    fn kv_source(&self, layer: usize) -> Result<usize> {
         let layers_with_kv = self.decoder.num_layers.saturating_sub(self.raw.num_kv_shared_layers);
         (0..layers_with_kv.min(layer + 1))
             .rfind(|&source| self.is_sliding(source) == self.is_sliding(layer))

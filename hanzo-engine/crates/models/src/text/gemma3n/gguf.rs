@@ -9,21 +9,25 @@ use crate::names::NameTable;
 use crate::text::gemma;
 
 pub(super) const MAPPING: Mapping = Mapping {
-    tensors: &[TENSORS, gemma::GGUF_TENSORS, DECODER_TENSORS],
+    tensors: &[TENSORS, PER_LAYER_GGUF_TENSORS, gemma::GGUF_TENSORS, DECODER_TENSORS],
     settings,
     rearrange,
     ..Mapping::decoder(&["gemma3n"])
 };
 
-const TENSORS: &NameTable = &[
+/// The tensors of the per-layer embeddings.
+pub(crate) const PER_LAYER_GGUF_TENSORS: &NameTable = &[
     ("per_layer_token_embd", "model.embed_tokens_per_layer"),
     ("per_layer_model_proj", "model.per_layer_model_projection"),
     ("per_layer_proj_norm", "model.per_layer_projection_norm"),
-    ("altup_proj", "model.altup_projections"),
-    ("altup_unembd_proj", "model.altup_unembed_projections"),
     ("blk.#.inp_gate", "model.layers.#.per_layer_input_gate"),
     ("blk.#.proj", "model.layers.#.per_layer_projection"),
     ("blk.#.post_norm", "model.layers.#.post_per_layer_input_norm"),
+];
+
+const TENSORS: &NameTable = &[
+    ("altup_proj", "model.altup_projections"),
+    ("altup_unembd_proj", "model.altup_unembed_projections"),
     ("blk.#.altup_correct_coef", "model.layers.#.altup.correction_coefs"),
     ("blk.#.altup_correct_scale.weight", "model.layers.#.altup.correct_output_scale"),
     ("blk.#.altup_predict_coef", "model.layers.#.altup.prediction_coefs"),

@@ -9,10 +9,11 @@ use hanzo_engine_core::Result;
 use hanzo_engine_cpu::Activation;
 use hanzo_engine_layers::kv_cache::CacheSpec;
 use hanzo_engine_layers::weights::{Linear, Linears, Weights};
-use hanzo_engine_layers::{FeedForward, ForwardContext, Mlp, Norm};
+use hanzo_engine_layers::{FeedForward, ForwardContext, Mixer, Mlp, Norm};
 
 use super::attention::Attention;
 use super::config::Gemma3nConfig;
+use super::per_layer::PerLayerInputGate;
 
 pub(super) struct Layer {
     laurel: Mlp,
@@ -24,6 +25,8 @@ pub(super) struct Layer {
     pre_feedforward_norm: Norm,
     mlp: SparseGateMlp,
     post_feedforward_norm: Norm,
+    /// Multiplies the first stream on its way to `input_gate`.
+    stream_scale: Option<Tensor<2>>,
     input_gate: PerLayerInputGate,
 }
 
@@ -34,17 +37,26 @@ impl Layer {
         let laurel_rank = weights.rows_of("laurel.linear_left.weight")?;
         let laurel_left = weights.linear("laurel.linear_left", hidden_size, laurel_rank)?;
         let laurel_right = weights.linear("laurel.linear_right", laurel_rank, hidden_size)?;
+        let mut stream_scale = None;
+        if config.raw.altup_correct_scale {
+            stream_scale = Some(weights.dense_matrix("altup.correct_output_scale", 1, hidden_size)?);
+        }
         Ok(Self {
             laurel: Mlp::from(laurel_left).then(laurel_right, None),
             post_laurel_norm: norm("laurel.post_laurel_norm")?,
             altup: AltUp::load(config, &weights.at("altup"))?,
             input_norm: norm("input_layernorm")?,
-            attention: Attention::load(config, &weights.at("self_attn"), index)?,
+            attention: Attention::load(&config.decoder, &weights.at("self_attn"), config.attention(index)?)?,
             post_attention_norm: norm("post_attention_layernorm")?,
             pre_feedforward_norm: norm("pre_feedforward_layernorm")?,
             mlp: SparseGateMlp::load(config, &weights.at("mlp"), index)?,
             post_feedforward_norm: norm("post_feedforward_layernorm")?,
-            input_gate: PerLayerInputGate::load(config, weights)?,
+            stream_scale,
+            input_gate: PerLayerInputGate::load(
+                &config.decoder,
+                weights,
+                config.raw.hidden_size_per_layer_input.0,
+            )?,
         })
     }
 
@@ -56,27 +68,38 @@ impl Layer {
         &self,
         streams: Vec<Tensor<2>>,
         layer_input: Tensor<2>,
+        index: usize,
         context: &mut ForwardContext,
     ) -> Result<Vec<Tensor<2>>> {
         let backend = context.backend;
         let predictions = self.altup.predict(&streams, backend);
-        let computed = self.attention_and_mlp(predictions[0].clone(), context)?;
+        let computed = self.attention_and_mlp(predictions[0].clone(), index, context)?;
         let mut streams = self.altup.correct(predictions, computed, backend);
 
-        let update = self.input_gate.forward(streams[0].clone(), layer_input, backend);
+        let mut gate_input = streams[0].clone();
+        if let Some(scale) = &self.stream_scale {
+            gate_input = gate_input * scale.clone();
+        }
+        let update = self.input_gate.forward(gate_input, layer_input, backend);
         for stream in &mut streams[1..] {
             *stream = stream.clone() + update.clone();
         }
         Ok(streams)
     }
 
-    fn attention_and_mlp(&self, x: Tensor<2>, context: &mut ForwardContext) -> Result<Tensor<2>> {
+    fn attention_and_mlp(
+        &self,
+        x: Tensor<2>,
+        index: usize,
+        context: &mut ForwardContext,
+    ) -> Result<Tensor<2>> {
         let backend = context.backend;
         let normalized = self.input_norm.forward(x.clone(), backend);
         let laurel =
             self.post_laurel_norm.forward(self.laurel.forward(normalized.clone(), backend)?, backend);
-        let attended =
-            self.post_attention_norm.forward(self.attention.forward(normalized.clone(), context), backend);
+        let attended = self
+            .post_attention_norm
+            .forward(self.attention.forward(normalized.clone(), index, context)?, backend);
         let x = (x + attended + (normalized + laurel)) * FRAC_1_SQRT_2;
 
         let normalized = self.pre_feedforward_norm.forward(x.clone(), backend);
@@ -168,41 +191,5 @@ impl SparseGateMlp {
             gate = backend.activate(Activation::Relu, centred - deviation * cutoff, None);
         }
         self.down_proj.forward_activated(self.activation, gate, Some(up), backend)
-    }
-}
-
-/// Gates a token's input for this layer by the first stream, and projects it to the width of the streams.
-struct PerLayerInputGate {
-    stream_scale: Option<Tensor<2>>,
-    gate: Linear,
-    activation: Activation,
-    projection: Linear,
-    norm: Norm,
-}
-
-impl PerLayerInputGate {
-    fn load(config: &Gemma3nConfig, layer: &Weights) -> Result<Self> {
-        let hidden_size = config.decoder.hidden_size;
-        let input_size = config.raw.hidden_size_per_layer_input.0;
-        let mut stream_scale = None;
-        if config.raw.altup_correct_scale {
-            stream_scale = Some(layer.dense_matrix("altup.correct_output_scale", 1, hidden_size)?);
-        }
-        Ok(Self {
-            stream_scale,
-            gate: layer.linear("per_layer_input_gate", hidden_size, input_size)?,
-            activation: config.decoder.activation,
-            projection: layer.linear("per_layer_projection", input_size, hidden_size)?,
-            norm: config.decoder.norm(layer, "post_per_layer_input_norm")?,
-        })
-    }
-
-    fn forward(&self, mut stream: Tensor<2>, layer_input: Tensor<2>, backend: &dyn Backend) -> Tensor<2> {
-        if let Some(scale) = &self.stream_scale {
-            stream = stream * scale.clone();
-        }
-        let gate = self.gate.forward(stream);
-        let projected = self.projection.forward_activated(self.activation, gate, Some(layer_input), backend);
-        self.norm.forward(projected, backend)
     }
 }

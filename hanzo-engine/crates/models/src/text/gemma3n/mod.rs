@@ -12,18 +12,20 @@ mod config;
 mod embedder;
 mod gguf;
 mod layer;
+mod per_layer;
 
-use std::f32::consts::FRAC_1_SQRT_2;
-
+pub(crate) use attention::{Attention, AttentionConfig, KvSource};
 use burn::tensor::Tensor;
 use config::Gemma3nConfig;
 pub(crate) use embedder::MultimodalEmbedder;
+pub(crate) use gguf::PER_LAYER_GGUF_TENSORS;
 use hanzo_engine_backend::Backend;
 use hanzo_engine_core::Result;
 use hanzo_engine_layers::kv_cache::CacheSpec;
 use hanzo_engine_layers::weights::{Linear, RowSlice, Weights};
 use hanzo_engine_layers::{Backbone, ForwardContext, LanguageModel, Norm, select_rows};
 use layer::Layer;
+pub(crate) use per_layer::{PerLayerInputGate, PerLayerInputs};
 use serde_json::Value;
 
 use super::gemma;
@@ -63,15 +65,6 @@ struct ModalityVocabulary {
     embedder: MultimodalEmbedder,
 }
 
-/// Makes each token's inputs to all the layers, from its id and from its embedding.
-struct PerLayerInputs {
-    embedding: Linear,
-    /// Only this many of the first token ids have a row in `embedding`.
-    vocab_size: usize,
-    projection: Linear,
-    projection_norm: Norm,
-}
-
 /// The projections from the first stream to another, before the layers, and back to it after them.
 struct StreamProjections {
     embed: Linear,
@@ -86,7 +79,12 @@ fn load(config: &Gemma3nConfig, root: &Weights, task: Task) -> Result<LanguageMo
     let backbone = Gemma3n {
         embedding,
         modality_vocabularies: ModalityVocabulary::load_all(config, &weights)?,
-        per_layer_inputs: PerLayerInputs::load(config, &weights)?,
+        per_layer_inputs: PerLayerInputs::load(
+            decoder,
+            &weights,
+            config.raw.vocab_size_per_layer_input.0,
+            config.raw.hidden_size_per_layer_input.0,
+        )?,
         stream_projections: (0..config.num_streams() - 1).map(stream).collect::<Result<_>>()?,
         layers: (0..decoder.num_layers).map(layer).collect::<Result<_>>()?,
         final_norm,
@@ -98,8 +96,7 @@ impl Backbone for Gemma3n {
     fn forward(&self, output_rows: &[usize], context: &mut ForwardContext) -> Result<Option<Tensor<2>>> {
         let tokens = &context.batch.tokens;
         let x = context.insert_multimodal_embeddings(self.embed(tokens, context.backend));
-        let layer_inputs =
-            self.per_layer_inputs.forward(tokens, x.clone(), self.layers.len(), context.backend);
+        let layer_inputs = self.per_layer_inputs.forward(tokens, x.clone(), context.backend);
         let mut streams = vec![x.clone()];
         for projections in &self.stream_projections {
             streams.push(match_magnitude(projections.embed.forward(x.clone()), &x));
@@ -113,7 +110,7 @@ impl Backbone for Gemma3n {
             context.switch_backend(Some(index));
             let device = context.backend.device();
             streams = streams.into_iter().map(|stream| stream.to_device(&device)).collect();
-            streams = layer.forward(streams, layer_input.to_device(&device), context)?;
+            streams = layer.forward(streams, layer_input.to_device(&device), index, context)?;
         }
 
         context.switch_backend(None);
@@ -185,41 +182,6 @@ impl ModalityVocabulary {
 
     fn local_id(&self, token: u32) -> Option<usize> {
         (token as usize).checked_sub(self.first_token).filter(|&id| id < self.embedder.vocab_size)
-    }
-}
-
-impl PerLayerInputs {
-    fn load(config: &Gemma3nConfig, weights: &Weights) -> Result<Self> {
-        let decoder = &config.decoder;
-        let input_size = config.raw.hidden_size_per_layer_input.0;
-        let vocab_size = config.raw.vocab_size_per_layer_input.0;
-        let total_size = decoder.num_layers * input_size;
-        Ok(Self {
-            embedding: weights.linear("embed_tokens_per_layer", total_size, vocab_size)?,
-            vocab_size,
-            projection: weights.linear("per_layer_model_projection", decoder.hidden_size, total_size)?,
-            projection_norm: decoder.norm_of_size(weights, "per_layer_projection_norm", input_size)?,
-        })
-    }
-
-    /// Returns a tensor for each layer. `x` has the embeddings of `tokens`.
-    fn forward(
-        &self,
-        tokens: &[u32],
-        x: Tensor<2>,
-        num_layers: usize,
-        backend: &dyn Backend,
-    ) -> Vec<Tensor<2>> {
-        let ids = Vec::from_iter(
-            tokens.iter().map(|&token| if (token as usize) < self.vocab_size { token } else { 0 }),
-        );
-        let looked_up = self.embedding.embed(&ids);
-        let input_size = looked_up.dims()[1] / num_layers;
-        let [_, hidden_size] = x.dims();
-        let projected = self.projection.forward(x) / (hidden_size as f32).sqrt();
-        let projected = self.projection_norm.forward(projected, backend);
-        let inputs = (projected + looked_up * (input_size as f32).sqrt()) * FRAC_1_SQRT_2;
-        inputs.chunk(num_layers, 1)
     }
 }
 
