@@ -39,6 +39,10 @@ TEMPLATES = [
     "{% for key, item in value.items() %}\n  {% if loop.first %}{% continue %}{% endif %}\n{{ key }}\n{% endfor %}\n",
     "{% set state = namespace(n=0) %}{% for n in range(3) %}{% set state.n = state.n + n %}{% endfor %}{{ state.n }}",
 ]
+FILTER_TEMPLATES = [
+    "{{ 'a\\n\\nb\\n' | indent(2) }}|{{ '{\\n' | indent(4, first=true) }}|{{ 'a\\n\\nb' | indent('>', true, true) }}",
+    "{{ value.z + '<+>'|safe + value | tojson }} {{- '<' | safe ~ value.z }} {{ value.z | e }} {{ '<' + value.z }}",
+]
 
 
 def llama_cpp_ids(vocabulary: dict[str, Any]) -> list[list[int]]:
@@ -95,7 +99,7 @@ def templates() -> None:
     value = {"z": "a<b & ñ", "k": [7, 8]}
     cases = [
         {"source": source, "text": render_jinja_template([[]], chat_template=source, value=value)[0][0]}
-        for source in TEMPLATES
+        for source in TEMPLATES + FILTER_TEMPLATES
     ]
     save("templates", {"value": value, "cases": cases})
 

@@ -1,9 +1,10 @@
 //! Jinja chat templates, rendered with minijinja as transformers renders them with Jinja2.
 //!
-//! `python` adds the filters, functions and Python methods that published templates use. The templates in
-//! `builtin/` are for models that come without one.
+//! `python` adds the filters, functions and Python methods that published templates use, and `safe_strings`
+//! their escaping. The templates in `builtin/` are for models that come without one.
 
 mod python;
+mod safe_strings;
 
 use std::path::Path;
 use std::sync::LazyLock;
@@ -48,9 +49,12 @@ impl ChatTemplate {
         environment.set_auto_escape_callback(|_| AutoEscape::None);
         environment.set_fuel(Some(MAX_INSTRUCTIONS));
         python::install(&mut environment);
+        safe_strings::install(&mut environment);
         // Jinja reads every kind of line ending as a newline.
         let source = without_generation_tags(&source.replace("\r\n", "\n").replace('\r', "\n"));
-        environment.add_template_owned(TEMPLATE_NAME, source.clone()).map_err(template_error)?;
+        environment
+            .add_template_owned(TEMPLATE_NAME, safe_strings::rewrite_sums(&source))
+            .map_err(template_error)?;
         Ok(Self { environment, source, is_builtin: false })
     }
 

@@ -7,10 +7,13 @@ use minijinja::{Environment, Error, ErrorKind, Value};
 
 const MAX_JSON_DEPTH: usize = 128;
 const MAX_INDENT: usize = 1024;
+/// The limit on the white space that one use of `indent` adds.
+const MAX_INDENTATION_BYTES: usize = 16 << 20;
 
 pub(super) fn install(environment: &mut Environment) {
     environment.set_unknown_method_callback(minijinja_contrib::pycompat::unknown_method_callback);
     environment.add_filter("tojson", to_json);
+    environment.add_filter("indent", indent);
     for name in ["fromjson", "from_json"] {
         environment.add_filter(name, from_json);
     }
@@ -28,6 +31,38 @@ fn invalid(message: impl Into<String>) -> Error {
     Error::new(ErrorKind::InvalidOperation, message.into())
 }
 
+/// Jinja2's `indent`. Unlike minijinja's, it keeps a last newline.
+fn indent(
+    text: String,
+    width: Option<Value>,
+    first: Option<bool>,
+    blank: Option<bool>,
+    options: Kwargs,
+) -> Result<String, Error> {
+    let width = width.or(options.get("width")?).unwrap_or(4.into());
+    let indents_first = first.or(options.get("first")?).unwrap_or(false);
+    let indents_blank = blank.or(options.get("blank")?).unwrap_or(false);
+    options.assert_all_used()?;
+
+    let indentation = indentation(&width);
+    if text.split('\n').count().saturating_mul(indentation.len()) > MAX_INDENTATION_BYTES {
+        return Err(invalid("indent: the text has too many lines"));
+    }
+    let lines = text.split('\n').enumerate().map(|(index, line)| {
+        let is_indented = if index == 0 { indents_first } else { indents_blank || !line.is_empty() };
+        format!("{}{line}", if is_indented { &indentation } else { "" })
+    });
+    Ok(lines.collect::<Vec<_>>().join("\n"))
+}
+
+/// An indentation that is given as text, or as a number of spaces.
+fn indentation(width: &Value) -> String {
+    match width.as_str() {
+        Some(text) => text.to_owned(),
+        None => " ".repeat(width.as_usize().unwrap_or(0).min(MAX_INDENT)),
+    }
+}
+
 /// `json.loads`. A value that is not a string has been parsed already, and is returned as it is.
 fn from_json(value: Value) -> Result<Value, Error> {
     let Some(text) = value.as_str() else { return Ok(value) };
@@ -39,10 +74,7 @@ fn from_json(value: Value) -> Result<Value, Error> {
 /// `json.dumps`, with transformers' default of `ensure_ascii=False`.
 fn to_json(value: &Value, ensure_ascii: Option<Value>, options: Kwargs) -> Result<String, Error> {
     let option = |name| Ok::<_, Error>(options.get::<Option<Value>>(name)?.filter(|value| !value.is_none()));
-    let indent = option("indent")?.map(|indent| match indent.as_str() {
-        Some(text) => text.to_owned(),
-        None => " ".repeat(indent.as_usize().unwrap_or(0).min(MAX_INDENT)),
-    });
+    let indent = option("indent")?.as_ref().map(indentation);
     let (item_separator, key_separator) = match option("separators")? {
         Some(pair) => (pair.get_item_by_index(0)?.to_string(), pair.get_item_by_index(1)?.to_string()),
         None if indent.is_some() => (",".into(), ": ".into()),
