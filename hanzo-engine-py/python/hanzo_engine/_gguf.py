@@ -21,6 +21,10 @@ class GGUFMetadata(TypedDict):
     hidden_size: int | None
     vocab_size: int | None
     has_chat_template: bool
+    tool_call_format: str | None
+    """Where the format of tool calls comes from and an example of it, or else why it cannot be derived."""
+    reasoning_format: str | None
+    """An example of how the chat template spells reasoning, if it does."""
     quantization_type: str | None
     """Such as Q4_K_M."""
     parameters: dict[str, int]

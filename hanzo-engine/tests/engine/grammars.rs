@@ -13,7 +13,8 @@ use serde::Deserialize;
 use serde_json::{Value, json};
 
 use super::support::{Tiny, assert_fails, bytes, scripted};
-use super::tool_parser::{HARMONY, HERMES, QWEN_XML, SAMPLE_CALLS, SampleCall, book};
+use super::tool_parser::book;
+use super::tool_parser::samples::{self, HARMONY, HERMES, QWEN_XML, Sample};
 
 fn ask() -> RequestBuilder {
     RequestBuilder::new()
@@ -45,11 +46,8 @@ fn object(properties: Value) -> Value {
     json!({"type": "object", "properties": properties, "required": required, "additionalProperties": false})
 }
 
-/// A model whose template selects a format by these signs, lists tools in a few bytes, and shows earlier calls.
-fn model_with_template_signs(template_signs: &str, ending: &str) -> BlockingModel {
-    let body =
-        "{{ tools[0].function.description if tools }}{% for m in messages %}{{ m | tojson }}{% endfor %}";
-    Tiny::with_template(&format!("{{# {template_signs} #}}{body}{ending}"))
+fn model_with(sample: Sample) -> BlockingModel {
+    Tiny::with_template(&sample.template())
 }
 
 #[test]
@@ -145,12 +143,12 @@ fn a_model_that_prefers_white_space_still_finishes() {
 #[test]
 fn reasoning_is_free_and_the_answer_is_not() {
     let schema = object(json!({"legs": {"type": "integer", "minimum": 0, "maximum": 99}}));
-    for (template_signs, ending, thought) in [
-        ("", "<think>\n", "four, {surely}?</think>"),
-        ("</think>", "", "<think>four, {surely}?</think>"),
-        (HARMONY.template_signs, "", "<|channel|>analysis<|message|>four, {surely}?<|end|>"),
+    for (template, thought) in [
+        (HERMES.template_ending("<think>\n"), "four, {surely}?</think>"),
+        (HERMES.template() + "{# </think> #}", "<think>four, {surely}?</think>"),
+        (HARMONY.template(), "<|channel|>analysis<|message|>four, {surely}?<|end|>"),
     ] {
-        let model = model_with_template_signs(template_signs, ending);
+        let model = Tiny::with_template(&template);
         let script = std::sync::Mutex::new(thought.bytes());
         let request = ask().add_logits_processor(Arc::new(move |logits: &mut [f32], _: &[u32]| {
             if let Some(byte) = script.lock().unwrap().next() {
@@ -170,16 +168,17 @@ fn every_format_can_be_enforced_and_allows_what_its_model_writes() {
         json!({"floor": {"type": "integer", "minimum": 1, "maximum": 9}, "way": {"enum": ["up", "down"]}}),
     );
     let tools = vec![book(), Tool::new("lift").with_parameters(small)];
-    for SampleCall { template_signs, text: written } in SAMPLE_CALLS {
-        let model = model_with_template_signs(template_signs, "");
+    for sample in samples::all() {
+        let written = sample.text;
+        let model = model_with(sample);
         let request = ask().set_tools(tools.clone());
         for choice in [ToolChoice::Required, ToolChoice::Named("book".into())] {
             let script = [bytes(written), vec![Tiny::END]].concat();
             let choice = answer(&model, scripted(request.clone().set_tool_choice(choice), &script));
+            let arguments = &choice.message.tool_calls.expect(written)[0].function.arguments;
             assert_eq!(
-                choice.message.tool_calls.unwrap()[0].function.arguments,
-                r#"{"room": "00750", "guests": 12}"#,
-                "{template_signs}"
+                serde_json::from_str::<Value>(arguments).unwrap(),
+                json!({"room": "00750", "guests": 12})
             );
         }
         // Harmony may think first, which noise would never finish.
@@ -188,12 +187,12 @@ fn every_format_can_be_enforced_and_allows_what_its_model_writes() {
             &model,
             request.set_deterministic_sampler().set_tool_choice(ToolChoice::Named("lift".into())),
         );
-        let calls = choice.message.tool_calls.expect(template_signs);
+        let calls = choice.message.tool_calls.expect(sample.text);
         let reason = choice.finish_reason;
         let arguments: Value = serde_json::from_str(&calls[0].function.arguments).unwrap();
         assert!(
             calls.len() == 1 && calls[0].function.name == "lift" && reason == FinishReason::ToolCalls,
-            "{template_signs}"
+            "{written}"
         );
         assert!(
             arguments["floor"].is_u64() && ["up", "down"].contains(&arguments["way"].as_str().unwrap()),
@@ -211,19 +210,16 @@ fn every_format_holds_the_input_of_a_tool_to_its_grammar() {
         // Harmony may think first, which noise would never finish.
         .set_sampler_logits_bias([(u32::from(b'a'), -50.0)].into());
     let shape = regex_automata::meta::Regex::new("^<\"[0-9]{3}\\\\\n[a-c]{2}$").unwrap();
-    for SampleCall { template_signs, .. } in SAMPLE_CALLS {
-        let calls = answer(&model_with_template_signs(template_signs, ""), request.clone())
-            .message
-            .tool_calls
-            .expect(template_signs);
+    for sample in samples::all() {
+        let calls = answer(&model_with(sample), request.clone()).message.tool_calls.expect(sample.text);
         let arguments: Value = serde_json::from_str(&calls[0].function.arguments).unwrap();
-        assert!(shape.is_match(arguments["input"].as_str().unwrap()), "{template_signs}: {arguments}");
+        assert!(shape.is_match(arguments["input"].as_str().unwrap()), "{}: {arguments}", sample.text);
     }
 }
 
 #[test]
 fn a_strict_tool_binds_only_once_a_call_is_opened() {
-    let model = model_with_template_signs(HERMES.template_signs, "");
+    let model = model_with(HERMES);
     let request = ask().set_tools(vec![book().with_strict(true)]);
     let say = |text: &str| {
         model.send_chat_request(scripted(request.clone(), &[bytes(text), vec![Tiny::END]].concat()))
@@ -245,14 +241,9 @@ fn ninety_tools_of_real_sizes_are_accepted() {
         [("empty", json!({"type": "object", "properties": {}})), ("long", long), ("pattern", pattern)]
             .map(|(name, schema)| Tool::new(name).with_parameters(schema)),
     );
-    for SampleCall { template_signs, .. } in [HERMES, QWEN_XML] {
+    for sample in [HERMES, QWEN_XML] {
         let request = preferring(ask(), "e}").set_tools(tools.clone()).set_tool_choice(ToolChoice::Required);
-        let call = answer(&model_with_template_signs(template_signs, ""), request)
-            .message
-            .tool_calls
-            .unwrap()
-            .remove(0)
-            .function;
+        let call = answer(&model_with(sample), request).message.tool_calls.unwrap().remove(0).function;
         assert_eq!(
             (call.name.as_str(), call.arguments.replace(char::is_whitespace, "")),
             ("empty", "{}".into())
@@ -260,7 +251,7 @@ fn ninety_tools_of_real_sizes_are_accepted() {
     }
     let odd =
         Tool::new("odd").with_parameters(object(json!({"set": {"type": "array", "uniqueItems": true}})));
-    let model = model_with_template_signs(HERMES.template_signs, "");
+    let model = model_with(HERMES);
     let request = ask().set_tool_choice(ToolChoice::Required);
     assert!(model.stream_chat_request(request.clone().set_tools(vec![book(), odd.clone()])).is_ok());
     for words in ["the tool `odd`", "uniqueItems"] {

@@ -1,14 +1,50 @@
 //! The reasoning parser and the tool parser, on text in each model family's own format.
 
-use hanzo_engine::{RequestBuilder, Tool};
-use hanzo_engine_text::tool_parser::{ChatSyntax, OutputParser, ReasoningTags, ToolCallFormat};
-use serde_json::{Value, json};
+mod round_trip;
+pub(super) mod samples;
+mod sections;
+
+use hanzo_engine::{TextMessages, Tool};
+use hanzo_engine_text::ChatRenderer;
+use hanzo_engine_text::chat_template::ChatTemplate;
+use hanzo_engine_text::tool_parser::{Origin, OutputParser, Vocabulary};
+use serde_json::{Map, Value, json};
+
+use self::samples::{
+    BUILT_IN, DERIVED, GEMMA, GLM, HARMONY, HERMES, LLAMA, MISTRAL, MISTRAL_LIST, PYTHON, QWEN_XML,
+};
 
 #[derive(Debug, Default, PartialEq)]
 struct Reply {
     reasoning: String,
     content: String,
     calls: Vec<(String, String)>,
+}
+
+impl Reply {
+    fn of(mut parser: OutputParser, pieces: &[impl AsRef<str>]) -> Self {
+        let mut reply = Self::default();
+        for (index, piece) in pieces.iter().enumerate() {
+            let delta = parser.push(piece.as_ref(), index + 1 == pieces.len());
+            reply.reasoning.extend(delta.reasoning_content);
+            reply.content.extend(delta.content);
+            for call in delta.tool_calls {
+                reply.calls.extend(call.name.map(|name| (name, String::new())));
+                reply.calls[call.index].1 += &call.arguments;
+            }
+        }
+        reply
+    }
+
+    fn parsed_calls(&self) -> Vec<(String, Value)> {
+        let parse = |json: &String| serde_json::from_str(json).unwrap_or_else(|_| json.as_str().into());
+        self.calls.iter().map(|(name, arguments)| (name.clone(), parse(arguments))).collect()
+    }
+}
+
+pub(super) fn renderer(template: &str) -> ChatRenderer {
+    let vocabulary = Vocabulary { tokenizer: None, end_tokens: &["<|im_end|>".into()] };
+    ChatRenderer::new(Ok(ChatTemplate::new(template).unwrap()), Map::new(), vocabulary)
 }
 
 pub(super) fn book() -> Tool {
@@ -19,109 +55,14 @@ pub(super) fn book() -> Tool {
     Tool::new("book").with_parameters(json!({"type": "object", "properties": properties, "required": ["room", "guests"], "$defs": {"extras": extras}}))
 }
 
-/// A call of [`book`] in one format.
-#[derive(Clone, Copy, PartialEq)]
-pub(super) struct SampleCall {
-    /// Text by which a chat template is known to use the format.
-    pub template_signs: &'static str,
-    /// The call as the format's models write it.
-    pub text: &'static str,
-}
-
-pub(super) const HERMES: SampleCall = SampleCall {
-    template_signs: "<tool_call>",
-    text: "<tool_call>\n{\"name\": \"book\", \"arguments\": {\"room\": \"00750\", \"guests\": 12}}\n</tool_call>",
-};
-pub(super) const QWEN_XML: SampleCall = SampleCall {
-    template_signs: "<tool_call><function=<parameter=",
-    text: "<tool_call>\n<function=book>\n<parameter=room>\n00750\n</parameter>\n<parameter=guests>\n12\n</parameter>\n</function>\n</tool_call>",
-};
-const LLAMA: SampleCall = SampleCall {
-    template_signs: "<|start_header_id|>ipython\"parameters\": ",
-    text: r#"{"name": "book", "parameters": {"room": "00750", "guests": 12}}"#,
-};
-pub(super) const HARMONY: SampleCall = SampleCall {
-    template_signs: "<|channel|><|message|><|call|>",
-    text: r#"<|channel|>commentary to=functions.book <|constrain|>json<|message|>{"room": "00750", "guests": 12}"#,
-};
-/// One call in every format.
-pub(super) const SAMPLE_CALLS: [SampleCall; 15] = [
-    HERMES,
-    QWEN_XML,
-    SampleCall {
-        template_signs: "</arg_key>\n<arg_value>",
-        text: "<tool_call>book\n<arg_key>room</arg_key>\n<arg_value>00750</arg_value>\n<arg_key>guests</arg_key>\n<arg_value>12</arg_value>\n</tool_call>",
-    },
-    SampleCall {
-        template_signs: "<arg_key>",
-        text: "<tool_call>book<arg_key>room</arg_key><arg_value>00750</arg_value><arg_key>guests</arg_key><arg_value>12</arg_value></tool_call>",
-    },
-    SampleCall {
-        template_signs: "[TOOL_CALLS][ARGS]",
-        text: r#"[TOOL_CALLS]book[ARGS]{"room": "00750", "guests": 12}"#,
-    },
-    SampleCall {
-        template_signs: "[TOOL_CALLS]",
-        text: r#"[TOOL_CALLS][{"name": "book", "arguments": {"room": "00750", "guests": 12}}]"#,
-    },
-    SampleCall {
-        template_signs: "<｜tool▁sep｜>```json",
-        text: "<｜tool▁calls▁begin｜><｜tool▁call▁begin｜>function<｜tool▁sep｜>book\n```json\n{\"room\": \"00750\", \"guests\": 12}\n```<｜tool▁call▁end｜><｜tool▁calls▁end｜>",
-    },
-    SampleCall {
-        template_signs: "<｜tool▁sep｜>",
-        text: r#"<｜tool▁calls▁begin｜><｜tool▁call▁begin｜>book<｜tool▁sep｜>{"room": "00750", "guests": 12}<｜tool▁call▁end｜><｜tool▁calls▁end｜>"#,
-    },
-    SampleCall {
-        template_signs: "｜DSML｜function_calls>",
-        text: "<｜DSML｜function_calls>\n<｜DSML｜invoke name=\"book\">\n<｜DSML｜parameter name=\"room\" string=\"true\">00750</｜DSML｜parameter>\n\
-         <｜DSML｜parameter name=\"guests\" string=\"false\">12</｜DSML｜parameter>\n</｜DSML｜invoke>\n</｜DSML｜function_calls>",
-    },
-    SampleCall {
-        template_signs: "｜DSML｜tool_calls>",
-        text: "<｜DSML｜tool_calls>\n<｜DSML｜invoke name=\"book\">\n<｜DSML｜parameter name=\"room\" string=\"true\">00750</｜DSML｜parameter>\n\
-         <｜DSML｜parameter name=\"guests\" string=\"false\">12</｜DSML｜parameter>\n</｜DSML｜invoke>\n</｜DSML｜tool_calls>",
-    },
-    LLAMA,
-    HARMONY,
-    SampleCall {
-        template_signs: "<|tool_calls_section_begin|><|tool_call_argument_begin|>",
-        text: "<|tool_calls_section_begin|><|tool_call_begin|>functions.book:0<|tool_call_argument_begin|>\
-         {\"room\": \"00750\", \"guests\": 12}<|tool_call_end|><|tool_calls_section_end|>",
-    },
-    SampleCall {
-        template_signs: "<|start_of_role|><|tool_call|>",
-        text: r#"<|tool_call|>[{"name": "book", "arguments": {"room": "00750", "guests": 12}}]"#,
-    },
-    SampleCall {
-        template_signs: "<|tool|><|/tool|>",
-        text: r#"<|tool_call|>[{"name": "book", "arguments": {"room": "00750", "guests": 12}}]<|/tool_call|>"#,
-    },
-];
-const ARGUMENTS: &str = r#"{"room": "00750", "guests": 12}"#;
+pub(super) const ARGUMENTS: &str = r#"{"room": "00750", "guests": 12}"#;
 
 /// Parses `text` whole, a character at a time, and cut in two at every place. They must all agree.
 #[track_caller]
-fn parse(template_signs: &str, prompt: &str, text: &str) -> Reply {
-    let syntax = ChatSyntax {
-        reasoning: ReasoningTags::detect("<think>", |_| false),
-        tool_calls: ToolCallFormat::detect(template_signs).unwrap(),
-    };
-    let run = |pieces: Vec<&str>| {
-        let mut parser =
-            OutputParser::new(syntax, &RequestBuilder::new().set_tools(vec![book()]).input, prompt);
-        let mut reply = Reply::default();
-        for (index, piece) in pieces.iter().enumerate() {
-            let delta = parser.push(piece, index + 1 == pieces.len());
-            reply.reasoning.extend(delta.reasoning_content);
-            reply.content.extend(delta.content);
-            for call in delta.tool_calls {
-                reply.calls.extend(call.name.map(|name| (name, String::new())));
-                reply.calls[call.index].1 += &call.arguments;
-            }
-        }
-        reply
-    };
+fn parse(template: &str, prompt: &str, text: &str) -> Reply {
+    let syntax = renderer(&format!("{template}{{# <think> #}}")).syntax;
+    let chat = TextMessages { tools: vec![book()], ..TextMessages::new() };
+    let run = |pieces: Vec<&str>| Reply::of(OutputParser::new(&syntax, &chat, prompt).unwrap(), &pieces);
     let whole = run(vec![text]);
     assert_eq!(run(text.split("").collect()), whole, "a character at a time: {text:?}");
     for (first, second) in text.char_indices().map(|(at, _)| text.split_at(at)) {
@@ -136,30 +77,39 @@ fn reply(reasoning: &str, content: &str, calls: &[&str]) -> Reply {
 }
 
 #[test]
+fn a_format_is_built_in_only_if_its_template_renders_no_calls() {
+    let origin = |template: String| renderer(&template).syntax.tool_call_format().map(|format| format.origin);
+    for sample in DERIVED {
+        assert_eq!(
+            origin(sample.template() + "{# <tool_call> #}").unwrap(),
+            Origin::Derived,
+            "{}",
+            sample.call
+        );
+    }
+    for sample in BUILT_IN {
+        let expected = if sample == HARMONY { Origin::Harmony } else { Origin::BuiltIn };
+        assert_eq!(origin(sample.template()).unwrap(), expected, "{}", sample.call);
+    }
+}
+
+#[test]
 fn every_format_gives_the_same_call_however_it_is_laid_out() {
-    assert_eq!(SAMPLE_CALLS.len(), hanzo_engine_text::tool_parser::TOOL_CALL_FORMATS.len());
-    for SampleCall { template_signs, text: call } in
-        SAMPLE_CALLS.into_iter().filter(|&sample| sample != HARMONY)
-    {
-        assert_eq!(parse(template_signs, "", call), reply("", "", &[ARGUMENTS]));
-        assert_eq!(parse(template_signs, "", &call.replace('\n', "")), reply("", "", &[ARGUMENTS]));
-        assert_eq!(
-            parse(template_signs, "", &format!("One moment.\n\n{call}\n")),
-            reply("", "One moment.", &[ARGUMENTS])
-        );
-        assert_eq!(
-            parse(template_signs, "", &format!("{call}\n{call}{call} Done.")),
-            reply("", "Done.", &[ARGUMENTS; 3])
-        );
-        assert_eq!(
-            parse(template_signs, "", &format!("<think>\nhmm\n</think>\n\n{call}")),
-            reply("hmm", "", &[ARGUMENTS])
-        );
-        if template_signs != LLAMA.template_signs {
-            assert_eq!(
-                parse(template_signs, "<think>\n", &format!("hmm\n{call}")),
-                reply("hmm", "", &[ARGUMENTS])
-            );
+    for sample in samples::all().filter(|&sample| sample != HARMONY) {
+        let (template, call) = (&sample.template(), sample.text);
+        let arguments = if sample == GEMMA { r#"{"guests": 12, "room": "00750"}"# } else { ARGUMENTS };
+        for (text, expected) in [
+            (call.into(), reply("", "", &[arguments])),
+            (call.replace(">\n", ">").replace("\n<", "<"), reply("", "", &[arguments])),
+            (format!("One moment.\n\n{call}\n"), reply("", "One moment.", &[arguments])),
+            (format!("{call}\n{call} Done."), reply("", "Done.", &[arguments; 2])),
+            (format!("<think>\nhmm\n</think>\n\n{call}"), reply("hmm", "", &[arguments])),
+        ] {
+            assert_eq!(parse(template, "", &text), expected, "{text}");
+        }
+        // Only a tag can announce a call inside reasoning.
+        if call.contains('<') || call.starts_with('[') {
+            assert_eq!(parse(template, "<think>\n", &format!("hmm\n{call}")), reply("hmm", "", &[arguments]));
         }
     }
 }
@@ -167,22 +117,21 @@ fn every_format_gives_the_same_call_however_it_is_laid_out() {
 #[test]
 fn the_variants_that_models_write_are_understood() {
     let one = reply("", "", &[r#"{"a": "}\""}"#]);
-    for (template_signs, text) in [
-        (HERMES.template_signs, r#"<tool_call>{"arguments": {"a": "}\""}, "name": "book"}</tool_call>"#),
-        (HERMES.template_signs, r#"<tool_call>{"name": "book", "arguments": "{\"a\": \"}\\\"\"}"}"#),
-        ("[TOOL_CALLS]", r#"[TOOL_CALLS] [{"name": "book", "arguments": {"a": "}\""}, "id": "a1b2c3d4e"}]"#),
-        ("[TOOL_CALLS][ARGS]", r#"[TOOL_CALLS]book[CALL_ID]a1b2c3d4e[ARGS]{"a": "}\""}"#),
-        (
-            LLAMA.template_signs,
-            r#"<|python_tag|>{"type": "function", "name": "book", "parameters": {"a": "}\""}}"#,
-        ),
-        (HARMONY.template_signs, r#" to=functions.book<|channel|>commentary json<|message|>{"a": "}\""}"#),
+    for (sample, text) in [
+        (HERMES, r#"<tool_call>{"arguments": {"a": "}\""}, "name": "book"}</tool_call>"#),
+        (HERMES, r#"<tool_call>{"name": "book", "arguments": "{\"a\": \"}\\\"\"}"}"#),
+        (MISTRAL_LIST, r#"[TOOL_CALLS] [{"name": "book", "arguments": {"a": "}\""}, "id": "a1b2c3d4e"}]"#),
+        (MISTRAL, r#"[TOOL_CALLS]book[CALL_ID]a1b2c3d4e[ARGS]{"a": "}\""}"#),
+        (LLAMA, r#"{"type": "function", "name": "book", "parameters": {"a": "}\""}}"#),
+        (MISTRAL, r#"[TOOL_CALLS]book{"a": "}\""}"#),
+        (PYTHON, r#"<|tool_call_start|>[book(a="}\"")]<|tool_call_end|>"#),
+        (HARMONY, r#" to=functions.book<|channel|>commentary json<|message|>{"a": "}\""}"#),
     ] {
-        assert_eq!(parse(template_signs, "", text), one);
+        assert_eq!(parse(&sample.template(), "", text), one);
     }
     let list = r#"[TOOL_CALLS][{"name": "book", "arguments": {}}, {"name": "book"}]"#;
-    assert_eq!(parse("[TOOL_CALLS]", "", list), reply("", "", &["{}", "{}"]));
-    assert_eq!(parse("<arg_key>", "", "<tool_call>book</tool_call>"), reply("", "", &["{}"]));
+    assert_eq!(parse(&MISTRAL_LIST.template(), "", list), reply("", "", &["{}", "{}"]));
+    assert_eq!(parse(&GLM.template(), "", "<tool_call>book</tool_call>"), reply("", "", &["{}"]));
 }
 
 #[test]
@@ -191,6 +140,7 @@ fn tagged_arguments_take_their_types_from_the_schema() {
         ("room", "00750", json!("00750")),
         ("room", "12", json!("12")),
         ("room", "  a \"b\"\n\n<c>\n", json!("  a \"b\"\n\n<c>\n")),
+        ("room", "a</parameter>b", json!("a</parameter>b")),
         ("guests", "12", json!(12)),
         ("guests", "a dozen", json!("a dozen")),
         ("extras", r#"["cot"]"#, json!(["cot"])),
@@ -200,7 +150,7 @@ fn tagged_arguments_take_their_types_from_the_schema() {
             "<function=book><parameter={key}>\n{text}\n</parameter><parameter=last>\nx\n</parameter></function>"
         );
         let arguments: Value =
-            serde_json::from_str(&parse(QWEN_XML.template_signs, "", &call).calls[0].1).unwrap();
+            serde_json::from_str(&parse(&QWEN_XML.template(), "", &call).calls[0].1).unwrap();
         assert_eq!(arguments, json!({key: value, "last": "x"}));
     }
 }
@@ -213,15 +163,15 @@ fn what_only_looks_like_a_call_stays_text() {
         (HERMES, "It ends with <tool_call>{\"na"),
         (LLAMA, r#"{"name": "Ada", "parameters": 3} and {"a": {}} fn f() { }"#),
     ] {
-        assert_eq!(parse(format.template_signs, "", text), reply("", text, &[]));
+        assert_eq!(parse(&format.template(), "", text), reply("", text, &[]));
     }
 }
 
 #[test]
 fn arguments_are_streamed_and_a_cut_call_keeps_what_there_is() {
-    for SampleCall { template_signs, text: call } in [HERMES, QWEN_XML] {
+    for sample in [HERMES, QWEN_XML, PYTHON] {
         assert_eq!(
-            parse(template_signs, "", &call[..call.find("50").unwrap()]),
+            parse(&sample.template(), "", &sample.text[..sample.text.find("50").unwrap()]),
             reply("", "", &[r#"{"room": "007"#])
         );
     }
@@ -229,15 +179,15 @@ fn arguments_are_streamed_and_a_cut_call_keeps_what_there_is() {
 
 #[test]
 fn reasoning_is_apart_from_the_answer_whoever_opens_it() {
-    let template_signs = HERMES.template_signs;
-    assert_eq!(parse(template_signs, "assistant\n<think>\n", "hmm</think>Nine"), reply("hmm", "Nine", &[]));
+    let template = &HERMES.template();
+    assert_eq!(parse(template, "assistant\n<think>\n", "hmm</think>Nine"), reply("hmm", "Nine", &[]));
     assert_eq!(
-        parse(template_signs, "", "\n<think> a\n\nb </think>\n\nNine </think>"),
+        parse(template, "", "\n<think> a\n\nb </think>\n\nNine </think>"),
         reply("a\n\nb", "Nine </think>", &[])
     );
-    assert_eq!(parse(template_signs, "", "<think>never ends</thi"), reply("never ends</thi", "", &[]));
+    assert_eq!(parse(template, "", "<think>never ends</thi"), reply("never ends</thi", "", &[]));
     assert_eq!(
-        parse(template_signs, "<think>\n\n</think>\n\n", "<think> is a tag"),
+        parse(template, "<think>\n\n</think>\n\n", "<think> is a tag"),
         reply("", "<think> is a tag", &[])
     );
 }
@@ -246,12 +196,12 @@ fn reasoning_is_apart_from_the_answer_whoever_opens_it() {
 fn harmony_channels_become_reasoning_content_and_calls() {
     let thought = "<|channel|>analysis<|message|>hmm<|end|><|start|>assistant";
     assert_eq!(
-        parse(HARMONY.template_signs, "", &format!("{thought}<|channel|>final<|message|>Nine")),
+        parse(&HARMONY.template(), "", &format!("{thought}<|channel|>final<|message|>Nine")),
         reply("hmm", "Nine", &[])
     );
     let text = format!(
         "{thought}<|channel|>commentary<|message|>One moment.<|end|><|start|>assistant{}",
         HARMONY.text
     );
-    assert_eq!(parse(HARMONY.template_signs, "", &text), reply("hmm", "One moment.", &[ARGUMENTS]));
+    assert_eq!(parse(&HARMONY.template(), "", &text), reply("hmm", "One moment.", &[ARGUMENTS]));
 }

@@ -7,7 +7,8 @@ use hanzo_engine::{
 use serde_json::json;
 
 use super::support::{Tiny, assert_fails, bytes, scripted};
-use super::tool_parser::{HERMES, book};
+use super::tool_parser::book;
+use super::tool_parser::samples::{BUILT_IN, GEMMA, HERMES, KIMI, MISTRAL, QWEN_XML, Sample};
 
 fn ask() -> RequestBuilder {
     RequestBuilder::new().add_message(Role::User, "hello").set_tools(vec![book()])
@@ -106,13 +107,104 @@ fn a_template_that_lists_tools_but_not_calls_gets_only_the_calls_written() {
 
 #[test]
 fn kimi_is_shown_the_ids_that_it_was_trained_on() {
+    let template = KIMI.template().replace("{% for call", "{{ m.tool_call_id }}{% for call");
+    let prompt = Tiny::with_template(&template).apply_chat_template(after_call("{}")).unwrap();
+    assert!(prompt.contains("<|call_begin|>functions.book:0<|arguments|>{}"), "{prompt}");
+    assert!(prompt.contains("(tool)bookedfunctions.book:0"), "{prompt}");
+}
+
+#[test]
+fn the_engine_writes_examples_and_earlier_calls_in_the_format_of_the_template() {
+    let unlisted = QWEN_XML.template().replace("tools[0].function.description if tools", "''");
+    let prompt = Tiny::with_template(&unlisted).apply_chat_template(ask()).unwrap();
+    assert!(prompt.contains(&QWEN_XML.text.replace("00750", "...").replace("12", "...")), "{prompt}");
+
+    let [.., lfm] = BUILT_IN;
+    let chat = after_call(r#"{"room": "a\"b", "extras": [{"cot": true}, null]}"#);
+    let prompt = Tiny::with_template(&lfm.template()).apply_chat_template(chat).unwrap();
+    let call = r#"<|tool_call_start|>[book(room="a\"b", extras=[{"cot": True}, None])]<|tool_call_end|>"#;
+    assert!(prompt.contains(call), "{prompt}");
+}
+
+#[test]
+fn a_request_with_tools_is_refused_if_their_format_cannot_be_derived() {
+    for (call, reason) in [
+        ("", "never renders a call"),
+        ("<call>{{ name }} {{ arguments.values() | join(' ') }}</call>", "neither JSON nor pairs"),
+        ("<call>{{ name }}{{ arguments | tojson | replace('<', '') }}</call>", "cannot be read back"),
+    ] {
+        let model = Tiny::with_template(&Sample { call, ..HERMES }.template());
+        for words in ["cannot be derived from the chat template", reason] {
+            assert_fails(model.send_chat_request(ask()), words);
+        }
+        let without_tools = ask().set_tool_choice(ToolChoice::None).set_sampler_max_len(1);
+        assert!(model.send_chat_request(without_tools).is_ok());
+    }
+}
+
+#[test]
+fn a_token_that_ends_only_turns_of_calls_ends_the_reply() {
+    let folder = Tiny::named("llama").folder();
+    let path = folder.path().join("tokenizer.json");
+    std::fs::write(&path, std::fs::read_to_string(&path).unwrap().replace("<|im_start|>", "<|wait|>"))
+        .unwrap();
+    let template =
+        GEMMA.template().replace("<|im_end|>", "{{ '<|wait|>' if m.tool_calls else '<|im_end|>' }}");
+    let model = super::support::builder(&folder).with_chat_template(template).build_blocking().unwrap();
+    let script = [bytes(GEMMA.text), vec![Tiny::BOS + 1], bytes("It is booked.")].concat();
+    let choice = model.send_chat_request(scripted(ask(), &script)).unwrap().choices.remove(0);
+    assert_eq!((choice.finish_reason, choice.message.content), (FinishReason::ToolCalls, None));
+}
+
+#[test]
+fn a_description_of_a_model_has_what_its_template_shows() {
+    let folder = Tiny::named("llama").folder();
+    for (template, calls, reasoning) in [
+        (
+            GEMMA.template_ending("<think>"),
+            r#"derived from the template: <|tool_call>call:NAME{KEY:<|"|>VALUE<|"|>}<tool_call|>"#,
+            Some("<think> REASONING </think>"),
+        ),
+        (
+            Sample { call: "", ..HERMES }.template(),
+            "not derivable from the template: it lists tools, but never renders a call",
+            None,
+        ),
+    ] {
+        std::fs::write(folder.path().join("chat_template.jinja"), template).unwrap();
+        let info = super::support::builder(&folder).inspect_blocking().unwrap();
+        assert_eq!(
+            (info.tool_call_format.as_deref(), info.reasoning_format.as_deref()),
+            (Some(calls), reasoning)
+        );
+    }
+}
+
+#[test]
+fn a_second_template_serves_the_chats_that_have_tools() {
+    let folder = Tiny::named("llama").folder();
+    let templates = json!([
+        {"name": "default", "template": "plain {{ messages[0].content }}"},
+        {"name": "tool_use", "template": MISTRAL.template()},
+    ]);
+    let config = json!({"eos_token": "<|im_end|>", "chat_template": templates});
+    std::fs::write(folder.path().join("tokenizer_config.json"), config.to_string()).unwrap();
+    let model = super::support::builder(&folder).build_blocking().unwrap();
+    assert_eq!(model.apply_chat_template(ask().set_tools(Vec::new())).unwrap(), "plain hello");
+    assert_eq!(model.apply_chat_template(ask()).unwrap(), "(user)hello<|im_end|>(assistant)");
+    let script = [bytes(MISTRAL.text), vec![Tiny::END]].concat();
+    let response = model.send_chat_request(scripted(ask(), &script)).unwrap();
+    assert_eq!(response.choices[0].finish_reason, FinishReason::ToolCalls);
+}
+
+#[test]
+fn a_template_that_demands_reasoning_is_given_an_empty_one() {
     let model = Tiny::with_template(
-        "{# <|tool_calls_section_begin|><|tool_call_argument_begin|> #}{{ tools | tojson }}{% for m in messages %}\
-         {% for call in m.tool_calls %}({{ call.id }} {{ call.function.arguments }}){% endfor %}\
-         {{ m.tool_call_id }} {{ m.content }}{% endfor %}",
+        "{% for m in messages %}{{ raise_exception('no') if m.role == 'assistant' and m.reasoning is undefined }}\
+         ({{ m.content }}){% endfor %}",
     );
-    let prompt = model.apply_chat_template(after_call("{}")).unwrap();
-    assert!(prompt.ends_with("hello(functions.book:0 {}) functions.book:0 booked"), "{prompt}");
+    let chat = RequestBuilder::new().add_message(Role::User, "a").add_message(Role::Assistant, "b");
+    assert_eq!(model.apply_chat_template(chat).unwrap(), "(a)(b)");
 }
 
 #[test]
@@ -235,15 +327,16 @@ fn markup_that_is_a_control_token_reaches_the_parser() {
     let path = folder.path().join("tokenizer.json");
     std::fs::write(&path, std::fs::read_to_string(&path).unwrap().replace("<|im_start|>", "[TOOL_CALLS]"))
         .unwrap();
-    let template =
-        "{# [TOOL_CALLS][ARGS] #}{{ tools | tojson }}{% for m in messages %}{{ m | tojson }}{% endfor %}";
+    let template = MISTRAL
+        .template()
+        .replace("{% for call", "{{ '[CALL_ID]' ~ m.tool_call_id ~ '[' if m.tool_call_id }}{% for call");
     let model = super::support::builder(&folder).with_chat_template(template).build_blocking().unwrap();
     let script = [vec![Tiny::BOS + 1], bytes("book[ARGS]{}"), vec![Tiny::END]].concat();
     let response = model.send_chat_request(scripted(ask(), &script)).unwrap();
     assert_eq!(response.choices[0].finish_reason, FinishReason::ToolCalls);
 
     let prompt = model.apply_chat_template(after_call("{}")).unwrap();
-    let ids: Vec<_> = prompt.split("id\": \"").skip(1).map(|rest| rest.split('"').next().unwrap()).collect();
+    let ids: Vec<_> = prompt.split("[CALL_ID]").skip(1).map(|rest| rest.split('[').next().unwrap()).collect();
     assert!(
         ids.len() == 2 && ids[0] == ids[1] && ids[0].len() == 9,
         "Mistral needs nine characters: {ids:?}"

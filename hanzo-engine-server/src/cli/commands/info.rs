@@ -28,6 +28,7 @@ impl Args {
             shares if shares.is_empty() => "no weights here".into(),
             shares => format!("{:.1} million ({})", total / 1e6, shares.join(", ")),
         };
+        let on_one_line = |text: Option<String>| text.map_or("none".into(), |text| text.replace('\n', "\\n"));
         let rows = [
             ("Format", info.format),
             ("Architecture", info.architecture + if info.supported { "" } else { " (cannot be run)" }),
@@ -39,6 +40,8 @@ impl Args {
             ("Hidden size", size(info.hidden_size)),
             ("Vocabulary", size(info.vocab_size)),
             ("Chat template", if info.has_chat_template { "yes" } else { "no" }.into()),
+            ("Tool calls", on_one_line(info.tool_call_format)),
+            ("Reasoning", on_one_line(info.reasoning_format)),
         ];
         Ok(show(&rows.map(|(name, value)| format!("{name:<16}{value}\n")).concat())?)
     }

@@ -4,6 +4,7 @@
 //! `generation_config.json`, so that one piece of code reads both kinds of checkpoint.
 
 use std::path::Path;
+use std::sync::Arc;
 
 use hanzo_engine_core::reporter::Reporter;
 use hanzo_engine_core::request::SamplingParams;
@@ -15,7 +16,7 @@ use serde_json::{Map, Value, json};
 
 use crate::chat_template::ChatTemplate;
 use crate::tokenizer::gguf::{END_TOKENS, END_TOKENS_IF_CONTROL, GgufVocabulary};
-use crate::tool_parser::ChatSyntax;
+use crate::tool_parser::{ChatSyntax, Vocabulary};
 use crate::{ChatRenderer, Tokenizer, chat_template};
 
 const TEKKEN: &str = "tekken.json";
@@ -65,20 +66,37 @@ impl TextConfig {
                 None => Err(ChatTemplate::missing_error()),
             },
         };
-        let chat = ChatRenderer::new(template, template_variables(&tokenizer_config), &tokenizer);
-        let markup_tokens = markup_tokens(&tokenizer, chat.syntax);
 
         // Each source may know of an end token that the others lack.
         let mut end_tokens = token_ids(&config["eos_token_id"]);
         end_tokens.extend(token_ids(&generation["eos_token_id"]));
         let named_eos = Tokenizer::named_token(&tokenizer_config, "eos_token");
         end_tokens.extend(named_eos.and_then(|token| tokenizer.token_to_id(token)));
-        if end_tokens.is_empty()
+        let needs_guesses = end_tokens.is_empty()
             || matches!(checkpoint, Checkpoint::Gguf(_))
-            || overrides.chat_template.is_some()
-        {
-            end_tokens.extend(well_known_end_tokens(&tokenizer));
+            || overrides.chat_template.is_some();
+        let mut guesses: Vec<_> = well_known_end_tokens(&tokenizer).filter(|_| needs_guesses).collect();
+
+        let text_of = |&token: &u32| String::from_utf8_lossy(tokenizer.token_bytes(token)).into_owned();
+        let end_texts: Vec<_> =
+            end_tokens.iter().chain(&guesses).map(text_of).filter(|text| !text.is_empty()).collect();
+        let vocabulary = Vocabulary { tokenizer: Some(&tokenizer), end_tokens: &end_texts };
+        let renderer =
+            |template| ChatRenderer::new(template, template_variables(&tokenizer_config), vocabulary);
+        let mut chat = renderer(template);
+        if overrides.chat_template.is_none() {
+            let source = tool_template_source(checkpoint)?;
+            chat.for_tools = source.map(|source| Box::new(renderer(ChatTemplate::new(&source))));
         }
+        let syntaxes = [&chat.syntax, &chat.for_tools.as_deref().unwrap_or(&chat).syntax];
+        let markup_tokens = markup_tokens(&tokenizer, &syntaxes.map(|syntax| syntax.all_markup()).concat());
+
+        // A token that closes reasoning cannot be the end of a reply.
+        if let Some(tags) = &chat.syntax.reasoning {
+            guesses.retain(|token| !tags.close.contains(&text_of(token)));
+        }
+        end_tokens.extend(guesses);
+        end_tokens.extend(syntaxes[1].end_of_calls.as_ref().and_then(|token| tokenizer.token_to_id(token)));
         if chat.syntax.is_harmony() {
             // Harmony's `<|end|>` ends one message, and the reply goes on.
             end_tokens.retain(|token| !markup_tokens.contains(token));
@@ -95,6 +113,21 @@ impl TextConfig {
     }
 }
 
+/// The syntax of the replies to the checkpoint's own chat template, as far as it shows without the tokenizer.
+///
+/// It is `None` if there is no template that can be used.
+pub fn template_syntax(checkpoint: &Checkpoint) -> Result<Option<Arc<ChatSyntax>>> {
+    let source = tool_template_source(checkpoint)?.or(template_source(checkpoint)?);
+    let Some(Ok(template)) = source.as_deref().map(ChatTemplate::new) else {
+        return Ok(None);
+    };
+    let config = tokenizer_config(checkpoint)?;
+    let known = END_TOKENS.into_iter().chain(Tokenizer::named_token(&config, "eos_token"));
+    let end_tokens: Vec<_> = known.map(String::from).collect();
+    let vocabulary = Vocabulary { tokenizer: None, end_tokens: &end_tokens };
+    Ok(Some(ChatRenderer::new(Ok(template), template_variables(&config), vocabulary).syntax))
+}
+
 pub(crate) fn template_variables(tokenizer_config: &Value) -> Map<String, Value> {
     let mut variables = Map::new();
     for (name, _) in NAMED_TOKENS {
@@ -105,9 +138,11 @@ pub(crate) fn template_variables(tokenizer_config: &Value) -> Map<String, Value>
     variables
 }
 
-fn markup_tokens(tokenizer: &Tokenizer, syntax: ChatSyntax) -> Vec<u32> {
-    let is_markup =
-        |token| str::from_utf8(tokenizer.token_bytes(token)).is_ok_and(|text| syntax.is_markup_token(text));
+fn markup_tokens(tokenizer: &Tokenizer, markup: &[&str]) -> Vec<u32> {
+    let is_markup = |token| {
+        str::from_utf8(tokenizer.token_bytes(token))
+            .is_ok_and(|text| markup.iter().any(|part| part.contains(text)))
+    };
     (0..tokenizer.vocab_size() as u32)
         .filter(|&token| tokenizer.is_control(token) && is_markup(token))
         .collect()
@@ -187,6 +222,20 @@ pub fn template_source(checkpoint: &Checkpoint) -> Result<Option<String>> {
         Checkpoint::Folder(folder) => template_in(folder),
         Checkpoint::Gguf(file) => Ok(metadata(file, "tokenizer.chat_template").as_str().map(String::from)),
     }
+}
+
+/// The source of the template that transformers takes for chats with tools, if the checkpoint has a second one.
+fn tool_template_source(checkpoint: &Checkpoint) -> Result<Option<String>> {
+    let folder = match checkpoint {
+        Checkpoint::Folder(folder) => folder,
+        Checkpoint::Gguf(file) => {
+            return Ok(metadata(file, "tokenizer.chat_template.tool_use").as_str().map(String::from));
+        }
+    };
+    if let Some((_, text)) = folder.read_text("additional_chat_templates/tool_use.jinja")? {
+        return Ok(Some(text.to_string()));
+    }
+    Ok(chat_template::named_source_in_config(&folder.read_json("tokenizer_config.json")?, "tool_use"))
 }
 
 pub(crate) fn template_in(folder: &ModelFolder) -> Result<Option<String>> {

@@ -5,15 +5,15 @@ use std::sync::LazyLock;
 use hanzo_engine::{Constraint, Result, TextMessages, Tokenizer, Tool, ToolChoice};
 use hanzo_engine_core::cancel;
 use hanzo_engine_text::grammar::{ChatContext, GrammarFactory, GrammarMatcher};
-use hanzo_engine_text::tool_parser::{ChatSyntax, ToolCallFormat};
+use hanzo_engine_text::tool_parser::OutputParser;
 use serde_json::{Value, json};
 
 use super::object;
 use crate::support::{REAL_MODEL, assert_fails, builder};
+use crate::tool_parser::renderer;
+use crate::tool_parser::samples::{HERMES, QWEN_XML, Sample};
 
 const END: u32 = 2;
-pub(super) const HERMES: &str = "<tool_call>";
-pub(super) const QWEN_XML: &str = "<tool_call><function=<parameter=";
 
 pub(super) static TOKENIZER: LazyLock<Tokenizer> =
     LazyLock::new(|| builder(REAL_MODEL).build_tokenizer_blocking().unwrap());
@@ -29,14 +29,14 @@ pub(super) fn schema_matcher(schema: Value) -> Result<GrammarMatcher> {
 }
 
 pub(super) fn tools_matcher(
-    template_signs: &str,
+    sample: Sample,
     tools: Vec<Tool>,
     tool_choice: ToolChoice,
 ) -> Result<GrammarMatcher> {
     let chat = TextMessages { tools, tool_choice, ..TextMessages::new() };
-    let syntax = ChatSyntax { reasoning: None, tool_calls: ToolCallFormat::detect(template_signs).unwrap() };
+    let parser = OutputParser::new(&renderer(&sample.template()).syntax, &chat, "")?;
     FACTORY
-        .matcher_for(&Constraint::None, Some(ChatContext { chat: &chat, syntax, reasoning: None }))
+        .matcher_for(&Constraint::None, Some(ChatContext { chat: &chat, parser: &parser }))
         .map(Option::unwrap)
 }
 

@@ -6,12 +6,12 @@ use hanzo_engine_text::grammar::GrammarMatcher;
 use serde_json::json;
 
 use super::masks::{
-    HERMES, QWEN_XML, TOKENIZER, allows, compile, follows, hermes_call, schema_matcher, strings,
-    tools_matcher, xml_call,
+    TOKENIZER, allows, compile, follows, hermes_call, schema_matcher, strings, tools_matcher, xml_call,
 };
 use super::object;
 use crate::support::allocations::peak_bytes_held_by;
 use crate::support::{assert_fails, in_own_process};
+use crate::tool_parser::samples::{HERMES, QWEN_XML};
 
 /// Exactly `len` bytes of lowercase words, each of which is a token.
 fn words(len: usize) -> String {

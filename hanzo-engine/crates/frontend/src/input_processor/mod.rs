@@ -87,9 +87,8 @@ impl InputProcessor {
         };
         self.fit_to_context(&mut prompt, &sampling, metadata.multimodal_items.is_empty())?;
 
-        let syntax = self.text.chat.syntax;
-        let parser = OutputParser::new(syntax, &chat, &text);
-        let context = ChatContext { chat: &chat, syntax, reasoning: parser.pending_reasoning() };
+        let parser = OutputParser::new(&self.text.chat.for_chat(&chat).syntax, &chat, &text)?;
+        let context = ChatContext { chat: &chat, parser: &parser };
         let grammar = self.grammars.matcher_for(&sampling.constraint, Some(context))?;
 
         let mut processed = self.finish(prompt, metadata, sampling, grammar, Some(parser));
@@ -155,13 +154,13 @@ impl InputProcessor {
             self.refuse_far_too_long(&start_of_messages(chat))?;
         }
         let attached = media.process_chat(chat, must_fit.then_some(self.context_length))?;
-        let prompt = self.text.chat.render(chat)?;
+        let prompt = self.text.chat.for_chat(chat).render(chat)?;
         if must_fit {
             self.refuse_far_too_long(&prompt.text)?;
         }
         let expansions = attached.expansions(&self.text.tokenizer, self.vocab_size);
         let (tokens, placeholders) =
-            self.text.chat.encode(chat, &prompt, &self.tokenizer(must_fit), &expansions)?;
+            self.text.chat.for_chat(chat).encode(chat, &prompt, &self.tokenizer(must_fit), &expansions)?;
         let metadata = attached.prompt_metadata(&placeholders);
         Ok(Rendered { text: prompt.text, tokens, metadata })
     }

@@ -11,7 +11,7 @@ use hanzo_engine_models::pipeline::PipelineArchitecture;
 use hanzo_engine_models::pooling::PoolerConfig;
 use hanzo_engine_models::settings;
 use hanzo_engine_models::vision::VisionArchitecture;
-use hanzo_engine_text::checkpoint::template_source;
+use hanzo_engine_text::checkpoint::{template_source, template_syntax};
 use serde::Serialize;
 use serde_json::{Value, json};
 
@@ -41,6 +41,11 @@ pub struct ModelInfo {
     pub vocab_size: Option<usize>,
     /// Whether the model comes with a chat template.
     pub has_chat_template: bool,
+    /// How the model's own template spells a tool call: where that format comes from and an example of it, or else
+    /// why it cannot be derived.
+    pub tool_call_format: Option<String>,
+    /// An example of how that template spells reasoning, if it does.
+    pub reasoning_format: Option<String>,
     /// The name that a GGUF file gives its mix of types, such as `Q4_K_M`, or else the commonest type.
     pub quantization_type: Option<String>,
     /// How many parameters are stored in each type. Empty if the weights are not on this machine.
@@ -105,6 +110,7 @@ impl ModelInfo {
             *count = count.saturating_add(tensor.element_count() as u64);
         }
         let commonest = parameters.iter().max_by_key(|(_, count)| **count).map(|(dtype, _)| dtype.clone());
+        let syntax = template_syntax(checkpoint)?;
         let size = |key: &str| config[key].as_u64().map(|size| size as usize);
         Ok(Self {
             format: checkpoint.format_name().into(),
@@ -116,6 +122,8 @@ impl ModelInfo {
             hidden_size: size("hidden_size"),
             vocab_size: size("vocab_size"),
             has_chat_template: template_source(checkpoint)?.is_some(),
+            tool_call_format: syntax.as_ref().map(|syntax| syntax.describe_tool_calls()),
+            reasoning_format: syntax.and_then(|syntax| syntax.describe_reasoning()),
             quantization_type: file_type(checkpoint).map(String::from).or(commonest),
             parameters,
         })

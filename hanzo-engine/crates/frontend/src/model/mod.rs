@@ -257,7 +257,9 @@ impl Model {
     /// The text of the prompt that the chat template makes of a chat. Each image is one marker in it.
     pub fn apply_chat_template(&self, chat: impl Into<RequestBuilder>) -> Result<String> {
         let chat = self.with_own_tools(chat.into())?;
-        catch_panic(Error::Template, || Ok(self.llm_engine()?.input_processor.text.chat.render(&chat)?.text))
+        catch_panic(Error::Template, || {
+            Ok(self.llm_engine()?.input_processor.text.chat.for_chat(&chat).render(&chat)?.text)
+        })
     }
 
     /// The exact tokens that the model is given for a chat. Its images' headers are read, since their sizes decide that.

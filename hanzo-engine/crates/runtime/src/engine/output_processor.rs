@@ -37,7 +37,7 @@ impl StopStrings {
     pub fn new(strings: Vec<String>, parser: Option<&OutputParser>) -> Self {
         // The tag that closes the reasoning never reaches the content, so a stop string that has it applies to the raw text.
         let applies_to_raw = |stop: &String| match parser {
-            Some(parser) => parser.pending_reasoning().is_some_and(|(tags, _)| stop.contains(tags.close)),
+            Some(parser) => parser.pending_reasoning().is_some_and(|(tags, _)| stop.contains(&tags.close)),
             None => true,
         };
         let (raw, content) = strings.into_iter().partition(applies_to_raw);

@@ -8,9 +8,9 @@ use serde_json::json;
 
 use super::ChatRenderer;
 use super::message_json::function_json;
-use super::probe::ToolListing;
+use super::probe::{CallIds, ToolListing};
 use super::stand_in::StandIns;
-use crate::tool_parser::KIMI;
+use crate::tool_parser::{FALLBACK, ToolCallFormat};
 
 /// The Hermes format's tags around a tool's result, for a template that has no turn for one.
 const RESULT_START: &str = "<tool_response>\n";
@@ -19,7 +19,7 @@ const RESULT_END: &str = "\n</tool_response>";
 /// The chat's messages, with whatever the template does not support written out as text.
 pub(super) fn adapt_messages(renderer: &ChatRenderer, chat: &TextMessages) -> Vec<Message> {
     let support = &renderer.support;
-    let format = renderer.syntax.tool_calls;
+    let format = renderer.syntax.tool_calls.as_ref().unwrap_or(&FALLBACK);
     let mut messages = chat.messages.clone();
 
     if !support.knows_developer_role {
@@ -28,19 +28,24 @@ pub(super) fn adapt_messages(renderer: &ChatRenderer, chat: &TextMessages) -> Ve
         }
     }
     name_tool_results(&mut messages);
-    if format.opener == "[TOOL_CALLS]" {
-        use_mistral_call_ids(&mut messages);
-    } else if *format == KIMI {
-        use_kimi_call_ids(&mut messages);
+    match support.call_ids {
+        CallIds::Any => {}
+        CallIds::NineCharacters => use_mistral_call_ids(&mut messages),
+        CallIds::NameAndNumber => use_kimi_call_ids(&mut messages),
     }
     if !support.shows_calls {
-        write_calls_as_text(&mut messages, &renderer.stand_ins);
+        write_calls_as_text(&mut messages, format, &renderer.stand_ins);
     }
     if !support.shows_results {
         messages = results_as_user_turns(messages);
     }
     if !format.allows_parallel_calls() {
         messages = one_call_per_turn(messages);
+    }
+    if support.needs_reasoning {
+        for message in messages.iter_mut().filter(|message| message.role == "assistant") {
+            message.reasoning.get_or_insert_default();
+        }
     }
 
     let tools = chat.offered_tools();
@@ -49,7 +54,7 @@ pub(super) fn adapt_messages(renderer: &ChatRenderer, chat: &TextMessages) -> Ve
             messages.insert(0, Message::new(TextMessageRole::System, ""));
         }
         if support.tool_listing == ToolListing::SystemText {
-            append_text(&mut messages[0].text, "\n\n", &describe_tools(tools, &renderer.stand_ins));
+            append_text(&mut messages[0].text, "\n\n", &describe_tools(tools, format, &renderer.stand_ins));
         }
     }
     if chat.continue_final_message
@@ -109,11 +114,12 @@ fn use_kimi_call_ids(messages: &mut [Message]) {
     }
 }
 
-fn write_calls_as_text(messages: &mut [Message], stand_ins: &StandIns) {
+fn write_calls_as_text(messages: &mut [Message], format: &ToolCallFormat, stand_ins: &StandIns) {
     for message in messages.iter_mut().filter(|message| !message.tool_calls.is_empty()) {
         let calls = std::mem::take(&mut message.tool_calls);
-        let calls = calls.iter().map(|call| (call.function.name.as_str(), call.function.arguments.as_str()));
-        append_text(&mut message.text, "\n", &stand_ins.write_calls(calls));
+        let calls: Vec<_> =
+            calls.iter().map(|call| (&*call.function.name, &*call.function.arguments)).collect();
+        append_text(&mut message.text, "\n", &stand_ins.write_calls(format, &calls));
     }
 }
 
@@ -155,16 +161,18 @@ fn one_call_per_turn(messages: Vec<Message>) -> Vec<Message> {
 /// The text that gives a model its tools when its template cannot: their list, and the syntax of a call.
 ///
 /// These are words that the user did not write, so they give no advice on whether or when to call a tool.
-fn describe_tools(tools: &[Tool], stand_ins: &StandIns) -> String {
+fn describe_tools(tools: &[Tool], format: &ToolCallFormat, stand_ins: &StandIns) -> String {
     let functions: Vec<_> = tools.iter().map(|tool| function_json(tool).to_string()).collect();
 
     // The example uses real names, since small models copy a made-up one.
     let first = function_json(&tools[0]);
     let parameter_names =
         first["parameters"]["properties"].as_object().into_iter().flat_map(|map| map.keys());
-    let arguments: Vec<_> = parameter_names.take(2).map(|name| format!("{}: ...", json!(name))).collect();
+    // Arguments that are not JSON are spelt from JSON, so theirs must be valid.
+    let value = if format.has_json_arguments() { "..." } else { r#""...""# };
+    let arguments: Vec<_> = parameter_names.take(2).map(|name| format!("{}: {value}", json!(name))).collect();
     let arguments = format!("{{{}}}", arguments.join(", "));
-    let example = stand_ins.write_calls([(tools[0].name.as_str(), arguments.as_str())]);
+    let example = stand_ins.write_calls(format, &[(tools[0].name.as_str(), arguments.as_str())]);
 
     format!(
         "You can call these functions:\n{}\n\nA call is written like this:\n{example}",

@@ -29,6 +29,7 @@ pub(super) fn to_json(message: &Message, form: ArgumentsForm, needs_content_part
     }
     if let Some(reasoning) = &message.reasoning {
         json["reasoning_content"] = json!(reasoning);
+        json["reasoning"] = json!(reasoning);
         // Harmony's template has its own name for reasoning, and refuses it beside both text and calls.
         if message.text.is_empty() || message.tool_calls.is_empty() {
             json["thinking"] = json!(reasoning);

@@ -2,7 +2,7 @@
 //!
 //! The prompt is what transformers' `apply_chat_template` would write. But templates differ in what they accept,
 //! and many drop or refuse tools, system messages or images. So when a model is loaded, `probe` renders sample chats
-//! to learn what its template supports. For each request, `history` then rewrites the messages into that subset.
+//! to learn what its template supports, and how the model spells its replies. For each request, `history` then rewrites the messages into that subset.
 //!
 //! A control token that a message only quotes must stay text, or a user could forge a turn. So
 //! [`ChatRenderer::encode`] puts a marker character inside each quoted one, and renders the chat a second time.
@@ -13,6 +13,8 @@ pub mod placeholders;
 mod probe;
 mod stand_in;
 mod validate;
+
+use std::sync::Arc;
 
 use hanzo_engine_core::request::Attachment;
 use hanzo_engine_core::{Error, Message, Result, TextMessages, Tool};
@@ -27,7 +29,7 @@ pub use validate::{is_oversized, validate};
 use crate::Tokenizer;
 use crate::chat_template::ChatTemplate;
 use crate::tokenizer::unused_character;
-use crate::tool_parser::{ChatSyntax, HERMES, ReasoningTags, ToolCallFormat};
+use crate::tool_parser::{ChatSyntax, Vocabulary};
 
 /// How many of a chat's last system messages are looked for in the prompt.
 const MAX_CHECKED_INSTRUCTIONS: usize = 16;
@@ -40,9 +42,11 @@ pub struct ChatRenderer {
     template: Result<ChatTemplate>,
     /// The variables that come from the model, such as `bos_token`.
     model_variables: Variables,
-    pub syntax: ChatSyntax,
+    pub syntax: Arc<ChatSyntax>,
     support: TemplateSupport,
     stand_ins: StandIns,
+    /// The renderer for chats that have tools, if the model has a second template for those.
+    pub(crate) for_tools: Option<Box<Self>>,
 }
 
 pub struct RenderedPrompt {
@@ -52,21 +56,18 @@ pub struct RenderedPrompt {
 }
 
 impl ChatRenderer {
-    pub(crate) fn new(
-        template: Result<ChatTemplate>,
-        model_variables: Variables,
-        tokenizer: &Tokenizer,
-    ) -> Self {
-        let source = template.as_ref().map_or("", ChatTemplate::source);
-        let reasoning = ReasoningTags::detect(source, |tag| tokenizer.token_to_id(tag).is_some());
-        let native_format = ToolCallFormat::detect(source);
-        let support = TemplateSupport::assumed(source);
-        let syntax = ChatSyntax { reasoning, tool_calls: native_format.unwrap_or(&HERMES) };
-
-        let mut renderer = Self { template, model_variables, syntax, support, stand_ins: StandIns::new() };
-        renderer.probe_content_parts();
-        renderer.probe_tools(native_format.is_some());
+    pub fn new(template: Result<ChatTemplate>, model_variables: Variables, vocabulary: Vocabulary) -> Self {
+        let support = TemplateSupport::assumed(template.as_ref().map_or("", ChatTemplate::source));
+        let syntax = Arc::default();
+        let mut renderer =
+            Self { template, model_variables, syntax, support, stand_ins: StandIns::new(), for_tools: None };
+        renderer.probe(vocabulary);
         renderer
+    }
+
+    /// The renderer whose template suits `chat`.
+    pub fn for_chat(&self, chat: &TextMessages) -> &Self {
+        self.for_tools.as_deref().filter(|_| !chat.offered_tools().is_empty()).unwrap_or(self)
     }
 
     /// Renders a chat. If the template refuses it or loses a system message, the nearest form of the chat that the
@@ -192,7 +193,7 @@ impl ChatRenderer {
         if continues_message {
             prompt = self.stand_ins.cut_at_end_of_message(prompt)?;
         }
-        Ok(self.stand_ins.spell_calls(prompt, self.syntax.tool_calls))
+        Ok(self.stand_ins.spell_calls(prompt))
     }
 }
 

@@ -11,6 +11,8 @@ use hanzo_engine_core::{Error, Result};
 use crate::tool_parser::ToolCallFormat;
 
 const END_OF_MESSAGE: &str = "end";
+/// On both sides of the hexadecimal bytes of some markup.
+const MARKUP_FENCE: char = 'm';
 
 /// Each stand-in is a random prefix, which no message can spell, followed by a suffix that says what it stands for.
 pub(super) struct StandIns {
@@ -23,25 +25,27 @@ impl StandIns {
         Self { prefix: format!("x{:016x}{:016x}", hasher.hash_one(0), hasher.hash_one(1)) }
     }
 
-    /// Writes one turn's calls, each given as a name and the JSON of its arguments. There is a stand-in for each
-    /// part of a format's spelling, so only the formats whose arguments are JSON can be written.
-    pub fn write_calls<'a>(&self, calls: impl IntoIterator<Item = (&'a str, &'a str)>) -> String {
-        let [start, before_name, before_arguments, after_arguments, between, end] =
-            std::array::from_fn(|part| format!("{}{part}", self.prefix));
-        let write =
-            |(name, arguments)| format!("{before_name}{name}{before_arguments}{arguments}{after_arguments}");
-        let calls: Vec<_> = calls.into_iter().map(write).collect();
-        format!("{start}{}{end}", calls.join(&between))
+    /// Writes one turn's calls, each given as a name and the JSON of its arguments, with stand-ins for their markup.
+    pub fn write_calls(&self, format: &ToolCallFormat, calls: &[(&str, &str)]) -> String {
+        format.write_calls(calls, &|markup| {
+            let hex: String = markup.bytes().map(|byte| format!("{byte:02x}")).collect();
+            format!("{}{MARKUP_FENCE}{hex}{MARKUP_FENCE}", self.prefix)
+        })
     }
 
-    /// Replaces the stand-ins of [`write_calls`](Self::write_calls) with the parts of the format's spelling.
-    pub fn spell_calls(&self, mut prompt: String, format: &ToolCallFormat) -> String {
-        if prompt.contains(&self.prefix) {
-            for (part, markup) in format.spelling.parts().iter().enumerate() {
-                prompt = prompt.replace(&format!("{}{part}", self.prefix), markup);
-            }
+    /// Replaces the stand-ins of [`write_calls`](Self::write_calls) with their markup.
+    pub fn spell_calls(&self, prompt: String) -> String {
+        let start = format!("{}{MARKUP_FENCE}", self.prefix);
+        let Some((before, rest)) = prompt.split_once(&start) else { return prompt };
+        let mut spelt = before.to_owned();
+        for piece in rest.split(&start) {
+            let (hex, text) = piece.split_once(MARKUP_FENCE).unwrap_or(("", piece));
+            let byte_at = |offset| u8::from_str_radix(hex.get(offset..offset + 2)?, 16).ok();
+            let markup: Vec<_> = (0..hex.len()).step_by(2).filter_map(byte_at).collect();
+            spelt += &String::from_utf8_lossy(&markup);
+            spelt += text;
         }
-        prompt
+        spelt
     }
 
     /// The stand-in to put after the text of a message that is to be continued. Its trailing space shows whether

@@ -120,18 +120,17 @@ pub fn source_for_tekken(path: &Path, text: &str) -> Result<String> {
     let Some(version) = config.version.strip_prefix('v').and_then(|digits| digits.parse::<u32>().ok()) else {
         return Err(Error::file(path, format!("its version, `{:.20}`, is not like `v13`", config.version)));
     };
-    // The format of calls is told from a template's source, so only the versions that have `[ARGS]` may name it.
-    let arguments = if version >= 11 { "{%- set before_arguments = '[ARGS]' -%}" } else { "" };
-    Ok(format!("{{%- set version = {version} -%}}{arguments}{}", include_str!("builtin/tekken.jinja")))
+    Ok(format!("{{%- set version = {version} -%}}{}", include_str!("builtin/tekken.jinja")))
 }
 
 /// The template in a tokenizer config, which may hold several by name.
 pub(crate) fn source_in_config(config: &Value) -> Option<String> {
-    let template = match &config["chat_template"] {
-        Value::Array(named) => &named.iter().find(|entry| entry["name"] == "default")?["template"],
-        template => template,
-    };
-    template.as_str().map(String::from)
+    config["chat_template"].as_str().map(String::from).or_else(|| named_source_in_config(config, "default"))
+}
+
+pub(crate) fn named_source_in_config(config: &Value, name: &str) -> Option<String> {
+    let entry = config["chat_template"].as_array()?.iter().find(|entry| entry["name"] == name)?;
+    entry["template"].as_str().map(String::from)
 }
 
 fn describe_choices() -> String {

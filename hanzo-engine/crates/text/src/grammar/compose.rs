@@ -11,12 +11,13 @@ use llguidance::api::{GrammarWithLexer, TopLevelGrammar};
 
 use super::compiler::{Compiler, RuleOrigin};
 use super::cost::{Budget, MAX_WORK};
-use super::lark::{ANY_TEXT, LarkWriter, quoted};
+use super::lark::LarkWriter;
 use super::memory::RequestMemory;
 use super::schema::{Schema, Strictness};
+use super::skeleton::{self, ANY_ARGUMENTS, arguments_rule};
 use super::tool_input::{InputMatcher, Unescaper};
 use super::{ChatContext, arguments, cost, enforces_tool_schemas, lark};
-use crate::tool_parser::{CallBody, HARMONY_END, ToolCallFormat};
+use crate::tool_parser::{FALLBACK, ToolCallFormat};
 
 /// The limit on the Lark of all the tools' schemas together.
 const MAX_TOOLS_BYTES: usize = 4 << 20;
@@ -24,12 +25,6 @@ const MAX_TOOLS_BYTES: usize = 4 << 20;
 const MAX_TOOLS_WORK: usize = 10 * MAX_WORK;
 /// How many tools may have a grammar for their text input. Each of those keeps a parser of its own.
 const MAX_INPUT_GRAMMARS: usize = 128;
-/// The calls in one reply. A small model that must call a tool can go on doing so for ever.
-const MAX_CALLS: usize = 32;
-/// The white space allowed after reasoning. No model is trained to leave more.
-const AFTER_REASONING: &str = r"/[ \n]{1,4}/?";
-/// The name of the rule for the arguments of a tool whose schema is not enforced.
-const ANY_ARGUMENTS: &str = "any_arguments";
 
 /// The grammar of a constraint, checked against `budget`. It is `None` for [`Constraint::None`].
 pub(super) fn constraint_grammar(
@@ -76,7 +71,7 @@ pub(super) struct ReplyGrammar {
     skeleton: String,
     /// The grammar of the answer, to which the skeleton refers.
     answer: Option<TopLevelGrammar>,
-    format: &'static ToolCallFormat,
+    format: Arc<ToolCallFormat>,
     pub origin: RuleOrigin,
     /// The tools that may be called.
     pub tools: Vec<ToolGrammar>,
@@ -93,11 +88,6 @@ pub(super) struct ToolGrammar {
     pub input: Option<InputMatcher>,
 }
 
-/// The name of the rule for the arguments of the tool at `index`.
-fn arguments_rule(index: usize) -> String {
-    format!("arguments_{index}")
-}
-
 impl ReplyGrammar {
     pub fn new(
         context: ChatContext,
@@ -111,11 +101,13 @@ impl ReplyGrammar {
             .as_mut()
             .map(|answer| answer.grammars[0].name.get_or_insert_with(|| "hanzo_answer".into()).as_str());
         let tools = callable_tools(context);
-        let skeleton = write_skeleton(context, &tools, answer_name);
+        // A reply with no tools needs no format, and its template may have none.
+        let format =
+            if tools.is_empty() { &*FALLBACK } else { context.parser.syntax().tool_call_format()? };
+        let skeleton = skeleton::write(context, format, &tools, answer_name);
 
-        let format = context.syntax.tool_calls;
         let mut builder = ToolGrammarBuilder {
-            body: &format.body,
+            format,
             compiler,
             memory,
             enforces_schemas: answer.is_some() || enforces_tool_schemas(context.chat),
@@ -125,7 +117,7 @@ impl ReplyGrammar {
             total_work: 0,
         };
         let tools = builder.build_all(&tools)?;
-        Ok(Self { skeleton, answer, format, origin, tools })
+        Ok(Self { skeleton, answer, format: Arc::clone(format), origin, tools })
     }
 
     /// The whole grammar, with the schemas of only those tools whose index `is_included`.
@@ -152,16 +144,21 @@ impl ReplyGrammar {
 
     /// The index of the tool that the last call in `output` names. Text that only looks like a call counts too.
     pub fn last_named_tool(&self, output: &[u8]) -> Option<usize> {
-        let before_name = self.format.spelling.before_name.as_bytes();
-        let after_name = self.format.spelling.before_arguments.as_bytes().first();
-        let opened = output.windows(before_name.len()).rposition(|window| window == before_name)?;
-        let call = &output[opened + before_name.len()..];
-        let is_named = |&index: &usize| match call.strip_prefix(self.tools[index].name.as_bytes()) {
-            Some(rest) => after_name.is_none() || rest.first() == after_name,
-            None => false,
+        let (befores, after_name) = skeleton::around_name(&self.format);
+        let after_name = after_name.as_bytes().first();
+        let tool_named_by = |call: &[u8]| {
+            let is_named = |&index: &usize| match call.strip_prefix(self.tools[index].name.as_bytes()) {
+                Some(rest) => after_name.is_none() || rest.first() == after_name,
+                None => false,
+            };
+            // In a format that puts nothing after a name, one name can be the start of another.
+            (0..self.tools.len()).filter(is_named).max_by_key(|&index| self.tools[index].name.len())
         };
-        // In a format that puts nothing after a name, one name can be the start of another.
-        (0..self.tools.len()).filter(is_named).max_by_key(|&index| self.tools[index].name.len())
+        // In a format that puts nothing before a name, the first call starts the output.
+        let may_start_name = |&start: &usize| {
+            start == 0 || befores.iter().any(|before| output[..start].ends_with(before.as_bytes()))
+        };
+        (0..output.len()).rev().filter(may_start_name).find_map(|start| tool_named_by(&output[start..]))
     }
 }
 
@@ -175,7 +172,7 @@ fn callable_tools(context: ChatContext<'_>) -> Vec<&Tool> {
 
 /// Builds the grammars of a request's tools, within the limits that they share.
 struct ToolGrammarBuilder<'a> {
-    body: &'a CallBody,
+    format: &'a ToolCallFormat,
     compiler: &'a Compiler,
     memory: &'a RequestMemory,
     enforces_schemas: bool,
@@ -208,7 +205,7 @@ impl ToolGrammarBuilder<'_> {
         let mut budget = Budget::default();
         let rule_body = if let Some(constraint) = &tool.input_grammar {
             grammar.input = self.input_matcher(tool, constraint)?;
-            Some(arguments::text_input(self.body, self.compiler.extra_tokens, &mut lark))
+            Some(arguments::text_input(self.format, self.compiler.extra_tokens, &mut lark))
         } else if self.enforces_schemas {
             self.schema_rule(tool, &mut lark, &mut budget)?
         } else {
@@ -229,7 +226,7 @@ impl ToolGrammarBuilder<'_> {
         let grammar = constraint_grammar(constraint, &mut self.input_budget)
             .map_err(|reason| tool_error(&tool.name, &reason))?;
         let Some(grammar) = grammar else { return Ok(None) };
-        let unescaper = self.unescaper.get_or_insert_with(|| Arc::new(Unescaper::new(self.body)));
+        let unescaper = self.unescaper.get_or_insert_with(|| Arc::new(Unescaper::new(self.format)));
         InputMatcher::new(&tool.name, grammar, Arc::clone(unescaper), self.compiler, self.memory).map(Some)
     }
 
@@ -239,7 +236,7 @@ impl ToolGrammarBuilder<'_> {
         let rule = if self.total_bytes > MAX_TOOLS_BYTES || self.total_work > MAX_TOOLS_WORK {
             Err(format!("the tools' grammar is over the limit of {} MiB", MAX_TOOLS_BYTES >> 20))
         } else {
-            arguments::matching_schema(tool, self.body, lark, budget)
+            arguments::matching_schema(tool, self.format, lark, budget)
         };
         match rule {
             Ok(rule) => Ok(Some(rule)),
@@ -247,64 +244,4 @@ impl ToolGrammarBuilder<'_> {
             Err(_) => Ok(None),
         }
     }
-}
-
-fn write_skeleton(context: ChatContext, tools: &[&Tool], answer_name: Option<&str>) -> String {
-    let mut lark = LarkWriter::new("rule");
-    let mut alternatives = Vec::new();
-    if let Some(name) = answer_name {
-        let header = if context.syntax.is_harmony() { "<|channel|>final<|message|>" } else { "" };
-        alternatives.push(format!("{} @{name}", quoted(header)));
-    }
-    if !tools.is_empty() {
-        let spelling = &context.syntax.tool_calls.spelling;
-        let opening = [spelling.before_calls, spelling.before_name].concat();
-        let calls = write_calls(context, tools, &mut lark);
-        if answer_name.is_none() && !context.chat.requires_tool_call() {
-            // Any text is allowed, but once a call is opened it must be well formed.
-            let text_and_opening = lark.until(&opening);
-            return format!("start: {ANY_TEXT} | {text_and_opening} {calls}\n{}", lark.source);
-        }
-        alternatives.push(format!("{} {calls}", quoted(&opening)));
-    }
-    let reasoning = write_reasoning(context, &mut lark);
-    format!("start: {reasoning} ({})\n{}", alternatives.join(" | "), lark.source)
-}
-
-/// Lark for the reasoning that may come first, which is free text.
-fn write_reasoning(context: ChatContext, lark: &mut LarkWriter) -> String {
-    if context.syntax.is_harmony() {
-        let header = quoted("<|channel|>analysis<|message|>");
-        let next_message = quoted("<|start|>assistant");
-        return format!("({header} {} {next_message})?", lark.until(HARMONY_END));
-    }
-    let Some((tags, is_open)) = context.reasoning else { return String::new() };
-    let rest = format!("{} {AFTER_REASONING}", lark.until(tags.close));
-    if is_open { rest } else { format!("({} {rest})?", quoted(tags.open)) }
-}
-
-/// Lark for the tool calls of a reply, from the name in the first of them on.
-fn write_calls(context: ChatContext, tools: &[&Tool], lark: &mut LarkWriter) -> String {
-    let format = context.syntax.tool_calls;
-    let spelling = &format.spelling;
-    let any_arguments = arguments::any(&format.body, lark);
-    lark.define(ANY_ARGUMENTS, &any_arguments);
-
-    let mut alternatives = Vec::new();
-    for (index, tool) in tools.iter().enumerate() {
-        let name = quoted(&format!("{}{}", tool.name, spelling.before_arguments));
-        alternatives.push(format!("{name} {}", arguments_rule(index)));
-    }
-    let call = lark.rule(&format!("({}) {}", alternatives.join(" | "), quoted(spelling.after_arguments)));
-
-    let allows_parallel_calls = format.allows_parallel_calls()
-        && !context.chat.single_tool_call
-        && !matches!(context.chat.tool_choice, ToolChoice::Named(_));
-    let more_calls = if allows_parallel_calls {
-        let separator = quoted(&[spelling.between_calls, spelling.before_name].concat());
-        format!("({separator} {call})~0..{}", MAX_CALLS - 1)
-    } else {
-        String::new()
-    };
-    format!("{call} {more_calls} {}", quoted(spelling.after_calls))
 }

@@ -4,7 +4,8 @@
 //! The sampler applies the matcher's token bitmask to the logits, and the engine then gives it the sampled token.
 //!
 //! One grammar covers a whole reply: free reasoning, then a constrained answer or tool calls in the model's own
-//! format. `compose` builds it, with `arguments` for the tools' schemas and `tool_input` for tools that take text.
+//! format. `compose` builds it, with `skeleton` for the markup, `arguments` for the tools' schemas and `tool_input`
+//! for tools that take text.
 //!
 //! Grammars come from clients, so their cost is bounded twice. llguidance's compiler cannot be interrupted, so
 //! `cost`, `lark` and `schema` estimate its work before it starts. Its lexers then grow during generation, which
@@ -29,9 +30,17 @@ mod matcher;
 #[cfg(feature = "grammar")]
 mod memory;
 #[cfg(feature = "grammar")]
+mod notation;
+#[cfg(feature = "grammar")]
+mod pairs;
+#[cfg(feature = "grammar")]
 mod parser;
 #[cfg(feature = "grammar")]
+mod raw_string;
+#[cfg(feature = "grammar")]
 mod schema;
+#[cfg(feature = "grammar")]
+mod skeleton;
 #[cfg(feature = "grammar")]
 mod tool_input;
 
@@ -41,15 +50,14 @@ use hanzo_engine_core::{Constraint, TextMessages};
 #[cfg(feature = "grammar")]
 pub use {factory::GrammarFactory, matcher::GrammarMatcher};
 
-use crate::tool_parser::{ChatSyntax, ReasoningTags};
+use crate::tool_parser::OutputParser;
 
 /// What the grammar of a chat's reply depends on, besides the request's constraint.
 #[derive(Clone, Copy)]
 pub struct ChatContext<'a> {
     pub chat: &'a TextMessages,
-    pub syntax: ChatSyntax,
-    /// The tags of any reasoning that is still to come, and whether the prompt has already opened it.
-    pub reasoning: Option<(ReasoningTags, bool)>,
+    /// The parser at the start of the reply. The grammar follows the same syntax, from the same state.
+    pub parser: &'a OutputParser,
 }
 
 /// Whether a request has anything to enforce.

@@ -21,8 +21,7 @@ fn types_at_depth<'a>(tool: &'a Tool, schema: &'a Value, depth: usize) -> Vec<&'
     if types.is_empty() && depth < MAX_DEPTH {
         let constants = schema["enum"].as_array().into_iter().flatten().chain(schema.get("const"));
         types.extend(constants.map(type_name));
-        let branches = ["anyOf", "oneOf", "allOf"].iter().filter_map(|key| schema[key].as_array()).flatten();
-        for branch in branches.take(MAX_BRANCHES).chain(reference_target(tool, schema)) {
+        for branch in branches(tool, schema) {
             types.extend(types_at_depth(tool, branch, depth + 1));
         }
     }
@@ -30,12 +29,37 @@ fn types_at_depth<'a>(tool: &'a Tool, schema: &'a Value, depth: usize) -> Vec<&'
     types
 }
 
+/// Whether a value may have the type `name`, given what [`allowed_types`] returned.
+pub(super) fn allows(types: &[&str], name: &str) -> bool {
+    types.is_empty() || types.contains(&name)
+}
+
+/// The schema of an object's member `key`, or of a list's items. It is null if `schema` does not say.
+pub(super) fn part_schema<'a>(tool: &'a Tool, schema: &'a Value, key: &str) -> &'a Value {
+    part_at_depth(tool, schema, key, 0).unwrap_or(&Value::Null)
+}
+
+fn part_at_depth<'a>(tool: &'a Tool, schema: &'a Value, key: &str, depth: usize) -> Option<&'a Value> {
+    let parts = [&schema["properties"][key], &schema["items"], &schema["additionalProperties"]];
+    let own = parts.into_iter().find(|part| part.is_object());
+    if own.is_some() || depth == MAX_DEPTH {
+        return own;
+    }
+    branches(tool, schema).find_map(|branch| part_at_depth(tool, branch, key, depth + 1))
+}
+
+/// The schemas that `schema` combines or refers to.
+fn branches<'a>(tool: &'a Tool, schema: &'a Value) -> impl Iterator<Item = &'a Value> {
+    let combined = ["anyOf", "oneOf", "allOf"].iter().filter_map(|key| schema[key].as_array()).flatten();
+    combined.take(MAX_BRANCHES).chain(reference_target(tool, schema))
+}
+
 fn reference_target<'a>(tool: &'a Tool, schema: &Value) -> Option<&'a Value> {
     let pointer = schema["$ref"].as_str()?.strip_prefix('#')?;
     tool.parameters.as_ref()?.pointer(pointer)
 }
 
-fn type_name(value: &Value) -> &str {
+pub(super) fn type_name(value: &Value) -> &str {
     match value {
         Value::Null => "null",
         Value::Bool(_) => "boolean",
@@ -44,22 +68,4 @@ fn type_name(value: &Value) -> &str {
         Value::Array(_) => "array",
         Value::Object(_) => "object",
     }
-}
-
-/// The JSON for the text of a tagged value: the value that it spells if `types` allows that, or else a string.
-pub(super) fn text_to_json(text: &str, types: &[&str]) -> String {
-    // Templates show the model its earlier calls through Python's `str`, and it copies them.
-    let json = match text.trim() {
-        "True" => "true",
-        "False" => "false",
-        "None" => "null",
-        other => other,
-    };
-    let is_allowed = |value: Value| match type_name(&value) {
-        // Strings are written bare, so any quotes are part of the text.
-        "string" => false,
-        "number" if types.contains(&"integer") => true,
-        name => types.is_empty() || types.contains(&name),
-    };
-    if serde_json::from_str(json).is_ok_and(is_allowed) { json.into() } else { Value::from(text).to_string() }
 }

@@ -5,253 +5,206 @@
 
 use hanzo_engine_core::Tool;
 use hanzo_engine_core::request::is_valid_tool_name;
-use serde_json::Value;
 
-use super::argument_types::{allowed_types, text_to_json};
-use super::formats::KIMI;
-use super::syntax::{ArgumentTags, CallBody, ToolCallFormat};
-use crate::detokenizer::strip_partial_marker;
+use super::landmarks::{Envelope, Opener, Place};
+use super::literal::json_len;
+use super::markup::{self, Halt, NAME, first_match};
+use super::pairs::PairReader;
+use super::syntax::{Arguments, PairSpelling, ToolCallFormat};
 
 /// The most bytes between a name and its JSON, where there is only a little punctuation and perhaps an id.
 const MAX_PUNCTUATION_BYTES: usize = 100;
 
-#[derive(Debug, Default)]
 pub(super) struct ParsedCall {
-    /// The tool's name, once it is certain that this is a call.
-    pub name: Option<String>,
+    pub name: String,
     /// The JSON of the arguments, as far as it is certain.
     pub arguments: String,
-    /// How many bytes of the text the call takes, once it has ended.
+    /// How many bytes of the text the call takes up to the end of its arguments, once those have ended.
     pub text_len: Option<usize>,
 }
 
-/// Why reading stopped before the end of a call.
-#[derive(PartialEq)]
-enum Halt {
-    NeedsMoreText,
-    Malformed,
+/// Finds calls of some tools in one format.
+#[derive(Clone, Copy)]
+pub(super) struct CallParser<'a> {
+    pub format: &'a ToolCallFormat,
+    pub tools: &'a [Tool],
+    /// Whether the reply has ended, so that no more text will come.
+    pub is_last: bool,
 }
 
-/// Reads the text that follows a format's opener. It returns `None` if that is not a call after all.
-pub(super) fn parse(format: &ToolCallFormat, tools: &[Tool], text: &str) -> Option<ParsedCall> {
-    let mut reader = CallReader { rest: text, call: ParsedCall::default(), tools };
-    let outcome = match &format.body {
-        CallBody::Object => reader.read_object(format.is_bare()),
-        CallBody::NameThenJson => reader.read_name_then_json(*format == KIMI),
-        CallBody::Tagged(tags) => reader.read_tagged(tags),
-    };
-    let CallReader { rest, mut call, .. } = reader;
-    if outcome == Err(Halt::NeedsMoreText) {
-        return Some(call);
+impl CallParser<'_> {
+    /// Reads the call that `text` starts with. It succeeds as soon as it is certain that there is one.
+    pub fn parse(self, text: &str, place: Place) -> Result<ParsedCall, Halt> {
+        let openers = self.format.landmarks.openers.iter().filter(|opener| opener.place <= place);
+        first_match(openers.map(|opener| self.parse_from(opener, text)))
     }
-    // A call that goes wrong after its name has been sent cannot be taken back, so it ends there.
-    call.text_len = Some(text.len() - rest.len());
-    if call.arguments.is_empty() {
-        call.arguments = "{}".into();
+
+    fn parse_from(self, opener: &Opener, text: &str) -> Result<ParsedCall, Halt> {
+        let mut reader = CallReader { parser: self, rest: text, name: None, arguments: String::new() };
+        let needs_more_text = reader.read(opener) == Err(Halt::NeedsMoreText);
+        let CallReader { rest, name, mut arguments, .. } = reader;
+        let Some(name) = name else {
+            return Err(if needs_more_text && !self.is_last { Halt::NeedsMoreText } else { Halt::Mismatch });
+        };
+        if needs_more_text {
+            return Ok(ParsedCall { name, arguments, text_len: None });
+        }
+        // A call that goes wrong after its name has been sent cannot be taken back, so it ends there.
+        if arguments.is_empty() {
+            arguments = "{}".into();
+        }
+        Ok(ParsedCall { name, arguments, text_len: Some(text.len() - rest.len()) })
     }
-    call.name.is_some().then_some(call)
 }
 
 struct CallReader<'a> {
+    parser: CallParser<'a>,
     /// The text that has not been read.
     rest: &'a str,
-    call: ParsedCall,
-    tools: &'a [Tool],
+    /// The tool's name, once it is certain that this is a call.
+    name: Option<String>,
+    arguments: String,
 }
 
 impl<'a> CallReader<'a> {
-    /// Reads `{"name": .., "arguments": ..}`, with its keys in any order. A bare object's brace was its opener.
-    fn read_object(&mut self, is_bare: bool) -> Result<(), Halt> {
-        if !is_bare && self.take_one_of(&["{", "["])? == "[" {
-            self.take_one_of(&["{"])?;
+    fn read(&mut self, opener: &Opener) -> Result<(), Halt> {
+        let format = self.parser.format;
+        if opener.is_whole_call {
+            self.name = Some(self.take_name(&opener.markup)?);
+            return Ok(());
+        }
+        if let Some(envelope) = &format.landmarks.envelope {
+            self.rest = markup::read(&opener.markup, self.rest)?.rest;
+            return self.read_envelope(envelope);
+        }
+        match &format.spelling.arguments {
+            Arguments::Json => self.read_name_then_json(&opener.markup),
+            Arguments::Pairs(pairs) => self.read_name_then_pairs(&opener.markup, pairs),
+        }
+    }
+
+    /// Reads an object like `{"name": .., "arguments": ..}`, with its keys in any order.
+    fn read_envelope(&mut self, envelope: &Envelope) -> Result<(), Halt> {
+        let is_bare = self.parser.format.landmarks.is_bare;
+        let starts: &[_] = if is_bare { &['{'] } else { &['{', '['] };
+        if self.take_one_of(starts)? == '[' {
+            self.take_one_of(&['{'])?;
         }
         let mut name = None;
         let mut has_arguments = false;
         loop {
             let key = self.take_json_string()?;
-            self.take_one_of(&[":"])?;
-            match key.as_str() {
-                "name" if name.is_none() => name = Some(self.take_json_name(is_bare)?),
-                "arguments" | "parameters" if !has_arguments => {
-                    has_arguments = true;
-                    self.call.name.clone_from(&name);
-                    self.read_json_arguments()?;
-                }
-                other if is_bare && other != "type" && !has_arguments => return Err(Halt::Malformed),
-                _ => {
-                    self.take_json()?;
-                }
+            self.take_one_of(&[':'])?;
+            let is_arguments_key = key == envelope.arguments_key || key == "arguments" || key == "parameters";
+            if key == envelope.name_key && name.is_none() {
+                let given = self.take_json_string()?;
+                name = Some(self.accept_name(&given)?);
+            } else if is_arguments_key && !has_arguments {
+                has_arguments = true;
+                self.name.clone_from(&name);
+                self.read_json_arguments()?;
+            } else if is_bare && !has_arguments && key != "type" && !envelope.keys.contains(&key) {
+                return Err(Halt::Mismatch);
+            } else {
+                self.take_json()?;
             }
             // Bare JSON with only a name may be prose, so it becomes a call only with its arguments.
             if has_arguments || !is_bare {
-                self.call.name.clone_from(&name);
+                self.name.clone_from(&name);
             }
-            if self.take_one_of(&[",", "}"])? == "}" {
+            if self.take_one_of(&[',', '}'])? == '}' {
                 return Ok(());
             }
         }
     }
 
-    /// If the name `is_numbered`, it ends with a colon and the number of the call, which are dropped.
-    fn read_name_then_json(&mut self, is_numbered: bool) -> Result<(), Halt> {
-        let mut name = self.take_name()?;
-        if is_numbered && let Some((before_number, _)) = name.rsplit_once(':') {
-            name = before_number;
+    fn read_name_then_json(&mut self, opener: &str) -> Result<(), Halt> {
+        let text = self.rest;
+        let mut name = self.take_name(opener);
+        if name.is_ok() {
+            name = markup::read("{", self.rest).and(name);
         }
-        match self.rest.find('{') {
-            Some(len) if len <= MAX_PUNCTUATION_BYTES => self.take(len),
-            None if self.rest.len() <= MAX_PUNCTUATION_BYTES => return Err(Halt::NeedsMoreText),
-            _ => return Err(Halt::Malformed),
-        };
-        self.call.name = Some(name.into());
+        // After a tag and a name, any punctuation will do.
+        if name == Err(Halt::Mismatch) && !self.parser.format.landmarks.is_bare && !opener.starts_with(NAME) {
+            self.rest = text;
+            let name_end = opener.rfind(NAME).map_or(0, |start| start + NAME.len_utf8());
+            name = Ok(self.take_name(&opener[..name_end])?);
+            self.skip_punctuation()?;
+        }
+        self.name = Some(name?);
         self.read_json_arguments()
+    }
+
+    fn skip_punctuation(&mut self) -> Result<(), Halt> {
+        match self.rest.find('{') {
+            Some(len) if len <= MAX_PUNCTUATION_BYTES => self.rest = &self.rest[len..],
+            None if self.rest.len() <= MAX_PUNCTUATION_BYTES => return Err(Halt::NeedsMoreText),
+            _ => return Err(Halt::Mismatch),
+        }
+        Ok(())
     }
 
     fn read_json_arguments(&mut self) -> Result<(), Halt> {
         self.rest = self.rest.trim_start();
         if self.rest.starts_with('"') {
             // Some models write the arguments as a string of JSON, as OpenAI's API shows them.
-            self.call.arguments = self.take_json_string()?;
+            self.arguments = self.take_json_string()?;
             return Ok(());
         }
         if self.rest.starts_with('{') {
             let len_so_far = json_len(self.rest).unwrap_or(self.rest.len());
-            self.call.arguments = self.rest[..len_so_far].into();
+            self.arguments = self.rest[..len_so_far].into();
         }
         self.take_json()?;
         Ok(())
     }
 
-    /// Reads a name and then tagged arguments, which it writes out as a JSON object.
-    fn read_tagged(&mut self, tags: &ArgumentTags) -> Result<(), Halt> {
-        let name = self.take_name()?;
-        self.rest = self.rest.trim_start_matches(['"', '>']);
-        let followers = [tags.key_start, tags.call_end, "</tool_call>"];
-        let mut next = self.take_one_of(&followers)?;
-        self.call.name = Some(name.into());
-        self.call.arguments = "{".into();
-
-        let tool = self.tools.iter().find(|tool| tool.name == name);
-        while next == tags.key_start {
-            match self.read_tagged_argument(tags, tool).and_then(|()| self.take_one_of(&followers)) {
-                Ok(follower) => next = follower,
-                Err(Halt::Malformed) => break,
-                Err(Halt::NeedsMoreText) => return Err(Halt::NeedsMoreText),
-            }
-        }
-        self.call.arguments.push('}');
+    fn read_name_then_pairs(&mut self, opener: &str, pairs: &PairSpelling) -> Result<(), Halt> {
+        let name = self.take_name(opener)?;
+        let CallParser { format, tools, is_last } = self.parser;
+        let tool = tools.iter().find(|tool| tool.name == name);
+        let reader = PairReader { pairs, call_ends: &format.landmarks.call_ends, tool, is_last };
+        reader.check_start(self.rest)?;
+        self.name = Some(name);
+        self.rest = reader.read_all(self.rest, &mut self.arguments)?;
         Ok(())
     }
 
-    fn read_tagged_argument(&mut self, tags: &ArgumentTags, tool: Option<&Tool>) -> Result<(), Halt> {
-        let key = self.take_until(tags.key_end)?.trim();
-        if !tags.string_start.is_empty() {
-            self.take_one_of(&[tags.string_start.trim_start(), tags.json_start.trim_start()])?;
-        }
-        let separator = if self.call.arguments == "{" { "" } else { ", " };
-        self.call.arguments += &format!("{separator}{}: ", Value::from(key));
-
-        let types = tool.map_or_else(Vec::new, |tool| allowed_types(tool, tool.parameter_schema(key)));
-        if let Ok(text) = self.take_until(tags.value_end) {
-            self.call.arguments += &text_to_json(strip_padding(text, tags), &types);
-            return Ok(());
-        }
-        // A value that can only be a string is streamed as it comes, without its closing quote.
-        if types == ["string"] {
-            let text = strip_padding(strip_partial_marker(self.rest, &[tags.value_end]), tags);
-            self.call.arguments += &Value::from(text).to_string();
-            self.call.arguments.pop();
-        }
-        Err(Halt::NeedsMoreText)
+    /// Takes some markup, and returns the tool's name in it.
+    fn take_name(&mut self, markup: &str) -> Result<String, Halt> {
+        let found = markup::read(markup, self.rest)?;
+        self.rest = found.rest;
+        self.accept_name(found.name)
     }
 
-    fn take(&mut self, len: usize) -> &'a str {
-        let (taken, rest) = self.rest.split_at(len);
-        self.rest = rest;
-        taken
+    fn accept_name(&self, name: &str) -> Result<String, Halt> {
+        let is_accepted = if self.parser.format.landmarks.is_bare {
+            self.parser.tools.iter().any(|tool| tool.name == name)
+        } else {
+            is_valid_tool_name(name)
+        };
+        if is_accepted { Ok(name.into()) } else { Err(Halt::Mismatch) }
     }
 
     /// Skips white space, and takes whichever of `choices` comes next.
-    fn take_one_of(&mut self, choices: &[&'static str]) -> Result<&'static str, Halt> {
+    fn take_one_of(&mut self, choices: &[char]) -> Result<char, Halt> {
         let text = self.rest.trim_start();
-        for &choice in choices {
-            if let Some(rest) = text.strip_prefix(choice) {
-                self.rest = rest;
-                return Ok(choice);
-            }
-        }
-        let may_come = choices.iter().any(|choice| choice.starts_with(text));
-        Err(if may_come { Halt::NeedsMoreText } else { Halt::Malformed })
-    }
-
-    /// Takes the text before the next `end`, and skips that.
-    fn take_until(&mut self, end: &str) -> Result<&'a str, Halt> {
-        let (before, rest) = self.rest.split_once(end).ok_or(Halt::NeedsMoreText)?;
-        self.rest = rest;
-        Ok(before)
-    }
-
-    /// Takes a tool's name that is not quoted.
-    fn take_name(&mut self) -> Result<&'a str, Halt> {
-        self.rest = self.rest.trim_start();
-        let ends_name = |character: char| !is_valid_tool_name(character.encode_utf8(&mut [0; 4]));
-        let len = self.rest.find(ends_name).ok_or(Halt::NeedsMoreText)?;
-        let name = self.take(len);
-        if is_valid_tool_name(name) { Ok(name) } else { Err(Halt::Malformed) }
-    }
-
-    /// Takes a tool's name that is a JSON string.
-    fn take_json_name(&mut self, must_be_known: bool) -> Result<String, Halt> {
-        let name = self.take_json_string()?;
-        let is_accepted = if must_be_known {
-            self.tools.iter().any(|tool| tool.name == name)
-        } else {
-            is_valid_tool_name(&name)
-        };
-        if is_accepted { Ok(name) } else { Err(Halt::Malformed) }
+        let next = text.chars().next().ok_or(Halt::NeedsMoreText)?;
+        self.rest = text.strip_prefix(choices).ok_or(Halt::Mismatch)?;
+        Ok(next)
     }
 
     fn take_json_string(&mut self) -> Result<String, Halt> {
         match self.rest.trim_start().chars().next() {
-            None | Some('"') => serde_json::from_str(self.take_json()?).or(Err(Halt::Malformed)),
-            Some(_) => Err(Halt::Malformed),
+            None | Some('"') => serde_json::from_str(self.take_json()?).or(Err(Halt::Mismatch)),
+            Some(_) => Err(Halt::Mismatch),
         }
     }
 
     fn take_json(&mut self) -> Result<&'a str, Halt> {
-        self.rest = self.rest.trim_start();
-        let len = json_len(self.rest).ok_or(Halt::NeedsMoreText)?;
-        Ok(self.take(len))
+        let text = self.rest.trim_start();
+        let (json, rest) = text.split_at(json_len(text).ok_or(Halt::NeedsMoreText)?);
+        self.rest = rest;
+        Ok(json)
     }
-}
-
-fn strip_padding<'a>(text: &'a str, tags: &ArgumentTags) -> &'a str {
-    let text = text.strip_prefix(tags.padding()).unwrap_or(text);
-    text.strip_suffix(tags.padding()).unwrap_or(text)
-}
-
-/// The length of the JSON value that `text` starts with, or `None` if it has not ended.
-///
-/// The value is not validated, since a client is given the arguments as the model wrote them.
-fn json_len(text: &str) -> Option<usize> {
-    if !text.starts_with(['{', '[', '"']) {
-        return text.find([',', '}', ']']);
-    }
-    let mut depth = 0_usize;
-    let mut is_in_string = false;
-    let mut is_escaped = false;
-    for (index, byte) in text.bytes().enumerate() {
-        match byte {
-            _ if is_escaped => is_escaped = false,
-            b'\\' if is_in_string => is_escaped = true,
-            b'"' => is_in_string = !is_in_string,
-            b'{' | b'[' if !is_in_string => depth += 1,
-            b'}' | b']' if !is_in_string => depth -= 1,
-            _ => {}
-        }
-        if depth == 0 && !is_in_string {
-            return Some(index + 1);
-        }
-    }
-    None
 }

@@ -1,267 +1,122 @@
-//! The table of tool-call formats, which drives detection, the streaming parser and the grammar.
+//! The formats that cannot be derived from a template.
 //!
-//! To support another family of models, add a row to [`TOOL_CALL_FORMATS`].
+//! Most belong to templates that list tools but never render a call. Harmony's template does render calls, but its
+//! models order a header's fields in other ways, and the template shows only one of them.
 
-use super::syntax::{ArgumentTags, CallBody, CallSpelling, ToolCallFormat};
+use std::sync::{Arc, LazyLock};
 
-pub(crate) const HARMONY_MESSAGE: &str = "<|message|>";
+use super::markup::{INDEX, KEY, NAME};
+use super::syntax::{
+    Arguments, CallSpelling, ChatSyntax, Delimiters, LiteralStyle, Notation, Origin, PairSpelling,
+    ReasoningTags, ToolCallFormat,
+};
+
+pub(super) const HARMONY_MESSAGE: &str = "<|message|>";
 pub(crate) const HARMONY_END: &str = "<|end|>";
+/// What makes a Harmony message a call, wherever it is in the header.
+pub(super) const HARMONY_RECIPIENT: &str = "to=functions.";
 
-const NO_TEXT: CallSpelling = CallSpelling {
-    before_calls: "",
-    before_name: "",
-    before_arguments: "",
-    after_arguments: "",
-    between_calls: "",
-    after_calls: "",
-};
-const TOOL_CALL_TAGS: &[&str] = &["<tool_call>", "</tool_call>"];
-const DEEPSEEK_WRAPPERS: &[&str] =
-    &["<｜tool▁calls▁begin｜>", "<｜tool▁calls▁end｜>", "<｜tool▁call▁end｜>", "<｜tool▁sep｜>"];
-const GLM_TAGS: ArgumentTags = ArgumentTags {
-    key_start: "<arg_key>",
-    key_end: "</arg_key>",
-    string_start: "<arg_value>",
-    json_start: "<arg_value>",
-    value_end: "</arg_value>",
-    newline: "",
-    padded: false,
-    call_end: "</tool_call>",
-};
-const DSML_TAGS: ArgumentTags = ArgumentTags {
-    key_start: "<｜DSML｜parameter name=\"",
-    key_end: "\"",
-    string_start: " string=\"true\">",
-    json_start: " string=\"false\">",
-    value_end: "</｜DSML｜parameter>",
-    newline: "\n",
-    padded: false,
-    call_end: "</｜DSML｜invoke>",
-};
+/// The tags of models whose templates never render reasoning.
+const REASONING_TAGS: [(&str, &str); 3] =
+    [("<think>", "</think>"), ("[THINK]", "[/THINK]"), ("<seed:think>", "</seed:think>")];
 
-/// Hermes and Qwen 2.5 and 3. It is also the fallback for a template that has no tools.
-pub(crate) static HERMES: ToolCallFormat = ToolCallFormat {
-    template_signs: &["<tool_call>"],
-    opener: "<tool_call>",
-    body: CallBody::Object,
-    wrappers: &["</tool_call>"],
-    spelling: CallSpelling {
-        before_name: "<tool_call>\n{\"name\": \"",
-        before_arguments: "\", \"arguments\": ",
-        after_arguments: "}\n</tool_call>",
-        between_calls: "\n",
-        ..NO_TEXT
-    },
-};
+/// The format that the engine teaches a model whose template knows nothing of tools.
+pub(crate) static FALLBACK: LazyLock<Arc<ToolCallFormat>> =
+    LazyLock::new(|| Arc::new(ToolCallFormat::new(Origin::Fallback, hermes())));
 
-/// GPT-OSS, in which reasoning, answers and calls are all messages with a header.
-pub(super) static HARMONY: ToolCallFormat = ToolCallFormat {
-    template_signs: &["<|channel|>", HARMONY_MESSAGE, "<|call|>"],
-    opener: "to=functions.",
-    body: CallBody::NameThenJson,
-    wrappers: &["<|start|>", "<|channel|>", "<|constrain|>", HARMONY_MESSAGE, HARMONY_END],
-    spelling: CallSpelling {
-        before_name: "<|channel|>commentary to=functions.",
-        before_arguments: " <|constrain|>json<|message|>",
-        ..NO_TEXT
-    },
-};
+/// The syntax of GPT-OSS, if `template` is of that kind.
+pub(super) fn harmony(template: &str) -> Option<ChatSyntax> {
+    if !["<|channel|>", HARMONY_MESSAGE, "<|call|>"].iter().all(|sign| template.contains(sign)) {
+        return None;
+    }
+    let head = format!("<|channel|>commentary {HARMONY_RECIPIENT}{NAME} <|constrain|>json{HARMONY_MESSAGE}");
+    let mut format = ToolCallFormat::new(Origin::Harmony, CallSpelling { head, ..CallSpelling::default() });
+    format.landmarks.open_only_with(format!("{HARMONY_RECIPIENT}{NAME}"));
+    Some(ChatSyntax {
+        answer_starts: vec![format!("<|channel|>final{HARMONY_MESSAGE}")],
+        answer_end: format!("{HARMONY_END}<|start|>assistant"),
+        tool_calls: Ok(Arc::new(format)),
+        ..ChatSyntax::default()
+    })
+}
 
-/// Kimi K2, which writes a colon and the call's number after each name.
-pub(crate) static KIMI: ToolCallFormat = ToolCallFormat {
-    template_signs: &["<|tool_calls_section_begin|>", "<|tool_call_argument_begin|>"],
-    opener: "<|tool_call_begin|>functions.",
-    body: CallBody::NameThenJson,
-    wrappers: &["<|tool_calls_section_begin|>", "<|tool_calls_section_end|>", "<|tool_call_end|>"],
-    spelling: CallSpelling {
-        before_calls: "<|tool_calls_section_begin|>",
-        before_name: "<|tool_call_begin|>functions.",
-        before_arguments: ":0<|tool_call_argument_begin|>",
-        after_arguments: "<|tool_call_end|>",
-        after_calls: "<|tool_calls_section_end|>",
-        ..NO_TEXT
-    },
-};
+/// The format of a template that renders no calls, if it has the signs of a known one.
+pub(super) fn built_in(template: &str) -> Option<ToolCallFormat> {
+    let has = |sign| template.contains(sign);
+    let spelling = if has("<tool_call>") && !has("<function=") && !has("<arg_key>") {
+        hermes()
+    } else if has("<|tool_calls_section_begin|>") {
+        kimi()
+    } else if has("<|start_of_role|>") && has("<|tool_call|>") {
+        // Granite 3.
+        json_list("<|tool_call|>[", "]")
+    } else if has("<|tool|>") && has("<|/tool|>") {
+        // Phi 4 Mini.
+        json_list("<|tool_call|>[", "]<|/tool_call|>")
+    } else if has("<|tool_list_start|>") || has("List of tools: [") {
+        lfm()
+    } else {
+        return None;
+    };
+    Some(ToolCallFormat::new(Origin::BuiltIn, spelling))
+}
 
-/// Every format. A template's format is the first whose signs it holds, so the more specific come earlier.
-pub static TOOL_CALL_FORMATS: [&ToolCallFormat; 15] = [
-    &HARMONY,
-    // Qwen 3 Coder and 3.5.
-    &ToolCallFormat {
-        template_signs: &["<tool_call>", "<function=", "<parameter="],
-        opener: "<function=",
-        body: CallBody::Tagged(ArgumentTags {
-            key_start: "<parameter=",
-            key_end: ">",
-            string_start: "",
-            json_start: "",
-            value_end: "</parameter>",
-            newline: "\n",
-            padded: true,
-            call_end: "</function>",
-        }),
-        wrappers: TOOL_CALL_TAGS,
-        spelling: CallSpelling {
-            before_name: "<tool_call>\n<function=",
-            before_arguments: ">\n",
-            after_arguments: "</function>\n</tool_call>",
-            between_calls: "\n",
-            ..NO_TEXT
-        },
-    },
-    // GLM 4.5 and 4.6.
-    &ToolCallFormat {
-        template_signs: &["</arg_key>\n<arg_value>"],
-        opener: "<tool_call>",
-        body: CallBody::Tagged(ArgumentTags {
-            string_start: "\n<arg_value>",
-            json_start: "\n<arg_value>",
-            newline: "\n",
-            ..GLM_TAGS
-        }),
-        wrappers: &[],
-        spelling: CallSpelling {
-            before_name: "<tool_call>",
-            before_arguments: "\n",
-            after_arguments: "</tool_call>",
-            between_calls: "\n",
-            ..NO_TEXT
-        },
-    },
-    // GLM 4.7 and later.
-    &ToolCallFormat {
-        template_signs: &["<arg_key>"],
-        opener: "<tool_call>",
-        body: CallBody::Tagged(GLM_TAGS),
-        wrappers: &[],
-        spelling: CallSpelling { before_name: "<tool_call>", after_arguments: "</tool_call>", ..NO_TEXT },
-    },
-    &HERMES,
-    // Mistral, from Small 3.2 on.
-    &ToolCallFormat {
-        template_signs: &["[TOOL_CALLS]", "[ARGS]"],
-        opener: "[TOOL_CALLS]",
-        body: CallBody::NameThenJson,
-        wrappers: &["[ARGS]", "[CALL_ID]"],
-        spelling: CallSpelling { before_name: "[TOOL_CALLS]", before_arguments: "[ARGS]", ..NO_TEXT },
-    },
-    // Earlier Mistral models.
-    &ToolCallFormat {
-        template_signs: &["[TOOL_CALLS]"],
-        opener: "[TOOL_CALLS]",
-        body: CallBody::Object,
-        wrappers: &[],
-        spelling: CallSpelling {
-            before_calls: "[TOOL_CALLS][",
-            before_name: "{\"name\": \"",
-            before_arguments: "\", \"arguments\": ",
-            after_arguments: "}",
-            between_calls: ", ",
-            after_calls: "]",
-        },
-    },
-    // DeepSeek V3.2.
-    &ToolCallFormat {
-        template_signs: &["｜DSML｜", "function_calls>"],
-        opener: "<｜DSML｜invoke name=\"",
-        body: CallBody::Tagged(DSML_TAGS),
-        wrappers: &["<｜DSML｜function_calls>", "</｜DSML｜function_calls>", "｜DSML｜"],
-        spelling: CallSpelling {
-            before_calls: "<｜DSML｜function_calls>\n",
-            before_name: "<｜DSML｜invoke name=\"",
-            before_arguments: "\">\n",
-            after_arguments: "</｜DSML｜invoke>\n",
-            after_calls: "</｜DSML｜function_calls>",
-            ..NO_TEXT
-        },
-    },
-    // DeepSeek V3 and R1.
-    &ToolCallFormat {
-        template_signs: &["<｜tool▁sep｜>", "```json"],
-        opener: "<｜tool▁call▁begin｜>function<｜tool▁sep｜>",
-        body: CallBody::NameThenJson,
-        wrappers: DEEPSEEK_WRAPPERS,
-        spelling: CallSpelling {
-            before_calls: "<｜tool▁calls▁begin｜>",
-            before_name: "<｜tool▁call▁begin｜>function<｜tool▁sep｜>",
-            before_arguments: "\n```json\n",
-            after_arguments: "\n```<｜tool▁call▁end｜>",
-            between_calls: "\n",
-            after_calls: "<｜tool▁calls▁end｜>",
-        },
-    },
-    // DeepSeek V3.1.
-    &ToolCallFormat {
-        template_signs: &["<｜tool▁sep｜>"],
-        opener: "<｜tool▁call▁begin｜>",
-        body: CallBody::NameThenJson,
-        wrappers: DEEPSEEK_WRAPPERS,
-        spelling: CallSpelling {
-            before_calls: "<｜tool▁calls▁begin｜>",
-            before_name: "<｜tool▁call▁begin｜>",
-            before_arguments: "<｜tool▁sep｜>",
-            after_arguments: "<｜tool▁call▁end｜>",
-            after_calls: "<｜tool▁calls▁end｜>",
-            ..NO_TEXT
-        },
-    },
-    // DeepSeek V4.
-    &ToolCallFormat {
-        template_signs: &["｜DSML｜", "tool_calls>"],
-        opener: "<｜DSML｜invoke name=\"",
-        body: CallBody::Tagged(DSML_TAGS),
-        wrappers: &["<｜DSML｜tool_calls>", "</｜DSML｜tool_calls>", "｜DSML｜"],
-        spelling: CallSpelling {
-            before_calls: "<｜DSML｜tool_calls>\n",
-            before_name: "<｜DSML｜invoke name=\"",
-            before_arguments: "\">\n",
-            after_arguments: "</｜DSML｜invoke>\n",
-            after_calls: "</｜DSML｜tool_calls>",
-            ..NO_TEXT
-        },
-    },
-    &KIMI,
-    // Granite 3.
-    &ToolCallFormat {
-        template_signs: &["<|start_of_role|>", "<|tool_call|>"],
-        opener: "<|tool_call|>",
-        body: CallBody::Object,
-        wrappers: &[],
-        spelling: CallSpelling {
-            before_calls: "<|tool_call|>[",
-            before_name: "{\"name\": \"",
-            before_arguments: "\", \"arguments\": ",
-            after_arguments: "}",
-            between_calls: ", ",
-            after_calls: "]",
-        },
-    },
-    // Phi 4 Mini.
-    &ToolCallFormat {
-        template_signs: &["<|tool|>", "<|/tool|>"],
-        opener: "<|tool_call|>",
-        body: CallBody::Object,
-        wrappers: &["<|/tool_call|>"],
-        spelling: CallSpelling {
-            before_calls: "<|tool_call|>[",
-            before_name: "{\"name\": \"",
-            before_arguments: "\", \"arguments\": ",
-            after_arguments: "}",
-            between_calls: ", ",
-            after_calls: "]<|/tool_call|>",
-        },
-    },
-    // Llama 3, whose calls are bare JSON.
-    &ToolCallFormat {
-        template_signs: &["<|start_header_id|>ipython", "\"parameters\": "],
-        opener: "{",
-        body: CallBody::Object,
-        wrappers: &["<|python_tag|>"],
-        spelling: CallSpelling {
-            before_name: "{\"name\": \"",
-            before_arguments: "\", \"parameters\": ",
-            after_arguments: "}",
-            ..NO_TEXT
-        },
-    },
-];
+/// The well-known tags that a template names, or else those that the vocabulary has a token for.
+pub(super) fn reasoning_tags(template: &str, has_token: impl Fn(&str) -> bool) -> Option<ReasoningTags> {
+    let named =
+        REASONING_TAGS.iter().find(|(open, close)| template.contains(open) || template.contains(close));
+    let (open, close) = named.or_else(|| REASONING_TAGS.iter().find(|(_, close)| has_token(close)))?;
+    Some(ReasoningTags::new(open, close))
+}
+
+fn hermes() -> CallSpelling {
+    CallSpelling {
+        head: format!("<tool_call>\n{{\"name\": \"{NAME}\", \"arguments\": "),
+        tail: "}\n</tool_call>".into(),
+        between_calls: Some("\n".into()),
+        ..CallSpelling::default()
+    }
+}
+
+fn kimi() -> CallSpelling {
+    CallSpelling {
+        before_calls: "<|tool_calls_section_begin|>".into(),
+        head: format!("<|tool_call_begin|>functions.{NAME}:{INDEX}<|tool_call_argument_begin|>"),
+        tail: "<|tool_call_end|>".into(),
+        between_calls: Some(String::new()),
+        after_calls: "<|tool_calls_section_end|>".into(),
+        ..CallSpelling::default()
+    }
+}
+
+fn json_list(before_calls: &str, after_calls: &str) -> CallSpelling {
+    CallSpelling {
+        before_calls: before_calls.into(),
+        head: format!("{{\"name\": \"{NAME}\", \"arguments\": "),
+        tail: "}".into(),
+        between_calls: Some(", ".into()),
+        after_calls: after_calls.into(),
+        ..CallSpelling::default()
+    }
+}
+
+/// LFM 2 writes a list of Python calls.
+fn lfm() -> CallSpelling {
+    let pairs = PairSpelling {
+        raw_string: None,
+        guarded_string: None,
+        value: Delimiters::new(&format!("{KEY}="), ""),
+        separator: ", ".into(),
+        lists: Notation::Literal(LiteralStyle::python()),
+        objects: Notation::Literal(LiteralStyle::python()),
+    };
+    CallSpelling {
+        before_calls: "<|tool_call_start|>[".into(),
+        head: format!("{NAME}("),
+        arguments: Arguments::Pairs(Box::new(pairs)),
+        tail: ")".into(),
+        between_calls: Some(", ".into()),
+        after_calls: "]<|tool_call_end|>".into(),
+        ..CallSpelling::default()
+    }
+}

@@ -1,25 +1,25 @@
 //! The state machine that splits a streamed reply into reasoning, content and tool calls.
 //!
-//! Text is appended to a `pending` buffer, and leaves it only once its meaning is certain. So the start of a marker
+//! Text is appended to a `pending` buffer, and leaves it only once its meaning is certain. So the start of any markup
 //! is held back, and so is white space, which is dropped if markup turns out to follow it.
 
 use std::sync::Arc;
 
-use hanzo_engine_core::{Delta, TextMessages, Tool, ToolCallDelta};
+use hanzo_engine_core::{Delta, Result, TextMessages, Tool, ToolCallDelta};
 
-use super::formats::{HARMONY_END, HARMONY_MESSAGE};
-use super::{CallBody, ChatSyntax, ReasoningTags, call, new_call_id};
-use crate::detokenizer::strip_partial_marker;
+use super::call::CallParser;
+use super::formats::{HARMONY_END, HARMONY_MESSAGE, HARMONY_RECIPIENT};
+use super::landmarks::Place;
+use super::markup::{self, Halt, first_match};
+use super::{ChatSyntax, ReasoningTags, new_call_id};
 
-/// The punctuation that may stand between calls, or close a list of them.
-const CALL_SEPARATORS: [char; 4] = [',', ';', ']', '`'];
 /// A Harmony header names a channel and perhaps a tool. Anything longer than this is prose.
 const MAX_HEADER_BYTES: usize = 300;
 
 /// Parses one reply.
 #[derive(Clone)]
 pub struct OutputParser {
-    syntax: ChatSyntax,
+    syntax: Arc<ChatSyntax>,
     tools: Arc<[Tool]>,
     /// A model may leave its reasoning unclosed and go straight to a call, unless a grammar is waiting for the
     /// closing tag.
@@ -37,13 +37,19 @@ pub struct OutputParser {
 
 #[derive(Clone, Copy, Debug, PartialEq)]
 enum State {
-    /// The start of a reply, where the model may yet open its reasoning.
-    Start,
+    /// Where the model has yet to show what it writes next: reasoning, an answer or a call.
+    Start {
+        may_reason: bool,
+    },
     /// The header of a Harmony message.
     Header,
     Text(Section),
-    /// The pending text follows the opener of a call.
-    Call(OpenCall),
+    /// The pending text starts with a call. `sent_len` counts the bytes of its arguments that have been sent, and is
+    /// `None` until its name has been.
+    Call {
+        place: Place,
+        sent_len: Option<usize>,
+    },
     AfterCall,
 }
 
@@ -53,21 +59,8 @@ enum Section {
     Content,
 }
 
-#[derive(Clone, Copy, Debug, PartialEq)]
-struct OpenCall {
-    /// The section that `opener` goes back to as text, if this turns out not to be a call.
-    section: Section,
-    opener: &'static str,
-    /// How many bytes of the arguments have been sent. It is `None` until the name has been.
-    sent_len: Option<usize>,
-}
-
-/// Markup that ends a stretch of text.
-#[derive(Clone, Copy)]
-struct Marker {
-    text: &'static str,
-    next_state: State,
-}
+/// The state that some markup leads to, and how many bytes to drop on the way.
+type Transition = Result<(State, usize), Halt>;
 
 #[derive(PartialEq)]
 enum Progress {
@@ -77,31 +70,36 @@ enum Progress {
 }
 
 impl State {
-    fn call(section: Section, opener: &'static str) -> Self {
-        Self::Call(OpenCall { section, opener, sent_len: None })
+    /// The state at the end of a rendered prompt.
+    fn after_prompt(syntax: &ChatSyntax, prompt: &str) -> Self {
+        let ends_with = |markup: &str| prompt.trim_end().ends_with(markup.trim());
+        match &syntax.reasoning {
+            _ if syntax.is_harmony() => Self::Header,
+            Some(tags) if ends_with(&tags.close) => Self::after_reasoning(syntax),
+            Some(tags) if ends_with(&tags.open) => Self::Text(Section::Reasoning),
+            _ if syntax.answer_starts.iter().any(|start| ends_with(start)) => Self::Text(Section::Content),
+            tags => Self::Start { may_reason: tags.is_some() },
+        }
     }
 
-    /// The state at the end of a rendered prompt.
-    fn after_prompt(syntax: ChatSyntax, prompt: &str) -> Self {
-        if syntax.is_harmony() {
-            return Self::Header;
-        }
-        match syntax.reasoning {
-            Some(tags) if prompt.trim_end().ends_with(tags.open) => Self::Text(Section::Reasoning),
-            Some(tags) if !prompt.trim_end().ends_with(tags.close) => Self::Start,
-            _ => Self::Text(Section::Content),
-        }
+    /// Where an answer has markup of its own, a reply is a series of messages, and any of them may be reasoning.
+    fn after_reasoning(syntax: &ChatSyntax) -> Self {
+        Self::Start { may_reason: !syntax.answer_starts.is_empty() }
     }
 }
 
 impl OutputParser {
     /// `prompt` is the rendered prompt, whose end may have opened or closed the reasoning.
-    pub fn new(syntax: ChatSyntax, chat: &TextMessages, prompt: &str) -> Self {
+    ///
+    /// It fails if the chat has tools and their calls could not be parsed.
+    pub fn new(syntax: &Arc<ChatSyntax>, chat: &TextMessages, prompt: &str) -> Result<Self> {
+        let tools = chat.offered_tools();
+        let has_tagged_calls = !tools.is_empty() && !syntax.tool_call_format()?.landmarks.is_bare;
         let prefill = match chat.messages.last() {
             Some(last) if chat.continue_final_message => last.text.trim(),
             _ => "",
         };
-        let state = if syntax.reasoning.is_some_and(|tags| tags.is_left_open_by(prefill)) {
+        let state = if syntax.reasoning.as_ref().is_some_and(|tags| tags.is_left_open_by(prefill)) {
             State::Text(Section::Reasoning)
         } else if !prefill.is_empty() || (chat.continue_final_message && syntax.is_harmony()) {
             State::Text(Section::Content)
@@ -109,32 +107,43 @@ impl OutputParser {
             State::after_prompt(syntax, prompt)
         };
         let follows_markup = prefill.is_empty() && state == State::Text(Section::Reasoning);
-        Self {
-            syntax,
-            tools: chat.offered_tools().into(),
-            allows_calls_in_reasoning: !chat.requires_tool_call()
-                && !syntax.tool_calls.is_bare()
-                && !syntax.is_harmony(),
+        Ok(Self {
+            syntax: Arc::clone(syntax),
+            tools: tools.into(),
+            allows_calls_in_reasoning: has_tagged_calls && !chat.requires_tool_call(),
             single_tool_call: chat.single_tool_call,
             continues_message: chat.continue_final_message,
             state,
             pending: String::new(),
             held_space: if follows_markup { None } else { Some(String::new()) },
             call_count: 0,
-        }
+        })
+    }
+
+    pub fn syntax(&self) -> &ChatSyntax {
+        &self.syntax
     }
 
     /// The tags of any reasoning that is still to come, and whether it has been opened.
-    pub fn pending_reasoning(&self) -> Option<(ReasoningTags, bool)> {
-        if self.state == State::Text(Section::Content) {
-            return None;
-        }
-        Some((self.syntax.reasoning?, self.state == State::Text(Section::Reasoning)))
+    pub fn pending_reasoning(&self) -> Option<(&ReasoningTags, bool)> {
+        let is_open = self.state == State::Text(Section::Reasoning);
+        let is_pending = is_open || self.state == State::Start { may_reason: true };
+        self.syntax.reasoning.as_ref().filter(|_| is_pending).map(|tags| (tags, is_open))
+    }
+
+    /// The markup that the model has yet to write before its answer.
+    pub fn pending_answer_start(&self) -> &str {
+        let has_started = self.state == State::Text(Section::Content);
+        self.syntax.answer_starts.first().filter(|_| !has_started).map_or("", String::as_str)
     }
 
     /// Whether any markup can still occur in the output.
     pub fn expects_markup(&self) -> bool {
-        self.state != State::Text(Section::Content) || !self.tools.is_empty() || self.syntax.is_harmony()
+        self.pending_reasoning().is_some() || self.has_markup_in_content()
+    }
+
+    fn has_markup_in_content(&self) -> bool {
+        !self.tools.is_empty() || !self.syntax.answer_starts.is_empty() || !self.syntax.answer_end.is_empty()
     }
 
     /// Whether the output continues the prompt's last message, so that a leading space is part of it.
@@ -157,10 +166,10 @@ impl OutputParser {
         let mut delta = Delta::default();
         while !self.is_done() {
             let progress = match self.state {
-                State::Start => self.parse_start(is_last),
+                State::Start { may_reason } => self.parse_start(may_reason, is_last),
                 State::Header => self.parse_header(is_last),
                 State::Text(section) => self.parse_text(section, is_last, &mut delta),
-                State::Call(call) => self.parse_call(call, is_last, &mut delta),
+                State::Call { place, sent_len } => self.parse_call(place, sent_len, is_last, &mut delta),
                 State::AfterCall => self.parse_after_call(is_last),
             };
             if progress == Progress::NeedsMoreText {
@@ -185,17 +194,40 @@ impl OutputParser {
         Progress::Continue
     }
 
-    fn parse_start(&mut self, is_last: bool) -> Progress {
-        let open_tag = self.syntax.reasoning.map_or("", |tags| tags.open);
-        let text = self.pending.trim_start();
-        if let Some(rest) = text.strip_prefix(open_tag) {
-            return self.enter(State::Text(Section::Reasoning), self.pending.len() - rest.len());
+    /// Follows `transition`, or goes to the state `otherwise` if there is no markup.
+    fn follow(&mut self, transition: Transition, otherwise: State) -> Progress {
+        match transition {
+            Ok((state, markup_len)) => self.enter(state, markup_len),
+            Err(Halt::NeedsMoreText) => Progress::NeedsMoreText,
+            Err(Halt::Mismatch) => {
+                self.state = otherwise;
+                Progress::Continue
+            }
         }
-        if !is_last && open_tag.starts_with(text) {
-            return Progress::NeedsMoreText;
+    }
+
+    fn call_parser(&self, is_last: bool) -> Result<CallParser<'_>, Halt> {
+        let format = self.syntax.tool_calls.as_ref().ok().filter(|_| !self.tools.is_empty());
+        Ok(CallParser { format: format.ok_or(Halt::Mismatch)?, tools: &self.tools, is_last })
+    }
+
+    fn on_call(&self, text: &str, place: Place, is_last: bool) -> Transition {
+        self.call_parser(is_last)?.parse(text, place)?;
+        Ok((State::Call { place, sent_len: None }, 0))
+    }
+
+    fn parse_start(&mut self, may_reason: bool, is_last: bool) -> Progress {
+        let text = &self.pending;
+        let mut transitions = vec![self.on_call(text, Place::AtStart, is_last)];
+        if let Some(tags) = self.syntax.reasoning.as_ref().filter(|_| may_reason) {
+            transitions.push(on_markup(&tags.open, text, State::Text(Section::Reasoning), is_last));
+            // Some models decline to think by closing what they never opened.
+            transitions.push(on_markup(&tags.close, text, State::after_reasoning(&self.syntax), is_last));
         }
-        self.state = State::Text(Section::Content);
-        Progress::Continue
+        let starts = self.syntax.answer_starts.iter();
+        transitions
+            .extend(starts.map(|start| on_markup(start, text, State::Text(Section::Content), is_last)));
+        self.follow(first_match(transitions), State::Text(Section::Content))
     }
 
     fn parse_header(&mut self, is_last: bool) -> Progress {
@@ -210,73 +242,57 @@ impl OutputParser {
             };
         };
         let header = &self.pending[..header_len];
-        let opener = self.syntax.tool_calls.opener;
         if !self.tools.is_empty()
-            && let Some(start) = header.find(opener)
+            && let Some(start) = header.find(HARMONY_RECIPIENT)
         {
-            return self.enter(State::call(Section::Content, opener), start + opener.len());
+            return self.enter(State::Call { place: Place::AtStart, sent_len: None }, start);
         }
         let section = if header.contains("analysis") { Section::Reasoning } else { Section::Content };
         self.enter(State::Text(section), header_len + HARMONY_MESSAGE.len())
     }
 
-    /// The markup that can end text in `section`.
-    fn markers(&self, section: Section) -> Vec<Marker> {
-        if self.syntax.is_harmony() {
-            return vec![Marker { text: HARMONY_END, next_state: State::Header }];
+    /// The transition that `text` starts with, if it is markup that can interrupt `section`.
+    fn on_markup_in(&self, section: Section, text: &str, is_last: bool) -> Transition {
+        let syntax = &*self.syntax;
+        if syntax.is_harmony() {
+            return on_markup(HARMONY_END, text, State::Header, is_last);
         }
-        let mut markers = Vec::new();
-        if section == Section::Reasoning
-            && let Some(tags) = self.syntax.reasoning
+        let is_content = section == Section::Content;
+        let mut transitions = [Err(Halt::Mismatch); 3];
+        if is_content || self.allows_calls_in_reasoning {
+            transitions[0] = self.on_call(text, Place::InText, is_last);
+        }
+        if let Some(tags) = &syntax.reasoning
+            && (!is_content || !syntax.answer_starts.is_empty())
         {
-            markers.push(Marker { text: tags.close, next_state: State::Text(Section::Content) });
+            transitions[1] = on_markup(&tags.close, text, State::after_reasoning(syntax), is_last);
         }
-        if !self.tools.is_empty() && (section == Section::Content || self.allows_calls_in_reasoning) {
-            let format = self.syntax.tool_calls;
-            markers.push(Marker { text: format.opener, next_state: State::call(section, format.opener) });
-            markers.extend(
-                format.wrappers.iter().map(|&text| Marker { text, next_state: State::Text(section) }),
-            );
+        if is_content {
+            transitions[2] = on_markup(&syntax.answer_end, text, State::Start { may_reason: false }, is_last);
         }
-        markers
+        first_match(transitions)
     }
 
     fn parse_text(&mut self, section: Section, is_last: bool, delta: &mut Delta) -> Progress {
-        let markers = self.markers(section);
-        let marker_texts: Vec<_> = markers.iter().map(|marker| marker.text).collect();
-        let certain_len = if is_last {
-            self.pending.len()
-        } else {
-            strip_partial_marker(&self.pending, &marker_texts).len()
-        };
-        let first_marker = markers
-            .iter()
-            .filter_map(|&marker| Some((self.pending.find(marker.text)?, marker)))
-            .min_by_key(|&(start, _)| start)
-            .filter(|&(start, _)| start < certain_len);
-
-        let text_len = first_marker.map_or(certain_len, |(start, _)| start);
+        let first_markup = self.pending.char_indices().find_map(|(start, character)| {
+            if character.is_whitespace() {
+                return None;
+            }
+            let transition = self.on_markup_in(section, &self.pending[start..], is_last);
+            (transition != Err(Halt::Mismatch)).then_some((start, transition))
+        });
+        let (text_len, transition) = first_markup.unwrap_or((self.pending.len(), Err(Halt::NeedsMoreText)));
         let text: String = self.pending.drain(..text_len).collect();
-        if markers.is_empty() && self.held_space.is_some() {
-            append(&mut delta.content, &text);
-        } else {
-            self.emit_text(section, &text, delta);
-        }
-
-        let Some((_, marker)) = first_marker else { return Progress::NeedsMoreText };
-        // The white space before a wrapper or an opener is still needed if no call comes of it.
-        let keeps_space = matches!(marker.next_state, State::Call(_)) || marker.next_state == self.state;
-        let space = if keeps_space { self.held_space.take() } else { None };
-        self.enter(marker.next_state, marker.text.len());
-        self.held_space = space;
-        Progress::Continue
+        self.emit_text(section, &text, delta);
+        self.follow(transition, self.state)
     }
 
-    /// Adds text to `delta`, but holds back the white space at its end.
+    /// Adds text to `delta`, but holds back the white space at its end if markup may follow.
     fn emit_text(&mut self, section: Section, text: &str, delta: &mut Delta) {
         let follows_markup = self.held_space.is_none();
         let text = if follows_markup { text.trim_start() } else { text };
-        let (words, trailing_space) = text.split_at(text.trim_end().len());
+        let may_meet_markup = section == Section::Reasoning || self.has_markup_in_content();
+        let words = if may_meet_markup { text.trim_end() } else { text };
         if !words.is_empty() {
             let field = match section {
                 Section::Content => &mut delta.content,
@@ -286,68 +302,59 @@ impl OutputParser {
             append(field, &earlier_space);
             append(field, words);
         }
-        let may_meet_markup = !self.markers(section).is_empty();
         if let Some(held_space) = &mut self.held_space {
-            *held_space += trailing_space;
-            if !may_meet_markup {
-                append(&mut delta.content, &std::mem::take(held_space));
-            }
+            *held_space += &text[words.len()..];
         }
     }
 
-    fn parse_call(&mut self, open: OpenCall, is_last: bool, delta: &mut Delta) -> Progress {
-        let parsed = call::parse(self.syntax.tool_calls, &self.tools, &self.pending);
-        let Some(parsed) = parsed.filter(|parsed| parsed.name.is_some() || !is_last) else {
-            // This was no call, so its opener was text.
-            self.emit_text(open.section, open.opener, delta);
-            self.state = State::Text(open.section);
-            return Progress::Continue;
+    fn parse_call(
+        &mut self,
+        place: Place,
+        sent_len: Option<usize>,
+        is_last: bool,
+        delta: &mut Delta,
+    ) -> Progress {
+        let call = match self.call_parser(is_last).and_then(|parser| parser.parse(&self.pending, place)) {
+            Ok(call) => call,
+            Err(halt) => return self.follow(Err(halt), State::Text(Section::Content)),
         };
-        let Some(name) = parsed.name else { return Progress::NeedsMoreText };
-
-        let new_arguments = parsed.arguments[open.sent_len.unwrap_or(0)..].to_owned();
-        if open.sent_len.is_none() {
-            delta.tool_calls.push(ToolCallDelta::new(
-                self.call_count,
-                Some(new_call_id()),
-                Some(name),
-                new_arguments,
-            ));
+        let new_arguments = call.arguments.get(sent_len.unwrap_or(0)..).unwrap_or_default().to_owned();
+        if sent_len.is_none() {
+            let id = Some(new_call_id());
+            delta.tool_calls.push(ToolCallDelta::new(self.call_count, id, Some(call.name), new_arguments));
             self.call_count += 1;
         } else if !new_arguments.is_empty() {
             delta.tool_calls.push(ToolCallDelta::new(self.call_count - 1, None, None, new_arguments));
         }
-        self.state = State::Call(OpenCall { sent_len: Some(parsed.arguments.len()), ..open });
-        match parsed.text_len {
+        self.state = State::Call { place, sent_len: Some(call.arguments.len()) };
+        match call.text_len {
             Some(len) => self.enter(State::AfterCall, len),
             None => Progress::NeedsMoreText,
         }
     }
 
     fn parse_after_call(&mut self, is_last: bool) -> Progress {
-        if self.syntax.is_harmony() {
+        let syntax = &*self.syntax;
+        if syntax.is_harmony() {
             return self.enter(State::Header, 0);
         }
-        let format = self.syntax.tool_calls;
-        let text =
-            self.pending.trim_start_matches(|c: char| c.is_whitespace() || CALL_SEPARATORS.contains(&c));
-        let separator_len = self.pending.len() - text.len();
-
+        let text = &self.pending;
+        let closers = syntax.tool_calls.iter().flat_map(|format| &format.landmarks.closers);
         // A model that made its call inside its reasoning may close that now.
-        let mut ignored = format.wrappers.to_vec();
-        ignored.extend(self.syntax.reasoning.map(|tags| tags.close));
-        if let Some(markup) = ignored.iter().find(|&markup| text.starts_with(markup)) {
-            return self.enter(State::AfterCall, separator_len + markup.len());
-        }
-        // The next object of a list has no opener of its own.
-        if format.body == CallBody::Object && !format.is_bare() && text.starts_with('{') {
-            return self.enter(State::call(Section::Content, ""), separator_len);
-        }
-        let may_become_markup = !is_last && ignored.iter().any(|markup| markup.starts_with(text));
-        if text.is_empty() || may_become_markup {
-            return Progress::NeedsMoreText;
-        }
-        self.enter(State::Text(Section::Content), separator_len)
+        let closers = closers.chain(syntax.reasoning.as_ref().map(|tags| &tags.close));
+        let on_closers = closers.map(|closer| on_markup(closer, text, State::AfterCall, is_last));
+        let on_call = self.on_call(text, Place::AfterCall, is_last);
+        let transition = first_match([on_call].into_iter().chain(on_closers));
+        self.follow(transition, State::after_reasoning(syntax))
+    }
+}
+
+/// The transition to `state`, if `text` starts with `markup`.
+fn on_markup(markup: &str, text: &str, state: State, is_last: bool) -> Transition {
+    match markup::read(markup, text) {
+        Ok(found) if found.rest.len() < text.len() => Ok((state, text.len() - found.rest.len())),
+        Err(Halt::NeedsMoreText) if !is_last => Err(Halt::NeedsMoreText),
+        _ => Err(Halt::Mismatch),
     }
 }
 

@@ -4,7 +4,7 @@ mod measure;
 mod reader;
 mod writer;
 
-pub(super) use writer::{ANY_TEXT, LarkWriter, quoted};
+pub(super) use writer::{ANY_TEXT, LarkWriter, Member, quoted, spelt};
 
 use super::cost::{self, Budget};
 

@@ -100,7 +100,12 @@ impl Schema {
 
 /// The schema of any JSON object, with limited white space.
 pub(super) fn any_object() -> Value {
-    json!({"type": "object", "x-guidance": {"whitespace_pattern": WHITESPACE}})
+    json!({"type": "object", "x-guidance": default_options()})
+}
+
+/// llguidance's options for JSON that no client's schema describes.
+pub(super) fn default_options() -> Value {
+    json!({"whitespace_pattern": WHITESPACE})
 }
 
 /// A JSON Schema `pattern` as llguidance reads it: it may match anywhere, and `\d` and `\w` are ASCII.

@@ -122,6 +122,25 @@ impl StringRule {
         }
     }
 
+    /// The conditions that a schema's own keywords set, without those of the schemas that it refers to.
+    pub fn of_keywords(schema: &Value) -> Self {
+        let texts = |keyword: &str| schema[keyword].as_str().map(Rc::from).into_iter().collect();
+        let length = |keyword: &str| schema[keyword].as_u64().and_then(|length| usize::try_from(length).ok());
+        Self {
+            patterns: texts("pattern"),
+            formats: texts("format"),
+            min_length: length("minLength").unwrap_or(0),
+            max_length: length("maxLength").unwrap_or(usize::MAX),
+            ..Self::any()
+        }
+    }
+
+    /// Whether every string meets it.
+    pub fn is_free(&self) -> bool {
+        let has_texts = [&self.literals, &self.patterns, &self.formats].iter().any(|texts| !texts.is_empty());
+        !has_texts && self.min_length == 0 && self.max_length == usize::MAX
+    }
+
     pub(super) fn intersect(&self, other: &Self) -> Self {
         Self {
             literals: [&self.literals[..], &other.literals].concat(),

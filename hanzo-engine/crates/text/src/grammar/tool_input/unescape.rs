@@ -2,7 +2,8 @@
 
 use llguidance::toktrie::TokTrie;
 
-use crate::tool_parser::CallBody;
+use crate::grammar::pairs;
+use crate::tool_parser::{Arguments, ToolCallFormat};
 
 /// The byte that is output at the end of the text. To llguidance it is the start of a special token, which the
 /// input's grammar allows exactly where it may end.
@@ -41,10 +42,11 @@ impl Unescaper {
     pub const START: usize = 0;
 
     /// For text that is bare before a closing tag, or escaped in a JSON string, as the format of calls has it.
-    pub fn new(body: &CallBody) -> Self {
-        match body {
-            CallBody::Tagged(tags) => Self::until_tag(tags.value_end, tags.padding()),
-            _ => Self::json_string(),
+    pub fn new(format: &ToolCallFormat) -> Self {
+        let Arguments::Pairs(spelling) = &format.spelling.arguments else { return Self::json_string() };
+        match pairs::raw_input(spelling) {
+            Some(string) => Self::until_tag(string.closing_text(), string.closing_padding()),
+            None => Self::json_string(),
         }
     }
 
