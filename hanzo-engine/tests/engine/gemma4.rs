@@ -5,7 +5,7 @@ use hanzo_engine_cpu::DType;
 use serde_json::{Value, json};
 
 use crate::architectures::{FULL_PRECISION, assert_matches};
-use crate::support::{GgufFile, Tiny, assert_fails, builder, expected, typed};
+use crate::support::{GgufFile, Tiny, assert_fails, builder, expected, gguf_tensor, typed};
 
 #[test]
 fn its_gguf_vocabulary_gives_the_ids_of_llama_cpp() {
@@ -35,6 +35,21 @@ fn the_heads_of_full_attention_are_read_in_either_of_transformers_spellings() {
         .with("num_global_key_value_heads", Value::Null)
         .with("per_layer_config", by_layer);
     assert_matches(&tiny, builder(&tiny.folder()).with_dtype(ModelDType::F32), FULL_PRECISION);
+}
+
+#[test]
+fn the_kv_cache_scales_that_a_converted_nvfp4_checkpoint_has_change_nothing() {
+    let tiny = Tiny::named("gemma4_text");
+    let mut file = tiny.gguf(DType::F16).unwrap();
+    for name in ["blk.0.attn_k.k_scale", "blk.0.attn_v.v_scale"] {
+        file.tensors.push(gguf_tensor(name, vec![1], DType::F32, &[0.5]));
+    }
+    let folder = tempfile::tempdir().unwrap();
+    assert_matches(
+        &tiny,
+        builder(&file.save(&folder, "tiny.gguf")).with_dtype(ModelDType::F32),
+        FULL_PRECISION,
+    );
 }
 
 #[test]

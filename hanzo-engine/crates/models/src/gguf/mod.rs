@@ -112,7 +112,9 @@ impl Mapping {
 
         let mut tensors = Tensors::new();
         for (name, mut tensor) in self.unfused(file, stored) {
-            if config::is_rope_setting(&name) || !is_used(&name, num_layers, true) {
+            // These scales are for a way of quantizing the KV cache that the engine does not use.
+            let is_cache_scale = name.ends_with(".k_scale") || name.ends_with(".v_scale");
+            if is_cache_scale || config::is_rope_setting(&name) || !is_used(&name, num_layers, true) {
                 continue;
             }
             let renamed = self.transformers_name(&name);
