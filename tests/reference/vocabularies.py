@@ -9,7 +9,7 @@ SEPARATOR = b"\n__ggml_vocab_test__\n"
 
 
 def failures(program: Path, vocabulary: Path) -> int:
-    texts = Path(f"{vocabulary}.inp").read_bytes().split(SEPARATOR)[:-1]
+    texts = Path(f"{vocabulary}.inp").read_bytes().removesuffix(SEPARATOR).split(SEPARATOR)
     expected = [list(map(int, line.split())) for line in Path(f"{vocabulary}.out").read_text().splitlines()]
     wrong = 0
     for text, ids in zip(texts, expected, strict=True):
