@@ -1,10 +1,11 @@
 //! What is particular to Gemma 4's decoder and tokenizer. Its images and sound are tested in `audio_input/gemma4.rs`.
 
-use hanzo_engine::ModelDType;
+use hanzo_engine::{ModelDType, Speculation};
 use hanzo_engine_cpu::DType;
 use serde_json::{Value, json};
 
 use crate::architectures::{FULL_PRECISION, assert_matches};
+use crate::speculation::{always_speculating, outputs};
 use crate::support::{GgufFile, Tiny, assert_fails, builder, expected, gguf_tensor, typed};
 
 #[test]
@@ -50,6 +51,17 @@ fn the_kv_cache_scales_that_a_converted_nvfp4_checkpoint_has_change_nothing() {
         builder(&file.save(&folder, "tiny.gguf")).with_dtype(ModelDType::F32),
         FULL_PRECISION,
     );
+}
+
+/// Draft tokens give a sequence several outputs, and in a batch they lie between the rows of others' prompts.
+#[test]
+fn the_layers_that_run_only_on_outputs_keep_their_bits_with_draft_tokens() {
+    let folder = Tiny::of("hearing", "gemma4").folder();
+    let plain = builder(&folder).with_speculation(Speculation::Off).build_blocking().unwrap();
+    let drafting =
+        always_speculating(builder(&folder).with_speculation(Speculation::Ngram).with_prefill_chunk(13));
+    assert!(outputs(&drafting, 6) == outputs(&plain, 6));
+    assert!(drafting.stats().accepted_guesses > 0);
 }
 
 #[test]
