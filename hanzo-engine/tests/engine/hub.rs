@@ -293,6 +293,24 @@ fn only_the_chosen_quantization_is_downloaded() {
 }
 
 #[test]
+fn an_unknown_model_is_refused_before_its_weights_are_downloaded() {
+    in_own_process(&[], || {
+        let hub = Hub::start();
+        let tiny = Tiny::named("llama").with("model_type", "smollm9");
+        std::fs::write(hub.files.path().join("config.json"), tiny.config.to_string()).unwrap();
+        let file = tiny.gguf(DType::Q8_0).unwrap().with("general.architecture", "smollm9");
+        file.save(&hub.files, "tiny-Q8_0.gguf");
+        for model in ["acme/tiny", "acme/tiny:q8_0"] {
+            let message = "`smollm9` is not supported, and the nearest by name is `smollm3`";
+            assert_fails(builder(model).build_blocking(), message);
+            assert_fails(builder(model).download_blocking(), message);
+        }
+        assert_eq!(names_in(&hub.cached(&format!("snapshots/{COMMIT}"))), ["config.json"]);
+        assert!(!builder("acme/tiny:q8_0").inspect_blocking().unwrap().supported);
+    });
+}
+
+#[test]
 fn refusals_say_what_to_do() {
     in_own_process(&[], || {
         let hub = Hub::start();

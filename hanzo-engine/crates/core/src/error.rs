@@ -89,11 +89,16 @@ pub enum Error {
     InvalidModel(String),
 
     /// The model is of an architecture that this engine does not have.
-    #[error("the architecture `{name}` is not supported; use a model of one of these: {supported}")]
+    #[error(
+        "the architecture `{name}` is not supported, and the nearest by name is `{nearest}`; \
+         use a model of one of these: {supported}"
+    )]
     #[non_exhaustive]
     UnsupportedArchitecture {
         /// The name in the model's files.
         name: String,
+        /// The supported name that is most like it. That model is not always a relative.
+        nearest: String,
         /// The names that are supported, separated by commas.
         supported: String,
     },
@@ -217,8 +222,8 @@ impl Error {
         Self::Download { model: model.to_string(), reason: reason.to_string() }
     }
 
-    pub fn unsupported_architecture(name: impl Display, supported: String) -> Self {
-        Self::UnsupportedArchitecture { name: name.to_string(), supported }
+    pub fn unsupported_architecture(name: &str, nearest: &str, supported: String) -> Self {
+        Self::UnsupportedArchitecture { name: name.into(), nearest: nearest.into(), supported }
     }
 
     pub fn unsupported_tensor_type(tensor: impl Display, name: impl Display) -> Self {

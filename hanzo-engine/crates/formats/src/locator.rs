@@ -13,12 +13,18 @@ use hanzo_engine_core::{Error, Result};
 
 use crate::atomic_file::parent_folder;
 use crate::folder::MISTRAL_RS_RESIDUAL;
-use crate::gguf::{Gguf, shard_names};
+use crate::gguf::{Gguf, leading_architecture, shard_names};
 use crate::repository::Repository;
 use crate::{Checkpoint, ModelFolder, ProjectorFiles, ambiguity, hub, safetensors, uqff};
 
 /// Tried in turn among several GGUF files when none is named. Ternary models have no Q4_K_M.
 const DEFAULT_QUANTIZATIONS: [&str; 2] = ["Q4_K_M", "PQ2_0"];
+
+/// How much of a GGUF file is read to learn its architecture, before the rest is downloaded.
+const GGUF_PEEK_BYTES: usize = 256;
+
+/// Fails if a GGUF file with this `general.architecture` is not worth downloading.
+type ArchitectureCheck = fn(&str) -> Result<()>;
 
 /// Says which model to open.
 #[derive(Clone, Debug, Default)]
@@ -38,12 +44,16 @@ impl ModelLocator {
     }
 
     pub fn open(&self, reporter: &Reporter) -> Result<Checkpoint> {
-        let (checkpoint, _) = self.open_with_projectors(reporter)?;
+        let (checkpoint, _) = self.open_with_projectors(reporter, |_| Ok(()))?;
         Ok(checkpoint)
     }
 
     /// Opens the model, and says where to look for the `mmproj` files that may lie beside it.
-    pub fn open_with_projectors(&self, reporter: &Reporter) -> Result<(Checkpoint, ProjectorFiles)> {
+    pub fn open_with_projectors(
+        &self,
+        reporter: &Reporter,
+        check: ArchitectureCheck,
+    ) -> Result<(Checkpoint, ProjectorFiles)> {
         let path = Path::new(&self.model);
         if path.exists() && !path.is_dir() {
             return Ok((self.open_file(path)?, ProjectorFiles::beside(path.into(), None)));
@@ -56,7 +66,7 @@ impl ModelLocator {
             return open_uqff(repository, shards);
         }
         if self.wants_gguf(&repository) {
-            return self.open_gguf(repository);
+            return self.open_gguf(repository, check);
         }
         let single_file_models = ambiguity::single_file_models(&repository);
         let folder = ModelFolder::open(repository)?;
@@ -124,7 +134,11 @@ impl ModelLocator {
         self.quantization().is_some() || !self.files.is_empty() || (has(".gguf") && !has(".safetensors"))
     }
 
-    fn open_gguf(&self, repository: Repository) -> Result<(Checkpoint, ProjectorFiles)> {
+    fn open_gguf(
+        &self,
+        repository: Repository,
+        check: ArchitectureCheck,
+    ) -> Result<(Checkpoint, ProjectorFiles)> {
         let chosen = match self.files.first() {
             Some(file) => file,
             None => choose_gguf(&repository, self.quantization())?,
@@ -135,6 +149,11 @@ impl ModelLocator {
                 "files",
                 format!("`{other}` and `{chosen}` are not shards of one model"),
             ));
+        }
+        if let Some(start) = repository.peek(&shards[0], GGUF_PEEK_BYTES)
+            && let Some(architecture) = leading_architecture(&start)
+        {
+            check(&architecture)?;
         }
         let paths = shards.iter().map(|shard| repository.fetch(shard)).collect::<Result<Vec<_>>>()?;
         repository.mark_download_complete();

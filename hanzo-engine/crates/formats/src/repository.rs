@@ -12,6 +12,11 @@ pub(crate) trait FileSource {
     /// The local path of a file, if it needs no download.
     fn local_path(&self, file: &str) -> Option<PathBuf>;
 
+    /// At least the first `len` bytes of a file that has not been downloaded, if they can be had quickly.
+    fn peek(&self, _file: &str, _len: usize) -> Option<Vec<u8>> {
+        None
+    }
+
     /// Called once everything that a model needs has been fetched.
     fn mark_download_complete(&self) {}
 }
@@ -88,6 +93,11 @@ impl Repository {
     /// The local path of a file, if it needs no download.
     pub fn local_path(&self, file: &str) -> Option<PathBuf> {
         self.source.local_path(file)
+    }
+
+    /// See [`FileSource::peek`].
+    pub fn peek(&self, file: &str, len: usize) -> Option<Vec<u8>> {
+        if self.has(file) { self.source.peek(file, len) } else { None }
     }
 
     /// Says that everything the model needs has been fetched, so that this revision can be used offline.

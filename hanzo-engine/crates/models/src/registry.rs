@@ -1,5 +1,7 @@
 //! The one list of architectures, and the ways to find one in it.
 
+use std::cmp::Reverse;
+
 use hanzo_engine_core::{Error, Result};
 use hanzo_engine_formats::Checkpoint;
 use hanzo_engine_media::missing_feature_error;
@@ -231,7 +233,29 @@ fn unsupported(name: &str) -> Error {
             return missing_feature_error(feature, &format!("`{name}` models"));
         }
     }
-    Error::unsupported_architecture(name, supported_names().join(", "))
+    let supported = supported_names();
+    let nearest = nearest_name(&name.to_lowercase(), &supported);
+    Error::unsupported_architecture(name, nearest, supported.join(", "))
+}
+
+/// A name starts with its family, so the longest shared start counts first, and then the fewest edits.
+fn nearest_name<'a>(name: &str, known_names: &[&'a str]) -> &'a str {
+    const SHORTEST_FAMILY: usize = 3;
+    let distance = |known: &&str| {
+        let shared_len = name.bytes().zip(known.bytes()).take_while(|(a, b)| a == b).count();
+        let family_len = if shared_len >= SHORTEST_FAMILY { shared_len } else { 0 };
+        (Reverse(family_len), strsim::levenshtein(name, known))
+    };
+    known_names.iter().copied().min_by_key(distance).unwrap_or_default()
+}
+
+/// Fails unless some entry can load a GGUF file with this `general.architecture`.
+pub fn check_gguf_architecture(name: &str) -> Result<()> {
+    let is_pipeline = |entry: &Architecture| matches!(entry, Architecture::Pipeline(pipeline) if pipeline.is_named(name, true));
+    if REGISTRY.iter().any(is_pipeline) {
+        return Ok(());
+    }
+    TextArchitecture::for_gguf(name).map(drop)
 }
 
 impl TextArchitecture {

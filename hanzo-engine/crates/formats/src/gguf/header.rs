@@ -69,6 +69,17 @@ impl Header {
     }
 }
 
+/// The architecture that the first bytes of a file name. It is `None` unless that is the first key, as llama.cpp writes it.
+pub(crate) fn leading_architecture(start: &[u8]) -> Option<String> {
+    let mut reader =
+        Reader { rest: start.strip_prefix(b"GGUF")?, total_len: start.len(), list_items_left: 0 };
+    let _version_and_counts: [u8; 20] = reader.take().ok()?;
+    if reader.string().ok()? != "general.architecture" || reader.u32().ok()? != value_type::STRING {
+        return None;
+    }
+    reader.string().ok()
+}
+
 fn explain_wrong_magic(bytes: &[u8]) -> &'static str {
     if let Some(reason) = diagnose_bad_download(bytes) {
         return reason;

@@ -14,6 +14,7 @@ use std::sync::Arc;
 use hanzo_engine_core::{Error, Result};
 use hanzo_engine_cpu::DType;
 use header::Header;
+pub(crate) use header::leading_architecture;
 pub use metadata::{Metadata, Value};
 
 use crate::model_file::ModelFile;

@@ -4,7 +4,7 @@ use std::path::{Path, PathBuf};
 
 use hanzo_engine_core::reporter::Reporter;
 use hanzo_engine_core::{Error, Result};
-use reqwest::StatusCode;
+use reqwest::{Method, StatusCode, Url};
 use serde::Deserialize;
 
 use super::blob::Blob;
@@ -128,11 +128,15 @@ impl RemoteRepository {
         self.revision.snapshot(&self.commit).join(file)
     }
 
-    fn download(&self, file: &str, policy: RetryPolicy) -> Result<(), HubError> {
+    fn url(&self, file: &str) -> Url {
         let mut path: Vec<_> = self.revision.id.split('/').collect();
         path.extend(["resolve", &self.commit]);
         path.extend(file.split('/'));
-        let blob = Blob::describe(&self.client, self.client.url(&path), file, policy)?;
+        self.client.url(&path)
+    }
+
+    fn download(&self, file: &str, policy: RetryPolicy) -> Result<(), HubError> {
+        let blob = Blob::describe(&self.client, self.url(file), file, policy)?;
         blob.store(&self.revision, &self.snapshot_path(file), self.verify)
     }
 }
@@ -155,6 +159,19 @@ impl FileSource for RemoteRepository {
     fn local_path(&self, file: &str) -> Option<PathBuf> {
         let path = self.snapshot_path(file);
         (!self.verify && path.exists()).then_some(path)
+    }
+
+    /// The transfer is dropped once enough has arrived. A failure is left for the download to report.
+    fn peek(&self, file: &str, len: usize) -> Option<Vec<u8>> {
+        if self.snapshot_path(file).exists() {
+            return None;
+        }
+        let mut response = self.client.send(&Method::GET, &self.url(file), 0, RetryPolicy::QUICK).ok()?;
+        let mut start = Vec::new();
+        while start.len() < len {
+            start.extend(self.client.with_timeout(RetryPolicy::QUICK, response.chunk()).ok()??);
+        }
+        Some(start)
     }
 
     /// Points the revision's ref at this commit. Until then, an older complete copy stays the one used offline.

@@ -15,7 +15,6 @@ use hanzo_engine_text::checkpoint::{template_source, template_syntax};
 use serde::Serialize;
 use serde_json::{Value, json};
 
-use super::ModelFiles;
 use super::configure::kind_of;
 use crate::config::EngineConfig;
 
@@ -54,7 +53,9 @@ pub struct ModelInfo {
 
 impl ModelInfo {
     pub(crate) fn inspect(config: &EngineConfig) -> Result<Self> {
-        let ModelFiles { checkpoint, projectors } = ModelFiles::resolve(config)?;
+        let any_architecture = |_: &str| Ok(());
+        let (checkpoint, projectors) =
+            config.source.locator.open_with_projectors(&config.reporter, any_architecture)?;
         if let Some(pipeline) = PipelineArchitecture::for_checkpoint(&checkpoint)? {
             return Self::for_pipeline(pipeline, &checkpoint, None);
         }

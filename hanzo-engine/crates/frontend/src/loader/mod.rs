@@ -35,6 +35,7 @@ use hanzo_engine_backend::Kernels;
 use hanzo_engine_core::Result;
 use hanzo_engine_formats::{Checkpoint, ProjectorFiles};
 use hanzo_engine_models::pipeline::PipelineArchitecture;
+use hanzo_engine_models::registry::check_gguf_architecture;
 use hanzo_engine_text::Tokenizer;
 pub use info::ModelInfo;
 use pipeline::ConfiguredPipeline;
@@ -53,7 +54,8 @@ struct ModelFiles {
 
 impl ModelFiles {
     fn resolve(config: &EngineConfig) -> Result<Self> {
-        let (checkpoint, projectors) = config.source.locator.open_with_projectors(&config.reporter)?;
+        let (checkpoint, projectors) =
+            config.source.locator.open_with_projectors(&config.reporter, check_gguf_architecture)?;
         Ok(Self { checkpoint, projectors })
     }
 }
