@@ -103,8 +103,9 @@ pub(super) fn check_each(models: impl Iterator<Item = Tiny>, check: impl Fn(Tiny
 fn every_architecture_matches_transformers_on_every_backend() {
     // The models that also take audio have tests of their own.
     let with_audio = Vec::from_iter(Tiny::all_of("hearing").map(|tiny| tiny.config["model_type"].clone()));
-    let names =
-        VisionArchitecture::all().map(|entry| entry.name).filter(|&name| !with_audio.contains(&name.into()));
+    let names = VisionArchitecture::all()
+        .map(|entry| entry.name)
+        .filter(|&name| Tiny::is_wanted(name) && !with_audio.contains(&name.into()));
     // SmolVLM is only another name for Idefics 3, and Qwen 4's mixture for its preview.
     let checkpoint_of = |name: &str| name.replace("smolvlm", "idefics3").replace("qwen4_moe", "qwen4_exp");
     let models = names.map(|name| Tiny::of("vision", &checkpoint_of(name)).with("model_type", name));

@@ -82,14 +82,18 @@ impl Tiny {
         Self::all_of("models")
     }
 
-    /// With `HANZO_CHECKPOINTS=gemma,phi`, only those whose names contain one of these words.
+    /// Those of a group that are [wanted](Self::is_wanted).
     pub fn all_of(group: &str) -> impl Iterator<Item = Self> {
-        let wanted = std::env::var("HANZO_CHECKPOINTS").unwrap_or_default();
         let files = expected_folder().join(group).read_dir().unwrap();
         files
             .map(|file| file.unwrap().path().file_stem().unwrap().to_str().unwrap().to_owned())
-            .filter(move |name| wanted.split(',').any(|word| name.contains(word)))
+            .filter(|name| Self::is_wanted(name))
             .map(move |name| Self::of(group, &name))
+    }
+
+    /// With `HANZO_CHECKPOINTS=gemma,phi`, only the checkpoints whose names contain one of these words are tested.
+    pub fn is_wanted(name: &str) -> bool {
+        std::env::var("HANZO_CHECKPOINTS").unwrap_or_default().split(',').any(|word| name.contains(word))
     }
 
     /// A model for tests in which the architecture does not matter.

@@ -17,6 +17,7 @@ use serde_json::{Value, json};
 use super::image_processing::{BICUBIC, BLACK, PixelTransform};
 use super::keys::VISION_CONFIG;
 use super::mmproj::MmprojMapping;
+use super::native_resolution::{PositionTable, heads_for_axial_rope};
 use super::tiling::{Grid, Size};
 use super::vit::{self, VitConfig};
 use super::{Configured, VisionArchitecture};
@@ -139,9 +140,7 @@ impl TowerConfig {
                 "its `merge_kernel_size` must be a square of at most {MAX_MERGE_SIZE} patches a side"
             )));
         }
-        if !(vit.hidden_size() / vit.encoder.heads).is_multiple_of(4) {
-            return Err(Error::InvalidModel("its vision heads cannot be rotated along two axes".into()));
-        }
+        heads_for_axial_rope(vit.hidden_size(), vit.encoder.heads)?;
         Ok(Self { vit, rope_theta: vit::rope_theta(vision), merge_size })
     }
 }
@@ -216,8 +215,7 @@ impl ImageProcessor for KimiProcessor {
 struct MoonVit {
     config: TowerConfig,
     patch_embedding: PatchEmbedding,
-    /// The learnt embeddings of a square grid of positions, in raster order.
-    position_table: Vec<f32>,
+    position_table: PositionTable,
     /// Whether a head's rotated pairs are sorted by their axis. Otherwise the column and the row take turns.
     has_pairs_by_axis: bool,
     encoder: Encoder,
@@ -250,32 +248,13 @@ impl MoonVit {
         Ok(Self {
             config,
             patch_embedding: vit.load_patch_embedding(&model.at("patch_embed.proj"), transform)?,
-            position_table: model.values("patch_embed.pos_emb.weight", &[side, side, hidden_size])?,
+            position_table: PositionTable::load_grid(&model.at("patch_embed.pos_emb"), side, hidden_size)?,
             has_pairs_by_axis,
             encoder: Encoder::new(&model, Heads::multi_head(hidden_size, vit.encoder.heads)?, layers)?,
             final_norm: Norm::layer(&model.at("encoder.final_layernorm"), hidden_size, ENCODER_EPSILON)?,
             projector_norm: vit.load_layer_norm(&projector.at("pre_norm"))?,
             projector: Mlp::load(&projector, ["proj.0", "proj.2"], projector_sizes, Activation::Gelu)?,
         })
-    }
-
-    /// Stretches the table over the grid of `patches`, bicubically, and returns its rows at `positions`.
-    fn position_embeddings(&self, patches: Grid, positions: &[PatchPosition]) -> Vec<f32> {
-        let side = self.config.vit.patches_per_side();
-        let hidden_size = self.config.vit.hidden_size();
-        let mut embeddings = vec![0.0; positions.len() * hidden_size];
-        for (embedding, &[row, column]) in embeddings.chunks_exact_mut(hidden_size).zip(positions) {
-            for (table_row, row_weight) in bicubic_taps(row, side, patches.rows) {
-                for (table_column, column_weight) in bicubic_taps(column, side, patches.columns) {
-                    let learnt = &self.position_table[(table_row * side + table_column) * hidden_size..];
-                    let weight = row_weight * column_weight;
-                    for (sum, value) in embedding.iter_mut().zip(learnt) {
-                        *sum += weight * value;
-                    }
-                }
-            }
-        }
-        embeddings
     }
 
     fn rope_table(&self, positions: &[PatchPosition], backend: &dyn Backend) -> Tensor<2> {
@@ -321,9 +300,12 @@ impl Tower for MoonVit {
         let patches = Size::of(&item.image).grid(vit.patch_size);
         let positions = block_order([item.rows, item.columns], merge_size);
         let image = self.patch_embedding.normalize(&item.image);
-        let position_embeddings =
-            backend.upload(self.position_embeddings(patches, &positions), vit.hidden_size());
-        let x = self.patch_embedding.embed(&image, &positions, backend) + position_embeddings;
+        let side = self.position_table.side;
+        let taps = positions.iter().map(|&[row, column]| {
+            [bicubic_taps(row, side, patches.rows), bicubic_taps(column, side, patches.columns)]
+        });
+        let x = self.patch_embedding.embed(&image, &positions, backend)
+            + self.position_table.interpolate(taps, backend);
 
         let rope_table = self.rope_table(&positions, backend);
         let x = self.encoder.forward(x, EncoderMask::Full, Some(&rope_table), backend, check_cancelled)?;

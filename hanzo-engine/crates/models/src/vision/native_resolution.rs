@@ -83,6 +83,11 @@ impl PositionTable {
         Ok(Self { side, hidden_size, values: weights.values("weight", &[side * side, hidden_size])? })
     }
 
+    /// Loads a table that is stored with an axis for its rows and one for its columns.
+    pub fn load_grid(weights: &Weights, side: usize, hidden_size: usize) -> Result<Self> {
+        Ok(Self { side, hidden_size, values: weights.values("weight", &[side, side, hidden_size])? })
+    }
+
     /// Returns a row for each point, which is given as its taps among the table's rows and those among its columns.
     pub fn interpolate<const N: usize>(
         &self,
