@@ -142,12 +142,16 @@ fn each_option_names_a_method_of_the_builder() {
 }
 
 /// The published weights that each architecture has run on. All others have run only on tiny random checkpoints.
-const REAL_WEIGHTS: [(&str, &str); 5] = [
+const REAL_WEIGHTS: [(&str, &str); 9] = [
     ("llama", "SmolLM2"),
     ("smollm3", "SmolLM3-3B"),
     ("bert", "all-MiniLM-L6-v2"),
+    ("distilbert", "SST-2"),
+    ("mpnet", "all-mpnet-base-v2"),
     ("idefics3", "SmolVLM-256M"),
     ("whisper", "tiny and base"),
+    ("parakeet_ctc", "parakeet-ctc-0.6b"),
+    ("parakeet_tdt", "parakeet-tdt-0.6b-v3"),
 ];
 
 /// What the engine can do with the models of one `model_type`.
