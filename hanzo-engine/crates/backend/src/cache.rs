@@ -80,6 +80,29 @@ pub trait LatentCache: CacheStore {
     ///
     /// The result is a single row, with each token's scores for all the keys that it reads, token after token.
     fn indexer_scores(&self, reads: &LatentReads, queries: Tensor<2>, weights: Tensor<2>) -> Tensor<2>;
+
+    /// Extends an attention to the rows that `reads` lists for each token, so that one softmax can span several caches.
+    ///
+    /// A row is both a key and a value. A token's list may be empty.
+    fn extend_attention(
+        &self,
+        reads: &LatentReads,
+        queries: Tensor<2>,
+        scale: f32,
+        so_far: PartialAttention,
+    ) -> PartialAttention;
+
+    /// Pools each list of `groups` into one row, of half the cache's width. The cache must be F32.
+    ///
+    /// A cached row is values and then as many gates. Each column's values are weighted by the softmax of its gates.
+    fn pool(&self, groups: &LatentReads) -> Tensor<2>;
+}
+
+/// The result of attention over some of the positions. Both tensors have a row for each head of each token.
+pub struct PartialAttention {
+    pub output: Tensor<2>,
+    /// One column: the log-sum-exp of the scores.
+    pub log_sums: Tensor<2>,
 }
 
 /// The states of one recurrent layer.

@@ -22,6 +22,7 @@
 
 mod cache;
 mod check;
+mod composed;
 mod cpu;
 mod cross_attention;
 mod cuda_graph;
@@ -35,7 +36,7 @@ mod matmul;
 mod ops;
 mod reference;
 
-pub use cache::{CacheStore, KvCache, LatentCache, StateSlots};
+pub use cache::{CacheStore, KvCache, LatentCache, PartialAttention, StateSlots};
 pub use check::check_kernels;
 pub use cross_attention::{CrossAttentionKv, contiguous_block_table, non_causal_spans};
 pub use cuda_graph::{CudaGraphRunner, ForwardFn};

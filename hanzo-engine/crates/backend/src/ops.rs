@@ -2,10 +2,11 @@
 
 use burn::tensor::{DType, Device, Int, Tensor, TensorData};
 use hanzo_engine_core::{Error, Result};
-use hanzo_engine_cpu::{Activation, CacheType};
+use hanzo_engine_cpu::{Activation, CacheType, TrailingRope};
 
 use crate::{
-    CudaGraphRunner, GroupedMatrices, GroupedSource, KvCache, LatentCache, LinearSource, Matrices, StateSlots,
+    CudaGraphRunner, GroupedMatrices, GroupedSource, KvCache, LatentCache, LinearSource, Matrices,
+    StateSlots, composed,
 };
 
 /// QK norm: the RMS norm weights for query heads and for key heads, and the epsilon that both use.
@@ -69,6 +70,21 @@ pub trait Backend: Send + Sync {
     ///
     /// Each row is multiplied by `signs` before the transform, or after it if `is_inverse`.
     fn hadamard(&self, x: Tensor<2>, signs: Tensor<1>, block: usize, is_inverse: bool) -> Tensor<2>;
+
+    /// Applies rotary embeddings to the end of each head, in the interleaved (GPT-J) style. `cos_sin` is as in
+    /// [`apply_rope`](Self::apply_rope).
+    fn trailing_rope(&self, x: Tensor<2>, cos_sin: Tensor<2>, rope: TrailingRope) -> Tensor<2> {
+        composed::trailing_rope(x, cos_sin, rope)
+    }
+
+    /// Makes each of a token's residual streams a weighted sum of all its streams and of its row of `added`.
+    ///
+    /// A row of `streams` has a token's streams one after another. For each token and each new stream, `weights` has
+    /// the weights of the old streams and then that of `added`.
+    fn mix_streams(&self, streams: Tensor<2>, added: Tensor<2>, weights: Vec<f32>) -> Tensor<2> {
+        let count = streams.dims()[1] / added.dims()[1];
+        composed::mix_streams(streams, added, self.upload(weights, count + 1))
+    }
 
     /// Gathers `rows` of `table`. An index past the end gives a row of zeros, which is how convolutions are padded.
     fn gather_padded(&self, table: &Tensor<2>, rows: &[u32]) -> Tensor<2> {

@@ -8,9 +8,9 @@
 //! |---|---|
 //! | `dtype`, `quant` | The weight formats, and quantization to them |
 //! | `matrix` | Weights repacked into panels; `matmul`, and `grouped_gemm` for experts |
-//! | `attention` | The paged KV cache and `paged_attention`; latent attention (MLA) |
+//! | `attention` | The paged KV cache and `paged_attention`; latent (MLA) and compressed attention |
 //! | `recurrent` | The causal convolution, and the scan of Gated DeltaNet and Mamba-2 |
-//! | `rowwise`, `activation`, `hadamard`, `logits` | Norms, RoPE, activations and the other cheap operations |
+//! | `rowwise`, `trailing_rope`, `streams`, `activation`, `hadamard`, `logits` | Norms, RoPE, activations and the other cheap operations |
 //! | `simd`, `microkernel` | The vector trait that kernels are written against, and the float inner loop |
 //! | `thread_pool`, `buffer` | Threads and memory |
 //!
@@ -34,9 +34,11 @@ mod quant;
 mod recurrent;
 mod rowwise;
 mod simd;
+mod streams;
 #[cfg(test)]
 mod tests;
 mod thread_pool;
+mod trailing_rope;
 
 pub use activation::Activation;
 pub use attention::{AttentionParams, CacheType, PagedKvCache, PagedLatentCache};
@@ -46,6 +48,7 @@ pub use matrix::{MappedBytes, Matrix, MatrixSource, RowScratch};
 pub use quant::{Codebook, QuantBlock, widen_e4m3};
 pub use recurrent::{Recurrence, RecurrenceInputs, StateSlots};
 pub use simd::Isa;
+pub use trailing_rope::TrailingRope;
 
 /// Whether this crate was compiled with optimization. Without it the kernels are too slow to use.
 pub const IS_OPTIMIZED: bool = !matches!(env!("OPT_LEVEL").as_bytes(), b"0");

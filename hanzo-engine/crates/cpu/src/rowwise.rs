@@ -122,7 +122,7 @@ pub(crate) fn byte_scale(values: &[f32]) -> (f32, f32) {
 }
 
 #[inline(always)]
-fn sum_of_squares<S: Simd>(s: S, values: &[f32]) -> f32 {
+pub(crate) fn sum_of_squares<S: Simd>(s: S, values: &[f32]) -> f32 {
     let (vectors, rest) = values.as_chunks();
     let rest = s.load(&padded(rest, 0.0));
     let mut sum = s.mul(rest, rest);

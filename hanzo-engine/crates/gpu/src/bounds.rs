@@ -158,6 +158,29 @@ pub(crate) fn indexer_scores(
     heads
 }
 
+/// Checks that each list of `reads` is inside its rows, and that those are in the cache. A list may be empty.
+pub(crate) fn row_lists(blocks: usize, reads: &LatentReads) {
+    require!(!reads.tokens.is_empty(), "there are no lists of rows");
+    indices("cache row", reads.rows.iter().copied(), blocks * KV_BLOCK_SIZE);
+    for range in &reads.tokens {
+        require!(range.start <= range.end && range.end <= reads.rows.len(), "there are no rows {range:?}");
+    }
+}
+
+/// Checks the reads, and that each query has an output and a log-sum. Returns the number of heads.
+pub(crate) fn extend_attention(
+    blocks: usize,
+    width: usize,
+    reads: &LatentReads,
+    [queries, output, log_sums]: [usize; 3],
+) -> usize {
+    row_lists(blocks, reads);
+    let heads = some_rows("log-sums", log_sums, reads.tokens.len());
+    has_shape("the queries", queries, &[log_sums, width]);
+    has_shape("the output", output, &[log_sums, width]);
+    heads
+}
+
 /// Checks that the segments use only the first `slots` slots. Returns the number of their tokens.
 fn segment_tokens(segments: &[StateSegment], slots: usize) -> usize {
     indices("slot", segments.iter().flat_map(|segment| segment.from.into_iter().chain([segment.to])), slots);

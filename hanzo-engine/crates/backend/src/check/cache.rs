@@ -1,10 +1,11 @@
 //! The GPU self-test's checks of the operations that use a KV cache or a recurrent state.
 
 use hanzo_engine_core::Result;
-use hanzo_engine_cpu::{AttentionParams, CacheType, Recurrence, RecurrenceInputs};
+use hanzo_engine_cpu::{AttentionParams, CacheType, Recurrence, RecurrenceInputs, TrailingRope};
 use hanzo_engine_types::{AttentionSpan, LatentReads, StateSegment};
 
 use super::{Checker, F16_BOUND, F32_BOUND, noise, strided, vector};
+use crate::PartialAttention;
 
 const CACHE_TYPES: [CacheType; 3] = [CacheType::F32, CacheType::F16, CacheType::F8E4M3];
 const BLOCKS: usize = 60;
@@ -111,6 +112,38 @@ impl Checker<'_> {
             })?;
         }
         Ok(())
+    }
+
+    /// Checks the operations of compressed attention, and of the residual streams around it.
+    pub(super) fn check_compressed_attention(&mut self) -> Result<()> {
+        const HEADS: usize = 3;
+        const WIDTH: usize = 90;
+        let reads = LatentReads { rows: (0..150).rev().collect(), tokens: vec![0..1, 5..5, 5..70, 0..150] };
+        let groups = LatentReads { rows: reads.rows.clone(), tokens: vec![0..4, 0..8, 20..148] };
+        let tokens = reads.tokens.len();
+        for cache_type in CACHE_TYPES {
+            self.compare(format!("compressed attention in {cache_type:?}"), F32_BOUND, |backend| {
+                let mut cache = backend.new_latent_cache(cache_type, WIDTH);
+                cache.grow(10, 10)?;
+                cache.write(&reads.rows, backend.upload(exact_in_fp8(2, 150 * WIDTH), WIDTH));
+                let [queries, output] = [1, 3].map(|seed| strided(backend, seed, tokens * HEADS, WIDTH));
+                let so_far = PartialAttention { output, log_sums: strided(backend, 4, tokens * HEADS, 1) };
+                let PartialAttention { output, log_sums } =
+                    cache.extend_attention(&reads, queries, 0.2, so_far);
+                let mut outputs = vec![output, log_sums];
+                if cache_type == CacheType::F32 {
+                    outputs.push(cache.pool(&groups));
+                }
+                Ok(outputs)
+            })?;
+        }
+        self.compare("trailing rotations and mixed streams".into(), F32_BOUND, |backend| {
+            let x = strided(backend, 1, tokens, HEADS * WIDTH);
+            let rope = TrailingRope { head_dim: WIDTH, norm_epsilon: Some(0.01), is_inverse: true };
+            let rotated = backend.trailing_rope(x.clone(), strided(backend, 2, tokens, 20), rope);
+            let weights = noise(3, tokens * HEADS * (HEADS + 1));
+            Ok(vec![rotated, backend.mix_streams(x, strided(backend, 4, tokens, WIDTH), weights)])
+        })
     }
 
     pub(super) fn check_recurrences(&mut self) -> Result<()> {

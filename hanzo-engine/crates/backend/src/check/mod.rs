@@ -42,6 +42,7 @@ pub fn check_kernels(gpu: &OpenGpu) -> Result<Vec<KernelCheck>> {
         checker.check_paged_attention()?;
         checker.check_attention_without_write()?;
         checker.check_latent_attention()?;
+        checker.check_compressed_attention()?;
         checker.check_recurrences()
     })?;
     Ok(checker.checks)

@@ -8,7 +8,7 @@ use hanzo_engine_cpu::{
 use hanzo_engine_types::{AttentionSpan, LatentReads, StateSegment};
 
 use super::{Contiguous, CpuBackend};
-use crate::{Backend, CacheStore, KvCache, LatentCache, StateSlots};
+use crate::{Backend, CacheStore, KvCache, LatentCache, PartialAttention, StateSlots};
 
 /// Pairs one kind of cache storage with the kernels that operate on it.
 pub(super) struct CpuCache<Storage> {
@@ -92,6 +92,25 @@ impl LatentCache for CpuCache<PagedLatentCache> {
         let scores = self.backend.cpu.indexer_scores(&self.storage, reads, &queries, &weights);
         let width = scores.len();
         self.backend.upload(scores, width)
+    }
+
+    fn extend_attention(
+        &self,
+        reads: &LatentReads,
+        queries: Tensor<2>,
+        scale: f32,
+        so_far: PartialAttention,
+    ) -> PartialAttention {
+        let [queries, mut output, mut log_sums] =
+            [queries, so_far.output, so_far.log_sums].map(Contiguous::new);
+        self.backend.cpu.extend_attention(&self.storage, reads, &queries, scale, &mut output, &mut log_sums);
+        PartialAttention { output: output.into_tensor(), log_sums: log_sums.into_tensor() }
+    }
+
+    fn pool(&self, groups: &LatentReads) -> Tensor<2> {
+        let pooled = self.backend.cpu.pool_latents(&self.storage, groups);
+        let width = pooled.len() / groups.tokens.len();
+        self.backend.upload(pooled, width)
     }
 }
 

@@ -9,7 +9,9 @@ use burn::backend::Flex;
 use burn::backend::tensor::FloatTensor;
 use burn::tensor::{Device, Tensor};
 use hanzo_engine_core::{Error, Result};
-use hanzo_engine_cpu::{Activation, CacheType, Cpu, Isa, Matrix, PagedKvCache, PagedLatentCache};
+use hanzo_engine_cpu::{
+    Activation, CacheType, Cpu, Isa, Matrix, PagedKvCache, PagedLatentCache, TrailingRope,
+};
 
 use self::cache::CpuCache;
 use crate::ops::apply_qk_norm;
@@ -173,6 +175,19 @@ impl Backend for CpuBackend {
         let mut x = Contiguous::new(x);
         self.cpu.hadamard(&mut x, &Contiguous::new(signs), block, is_inverse);
         x.into_tensor()
+    }
+
+    fn trailing_rope(&self, x: Tensor<2>, cos_sin: Tensor<2>, rope: TrailingRope) -> Tensor<2> {
+        let [_, width] = x.dims();
+        let mut x = Contiguous::new(x);
+        self.cpu.trailing_rope(&mut x, width, &Contiguous::new(cos_sin), rope);
+        x.into_tensor()
+    }
+
+    fn mix_streams(&self, streams: Tensor<2>, added: Tensor<2>, weights: Vec<f32>) -> Tensor<2> {
+        let [_, width] = streams.dims();
+        let output = self.cpu.mix_streams(&Contiguous::new(streams), &Contiguous::new(added), &weights);
+        self.upload(output, width)
     }
 }
 

@@ -10,7 +10,7 @@ use hanzo_engine_gpu::{
 use hanzo_engine_types::{AttentionSpan, LatentReads, StateSegment};
 
 use super::{GpuBackend, buffer, to_engine_error};
-use crate::{CacheStore, KvCache, LatentCache, StateSlots};
+use crate::{CacheStore, KvCache, LatentCache, PartialAttention, StateSlots};
 
 /// Pairs one kind of cache storage with the kernels that operate on it.
 pub(super) struct GpuCache<Storage> {
@@ -194,6 +194,33 @@ impl LatentCache for GpuCache<PagedLatentCache> {
         let scores =
             self.backend.gpu().indexer_scores(&self.storage, reads, &buffer(queries), &buffer(weights));
         self.backend.tensor(scores, score_count)
+    }
+
+    fn extend_attention(
+        &self,
+        reads: &LatentReads,
+        queries: Tensor<2>,
+        scale: f32,
+        so_far: PartialAttention,
+    ) -> PartialAttention {
+        let [_, width] = queries.dims();
+        let so_far = [so_far.output, so_far.log_sums].map(buffer);
+        let [output, log_sums] = self.backend.gpu().extend_attention(
+            &self.storage,
+            reads,
+            &buffer(queries),
+            scale,
+            so_far.each_ref(),
+        );
+        PartialAttention {
+            output: self.backend.tensor(output, width),
+            log_sums: self.backend.tensor(log_sums, 1),
+        }
+    }
+
+    fn pool(&self, groups: &LatentReads) -> Tensor<2> {
+        let pooled = self.backend.gpu().pool_latents(&self.storage, groups);
+        self.backend.tensor(pooled, self.storage.width() / 2)
     }
 }
 

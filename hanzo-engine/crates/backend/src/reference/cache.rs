@@ -9,7 +9,7 @@ use hanzo_engine_cpu::{AttentionParams, Recurrence, RecurrenceInputs};
 use hanzo_engine_types::{AttentionSpan, KV_BLOCK_SIZE, LatentReads, StateSegment};
 
 use super::ReferenceBackend;
-use crate::{Backend, CacheStore, KvCache, LatentCache, StateSlots};
+use crate::{Backend, CacheStore, KvCache, LatentCache, PartialAttention, StateSlots};
 
 /// Serves as a KV cache, a latent cache or state slots.
 pub(super) struct ReferenceCache {
@@ -217,6 +217,45 @@ impl LatentCache for ReferenceCache {
             .enumerate()
             .map(|(token, (_, scores))| weights.clone().narrow(0, token, 1).matmul(relu(scores)));
         Tensor::cat(outputs.collect(), 1)
+    }
+
+    fn extend_attention(
+        &self,
+        reads: &LatentReads,
+        queries: Tensor<2>,
+        scale: f32,
+        so_far: PartialAttention,
+    ) -> PartialAttention {
+        let heads = queries.dims()[0] / reads.tokens.len();
+        let mut outputs = Vec::new();
+        let mut log_sums = Vec::new();
+        for (token, range) in reads.tokens.iter().enumerate() {
+            let [queries, mut output, mut log_sum] = [&queries, &so_far.output, &so_far.log_sums]
+                .map(|x| x.clone().narrow(0, token * heads, heads));
+            if !range.is_empty() {
+                let rows = self.concat_slots(reads.rows[range.clone()].iter().map(|&row| row as usize));
+                // The result so far takes part as one position, whose score is its log-sum.
+                let scores = Tensor::cat(vec![log_sum, queries.matmul(rows.clone().transpose()) * scale], 1);
+                let max = scores.clone().max_dim(1);
+                log_sum = (scores.clone() - max.clone()).exp().sum_dim(1).log() + max;
+                let weights = (scores - log_sum.clone()).exp();
+                output =
+                    output * weights.clone().narrow(1, 0, 1) + weights.narrow(1, 1, range.len()).matmul(rows);
+            }
+            outputs.push(output);
+            log_sums.push(log_sum);
+        }
+        PartialAttention { output: Tensor::cat(outputs, 0), log_sums: Tensor::cat(log_sums, 0) }
+    }
+
+    fn pool(&self, groups: &LatentReads) -> Tensor<2> {
+        let width = self.slot_shape[1] / 2;
+        let pooled = groups.tokens.iter().map(|range| {
+            let rows = self.concat_slots(groups.rows[range.clone()].iter().map(|&row| row as usize));
+            let [values, gates] = [0, width].map(|first| rows.clone().narrow(1, first, width));
+            (values * softmax(gates, 0)).sum_dim(0)
+        });
+        Tensor::cat(pooled.collect(), 0)
     }
 }
 

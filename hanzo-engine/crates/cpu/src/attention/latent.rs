@@ -28,8 +28,8 @@ const MAX_TILE: usize = 4;
 ///
 /// A row is padded to whole vectors. A scaled type adds one more vector, which starts with the row's scale.
 pub struct PagedLatentCache {
-    kind: CacheType,
-    width: usize,
+    pub(super) kind: CacheType,
+    pub(super) width: usize,
     row_bytes: usize,
     rows_per_slab: usize,
     slabs: Vec<Buffer>,
@@ -77,7 +77,7 @@ impl PagedLatentCache {
     }
 
     /// Looks up some rows.
-    fn read<E: CacheElement>(&self, rows: &[u32]) -> Vec<Row<'_, E>> {
+    pub(super) fn read<E: CacheElement>(&self, rows: &[u32]) -> Vec<Row<'_, E>> {
         let row = |&row: &u32| {
             let (slab, bytes) = self.locate(row);
             let row = cast_slice::<u8, [E; LANES]>(&self.slabs[slab].as_slice()[bytes]);
@@ -138,15 +138,8 @@ impl Cpu {
         let state_len = 2 + value_len.next_multiple_of(LANES);
         let heads = per_token / cache.width;
         let partition_states = |token: usize, rows: &[u32]| {
-            let queries = cache.padded_queries(&queries[token * per_token..][..per_token], scale);
-            let mut states = vec![0.0; heads * state_len];
-            with_element!(cache.kind, |E| dispatch!(self.isa, |s| attend(
-                s,
-                &cache.read::<E>(rows),
-                &queries,
-                &mut states
-            )));
-            states
+            let queries = &queries[token * per_token..][..per_token];
+            self.latent_partition_states(cache, rows, queries, scale, state_len)
         };
         let partitions = |token: usize| reads.rows[reads.tokens[token].clone()].chunks(PARTITION_SIZE);
 
@@ -180,6 +173,26 @@ impl Cpu {
             }
         });
         output
+    }
+
+    /// The softmax state of each of one token's `queries` over the `rows` of one partition.
+    pub(super) fn latent_partition_states(
+        &self,
+        cache: &PagedLatentCache,
+        rows: &[u32],
+        queries: &[f32],
+        scale: f32,
+        state_len: usize,
+    ) -> Vec<f32> {
+        let mut states = vec![0.0; queries.len() / cache.width * state_len];
+        let queries = cache.padded_queries(queries, scale);
+        with_element!(cache.kind, |E| dispatch!(self.isa, |s| attend(
+            s,
+            &cache.read::<E>(rows),
+            &queries,
+            &mut states
+        )));
+        states
     }
 
     /// The scores by which sparse attention picks positions: for each token and each row that it reads,

@@ -15,6 +15,7 @@
 //! Partitions start at fixed absolute positions and are always merged in order. So prefill, chunked prefill
 //! and decode compute the same formula and agree to the bit, however the work is shared among threads.
 
+mod compressed;
 mod elements;
 mod kv_cache;
 mod latent;

@@ -2,6 +2,7 @@
 //! bit.
 
 mod attention;
+mod compressed;
 mod matmul;
 mod recurrent;
 mod rowwise;

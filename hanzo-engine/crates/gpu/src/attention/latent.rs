@@ -14,14 +14,14 @@ use crate::floats::{F16, LOWEST, widen};
 use crate::launch::{arg, cubes, units, words};
 use crate::{Error, Gpu, bounds};
 
-const UNITS: usize = 64;
+pub(super) const UNITS: usize = 64;
 /// The words of a token in the uploaded reads: the offset of its list of rows, the length of that list, and
 /// the total length of the earlier tokens' lists. The lists follow the last token.
-const TOKEN_WORDS: usize = 3;
+pub(super) const TOKEN_WORDS: usize = 3;
 
 /// The latent rows of one layer, in blocks of `KV_BLOCK_SIZE` rows.
 pub struct PagedLatentCache {
-    row: HeadLayout,
+    pub(super) row: HeadLayout,
     buffer: Option<Handle>,
 }
 
@@ -29,6 +29,11 @@ impl PagedLatentCache {
     /// A cache for rows of `width` elements, with no blocks yet.
     pub fn new(kind: CacheType, width: usize) -> Self {
         Self { row: HeadLayout::new(kind, width, 4), buffer: None }
+    }
+
+    /// The number of elements in a row.
+    pub fn width(&self) -> usize {
+        self.row.dim
     }
 
     /// The size of one block.
@@ -46,7 +51,7 @@ impl PagedLatentCache {
         self.buffer.as_ref().map_or(0, |buffer| 4 * words(buffer) / self.block_bytes())
     }
 
-    fn arg(&self) -> BufferArg {
+    pub(super) fn arg(&self) -> BufferArg {
         arg(self.buffer.as_ref().expect("the cache has been grown"))
     }
 }
@@ -161,7 +166,7 @@ impl Gpu {
         out
     }
 
-    fn upload_reads(&self, LatentReads { rows, tokens }: &LatentReads) -> Handle {
+    pub(super) fn upload_reads(&self, LatentReads { rows, tokens }: &LatentReads) -> Handle {
         let rows_at = TOKEN_WORDS * tokens.len();
         let mut table = Vec::with_capacity(rows_at + rows.len());
         let mut earlier = 0;
@@ -191,7 +196,7 @@ fn write_latents(
 
 /// Element `at` of the cache row in `slot`.
 #[cube]
-fn element(cache: &[u32], slot: u32, at: usize, #[comptime] row: HeadLayout) -> f32 {
+pub(super) fn element(cache: &[u32], slot: u32, at: usize, #[comptime] row: HeadLayout) -> f32 {
     let word = cache[slot as usize * row.words + at / row.per_word];
     if comptime![row.small.is_some()] {
         widen(
@@ -205,7 +210,13 @@ fn element(cache: &[u32], slot: u32, at: usize, #[comptime] row: HeadLayout) -> 
 
 /// The dot product of a query with the cache row in `slot`.
 #[cube]
-fn dot(queries: &[f32], query: usize, cache: &[u32], slot: u32, #[comptime] row: HeadLayout) -> f32 {
+pub(super) fn dot(
+    queries: &[f32],
+    query: usize,
+    cache: &[u32],
+    slot: u32,
+    #[comptime] row: HeadLayout,
+) -> f32 {
     let mut sum = 0.0f32;
     for at in 0..row.dim {
         sum += queries[query * row.dim + at] * element(cache, slot, at, row);

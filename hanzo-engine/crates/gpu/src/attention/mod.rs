@@ -15,6 +15,7 @@
 //! The context is split, as in flash-decoding, only when there are too few rows to fill the GPU. Each worker
 //! then writes a partial result with its softmax statistics, and a second kernel merges those.
 
+mod compressed;
 mod kv_cache;
 mod latent;
 mod metadata;
