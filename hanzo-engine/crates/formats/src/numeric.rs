@@ -2,7 +2,7 @@
 
 use half::f16;
 use hanzo_engine_core::{Error, Result};
-use hanzo_engine_cpu::widen_e4m3;
+use hanzo_engine_cpu::{DType, widen_e4m3};
 use memmap2::Mmap;
 
 use crate::StoredTensor;
@@ -74,6 +74,19 @@ impl StoredTensor {
             );
         }
         Ok(self.stored_bytes()?.as_chunks().0.iter().copied().map(i64::from_le_bytes).collect())
+    }
+
+    /// A tensor of integers as one of F32, which holds them exactly up to 2^24. A tensor of floats is unchanged.
+    pub fn integers_as_floats(self) -> Self {
+        if self.dtype.is_ok() {
+            return self;
+        }
+        self.clone().derived(DType::F32, self.shape.clone(), move |bytes| {
+            for (word, value) in bytes.as_chunks_mut().0.iter_mut().zip(self.read_numbers()?) {
+                *word = value.to_le_bytes();
+            }
+            Ok(())
+        })
     }
 
     /// The values, which must be whole numbers from zero to 2^24.

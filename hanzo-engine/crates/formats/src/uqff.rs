@@ -233,6 +233,7 @@ impl UqffWriter {
                 name: tensor.name.clone(),
                 shape: tensor.shape.clone(),
                 dtype: tensor.dtype.clone().ok().filter(|_| tensor.element_count() <= MAX_SETTING_ELEMENTS),
+                is_integer: false,
             })
             .collect();
         let metadata = EncodedMetadata::copy_from(gguf)?;

@@ -11,6 +11,8 @@ const VERSION: u32 = 3;
 const ALIGNMENT: usize = 32;
 /// The type id of a tensor that has no data.
 const NO_DATA: u32 = u32::MAX;
+/// The type id of a tensor of 32-bit integers.
+const I32: u32 = 26;
 
 /// Metadata keys in order, each with the bytes of its type and its value.
 #[derive(Default)]
@@ -21,6 +23,8 @@ pub struct TensorInfo {
     pub shape: Vec<usize>,
     /// `None` writes a shape with no data. Only UQFF's copy of a header does that, as no other program could read it.
     pub dtype: Option<DType>,
+    /// Whether the tensor is a table of indices. It is given as F32, and written as I32.
+    pub is_integer: bool,
 }
 
 impl EncodedMetadata {
@@ -58,10 +62,21 @@ pub fn write(
     for (index, tensor) in tensors.iter().enumerate() {
         if tensor.dtype.is_some() {
             output.align(ALIGNMENT as u64)?;
-            output.write((*tensor_data(index)?).as_ref())?;
+            let data = tensor_data(index)?;
+            let bytes: &[u8] = (*data).as_ref();
+            if tensor.is_integer {
+                output.write(&floats_to_integers(bytes))?;
+            } else {
+                output.write(bytes)?;
+            }
         }
     }
     output.align(ALIGNMENT as u64)
+}
+
+fn floats_to_integers(bytes: &[u8]) -> Vec<u8> {
+    let (words, _) = bytes.as_chunks();
+    words.iter().flat_map(|&word| (f32::from_le_bytes(word) as i32).to_le_bytes()).collect()
 }
 
 fn encode_header(metadata: &EncodedMetadata, tensors: &[TensorInfo]) -> Vec<u8> {
@@ -74,13 +89,14 @@ fn encode_header(metadata: &EncodedMetadata, tensors: &[TensorInfo]) -> Vec<u8> 
         header.extend(encoded_value);
     }
     let mut data_offset = 0;
-    for TensorInfo { name, shape, dtype } in tensors {
+    for TensorInfo { name, shape, dtype, is_integer } in tensors {
         put_string(&mut header, name);
         header.extend((shape.len() as u32).to_le_bytes());
         for &len in shape.iter().rev() {
             put_u64(&mut header, len);
         }
-        header.extend(dtype.map_or(NO_DATA, |dtype| dtype as u32).to_le_bytes());
+        let type_id = if *is_integer { I32 } else { dtype.map_or(NO_DATA, |dtype| dtype as u32) };
+        header.extend(type_id.to_le_bytes());
         put_u64(&mut header, data_offset);
         if let Some(dtype) = dtype {
             data_offset += dtype.bytes_for(shape.iter().product()).next_multiple_of(ALIGNMENT);

@@ -18,7 +18,10 @@ pub(super) fn read(parts: &mut LayerParts, leaf: &str, settings: &Value) -> Resu
         }
         return with_scales(parts, row_absmax, 127.0, None);
     }
-    let scales = parts.take_either(&format!("{leaf}_scale"), &format!("{leaf}_scale_inv"))?;
+    let scales = match parts.take_optional("scale") {
+        Some(scales) => scales,
+        None => parts.take_either(&format!("{leaf}_scale"), &format!("{leaf}_scale_inv"))?,
+    };
     // MXFP8 stores exponents as U8, which must not be taken for the scales themselves.
     if scales.type_name() == "U8" {
         return Err(Error::unsupported_tensor_type(&parts.codes.name, "MXFP8"));

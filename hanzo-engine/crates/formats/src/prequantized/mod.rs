@@ -63,6 +63,9 @@ fn join_layer(
         ("weight" | "weight_packed", _) if nvfp4::is_stored_in(parts) => {
             return nvfp4::read(parts, &name, as_floats).map(Some);
         }
+        ("weight", _) if mxfp4::is_stored_in(parts) => {
+            return join_mxfp4(parts.codes.clone(), parts.take("scale")?).map(Some);
+        }
         ("qweight", _) if quantization.method == "awq" => packed::read_awq(parts)?,
         ("qweight", _) => packed::read_gptq(parts, settings)?,
         ("weight_packed", _) => packed::read_compressed_tensors(parts)?,

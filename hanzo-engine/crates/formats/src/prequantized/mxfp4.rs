@@ -3,14 +3,24 @@
 use hanzo_engine_core::{Error, Result};
 use hanzo_engine_cpu::DType;
 
+use super::LayerParts;
 use super::layer::unpack_code;
 use crate::{StoredTensor, par_fill_rows};
 
 const CODE_BYTES_PER_BLOCK: usize = 16;
 
+/// Whether a layer is MXFP4 in a checkpoint whose other layers are FP8. Only its `scale` shows that: it has an
+/// exponent for each block of each row.
+pub(super) fn is_stored_in(parts: &LayerParts) -> bool {
+    let Some(scales) = parts.tensors.get(&format!("{}.scale", parts.prefix)) else { return false };
+    matches!(parts.codes.type_name().as_str(), "I8" | "U8")
+        && matches!(scales.type_name().as_str(), "F8_E8M0" | "U8")
+        && parts.codes.columns() == scales.columns().saturating_mul(CODE_BYTES_PER_BLOCK)
+}
+
 /// Joins the two tensors into ggml's MXFP4 blocks.
 pub fn join_mxfp4(codes: StoredTensor, scales: StoredTensor) -> Result<StoredTensor> {
-    let is_valid = codes.type_name() == "U8"
+    let is_valid = matches!(codes.type_name().as_str(), "U8" | "I8")
         && scales.byte_value_table().is_some()
         && codes.element_count() == scales.element_count().saturating_mul(CODE_BYTES_PER_BLOCK);
     let shape = match scales.shape.split_last() {

@@ -165,7 +165,8 @@ impl Exporter<'_> {
         };
         let shaped =
             original.filter(|original| original.element_count() == tensor.element_count()).unwrap_or(tensor);
-        TensorInfo { name: gguf_name.clone(), shape: shaped.shape.clone(), dtype: Some(dtype) }
+        let is_integer = original.is_some_and(|original| original.dtype == Err("I32".into()));
+        TensorInfo { name: gguf_name.clone(), shape: shaped.shape.clone(), dtype: Some(dtype), is_integer }
     }
 }
 
