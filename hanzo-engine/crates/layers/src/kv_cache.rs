@@ -24,6 +24,8 @@ use hanzo_engine_core::multimodal::Digest;
 use hanzo_engine_core::{Error, Result};
 use hanzo_engine_cpu::CacheType;
 
+use crate::row_cache::{RowCache, RowCacheSpec};
+
 /// What one layer stores between forward passes.
 #[derive(Clone, Debug)]
 pub enum CacheSpec {
@@ -31,6 +33,8 @@ pub enum CacheSpec {
     Attention { kv_heads: usize, head_dim: usize, window: Option<usize> },
     /// Latent attention (MLA): one cache for each of these widths, with one row per position.
     Latent(Vec<usize>),
+    /// Compressed attention: several caches of rows, some with a sliding window and some with few rows for a block.
+    Rows(Vec<RowCacheSpec>),
     /// One state for each of these lengths per sequence, such as a convolution state and an SSM state.
     Recurrent(Vec<usize>),
     /// The keys and values of the images that are being attended to. They are not paged.
@@ -41,11 +45,23 @@ pub enum CacheSpec {
     Stateless,
 }
 
+impl CacheSpec {
+    /// The longest sliding window among the layer's caches.
+    fn window(&self) -> Option<usize> {
+        match self {
+            Self::Attention { window, .. } => *window,
+            Self::Rows(specs) => specs.iter().filter_map(|spec| spec.window).max(),
+            _ => None,
+        }
+    }
+}
+
 /// The storage of one layer.
 enum LayerCache {
     FullAttention(Box<dyn KvCache>),
     SlidingWindow(Box<dyn KvCache>),
     Latent(Vec<Box<dyn LatentCache>>),
+    Rows(Vec<RowCache>),
     Recurrent(Vec<Box<dyn StateSlots>>),
     /// Keyed by the digest of the images, from the least to the most recently used.
     CrossAttention(Vec<(Digest, CrossAttentionKv)>),
@@ -67,6 +83,9 @@ impl LayerCache {
             CacheSpec::Latent(widths) => Self::Latent(
                 widths.iter().map(|&width| backend.new_latent_cache(cache_type, width)).collect(),
             ),
+            CacheSpec::Rows(specs) => Self::Rows(
+                specs.iter().map(|&spec| RowCache::new(backend, spec, cache_type, use_window_pool)).collect(),
+            ),
             CacheSpec::Recurrent(state_lens) => {
                 Self::Recurrent(state_lens.iter().map(|&len| backend.new_state_slots(len)).collect())
             }
@@ -82,6 +101,11 @@ impl LayerCache {
             Self::SlidingWindow(cache) => vec![(Pool::WindowBlocks, &mut **cache)],
             Self::Latent(caches) => {
                 caches.iter_mut().map(|cache| (Pool::Blocks, &mut **cache as _)).collect()
+            }
+            Self::Rows(caches) => {
+                let pool_of =
+                    |cache: &RowCache| if cache.uses_window_pool { Pool::WindowBlocks } else { Pool::Blocks };
+                caches.iter_mut().map(|cache| (pool_of(cache), cache as _)).collect()
             }
             Self::Recurrent(states) => {
                 states.iter_mut().map(|slots| (Pool::StateSlots, &mut **slots as _)).collect()
@@ -170,10 +194,7 @@ impl ModelCache {
         }
 
         // These two cover the layers of other ranks too, since one scheduler allocates for all ranks.
-        let windows = specs.iter().filter_map(|spec| match spec {
-            CacheSpec::Attention { window, .. } if use_window_pool => *window,
-            _ => None,
-        });
+        let windows = specs.iter().filter_map(CacheSpec::window).filter(|_| use_window_pool);
         let is_recurrent = specs.iter().any(|spec| matches!(spec, CacheSpec::Recurrent(_)));
         Self {
             layers,
@@ -237,6 +258,14 @@ impl ModelCache {
         match &mut self.layers[layer] {
             LayerCache::Latent(caches) => &mut *caches[index],
             _ => unreachable!("layer {layer} did not declare a latent cache"),
+        }
+    }
+
+    /// Cache number `index` of a layer's [`CacheSpec::Rows`]. Its rows are numbered `block × rows_per_block + offset`.
+    pub fn row_cache(&mut self, layer: usize, index: usize) -> &mut dyn LatentCache {
+        match &mut self.layers[layer] {
+            LayerCache::Rows(caches) => &mut *caches[index].rows,
+            _ => unreachable!("layer {layer} did not declare caches of rows"),
         }
     }
 

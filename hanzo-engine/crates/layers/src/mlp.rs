@@ -12,6 +12,7 @@ use crate::{FeedForward, Norm};
 pub struct GatedMlp {
     gate_up_proj: Linears<2>,
     activation: Activation,
+    limit: Option<f32>,
     down_proj: Linear,
     shard: Shard,
 }
@@ -59,15 +60,25 @@ impl GatedMlp {
         Ok(Self {
             gate_up_proj: weights.linear_slices(input_size, gate_up)?,
             activation,
+            limit: None,
             down_proj: weights.row_parallel_linear(down_name, intermediate_size, output_size, &shard)?,
             shard,
         })
+    }
+
+    /// Keeps the gate projection below `limit`, and the up projection within it on both sides.
+    pub fn with_limit(self, limit: f32) -> Self {
+        Self { limit: Some(limit), ..self }
     }
 }
 
 impl FeedForward for GatedMlp {
     fn forward(&self, x: Tensor<2>, backend: &dyn Backend) -> Result<Tensor<2>> {
-        let [gate, up] = self.gate_up_proj.forward_each(x);
+        let [mut gate, mut up] = self.gate_up_proj.forward_each(x);
+        if let Some(limit) = self.limit {
+            gate = gate.clamp_max(limit);
+            up = up.clamp(-limit, limit);
+        }
         let output = self.down_proj.forward_activated(self.activation, gate, Some(up), backend);
         self.shard.all_reduce(output, backend)
     }

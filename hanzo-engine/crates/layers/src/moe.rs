@@ -21,6 +21,8 @@ pub enum ExpertGating {
     Plain(Activation),
     /// `quick_gelu(min(gate, limit)) × (clamp(up, -limit, limit) + 1)`.
     Clamped { limit: f32 },
+    /// `activation(min(gate, limit)) × clamp(up, -limit, limit)`.
+    Limited { activation: Activation, limit: f32 },
     /// As `Plain`, but the routing weight multiplies the expert's input and not its output.
     WeightedInput(Activation),
     /// `relu(up)²`. The experts have no gate projection.
@@ -148,6 +150,9 @@ impl SparseMoe {
                 let weights = backend.upload(routes.weights.clone(), 1);
                 backend.activate(activation, gate * weights.clone(), Some(up * weights))
             }
+            ExpertGating::Limited { activation, limit } => {
+                backend.activate(activation, gate.clamp_max(limit), Some(up.clamp(-limit, limit)))
+            }
             ExpertGating::Clamped { limit } => {
                 let gate = gate.clamp_max(limit);
                 let up = up.clamp(-limit, limit) + 1.0;
@@ -206,12 +211,23 @@ impl SparseMoe {
         };
         self.shard.all_reduce(backend.weighted_sum(outputs, routes.weights, self.router.top_k), backend)
     }
-}
 
-impl FeedForward for SparseMoe {
-    fn forward(&self, x: Tensor<2>, backend: &dyn Backend) -> Result<Tensor<2>> {
+    pub fn router(&self) -> &Router {
+        &self.router
+    }
+
+    /// With `experts`, which has `top_k` for each token, the router does not choose, and only weights those.
+    pub(crate) fn forward_with_experts(
+        &self,
+        x: Tensor<2>,
+        experts: Option<&[usize]>,
+        backend: &dyn Backend,
+    ) -> Result<Tensor<2>> {
         let router_logits = backend.download(self.router_proj.forward(x.clone()))?;
-        let mut routes = self.router.route(router_logits);
+        let mut routes = match experts {
+            Some(experts) => self.router.route_to(experts, router_logits),
+            None => self.router.route(router_logits),
+        };
         let inputs = match &self.latent {
             Some(latent) => latent.down.forward(x.clone()),
             None => x.clone(),
@@ -236,6 +252,12 @@ impl FeedForward for SparseMoe {
             shared = shared * backend.activate(Activation::Sigmoid, gate.forward(x), None);
         }
         Ok(routed + shared)
+    }
+}
+
+impl FeedForward for SparseMoe {
+    fn forward(&self, x: Tensor<2>, backend: &dyn Backend) -> Result<Tensor<2>> {
+        self.forward_with_experts(x, None, backend)
     }
 
     fn has_experts(&self) -> bool {

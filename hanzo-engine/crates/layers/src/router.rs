@@ -1,10 +1,16 @@
 //! Top-k routing for a mixture of experts: from a token's router logits to its experts and their weights.
 
+use hanzo_engine_core::{Error, Result};
+
+use crate::weights::Weights;
+
 /// How router logits become the scores of experts.
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub enum RouterScoring {
     Softmax,
     Sigmoid,
+    /// `sqrt(ln(1 + exp(logit)))`.
+    SqrtSoftplus,
     /// Experts are taken one at a time. Each is weighted by a softmax over the remaining logits that lie within a
     /// fraction of `2 × jitter` of its own.
     SparseMixer {
@@ -51,8 +57,24 @@ impl Router {
             match self.scoring {
                 RouterScoring::Softmax => self.route_top_k(softmax(row), &mut routes),
                 RouterScoring::Sigmoid => self.route_top_k(sigmoid(row), &mut routes),
+                RouterScoring::SqrtSoftplus => self.route_top_k(sqrt_softplus(row), &mut routes),
                 RouterScoring::SparseMixer { jitter } => self.route_sparse_mixer(row, jitter, &mut routes),
             }
+        }
+        routes
+    }
+
+    /// Weights `experts` that have been chosen already, `top_k` for each row of `logits`.
+    pub(crate) fn route_to(&self, experts: &[usize], mut logits: Vec<f32>) -> Routes {
+        let mut routes = Routes::default();
+        for (row, experts) in logits.chunks_exact_mut(self.num_experts).zip(experts.chunks_exact(self.top_k))
+        {
+            let scores = match self.scoring {
+                RouterScoring::Softmax | RouterScoring::SparseMixer { .. } => softmax(row),
+                RouterScoring::Sigmoid => sigmoid(row),
+                RouterScoring::SqrtSoftplus => sqrt_softplus(row),
+            };
+            self.push_weighted(experts, scores, &mut routes);
         }
         routes
     }
@@ -65,12 +87,15 @@ impl Router {
         if self.top_k_groups < self.num_groups {
             self.mask_other_groups(&mut selection_scores);
         }
-        let experts = top_k_indices(&selection_scores, self.top_k);
+        self.push_weighted(&top_k_indices(&selection_scores, self.top_k), scores, routes);
+    }
+
+    fn push_weighted(&self, experts: &[usize], scores: &[f32], routes: &mut Routes) {
         let mut divisor = 1.0;
         if self.renormalize {
             divisor = experts.iter().map(|&expert| scores[expert]).sum::<f32>() + 1e-20;
         }
-        for expert in experts {
+        for &expert in experts {
             routes.push(expert, scores[expert] / divisor * self.scale);
         }
     }
@@ -103,6 +128,34 @@ impl Router {
     }
 }
 
+/// The experts of each token id, for a layer in which that alone chooses them (hash routing).
+pub struct ExpertTable {
+    /// `top_k` consecutive entries for each token id.
+    experts: Vec<u32>,
+    top_k: usize,
+}
+
+impl ExpertTable {
+    /// Loads the tensor `name`, which has a row for each token id, for a layer that has this `router`.
+    pub fn load(weights: &Weights, name: &str, vocab_size: usize, router: &Router) -> Result<Self> {
+        let Router { num_experts, top_k, .. } = *router;
+        let values = weights.values(name, &[vocab_size, top_k])?;
+        let is_expert = |value: f32| (0.0..num_experts as f32).contains(&value) && value.fract() == 0.0;
+        if let Some(value) = values.iter().find(|&&value| !is_expert(value)) {
+            return Err(Error::InvalidModel(format!(
+                "its table `{name}` names the expert {value}, and there are {num_experts}"
+            )));
+        }
+        Ok(Self { experts: values.into_iter().map(|value| value as u32).collect(), top_k })
+    }
+
+    /// The experts of each token in turn.
+    pub(crate) fn experts_of(&self, token_ids: &[u32]) -> Vec<usize> {
+        let row_of = |&id: &u32| &self.experts[id as usize * self.top_k..][..self.top_k];
+        token_ids.iter().flat_map(row_of).map(|&expert| expert as usize).collect()
+    }
+}
+
 /// The indices of the `k` largest values, in ascending order of index. The earlier index wins a tie.
 pub fn top_k_indices(values: &[f32], k: usize) -> Vec<usize> {
     let mut indices = Vec::from_iter(0..values.len());
@@ -129,6 +182,14 @@ fn softmax(values: &mut [f32]) -> &[f32] {
 fn sigmoid(values: &mut [f32]) -> &[f32] {
     for value in values.iter_mut() {
         *value = 1.0 / (1.0 + (-*value).exp());
+    }
+    values
+}
+
+fn sqrt_softplus(values: &mut [f32]) -> &[f32] {
+    for value in values.iter_mut() {
+        // This form of the softplus does not overflow.
+        *value = (value.max(0.0) + (-value.abs()).exp().ln_1p()).sqrt();
     }
     values
 }
