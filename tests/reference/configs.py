@@ -13,7 +13,7 @@ FAMILIES = """llama mistral ministral3 mixtral qwen2 qwen3 qwen3_moe qwen3_next 
     smolvlm qwen2_vl qwen2_5_vl qwen3_vl qwen3_vl_moe qwen3_omni_moe llama4 mllama mistral3 llava llava_next
     phi4_multimodal voxtral muse_glimmer minimax_m2 mimo_v2_flash glm4v glm4v_moe gemma4 gemma4_unified mistral4
     kimi_k25 lfm2 lfm2_moe lfm3 lfm2_vl nemotron_h qwen4_exp qwen4 qwen4_moe distilbert mpnet nomic_bert gte modernbert
-    embedding_gemma2 qwen3_asr"""
+    embedding_gemma2 qwen3_asr deepseek_v4"""
 # The parts that speak are not run.
 UNUSED = ("talker_config", "code2wav_config")
 

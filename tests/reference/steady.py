@@ -79,6 +79,10 @@ def chat_logits(saved: dict[str, Any], folder: Path) -> list[Any]:
 
 
 def expected_of(saved: dict[str, Any], folder: Path) -> list[Any]:
+    for tensor in saved["tensors"]:
+        if tensor["name"].endswith("tid2eid"):
+            # This table has a column for each of a token's experts.
+            tensor["shape"][1] = saved["config"]["num_experts_per_tok"]
     weights = {tensor["name"]: tiny.stored(tensor) for tensor in saved["tensors"]}
     weights = unfolded_weights(saved, folder) if "ternary" in saved else weights
     tiny.write_files(folder, saved["config"], saved.get("files", {}), saved.get("more_tokens", []))

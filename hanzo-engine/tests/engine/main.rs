@@ -9,6 +9,7 @@ mod audio_input;
 mod bad_files;
 mod clusters;
 mod configs;
+mod deepseek_v4;
 mod disk_prefix_cache;
 mod experts;
 mod gemma4;

@@ -18,6 +18,7 @@ use crate::{TextArchitecture, vision};
 pub(crate) mod text {
     pub(crate) mod bert;
     pub(crate) mod deepseek;
+    pub(crate) mod deepseek_v4;
     pub(crate) mod distilbert;
     pub(crate) mod embedding_gemma2;
     pub(crate) mod gemma;
@@ -94,6 +95,7 @@ pub static REGISTRY: &[Architecture] = &[
     Architecture::Text(text::deepseek::V3_2),
     Architecture::Text(text::deepseek::KIMI_K2),
     Architecture::Text(text::mistral4::ARCHITECTURE),
+    Architecture::Text(text::deepseek_v4::ARCHITECTURE),
     Architecture::Text(text::glm::GLM),
     Architecture::Text(text::glm::GLM4),
     Architecture::Text(text::glm::GLM4_MOE),

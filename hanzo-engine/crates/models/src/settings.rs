@@ -152,7 +152,7 @@ pub fn check_config(file_config: &Value, architecture: &TextArchitecture) -> Res
     let rope_sets = sets_of(ROPE_SECTION, &ROPE);
     for rope in ["rope_parameters", "rope_scaling"] {
         // An architecture with a rope for each type of layer lists those types as keys of the outer object.
-        for suffix in ["", ".full_attention", ".sliding_attention"] {
+        for suffix in ["", ".full_attention", ".sliding_attention", ".main", ".compress"] {
             unread.extend(unread_in(&config, &format!("{rope}{suffix}"), &rope_sets, |_, _| true));
         }
     }

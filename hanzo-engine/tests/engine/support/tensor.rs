@@ -21,6 +21,11 @@ pub struct Tensor {
     shrink: Option<f32>,
     /// For a tensor of bytes: the least, and how many values there are.
     bytes: Option<[usize; 2]>,
+    /// The bits that are kept of each of those bytes.
+    mask: Option<u8>,
+    /// What safetensors calls the type of those bytes, unless it is U8.
+    #[serde(rename = "type")]
+    byte_type: Option<String>,
     /// For a tensor of 64-bit integers: its values.
     pub integers: Option<Vec<i64>>,
     #[serde(default)]
@@ -38,6 +43,27 @@ impl Tensor {
         (self.gguf, self.pieces) = (Some(name), Vec::new());
     }
 
+    /// Gives a table of each token's experts a column for each of `count`.
+    pub fn choose_experts(&mut self, count: usize) {
+        if self.name.ends_with("tid2eid") {
+            self.shape[1] = count;
+        }
+    }
+
+    fn random_bytes(&self, [least, count]: [usize; 2]) -> Vec<u8> {
+        let mut random = Random::new(&self.name);
+        let mask = self.mask.unwrap_or(u8::MAX);
+        (0..self.shape.iter().product()).map(|_| (least + random.below(count)) as u8 & mask).collect()
+    }
+
+    /// A converter writes a table of indices as I32.
+    fn as_gguf_table(&self) -> Option<GgufTensor> {
+        const I32: u32 = 26;
+        let indices = self.random_bytes(self.bytes?);
+        let bytes = indices.into_iter().flat_map(|index| i32::from(index).to_le_bytes()).collect();
+        Some(GgufTensor { name: self.gguf.clone()?, shape: self.shape.clone(), type_id: I32, bytes })
+    }
+
     fn values(&self) -> Vec<f32> {
         let (mut random, columns) = (Random::new(&self.name), self.shape[self.shape.len() - 1]);
         let is_scale = self.name.to_lowercase().contains("norm") && !self.name.ends_with("bias");
@@ -52,12 +78,8 @@ impl Tensor {
         if let Some(integers) = &self.integers {
             return ("I64".into(), integers.iter().flat_map(|integer| integer.to_le_bytes()).collect());
         }
-        let mut random = Random::new(&self.name);
         match self.bytes {
-            Some([least, count]) => (
-                "U8".into(),
-                (0..self.shape.iter().product()).map(|_| (least + random.below(count)) as u8).collect(),
-            ),
+            Some(range) => (self.byte_type.as_deref().unwrap_or("U8").into(), self.random_bytes(range)),
             None => (
                 dtype.to_string(),
                 encode(dtype, &Vec::from_iter(self.values().iter().map(|value| value - self.offset))),
@@ -69,7 +91,12 @@ impl Tensor {
 /// What a converter makes of them.
 pub fn in_gguf<'a>(tensors: impl Iterator<Item = &'a Tensor>, dtype: DType) -> Vec<GgufTensor> {
     let mut made: Vec<(String, Vec<usize>, Vec<f32>)> = Vec::new();
+    let mut tables = Vec::new();
     for tensor in tensors {
+        if let Some(table) = tensor.as_gguf_table() {
+            tables.push(table);
+            continue;
+        }
         let mut values = Vec::from_iter(tensor.values().iter().map(|value| value - tensor.offset.min(0.0)));
         values.iter_mut().filter(|_| tensor.name.ends_with("A_log")).for_each(|value| *value = -value.exp());
         if tensor.name.ends_with("per_dim_scale") {
@@ -91,7 +118,7 @@ pub fn in_gguf<'a>(tensors: impl Iterator<Item = &'a Tensor>, dtype: DType) -> V
         let values = summed_to_len(&values, shape.iter().product());
         gguf_tensor(&name, shape, dtype, &values)
     };
-    made.into_iter().map(finish).collect()
+    made.into_iter().map(finish).chain(tables).collect()
 }
 
 /// Pieces that go past their tensor's end are added to it from its start, as where a converter sums a kernel's frames.

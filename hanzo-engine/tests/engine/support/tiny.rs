@@ -131,6 +131,9 @@ impl Tiny {
         if let Some(top_k) = config.get_mut("top_k_experts") {
             *top_k = json!(experts);
         }
+        for tensor in &mut all.tensors {
+            tensor.choose_experts(experts as usize);
+        }
         let metadata = all.gguf.iter_mut().flat_map(|recipe| &mut recipe.metadata);
         metadata
             .filter(|(key, _)| key.ends_with(".expert_used_count"))

@@ -52,6 +52,7 @@ impl RawConfig {
         let scoring = match self.scoring_func.as_deref().unwrap_or("softmax") {
             "softmax" => RouterScoring::Softmax,
             "sigmoid" => RouterScoring::Sigmoid,
+            "sqrtsoftplus" => RouterScoring::SqrtSoftplus,
             "sparsemixer" => RouterScoring::SparseMixer { jitter: self.router_jitter_noise.unwrap_or(0.01) },
             other => {
                 return Err(Error::Unsupported(format!(
