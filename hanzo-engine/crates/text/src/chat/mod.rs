@@ -83,8 +83,12 @@ impl ChatRenderer {
         let mut variables = self.request_variables(chat);
         let mut first_lossy_prompt = None;
         let mut first_error = None;
+        let mut last_tried = Vec::new();
         for system_turns in [SystemTurns::AsGiven, SystemTurns::OneLeading, SystemTurns::None] {
             let arranged = system_turns.arrange(&messages);
+            if arranged == last_tried {
+                continue;
+            }
             for &arguments_form in arguments_forms {
                 variables.insert("messages".into(), self.messages_variable(chat, &arranged, arguments_form));
                 match self.render_variables(template, &variables) {
@@ -100,6 +104,7 @@ impl ChatRenderer {
                     }
                 }
             }
+            last_tried = arranged;
         }
         first_lossy_prompt.ok_or_else(|| first_error.unwrap_or_else(ChatTemplate::missing_error))
     }
