@@ -9,7 +9,7 @@ use hanzo_engine_text::tool_parser::OutputParser;
 use hanzo_engine_text::{ChatRenderer, Detokenizer};
 use serde_json::{Value, json};
 
-use super::samples::{DERIVED, GEMMA, LLAMA, NESTED_TAGS, PYTHON, Sample};
+use super::samples::{DERIVED, GEMMA, LLAMA, NESTED_TAGS, PYTHON, RESPELT, Sample, UNQUOTED};
 use super::{Reply, renderer};
 
 const ROUNDS: usize = 20;
@@ -99,11 +99,13 @@ fn pieces_for(sample: Sample, left_out: &[&str]) -> Vec<&'static str> {
 #[test]
 fn any_call_cut_at_any_byte_parses_back_to_itself() {
     let mut random = Random::new("round trip");
-    for sample in DERIVED {
+    for sample in DERIVED.into_iter().chain(RESPELT) {
         let renderer = renderer(&sample.template());
+        // A string that nothing closes cannot be told from a quoted one, or keep the white space at its ends.
+        let pieces =
+            pieces_for(sample, if sample == UNQUOTED { &["\"", "'", ",", " ", "\n", "\t"] } else { &[] });
         for round in 0..ROUNDS {
-            let Turn { chat, calls, text } =
-                Turn::new(sample, &renderer, &mut random, &pieces_for(sample, &[]));
+            let Turn { chat, calls, text } = Turn::new(sample, &renderer, &mut random, &pieces);
             let parse = |pieces: &[&[u8]]| {
                 let mut detokenizer = Detokenizer::new(Vec::new());
                 let pieces: Vec<_> = pieces.iter().map(|bytes| detokenizer.push(bytes, true)).collect();

@@ -112,6 +112,40 @@ pub(crate) const NESTED_TAGS: Sample = Sample {
     text: "<x:calls><invoke name=\"book\"><x:room>00750</x:room><x:guests>12</x:guests></invoke></x:calls>",
 };
 
+/// Formats that are derived too, but whose grammars spell some values more plainly than their templates do.
+pub(crate) const RESPELT: [Sample; 5] = [
+    // Values have XML's entities.
+    Sample {
+        call: "<call name=\"{{ name }}\">{% for key, value in arguments | items %}\
+               <arg name=\"{{ key }}\">{{ text(value) | e }}</arg>{% endfor %}</call>",
+        text: r#"<call name="book"><arg name="room">00750</arg><arg name="guests">12</arg></call>"#,
+        ..HERMES
+    },
+    // The arguments are inside a string.
+    Sample {
+        call: "<tool_call>\n{{ {'name': name, 'arguments': arguments | tojson} | tojson }}\n</tool_call>",
+        ..HERMES
+    },
+    // The template expects them as text, and prints an object as Python does.
+    Sample {
+        call: "<tool_call>\n{\"name\": \"{{ name }}\", \"arguments\": {{ arguments }}}\n</tool_call>",
+        ..HERMES
+    },
+    // The name comes last.
+    Sample {
+        call: "<tool_call>\n{{ {'arguments': arguments, 'name': name} | tojson }}\n</tool_call>",
+        ..HERMES
+    },
+    UNQUOTED,
+];
+
+/// Nothing closes a string.
+pub(crate) const UNQUOTED: Sample = Sample {
+    around: ["<run>", "; ", "</run>"],
+    call: "{{ name }}({% for key, value in arguments | items %}{{ key }}={{ value }}{{ ', ' if not loop.last }}{% endfor %})",
+    text: r#"<run>book(room="00750", guests=12)</run>"#,
+};
+
 /// The formats that are derived from their templates.
 pub(crate) const DERIVED: [Sample; 21] = [
     HERMES,
@@ -237,5 +271,5 @@ pub(crate) const BUILT_IN: [Sample; 6] = [
 ];
 
 pub(crate) fn all() -> impl Iterator<Item = Sample> {
-    DERIVED.into_iter().chain(BUILT_IN)
+    DERIVED.into_iter().chain(RESPELT).chain(BUILT_IN)
 }

@@ -13,14 +13,19 @@ use super::tool_input::JSON_STRING_REST;
 use crate::tool_parser::markup::KEY;
 use crate::tool_parser::{Delimiters, Notation, PairSpelling, allowed_types};
 
+/// The delimiters of a raw string, if something closes it. Otherwise grammars have strings quoted.
+fn closed_string(pairs: &PairSpelling) -> Option<&Delimiters> {
+    pairs.raw_string.as_ref().filter(|string| !string.close.is_empty())
+}
+
 /// Any well-formed pairs.
 pub(super) fn any(pairs: &PairSpelling, lark: &mut LarkWriter) -> String {
     let mut forms = Vec::new();
-    if let Some(string) = &pairs.raw_string {
+    if let Some(string) = closed_string(pairs) {
         forms.push((string.open.clone(), until_close(string, lark)));
     }
-    if pairs.marks_strings() {
-        let value = if pairs.raw_string.is_none() || pairs.value.close.trim().is_empty() {
+    if pairs.marks_strings() || closed_string(pairs).is_none() {
+        let value = if closed_string(pairs).is_none() || pairs.value.close.trim().is_empty() {
             let value = ValueWriter::new(pairs, &pairs.lists, &Value::Null, Strictness::Lenient, lark).any();
             format!("{value} {}", spelt(&pairs.value.close))
         } else {
@@ -42,13 +47,13 @@ fn until_close(delimiters: &Delimiters, lark: &mut LarkWriter) -> String {
 
 /// The delimiters of a tool's text input, if that is written as it is. Otherwise it is a JSON string.
 pub(super) fn raw_input(pairs: &PairSpelling) -> Option<Delimiters> {
-    let string = pairs.raw_string.as_ref().filter(|_| !takes_json_strings(pairs))?;
+    let string = closed_string(pairs).filter(|_| !takes_json_strings(pairs))?;
     Some(string.for_key(Tool::TEXT_ARGUMENT))
 }
 
 /// Whether a string may also be given in double quotes with escapes, as in Python. It can then hold a single quote.
 fn takes_json_strings(pairs: &PairSpelling) -> bool {
-    pairs.raw_string.as_ref().is_none_or(|string| string.close == "'" && pairs.value.close.is_empty())
+    closed_string(pairs).is_none_or(|string| string.close == "'" && pairs.value.close.is_empty())
 }
 
 /// Writes the rules for the pairs that a tool's schema accepts.
@@ -115,7 +120,7 @@ impl PairWriter<'_> {
         let mut forms = Vec::new();
         let may_be_string =
             (types.is_empty() || types.contains(&"string")) && !schema.string_rules.is_empty();
-        let string = pairs.raw_string.as_ref().filter(|_| may_be_string).map(|string| string.for_key(name));
+        let string = closed_string(pairs).filter(|_| may_be_string).map(|string| string.for_key(name));
         if let Some(string) = &string {
             let mut alternatives = Vec::new();
             for rule in &schema.string_rules {
@@ -128,8 +133,11 @@ impl PairWriter<'_> {
             let value = pairs.value.for_key(name);
             let notation = if types.contains(&"object") { &pairs.objects } else { &pairs.lists };
             // The other form of a raw string is JSON's.
-            let notation =
-                if types == ["string"] && pairs.raw_string.is_some() { &Notation::Json } else { notation };
+            let notation = if types == ["string"] && closed_string(pairs).is_some() {
+                &Notation::Json
+            } else {
+                notation
+            };
             let json = schema.into_json();
             let rest =
                 ValueWriter::new(pairs, notation, &json, self.strictness, self.lark).write(&json, &value)?;

@@ -7,7 +7,7 @@ use hanzo_engine_core::Tool;
 use hanzo_engine_core::request::is_valid_tool_name;
 
 use super::landmarks::{Envelope, Opener, Place};
-use super::literal::json_len;
+use super::literal::{self, json_len};
 use super::markup::{self, Halt, NAME, first_match};
 use super::pairs::PairReader;
 use super::syntax::{Arguments, PairSpelling, ToolCallFormat};
@@ -151,7 +151,12 @@ impl<'a> CallReader<'a> {
             self.arguments = self.take_json_string()?;
             return Ok(());
         }
-        if self.rest.starts_with('{') {
+        if let Some(inside) = self.rest.strip_prefix('{') {
+            // A template that prints the arguments as they are shows them as Python does.
+            if inside.trim_start().chars().next().ok_or(Halt::NeedsMoreText)? == '\'' {
+                (self.arguments, self.rest) = literal::read(self.rest, None)?;
+                return Ok(());
+            }
             let len_so_far = json_len(self.rest).unwrap_or(self.rest.len());
             self.arguments = self.rest[..len_so_far].into();
         }

@@ -105,6 +105,7 @@ fn lfm() -> CallSpelling {
     let pairs = PairSpelling {
         raw_string: None,
         guarded_string: None,
+        has_entities: false,
         value: Delimiters::new(&format!("{KEY}="), ""),
         separator: ", ".into(),
         lists: Notation::Literal(LiteralStyle::python()),

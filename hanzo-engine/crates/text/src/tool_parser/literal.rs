@@ -170,6 +170,14 @@ fn escape_code(text: &str) -> Option<(u32, usize)> {
     Some((character.into(), 1))
 }
 
+/// Resolves the entities that templates write for the characters of XML's markup.
+pub(super) fn resolve_entities(text: &str) -> String {
+    let quotes = [("&#34;", "\""), ("&quot;", "\""), ("&#39;", "'"), ("&apos;", "'")];
+    // The ampersand comes last, so that it starts no other entity.
+    let entities = quotes.into_iter().chain([("&lt;", "<"), ("&gt;", ">"), ("&amp;", "&")]);
+    entities.fold(text.into(), |text, (entity, character)| text.replace(entity, character))
+}
+
 /// The length of the JSON value that `text` starts with, or `None` if it has not ended.
 ///
 /// The value is not validated, since a client is given the arguments as the model wrote them.

@@ -96,7 +96,12 @@ impl PairReader<'_> {
             let separator = if json == "{" { "" } else { ", " };
             *json += &format!("{separator}{}: {value}", Value::from(key));
         };
-        if kind == Kind::Literal && (delimiters.close.trim().is_empty() || self.pairs.raw_string.is_none()) {
+        let is_literal = match kind {
+            Kind::Literal => delimiters.close.trim().is_empty() || self.pairs.raw_string.is_none(),
+            // Where nothing closes a string, a model may give it quotes.
+            _ => delimiters.close.is_empty() && text.starts_with(['"', '\'']),
+        };
+        if is_literal {
             let (value, rest) = literal::read(text, self.raw_quote())?;
             let rest = markup::read(&delimiters.close, rest)?.rest;
             append(&value);
@@ -115,7 +120,7 @@ impl PairReader<'_> {
             return Ok(&text[len + closing.len()..]);
         }
         // A value that can only be a string is streamed as it comes, without its closing quote.
-        if is_string(kind, &types) {
+        if is_string(kind, &types) && !self.pairs.has_entities {
             let certain = text.split_once(closing).map(|(before, _)| before);
             let certain = certain.unwrap_or_else(|| strip_partial_marker(text, &[closing]));
             if !trailing_space(&delimiters.open).starts_with(certain) {
@@ -182,7 +187,8 @@ impl PairReader<'_> {
 
     /// The JSON for the text of a value: the value that it spells if `types` allows that, or else a string.
     fn text_to_json(&self, text: &str, kind: Kind, types: &[&str]) -> String {
-        let as_string = || Value::from(text).to_string();
+        let text = &if self.pairs.has_entities { literal::resolve_entities(text) } else { text.into() };
+        let as_string = || Value::from(text.as_str()).to_string();
         if is_string(kind, types) {
             return as_string();
         }

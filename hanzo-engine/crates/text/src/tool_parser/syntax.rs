@@ -90,6 +90,8 @@ pub(crate) struct PairSpelling {
     pub raw_string: Option<Delimiters>,
     /// Around a string that has characters of the markup, if the template guards those, as with CDATA.
     pub guarded_string: Option<Delimiters>,
+    /// Whether the text of values has XML's entities for `&`, `<`, `>` and quotes.
+    pub has_entities: bool,
     /// Around any other value.
     pub value: Delimiters,
     pub separator: String,

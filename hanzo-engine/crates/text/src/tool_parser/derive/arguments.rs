@@ -26,16 +26,18 @@ pub(super) fn derive(calls: &CallProbe) -> Option<(Arguments, String)> {
 
     let value = frame.value_delimiters()?;
     let hard_pair = string_of(HARD_TEXT)?;
-    let (raw_string, guarded_string) = match hard_pair.split_once(HARD_TEXT) {
+    let resolved = literal::resolve_entities(&hard_pair);
+    let (raw_string, guarded_string) = match resolved.split_once(HARD_TEXT) {
         Some((open, close)) => {
             let guarded = Some(Delimiters::new(open, close)).filter(|guarded| *guarded != string);
             (Some(string), guarded)
         }
         None => (None, None),
     };
+    let has_entities = raw_string.is_some() && resolved != hard_pair;
     let lists = frame.notation(&value, LIST_KEY, json!([sample()]))?;
     let objects = frame.notation(&value, OBJECT_KEY, sample())?;
-    let pairs = PairSpelling { raw_string, guarded_string, value, separator, lists, objects };
+    let pairs = PairSpelling { raw_string, guarded_string, has_entities, value, separator, lists, objects };
     Some((Arguments::Pairs(Box::new(pairs)), sample_text))
 }
 
@@ -51,11 +53,16 @@ fn two_strings() -> Value {
     json!({TEXT_KEY: TEXT, NOTE_KEY: TEXT})
 }
 
-/// The JSON of the sample arguments in `reply`, however it is laid out.
+/// The JSON of the sample arguments in `reply`, however it is laid out. It may be inside a JSON string.
 fn sample_json(reply: &str) -> Option<&str> {
-    let text = &reply[reply[..reply.find(TEXT_KEY)?].rfind('{')?..];
-    let json = &text[..json_len(text)?];
-    (serde_json::from_str::<Value>(json).ok()? == sample()).then_some(json)
+    let brace = reply[..reply.find(TEXT_KEY)?].rfind('{')?;
+    let is_sample = |json: &str| serde_json::from_str::<Value>(json).is_ok_and(|value| value == sample());
+    let json_at = |start: usize| Some(&reply[start..start + json_len(&reply[start..])?]);
+    if let Some(json) = json_at(brace).filter(|json| is_sample(json)) {
+        return Some(json);
+    }
+    let quoted = json_at(reply[..brace].strip_suffix('"')?.len())?;
+    is_sample(&serde_json::from_str::<String>(quoted).ok()?).then_some(quoted)
 }
 
 /// The text of a reply on both sides of its call's only argument.
@@ -110,7 +117,7 @@ impl<'a> Frame<'a> {
 
     /// How an argument is written whose `value` is the sample object, or a list of it.
     fn notation(&self, delimiters: &Delimiters, key: &str, value: Value) -> Option<Notation> {
-        let pair = self.pair(key, value.clone())?.replace(KEY, key);
+        let pair = literal::resolve_entities(&self.pair(key, value.clone())?.replace(KEY, key));
         let text = markup::read(&delimiters.open, &pair).ok()?.rest;
         let text = text.strip_suffix(&delimiters.for_key(key).close)?.trim();
         if serde_json::from_str::<Value>(text).is_ok_and(|parsed| parsed == value) {
