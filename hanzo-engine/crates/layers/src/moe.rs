@@ -186,9 +186,29 @@ impl SparseMoe {
         }
         backend.gather(&Tensor::cat(outputs, 0), output_rows.into_iter())
     }
-}
 
-impl SparseMoe {
+    /// The weighted sum of each token's routed experts, over all ranks.
+    fn mix_experts(&self, mut x: Tensor<2>, mut routes: Routes, backend: &dyn Backend) -> Result<Tensor<2>> {
+        if let Some(latent) = &self.latent {
+            x = latent.down.forward(x);
+        }
+        let outputs = if self.shard.is_whole() {
+            self.run_experts(x, &routes, backend)
+        } else {
+            self.run_local_experts(&x, &routes, backend)
+        };
+        if matches!(self.gating, ExpertGating::WeightedInput(_)) {
+            routes.weights.fill(1.0);
+        }
+        let mixed = self
+            .shard
+            .all_reduce(backend.weighted_sum(outputs, routes.weights, self.router.top_k), backend)?;
+        Ok(match &self.latent {
+            Some(latent) => latent.up.forward(mixed),
+            None => mixed,
+        })
+    }
+
     /// The routed experts' output, for a model whose router reads other values than its experts do.
     ///
     /// `expert_scales` has a factor for each expert's routing weights.
@@ -204,12 +224,7 @@ impl SparseMoe {
         for (weight, &expert) in routes.weights.iter_mut().zip(&routes.experts) {
             *weight *= expert_scales[expert as usize];
         }
-        let outputs = if self.shard.is_whole() {
-            self.run_experts(x, &routes, backend)
-        } else {
-            self.run_local_experts(&x, &routes, backend)
-        };
-        self.shard.all_reduce(backend.weighted_sum(outputs, routes.weights, self.router.top_k), backend)
+        self.mix_experts(x, routes, backend)
     }
 
     pub fn router(&self) -> &Router {
@@ -224,27 +239,11 @@ impl SparseMoe {
         backend: &dyn Backend,
     ) -> Result<Tensor<2>> {
         let router_logits = backend.download(self.router_proj.forward(x.clone()))?;
-        let mut routes = match experts {
+        let routes = match experts {
             Some(experts) => self.router.route_to(experts, router_logits),
             None => self.router.route(router_logits),
         };
-        let inputs = match &self.latent {
-            Some(latent) => latent.down.forward(x.clone()),
-            None => x.clone(),
-        };
-        let outputs = if self.shard.is_whole() {
-            self.run_experts(inputs, &routes, backend)
-        } else {
-            self.run_local_experts(&inputs, &routes, backend)
-        };
-        if matches!(self.gating, ExpertGating::WeightedInput(_)) {
-            routes.weights.fill(1.0);
-        }
-        let routed = backend.weighted_sum(outputs, routes.weights, self.router.top_k);
-        let mut routed = self.shard.all_reduce(routed, backend)?;
-        if let Some(latent) = &self.latent {
-            routed = latent.up.forward(routed);
-        }
+        let routed = self.mix_experts(x.clone(), routes, backend)?;
 
         let Some(shared_expert) = &self.shared_expert else { return Ok(routed) };
         let mut shared = shared_expert.forward(x.clone(), backend)?;
