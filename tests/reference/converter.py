@@ -42,12 +42,12 @@ def import_converter() -> Any:
     return package
 
 
-def convert(folder: Path, options: dict[str, bool], is_projector: bool) -> gguf.GGUFReader:
+def convert(folder: Path, options: dict[str, bool], is_projector: bool, keeps_mtp: bool = False) -> gguf.GGUFReader:
     package = import_converter()
     kind = package.ModelType.MMPROJ if is_projector else package.ModelType.TEXT
     architecture = package.get_model_architecture(package.ModelBase.load_hparams(folder, False), kind)
     maker = package.get_model_class(architecture, mmproj=is_projector)
-    maker.no_mtp = maker.supports_mtp_export
+    maker.no_mtp = maker.supports_mtp_export and not keeps_mtp
     path = folder / f"{kind.name}.gguf"
     maker(folder, gguf.LlamaFileType.ALL_F32, path, eager=True, **options).write()
     return gguf.GGUFReader(path)
@@ -71,7 +71,7 @@ def views(places: NDArray[np.int64]) -> Iterator[tuple[int, list[int], list[int]
 
 
 def recipe_of(
-    folder: Path, tensors: tiny.Tensors, options: dict[str, bool], has_projector: bool = False
+    folder: Path, tensors: tiny.Tensors, options: dict[str, bool], has_projector: bool = False, keeps_mtp: bool = False
 ) -> dict[str, Any]:
     """Adds to each tensor what becomes of it, and returns what else the files hold. The folder's weights are lost."""
     # Numbers start far above any value that the converter makes up.
@@ -88,7 +88,7 @@ def recipe_of(
     recipe: dict[str, Any] = {"vectors": {}}
     order = {}
     for is_projector in [False, True][: 1 + has_projector]:
-        reader = convert(folder, options, is_projector)
+        reader = convert(folder, options, is_projector, keeps_mtp)
         fields = {key: field.contents() for key, field in reader.fields.items()}
         recipe["projector" if is_projector else "metadata"] = {
             key: value for key, value in fields.items() if key == "general.architecture" or not is_incidental(key)

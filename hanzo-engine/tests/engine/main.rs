@@ -11,6 +11,7 @@ mod clusters;
 mod configs;
 mod deepseek_v4;
 mod disk_prefix_cache;
+mod draft_heads;
 mod experts;
 mod gemma4;
 #[cfg(all(feature = "audio", feature = "diffusion", feature = "mcp"))]

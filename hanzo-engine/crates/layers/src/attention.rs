@@ -280,12 +280,11 @@ impl Attention {
         }
         spans
     }
-}
 
-impl Mixer for Attention {
-    fn forward(&self, x: Tensor<2>, layer: usize, context: &mut ForwardContext) -> Result<Tensor<2>> {
+    /// The queries, keys and values as the attention kernel takes them.
+    fn project(&self, x: Tensor<2>, context: &mut ForwardContext) -> Result<[Tensor<2>; 3]> {
         let backend = context.backend;
-        let [mut queries, mut keys, mut values] = self.qkv_proj.forward_each(x.clone());
+        let [mut queries, mut keys, mut values] = self.qkv_proj.forward_each(x);
         if let Some(norm) = &self.value_norm {
             values = norm.forward(values, backend);
         }
@@ -303,12 +302,17 @@ impl Mixer for Attention {
             let factors = context.batch.positions().map(|position| temperature.factor(position));
             queries = queries * backend.upload(factors.collect(), 1);
         }
+        Ok([queries, keys, resize_heads(values, self.value_dim, self.heads.head_dim, backend)])
+    }
+}
 
-        let values = resize_heads(values, self.value_dim, self.heads.head_dim, backend);
+impl Mixer for Attention {
+    fn forward(&self, x: Tensor<2>, layer: usize, context: &mut ForwardContext) -> Result<Tensor<2>> {
+        let backend = context.backend;
+        let qkv = self.project(x.clone(), context)?;
         let spans = self.spans(context.batch);
         let kv_cache = context.cache.kv_cache(layer);
-        let mut attended =
-            kv_cache.write_and_attend(&spans, [queries, keys, values], self.params, self.sinks.clone());
+        let mut attended = kv_cache.write_and_attend(&spans, qkv, self.params, self.sinks.clone());
         if let Some(head_gate_proj) = &self.head_gate_proj {
             let gates = backend.activate(Activation::Sigmoid, head_gate_proj.forward(x.clone()), None);
             let [tokens, heads] = gates.dims();
@@ -325,6 +329,13 @@ impl Mixer for Attention {
             None => self.o_proj.forward(attended),
         };
         self.shard.all_reduce(output, backend)
+    }
+
+    fn write_cache(&self, x: Tensor<2>, layer: usize, context: &mut ForwardContext) -> Result<()> {
+        let [_, keys, values] = self.project(x, context)?;
+        let spans = self.spans(context.batch);
+        context.cache.kv_cache(layer).write(&spans, [keys, values]);
+        Ok(())
     }
 
     fn cache_spec(&self) -> CacheSpec {

@@ -30,6 +30,8 @@ pub struct ForwardContext<'a> {
     pub cross_attention_inputs: Vec<CrossAttentionInput>,
     /// The cosines and sines of the batch's positions, for each rope that has been used on the current backend.
     pub rope_tables: Vec<(Arc<Rope>, Tensor<2>)>,
+    /// The output rows' residual streams before they were mixed into one, if the model has several. A draft head reads them.
+    pub final_streams: Option<Tensor<2>>,
 }
 
 /// A vision or audio encoder's outputs for consecutive tokens of a batch.
@@ -65,6 +67,7 @@ impl<'a> ForwardContext<'a> {
             multimodal_rows,
             cross_attention_inputs: Vec::new(),
             rope_tables: Vec::new(),
+            final_streams: None,
         }
     }
 

@@ -106,8 +106,12 @@ impl Backbone for Decoder {
         self.forward_streams(1, output_rows, context)
     }
 
+    fn embed_tokens(&self, context: &ForwardContext) -> Result<Tensor<2>> {
+        self.embed(context)
+    }
+
     fn cache_specs(&self) -> Vec<CacheSpec> {
-        self.layers.iter().map(|layer| layer.mixer.block.cache_spec()).collect()
+        self.layers.iter().map(DecoderLayer::cache_spec).collect()
     }
 
     fn has_experts(&self) -> bool {
@@ -137,6 +141,38 @@ impl Decoder {
             x = norm.forward(x, &*context.backends.main);
         }
         Ok(x)
+    }
+}
+
+impl DecoderLayer {
+    pub fn cache_spec(&self) -> CacheSpec {
+        self.mixer.block.cache_spec()
+    }
+
+    /// Runs the layer by itself, as layer `index` of the cache. Returns the rows of the batch's outputs, if it has any.
+    pub fn forward_outputs(
+        &self,
+        x: Tensor<2>,
+        index: usize,
+        context: &mut ForwardContext,
+    ) -> Result<Option<Tensor<2>>> {
+        let backend = context.backend;
+        let output_rows = context.batch.output_rows();
+        if output_rows.is_empty() {
+            let input = match &self.mixer.input_norm {
+                Some(norm) => norm.forward(x, backend),
+                None => x,
+            };
+            self.mixer.block.write_cache(input, index, context)?;
+            return Ok(None);
+        }
+        let x = self.mixer.forward(x, backend, |mixer, x| mixer.forward(x, index, context))?;
+        match (select_rows(x, &output_rows, backend), &self.feed_forward) {
+            (Some(x), Some(feed_forward)) => {
+                feed_forward.forward(x, backend, |block, x| block.forward(x, backend)).map(Some)
+            }
+            (x, _) => Ok(x),
+        }
     }
 }
 

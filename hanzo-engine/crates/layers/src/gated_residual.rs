@@ -141,21 +141,38 @@ impl FeedForward for GatedResidual<dyn FeedForward> {
     }
 }
 
+/// The last mix of the streams into one, which the head reads.
+pub struct FinalMix {
+    down: Linear,
+    mixer: StreamMixer,
+}
+
+impl FinalMix {
+    pub fn load(weights: &Weights, config: StreamsConfig) -> Result<Self> {
+        Ok(Self {
+            down: weights.linear(DOWN, config.width(), config.rank)?,
+            mixer: StreamMixer::load(weights, config)?,
+        })
+    }
+
+    /// `streams` must have been through the [unit norm](StreamsConfig::unit_norm).
+    pub(crate) fn forward(&self, streams: Tensor<2>, backend: &dyn Backend) -> Tensor<2> {
+        let normalized = streams * self.mixer.norm_weights.clone();
+        let low_rank = self.down.forward(normalized.clone());
+        self.mixer.mix(normalized, low_rank, backend)
+    }
+}
+
 /// A decoder whose blocks are [`GatedResidual`]s, and whose output is one last mix of the streams.
 pub struct GatedResidualDecoder {
     decoder: Decoder,
-    down: Linear,
-    mixer: StreamMixer,
+    final_mix: FinalMix,
 }
 
 impl GatedResidualDecoder {
     /// `weights` are those of the last mix. The decoder's final norm must be the [unit norm](StreamsConfig::unit_norm).
     pub fn load(weights: &Weights, config: StreamsConfig, decoder: Decoder) -> Result<Self> {
-        Ok(Self {
-            decoder,
-            down: weights.linear(DOWN, config.width(), config.rank)?,
-            mixer: StreamMixer::load(weights, config)?,
-        })
+        Ok(Self { decoder, final_mix: FinalMix::load(weights, config)? })
     }
 }
 
@@ -165,13 +182,14 @@ impl Backbone for GatedResidualDecoder {
     }
 
     fn forward(&self, output_rows: &[usize], context: &mut ForwardContext) -> Result<Option<Tensor<2>>> {
-        let Some(streams) = self.decoder.forward_streams(self.mixer.config.count, output_rows, context)?
-        else {
-            return Ok(None);
-        };
-        let normalized = streams * self.mixer.norm_weights.clone();
-        let low_rank = self.down.forward(normalized.clone());
-        Ok(Some(self.mixer.mix(normalized, low_rank, context.backend)))
+        let count = self.final_mix.mixer.config.count;
+        let streams = self.decoder.forward_streams(count, output_rows, context)?;
+        context.final_streams.clone_from(&streams);
+        Ok(streams.map(|streams| self.final_mix.forward(streams, context.backend)))
+    }
+
+    fn embed_tokens(&self, context: &ForwardContext) -> Result<Tensor<2>> {
+        self.decoder.embed(context)
     }
 
     fn has_experts(&self) -> bool {

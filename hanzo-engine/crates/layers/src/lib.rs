@@ -10,6 +10,7 @@
 //! | [`Backbone`] | Token ids to hidden states | [`Decoder`] |
 //! | [`Mixer`] | Lets tokens see each other | [`Attention`], [`LatentAttention`], [`GatedDeltaNet`], [`Mamba2`], [`ShortConv`] |
 //! | [`FeedForward`] | Treats each token alone | [`GatedMlp`], [`Mlp`], [`SparseMoe`] |
+//! | [`DraftHead`] | A hidden state to the logits of a draft token | [`MtpHead`] |
 //! | [`Tower`] | An image or a sound to a decoder's embeddings | In the model files, mostly over an [`Encoder`] |
 //!
 //! Tensor parallelism is inside the layers. Each asks the weights for this rank's shard of its heads, columns or
@@ -26,6 +27,7 @@ mod context;
 mod convolution;
 mod cross_attention;
 mod decoder;
+mod draft_head;
 mod encoder;
 mod gated_residual;
 mod hyper_connection;
@@ -56,8 +58,9 @@ pub use context::{CrossAttentionInput, ForwardContext, MultimodalRows};
 pub use convolution::{Convolution, FeatureMap, Padding, transposed};
 pub use cross_attention::CrossAttention;
 pub use decoder::{Decoder, DecoderLayer, FeedForwardMixer, ParallelBlock, Sublayer};
+pub use draft_head::{DraftHead, DraftOutput, LoadDraftHead, MtpHead, MtpInput};
 pub use encoder::{Encoder, EncoderAttentionContext, EncoderConfig, EncoderLayer, EncoderMask, EncoderNames};
-pub use gated_residual::{GatedResidual, GatedResidualDecoder, StreamsConfig};
+pub use gated_residual::{FinalMix, GatedResidual, GatedResidualDecoder, StreamsConfig};
 pub use hyper_connection::{HyperConnection, HyperConnectionConfig, HyperHead};
 pub use hyper_decoder::{HyperDecoder, HyperDecoderLayer};
 pub use indexer::{Indexer, IndexerConfig};

@@ -2,13 +2,13 @@
 
 use burn::tensor::Tensor;
 use hanzo_engine_backend::Backend;
-use hanzo_engine_core::Result;
 use hanzo_engine_core::multimodal::MultimodalItem;
+use hanzo_engine_core::{Error, Result};
 use hanzo_engine_cpu::Activation;
 
 use crate::kv_cache::CacheSpec;
 use crate::weights::Shard;
-use crate::{ForwardContext, Mlp};
+use crate::{ForwardContext, LoadDraftHead, Mlp};
 
 /// A long computation calls this between its layers. It fails once the result is no longer wanted.
 pub type CancelCheck<'a> = &'a dyn Fn() -> Result<()>;
@@ -30,6 +30,8 @@ pub struct LanguageModel {
     pub long_rope_threshold: usize,
     /// With a cap, the logits become `cap × tanh(logits / cap)`.
     pub logit_soft_cap: Option<f32>,
+    /// Builds the model's MTP head. The loader takes it, and calls it only if the checkpoint has a head that is wanted.
+    pub load_mtp_head: Option<LoadDraftHead>,
 }
 
 impl LanguageModel {
@@ -50,6 +52,11 @@ pub trait Backbone: Send {
 
     /// Runs the batch, and returns the final hidden states of the tokens at `output_rows`, or `None` if there are none.
     fn forward(&self, output_rows: &[usize], context: &mut ForwardContext) -> Result<Option<Tensor<2>>>;
+
+    /// The embeddings of the batch's tokens, for a draft head.
+    fn embed_tokens(&self, _context: &ForwardContext) -> Result<Tensor<2>> {
+        Err(Error::Unsupported("this model cannot have a draft head".into()))
+    }
 
     fn has_experts(&self) -> bool {
         false
@@ -82,6 +89,11 @@ pub trait Mixer: Send {
 
     /// `layer` is the index of the block's layer, which is also that of its state in the cache.
     fn forward(&self, x: Tensor<2>, layer: usize, context: &mut ForwardContext) -> Result<Tensor<2>>;
+
+    /// Leaves in the cache what [`forward`](Self::forward) does, for tokens whose output is not needed.
+    fn write_cache(&self, x: Tensor<2>, layer: usize, context: &mut ForwardContext) -> Result<()> {
+        self.forward(x, layer, context).map(drop)
+    }
 
     fn has_experts(&self) -> bool {
         false

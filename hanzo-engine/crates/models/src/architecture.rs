@@ -25,6 +25,8 @@ pub struct TextArchitecture {
     pub(crate) adapt_tensors: fn(Tensors) -> Result<Tensors>,
     /// The values that a multimodal model's `text_config` may leave out, because they are the defaults of this class.
     pub(crate) text_config_defaults: Option<fn() -> Value>,
+    /// Where its checkpoints have an MTP head, if the engine can draft tokens with it.
+    pub(crate) mtp_head: Option<decoder::MtpLocation>,
 }
 
 impl TextArchitecture {
@@ -39,6 +41,7 @@ impl TextArchitecture {
             configure,
             adapt_tensors: decoder::adapt_tensors,
             text_config_defaults: None,
+            mtp_head: None,
         }
     }
 }

@@ -4,6 +4,7 @@ use hanzo_engine_core::Result;
 use hanzo_engine_formats::{Checkpoint, Tensors, prequantized};
 use serde_json::Value;
 
+use crate::decoder::MtpLocation;
 use crate::multimodal::AudioArchitecture;
 use crate::vision::VisionArchitecture;
 use crate::{TextArchitecture, config, gguf};
@@ -48,4 +49,19 @@ pub fn tensors_of(checkpoint: &Checkpoint, as_floats: bool) -> Result<Tensors> {
             (architecture.adapt_tensors)(tensors)
         }
     }
+}
+
+/// The tensors of the checkpoint's MTP head, which are none if it has no head that the engine can draft with.
+///
+/// `tensors` are those that [`tensors_of`] gave, and `num_layers` does not count the head.
+pub fn mtp_tensors_of(checkpoint: &Checkpoint, tensors: &Tensors, num_layers: usize) -> Result<Tensors> {
+    let architecture = architecture_of(checkpoint)?;
+    let Some(location) = architecture.mtp_head else { return Ok(Tensors::new()) };
+    let Checkpoint::Gguf(file) = checkpoint else { return Ok(location.select(tensors, num_layers)) };
+    let block = format!("blk.{num_layers}.");
+    if !file.tensors.keys().any(|name| name.starts_with(&block)) {
+        return Ok(Tensors::new());
+    }
+    let in_block = architecture.gguf.tensors_where(file, |name| name.starts_with(&block))?;
+    Ok(MtpLocation::AfterLastLayer.select(&in_block, num_layers))
 }

@@ -6,7 +6,7 @@
 //! |---|---|---|
 //! | [`engine`] | The loop that schedules, executes, samples and sends output | `EngineCore`, `OutputProcessor` |
 //! | [`model_runner`] | Runs one batch through the model, with its caches, adapters and CUDA graphs | `GPUModelRunner` |
-//! | `spec_decode` | Proposes draft tokens, by prompt lookup or with a draft model | `spec_decode` |
+//! | `spec_decode` | Proposes draft tokens, by prompt lookup, or with a draft head or a draft model | `spec_decode` |
 
 #![expect(missing_docs, reason = "internal names need a comment only where it adds something")]
 
@@ -15,4 +15,4 @@ pub mod model_runner;
 mod spec_decode;
 
 pub use model_runner::ModelRunner;
-pub use spec_decode::SpeculativeConfig;
+pub use spec_decode::{DrafterOutput, SpeculativeConfig};

@@ -30,4 +30,4 @@ mod tests;
 
 pub use config::SchedulerConfig;
 pub use kv_cache::PrefixStore;
-pub use scheduler::Scheduler;
+pub use scheduler::{RunningSequence, Scheduler};

@@ -76,6 +76,8 @@ pub struct Overrides {
     pub numerics_revision: Option<u32>,
     /// Proposes draft tokens even where they do not pay, as in the tiny models of a test.
     pub ignore_speculation_cost: bool,
+    /// Receives the logits that draft tokens are sampled from.
+    pub drafter_observer: Option<std::sync::mpsc::Sender<hanzo_engine_runtime::DrafterOutput>>,
 }
 
 impl EngineConfig {

@@ -15,7 +15,7 @@ const MAX_DRAFT_TOKENS: usize = 64;
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 #[non_exhaustive]
 pub enum Speculation {
-    /// Prompt lookup, and the draft model if there is one.
+    /// Prompt lookup, and the draft model if there is one, or else the checkpoint's own MTP head.
     #[default]
     Auto,
     /// Only prompt lookup, which proposes that the text will repeat itself.

@@ -47,14 +47,15 @@ pub(super) fn cache_capacity(
     let addressable = u32::MAX as usize / KV_BLOCK_SIZE;
     let mut capacity =
         CacheSizes { blocks: addressable, window_blocks: addressable, state_slots: addressable };
-    for runner in draft.into_iter().chain([runner]) {
-        capacity = capacity.zip_with(runner.cache_capacity(), usize::min);
+    let drafter_cache = draft.map(ModelRunner::cache).or(runner.draft_head_cache());
+    for cache in drafter_cache.into_iter().chain([runner.cache()]) {
+        capacity = capacity.zip_with(cache.capacity, usize::min);
     }
 
     // Each layer's device, with the bytes that an entry takes in that layer.
     let mut layers: Vec<_> = placement.devices.iter().zip(&runner.cache().entry_bytes).collect();
-    if let Some(draft) = draft {
-        layers.extend(draft.cache().entry_bytes.iter().map(|bytes| (&placement.main_device, bytes)));
+    if let Some(cache) = drafter_cache {
+        layers.extend(cache.entry_bytes.iter().map(|bytes| (&placement.main_device, bytes)));
     }
     let all_entry_bytes = runner.entry_bytes_with_draft(draft);
     for &(device, free_bytes) in &placement.cache_bytes {

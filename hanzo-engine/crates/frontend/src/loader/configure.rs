@@ -10,7 +10,7 @@ use hanzo_engine_formats::{Checkpoint, ModelFingerprint, Tensors, imatrix};
 use hanzo_engine_layers::weights::lora::{AdapterFiles, merge_lora};
 use hanzo_engine_layers::weights::{self, Importance, ModelDType, Precision, WeightBytes};
 use hanzo_engine_models::adapters::AdapterReader;
-use hanzo_engine_models::checkpoint::{architecture_of, config_of, tensors_of};
+use hanzo_engine_models::checkpoint::{architecture_of, config_of, mtp_tensors_of, tensors_of};
 use hanzo_engine_models::multimodal::{EncoderSearch, FoundEncoders, MultimodalProcessor};
 use hanzo_engine_models::pipeline::PipelineArchitecture;
 use hanzo_engine_models::pooling::PoolerConfig;
@@ -20,7 +20,7 @@ use hanzo_engine_text::checkpoint::TextConfig;
 use serde_json::Value;
 
 use super::weights::Recipe;
-use super::{ModelFiles, ModelInfo, disk_cache};
+use super::{ModelFiles, ModelInfo, disk_cache, draft};
 use crate::config::{DEFAULT_ADAPTER, EngineConfig};
 
 /// A language model whose files are here and have been checked, and whose weights have not been read.
@@ -30,6 +30,8 @@ pub(super) struct ConfiguredModel {
     pub model_config: Value,
     pub recipe: Recipe,
     pub tensors: Tensors,
+    /// Those of its MTP head. There are none unless it has one that is to draft tokens.
+    pub mtp_tensors: Tensors,
     pub precision: Precision,
     /// The adapters that are kept apart from the weights, by name.
     pub adapters: Vec<(String, AdapterFiles)>,
@@ -118,6 +120,13 @@ impl ConfiguredModel {
         let num_layers =
             model_config["num_hidden_layers"].as_u64().map_or(usize::MAX, |layers| layers as usize);
         let has_encoders = image_encoder.is_some() || audio_encoder.is_some();
+        let mut mtp_tensors = Tensors::new();
+        if pooler.is_none() && draft::wants_mtp_head(config) {
+            match mtp_tensors_of(checkpoint, &tensors, num_layers) {
+                Ok(found) => mtp_tensors = found,
+                Err(error) => draft::warn_of_unusable_head(config, &error),
+            }
+        }
         tensors.retain(|name, _| weights::is_used(name, num_layers, has_encoders));
         let info = ModelInfo::new(checkpoint, &model_config, Some(&tensors), Some(kind))?;
         let adapter_reader = AdapterReader::new(
@@ -133,6 +142,7 @@ impl ConfiguredModel {
             recipe: Recipe { assemble, image_encoder, audio_encoder },
             precision: Precision::new(quantization.dtype, quantization.isq, &tensors),
             tensors,
+            mtp_tensors,
             adapters: Vec::new(),
             xlora: None,
             fingerprint: ModelFingerprint::default(),

@@ -1,14 +1,19 @@
-//! Loads the draft model of speculative decoding.
+//! Loads the drafter of speculative decoding: a draft model, or a draft head.
 
 use hanzo_engine_backend::{Backends, with_device_stream};
 use hanzo_engine_core::{Error, ModelKind, Result};
-use hanzo_engine_layers::weights::IsqBits;
+use hanzo_engine_formats::Tensors;
+use hanzo_engine_layers::kv_cache::ModelCache;
+use hanzo_engine_layers::weights::{IsqBits, LoadMode, Precision, Weights};
+use hanzo_engine_layers::{LanguageModel, LoadDraftHead};
 use hanzo_engine_runtime::ModelRunner;
+use hanzo_engine_runtime::model_runner::DraftHeadRunner;
 use hanzo_engine_text::Tokenizer;
 
 use super::weights::WindowBlocks;
 use super::{ConfiguredModel, ModelFiles};
-use crate::config::EngineConfig;
+use crate::Speculation;
+use crate::config::{EngineConfig, SpeculationConfig};
 
 /// A draft model that has been checked, and whose weights have not been read.
 pub(super) struct DraftModel {
@@ -25,6 +30,7 @@ pub(super) fn configure(config: &EngineConfig, tokenizer: &Tokenizer) -> Result<
     // Its tokens are only proposals, so it may as well be fast.
     draft_config.quantization.isq = Some(IsqBits::Eight.into());
     draft_config.cache.cache_type = config.cache.cache_type;
+    draft_config.speculation = SpeculationConfig::OFF;
 
     let model = ConfiguredModel::new(&ModelFiles::resolve(&draft_config)?, &draft_config)?;
     if let Some(difference) = vocabulary_difference(tokenizer, &model.setup.text.tokenizer) {
@@ -64,5 +70,42 @@ impl DraftModel {
             self.model.into_runner(backends, &self.config, WindowBlocks::Kept, None)
         })?;
         Ok(runner)
+    }
+}
+
+/// Whether a checkpoint's own MTP head is to draft tokens. Only then is it loaded.
+pub(super) fn wants_mtp_head(config: &EngineConfig) -> bool {
+    let SpeculationConfig { method, draft_model, .. } = &config.speculation;
+    *method == Speculation::Auto && draft_model.is_none() && config.devices.cluster.is_none()
+}
+
+/// A head changes only the speed, so a model whose head cannot be loaded runs without it.
+pub(super) fn warn_of_unusable_head(config: &EngineConfig, error: &Error) {
+    config.reporter.warn(format_args!("going on without its MTP head: {error}"));
+}
+
+/// A draft head whose weights have not been read.
+pub(super) struct UnloadedHead {
+    pub load: LoadDraftHead,
+    pub tensors: Tensors,
+    pub precision: Precision,
+}
+
+impl UnloadedHead {
+    /// All of it goes where the LM head of `model` is. On a GPU, it must be called inside a [`with_device_stream`].
+    pub fn load(
+        self,
+        model: &LanguageModel,
+        target: &Backends,
+        config: &EngineConfig,
+    ) -> Result<DraftHeadRunner> {
+        let Self { load, tensors, precision } = self;
+        let backends = Backends::single(&target.main, target.uses_gpu);
+        let root = Weights::new(&tensors, &precision, &backends, &config.reporter, LoadMode::Inference);
+        let head = load(&root, model)?;
+        root.check_all_read()?;
+        let cache_type = precision.cache_type(config.cache.cache_type);
+        let cache = ModelCache::new(&backends, &head.cache_specs(), cache_type, false);
+        Ok(DraftHeadRunner::new(head, cache))
     }
 }

@@ -105,6 +105,7 @@ impl LoadedModel {
             max_draft_tokens,
             draft_model: draft,
             ignore_cost: config.overrides.ignore_speculation_cost,
+            observer: config.overrides.drafter_observer.clone(),
         });
         config.reporter.info(format_args!(
             "loaded {} ({}, {}) in {:.1} s: context {context_length}, {placement}",

@@ -18,7 +18,7 @@ use hanzo_engine_runtime::ModelRunner;
 use hanzo_engine_runtime::model_runner::{AdapterState, DiskPrefixCache, RunnerParts};
 
 use super::cluster::JoinedRank;
-use super::draft::{self, DraftModel};
+use super::draft::{self, DraftModel, UnloadedHead};
 use super::placement::{Placement, place};
 use super::{ConfiguredModel, ModelSetup, disk_cache};
 use crate::config::EngineConfig;
@@ -73,6 +73,8 @@ impl ConfiguredModel {
         let started = Instant::now();
         let mut bytes = self.weight_bytes();
         let rank = rank.map(|rank| rank.take_shard(&self, config, &mut bytes)).transpose()?;
+        let head_bytes = self.precision.weight_bytes(&self.mtp_tensors).total();
+        bytes.outside_layers = bytes.outside_layers.saturating_add(head_bytes);
         if let Some(draft) = &draft {
             bytes.outside_layers = bytes.outside_layers.saturating_add(draft.weight_bytes());
         }
@@ -98,7 +100,7 @@ impl ConfiguredModel {
             None => LoadMode::WithAdapters(&adapter_targets),
         };
         let root = Weights::new(&self.tensors, &self.precision, &backends, &config.reporter, mode);
-        let Modules { model, image_encoder, audio_encoder } =
+        let Modules { mut model, image_encoder, audio_encoder } =
             self.recipe.build(&root, self.setup.pooler.as_mut())?;
         let adapter_targets = adapter_targets.into_inner();
         let xlora = self
@@ -122,6 +124,21 @@ impl ConfiguredModel {
 
         // The importance matrix is large, and is not needed for the adapters that load later.
         self.precision.importance = Importance::default();
+        let load_mtp_head = model.load_mtp_head.take().filter(|_| !self.mtp_tensors.is_empty());
+        let mut draft_head = None;
+        if let Some(load) = load_mtp_head {
+            let head = UnloadedHead { load, tensors: self.mtp_tensors, precision: self.precision.clone() };
+            match head.load(&model, &backends, config) {
+                Ok(head) => {
+                    config.reporter.info(format_args!("its MTP head will draft tokens"));
+                    draft_head = Some(head);
+                }
+                Err(error) => {
+                    config.reporter.check_cancelled()?;
+                    draft::warn_of_unusable_head(config, &error);
+                }
+            }
+        }
         let mut runner = ModelRunner::new(RunnerParts {
             model,
             cache,
@@ -132,6 +149,7 @@ impl ConfiguredModel {
             disk_cache,
             backends,
         });
+        runner.set_draft_head(draft_head);
         for (name, files) in self.adapters {
             self.setup.adapters.push((name, runner.load_adapter(&files)?));
         }

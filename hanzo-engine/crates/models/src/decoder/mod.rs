@@ -10,23 +10,26 @@
 //! | Windows, QK norms, soft caps, or layers with no rope | Calls the `with_` methods of `Attention` |
 //! | Norms or scales after its blocks | Builds the layer's `Sublayer`s itself |
 //! | A new kind of mixer or feed-forward block | Implements `Mixer` or `FeedForward` |
+//! | An MTP head | Says where, in its entry's `mtp_head` |
 //! | Layers that share more than the residual stream | Implements `Backbone`, and takes the rest from [`OuterLayers`] |
 
 mod blocks;
 mod config;
 mod moe;
+mod mtp;
 
 pub(crate) use config::{DecoderConfig, KEYS, LayerTypes, MlpKind, NormKind};
 use hanzo_engine_core::Result;
 use hanzo_engine_formats::Tensors;
 use hanzo_engine_layers::weights::{Linear, RowSlice, Shard, Weights};
 use hanzo_engine_layers::{Backbone, Decoder, DecoderLayer, LanguageModel, Mlp, Norm};
+pub(crate) use mtp::MtpLocation;
 
 use crate::names::replace_in_names;
 use crate::{Assemble, Task};
 
 /// An architecture whose layers run on the shared decoder.
-pub(crate) trait DecoderModel {
+pub(crate) trait DecoderModel: Send {
     fn decoder(&self) -> &DecoderConfig;
 
     /// Builds a layer from the tensors under `model.layers.{index}`.
@@ -35,7 +38,11 @@ pub(crate) trait DecoderModel {
 
 /// Returns the function that builds `model` once its weights are there.
 pub(crate) fn assemble(model: impl DecoderModel + 'static) -> Assemble {
-    Box::new(move |root, task| load(&model, root, task))
+    Box::new(move |root, task| {
+        let mut loaded = load(&model, root, task)?;
+        loaded.load_mtp_head = Some(Box::new(move |root, _| mtp::load(&model, root)));
+        Ok(loaded)
+    })
 }
 
 fn load(model: &dyn DecoderModel, root: &Weights, task: Task) -> Result<LanguageModel> {
@@ -123,6 +130,7 @@ impl Head {
             is_bidirectional: config.is_bidirectional,
             long_rope_threshold: config.rope.long_rope_threshold(),
             logit_soft_cap: config.logit_soft_cap,
+            load_mtp_head: None,
         }
     }
 }

@@ -173,6 +173,7 @@ impl TextEncoderConfig {
             is_bidirectional: true,
             long_rope_threshold: usize::MAX,
             logit_soft_cap: None,
+            load_mtp_head: None,
         }
     }
 }

@@ -72,6 +72,12 @@ pub(crate) const DECODER_TENSORS: &NameTable = &[
     ("blk.#.ffn_up_shexp", "model.layers.#.mlp.shared_experts.up_proj"),
     ("blk.#.ffn_down_shexp", "model.layers.#.mlp.shared_experts.down_proj"),
     ("blk.#.ffn_gate_inp_shexp", "model.layers.#.mlp.shared_expert_gate"),
+    ("blk.#.nextn.eh_proj", "model.layers.#.eh_proj"),
+    ("blk.#.nextn.enorm", "model.layers.#.enorm"),
+    ("blk.#.nextn.hnorm", "model.layers.#.hnorm"),
+    ("blk.#.nextn.embed_tokens", "model.layers.#.embed_tokens"),
+    ("blk.#.nextn.shared_head_norm", "model.layers.#.shared_head.norm"),
+    ("blk.#.nextn.shared_head_head", "model.layers.#.shared_head.head"),
 ];
 
 /// For the files whose `ffn_up` holds the gate projection too.
@@ -100,6 +106,12 @@ impl Mapping {
     /// The file's weights under transformers' names. A tensor that has no such name is an error, because the model would
     /// run without it and be wrong.
     pub fn tensors(&self, file: &Gguf) -> Result<Tensors> {
+        let num_layers = config::num_layers(&Keys::new(file, file.architecture()?)).unwrap_or(usize::MAX);
+        self.tensors_where(file, |name| is_used(name, num_layers, true))
+    }
+
+    /// The same for the tensors whose GGUF names `is_wanted` accepts.
+    pub(crate) fn tensors_where(&self, file: &Gguf, is_wanted: impl Fn(&str) -> bool) -> Result<Tensors> {
         let mut stored = apply_nvfp4_tensor_scales(file.tensors.clone())?;
         for (name, transform) in file.hadamard_transforms()? {
             if let Some(tensor) = stored.get_mut(name) {
@@ -107,14 +119,13 @@ impl Mapping {
             }
         }
         let architecture = file.architecture()?;
-        let num_layers = config::num_layers(&Keys::new(file, architecture)).unwrap_or(usize::MAX);
         let rope_layout = RopeLayout::from_gguf(file);
 
         let mut tensors = Tensors::new();
         for (name, mut tensor) in self.unfused(file, stored) {
             // These scales are for a way of quantizing the KV cache that the engine does not use.
             let is_cache_scale = name.ends_with(".k_scale") || name.ends_with(".v_scale");
-            if is_cache_scale || config::is_rope_setting(&name) || !is_used(&name, num_layers, true) {
+            if is_cache_scale || config::is_rope_setting(&name) || !is_wanted(&name) {
                 continue;
             }
             let renamed = self.transformers_name(&name);

@@ -28,6 +28,7 @@ pub(crate) const BERT: TextArchitecture = TextArchitecture {
     configure: |config| configure(config, 0),
     adapt_tensors: Ok,
     text_config_defaults: None,
+    mtp_head: None,
 };
 
 /// Converters write RoBERTa as BERT, without the position embeddings that are never used.

@@ -11,7 +11,7 @@ use serde_json::{Value, json};
 
 use super::mistral;
 use crate::config::{Dimension, parse, with_defaults};
-use crate::decoder::{self, DecoderConfig, DecoderModel};
+use crate::decoder::{self, DecoderConfig, DecoderModel, MtpLocation};
 use crate::names::NameTable;
 use crate::settings::KeySet;
 use crate::{Assemble, TextArchitecture, gguf};
@@ -25,6 +25,7 @@ pub(crate) const V2: TextArchitecture = TextArchitecture {
         settings: gguf_settings,
         ..gguf::Mapping::decoder(&["deepseek2"])
     },
+    mtp_head: Some(MtpLocation::AfterLastLayer),
     ..TextArchitecture::decoder(configure_v2)
 };
 

@@ -162,6 +162,7 @@ impl Loader {
             is_bidirectional: true,
             long_rope_threshold: self.full.rope.long_rope_threshold(),
             logit_soft_cap: None,
+            load_mtp_head: None,
         })
     }
 

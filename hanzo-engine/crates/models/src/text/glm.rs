@@ -13,7 +13,7 @@ use serde_json::{Value, json};
 
 use super::deepseek;
 use crate::config::with_defaults;
-use crate::decoder::{self, DecoderConfig, DecoderModel};
+use crate::decoder::{self, DecoderConfig, DecoderModel, MtpLocation};
 use crate::names::NameTable;
 use crate::settings::{BIDIRECTIONAL, KeySet};
 use crate::{Assemble, Capabilities, TextArchitecture, gguf};
@@ -46,6 +46,7 @@ pub(crate) const GLM4_MOE: TextArchitecture = TextArchitecture {
     class: "Glm4MoeForCausalLM",
     keys: &[&decoder::KEYS, &BIDIRECTIONAL, &MOE_KEYS],
     gguf: gguf::Mapping { settings: deepseek::gguf_routing_settings, ..gguf::Mapping::decoder(&["glm4moe"]) },
+    mtp_head: Some(MtpLocation::AfterLastLayer),
     ..TextArchitecture::decoder(configure_glm4_moe)
 };
 

@@ -14,7 +14,7 @@ use serde_json::{Value, json};
 
 use super::qwen3;
 use crate::config::{Dimension, parse, with_defaults};
-use crate::decoder::{self, DecoderConfig, DecoderModel};
+use crate::decoder::{self, DecoderConfig, DecoderModel, MtpLocation};
 use crate::gguf::fused;
 use crate::names::NameTable;
 use crate::settings::{BIDIRECTIONAL, KeySet};
@@ -25,6 +25,7 @@ pub(crate) const QWEN3_NEXT: TextArchitecture = TextArchitecture {
     class: "Qwen3NextForCausalLM",
     keys: &[&decoder::KEYS, &BIDIRECTIONAL, &KEYS],
     gguf: gguf_mapping(&["qwen3next"]),
+    mtp_head: Some(MtpLocation::OwnModule),
     ..TextArchitecture::decoder(configure)
 };
 

@@ -191,6 +191,11 @@ impl Generation {
         })
     }
 
+    /// Whether it may ever get a draft token. Its first token and its last are never drafted.
+    pub(super) fn can_use_draft_tokens(&self) -> bool {
+        self.output_processor.max_tokens > 2
+    }
+
     pub(super) fn is_cancelled(&self) -> bool {
         self.chunks.is_disconnected()
     }

@@ -71,6 +71,12 @@ impl PrefixStore for ModelRunner {
                 return Ok(false);
             }
             runner.grow_cache(cache_sizes)?;
+            // A draft head's rows are not saved, so that the files are the same with a head and without.
+            if let Some(head) = &mut runner.draft_head {
+                for &block in &entries.blocks {
+                    head.forget_rows(block, 0);
+                }
+            }
             runner.cache.transfer(entries, &mut bytes, |layer, id, bytes| layer.write_entry(id, bytes))?;
             Ok(true)
         });

@@ -1,7 +1,7 @@
 //! The model runner: executes one batch, and owns everything on the device that this takes.
 //!
 //! That is the model's weights, the tensors of its KV cache, the encoder cache, the loaded
-//! adapters and any CUDA graphs. The runner knows nothing of requests or of scheduling. A [`Batch`] tells it which
+//! adapters, any draft head and any CUDA graphs. The runner knows nothing of requests or of scheduling. A [`Batch`] tells it which
 //! tokens to compute and which blocks to use, and it returns a row of logits or a hidden state for each output.
 //!
 //! In a cluster the leader's runner broadcasts each batch, and the followers run it too.
@@ -9,6 +9,7 @@
 mod adapters;
 mod broadcast;
 mod disk_cache;
+mod draft_head;
 mod encoder_cache;
 mod followers;
 
@@ -18,6 +19,8 @@ use std::sync::Arc;
 pub use adapters::{AdapterState, NO_ADAPTERS_IN_A_CLUSTER};
 use burn::tensor::Tensor;
 pub use disk_cache::DiskPrefixCache;
+pub use draft_head::DraftHeadRunner;
+pub(crate) use draft_head::DraftLogits;
 pub(crate) use encoder_cache::MultimodalEncoders;
 use encoder_cache::{EncoderCache, EncoderOutput};
 pub use followers::{Followers, report_failure};
@@ -43,6 +46,7 @@ pub struct ModelRunner {
     disk_cache: Option<DiskPrefixCache>,
     backends: Backends,
     followers: Option<Followers>,
+    draft_head: Option<DraftHeadRunner>,
 }
 
 /// What the loader hands over to make a [`ModelRunner`].
@@ -72,6 +76,8 @@ pub(crate) struct ModelOutput {
 struct ForwardOutput {
     rows: Option<Tensor<2>>,
     pooled_states: Vec<f32>,
+    /// What a draft head reads: the final hidden states, or the residual streams that they were mixed from.
+    states: Option<Tensor<2>>,
 }
 
 /// The forward pass.
@@ -92,6 +98,7 @@ impl ModelRunner {
             disk_cache: parts.disk_cache,
             backends: parts.backends,
             followers: None,
+            draft_head: None,
         }
     }
 
@@ -106,7 +113,11 @@ impl ModelRunner {
                 None => self.forward(batch),
             };
             self.adapters.deactivate();
-            let ForwardOutput { rows, pooled_states } = output?;
+            let ForwardOutput { rows, pooled_states, states } = output?;
+            if let Some(head) = &mut self.draft_head {
+                let states = states.map(|states| self.backends.main.download(states)).transpose()?;
+                head.record(batch, &states.unwrap_or_default());
+            }
             Ok(ModelOutput { rows: self.download(rows, top_k_suffices)?, pooled_states })
         })
     }
@@ -120,15 +131,17 @@ impl ModelRunner {
 
         let is_plain_decode = self.generates
             && !has_adapters
+            && self.draft_head.is_none()
             && multimodal_rows.is_empty()
             && batch.logits_indices().len() == batch.tokens.len();
         if is_plain_decode && let Some(logits) = self.forward_with_cuda_graph(batch)? {
-            return Ok(ForwardOutput { rows: Some(logits), pooled_states: Vec::new() });
+            return Ok(ForwardOutput { rows: Some(logits), ..ForwardOutput::default() });
         }
 
         let mut context = ForwardContext::new(&self.backends, batch, &mut self.cache, multimodal_rows);
         context.cross_attention_inputs = self.encoder_cache.cross_attention_inputs(batch);
-        let output = run_model(&self.model, self.generates, &mut context);
+        let needs_all_states = self.draft_head.as_ref().is_some_and(|head| head.reads_prompts);
+        let output = run_model(&self.model, self.generates, needs_all_states, &mut context);
         self.ropes = context.rope_tables.into_iter().map(|(rope, _)| rope).collect();
         output
     }
@@ -144,7 +157,7 @@ impl ModelRunner {
             let mut context = ForwardContext::new(&self.backends, batch, &mut self.cache, Vec::new());
             context.rope_tables = self.ropes.iter().cloned().zip(rope_tables).collect();
             // A batch that fails here is run again eagerly, and reports its error there.
-            run_model(&self.model, self.generates, &mut context).ok()?.rows
+            run_model(&self.model, self.generates, false, &mut context).ok()?.rows
         };
         cuda_graphs.run(batch, rope_tables, &mut capture)
     }
@@ -174,11 +187,23 @@ impl ModelRunner {
     }
 }
 
-/// Runs the layers, and then the LM head on the rows that need logits.
-fn run_model(model: &LanguageModel, generates: bool, context: &mut ForwardContext) -> Result<ForwardOutput> {
+/// Runs the layers, and then the LM head on the rows that need logits. The states are those of the outputs alone,
+/// unless it `needs_all_states`.
+fn run_model(
+    model: &LanguageModel,
+    generates: bool,
+    needs_all_states: bool,
+    context: &mut ForwardContext,
+) -> Result<ForwardOutput> {
     let batch = context.batch;
     let mut output = ForwardOutput::default();
-    let Some(hidden) = model.backbone.forward(&batch.output_rows(), context)? else { return Ok(output) };
+    let output_rows = batch.output_rows();
+    let state_rows = if needs_all_states { (0..batch.tokens.len()).collect() } else { output_rows.clone() };
+    let Some(hidden) = model.backbone.forward(&state_rows, context)? else { return Ok(output) };
+    output.states = context.final_streams.take().or_else(|| Some(hidden.clone()));
+    let hidden =
+        if needs_all_states { select_rows(hidden, &output_rows, context.backend) } else { Some(hidden) };
+    let Some(hidden) = hidden else { return Ok(output) };
     if !generates {
         output.rows = Some(hidden);
         return Ok(output);
@@ -198,10 +223,10 @@ impl ModelRunner {
         &self.cache
     }
 
-    /// The bytes of one block or slot of each kind, over all the layers of this model and of any `draft` model.
+    /// The bytes of one block or slot of each kind, over all the layers of this model, its draft head and any `draft` model.
     pub fn entry_bytes_with_draft(&self, draft: Option<&Self>) -> CacheSizes {
-        let runners = draft.into_iter().chain([self]);
-        CacheSizes::sum(runners.flat_map(|runner| &runner.cache.entry_bytes).copied())
+        let caches = draft.map(Self::cache).into_iter().chain(self.draft_head_cache()).chain([&self.cache]);
+        CacheSizes::sum(caches.flat_map(|cache| &cache.entry_bytes).copied())
     }
 
     /// Grows the cache to `sizes` ahead of a batch. A failure lowers the [capacity](Self::cache_capacity).
@@ -224,6 +249,9 @@ impl ModelRunner {
 
     pub fn set_cache_capacity(&mut self, capacity: CacheSizes) {
         self.cache.capacity = capacity;
+        if let Some(head) = &mut self.draft_head {
+            head.cache.capacity = capacity;
+        }
     }
 
     /// For tests: makes the cache run out of memory beyond this many blocks.

@@ -1,10 +1,11 @@
 //! Speculative decoding: proposes draft tokens, which the target model verifies all in one step.
 //!
-//! Draft tokens come from [prompt lookup](prompt_lookup), which is free, or from a draft model.
+//! Draft tokens come from [prompt lookup](prompt_lookup), which is free, or from a *drafter*. That is a draft model, or
+//! else the target model's draft head, which reads its hidden states.
 //!
 //! There is no rejection sampling. The target model samples as it always does, and a draft token is accepted only if it is
 //! that very token, so the output is the same with speculation and without. The sampler's noise depends only on the
-//! seed, the position and the token, so a draft model with similar logits samples the same token at any temperature.
+//! seed, the position and the token, so a drafter with similar logits samples the same token at any temperature.
 //!
 //! The number of draft tokens adapts at each step. The proposer [estimates] each token's probability of
 //! acceptance and its cost in time, and stops at the first token that would not pay.
@@ -13,6 +14,7 @@ mod estimates;
 mod prompt_lookup;
 
 use std::collections::HashMap;
+use std::sync::mpsc::Sender;
 use std::time::{Duration, Instant};
 
 use estimates::{AcceptanceRate, CostModel};
@@ -24,25 +26,36 @@ use hanzo_engine_scheduler::Scheduler;
 use prompt_lookup::PromptLookup;
 
 use crate::ModelRunner;
+use crate::model_runner::DraftLogits;
 
-/// Prompt lookup with at least this acceptance rate is preferred to the draft model, since it costs nothing.
+/// Prompt lookup with at least this acceptance rate is preferred to the drafter, since it costs nothing.
 const CONFIDENT_LOOKUP_RATE: f64 = 0.8;
-/// The acceptance rate that is first assumed for the draft model.
-const DRAFT_MODEL_PRIOR: f64 = 0.7;
+/// The acceptance rate that is first assumed for the drafter.
+const DRAFTER_PRIOR: f64 = 0.7;
 /// The same, for a token whose score leads the runner-up's by under 1, under 2, under 3, and more.
 const PRIORS_BY_MARGIN: [f64; 4] = [0.35, 0.55, 0.75, 0.95];
-/// A draft model that has stopped paying for a sequence is tried again after this many steps.
-const RETRY_DRAFT_MODEL_AFTER: usize = 48;
+/// A drafter that has stopped paying for a sequence is tried again after this many steps.
+const RETRY_DRAFTER_AFTER: usize = 48;
 /// The most tokens that the draft model catches up on in one step.
 const CATCH_UP_BUDGET: usize = 512;
 
 pub struct SpeculativeConfig {
     /// The most draft tokens for one sequence in one step.
     pub max_draft_tokens: usize,
-    /// Without one, only prompt lookup is used.
+    /// Without one, the drafter is the target model's draft head, if it has one.
     pub draft_model: Option<ModelRunner>,
     /// Proposes tokens whether or not they pay, so that tests do not depend on timing.
     pub ignore_cost: bool,
+    /// For tests: receives each row of the drafter's logits.
+    pub observer: Option<Sender<DrafterOutput>>,
+}
+
+/// The drafter's logits for the token after `num_tokens` known tokens and `num_drafted` draft tokens.
+#[derive(Debug)]
+pub struct DrafterOutput {
+    pub num_tokens: usize,
+    pub num_drafted: usize,
+    pub logits: Vec<f32>,
 }
 
 /// A sequence that may be given draft tokens.
@@ -54,7 +67,7 @@ pub(crate) struct DecodingSequence<'a> {
     pub remaining_tokens: usize,
 }
 
-/// A sequence for which the draft model is to propose one more token.
+/// A sequence for which the drafter is to propose one more token.
 #[derive(Clone, Copy)]
 struct Drafting<'a> {
     sequence: DecodingSequence<'a>,
@@ -67,6 +80,9 @@ pub(crate) struct Proposer {
     draft_model: Option<ModelRunner>,
     target_vocab_size: usize,
     costs: CostModel,
+    /// For the drafter's tokens in all sequences.
+    drafter_rate: AcceptanceRate,
+    observer: Option<Sender<DrafterOutput>>,
     histories: HashMap<SequenceId, DraftHistory>,
 }
 
@@ -77,12 +93,34 @@ impl Proposer {
             draft_model: config.draft_model,
             target_vocab_size,
             costs: CostModel::new(config.ignore_cost),
+            drafter_rate: AcceptanceRate::new(DRAFTER_PRIOR),
+            observer: config.observer,
             histories: HashMap::new(),
         }
     }
 
-    /// Gives the scheduler draft tokens for the next step.
-    pub fn propose(&mut self, decoding: &[DecodingSequence], scheduler: &mut Scheduler) {
+    /// Gives the scheduler draft tokens for the next step of the `target` model.
+    pub fn propose(
+        &mut self,
+        decoding: &[DecodingSequence],
+        scheduler: &mut Scheduler,
+        target: &mut ModelRunner,
+    ) {
+        if let Err(error) = catch_panic(Error::Internal, || self.try_propose(decoding, scheduler, target)) {
+            tracing::warn!(target: "hanzo_engine", "going on without the draft model or head: {error}");
+            self.draft_model = None;
+            target.set_draft_head(None);
+        }
+    }
+
+    fn try_propose(
+        &mut self,
+        decoding: &[DecodingSequence],
+        scheduler: &mut Scheduler,
+        target: &mut ModelRunner,
+    ) -> Result<()> {
+        target.catch_up_draft_head(scheduler, true)?;
+
         let verify_threshold = self.costs.break_even_to_verify();
         let draft_threshold = self.costs.break_even_to_draft();
         let mut drafting = Vec::new();
@@ -90,12 +128,11 @@ impl Proposer {
             let tokens = sequence.sampler.tokens();
             let max_tokens = self.max_draft_tokens_for(sequence);
             let history = self.histories.entry(sequence.id).or_insert_with(DraftHistory::new);
-            history.update(tokens);
+            history.update(tokens, &mut self.drafter_rate);
 
-            if self.draft_model.is_some()
-                && max_tokens > 0
-                && history.prefers_draft_model(tokens, draft_threshold)
-            {
+            let has_drafter =
+                self.draft_model.is_some() || target.can_draft_with_head(sequence.id, tokens.len());
+            if has_drafter && max_tokens > 0 && history.prefers_drafter(tokens, draft_threshold) {
                 drafting.push(Drafting { sequence, probability: 1.0 });
                 continue;
             }
@@ -109,15 +146,16 @@ impl Proposer {
         }
 
         while !drafting.is_empty() {
-            match catch_panic(Error::Internal, || self.step_draft_model(&drafting, scheduler)) {
-                Ok(still_drafting) => drafting = still_drafting,
-                Err(error) => {
-                    tracing::warn!(target: "hanzo_engine", "going on without the draft model: {error}");
-                    self.draft_model = None;
-                    return;
-                }
-            }
+            drafting = self.step_drafter(&drafting, scheduler, target)?;
         }
+        Ok(())
+    }
+
+    /// Whether a draft head should read the next prompt tokens. One that does not pay is spared them.
+    pub fn wants_prompt_states(&self) -> bool {
+        let threshold = self.costs.break_even_to_draft();
+        // The threshold is infinite until a decoding step has been timed.
+        threshold.is_infinite() || self.drafter_rate.get() >= threshold
     }
 
     /// A step yields one token more than it accepts, so the sequence's last token is never drafted.
@@ -125,37 +163,30 @@ impl Proposer {
         self.max_draft_tokens.min(sequence.remaining_tokens - 1)
     }
 
-    /// Runs the draft model once, for one more token of each sequence. Returns those that are worth yet another.
-    fn step_draft_model<'a>(
+    /// Runs the drafter once, for one more token of each sequence. Returns those that are worth yet another.
+    fn step_drafter<'a>(
         &mut self,
         drafting: &[Drafting<'a>],
         scheduler: &mut Scheduler,
+        target: &mut ModelRunner,
     ) -> Result<Vec<Drafting<'a>>> {
-        let Some(model) = &mut self.draft_model else { return Ok(Vec::new()) };
-        let ids = drafting.iter().map(|draft| draft.sequence.id);
-        let mut batch = scheduler.schedule_draft(ids, CATCH_UP_BUDGET);
-        if batch.sequences.is_empty() {
+        let started = Instant::now();
+        let ids: Vec<_> = drafting.iter().map(|draft| draft.sequence.id).collect();
+        let DraftLogits { sequences, logits, num_computed_tokens } = match &mut self.draft_model {
+            Some(model) => run_draft_model(model, &ids, scheduler)?,
+            None => target.draft_with_head(&ids, scheduler)?,
+        };
+        if sequences.is_empty() {
             return Ok(Vec::new());
         }
-
-        let started = Instant::now();
-        // The two vocabularies may differ in their padding.
-        let vocab_size = model.vocab_size();
-        for token in &mut batch.tokens {
-            *token = (*token).min(vocab_size as u32 - 1);
-        }
-        model.check_weight_files()?;
-        let logits = model.execute(&batch, false)?.rows.values;
-        scheduler.commit_draft(&batch);
         // A batch that had to catch up says nothing about the cost of one token.
-        if batch.tokens.len() <= 2 * batch.sequences.len() {
-            self.costs.record_draft_step(batch.sequences.len(), started.elapsed());
+        if num_computed_tokens <= 2 * sequences.len() {
+            self.costs.record_draft_step(sequences.len(), started.elapsed());
         }
 
         let mut still_drafting = Vec::new();
-        let with_outputs = batch.sequences.iter().filter(|scheduled| scheduled.num_outputs > 0);
-        for (scheduled, logits) in with_outputs.zip(logits.chunks_exact(vocab_size)) {
-            if let Some(&draft) = drafting.iter().find(|draft| draft.sequence.id == scheduled.id)
+        for (&id, logits) in sequences.iter().zip(logits.chunks_exact(logits.len() / sequences.len())) {
+            if let Some(&draft) = drafting.iter().find(|draft| draft.sequence.id == id)
                 && let Some(next) = self.propose_from_logits(draft, logits, scheduler)
             {
                 still_drafting.push(next);
@@ -164,7 +195,7 @@ impl Proposer {
         Ok(still_drafting)
     }
 
-    /// Samples a token from the draft model's logits, and proposes it if that pays. Returns the sequence if drafting
+    /// Samples a token from the drafter's logits, and proposes it if that pays. Returns the sequence if drafting
     /// another token is likely to pay too.
     fn propose_from_logits<'a>(
         &mut self,
@@ -176,19 +207,26 @@ impl Proposer {
         let max_tokens = self.max_draft_tokens_for(sequence);
         let history = self.histories.get_mut(&sequence.id)?;
 
+        if let Some(observer) = &self.observer {
+            let _ = observer.send(DrafterOutput {
+                num_tokens: sequence.sampler.tokens().len(),
+                num_drafted: history.unverified.len(),
+                logits: logits.to_vec(),
+            });
+        }
         let mut logits = logits.to_vec();
         logits.resize(self.target_vocab_size, f32::NEG_INFINITY);
         let sampled = sequence.sampler.sample_draft(&mut logits, history.unverified.len())?;
         let margin_bucket = (sampled.margin as usize).min(PRIORS_BY_MARGIN.len() - 1);
         history.unverified.push(DraftedToken { token: sampled.token, margin_bucket });
-        history.steps_since_draft_model = 0;
+        history.steps_since_drafter = 0;
 
         let probability = draft.probability * history.rates_by_margin[margin_bucket].get();
         let is_proposed = probability >= self.costs.break_even_to_verify()
             && scheduler.add_draft_token(sequence.id, sampled.token);
         let is_worth_another = is_proposed
             && history.unverified.len() < max_tokens
-            && probability * history.draft_model_rate.get() > self.costs.break_even_to_draft();
+            && probability * history.drafter_rate.get() > self.costs.break_even_to_draft();
         is_worth_another.then_some(Drafting { sequence, probability })
     }
 
@@ -208,18 +246,40 @@ impl Proposer {
     }
 }
 
+/// Runs the draft model once. A sequence that it has yet to catch up on gets no logits.
+fn run_draft_model(
+    model: &mut ModelRunner,
+    ids: &[SequenceId],
+    scheduler: &mut Scheduler,
+) -> Result<DraftLogits> {
+    let mut batch = scheduler.schedule_draft(ids.iter().copied(), CATCH_UP_BUDGET);
+    if batch.sequences.is_empty() {
+        return Ok(DraftLogits::default());
+    }
+    // The two vocabularies may differ in their padding.
+    for token in &mut batch.tokens {
+        *token = (*token).min(model.vocab_size() as u32 - 1);
+    }
+    model.check_weight_files()?;
+    let logits = model.execute(&batch, false)?.rows.values;
+    scheduler.commit_draft(&batch);
+    let with_outputs = batch.sequences.iter().filter(|scheduled| scheduled.num_outputs > 0);
+    let sequences = with_outputs.map(|scheduled| scheduled.id).collect();
+    Ok(DraftLogits { sequences, logits, num_computed_tokens: batch.tokens.len() })
+}
+
 /// How speculation has gone for one sequence.
 struct DraftHistory {
     lookup: PromptLookup,
-    /// For the draft model's tokens as a whole.
-    draft_model_rate: AcceptanceRate,
-    /// For the draft model's tokens, by how far each led its runner-up.
+    /// For the drafter's tokens as a whole.
+    drafter_rate: AcceptanceRate,
+    /// For the drafter's tokens, by how far each led its runner-up.
     rates_by_margin: [AcceptanceRate; PRIORS_BY_MARGIN.len()],
-    /// The draft model's latest tokens, proposed or not, which have yet to be compared with the target model's.
+    /// The drafter's latest tokens, proposed or not, which have yet to be compared with the target model's.
     unverified: Vec<DraftedToken>,
     /// The position of the first of `unverified`.
     unverified_start: usize,
-    steps_since_draft_model: usize,
+    steps_since_drafter: usize,
 }
 
 struct DraftedToken {
@@ -232,34 +292,35 @@ impl DraftHistory {
     fn new() -> Self {
         Self {
             lookup: PromptLookup::new(),
-            draft_model_rate: AcceptanceRate::new(DRAFT_MODEL_PRIOR),
+            drafter_rate: AcceptanceRate::new(DRAFTER_PRIOR),
             rates_by_margin: PRIORS_BY_MARGIN.map(AcceptanceRate::new),
             unverified: Vec::new(),
             unverified_start: 0,
-            steps_since_draft_model: 0,
+            steps_since_drafter: 0,
         }
     }
 
     /// Starts a step: updates the acceptance rates by comparing the last step's drafts with the sequence's `tokens`.
-    fn update(&mut self, tokens: &[u32]) {
+    fn update(&mut self, tokens: &[u32], overall_rate: &mut AcceptanceRate) {
         self.lookup.update(tokens);
         for (drafted, &sampled) in self.unverified.drain(..).zip(&tokens[self.unverified_start..]) {
             let is_accepted = drafted.token == sampled;
-            self.draft_model_rate.observe(is_accepted);
+            overall_rate.observe(is_accepted);
+            self.drafter_rate.observe(is_accepted);
             self.rates_by_margin[drafted.margin_bucket].observe(is_accepted);
             if !is_accepted {
                 break;
             }
         }
         self.unverified_start = tokens.len();
-        self.steps_since_draft_model += 1;
+        self.steps_since_drafter += 1;
     }
 
-    /// Whether to use the draft model in this step, and not prompt lookup. It pays above an acceptance rate of `threshold`.
-    fn prefers_draft_model(&self, tokens: &[u32], threshold: f64) -> bool {
+    /// Whether to use the drafter in this step, and not prompt lookup. It pays above an acceptance rate of `threshold`.
+    fn prefers_drafter(&self, tokens: &[u32], threshold: f64) -> bool {
         let is_lookup_confident =
             self.lookup.proposals(tokens).next().is_some_and(|(_, rate)| rate >= CONFIDENT_LOOKUP_RATE);
-        let is_retry_due = self.steps_since_draft_model > RETRY_DRAFT_MODEL_AFTER && threshold < 1.0;
-        !is_lookup_confident && (self.draft_model_rate.get() > threshold || is_retry_due)
+        let is_retry_due = self.steps_since_drafter > RETRY_DRAFTER_AFTER && threshold < 1.0;
+        !is_lookup_confident && (self.drafter_rate.get() > threshold || is_retry_due)
     }
 }

@@ -15,6 +15,7 @@ use std::sync::Arc;
 
 use hanzo_engine_core::batch::{Batch, CacheSizes, PromptMetadata, RequestId, ScheduledSequence, SequenceId};
 use hanzo_engine_core::multimodal::Digest;
+pub use spec_decode::RunningSequence;
 
 use crate::SchedulerConfig;
 use crate::kv_cache::{KvCacheManager, PrefixStore};

@@ -6,13 +6,39 @@
 //! A draft model has its own KV cache, indexed by the target model's block tables. It runs only when it is asked for a
 //! draft token, so it may first have to catch up on tokens that it has not seen.
 
+use std::collections::VecDeque;
 use std::sync::Arc;
 
 use hanzo_engine_core::batch::{Batch, ScheduledSequence, SequenceId};
 
 use super::{Scheduler, find_mut};
 
+/// A sequence that holds blocks, as a draft head sees it.
+pub struct RunningSequence<'a> {
+    /// The id that it was added with.
+    pub id: SequenceId,
+    /// The prompt and the output so far.
+    pub tokens: &'a [u32],
+    /// The tokens that have been proposed to follow them.
+    pub draft_tokens: &'a VecDeque<u32>,
+    /// The blocks of the full-attention layers.
+    pub block_table: &'a [u32],
+    /// Whether it is long enough for LongRoPE's long-context factors.
+    pub uses_long_rope: bool,
+}
+
 impl Scheduler {
+    /// The sequences that hold blocks, in order of admission.
+    pub fn running_sequences(&self) -> impl Iterator<Item = RunningSequence<'_>> {
+        self.running.iter().map(|sequence| RunningSequence {
+            id: sequence.id,
+            tokens: &sequence.tokens,
+            draft_tokens: &sequence.draft_tokens,
+            block_table: &sequence.block_table,
+            uses_long_rope: sequence.uses_long_rope,
+        })
+    }
+
     /// The running sequences that have only their newest token to compute, and are not paused.
     pub fn decoding(&self) -> impl Iterator<Item = SequenceId> {
         self.running

@@ -10,16 +10,16 @@ use hanzo_engine_core::{Error, Result};
 use hanzo_engine_cpu::Activation;
 use hanzo_engine_layers::weights::Weights;
 use hanzo_engine_layers::{
-    BlockIndexer, BlockIndexerConfig, BlockSparseAttention, Decoder, DecoderLayer, FeedForward,
-    GatedDeltaNet, GatedResidual, GatedResidualDecoder, LanguageModel, Mixer, NgramConfig, NgramHash,
-    RecurrentConfig, StreamsConfig, Sublayer, WithNgramEmbedding,
+    BlockIndexer, BlockIndexerConfig, BlockSparseAttention, Decoder, DecoderLayer, DraftHead, FeedForward,
+    FinalMix, GatedDeltaNet, GatedResidual, GatedResidualDecoder, LanguageModel, Mixer, MtpHead, MtpInput,
+    NgramConfig, NgramHash, RecurrentConfig, StreamsConfig, Sublayer, WithNgramEmbedding,
 };
 use serde::Deserialize;
 use serde_json::{Value, json};
 
 use super::qwen3_next;
 use crate::config::{Dimension, parse, with_defaults};
-use crate::decoder::{self, DecoderConfig, OuterLayers};
+use crate::decoder::{self, DecoderConfig, MtpLocation, OuterLayers};
 use crate::settings::KeySet;
 use crate::{Assemble, Task, TextArchitecture};
 
@@ -27,6 +27,7 @@ pub(crate) const QWEN4: TextArchitecture = TextArchitecture {
     name: "qwen4_text",
     class: "Qwen4ForCausalLM",
     keys: &[&decoder::KEYS, &qwen3_next::KEYS, &KEYS],
+    mtp_head: Some(MtpLocation::OwnModule),
     ..TextArchitecture::decoder(|config| {
         configure(config, json!({"indexer_n_heads": 16, "intermediate_size": 12288}))
     })
@@ -223,7 +224,7 @@ impl Config {
 }
 
 impl Qwen4 {
-    fn load(&self, root: &Weights, task: Task) -> Result<LanguageModel> {
+    fn load(self, root: &Weights, task: Task) -> Result<LanguageModel> {
         let unit_norm = |weights: &Weights| Ok(self.streams.unit_norm(weights));
         let OuterLayers { weights, embedding, embedding_shard, final_norm, head } =
             OuterLayers::load_with_final_norm(&self.decoder, root, task, unit_norm)?;
@@ -241,7 +242,19 @@ impl Qwen4 {
         };
         let backbone =
             GatedResidualDecoder::load(&weights.at("hyper_connection_mixer"), self.streams, decoder)?;
-        Ok(head.attach_to(backbone, &self.decoder))
+        let mut model = head.attach_to(backbone, &self.decoder);
+        model.load_mtp_head = Some(Box::new(move |root, _| self.mtp_head(root)));
+        Ok(model)
+    }
+
+    fn mtp_head(&self, root: &Weights) -> Result<Box<dyn DraftHead>> {
+        let weights = self.decoder.mtp_weights(root);
+        Ok(Box::new(MtpHead {
+            input: MtpInput::load(&weights, self.streams)?,
+            layer: self.layer(&root.at("model"), self.decoder.num_layers)?,
+            final_norm: self.streams.unit_norm(&weights),
+            final_mix: Some(FinalMix::load(&weights.at("hyper_connection_mixer"), self.streams)?),
+        }))
     }
 
     fn layer(&self, model: &Weights, index: usize) -> Result<DecoderLayer> {

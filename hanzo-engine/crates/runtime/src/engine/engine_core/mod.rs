@@ -228,6 +228,7 @@ impl EngineCore {
         }
         self.publish_stats();
 
+        self.choose_states_for_draft_head(&batch);
         let scheduled_at = Instant::now();
         let output = self.execute_model(&batch);
         // A mapped file that is truncated during a step reads as zeros, so nothing may be cached or sampled before this.
@@ -261,8 +262,20 @@ impl EngineCore {
         let Some(proposer) = &mut self.proposer else { return 0 };
         let decoding: Vec<_> =
             self.scheduler.decoding().filter_map(|id| self.generations.get(&id)?.as_decoding(id)).collect();
-        timed(&mut self.stats.computing_seconds, || proposer.propose(&decoding, &mut self.scheduler));
+        timed(&mut self.stats.computing_seconds, || {
+            proposer.propose(&decoding, &mut self.scheduler, &mut self.runner)
+        });
         decoding.len()
+    }
+
+    /// Decides whether a draft head is to read the prompt tokens of `batch`, and returns whether one will.
+    fn choose_states_for_draft_head(&mut self, batch: &Batch) -> bool {
+        let has_prompt = batch.sequences.iter().any(|sequence| {
+            sequence.num_outputs < sequence.len
+                && self.generations.get(&sequence.id).is_some_and(Generation::can_use_draft_tokens)
+        });
+        let is_wanted = has_prompt && self.proposer.as_ref().is_some_and(Proposer::wants_prompt_states);
+        self.runner.let_draft_head_read_prompts(is_wanted)
     }
 
     /// The next batch that can be executed: its multimodal items are encoded, and the cache has grown to hold it.
@@ -352,6 +365,7 @@ impl EngineCore {
         if let Some(proposer) = &mut self.proposer {
             proposer.remove_sequence(id);
         }
+        self.runner.remove_from_draft_head(id);
         self.pooling_tasks.remove(&id);
         let mut generation = self.generations.remove(&id)?;
         // The request's other choices must not go on waiting for this one.

@@ -1,0 +1,147 @@
+//! Draft heads propose what the reference does, and change nothing but the speed.
+
+use std::sync::mpsc::{self, Receiver};
+
+use hanzo_engine::{BlockingModel, Cluster, CompletionRequest, ModelDType, Speculation, TextModelBuilder};
+use hanzo_engine_cpu::DType;
+use hanzo_engine_runtime::DrafterOutput;
+
+use super::architectures::FULL_PRECISION;
+use super::speculation::{always_speculating, outputs};
+use super::support::{
+    GgufFile, KEPT_LOGITS, Recording, Tiny, builder, items, largest_difference, reference_tokens, typed,
+};
+
+/// A model that drafts two tokens at every step, with the logits that it drafts them from.
+fn observed(builder: TextModelBuilder) -> (BlockingModel, Receiver<DrafterOutput>) {
+    let (sender, receiver) = mpsc::channel();
+    let mut builder = builder.with_dtype(ModelDType::F32).with_speculative_gamma(2);
+    builder.config.overrides.drafter_observer = Some(sender);
+    (always_speculating(builder), receiver)
+}
+
+/// Decodes the reference tokens after a prompt of 40. Returns how many tokens were cached.
+fn decode_reference(model: &BlockingModel) -> usize {
+    let request = Recording::default().request(&reference_tokens(125), 40).set_sampler_temperature(0.0);
+    model.send_completion_request(request).unwrap().usage.cached_tokens
+}
+
+#[track_caller]
+fn assert_drafts_match(tiny: &Tiny, drafts: &Receiver<DrafterOutput>) {
+    let drafts = Vec::from_iter(drafts.try_iter());
+    for expected in items(&tiny.expected["drafts"]) {
+        let place = format!("{} after {} + {}", tiny.name, expected["num_tokens"], expected["num_drafted"]);
+        let is_there = |draft: &&DrafterOutput| {
+            expected["num_tokens"] == draft.num_tokens && expected["num_drafted"] == draft.num_drafted
+        };
+        let ours = drafts.iter().find(is_there).expect(&place).logits.iter().step_by(KEPT_LOGITS);
+        let error = largest_difference(ours, &typed::<Vec<f32>>(&expected["logits"]));
+        assert!(error < FULL_PRECISION, "{place} is off by {error}");
+    }
+}
+
+/// The converter joins Qwen 4's two projections row by row, and a recipe can only put one after the other.
+fn converted(tiny: &Tiny) -> Option<GgufFile> {
+    let mut file = tiny.gguf(DType::F32)?;
+    if tiny.name.starts_with("qwen4") {
+        let joined = file.tensors.iter_mut().find(|tensor| tensor.name.contains("eh_proj"))?;
+        let row_bytes = joined.shape[0] * size_of::<f32>();
+        let (first, second) = joined.bytes.split_at(joined.bytes.len() / 2);
+        let rows = first.chunks(row_bytes).zip(second.chunks(row_bytes));
+        joined.bytes = rows.flat_map(|(first, second)| [first, second].concat()).collect();
+    }
+    Some(file)
+}
+
+#[test]
+fn an_mtp_head_drafts_as_in_transformers() {
+    for tiny in Tiny::all_of("drafters") {
+        let folder = tiny.folder();
+        let (model, drafts) = observed(builder(&folder).with_prefill_chunk(7));
+        for is_cached in [false, true] {
+            assert_eq!(decode_reference(&model) > 0, is_cached);
+            assert_drafts_match(&tiny, &drafts);
+        }
+        if let Some(file) = converted(&tiny) {
+            let (model, drafts) = observed(builder(&file.save(&folder, "tiny.gguf")));
+            decode_reference(&model);
+            assert_drafts_match(&tiny, &drafts);
+        }
+    }
+}
+
+/// Checks a model with a head against the same model with no speculation: alone, in a batch, and when preempted.
+fn assert_same_bits(plain: TextModelBuilder, drafting: TextModelBuilder) {
+    let expected = outputs(&plain.with_speculation(Speculation::Off).build_blocking().unwrap(), 6);
+    let drafting = drafting.with_speculative_gamma(2).with_prefill_chunk(20);
+    let roomy = always_speculating(drafting.clone());
+    assert!(outputs(&roomy, 3) == expected);
+
+    // Noise outweighs the logits here, and the head samples with the model's own. Such text does not repeat itself.
+    let before = roomy.stats();
+    let noisy = CompletionRequest::from_tokens(reference_tokens(20)).set_sampler_temperature(2.0);
+    let noisy =
+        noisy.set_sampler_topk(0).set_sampler_topp(1.0).set_sampler_seed(1).set_sampler_ignore_eos(true);
+    roomy.send_completion_request(noisy.set_sampler_max_len(60)).unwrap();
+    let accepted = roomy.stats().accepted_guesses - before.accepted_guesses;
+    let proposed = roomy.stats().guessed_tokens - before.guessed_tokens;
+    assert!(accepted >= 10 && proposed > accepted, "{accepted} of {proposed}");
+
+    let cramped = always_speculating(drafting.with_max_cache_bytes(before.cache_allocated_bytes / 2));
+    assert!(outputs(&cramped, 6) == expected);
+    assert!(cramped.stats().preemptions > 0, "{:?}", cramped.stats());
+}
+
+#[test]
+fn the_output_has_the_same_bits_with_an_mtp_head() {
+    for name in ["deepseek_v3", "qwen3_5_text", "qwen4_moe_text"] {
+        let folder = Tiny::of("drafters", name).folder();
+        assert_same_bits(builder(&folder), builder(&folder));
+    }
+}
+
+#[test]
+fn a_head_goes_on_drafting_after_blocks_that_it_has_not_seen() {
+    let tiny = Tiny::of("drafters", "glm4_moe");
+    let folder = tiny.folder();
+    let saved = tempfile::tempdir().unwrap();
+    let with_disk_cache = builder(&folder).with_dtype(ModelDType::F32).with_prefix_cache_dir(saved.path());
+    let cached_tokens = |model: &BlockingModel| {
+        let request = Recording::default().request(&reference_tokens(305), 300);
+        model.send_completion_request(request).unwrap().usage.cached_tokens
+    };
+    cached_tokens(&with_disk_cache.clone().with_speculation(Speculation::Off).build_blocking().unwrap());
+
+    let (model, drafts) = observed(with_disk_cache);
+    assert_eq!(cached_tokens(&model), 288);
+    let first = drafts.try_recv().unwrap();
+    assert_eq!(first.num_tokens, 301);
+    assert!(first.logits.iter().all(|logit| logit.is_finite()));
+}
+
+#[test]
+fn a_head_is_loaded_only_where_it_can_draft() {
+    let tiny = Tiny::of("drafters", "qwen3_5_text");
+    let folder = tiny.folder();
+    let mut incomplete = tiny.clone();
+    incomplete.tensors.retain(|tensor| tensor.name != "mtp.norm.weight");
+    let incomplete = incomplete.folder();
+    let cases = [
+        (builder(&folder), true),
+        (builder(&folder).with_speculation(Speculation::Off), false),
+        (builder(&folder).with_speculation(Speculation::Ngram), false),
+        (builder(&folder).with_cluster(Cluster::local(2).unwrap()), false),
+        (builder(&incomplete), false),
+    ];
+    let mut cache_sizes = Vec::new();
+    for (mut builder, has_head) in cases {
+        let (sender, drafts) = mpsc::channel();
+        builder.config.overrides.drafter_observer = Some(sender);
+        let model = always_speculating(builder);
+        model.send_completion_request(Recording::default().request(&reference_tokens(12), 8)).unwrap();
+        assert_eq!(drafts.try_recv().is_ok(), has_head);
+        cache_sizes.push(model.stats().cache_allocated_bytes);
+    }
+    // The head's layer has a KV cache, which counts towards the limit.
+    assert!(cache_sizes[0] > cache_sizes[1], "{cache_sizes:?}");
+}
