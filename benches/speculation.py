@@ -1,9 +1,13 @@
-"""What guessing ahead gains, and that it changes no text. It needs the hanzo_engine package installed."""
+"""What speculation gains and costs, and that it changes no text. It needs the hanzo_engine package installed.
+
+The first table compares whole runs. The second is the engine's own account of the same runs, step by step.
+"""
 
 import argparse
 import statistics
 import time
 from pathlib import Path
+from typing import NamedTuple
 
 from hanzo_engine import Runner
 
@@ -13,6 +17,47 @@ TASKS = {
     "Writing code": "Write a Python class for a binary search tree, with insert, search and delete.",
     "Writing a story": "Write a story about a lighthouse keeper who finds a message in a bottle.",
 }
+
+
+class Timers(NamedTuple):
+    """The engine's own timers, and its counts of draft tokens."""
+
+    seconds: float
+    drafting_seconds: float
+    cost_seconds: float
+    saved_seconds: float
+    drafter_steps: float
+    proposed: float
+    accepted: float
+
+    @staticmethod
+    def of(runner: Runner) -> "Timers":
+        # A step publishes its times just after its last token is sent.
+        time.sleep(0.05)
+        stats = runner.stats()
+        return Timers(
+            stats.computing_seconds + stats.sampling_seconds + stats.scheduling_seconds,
+            stats.drafting_seconds,
+            stats.speculation_cost_seconds,
+            stats.speculation_saved_seconds,
+            stats.drafter_steps,
+            stats.guessed_tokens,
+            stats.accepted_guesses,
+        )
+
+    def since(self, before: "Timers") -> "Timers":
+        return Timers(*(now - then for now, then in zip(self, before, strict=True)))
+
+    def plain_seconds(self) -> float:
+        """The time that the same tokens would have taken with no speculation."""
+        return self.seconds - self.cost_seconds + self.saved_seconds
+
+    def speedup(self) -> float:
+        return self.plain_seconds() / self.seconds
+
+    def account(self) -> str:
+        cost, saved = (seconds / self.plain_seconds() for seconds in (self.cost_seconds, self.saved_seconds))
+        return f"{self.speedup():.3f}x: cost {cost:.1%}, saved {saved:.1%}"
 
 
 def timed(runner: Runner, message: str, args: argparse.Namespace) -> tuple[str, float]:
@@ -39,7 +84,9 @@ def main() -> None:
         Runner(args.model, in_situ_quant=8, draft_model=args.draft),
     ]
     print("| Task | Off, tokens/s | Prompt lookup | With the draft model too |\n|---|---|---|---|")
+    accounts = ["\n| Task | Prompt lookup | With the draft model too |\n|---|---|---|"]
     for task, message in TASKS.items():
+        before = [Timers.of(runner) for runner in runners]
         rounds = [[timed(runner, message, args) for runner in runners] for _ in range(args.rounds)]
         if len({text for runs in rounds for text, _ in runs}) != 1:
             raise SystemExit(f"{task}: the answers differ")
@@ -48,6 +95,9 @@ def main() -> None:
             ratios = [runs[mode][1] / runs[0][1] for runs in rounds]
             cells.append(f"{statistics.median(ratios):.2f}x ({min(ratios):.2f}-{max(ratios):.2f})")
         print(f"| {task} | {' | '.join(cells)} |", flush=True)
+        cells = [Timers.of(runners[mode]).since(before[mode]).account() for mode in (1, 2)]
+        accounts.append(f"| {task} | {' | '.join(cells)} |")
+    print("\n".join(accounts))
 
 
 if __name__ == "__main__":

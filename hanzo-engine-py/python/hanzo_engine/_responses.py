@@ -48,6 +48,14 @@ class Stats(Record, frozen=True):
     computing_seconds: float
     sampling_seconds: float
     scheduling_seconds: float
+    drafter_steps: int
+    """Times that a draft head or a draft model was run for draft tokens."""
+    drafting_seconds: float
+    """Time spent proposing draft tokens. It is part of `computing_seconds`."""
+    speculation_cost_seconds: float
+    """All the time that speculative decoding has added: drafting, and making steps longer than plain ones."""
+    speculation_saved_seconds: float
+    """The time that the accepted draft tokens would have taken in plain steps."""
 
 
 class CalledFunction(Record, frozen=True):

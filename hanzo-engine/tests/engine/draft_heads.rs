@@ -86,6 +86,7 @@ fn assert_same_bits(plain: TextModelBuilder, drafting: TextModelBuilder) {
     let accepted = roomy.stats().accepted_guesses - before.accepted_guesses;
     let proposed = roomy.stats().guessed_tokens - before.guessed_tokens;
     assert!(accepted >= 10 && proposed > accepted, "{accepted} of {proposed}");
+    assert!(roomy.stats().drafter_steps - before.drafter_steps >= accepted);
 
     let cramped = always_speculating(drafting.with_max_cache_bytes(before.cache_allocated_bytes / 2));
     assert!(outputs(&cramped, 6) == expected);

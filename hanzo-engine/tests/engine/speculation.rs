@@ -1,5 +1,7 @@
 //! Speculative decoding changes the speed and nothing else.
 
+mod time_budget;
+
 use hanzo_engine::{BlockingModel, CompletionRequest, Speculation, TextModelBuilder};
 use hanzo_engine_cpu::DType;
 

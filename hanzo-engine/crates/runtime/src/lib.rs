@@ -15,4 +15,4 @@ pub mod model_runner;
 mod spec_decode;
 
 pub use model_runner::ModelRunner;
-pub use spec_decode::{DrafterOutput, SpeculativeConfig};
+pub use spec_decode::{DrafterOutput, SpeculativeConfig, StepTimes, TimeBudget};

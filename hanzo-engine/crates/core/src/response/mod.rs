@@ -224,4 +224,12 @@ pub struct ModelStats {
     pub sampling_seconds: f64,
     /// The rest of the steps' time: scheduling batches, and handing out their results.
     pub scheduling_seconds: f64,
+    /// Times that a draft head or a draft model was run for draft tokens.
+    pub drafter_steps: u64,
+    /// Time spent proposing draft tokens. It is part of `computing_seconds`.
+    pub drafting_seconds: f64,
+    /// All the time that speculative decoding has added: drafting, and making steps longer than plain ones.
+    pub speculation_cost_seconds: f64,
+    /// The time that the accepted draft tokens would have taken in plain steps.
+    pub speculation_saved_seconds: f64,
 }

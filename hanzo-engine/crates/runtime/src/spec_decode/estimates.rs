@@ -2,6 +2,8 @@
 
 use std::time::Duration;
 
+use super::StepTimes;
+
 /// Until steps of several sizes have been timed, each further token is assumed to cost this share of a step.
 const ASSUMED_EXTRA_TOKEN_SHARE: f64 = 0.125;
 /// Added to the break-even probability, since draft tokens that barely pay only add to the variance.
@@ -46,18 +48,13 @@ impl CostModel {
         Self { ignore_cost, ..Self::default() }
     }
 
-    /// Records that the target model took `verify_time` for `num_computed` tokens, and the whole step `total_time`.
-    pub fn record_decode_step(
-        &mut self,
-        num_computed: usize,
-        num_generated: usize,
-        verify_time: Duration,
-        total_time: Duration,
-    ) {
-        self.step_seconds = Some(moving_average(self.step_seconds, total_time.as_secs_f64()));
+    /// Records a step that computed no prompt.
+    pub fn record_decode_step(&mut self, step: StepTimes) {
+        let StepTimes { num_tokens: num_computed, step_seconds: seconds, .. } = step;
+        let num_generated = num_computed - step.num_draft_tokens + step.num_accepted_tokens;
+        self.step_seconds = Some(moving_average(self.step_seconds, step.drafting_seconds + seconds));
         self.tokens_per_step = Some(moving_average(self.tokens_per_step, num_generated as f64));
 
-        let seconds = verify_time.as_secs_f64();
         if num_computed == 1 {
             self.single_token_seconds = Some(moving_average(self.single_token_seconds, seconds));
         } else if let Some(single) = self.single_token_seconds {
@@ -73,6 +70,8 @@ impl CostModel {
 
     pub fn record_draft_step(&mut self, num_sequences: usize, time: Duration) {
         let seconds = time.as_secs_f64() / num_sequences as f64;
+        // As above, a stall must not put the drafter out of reach.
+        let seconds = seconds.min(2.0 * self.draft_token_seconds.unwrap_or(seconds));
         self.draft_token_seconds = Some(moving_average(self.draft_token_seconds, seconds));
     }
 
@@ -86,6 +85,11 @@ impl CostModel {
         self.break_even(self.draft_token_seconds.unwrap_or(0.0))
     }
 
+    /// What one more draft token adds to a step of the target model.
+    pub fn verify_seconds(&self) -> f64 {
+        self.extra_token_seconds.unwrap_or(self.step_seconds.unwrap_or(0.0) * ASSUMED_EXTRA_TOKEN_SHARE)
+    }
+
     /// A draft token's cost, over the time that an accepted token saves.
     fn break_even(&self, drafting_seconds: f64) -> f64 {
         if self.ignore_cost {
@@ -94,8 +98,7 @@ impl CostModel {
         let (Some(step_seconds), Some(tokens_per_step)) = (self.step_seconds, self.tokens_per_step) else {
             return f64::INFINITY;
         };
-        let verify_seconds = self.extra_token_seconds.unwrap_or(step_seconds * ASSUMED_EXTRA_TOKEN_SHARE);
-        SAFETY_MARGIN + (verify_seconds + drafting_seconds) / (step_seconds / tokens_per_step)
+        SAFETY_MARGIN + (self.verify_seconds() + drafting_seconds) / (step_seconds / tokens_per_step)
     }
 }
 

@@ -8,19 +8,22 @@
 //! seed, the position and the token, so a drafter with similar logits samples the same token at any temperature.
 //!
 //! The number of draft tokens adapts at each step. The proposer [estimates] each token's probability of
-//! acceptance and its cost in time, and stops at the first token that would not pay.
+//! acceptance and its cost in time, and stops at the first token that would not pay. Whatever it estimates, it
+//! spends only what its [budget] has.
 
+mod budget;
 mod estimates;
 mod prompt_lookup;
 
 use std::collections::HashMap;
 use std::sync::mpsc::Sender;
-use std::time::{Duration, Instant};
+use std::time::Instant;
 
+pub use budget::{StepTimes, TimeBudget};
 use estimates::{AcceptanceRate, CostModel};
-use hanzo_engine_core::batch::{Batch, SequenceId};
+use hanzo_engine_core::batch::SequenceId;
 use hanzo_engine_core::error::catch_panic;
-use hanzo_engine_core::{Error, Result};
+use hanzo_engine_core::{Error, ModelStats, Result};
 use hanzo_engine_sampler::Sampler;
 use hanzo_engine_scheduler::Scheduler;
 use prompt_lookup::PromptLookup;
@@ -36,8 +39,10 @@ const DRAFTER_PRIOR: f64 = 0.7;
 const PRIORS_BY_MARGIN: [f64; 4] = [0.35, 0.55, 0.75, 0.95];
 /// A drafter that has stopped paying for a sequence is tried again after this many steps.
 const RETRY_DRAFTER_AFTER: usize = 48;
-/// The most tokens that the draft model catches up on in one step.
-const CATCH_UP_BUDGET: usize = 512;
+/// The draft model catches up on this many of a sequence's tokens at first, and then on twice as many in each step. So
+/// each step's time foretells the next one's, which the time budget must have.
+const FIRST_CATCH_UP_TOKENS: usize = 8;
+const MAX_CATCH_UP_TOKENS: usize = 64;
 
 pub struct SpeculativeConfig {
     /// The most draft tokens for one sequence in one step.
@@ -80,6 +85,11 @@ pub(crate) struct Proposer {
     draft_model: Option<ModelRunner>,
     target_vocab_size: usize,
     costs: CostModel,
+    budget: TimeBudget,
+    /// How long the drafter's next step is expected to take.
+    next_drafter_seconds: f64,
+    catch_up_tokens: usize,
+    num_drafter_steps: u64,
     /// For the drafter's tokens in all sequences.
     drafter_rate: AcceptanceRate,
     observer: Option<Sender<DrafterOutput>>,
@@ -93,6 +103,10 @@ impl Proposer {
             draft_model: config.draft_model,
             target_vocab_size,
             costs: CostModel::new(config.ignore_cost),
+            budget: TimeBudget::new(config.ignore_cost),
+            next_drafter_seconds: 0.0,
+            catch_up_tokens: FIRST_CATCH_UP_TOKENS,
+            num_drafter_steps: 0,
             drafter_rate: AcceptanceRate::new(DRAFTER_PRIOR),
             observer: config.observer,
             histories: HashMap::new(),
@@ -119,43 +133,62 @@ impl Proposer {
         scheduler: &mut Scheduler,
         target: &mut ModelRunner,
     ) -> Result<()> {
-        target.catch_up_draft_head(scheduler, true)?;
+        let started = Instant::now();
+        self.budget.start_step(decoding.iter().map(|sequence| sequence.id).collect());
+        // Reading a prompt's states is the rest of the work that `wants_prompt_states` allowed.
+        target.catch_up_draft_head(scheduler, self.budget.has_credit())?;
+        self.budget.reserve(started.elapsed().as_secs_f64());
+        if !self.budget.has_credit() {
+            return Ok(());
+        }
 
+        let verify_seconds = self.costs.verify_seconds();
         let verify_threshold = self.costs.break_even_to_verify();
         let draft_threshold = self.costs.break_even_to_draft();
         let mut drafting = Vec::new();
         for &sequence in decoding {
             let tokens = sequence.sampler.tokens();
             let max_tokens = self.max_draft_tokens_for(sequence);
+            let can_afford_drafter = self.can_afford_drafter();
             let history = self.histories.entry(sequence.id).or_insert_with(DraftHistory::new);
             history.update(tokens, &mut self.drafter_rate);
 
             let has_drafter =
                 self.draft_model.is_some() || target.can_draft_with_head(sequence.id, tokens.len());
-            if has_drafter && max_tokens > 0 && history.prefers_drafter(tokens, draft_threshold) {
+            if has_drafter
+                && can_afford_drafter
+                && max_tokens > 0
+                && history.prefers_drafter(tokens, draft_threshold)
+            {
                 drafting.push(Drafting { sequence, probability: 1.0 });
                 continue;
             }
             let mut probability = 1.0;
             for (token, acceptance_rate) in history.lookup.proposals(tokens).take(max_tokens) {
                 probability *= acceptance_rate;
-                if probability < verify_threshold || !scheduler.add_draft_token(sequence.id, token) {
+                let is_worthwhile = probability >= verify_threshold && self.budget.can_afford(verify_seconds);
+                if !is_worthwhile || !scheduler.add_draft_token(sequence.id, token) {
                     break;
                 }
+                self.budget.reserve(verify_seconds);
             }
         }
 
-        while !drafting.is_empty() {
+        while !drafting.is_empty() && self.can_afford_drafter() {
             drafting = self.step_drafter(&drafting, scheduler, target)?;
         }
         Ok(())
+    }
+
+    fn can_afford_drafter(&self) -> bool {
+        self.budget.can_afford(self.next_drafter_seconds + self.costs.verify_seconds())
     }
 
     /// Whether a draft head should read the next prompt tokens. One that does not pay is spared them.
     pub fn wants_prompt_states(&self) -> bool {
         let threshold = self.costs.break_even_to_draft();
         // The threshold is infinite until a decoding step has been timed.
-        threshold.is_infinite() || self.drafter_rate.get() >= threshold
+        self.budget.has_credit() && (threshold.is_infinite() || self.drafter_rate.get() >= threshold)
     }
 
     /// A step yields one token more than it accepts, so the sequence's last token is never drafted.
@@ -173,14 +206,23 @@ impl Proposer {
         let started = Instant::now();
         let ids: Vec<_> = drafting.iter().map(|draft| draft.sequence.id).collect();
         let DraftLogits { sequences, logits, num_computed_tokens } = match &mut self.draft_model {
-            Some(model) => run_draft_model(model, &ids, scheduler)?,
+            Some(model) => run_draft_model(model, &ids, self.catch_up_tokens, scheduler)?,
             None => target.draft_with_head(&ids, scheduler)?,
         };
+        self.num_drafter_steps += 1;
+        self.next_drafter_seconds = started.elapsed().as_secs_f64();
+        self.budget.reserve(self.next_drafter_seconds);
+        if sequences.len() == ids.len() {
+            self.catch_up_tokens = FIRST_CATCH_UP_TOKENS;
+        } else if self.catch_up_tokens < MAX_CATCH_UP_TOKENS {
+            self.catch_up_tokens *= 2;
+            self.next_drafter_seconds *= 2.0;
+        }
         if sequences.is_empty() {
             return Ok(Vec::new());
         }
-        // A batch that had to catch up says nothing about the cost of one token.
-        if num_computed_tokens <= 2 * sequences.len() {
+        // A batch that had to catch up says nothing about the cost of one token, and nor does the first of all.
+        if num_computed_tokens <= 2 * sequences.len() && self.num_drafter_steps > 1 {
             self.costs.record_draft_step(sequences.len(), started.elapsed());
         }
 
@@ -224,21 +266,25 @@ impl Proposer {
         let probability = draft.probability * history.rates_by_margin[margin_bucket].get();
         let is_proposed = probability >= self.costs.break_even_to_verify()
             && scheduler.add_draft_token(sequence.id, sampled.token);
+        if is_proposed {
+            self.budget.reserve(self.costs.verify_seconds());
+        }
         let is_worth_another = is_proposed
             && history.unverified.len() < max_tokens
             && probability * history.drafter_rate.get() > self.costs.break_even_to_draft();
         is_worth_another.then_some(Drafting { sequence, probability })
     }
 
-    /// Records a step in which no prompt was computed. It took `verify_time`, or `total_time` with its drafting.
-    pub fn record_decode_step(
-        &mut self,
-        batch: &Batch,
-        num_generated: usize,
-        verify_time: Duration,
-        total_time: Duration,
-    ) {
-        self.costs.record_decode_step(batch.tokens.len(), num_generated.max(1), verify_time, total_time);
+    /// Ends the step that [`propose`](Self::propose) started, and adds what speculation did in it to `stats`.
+    pub fn finish_step(&mut self, step: StepTimes, stats: &mut ModelStats) {
+        if step.is_decode_only {
+            self.costs.record_decode_step(step);
+        }
+        let account = self.budget.finish_step(step);
+        stats.drafter_steps = self.num_drafter_steps;
+        stats.drafting_seconds += step.drafting_seconds;
+        stats.speculation_cost_seconds += account.cost_seconds;
+        stats.speculation_saved_seconds += account.saved_seconds;
     }
 
     pub fn remove_sequence(&mut self, id: SequenceId) {
@@ -250,9 +296,10 @@ impl Proposer {
 fn run_draft_model(
     model: &mut ModelRunner,
     ids: &[SequenceId],
+    catch_up_tokens: usize,
     scheduler: &mut Scheduler,
 ) -> Result<DraftLogits> {
-    let mut batch = scheduler.schedule_draft(ids.iter().copied(), CATCH_UP_BUDGET);
+    let mut batch = scheduler.schedule_draft(ids.iter().copied(), catch_up_tokens * ids.len());
     if batch.sequences.is_empty() {
         return Ok(DraftLogits::default());
     }

@@ -26,7 +26,7 @@ use hanzo_engine_scheduler::{Scheduler, SchedulerConfig};
 use super::bitmasks::BitmaskWorkers;
 use super::{Generation, GenerationChunk, Job, PoolingTask, Status};
 use crate::model_runner::{ModelOutput, MultimodalEncoders};
-use crate::spec_decode::Proposer;
+use crate::spec_decode::{Proposer, StepTimes};
 use crate::{ModelRunner, SpeculativeConfig};
 
 /// While every sequence waits for a token bitmask, the loop looks for new requests this often.
@@ -222,13 +222,14 @@ impl EngineCore {
     fn schedule_and_execute(&mut self) -> Result<bool> {
         let started = Instant::now();
         let num_decoding = self.propose_draft_tokens();
+        let drafting_time = started.elapsed();
         let batch = self.schedule();
         if batch.sequences.is_empty() {
             return Ok(false);
         }
         self.publish_stats();
 
-        self.choose_states_for_draft_head(&batch);
+        let gives_prompt_states = self.choose_states_for_draft_head(&batch);
         let scheduled_at = Instant::now();
         let output = self.execute_model(&batch);
         // A mapped file that is truncated during a step reads as zeros, so nothing may be cached or sampled before this.
@@ -242,17 +243,27 @@ impl EngineCore {
         };
         let execution_time = scheduled_at.elapsed();
         self.stats.computed_tokens += batch.tokens.len() as u64;
-        self.stats.guessed_tokens += self.scheduler.num_draft_tokens() as u64;
+        let num_draft_tokens = self.scheduler.num_draft_tokens();
+        self.stats.guessed_tokens += num_draft_tokens as u64;
 
         self.scheduler.commit(&batch);
         self.scheduler.save_to_disk(&mut self.runner);
-        let generated_before = self.stats.generated_tokens;
+        let accepted_before = self.stats.accepted_guesses;
         self.process_outputs(&batch, output, execution_time);
 
-        let is_decode_only = batch.sequences.len() == num_decoding;
-        if is_decode_only && let Some(proposer) = &mut self.proposer {
-            let num_generated = (self.stats.generated_tokens - generated_before) as usize;
-            proposer.record_decode_step(&batch, num_generated, scheduled_at.elapsed(), started.elapsed());
+        if let Some(proposer) = &mut self.proposer {
+            // A prompt's states cost the last feed-forward block, which is less than one of the layers.
+            let layer_seconds = execution_time.as_secs_f64() / self.runner.cache().entry_bytes.len() as f64;
+            let step = StepTimes {
+                num_tokens: batch.tokens.len(),
+                num_draft_tokens,
+                num_accepted_tokens: (self.stats.accepted_guesses - accepted_before) as usize,
+                is_decode_only: batch.sequences.len() == num_decoding,
+                drafting_seconds: drafting_time.as_secs_f64(),
+                step_seconds: scheduled_at.elapsed().as_secs_f64(),
+                prompt_states_seconds: if gives_prompt_states { layer_seconds } else { 0.0 },
+            };
+            proposer.finish_step(step, &mut self.stats);
         }
         Ok(true)
     }
