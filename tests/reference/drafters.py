@@ -1,4 +1,4 @@
-"""Tiny checkpoints with MTP heads: the logits that transformers drafts from.
+"""Tiny checkpoints with MTP heads, and Gemma 4's assistant: the logits that transformers drafts from.
 
 What llama.cpp's converter makes of an MTP head is kept too.
 converter.py says what this needs. Arguments name the only cases to make.
@@ -23,10 +23,11 @@ from transformers.generation.candidate_generator import (
 )
 
 import conversion
+import gemma4
 import qwen4
 import tiny
 from cases import Config
-from common import rounded, save, write_gguf
+from common import random_below, rounded, save, write_gguf
 from converter import recipe_of
 from models import KEPT_LOGITS, TOKENS, recorded, write_folder
 
@@ -46,6 +47,19 @@ MTP_CASES: dict[str, Config] = {
     "qwen4_exp_text": OWN_MODULE | {"ple_layer_ids": [1], "num_experts": 3},
     "qwen4_moe_text": OWN_MODULE | {"ple_layer_ids": [1]},
 }
+
+# The vocabulary must divide into clusters.
+GEMMA4: Config = gemma4.DECODER | {"model_type": "gemma4_text", "vocab_size": 264, "hidden_size_per_layer_input": 0}
+E_SERIES: Config = {"num_hidden_layers": 6, "layer_types": GEMMA4["layer_types"] * 3, "num_kv_shared_layers": 2}
+E_SERIES |= {"hidden_size_per_layer_input": 16, "vocab_size_per_layer_input": 264, "intermediate_size": 64}
+CLUSTERS: Config = {"use_ordered_embeddings": True, "num_centroids": 33, "centroid_intermediate_top_k": 20}
+# The settings of each model, and of its assistant.
+ASSISTANTS: dict[str, tuple[Config, Config]] = {
+    "gemma4-dense": (gemma4.VALUES_FROM_KEYS, {}),
+    "gemma4-e_series": (E_SERIES, CLUSTERS),
+}
+# Stands for the logit of a token whose cluster was not chosen.
+MASKED = -1000
 
 
 def renamed(tensors: tiny.Tensors, old: str, new: str) -> tiny.Tensors:
@@ -165,9 +179,53 @@ def with_mtp(name: str, folder: Path) -> None:
     save(f"drafters/{name}", {"config": config, "tensors": tensors, "gguf": recipe, "drafts": drafts})
 
 
+def assistant_drafts(model: Any, assistant: Any, num_tokens: int) -> list[dict[str, Any]]:
+    assistant.generation_config.num_assistant_tokens = 2
+    embedding = model.get_input_embeddings()
+    generator = SinglePositionMultiTokenCandidateGenerator(assistant, embedding, GenerationConfig(max_length=1024))
+    tokens = torch.tensor([TOKENS[:num_tokens]])
+    outputs = model(tokens[:, :-1], **generator.model_kwargs_overrides)
+    # transformers shows the assistant one or two keys beyond the model's window, depending on the step. llama.cpp
+    # keeps to the window, and so does the engine, which has freed what lies outside it.
+    in_window = model.config.sliding_window - 1
+    shared = outputs.shared_kv_states
+    shared["sliding_attention"] = tuple(states[:, :, -in_window:] for states in shared["sliding_attention"])
+    rows = generator.get_candidates(tokens, {}, outputs, False, 0)[1][0]
+    if assistant.config.use_ordered_embeddings:
+        rows[rows == rows.min(-1, keepdim=True).values] = MASKED
+    return draft(num_tokens, list(rows))
+
+
+def with_assistant(name: str, folder: Path) -> None:
+    changes, own = ASSISTANTS[name]
+    config = GEMMA4 | changes
+    tensors = write_folder(folder / "model", config)
+
+    text = config | {"hidden_size": 64, "num_attention_heads": 2, "hidden_size_per_layer_input": 0}
+    text |= {"num_hidden_layers": 2, "layer_types": GEMMA4["layer_types"], "num_kv_shared_layers": 2}
+    text |= {"vocab_size_per_layer_input": 0}
+    own_config = {"model_type": "gemma4_assistant", "backbone_hidden_size": WIDTH, "text_config": text} | own
+    own_tensors = write_folder(folder / "assistant", own_config)
+    for tensor in tensors + own_tensors:
+        # Unlike the earlier Gemmas, these multiply by a norm's weights as they are.
+        tensor.pop("offset", None)
+        if tensor["name"].endswith("token_ordering"):
+            tensor["integers"] = np.argsort(random_below("ordering", config["vocab_size"], 1 << 30)).tolist()
+    for part, described in (("model", tensors), ("assistant", own_tensors)):
+        save_file({tensor["name"]: tiny.stored(tensor) for tensor in described}, folder / part / "model.safetensors")
+
+    model, assistant = (
+        AutoModelForCausalLM.from_pretrained(folder / part, dtype=torch.float32, attn_implementation="eager")
+        for part in ("model", "assistant")
+    )
+    drafts = [row for num_tokens in LENGTHS for row in assistant_drafts(model, assistant, num_tokens)]
+    saved = {"config": own_config, "tensors": own_tensors, "drafts": drafts}
+    save(f"assistants/{name}", saved | {"model_config": config, "model_tensors": tensors})
+
+
 if __name__ == "__main__":
     torch.set_grad_enabled(False)
-    for case, make in dict.fromkeys(MTP_CASES, with_mtp).items():
+    for case, make in (dict.fromkeys(MTP_CASES, with_mtp) | dict.fromkeys(ASSISTANTS, with_assistant)).items():
         if case in sys.argv or len(sys.argv) == 1:
             with tempfile.TemporaryDirectory() as scratch:
                 make(case, Path(scratch))

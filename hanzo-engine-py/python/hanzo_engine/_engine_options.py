@@ -98,7 +98,7 @@ class EngineOptions(TypedDict, total=False):
     speculative: Literal["auto", "ngram", "off"] | None
     """Where draft tokens come from, which changes only the speed: auto, ngram or off. Default: auto."""
     draft_model: StrPath | None
-    """A much smaller model with the same vocabulary, to propose draft tokens."""
+    """A much smaller model with the same vocabulary, or a Gemma 4's assistant, to propose draft tokens."""
     speculative_gamma: int | None
     """The most draft tokens in a step, up to 64. Default: 16, or 4 with recurrent layers."""
     mcp_client_config: StrPath | Mapping[str, Any] | None

@@ -9,8 +9,12 @@ use hanzo_engine_runtime::DrafterOutput;
 use super::architectures::FULL_PRECISION;
 use super::speculation::{always_speculating, outputs};
 use super::support::{
-    GgufFile, KEPT_LOGITS, Recording, Tiny, builder, items, largest_difference, reference_tokens, typed,
+    GgufFile, KEPT_LOGITS, Recording, Target, Tiny, assert_fails, builder, gpus, items, largest_difference,
+    on, reference_tokens, typed,
 };
+
+/// What the expected values have for a token that a head leaves out.
+const MASKED: f32 = -1000.0;
 
 /// A model that drafts two tokens at every step, with the logits that it drafts them from.
 fn observed(builder: TextModelBuilder) -> (BlockingModel, Receiver<DrafterOutput>) {
@@ -35,7 +39,8 @@ fn assert_drafts_match(tiny: &Tiny, drafts: &Receiver<DrafterOutput>) {
             expected["num_tokens"] == draft.num_tokens && expected["num_drafted"] == draft.num_drafted
         };
         let ours = drafts.iter().find(is_there).expect(&place).logits.iter().step_by(KEPT_LOGITS);
-        let error = largest_difference(ours, &typed::<Vec<f32>>(&expected["logits"]));
+        let ours = Vec::from_iter(ours.map(|&logit| if logit == f32::NEG_INFINITY { MASKED } else { logit }));
+        let error = largest_difference(&ours, &typed::<Vec<f32>>(&expected["logits"]));
         assert!(error < FULL_PRECISION, "{place} is off by {error}");
     }
 }
@@ -145,4 +150,103 @@ fn a_head_is_loaded_only_where_it_can_draft() {
     }
     // The head's layer has a KV cache, which counts towards the limit.
     assert!(cache_sizes[0] > cache_sizes[1], "{cache_sizes:?}");
+}
+
+/// Qwen 3.5 is published with its vision encoder.
+#[cfg(feature = "vision")]
+#[test]
+fn a_vision_models_head_drafts_after_an_image() {
+    use super::vision::{chat_of, run, vision_builder};
+
+    let mut tiny = Tiny::of("vision", "qwen3_5");
+    let mut head = Tiny::of("drafters", "qwen3_5_text").tensors;
+    head.retain(|tensor| tensor.name.starts_with("mtp."));
+    tiny.tensors.extend(head);
+    let folder = tiny.folder();
+    let [expected, drafted] = [Speculation::Off, Speculation::Auto].map(|speculation| {
+        let mut builder = vision_builder(&folder).with_speculation(speculation);
+        builder.config.overrides.ignore_speculation_cost = true;
+        let model = builder.build_blocking().unwrap();
+        let (rows, _) = run(&model, chat_of(&tiny.expected["chats"][0]), &[1, 2, 3, 4, 5, 6]);
+        assert_eq!(model.stats().drafter_steps > 0, speculation == Speculation::Auto);
+        rows
+    });
+    assert!(drafted == expected);
+}
+
+/// The Gemma 4 that an assistant was made for.
+fn model_of(assistant: &Tiny) -> Tiny {
+    let mut model = assistant.clone();
+    model.config = assistant.expected["model_config"].clone();
+    model.tensors = typed(&assistant.expected["model_tensors"]);
+    model
+}
+
+#[test]
+fn gemma_4s_assistant_drafts_as_in_transformers() {
+    for assistant in Tiny::all_of("assistants") {
+        let folder = model_of(&assistant).folder();
+        let draft = assistant.folder();
+        let (model, drafts) =
+            observed(builder(&folder).with_draft_model(draft.path().display()).with_prefill_chunk(7));
+        for is_cached in [false, true] {
+            assert_eq!(decode_reference(&model) > 0, is_cached);
+            assert_drafts_match(&assistant, &drafts);
+        }
+    }
+}
+
+#[test]
+fn heads_draft_the_same_on_a_gpu() {
+    let with_mtp = Tiny::of("drafters", "qwen3_5_text");
+    let assistant = Tiny::of("assistants", "gemma4-e_series");
+    let [qwen, gemma, draft] = [&with_mtp, &model_of(&assistant), &assistant].map(Tiny::folder);
+    for gpu in gpus() {
+        let assisted = builder(&gemma).with_draft_model(draft.path().display());
+        for (tiny, builder) in [(&with_mtp, builder(&qwen)), (&assistant, assisted)] {
+            let (model, drafts) = observed(on(Target::Gpu(gpu), builder));
+            let request = Recording::default().request(&reference_tokens(44), 40);
+            model.send_completion_request(request.set_sampler_temperature(0.0)).unwrap();
+            // Only the first step's two drafts are checked, since a software GPU is slow.
+            let mut first_step = tiny.clone();
+            first_step.expected["drafts"].as_array_mut().unwrap().truncate(2);
+            assert_drafts_match(&first_step, &drafts);
+        }
+    }
+}
+
+#[test]
+fn the_output_has_the_same_bits_with_an_assistant() {
+    for assistant in Tiny::all_of("assistants") {
+        let folder = model_of(&assistant).folder();
+        let draft = assistant.folder();
+        assert_same_bits(builder(&folder), builder(&folder).with_draft_model(draft.path().display()));
+    }
+}
+
+#[test]
+fn an_assistant_that_cannot_be_used_is_refused() {
+    let assistant = Tiny::of("assistants", "gemma4-e_series");
+    let folder = model_of(&assistant).folder();
+    let with = |model: &tempfile::TempDir, assistant: &Tiny| {
+        let draft = assistant.folder();
+        builder(model).with_draft_model(draft.path().display()).build_blocking()
+    };
+    assert_fails(
+        with(&Tiny::named("llama").folder(), &assistant),
+        "made for a Gemma 4 that has a width of 96",
+    );
+    assert_fails(with(&folder, &assistant.clone().with("num_centroids", 7)), "7 equal clusters");
+
+    let mut other_heads = assistant.clone();
+    other_heads.config["text_config"]["head_dim"] = 16.into();
+    assert_fails(with(&folder, &other_heads), "sliding attention with heads of 16");
+
+    let mut damaged = assistant.clone();
+    damaged.tensors.iter_mut().find_map(|tensor| tensor.integers.as_mut()).unwrap()[5] = 264;
+    assert_fails(with(&folder, &damaged), "has 264, which is not a token");
+
+    let draft = assistant.folder();
+    let in_cluster = builder(&folder).with_draft_model(draft.path().display());
+    assert_fails(in_cluster.with_cluster(Cluster::local(2).unwrap()).build_blocking(), "a cluster divides");
 }

@@ -13,6 +13,9 @@ use crate::{DecoderLayer, FinalMix, ForwardContext, LanguageModel, Norm, Streams
 
 pub trait DraftHead: Send {
     /// What each of the head's layers keeps in a cache of the head's own.
+    ///
+    /// A head with no such layer is given the model's cache to read, and one token of each sequence, always at the
+    /// position of its newest token. The model has yet to compute that one.
     fn cache_specs(&self) -> Vec<CacheSpec>;
 
     /// `states` has a row for each token of the batch: the state at the position before that token. The result is

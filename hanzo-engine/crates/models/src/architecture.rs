@@ -2,8 +2,8 @@
 
 use hanzo_engine_core::Result;
 use hanzo_engine_formats::Tensors;
-use hanzo_engine_layers::LanguageModel;
 use hanzo_engine_layers::weights::Weights;
+use hanzo_engine_layers::{LanguageModel, LoadDraftHead};
 use serde_json::Value;
 
 use crate::settings::KeySet;
@@ -27,6 +27,8 @@ pub struct TextArchitecture {
     pub(crate) text_config_defaults: Option<fn() -> Value>,
     /// Where its checkpoints have an MTP head, if the engine can draft tokens with it.
     pub(crate) mtp_head: Option<decoder::MtpLocation>,
+    /// For a checkpoint that is only another model's draft head, this takes the place of `configure`.
+    pub configure_draft_head: Option<fn(&Value) -> Result<LoadDraftHead>>,
 }
 
 impl TextArchitecture {
@@ -42,6 +44,7 @@ impl TextArchitecture {
             adapt_tensors: decoder::adapt_tensors,
             text_config_defaults: None,
             mtp_head: None,
+            configure_draft_head: None,
         }
     }
 }

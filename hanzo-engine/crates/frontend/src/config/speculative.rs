@@ -54,7 +54,7 @@ pub(super) const OPTIONS: &[LoadOption] = &[
         "draft_model",
         "with_draft_model",
         PathOrName(Builder::with_draft_model),
-        "A much smaller model with the same vocabulary, to propose draft tokens",
+        "A much smaller model with the same vocabulary, or a Gemma 4's assistant, to propose draft tokens",
     )
     .flag("--draft-model", "MODEL", Commands::Running)
     .only_for(UsedBy::Generators, |config| config.speculation.draft_model.is_some()),
@@ -77,7 +77,8 @@ impl<Kind: Expects> Builder<Kind> {
         self
     }
 
-    /// Names a much smaller model with the same vocabulary, to propose draft tokens. It is loaded at eight bits.
+    /// Names a much smaller model with the same vocabulary, or a Gemma 4's assistant, to propose draft tokens. It is
+    /// loaded at eight bits.
     pub fn with_draft_model(mut self, model_id: impl ToString) -> Self {
         self.config.speculation.draft_model = Some(model_id.to_string());
         self

@@ -2,10 +2,11 @@
 
 use hanzo_engine_backend::{Backends, with_device_stream};
 use hanzo_engine_core::{Error, ModelKind, Result};
-use hanzo_engine_formats::Tensors;
+use hanzo_engine_formats::{Checkpoint, Tensors};
 use hanzo_engine_layers::kv_cache::ModelCache;
-use hanzo_engine_layers::weights::{IsqBits, LoadMode, Precision, Weights};
+use hanzo_engine_layers::weights::{IsqBits, LoadMode, ModelDType, Precision, Weights};
 use hanzo_engine_layers::{LanguageModel, LoadDraftHead};
+use hanzo_engine_models::checkpoint::{architecture_of, config_of, tensors_of};
 use hanzo_engine_runtime::ModelRunner;
 use hanzo_engine_runtime::model_runner::DraftHeadRunner;
 use hanzo_engine_text::Tokenizer;
@@ -15,14 +16,19 @@ use super::{ConfiguredModel, ModelFiles};
 use crate::Speculation;
 use crate::config::{EngineConfig, SpeculationConfig};
 
-/// A draft model that has been checked, and whose weights have not been read.
+/// What the user gave as the draft model. It has been checked, and its weights have not been read.
+pub(super) enum Drafter {
+    Model(Box<DraftModel>),
+    Head(Box<UnloadedHead>),
+}
+
 pub(super) struct DraftModel {
     model: ConfiguredModel,
     config: EngineConfig,
 }
 
 /// Checks the draft model that `config` names, if any, against the `tokenizer` of the model that it is to serve.
-pub(super) fn configure(config: &EngineConfig, tokenizer: &Tokenizer) -> Result<Option<DraftModel>> {
+pub(super) fn configure(config: &EngineConfig, tokenizer: &Tokenizer) -> Result<Option<Drafter>> {
     let Some(model_id) = &config.speculation.draft_model else { return Ok(None) };
     let mut draft_config = EngineConfig { reporter: config.reporter.clone(), ..EngineConfig::default() };
     draft_config.source.locator = config.source.locator.for_model(model_id);
@@ -32,14 +38,33 @@ pub(super) fn configure(config: &EngineConfig, tokenizer: &Tokenizer) -> Result<
     draft_config.cache.cache_type = config.cache.cache_type;
     draft_config.speculation = SpeculationConfig::OFF;
 
-    let model = ConfiguredModel::new(&ModelFiles::resolve(&draft_config)?, &draft_config)?;
+    let files = ModelFiles::resolve(&draft_config)?;
+    if let Some(head) = configure_head(&files.checkpoint, config)? {
+        return Ok(Some(Drafter::Head(Box::new(head))));
+    }
+    let model = ConfiguredModel::new(&files, &draft_config)?;
     if let Some(difference) = vocabulary_difference(tokenizer, &model.setup.text.tokenizer) {
         return Err(Error::argument(
             "draft_model",
             format!("it must have the model's vocabulary, and {difference}"),
         ));
     }
-    Ok(Some(DraftModel { model, config: draft_config }))
+    Ok(Some(Drafter::Model(Box::new(DraftModel { model, config: draft_config }))))
+}
+
+/// `None` unless the checkpoint is the safetensors of a draft head, such as Gemma 4's assistant.
+fn configure_head(checkpoint: &Checkpoint, config: &EngineConfig) -> Result<Option<UnloadedHead>> {
+    let configure =
+        architecture_of(checkpoint).ok().and_then(|architecture| architecture.configure_draft_head);
+    let (Some(configure), Checkpoint::Folder(_)) = (configure, checkpoint) else { return Ok(None) };
+    if config.devices.cluster.is_some() {
+        return Err(Error::argument("draft_model", "it reads the model's KV cache, which a cluster divides"));
+    }
+    let load = configure(&config_of(checkpoint)?)?;
+    let tensors = tensors_of(checkpoint, false)?;
+    let dtype = config.quantization.dtype;
+    let isq = (dtype != ModelDType::F32).then(|| IsqBits::Eight.into());
+    Ok(Some(UnloadedHead { load, precision: Precision::new(dtype, isq, &tensors), tensors }))
 }
 
 /// Says how two vocabularies differ, if that matters.
@@ -57,11 +82,16 @@ fn vocabulary_difference(target: &Tokenizer, draft: &Tokenizer) -> Option<String
         .then(|| format!("they have {target_size} and {draft_size} tokens"))
 }
 
-impl DraftModel {
+impl Drafter {
     pub fn weight_bytes(&self) -> u64 {
-        self.model.weight_bytes().total()
+        match self {
+            Self::Model(draft) => draft.model.weight_bytes().total(),
+            Self::Head(head) => head.precision.weight_bytes(&head.tensors).total(),
+        }
     }
+}
 
+impl DraftModel {
     /// All of it goes where the target model's head is. It uses the target's block table, so it keeps the blocks that
     /// its sliding windows have left.
     pub fn load(self, target: &Backends) -> Result<ModelRunner> {

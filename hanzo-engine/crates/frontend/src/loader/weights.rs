@@ -18,7 +18,7 @@ use hanzo_engine_runtime::ModelRunner;
 use hanzo_engine_runtime::model_runner::{AdapterState, DiskPrefixCache, RunnerParts};
 
 use super::cluster::JoinedRank;
-use super::draft::{self, DraftModel, UnloadedHead};
+use super::draft::{self, Drafter, UnloadedHead};
 use super::placement::{Placement, place};
 use super::{ConfiguredModel, ModelSetup, disk_cache};
 use crate::config::EngineConfig;
@@ -39,7 +39,7 @@ struct Modules {
 /// A model whose devices have been chosen and opened.
 pub(super) struct PlacedModel {
     model: ConfiguredModel,
-    draft: Option<DraftModel>,
+    draft: Option<Drafter>,
     placement: Placement,
     started: Instant,
 }
@@ -180,10 +180,19 @@ impl PlacedModel {
         let Self { mut model, draft, placement, started } = self;
         let disk_cache = disk_cache::open(config, std::mem::take(&mut model.fingerprint), &placement)?;
         let backends = &placement.backends;
-        let (runner, setup) = with_device_stream(backends.uses_gpu, || {
+        let (mut runner, setup) = with_device_stream(backends.uses_gpu, || {
             model.into_runner(backends.clone(), config, WindowBlocks::Freed, disk_cache)
         })?;
-        let draft = draft.map(|draft| draft.load(backends)).transpose()?;
+        let draft = match draft {
+            Some(Drafter::Model(draft)) => Some(draft.load(backends)?),
+            Some(Drafter::Head(head)) => {
+                let head =
+                    with_device_stream(backends.uses_gpu, || head.load(runner.model(), backends, config))?;
+                runner.set_draft_head(Some(head));
+                None
+            }
+            None => None,
+        };
         Ok(LoadedModel { runner, draft, setup, placement, started })
     }
 }

@@ -29,6 +29,7 @@ pub(crate) const BERT: TextArchitecture = TextArchitecture {
     adapt_tensors: Ok,
     text_config_defaults: None,
     mtp_head: None,
+    configure_draft_head: None,
 };
 
 /// Converters write RoBERTa as BERT, without the position embeddings that are never used.

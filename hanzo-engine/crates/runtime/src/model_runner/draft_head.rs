@@ -7,6 +7,8 @@
 //! The head's KV cache is indexed by the model's block tables, so a prefix cache hit brings its rows too. A block may
 //! lack them: it came from disk, or the head was not worth running then. The head leaves such blocks out of its
 //! context, which can only make its draft tokens worse.
+//!
+//! A head that attends to the model's KV cache has none of its own, and needs only the latest state.
 
 use std::collections::HashMap;
 use std::ops::Range;
@@ -28,6 +30,7 @@ const CATCH_UP_ROWS: usize = 64;
 pub struct DraftHeadRunner {
     head: Box<dyn DraftHead>,
     pub(super) cache: ModelCache,
+    has_own_cache: bool,
     /// For each block, how many of its first rows the head has computed.
     computed_rows: Vec<usize>,
     sequences: HashMap<SequenceId, UnreadStates>,
@@ -70,7 +73,14 @@ pub(crate) struct DraftLogits {
 impl DraftHeadRunner {
     /// `cache` is for the head's [own layers](DraftHead::cache_specs).
     pub fn new(head: Box<dyn DraftHead>, cache: ModelCache) -> Self {
-        Self { head, cache, computed_rows: Vec::new(), sequences: HashMap::new(), reads_prompts: false }
+        Self {
+            has_own_cache: !head.cache_specs().is_empty(),
+            head,
+            cache,
+            computed_rows: Vec::new(),
+            sequences: HashMap::new(),
+            reads_prompts: false,
+        }
     }
 
     /// Notes a step of the model. `states` has a row for each token if it [reads prompts](Self::reads_prompts), and
@@ -81,6 +91,9 @@ impl DraftHeadRunner {
         for sequence in &batch.sequences {
             for position in sequence.positions() {
                 self.forget_rows(sequence.block_table[position / KV_BLOCK_SIZE], position % KV_BLOCK_SIZE);
+            }
+            if !self.has_own_cache {
+                self.sequences.remove(&sequence.id);
             }
             let positions =
                 if self.reads_prompts { sequence.positions() } else { sequence.output_positions() };
@@ -94,7 +107,8 @@ impl DraftHeadRunner {
 
     fn record_state(&mut self, sequence: &ScheduledSequence, position: usize, state: &[f32]) {
         let block = sequence.block_table[position / KV_BLOCK_SIZE];
-        let can_start_here = self.computed_rows[block as usize] == position % KV_BLOCK_SIZE;
+        let can_start_here =
+            !self.has_own_cache || self.computed_rows[block as usize] == position % KV_BLOCK_SIZE;
         let unread = self.sequences.entry(sequence.id).or_default();
         let is_continuation =
             !unread.rows.is_empty() && (unread.start..=unread.positions().end).contains(&position);
@@ -159,6 +173,28 @@ impl DraftHeadRunner {
         next.batch.sequences.push(self.scheduled(sequence, newest, position..position + 1, 1));
     }
 
+    /// The same, for a head that attends to the model's cache.
+    fn schedule_draft_in_place(&self, sequence: &RunningSequence, next: &mut HeadBatch) {
+        let Some(unread) = self.sequences.get(&sequence.id) else { return };
+        let newest = sequence.tokens.len() - 1;
+        let (token, state) = match sequence.draft_tokens.back() {
+            Some(&token) => (token, &unread.drafted),
+            None => (sequence.tokens[newest], &unread.rows[newest - 1 - unread.start]),
+        };
+        next.states.extend(state);
+        next.batch.tokens.push(token);
+        next.batch.sequences.push(ScheduledSequence {
+            id: sequence.id,
+            start: newest,
+            len: 1,
+            block_table: sequence.block_table.to_vec(),
+            window_block_table: sequence.window_block_table.to_vec(),
+            uses_long_rope: sequence.uses_long_rope,
+            num_outputs: 1,
+            metadata: Arc::default(),
+        });
+    }
+
     /// The head's rows at `positions`, in a context without the incomplete blocks that end before `first_unread`.
     fn scheduled(
         &self,
@@ -197,7 +233,7 @@ impl ModelRunner {
     /// Says whether the head is to read the prompt tokens of the next step. Returns whether it will.
     pub(crate) fn let_draft_head_read_prompts(&mut self, is_wanted: bool) -> bool {
         let Some(head) = &mut self.draft_head else { return false };
-        head.reads_prompts = is_wanted;
+        head.reads_prompts = is_wanted && head.has_own_cache;
         head.reads_prompts
     }
 
@@ -212,7 +248,7 @@ impl ModelRunner {
         scheduler: &Scheduler,
         includes_outputs: bool,
     ) -> Result<()> {
-        let Some(head) = &mut self.draft_head else { return Ok(()) };
+        let Some(head) = self.draft_head.as_mut().filter(|head| head.has_own_cache) else { return Ok(()) };
         let mut next = HeadBatch::default();
         for sequence in scheduler.running_sequences() {
             let Some(unread) = head.sequences.get(&sequence.id) else { continue };
@@ -236,7 +272,11 @@ impl ModelRunner {
         let Some(head) = &mut self.draft_head else { return Ok(DraftLogits::default()) };
         let mut next = HeadBatch::default();
         for sequence in scheduler.running_sequences().filter(|sequence| ids.contains(&sequence.id)) {
-            head.schedule_draft(&sequence, &mut next);
+            if head.has_own_cache {
+                head.schedule_draft(&sequence, &mut next);
+            } else {
+                head.schedule_draft_in_place(&sequence, &mut next);
+            }
         }
         Ok(DraftLogits {
             logits: self.run_draft_head(&next, scheduler)?,
@@ -254,7 +294,8 @@ impl ModelRunner {
         let width = states.len() / batch.tokens.len();
         let output: DraftOutput = with_device_stream(self.backends.uses_gpu, || {
             head.cache.grow(scheduler.cache_allocated(), || {})?;
-            let mut context = ForwardContext::new(&self.backends, batch, &mut head.cache, Vec::new());
+            let cache = if head.has_own_cache { &mut head.cache } else { &mut self.cache };
+            let mut context = ForwardContext::new(&self.backends, batch, cache, Vec::new());
             let states = self.backends.main.upload(states.clone(), width);
             head.head.forward(&self.model, states, &mut context)
         })?;

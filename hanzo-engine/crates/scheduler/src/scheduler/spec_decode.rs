@@ -23,6 +23,8 @@ pub struct RunningSequence<'a> {
     pub draft_tokens: &'a VecDeque<u32>,
     /// The blocks of the full-attention layers.
     pub block_table: &'a [u32],
+    /// The blocks of the sliding-window layers, if they have their own.
+    pub window_block_table: &'a [u32],
     /// Whether it is long enough for LongRoPE's long-context factors.
     pub uses_long_rope: bool,
 }
@@ -35,6 +37,7 @@ impl Scheduler {
             tokens: &sequence.tokens,
             draft_tokens: &sequence.draft_tokens,
             block_table: &sequence.block_table,
+            window_block_table: &sequence.window_block_table,
             uses_long_rope: sequence.uses_long_rope,
         })
     }

@@ -33,6 +33,8 @@ pub(crate) enum KvSource {
     KeyProjection,
     /// The KV cache of this earlier layer.
     Layer(usize),
+    /// For a draft head, the KV cache of this layer of its model. That ends just before the position of each query.
+    TargetLayer(usize),
 }
 
 pub(crate) struct Attention {
@@ -52,7 +54,12 @@ pub(crate) struct Attention {
 enum Projections {
     Qkv(Linears<3>),
     Qk(Linears<2>),
-    Q { q_proj: Linear, source_layer: usize },
+    /// The source layer's keys end `lag` positions before the queries.
+    Q {
+        q_proj: Linear,
+        source_layer: usize,
+        lag: usize,
+    },
 }
 
 impl Attention {
@@ -67,12 +74,13 @@ impl Attention {
         let projections = match kv_source {
             KvSource::Projections => Projections::Qkv(weights.linear_slices(hidden_size, [q, k, v])?),
             KvSource::KeyProjection => Projections::Qk(weights.linear_slices(hidden_size, [q, k])?),
-            KvSource::Layer(source_layer) => {
-                Projections::Q { q_proj: weights.linear_slices(hidden_size, [q])?, source_layer }
+            KvSource::Layer(source_layer) | KvSource::TargetLayer(source_layer) => {
+                let lag = usize::from(matches!(kv_source, KvSource::TargetLayer(_)));
+                Projections::Q { q_proj: weights.linear_slices(hidden_size, [q])?, source_layer, lag }
             }
         };
         // The rope's kernel takes a norm for the keys even where there are none.
-        let lacks_key_norm = matches!(kv_source, KvSource::Layer(_)) && !weights.has("k_norm.weight");
+        let lacks_key_norm = matches!(projections, Projections::Q { .. }) && !weights.has("k_norm.weight");
         let key_norm_name = if lacks_key_norm { "q_norm" } else { "k_norm" };
         let head_norm = |name| decoder.norm_of_size(weights, name, heads.head_dim);
         Ok(Self {
@@ -114,6 +122,7 @@ impl Attention {
         &self,
         queries: Tensor<2>,
         source_layer: usize,
+        lag: usize,
         context: &mut ForwardContext,
     ) -> Tensor<2> {
         let backend = context.backend;
@@ -123,6 +132,9 @@ impl Attention {
             let output_rows = context.batch.output_rows();
             spans = spans_of_outputs(spans, &output_rows);
             rope_table = backend.gather(&rope_table, output_rows.into_iter());
+        }
+        for span in &mut spans {
+            span.start -= lag;
         }
         // The rope's kernel takes keys too, so one query head stands in for them.
         let head_dim = self.heads.head_dim;
@@ -146,8 +158,8 @@ impl Mixer for Attention {
                 let [queries, keys] = qk_proj.forward_each(x);
                 self.write_and_attend([queries, keys.clone(), keys], layer, context)
             }
-            Projections::Q { q_proj, source_layer } => {
-                self.attend_to_layer(q_proj.forward(x), *source_layer, context)
+            Projections::Q { q_proj, source_layer, lag } => {
+                self.attend_to_layer(q_proj.forward(x), *source_layer, *lag, context)
             }
         };
         self.shard.all_reduce(self.o_proj.forward(attended), context.backend)

@@ -48,7 +48,7 @@ pub(super) fn load(
     let mut endings = Vec::new();
     for index in 0..decoder.num_layers {
         let layer = weights.at("layers").at(index);
-        layers.push(config.scaled_layer(&layer, index, 1.0)?);
+        layers.push(config.layer_with(&layer, index, config.attention(index)?, 1.0)?);
         let input_gate = PerLayerInputGate::load(decoder, &layer, input_size)?;
         endings.push(LayerEnding { input_gate, scale: layer.scalar("layer_scalar")? });
     }
@@ -104,6 +104,10 @@ impl Backbone for ESeries {
         context.switch_backend(None);
         let backend = context.backend;
         Ok(Some(self.decoder.final_norm.forward(x.to_device(&backend.device()), backend)))
+    }
+
+    fn embed_tokens(&self, context: &ForwardContext) -> Result<Tensor<2>> {
+        self.decoder.embed(context)
     }
 
     fn cache_specs(&self) -> Vec<CacheSpec> {

@@ -6,7 +6,10 @@
 //! - The dense ones, such as 31B and the 12B of `gemma4_unified`.
 //! - The mixture, 26B-A4B, in which each layer has experts beside its MLP (`moe.rs`).
 //! - The E-series, E2B and E4B, which have per-layer embeddings and share KV caches (`e_series.rs`).
+//!
+//! Each has an assistant, which drafts tokens for it (`assistant.rs`).
 
+mod assistant;
 mod config;
 mod e_series;
 mod gguf;
@@ -21,7 +24,7 @@ use moe::MlpWithExperts;
 use serde_json::Value;
 
 use super::gemma;
-use super::gemma3n::Attention;
+use super::gemma3n::{Attention, AttentionConfig};
 use crate::decoder::{self, DecoderConfig, DecoderModel};
 use crate::names::replace_in_names;
 use crate::{Assemble, Capabilities, TextArchitecture};
@@ -45,12 +48,14 @@ pub(crate) const UNIFIED: TextArchitecture = TextArchitecture {
     ..GEMMA4
 };
 
-/// The drafters are listed so that they are refused with the reason.
+/// Its GGUF name is listed so that such a file is refused with the reason.
 pub(crate) const ASSISTANT: TextArchitecture = TextArchitecture {
     name: "gemma4_assistant",
     class: "Gemma4AssistantForCausalLM",
     capabilities: Capabilities { is_standalone: false, ..Capabilities::DECODER },
     gguf: crate::gguf::Mapping::decoder(&["gemma4-assistant"]),
+    adapt_tensors: assistant::adapt_tensors,
+    configure_draft_head: Some(|config| assistant::configure(config, Family::Gemma4)),
     ..TextArchitecture::decoder(refuse_assistant)
 };
 
@@ -58,13 +63,14 @@ pub(crate) const UNIFIED_ASSISTANT: TextArchitecture = TextArchitecture {
     name: "gemma4_unified_assistant",
     class: "Gemma4UnifiedAssistantForCausalLM",
     gguf: crate::gguf::Mapping::decoder(&[]),
+    configure_draft_head: Some(|config| assistant::configure(config, Family::Unified)),
     ..ASSISTANT
 };
 
 fn refuse_assistant(_config: &Value) -> Result<Assemble> {
     Err(Error::Unsupported(
         "this is a Gemma 4 assistant, which only drafts tokens from another model's hidden states and KV cache. It \
-         cannot run alone, and is not supported as a draft model; load the Gemma 4 model that it was made for"
+         cannot run alone; load the Gemma 4 that it was made for, with the assistant's safetensors as the draft model"
             .into(),
     ))
 }
@@ -105,17 +111,23 @@ impl DecoderModel for Gemma4Config {
     }
 
     fn layer(&self, weights: &Weights, index: usize) -> Result<DecoderLayer> {
-        self.scaled_layer(weights, index, weights.scalar("layer_scalar")?)
+        self.layer_with(weights, index, self.attention(index)?, weights.scalar("layer_scalar")?)
     }
 }
 
 impl Gemma4Config {
     /// A layer whose output is multiplied by `scale`.
-    fn scaled_layer(&self, weights: &Weights, index: usize, scale: f32) -> Result<DecoderLayer> {
+    fn layer_with(
+        &self,
+        weights: &Weights,
+        index: usize,
+        attention: AttentionConfig,
+        scale: f32,
+    ) -> Result<DecoderLayer> {
         let decoder = &self.decoder;
         let norm = |name| decoder.norm(weights, name);
         let attention: Box<dyn Mixer> =
-            Box::new(Attention::load(decoder, &weights.at("self_attn"), self.attention(index)?)?);
+            Box::new(Attention::load(decoder, &weights.at("self_attn"), attention)?);
         let mixer = Sublayer::pre_norm(norm("input_layernorm")?, attention)
             .with_output_norm(norm("post_attention_layernorm")?);
 
