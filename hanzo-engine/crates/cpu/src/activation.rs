@@ -4,7 +4,7 @@ use std::f32::consts::{FRAC_1_SQRT_2, FRAC_2_SQRT_PI};
 
 use crate::Cpu;
 use crate::rowwise::{VALUES_PER_TASK, padded};
-use crate::simd::{LANES, Simd, dispatch};
+use crate::simd::{LANES, Simd, enable, select};
 
 /// An elementwise activation function.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
@@ -31,22 +31,30 @@ impl Cpu {
     pub fn activate(&self, activation: Activation, values: &mut [f32], factors: Option<&[f32]>) {
         assert!(factors.is_none_or(|factors| factors.len() == values.len()));
         self.pool.for_chunks(values, VALUES_PER_TASK, |index, values| {
-            let factors = factors.map(|all| all[index * VALUES_PER_TASK..][..values.len()].as_chunks());
-            let (vectors, rest) = values.as_chunks_mut();
-            dispatch!(self.isa, |s| {
-                for at in 0..vectors.len() {
-                    let factors = if let Some((factors, _)) = factors { &factors[at] } else { &[1.0; LANES] };
-                    vectors[at] = s.store(s.mul(activation.apply(s, s.load(&vectors[at])), s.load(factors)));
-                }
-                let factors = padded(factors.unwrap_or_default().1, 1.0);
-                let last = s.store(s.mul(activation.apply(s, s.load(&padded(rest, 0.0))), s.load(&factors)));
-                rest.copy_from_slice(&last[..rest.len()]);
-            });
+            let factors = factors.map(|all| &all[index * VALUES_PER_TASK..][..values.len()]);
+            select!(self.isa, |s| activation.apply_in_place(s, values, factors));
         });
     }
 }
 
 impl Activation {
+    /// [`Cpu::activate`] on the calling thread.
+    pub(crate) fn apply_in_place<S: Simd>(self, s: S, values: &mut [f32], factors: Option<&[f32]>) {
+        let factors = factors.map(<[f32]>::as_chunks);
+        let (vectors, rest) = values.as_chunks_mut();
+        enable!(s, {
+            for at in 0..vectors.len() {
+                let factors = if let Some((factors, _)) = factors { &factors[at] } else { &[1.0; LANES] };
+                vectors[at] = s.store(s.mul(self.apply(s, s.load(&vectors[at])), s.load(factors)));
+            }
+            if !rest.is_empty() {
+                let factors = padded(factors.unwrap_or_default().1, 1.0);
+                let last = s.store(s.mul(self.apply(s, s.load(&padded(rest, 0.0))), s.load(&factors)));
+                rest.copy_from_slice(&last[..rest.len()]);
+            }
+        });
+    }
+
     #[inline(always)]
     pub(crate) fn apply<S: Simd>(self, s: S, x: S::Float) -> S::Float {
         match self {

@@ -1,7 +1,8 @@
 //! Kernels that treat each row on its own: norms, RoPE, weighted sums and gathers.
 
 use crate::Cpu;
-use crate::simd::{LANES, Simd, dispatch};
+use crate::buffer::SharedSlice;
+use crate::simd::{LANES, Simd, dispatch, enable, select};
 
 /// Fewer values than this are not worth handing to another thread.
 pub(crate) const VALUES_PER_TASK: usize = 16 << 10;
@@ -10,24 +11,32 @@ impl Cpu {
     /// Divides each row by its root mean square, and multiplies it by `weight`.
     pub fn rms_norm(&self, x: &[f32], weight: &[f32], epsilon: f32) -> Vec<f32> {
         let width = weight.len();
-        let mut out = vec![0.0; x.len()];
-        self.for_rows(&mut out, width, |row, out| {
-            let x = &x[row * width..][..width];
+        self.collect_rows(x.len(), width, |row, out| {
+            select!(self.isa, |s| rms_norm_row(s, &x[row * width..][..width], weight, epsilon, out));
+        })
+    }
+
+    /// Adds `addend` to `x`, and returns the [`rms_norm`](Self::rms_norm) of the sum.
+    pub fn add_rms_norm(&self, x: &mut [f32], addend: &[f32], weight: &[f32], epsilon: f32) -> Vec<f32> {
+        assert_eq!(x.len(), addend.len());
+        let width = weight.len();
+        let sums = SharedSlice::new(x);
+        self.collect_rows(addend.len(), width, |row, out| {
+            // SAFETY: `collect_rows` calls this closure once for each row, and rows do not overlap.
+            let sum = unsafe { sums.part(row * width, width) };
             dispatch!(self.isa, |s| {
-                let scale = 1.0 / (sum_of_squares(s, x) / width as f32 + epsilon).sqrt();
-                for ((out, x), weight) in out.iter_mut().zip(x).zip(weight) {
-                    *out = x * scale * weight;
+                for (sum, addend) in sum.iter_mut().zip(&addend[row * width..]) {
+                    *sum += addend;
                 }
+                rms_norm_row(s, sum, weight, epsilon, out);
             });
-        });
-        out
+        })
     }
 
     /// Gives each row a mean of zero and a variance of one, multiplies it by `weight` and adds `bias`.
     pub fn layer_norm(&self, x: &[f32], weight: &[f32], bias: &[f32], epsilon: f32) -> Vec<f32> {
         let width = weight.len();
-        let mut out = vec![0.0; x.len()];
-        self.for_rows(&mut out, width, |row, out| {
+        self.collect_rows(x.len(), width, |row, out| {
             let x = &x[row * width..][..width];
             dispatch!(self.isa, |s| {
                 let mean = sum(s, x) / width as f32;
@@ -39,8 +48,7 @@ impl Cpu {
                     *out = *out * scale * weight + bias;
                 }
             });
-        });
-        out
+        })
     }
 
     /// Applies rotary position embeddings in place, pairing element `i` of each head with element `i + half`
@@ -64,27 +72,23 @@ impl Cpu {
     /// combines the outputs of a token's experts.
     pub fn weighted_sum(&self, x: &[f32], weights: &[f32], count: usize) -> Vec<f32> {
         let width = x.len() / weights.len();
-        let mut out = vec![0.0; x.len() / count];
-        self.for_rows(&mut out, width, |token, out| {
+        self.collect_rows(x.len() / count, width, |token, out| {
             dispatch!(self.isa, |_s| for row in token * count..(token + 1) * count {
                 for (out, x) in out.iter_mut().zip(&x[row * width..][..width]) {
                     *out += x * weights[row];
                 }
             });
-        });
-        out
+        })
     }
 
     /// Copies the given rows of `x`, whose rows have `width` values. An index past the end gives a row of
     /// zeros.
     pub fn gather_rows(&self, x: &[f32], width: usize, rows: &[u32]) -> Vec<f32> {
-        let mut out = vec![0.0; rows.len() * width];
-        self.for_rows(&mut out, width, |index, out| {
+        self.collect_rows(rows.len() * width, width, |index, out| {
             if let Some(row) = x.chunks_exact(width).nth(rows[index] as usize) {
                 out.copy_from_slice(row);
             }
-        });
-        out
+        })
     }
 
     /// Calls `task` with the index and the contents of each row, on as many threads as the size is worth.
@@ -97,6 +101,31 @@ impl Cpu {
             }
         });
     }
+
+    /// [`for_rows`](Self::for_rows) on a new vector of `len` zeros.
+    pub(crate) fn collect_rows(
+        &self,
+        len: usize,
+        width: usize,
+        task: impl Fn(usize, &mut [f32]) + Sync,
+    ) -> Vec<f32> {
+        assert!(len.is_multiple_of(width));
+        let rows_per_task = VALUES_PER_TASK.div_ceil(width);
+        self.pool.collect_chunks(len, rows_per_task * width, |index, rows| {
+            for (row, values) in (index * rows_per_task..).zip(rows.chunks_exact_mut(width)) {
+                task(row, values);
+            }
+        })
+    }
+}
+
+fn rms_norm_row<S: Simd>(s: S, x: &[f32], weight: &[f32], epsilon: f32, out: &mut [f32]) {
+    enable!(s, {
+        let scale = 1.0 / (sum_of_squares(s, x) / x.len() as f32 + epsilon).sqrt();
+        for ((out, x), weight) in out.iter_mut().zip(x).zip(weight) {
+            *out = x * scale * weight;
+        }
+    });
 }
 
 /// Pads fewer than a vector's values to a vector. The end of a row thus goes through the same vector code as

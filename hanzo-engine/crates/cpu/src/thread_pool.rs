@@ -9,12 +9,15 @@
 //! the job and waits only for the workers that joined it. There is no barrier, so a worker that the system
 //! has descheduled delays nothing.
 
+use std::mem::MaybeUninit;
 use std::panic::{AssertUnwindSafe, catch_unwind, resume_unwind};
 use std::sync::atomic::Ordering::{AcqRel, Acquire, Relaxed, Release};
 use std::sync::atomic::{AtomicPtr, AtomicU64, AtomicUsize};
 use std::sync::{Arc, Mutex, PoisonError};
 use std::thread::{self, JoinHandle};
 use std::time::{Duration, Instant};
+
+use bytemuck::Pod;
 
 use crate::buffer::SharedSlice;
 
@@ -134,6 +137,24 @@ impl ThreadPool {
         });
     }
 
+    /// [`for_chunks`](Self::for_chunks) on a new vector of `len` zeros. Each chunk is zeroed by the thread that
+    /// is about to fill it, rather than all of them by the caller.
+    pub(crate) fn collect_chunks<T: Pod + Send>(
+        &self,
+        len: usize,
+        chunk: usize,
+        task: impl Fn(usize, &mut [T]) + Sync,
+    ) -> Vec<T> {
+        let mut data = Vec::with_capacity(len);
+        self.for_chunks(&mut data.spare_capacity_mut()[..len], chunk, |index, part| {
+            task(index, zeroed(part))
+        });
+        // SAFETY: `len` is within the capacity. `for_chunks` returned rather than panicked, so every chunk of
+        // those elements has been through `zeroed`.
+        unsafe { data.set_len(len) };
+        data
+    }
+
     /// Calls `task` on each item, as a task of its own.
     pub(crate) fn for_each<T: Send>(&self, items: &mut [T], task: impl Fn(&mut T) + Sync) {
         self.for_chunks(items, 1, |_, chunk| task(&mut chunk[0]));
@@ -205,6 +226,13 @@ impl Shared {
             *self.outcome.lock().unwrap_or_else(PoisonError::into_inner) = outcome;
         }
     }
+}
+
+/// Initializes a task's part of an output with zeros.
+pub(crate) fn zeroed<T: Pod>(part: &mut [MaybeUninit<T>]) -> &mut [T] {
+    part.fill(MaybeUninit::new(T::zeroed()));
+    // SAFETY: every element has just been written.
+    unsafe { part.assume_init_mut() }
 }
 
 /// One iteration of a spin-wait. Every 256th yields the core, in case cores are scarce, and returns true.

@@ -130,6 +130,20 @@ impl Backend for CpuBackend {
         self.upload(output, width)
     }
 
+    fn add_rms_norm(
+        &self,
+        x: Tensor<2>,
+        residual: Tensor<2>,
+        weight: Tensor<1>,
+        epsilon: f32,
+    ) -> [Tensor<2>; 2] {
+        let [_, width] = x.dims();
+        let mut sum = Contiguous::new(x);
+        let output =
+            self.cpu.add_rms_norm(&mut sum, &Contiguous::new(residual), &Contiguous::new(weight), epsilon);
+        [sum.into_tensor(), self.upload(output, width)]
+    }
+
     fn layer_norm(&self, x: Tensor<2>, weight: Tensor<1>, bias: Tensor<1>, epsilon: f32) -> Tensor<2> {
         let [_, width] = x.dims();
         let [weight, bias] = [weight, bias].map(Contiguous::new);
@@ -214,6 +228,23 @@ impl GroupedMatrices for CpuMatrices {
 impl Matrices for CpuMatrices {
     fn matmul(&self, x: Tensor<2>) -> Vec<Tensor<2>> {
         self.to_tensors(self.backend.cpu.matmul(&Contiguous::new(x), &self.matrices))
+    }
+
+    fn activate_and_matmul(
+        &self,
+        _: &dyn Backend,
+        activation: Activation,
+        x: Tensor<2>,
+        multiplier: Option<Tensor<2>>,
+    ) -> Vec<Tensor<2>> {
+        let multiplier = multiplier.map(Contiguous::new);
+        let cpu = &self.backend.cpu;
+        self.to_tensors(cpu.activate_and_matmul(
+            activation,
+            &mut Contiguous::new(x),
+            multiplier.as_deref(),
+            &self.matrices,
+        ))
     }
 
     fn gather_rows(&self, rows: &[u32]) -> Tensor<2> {

@@ -10,14 +10,16 @@ use std::marker::PhantomData;
 use bytemuck::cast;
 
 use super::layout::{QUADS, RUN};
-use super::matmul::Rows;
+use super::matmul::{Gate, Rows};
 use crate::buffer::SharedSlice;
-use crate::quant::{BlockFormat, MAX_GROUPS};
+use crate::quant::{BlockFormat, MAX_BLOCK, MAX_GROUPS};
 use crate::rowwise::byte_scale;
 use crate::simd::{LANES, Simd, enable};
-use crate::thread_pool::ThreadPool;
+use crate::thread_pool::{ThreadPool, zeroed};
 
-const TOKENS_PER_TASK: usize = 8;
+/// The columns in a *slab*, which the kernel takes at a time: a whole number of blocks in every format.
+pub(super) const SLAB: usize = MAX_BLOCK;
+const SLABS_PER_TASK: usize = 32;
 
 /// The layout of one block of one token's quantized activations, for weights of format `Q`.
 ///
@@ -47,30 +49,23 @@ impl<S: Simd, Q: BlockFormat> Input<S, Q> {
     pub const SCALE_AT: usize =
         Self::MIN_SUMS_AT + if Q::SCHEME.has_min() { Q::SCHEME.groups().div_ceil(2) } else { 0 };
     pub const WORDS: usize = Self::SCALE_AT + 1;
+    /// The blocks in a slab.
+    pub const SLAB_BLOCKS: usize = SLAB / Q::SCHEME.block;
+    /// The words of one token's slab.
+    pub const SLAB_WORDS: usize = Self::SLAB_BLOCKS * Self::WORDS;
 
-    /// Quantizes all the rows. The result is `[block][token][WORDS]`, so a tile's tokens are adjacent.
+    /// Quantizes all the rows. The result is `[slab][token][block][WORDS]`, so a tile reads one stretch of it.
+    /// A short last slab is padded.
     pub fn quantize(s: S, pool: &ThreadPool, x: Rows) -> Vec<u32> {
-        let tokens = x.len();
-        let blocks = x.columns / Q::SCHEME.block;
-        let mut words = vec![0; blocks * tokens * Self::WORDS];
-        let shared = SharedSlice::new(&mut words);
-        pool.run(tokens.div_ceil(TOKENS_PER_TASK), &|task| {
-            let first = task * TOKENS_PER_TASK;
-            enable!(
-                s,
-                for block in 0..blocks {
-                    for token in first..tokens.min(first + TOKENS_PER_TASK) {
-                        // SAFETY: each pair of a block and a token has its own `WORDS` words, each token
-                        // belongs to exactly one task, and a task drops each part before it takes the next.
-                        let words =
-                            unsafe { shared.part((block * tokens + token) * Self::WORDS, Self::WORDS) };
-                        let values = &x.row(token)[block * Q::SCHEME.block..][..Q::SCHEME.block];
-                        Self::quantize_block(s, values, words);
-                    }
+        let quantize_slab = |values: &[f32], words: &mut [u32]| {
+            enable!(s, {
+                let blocks = values.chunks_exact(Q::SCHEME.block);
+                for (values, words) in blocks.zip(words.chunks_exact_mut(Self::WORDS)) {
+                    Self::quantize_block(s, values, words);
                 }
-            );
-        });
-        words
+            });
+        };
+        for_each_slab(s, pool, x, Self::SLAB_WORDS, &quantize_slab)
     }
 
     #[inline(always)]
@@ -119,4 +114,45 @@ impl<S: Simd, Q: BlockFormat> Input<S, Q> {
             };
         }
     }
+}
+
+/// Calls `quantize` with each slab of each row, and the `slab_words` words of the result that belong to it.
+fn for_each_slab<S: Simd>(
+    s: S,
+    pool: &ThreadPool,
+    x: Rows,
+    slab_words: usize,
+    quantize: &(dyn Fn(&[f32], &mut [u32]) + Sync),
+) -> Vec<u32> {
+    let tokens = x.len();
+    let slabs = x.columns.div_ceil(SLAB);
+    let mut words = Vec::with_capacity(slabs * tokens * slab_words);
+    let shared = SharedSlice::new(words.spare_capacity_mut());
+    pool.run((tokens * slabs).div_ceil(SLABS_PER_TASK), &|task| {
+        let mut activated = [0.0; SLAB];
+        for index in task * SLABS_PER_TASK..(tokens * slabs).min((task + 1) * SLABS_PER_TASK) {
+            let token = index / slabs;
+            let slab = index % slabs;
+            let columns = slab * SLAB..x.columns.min((slab + 1) * SLAB);
+            let mut values = &x.row(token)[columns.clone()];
+            if let Some(Gate { activation, factors }) = x.gate {
+                let activated = &mut activated[..values.len()];
+                activated.copy_from_slice(values);
+                activation.apply_in_place(
+                    s,
+                    activated,
+                    factors.map(|all| &all[token * x.columns..][columns]),
+                );
+                values = activated;
+            }
+            // SAFETY: each pair of a slab and a token has its own `slab_words` words and belongs to exactly one
+            // task, which drops each part before it takes the next.
+            let words = unsafe { shared.part((slab * tokens + token) * slab_words, slab_words) };
+            quantize(values, zeroed(words));
+        }
+    });
+    // SAFETY: the vector was allocated with this capacity. `run` returned rather than panicked, so the words of
+    // every pair of a slab and a token have been through `zeroed`.
+    unsafe { words.set_len(slabs * tokens * slab_words) };
+    words
 }

@@ -1,11 +1,15 @@
 //! The matmul kernel for F32, F16 and BF16 weights: a loop of tiles around the float microkernel.
 
 use super::matmul::{PREFETCH_BYTES, Task};
-use crate::microkernel::{Element, MAX_TILE_PANELS, PANEL, accumulate, tile_panels, tile_rows, with_count};
+use crate::microkernel::{
+    Element, MAX_TILE_PANELS, PANEL, Sums, accumulate, tile_panels, tile_rows, with_count,
+};
 use crate::simd::{Simd, enable};
 use crate::thread_pool::ThreadPool;
 
 const PAIRS_PER_TASK: usize = 8 << 10;
+/// Up to this many tokens, the kernel waits for memory, and has registers to spare for more careful prefetching.
+const MAX_DECODE_TOKENS: usize = 4;
 
 /// Rounds activations to BF16, to nearest with ties to even, and packs two into each word.
 pub(super) fn round_to_bf16<S: Simd>(s: S, pool: &ThreadPool, x: &[f32]) -> Vec<u32> {
@@ -37,6 +41,7 @@ pub(super) fn matmul<S: Simd, E: Element>(
             let mut sums = [[s.splat(0.0); N]; MAX_TILE_PANELS];
             // Only the first tile prefetches. Later tiles find the weights in the cache.
             match first {
+                0 if const { N <= MAX_DECODE_TOKENS } => accumulate_across_strips(s, &mut sums, panels, x),
                 0 => accumulate(s, &mut sums, panels, x, Some(PREFETCH_BYTES)),
                 _ => accumulate(s, &mut sums, panels, x, None),
             }
@@ -45,4 +50,22 @@ pub(super) fn matmul<S: Simd, E: Element>(
             }
         }));
     }
+}
+
+/// [`accumulate`] for weights that come from memory. Near its end, each panel prefetches the start of the
+/// panel that takes its place in the next strip.
+#[inline(always)]
+fn accumulate_across_strips<S: Simd, E: Element, const N: usize>(
+    s: S,
+    sums: &mut Sums<S, N>,
+    panels: [&[[E; PANEL]]; MAX_TILE_PANELS],
+    (x, stride): (&[f32], usize),
+) {
+    let len = panels[0].len();
+    let near_end = len.saturating_sub(PREFETCH_BYTES / size_of::<[E; PANEL]>());
+    let partner_bytes = (tile_panels::<S>() - 1) * size_of_val(panels[0]);
+    let heads = [&panels[0][..near_end], &panels[1][..near_end]];
+    accumulate(s, sums, heads, (x, stride), Some(PREFETCH_BYTES));
+    let tails = [&panels[0][near_end..], &panels[1][near_end..]];
+    accumulate(s, sums, tails, (&x[near_end * E::INPUTS..], stride), Some(PREFETCH_BYTES + partner_bytes));
 }

@@ -4,7 +4,7 @@
 //!
 //! 1. The activations are converted once for each weight type in the call: to int8 for quantized weights, or
 //!    to BF16 for the BF16 dot product.
-//! 2. The tokens are cut into *token groups*, and each matrix into *strips* of one or two panels. Each pair
+//! 2. The tokens are cut into *token groups*, and each matrix into *strips* of a few panels. Each pair
 //!    of a token group and a strip is a [`Task`] for the thread pool.
 //! 3. A task runs the kernel of its weight type, and writes its own rectangle of the output.
 //!
@@ -17,24 +17,31 @@ use std::ops::Range;
 use bytemuck::cast_slice;
 
 use super::activations::Input;
-use super::integer::{self, Tokens};
+use super::integer::{self, Strip, Tokens};
+use super::layout::Unit;
 use super::{Matrix, floats, fp8};
 use crate::buffer::SharedSlice;
 use crate::microkernel::{Bf16Dot, PANEL, tile_panels};
 use crate::quant::{BlockFormat, with_format};
 use crate::simd::{Simd, select};
-use crate::{Cpu, DType};
+use crate::{Activation, Cpu, DType};
 
-/// The most tokens in a task: enough to repay unpacking the weights, and few enough that their activations
+/// The most tokens in a task: enough to repay reading the weights, and few enough that their activations
 /// stay in the cache.
 pub(super) const TOKENS_PER_TASK: usize = 72;
+/// The same where activations are quantized, and so take less of the cache.
+const INTEGER_TOKENS_PER_TASK: usize = 144;
+/// About the most quantized weights in a strip. They share the cost of starting a task.
+const MAX_STRIP_WEIGHTS: usize = 128 << 10;
+/// Strips are kept short enough for each thread to have this many tasks, so that the threads end together.
+const MIN_TASKS_PER_THREAD: usize = 16;
 /// The BF16 dot product is fast enough to wait for its weights, so its tasks take more tokens: up to this
 /// many bytes of activations, and up to [`MAX_BF16_TOKENS_PER_TASK`].
 const BF16_BYTES_PER_TASK: usize = 13 << 17;
 const MAX_BF16_TOKENS_PER_TASK: usize = 264;
 /// A multiple of the tile sizes of all the kernels (4, 6 and 8 tokens), so that token groups are whole tiles.
 const TOKEN_GROUP_MULTIPLE: usize = 24;
-/// How far ahead of the kernels the weights are prefetched.
+/// How far ahead of the float kernels each panel's weights are prefetched.
 pub(super) const PREFETCH_BYTES: usize = 4096;
 
 /// The rows of activations, in the order in which they are multiplied.
@@ -46,9 +53,22 @@ pub(super) struct Rows<'a> {
     /// `r / experts_per_token` of `values`.
     order: Option<&'a [u32]>,
     experts_per_token: u32,
+    /// A function that is applied to `values` as they are quantized. Only the integer kernel may have one.
+    pub gate: Option<Gate<'a>>,
 }
 
-impl Rows<'_> {
+/// The arguments of [`Cpu::activate`], other than the values.
+#[derive(Clone, Copy)]
+pub(super) struct Gate<'a> {
+    pub activation: Activation,
+    pub factors: Option<&'a [f32]>,
+}
+
+impl<'a> Rows<'a> {
+    fn new(values: &'a [f32], columns: usize) -> Self {
+        Self { values, columns, order: None, experts_per_token: 1, gate: None }
+    }
+
     pub fn len(&self) -> usize {
         self.order.map_or(self.values.len() / self.columns, <[u32]>::len)
     }
@@ -86,14 +106,31 @@ impl Cpu {
     /// All the matrices run as one job of the thread pool, and those of one type share the converted
     /// activations.
     pub fn matmul(&self, x: &[f32], matrices: &[Matrix]) -> Vec<Vec<f32>> {
-        let x = Rows { values: x, columns: matrices[0].columns, order: None, experts_per_token: 1 };
-        let has_bf16_dot = select!(self.isa, |s| s.has_bf16_dot());
-        let max_tokens = if has_bf16_dot && matrices.iter().all(|matrix| matrix.dtype == DType::BF16) {
-            (BF16_BYTES_PER_TASK / (2 * x.columns)).clamp(TOKENS_PER_TASK, MAX_BF16_TOKENS_PER_TASK)
-        } else {
-            TOKENS_PER_TASK
-        };
-        let groups = Vec::from_iter(token_groups(0, 0..x.len(), max_tokens));
+        self.matmul_rows(Rows::new(x, matrices[0].columns), matrices)
+    }
+
+    /// [`activate`](Self::activate) followed by [`matmul`](Self::matmul), with the same bits. `x` may be
+    /// overwritten.
+    ///
+    /// For quantized weights the activation is applied as `x` is quantized, which saves a pass over it.
+    pub fn activate_and_matmul(
+        &self,
+        activation: Activation,
+        x: &mut [f32],
+        factors: Option<&[f32]>,
+        matrices: &[Matrix],
+    ) -> Vec<Vec<f32>> {
+        if !matrices.iter().all(|matrix| matrix.dtype.rounds_activations()) {
+            self.activate(activation, x, factors);
+            return self.matmul(x, matrices);
+        }
+        assert!(factors.is_none_or(|factors| factors.len() == x.len()));
+        let gate = Some(Gate { activation, factors });
+        self.matmul_rows(Rows { gate, ..Rows::new(x, matrices[0].columns) }, matrices)
+    }
+
+    fn matmul_rows(&self, x: Rows, matrices: &[Matrix]) -> Vec<Vec<f32>> {
+        let groups = Vec::from_iter(token_groups(0, 0..x.len(), self.tokens_per_task(matrices)));
         select!(self.isa, |s| self.run_matmuls(s, x, &groups, matrices))
     }
 
@@ -112,13 +149,36 @@ impl Cpu {
 
         let mut groups = Vec::new();
         let mut start = 0;
+        let max_tokens = self.tokens_per_task(stacks);
         for rows in order.chunk_by(|&a, &b| expert_of(a) == expert_of(b)) {
-            groups.extend(token_groups(expert_of(rows[0]), start..start + rows.len(), TOKENS_PER_TASK));
+            groups.extend(token_groups(expert_of(rows[0]), start..start + rows.len(), max_tokens));
             start += rows.len();
         }
         let experts_per_token = (expert_ids.len() * columns / x.len()) as u32;
-        let x = Rows { values: x, columns, order: Some(&order), experts_per_token };
+        let x = Rows { order: Some(&order), experts_per_token, ..Rows::new(x, columns) };
         select!(self.isa, |s| self.run_matmuls(s, x, &groups, stacks))
+    }
+
+    /// The most tokens in a task that multiplies by one of these matrices.
+    fn tokens_per_task(&self, matrices: &[Matrix]) -> usize {
+        let has_bf16_dot = select!(self.isa, |s| s.has_bf16_dot());
+        if has_bf16_dot && matrices.iter().all(|matrix| matrix.dtype == DType::BF16) {
+            (BF16_BYTES_PER_TASK / (2 * matrices[0].columns)).clamp(TOKENS_PER_TASK, MAX_BF16_TOKENS_PER_TASK)
+        } else if matrices.iter().all(|matrix| matrix.dtype.rounds_activations()) {
+            INTEGER_TOKENS_PER_TASK
+        } else {
+            TOKENS_PER_TASK
+        }
+    }
+
+    /// The panels in a strip for the integer kernel: a whole number of tiles.
+    fn integer_strip_panels<S: Simd>(&self, groups: &[TokenGroup], matrices: &[Matrix]) -> usize {
+        let panels: usize = matrices.iter().map(|matrix| matrix.rows.div_ceil(PANEL)).sum();
+        let even_share = groups.len() * panels / (MIN_TASKS_PER_THREAD * self.pool.threads());
+        let most = MAX_STRIP_WEIGHTS.div_ceil(PANEL * matrices[0].columns);
+        let is_decoding = groups.iter().all(|group| group.tokens.len() <= integer::TILE_TOKENS);
+        let tile_panels = if is_decoding { 1 } else { tile_panels::<S>() };
+        even_share.clamp(1, most).next_multiple_of(tile_panels)
     }
 
     /// `groups` must cover `0..x.len()` exactly once, and any `x.order` must be a permutation of that range.
@@ -150,7 +210,11 @@ impl Cpu {
                 inputs.push((matrix.dtype, self.convert_input(s, x, &floats, matrix.dtype)));
                 inputs.len() - 1
             });
-            let strip_panels = if matrix.dtype.is_quantized() { 1 } else { tile_panels::<S>() };
+            let strip_panels = match matrix.dtype {
+                dtype if dtype.rounds_activations() => self.integer_strip_panels::<S>(groups, matrices),
+                DType::F8E4M3 => 1,
+                _ => tile_panels::<S>(),
+            };
             let output = SharedSlice::new(output.spare_capacity_mut());
             plans.push(MatrixPlan { matrix, strip_panels, first_strip: strips, input, output });
             strips += matrix.rows.div_ceil(strip_panels * PANEL);
@@ -237,12 +301,12 @@ impl Task<'_> {
             |Q| if const { Q::SCHEME.has_float_codes() } {
                 fp8::matmul(s, cast_slice(panels[0]), (&x[first * matrix.columns..], count), self)
             } else {
-                integer::matmul::<S, Q>(
-                    s,
-                    (cast_slice(panels[0]), &matrix.codebook),
-                    (converted, count),
-                    self,
-                )
+                let strip = Strip {
+                    units: cast_slice(strip),
+                    panel_units: matrix.panel_bytes / size_of::<Unit>(),
+                    codebook: &matrix.codebook,
+                };
+                integer::matmul::<S, Q>(s, strip, (converted, count), self)
             },
             |E| floats::matmul::<S, E>(s, panels, (&x[first * matrix.columns..], count), self)
         );

@@ -3,7 +3,7 @@
 use std::sync::Arc;
 
 use half::f16;
-use hanzo_engine_cpu::{Cpu, DType, Isa, MappedBytes, Matrix, MatrixSource, QuantBlock};
+use hanzo_engine_cpu::{Activation, Cpu, DType, Isa, MappedBytes, Matrix, MatrixSource, QuantBlock};
 use memmap2::MmapMut;
 
 use super::{bits, cpus, every_isa, noise};
@@ -59,6 +59,34 @@ fn matmul_matches_the_naive_form_at_ragged_sizes() {
                 let mut x = noise(2, tokens * columns);
                 x[..dtype.block_len()].fill(0.0);
                 check_matmul(&cpu, dtype, columns, &bytes, &x);
+            }
+        }
+    }
+}
+
+#[test]
+fn matmul_matches_the_naive_form_where_a_task_takes_several_panels() {
+    for cpu in every_isa().into_iter().zip(cpus(1)) {
+        for (dtype, columns) in [(DType::Q8_0, 288), (DType::Q4K, 256), (DType::F16, 150)] {
+            let bytes = encode(dtype, &noise(1, 835 * columns));
+            for tokens in [1, 5] {
+                check_matmul(&cpu, dtype, columns, &bytes, &noise(2, tokens * columns));
+            }
+        }
+    }
+}
+
+#[test]
+fn fusing_the_activation_into_a_matmul_changes_no_bit() {
+    for cpu in cpus(2) {
+        for (dtype, columns) in [(DType::Q8_0, 288), (DType::Q4K, 512), (DType::F16, 37)] {
+            let matrix = pack(&cpu, dtype, columns, &encode(dtype, &noise(1, 20 * columns)));
+            let up = noise(3, 21 * columns);
+            for factors in [None, Some(&up[..])] {
+                let mut gate = noise(2, up.len());
+                let fused = cpu.activate_and_matmul(Activation::Silu, &mut gate.clone(), factors, &matrix);
+                cpu.activate(Activation::Silu, &mut gate, factors);
+                assert_eq!(bits(&fused[0]), bits(&cpu.matmul(&gate, &matrix)[0]), "{dtype}");
             }
         }
     }

@@ -26,6 +26,19 @@ fn norms_match_the_naive_forms() {
     }
 }
 
+#[test]
+fn a_fused_residual_gives_the_sum_and_its_norm() {
+    let x = noise(7, 900 * 22);
+    let addend = noise(9, x.len());
+    let weight = noise(8, 22);
+    let expected = Vec::from_iter(x.iter().zip(&addend).map(|(x, addend)| x + addend));
+    for cpu in cpus(2) {
+        let mut sum = x.clone();
+        assert_eq!(cpu.add_rms_norm(&mut sum, &addend, &weight, 0.1), cpu.rms_norm(&expected, &weight, 0.1));
+        assert_eq!(sum, expected);
+    }
+}
+
 fn close(actual: f32, expected: f64) -> bool {
     (f64::from(actual) - expected).abs() <= 2e-6 * (1.0 + expected.abs())
 }
