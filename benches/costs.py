@@ -1,4 +1,4 @@
-"""What sampling and scheduling cost, by the engine's own clock, and how long a prompt makes a stream wait."""
+"""What sampling, scheduling and other serial work cost, by the engine's own clock, and how long a stream waits."""
 
 import argparse
 import json
@@ -16,6 +16,7 @@ from server import Server, tokens_for
 
 VOCAB, WIDTH, DRAWS = 250_000, 8, 500
 TOP_P = 0.9
+PROJECTED_CORES = 16
 
 
 def write_fixed_model(folder: Path, logits: np.ndarray) -> None:
@@ -54,6 +55,24 @@ def scheduling(engine: Path, size: str, work: Path) -> str:
     return f"| Scheduling {streams} streams of the {size} | {share:.2%} of a step |"
 
 
+def serial_share(engine: Path, model: Path, title: str, prompt: int, tokens: int) -> str:
+    """The part of one thread's time that more threads could not share, and what Amdahl's law makes of it."""
+
+    def counters(server: Server) -> np.ndarray:
+        parallel = [server.counter("parallel_seconds"), server.counter("parallel_jobs")]
+        return np.array([sum(server.step_seconds().values()), *parallel])
+
+    with Server(engine, model, "--threads=1") as server:
+        server.complete(tokens_for(1, prompt), 64).read()
+        before = counters(server)
+        server.complete(tokens_for(0, prompt), tokens).read()
+        seconds, parallel_seconds, jobs = counters(server) - before
+    share = 1 - parallel_seconds / seconds
+    limit = 1 / (share + (1 - share) / PROJECTED_CORES)
+    barriers = f"{jobs / tokens:.0f}" if prompt == 1 else ""
+    return f"| {title} | {share:.2%} | {barriers} | {limit:.1f} |"
+
+
 def pause(engine: Path, model: Path) -> str:
     with Server(engine, model) as server, ThreadPoolExecutor() as pool:
         stream = pool.submit(server.arrivals, tokens_for(1, 1), 64)
@@ -75,6 +94,13 @@ def main() -> None:
     for size in ["1.7B", "135M"]:
         print(scheduling(args.engine, size, args.work), flush=True)
     print(pause(args.engine, make_gguf.smollm("1.7B", "Q4_K_M", args.work)))
+
+    print(f"\n| Work | Serial share | Barriers for a token | Most speedup on {PROJECTED_CORES} cores, projected |")
+    print("|---|---|---|---|")
+    for size, quantization in [("1.7B", "Q4_K_M"), ("135M", "Q8_0")]:
+        model = make_gguf.smollm(size, quantization, args.work)
+        print(serial_share(args.engine, model, f"{size} {quantization}, prefill 512", 512, 1), flush=True)
+        print(serial_share(args.engine, model, f"{size} {quantization}, decode", 1, 128), flush=True)
 
 
 if __name__ == "__main__":

@@ -52,6 +52,9 @@ class Server:
         lines = self.complete(prompt, tokens, stream=True)
         return [time.perf_counter() for line in lines if line.startswith(b"data: {")]
 
+    def counter(self, name: str) -> float:
+        return float(re.findall(rf"{name}_total\{{.*\} (\S+)", self.send("/metrics").read().decode())[0])
+
     def step_seconds(self) -> dict[str, float]:
         """The engine's time so far, by phase."""
         found = re.findall(r'step_seconds_total\{.*phase="(\w+)"\} (\S+)', self.send("/metrics").read().decode())

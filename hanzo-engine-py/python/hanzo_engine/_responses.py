@@ -56,6 +56,10 @@ class Stats(Record, frozen=True):
     """All the time that speculative decoding has added: drafting, and making steps longer than plain ones."""
     speculation_saved_seconds: float
     """The time that the accepted draft tokens would have taken in plain steps."""
+    parallel_jobs: int
+    """Jobs that the CPU's threads could share."""
+    parallel_seconds: float
+    """The time of those jobs. More threads would shorten nothing else."""
 
 
 class CalledFunction(Record, frozen=True):

@@ -30,13 +30,14 @@ const GAUGES: [(&str, &str, Getter); 5] = [
     ("cache_limit_bytes", "The size that the cache may grow to", |stats| stats.cache_limit_bytes),
 ];
 /// The name, the help text and the value of each counter that a model has.
-const COUNTERS: [(&str, &str, Getter); 6] = [
+const COUNTERS: [(&str, &str, Getter); 7] = [
     ("computed_tokens", "Tokens put through the model", |stats| stats.computed_tokens),
     ("generated_tokens", "Tokens generated", |stats| stats.generated_tokens),
     ("guessed_tokens", "Draft tokens proposed and verified", |stats| stats.guessed_tokens),
     ("accepted_guesses", "Draft tokens accepted", |stats| stats.accepted_guesses),
     ("preemptions", "Answers put back in the queue, to be computed again", |stats| stats.preemptions),
     ("encoded_tiles", "Tiles of images put through the encoder", |stats| stats.encoded_tiles),
+    ("parallel_jobs", "Jobs that the CPU's threads could share", |stats| stats.parallel_jobs),
 ];
 
 pub(super) struct Metrics {
@@ -147,6 +148,16 @@ fn register_model_metrics(registry: &mut Registry, app: &AppState) {
         }
     }
     registry.register("step_seconds", "Where the engine's time has gone", step_seconds);
+
+    let parallel_seconds = Family::<Labels, Counter<f64, AtomicU64>>::default();
+    for (labels, stats) in &models {
+        parallel_seconds.get_or_create(labels).inc_by(stats.parallel_seconds);
+    }
+    registry.register(
+        "parallel_seconds",
+        "Time in jobs that the CPU's threads could share",
+        parallel_seconds,
+    );
 }
 
 /// Escapes a label's value, which `prometheus_client` would write as it is.

@@ -39,6 +39,7 @@ def test_64_clients_get_the_answers_that_they_get_alone(server):
     assert resident[-1] < resident[1] + 30, resident
     assert server.metric("time_to_first_token_seconds_count") >= 320 and server.metric("tokens_per_second_sum") > 0
     assert server.metric("step_seconds_total") > 0
+    assert server.metric("parallel_jobs_total") > 0 and server.metric("parallel_seconds_total") > 0
 
 
 @pytest.mark.parametrize("stream", [False, True])

@@ -42,6 +42,7 @@ pub use cross_attention::{CrossAttentionKv, contiguous_block_table, non_causal_s
 pub use cuda_graph::{CudaGraphRunner, ForwardFn};
 pub use device_map::{Backends, with_device_stream};
 pub use distributed::rank::Rank;
+pub use hanzo_engine_cpu::PoolUsage;
 pub use info::{GpuInfo, KernelCheck, OpenGpu};
 pub use kernels::Kernels;
 pub use matmul::{GroupedMatrices, GroupedSource, LinearSource, Matrices};

@@ -2,7 +2,7 @@
 
 use burn::tensor::{DType, Device, Int, Tensor, TensorData};
 use hanzo_engine_core::{Error, Result};
-use hanzo_engine_cpu::{Activation, CacheType, TrailingRope};
+use hanzo_engine_cpu::{Activation, CacheType, PoolUsage, TrailingRope};
 
 use crate::{
     CudaGraphRunner, GroupedMatrices, GroupedSource, KvCache, LatentCache, LinearSource, Matrices,
@@ -112,6 +112,11 @@ pub trait Backend: Send + Sync {
     fn download_top_k(&self, logits: Tensor<2>) -> Result<BatchOutput> {
         let [_, row_len] = logits.dims();
         Ok(BatchOutput { values: self.download(logits)?, token_ids: Vec::new(), row_len })
+    }
+
+    /// The work that the CPU's thread pool has done, which on other devices is none.
+    fn pool_usage(&self) -> PoolUsage {
+        PoolUsage::default()
     }
 
     /// Creates an empty set of CUDA graphs for one model. `None` if this backend cannot capture graphs.

@@ -48,6 +48,7 @@ pub use matrix::{MappedBytes, Matrix, MatrixSource, RowScratch};
 pub use quant::{Codebook, QuantBlock, widen_e4m3};
 pub use recurrent::{Recurrence, RecurrenceInputs, StateSlots};
 pub use simd::Isa;
+pub use thread_pool::PoolUsage;
 pub use trailing_rope::TrailingRope;
 
 /// Whether this crate was compiled with optimization. Without it the kernels are too slow to use.
@@ -63,6 +64,11 @@ impl Cpu {
     /// Starts `threads - 1` worker threads. The thread that calls a kernel works too, which makes `threads`.
     pub fn new(isa: Isa, threads: usize) -> std::io::Result<Self> {
         Ok(Self { isa, pool: thread_pool::ThreadPool::new(threads)? })
+    }
+
+    /// How much of the kernels' work so far could be shared among threads.
+    pub fn pool_usage(&self) -> PoolUsage {
+        self.pool.usage()
     }
 }
 

@@ -42,6 +42,16 @@ pub(crate) struct ThreadPool {
     shared: Arc<Shared>,
     workers: Vec<JoinHandle<()>>,
     one_job_at_a_time: Mutex<()>,
+    usage: Mutex<PoolUsage>,
+}
+
+/// A thread pool's jobs of more than one task so far. All other work would be no faster with more threads.
+#[derive(Clone, Copy, Debug, Default)]
+pub struct PoolUsage {
+    /// The number of those jobs.
+    pub jobs: u64,
+    /// Their wall time.
+    pub time: Duration,
 }
 
 struct Shared {
@@ -74,7 +84,8 @@ impl ThreadPool {
             cursors: (0..threads).map(|_| Cursor::default()).collect(),
             outcome: Mutex::new(Ok(())),
         });
-        let mut pool = Self { shared, workers: Vec::new(), one_job_at_a_time: Mutex::new(()) };
+        let mut pool =
+            Self { shared, workers: Vec::new(), one_job_at_a_time: Mutex::new(()), usage: Mutex::default() };
         for thread in 1..threads {
             let shared = Arc::clone(&pool.shared);
             let builder = thread::Builder::new().name(format!("hanzo-cpu-{thread}")).stack_size(STACK_BYTES);
@@ -93,9 +104,25 @@ impl ThreadPool {
     /// If a task panics, the panic is resumed here. A task must not use the pool itself, which would
     /// deadlock.
     pub(crate) fn run(&self, tasks: usize, task: &(dyn Fn(usize) + Sync)) {
-        if tasks <= 1 || self.workers.is_empty() {
+        if tasks <= 1 {
             return (0..tasks).for_each(task);
         }
+        let started = Instant::now();
+        if self.workers.is_empty() {
+            (0..tasks).for_each(task);
+        } else {
+            self.run_with_workers(tasks, task);
+        }
+        let mut usage = self.usage.lock().unwrap_or_else(PoisonError::into_inner);
+        usage.jobs += 1;
+        usage.time += started.elapsed();
+    }
+
+    pub(crate) fn usage(&self) -> PoolUsage {
+        *self.usage.lock().unwrap_or_else(PoisonError::into_inner)
+    }
+
+    fn run_with_workers(&self, tasks: usize, task: &(dyn Fn(usize) + Sync)) {
         let _turn = self.one_job_at_a_time.lock().unwrap_or_else(PoisonError::into_inner);
         let shared = &*self.shared;
         let job = Job { tasks, task };

@@ -10,7 +10,7 @@ use burn::backend::tensor::FloatTensor;
 use burn::tensor::{Device, Tensor};
 use hanzo_engine_core::{Error, Result};
 use hanzo_engine_cpu::{
-    Activation, CacheType, Cpu, Isa, Matrix, PagedKvCache, PagedLatentCache, TrailingRope,
+    Activation, CacheType, Cpu, Isa, Matrix, PagedKvCache, PagedLatentCache, PoolUsage, TrailingRope,
 };
 
 use self::cache::CpuCache;
@@ -87,6 +87,10 @@ impl DerefMut for Contiguous {
 impl Backend for CpuBackend {
     fn device(&self) -> Device {
         Device::flex()
+    }
+
+    fn pool_usage(&self) -> PoolUsage {
+        self.cpu.pool_usage()
     }
 
     fn load_matrices(&self, layers: &[LinearSource]) -> Result<Box<dyn Matrices>> {

@@ -232,4 +232,8 @@ pub struct ModelStats {
     pub speculation_cost_seconds: f64,
     /// The time that the accepted draft tokens would have taken in plain steps.
     pub speculation_saved_seconds: f64,
+    /// Jobs that the CPU's threads could share, those of loading included. The threads wait for each other after each.
+    pub parallel_jobs: u64,
+    /// The time of those jobs. More threads would shorten nothing else.
+    pub parallel_seconds: f64,
 }

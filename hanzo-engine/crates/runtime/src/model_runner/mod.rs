@@ -24,7 +24,7 @@ pub(crate) use draft_head::DraftLogits;
 pub(crate) use encoder_cache::MultimodalEncoders;
 use encoder_cache::{EncoderCache, EncoderOutput};
 pub use followers::{Followers, report_failure};
-use hanzo_engine_backend::{Backends, BatchOutput, CudaGraphRunner, with_device_stream};
+use hanzo_engine_backend::{Backends, BatchOutput, CudaGraphRunner, PoolUsage, with_device_stream};
 use hanzo_engine_core::Result;
 use hanzo_engine_core::batch::{Batch, CacheSizes, ScheduledSequence};
 use hanzo_engine_core::multimodal::{Digest, MultimodalItem};
@@ -315,6 +315,10 @@ impl ModelRunner {
 
     pub(crate) fn num_encoded_items(&self) -> u64 {
         self.encoder_cache.num_inserted()
+    }
+
+    pub(crate) fn pool_usage(&self) -> PoolUsage {
+        self.backends.main.pool_usage()
     }
 
     pub(crate) fn num_cuda_graphs(&self) -> usize {

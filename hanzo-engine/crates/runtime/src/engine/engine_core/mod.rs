@@ -412,6 +412,9 @@ impl EngineCore {
         let stats = &mut self.stats;
         stats.recorded_steps = self.runner.num_cuda_graphs();
         stats.encoded_tiles = self.runner.num_encoded_items();
+        let pool_usage = self.runner.pool_usage();
+        stats.parallel_jobs = pool_usage.jobs;
+        stats.parallel_seconds = pool_usage.time.as_secs_f64();
         stats.preemptions = self.scheduler.num_preemptions();
         stats.running = self.scheduler.num_running();
         stats.waiting = self.scheduler.num_waiting();
