@@ -60,6 +60,8 @@ impl Isa {
             avx512::Avx512::detect().map(IsaKind::Avx512),
             #[cfg(target_arch = "aarch64")]
             neon::Neon::detect().map(IsaKind::Neon),
+            #[cfg(target_arch = "aarch64")]
+            neon::Neon::detect().and_then(neon::Neon::with_i8mm).map(IsaKind::Neon),
         ];
         levels.into_iter().flatten().map(Self).collect()
     }
@@ -92,6 +94,8 @@ impl Isa {
             IsaKind::Avx512(s) if s.has_bf16_dot() => "avx512bf16",
             #[cfg(target_arch = "x86_64")]
             IsaKind::Avx512(_) => "avx512",
+            #[cfg(target_arch = "aarch64")]
+            IsaKind::Neon(s) if s.has_int8_matmul() => "i8mm",
             #[cfg(target_arch = "aarch64")]
             IsaKind::Neon(_) => "neon",
         }
@@ -186,6 +190,8 @@ pub(crate) trait Simd: Copy + Sync {
     const HAS_INT8_DOT: bool;
     /// Whether `dot_bytes` reads its first operand as signed too. Codes below 128 are the same either way.
     const SIGNED_CODES: bool = false;
+    /// Whether [`has_int8_matmul`](Self::has_int8_matmul) can be true. If not, the code for it is not compiled.
+    const MAY_HAVE_INT8_MATMUL: bool = false;
 
     /// Calls `body` from a function that is compiled for this instruction set.
     fn enable<R>(self, body: impl FnOnce() -> R) -> R;
@@ -259,6 +265,37 @@ pub(crate) trait Simd: Copy + Sync {
     ///
     /// [`has_bf16_dot`](Self::has_bf16_dot) must return true for `self`.
     unsafe fn add_dot_bf16(self, _sum: Self::Float, _a: Self::Float, _b: Self::Float) -> Self::Float {
+        unreachable!()
+    }
+
+    /// Whether [`add_matmul_bytes`](Self::add_matmul_bytes) may be called.
+    #[inline(always)]
+    fn has_int8_matmul(self) -> bool {
+        false
+    }
+
+    /// Interleaves two vectors of bytes as `add_matmul_bytes` takes them.
+    fn zip_lanes(self, _: [Self::Int; 2]) -> [Self::Int; 2] {
+        unreachable!()
+    }
+
+    /// Four [`add_dot_bytes`](Self::add_dot_bytes) at once: each of two tokens has a word for each of the two
+    /// `zipped` vectors. The two tokens' sums are interleaved, until [`unzip_sums`](Self::unzip_sums).
+    ///
+    /// # Safety
+    ///
+    /// [`has_int8_matmul`](Self::has_int8_matmul) must return true for `self`.
+    unsafe fn add_matmul_bytes(
+        self,
+        _sums: [Self::Int; 2],
+        _zipped: [Self::Int; 2],
+        _tokens: [[u32; 2]; 2],
+    ) -> [Self::Int; 2] {
+        unreachable!()
+    }
+
+    /// Turns the sums of `add_matmul_bytes` into a vector for each token.
+    fn unzip_sums(self, _: [Self::Int; 2]) -> [Self::Int; 2] {
         unreachable!()
     }
 

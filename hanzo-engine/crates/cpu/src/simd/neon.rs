@@ -1,4 +1,4 @@
-//! NEON with the dot-product extension. A vector is four registers.
+//! NEON with the dot-product extension, and optionally the int8 matrix multiplication of i8mm. A vector is four registers.
 
 use std::arch::aarch64::*;
 use std::arch::asm;
@@ -8,13 +8,19 @@ use half::f16;
 
 use super::{LANES, Simd, THIRDS, operations};
 
-/// Proof that the processor has the dot-product extension.
+/// Proof that the processor has the dot-product extension, and perhaps i8mm.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub(crate) struct Neon(());
+pub(crate) struct Neon {
+    i8mm: bool,
+}
 
 impl Neon {
     pub(super) fn detect() -> Option<Self> {
-        std::arch::is_aarch64_feature_detected!("dotprod").then_some(Self(()))
+        std::arch::is_aarch64_feature_detected!("dotprod").then_some(Self { i8mm: false })
+    }
+
+    pub(super) fn with_i8mm(self) -> Option<Self> {
+        std::arch::is_aarch64_feature_detected!("i8mm").then_some(Self { i8mm: true })
     }
 }
 
@@ -40,6 +46,30 @@ fn add_dot(mut sum: int32x4_t, a: int32x4_t, b: int32x4_t) -> int32x4_t {
     // instruction reads these three registers, writes `sum`, and touches no memory, stack or flags.
     unsafe {
         asm!("sdot {:v}.4s, {:v}.16b, {:v}.16b", inout(vreg) sum, in(vreg) a, in(vreg) b, options(nomem, nostack, preserves_flags));
+    }
+    sum
+}
+
+/// `smmla`: `a` and `b` are each two rows of eight signed bytes, and the four dot products of a row of `a` with
+/// a row of `b` are added to `sum`. The assembler is told of i8mm here, since a target feature would need a second
+/// compilation of every kernel.
+///
+/// # Safety
+///
+/// The processor must have i8mm.
+#[inline(always)]
+unsafe fn add_matmul(mut sum: int32x4_t, a: int32x4_t, b: int32x4_t) -> int32x4_t {
+    // SAFETY: the caller guarantees that the processor has the instruction. It reads these three registers,
+    // writes `sum`, and touches no memory, stack or flags.
+    unsafe {
+        asm!(
+            ".arch_extension i8mm",
+            "smmla {:v}.4s, {:v}.16b, {:v}.16b",
+            inout(vreg) sum,
+            in(vreg) a,
+            in(vreg) b,
+            options(nomem, nostack, preserves_flags),
+        );
     }
     sum
 }
@@ -72,6 +102,7 @@ impl Simd for Neon {
     const REGISTERS: usize = 8;
     const HAS_INT8_DOT: bool = true;
     const SIGNED_CODES: bool = true;
+    const MAY_HAVE_INT8_MATMUL: bool = true;
 
     #[inline(always)]
     fn enable<R>(self, body: impl FnOnce() -> R) -> R {
@@ -85,7 +116,41 @@ impl Simd for Neon {
         unsafe { call(body) }
     }
 
+    #[inline(always)]
+    fn has_int8_matmul(self) -> bool {
+        self.i8mm
+    }
+
+    /// # Safety
+    ///
+    /// `self.has_int8_matmul()` must be true.
+    #[inline(always)]
+    unsafe fn add_matmul_bytes(self, sums: [Ints; 2], zipped: [Ints; 2], tokens: [[u32; 2]; 2]) -> [Ints; 2] {
+        let tokens = cast(tokens);
+        let [first_sums, second_sums] = sums;
+        let [first, second] = zipped;
+        // SAFETY: the caller guarantees that `self.i8mm` is true, and only `with_i8mm` sets that, after finding
+        // i8mm on this processor.
+        unsafe {
+            [
+                each!(first_sums, first => add_matmul(first_sums, tokens, first)),
+                each!(second_sums, second => add_matmul(second_sums, tokens, second)),
+            ]
+        }
+    }
+
     operations! {
+        // Of each four lanes, the first result has the first two and the second result the others.
+        fn zip_lanes(vectors: [Ints; 2]) -> [Ints; 2] {
+            let [a, b] = vectors;
+            [each!(a, b => vzip1q_s32(a, b)), each!(a, b => vzip2q_s32(a, b))]
+        }
+
+        fn unzip_sums(sums: [Ints; 2]) -> [Ints; 2] {
+            let [a, b]: [[int64x2_t; 4]; 2] = cast(sums);
+            cast([each!(a, b => vzip1q_s64(a, b)), each!(a, b => vzip2q_s64(a, b))])
+        }
+
         fn prefetch(address: *const u8) -> () { asm!("prfm pldl1keep, [{}]", in(reg) address, options(readonly, nostack, preserves_flags)) }
         fn splat(value: f32) -> Floats { [vdupq_n_f32(value); 4] }
         fn add(a: Floats, b: Floats) -> Floats { each!(a, b => vaddq_f32(a, b)) }

@@ -34,6 +34,13 @@ fn bits(values: &[f32]) -> Vec<u32> {
 
 #[cfg(target_arch = "aarch64")]
 #[test]
-fn neon_is_chosen_where_there_are_dot_products() {
-    assert_eq!(Isa::best().name() == "neon", std::arch::is_aarch64_feature_detected!("dotprod"));
+fn the_best_of_arms_integer_instructions_is_chosen() {
+    let expected = if std::arch::is_aarch64_feature_detected!("i8mm") {
+        "i8mm"
+    } else if std::arch::is_aarch64_feature_detected!("dotprod") {
+        "neon"
+    } else {
+        "portable"
+    };
+    assert_eq!(Isa::best().name(), expected);
 }

@@ -18,6 +18,9 @@ const PREFETCHING_TILES: usize = 4;
 pub(super) trait Operands<S: Simd> {
     /// The levels that multiply word number `word` of a run's activations.
     fn levels(&self, s: S, run: usize, word: usize) -> S::Int;
+    /// Whether each two words' levels have been through [`Simd::zip_lanes`]. That is so only where the processor
+    /// has the int8 matrix multiplication.
+    fn is_zipped(&self, s: S) -> bool;
     /// The integer scale of a group.
     fn group_scale(&self, s: S, group: usize) -> S::Int;
     /// The integer minimums of two groups.
@@ -56,6 +59,11 @@ impl<S: Simd, Q: BlockFormat> Operands<S> for Packed<'_, Q> {
             return s.extend_byte(codes, word % 2);
         }
         if Input::<S, Q>::OFFSET { s.xor(codes, s.splat_int(0x8080_8080)) } else { codes }
+    }
+
+    #[inline(always)]
+    fn is_zipped(&self, _: S) -> bool {
+        false
     }
 
     #[inline(always)]
@@ -176,6 +184,11 @@ impl<S: Simd, Q: BlockFormat> UnpackedSlab<S, Q> {
             unroll!(quad < Layout::<Q>::LAST_QUADS => {
                 levels[runs * Self::RUN_WORDS + quad] = packed.levels(s, runs, quad);
             });
+            if Self::is_zipped(s) {
+                for pair in levels.as_chunks_mut().0 {
+                    *pair = s.zip_lanes(*pair);
+                }
+            }
             for group in 0..2 * pairs {
                 self.group_scales[block * 2 * pairs + group] = packed.group_scale(s, group);
             }
@@ -187,6 +200,11 @@ impl<S: Simd, Q: BlockFormat> UnpackedSlab<S, Q> {
                 }
             }
         }
+    }
+
+    #[inline(always)]
+    fn is_zipped(s: S) -> bool {
+        S::MAY_HAVE_INT8_MATMUL && !Q::SCHEME.is_ternary() && s.has_int8_matmul()
     }
 
     /// The number of blocks, which is less than usual in a panel's last slab.
@@ -223,6 +241,11 @@ impl<S: Simd, Q: BlockFormat> Operands<S> for Unpacked<'_, S, Q> {
     fn levels(&self, _: S, run: usize, word: usize) -> S::Int {
         let start = self.block * UnpackedSlab::<S, Q>::BLOCK_WORDS + run * UnpackedSlab::<S, Q>::RUN_WORDS;
         self.slab.levels[start + word]
+    }
+
+    #[inline(always)]
+    fn is_zipped(&self, s: S) -> bool {
+        UnpackedSlab::<S, Q>::is_zipped(s)
     }
 
     #[inline(always)]

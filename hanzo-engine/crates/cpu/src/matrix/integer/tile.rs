@@ -42,6 +42,8 @@ impl<S: Simd, Q: BlockFormat, const P: usize, const N: usize> Tile<S, Q, P, N> {
             Self::widened_dots(s, weights, x)
         } else if const { Q::SCHEME.is_ternary() } {
             Self::ternary_dots(s, weights, x)
+        } else if const { S::MAY_HAVE_INT8_MATMUL } && weights[0].is_zipped(s) {
+            Self::zipped_dots(s, weights, x)
         } else {
             Self::dots(s, weights, x)
         };
@@ -113,6 +115,45 @@ impl<S: Simd, Q: BlockFormat, const P: usize, const N: usize> Tile<S, Q, P, N> {
                     }
                 }
             });
+        }
+        dots
+    }
+
+    /// [`dots`](Self::dots) by the int8 matrix multiplication, which takes two quads and two tokens at a time.
+    #[inline(always)]
+    fn zipped_dots(s: S, weights: &[impl Operands<S>; P], x: &[u32]) -> Dots<S, P, N> {
+        assert!(s.has_int8_matmul());
+        let q = Q::SCHEME;
+        let mut dots = [[s.splat_int(0); N]; P];
+        for (weights, dots) in weights.iter().zip(&mut dots) {
+            for run in 0..Layout::<Q>::RUNS {
+                weights.prefetch(s, run);
+                for first_quad in (0..QUADS).step_by(Self::QUADS_PER_SUM) {
+                    let mut sums = [[s.splat_int(0); 2]; TILE_TOKENS / 2];
+                    for quad in (first_quad..first_quad + Self::QUADS_PER_SUM).step_by(2) {
+                        let zipped = [weights.levels(s, run, quad), weights.levels(s, run, quad + 1)];
+                        for pair in 0..N.div_ceil(2) {
+                            // A last token that has no partner is computed twice.
+                            let first = 2 * pair * Input::<S, Q>::SLAB_WORDS + run * QUADS + quad;
+                            let second = first + usize::from(2 * pair + 1 < N) * Input::<S, Q>::SLAB_WORDS;
+                            let tokens = [[x[first], x[first + 1]], [x[second], x[second + 1]]];
+                            // SAFETY: `add_matmul_bytes` needs `s.has_int8_matmul()`, which is asserted above.
+                            sums[pair] = unsafe { s.add_matmul_bytes(sums[pair], zipped, tokens) };
+                        }
+                    }
+
+                    let group = (run * RUN + 4 * first_quad) / q.group;
+                    let mut partial = [s.splat_int(0); N];
+                    for token in 0..N {
+                        partial[token] = s.unzip_sums(sums[token / 2])[token % 2];
+                        if Input::<S, Q>::ZERO != 0 && (q.group <= RUN || run == 0) {
+                            let correction = Self::word(s, x, token, Input::<S, Q>::SUMS_AT + group);
+                            partial[token] = s.add_int(partial[token], correction);
+                        }
+                    }
+                    Self::add_group(s, weights, group, q.block == RUN, &partial, dots);
+                }
+            }
         }
         dots
     }
