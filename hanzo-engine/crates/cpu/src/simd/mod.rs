@@ -357,10 +357,12 @@ pub(crate) trait Simd: Copy + Sync {
 /// Reduces the lanes as a tree, combining the upper half with the lower until one lane is left.
 #[inline(always)]
 fn fold_in_half(mut lanes: [f32; LANES], combine: impl Fn(f32, f32) -> f32) -> f32 {
-    for width in [8, 4, 2, 1] {
-        for i in 0..width {
-            lanes[i] = combine(lanes[i], lanes[i + width]);
+    // As a loop over the widths, this compiles to scalar code with a branch for each lane.
+    unroll!(level < 4 => {
+        let before = lanes;
+        for lane in 0..LANES {
+            lanes[lane] = combine(before[lane], before[lane ^ (8 >> level)]);
         }
-    }
+    });
     lanes[0]
 }
