@@ -67,7 +67,7 @@ class EngineOptions(TypedDict, total=False):
     """The share of each device's free memory that the weights and the cache may take. Default: 0.9 on a
     GPU."""
     threads: int | None
-    """Threads to compute with. Default: the physical cores that this process may use."""
+    """Threads to compute with. Default: the physical performance cores that this process may use."""
     ring_config: StrPath | None
     """The JSON file of a ring's rank 0. Its other ranks run the command."""
     local_world_size: int | None

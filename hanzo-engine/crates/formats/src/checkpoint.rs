@@ -27,7 +27,7 @@ impl Checkpoint {
     pub fn verify_checksums(&self, reporter: &Reporter) -> Result<()> {
         let Some(tensors) = self.uqff_tensors() else { return Ok(()) };
         for file in distinct_files(tensors.values()) {
-            verify_file(&file, machine::default_threads(), &|| reporter.check_cancelled())?;
+            verify_file(&file, machine::usable_cores(), &|| reporter.check_cancelled())?;
         }
         Ok(())
     }

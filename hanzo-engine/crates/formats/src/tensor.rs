@@ -406,7 +406,7 @@ pub fn par_fill_rows(
     const MIN_BYTES_PER_THREAD: usize = 1 << 18;
     let row_bytes = row_bytes.max(1);
     let rows_per_thread = (output.len() / row_bytes)
-        .div_ceil(machine::default_threads())
+        .div_ceil(machine::usable_cores())
         .max(MIN_BYTES_PER_THREAD.div_ceil(row_bytes));
     let fill_chunk = |chunk_index: usize, chunk: &mut [u8]| {
         for (row, bytes) in (chunk_index * rows_per_thread..).zip(chunk.chunks_exact_mut(row_bytes)) {

@@ -78,7 +78,7 @@ impl WeightFileWatcher {
     pub fn check_before_step(&self) -> Result<()> {
         self.state.is_busy.store(true, Ordering::Relaxed);
         self.first_step.call_once(|| {
-            self.state.verify(&self.unverified_files, machine::default_threads(), &|| {
+            self.state.verify(&self.unverified_files, machine::usable_cores(), &|| {
                 self.state.is_busy.store(true, Ordering::Relaxed);
                 Ok(())
             });

@@ -69,7 +69,7 @@ pub(super) const OPTIONS: &[LoadOption] = &[
     .flag("--gpu-mem-fraction", "SHARE", Commands::Running)
     .toml("gpu_mem_fraction"),
     LoadOption::new("threads", "with_threads", Count(Builder::with_threads), "Threads to compute with")
-        .default("the physical cores that this process may use")
+        .default("the physical performance cores that this process may use")
         .flag("--threads", "THREADS", Commands::ReadingWeights),
     LoadOption::new(
         "ring_config",
@@ -132,7 +132,7 @@ impl<Kind: Expects> Builder<Kind> {
         self
     }
 
-    /// Sets the number of threads. By default there is one for each physical core that the process may use.
+    /// Sets the number of threads. By default there is one for each physical performance core that the process may use.
     pub fn with_threads(mut self, threads: usize) -> Self {
         self.config.devices.threads = Some(threads);
         self

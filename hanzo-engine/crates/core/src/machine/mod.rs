@@ -2,9 +2,12 @@
 //!
 //! A container's limits are read from its control groups (cgroups), in both versions, and from all their parents.
 
+mod cores;
+
 use std::path::{Path, PathBuf};
 use std::thread::{self, JoinHandle};
 
+use cores::CoreCounts;
 use sysinfo::System;
 
 use crate::{Error, Result};
@@ -18,11 +21,23 @@ pub fn spawn_thread(name: &str, body: impl FnOnce() + Send + 'static) -> Result<
     builder.spawn(body).map_err(|error| Error::OutOfMemory(format!("cannot start a thread: {error}")))
 }
 
-/// One thread for each physical core, within the affinity mask and any container's CPU quota.
+/// The threads of a model: one for each of the [`usable_cores`] that is a performance core.
+///
+/// A step is hundreds of short jobs, and each ends only when its slowest thread does.
 pub fn default_threads() -> usize {
+    within_limits(CoreCounts::detect().map(|counts| counts.performance))
+}
+
+/// The physical cores of any kind, within the affinity mask and any container's CPU quota.
+pub fn usable_cores() -> usize {
+    within_limits(CoreCounts::detect().map(|counts| counts.all))
+}
+
+/// `cores`, or if they are not known all the physical cores, lowered to what the process may use.
+fn within_limits(cores: Option<usize>) -> usize {
     let allowed = thread::available_parallelism().map_or(1, usize::from);
-    let physical = System::physical_core_count().unwrap_or(allowed);
-    threads_within(Path::new("/"), allowed.min(physical))
+    let cores = cores.unwrap_or_else(|| System::physical_core_count().unwrap_or(allowed));
+    threads_within(Path::new("/"), allowed.min(cores))
 }
 
 /// The memory that can be taken without swapping or passing a container's limit, if that is known.
