@@ -76,9 +76,9 @@ class EngineOptions(TypedDict, total=False):
     """How a cluster divides the model: tensor or layers."""
     max_cache_bytes: int | str | None
     """The size that the cache may grow to, such as 512MiB. Default: most of what the weights leave."""
-    cache_type: Literal["auto", "f8e4m3", "q8"] | None
-    """auto (F16), or for a cache of half the size f8e4m3, or on the CPU the more accurate q8. Default:
-    auto."""
+    cache_type: Literal["auto", "f8e4m3", "q8", "q4"] | None
+    """auto (F16), or f8e4m3 for half the size. The CPU also has q8, which is more accurate, and q4, which
+    is smaller. Default: auto."""
     block_size: int | None
     """Prefixes are shared in whole blocks of this many tokens: a multiple of 16. Default: 16."""
     prefix_cache_n: int | None

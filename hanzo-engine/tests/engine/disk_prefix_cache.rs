@@ -66,6 +66,7 @@ fn nothing_is_shared_between_weights_quantizations_caches_or_adapters() {
         with_disk_cache().with_isq(IsqType::Q8_0),
         with_disk_cache().with_isq(IsqType::Q4_0),
         with_disk_cache().with_cache_type(PagedCacheType::F8E4M3),
+        with_disk_cache().with_cache_type(PagedCacheType::Q4),
         with_disk_cache().with_lora(&adapted.source),
         with_disk_cache().with_merged_lora(&adapted.source),
     ] {

@@ -96,6 +96,45 @@ fn a_q8_cache_is_nearer_than_fp8_and_only_for_the_cpu() {
 }
 
 #[test]
+fn a_q4_cache_holds_over_three_times_the_context_and_is_refused_where_it_cannot_run() {
+    let folder = Tiny::named("qwen3").folder();
+    let [f16_context, q4_context] = [PagedCacheType::Auto, PagedCacheType::Q4].map(|cache_type| {
+        let builder = builder(&folder).with_cache_type(cache_type).with_max_cache_bytes(1 << 17);
+        builder.build_blocking().unwrap().context_length()
+    });
+    assert!(q4_context > 3 * f16_context, "{q4_context} and {f16_context}");
+
+    let with_q4 = |folder| builder(folder).with_cache_type("q4".parse().unwrap());
+    for target in targets().filter(|target| matches!(target, Target::Gpu(_))) {
+        assert_fails(on(target, with_q4(&folder)).build_blocking(), "only the CPU has q8 and q4");
+    }
+    for folder in &["deepseek_v3", "deepseek_v4"].map(|name| Tiny::named(name).folder()) {
+        assert_fails(with_q4(folder).build_blocking(), "q4 cannot hold this model's latent");
+    }
+}
+
+#[test]
+fn a_q4_cache_stays_near_transformers_with_the_same_bits_however_it_is_filled() {
+    // These have sinks and windows, layers that share a cache, and keys of 48 with values of 32.
+    for name in ["qwen3", "gpt_oss", "gemma4_text", "mimo_v2_flash"] {
+        let tiny = Tiny::named(name);
+        let folder = tiny.folder();
+        let with_q4 = builder(&folder).with_cache_type(PagedCacheType::Q4);
+        // Four bits leave a tenth of noise in each key and value, and random weights share nothing between keys.
+        let error = relative_error(&tiny, with_q4.clone());
+        assert!(error < 0.4, "{name} is off by {error}");
+
+        let unchunked = with_q4.clone().with_prefill_chunk(1000).with_prefix_cache_n(None);
+        let expected = decoded(&unchunked.build_blocking().unwrap(), 0);
+        let model = with_q4.with_prefill_chunk(13).with_threads(3).build_blocking().unwrap();
+        assert!(decoded(&model, 5) == expected, "{name} in a batch");
+        let before = model.stats().computed_tokens;
+        assert!(decoded(&model, 0) == expected, "{name} from the prefix cache");
+        assert!(model.stats().computed_tokens - before < 100);
+    }
+}
+
+#[test]
 fn prefixes_are_shared_in_whole_blocks_with_the_same_bits() {
     let folder = Tiny::named("llama").folder();
     let [small, large] = [(16, 112), (48, 96)].map(|(block_size, shared)| {

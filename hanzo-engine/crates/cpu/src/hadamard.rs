@@ -28,7 +28,7 @@ impl Cpu {
 
 /// The fast Walsh-Hadamard transform, unscaled.
 #[inline(always)]
-fn transform(values: &mut [f32]) {
+pub(crate) fn transform(values: &mut [f32]) {
     let mut stride = 1;
     // The butterflies within a vector, written so that they compile to shuffles.
     for vector in values.as_chunks_mut::<LANES>().0 {

@@ -1,6 +1,6 @@
 //! The element types of the KV cache, and conversions to and from them.
 
-use bytemuck::{Pod, Zeroable, cast};
+use bytemuck::{Pod, Zeroable, cast, cast_slice};
 use half::f16;
 
 use crate::microkernel::{Element, PANEL};
@@ -15,26 +15,94 @@ pub enum CacheType {
     F8E4M3,
     /// Signed bytes, with an F32 scale for each head's key and each head's value.
     Q8,
+    /// Hadamard-rotated 4-bit codes. A latent cache cannot have this type.
+    Q4,
 }
 
-/// Evaluates the body with `$E` as the [`CacheElement`] of a [`CacheType`].
+/// Evaluates the body with `$E` as the [`CacheElement`] of a [`CacheType`]. Q4 has none, so it takes the
+/// expression after `else`.
 macro_rules! with_element {
     ($kind:expr, |$E:ident| $body:expr) => {
-        $crate::attention::elements::with_element!(@each $kind, $E, $body,
+        $crate::attention::elements::with_element!($kind, |$E| $body,
+            else unreachable!("a model with a latent cache is never loaded with Q4"))
+    };
+    ($kind:expr, |$E:ident| $body:expr, else $q4:expr) => {
+        $crate::attention::elements::with_element!(@each $kind, $E, $body, $q4,
             F32 f32, F16 half::f16, F8E4M3 $crate::attention::elements::F8, Q8 i8)
     };
-    (@each $kind:expr, $E:ident, $body:expr, $($name:ident $type:ty),*) => {
+    (@each $kind:expr, $E:ident, $body:expr, $q4:expr, $($name:ident $type:ty),*) => {
         match $kind {
             $($crate::CacheType::$name => { type $E = $type; $body })*
+            $crate::CacheType::Q4 => $q4,
         }
     };
 }
 pub(super) use with_element;
 
+/// Evaluates the body with `$E` as the [`BlockElement`] of a [`CacheType`].
+macro_rules! with_block_element {
+    ($kind:expr, |$E:ident| $body:expr) => {
+        $crate::attention::elements::with_element!($kind, |$E| $body, else {
+            type $E = $crate::attention::q4::Nibbles;
+            $body
+        })
+    };
+}
+pub(super) use with_block_element;
+
 impl CacheType {
-    /// The size of an element.
-    pub fn bytes(self) -> usize {
-        with_element!(self, |E| size_of::<E>())
+    /// The size of one number, without its share of any scale.
+    pub fn bits(self) -> usize {
+        let (bytes, numbers) = with_block_element!(self, |E| (size_of::<E>(), E::INPUTS));
+        8 * bytes / numbers
+    }
+}
+
+/// What the rows of a paged KV cache's block are made of, and how attention applies the block's scales.
+pub(super) trait BlockElement: Element {
+    const HAS_SCALES: bool;
+    /// The factor of a weighted sum of loaded values.
+    const VALUE_UNIT: f32 = 1.0;
+
+    /// The number of rows that one KV head has in a block.
+    fn rows_per_head(head_dim: usize) -> usize;
+
+    /// Turns the dot products of `N` queries with the block's loaded keys into scores. Needs `HAS_SCALES`.
+    fn scale_scores<S: Simd, const N: usize>(
+        s: S,
+        dots: &mut [S::Float; N],
+        queries: &[f32],
+        block: &[[Self; PANEL]],
+    );
+
+    /// The scale of each position's value. Needs `HAS_SCALES`.
+    fn value_scales<S: Simd>(s: S, block: &[[Self; PANEL]]) -> S::Float;
+}
+
+impl<E: CacheElement> BlockElement for E {
+    const HAS_SCALES: bool = E::IS_SCALED;
+
+    #[inline(always)]
+    fn rows_per_head(head_dim: usize) -> usize {
+        head_dim + head_dim.next_multiple_of(PANEL) + E::SCALE_ROWS
+    }
+
+    #[inline(always)]
+    fn scale_scores<S: Simd, const N: usize>(
+        s: S,
+        dots: &mut [S::Float; N],
+        _: &[f32],
+        block: &[[E; PANEL]],
+    ) {
+        let scales = s.load(&cast_slice(&block[block.len() - E::SCALE_ROWS..])[0]);
+        for dots in dots {
+            *dots = s.mul(*dots, scales);
+        }
+    }
+
+    #[inline(always)]
+    fn value_scales<S: Simd>(s: S, block: &[[E; PANEL]]) -> S::Float {
+        s.load(&cast_slice(&block[block.len() - E::SCALE_ROWS..])[1])
     }
 }
 
@@ -44,7 +112,7 @@ impl CacheType {
 #[repr(transparent)]
 pub(super) struct F8(u8);
 
-/// A type that the cache can be kept in.
+/// A type that holds one number of a cache.
 pub(super) trait CacheElement: Element {
     /// Whether each key and value is first scaled, so that its largest magnitude is 127.
     const IS_SCALED: bool = false;

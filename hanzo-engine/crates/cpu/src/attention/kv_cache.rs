@@ -9,10 +9,11 @@ use std::io;
 use bytemuck::cast_slice_mut;
 use hanzo_engine_types::{AttentionSpan, KV_BLOCK_SIZE};
 
-use super::elements::{CacheElement, CacheType, with_element};
+use super::elements::{BlockElement, CacheElement, CacheType, with_block_element, with_element};
+use super::q4;
 use crate::Cpu;
 use crate::buffer::{Buffer, EntryStorage, SharedSlice};
-use crate::microkernel::{Element, PANEL};
+use crate::microkernel::PANEL;
 use crate::rowwise::{byte_scale, padded};
 use crate::simd::{LANES, Simd, dispatch};
 
@@ -26,7 +27,8 @@ pub(super) const SLAB_BYTES: usize = 4 << 20;
 /// In each block, a KV head has its keys as `[head_dim][position]`, then its values as
 /// `[head_dim / 16][position][16]`. Both are panels for the float microkernel: a vector of keys has a lane
 /// for each position, and a vector of values has a lane for each dimension. A scaled type ends with the
-/// scales of the keys and then of the values, each as `[position]`.
+/// scales of the keys and then of the values, each as `[position]`. Q4 packs the same panels as
+/// [its module](q4) describes.
 pub struct PagedKvCache {
     pub(super) kind: CacheType,
     pub(super) kv_heads: usize,
@@ -44,23 +46,24 @@ impl PagedKvCache {
         cache
     }
 
-    /// The number of vectors that one KV head has in a block.
-    #[inline(always)]
-    fn rows_per_head(&self) -> usize {
-        self.head_dim + self.head_dim.next_multiple_of(PANEL) + with_element!(self.kind, |E| E::SCALE_ROWS)
+    /// Whether heads are padded to whole vectors and rotated before they are stored.
+    pub(super) fn is_rotated(&self) -> bool {
+        self.kind == CacheType::Q4
     }
 
     /// The vectors of one KV head in one block: keys, values, then any scales.
     #[inline(always)]
-    pub(super) fn head_rows<E: Element>(&self, block: u32, kv_head: usize) -> &[[E; PANEL]] {
+    pub(super) fn head_rows<E: BlockElement>(&self, block: u32, kv_head: usize) -> &[[E; PANEL]] {
         let (slab, index) = locate(self.blocks_per_slab, block, kv_head);
-        &self.slabs[slab].as_slice()[index * self.rows_per_head()..][..self.rows_per_head()]
+        let rows = E::rows_per_head(self.head_dim);
+        &self.slabs[slab].as_slice()[index * rows..][..rows]
     }
 }
 
 impl EntryStorage for PagedKvCache {
     fn entry_bytes(&self) -> usize {
-        self.kind.bytes() * self.kv_heads * self.rows_per_head() * PANEL
+        self.kv_heads
+            * with_block_element!(self.kind, |E| E::rows_per_head(self.head_dim) * size_of::<[E; PANEL]>())
     }
 
     fn grow(&mut self, blocks: usize) -> io::Result<()> {
@@ -89,46 +92,40 @@ impl Cpu {
         keys: &[f32],
         values: &[f32],
     ) {
-        with_element!(cache.kind, |E| self.write_as::<E>(cache, spans, keys, values));
-    }
-
-    fn write_as<E: CacheElement>(
-        &self,
-        cache: &mut PagedKvCache,
-        spans: &[AttentionSpan],
-        keys: &[f32],
-        values: &[f32],
-    ) {
-        let kv_heads = cache.kv_heads;
-        let head_dim = cache.head_dim;
-        let rows = cache.rows_per_head();
-        let blocks_per_slab = cache.blocks_per_slab;
+        let PagedKvCache { kind, kv_heads, head_dim, blocks_per_slab, .. } = *cache;
+        let head_bytes = cache.entry_bytes() / kv_heads;
         let tokens = spans.iter().map(|span| span.len).sum::<usize>();
         let slabs: Vec<_> =
-            cache.slabs.iter_mut().map(|slab| SharedSlice::new(slab.as_mut_slice())).collect();
+            cache.slabs.iter_mut().map(|slab| SharedSlice::new(slab.as_mut_slice::<u8>())).collect();
         let write_head = |kv_head: usize| {
+            let mut q4_writer = None;
             let mut offset = kv_head * head_dim;
-            dispatch!(self.isa, |s| for span in spans {
+            for span in spans {
                 for position in span.start..span.start + span.len {
                     let (slab, index) =
                         locate(blocks_per_slab, span.block_table[position / KV_BLOCK_SIZE], kv_head);
                     // SAFETY: each KV head is written by exactly one task, and `locate` gives different heads
                     // disjoint ranges of a slab, whatever the block tables hold. Within this task, the part
                     // taken for the previous position is no longer alive.
-                    let block = unsafe { slabs[slab].part(index * rows, rows) };
-                    write_slot::<_, E>(
-                        s,
-                        block,
-                        position % KV_BLOCK_SIZE,
-                        &keys[offset..][..head_dim],
-                        &values[offset..][..head_dim],
+                    let block = unsafe { slabs[slab].part(index * head_bytes, head_bytes) };
+                    let slot = position % KV_BLOCK_SIZE;
+                    let key = &keys[offset..][..head_dim];
+                    let value = &values[offset..][..head_dim];
+                    with_element!(
+                        kind,
+                        |E| dispatch!(self.isa, |s| write_slot::<_, E>(s, cast_slice_mut(block), slot, key, value)),
+                        else {
+                            let writer = q4_writer.get_or_insert_with(|| q4::Writer::new(head_dim));
+                            dispatch!(self.isa, |s| writer.write_slot(s, cast_slice_mut(block), slot, key, value))
+                        }
                     );
                     offset += kv_heads * head_dim;
                 }
-            });
+            }
         };
-        // A few tokens are not worth a job of the pool.
-        if tokens < KV_BLOCK_SIZE {
+        // A few tokens are not worth a job of the pool, except that Q4 searches for each head's scales.
+        let work = if kind == CacheType::Q4 { tokens * kv_heads } else { tokens };
+        if work < KV_BLOCK_SIZE {
             (0..kv_heads).for_each(write_head);
         } else {
             self.pool.run(kv_heads, &write_head);

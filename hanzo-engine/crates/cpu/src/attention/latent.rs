@@ -60,7 +60,7 @@ impl PagedLatentCache {
     pub fn new(kind: CacheType, width: usize) -> Self {
         let row_bytes = (width.div_ceil(LANES) + with_element!(kind, |E| usize::from(E::IS_SCALED)))
             * LANES
-            * kind.bytes();
+            * (kind.bits() / 8);
         Self {
             kind,
             width,

@@ -20,15 +20,18 @@ mod elements;
 mod kv_cache;
 mod latent;
 mod partition;
+mod q4;
+mod rotation;
 
 use std::ops::Range;
 
 pub use elements::CacheType;
-use elements::with_element;
+use elements::with_block_element;
 use hanzo_engine_types::AttentionSpan;
 pub use kv_cache::PagedKvCache;
 pub use latent::PagedLatentCache;
 use partition::{PARTITION_SIZE, Queries};
+use rotation::{rotate, rotate_back};
 
 use crate::Cpu;
 use crate::buffer::SharedSlice;
@@ -158,7 +161,7 @@ impl Attention<'_> {
             }
             // SAFETY: the pool runs each index once, so no other thread finishes this tile, and every other
             // call of `finish` on `output` is for another tile from the same call of `tiles`.
-            unsafe { self.finish(tile, &total, output) };
+            unsafe { self.finish(tile, &mut total, output) };
         });
     }
 
@@ -189,7 +192,7 @@ impl Attention<'_> {
             }
             // SAFETY: the pool's job has ended, so only this thread uses `output`. It finishes one tile at a
             // time, and `finish` keeps no part of `output` after it returns.
-            unsafe { self.finish(tile, &total, output) };
+            unsafe { self.finish(tile, &mut total, output) };
         }
     }
 
@@ -206,7 +209,21 @@ impl Attention<'_> {
             let (start, len) = self.query_range(tile, token);
             rows.extend(self.queries[start..start + len].iter().map(|query| query * self.scale));
         }
-        rows
+        if self.cache.is_rotated() { self.rotated(&rows) } else { rows }
+    }
+
+    /// Pads and rotates query rows as the cache's keys were.
+    fn rotated(&self, rows: &[f32]) -> Vec<f32> {
+        let head_dim = self.cache.head_dim;
+        let width = head_dim.next_multiple_of(PANEL);
+        let mut rotated = vec![0.0; rows.len() / head_dim * width];
+        dispatch!(self.cpu.isa, |_s| for (padded, row) in
+            rotated.chunks_exact_mut(width).zip(rows.chunks_exact(head_dim))
+        {
+            padded[..head_dim].copy_from_slice(row);
+            rotate(padded);
+        });
+        rotated
     }
 
     /// The length of one row's softmax state, whose weighted sum of values is padded to whole vectors.
@@ -228,7 +245,7 @@ impl Attention<'_> {
             window: self.window,
             soft_cap: self.soft_cap,
         };
-        with_element!(self.cache.kind, |E| {
+        with_block_element!(self.cache.kind, |E| {
             dispatch!(self.cpu.isa, |s| queries.attend::<_, E>(s, self.cache, partition, states))
         });
     }
@@ -239,7 +256,12 @@ impl Attention<'_> {
     ///
     /// While this runs, nothing else may use `output` except calls of `finish` for other tiles from the same
     /// call of [`tiles`](Self::tiles).
-    unsafe fn finish(&self, tile: &Tile, totals: &[f32], output: &SharedSlice<f32>) {
+    unsafe fn finish(&self, tile: &Tile, totals: &mut [f32], output: &SharedSlice<f32>) {
+        if self.cache.is_rotated() {
+            dispatch!(self.cpu.isa, |_s| for total in totals.chunks_exact_mut(self.state_len()) {
+                rotate_back(&mut total[2..]);
+            });
+        }
         let mut totals = totals.chunks_exact(self.state_len());
         for token in 0..tile.span.len {
             let (start, len) = self.query_range(tile, token);

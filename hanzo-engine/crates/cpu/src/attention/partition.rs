@@ -8,7 +8,7 @@ use std::ops::Range;
 use hanzo_engine_types::{AttentionSpan, KV_BLOCK_SIZE};
 
 use super::PagedKvCache;
-use super::elements::CacheElement;
+use super::elements::BlockElement;
 use crate::Activation;
 use crate::microkernel::{
     MAX_TILE_PANELS, MAX_TILE_ROWS, PANEL, accumulate, tile_panels, tile_rows, with_count,
@@ -19,13 +19,10 @@ use crate::simd::{Simd, enable};
 pub(super) const PARTITION_SIZE: usize = 256;
 /// The number of KV blocks in a partition.
 const BLOCKS: usize = PARTITION_SIZE / KV_BLOCK_SIZE;
-/// The indices of the keys' and the values' scales, in a block of a scaled type.
-const KEYS: usize = 0;
-const VALUES: usize = 1;
 
 /// A tile of queries, already multiplied by the scale.
 pub(super) struct Queries<'a> {
-    /// `[span.len, group, head_dim]`.
+    /// `[span.len, group, head_dim]`, with heads padded and rotated if the cache's are.
     pub rows: &'a [f32],
     pub span: AttentionSpan<'a>,
     /// One past the last position that any row sees.
@@ -44,7 +41,7 @@ type Blocks<'a, E> = [&'a [[E; PANEL]]; 2 * BLOCKS];
 impl Queries<'_> {
     /// Writes each row's softmax state. Its sum of weights is zero if the row sees nothing of this partition.
     #[inline(always)]
-    pub fn attend<S: Simd, E: CacheElement>(
+    pub fn attend<S: Simd, E: BlockElement>(
         &self,
         s: S,
         cache: &PagedKvCache,
@@ -56,7 +53,8 @@ impl Queries<'_> {
         for (rows, &block) in blocks.iter_mut().zip(in_use) {
             *rows = cache.head_rows(block, self.kv_head);
         }
-        let (head_dim, rows) = (cache.head_dim, self.span.len * self.group);
+        let rows = self.span.len * self.group;
+        let head_dim = self.rows.len() / rows;
         let state_len = states.len() / rows;
         let mut scores = [[0.0; PARTITION_SIZE]; MAX_TILE_ROWS];
         for first in (0..rows).step_by(tile_rows::<S>()) {
@@ -88,7 +86,7 @@ impl Queries<'_> {
 /// Every row is multiplied with all the positions that any of them sees. A position that a row does not see
 /// gets a weight of exactly zero, which leaves the row's sums as they would be if it were alone.
 #[inline(always)]
-fn attend_rows<S: Simd, E: CacheElement, const N: usize>(
+fn attend_rows<S: Simd, E: BlockElement, const N: usize>(
     s: S,
     blocks: &Blocks<E>,
     queries: &[f32],
@@ -98,13 +96,14 @@ fn attend_rows<S: Simd, E: CacheElement, const N: usize>(
     states: &mut [f32],
 ) {
     let (head_dim, state_len) = (queries.len() / N, states.len() / N);
+    let key_rows = head_dim / E::INPUTS;
     let end = visible[N - 1].end;
     let block_range = visible[0].start / KV_BLOCK_SIZE..end.div_ceil(KV_BLOCK_SIZE);
 
     // Few rows means decoding, where the cache comes from memory. To keep the memory busy, reading keys
     // prefetches their values, and reading values prefetches the next partition's keys.
     let prefetches = N < tile_rows::<S>();
-    let to_values = prefetches.then_some(head_dim * size_of::<[E; PANEL]>());
+    let to_values = prefetches.then_some(key_rows * size_of::<[E; PANEL]>());
 
     // Scores: `Q Kᵀ`. Blocks are taken in pairs, and a last block that has no partner is computed twice.
     for first in block_range.clone().step_by(tile_panels::<S>()) {
@@ -113,14 +112,19 @@ fn attend_rows<S: Simd, E: CacheElement, const N: usize>(
         accumulate(
             s,
             &mut sums,
-            [&blocks[pair[0]][..head_dim], &blocks[pair[1]][..head_dim]],
+            [&blocks[pair[0]][..key_rows], &blocks[pair[1]][..key_rows]],
             (queries, head_dim),
             to_values,
         );
         for panel in 0..tile_panels::<S>() {
+            if E::HAS_SCALES {
+                E::scale_scores(s, &mut sums[panel], queries, blocks[pair[panel]]);
+                if prefetches {
+                    prefetch_scales(s, blocks[pair[panel] + BLOCKS], head_dim);
+                }
+            }
             for row in 0..N {
-                let dots = scaled(s, sums[panel][row], blocks[pair[panel]], KEYS);
-                scores[row].as_chunks_mut().0[pair[panel]] = s.store(dots);
+                scores[row].as_chunks_mut().0[pair[panel]] = s.store(sums[panel][row]);
             }
         }
     }
@@ -141,9 +145,13 @@ fn attend_rows<S: Simd, E: CacheElement, const N: usize>(
         scores[computed.start..visible.start].fill(f32::NEG_INFINITY);
         scores[visible.end..computed.end].fill(f32::NEG_INFINITY);
         (states[row * state_len], states[row * state_len + 1]) = softmax(s, &mut scores[computed.clone()]);
-        for block in block_range.clone().filter(|_| E::IS_SCALED) {
-            let weights = &mut scores.as_chunks_mut().0[block];
-            *weights = s.store(scaled(s, s.load(weights), blocks[block], VALUES));
+        if E::HAS_SCALES {
+            for block in block_range.clone() {
+                let weights = &mut scores.as_chunks_mut().0[block];
+                *weights = s.store(s.mul(s.load(weights), E::value_scales(s, blocks[block])));
+            }
+            // The scales past the end are stale, and perhaps NaN.
+            scores[end..computed.end].fill(0.0);
         }
     }
 
@@ -153,34 +161,36 @@ fn attend_rows<S: Simd, E: CacheElement, const N: usize>(
         let mut sums = [[s.splat(0.0); N]; MAX_TILE_PANELS];
         for block in block_range.clone() {
             let weights = (&scores.as_flattened()[block * KV_BLOCK_SIZE..], PARTITION_SIZE);
-            let (a, b) = (&blocks[block][head_dim + pair[0]..], &blocks[block][head_dim + pair[1]..]);
+            let values = &blocks[block][key_rows..];
+            let (a, b) = (&values[pair[0] / E::INPUTS..], &values[pair[1] / E::INPUTS..]);
             let next = if blocks[block + BLOCKS].is_empty() { blocks[block] } else { blocks[block + BLOCKS] };
-            let to_keys = prefetches
-                .then_some(next.as_ptr().addr().wrapping_sub(blocks[block][head_dim..].as_ptr().addr()));
+            let to_keys = prefetches.then_some(next.as_ptr().addr().wrapping_sub(values.as_ptr().addr()));
             // Slots past the end hold whatever the block's last owner left, perhaps NaN, so they are skipped
-            // rather than given a weight of zero.
-            match end - block * KV_BLOCK_SIZE {
-                KV_BLOCK_SIZE.. => accumulate(s, &mut sums, [&a[..KV_BLOCK_SIZE], b], weights, to_keys),
-                filled => accumulate(s, &mut sums, [&a[..filled], b], weights, None),
+            // rather than given a weight of zero. Codes that share an element cannot be skipped, and are finite.
+            let filled = end - block * KV_BLOCK_SIZE;
+            if filled >= KV_BLOCK_SIZE || E::INPUTS > 1 {
+                accumulate(s, &mut sums, [&a[..KV_BLOCK_SIZE / E::INPUTS], b], weights, to_keys);
+            } else {
+                accumulate(s, &mut sums, [&a[..filled], b], weights, None);
             }
         }
         for panel in 0..tile_panels::<S>() {
             for row in 0..N {
                 states[row * state_len + 2 + pair[panel]..][..PANEL]
-                    .copy_from_slice(&s.store(sums[panel][row]));
+                    .copy_from_slice(&s.store(s.mul(sums[panel][row], s.splat(E::VALUE_UNIT))));
             }
         }
     }
 }
 
-/// Multiplies a number for each position of a block by the scales of that block's keys or values, as `side`
-/// says. A type that has no scales leaves them as they are.
+/// Prefetches what follows the keys and the values in a block, which may be empty.
 #[inline(always)]
-fn scaled<S: Simd, E: CacheElement>(s: S, values: S::Float, block: &[[E; PANEL]], side: usize) -> S::Float {
-    if !E::IS_SCALED {
-        return values;
+fn prefetch_scales<S: Simd, E: BlockElement>(s: S, block: &[[E; PANEL]], head_dim: usize) {
+    const CACHE_LINE: usize = 64;
+    let first = (head_dim + head_dim.next_multiple_of(PANEL)) / E::INPUTS;
+    for row in (first..block.len()).step_by(CACHE_LINE / size_of::<[E; PANEL]>()) {
+        s.prefetch(block[row].as_ptr().cast());
     }
-    s.mul(values, s.load(&bytemuck::cast_slice(&block[block.len() - E::SCALE_ROWS..])[side]))
 }
 
 /// Replaces scores with `cap × tanh(score / cap)`. It is not inlined, since few models need it.

@@ -9,20 +9,30 @@ const CONTEXT: usize = 531;
 const SINKS: [f32; 4] = [2.0, -1.0, 200.0, 5.0];
 
 /// The shape and options of one attention layer.
-struct Case {
-    kv_heads: usize,
-    group: usize,
-    head_dim: usize,
-    window: Option<usize>,
-    lookahead: usize,
-    soft_cap: Option<f32>,
-    has_sinks: bool,
+pub(super) struct Case {
+    pub kv_heads: usize,
+    pub group: usize,
+    pub head_dim: usize,
+    pub window: Option<usize>,
+    pub lookahead: usize,
+    pub soft_cap: Option<f32>,
+    pub has_sinks: bool,
 }
 
+pub(super) const PLAIN: Case = Case {
+    kv_heads: 2,
+    group: 1,
+    head_dim: 32,
+    window: None,
+    lookahead: 0,
+    soft_cap: None,
+    has_sinks: false,
+};
+
 impl Case {
-    /// Queries, keys and values. A cache of `kind` holds the keys and values exactly, so the reference need
-    /// not round them.
-    fn inputs(&self, kind: CacheType) -> [Vec<f32>; 3] {
+    /// Queries, keys and values. A cache of `kind`, unless it is Q4, holds the keys and values exactly, so
+    /// the reference need not round them.
+    pub fn inputs(&self, kind: CacheType) -> [Vec<f32>; 3] {
         let width = self.kv_heads * self.head_dim;
         let exact = |seed| {
             let mut values = noise(seed, CONTEXT * width);
@@ -41,7 +51,7 @@ impl Case {
     }
 
     /// Runs the whole context in chunks of `chunk` tokens.
-    fn run(&self, cpu: &Cpu, kind: CacheType, chunk: usize) -> Vec<f32> {
+    pub fn run(&self, cpu: &Cpu, kind: CacheType, chunk: usize) -> Vec<f32> {
         let [queries, keys, values] = self.inputs(kind);
         let width = self.kv_heads * self.head_dim;
         let block_table: Vec<u32> = (0..CONTEXT.div_ceil(KV_BLOCK_SIZE) as u32).rev().collect();
@@ -77,12 +87,14 @@ impl Case {
                 AttentionParams { scale: 0.4, window: self.window, soft_cap: self.soft_cap },
                 self.has_sinks.then_some(&SINKS),
             ));
+            // Rejected draft tokens, which the next chunk overwrites.
+            let drafts = AttentionSpan { start: start + spans[0].len, len: 3, ..spans[0] };
+            cpu.write_kv_cache(&mut cache, &[drafts], &values, &keys);
         }
         output
     }
 
-    fn naive(&self, kind: CacheType) -> Vec<f64> {
-        let [queries, keys, values] = self.inputs(kind);
+    pub fn naive(&self, [queries, keys, values]: [Vec<f32>; 3]) -> Vec<f64> {
         let mut output = Vec::new();
         for (row, query) in queries.chunks(self.head_dim).enumerate() {
             let token = row / (self.kv_heads * self.group);
@@ -110,27 +122,18 @@ impl Case {
 
 #[test]
 fn paged_attention_matches_the_naive_form_with_the_same_bits_for_any_chunking() {
-    let plain = Case {
-        kv_heads: 2,
-        group: 1,
-        head_dim: 32,
-        window: None,
-        lookahead: 0,
-        soft_cap: None,
-        has_sinks: false,
-    };
     for heads in [
-        Case { group: 2, soft_cap: Some(1.5), ..plain },
-        Case { group: 2, has_sinks: true, ..plain },
-        Case { ..plain },
-        Case { kv_heads: 1, group: 7, head_dim: 20, window: None, lookahead: 0, ..plain },
-        Case { kv_heads: 3, group: 2, head_dim: 24, window: Some(37), lookahead: 0, ..plain },
-        Case { kv_heads: 1, group: 1, head_dim: 6, window: Some(2), lookahead: 0, ..plain },
-        Case { kv_heads: 2, group: 1, head_dim: 40, window: None, lookahead: CONTEXT, ..plain },
-        Case { kv_heads: 1, group: 3, head_dim: 16, window: Some(20), lookahead: 19, ..plain },
+        Case { group: 2, soft_cap: Some(1.5), ..PLAIN },
+        Case { group: 2, has_sinks: true, ..PLAIN },
+        PLAIN,
+        Case { kv_heads: 1, group: 7, head_dim: 20, window: None, lookahead: 0, ..PLAIN },
+        Case { kv_heads: 3, group: 2, head_dim: 24, window: Some(37), lookahead: 0, ..PLAIN },
+        Case { kv_heads: 1, group: 1, head_dim: 6, window: Some(2), lookahead: 0, ..PLAIN },
+        Case { kv_heads: 2, group: 1, head_dim: 40, window: None, lookahead: CONTEXT, ..PLAIN },
+        Case { kv_heads: 1, group: 3, head_dim: 16, window: Some(20), lookahead: 19, ..PLAIN },
     ] {
         for kind in [CacheType::Q8, CacheType::F8E4M3, CacheType::F16, CacheType::F32] {
-            let expected = heads.naive(kind);
+            let expected = heads.naive(heads.inputs(kind));
             for cpu in cpus(2) {
                 let whole = heads.run(&cpu, kind, CONTEXT);
                 assert!(

@@ -4,6 +4,7 @@
 mod attention;
 mod compressed;
 mod matmul;
+mod q4_cache;
 mod recurrent;
 mod rowwise;
 

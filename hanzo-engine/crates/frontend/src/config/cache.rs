@@ -38,11 +38,11 @@ pub(super) const OPTIONS: &[LoadOption] = &[
         "cache_type",
         "with_cache_type",
         Parsed(|builder, text| Ok(builder.with_cache_type(text.parse()?))),
-        "auto (F16), or for a cache of half the size f8e4m3, or on the CPU the more accurate q8",
+        "auto (F16), or f8e4m3 for half the size. The CPU also has q8, which is more accurate, and q4, which is smaller",
     )
     .default("auto")
     .flag("--paged-cache-type", "TYPE", Commands::Running)
-    .python_type("Literal[\"auto\", \"f8e4m3\", \"q8\"]")
+    .python_type("Literal[\"auto\", \"f8e4m3\", \"q8\", \"q4\"]")
     .only_for(UsedBy::LanguageModels, |config| config.cache.cache_type != PagedCacheType::Auto),
     LoadOption::new(
         "block_size",

@@ -7,7 +7,7 @@ use std::time::Instant;
 use hanzo_engine_backend::{Backends, Kernels, with_device_stream};
 use hanzo_engine_core::{Error, Result};
 use hanzo_engine_formats::Tensors;
-use hanzo_engine_layers::kv_cache::ModelCache;
+use hanzo_engine_layers::kv_cache::{CacheSpec, ModelCache};
 use hanzo_engine_layers::weights::lora::XLoraClassifier;
 use hanzo_engine_layers::weights::{Importance, LoadMode, PagedCacheType, QuantPlan, Weights};
 use hanzo_engine_layers::{LanguageModel, Tower};
@@ -80,8 +80,9 @@ impl ConfiguredModel {
         }
         let mut placement = place(config, &bytes, !self.architecture.capabilities.is_encoder, kernels)?;
         placement.backends.rank = rank;
-        if config.cache.cache_type == PagedCacheType::Q8 && placement.backends.uses_gpu {
-            return Err(Error::argument("cache_type", "only the CPU has q8; on a GPU use f8e4m3"));
+        let needs_cpu = matches!(config.cache.cache_type, PagedCacheType::Q8 | PagedCacheType::Q4);
+        if needs_cpu && placement.backends.uses_gpu {
+            return Err(Error::argument("cache_type", "only the CPU has q8 and q4; on a GPU use f8e4m3"));
         }
         Ok(PlacedModel { model: self, draft, placement, started })
     }
@@ -117,6 +118,11 @@ impl ConfiguredModel {
             .transpose()?;
 
         let specs = model.backbone.cache_specs();
+        let has_latents = specs.iter().any(|spec| matches!(spec, CacheSpec::Latent(_) | CacheSpec::Rows(_)));
+        if has_latents && config.cache.cache_type == PagedCacheType::Q4 {
+            let reason = "q4 cannot hold this model's latent, sparse or compressed attention; use q8";
+            return Err(Error::argument("cache_type", reason));
+        }
         let cache_type = self.precision.cache_type(config.cache.cache_type);
         let slides = window_blocks == WindowBlocks::Freed && !model.is_bidirectional;
         let new_cache = || ModelCache::new(&backends, &specs, cache_type, slides);

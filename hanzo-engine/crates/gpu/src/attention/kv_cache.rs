@@ -43,9 +43,11 @@ impl HeadLayout {
             CacheType::F32 => None,
             CacheType::F16 => Some(F16),
             CacheType::F8E4M3 => Some(E4M3),
-            CacheType::Q8 => unreachable!("a model with a Q8 cache is never placed on a GPU"),
+            CacheType::Q8 | CacheType::Q4 => {
+                unreachable!("a model with a {kind:?} cache is never placed on a GPU")
+            }
         };
-        let per_word = 4 / kind.bytes();
+        let per_word = 32 / kind.bits();
         Self { small, dim, words: dim.next_multiple_of(multiple) / per_word, per_word }
     }
 }

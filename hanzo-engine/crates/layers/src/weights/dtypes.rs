@@ -32,6 +32,9 @@ pub enum PagedCacheType {
     F8E4M3,
     /// 8-bit integers with a scale: a little larger than `F8E4M3`, and more accurate. Only the CPU supports it.
     Q8,
+    /// Hadamard-rotated 4-bit integers: under a third of the size of F16, and the least accurate. Only the CPU supports
+    /// it, and not for latent, sparse or compressed attention.
+    Q4,
 }
 
 /// A type for in-situ quantization (ISQ), which quantizes weights as they load.
@@ -155,7 +158,11 @@ impl FromStr for PagedCacheType {
     type Err = Error;
 
     fn from_str(text: &str) -> Result<Self> {
-        parse_choice("cache_type", text, &[("auto", Self::Auto), ("f8e4m3", Self::F8E4M3), ("q8", Self::Q8)])
+        parse_choice(
+            "cache_type",
+            text,
+            &[("auto", Self::Auto), ("f8e4m3", Self::F8E4M3), ("q8", Self::Q8), ("q4", Self::Q4)],
+        )
     }
 }
 

@@ -51,6 +51,7 @@ impl Precision {
         match requested {
             PagedCacheType::F8E4M3 => CacheType::F8E4M3,
             PagedCacheType::Q8 => CacheType::Q8,
+            PagedCacheType::Q4 => CacheType::Q4,
             PagedCacheType::Auto if self.dtype == ModelDType::F32 => CacheType::F32,
             PagedCacheType::Auto => CacheType::F16,
         }
