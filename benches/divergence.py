@@ -9,6 +9,7 @@ import json
 from pathlib import Path
 from pydoc_data.topics import topics
 
+import gguf
 import numpy as np
 from numpy.typing import NDArray
 
@@ -17,12 +18,14 @@ from llama_peer import Peer
 from server import Server
 
 TOP = 20
+# Each of our cache types, and llama.cpp's of about the same size if it has one.
+CACHES = {"auto": "F16", "q8": "Q8_0", "f8e4m3": None, "q4": "Q4_0"}
 Floats = NDArray[np.float64]
 
 
-def logprobs(model: Path, tokens: list[int]) -> Floats:
+def logprobs(model: Path, tokens: list[int], cache: str = "F16") -> Floats:
     """By llama.cpp, for each token but the first."""
-    logits = Peer(model, 2).logits(tokens[:-1]).astype(np.float64)
+    logits = Peer(model, 2, gguf.GGMLQuantizationType[cache]).logits(tokens[:-1]).astype(np.float64)
     logits -= logits.max(1, keepdims=True)
     return np.asarray(logits - np.log(np.exp(logits).sum(1, keepdims=True)))
 
@@ -59,15 +62,17 @@ def main() -> None:
         tops = answer["choices"][0]["logprobs"]["top_logprobs"][1 : len(tokens)]
         return divergence(reference, [{ids[x]: top[x] for x in top if x.isascii() and x in ids} for top in tops])
 
-    def theirs(kind: str) -> float:
-        rows = logprobs(files[kind], tokens)
+    def theirs(kind: str, cache: str = "F16") -> float:
+        rows = logprobs(files[kind], tokens, cache)
         return divergence(reference, [{at: row[at] for at in np.argpartition(-row, TOP)[:TOP]} for row in rows])
 
     print("| Weights | Cache | Ours | llama.cpp |\n|---|---|---|---|")
     for kind in ["Q4_K_M", "Q8_0", "BF16"]:
         print(f"| {kind} | F16 | {ours(kind):.5f} | {theirs(kind):.5f} |", flush=True)
-    for cache in ["auto", "q8", "f8e4m3"]:
-        print(f"| F32 | {'F16' if cache == 'auto' else f'`{cache}`'} | {ours('F32', cache):.5f} | |", flush=True)
+    for cache, peer_cache in CACHES.items():
+        name = "F16" if cache == "auto" else f"`{cache}`"
+        peer = f"{theirs('F32', peer_cache):.5f}" if peer_cache else ""
+        print(f"| F32 | {name} | {ours('F32', cache):.5f} | {peer} |", flush=True)
 
 
 if __name__ == "__main__":

@@ -24,7 +24,7 @@ def silence() -> None:
 
 
 class Peer:
-    def __init__(self, path: Path, threads: int) -> None:
+    def __init__(self, path: Path, threads: int, cache_type: int = llama_cpp.GGML_TYPE_F16) -> None:
         silence()
         llama_cpp.llama_backend_init()
         self.model = llama_cpp.llama_model_load_from_file(bytes(path), llama_cpp.llama_model_default_params())
@@ -32,6 +32,7 @@ class Peer:
             raise SystemExit(f"llama.cpp cannot load {path}")
         self.vocab = llama_cpp.llama_model_get_vocab(self.model)
         self.threads, self.context = threads, None
+        self.cache_type = cache_type
 
     def start(self, length: int, streams: int = 1, embeds: bool = False) -> None:
         """Makes an empty context with room for so many tokens in each stream."""
@@ -40,6 +41,7 @@ class Peer:
         options = llama_cpp.llama_context_default_params()
         options.n_ctx, options.n_seq_max, options.embeddings = length * streams, streams, embeds
         options.n_threads = options.n_threads_batch = self.threads
+        options.type_k = options.type_v = self.cache_type
         self.batch_size, self.context = options.n_batch, llama_cpp.llama_init_from_model(self.model, options)
 
     def clear(self) -> None:
