@@ -21,6 +21,9 @@ use crate::simd::{LANES, Simd, dispatch};
 const _: () = assert!(KV_BLOCK_SIZE == PANEL);
 /// About how much memory a cache maps at a time.
 pub(super) const SLAB_BYTES: usize = 4 << 20;
+/// Writing fewer keys' values than this is not worth a job of the pool. It is low because a key is spread over
+/// many cache lines, which in decoding all miss.
+const MIN_VALUES_FOR_POOL: usize = 1024;
 
 /// The keys and values of one layer, in blocks of `KV_BLOCK_SIZE` positions.
 ///
@@ -123,9 +126,7 @@ impl Cpu {
                 }
             }
         };
-        // A few tokens are not worth a job of the pool, except that Q4 searches for each head's scales.
-        let work = if kind == CacheType::Q4 { tokens * kv_heads } else { tokens };
-        if work < KV_BLOCK_SIZE {
+        if tokens * kv_heads * head_dim < MIN_VALUES_FOR_POOL {
             (0..kv_heads).for_each(write_head);
         } else {
             self.pool.run(kv_heads, &write_head);
