@@ -1,13 +1,18 @@
-"""Times Whisper beside transformers, in F32, on speech that eSpeak NG makes. It needs espeak-ng and ffmpeg."""
+"""Times Whisper on speech that eSpeak NG makes: beside faster-whisper at eight bits, and transformers in F32.
+
+It needs espeak-ng and ffmpeg. Every engine decodes greedily.
+"""
 
 import argparse
 import http.client
 import io
+import itertools
 import json
 import subprocess
 import tempfile
 import wave
 from collections.abc import Callable
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -18,7 +23,7 @@ from transformers import WhisperForConditionalGeneration, WhisperProcessor
 from alternate import alternate, lead, spread
 from server import Server
 
-MODELS, RATE = ["openai/whisper-tiny", "openai/whisper-base"], 16_000
+MODELS, RATE = ["openai/whisper-base", "openai/whisper-small"], 16_000
 BOUNDARY = "a-boundary-that-no-recording-holds"
 SENTENCES = [
     "The weather is very nice today, and we are going to the park with the children.",
@@ -66,10 +71,13 @@ def ours(server: Server, recording: bytes) -> Callable[[int], str]:
     return transcribe
 
 
-def theirs(model: Any, processor: Any, recording: bytes) -> Callable[[int], str]:
+def load_transformers(name: str, threads: int) -> Callable[[bytes, int], str]:
     """It is told the language, since detecting that would run its encoder twice. Ours is not."""
+    torch.set_num_threads(threads)
+    model = WhisperForConditionalGeneration.from_pretrained(name, dtype=torch.float32)
+    processor = WhisperProcessor.from_pretrained(name)
 
-    def transcribe(_: int) -> str:
+    def transcribe(recording: bytes, _: int) -> str:
         samples = samples_of(recording)
         is_long = len(samples) > 30 * RATE
         whole = {"truncation": False, "padding": "longest"} if is_long else {}
@@ -81,29 +89,62 @@ def theirs(model: Any, processor: Any, recording: bytes) -> Callable[[int], str]
     return transcribe
 
 
+def load_faster_whisper(name: str, threads: int) -> Callable[[bytes, int], str]:
+    """It too is told the language. Like ours, it writes timestamps only for a recording of several windows."""
+    from ctranslate2.converters import TransformersConverter
+    from faster_whisper import WhisperModel
+
+    with tempfile.TemporaryDirectory() as folder:
+        converter = TransformersConverter(name, copy_files=["tokenizer.json", "preprocessor_config.json"])
+        converter.convert(folder, quantization="int8", force=True)
+        model = WhisperModel(folder, device="cpu", compute_type="int8", cpu_threads=threads)
+
+    def transcribe(recording: bytes, _: int) -> str:
+        samples = samples_of(recording)
+        segments, _info = model.transcribe(
+            samples,
+            language="en",
+            beam_size=1,
+            temperature=0,
+            condition_on_previous_text=False,
+            without_timestamps=len(samples) <= 30 * RATE,
+        )
+        return "".join(segment.text for segment in segments).strip()
+
+    return transcribe
+
+
+# How each peer is loaded, and our option for the same type of weights.
+PEERS = {"faster-whisper": (load_faster_whisper, "--isq=8"), "transformers": (load_transformers, "--dtype=f32")}
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.ArgumentDefaultsHelpFormatter)
     parser.add_argument("--engine", type=Path, default=Path("hanzo-engine"), help="the command")
     parser.add_argument("--models", nargs="+", default=MODELS, help="repositories or folders")
-    parser.add_argument("--threads", type=int, default=2, help="for both engines")
+    parser.add_argument("--peers", nargs="+", default=list(PEERS), choices=list(PEERS), help="the other engines")
+    parser.add_argument("--threads", type=int, default=2, help="for every engine")
     parser.add_argument("--rounds", type=int, default=5, help="runs of each engine, after one to warm up")
     args = parser.parse_args()
-    torch.set_num_threads(args.threads)
     recordings = [speak(SENTENCES[:2]), speak(SENTENCES)]
-    print("| Model | Speech, s | Ours, s | transformers, s | Our lead | Same transcript |\n|---|---|---|---|---|---|")
+    print("| Model | Peer | Speech, s | Ours, s | Peer, s | Our lead | Same transcript |")
+    print("|---|---|---|---|---|---|---|")
     differing = []
-    for name in args.models:
-        model = WhisperForConditionalGeneration.from_pretrained(name, dtype=torch.float32)
-        processor = WhisperProcessor.from_pretrained(name)
-        with Server(args.engine, Path(name), "--dtype=f32", f"--threads={args.threads}") as server:
+    for peer, name in itertools.product(args.peers, args.models):
+        load, our_weights = PEERS[peer]
+        theirs = load(name, args.threads)
+        with Server(args.engine, Path(name), our_weights, f"--threads={args.threads}") as server:
             for recording in recordings:
-                ways = {"ours": ours(server, recording), "transformers": theirs(model, processor, recording)}
+                ways = {"ours": ours(server, recording), peer: partial(theirs, recording)}
                 alternate(ways, 1)
                 seconds, texts = alternate(ways, args.rounds)
-                (own, peer), is_same = seconds.values(), len(set(texts.values())) == 1
-                cells = [name, f"{len(samples_of(recording)) / RATE:.0f}", spread(own), spread(peer), lead(own, peer)]
+                own, other = seconds.values()
+                is_same = len(set(texts.values())) == 1
+                length = f"{len(samples_of(recording)) / RATE:.0f}"
+                cells = [name, peer, length, spread(own), spread(other), lead(own, other)]
                 print(f"| {' | '.join(cells)} | {'yes' if is_same else 'no'} |")
-                differing += [] if is_same else [f"{name}, {engine}: {text}" for engine, text in texts.items()]
+                if not is_same:
+                    differing += [f"{name}, {engine}: {text}" for engine, text in texts.items()]
     for line in differing:
         print(f"\n{line}")
 
