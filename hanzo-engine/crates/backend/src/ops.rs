@@ -2,7 +2,10 @@
 
 use burn::tensor::{DType, Device, Int, Tensor, TensorData};
 use hanzo_engine_core::{Error, Result};
-use hanzo_engine_cpu::{Activation, CacheType, PoolUsage, TrailingRope};
+use hanzo_engine_cpu::{
+    Activation, CacheType, EncoderAttentionParams, LocalAttentionParams, PoolUsage, RelativeBias,
+    TrailingRope,
+};
 
 use crate::{
     CudaGraphRunner, GroupedMatrices, GroupedSource, KvCache, LatentCache, LinearSource, Matrices,
@@ -84,6 +87,58 @@ pub trait Backend: Send + Sync {
     fn mix_streams(&self, streams: Tensor<2>, added: Tensor<2>, weights: Vec<f32>) -> Tensor<2> {
         let count = streams.dims()[1] / added.dims()[1];
         composed::mix_streams(streams, added, self.upload(weights, count + 1))
+    }
+
+    /// Attention from each token to every token of its own sequence, with no KV cache. The sequences have the lengths
+    /// `lens`, and lie one after another. The keys and values may have fewer heads than the queries.
+    fn encoder_attention(
+        &self,
+        qkv: [Tensor<2>; 3],
+        lens: &[usize],
+        params: EncoderAttentionParams,
+        bias: Option<&RelativeBias<Tensor<2>>>,
+    ) -> Tensor<2> {
+        composed::encoder_attention(qkv, lens, params, bias)
+    }
+
+    /// Whether [`encoder_attention`](Self::encoder_attention) is faster than paged attention, where either would do.
+    fn has_fast_encoder_attention(&self) -> bool {
+        false
+    }
+
+    /// Causal attention within one sequence, to as many positions as `distance_keys` has rows. Row `d` of it is added to
+    /// the key that is `d` positions before the query. The scores are not scaled.
+    fn local_attention(
+        &self,
+        qkv: [Tensor<2>; 3],
+        distance_keys: Tensor<2>,
+        params: LocalAttentionParams,
+    ) -> Tensor<2> {
+        composed::local_attention(self, qkv, distance_keys, params)
+    }
+
+    /// Convolves each channel of `x` with its column of `weights`, which has a row for each tap.
+    ///
+    /// For each output position, `input_rows` has the row of `x` under each tap. An index past the end is padding.
+    fn depthwise_conv(
+        &self,
+        x: &Tensor<2>,
+        input_rows: &[u32],
+        weights: Tensor<2>,
+        bias: Tensor<2>,
+    ) -> Tensor<2> {
+        composed::depthwise_conv(self, x, input_rows, weights, bias)
+    }
+
+    /// The snake activation, `x + sin²(frequencies × x) × amplitudes`. Both are one row, with a value for each channel.
+    fn snake(&self, x: Tensor<2>, frequencies: Tensor<2>, amplitudes: Tensor<2>) -> Tensor<2> {
+        let sine = (x.clone() * frequencies).sin();
+        sine.clone() * sine * amplitudes + x
+    }
+
+    /// Returns `x × scale + residual`.
+    fn add_residual(&self, x: Tensor<2>, scale: f32, residual: Tensor<2>) -> Tensor<2> {
+        if scale == 1.0 { x + residual } else { x * scale + residual }
     }
 
     /// Gathers `rows` of `table`. An index past the end gives a row of zeros, which is how convolutions are padded.

@@ -9,6 +9,8 @@
 //! | `dtype`, `quant` | The weight formats, and quantization to them |
 //! | `matrix` | Weights repacked into panels; `matmul`, and `grouped_gemm` for experts |
 //! | `attention` | The paged KV cache and `paged_attention`; latent (MLA) and compressed attention |
+//! | `encoder_attention`, `local_attention` | Attention with no KV cache, over whole sequences or a short window |
+//! | `channelwise` | Depthwise convolutions, the snake activation and residual sums |
 //! | `recurrent` | The causal convolution, and the scan of Gated DeltaNet and Mamba-2 |
 //! | `rowwise`, `trailing_rope`, `streams`, `activation`, `hadamard`, `logits` | Norms, RoPE, activations and the other cheap operations |
 //! | `simd`, `microkernel` | The vector trait that kernels are written against, and the float inner loop |
@@ -25,8 +27,11 @@
 mod activation;
 mod attention;
 mod buffer;
+mod channelwise;
 mod dtype;
+mod encoder_attention;
 mod hadamard;
+mod local_attention;
 mod logits;
 mod matrix;
 mod microkernel;
@@ -44,6 +49,8 @@ pub use activation::Activation;
 pub use attention::{AttentionParams, CacheType, PagedKvCache, PagedLatentCache};
 pub use buffer::EntryStorage;
 pub use dtype::{BlockCoding, DType};
+pub use encoder_attention::{EncoderAttentionParams, RelativeBias};
+pub use local_attention::LocalAttentionParams;
 pub use matrix::{MappedBytes, Matrix, MatrixSource, RowScratch};
 pub use quant::{Codebook, QuantBlock, widen_e4m3};
 pub use recurrent::{Recurrence, RecurrenceInputs, StateSlots};

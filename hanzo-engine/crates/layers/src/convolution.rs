@@ -1,7 +1,7 @@
-//! One- and two-dimensional convolutions, computed by im2col.
+//! One- and two-dimensional convolutions, dense and depthwise.
 //!
-//! The inputs under the kernel are gathered into a row for each output position, and those rows go through a linear
-//! layer. A convolution therefore runs on the same matmul kernels as all else. Pairs of sizes are `[height, width]`.
+//! A dense one is computed by im2col: the inputs under the kernel are gathered into a row for each output position, and
+//! those rows go through a linear layer, on the same matmul kernels as all else. Pairs of sizes are `[height, width]`.
 
 use std::ops::Range;
 
@@ -68,7 +68,18 @@ enum Filter {
 struct DepthwiseFilter {
     /// `[tap, channel]`.
     weights: Tensor<2>,
-    bias: Option<Tensor<2>>,
+    bias: Tensor<2>,
+}
+
+impl DepthwiseFilter {
+    fn load(weights: &Weights, channels: usize, [height, width]: [usize; 2]) -> Result<Box<Self>> {
+        let stored = weights.values("weight", &[channels, height, width])?;
+        let bias = weights.bias(&[channels])?.unwrap_or_else(|| vec![0.0; channels]);
+        Ok(Box::new(Self {
+            weights: weights.upload(transposed(&stored, height * width), channels),
+            bias: weights.upload(bias, channels),
+        }))
+    }
 }
 
 #[derive(Clone, Copy)]
@@ -109,12 +120,20 @@ impl Convolution {
     }
 
     pub fn depthwise(weights: &Weights, channels: usize, kernel_size: [usize; 2]) -> Result<Self> {
-        let stored = weights.values("weight", &[channels, kernel_size[0], kernel_size[1]])?;
-        let filter = DepthwiseFilter {
-            weights: weights.upload(transposed(&stored, kernel_size[0] * kernel_size[1]), channels),
-            bias: weights.bias(&[channels])?.map(|bias| weights.upload(bias, channels)),
-        };
-        Ok(Self::new(Filter::Depthwise(Box::new(filter)), kernel_size))
+        Ok(Self::new(Filter::Depthwise(DepthwiseFilter::load(weights, channels, kernel_size)?), kernel_size))
+    }
+
+    /// Loads a depthwise convolution, and folds `output × scale + shift` into it. Each is a row of channels.
+    pub fn depthwise_with_affine(
+        weights: &Weights,
+        kernel_size: [usize; 2],
+        [scale, shift]: [Tensor<2>; 2],
+    ) -> Result<Self> {
+        let [_, channels] = scale.dims();
+        let mut filter = DepthwiseFilter::load(weights, channels, kernel_size)?;
+        filter.weights = filter.weights * scale.clone();
+        filter.bias = filter.bias * scale + shift;
+        Ok(Self::new(Filter::Depthwise(filter), kernel_size))
     }
 
     fn new(filter: Filter, kernel_size: [usize; 2]) -> Self {
@@ -137,12 +156,26 @@ impl Convolution {
         let [_, channels] = x.values.dims();
         let layout = [self.layout(0, x.height()), self.layout(1, x.width)];
         let positions = layout[0].output_len * layout[1].output_len;
-        let band_len = MAX_GATHERED_VALUES.div_ceil(self.taps() * channels);
-        let mut bands = Vec::new();
-        for start in (0..positions).step_by(band_len) {
-            bands.push(self.convolve_band(x, layout, start..positions.min(start + band_len), backend));
-        }
-        FeatureMap { values: Tensor::cat(bands, 0), width: layout[1].output_len }
+        let values = match &self.filter {
+            Filter::Depthwise(filter) => {
+                let input_rows = self.input_rows(x, layout, 0..positions);
+                backend.depthwise_conv(&x.values, &input_rows, filter.weights.clone(), filter.bias.clone())
+            }
+            Filter::Dense(layer) if self.is_pointwise(layout, x) => layer.forward(x.values.clone()),
+            Filter::Dense(layer) => {
+                let row_len = self.taps() * channels;
+                let band_len = MAX_GATHERED_VALUES.div_ceil(row_len);
+                let mut bands = Vec::new();
+                for start in (0..positions).step_by(band_len) {
+                    let band = start..positions.min(start + band_len);
+                    let gathered =
+                        backend.gather_padded(&x.values, &self.input_rows(x, layout, band.clone()));
+                    bands.push(layer.forward(gathered.reshape([band.len(), row_len])));
+                }
+                Tensor::cat(bands, 0)
+            }
+        };
+        FeatureMap { values, width: layout[1].output_len }
     }
 
     /// Convolves a sequence, which has a row of channels for each time step.
@@ -170,56 +203,36 @@ impl Convolution {
         AxisLayout { padding_before: before, output_len }
     }
 
-    /// Computes the output at consecutive positions.
-    fn convolve_band(
-        &self,
-        x: &FeatureMap,
-        layout: [AxisLayout; 2],
-        positions: Range<usize>,
-        backend: &dyn Backend,
-    ) -> Tensor<2> {
-        let [_, channels] = x.values.dims();
-        let gather =
-            |taps| backend.gather_padded(&x.values, &self.input_rows(x, layout, positions.clone(), taps));
-        match &self.filter {
-            Filter::Dense(layer) => {
-                layer.forward(gather(0..self.taps()).reshape([positions.len(), self.taps() * channels]))
-            }
-            Filter::Depthwise(filter) => {
-                let term = |tap| gather(tap..tap + 1) * filter.weights.clone().narrow(0, tap, 1);
-                let mut sum = term(0);
-                for tap in 1..self.taps() {
-                    sum = sum + term(tap);
-                }
-                if let Some(bias) = &filter.bias {
-                    sum = sum + bias.clone();
-                }
-                sum
-            }
-        }
+    /// Whether each output position reads the same position of `x`, and no other.
+    fn is_pointwise(&self, [vertical, horizontal]: [AxisLayout; 2], x: &FeatureMap) -> bool {
+        let keeps_shape = [vertical.output_len, horizontal.output_len] == [x.height(), x.width];
+        self.taps() == 1 && self.stride == [1; 2] && keeps_shape
     }
 
-    /// For each output position, the row of `x` that lies under each of `taps`.
+    /// For each output position, the row of `x` that lies under each tap.
     fn input_rows(
         &self,
         x: &FeatureMap,
         [vertical, horizontal]: [AxisLayout; 2],
         positions: Range<usize>,
-        taps: Range<usize>,
     ) -> Vec<u32> {
         let height = x.height();
-        let kernel_width = self.kernel_size[1];
-        let mut rows = Vec::with_capacity(positions.len() * taps.len());
+        let mut rows = Vec::with_capacity(positions.len() * self.taps());
         for position in positions {
             let top = position / horizontal.output_len * self.stride[0];
             let left = position % horizontal.output_len * self.stride[1];
-            rows.extend(taps.clone().map(|tap| {
+            for tap_row in 0..self.kernel_size[0] {
                 // A coordinate in the leading padding wraps round, and so fails the same test as one in the trailing padding.
-                let row = (top + tap / kernel_width * self.dilation).wrapping_sub(vertical.padding_before);
-                let column =
-                    (left + tap % kernel_width * self.dilation).wrapping_sub(horizontal.padding_before);
-                if row < height && column < x.width { (row * x.width + column) as u32 } else { PADDING_ROW }
-            }));
+                let row = (top + tap_row * self.dilation).wrapping_sub(vertical.padding_before);
+                rows.extend((0..self.kernel_size[1]).map(|tap_column| {
+                    let column = (left + tap_column * self.dilation).wrapping_sub(horizontal.padding_before);
+                    if row < height && column < x.width {
+                        (row * x.width + column) as u32
+                    } else {
+                        PADDING_ROW
+                    }
+                }));
+            }
         }
         rows
     }

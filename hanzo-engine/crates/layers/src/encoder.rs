@@ -1,12 +1,13 @@
 //! The transformer encoder that text, vision and audio models share.
 //!
-//! It runs on the decoder's paged attention kernel, over a scratch KV cache. No keys or values outlive their layer, so
-//! one cache serves all the layers in turn. Masks are expressed as attention spans, and never as tensors.
+//! On a CPU, attention over whole windows has a kernel of its own. Other masks, and GPUs, use the decoder's paged
+//! attention over a scratch KV cache. No keys or values outlive their layer, so one cache serves all the layers in turn.
+//! Masks are expressed as attention spans, and never as tensors.
 
 use burn::tensor::Tensor;
 use hanzo_engine_backend::{Backend, KvCache, contiguous_block_table, non_causal_spans};
 use hanzo_engine_core::Result;
-use hanzo_engine_cpu::{Activation, AttentionParams, CacheType};
+use hanzo_engine_cpu::{Activation, AttentionParams, CacheType, EncoderAttentionParams};
 use hanzo_engine_types::{AttentionSpan, KV_BLOCK_SIZE};
 
 use crate::weights::{Linear, Linears, RowSlice, Weights};
@@ -18,6 +19,7 @@ pub struct Encoder {
     pub heads: Heads,
     pub params: AttentionParams,
     cache_type: CacheType,
+    may_round_attention: bool,
 }
 
 pub struct EncoderLayer {
@@ -101,6 +103,7 @@ impl Encoder {
             heads,
             params: AttentionParams::for_head_dim(heads.head_dim),
             cache_type: weights.scratch_cache_type(),
+            may_round_attention: weights.may_round_attention(),
         })
     }
 
@@ -140,7 +143,10 @@ impl Encoder {
         let slots = window_lens.iter().map(|len| len.next_multiple_of(KV_BLOCK_SIZE)).sum();
         let block_table = contiguous_block_table(slots);
         let mut cache = backend.new_kv_cache(self.cache_type, self.heads.kv_heads, self.heads.head_dim);
-        cache.grow(block_table.len(), block_table.len())?;
+        let uncached_params = self.uncached_params(mask, backend);
+        if uncached_params.is_none() {
+            cache.grow(block_table.len(), block_table.len())?;
+        }
 
         let full_spans = window_spans(&one_window, &block_table);
         let windowed_spans = window_spans(window_lens, &block_table);
@@ -164,13 +170,25 @@ impl Encoder {
                 params: self.params,
                 rope_table,
             };
-            x = layer.forward(x, &mut context)?;
+            x = layer.forward(x, &mut context, uncached_params)?;
             if output_layers.contains(&index) {
                 outputs.push(x.clone());
             }
         }
         outputs.push(x);
         Ok(outputs)
+    }
+
+    /// The parameters of [`Backend::encoder_attention`], if that can stand in for paged attention and is faster.
+    fn uncached_params(&self, mask: EncoderMask, backend: &dyn Backend) -> Option<EncoderAttentionParams> {
+        let AttentionParams { scale, window: None, soft_cap: None } = self.params else { return None };
+        let sees_whole_windows = matches!(mask, EncoderMask::Full | EncoderMask::Windows(..));
+        let params = EncoderAttentionParams {
+            head_dim: self.heads.head_dim,
+            scale,
+            may_round: self.may_round_attention,
+        };
+        (sees_whole_windows && backend.has_fast_encoder_attention()).then_some(params)
     }
 }
 
@@ -196,35 +214,55 @@ impl EncoderLayer {
         })
     }
 
-    /// The pre-norm form of the layer.
-    fn forward(&self, x: Tensor<2>, context: &mut EncoderAttentionContext) -> Result<Tensor<2>> {
+    /// The pre-norm form of the layer. With `uncached_params`, the context's cache is not used.
+    fn forward(
+        &self,
+        x: Tensor<2>,
+        context: &mut EncoderAttentionContext,
+        uncached_params: Option<EncoderAttentionParams>,
+    ) -> Result<Tensor<2>> {
         let backend = context.backend;
-        let normalized = self.attention_norm.forward(x.clone(), backend);
-        let x = self.attend(normalized, context) + x;
+        let qkv = self.project_qkv(self.attention_norm.forward(x.clone(), backend), context);
+        let attended = match uncached_params {
+            Some(params) => {
+                let lens = Vec::from_iter(context.spans.iter().map(|span| span.len));
+                backend.encoder_attention(qkv, &lens, params, None)
+            }
+            None => context.paged_attention(qkv),
+        };
+        let x = backend.add_residual(self.output.forward(attended), self.attention_scale.unwrap_or(1.0), x);
         let normalized = self.feed_forward_norm.forward(x.clone(), backend);
-        Ok(self.feed_forward.forward(normalized, backend)? + x)
+        Ok(backend.add_residual(self.feed_forward.forward(normalized, backend)?, 1.0, x))
     }
 
     /// The attention block alone, with no norm and no residual, for models that arrange those differently.
     pub fn attend(&self, x: Tensor<2>, context: &mut EncoderAttentionContext) -> Tensor<2> {
+        let qkv = self.project_qkv(x, context);
+        let output = self.output.forward(context.paged_attention(qkv));
+        match self.attention_scale {
+            Some(scale) => output.mul_scalar(scale),
+            None => output,
+        }
+    }
+
+    fn project_qkv(&self, x: Tensor<2>, context: &EncoderAttentionContext) -> [Tensor<2>; 3] {
         let [mut queries, mut keys, values] = self.qkv.forward_each(x);
         if let Some(table) = context.rope_table {
             [queries, keys] =
                 context.backend.apply_rope([queries, keys], None, table.clone(), context.head_dim);
         }
-        let attended = match context.query_spans {
+        [queries, keys, values]
+    }
+}
+
+impl EncoderAttentionContext<'_> {
+    fn paged_attention(&mut self, [queries, keys, values]: [Tensor<2>; 3]) -> Tensor<2> {
+        match self.query_spans {
             Some(query_spans) => {
-                context.cache.write(context.spans, [keys, values]);
-                context.cache.paged_attention(query_spans, queries, context.params, None)
+                self.cache.write(self.spans, [keys, values]);
+                self.cache.paged_attention(query_spans, queries, self.params, None)
             }
-            None => {
-                context.cache.write_and_attend(context.spans, [queries, keys, values], context.params, None)
-            }
-        };
-        let output = self.output.forward(attended);
-        match self.attention_scale {
-            Some(scale) => output.mul_scalar(scale),
-            None => output,
+            None => self.cache.write_and_attend(self.spans, [queries, keys, values], self.params, None),
         }
     }
 }

@@ -75,7 +75,7 @@ pub use patches::{
     block_order,
 };
 pub use recurrent::{GatedDeltaNet, Mamba2, RecurrentConfig};
-pub use relative_bias::{attend_with_bias, bias_by_distance, relative_position_bucket};
+pub use relative_bias::{bias_by_distance, relative_position_bucket};
 pub use rope::{Rope, RopeConfig, inverse_frequencies};
 pub use router::{ExpertTable, Router, RouterScoring, top_k_indices};
 pub use row_cache::RowCacheSpec;

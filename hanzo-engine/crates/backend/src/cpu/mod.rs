@@ -10,7 +10,8 @@ use burn::backend::tensor::FloatTensor;
 use burn::tensor::{Device, Tensor};
 use hanzo_engine_core::{Error, Result};
 use hanzo_engine_cpu::{
-    Activation, CacheType, Cpu, Isa, Matrix, PagedKvCache, PagedLatentCache, PoolUsage, TrailingRope,
+    Activation, CacheType, Cpu, EncoderAttentionParams, Isa, LocalAttentionParams, Matrix, PagedKvCache,
+    PagedLatentCache, PoolUsage, RelativeBias, TrailingRope,
 };
 
 use self::cache::CpuCache;
@@ -206,6 +207,64 @@ impl Backend for CpuBackend {
         let [_, width] = streams.dims();
         let output = self.cpu.mix_streams(&Contiguous::new(streams), &Contiguous::new(added), &weights);
         self.upload(output, width)
+    }
+
+    fn encoder_attention(
+        &self,
+        qkv: [Tensor<2>; 3],
+        lens: &[usize],
+        params: EncoderAttentionParams,
+        bias: Option<&RelativeBias<Tensor<2>>>,
+    ) -> Tensor<2> {
+        let [_, width] = qkv[0].dims();
+        let [queries, keys, values] = qkv.map(Contiguous::new);
+        let distance_scores = bias.map(|bias| Contiguous::new(bias.scores.clone()));
+        let distance_keys = bias.and_then(|bias| bias.keys.clone()).map(Contiguous::new);
+        let bias =
+            distance_scores.as_deref().map(|scores| RelativeBias { scores, keys: distance_keys.as_deref() });
+        let output = self.cpu.encoder_attention([&queries, &keys, &values], lens, params, bias);
+        self.upload(output, width)
+    }
+
+    fn has_fast_encoder_attention(&self) -> bool {
+        true
+    }
+
+    fn local_attention(
+        &self,
+        qkv: [Tensor<2>; 3],
+        distance_keys: Tensor<2>,
+        params: LocalAttentionParams,
+    ) -> Tensor<2> {
+        let [_, width] = distance_keys.dims();
+        let [queries, keys, values] = qkv.map(Contiguous::new);
+        let distance_keys = Contiguous::new(distance_keys);
+        let output = self.cpu.local_attention([&queries, &keys, &values], &distance_keys, width, params);
+        self.upload(output, width)
+    }
+
+    fn depthwise_conv(
+        &self,
+        x: &Tensor<2>,
+        input_rows: &[u32],
+        weights: Tensor<2>,
+        bias: Tensor<2>,
+    ) -> Tensor<2> {
+        let [_, channels] = x.dims();
+        let [x, weights, bias] = [x.clone(), weights, bias].map(Contiguous::new);
+        self.upload(self.cpu.depthwise_conv(&x, input_rows, &weights, &bias), channels)
+    }
+
+    fn snake(&self, x: Tensor<2>, frequencies: Tensor<2>, amplitudes: Tensor<2>) -> Tensor<2> {
+        let mut x = Contiguous::new(x);
+        self.cpu.snake(&mut x, &Contiguous::new(frequencies), &Contiguous::new(amplitudes));
+        x.into_tensor()
+    }
+
+    fn add_residual(&self, x: Tensor<2>, scale: f32, residual: Tensor<2>) -> Tensor<2> {
+        let mut x = Contiguous::new(x);
+        self.cpu.add_residual(&mut x, scale, &Contiguous::new(residual));
+        x.into_tensor()
     }
 }
 

@@ -2,7 +2,9 @@
 //! bit.
 
 mod attention;
+mod channelwise;
 mod compressed;
+mod encoder_attention;
 mod matmul;
 mod q4_cache;
 mod recurrent;

@@ -213,6 +213,11 @@ impl Weights<'_> {
     pub fn scratch_cache_type(&self) -> CacheType {
         if self.backends.uses_gpu { self.cache_type() } else { CacheType::F32 }
     }
+
+    /// Whether attention with no KV cache may round its operands to 16 bits, as a cache would.
+    pub fn may_round_attention(&self) -> bool {
+        self.cache_type() != CacheType::F32
+    }
 }
 
 // Reading small tensors, which are converted to F32 and never quantized.

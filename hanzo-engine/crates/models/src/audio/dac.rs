@@ -202,7 +202,8 @@ impl DecoderBlock {
         // The transposed convolution's padding trims half a stride from each end.
         let mut x = x.reshape([rows * stride, width / stride]).narrow(0, stride / 2, (rows - 1) * stride);
         for unit in &self.residual_units {
-            x = unit.pointwise.forward(unit.dilated.forward(x.clone(), backend), backend) + x;
+            let convolved = unit.pointwise.forward(unit.dilated.forward(x.clone(), backend), backend);
+            x = backend.add_residual(convolved, 1.0, x);
         }
         x
     }
@@ -249,7 +250,7 @@ impl SnakeConvolution {
     }
 
     fn forward(&self, x: Tensor<2>, backend: &dyn Backend) -> Tensor<2> {
-        let sine = (x.clone() * self.alpha.clone()).sin();
-        self.convolution.forward_1d(sine.clone() * sine * self.inverse_alpha.clone() + x, backend)
+        let x = backend.snake(x, self.alpha.clone(), self.inverse_alpha.clone());
+        self.convolution.forward_1d(x, backend)
     }
 }

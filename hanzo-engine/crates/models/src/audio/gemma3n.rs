@@ -2,11 +2,10 @@
 //! is padded to a fixed number of tokens.
 
 use burn::tensor::Tensor;
-use burn::tensor::activation::softmax;
 use hanzo_engine_backend::Backend;
 use hanzo_engine_core::Result;
 use hanzo_engine_core::multimodal::MultimodalItem;
-use hanzo_engine_cpu::Activation;
+use hanzo_engine_cpu::{Activation, LocalAttentionParams};
 use hanzo_engine_layers::weights::{Linear, Linears, RowSlice, Weights};
 use hanzo_engine_layers::{
     CancelCheck, Convolution, FeatureMap, FeedForward, Mlp, Norm, Padding, Tower, head_dim,
@@ -339,38 +338,11 @@ pub(super) struct LocalWindow {
 }
 
 impl LocalWindow {
-    /// The context is so short that each distance back is computed in turn, for all positions at once.
-    pub fn attend(&self, [queries, keys, values]: [Tensor<2>; 3], backend: &dyn Backend) -> Tensor<2> {
-        let [len, hidden_size] = queries.dims();
-        let num_heads = self.num_heads;
-        let context = self.context.min(len);
-        let distance_embeddings = self
-            .position_projection
-            .forward(backend.upload(sinusoidal_positions(context, hidden_size), hidden_size));
-        // Positions before the start wrap round to indexes out of range, which gather zeros.
-        let shifted = |x, distance: usize| {
-            let indexes = Vec::from_iter((0..len).map(|position| position.wrapping_sub(distance) as u32));
-            backend.gather_padded(x, &indexes)
-        };
-        let by_head = |x: Tensor<2>| x.reshape([len * num_heads, hidden_size / num_heads]);
-
-        let logits_at = |distance| {
-            let keys = shifted(&keys, distance) + distance_embeddings.clone().narrow(0, distance, 1);
-            by_head(queries.clone() * keys).sum_dim(1)
-        };
-        let logits = Tensor::cat((0..context).map(logits_at).collect(), 1);
-        let logits = backend.activate(Activation::Tanh, logits / self.logit_cap, None) * self.logit_cap;
-        let mask = (0..len * num_heads * context).map(|index| {
-            let position = index / context / num_heads;
-            let distance = index % context;
-            if distance > position { -1e30 } else { 0.0 }
-        });
-        let probabilities = softmax(logits + backend.upload(mask.collect(), context), 1);
-
-        let weighted_values =
-            |distance| by_head(shifted(&values, distance)) * probabilities.clone().narrow(1, distance, 1);
-        let attended = (1..context).map(weighted_values).fold(weighted_values(0), Tensor::add);
-        attended.reshape([len, hidden_size])
+    pub fn attend(&self, qkv: [Tensor<2>; 3], backend: &dyn Backend) -> Tensor<2> {
+        let [len, hidden_size] = qkv[0].dims();
+        let sinusoids = backend.upload(sinusoidal_positions(self.context.min(len), hidden_size), hidden_size);
+        let params = LocalAttentionParams { heads: self.num_heads, soft_cap: self.logit_cap };
+        backend.local_attention(qkv, self.position_projection.forward(sinusoids), params)
     }
 }
 

@@ -5,11 +5,10 @@ use burn::tensor::Tensor;
 use hanzo_engine_backend::Backend;
 use hanzo_engine_core::Result;
 use hanzo_engine_core::multimodal::MultimodalItem;
-use hanzo_engine_cpu::Activation;
+use hanzo_engine_cpu::{Activation, EncoderAttentionParams, RelativeBias};
 use hanzo_engine_layers::weights::{Linear, Linears, RowSlice, Weights};
 use hanzo_engine_layers::{
-    CancelCheck, Convolution, FeatureMap, FeedForward, Mlp, Norm, Padding, Tower, attend_with_bias,
-    bias_by_distance, head_dim,
+    CancelCheck, Convolution, FeatureMap, FeedForward, Mlp, Norm, Padding, Tower, bias_by_distance, head_dim,
 };
 use hanzo_engine_media::sound::{MelScale, MelSpectrogram};
 use hanzo_engine_text::PlaceholderFormat;
@@ -263,7 +262,7 @@ struct ConformerLayer {
     first_mlp: ConformerMlp,
     attention_norm: Norm,
     qkv: Linears<3>,
-    attention_scale: f32,
+    attention_params: EncoderAttentionParams,
     attention_output: Linear,
     convolution: ConvolutionModule,
     last_mlp: ConformerMlp,
@@ -278,7 +277,7 @@ impl ConformerLayer {
             attention_norm: Norm::layer(&weights.at("layer_norm_att"), hidden_size, EPSILON)?,
             qkv: attention
                 .linears(hidden_size, ["q_proj", "k_proj", "v_proj"].map(|name| (name, hidden_size)))?,
-            attention_scale: (head_dim as f32).sqrt().recip(),
+            attention_params: EncoderAttentionParams::for_head_dim(head_dim),
             attention_output: attention.linear("o_proj", hidden_size, hidden_size)?,
             convolution: ConvolutionModule::load(&weights.at("conv"), hidden_size)?,
             last_mlp: ConformerMlp::load(&weights.at("feed_forward_out"), hidden_size)?,
@@ -286,10 +285,16 @@ impl ConformerLayer {
         })
     }
 
-    fn forward(&self, x: Tensor<2>, bias: &Tensor<3>, backend: &dyn Backend) -> Result<Tensor<2>> {
+    fn forward(
+        &self,
+        x: Tensor<2>,
+        bias: &RelativeBias<Tensor<2>>,
+        backend: &dyn Backend,
+    ) -> Result<Tensor<2>> {
         let x = self.first_mlp.forward(x.clone(), backend) * 0.5 + x;
         let qkv = self.qkv.forward_each(self.attention_norm.forward(x.clone(), backend));
-        let x = x + self.attention_output.forward(attend_with_bias(qkv, bias, self.attention_scale));
+        let attended = backend.encoder_attention(qkv, &[x.dims()[0]], self.attention_params, Some(bias));
+        let x = x + self.attention_output.forward(attended);
         let x = self.convolution.forward(x.clone(), backend)? + x;
         let x = self.last_mlp.forward(x.clone(), backend) * 0.5 + x;
         Ok(self.norm.forward(x, backend))

@@ -4,12 +4,12 @@ use burn::tensor::Tensor;
 use hanzo_engine_backend::Backend;
 use hanzo_engine_core::Result;
 use hanzo_engine_core::batch::Batch;
-use hanzo_engine_cpu::AttentionParams;
+use hanzo_engine_cpu::{AttentionParams, EncoderAttentionParams};
 use hanzo_engine_layers::kv_cache::CacheSpec;
 use hanzo_engine_layers::weights::Linear;
 use hanzo_engine_layers::{
-    Backbone, EncoderAttentionContext, EncoderLayer, ForwardContext, Heads, Norm, Rope, attend_with_bias,
-    bias_by_distance, select_rows,
+    Backbone, EncoderAttentionContext, EncoderLayer, ForwardContext, Heads, Norm, Rope, bias_by_distance,
+    select_rows,
 };
 
 pub(crate) struct PostNormEncoder {
@@ -83,10 +83,15 @@ impl Backbone for PostNormEncoder {
             rope_table: rope_table.as_ref(),
         };
 
+        let lens = Vec::from_iter(batch.sequences.iter().map(|sequence| sequence.len));
         let mut x = self.embed(batch, backend);
         for (index, layer) in self.layers.iter().enumerate() {
             let attended = match &bias {
-                Some(bias) => attend_each_text(layer, x.clone(), bias, attention_context.params.scale, batch),
+                Some(bias) => {
+                    let qkv = layer.qkv.forward_each(x.clone());
+                    let params = EncoderAttentionParams::for_head_dim(self.heads.head_dim);
+                    layer.output.forward(backend.encoder_attention(qkv, &lens, params, Some(bias)))
+                }
                 None => layer.attend(x.clone(), &mut attention_context),
             };
             x = attended + x;
@@ -111,21 +116,4 @@ impl Backbone for PostNormEncoder {
 /// one cache.
 pub(crate) fn shared_cache(heads: Heads) -> CacheSpec {
     CacheSpec::Attention { kv_heads: heads.kv_heads, head_dim: heads.head_dim, window: None }
-}
-
-/// A layer's attention block with a relative bias. `bias` is that of the longest text, and a shorter one's is its corner.
-fn attend_each_text(
-    layer: &EncoderLayer,
-    x: Tensor<2>,
-    bias: &Tensor<3>,
-    scale: f32,
-    batch: &Batch,
-) -> Tensor<2> {
-    let qkv = layer.qkv.forward_each(x);
-    let attended = batch.sequences_with_first_rows().map(|(first_row, sequence)| {
-        let len = sequence.len;
-        let own_qkv = qkv.clone().map(|rows| rows.narrow(0, first_row, len));
-        attend_with_bias(own_qkv, &bias.clone().narrow(1, 0, len).narrow(2, 0, len), scale)
-    });
-    layer.output.forward(Tensor::cat(attended.collect(), 0))
 }

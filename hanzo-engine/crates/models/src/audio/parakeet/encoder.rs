@@ -4,11 +4,9 @@
 use burn::tensor::Tensor;
 use hanzo_engine_backend::Backend;
 use hanzo_engine_core::{Error, Result};
-use hanzo_engine_cpu::Activation;
+use hanzo_engine_cpu::{Activation, EncoderAttentionParams, RelativeBias};
 use hanzo_engine_layers::weights::{Linear, Linears, RowSlice, Weights};
-use hanzo_engine_layers::{
-    CancelCheck, Convolution, FeatureMap, FeedForward, Mlp, Norm, attend_with_bias, head_dim,
-};
+use hanzo_engine_layers::{CancelCheck, Convolution, FeatureMap, FeedForward, Mlp, Norm, head_dim};
 use serde::Deserialize;
 use serde_json::{Value, json};
 
@@ -18,6 +16,8 @@ use crate::settings::KeySet;
 
 /// The convolutions shrink both time and the mel bins by this factor.
 pub(super) const SUBSAMPLING: usize = 8;
+/// The states that are subsampled at a time. The first convolution's output for a whole window would take 100 MB.
+const STATES_PER_CHUNK: usize = 32;
 /// That of the layer norms and of the batch norms.
 const EPSILON: f32 = 1e-5;
 
@@ -90,7 +90,7 @@ impl FastConformer {
         backend: &dyn Backend,
         check_cancelled: CancelCheck,
     ) -> Result<Tensor<2>> {
-        let mut x = self.subsampling.forward(spectrogram, backend) * self.input_scale;
+        let mut x = self.subsampling.forward(&spectrogram, backend) * self.input_scale;
         for layer in &self.layers {
             check_cancelled()?;
             x = layer.forward(x, backend)?;
@@ -100,12 +100,12 @@ impl FastConformer {
 }
 
 /// A row of alternating sines and cosines for each distance of a query after a key, from `max_frames - 1` down to
-/// `-max_frames`.
+/// `1 - max_frames`.
 fn distance_embeddings(max_frames: usize, hidden_size: usize) -> Vec<f32> {
     let frequency = |column: usize| 1e4_f32.powf(column as f32 / hidden_size as f32).recip();
     let frequencies = Vec::from_iter((0..hidden_size).step_by(2).map(frequency));
     let mut table = Vec::with_capacity(2 * max_frames * hidden_size);
-    for distance in (-(max_frames as isize)..max_frames as isize).rev() {
+    for distance in (1 - max_frames as isize..max_frames as isize).rev() {
         for frequency in &frequencies {
             let angle = distance as f32 * frequency;
             table.extend([angle.sin(), angle.cos()]);
@@ -142,14 +142,29 @@ impl Subsampling {
         })
     }
 
-    fn forward(&self, spectrogram: Vec<f32>, backend: &dyn Backend) -> Tensor<2> {
+    fn forward(&self, spectrogram: &[f32], backend: &dyn Backend) -> Tensor<2> {
+        let values_per_state = SUBSAMPLING * self.num_mel_bins;
+        let num_states = spectrogram.len().div_ceil(values_per_state);
+        let mut chunks = Vec::new();
+        for first in (0..num_states).step_by(STATES_PER_CHUNK) {
+            // A state depends on its own frames and on those of the state before, and on no later ones.
+            let overlap = first.min(1);
+            let len = STATES_PER_CHUNK.min(num_states - first);
+            let end = spectrogram.len().min((first + len) * values_per_state);
+            let convolved = self.convolve(&spectrogram[(first - overlap) * values_per_state..end], backend);
+            chunks.push(convolved.narrow(0, overlap, len));
+        }
+        self.projection.forward(Tensor::cat(chunks, 0))
+    }
+
+    fn convolve(&self, spectrogram: &[f32], backend: &dyn Backend) -> Tensor<2> {
         let relu = |values| backend.activate(Activation::Relu, values, None);
-        let image = FeatureMap { values: backend.upload(spectrogram, 1), width: self.num_mel_bins };
+        let image = FeatureMap { values: backend.upload(spectrogram.to_vec(), 1), width: self.num_mel_bins };
         let mut x = self.first.forward(&image, backend).map(relu);
         for [depthwise, pointwise] in &self.separable {
             x = pointwise.forward(&depthwise.forward(&x, backend), backend).map(relu);
         }
-        self.projection.forward(x.flatten_channel_major())
+        x.flatten_channel_major()
     }
 }
 
@@ -186,25 +201,28 @@ impl ConformerLayer {
     }
 
     fn forward(&self, x: Tensor<2>, backend: &dyn Backend) -> Result<Tensor<2>> {
-        let x = self.first_mlp.forward(self.first_mlp_norm.forward(x.clone(), backend), backend)? * 0.5 + x;
-        let x = self.attention.forward(self.attention_norm.forward(x.clone(), backend)) + x;
-        let x = self.convolution.forward(self.convolution_norm.forward(x.clone(), backend), backend) + x;
-        let x = self.last_mlp.forward(self.last_mlp_norm.forward(x.clone(), backend), backend)? * 0.5 + x;
+        let fed = self.first_mlp.forward(self.first_mlp_norm.forward(x.clone(), backend), backend)?;
+        let x = backend.add_residual(fed, 0.5, x);
+        let attended = self.attention.forward(self.attention_norm.forward(x.clone(), backend), backend);
+        let x = backend.add_residual(attended, 1.0, x);
+        let convolved = self.convolution.forward(self.convolution_norm.forward(x.clone(), backend), backend);
+        let x = backend.add_residual(convolved, 1.0, x);
+        let fed = self.last_mlp.forward(self.last_mlp_norm.forward(x.clone(), backend), backend)?;
+        let x = backend.add_residual(fed, 0.5, x);
         Ok(self.output_norm.forward(x, backend))
     }
 }
 
 /// Attention in which a query is scored against a key's content, and against its distance.
+///
+/// With the learned biases `u` and `v`, a score is `(query + u) · key + (query + v) · distance`. That is computed as
+/// `(query + u) · (key + distance) + (v − u) · distance`, whose last term is the same for every input.
 struct RelativeAttention {
-    heads: usize,
-    scale: f32,
+    params: EncoderAttentionParams,
     qkv: Linears<3>,
-    /// What is added to the queries before they meet the keys' contents.
-    content_bias: Tensor<2>,
-    /// What is added to the queries before they meet the distances.
-    distance_bias: Tensor<2>,
-    /// The [`distance_embeddings`], projected and multiplied by the scale. They are the same for every input.
-    distance_keys: Tensor<2>,
+    /// `u`, for all the heads.
+    query_bias: Tensor<2>,
+    relative_bias: RelativeBias<Tensor<2>>,
     output: Linear,
 }
 
@@ -213,7 +231,10 @@ impl RelativeAttention {
         let hidden_size = config.hidden_size.0;
         let heads = config.num_attention_heads.0;
         let head_dim = head_dim(hidden_size, heads)?;
-        let scale = (head_dim as f32).sqrt().recip();
+        let params = EncoderAttentionParams {
+            may_round: weights.may_round_attention(),
+            ..EncoderAttentionParams::for_head_dim(head_dim)
+        };
         let bias = |name| -> Result<_> {
             Ok(weights.upload(weights.values(name, &[heads, head_dim])?, hidden_size))
         };
@@ -221,49 +242,34 @@ impl RelativeAttention {
         let relative = weights.at("relative_k_proj");
         let projection =
             relative.linear_from_values(&relative.values("weight", &[hidden_size; 2])?, hidden_size)?;
+        let keys = projection.forward(distances.clone());
+        let [num_distances, _] = keys.dims();
+        let query_bias = bias("bias_u")?;
+        let products = keys.clone() * ((bias("bias_v")? - query_bias.clone()) * params.scale);
+        let scores = products.reshape([num_distances * heads, head_dim]).sum_dim(1);
         Ok(Self {
-            heads,
-            scale,
+            params,
             qkv: weights
                 .linears(hidden_size, ["q_proj", "k_proj", "v_proj"].map(|name| (name, hidden_size)))?,
-            content_bias: bias("bias_u")?,
-            distance_bias: bias("bias_v")?,
-            distance_keys: projection.forward(distances.clone()) * scale,
+            query_bias,
+            relative_bias: RelativeBias { scores: scores.reshape([num_distances, heads]), keys: Some(keys) },
             output: weights.linear("o_proj", hidden_size, hidden_size)?,
         })
     }
 
-    fn forward(&self, x: Tensor<2>) -> Tensor<2> {
+    fn forward(&self, x: Tensor<2>, backend: &dyn Backend) -> Tensor<2> {
+        let [len, _] = x.dims();
         let [queries, keys, values] = self.qkv.forward_each(x);
-        let distance_scores = self.distance_scores(queries.clone() + self.distance_bias.clone());
-        let qkv = [queries + self.content_bias.clone(), keys, values];
-        self.output.forward(attend_with_bias(qkv, &distance_scores, self.scale))
-    }
-
-    /// Each query's score for its distance from each key, as `[head, query, key]`.
-    fn distance_scores(&self, queries: Tensor<2>) -> Tensor<3> {
-        let [len, hidden_size] = queries.dims();
-        let head_dim = hidden_size / self.heads;
-        let max_frames = self.distance_keys.dims()[0] / 2;
-        let keys = self.distance_keys.clone().narrow(0, max_frames - len, 2 * len);
-        let keys = keys.reshape([2 * len, self.heads, head_dim]).permute([1, 2, 0]);
-        let by_distance = queries.reshape([len, self.heads, head_dim]).swap_dims(0, 1).matmul(keys);
-
-        // The first query's first key is in column `len - 1`, and each later query's is one column further left.
-        // Reading on from there in rows that are one value shorter lines them up.
-        let row_len = 2 * len - 1;
-        let shifted = by_distance.reshape([self.heads, 2 * len * len]).narrow(1, len - 1, len * row_len);
-        shifted.reshape([self.heads, len, row_len]).narrow(2, 0, len)
+        let qkv = [queries + self.query_bias.clone(), keys, values];
+        self.output.forward(backend.encoder_attention(qkv, &[len], self.params, Some(&self.relative_bias)))
     }
 }
 
 /// A GLU, a depthwise convolution over time, a batch norm, an activation and a projection.
 struct ConvolutionModule {
     value_and_gate: Linears<2>,
+    /// This includes the batch norm, which with its stored statistics is a scale and a shift for each channel.
     depthwise: Convolution,
-    /// With its stored statistics, the batch norm is a scale and a shift for each channel.
-    norm_scale: Tensor<2>,
-    norm_shift: Tensor<2>,
     activation: Activation,
     output: Linear,
 }
@@ -273,13 +279,16 @@ impl ConvolutionModule {
         let hidden_size = config.hidden_size.0;
         let norm = |name| weights.at("norm").dense_matrix(name, 1, hidden_size);
         let norm_scale = norm("weight")? / norm("running_var")?.add_scalar(EPSILON).sqrt();
+        let norm_shift = norm("bias")? - norm("running_mean")? * norm_scale.clone();
         let kernel_size = [config.conv_kernel_size.0, 1];
         Ok(Self {
             value_and_gate: weights
                 .linear_slices(hidden_size, RowSlice::split("pointwise_conv1", 1, [hidden_size; 2]))?,
-            depthwise: Convolution::depthwise(&weights.at("depthwise_conv"), hidden_size, kernel_size)?,
-            norm_shift: norm("bias")? - norm("running_mean")? * norm_scale.clone(),
-            norm_scale,
+            depthwise: Convolution::depthwise_with_affine(
+                &weights.at("depthwise_conv"),
+                kernel_size,
+                [norm_scale, norm_shift],
+            )?,
             activation,
             output: weights.linear("pointwise_conv2", hidden_size, hidden_size)?,
         })
@@ -288,7 +297,6 @@ impl ConvolutionModule {
     fn forward(&self, x: Tensor<2>, backend: &dyn Backend) -> Tensor<2> {
         let [value, gate] = self.value_and_gate.forward_each(x);
         let x = self.depthwise.forward_1d(backend.activate(Activation::Sigmoid, gate, Some(value)), backend);
-        let x = x * self.norm_scale.clone() + self.norm_shift.clone();
         self.output.forward_activated(self.activation, x, None, backend)
     }
 }

@@ -3,9 +3,9 @@
 use burn::tensor::Tensor;
 use hanzo_engine_backend::Backend;
 use hanzo_engine_core::{Error, Result};
-use hanzo_engine_cpu::Activation;
+use hanzo_engine_cpu::{Activation, EncoderAttentionParams, RelativeBias};
 use hanzo_engine_layers::weights::{Linear, Linears, Weights};
-use hanzo_engine_layers::{CancelCheck, Norm, attend_with_bias, bias_by_distance, relative_position_bucket};
+use hanzo_engine_layers::{CancelCheck, Norm, bias_by_distance, relative_position_bucket};
 use serde::Deserialize;
 use serde_json::{Value, json};
 
@@ -109,6 +109,7 @@ impl T5Encoder {
 struct T5Layer {
     attention_norm: Norm,
     qkv: Linears<3>,
+    attention_params: EncoderAttentionParams,
     attention_output: Linear,
     mlp_norm: Norm,
     gate_and_up: Linears<2>,
@@ -125,6 +126,12 @@ impl T5Layer {
         Ok(Self {
             attention_norm: config.load_norm(&weights.at("0.layer_norm"))?,
             qkv: attention.linears(hidden_size, ["q", "k", "v"].map(|name| (name, attention_size)))?,
+            // T5 does not scale its attention logits.
+            attention_params: EncoderAttentionParams {
+                head_dim: config.d_kv.0,
+                scale: 1.0,
+                may_round: false,
+            },
             attention_output: attention.linear("o", attention_size, hidden_size)?,
             mlp_norm: config.load_norm(&weights.at("1.layer_norm"))?,
             gate_and_up: mlp
@@ -133,10 +140,10 @@ impl T5Layer {
         })
     }
 
-    fn forward(&self, x: Tensor<2>, bias: &Tensor<3>, backend: &dyn Backend) -> Tensor<2> {
+    fn forward(&self, x: Tensor<2>, bias: &RelativeBias<Tensor<2>>, backend: &dyn Backend) -> Tensor<2> {
         let qkv = self.qkv.forward_each(self.attention_norm.forward(x.clone(), backend));
-        // T5 does not scale its attention logits.
-        let x = self.attention_output.forward(attend_with_bias(qkv, bias, 1.0)) + x;
+        let attended = backend.encoder_attention(qkv, &[x.dims()[0]], self.attention_params, Some(bias));
+        let x = self.attention_output.forward(attended) + x;
         let [gate, up] = self.gate_and_up.forward_each(self.mlp_norm.forward(x.clone(), backend));
         x + self.down.forward_activated(Activation::GeluTanh, gate, Some(up), backend)
     }
