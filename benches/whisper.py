@@ -135,6 +135,7 @@ def main() -> None:
         theirs = load(name, args.threads)
         with Server(args.engine, Path(name), our_weights, f"--threads={args.threads}") as server:
             for recording in recordings:
+                ways: dict[str, Callable[[int], str]]
                 ways = {"ours": ours(server, recording), peer: partial(theirs, recording)}
                 alternate(ways, 1)
                 seconds, texts = alternate(ways, args.rounds)
