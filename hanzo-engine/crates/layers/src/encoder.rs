@@ -13,6 +13,9 @@ use hanzo_engine_types::{AttentionSpan, KV_BLOCK_SIZE};
 use crate::weights::{Linear, Linears, RowSlice, Weights};
 use crate::{CancelCheck, FeedForward, Heads, Mlp, Norm, head_dim};
 
+/// In shorter windows attention is too small a part of the work for rounding its operands to be worth any accuracy.
+const MIN_ROUNDED_WINDOW: usize = 256;
+
 /// A stack of pre-norm layers, with no embedding and no final norm.
 pub struct Encoder {
     pub layers: Vec<EncoderLayer>,
@@ -224,8 +227,9 @@ impl EncoderLayer {
         let backend = context.backend;
         let qkv = self.project_qkv(self.attention_norm.forward(x.clone(), backend), context);
         let attended = match uncached_params {
-            Some(params) => {
+            Some(mut params) => {
                 let lens = Vec::from_iter(context.spans.iter().map(|span| span.len));
+                params.may_round &= lens.iter().any(|&len| len >= MIN_ROUNDED_WINDOW);
                 backend.encoder_attention(qkv, &lens, params, None)
             }
             None => context.paged_attention(qkv),
