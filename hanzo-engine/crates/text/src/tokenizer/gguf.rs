@@ -267,9 +267,9 @@ impl<'a> GgufVocabulary<'a> {
         ignore_merges: bool,
     ) -> tokenizers::Result<ModelWrapper> {
         let vocab: Vocab = self.tokens()?.into_iter().map(String::from).zip(0..).collect();
-        if let Some((left, right)) =
-            merges.iter().find(|(left, right)| !vocab.contains_key(&format!("{left}{right}")))
-        {
+        // The library refuses any other merge that is not a token, but panics at one that is longer than all.
+        let longest = vocab.keys().map(String::len).max().unwrap_or(0);
+        if let Some((left, right)) = merges.iter().find(|(left, right)| left.len() + right.len() > longest) {
             return Err(format!("the merge of `{left}` and `{right}` is not a token").into());
         }
         Ok(BPE::builder()

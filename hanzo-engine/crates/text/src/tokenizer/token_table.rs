@@ -1,7 +1,8 @@
 //! The bytes that each token stands for, in one flat table, so that decoding is a look-up.
 
-use std::collections::HashMap;
 use std::sync::LazyLock;
+
+use tokenizers::Model as _;
 
 /// How a vocabulary writes its tokens.
 #[derive(Clone, Copy, PartialEq, Eq)]
@@ -26,23 +27,22 @@ pub(super) struct TokenTable {
 
 impl TokenTable {
     pub fn new(library: &tokenizers::Tokenizer, spelling: TokenSpelling) -> Result<Self, String> {
-        let len = id_count(library)?;
+        let texts = texts_by_id(library)?;
+        let len = texts.len();
         let added_tokens = library.get_added_vocabulary().get_added_tokens_decoder();
         let alphabet = byte_alphabet();
         let mut table = Self { bytes: Vec::new(), offsets: vec![0], is_control: Vec::with_capacity(len) };
-        for id in 0..len as u32 {
+        for (id, text) in (0..).zip(texts) {
             let added = added_tokens.get(&id);
             let is_control = added.is_some_and(|token| token.special);
-            let text = match added {
-                Some(token) => token.content.clone(),
-                None => library.id_to_token(id).unwrap_or_default(),
-            };
-            table.bytes.extend(match spelling {
-                TokenSpelling::WordPiece => word_piece_bytes(&text),
-                TokenSpelling::ByteLevel if added.is_none() => byte_level_bytes(&text, &alphabet),
-                TokenSpelling::SentencePiece if !is_control => sentencepiece_bytes(&text),
-                _ => text.into_bytes(),
-            });
+            match spelling {
+                TokenSpelling::WordPiece => table.bytes.extend(word_piece_bytes(&text)),
+                TokenSpelling::ByteLevel if added.is_none() => {
+                    push_byte_level(&text, &alphabet, &mut table.bytes)
+                }
+                TokenSpelling::SentencePiece if !is_control => table.bytes.extend(sentencepiece_bytes(&text)),
+                _ => table.bytes.extend(text.as_bytes()),
+            }
             table.offsets.push(table.bytes.len());
             table.is_control.push(is_control);
         }
@@ -65,15 +65,26 @@ impl TokenTable {
     }
 }
 
-/// One more than the highest id.
-fn id_count(library: &tokenizers::Tokenizer) -> Result<usize, String> {
-    let vocabulary = library.get_vocab(true);
-    let token_count = vocabulary.len();
-    let id_count = vocabulary.into_values().max().map_or(0, |id| id as usize + 1);
+/// The text of each id up to the highest. It is empty for an unused id.
+fn texts_by_id(library: &tokenizers::Tokenizer) -> Result<Vec<String>, String> {
+    let model = library.get_model();
+    let added_tokens = library.get_added_vocabulary().get_added_tokens_decoder();
+    let mut texts: Vec<_> =
+        (0..model.get_vocab_size() as u32).map_while(|id| model.id_to_token(id)).collect();
+    // Only a vocabulary with gaps is searched for its highest id, since the library copies all of it for that.
+    let has_gaps = texts.len() < model.get_vocab_size();
+    let later_ids = has_gaps.then(|| model.get_vocab().into_values()).into_iter().flatten();
+    let ends = later_ids.chain(added_tokens.keys().copied()).map(|id| id as usize + 1);
+    let id_count = ends.fold(texts.len(), usize::max);
+    let token_count = model.get_vocab_size() + added_tokens.len();
     if id_count == 0 || id_count > token_count + MAX_UNUSED_IDS {
         return Err(format!("it has {token_count} tokens, with ids up to {id_count}"));
     }
-    Ok(id_count)
+    texts.extend((texts.len()..id_count).map(|id| model.id_to_token(id as u32).unwrap_or_default()));
+    for (&id, token) in added_tokens {
+        texts[id as usize].clone_from(&token.content);
+    }
+    Ok(texts)
 }
 
 fn word_piece_bytes(token: &str) -> Vec<u8> {
@@ -84,9 +95,15 @@ fn word_piece_bytes(token: &str) -> Vec<u8> {
 }
 
 /// A token with a character outside the alphabet stands for its own text.
-fn byte_level_bytes(token: &str, alphabet: &HashMap<char, u8>) -> Vec<u8> {
-    let bytes: Option<Vec<u8>> = token.chars().map(|character| alphabet.get(&character).copied()).collect();
-    bytes.unwrap_or_else(|| token.into())
+fn push_byte_level(token: &str, alphabet: &[Option<u8>], bytes: &mut Vec<u8>) {
+    let start = bytes.len();
+    for character in token.chars() {
+        let Some(&Some(byte)) = alphabet.get(character as usize) else {
+            bytes.truncate(start);
+            return bytes.extend(token.as_bytes());
+        };
+        bytes.push(byte);
+    }
 }
 
 fn sentencepiece_bytes(token: &str) -> Vec<u8> {
@@ -104,19 +121,24 @@ fn hex_byte(token: &str) -> Option<u8> {
 
 /// Bytes as a byte-level vocabulary writes them.
 pub(super) fn spell_bytes(bytes: &[u8]) -> String {
-    static LETTERS: LazyLock<[char; 256]> = LazyLock::new(|| {
-        let mut letters = ['\0'; 256];
-        for (letter, byte) in byte_alphabet() {
-            letters[usize::from(byte)] = letter;
-        }
-        letters
-    });
     bytes.iter().map(|&byte| LETTERS[usize::from(byte)]).collect()
 }
 
 /// GPT-2's alphabet. Printable Latin-1 bytes stand for themselves, and the others take the characters from U+0100 on.
-fn byte_alphabet() -> HashMap<char, u8> {
-    let printable = |byte: &u8| matches!(byte, 33..=126 | 161..=172 | 174..=255);
-    let others = ('\u{100}'..).zip((0..=255).filter(|byte| !printable(byte)));
-    (0..=255).filter(printable).map(|byte| (char::from(byte), byte)).chain(others).collect()
+static LETTERS: LazyLock<[char; 256]> = LazyLock::new(|| {
+    let mut letters = std::array::from_fn(|byte| char::from(byte as u8));
+    let unprintable = (0..256).filter(|byte| !matches!(byte, 33..=126 | 161..=172 | 174..=255));
+    for (byte, letter) in unprintable.zip('\u{100}'..) {
+        letters[byte] = letter;
+    }
+    letters
+});
+
+/// The byte that each of [`LETTERS`] stands for, by the letter's code point.
+fn byte_alphabet() -> [Option<u8>; 512] {
+    let mut alphabet = [None; 512];
+    for (byte, &letter) in (0..=255).zip(&*LETTERS) {
+        alphabet[letter as usize] = Some(byte);
+    }
+    alphabet
 }
