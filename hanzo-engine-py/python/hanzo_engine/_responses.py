@@ -34,6 +34,8 @@ class Stats(Record, frozen=True):
     cache_used_bytes: int
     cache_allocated_bytes: int
     cache_limit_bytes: int
+    bytes_to_repack: int
+    """Weights that are yet to be repacked into memory. At zero the model has its full speed."""
     computed_tokens: int
     generated_tokens: int
     guessed_tokens: int

@@ -22,12 +22,13 @@ type Labels = Vec<(&'static str, String)>;
 type Getter = fn(&ModelStats) -> u64;
 
 /// The name, the help text and the value of each gauge that a model has.
-const GAUGES: [(&str, &str, Getter); 5] = [
+const GAUGES: [(&str, &str, Getter); 6] = [
     ("requests_running", "Answers being computed", |stats| stats.running as u64),
     ("requests_waiting", "Answers queued for their turn", |stats| stats.waiting as u64),
     ("cache_used_bytes", "The cache that running answers hold", |stats| stats.cache_used_bytes),
     ("cache_allocated_bytes", "The size that the cache has grown to", |stats| stats.cache_allocated_bytes),
     ("cache_limit_bytes", "The size that the cache may grow to", |stats| stats.cache_limit_bytes),
+    ("bytes_to_repack", "Weights that are yet to be repacked into memory", |stats| stats.bytes_to_repack),
 ];
 /// The name, the help text and the value of each counter that a model has.
 const COUNTERS: [(&str, &str, Getter); 7] = [

@@ -49,6 +49,7 @@ mod protocols;
 mod quantization;
 mod qwen4;
 mod real_model;
+mod repacking;
 mod requests;
 mod sampling;
 #[cfg(feature = "search")]

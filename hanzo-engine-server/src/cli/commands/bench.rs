@@ -79,7 +79,7 @@ impl Args {
             longest < context,
             "a test of {longest} tokens does not fit in the context of {context}; shorten it"
         );
-        generate(&model, 8.min(context - 1), 2, 1)?;
+        warm_up(&model)?;
 
         let mut results = Vec::new();
         for &tokens in self.prefill.iter().filter(|&&tokens| tokens > 0) {
@@ -122,6 +122,16 @@ impl Args {
         let (rate, wait) = runs[(runs.len() - 1) / 2];
         Ok((rate, wait.as_secs_f64() * 1e3))
     }
+}
+
+/// Runs a short request, and waits until the weights have been repacked.
+pub(super) fn warm_up(model: &BlockingModel) -> Result<()> {
+    generate(model, 8.min(model.context_length() - 1), 2, 1)?;
+    while model.stats().bytes_to_repack > 0 {
+        model.check_health()?;
+        std::thread::sleep(Duration::from_millis(10));
+    }
+    Ok(())
 }
 
 /// The clock runs from the earliest first token to the latest last one. With several deep streams, that

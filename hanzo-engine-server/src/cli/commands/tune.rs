@@ -8,7 +8,7 @@ use anyhow::{Context, Result, bail, ensure};
 use hanzo_engine::{Error, SystemInfo};
 use serde_json::Value;
 
-use super::bench::generate;
+use super::bench::{generate, warm_up};
 use super::show;
 use crate::cli::args::LoadArgs;
 use crate::cli::config::VERSION;
@@ -124,6 +124,7 @@ impl Args {
             self.prefill.saturating_add(self.decode) < context,
             "--prefill and --decode do not fit in the context of {context}"
         );
+        warm_up(&model)?;
         let mut prefill = Duration::MAX;
         let mut decode = Duration::MAX;
         for _ in 0..RUNS {

@@ -16,6 +16,10 @@ pub struct Backends {
     pub uses_gpu: bool,
     /// The number of leading layers whose experts are offloaded to disk: read from their memory-mapped files on use.
     pub mmap_expert_layers: usize,
+    /// The number of leading layers whose other quantized matrices are offloaded too.
+    pub mmap_dense_layers: usize,
+    /// Whether matrices are first read from their files, until someone has `main` [repack](Backend::repack_slice) them.
+    pub repacks_later: bool,
     /// The backends of the devices that a topology gives to single tensors, apart from the rest of their layer.
     pub tensor_overrides: Vec<(Device, Arc<dyn Backend>)>,
     /// This rank's place in a cluster. `None` if the model is not distributed.
@@ -30,6 +34,8 @@ impl Backends {
             layers: Vec::new(),
             uses_gpu,
             mmap_expert_layers: 0,
+            mmap_dense_layers: 0,
+            repacks_later: false,
             tensor_overrides: Vec::new(),
             rank: None,
         }

@@ -45,5 +45,5 @@ pub use distributed::rank::Rank;
 pub use hanzo_engine_cpu::PoolUsage;
 pub use info::{GpuInfo, KernelCheck, OpenGpu};
 pub use kernels::Kernels;
-pub use matmul::{GroupedMatrices, GroupedSource, LinearSource, Matrices};
+pub use matmul::{ColumnOrder, GroupedMatrices, GroupedSource, LinearSource, Matrices};
 pub use ops::{Backend, BatchOutput, HeadNorms};

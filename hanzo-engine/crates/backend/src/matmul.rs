@@ -5,8 +5,8 @@
 
 use std::ops::Range;
 
-use burn::tensor::Tensor;
-use hanzo_engine_cpu::{Activation, DType, MappedBytes, MatrixSource};
+use burn::tensor::{Int, Tensor, TensorData};
+use hanzo_engine_cpu::{Activation, DType, MatrixSource};
 
 use crate::Backend;
 
@@ -27,9 +27,6 @@ pub struct GroupedSource<'a> {
     pub dtype: DType,
     /// The biases of all groups, concatenated.
     pub bias: Option<&'a [f32]>,
-    /// Where `matrices` are in their memory-mapped files, if they are to be offloaded there instead of copied into
-    /// memory. Only the CPU backend can do that.
-    pub mapped: Option<Vec<MappedBytes>>,
 }
 
 impl GroupedSource<'_> {
@@ -41,6 +38,22 @@ impl GroupedSource<'_> {
             LinearSource { matrix, dtype: self.dtype, bias }
         };
         self.matrices.iter().enumerate().map(as_linear).collect()
+    }
+}
+
+/// An order for the equal parts of a row, for [`Backend::permute_columns`].
+pub struct ColumnOrder {
+    pub(crate) on_host: Vec<u32>,
+    pub(crate) on_device: Tensor<1, Int>,
+}
+
+impl ColumnOrder {
+    pub fn new(order: &[usize], backend: &dyn Backend) -> Self {
+        let indices: Vec<_> = order.iter().map(|&part| part as i32).collect();
+        Self {
+            on_host: order.iter().map(|&part| part as u32).collect(),
+            on_device: Tensor::from_data(TensorData::from(&indices[..]), &backend.device()),
+        }
     }
 }
 

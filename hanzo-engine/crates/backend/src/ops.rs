@@ -8,8 +8,8 @@ use hanzo_engine_cpu::{
 };
 
 use crate::{
-    CudaGraphRunner, GroupedMatrices, GroupedSource, KvCache, LatentCache, LinearSource, Matrices,
-    StateSlots, composed,
+    ColumnOrder, CudaGraphRunner, GroupedMatrices, GroupedSource, KvCache, LatentCache, LinearSource,
+    Matrices, StateSlots, composed,
 };
 
 /// QK norm: the RMS norm weights for query heads and for key heads, and the epsilon that both use.
@@ -24,6 +24,14 @@ pub trait Backend: Send + Sync {
 
     /// Loads grouped layers that read the same input, such as the experts' gate and up projections.
     fn load_grouped(&self, layers: &[GroupedSource]) -> Result<Box<dyn GroupedMatrices>>;
+
+    /// Repacks a few megabytes of the layers that were loaded to be [repacked later](hanzo_engine_cpu::Residency).
+    fn repack_slice(&self) {}
+
+    /// How much [`repack_slice`](Self::repack_slice) has left to do.
+    fn bytes_to_repack(&self) -> usize {
+        0
+    }
 
     /// Creates the paged KV cache of one attention layer. It has no blocks until it is grown.
     fn new_kv_cache(&self, cache_type: CacheType, kv_heads: usize, head_dim: usize) -> Box<dyn KvCache>;
@@ -68,6 +76,13 @@ pub trait Backend: Send + Sync {
 
     /// Scales each row of `x` by its weight and sums every `count` consecutive rows, to combine experts' outputs.
     fn weighted_sum(&self, x: Tensor<2>, weights: Vec<f32>, count: usize) -> Tensor<2>;
+
+    /// Cuts each row into as many equal parts as `order` has entries, and makes part `order[i]` its part `i`.
+    fn permute_columns(&self, x: Tensor<2>, order: &ColumnOrder) -> Tensor<2> {
+        let [tokens, width] = x.dims();
+        let parts = order.on_host.len();
+        x.reshape([tokens, parts, width / parts]).select(1, order.on_device.clone()).reshape([tokens, width])
+    }
 
     /// Applies the orthonormal Walsh-Hadamard transform to each run of `block` values.
     ///

@@ -6,9 +6,11 @@
 use std::io;
 use std::marker::PhantomData;
 use std::ops::Range;
+use std::sync::atomic::{AtomicUsize, Ordering};
+use std::sync::{Mutex, PoisonError};
 
 use bytemuck::Pod;
-use memmap2::MmapMut;
+use memmap2::{MmapMut, MmapRaw};
 
 const HUGE_PAGE: usize = 2 << 20;
 
@@ -59,6 +61,48 @@ impl Buffer {
     #[inline(always)]
     pub(crate) fn as_mut_slice<T: Pod>(&mut self) -> &mut [T] {
         bytemuck::cast_slice_mut(&mut self.map[self.used.clone()])
+    }
+}
+
+/// A [`Buffer`] that is filled from its start, while other threads read the part that has been filled.
+pub(crate) struct AppendBuffer {
+    map: MmapRaw,
+    used: Range<usize>,
+    /// The number of bytes that have been filled, which are never written again.
+    len: AtomicUsize,
+    appending: Mutex<()>,
+}
+
+impl AppendBuffer {
+    pub(crate) fn with_huge_pages(capacity: usize) -> io::Result<Self> {
+        let Buffer { map, used } = Buffer::with_huge_pages(capacity)?;
+        Ok(Self { map: map.into(), used, len: AtomicUsize::new(0), appending: Mutex::new(()) })
+    }
+
+    pub(crate) fn capacity(&self) -> usize {
+        self.used.len()
+    }
+
+    /// The part that has been filled.
+    #[inline(always)]
+    pub(crate) fn as_slice(&self) -> &[u8] {
+        let len = self.len.load(Ordering::Acquire);
+        // SAFETY: `append` keeps `len` within the capacity, so these bytes are inside the mapping, which lives
+        // as long as `self`. It wrote them before it released this `len`, and never writes them again.
+        unsafe { std::slice::from_raw_parts(self.map.as_ptr().add(self.used.start), len) }
+    }
+
+    /// Has `write` fill the next `count` bytes. Panics if they do not fit.
+    pub(crate) fn append(&self, count: usize, write: impl FnOnce(&mut [u8])) {
+        let _turn = self.appending.lock().unwrap_or_else(PoisonError::into_inner);
+        let len = self.len.load(Ordering::Relaxed);
+        assert!(count <= self.capacity() - len);
+        // SAFETY: the assertion keeps these bytes inside the mapping, which is writable and initialized.
+        // Readers see only the bytes before them, and the lock keeps out any other writer.
+        write(unsafe {
+            std::slice::from_raw_parts_mut(self.map.as_mut_ptr().add(self.used.start + len), count)
+        });
+        self.len.store(len + count, Ordering::Release);
     }
 }
 

@@ -12,7 +12,7 @@
 //! | `encoder_attention`, `local_attention` | Attention with no KV cache, over whole sequences or a short window |
 //! | `channelwise` | Depthwise convolutions, the snake activation and residual sums |
 //! | `recurrent` | The causal convolution, and the scan of Gated DeltaNet and Mamba-2 |
-//! | `rowwise`, `trailing_rope`, `streams`, `activation`, `hadamard`, `logits` | Norms, RoPE, activations and the other cheap operations |
+//! | `rowwise`, `trailing_rope`, `streams`, `activation`, `hadamard`, `permute`, `logits` | Norms, RoPE, activations and the other cheap operations |
 //! | `simd`, `microkernel` | The vector trait that kernels are written against, and the float inner loop |
 //! | `thread_pool`, `buffer` | Threads and memory |
 //!
@@ -35,6 +35,7 @@ mod local_attention;
 mod logits;
 mod matrix;
 mod microkernel;
+mod permute;
 mod quant;
 mod recurrent;
 mod rowwise;
@@ -51,7 +52,7 @@ pub use buffer::EntryStorage;
 pub use dtype::{BlockCoding, DType};
 pub use encoder_attention::{EncoderAttentionParams, RelativeBias};
 pub use local_attention::LocalAttentionParams;
-pub use matrix::{MappedBytes, Matrix, MatrixSource, RowScratch};
+pub use matrix::{MappedBytes, Matrix, MatrixSource, Residency, RowScratch, memory_reserved_for_repacking};
 pub use quant::{Codebook, QuantBlock, widen_e4m3};
 pub use recurrent::{Recurrence, RecurrenceInputs, StateSlots};
 pub use simd::Isa;
@@ -65,12 +66,13 @@ pub const IS_OPTIMIZED: bool = !matches!(env!("OPT_LEVEL").as_bytes(), b"0");
 pub struct Cpu {
     isa: Isa,
     pool: thread_pool::ThreadPool,
+    repack_queue: matrix::RepackQueue,
 }
 
 impl Cpu {
     /// Starts `threads - 1` worker threads. The thread that calls a kernel works too, which makes `threads`.
     pub fn new(isa: Isa, threads: usize) -> std::io::Result<Self> {
-        Ok(Self { isa, pool: thread_pool::ThreadPool::new(threads)? })
+        Ok(Self { isa, pool: thread_pool::ThreadPool::new(threads)?, repack_queue: Default::default() })
     }
 
     /// How much of the kernels' work so far could be shared among threads.

@@ -67,6 +67,11 @@ impl ModelFile {
         Ok(())
     }
 
+    /// Whether any weight has been given the map of the whole file.
+    pub fn was_read_in_place(&self) -> bool {
+        self.whole_map.get().is_some()
+    }
+
     /// Whether a loaded weight still reads from the map of the whole file.
     pub fn is_read_in_place(&self) -> bool {
         matches!(self.whole_map.get(), Some(Ok(guarded)) if Arc::strong_count(guarded.map()) > 1)

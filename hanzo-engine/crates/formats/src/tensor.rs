@@ -8,7 +8,7 @@ use std::fmt;
 use std::sync::Arc;
 
 use hanzo_engine_core::{Error, Result, machine};
-use hanzo_engine_cpu::{DType, Isa, MappedBytes, MatrixSource, RowScratch};
+use hanzo_engine_cpu::{DType, Isa, MappedBytes, MatrixSource, Residency, RowScratch};
 use memmap2::{Mmap, MmapMut};
 
 use crate::InputTransform;
@@ -65,6 +65,7 @@ pub struct MappedTensor {
 
 enum MappedLayout {
     RowMajor(Mmap),
+    RowMajorInPlace(MappedBytes, Residency),
     Panels(MappedBytes),
 }
 
@@ -73,6 +74,9 @@ impl MappedTensor {
     pub fn as_matrix(&self, columns: usize) -> MatrixSource<'_> {
         match &self.bytes {
             MappedLayout::RowMajor(rows) => MatrixSource::new(self.dtype, columns, rows),
+            MappedLayout::RowMajorInPlace(rows, residency) => {
+                MatrixSource::from_file(self.dtype, columns, rows, *residency)
+            }
             MappedLayout::Panels(panels) => {
                 MatrixSource::from_panels(self.dtype, self.element_count / columns, columns, panels)
             }
@@ -152,9 +156,14 @@ impl StoredTensor {
         self.dtype.clone().map_err(|name| Error::unsupported_tensor_type(&self.name, name))
     }
 
+    /// Whether the file has the tensor row after row, in any order.
+    pub fn is_row_major(&self) -> bool {
+        matches!(self.storage, Storage::RowMajor)
+    }
+
     /// Whether the file has the tensor row after row, in the order that the model wants.
     pub fn is_plain_row_major(&self) -> bool {
-        matches!(self.storage, Storage::RowMajor) && self.row_order.is_none()
+        self.is_row_major() && self.row_order.is_none()
     }
 
     pub fn is_in_panels(&self) -> bool {
@@ -271,6 +280,13 @@ impl StoredTensor {
         } else {
             MappedLayout::RowMajor(self.bytes()?)
         };
+        Ok(MappedTensor { dtype: self.supported_dtype()?, element_count: self.element_count(), bytes })
+    }
+
+    /// The rows in the map of the whole file, which the CPU goes on reading after the load. The tensor must be
+    /// [row-major](Self::is_row_major).
+    pub fn data_in_place(&self, residency: Residency) -> Result<MappedTensor> {
+        let bytes = MappedLayout::RowMajorInPlace(self.map_in_place()?, residency);
         Ok(MappedTensor { dtype: self.supported_dtype()?, element_count: self.element_count(), bytes })
     }
 

@@ -216,7 +216,7 @@ fn matmuls_stay_within_their_weights_and_inputs() {
 
         let load = |rows: [usize; 2]| {
             let matrices = rows.map(|rows| matrix(rows, 8)).into();
-            backend.load_grouped(&[GroupedSource { matrices, dtype: DType::F32, bias: None, mapped: None }])
+            backend.load_grouped(&[GroupedSource { matrices, dtype: DType::F32, bias: None }])
         };
         assert_refused("the experts differ", || load([3, 2]));
         let experts = load([3, 3]).unwrap();

@@ -198,7 +198,7 @@ impl Checker<'_> {
         let bias = noise(2, GROUPS * ROWS);
         let matrices =
             weights.chunks(weights.len() / GROUPS).map(|bytes| MatrixSource::new(dtype, columns, bytes));
-        let layers = [GroupedSource { matrices: matrices.collect(), dtype, bias: Some(&bias), mapped: None }];
+        let layers = [GroupedSource { matrices: matrices.collect(), dtype, bias: Some(&bias) }];
         self.compare(format!("chosen products of {dtype}"), portable_matmul_bound(dtype), |backend| {
             let grouped = backend.load_grouped(&layers)?;
             let mut outputs = Vec::new();

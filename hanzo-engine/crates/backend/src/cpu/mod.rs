@@ -17,8 +17,8 @@ use hanzo_engine_cpu::{
 use self::cache::CpuCache;
 use crate::ops::apply_qk_norm;
 use crate::{
-    Backend, GroupedMatrices, GroupedSource, HeadNorms, KvCache, LatentCache, LinearSource, Matrices,
-    StateSlots,
+    Backend, ColumnOrder, GroupedMatrices, GroupedSource, HeadNorms, KvCache, LatentCache, LinearSource,
+    Matrices, StateSlots,
 };
 
 #[derive(Clone)]
@@ -97,7 +97,7 @@ impl Backend for CpuBackend {
     fn load_matrices(&self, layers: &[LinearSource]) -> Result<Box<dyn Matrices>> {
         let mut matrices = Vec::new();
         for layer in layers {
-            let matrix = self.cpu.pack(&[layer.matrix], layer.dtype).map_err(weights_out_of_memory)?;
+            let matrix = self.cpu.load(&[layer.matrix], layer.dtype).map_err(weights_out_of_memory)?;
             matrices.push(with_optional_bias(matrix, layer.bias));
         }
         Ok(Box::new(CpuMatrices { backend: self.clone(), matrices }))
@@ -106,15 +106,18 @@ impl Backend for CpuBackend {
     fn load_grouped(&self, layers: &[GroupedSource]) -> Result<Box<dyn GroupedMatrices>> {
         let mut matrices = Vec::new();
         for layer in layers {
-            let matrix = match &layer.mapped {
-                Some(mapped) => {
-                    self.cpu.mapped_matrix(mapped.clone(), layer.dtype, layer.matrices[0].columns)
-                }
-                None => self.cpu.pack(&layer.matrices, layer.dtype).map_err(weights_out_of_memory)?,
-            };
+            let matrix = self.cpu.load(&layer.matrices, layer.dtype).map_err(weights_out_of_memory)?;
             matrices.push(with_optional_bias(matrix, layer.bias));
         }
         Ok(Box::new(CpuMatrices { backend: self.clone(), matrices }))
+    }
+
+    fn repack_slice(&self) {
+        self.cpu.repack_slice();
+    }
+
+    fn bytes_to_repack(&self) -> usize {
+        self.cpu.bytes_to_repack()
     }
 
     fn new_kv_cache(&self, cache_type: CacheType, kv_heads: usize, head_dim: usize) -> Box<dyn KvCache> {
@@ -188,6 +191,11 @@ impl Backend for CpuBackend {
         let [_, width] = table.dims();
         let output = self.cpu.gather_rows(&Contiguous::new(table.clone()), width, rows);
         self.upload(output, width)
+    }
+
+    fn permute_columns(&self, x: Tensor<2>, order: &ColumnOrder) -> Tensor<2> {
+        let [_, width] = x.dims();
+        self.upload(self.cpu.permute_columns(&Contiguous::new(x), width, &order.on_host), width)
     }
 
     fn hadamard(&self, x: Tensor<2>, signs: Tensor<1>, block: usize, is_inverse: bool) -> Tensor<2> {
@@ -284,6 +292,9 @@ impl CpuMatrices {
 
 impl GroupedMatrices for CpuMatrices {
     fn grouped_matmul(&self, x: Tensor<2>, group_ids: &[u32]) -> Vec<Tensor<2>> {
+        for stack in &self.matrices {
+            stack.read_ahead(group_ids);
+        }
         self.to_tensors(self.backend.cpu.grouped_gemm(&Contiguous::new(x), group_ids, &self.matrices))
     }
 }

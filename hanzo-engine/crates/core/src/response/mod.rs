@@ -204,6 +204,9 @@ pub struct ModelStats {
     pub cache_allocated_bytes: u64,
     /// The size that the KV cache may grow to.
     pub cache_limit_bytes: u64,
+    /// The weights that are still read from their files, and are yet to be repacked into memory. At zero the model has its
+    /// full speed.
+    pub bytes_to_repack: u64,
     /// Tokens put through the model since it was loaded.
     pub computed_tokens: u64,
     /// Tokens generated since it was loaded.

@@ -25,14 +25,12 @@
 
 use std::marker::PhantomData;
 
-use bytemuck::{cast_mut, cast_ref};
+use bytemuck::{cast, cast_ref};
 use half::f16;
 
+use super::transpose::BlockLanes;
 use crate::microkernel::PANEL;
-use crate::quant::{
-    BlockFormat, Codes, FP4_LEVELS, GroupScales, QuantBlock, digit_of, digits_to_byte, extract_bits,
-    insert_bits,
-};
+use crate::quant::{BlockFormat, Codes, FP4_LEVELS, GroupScales, QuantBlock, digit_of, extract_bits};
 use crate::simd::{Simd, Words};
 
 pub(super) const RUN: usize = 32;
@@ -71,58 +69,62 @@ impl<Q: BlockFormat> Layout<Q> {
         cast_ref(&packed[Self::CODES_AT..].as_chunks::<2>().0[run * Self::BITS + word])
     }
 
-    /// Stores one row's block.
+    /// Stores a block of each row.
     #[inline(always)]
-    pub fn put(block: &QuantBlock, row: usize, packed: &mut [Unit]) {
-        let (packed, row) = (&mut packed[..Self::UNITS], row % PANEL);
-        cast_mut::<_, [f16; PANEL]>(&mut packed[0])[row] =
-            if Self::FP4 { f16::from_bits(block.exponent.into()) } else { block.scale };
+    pub fn put<S: Simd>(s: S, block: &BlockLanes<S>, packed: &mut [Unit]) {
+        let packed = &mut packed[..Self::UNITS];
+        packed[0] = s.low_halves(block.scale);
         if Q::SCHEME.has_min() {
-            cast_mut::<_, [f16; PANEL]>(&mut packed[1])[row] = block.min_scale;
+            packed[1] = s.low_halves(block.min_scale);
         }
         for pair in 0..Self::GROUP_PAIRS {
-            let (mut scales, mins) =
-                (block.group_scales.as_chunks().0[pair], block.group_mins.as_chunks().0[pair]);
-            if Self::NIBBLES {
-                scales = [scales[0] | (mins[0] << 4), scales[1] | (mins[1] << 4)];
-            } else if Self::SEPARATE_MINS {
-                cast_mut::<_, [[i8; 2]; PANEL]>(&mut packed[Self::GROUP_MINS_AT + pair])[row] = mins;
+            let shift = pair % 2 * 16;
+            packed[Self::GROUP_SCALES_AT + pair] =
+                s.low_halves(s.shift_right(block.group_scales[pair / 2], shift));
+            if Self::SEPARATE_MINS {
+                packed[Self::GROUP_MINS_AT + pair] =
+                    s.low_halves(s.shift_right(block.group_mins[pair / 2], shift));
             }
-            cast_mut::<_, [[i8; 2]; PANEL]>(&mut packed[Self::GROUP_SCALES_AT + pair])[row] = scales;
         }
-        if Self::DIGITS {
-            return Self::put_digits(&block.codes, row, packed);
+        if const { Self::DIGITS } {
+            return Self::put_digits(s, &block.quads, packed);
         }
+        let vectors = packed[Self::CODES_AT..].as_chunks_mut::<2>().0;
         for run in 0..Self::RUNS {
-            let (codes, mut words) = (&block.codes[run * RUN..][..RUN], [0u32; QUADS]);
-            let (low, high) = cast_mut::<_, [u8; RUN]>(&mut words).split_at_mut(4 * Self::LOW_BITS);
-            insert_bits(codes, 0, low, Self::LOW_BITS, 4 * Self::LOW_BITS);
-            if Self::HIGH_BITS > 0 {
-                insert_bits(codes, Self::LOW_BITS, high, Self::HIGH_BITS, 4 * Self::HIGH_BITS);
-            }
-            for word in 0..Self::BITS {
-                packed[Self::CODES_AT..].as_flattened_mut()[(run * Self::BITS + word) * PANEL + row] =
-                    words[word];
+            let quads = &block.quads[run * QUADS..][..QUADS];
+            let (low, high) = vectors[run * Self::BITS..][..Self::BITS].split_at_mut(Self::LOW_BITS);
+            put_bits(s, quads, 0, low);
+            if const { Self::HIGH_BITS > 0 } {
+                put_bits(s, quads, Self::LOW_BITS, high);
             }
         }
     }
 
-    /// Stores one row's codes in base 3.
+    /// Stores each row's codes in base 3.
     #[inline(always)]
-    fn put_digits(codes: &[u8], row: usize, packed: &mut [Unit]) {
-        for run in 0..Self::RUNS {
-            let (codes, mut bytes) = (&codes[20 * run..][..20], [0; 4]);
-            for at in 0..4 {
-                bytes[at] =
-                    digits_to_byte([codes[at], codes[4 + at], codes[8 + at], codes[12 + at], codes[16 + at]])
-                        ^ 0x80;
+    fn put_digits<S: Simd>(s: S, quads: &[S::Int], packed: &mut [Unit]) {
+        // In 16-bit fixed point: 256 / 243, and an addend that rounds each of its multiples up.
+        const FRACTION: u32 = 69_042;
+        const ROUND_UP: u32 = 65_400;
+        let (vectors, last_units) = packed[Self::CODES_AT..].split_at_mut(2 * Self::RUNS);
+        for (run, vector) in vectors.as_chunks_mut::<2>().0.iter_mut().enumerate() {
+            let mut numbers = s.splat_int(0);
+            for place in 0..Self::RUN_QUADS {
+                numbers = s.add_int(s.triple_bytes(numbers), quads[run * Self::RUN_QUADS + place]);
             }
-            packed[Self::CODES_AT..].as_flattened_mut()[run * PANEL + row] = u32::from_le_bytes(bytes);
+            let mut fractions = s.splat_int(0x8080_8080);
+            for byte in 0..4 {
+                let number = s.and(s.shift_right(numbers, 8 * byte), s.splat_int(0xff));
+                let scaled = s.add_int(s.mul_int(number, s.splat_int(FRACTION)), s.splat_int(ROUND_UP));
+                fractions = s.xor(fractions, s.shift_left(s.shift_right(scaled, 16), 8 * byte));
+            }
+            *vector = cast(fractions);
         }
-        for (unit, codes) in packed[Self::LAST_AT..].iter_mut().zip(codes[20 * Self::RUNS..].chunks_exact(8))
-        {
-            let byte = |at: usize| codes[at] | codes[at + 1] << 2 | codes[at + 4] << 4 | codes[at + 5] << 6;
-            cast_mut::<_, [[u8; 2]; PANEL]>(unit)[row] = [byte(0), byte(2)];
+        for (index, unit) in last_units.iter_mut().enumerate() {
+            let first = Self::RUNS * Self::RUN_QUADS + 2 * index;
+            let both = s.xor(quads[first], s.shift_left(quads[first + 1], 4));
+            let even_bytes = s.and(s.xor(both, s.shift_right(both, 6)), s.splat_int(0x00ff_00ff));
+            *unit = s.low_halves(s.xor(even_bytes, s.shift_right(even_bytes, 8)));
         }
     }
 
@@ -252,10 +254,28 @@ impl<Q: BlockFormat> Layout<Q> {
     }
 }
 
+/// Stores as many bits of a run's codes as there are `vectors`, from bit `shift` up.
+#[inline(always)]
+fn put_bits<S: Simd>(s: S, quads: &[S::Int], shift: usize, vectors: &mut [[Unit; 2]]) {
+    let bits = vectors.len();
+    for index in 0..bits {
+        let mut vector = s.splat_int(0);
+        for field in 0..QUADS / bits {
+            vector = s.xor(vector, move_bits(s, quads[field * bits + index], bits, shift, field * bits));
+        }
+        vectors[index] = cast(vector);
+    }
+}
+
 /// Keeps only field number `field`, of `bits` bits, from each byte, and moves it to bit `to`.
 #[inline(always)]
-fn move_field<S: Simd>(s: S, bytes: S::Int, bits: usize, field: usize, to: usize) -> S::Int {
-    let from = field * bits;
+pub(super) fn move_field<S: Simd>(s: S, bytes: S::Int, bits: usize, field: usize, to: usize) -> S::Int {
+    move_bits(s, bytes, bits, field * bits, to)
+}
+
+/// Keeps only the `bits` bits from bit `from` up of each byte, and moves them to bit `to`.
+#[inline(always)]
+fn move_bits<S: Simd>(s: S, bytes: S::Int, bits: usize, from: usize, to: usize) -> S::Int {
     let moved = if from >= to { s.shift_right(bytes, from - to) } else { s.shift_left(bytes, to - from) };
     s.and(moved, s.splat_int((((1 << bits) - 1) << to) * 0x0101_0101))
 }

@@ -289,7 +289,7 @@ impl Task<'_> {
         let count = self.tokens.len();
         // A last panel that has no partner stands in for one, whose outputs are dropped.
         let last = (self.panel + self.plan.strip_panels - 1).min((matrix.rows - 1) / PANEL);
-        let mut scratch = Vec::new();
+        let mut scratch = super::PanelScratch::default();
         let strip = matrix.panels(self.expert, self.panel..last + 1, &mut scratch);
         let panels = [&strip[..matrix.panel_bytes], &strip[strip.len() - matrix.panel_bytes..]];
         if matrix.dtype == DType::BF16 && s.has_bf16_dot() {

@@ -1,7 +1,7 @@
 //! Weight matrices, repacked for the kernels, and their matmuls with activations.
 //!
 //! A file stores a matrix row after row, so a kernel that reads it directly ends each dot product with a sum
-//! across lanes. Here, as in llama.cpp's repacked types, rows are interleaved at load time, into *panels* of
+//! across lanes. Here, as in llama.cpp's repacked types, rows are interleaved, into *panels* of
 //! sixteen:
 //!
 //! ```text
@@ -17,6 +17,8 @@
 //! |---|---|
 //! | `source` | Reads rows of a stored matrix, converting their type if needed |
 //! | `panels`, `layout` | Move rows into and out of panels; `layout` is the panel of a quantized type |
+//! | `transpose` | The vector code that makes a panel of sixteen rows |
+//! | `mapped` | Matrices that are still in their files, and their gradual repacking |
 //! | `matmul` | The entry points, which split a matmul into tasks |
 //! | `activations`, `integer` | Quantize activations to int8, and multiply quantized panels by them |
 //! | `floats`, `fp8` | Multiply float and FP8 panels by float activations |
@@ -26,14 +28,19 @@ mod floats;
 mod fp8;
 mod integer;
 mod layout;
+mod mapped;
 mod matmul;
 mod panels;
 mod source;
+mod transpose;
 
 use std::io;
 use std::ops::Range;
 use std::sync::Arc;
 
+pub(crate) use mapped::RepackQueue;
+use mapped::{MappedStack, PanelScratch};
+pub use mapped::{Residency, memory_reserved_for_repacking};
 use memmap2::Mmap;
 pub use source::{MatrixSource, RowScratch};
 
@@ -41,7 +48,7 @@ use crate::buffer::Buffer;
 use crate::microkernel::PANEL;
 use crate::quant::Codebook;
 use crate::rowwise::padded;
-use crate::simd::{Isa, Simd, dispatch};
+use crate::simd::{Simd, dispatch};
 use crate::{Cpu, DType};
 
 /// A weight matrix with one row for each output, ready for matmuls. It may be a *stack* of matrices of one
@@ -62,9 +69,8 @@ enum Storage {
     Packed(Buffer),
     /// The panels of each matrix, in a file that stores them as panels.
     InPlace(Vec<MappedBytes>),
-    /// The rows of each matrix, in a file. A panel is packed each time it is needed, which gives the same
-    /// bits.
-    Mapped(Isa, Vec<MappedBytes>),
+    /// The rows of each matrix, in a file, and the panels that have been repacked from them so far.
+    Mapped(Arc<MappedStack>),
 }
 
 /// A range of a memory-mapped file. The operating system decides how much of it is in memory.
@@ -76,7 +82,31 @@ pub struct MappedBytes {
     pub bytes: Range<usize>,
 }
 
+impl MappedBytes {
+    #[inline]
+    fn as_slice(&self) -> &[u8] {
+        &self.map[self.bytes.clone()]
+    }
+}
+
 impl Cpu {
+    /// Like [`pack`](Self::pack), but leaves matrices that came [from a file](MatrixSource::from_file) in it, as
+    /// their [`Residency`] says, unless they must be converted.
+    pub fn load(&self, stack: &[MatrixSource], dtype: DType) -> io::Result<Matrix> {
+        let rows = stack[0].rows();
+        let columns = stack[0].columns;
+        assert!(stack.iter().all(|source| (source.rows(), source.columns) == (rows, columns)));
+        let mapped: Option<Vec<_>> =
+            stack.iter().map(|source| source.mapped_rows(dtype.packed_dtype(columns))).collect();
+        let Some(matrices) = mapped.filter(|_| rows > 0) else { return self.pack(stack, dtype) };
+        let residency = matrices[0].residency;
+        let mapped = Arc::new(MappedStack::new(self.isa, matrices, residency)?);
+        if residency == Residency::RepackedLater {
+            self.repack_queue.push(Arc::clone(&mapped));
+        }
+        Ok(Matrix::new(stack[0].dtype, rows, columns, Storage::Mapped(mapped)))
+    }
+
     /// Repacks one or more stored matrices of one shape into panels, converting them to `dtype` if needed.
     ///
     /// If a file already holds them as panels of that type, they are used in place.
@@ -104,17 +134,6 @@ impl Cpu {
             },
         );
         Ok(Matrix::new(dtype, rows, columns, Storage::Packed(packed)))
-    }
-
-    /// A stack whose rows stay in their files. It takes no memory of its own, and is several times slower.
-    pub fn mapped_matrix(&self, stack: Vec<MappedBytes>, dtype: DType, columns: usize) -> Matrix {
-        assert_eq!(dtype.packed_dtype(columns), dtype);
-        Matrix::new(
-            dtype,
-            stack[0].bytes.len() / dtype.bytes_for(columns),
-            columns,
-            Storage::Mapped(self.isa, stack),
-        )
     }
 
     /// Prefetches a range of bytes into the processor's cache, counting as if the matrices' panels were
@@ -151,13 +170,13 @@ impl Matrix {
         Self { dtype, codebook, rows, columns, panel_bytes, storage, bias: Vec::new() }
     }
 
-    /// The panels of a single matrix, as [`MatrixSource::from_panels`] takes them. The matrix must have come
-    /// from [`Cpu::pack`].
+    /// The panels of a single matrix, as [`MatrixSource::from_panels`] takes them. Of one that
+    /// [`Cpu::load`] left in its file, they are only those that have been repacked.
     pub fn bytes(&self) -> &[u8] {
         match &self.storage {
             Storage::Packed(packed) => packed.as_slice(),
-            Storage::InPlace(stack) => &stack[0].map[stack[0].bytes.clone()],
-            Storage::Mapped(..) => unreachable!("a matrix that is left mapped has no panels"),
+            Storage::InPlace(stack) => stack[0].as_slice(),
+            Storage::Mapped(stack) => stack.repacked(),
         }
     }
 
@@ -178,10 +197,17 @@ impl Matrix {
         self.columns
     }
 
+    /// If this is an offloaded stack, has the system start to read these of its matrices from the disk.
+    pub fn read_ahead(&self, experts: &[u32]) {
+        if let Storage::Mapped(stack) = &self.storage {
+            stack.read_ahead(experts);
+        }
+    }
+
     /// Dequantizes one row, as for an embedding lookup.
     pub fn read_row(&self, row: usize, values: &mut [f32]) {
         assert!(row < self.rows && values.len() == self.columns);
-        let mut scratch = Vec::new();
+        let mut scratch = PanelScratch::default();
         panels::read_row(
             self.dtype,
             self.panels(0, row / PANEL..row / PANEL + 1, &mut scratch),
@@ -193,26 +219,13 @@ impl Matrix {
     /// A range of the panels of one matrix of the stack. If they have to be packed first, that is done in
     /// `scratch`.
     #[inline]
-    fn panels<'a>(&'a self, expert: usize, panels: Range<usize>, scratch: &'a mut Vec<u32>) -> &'a [u8] {
-        let dtype = self.dtype;
-        let columns = self.columns;
+    fn panels<'a>(&'a self, expert: usize, panels: Range<usize>, scratch: &'a mut PanelScratch) -> &'a [u8] {
         let len = panels.len() * self.panel_bytes;
+        let first_in_stack = expert * self.rows.div_ceil(PANEL) + panels.start;
         match &self.storage {
-            Storage::Packed(packed) => &packed.as_slice()
-                [(expert * self.rows.div_ceil(PANEL) + panels.start) * self.panel_bytes..][..len],
-            Storage::InPlace(stack) => {
-                &stack[expert].map[stack[expert].bytes.start + panels.start * self.panel_bytes..][..len]
-            }
-            Storage::Mapped(isa, stack) => {
-                let source =
-                    MatrixSource::new(dtype, columns, &stack[expert].map[stack[expert].bytes.clone()]);
-                scratch.resize(len / size_of::<u32>(), 0);
-                let packed = bytemuck::cast_slice_mut::<_, u8>(scratch);
-                for (index, panel) in panels.zip(packed.chunks_exact_mut(self.panel_bytes)) {
-                    panels::pack(*isa, source, index, dtype, panel);
-                }
-                packed
-            }
+            Storage::Packed(packed) => &packed.as_slice()[first_in_stack * self.panel_bytes..][..len],
+            Storage::InPlace(stack) => &stack[expert].as_slice()[panels.start * self.panel_bytes..][..len],
+            Storage::Mapped(stack) => stack.panels(first_in_stack..first_in_stack + panels.len(), scratch),
         }
     }
 }

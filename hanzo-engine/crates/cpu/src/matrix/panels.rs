@@ -3,12 +3,15 @@
 //! A float panel is `[column][16 rows]`, with BF16 in pairs of columns. A quantized panel is a sequence of
 //! blocks, each arranged as [`Layout`] says.
 
+use std::array::from_fn;
+
 use super::layout::{Layout, Unit};
+use super::transpose::{self, Rows};
 use super::{MatrixSource, RowScratch};
 use crate::DType;
 use crate::microkernel::{Element, PANEL};
-use crate::quant::{BlockFormat, QuantBlock, with_format};
-use crate::simd::{Isa, dispatch};
+use crate::quant::{BlockFormat, Iq4Xs, QuantBlock, with_format};
+use crate::simd::{Isa, select};
 
 impl DType {
     /// The type that the panels of a matrix of this type have. BF16 is packed in pairs of columns, so with an
@@ -24,33 +27,70 @@ impl DType {
             with_format!(self, |Q| Layout::<Q>::UNITS * size_of::<Unit>(), |_E| self.bytes_for(PANEL));
         rows.div_ceil(PANEL).saturating_mul(columns / self.block_len()).saturating_mul(block)
     }
+
+    /// Whether stored rows become panels about as fast as they are read. The others are first transcoded, a
+    /// weight at a time.
+    pub fn is_quick_to_pack(self) -> bool {
+        !self.is_transcoded() || self == Self::IQ4_XS
+    }
 }
 
 /// Fills `panel` with panel number `index` of `source`, in `dtype`.
 pub(super) fn pack(isa: Isa, source: MatrixSource, index: usize, dtype: DType, panel: &mut [u8]) {
+    if dtype == source.dtype
+        && dtype.is_quick_to_pack()
+        && let Some(rows) = source.rows_of_panel(index)
+    {
+        let next = source.rows_of_panel(index + 1).unwrap_or(rows);
+        return transpose_rows(isa, dtype, &rows, &next, panel);
+    }
+    let converted = convert_rows(isa, source, index, dtype);
+    let row_bytes = converted.len() / PANEL;
+    let rows = from_fn(|row| &converted[row * row_bytes..][..row_bytes]);
+    transpose_rows(isa, dtype, &rows, &rows, panel);
+}
+
+/// The rows of a panel as [`transpose_rows`] takes them, with zeros for any that the matrix lacks.
+fn convert_rows(isa: Isa, source: MatrixSource, index: usize, dtype: DType) -> Vec<u8> {
+    let row_bytes = if dtype.is_quick_to_pack() {
+        dtype.bytes_for(source.columns)
+    } else {
+        source.columns / dtype.block_len() * with_format!(dtype, |Q| Q::SCHEME.bytes, |_E| unreachable!())
+    };
+    let mut converted = vec![0; PANEL * row_bytes];
     let mut scratch = RowScratch::default();
-    for row in index * PANEL..source.rows().min((index + 1) * PANEL) {
+    for (row, output) in (index * PANEL..source.rows()).zip(converted.chunks_exact_mut(row_bytes)) {
         let bytes = source.row_as(isa, row, dtype, &mut scratch);
-        with_format!(dtype, |Q| pack_blocks::<Q>(isa, dtype, bytes, row % PANEL, panel), |E| {
-            pack_floats::<E>(bytes, row % PANEL, panel)
-        });
+        if dtype.is_quick_to_pack() {
+            output.copy_from_slice(bytes);
+        } else {
+            with_format!(dtype, |Q| transcode::<Q>(dtype, bytes, output), |_E| unreachable!());
+        }
+    }
+    converted
+}
+
+/// Rewrites the stored blocks of a transcoded type as `Q`'s scheme says.
+fn transcode<Q: BlockFormat>(dtype: DType, bytes: &[u8], output: &mut [u8]) {
+    if const { Q::SCHEME.has_codebook() } {
+        let mut block = QuantBlock::new();
+        for (bytes, output) in
+            bytes.chunks_exact(dtype.block_bytes()).zip(output.chunks_exact_mut(Q::SCHEME.bytes))
+        {
+            block.read_as::<Q>(dtype, bytes);
+            block.write::<Q>(output);
+        }
     }
 }
 
-fn pack_floats<E: Element>(bytes: &[u8], row: usize, panel: &mut [u8]) {
-    let columns = bytemuck::cast_slice_mut::<_, [E; PANEL]>(panel);
-    for (column, bytes) in columns.iter_mut().zip(bytes.chunks_exact(size_of::<E>())) {
-        column[row] = bytemuck::pod_read_unaligned(bytes);
-    }
-}
-
-fn pack_blocks<Q: BlockFormat>(isa: Isa, dtype: DType, bytes: &[u8], row: usize, panel: &mut [u8]) {
-    let mut block = QuantBlock::new();
-    let block_bytes = if Q::SCHEME.has_codebook() { dtype.block_bytes() } else { Q::SCHEME.bytes };
-    let packed = bytemuck::cast_slice_mut(panel).chunks_exact_mut(Layout::<Q>::UNITS);
-    dispatch!(isa, |_s| for (packed, bytes) in packed.zip(bytes.chunks_exact(block_bytes)) {
-        block.read_as::<Q>(dtype, bytes);
-        Layout::<Q>::put(&block, row, packed);
+/// The rows are as stored if the type [is quick to pack](DType::is_quick_to_pack), and otherwise transcoded.
+fn transpose_rows(isa: Isa, dtype: DType, rows: &Rows, next: &Rows, panel: &mut [u8]) {
+    select!(isa, |s| if dtype == DType::IQ4_XS {
+        transpose::blocks::<_, Iq4Xs>(s, rows, next, panel)
+    } else {
+        with_format!(dtype, |Q| transpose::blocks::<_, Q>(s, rows, next, panel), |E| {
+            transpose::floats(s, size_of::<E>(), rows, next, panel)
+        })
     });
 }
 

@@ -6,7 +6,8 @@
 use std::ops::Range;
 use std::sync::Arc;
 
-use super::{MappedBytes, panels};
+use super::transpose::Rows;
+use super::{MappedBytes, Residency, panels};
 use crate::DType;
 use crate::microkernel::PANEL;
 use crate::simd::Isa;
@@ -35,6 +36,7 @@ pub struct MatrixSource<'a> {
 #[derive(Clone, Copy)]
 enum Data<'a> {
     Rows(&'a [u8]),
+    MappedRows(&'a MappedBytes, Residency),
     Panels(&'a MappedBytes),
 }
 
@@ -49,6 +51,13 @@ impl<'a> MatrixSource<'a> {
     /// A matrix that is stored row after row.
     pub fn new(dtype: DType, columns: usize, bytes: &'a [u8]) -> Self {
         Self::whole(dtype, bytes.len() / dtype.bytes_for(columns), columns, Data::Rows(bytes))
+    }
+
+    /// A matrix that is stored row after row, in a mapping of a file that it may go on reading once it has
+    /// been [loaded](crate::Cpu::load).
+    pub fn from_file(dtype: DType, columns: usize, rows: &'a MappedBytes, residency: Residency) -> Self {
+        let len = rows.bytes.len() / dtype.bytes_for(columns);
+        Self::whole(dtype, len, columns, Data::MappedRows(rows, residency))
     }
 
     fn whole(dtype: DType, len: usize, columns: usize, data: Data<'a>) -> Self {
@@ -101,12 +110,37 @@ impl<'a> MatrixSource<'a> {
         self.order.map_or(self.len, <[usize]>::len)
     }
 
+    /// The stored row that a row of the view is.
+    #[inline]
+    fn stored_index(&self, row: usize) -> usize {
+        self.first + self.order.map_or(row, |order| order[row])
+    }
+
+    /// The stored bytes of a panel's rows. `None` if it lacks some rows, or the matrix is not stored as rows.
+    pub(super) fn rows_of_panel(&self, index: usize) -> Option<Rows<'a>> {
+        let bytes = match self.data {
+            Data::Rows(bytes) => bytes,
+            Data::MappedRows(mapped, _) => mapped.as_slice(),
+            Data::Panels(_) => return None,
+        };
+        if (index + 1) * PANEL > self.rows() {
+            return None;
+        }
+        let stride = self.dtype.bytes_for(self.stored_columns);
+        let start = self.dtype.bytes_for(self.first_column);
+        let len = self.dtype.bytes_for(self.columns);
+        Some(std::array::from_fn(|row| {
+            &bytes[self.stored_index(index * PANEL + row) * stride + start..][..len]
+        }))
+    }
+
     /// The bytes of one row of the view, in its own type.
     fn stored_row<'s>(&'s self, row: usize, scratch: &'s mut Vec<u8>) -> &'s [u8] {
-        let row = self.first + self.order.map_or(row, |order| order[row]);
+        let row = self.stored_index(row);
         let row_bytes = self.dtype.bytes_for(self.stored_columns);
         let whole = match self.data {
             Data::Rows(bytes) => &bytes[row * row_bytes..][..row_bytes],
+            Data::MappedRows(mapped, _) => &mapped.as_slice()[row * row_bytes..][..row_bytes],
             Data::Panels(MappedBytes { map, bytes }) => {
                 let panel_bytes = self.dtype.packed_bytes(PANEL, self.stored_columns);
                 scratch.resize(row_bytes, 0);
@@ -157,5 +191,42 @@ impl<'a> MatrixSource<'a> {
             map: Arc::clone(map),
             bytes: start..start + dtype.packed_bytes(self.len, self.columns),
         })
+    }
+
+    /// A lasting copy of the view, if it came [from a file](Self::from_file) that has it in `dtype`.
+    pub(super) fn mapped_rows(&self, dtype: DType) -> Option<MappedRows> {
+        let Data::MappedRows(tensor, residency) = self.data else { return None };
+        (dtype == self.dtype).then(|| MappedRows {
+            residency,
+            tensor: tensor.clone(),
+            order: self.order.map(Vec::from),
+            view: MatrixSource { data: Data::Rows(&[]), order: None, importance: None, ..*self },
+        })
+    }
+}
+
+/// A [`MatrixSource`] in a mapped file, which owns what that borrows.
+pub(super) struct MappedRows {
+    pub residency: Residency,
+    tensor: MappedBytes,
+    order: Option<Vec<usize>>,
+    /// All but the data and the order.
+    view: MatrixSource<'static>,
+}
+
+impl MappedRows {
+    pub fn source(&self) -> MatrixSource<'_> {
+        MatrixSource { data: Data::Rows(self.tensor.as_slice()), order: self.order.as_deref(), ..self.view }
+    }
+
+    /// The shortest range of the file that holds these rows of the view.
+    pub fn span(&self, rows: Range<usize>) -> MappedBytes {
+        let source = self.source();
+        let stored = rows.map(|row| source.stored_index(row));
+        let first = stored.clone().min().unwrap_or(0);
+        let end = stored.max().map_or(0, |last| last + 1);
+        let stride = source.dtype.bytes_for(source.stored_columns);
+        let start = self.tensor.bytes.start;
+        MappedBytes { map: Arc::clone(&self.tensor.map), bytes: start + first * stride..start + end * stride }
     }
 }

@@ -84,6 +84,12 @@ impl QuantBlock {
                 extract_bits(&bytes[at + 8..], 2, 4, scales, 4);
                 *scales = scales.map(|scale| scale.wrapping_sub(32));
             }
+            GroupScales::SixBitPairs { at } => {
+                let mut shared = [0; MAX_GROUPS / 2];
+                extract_bits(&bytes[at + 2..], 4, 1, &mut shared, 0);
+                extract_bits(&bytes[at..], 2, 1, &mut shared, 4);
+                *scales = std::array::from_fn(|group| shared[group / 2].wrapping_sub(32));
+            }
             GroupScales::SixBitWithMins { at } => {
                 for i in 0..4 {
                     let (scale, min, nibbles) = (bytes[at + i], bytes[at + 4 + i], bytes[at + 8 + i]);
@@ -129,6 +135,7 @@ impl QuantBlock {
                 insert_bits(&scales, 0, &mut bytes[at..], 4, 8);
                 insert_bits(&scales, 4, &mut bytes[at + 8..], 2, 4);
             }
+            GroupScales::SixBitPairs { .. } => unreachable!("no quantizer writes IQ4_XS"),
             GroupScales::SixBitWithMins { at } => {
                 for i in 0..4 {
                     bytes[at + i] = scales[i] | (scales[i + 4] >> 4 << 6);
@@ -189,7 +196,7 @@ pub(crate) fn digit_of(byte: u8, place: usize) -> u8 {
 
 /// The byte from which [`digit_of`] reads these five digits.
 #[inline(always)]
-pub(crate) fn digits_to_byte(digits: [u8; 5]) -> u8 {
+fn digits_to_byte(digits: [u8; 5]) -> u8 {
     (digits.iter().fold(0, |number, &digit| 3 * number + u32::from(digit.min(2))) << 8).div_ceil(243) as u8
 }
 
@@ -242,7 +249,7 @@ pub(crate) fn extract_bits(plane: &[u8], bits: usize, span: usize, codes: &mut [
 
 /// Writes the bits of `codes` from `shift` up as a [`Plane`](super::Plane).
 #[inline(always)]
-pub(crate) fn insert_bits(codes: &[u8], shift: usize, plane: &mut [u8], bits: usize, span: usize) {
+fn insert_bits(codes: &[u8], shift: usize, plane: &mut [u8], bits: usize, span: usize) {
     // Works on four bytes at a time where the span allows, since the compiler does not vectorize short spans
     // of single bytes.
     let width = if span.is_multiple_of(4) { 4 } else { 1 };

@@ -55,7 +55,7 @@ pub(super) fn fit<S: Simd, Q: BlockFormat>(
         GroupScales::None => ((1, 1), -1),
         GroupScales::Nibbles { .. } => ((0, 15), 15),
         GroupScales::SixBitWithMins { .. } => ((0, 63), 63),
-        GroupScales::SixBit { .. } => ((-32, 31), 0),
+        GroupScales::SixBit { .. } | GroupScales::SixBitPairs { .. } => ((-32, 31), 0),
         GroupScales::Bytes { .. } => ((-128, 127), 0),
     };
     let widest = if scale_range.0 < 0 { scale_range.0 } else { scale_range.1 };

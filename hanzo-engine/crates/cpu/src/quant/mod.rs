@@ -30,7 +30,7 @@ mod nearest;
 mod transcode;
 
 pub use block::QuantBlock;
-pub(crate) use block::{digit_of, digits_to_byte, extract_bits, insert_bits};
+pub(crate) use block::{digit_of, extract_bits};
 pub use codebook::{Codebook, widen_e4m3};
 pub(crate) use transcode::decode_nvfp4;
 
@@ -103,6 +103,8 @@ pub(crate) enum GroupScales {
     SixBit { at: usize },
     /// Eight 6-bit scales and eight 6-bit minimums.
     SixBitWithMins { at: usize },
+    /// Eight 6-bit scales, offset by 32, each of which serves two groups.
+    SixBitPairs { at: usize },
     /// A signed byte for each group.
     Bytes { at: usize },
 }
@@ -204,6 +206,8 @@ formats! {
     Codebook64: 64 / 16, zero 0, 38 bytes, scale 0, min None, GroupScales::Bytes { at: 2 }, (6, 4, 8) as Codes::Codebook;
     Codebook256: 256 / 16, zero 0, 146 bytes, scale 0, min None, GroupScales::Bytes { at: 2 }, (18, 4, 32) as Codes::Codebook;
     NarrowCodebook256: 256 / 16, zero 0, 114 bytes, scale 0, min None, GroupScales::Bytes { at: 2 }, (18, 2, 32), (82, 1, 32) as Codes::Codebook;
+    // IQ4_XS as its files have it. Its panels are those of `Codebook256`.
+    Iq4Xs: 256 / 16, zero 0, 136 bytes, scale 0, min None, GroupScales::SixBitPairs { at: 2 }, (8, 4, 16) as Codes::Codebook;
 }
 
 /// Evaluates the first body with `$Q` naming a `DType`'s block format, or the second with `$E` naming

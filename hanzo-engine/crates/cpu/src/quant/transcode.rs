@@ -6,7 +6,7 @@
 
 use half::f16;
 
-use super::{QuantBlock, extract_bits, widen_e4m3};
+use super::{Iq4Xs, QuantBlock, extract_bits, widen_e4m3};
 use crate::DType;
 
 /// ggml's lattices, one after another. A point is 16 bits: eight magnitudes of two bits, or four of four
@@ -134,11 +134,7 @@ fn iq1_m(bytes: &[u8], block: &mut QuantBlock) {
 }
 
 fn iq4_xs(bytes: &[u8], block: &mut QuantBlock) {
-    block.scale = f16::from_bits(field(bytes, 16, 0) as u16);
-    block.group_scales = std::array::from_fn(|group| {
-        (field(&bytes[4..], 4, group / 2) | field(&bytes[2..], 2, group / 2) << 4) as i8 - 32
-    });
-    extract_bits(&bytes[8..], 4, 16, &mut block.codes, 0);
+    block.read::<Iq4Xs>(bytes);
 }
 
 fn nvfp4_scale(byte: u8) -> f32 {

@@ -6,7 +6,7 @@ use std::arch::x86_64::*;
 use bytemuck::cast;
 use half::f16;
 
-use super::{LANES, Simd, THIRDS, operations};
+use super::{LANES, Quarter, Simd, THIRDS, operations};
 
 /// Proof that the processor has AVX2, FMA and F16C, and with `VNNI` AVX-VNNI too.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -140,6 +140,18 @@ impl<const VNNI: bool> Simd for Avx2<VNNI> {
 
         fn look_up(table: [u8; 16], v: Ints) -> Ints { both!(v => _mm256_shuffle_epi8(_mm256_broadcastsi128_si256(cast(table)), v)) }
         fn triple_bytes(v: Ints) -> Ints { both!(v => _mm256_add_epi8(_mm256_add_epi8(v, v), v)) }
+
+        fn zip(a: Ints, b: Ints) -> [Ints; 2] { [both!(a, b => _mm256_unpacklo_epi32(a, b)), both!(a, b => _mm256_unpackhi_epi32(a, b))] }
+
+        fn low_halves(v: Ints) -> [u32; LANES / 2] {
+            let [first, second] = both!(v => _mm256_and_si256(v, _mm256_set1_epi32(0xffff)));
+            cast(_mm256_permute4x64_epi64::<0b11_01_10_00>(_mm256_packus_epi32(first, second)))
+        }
+
+        fn join(quarters: [Quarter; 4]) -> Ints {
+            let pairs: [[__m128i; 2]; 2] = cast(quarters);
+            both!(pairs => _mm256_set_m128i(pairs[1], pairs[0]))
+        }
 
         fn thirds(v: Ints) -> Ints {
             let (low, high) = (_mm256_set1_epi8(THIRDS[0]), _mm256_set1_epi8(THIRDS[1]));

@@ -7,7 +7,7 @@ use bytemuck::cast;
 use half::f16;
 
 use super::avx2::{Avx2, REPEAT_HALF};
-use super::{LANES, Simd, THIRDS, operations};
+use super::{LANES, Quarter, Simd, THIRDS, operations};
 
 /// Proof that the processor has AVX-512 F, BW, DQ, VL and VNNI, and perhaps BF16.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -123,6 +123,14 @@ impl Simd for Avx512 {
 
         fn look_up(table: [u8; 16], v: __m512i) -> __m512i { _mm512_shuffle_epi8(_mm512_broadcast_i32x4(cast(table)), v) }
         fn triple_bytes(v: __m512i) -> __m512i { _mm512_add_epi8(_mm512_add_epi8(v, v), v) }
+
+        fn low_halves(v: __m512i) -> [u32; LANES / 2] { cast(_mm512_cvtepi32_epi16(v)) }
+        fn zip(a: __m512i, b: __m512i) -> [__m512i; 2] { [_mm512_unpacklo_epi32(a, b), _mm512_unpackhi_epi32(a, b)] }
+
+        fn join(quarters: [Quarter; 4]) -> __m512i {
+            let low = _mm512_inserti32x4::<1>(_mm512_castsi128_si512(cast(quarters[0])), cast(quarters[1]));
+            _mm512_inserti32x4::<3>(_mm512_inserti32x4::<2>(low, cast(quarters[2])), cast(quarters[3]))
+        }
 
         fn thirds(v: __m512i) -> __m512i {
             let upper = _mm512_maskz_mov_epi8(_mm512_cmpgt_epi8_mask(v, _mm512_set1_epi8(THIRDS[0])), _mm512_set1_epi8(1));

@@ -29,6 +29,8 @@ const THIRDS: [i8; 2] = [-43, 42];
 
 /// The contents of an integer vector.
 pub(crate) type Words = [u32; LANES];
+/// Four neighbouring lanes of an integer vector.
+pub(crate) type Quarter = [u32; LANES / 4];
 
 /// An instruction set that this processor is known to have.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -322,6 +324,30 @@ pub(crate) trait Simd: Copy + Sync {
     #[inline(always)]
     fn reinterpret(self, bits: Self::Int) -> Self::Float {
         cast(bits)
+    }
+
+    /// Makes a vector of its quarters, without passing them through memory.
+    #[inline(always)]
+    fn join(self, quarters: [Quarter; 4]) -> Self::Int {
+        cast(quarters)
+    }
+
+    /// The low half of each lane, two to a word.
+    #[inline(always)]
+    fn low_halves(self, v: Self::Int) -> [u32; LANES / 2] {
+        cast(self.store_int(v).map(|word| word as u16))
+    }
+
+    /// Alternates the lanes of `a` and `b` within each quarter: the first two of each, and then the last two.
+    #[inline(always)]
+    fn zip(self, a: Self::Int, b: Self::Int) -> [Self::Int; 2] {
+        let [a, b]: [[Quarter; 4]; 2] = cast([a, b]);
+        let mut zipped = [a; 2];
+        for at in 0..4 {
+            zipped[0][at] = [a[at][0], b[at][0], a[at][1], b[at][1]];
+            zipped[1][at] = [a[at][2], b[at][2], a[at][3], b[at][3]];
+        }
+        cast(zipped)
     }
 
     /// The sum of the lanes, added in the same order on every instruction set.

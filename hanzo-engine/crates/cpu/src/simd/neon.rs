@@ -187,6 +187,9 @@ impl Simd for Neon {
         fn look_up(table: [u8; 16], v: Ints) -> Ints { each!(v => cast(vqtbl1q_u8(cast(table), cast(v)))) }
         fn triple_bytes(v: Ints) -> Ints { each!(v => cast(vmulq_u8(cast(v), vdupq_n_u8(3)))) }
 
+        fn low_halves(v: Ints) -> [u32; LANES / 2] { cast(each!(v => vmovn_s32(v))) }
+        fn zip(a: Ints, b: Ints) -> [Ints; 2] { [each!(a, b => vzip1q_s32(a, b)), each!(a, b => vzip2q_s32(a, b))] }
+
         fn thirds(v: Ints) -> Ints {
             let (low, high) = (vdupq_n_s8(THIRDS[0]), vdupq_n_s8(THIRDS[1]));
             each!(v => cast(vsubq_u8(vshrq_n_u8::<7>(vcgtq_s8(cast(v), low)), vcgtq_s8(cast(v), high))))

@@ -1,10 +1,14 @@
 //! Block formats, packing, matmul and grouped GEMM.
 
+use std::fs::{self, File};
+use std::path::Path;
 use std::sync::Arc;
 
 use half::f16;
-use hanzo_engine_cpu::{Activation, Cpu, DType, Isa, MappedBytes, Matrix, MatrixSource, QuantBlock};
-use memmap2::MmapMut;
+use hanzo_engine_cpu::{
+    Activation, Cpu, DType, Isa, MappedBytes, Matrix, MatrixSource, QuantBlock, Residency,
+};
+use memmap2::{Mmap, MmapMut};
 
 use super::{bits, cpus, every_isa, noise};
 
@@ -20,6 +24,15 @@ fn decode(dtype: DType, bytes: &[u8]) -> Vec<f32> {
 
 fn pack(cpu: &Cpu, dtype: DType, columns: usize, bytes: &[u8]) -> [Matrix; 1] {
     [cpu.pack(&[MatrixSource::new(dtype, columns, bytes)], dtype).unwrap()]
+}
+
+fn in_file(name: &str, bytes: &[u8]) -> MappedBytes {
+    let path = Path::new(env!("CARGO_TARGET_TMPDIR")).join(format!("{name}-{}", std::process::id()));
+    fs::write(&path, bytes).unwrap();
+    // SAFETY: only this call knows the file's name, and it does not write to the file again.
+    let map = unsafe { Mmap::map(&File::open(&path).unwrap()) }.unwrap();
+    fs::remove_file(path).unwrap();
+    MappedBytes { map: Arc::new(map), bytes: 0..bytes.len() }
 }
 
 /// Checks a matmul against dequantized weights times activations that are rounded as the kernels round them.
@@ -231,16 +244,67 @@ fn grouped_gemm_gives_the_bits_of_its_experts_whether_packed_or_mapped() {
         };
         let expected = Vec::from_iter(expert_ids.iter().enumerate().flat_map(expert_output));
 
-        let mut map = MmapMut::map_anon(bytes.len()).unwrap();
-        map.copy_from_slice(&bytes);
-        let map = Arc::new(map.make_read_only().unwrap());
-        let len = bytes.len() / 4;
-        let mapped = (0..4).map(|at| MappedBytes { map: Arc::clone(&map), bytes: at * len..(at + 1) * len });
-        for stack in [cpu.pack(&sources, dtype).unwrap(), cpu.mapped_matrix(mapped.collect(), dtype, 256)] {
+        let file = in_file("experts", &bytes);
+        let whole = MatrixSource::from_file(dtype, 256, &file, Residency::Offloaded);
+        let offloaded = Vec::from_iter((0..4).map(|at| whole.slice_rows(35 * at..35 * (at + 1), None)));
+        let stacks = [cpu.pack(&sources, dtype).unwrap(), cpu.load(&offloaded, dtype).unwrap()];
+        assert!(stacks[1].bytes().is_empty() && cpu.bytes_to_repack() == 0);
+        for stack in stacks {
+            stack.read_ahead(&expert_ids);
             assert!(
                 bits(&cpu.grouped_gemm(&x, &expert_ids, &[stack.with_bias(&bias)])[0]) == bits(&expected),
                 "{dtype}"
             );
+        }
+    }
+}
+
+#[test]
+fn a_stack_gives_the_same_bits_before_during_and_after_its_repacking() {
+    const ROWS: usize = 1_000;
+    const COLUMNS: usize = 1_024;
+    let cpu = Cpu::new(Isa::best(), 1).unwrap();
+    let x = noise(26, 2 * COLUMNS);
+    let expert_ids = [0, 1, 2, 2, 0, 1];
+    let order = Vec::from_iter((0..ROWS).map(|row| row ^ 5));
+    for (dtype, slices) in [(DType::F32, 3), (DType::Q4K, 1)] {
+        let file = in_file("stack", &encode(dtype, &noise(27, 101 * 2 * COLUMNS)).repeat(30));
+        let whole = MatrixSource::from_file(dtype, 2 * COLUMNS, &file, Residency::RepackedLater);
+        let sources = [0, 1, 2].map(|at| {
+            whole.slice_rows(at * ROWS..(at + 1) * ROWS, Some(&order)).slice_columns(256..256 + COLUMNS)
+        });
+        let packed = [cpu.pack(&sources, dtype).unwrap()];
+        let expected = cpu.grouped_gemm(&x, &expert_ids, &packed);
+
+        let stack = [cpu.load(&sources, dtype).unwrap()];
+        for _ in 0..slices {
+            assert!(cpu.bytes_to_repack() > 0);
+            assert_eq!(stack[0].bytes().len() + cpu.bytes_to_repack(), packed[0].bytes().len());
+            assert!(cpu.grouped_gemm(&x, &expert_ids, &stack) == expected, "{dtype}");
+            cpu.repack_slice();
+        }
+        assert!(stack[0].bytes() == packed[0].bytes(), "{dtype}");
+        assert!(cpu.grouped_gemm(&x, &expert_ids, &stack) == expected, "{dtype}");
+        assert_eq!((cpu.bytes_to_repack(), Arc::strong_count(&file.map)), (0, 1));
+    }
+}
+
+/// A quantizer leaves some patterns of bits unused, such as the largest scales.
+#[test]
+fn arbitrary_blocks_are_packed_as_they_are_read() {
+    let arbitrary = Vec::from_iter(noise(28, 1 << 16).iter().map(|value| (value.to_bits() >> 4) as u8));
+    for cpu in cpus(1) {
+        // NVFP4's scales are rounded as they are packed.
+        for dtype in DType::ALL.into_iter().filter(|&dtype| dtype != DType::NVFP4) {
+            let columns = if dtype.is_quantized() { 3 * dtype.block_len() } else { 70 };
+            let bytes = &arbitrary[..dtype.bytes_for(35 * columns)];
+            let [matrix] = pack(&cpu, dtype, columns, bytes);
+            for (row, expected) in decode(dtype, bytes).chunks(columns).enumerate() {
+                let mut actual = vec![0.0; columns];
+                matrix.read_row(row, &mut actual);
+                let is_same = |(a, b): (&f32, &f32)| a.to_bits() == b.to_bits() || a.is_nan() && b.is_nan();
+                assert!(actual.iter().zip(expected).all(is_same), "{dtype} row {row}");
+            }
         }
     }
 }

@@ -9,14 +9,15 @@
 //!
 //! **Another process writes to it while the model reads it in place.** The engine compares the file's length and
 //! modification time around each step. A step that reads past the end of a truncated file gets zeros instead of
-//! SIGBUS, through a [`GuardedMap`].
+//! SIGBUS, through a [`GuardedMap`]. Most files are read in place only until their weights have been repacked. Such a file
+//! is checked once more after its last read, and then forgotten.
 
 mod checksum;
 mod guarded_map;
 pub(crate) mod verified;
 
 use std::sync::atomic::{AtomicBool, Ordering};
-use std::sync::{Arc, Once, OnceLock};
+use std::sync::{Arc, Mutex, Once, OnceLock, PoisonError};
 use std::time::Duration;
 
 pub(crate) use checksum::{Checksum, verify_file};
@@ -33,8 +34,8 @@ const IDLE_AFTER: Duration = Duration::from_secs(1);
 
 /// Watches the files of one loaded model.
 pub struct WeightFileWatcher {
-    /// The files that the model reads in place. Weights that were copied as they loaded do not depend on their file.
-    mapped_files: Vec<Arc<ModelFile>>,
+    /// The files that the model reads in place. Weights that have been copied do not depend on their file.
+    mapped_files: Mutex<Vec<Arc<ModelFile>>>,
     /// The files with checksums that the first step must verify.
     unverified_files: Vec<Arc<ModelFile>>,
     first_step: Once,
@@ -59,7 +60,7 @@ impl WeightFileWatcher {
             files.iter().filter(|file| !file.checksums.is_empty()).cloned().collect();
         let unverified_files =
             with_checksums.iter().filter(|file| !verified::contains(file)).cloned().collect();
-        let mapped_files = files.into_iter().filter(|file| file.is_read_in_place()).collect();
+        let mapped_files = Mutex::new(files.into_iter().filter(|file| file.was_read_in_place()).collect());
 
         let state = Arc::new(State { is_busy: AtomicBool::new(true), fault: OnceLock::new() });
         let (stop, stopped) = flume::bounded(0);
@@ -69,7 +70,10 @@ impl WeightFileWatcher {
             // A process that cannot start a thread can still run the model.
             let _ = std::thread::Builder::new().name("hanzo-verify".into()).spawn(verify);
         }
-        Self { mapped_files, unverified_files, first_step: Once::new(), state, _stop: stop }
+        let watcher = Self { mapped_files, unverified_files, first_step: Once::new(), state, _stop: stop };
+        // This forgets the files that only the load read. A fault is kept, and fails the first step.
+        let _ = watcher.check_health();
+        watcher
     }
 
     /// Fails if a file has changed or is damaged.
@@ -86,17 +90,17 @@ impl WeightFileWatcher {
         self.check_health()
     }
 
-    /// Fails if a file has changed or has been found damaged. It never blocks, and does not count as activity.
+    /// Fails if a file has changed or has been found damaged. It never waits for a step, and does not count as activity.
     pub fn check_health(&self) -> Result<()> {
-        if let Some(fault) = self.state.fault.get() {
-            return Err(fault.clone());
-        }
-        for file in &self.mapped_files {
+        self.mapped_files.lock().unwrap_or_else(PoisonError::into_inner).retain(|file| {
+            // Asked first, so that the check of a file that is forgotten comes after its last read.
+            let is_still_read = file.is_read_in_place();
             if let Err(fault) = file.check_unchanged() {
-                return Err(self.state.fault.get_or_init(|| fault).clone());
+                self.state.fault.get_or_init(|| fault);
             }
-        }
-        Ok(())
+            is_still_read
+        });
+        self.state.fault.get().cloned().map_or(Ok(()), Err)
     }
 }
 

@@ -72,6 +72,8 @@ pub struct Overrides {
     pub gpu_buffer_limit: Option<usize>,
     /// The memory that is free. The CPU ranks of one process each get a part of the machine's.
     pub available_memory: Option<u64>,
+    /// Starts before the weights are repacked even if they are few, as in the tiny models of a test.
+    pub repack_small_models_later: bool,
     /// The revision that keys the disk prefix cache, to read what an earlier release saved.
     pub numerics_revision: Option<u32>,
     /// Proposes draft tokens even where they do not pay, as in the tiny models of a test.

@@ -151,7 +151,7 @@ impl JoinedRank {
             Split::Layers => (num_layers * rank / world_size..num_layers * (rank + 1) / world_size, 1),
             _ => (0..num_layers, world_size as u64),
         };
-        for bytes_by_layer in [&mut bytes.layers, &mut bytes.mappable] {
+        for bytes_by_layer in [&mut bytes.layers, &mut bytes.mappable, &mut bytes.mappable_dense] {
             for (layer, bytes) in bytes_by_layer.iter_mut().enumerate() {
                 *bytes = if layers.contains(&layer) { *bytes / shards_per_layer } else { 0 };
             }

@@ -85,6 +85,7 @@ impl ConfiguredPipeline {
             outside_layers: 0,
             layers: vec![needed_bytes],
             mappable: vec![0],
+            mappable_dense: vec![0],
             tensor_overrides: Vec::new(),
         };
         let placement = place(config, &one_layer, false, kernels)?;

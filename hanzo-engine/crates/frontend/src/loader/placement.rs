@@ -19,6 +19,9 @@ const CACHE_SHARE: f64 = 0.15;
 const PACKING: f64 = 1.05;
 /// Weights that would take more than this share of the memory leave experts in their files, if they can.
 const MOST_RESIDENT: f64 = 0.9;
+/// What stays in memory once layers are left in their files whole, as a share of that memory. Each token reads all of those
+/// layers from the disk, so they are as few as leaves room for the cache.
+const RESIDENT_BESIDE_DENSE_LAYERS: f64 = 0.75;
 /// The cache's limit on a device that does not say how much memory it has.
 const FALLBACK_CACHE_BYTES: u64 = 4 << 30;
 
@@ -36,6 +39,16 @@ pub(super) struct Placement {
     pub threads: usize,
     /// The size of all the weights that were placed.
     pub weight_bytes: u64,
+}
+
+/// The weights of the CPU that stay in their files, because they do not fit in memory.
+#[derive(Default)]
+struct Offload {
+    /// The number of leading layers whose experts do.
+    expert_layers: usize,
+    /// The number of leading layers whose other matrices do.
+    dense_layers: usize,
+    bytes: u64,
 }
 
 /// Opens GPUs as it needs them, and works out what fits on each device.
@@ -72,7 +85,7 @@ pub(super) fn place(
         devices.last().copied().filter(|_| !devices.contains(&Device::Cpu)).unwrap_or(Device::Cpu);
 
     let mut cache_bytes = Vec::<(Device, u64)>::new();
-    let mut mmap_expert_layers = 0;
+    let mut offload = Offload::default();
     for &device in devices.iter().chain([&main_device]).chain(&override_devices) {
         if cache_bytes.iter().any(|(known, _)| *known == device) {
             continue;
@@ -80,10 +93,11 @@ pub(super) fn place(
         let bytes = planner.weight_bytes_on(device, &devices, main_device);
         let mut mapped_bytes = 0;
         if device == Device::Cpu {
-            (mmap_expert_layers, mapped_bytes) = planner.experts_to_leave_mapped(&devices, bytes);
+            offload = planner.offload(&devices, bytes);
+            mapped_bytes = offload.bytes;
         }
         let spare = planner.spare_bytes(device, bytes - mapped_bytes)?;
-        // With experts left in their files, the system needs most of the spare memory for those in use.
+        // With weights left in their files, the system needs most of the spare memory for those in use.
         cache_bytes.push((device, if mapped_bytes > 0 { spare / 4 } else { spare }));
     }
 
@@ -100,7 +114,9 @@ pub(super) fn place(
         main: backend_of(&main_device),
         layers: devices.iter().map(backend_of).collect(),
         uses_gpu: !gpus.is_empty(),
-        mmap_expert_layers,
+        mmap_expert_layers: offload.expert_layers,
+        mmap_dense_layers: offload.dense_layers,
+        repacks_later: false,
         rank: None,
         tensor_overrides: devices_in_use
             .filter(|device| override_devices.contains(device))
@@ -204,34 +220,38 @@ impl Planner<'_> {
     }
 
     fn available_memory(&self) -> Option<u64> {
-        self.config.overrides.available_memory.or_else(machine::available_memory)
+        // The system does not know what a model that has just been loaded is about to take.
+        let reserved = hanzo_engine_cpu::memory_reserved_for_repacking() as u64;
+        let in_machine = || Some(machine::available_memory()?.saturating_sub(reserved));
+        self.config.overrides.available_memory.or_else(in_machine)
     }
 
-    /// How many of the first layers leave their experts in their files, and how much of the CPU's `bytes` that saves.
-    /// Half of the memory is left for the system to keep those in.
-    fn experts_to_leave_mapped(&self, devices: &[Device], bytes: u64) -> (usize, u64) {
+    /// Decides which of the CPU's `bytes` of weights stay in their files.
+    ///
+    /// Experts go first, until half of the memory is left for the system to keep those in use. Other matrices follow only
+    /// if the model could not run otherwise.
+    fn offload(&self, devices: &[Device], bytes: u64) -> Offload {
         let Some(available) =
             self.available_memory().filter(|&available| bytes as f64 > MOST_RESIDENT * available as f64)
         else {
-            return (0, 0);
+            return Offload::default();
         };
-        let mut layers = 0;
-        let mut saved = 0;
-        for (device, mappable) in devices.iter().zip(&self.weights.mappable) {
-            if bytes - saved > available / 2 {
-                layers += 1;
-                if *device == Device::Cpu {
-                    saved += mappable;
-                }
-            }
+        let mut resident = bytes;
+        let expert_layers = offload_layers(devices, &self.weights.mappable, &mut resident, available / 2);
+        let mut dense_layers = 0;
+        if resident > available {
+            let target = (available as f64 * RESIDENT_BESIDE_DENSE_LAYERS) as u64;
+            dense_layers = offload_layers(devices, &self.weights.mappable_dense, &mut resident, target);
         }
-        if saved > 0 {
+        if resident < bytes && resident <= available {
+            let cost =
+                if dense_layers > 0 { "very slow; a smaller quantization would be faster" } else { "slow" };
             self.config.reporter.warn(format_args!(
-                "the weights need {} and {} is available, so {} of them are read from their files as needed, which is slow",
-                ByteSize(bytes), ByteSize(available), ByteSize(saved)
+                "the weights need {} and {} is available, so {} of them are read from their files as needed, which is {cost}",
+                ByteSize(bytes), ByteSize(available), ByteSize(bytes - resident)
             ));
         }
-        (layers, saved)
+        Offload { expert_layers, dense_layers, bytes: bytes - resident }
     }
 
     /// What a device has left for the cache after `bytes` of weights.
@@ -258,6 +278,22 @@ impl Planner<'_> {
             ))),
         }
     }
+}
+
+/// Takes the `mappable` bytes of the CPU's leading layers off `resident`, until that is within `target`. Returns how many
+/// layers that took.
+fn offload_layers(devices: &[Device], mappable: &[u64], resident: &mut u64, target: u64) -> usize {
+    let mut layers = 0;
+    for (device, bytes) in devices.iter().zip(mappable) {
+        if *resident <= target {
+            break;
+        }
+        layers += 1;
+        if *device == Device::Cpu {
+            *resident -= bytes;
+        }
+    }
+    layers
 }
 
 /// Says where a model runs, for the line that is logged when it has loaded.

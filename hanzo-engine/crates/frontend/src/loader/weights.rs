@@ -23,6 +23,9 @@ use super::placement::{Placement, place};
 use super::{ConfiguredModel, ModelSetup, disk_cache};
 use crate::config::EngineConfig;
 
+/// Smaller weights are repacked as they load, which takes a few milliseconds.
+const MIN_BYTES_TO_REPACK_LATER: u64 = 16 << 20;
+
 /// The functions that build a checked model, and any encoders of its, from their weights.
 pub(super) struct Recipe {
     pub assemble: Assemble,
@@ -79,6 +82,11 @@ impl ConfiguredModel {
             bytes.outside_layers = bytes.outside_layers.saturating_add(draft.weight_bytes());
         }
         let mut placement = place(config, &bytes, !self.architecture.capabilities.is_encoder, kernels)?;
+        // The engine repacks between its steps, on the main backend. A cluster's followers have no engine.
+        let is_worth_deferring =
+            bytes.total() >= MIN_BYTES_TO_REPACK_LATER || config.overrides.repack_small_models_later;
+        placement.backends.repacks_later =
+            is_worth_deferring && !placement.backends.uses_gpu && rank.is_none();
         placement.backends.rank = rank;
         let needs_cpu = matches!(config.cache.cache_type, PagedCacheType::Q8 | PagedCacheType::Q4);
         if needs_cpu && placement.backends.uses_gpu {

@@ -7,13 +7,13 @@
 use burn::tensor::Tensor;
 use hanzo_engine_backend::{GroupedMatrices, GroupedSource};
 use hanzo_engine_core::{Error, Result};
-use hanzo_engine_cpu::{DType, Isa, MappedBytes, MatrixSource};
+use hanzo_engine_cpu::{DType, Isa, MatrixSource};
 use hanzo_engine_formats::{MappedTensor, StoredTensor};
 
 use super::lora::AdapterHook;
 use super::matmul::{self, Matmuls, WeightOrigin};
 use super::row_slice::StoredRows;
-use super::{LoadMode, QuantPlan, RowSlice, Shard, Weights, names, precision};
+use super::{LoadMode, QuantPlan, RowSlice, Shard, Weights};
 
 /// `N` grouped layers that read the same input, and so run as one grouped GEMM.
 pub struct GroupedLinears<const N: usize> {
@@ -68,7 +68,7 @@ impl<'a> Weights<'a> {
         if layers.is_empty() {
             return Ok(GroupedLinears::not_loaded());
         }
-        let sources = layers.iter().map(|layer| layer.source(shard)).collect::<Result<Vec<_>>>()?;
+        let sources: Vec<_> = layers.iter().map(|layer| layer.source(shard)).collect();
         let origins: Vec<_> = layers.iter().map(PendingGrouped::origin).collect();
         let matmuls = self.load_matmuls(&sources, &origins, shard.total * inputs, |backend, sources| {
             backend.load_grouped(sources)
@@ -95,7 +95,7 @@ impl<'a> Weights<'a> {
         let Some(layer) = self.prepare_grouped(shard, inputs, slice)? else {
             return Ok(GroupedLinears::not_loaded());
         };
-        let groups = layer.source(shard)?.matrices;
+        let groups = layer.source(shard).matrices;
         let columns = groups[0].rows();
         let planned = layer.plan.dtype;
         // Round as an exported file would, so that loading that file gives the same bits.
@@ -111,7 +111,7 @@ impl<'a> Weights<'a> {
             DType::F16
         };
         let matrices = transposed.iter().map(|values| MatrixSource::from_floats(columns, values)).collect();
-        let source = GroupedSource { matrices, dtype, bias: None, mapped: None };
+        let source = GroupedSource { matrices, dtype, bias: None };
         let matmuls = self.load_matmuls(
             &[source],
             &[WeightOrigin::default()],
@@ -152,14 +152,12 @@ impl<'a> Weights<'a> {
 
         let has_tensor_per_group = tensors.len() == shard.total;
         let needed = if has_tensor_per_group { &tensors[shard.range.clone()] } else { &tensors[..] };
-        let data = needed.iter().map(|tensor| tensor.data()).collect::<Result<_>>()?;
+        let data =
+            needed.iter().map(|tensor| self.matrix_data(&path, tensor, plan.dtype)).collect::<Result<_>>()?;
         let mut bias = Vec::new();
         for group_bias in biases.chunks(slice.stored_rows).take(shard.range.end).skip(shard.range.start) {
             bias.extend(slice.rows().map(|row| group_bias[row]));
         }
-        let is_offloaded = names::decoder_layer(&path)
-            .is_some_and(|layer| layer < self.backends.mmap_expert_layers)
-            && precision::can_offload(&path, tensors[0], plan.dtype);
         Ok(Some(PendingGrouped {
             rows: slice.locate(tensors[0]),
             rows_per_group: slice.stored_rows,
@@ -170,7 +168,6 @@ impl<'a> Weights<'a> {
             stored_dtype,
             plan,
             bias: (!bias.is_empty()).then_some(bias),
-            is_offloaded,
         }))
     }
 
@@ -225,8 +222,6 @@ struct PendingGrouped<'a> {
     plan: QuantPlan,
     /// The biases of this rank's groups, for the rows that are taken.
     bias: Option<Vec<f32>>,
-    /// Whether the weights stay in their memory-mapped files.
-    is_offloaded: bool,
 }
 
 impl PendingGrouped<'_> {
@@ -234,10 +229,9 @@ impl PendingGrouped<'_> {
         WeightOrigin { path: self.path.clone(), input_transform: self.tensors[0].input_transform.clone() }
     }
 
-    fn source(&self, shard: &Shard) -> Result<GroupedSource<'_>> {
+    fn source(&self, shard: &Shard) -> GroupedSource<'_> {
         let groups_per_tensor = shard.total / self.tensors.len();
         let mut matrices = Vec::new();
-        let mut mapped = Vec::new();
         for group in shard.range.clone() {
             let data = &self.data[(group - shard.range.start) / groups_per_tensor];
             let first_row = group % groups_per_tensor * self.rows_per_group;
@@ -245,20 +239,8 @@ impl PendingGrouped<'_> {
                 self.plan.importance.as_ref().map(|all| &all[group * self.inputs..][..self.inputs]);
             matrices
                 .push(self.rows.select(data.as_matrix(self.inputs), first_row).with_importance(importance));
-            if self.is_offloaded {
-                mapped.push(self.map_group(self.tensors[group / groups_per_tensor], first_row)?);
-            }
         }
-        let mapped = self.is_offloaded.then_some(mapped);
-        Ok(GroupedSource { matrices, dtype: self.plan.dtype, bias: self.bias.as_deref(), mapped })
-    }
-
-    /// Finds the wanted rows in the file, for the group that starts at `first_row` of `tensor`.
-    fn map_group(&self, tensor: &StoredTensor, first_row: usize) -> Result<MappedBytes> {
-        let MappedBytes { map, bytes } = tensor.map_in_place()?;
-        let group_start = bytes.start + self.stored_dtype.bytes_for(first_row * self.inputs);
-        let within_group = self.rows.byte_range(self.stored_dtype, self.inputs);
-        Ok(MappedBytes { map, bytes: group_start + within_group.start..group_start + within_group.end })
+        GroupedSource { matrices, dtype: self.plan.dtype, bias: self.bias.as_deref() }
     }
 }
 

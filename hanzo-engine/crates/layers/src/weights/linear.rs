@@ -150,7 +150,8 @@ impl Weights<'_> {
             let bias = stored_bias
                 .filter(|_| columns.start == 0)
                 .map(|bias| slice.rows().map(|row| bias[row]).collect());
-            layers.push(PendingLinear { data: tensor.data()?, rows: slice.locate(tensor), plan, bias });
+            let data = self.matrix_data(&path, tensor, plan.dtype)?;
+            layers.push(PendingLinear { data, rows: slice.locate(tensor), plan, bias });
             let input_transform = match &tensor.input_transform {
                 Some(transform) if columns.len() < inputs => {
                     Some(Arc::new(transform.slice_columns(columns.clone())))

@@ -5,8 +5,8 @@
 
 use std::sync::Arc;
 
-use burn::tensor::{Int, Tensor, TensorData};
-use hanzo_engine_backend::{Backend, GroupedMatrices, Matrices};
+use burn::tensor::Tensor;
+use hanzo_engine_backend::{Backend, ColumnOrder, GroupedMatrices, Matrices};
 use hanzo_engine_core::Result;
 use hanzo_engine_formats::InputTransform;
 
@@ -22,7 +22,7 @@ pub(super) struct Matmul<Loaded: ?Sized> {
     /// The backend of the surrounding module, if it is not `backend`. Inputs come from it, and outputs go back to it.
     caller_backend: Option<Arc<dyn Backend>>,
     /// Reorders equal parts of each input row, to match the order of the stored columns.
-    input_permutation: Option<Tensor<1, Int>>,
+    input_permutation: Option<ColumnOrder>,
     /// The rotation that the weights were stored with, which the input must be given too.
     hadamard: Option<HadamardRotation>,
     /// Records the inputs during calibration.
@@ -85,9 +85,8 @@ impl Weights<'_> {
     }
 }
 
-fn upload_permutation(transform: &InputTransform, backend: &dyn Backend) -> Option<Tensor<1, Int>> {
-    let order: Vec<_> = transform.parts.as_ref()?.iter().map(|&part| part as i32).collect();
-    Some(Tensor::from_data(TensorData::from(&order[..]), &backend.device()))
+fn upload_permutation(transform: &InputTransform, backend: &dyn Backend) -> Option<ColumnOrder> {
+    Some(ColumnOrder::new(transform.parts.as_ref()?, backend))
 }
 
 fn upload_rotation(transform: &InputTransform, backend: &dyn Backend) -> Option<HadamardRotation> {
@@ -101,13 +100,12 @@ fn upload_rotation(transform: &InputTransform, backend: &dyn Backend) -> Option<
 impl<Loaded: ?Sized> Matmul<Loaded> {
     /// Moves `x` to the weights' device and into their basis.
     fn prepare_input(&self, mut x: Tensor<2>, group_ids: Option<&[u32]>) -> Tensor<2> {
-        let [tokens, width] = x.dims();
+        let [_, width] = x.dims();
         if self.caller_backend.is_some() {
             x = x.to_device(&self.backend.device());
         }
         if let Some(order) = &self.input_permutation {
-            let [parts] = order.dims();
-            x = x.reshape([tokens, parts, width / parts]).select(1, order.clone()).reshape([tokens, width]);
+            x = self.backend.permute_columns(x, order);
         }
         if let Some(HadamardRotation { signs, block }) = &self.hadamard {
             x = self.backend.hadamard(x, signs.clone(), *block, false);

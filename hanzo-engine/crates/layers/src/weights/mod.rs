@@ -15,7 +15,7 @@
 //! | Which of its rows and columns does this rank hold? | `row_slice`, `tensor_parallel` |
 //! | Which device runs it, and must its input be transformed first? | `matmul` |
 //! | Can a LoRA adapter change it? | [`lora`] |
-//! | Is it loaded only while it is used? | `offload` |
+//! | Does it stay in its file at first, or for good? | `offload` |
 //! | Does it stay on disk, to be read a row at a time? | `disk_table` |
 //!
 //! The cursor also records which tensors were asked for, so that `unread` can refuse a checkpoint that has others.

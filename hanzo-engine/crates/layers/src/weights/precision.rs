@@ -9,6 +9,7 @@ use hanzo_engine_cpu::{CacheType, DType};
 use hanzo_engine_formats::{StoredTensor, Tensors, is_in_disk_table};
 
 use super::names::{decoder_layer, decoder_layer_count, is_in_tower, layer_index};
+use super::offload::{can_stay_in_file, is_expert};
 use super::{Importance, Isq, ModelDType, PagedCacheType, Topology};
 
 /// An estimate of the memory that a model's weights will take once they are loaded.
@@ -17,8 +18,11 @@ pub struct WeightBytes {
     pub outside_layers: u64,
     /// Each decoder layer.
     pub layers: Vec<u64>,
-    /// The part of each decoder layer that can stay in its memory-mapped file.
+    /// The part of each decoder layer that is the first to stay in its memory-mapped file: experts, and stored panels.
     pub mappable: Vec<u64>,
+    /// The other quantized matrices of each decoder layer that can stay there. Every token reads all of them, so floats
+    /// that do not fit are better quantized.
+    pub mappable_dense: Vec<u64>,
     /// Each matrix that a topology puts on a device by name. The other fields leave these out.
     pub tensor_overrides: Vec<(Device, u64)>,
 }
@@ -117,6 +121,7 @@ impl Precision {
             outside_layers: 0,
             layers: vec![0; layer_count],
             mappable: vec![0; layer_count],
+            mappable_dense: vec![0; layer_count],
             tensor_overrides: Vec::new(),
         };
         for (name, tensor) in tensors.iter().filter(|(name, _)| !is_in_disk_table(name)) {
@@ -135,8 +140,11 @@ impl Precision {
             } else if let Some(layer) = decoder_layer(name).filter(|&layer| layer < layer_count) {
                 sizes.layers[layer] = sizes.layers[layer].saturating_add(bytes);
                 let is_in_kernel_layout = tensor.is_in_panels() && tensor.dtype == Ok(dtype);
-                if is_in_kernel_layout || can_offload(name, tensor, dtype) {
+                let can_stay = matrix_dtype.is_some() && can_stay_in_file(name, tensor, dtype);
+                if is_in_kernel_layout || can_stay && is_expert(name) {
                     sizes.mappable[layer] = sizes.mappable[layer].saturating_add(bytes);
+                } else if can_stay && dtype.is_quantized() {
+                    sizes.mappable_dense[layer] = sizes.mappable_dense[layer].saturating_add(bytes);
                 }
             } else {
                 sizes.outside_layers = sizes.outside_layers.saturating_add(bytes);
@@ -165,18 +173,6 @@ fn stays_unquantized(name: &str) -> bool {
         || name
             .split('.')
             .any(|part| HEADS.contains(&part) || GATES.contains(&part) || part.ends_with("_Dense"))
-}
-
-/// Whether the kernels can read a tensor straight from its memory-mapped file, if it is to be kept in `dtype`.
-///
-/// Only experts are worth offloading in this way, since a token reads few of them.
-pub(super) fn can_offload(name: &str, tensor: &StoredTensor, dtype: DType) -> bool {
-    let has_even_width = tensor.shape.last().is_some_and(|columns| columns.is_multiple_of(2));
-    name.contains(".experts.")
-        && name.ends_with(".weight")
-        && tensor.dtype == Ok(dtype)
-        && tensor.is_plain_row_major()
-        && has_even_width
 }
 
 /// Returns `dtype` if its blocks divide a row of `columns`, or else a type with shorter blocks that is about as

@@ -5,7 +5,7 @@
 
 use std::ops::Range;
 
-use hanzo_engine_cpu::{DType, MatrixSource};
+use hanzo_engine_cpu::MatrixSource;
 use hanzo_engine_formats::StoredTensor;
 
 use super::Shard;
@@ -124,11 +124,6 @@ pub(super) struct StoredRows {
 }
 
 impl StoredRows {
-    /// The bytes that the range of rows covers, in a matrix of this type and width.
-    pub fn byte_range(&self, dtype: DType, columns: usize) -> Range<usize> {
-        dtype.bytes_for(self.range.start * columns)..dtype.bytes_for(self.range.end * columns)
-    }
-
     /// Takes the rows from the matrix that starts at `first_row` of `tensor`.
     pub fn select<'a>(&'a self, tensor: MatrixSource<'a>, first_row: usize) -> MatrixSource<'a> {
         tensor.slice_rows(first_row + self.range.start..first_row + self.range.end, self.order.as_deref())

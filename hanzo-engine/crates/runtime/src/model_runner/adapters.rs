@@ -175,6 +175,17 @@ impl ModelRunner {
         self.adapters.model_files.check_before_step()
     }
 
+    /// Repacks a few megabytes of the weights that are still read from their files.
+    pub(crate) fn repack_slice(&self) {
+        self.backends.main.repack_slice();
+        // This lets go of a file that is no longer read, before it can change. A fault is kept, and fails the next step.
+        let _ = self.adapters.model_files.check_health();
+    }
+
+    pub(crate) fn bytes_to_repack(&self) -> u64 {
+        self.backends.main.bytes_to_repack() as u64
+    }
+
     /// The watcher of the model's own files, for health checks from other threads.
     pub(crate) fn weight_files(&self) -> Arc<WeightFileWatcher> {
         Arc::clone(&self.adapters.model_files)

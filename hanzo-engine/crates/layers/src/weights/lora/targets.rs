@@ -279,7 +279,6 @@ impl Target {
                 matrices: experts.iter().map(|values| MatrixSource::from_floats(columns, values)).collect(),
                 dtype,
                 bias: None,
-                mapped: None,
             });
             self.backend.load_grouped(&sources.collect::<Vec<_>>())
         };

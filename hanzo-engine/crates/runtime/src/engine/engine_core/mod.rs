@@ -9,6 +9,7 @@
 
 mod encoding;
 mod outputs;
+mod repacking;
 
 use std::collections::{BTreeMap, VecDeque};
 use std::sync::Arc;
@@ -59,6 +60,8 @@ pub(super) struct EngineCore {
     capacity_lowered_at: Option<Instant>,
     /// The bytes of one block or slot of each kind, over all layers and any draft model.
     entry_bytes: CacheSizes,
+    /// The time that steps have earned for repacking weights. It is negative after a slice that took longer.
+    repacking_seconds_due: f64,
 
     /// The working copy of the statistics, which `publish_stats` copies to `status`.
     stats: ModelStats,
@@ -76,6 +79,7 @@ impl EngineCore {
         let entry_bytes = runner.entry_bytes_with_draft(draft_model);
         let mut stats = ModelStats::default();
         stats.cache_limit_bytes = scheduler_config.capacity.total_bytes(entry_bytes);
+        stats.bytes_to_repack = runner.bytes_to_repack();
         *status.stats() = stats;
         Self {
             proposer: speculative_config.map(|config| Proposer::new(config, runner.vocab_size())),
@@ -90,6 +94,7 @@ impl EngineCore {
             full_capacity: scheduler_config.capacity,
             capacity_lowered_at: None,
             entry_bytes,
+            repacking_seconds_due: 0.0,
             stats,
             status,
         }
@@ -105,6 +110,7 @@ impl EngineCore {
 
     fn run_busy_loop(&mut self, requests: &Requests, encoders: Option<&MultimodalEncoders>) -> Result<()> {
         while self.receive_requests(requests) {
+            self.repack_between_steps(requests);
             let has_stepped = self.step()?;
             if let Some(encoders) = encoders
                 && let Some(pending) = self.awaiting_encoder.pop_front()
@@ -125,7 +131,7 @@ impl EngineCore {
         loop {
             let is_idle = self.generations.is_empty() && self.pooling_tasks.is_empty();
             let received = if is_idle {
-                requests.recv().map_err(|_| TryRecvError::Disconnected)
+                self.repack_until_request(requests).ok_or(TryRecvError::Disconnected)
             } else {
                 requests.try_recv()
             };
@@ -242,6 +248,9 @@ impl EngineCore {
             }
         };
         let execution_time = scheduled_at.elapsed();
+        if batch.sequences.iter().any(|sequence| sequence.num_outputs > 0) {
+            self.earn_repacking_time(execution_time);
+        }
         self.stats.computed_tokens += batch.tokens.len() as u64;
         let num_draft_tokens = self.scheduler.num_draft_tokens();
         self.stats.guessed_tokens += num_draft_tokens as u64;
