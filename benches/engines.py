@@ -5,6 +5,7 @@ import shlex
 import subprocess
 import sys
 import time
+from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -49,12 +50,15 @@ def output_of(*command: object) -> Any:
     return json.loads(finished.stdout)
 
 
+def one_token_command(engine: Path, model: Path, threads: int) -> list[str]:
+    options = ["--device=cpu", f"--threads={threads}", "--quiet", "--max-tokens=1"]
+    return [str(engine), "complete", "-m", str(model), *options, "-p", "Hello"]
+
+
 def launch(engine: Path, model: Path, threads: int) -> float:
     """The seconds from starting a process that gives one token to its end."""
-    options, started = [str(model), "--device=cpu", f"--threads={threads}", "--quiet"], time.perf_counter()
-    subprocess.run(
-        [str(engine), "complete", "--max-tokens=1", "-m", *options, "-p", "Hello"], check=True, capture_output=True
-    )
+    started = time.perf_counter()
+    subprocess.run(one_token_command(engine, model, threads), check=True, capture_output=True)
     return time.perf_counter() - started
 
 
@@ -83,8 +87,8 @@ def server(engine: Path, work: Work) -> Run:
     return Run(rates)
 
 
-def python_peer(script: str, work: Work) -> Run:
-    return Run(**output_of(sys.executable, Path(__file__).with_name(script), work.model, *work.flags()))
+def python_peer(script: str, work: Work, flags: Sequence[str] = ()) -> Run:
+    return Run(**output_of(sys.executable, Path(__file__).with_name(script), work.model, *work.flags(), *flags))
 
 
 def is_ik(command: str) -> bool:

@@ -24,10 +24,12 @@ def silence() -> None:
 
 
 class Peer:
-    def __init__(self, path: Path, threads: int, cache_type: int = llama_cpp.GGML_TYPE_F16) -> None:
+    def __init__(self, path: Path, threads: int, cache_type: int = llama_cpp.GGML_TYPE_F16, repacks: bool = True) -> None:
         silence()
         llama_cpp.llama_backend_init()
-        self.model = llama_cpp.llama_model_load_from_file(bytes(path), llama_cpp.llama_model_default_params())
+        options = llama_cpp.llama_model_default_params()
+        options.use_extra_bufts = repacks
+        self.model = llama_cpp.llama_model_load_from_file(bytes(path), options)
         if not self.model:
             raise SystemExit(f"llama.cpp cannot load {path}")
         self.vocab = llama_cpp.llama_model_get_vocab(self.model)
@@ -85,8 +87,8 @@ def peak_memory() -> int | None:
 
 
 def main() -> None:
-    args, started = arguments(), time.perf_counter()
-    peer = Peer(args.model, args.threads)
+    args, started = arguments("--no-repack"), time.perf_counter()
+    peer = Peer(args.model, args.threads, not args.no_repack)
     peer.start(args.prefill + (args.decode if args.depth else 0))
     peer.prefill(1)
     launch = time.perf_counter() - started

@@ -4,8 +4,10 @@ import argparse
 from pathlib import Path
 
 
-def arguments() -> argparse.Namespace:
+def arguments(*own_switches: str) -> argparse.Namespace:
     parser = argparse.ArgumentParser()
+    for switch in own_switches:
+        parser.add_argument(switch, action="store_true")
     parser.add_argument("model", type=Path)
     for name in ["threads", "prefill", "decode"]:
         parser.add_argument(f"--{name}", type=int, required=True)

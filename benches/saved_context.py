@@ -18,6 +18,8 @@ PROMPT = random.Random(0).choices(range(100, 40_000), k=4096 + 1)
 def first_token(model: Path, folder: str | None) -> tuple[float, object]:
     """The seconds that a new runner takes, and its token's logprobs."""
     with Runner(model, prefix_cache_dir=folder, threads=2) as runner:
+        while runner.stats().bytes_to_repack:
+            time.sleep(0.05)
         started = time.perf_counter()
         response = runner.send_completion_request(CompletionRequest(PROMPT, max_tokens=1, temperature=0, logprobs=5))
         return time.perf_counter() - started, response.choices[0].logprobs

@@ -24,6 +24,9 @@ class Server:
         if "ready:" not in log:
             raise SystemExit(f"the server did not start:\n{log}")
         self.port = int(re.findall(r"listening on http://\S+:(\d+)", log)[0])
+        # The model has its full speed once its weights are repacked.
+        while re.search(r"bytes_to_repack\{.*\} [1-9]", self.send("/metrics").read().decode()):
+            time.sleep(0.05)
 
     def __enter__(self) -> "Server":
         return self
