@@ -24,7 +24,9 @@ def silence() -> None:
 
 
 class Peer:
-    def __init__(self, path: Path, threads: int, cache_type: int = llama_cpp.GGML_TYPE_F16, repacks: bool = True) -> None:
+    def __init__(
+        self, path: Path, threads: int, cache_type: int = llama_cpp.GGML_TYPE_F16, repacks: bool = True
+    ) -> None:
         silence()
         llama_cpp.llama_backend_init()
         options = llama_cpp.llama_model_default_params()
@@ -88,7 +90,7 @@ def peak_memory() -> int | None:
 
 def main() -> None:
     args, started = arguments("--no-repack"), time.perf_counter()
-    peer = Peer(args.model, args.threads, not args.no_repack)
+    peer = Peer(args.model, args.threads, repacks=not args.no_repack)
     peer.start(args.prefill + (args.decode if args.depth else 0))
     peer.prefill(1)
     launch = time.perf_counter() - started
