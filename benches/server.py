@@ -56,7 +56,7 @@ class Server:
         return [time.perf_counter() for line in lines if line.startswith(b"data: {")]
 
     def counter(self, name: str) -> float:
-        return float(re.findall(rf"{name}_total\{{.*\} (\S+)", self.send("/metrics").read().decode())[0])
+        return float(re.findall(rf"{name}_total\{{.*\}} (\S+)", self.send("/metrics").read().decode())[0])
 
     def step_seconds(self) -> dict[str, float]:
         """The engine's time so far, by phase."""

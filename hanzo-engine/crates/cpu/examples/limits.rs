@@ -8,7 +8,7 @@
 #[expect(dead_code, reason = "only some of it is used here")]
 #[path = "../src/buffer.rs"]
 mod buffer;
-#[expect(dead_code, unused_imports, unused_macros, reason = "only some of it is used here")]
+#[expect(dead_code, reason = "only some of it is used here")]
 #[path = "../src/simd/mod.rs"]
 mod simd;
 
