@@ -21,6 +21,8 @@ from tiny import stored, write_folder
 
 MODEL, RATE = "openai/whisper-tiny", 16_000
 FILES = ["sentence.mp3", "sentence.flac", "sentence.ogg", "sentence.m4a", "spanish.mp3"]
+# Opus as a voice message has it, as a browser streams it with no length, and in MP4 with six channels.
+OPUS_FILES = ["voice.opus", "browser.webm", "surround.mp4"]
 # `parts` are files, and seconds of silence.
 CASES: list[dict[str, Any]] = [
     *({"parts": [name]} for name in FILES),
@@ -145,7 +147,7 @@ def main() -> None:
     save("speech/whisper", tiny())
     model, processor = WhisperForConditionalGeneration.from_pretrained(MODEL), WhisperProcessor.from_pretrained(MODEL)
     fields = {
-        "files": [loudness(name) for name in [*FILES, "adpcm.wav"]],
+        "files": [loudness(name) for name in [*FILES, "adpcm.wav", *OPUS_FILES]],
         "spectrograms": [spectrogram(80, 16_000), spectrogram(128, 7_001)],
         "transcripts": [transcript(model, processor, case) for case in CASES],
     }

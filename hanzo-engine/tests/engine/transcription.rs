@@ -391,7 +391,6 @@ fn what_cannot_be_heard_is_refused_with_a_reason() {
         (file(wav(1, 1, 0, 16, &[1; 64])).into(), "audio"),
         (file(wav(1, 1, 1, 16, &[1; 64])).into(), "its rate is 1 Hz"),
         (AudioInput::from_samples([0.5], 0).into(), "its rate is 0 Hz"),
-        (AudioInput::from_path(path_of("unread.opus")).into(), "Opus"),
         (AudioInput::from_path(path_of("absent.wav")).into(), "absent.wav"),
         (tone.clone().with_language("fr"), "knows only: de, en"),
         (tone.clone().with_language("English"), "a code such as"),

@@ -32,7 +32,7 @@ pub use images::{resize, with_decoded_image};
 #[cfg(feature = "audio")]
 pub use sound::decode_audio;
 pub use speech::Speech;
-pub use transcription::{Segment, Transcription, Word};
+pub use transcription::{Segment, SegmentDecoding, Transcription, Word};
 #[cfg(not(feature = "vision"))]
 pub use without_vision::{resize, with_decoded_image};
 

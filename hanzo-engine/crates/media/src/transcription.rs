@@ -26,6 +26,27 @@ pub struct Segment {
     pub end: f64,
     /// What was said.
     pub text: String,
+    /// How Whisper arrived at it. Other models give `None`.
+    pub decoding: Option<SegmentDecoding>,
+}
+
+/// Whisper's measures of a [`Segment`], by which programs judge whether to trust it. All but `tokens` are those of the
+/// window of up to 30 seconds that the segment is in.
+#[derive(Clone, Debug, Default, PartialEq, serde::Serialize)]
+#[non_exhaustive]
+pub struct SegmentDecoding {
+    /// Where the window starts, in seconds from the start of the recording.
+    pub window_start: f64,
+    /// The ids of the segment's text.
+    pub tokens: Vec<u32>,
+    /// The temperature of the attempt that was kept.
+    pub temperature: f64,
+    /// The mean logprob of the tokens. Under -1, the text is doubtful.
+    pub avg_logprob: f32,
+    /// By how much zlib shrinks the text. Over 2.4, it is repetitive.
+    pub compression_ratio: f32,
+    /// The probability that the window has no speech.
+    pub no_speech_prob: f32,
 }
 
 /// A word of a [`Transcription`]. In a language that is written without spaces, it is a few characters.
@@ -73,7 +94,7 @@ impl Transcription {
 impl Segment {
     #[doc(hidden)]
     pub fn new(start: f64, end: f64, text: String) -> Self {
-        Self { start, end, text }
+        Self { start, end, text, decoding: None }
     }
 
     fn cue_times(&self, decimal_mark: char) -> String {

@@ -28,7 +28,13 @@ fn choose(first: f64, no_speech: f32, attempts: &[(&str, f32)]) -> (Option<Strin
     let chosen = decode_with_fallback(first, no_speech, |retry| {
         tried.push((retry.temperature * 10.0).round());
         let (text, mean_logprob) = attempts[(retry.index as usize).min(attempts.len() - 1)];
-        Ok(Attempt { tokens: Vec::new(), text: text.into(), mean_logprob, is_finished: text.ends_with('.') })
+        Ok(Attempt {
+            tokens: Vec::new(),
+            text: text.into(),
+            temperature: 0.0,
+            mean_logprob,
+            is_finished: text.ends_with('.'),
+        })
     });
     (chosen.unwrap().map(|attempt| attempt.text), tried)
 }

@@ -200,16 +200,15 @@ impl BlockingModel {
 
 /// Adds the text, segments and words of a window that starts `window_start` seconds into the recording.
 fn append_window(transcription: &mut Transcription, window: WindowTranscript, window_start: f64) {
-    for segment in window.segments {
-        let text = segment.text.trim();
-        if !text.is_empty() {
-            transcription.text += &segment.text;
-            transcription.segments.push(Segment::new(
-                window_start + segment.start,
-                window_start + segment.end,
-                text.into(),
-            ));
+    for mut segment in window.segments.into_iter().filter(|segment| !segment.text.trim().is_empty()) {
+        transcription.text += &segment.text;
+        segment.text = segment.text.trim().into();
+        segment.start += window_start;
+        segment.end += window_start;
+        if let Some(decoding) = &mut segment.decoding {
+            decoding.window_start = window_start;
         }
+        transcription.segments.push(segment);
     }
     for mut word in window.words {
         word.start += window_start;

@@ -4,16 +4,18 @@ use std::io::{Cursor, ErrorKind};
 
 use hanzo_engine_core::request::AudioSource;
 use hanzo_engine_core::{AudioInput, Error, Result};
-use symphonia::core::audio::GenericAudioBufferRef;
 use symphonia::core::codecs::audio::AudioDecoder;
+use symphonia::core::codecs::audio::well_known::CODEC_ID_OPUS;
 use symphonia::core::errors::Error as SymphoniaError;
 use symphonia::core::formats::{FormatReader, TrackType};
 use symphonia::core::io::{MediaSource, MediaSourceStream};
+use symphonia::core::packet::Packet;
 
 use super::decode_error;
+use super::opus::{self, OpusDecoder};
 use crate::input::{open_file, read_url};
 
-const FORMATS: &str = "WAV, MP3, FLAC, Ogg Vorbis or M4A";
+const FORMATS: &str = "WAV, MP3, FLAC, Ogg, WebM or M4A";
 /// The length of a chunk of an input that is samples already.
 const CHUNK_SAMPLES: usize = 1 << 14;
 /// A damaged packet is skipped, as players do, unless more than this many come in a row.
@@ -104,10 +106,10 @@ impl FileDecoder {
             match self.container.next_packet() {
                 Ok(Some(packet)) if packet.track_id != self.track.id => {}
                 Ok(Some(packet)) => match self.track.codec.decode(&packet) {
-                    Ok(buffer) if buffer.is_empty() => {}
-                    Ok(buffer) => {
+                    Ok(chunk) if chunk.samples.is_empty() => {}
+                    Ok(chunk) => {
                         self.has_decoded_any = true;
-                        return Ok(Some(downmix(&buffer)));
+                        return Ok(Some(chunk));
                     }
                     Err(error) => errors.push(error),
                 },
@@ -130,7 +132,7 @@ impl FileDecoder {
 
 struct Track {
     id: u32,
-    codec: Box<dyn AudioDecoder>,
+    codec: Codec,
 }
 
 impl Track {
@@ -138,11 +140,17 @@ impl Track {
         let no_sound = || Error::argument("audio", "the file has no sound");
         let track = container.default_track(TrackType::Audio).ok_or_else(no_sound)?;
         let parameters = track.codec_params.as_ref().and_then(|codec| codec.audio()).ok_or_else(no_sound)?;
-        match symphonia::default::get_codecs().make_audio_decoder(parameters, &Default::default()) {
+        let codec = if parameters.codec == CODEC_ID_OPUS {
+            OpusDecoder::new(parameters.extra_data.as_deref().unwrap_or_default()).map(Codec::Opus)
+        } else {
+            symphonia::default::get_codecs()
+                .make_audio_decoder(parameters, &Default::default())
+                .map(Codec::Symphonia)
+        };
+        match codec {
             Ok(codec) => Ok(Self { id: track.id, codec }),
             Err(SymphoniaError::Unsupported(_)) => {
-                let reason =
-                    format!("its codec, such as Opus or surround AAC, is not read; save it as {FORMATS}");
+                let reason = format!("its codec, such as surround AAC, is not read; save it as {FORMATS}");
                 Err(Error::argument("audio", reason))
             }
             Err(error) => Err(decode_error(error)),
@@ -150,14 +158,29 @@ impl Track {
     }
 }
 
-/// Averages the channels of a buffer that is not empty.
-fn downmix(buffer: &GenericAudioBufferRef) -> Chunk {
-    let channels = buffer.samples_interleaved() / buffer.frames();
-    let mut interleaved = Vec::<f32>::new();
-    buffer.copy_to_vec_interleaved(&mut interleaved);
-    let samples = interleaved
-        .chunks(channels.max(1))
-        .map(|frame| frame.iter().sum::<f32>() / channels as f32)
-        .collect();
-    Chunk { samples, sample_rate: buffer.spec().rate() as usize }
+enum Codec {
+    Symphonia(Box<dyn AudioDecoder>),
+    Opus(OpusDecoder),
+}
+
+impl Codec {
+    fn decode(&mut self, packet: &Packet) -> Result<Chunk, SymphoniaError> {
+        match self {
+            Self::Opus(decoder) => {
+                Ok(downmix(&decoder.decode(packet)?, decoder.channels(), opus::SAMPLE_RATE))
+            }
+            Self::Symphonia(decoder) => {
+                let buffer = decoder.decode(packet)?;
+                let mut interleaved = Vec::new();
+                buffer.copy_to_vec_interleaved(&mut interleaved);
+                Ok(downmix(&interleaved, buffer.spec().channels().count(), buffer.spec().rate() as usize))
+            }
+        }
+    }
+}
+
+/// Averages the channels.
+fn downmix(interleaved: &[f32], channels: usize, sample_rate: usize) -> Chunk {
+    let frames = interleaved.chunks(channels.max(1));
+    Chunk { samples: frames.map(|frame| frame.iter().sum::<f32>() / channels as f32).collect(), sample_rate }
 }

@@ -3,6 +3,7 @@
 //! A recording is decoded only as far as it is read, so transcribing a long one holds only a window of it in memory.
 
 mod decode;
+mod opus;
 mod resample;
 mod spectrogram;
 

@@ -8,13 +8,15 @@ use hanzo_engine_core::{Error, Result, TranscriptionRequest};
 use hanzo_engine_cpu::Isa;
 use hanzo_engine_layers::CancelCheck;
 use hanzo_engine_media::sound::SAMPLE_RATE;
-use hanzo_engine_media::{Segment, Word};
+use hanzo_engine_media::{Segment, SegmentDecoding, Word};
 use hanzo_engine_sampler::Sampler;
 
 use super::Whisper;
 use super::alignment::{Alignment, split_words};
 use super::encoder::FRAMES_PER_POSITION;
-use super::fallback::{Attempt, NO_SPEECH_THRESHOLD, Retry, decode_with_fallback, is_repetitive};
+use super::fallback::{
+    Attempt, NO_SPEECH_THRESHOLD, Retry, compression_ratio, decode_with_fallback, is_repetitive,
+};
 use super::generation_config::{Phrase, Phrases, log_sum_exp};
 use crate::audio::HOP_LENGTH;
 use crate::audio::encoder_decoder::DecoderState;
@@ -72,18 +74,27 @@ impl WindowJob<'_> {
         if may_be_noise && self.is_noise(samples, &mut window)? {
             return Ok(WindowTranscript::silent(samples.len()));
         }
-        let Some(Attempt { tokens, .. }) = self.decode(&mut window)? else {
+        let Some(Attempt { tokens, text, temperature, mean_logprob, .. }) = self.decode(&mut window)? else {
             return Ok(WindowTranscript::silent(samples.len()));
         };
 
         let Phrases { phrases, resume_at } = config.generation.split_phrases(&tokens);
         let sample_at = |timestamp: usize| (timestamp * SAMPLES_PER_POSITION).min(samples.len());
         let consumed_samples = resume_at.map_or(samples.len(), sample_at);
+        let mut decoding = SegmentDecoding::default();
+        decoding.temperature = temperature;
+        decoding.avg_logprob = mean_logprob;
+        decoding.compression_ratio = compression_ratio(&text);
+        decoding.no_speech_prob = window.no_speech_probability;
         let mut segments = Vec::new();
         for phrase in &phrases {
             let start = seconds(sample_at(phrase.start));
             let end = seconds(phrase.end.map_or(samples.len(), sample_at));
-            segments.push(Segment::new(start, end, self.detokenize(&tokens[phrase.tokens.clone()])));
+            let phrase_tokens = tokens[phrase.tokens.clone()].iter().copied();
+            decoding.tokens = phrase_tokens.filter(|&token| config.generation.is_text(token)).collect();
+            let mut segment = Segment::new(start, end, self.detokenize(&decoding.tokens));
+            segment.decoding = Some(decoding.clone());
+            segments.push(segment);
         }
         if segments.iter().all(|segment| segment.text.trim().is_empty()) {
             return Ok(WindowTranscript::silent(consumed_samples));
@@ -230,7 +241,13 @@ impl WindowJob<'_> {
             }
         }
         let mean_logprob = sum_logprob / (tokens.len() + 1) as f32;
-        Ok(Attempt { text: self.detokenize(&tokens), tokens, mean_logprob, is_finished })
+        Ok(Attempt {
+            text: self.detokenize(&tokens),
+            tokens,
+            temperature: retry.temperature,
+            mean_logprob,
+            is_finished,
+        })
     }
 
     /// The time in seconds at which each of `tokens` ends, from one more pass of the decoder over them all.

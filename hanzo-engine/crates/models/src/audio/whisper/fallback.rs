@@ -31,6 +31,7 @@ pub struct Attempt {
     /// Text and timestamp tokens, without the end token.
     pub tokens: Vec<u32>,
     pub text: String,
+    pub temperature: f64,
     pub mean_logprob: f32,
     /// Whether the model wrote the end token, and so was not cut off.
     pub is_finished: bool,
@@ -45,11 +46,15 @@ impl Attempt {
 }
 
 pub(super) fn is_repetitive(text: &str) -> bool {
+    compression_ratio(text) > COMPRESSION_RATIO_THRESHOLD
+}
+
+/// By how much zlib shrinks a text.
+pub(super) fn compression_ratio(text: &str) -> f32 {
     let text = text.trim().as_bytes();
     let mut encoder = ZlibEncoder::new(Vec::new(), Compression::default());
     let compressed = encoder.write_all(text).and_then(|()| encoder.finish());
-    compressed
-        .is_ok_and(|compressed| text.len() as f32 > COMPRESSION_RATIO_THRESHOLD * compressed.len() as f32)
+    compressed.map_or(0.0, |compressed| text.len() as f32 / compressed.len() as f32)
 }
 
 /// Calls `decode` at rising temperatures until an attempt passes. `None` means no speech.
