@@ -50,7 +50,9 @@ pub use folder::ModelFolder;
 pub use gguf::read_gguf_metadata;
 #[cfg(feature = "hub")]
 pub use hub::account;
-pub use hub::{CachedModel, HubCache, Settings as HubSettings, TokenSource, with_cache_fallback};
+pub use hub::{
+    CachedModel, CachedWeights, HubCache, Settings as HubSettings, TokenSource, with_cache_fallback,
+};
 pub use input_transform::InputTransform;
 pub use integrity::WeightFileWatcher;
 pub use locator::ModelLocator;

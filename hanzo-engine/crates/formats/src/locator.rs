@@ -18,7 +18,7 @@ use crate::repository::Repository;
 use crate::{Checkpoint, ModelFolder, ProjectorFiles, ambiguity, hub, safetensors, uqff};
 
 /// Tried in turn among several GGUF files when none is named. Ternary models have no Q4_K_M.
-const DEFAULT_QUANTIZATIONS: [&str; 2] = ["Q4_K_M", "PQ2_0"];
+pub(crate) const DEFAULT_QUANTIZATIONS: [&str; 2] = ["Q4_K_M", "PQ2_0"];
 
 /// How much of a GGUF file is read to learn its architecture, before the rest is downloaded.
 const GGUF_PEEK_BYTES: usize = 256;
@@ -34,13 +34,15 @@ pub struct ModelLocator {
     /// One GGUF or UQFF file in that folder or repository, or the shards of one. `config.json` picks the safetensors.
     pub files: Vec<String>,
     pub hub: hub::Settings,
+    /// Whether `model` is never taken for a path, because someone else chose it.
+    pub is_hub_id: bool,
 }
 
 impl ModelLocator {
     /// Locates another model, such as an adapter or a draft model, with the same Hub cache and token.
     pub fn for_model(&self, model: &str) -> Self {
         let hub = hub::Settings { revision: None, ..self.hub.clone() };
-        Self { model: model.into(), files: Vec::new(), hub }
+        Self { model: model.into(), files: Vec::new(), hub, is_hub_id: false }
     }
 
     pub fn open(&self, reporter: &Reporter) -> Result<Checkpoint> {
@@ -54,8 +56,7 @@ impl ModelLocator {
         reporter: &Reporter,
         check: ArchitectureCheck,
     ) -> Result<(Checkpoint, ProjectorFiles)> {
-        let path = Path::new(&self.model);
-        if path.exists() && !path.is_dir() {
+        if let Some(path) = self.existing_path(&self.model).filter(|path| !path.is_dir()) {
             return Ok((self.open_file(path)?, ProjectorFiles::beside(path.into(), None)));
         }
         let repository = self.open_repository(reporter)?;
@@ -77,21 +78,29 @@ impl ModelLocator {
     /// Lists the folder or the Hub repository.
     pub(crate) fn open_repository(&self, reporter: &Reporter) -> Result<Repository> {
         let (name, _) = self.name_and_quantization();
-        if Path::new(name).is_dir() {
+        if self.existing_path(name).is_some_and(Path::is_dir) {
             self.refuse_revision()?;
             return Repository::from_folder(name.into(), Path::new(name));
         }
         if !hub::is_repo_id(name) {
-            let reason = "there is no such file or folder, and it is not a Hub id like `org/name`";
+            let reason = if self.is_hub_id {
+                "it is not a Hub id like `org/name`"
+            } else {
+                "there is no such file or folder, and it is not a Hub id like `org/name`"
+            };
             return Err(Error::not_found(&self.model, reason));
         }
         hub::open(name, &self.hub, reporter)
     }
 
+    fn existing_path<'a>(&self, name: &'a str) -> Option<&'a Path> {
+        Some(Path::new(name)).filter(|path| !self.is_hub_id && path.exists())
+    }
+
     /// Splits `org/name:Q4_K_M`. A colon that is part of a path does not split.
     fn name_and_quantization(&self) -> (&str, Option<&str>) {
         match self.model.rsplit_once(':') {
-            Some((name, tag)) if !Path::new(&self.model).exists() && !tag.contains(['/', '\\']) => {
+            Some((name, tag)) if self.existing_path(&self.model).is_none() && !tag.contains(['/', '\\']) => {
                 (name, Some(tag))
             }
             _ => (&self.model, None),

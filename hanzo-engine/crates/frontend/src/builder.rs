@@ -4,6 +4,7 @@ use std::marker::PhantomData;
 use std::path::PathBuf;
 
 use hanzo_engine_core::background::in_background;
+use hanzo_engine_core::reporter::LoadProgress;
 use hanzo_engine_core::{ModelKind, Result};
 use hanzo_engine_formats::{StagingDir, with_cache_fallback};
 use hanzo_engine_text::Tokenizer;
@@ -116,6 +117,15 @@ impl<Kind: expects::sealed::Expects> Builder<Kind> {
         self
     }
 
+    /// Calls `report` as the weights are loaded, with the parameters that have been read and their total.
+    ///
+    /// The total grows if the model turns out to have a further part, such as a draft model. In the last call of a load
+    /// that succeeds, the two are equal.
+    pub fn with_load_progress(mut self, report: impl Fn(u64, u64) + Send + Sync + 'static) -> Self {
+        self.config.reporter.load_progress = Some(LoadProgress::new(std::sync::Arc::new(report)));
+        self
+    }
+
     /// Downloads and loads the model on a thread of its own, so that any executor can wait for it.
     ///
     /// Dropping the future stops the download or the load.
@@ -210,6 +220,8 @@ impl<Kind: expects::sealed::Expects> Builder<Kind> {
         let mut config = self.config;
         let (_still_waiting, caller) = flume::bounded(0);
         config.reporter.caller = Some(caller);
+        // Clones of one builder must not add to each other's counts.
+        config.reporter.load_progress = config.reporter.load_progress.as_ref().map(LoadProgress::restarted);
         let spelling = config.spelling;
         let outcome = in_background(move || match config.devices.cluster {
             // The other ranks cannot be asked to start their loads again.

@@ -25,7 +25,8 @@ pub use builder::{
 pub use config::Speculation;
 pub use loader::ModelInfo;
 pub use model::{
-    BlockingModel, BlockingStream, Divergence, GateExamples, Model, ModelRegistry, Perplexity,
+    AvailableModel, BlockingModel, BlockingStream, Divergence, GateExamples, KeepAlive, LabelProbability,
+    LabelsResponse, LoadedModel, Model, ModelRegistry, OnDemandModels, OnDemandOptions, Perplexity,
     PerplexityRequest, Stream,
 };
 pub use request::{CompletionRequest, Prompt, Request, RequestBuilder, StopTokens};

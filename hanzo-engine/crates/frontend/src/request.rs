@@ -6,6 +6,7 @@ use hanzo_engine_core::{
     AudioInput, Image, Message, ReasoningEffort, TextMessageRole, TextMessages, Tool, ToolCallResponse,
     ToolChoice,
 };
+use hanzo_engine_text::Infill;
 
 /// A chat with options: `RequestBuilder::new().add_message(..).set_sampler_temperature(0.2)`.
 pub type RequestBuilder = Request<TextMessages>;
@@ -37,6 +38,9 @@ pub enum Prompt {
     Text(String),
     /// Used exactly as given.
     Tokens(Vec<u32>),
+    /// The text on both sides of a gap. [`CompletionRequest::infill`] makes it.
+    #[doc(hidden)]
+    Infill(Infill),
 }
 
 /// What ends an output early. The stop itself is left out of the text.
@@ -186,6 +190,27 @@ impl CompletionRequest {
     /// Continues token ids.
     pub fn from_tokens(tokens: impl Into<Vec<u32>>) -> Self {
         Self::with_input(Prompt::Tokens(tokens.into()))
+    }
+
+    /// Writes what belongs between `prefix` and `suffix`, as an editor's completion does.
+    ///
+    /// The model must have tokens for fill-in-the-middle. Any that the texts quote stay text.
+    pub fn infill(prefix: impl ToString, suffix: impl ToString) -> Self {
+        Self::infill_with_files(prefix, suffix, None::<(String, String)>)
+    }
+
+    /// The same, after other files of the project, each a name and a text.
+    pub fn infill_with_files(
+        prefix: impl ToString,
+        suffix: impl ToString,
+        files: impl IntoIterator<Item = (impl ToString, impl ToString)>,
+    ) -> Self {
+        let files = files.into_iter().map(|(name, text)| (name.to_string(), text.to_string())).collect();
+        Self::with_input(Prompt::Infill(Infill {
+            prefix: prefix.to_string(),
+            suffix: suffix.to_string(),
+            files,
+        }))
     }
 
     /// Scores the prompt: returns the logprob of each of its tokens after the first. No prefix is reused.

@@ -8,7 +8,7 @@
 //! 4. Temperature, top-k, top-p and min-p, in transformers' order.
 //! 5. The draw.
 //!
-//! Logprobs come from the raw logits, before stage 1.
+//! Logprobs come from the raw logits, before stage 1. A [forced](Sampler::force) token skips all the stages.
 //!
 //! The draw is by the Gumbel-max trick: it adds noise to each candidate's logit and takes the largest, which samples their
 //! softmax. The noise is a hash of the seed, the position and the token, so there is no generator state. A seeded request
@@ -17,7 +17,7 @@
 mod candidates;
 mod gumbel;
 
-use std::collections::{HashMap, HashSet};
+use std::collections::{HashMap, HashSet, VecDeque};
 use std::hash::{BuildHasher, RandomState};
 
 use candidates::{Candidate, ColumnMaxima};
@@ -48,6 +48,8 @@ pub struct Sampler {
     /// How often each token is in the output, for the frequency and presence penalties.
     output_counts: HashMap<u32, u32>,
     grammar: Option<GrammarMatcher>,
+    /// The tokens that come next, whatever the logits.
+    forced_tokens: VecDeque<u32>,
 }
 
 /// The log probabilities at one position.
@@ -78,6 +80,7 @@ impl Sampler {
             tokens: prompt,
             output_counts: HashMap::new(),
             grammar: None,
+            forced_tokens: VecDeque::new(),
         }
     }
 
@@ -92,8 +95,21 @@ impl Sampler {
     ///
     /// Before the next call, any grammar must be [taken](Self::take_grammar), made to accept the token, and returned.
     pub fn sample(&mut self, logits: &mut [f32], token_ids: &[u32]) -> Result<(u32, Option<Logprobs>)> {
-        let mut max = self.max_of_raw_logits(logits)?;
+        let max = self.max_of_raw_logits(logits)?;
         let raw_logits = self.params.top_logprobs.is_some().then(|| logits.to_vec());
+        let token = match self.forced_tokens.pop_front() {
+            Some(token) => token,
+            None => self.choose_token(logits, max, token_ids)?,
+        };
+        self.tokens.push(token);
+        self.seen_tokens.insert(token);
+        *self.output_counts.entry(token).or_default() += 1;
+        let logprobs = raw_logits.map(|logits| self.logprobs(&logits, token)).transpose()?;
+        Ok((token, logprobs))
+    }
+
+    /// Goes through the stages. `max` is the largest of the raw logits.
+    fn choose_token(&self, logits: &mut [f32], mut max: f32, token_ids: &[u32]) -> Result<u32> {
         if self.modifies_logits() {
             self.apply_penalties_and_bias(logits);
             self.apply_logits_processors(logits)?;
@@ -101,17 +117,21 @@ impl Sampler {
             self.apply_grammar(logits);
             max = self.isa.checked_max(logits);
         }
-        let Some(Draw { token, .. }) = self.draw(logits, max, token_ids, 0) else {
-            let reason = "biases, penalties, processors and the grammar must leave a finite logit, \
-                          and none that is NaN or infinite";
-            return Err(Error::argument("logit_bias", reason));
-        };
+        let reason = "biases, penalties, processors and the grammar must leave a finite logit, \
+                      and none that is NaN or infinite";
+        let draw =
+            self.draw(logits, max, token_ids, 0).ok_or_else(|| Error::argument("logit_bias", reason))?;
+        Ok(draw.token)
+    }
 
-        self.tokens.push(token);
-        self.seen_tokens.insert(token);
-        *self.output_counts.entry(token).or_default() += 1;
-        let logprobs = raw_logits.map(|logits| self.logprobs(&logits, token)).transpose()?;
-        Ok((token, logprobs))
+    /// Makes these the next tokens, whatever the logits. Any grammar must allow them.
+    pub fn force(&mut self, tokens: &[u32]) {
+        self.forced_tokens.extend(tokens);
+    }
+
+    /// Whether the next token has been [forced](Self::force).
+    pub fn has_forced_tokens(&self) -> bool {
+        !self.forced_tokens.is_empty()
     }
 
     /// Samples from a draft model's logits for the token after `num_drafted` draft tokens. The history is unchanged.

@@ -17,7 +17,7 @@ use serde_json::{Map, Value, json};
 use crate::chat_template::ChatTemplate;
 use crate::tokenizer::gguf::{END_TOKENS, END_TOKENS_IF_CONTROL, GgufVocabulary};
 use crate::tool_parser::{ChatSyntax, Vocabulary};
-use crate::{ChatRenderer, Tokenizer, chat_template};
+use crate::{ChatRenderer, InfillFormat, Tokenizer, chat_template};
 
 const TEKKEN: &str = "tekken.json";
 
@@ -43,6 +43,8 @@ pub struct TextConfig {
     pub end_tokens: Vec<u32>,
     /// The control tokens that mark reasoning and tool calls.
     pub markup_tokens: Vec<u32>,
+    /// `None` if the model has no tokens for fill-in-the-middle.
+    pub infill: Option<InfillFormat>,
     pub sampling_defaults: SamplingParams,
 }
 
@@ -109,7 +111,8 @@ impl TextConfig {
             reporter.warn(format_args!("ignoring the model's sampling defaults: {error}"));
             defaults = SamplingParams::default();
         }
-        Ok(Self { tokenizer, chat, end_tokens, markup_tokens, sampling_defaults: defaults })
+        let infill = InfillFormat::detect(checkpoint, &tokenizer);
+        Ok(Self { tokenizer, chat, end_tokens, markup_tokens, infill, sampling_defaults: defaults })
     }
 }
 

@@ -26,6 +26,11 @@ impl Detokenizer {
         self.stopped_by.as_deref()
     }
 
+    /// Whether the last token ended in the middle of a character.
+    pub fn is_inside_character(&self) -> bool {
+        !self.incomplete_char.is_empty()
+    }
+
     /// Adds a token's bytes, and returns the text that is now certain.
     ///
     /// If `may_stop` is false, a stop string that ends in these bytes is ordinary text.

@@ -3,7 +3,7 @@
 use std::path::PathBuf;
 use std::sync::Arc;
 
-/// A WAV, MP3, FLAC, Ogg Vorbis or M4A recording, at any rate and with any channels. It is read when its request is sent.
+/// A WAV, MP3, FLAC, Ogg, WebM or M4A recording, at any rate and with any channels. It is read when its request is sent.
 ///
 /// Its channels are averaged. Clones share their data.
 #[derive(Clone, PartialEq)]

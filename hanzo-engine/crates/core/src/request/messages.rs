@@ -33,6 +33,9 @@ impl std::fmt::Display for TextMessageRole {
 }
 
 /// One message, with all that it can carry. [`TextMessages::add_message`] is enough for plain text.
+///
+/// It serializes as a message of OpenAI's API, with its files inside it as `data:` URIs. Deserializing takes only those
+/// and [public URLs](Image::from_public_url), so a stored message cannot have a file or a private address read.
 #[derive(Clone, Debug, PartialEq)]
 #[must_use]
 pub struct Message {
@@ -96,6 +99,16 @@ impl Message {
         }
     }
 
+    /// Who it is from, such as `user`.
+    pub fn role(&self) -> &str {
+        &self.role
+    }
+
+    /// Its text, without its reasoning, calls, images and recordings.
+    pub fn text(&self) -> &str {
+        &self.text
+    }
+
     /// Puts an image after what the message has so far.
     pub fn add_image(mut self, image: impl Into<Image>) -> Self {
         self.attachments.push((self.text.len(), Attachment::Image(image.into())));
@@ -142,6 +155,9 @@ impl Message {
 }
 
 /// A chat. Convert it to a `RequestBuilder` to set tools and sampling options.
+///
+/// It serializes as the list of its [`Message`]s. Options such as [`enable_thinking`](Self::enable_thinking) belong to
+/// a request, and are not part of that.
 #[derive(Clone, Debug, Default)]
 #[must_use]
 pub struct TextMessages {
@@ -172,6 +188,11 @@ impl TextMessages {
     /// A chat with no messages yet.
     pub fn new() -> Self {
         Self::default()
+    }
+
+    /// The messages so far.
+    pub fn messages(&self) -> &[Message] {
+        &self.messages
     }
 
     /// Appends a message of plain text.

@@ -7,6 +7,7 @@ mod audio;
 mod image;
 mod image_generation;
 mod logits_processor;
+mod message_json;
 mod messages;
 mod pooling;
 mod progress;

@@ -62,10 +62,14 @@ pub struct SamplingParams {
     pub stop_token_ids: Vec<u32>,
     /// Go on past the model's end tokens.
     pub ignore_eos: bool,
-    /// A form that the output must have. It cannot be given with `response_format`.
+    /// A form that the output must have. A string is GBNF, as in llama.cpp. It cannot be given with `response_format`.
     #[serde(rename = "grammar", deserialize_with = "sampling_json::grammar")]
-    #[cfg_attr(feature = "schema", schemars(with = "Option<sampling_json::Grammar>"))]
+    #[cfg_attr(feature = "schema", schemars(with = "Option<sampling_json::GrammarField>"))]
     pub constraint: Constraint,
+    /// The most tokens of reasoning in a chat's answer. The reasoning is then closed, and the answer follows. -1 is no limit.
+    #[serde(deserialize_with = "sampling_json::token_budget")]
+    #[cfg_attr(feature = "schema", schemars(with = "Option<i64>"))]
+    pub thinking_budget_tokens: Option<usize>,
     /// Drop the start of a prompt that is too long, instead of refusing it.
     pub truncate_sequence: bool,
     /// The loaded adapters to use, in the place of the model's default. An empty list is the model with none.
@@ -249,6 +253,14 @@ macro_rules! sampling_builder_methods {
         /// are ordinary text. A grammar that is complete, or the end of the context, still ends the output.
         pub fn set_sampler_min_len(mut self, tokens: usize) -> Self {
             self.sampling.min_tokens = tokens;
+            self
+        }
+
+        /// The most tokens of reasoning in a chat's answer. At the budget the reasoning is closed, and the answer follows.
+        ///
+        /// A character or a tag that the model has begun is finished first. A model that does not reason is unaffected.
+        pub fn set_thinking_budget_tokens(mut self, tokens: usize) -> Self {
+            self.sampling.thinking_budget_tokens = Some(tokens);
             self
         }
 

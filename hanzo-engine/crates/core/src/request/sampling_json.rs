@@ -2,7 +2,8 @@
 
 use std::collections::HashMap;
 
-use serde::de::Error;
+use serde::de::value::MapAccessDeserializer;
+use serde::de::{Error, MapAccess, Visitor};
 use serde::{Deserialize, Deserializer};
 use serde_json::{Number, Value};
 
@@ -16,6 +17,17 @@ pub(super) fn top_k<'de, D: Deserializer<'de>>(deserializer: D) -> Result<Option
         Some(-1) => Ok(Some(0)),
         Some(k @ 0..=MAX_TOP_K) => Ok(Some(k as usize)),
         Some(_) => Err(Error::custom(format!("it must be between -1 and {MAX_TOP_K}"))),
+    }
+}
+
+/// Reads a number of tokens, in which -1 is no limit, as llama.cpp's and vLLM's clients write it.
+pub(super) fn token_budget<'de, D: Deserializer<'de>>(deserializer: D) -> Result<Option<usize>, D::Error> {
+    match Option::<i64>::deserialize(deserializer)? {
+        None | Some(-1) => Ok(None),
+        Some(tokens) => match usize::try_from(tokens) {
+            Ok(tokens) => Ok(Some(tokens)),
+            Err(_) => Err(Error::custom("it must be a number of tokens, or -1 for no limit")),
+        },
     }
 }
 
@@ -58,25 +70,55 @@ pub(super) fn stop_strings<'de, D: Deserializer<'de>>(deserializer: D) -> Result
 
 #[derive(Deserialize)]
 #[cfg_attr(feature = "schema", derive(schemars::JsonSchema))]
-#[serde(
-    tag = "type",
-    content = "value",
-    rename_all = "snake_case",
-    expecting = "an object with `type` and `value`"
-)]
+#[serde(tag = "type", content = "value", rename_all = "snake_case")]
 pub(super) enum Grammar {
     Regex(String),
     Lark(String),
+    Gbnf(String),
     JsonSchema(Value),
     Llguidance(Value),
 }
 
+/// The two forms of `grammar`, for its schema. [`GrammarVisitor`] reads them, which keeps each form's own errors.
+#[cfg(feature = "schema")]
+#[derive(schemars::JsonSchema)]
+#[schemars(untagged)]
+#[expect(dead_code, reason = "only its schema is used")]
+pub(super) enum GrammarField {
+    Gbnf(String),
+    Typed(Grammar),
+}
+
 /// Reads `grammar`.
 pub(super) fn grammar<'de, D: Deserializer<'de>>(deserializer: D) -> Result<Constraint, D::Error> {
-    Ok(match Grammar::deserialize(deserializer)? {
-        Grammar::Regex(pattern) => Constraint::Regex(pattern),
-        Grammar::Lark(source) => Constraint::Lark(source),
-        Grammar::JsonSchema(schema) => Constraint::JsonSchema(schema),
-        Grammar::Llguidance(grammars) => Constraint::Llguidance(grammars),
-    })
+    deserializer.deserialize_any(GrammarVisitor)
+}
+
+struct GrammarVisitor;
+
+impl<'de> Visitor<'de> for GrammarVisitor {
+    type Value = Constraint;
+
+    fn expecting(&self, f: &mut std::fmt::Formatter) -> std::fmt::Result {
+        f.write_str("a string of GBNF, or an object with `type` and `value`")
+    }
+
+    /// As in llama.cpp, an empty string is no grammar, and one that starts with `%llguidance` is Lark.
+    fn visit_str<E: Error>(self, source: &str) -> Result<Constraint, E> {
+        Ok(match source {
+            "" => Constraint::None,
+            _ if source.starts_with("%llguidance") => Constraint::Lark(source.into()),
+            _ => Constraint::Gbnf(source.into()),
+        })
+    }
+
+    fn visit_map<Fields: MapAccess<'de>>(self, fields: Fields) -> Result<Constraint, Fields::Error> {
+        Ok(match Grammar::deserialize(MapAccessDeserializer::new(fields))? {
+            Grammar::Regex(pattern) => Constraint::Regex(pattern),
+            Grammar::Lark(source) => Constraint::Lark(source),
+            Grammar::Gbnf(source) => Constraint::Gbnf(source),
+            Grammar::JsonSchema(schema) => Constraint::JsonSchema(schema),
+            Grammar::Llguidance(grammars) => Constraint::Llguidance(grammars),
+        })
+    }
 }

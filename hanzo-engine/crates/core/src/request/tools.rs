@@ -59,11 +59,11 @@ impl Tool {
 
     /// Makes it take one text, as the string argument `input`, like OpenAI's custom tools.
     ///
-    /// A [`Constraint::Regex`] or a [`Constraint::Lark`] is enforced, and its source is the description of `input`.
+    /// A regular expression, or a grammar in Lark or GBNF, is enforced, and its source is the description of `input`.
     /// [`Constraint::None`] allows any text.
     pub fn with_text_input(self, grammar: Constraint) -> Self {
         let mut input = json!({"type": "string"});
-        if let Constraint::Regex(source) | Constraint::Lark(source) = &grammar {
+        if let Constraint::Regex(source) | Constraint::Lark(source) | Constraint::Gbnf(source) = &grammar {
             input["description"] = source.as_str().into();
         }
         let name = Self::TEXT_ARGUMENT;
@@ -118,6 +118,8 @@ pub enum Constraint {
     Regex(String),
     /// A grammar in llguidance's variant of Lark.
     Lark(String),
+    /// A grammar in llama.cpp's GBNF, which starts at its rule `root`.
+    Gbnf(String),
     /// JSON that this schema accepts.
     JsonSchema(Value),
     /// llguidance's own list of grammars: `{"grammars": [..]}`.

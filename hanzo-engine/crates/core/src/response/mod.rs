@@ -160,6 +160,12 @@ pub struct Usage {
 }
 
 impl Usage {
+    /// Generated tokens a second, after the first. `None` if there were too few to time.
+    pub fn decode_tokens_per_second(&self) -> Option<f64> {
+        let is_timed = self.completion_tokens > 1 && !self.decode_time.is_zero();
+        is_timed.then(|| (self.completion_tokens - 1) as f64 / self.decode_time.as_secs_f64())
+    }
+
     /// Adds the usage of the next round of the agent loop. The time to the first token stays that of the first round.
     #[doc(hidden)]
     pub fn add_round(self, next: Self) -> Self {

@@ -45,22 +45,28 @@ impl HubCache {
 
     /// The models, in order of id. Data sets and other tools' files are left out.
     pub fn list(&self) -> Result<Vec<CachedModel>> {
+        Ok(self.repositories()?.into_iter().map(|(id, folder)| CachedModel::at(id, folder)).collect())
+    }
+
+    /// The id and the folder of each model's repository, in order of id.
+    pub(super) fn repositories(&self) -> Result<Vec<(String, PathBuf)>> {
         if !self.0.exists() {
             return Ok(Vec::new());
         }
-        let entries = self.0.read_dir().map_err(Error::io(&self.0))?;
-        let mut models: Vec<_> =
-            entries.flatten().filter_map(|entry| CachedModel::at(entry.path())).collect();
-        models.sort_by(|a, b| a.id.cmp(&b.id));
-        Ok(models)
+        let mut repositories = Vec::new();
+        for entry in self.0.read_dir().map_err(Error::io(&self.0))?.flatten() {
+            if let Some(name) = entry.file_name().to_str().and_then(|name| name.strip_prefix(MODEL_PREFIX)) {
+                repositories.push((name.replace("--", "/"), entry.path()));
+            }
+        }
+        repositories.sort();
+        Ok(repositories)
     }
 }
 
 impl CachedModel {
-    /// `None` if the folder is not named like a model's.
-    fn at(folder: PathBuf) -> Option<Self> {
-        let id = folder.file_name()?.to_str()?.strip_prefix(MODEL_PREFIX)?.replace("--", "/");
-        Some(Self { id, bytes: size_of_tree(&folder), is_partial: has_unfinished_blob(&folder), folder })
+    fn at(id: String, folder: PathBuf) -> Self {
+        Self { id, bytes: size_of_tree(&folder), is_partial: has_unfinished_blob(&folder), folder }
     }
 
     /// Deletes its files. A model that is already loaded goes on working.

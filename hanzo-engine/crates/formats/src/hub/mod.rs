@@ -11,6 +11,7 @@ pub mod account;
 #[cfg(feature = "hub")]
 mod blob;
 mod cache;
+mod cached_weights;
 #[cfg(feature = "hub")]
 mod client;
 mod fallback;
@@ -23,6 +24,7 @@ use std::path::PathBuf;
 use std::{env, fmt};
 
 pub use cache::{CachedModel, HubCache};
+pub use cached_weights::CachedWeights;
 pub use fallback::with_cache_fallback;
 use fallback::{ATTEMPT, Attempt};
 use hanzo_engine_core::reporter::Reporter;
@@ -69,6 +71,8 @@ pub struct Settings {
     pub token: TokenSource,
     /// Whether files that are cached already are checked against the Hub, and fetched again if they differ.
     pub verify: bool,
+    /// Whether only the cache is used.
+    pub offline: bool,
 }
 
 /// Whether `name` has the form `org/name`, and is not the relative path of a GGUF file.
@@ -87,6 +91,9 @@ fn is_safe_name(name: &str) -> bool {
 #[cfg_attr(not(feature = "hub"), expect(unused_variables))]
 pub(crate) fn open(id: &str, settings: &Settings, reporter: &Reporter) -> Result<Repository> {
     let revision = RepoRevision::new(id, settings)?;
+    if settings.offline {
+        return revision.open_cached("downloads are turned off");
+    }
     if is_offline() {
         return revision.open_cached("HF_HUB_OFFLINE is set");
     }

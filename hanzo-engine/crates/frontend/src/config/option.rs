@@ -92,6 +92,8 @@ pub enum ValueKind {
     Paths(Setter<Vec<String>>),
     /// Names, each with a value that may be a path.
     NamedPaths(Setter<Vec<(String, String)>>),
+    /// On or off. Its flag takes no value.
+    Switch(Setter<bool>),
     /// A whole number that is not negative.
     Count(Setter<usize>),
     /// A whole number.

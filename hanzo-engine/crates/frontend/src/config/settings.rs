@@ -6,7 +6,7 @@ use hanzo_engine_core::{Error, Result};
 use serde_json::{Value, json};
 
 use super::{LoadOption, Spelling, ValueKind};
-use crate::ModelBuilder;
+use crate::{ModelBuilder, ModelInfo};
 
 /// Values by the [name](LoadOption::name) of their option, and how the user spelt those names.
 #[derive(Clone, Debug, Default)]
@@ -62,6 +62,19 @@ impl LoadSettings {
         }
     }
 
+    /// The values that this model has a use for.
+    #[must_use]
+    pub fn used_by(&self, model: &ModelInfo) -> Self {
+        let is_used = |option: &LoadOption| {
+            model.kind.is_none_or(|kind| option.used_by.includes(kind, model.format == "gguf"))
+        };
+        let used = self.iter().filter(|(option, _)| is_used(option));
+        Self {
+            spelling: self.spelling,
+            values: used.map(|(option, value)| (option.name, value.clone())).collect(),
+        }
+    }
+
     /// Passes the values to a builder, whose errors then name the options as the user did.
     pub fn apply(&self, mut builder: ModelBuilder) -> Result<ModelBuilder> {
         builder.config.spelling = self.spelling;
@@ -94,6 +107,7 @@ impl LoadOption {
             ValueKind::Count(_) | ValueKind::Integer(_) => {
                 json!(text.parse::<i64>().map_err(|error| error.to_string())?)
             }
+            ValueKind::Switch(_) => json!(text.parse::<bool>().map_err(|error| error.to_string())?),
             ValueKind::Number(_) => json!(text.parse::<f64>().map_err(|error| error.to_string())?),
             ValueKind::NamedPaths(_) => {
                 let (name, path) = text.split_once('=').ok_or("it must be like sql=adapters/sql")?;
@@ -126,6 +140,9 @@ impl LoadOption {
             ValueKind::Parsed(set) => set(builder, &self.text_or_number(value)?)?,
             ValueKind::Paths(set) => set(builder, self.texts(value)?),
             ValueKind::NamedPaths(set) => set(builder, self.named_texts(value)?),
+            ValueKind::Switch(set) => {
+                set(builder, value.as_bool().ok_or_else(|| self.must_be("true or false"))?)
+            }
             ValueKind::Count(set) => set(builder, self.count(value)?),
             ValueKind::Integer(set) => {
                 set(builder, value.as_i64().ok_or_else(|| self.must_be("a whole number"))?)

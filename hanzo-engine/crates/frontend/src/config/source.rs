@@ -6,7 +6,7 @@ use hanzo_engine_core::{Error, ModelKind, Result};
 use hanzo_engine_formats::{ModelLocator, TokenSource};
 use hanzo_engine_text::checkpoint::TextOverrides;
 
-use super::ValueKind::{Count, OutputPath, Parsed, PathOrName, Paths, Text};
+use super::ValueKind::{Count, OutputPath, Parsed, PathOrName, Paths, Switch, Text};
 use super::{Commands, EngineConfig, LoadOption, UsedBy, require_at_least};
 use crate::Builder;
 use crate::builder::expects::sealed::Expects;
@@ -41,6 +41,9 @@ pub(super) const OPTIONS: &[LoadOption] = &[
     LoadOption::new("hf_cache_path", "from_hf_cache_path", OutputPath(|builder, path| builder.from_hf_cache_path(path.into())), "The folder of downloaded models")
         .default("as HF_HUB_CACHE or HF_HOME says")
         .no_toml(),
+    LoadOption::new("offline", "with_offline", Switch(Builder::with_offline), "Use only what has been downloaded, and never the network")
+        .default("as HF_HUB_OFFLINE says")
+        .flag("--offline", "", Commands::All),
     LoadOption::new("tokenizer_json", "with_tokenizer_json", PathOrName(Builder::with_tokenizer_json), "A tokenizer.json to use instead of the model's own")
         .flag("--tokenizer-json", "FILE", Commands::All)
         .only_for(UsedBy::LanguageModelsAndTranscribers, |config| config.source.tokenizer_json.is_some()),
@@ -100,6 +103,14 @@ impl<Kind: Expects> Builder<Kind> {
     /// Uses this folder as the Hub cache, instead of the one that `HF_HUB_CACHE` or `HF_HOME` gives.
     pub fn from_hf_cache_path(mut self, path: PathBuf) -> Self {
         self.config.source.locator.hub.cache = Some(path);
+        self
+    }
+
+    /// With `true`, the model and all its parts come from folders or the cache, and the Hub is never asked.
+    ///
+    /// `HF_HUB_OFFLINE` does the same for the whole process, whatever is given here.
+    pub fn with_offline(mut self, offline: bool) -> Self {
+        self.config.source.locator.hub.offline = offline;
         self
     }
 

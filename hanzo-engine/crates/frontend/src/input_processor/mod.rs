@@ -4,6 +4,7 @@
 //! grammar. All that can be wrong with a request is found here, on the `preprocess` pool, so the engine's thread never
 //! waits for that work and never meets a bad request.
 
+mod labels;
 mod multimodal;
 mod pooling;
 
@@ -16,14 +17,14 @@ use hanzo_engine_core::{Error, Result, TextMessages};
 use hanzo_engine_cpu::Isa;
 use hanzo_engine_models::multimodal::MultimodalProcessor;
 use hanzo_engine_runtime::engine::{
-    Generation, GenerationChunk, Job, OutputProcessor, SequenceGroup, StopStrings,
+    Generation, GenerationChunk, Job, OutputProcessor, SequenceGroup, StopStrings, ThinkingBudget,
 };
 use hanzo_engine_sampler::Sampler;
 use hanzo_engine_text::checkpoint::TextConfig;
 use hanzo_engine_text::grammar::{ChatContext, GrammarFactory, GrammarMatcher};
 use hanzo_engine_text::tokenizer::MAX_TEXT_BYTES;
 use hanzo_engine_text::tool_parser::OutputParser;
-use hanzo_engine_text::{Tokenizer, is_oversized_chat};
+use hanzo_engine_text::{Infill, Tokenizer, is_oversized_chat};
 use hanzo_engine_types::KV_BLOCK_SIZE;
 pub(crate) use pooling::{EncodedInput, PoolingProcessor};
 
@@ -53,6 +54,8 @@ pub(crate) struct ProcessedRequest {
     pub sampling: SamplingParams,
     grammar: Option<GrammarMatcher>,
     output: OutputProcessor,
+    /// For scoring, the tokens that each choice is made to generate. Otherwise it is empty.
+    forced_outputs: Vec<Vec<u32>>,
     isa: Isa,
 }
 
@@ -91,7 +94,13 @@ impl InputProcessor {
         let context = ChatContext { chat: &chat, parser: &parser };
         let grammar = self.grammars.matcher_for(&sampling.constraint, Some(context))?;
 
+        let thinking_budget = match sampling.thinking_budget_tokens {
+            Some(max_tokens) => ThinkingBudget::new(max_tokens, &parser, &self.text.tokenizer)?,
+            None => None,
+        };
+
         let mut processed = self.finish(prompt, metadata, sampling, grammar, Some(parser));
+        processed.output.thinking_budget = thinking_budget;
         if let Some(question) = chat.messages.iter().rfind(|message| message.role == "user") {
             processed.topic = Some(question.text[..question.text.floor_char_boundary(GATE_BYTES)].into());
         }
@@ -100,11 +109,16 @@ impl InputProcessor {
 
     pub fn completion(
         &self,
-        CompletionRequest { input, sampling, .. }: CompletionRequest,
+        CompletionRequest { input, mut sampling, .. }: CompletionRequest,
     ) -> Result<ProcessedRequest> {
         sampling.validate(self.vocab_size)?;
+        if sampling.thinking_budget_tokens.is_some() {
+            let reason = "only a chat has reasoning apart from its answer; use `max_tokens`";
+            return Err(Error::argument("thinking_budget_tokens", reason));
+        }
         let mut prompt = match input {
             Prompt::Tokens(tokens) => tokens,
+            Prompt::Infill(infill) => self.encode_infill(&infill, &mut sampling)?,
             Prompt::Text(text) => {
                 if !sampling.truncate_sequence {
                     self.refuse_far_too_long(&text)?;
@@ -117,6 +131,20 @@ impl InputProcessor {
         self.fit_to_context(&mut prompt, &sampling, true)?;
         let grammar = self.grammars.matcher_for(&sampling.constraint, None)?;
         Ok(self.finish(prompt, PromptMetadata::default(), sampling, grammar, None))
+    }
+
+    /// The tokens of a prompt for fill-in-the-middle. Those that end the middle are added to `sampling`.
+    fn encode_infill(&self, infill: &Infill, sampling: &mut SamplingParams) -> Result<Vec<u32>> {
+        let Some(format) = &self.text.infill else {
+            let reason =
+                "this model has no tokens for fill-in-the-middle; use a code model such as Qwen2.5-Coder";
+            return Err(Error::argument("suffix", reason));
+        };
+        if !sampling.ignore_eos {
+            sampling.stop_token_ids.extend(&format.end_tokens);
+        }
+        let max_len = if sampling.truncate_sequence { self.max_truncated_len(sampling) } else { usize::MAX };
+        format.encode(infill, &self.tokenizer(!sampling.truncate_sequence), max_len)
     }
 
     /// Processes a raw prompt whose one audio marker stands for `audio`.
@@ -275,6 +303,7 @@ impl InputProcessor {
             strips_prefix_space: parser.as_ref().is_some_and(|parser| !parser.continues_message())
                 && grammar.is_none(),
             parser,
+            thinking_budget: None,
         };
         ProcessedRequest {
             prompt,
@@ -283,6 +312,7 @@ impl InputProcessor {
             sampling: sampling.with_defaults(&self.text.sampling_defaults),
             grammar,
             output,
+            forced_outputs: Vec::new(),
             isa: self.isa,
         }
     }
@@ -306,13 +336,18 @@ impl ProcessedRequest {
     ) -> Vec<Job> {
         let metadata = Arc::new(PromptMetadata { adapters, ..std::mem::take(&mut self.metadata) });
         let group = Arc::new(SequenceGroup::new(&self.sampling));
-        let generation = |index| {
-            let sampler = Sampler::new(self.sampling.for_choice(index), self.isa, self.prompt.clone());
+        let generation = |index: usize| {
+            let mut sampler = Sampler::new(self.sampling.for_choice(index), self.isa, self.prompt.clone());
+            let mut output = self.output.clone();
+            if let Some(tokens) = self.forced_outputs.get(index) {
+                sampler.force(tokens);
+                output.max_tokens = tokens.len();
+            }
             Generation::new(
                 index,
                 sampler.with_grammar(self.grammar.as_ref().map(GrammarMatcher::fork)),
                 Arc::clone(&metadata),
-                self.output.clone(),
+                output,
                 Arc::clone(&group),
                 chunks.clone(),
             )

@@ -49,6 +49,8 @@ pub struct ModelInfo {
     pub quantization_type: Option<String>,
     /// How many parameters are stored in each type. Empty if the weights are not on this machine.
     pub parameters: BTreeMap<String, u64>,
+    /// The size of those parameters, as they are stored.
+    pub weight_bytes: u64,
 }
 
 impl ModelInfo {
@@ -104,7 +106,12 @@ impl ModelInfo {
         kind: Option<ModelKind>,
     ) -> Result<Self> {
         let mut parameters = BTreeMap::<String, u64>::new();
+        let mut weight_bytes = 0u64;
         for tensor in tensors.into_iter().flat_map(Tensors::values) {
+            if let Ok(dtype) = &tensor.dtype {
+                let blocks = (tensor.element_count() / dtype.block_len()) as u64;
+                weight_bytes = weight_bytes.saturating_add(blocks.saturating_mul(dtype.block_bytes() as u64));
+            }
             let count = parameters
                 .entry(tensor.dtype.clone().map_or_else(|name| name, |dtype| dtype.to_string()))
                 .or_default();
@@ -127,6 +134,7 @@ impl ModelInfo {
             reasoning_format: syntax.and_then(|syntax| syntax.describe_reasoning()),
             quantization_type: file_type(checkpoint).map(String::from).or(commonest),
             parameters,
+            weight_bytes,
         })
     }
 }

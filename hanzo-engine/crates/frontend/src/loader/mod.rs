@@ -64,7 +64,11 @@ impl ModelFiles {
 pub(crate) fn load(config: &EngineConfig) -> Result<Model> {
     let toolbox = config.tools.connect()?;
     let config = export::through_uqff(calibrate(config)?)?;
-    load_and_start(&config, toolbox)
+    let model = load_and_start(&config, toolbox)?;
+    if let Some(progress) = &config.reporter.load_progress {
+        progress.finish();
+    }
+    Ok(model)
 }
 
 fn load_and_start(config: &EngineConfig, toolbox: Toolbox) -> Result<Model> {

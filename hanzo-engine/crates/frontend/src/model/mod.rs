@@ -6,6 +6,8 @@ mod blocking;
 mod gate_examples;
 #[cfg(feature = "diffusion")]
 mod image_generation;
+mod labels;
+mod on_demand;
 mod perplexity;
 mod pooling;
 mod registry;
@@ -28,6 +30,9 @@ use hanzo_engine_models::pipeline::Pipeline;
 use hanzo_engine_runtime::ModelRunner;
 use hanzo_engine_runtime::engine::{Engine, Job, PipelineWorker};
 use hanzo_engine_text::Tokenizer;
+pub use labels::{LabelProbability, LabelsResponse};
+use on_demand::Lease;
+pub use on_demand::{AvailableModel, KeepAlive, LoadedModel, OnDemandModels, OnDemandOptions};
 pub use perplexity::{Divergence, Perplexity, PerplexityRequest};
 pub use registry::ModelRegistry;
 use stream::Kind;
@@ -44,7 +49,12 @@ use crate::{ChatCompletionResponse, CompletionRequest, CompletionResponse, Model
 /// Dropping a request's future or stream cancels it. Dropping the last clone and stream frees the model.
 /// The futures need no particular runtime.
 #[derive(Clone)]
-pub struct Model(Arc<Shared>);
+pub struct Model {
+    shared: Arc<Shared>,
+    /// For a model that was loaded on demand, this keeps it from being idle.
+    #[expect(dead_code, reason = "it acts by being dropped")]
+    lease: Option<Arc<Lease>>,
+}
 
 /// What the clones of a [`Model`] share.
 struct Shared {
@@ -77,6 +87,10 @@ struct LlmEngine {
 }
 
 impl Model {
+    fn new(shared: Shared) -> Self {
+        Self { shared: Arc::new(shared), lease: None }
+    }
+
     /// The last stage of loading a language model.
     pub(crate) fn start_engine(ready: ReadyModel, config: &EngineConfig, toolbox: Toolbox) -> Result<Self> {
         let ReadyModel { runner, speculative, scheduler, setup, context_length, threads, devices, isa } =
@@ -100,16 +114,8 @@ impl Model {
             engine: Engine::start(runner, speculative, scheduler)?,
         }));
         let alive = flume::bounded(0);
-        let model = Self(Arc::new(Shared {
-            worker,
-            toolbox,
-            tokenizer,
-            context_length,
-            info,
-            threads,
-            devices,
-            alive,
-        }));
+        let model =
+            Self::new(Shared { worker, toolbox, tokenizer, context_length, info, threads, devices, alive });
         model.set_gate(config.adapters.gate.clone())?;
         Ok(model)
     }
@@ -120,20 +126,11 @@ impl Model {
         let worker = Worker::Pipeline(PipelineWorker::start(pipeline, backends)?);
         let devices = vec![device];
         let alive = flume::bounded(0);
-        Ok(Self(Arc::new(Shared {
-            worker,
-            toolbox,
-            tokenizer,
-            context_length,
-            info,
-            threads,
-            devices,
-            alive,
-        })))
+        Ok(Self::new(Shared { worker, toolbox, tokenizer, context_length, info, threads, devices, alive }))
     }
 
     fn llm_engine(&self) -> Result<&LlmEngine> {
-        match &self.0.worker {
+        match &self.shared.worker {
             Worker::Llm(engine) => Ok(engine),
             Worker::Pipeline(_) => Err(self.kind().cannot("take chats, prompts or adapters")),
         }
@@ -143,7 +140,7 @@ impl Model {
     #[cfg(any(feature = "audio", feature = "diffusion"))]
     #[doc(hidden)]
     pub fn pipeline(&self, kind: ModelKind, task: &str) -> Result<&PipelineWorker<Pipeline>> {
-        match &self.0.worker {
+        match &self.shared.worker {
             Worker::Pipeline(worker) if self.kind() == kind => Ok(worker),
             _ => Err(self.kind().cannot(task)),
         }
@@ -152,7 +149,7 @@ impl Model {
     /// The tools that the engine runs in all of this model's chats.
     #[doc(hidden)]
     pub fn toolbox(&self) -> &Toolbox {
-        &self.0.toolbox
+        &self.shared.toolbox
     }
 
     /// For the engine's own tests: runs `work` on the engine's thread, before any later request.
@@ -241,7 +238,7 @@ impl Model {
 
     /// The model's tokenizer.
     pub fn tokenizer(&self) -> &Tokenizer {
-        &self.0.tokenizer
+        &self.shared.tokenizer
     }
 
     /// See [`Tokenizer::encode`].
@@ -274,7 +271,7 @@ impl Model {
 
     /// What the model is for.
     pub fn kind(&self) -> ModelKind {
-        self.0.info.kind.unwrap_or(ModelKind::Text)
+        self.shared.info.kind.unwrap_or(ModelKind::Text)
     }
 
     /// Whether its chats can have recordings.
@@ -284,27 +281,27 @@ impl Model {
 
     /// A description of the files that the model was loaded from.
     pub fn info(&self) -> &ModelInfo {
-        &self.0.info
+        &self.shared.info
     }
 
     /// The most tokens that a prompt and its answer can have together, or that an input to embed or score can have.
     pub fn context_length(&self) -> usize {
-        self.0.context_length
+        self.shared.context_length
     }
 
     /// The number of threads that compute.
     pub fn threads(&self) -> usize {
-        self.0.threads
+        self.shared.threads
     }
 
     /// The device of each layer, or the only one of a model that transcribes, speaks or draws.
     pub fn layer_devices(&self) -> &[Device] {
-        &self.0.devices
+        &self.shared.devices
     }
 
     /// Its queue, its cache and its token counts.
     pub fn stats(&self) -> ModelStats {
-        match &self.0.worker {
+        match &self.shared.worker {
             Worker::Llm(llm) => llm.engine.stats(),
             Worker::Pipeline(worker) => worker.stats(),
         }
@@ -316,7 +313,7 @@ impl Model {
     /// gone. It is also so, until a step succeeds, after three steps in a row have failed or given NaN, or after one if
     /// the model has never answered. The call never waits for a step.
     pub fn check_health(&self) -> Result<()> {
-        match &self.0.worker {
+        match &self.shared.worker {
             Worker::Llm(llm) => {
                 if let Some(group) = &llm.group {
                     group.check()?;
@@ -329,7 +326,7 @@ impl Model {
 
     /// Drops this handle, and waits until all the others are gone.
     async fn release(self) {
-        let gone = self.0.alive.1.clone();
+        let gone = self.shared.alive.1.clone();
         drop(self);
         let _ = gone.into_recv_async().await;
     }
@@ -337,7 +334,7 @@ impl Model {
 
 impl std::fmt::Debug for Model {
     fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
-        f.debug_struct("Model").field("info", &self.0.info).finish_non_exhaustive()
+        f.debug_struct("Model").field("info", &self.shared.info).finish_non_exhaustive()
     }
 }
 

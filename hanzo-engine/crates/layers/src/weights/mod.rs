@@ -47,7 +47,7 @@ use burn::tensor::Tensor;
 pub use dtypes::{Isq, IsqBits, IsqType, ModelDType, PagedCacheType};
 pub use grouped::{GroupedLinear, GroupedLinears};
 use hanzo_engine_backend::{Backend, Backends};
-use hanzo_engine_core::reporter::Reporter;
+use hanzo_engine_core::reporter::{LoadProgress, Reporter};
 use hanzo_engine_core::{Error, Result};
 use hanzo_engine_cpu::{CacheType, DType};
 use hanzo_engine_formats::{StoredTensor, Tensors};
@@ -91,6 +91,13 @@ pub enum LoadMode<'a> {
     DryRun(&'a RefCell<BTreeMap<String, QuantPlan>>),
 }
 
+impl LoadMode<'_> {
+    /// Where to count the parameters that are read, if they are for the model that the user waits for.
+    fn progress(self, reporter: &Reporter) -> Option<&LoadProgress> {
+        reporter.load_progress.as_ref().filter(|_| matches!(self, Self::Inference | Self::WithAdapters(_)))
+    }
+}
+
 /// How one weight tensor is to be quantized or converted.
 #[derive(Clone)]
 pub struct QuantPlan {
@@ -109,6 +116,10 @@ impl<'a> Weights<'a> {
         reporter: &'a Reporter,
         mode: LoadMode<'a>,
     ) -> Self {
+        if let Some(progress) = mode.progress(reporter) {
+            let counts = tensors.values().map(|tensor| tensor.element_count() as u64);
+            progress.add_to_total(counts.fold(0, u64::saturating_add));
+        }
         Self {
             tensors,
             precision,
@@ -282,7 +293,10 @@ impl<'a> Weights<'a> {
         self.reporter.check_cancelled()?;
         let path = self.path(name);
         let tensor = self.tensors.get(&path).ok_or_else(|| self.missing_tensor(name))?;
-        self.read_names.borrow_mut().insert(path);
+        let is_first_read = self.read_names.borrow_mut().insert(path);
+        if is_first_read && let Some(progress) = self.mode.progress(self.reporter) {
+            progress.add_read(tensor.element_count() as u64);
+        }
         if !squeezed(&tensor.shape).eq(squeezed(shape)) {
             return Err(Error::InvalidModel(format!(
                 "the tensor `{}` has shape {:?}, but its config implies {shape:?}",

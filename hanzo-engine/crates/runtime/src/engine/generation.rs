@@ -140,6 +140,9 @@ impl Generation {
                 self.group.prompt_logprobs.as_ref().and_then(OnceLock::get).cloned();
         }
         if self.output_processor.max_tokens > 0 && !self.sampler.is_finished() {
+            if !self.sampler.has_forced_tokens() {
+                self.sampler.force(self.output_processor.tokens_to_force());
+            }
             let (token, logprobs) = self.sampler.sample(logits, token_ids)?;
             self.pending_chunk.token = Some(token);
             self.pending_chunk.logprobs =

@@ -14,6 +14,7 @@ mod inbox;
 mod output_processor;
 mod pipeline_worker;
 mod pooling;
+mod thinking_budget;
 
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 
@@ -28,6 +29,7 @@ use inbox::Inbox;
 pub use output_processor::{OutputProcessor, StopStrings};
 pub use pipeline_worker::PipelineWorker;
 pub use pooling::PoolingTask;
+pub use thinking_budget::ThinkingBudget;
 
 use crate::{ModelRunner, SpeculativeConfig};
 

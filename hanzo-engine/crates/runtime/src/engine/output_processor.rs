@@ -8,12 +8,15 @@ use hanzo_engine_sampler::Logprobs;
 use hanzo_engine_text::tool_parser::OutputParser;
 use hanzo_engine_text::{Detokenizer, Tokenizer};
 
+use super::ThinkingBudget;
+
 #[derive(Clone)]
 pub struct OutputProcessor {
     pub tokenizer: Tokenizer,
     pub stop_strings: StopStrings,
     /// `None` for a raw completion.
     pub parser: Option<OutputParser>,
+    pub thinking_budget: Option<ThinkingBudget>,
     /// Special tokens that are kept in the raw text, because the parser reads them.
     pub kept_special_tokens: Vec<u32>,
     /// Tokens that end the output, and add no text.
@@ -49,6 +52,16 @@ impl OutputProcessor {
     /// The stop string that ended the output.
     pub(super) fn stopped_by(&self) -> Option<&str> {
         self.stop_strings.content.stopped_by().or(self.stop_strings.raw.stopped_by())
+    }
+
+    /// Called before the model chooses each token. If its reasoning has used its budget, returns the tokens that close it.
+    pub(super) fn tokens_to_force(&mut self) -> &[u32] {
+        match (&mut self.thinking_budget, &self.parser) {
+            (Some(budget), Some(parser)) => {
+                budget.before_token(parser, self.stop_strings.raw.is_inside_character())
+            }
+            _ => &[],
+        }
     }
 
     /// Adds a token, with which the output has `num_output_tokens`. Returns what can now be shown, and the reason if the

@@ -15,6 +15,8 @@ const MAX_ITEMS_IN_BITMASK: usize = 32 * MAX_ITEMS_IN_ROW;
 /// A client's Lark keeps llguidance's lower default limits, because unlike a schema it can be ambiguous.
 const MAX_LARK_ITEMS_IN_ROW: usize = 2000;
 const MAX_LARK_ITEMS_IN_BITMASK: usize = 50_000;
+/// Enough for a row of ten items at each character of a vocabulary of 260,000 tokens.
+const MAX_GBNF_ITEMS_IN_BITMASK: usize = 8 << 20;
 /// The steps that one token bitmask of a client's Lark may take, as [`check_bitmask_work`] estimates them.
 const MAX_LARK_BITMASK_WORK: usize = 1 << 32;
 /// The states of one lexer. This bounds what a single token bitmask can add, before `parser` checks its memory.
@@ -34,6 +36,8 @@ pub(super) enum RuleOrigin {
     Generated,
     /// Some are a client's own Lark.
     ClientLark,
+    /// Some are translated from a client's GBNF. They can be ambiguous too, and take items for every character.
+    ClientGbnf,
 }
 
 /// Two tokens that only grammars see. Their ids follow the model's.
@@ -95,6 +99,7 @@ impl Compiler {
         (limits.max_items_in_row, limits.step_max_items) = match origin {
             RuleOrigin::Generated => (MAX_ITEMS_IN_ROW, MAX_ITEMS_IN_BITMASK),
             RuleOrigin::ClientLark => (MAX_LARK_ITEMS_IN_ROW, MAX_LARK_ITEMS_IN_BITMASK),
+            RuleOrigin::ClientGbnf => (MAX_LARK_ITEMS_IN_ROW, MAX_GBNF_ITEMS_IN_BITMASK),
         };
         let silent = Logger::new(0, 0);
         self.factory

@@ -16,7 +16,7 @@ use super::memory::RequestMemory;
 use super::schema::{Schema, Strictness};
 use super::skeleton::{self, ANY_ARGUMENTS, arguments_rule};
 use super::tool_input::{InputMatcher, Unescaper};
-use super::{ChatContext, arguments, cost, enforces_tool_schemas, lark};
+use super::{ChatContext, arguments, cost, enforces_tool_schemas, gbnf, lark};
 use crate::tool_parser::{FALLBACK, ToolCallFormat};
 
 /// The limit on the Lark of all the tools' schemas together.
@@ -35,6 +35,7 @@ pub(super) fn constraint_grammar(
         Constraint::None => return Ok(None),
         Constraint::Regex(pattern) => TopLevelGrammar::from_regex(pattern),
         Constraint::Lark(source) => TopLevelGrammar::from_lark(source.clone()),
+        Constraint::Gbnf(source) => TopLevelGrammar::from_lark(gbnf::to_lark(source)?),
         Constraint::JsonSchema(json) => TopLevelGrammar::from_json_schema(json.clone()),
         Constraint::Llguidance(json) => {
             cost::check_size(json.to_string().len())?;

@@ -122,9 +122,13 @@ impl GrammarFactory {
 fn rule_origin(constraint: &Constraint, grammar: Option<&TopLevelGrammar>) -> RuleOrigin {
     let has_lark =
         grammar.is_some_and(|grammar| grammar.grammars.iter().any(|part| part.lark_grammar.is_some()));
-    // llguidance writes a regular expression as a Lark grammar of one terminal.
-    let is_regex = matches!(constraint, Constraint::Regex(_));
-    if has_lark && !is_regex { RuleOrigin::ClientLark } else { RuleOrigin::Generated }
+    match constraint {
+        Constraint::Gbnf(_) => RuleOrigin::ClientGbnf,
+        // llguidance writes a regular expression as a Lark grammar of one terminal.
+        Constraint::Regex(_) => RuleOrigin::Generated,
+        _ if has_lark => RuleOrigin::ClientLark,
+        _ => RuleOrigin::Generated,
+    }
 }
 
 /// Compiles each tool's schema alone. One that fails is an error for a strict tool, and is dropped for any other.

@@ -5,7 +5,7 @@
 //!
 //! One grammar covers a whole reply: free reasoning, then a constrained answer or tool calls in the model's own
 //! format. `compose` builds it, with `skeleton` for the markup, `arguments` for the tools' schemas and `tool_input`
-//! for tools that take text.
+//! for tools that take text. `gbnf` translates llama.cpp's notation.
 //!
 //! Grammars come from clients, so their cost is bounded twice. llguidance's compiler cannot be interrupted, so
 //! `cost`, `lark` and `schema` estimate its work before it starts. Its lexers then grow during generation, which
@@ -23,6 +23,8 @@ mod cost;
 mod disabled;
 #[cfg(feature = "grammar")]
 mod factory;
+#[cfg(feature = "grammar")]
+mod gbnf;
 #[cfg(feature = "grammar")]
 mod lark;
 #[cfg(feature = "grammar")]

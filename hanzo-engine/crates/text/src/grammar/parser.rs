@@ -119,7 +119,7 @@ impl BoundedParser {
         let origin = self.shared.origin;
         self.within_limits(|parser| {
             let bitmask = quietly(|| parser.compute_mask())?;
-            if origin == RuleOrigin::ClientLark {
+            if origin != RuleOrigin::Generated {
                 check_bitmask_work(parser.last_step_stats())?;
             }
             Ok(bitmask)

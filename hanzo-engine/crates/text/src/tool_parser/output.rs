@@ -137,6 +137,16 @@ impl OutputParser {
         self.syntax.answer_starts.first().filter(|_| !has_started).map_or("", String::as_str)
     }
 
+    /// Whether the model is in the middle of its reasoning.
+    pub fn is_reasoning(&self) -> bool {
+        self.state == State::Text(Section::Reasoning)
+    }
+
+    /// Whether the output ends in what may be the start of a tag or a call.
+    pub fn is_inside_markup(&self) -> bool {
+        !self.pending.is_empty()
+    }
+
     /// Whether any markup can still occur in the output.
     pub fn expects_markup(&self) -> bool {
         self.pending_reasoning().is_some() || self.has_markup_in_content()

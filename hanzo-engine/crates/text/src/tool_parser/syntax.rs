@@ -169,6 +169,14 @@ impl ChatSyntax {
         format!("{origin}: {}", format.example())
     }
 
+    /// The markup that ends a model's reasoning, if it reasons.
+    pub fn end_of_reasoning(&self) -> Option<&str> {
+        if self.is_harmony() {
+            return Some(&self.answer_end);
+        }
+        self.reasoning.as_ref().map(|tags| tags.close.as_str())
+    }
+
     /// An example of reasoning, if the model has markup for that.
     pub fn describe_reasoning(&self) -> Option<String> {
         if self.is_harmony() {
