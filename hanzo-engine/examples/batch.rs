@@ -6,7 +6,7 @@ use hanzo_engine::{CompletionRequest, TextModelBuilder};
 
 fn main() -> anyhow::Result<()> {
     let model =
-        TextModelBuilder::new("HuggingFaceTB/SmolLM2-360M-Instruct").with_logging().build_blocking()?;
+        TextModelBuilder::new("HuggingFaceTB/SmolLM2-1.7B-Instruct").with_logging().build_blocking()?;
     let prompts = ["The capital of Peru is", "Water freezes at", "A baby goat is called a"];
     let requests = prompts.map(|prompt| {
         CompletionRequest::new(prompt)

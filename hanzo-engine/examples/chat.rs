@@ -6,7 +6,7 @@ use hanzo_engine::{IsqType, TextMessageRole, TextMessages, TextModelBuilder};
 
 #[tokio::main]
 async fn main() -> anyhow::Result<()> {
-    let model = TextModelBuilder::new("HuggingFaceTB/SmolLM2-360M-Instruct")
+    let model = TextModelBuilder::new("HuggingFaceTB/SmolLM2-1.7B-Instruct")
         .with_isq(IsqType::Q4K)
         .with_logging()
         .build()

@@ -16,7 +16,7 @@ async fn main() -> hanzo_engine::Result<()> {
     let embedder = EmbeddingModelBuilder::new("sentence-transformers/all-MiniLM-L6-v2").build().await?;
     let reranker = EmbeddingModelBuilder::new("cross-encoder/ms-marco-MiniLM-L6-v2").build().await?;
     let writer =
-        TextModelBuilder::new("HuggingFaceTB/SmolLM2-360M-Instruct").with_isq(IsqType::Q8_0).build().await?;
+        TextModelBuilder::new("HuggingFaceTB/SmolLM2-1.7B-Instruct").with_isq(IsqType::Q8_0).build().await?;
 
     let notes = EmbeddingRequest::builder().add_prompts(NOTES).with_prompt_name("document");
     let query = EmbeddingRequest::builder().add_prompt(&question).with_prompt_name("query");

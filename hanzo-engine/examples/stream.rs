@@ -8,7 +8,7 @@ use hanzo_engine::{RequestBuilder, TextMessageRole, TextModelBuilder};
 
 fn main() -> anyhow::Result<()> {
     let model =
-        TextModelBuilder::new("HuggingFaceTB/SmolLM2-360M-Instruct").with_logging().build_blocking()?;
+        TextModelBuilder::new("HuggingFaceTB/SmolLM2-1.7B-Instruct").with_logging().build_blocking()?;
     let request = RequestBuilder::new()
         .add_message(TextMessageRole::System, "You answer in verse.")
         .add_message(TextMessageRole::User, "Describe a lighthouse.")

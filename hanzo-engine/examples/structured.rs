@@ -12,7 +12,7 @@ struct Animal {
 
 fn main() -> anyhow::Result<()> {
     let model =
-        TextModelBuilder::new("HuggingFaceTB/SmolLM2-360M-Instruct").with_logging().build_blocking()?;
+        TextModelBuilder::new("HuggingFaceTB/SmolLM2-1.7B-Instruct").with_logging().build_blocking()?;
     let request = RequestBuilder::new().add_message(
         TextMessageRole::User,
         "Describe a horse as JSON, with its name and its number of legs.",

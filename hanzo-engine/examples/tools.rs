@@ -7,7 +7,7 @@ use serde_json::json;
 
 fn main() -> anyhow::Result<()> {
     let model =
-        TextModelBuilder::new("HuggingFaceTB/SmolLM2-360M-Instruct").with_logging().build_blocking()?;
+        TextModelBuilder::new("HuggingFaceTB/SmolLM2-1.7B-Instruct").with_logging().build_blocking()?;
     let tides = Tool::new("high_tide")
         .with_description("Gives the time of the next high tide at a port")
         .with_parameters(

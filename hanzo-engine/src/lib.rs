@@ -4,7 +4,7 @@
 //! use hanzo_engine::{IsqType, TextMessageRole, TextMessages, TextModelBuilder};
 //!
 //! # async fn example() -> hanzo_engine::Result<()> {
-//! let model = TextModelBuilder::new("HuggingFaceTB/SmolLM2-360M-Instruct").with_isq(IsqType::Q4K).build().await?;
+//! let model = TextModelBuilder::new("HuggingFaceTB/SmolLM2-1.7B-Instruct").with_isq(IsqType::Q4K).build().await?;
 //! let messages = TextMessages::new().add_message(TextMessageRole::User, "Hello!");
 //! let response = model.send_chat_request(messages).await?;
 //! println!("{}", response.choices[0].message.content.as_deref().unwrap_or_default());
@@ -51,22 +51,21 @@ pub use hanzo_engine_frontend::SpeechModelBuilder;
 #[doc(hidden)]
 pub use hanzo_engine_frontend::config;
 pub use hanzo_engine_frontend::{
-    BlockingModel, BlockingStream, Builder, ChatCompletionChunkResponse, ChatCompletionResponse, Choice,
-    ChunkChoice, ClassificationResponse, CompletionChoice, CompletionChunkChoice, CompletionChunkResponse,
-    CompletionRequest, CompletionResponse, Divergence, EmbeddingModelBuilder, EmbeddingResponse,
-    GateExamples, GgufModelBuilder, InputUsage, LabelScore, Model, ModelBuilder, ModelInfo, ModelRegistry,
-    Perplexity, PerplexityRequest, Prompt, Ranking, Request, RequestBuilder, RerankResponse, Response,
-    ResponseMessage, Speculation, StopTokens, Stream, SystemInfo, TextModelBuilder, VisionModelBuilder,
-    expects,
+    AvailableModel, BlockingModel, BlockingStream, Builder, ChatCompletionChunkResponse,
+    ChatCompletionResponse, Choice, ChunkChoice, ClassificationResponse, CompletionChoice,
+    CompletionChunkChoice, CompletionChunkResponse, CompletionRequest, CompletionResponse, Divergence,
+    EmbeddingModelBuilder, EmbeddingResponse, GateExamples, GgufModelBuilder, InputUsage, KeepAlive,
+    LabelProbability, LabelScore, LabelsResponse, LoadedModel, Model, ModelBuilder, ModelInfo, ModelRegistry,
+    OnDemandModels, OnDemandOptions, Perplexity, PerplexityRequest, Prompt, Ranking, Request, RequestBuilder,
+    RerankResponse, Response, ResponseMessage, Speculation, StopTokens, Stream, SystemInfo, TextModelBuilder,
+    VisionModelBuilder, expects,
 };
 pub use hanzo_engine_layers::weights::lora::AnyMoeGate;
 pub use hanzo_engine_layers::weights::{IsqBits, IsqType, ModelDType, PagedCacheType, Topology};
 #[cfg(feature = "diffusion")]
 pub use hanzo_engine_media::GeneratedImage;
 #[cfg(feature = "audio")]
-pub use hanzo_engine_media::{Segment, Speech, Transcription, Word};
-#[cfg(feature = "openai")]
-pub use hanzo_engine_protocol::anthropic;
+pub use hanzo_engine_media::{Segment, SegmentDecoding, Speech, Transcription, Word};
 /// Answers a request that is written in OpenAI's JSON.
 ///
 /// ```no_run
@@ -87,6 +86,8 @@ pub use hanzo_engine_protocol::anthropic;
 ///
 #[cfg(feature = "openai")]
 pub use hanzo_engine_protocol::openai;
+#[cfg(feature = "openai")]
+pub use hanzo_engine_protocol::{anthropic, llama_cpp, ollama};
 pub use hanzo_engine_text::Tokenizer;
 /// The crate that `DynamicImage` is from.
 #[cfg(feature = "vision")]

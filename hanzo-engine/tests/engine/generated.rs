@@ -82,6 +82,7 @@ fn python_type(option: &LoadOption) -> &'static str {
         ValueKind::Paths(_) => "StrPath | Sequence[StrPath]",
         ValueKind::NamedPaths(_) => "Mapping[str, StrPath]",
         ValueKind::Count(_) | ValueKind::Integer(_) => "int",
+        ValueKind::Switch(_) => "bool",
         ValueKind::Number(_) => "float",
         ValueKind::Bytes(_) => "int | str",
         ValueKind::Custom(_) => "Any",

@@ -1,5 +1,6 @@
 //! Constrained output from a model whose weights are noise, so that only the grammar can make it valid.
 
+mod gbnf;
 mod masks;
 mod memory;
 

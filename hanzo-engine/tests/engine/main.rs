@@ -35,12 +35,16 @@ mod image_generation;
 mod image_urls;
 #[cfg(feature = "vision")]
 mod images;
+mod infill;
 #[cfg(feature = "vision")]
 mod kimi;
+mod labels;
 mod lfm_and_nemotron;
+mod message_json;
 mod mixtures;
 #[cfg(feature = "vision")]
 mod native_resolution;
+mod on_demand;
 mod placement;
 mod pooling;
 mod prequantized;
@@ -59,6 +63,7 @@ mod speculation;
 mod speech_synthesis;
 mod support;
 mod templates;
+mod thinking_budget;
 mod tokenizers;
 mod tool_parser;
 mod tools;

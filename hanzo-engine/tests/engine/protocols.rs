@@ -172,7 +172,10 @@ fn a_bad_sampling_option_is_named_on_every_route() {
             (json!({"stop_token_ids": [1, "a"]}), "stop_token_ids[1]", "invalid type"),
             (json!({"logit_bias": {"owl": 1}}), "logit_bias", "`owl` is not a token id"),
             (json!({"logit_bias": {"1": 101}}), "logit_bias", "between -100 and 100"),
-            (json!({"grammar": {"type": "gbnf", "value": "a"}}), "grammar.type", "unknown variant"),
+            (json!({"grammar": {"type": "ebnf", "value": "a"}}), "grammar.type", "unknown variant"),
+            (json!({"grammar": 1}), "grammar", "a string of GBNF"),
+            (json!({"grammar": "root ::= a"}), "grammar", "`a` is not defined"),
+            (json!({"thinking_budget_tokens": -2}), "thinking_budget_tokens", "-1 for no limit"),
             (json!({"grammar": {"type": "regex"}}), "grammar.value", "it is required"),
         ] {
             assert_refused(start(&model, route, &fields), param, reason);

@@ -1,5 +1,5 @@
-//! OpenAI's and Anthropic's JSON to requests, and responses to their JSON, with no HTTP. An internal crate with no
-//! stable API. The server and the Python package are both built on it.
+//! OpenAI's, Anthropic's and Ollama's JSON to requests, and responses to their JSON, with no HTTP. An internal crate
+//! with no stable API. The server and the Python package are both built on it.
 //!
 //! A body takes three steps:
 //!
@@ -13,6 +13,8 @@
 
 pub mod anthropic;
 mod common;
+pub mod llama_cpp;
+pub mod ollama;
 pub mod openai;
 
 pub use common::foreign::all_neutral_values;

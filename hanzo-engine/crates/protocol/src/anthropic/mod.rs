@@ -65,7 +65,7 @@ pub struct MessagesRequest {
 struct Thinking {
     /// `enabled`, `adaptive` or `disabled`.
     r#type: String,
-    /// Under 4,096 is a low effort, and over 16,384 a high one, for the models that take one. It is not a limit.
+    /// The most tokens of reasoning. For the models that take an effort, under 4,096 is also a low one, and over 16,384 a high one.
     budget_tokens: Option<usize>,
 }
 
@@ -145,6 +145,7 @@ impl MessagesRequest {
     fn sampling_params(&self) -> Result<SamplingParams, ApiError> {
         let mut params = self.sampling.to_params(self.response_format.as_ref())?;
         at_least_one("max_tokens", params.max_tokens)?;
+        params.thinking_budget_tokens = self.budget_tokens().or(params.thinking_budget_tokens);
         if let Some(stops) = &self.stop_sequences {
             params.stop_strings.extend_from_slice(stops);
         }
@@ -159,16 +160,23 @@ impl MessagesRequest {
         Ok(params)
     }
 
+    fn enabled_thinking(&self) -> Option<&Thinking> {
+        self.thinking.as_ref().filter(|thinking| thinking.r#type != "disabled")
+    }
+
+    fn budget_tokens(&self) -> Option<usize> {
+        self.enabled_thinking()?.budget_tokens
+    }
+
     /// Turns reasoning on or off. Its effort is `output_config.effort`, or else follows from the budget.
     fn set_thinking(&self, chat: RequestBuilder) -> RequestBuilder {
-        let thinking = self.thinking.as_ref().filter(|thinking| thinking.r#type != "disabled");
-        let budget_effort = thinking.and_then(|thinking| thinking.budget_tokens).map(|tokens| match tokens {
+        let budget_effort = self.budget_tokens().map(|tokens| match tokens {
             ..4096 => Effort::Low,
             4096..=16_384 => Effort::Medium,
             _ => Effort::High,
         });
         let effort = self.output_config.as_ref().and_then(|config| config.effort).or(budget_effort);
-        set_optional(chat, effort, set_effort).enable_thinking(thinking.is_some())
+        set_optional(chat, effort, set_effort).enable_thinking(self.enabled_thinking().is_some())
     }
 
     /// Converts an error of the library, naming the field at fault as this API does.

@@ -60,6 +60,7 @@ pub fn all_neutral_values() -> Vec<&'static str> {
         COMPLETIONS,
         RESPONSES,
         MESSAGES,
+        INFILL,
         POOLING,
         EMBEDDINGS,
         RERANK,
@@ -79,13 +80,14 @@ pub fn all_neutral_values() -> Vec<&'static str> {
 }
 
 const USE_SCHEMA: &str = "use `response_format` of the type `json_schema`";
-const USE_GRAMMAR: &str = "use `grammar`, with a `type` of `regex`, `lark` or `json_schema`, and a `value`";
+const USE_GRAMMAR: &str =
+    "use `grammar`, with a `type` of `regex`, `lark`, `gbnf` or `json_schema`, and a `value`";
 const USE_MAX_TOKENS: &str = "use `max_tokens`";
 const USE_TRUNCATE: &str = "use `truncate_sequence`";
 const USE_ADAPTERS: &str = "name the adapters in `adapters`";
 const NO_SAMPLER: &str =
     "there is no such sampler; use `temperature`, `top_k`, `top_p`, `min_p` and the penalties";
-const NO_BUDGET: &str = "reasoning has no limit of its own; use `max_tokens`, or turn reasoning off";
+const USE_BUDGET: &str = "use `thinking_budget_tokens`";
 const NO_ACTIVATION: &str = "the model's files decide whether scores are raw";
 const ONE_ANSWER: &str = "this route gives one answer; use /v1/chat/completions";
 pub(crate) const NO_LOGPROBS: &str = "logprobs come from /v1/chat/completions";
@@ -138,7 +140,7 @@ pub(super) const GENERATION: &[ForeignField] = &[
     field("documents", &[], "give them to the template as `documents` in `chat_template_kwargs`"),
     field("mm_processor_kwargs", &["{}"], "only the operator sets the size of images, with --max-edge"),
     field("media_io_kwargs", &["{}"], "media are decoded in one way"),
-    field("thinking_token_budget", &["-1"], NO_BUDGET),
+    field("thinking_token_budget", &["-1"], USE_BUDGET),
     field("include_reasoning", &["true"], "reasoning always comes back, apart from the answer"),
     field("vllm_xargs", &["{}"], "there are no extensions to take them"),
     // llama.cpp.
@@ -170,9 +172,8 @@ pub(super) const GENERATION: &[ForeignField] = &[
         &[r#""auto""#, r#""deepseek""#],
         "reasoning always comes apart from the answer",
     ),
-    field("reasoning_budget", &["-1"], NO_BUDGET),
-    field("reasoning_budget_tokens", &["-1"], NO_BUDGET),
-    field("thinking_budget_tokens", &["-1"], NO_BUDGET),
+    field("reasoning_budget", &["-1"], USE_BUDGET),
+    field("reasoning_budget_tokens", &["-1"], USE_BUDGET),
 ];
 
 /// For `/v1/completions`, before [`GENERATION`].
@@ -209,6 +210,14 @@ pub(crate) const MESSAGES: &[ForeignField] = &[
         &[r#"{"type": "disabled"}"#, r#"{"type": "enabled"}"#],
         "there are no resumption tokens; end `messages` with the assistant's to have it continued",
     ),
+];
+
+/// For `/infill`, before [`GENERATION`].
+pub(crate) const INFILL: &[ForeignField] = &[
+    field("n", &["1"], "this route gives one answer; use /v1/completions with `suffix`"),
+    field("n_cmpl", &["1"], "this route gives one answer; use /v1/completions with `suffix`"),
+    field("n_probs", &["0"], "use `logprobs` on /v1/completions with `suffix`"),
+    field("logprobs", &["false", "0"], "use /v1/completions with `suffix`"),
 ];
 
 /// For `/v1/embeddings`, `/v1/rerank` and `/v1/classify`.

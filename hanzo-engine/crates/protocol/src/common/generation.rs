@@ -1,4 +1,4 @@
-//! What the four routes that generate text share: sampling options, response formats and switches for the template.
+//! What the routes that generate text share: sampling options, response formats and switches for the template.
 
 use hanzo_engine_core::request::{SamplingParams, check_range};
 use hanzo_engine_core::{Constraint, Error, ReasoningEffort};
@@ -57,7 +57,7 @@ impl SamplingFields {
     }
 
     pub fn has_grammar(&self) -> bool {
-        self.0.get("grammar").is_some_and(|grammar| !grammar.is_null())
+        self.0.get("grammar").is_some_and(|grammar| !grammar.is_null() && grammar != "")
     }
 
     /// Selects an adapter, unless the request lists its own.

@@ -1,7 +1,10 @@
 //! `/v1/chat/completions`: the request, its conversion to the library's, and the start of its reply.
 
+use std::sync::Arc;
+
 use futures_util::{StreamExt, stream};
 use hanzo_engine_agent::Toolbox;
+use hanzo_engine_core::LogitsProcessor;
 use hanzo_engine_core::request::{SamplingParams, check_range};
 use hanzo_engine_frontend::{Model, RequestBuilder, Response};
 use schemars::JsonSchema;
@@ -68,6 +71,8 @@ pub struct ChatRequest {
     media_access: MediaAccess,
     #[serde(skip)]
     toolbox: Toolbox,
+    #[serde(skip)]
+    logits_processor: Option<Arc<dyn LogitsProcessor>>,
 }
 
 impl ChatRequest {
@@ -93,6 +98,12 @@ impl ChatRequest {
     #[must_use]
     pub fn with_toolbox(self, toolbox: Toolbox) -> Self {
         Self { toolbox, ..self }
+    }
+
+    /// Lets `processor` change the logits before each token is sampled.
+    #[must_use]
+    pub fn with_logits_processor(self, processor: Arc<dyn LogitsProcessor>) -> Self {
+        Self { logits_processor: Some(processor), ..self }
     }
 
     /// How many answers it would generate.
@@ -191,6 +202,7 @@ impl ChatRequest {
         let max_completion_tokens = at_least_one("max_completion_tokens", self.max_completion_tokens)?;
         params.max_tokens = max_completion_tokens.or(at_least_one("max_tokens", params.max_tokens)?);
         params.n = Some(self.answers()?);
+        params.logits_processors.extend(self.logits_processor.clone());
 
         check_range("top_logprobs", self.top_logprobs, 0..=MAX_TOP_LOGPROBS)?;
         let top_logprobs = self.top_logprobs.unwrap_or(0);

@@ -116,7 +116,7 @@ struct Logprobs {
 }
 
 #[derive(Serialize, JsonSchema)]
-struct TokenLogprob {
+pub(crate) struct TokenLogprob {
     token: String,
     logprob: f32,
     bytes: Vec<u8>,
@@ -233,13 +233,18 @@ impl From<ToolRun> for ToolRunEntry {
 
 impl Logprobs {
     fn new(entries: Vec<TokenLogprobs>) -> Self {
-        let mut content = Vec::new();
-        for entry in entries {
-            let top_logprobs = entry.top.into_iter().map(TokenLogprob::from).collect();
-            content.push(TokenLogprob { top_logprobs: Some(top_logprobs), ..entry.chosen.into() });
-        }
-        Self { content }
+        Self { content: token_logprobs(entries) }
     }
+}
+
+/// Ollama's API has these entries too.
+pub(crate) fn token_logprobs(entries: Vec<TokenLogprobs>) -> Vec<TokenLogprob> {
+    let mut converted = Vec::new();
+    for entry in entries {
+        let top_logprobs = entry.top.into_iter().map(TokenLogprob::from).collect();
+        converted.push(TokenLogprob { top_logprobs: Some(top_logprobs), ..entry.chosen.into() });
+    }
+    converted
 }
 
 impl From<Logprob> for TokenLogprob {

@@ -99,3 +99,10 @@ impl ClassifyRequest {
         Ok(ClassifyResponse { object: "list", model: name.into(), data, usage: response.usage.into() })
     }
 }
+
+impl ClassifyResponse {
+    /// The tokens in all the inputs.
+    pub fn prompt_tokens(&self) -> usize {
+        self.usage.prompt_tokens
+    }
+}

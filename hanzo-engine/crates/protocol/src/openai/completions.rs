@@ -3,9 +3,11 @@
 //! One body may have several prompts. Each is a request of its own to the library, and their choices are numbered in
 //! one sequence: prompt `p` has the indices from `p * n`.
 
+use std::sync::Arc;
+
 use futures_util::{StreamExt, TryStreamExt, stream};
 use hanzo_engine_core::request::{SamplingParams, check_range};
-use hanzo_engine_core::{Error, FinishReason, TokenLogprobs};
+use hanzo_engine_core::{Error, FinishReason, LogitsProcessor, TokenLogprobs};
 use hanzo_engine_frontend::{CompletionChoice, CompletionRequest, Model, Prompt, Response, Stream};
 use hanzo_engine_text::Tokenizer;
 use schemars::JsonSchema;
@@ -26,6 +28,8 @@ pub struct TextRequest {
     /// `default`, or a name from `/v1/models`. A lone model answers to any name.
     model: Option<String>,
     prompt: Prompts,
+    /// The text that follows the answer, for a model that can fill in the middle.
+    suffix: Option<String>,
     /// Put the prompt before the text, and its logprobs before the text's.
     echo: Option<bool>,
     /// Return logprobs, with this many alternatives, up to 20.
@@ -42,9 +46,9 @@ pub struct TextRequest {
     #[serde(flatten)]
     #[schemars(with = "SamplingParams")]
     sampling: SamplingFields,
-    /// Read only to be refused.
-    #[schemars(skip)]
-    suffix: Option<String>,
+    /// Only the host sets this.
+    #[serde(skip)]
+    logits_processor: Option<Arc<dyn LogitsProcessor>>,
 }
 
 #[derive(Deserialize, JsonSchema)]
@@ -65,13 +69,18 @@ impl Prompts {
         }
     }
 
-    fn to_requests(&self) -> Vec<CompletionRequest> {
-        match self {
-            Self::Text(text) => vec![CompletionRequest::new(text)],
-            Self::Texts(texts) => texts.iter().map(CompletionRequest::new).collect(),
+    fn to_requests(&self, suffix: Option<&str>) -> Result<Vec<CompletionRequest>, ApiError> {
+        let of_text = |text: &String| match suffix {
+            Some(suffix) => CompletionRequest::infill(text, suffix),
+            None => CompletionRequest::new(text),
+        };
+        Ok(match self {
+            Self::Text(text) => vec![of_text(text)],
+            Self::Texts(texts) => texts.iter().map(of_text).collect(),
+            _ if suffix.is_some() => return Err(ApiError::invalid("suffix", "it needs `prompt` to be text")),
             Self::Tokens(tokens) => vec![CompletionRequest::from_tokens(tokens.clone())],
             Self::TokenLists(lists) => lists.iter().cloned().map(CompletionRequest::from_tokens).collect(),
-        }
+        })
     }
 }
 
@@ -103,6 +112,12 @@ impl TextRequest {
         self
     }
 
+    /// Lets `processor` change the logits before each token is sampled.
+    #[must_use]
+    pub fn with_logits_processor(self, processor: Arc<dyn LogitsProcessor>) -> Self {
+        Self { logits_processor: Some(processor), ..self }
+    }
+
     /// How many answers it would generate.
     pub fn answers(&self) -> Result<usize, ApiError> {
         check_range("n", self.n, 1..=MAX_CHOICES)?;
@@ -124,7 +139,7 @@ impl TextRequest {
         let n = self.num_returned();
 
         let mut prompts = Vec::new();
-        for (prompt_index, mut request) in self.prompt.to_requests().into_iter().enumerate() {
+        for (prompt_index, mut request) in self.prompt.to_requests(self.suffix())?.into_iter().enumerate() {
             request.sampling = sampling.clone();
             // The text of a prompt that may be truncated is echoed from the tokens that were kept.
             let text_to_echo = match &request.input {
@@ -160,6 +175,11 @@ impl TextRequest {
         self.num_generated() > self.num_returned()
     }
 
+    /// With nothing after it, a prompt is simply continued, which any model can do.
+    fn suffix(&self) -> Option<&str> {
+        self.suffix.as_deref().filter(|suffix| !suffix.is_empty())
+    }
+
     fn echoes(&self) -> bool {
         self.echo == Some(true)
     }
@@ -168,8 +188,8 @@ impl TextRequest {
         if self.picks_best() && self.stream == Some(true) {
             return Err(ApiError::unsupported("best_of", "the best answers cannot be streamed"));
         }
-        if self.suffix.as_ref().is_some_and(|suffix| !suffix.is_empty()) {
-            return Err(ApiError::unsupported("suffix", "write the model's own fill-in tokens in `prompt`"));
+        if self.suffix().is_some() && self.echoes() {
+            return Err(ApiError::unsupported("echo", "it cannot be given with `suffix`"));
         }
         self.sampling.refuse_foreign(foreign::COMPLETIONS)
     }
@@ -182,6 +202,7 @@ impl TextRequest {
         params.n = Some(self.num_generated());
         params.prompt_logprobs = self.echoes() && self.logprobs.is_some();
         params.top_logprobs = self.logprobs;
+        params.logits_processors.extend(self.logits_processor.clone());
         if self.picks_best() {
             // The choices are ranked by their logprobs, even if the client does not want to see those.
             params.top_logprobs.get_or_insert(0);

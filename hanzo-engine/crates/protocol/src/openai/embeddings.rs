@@ -77,7 +77,7 @@ enum Vector {
 
 #[derive(Serialize, JsonSchema)]
 pub(super) struct PoolingUsage {
-    prompt_tokens: usize,
+    pub prompt_tokens: usize,
     total_tokens: usize,
     /// How many inputs were cut short.
     truncated_inputs: usize,
@@ -134,6 +134,13 @@ impl EmbeddingsRequest {
             data.push(Embedding { object: "embedding", index, embedding: encoding.encode(values) });
         }
         Ok(EmbeddingsResponse { object: "list", model: name.into(), data, usage: response.usage.into() })
+    }
+}
+
+impl EmbeddingsResponse {
+    /// The tokens in all the inputs.
+    pub fn prompt_tokens(&self) -> usize {
+        self.usage.prompt_tokens
     }
 }
 

@@ -23,7 +23,7 @@ pub(super) struct Envelope<Choice> {
 }
 
 #[derive(Clone, Copy, Default, Serialize, JsonSchema)]
-struct TokenCounts {
+pub(super) struct TokenCounts {
     prompt_tokens: usize,
     completion_tokens: usize,
     total_tokens: usize,
@@ -37,7 +37,7 @@ struct PromptDetails {
 }
 
 impl TokenCounts {
-    fn add(&mut self, usage: &Usage) {
+    pub fn add(&mut self, usage: &Usage) {
         self.prompt_tokens += usage.prompt_tokens;
         self.completion_tokens += usage.completion_tokens;
         self.total_tokens += usage.total_tokens;

@@ -188,7 +188,7 @@ fn add_parts(
 
 #[derive(Deserialize, JsonSchema)]
 #[serde(expecting = "a tool with `type` and `function`")]
-pub(super) struct ChatTool {
+pub(crate) struct ChatTool {
     #[expect(dead_code, reason = "deserializing it refuses the other types of tool")]
     r#type: Option<ToolType>,
     function: Function,

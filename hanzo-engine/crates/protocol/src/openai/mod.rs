@@ -8,6 +8,7 @@ mod embeddings;
 mod envelope;
 #[cfg(feature = "diffusion")]
 mod images;
+mod labels;
 mod legacy_logprobs;
 mod messages;
 mod rerank;
@@ -25,12 +26,14 @@ pub use completions::{TextRequest, TextResponse};
 pub use embeddings::{EmbeddingsRequest, EmbeddingsResponse};
 #[cfg(feature = "diffusion")]
 pub use images::{ImagesRequest, ImagesResponse};
+pub use labels::{LabelsRequest, LabelsResponse};
 pub use rerank::{RerankRequest, RerankResponse};
 pub use responses::{ResponseStore, ResponsesRequest};
 #[cfg(feature = "audio")]
 pub use {
     crate::common::reply::Document, speech::AudioSpeechRequest, transcriptions::AudioTranscriptionRequest,
 };
+pub(crate) use {chat_response::token_logprobs, messages::ChatTool};
 
 pub use crate::common::parse::{memory_needed, parse};
 pub use crate::common::{ApiError, Event, MediaAccess, Reply};

@@ -98,3 +98,10 @@ impl RerankRequest {
         Ok(RerankResponse { object: "list", model: name.into(), results, usage: response.usage.into() })
     }
 }
+
+impl RerankResponse {
+    /// The tokens in all the inputs.
+    pub fn prompt_tokens(&self) -> usize {
+        self.usage.prompt_tokens
+    }
+}

@@ -3,7 +3,7 @@
 use hanzo_engine_core::request::deserialize_seed;
 use hanzo_engine_core::{AudioInput, TranscriptionRequest};
 use hanzo_engine_frontend::Model;
-use hanzo_engine_media::Transcription;
+use hanzo_engine_media::{Segment, Transcription};
 use schemars::JsonSchema;
 use serde::Deserialize;
 use serde_json::{Map, Value, json};
@@ -12,13 +12,15 @@ use super::Document;
 use crate::common::{ApiError, MediaAccess, deserialize_at, foreign_audio, set_optional};
 
 const MAX_FIELD_BYTES: usize = 64 << 10;
+/// A segment's `seek` counts the frames of Whisper's spectrogram.
+const FRAMES_PER_SECOND: f64 = 100.0;
 
 /// The form or JSON body of `/v1/audio/transcriptions` and `/v1/audio/translations`.
 #[derive(Deserialize, JsonSchema)]
 pub struct AudioTranscriptionRequest {
     /// `default`, or a name from `/v1/models`. A lone model answers to any name.
     model: Option<String>,
-    /// A WAV, MP3, FLAC, Ogg Vorbis or M4A file. In JSON it is a `data:` URI or a URL.
+    /// A WAV, MP3, FLAC, Ogg, WebM or M4A file. In JSON it is a `data:` URI or a URL.
     #[schemars(with = "String", extend("format" = "binary"))]
     file: Option<String>,
     /// A code such as `en`. By default it is detected. Parakeet cannot be told.
@@ -175,12 +177,11 @@ impl AudioTranscriptionRequest {
     }
 
     fn verbose_json(&self, transcription: &Transcription) -> Value {
-        let segments = transcription.segments.iter().enumerate().map(
-            |(id, segment)| json!({"id": id, "start": segment.start, "end": segment.end, "text": segment.text}),
-        );
+        let segments =
+            transcription.segments.iter().enumerate().map(|(id, segment)| segment_json(id, segment));
         let mut response = json!({
             "task": if self.translate { "translate" } else { "transcribe" },
-            "language": transcription.language,
+            "language": transcription.language.as_deref().unwrap_or("unknown"),
             "duration": transcription.duration,
             "text": transcription.text,
             "segments": Value::from_iter(segments),
@@ -192,4 +193,21 @@ impl AudioTranscriptionRequest {
         }
         response
     }
+}
+
+/// OpenAI's types require all of Whisper's measures. For other models they are zero, which passes the usual thresholds.
+fn segment_json(id: usize, segment: &Segment) -> Value {
+    let decoding = segment.decoding.clone().unwrap_or_default();
+    json!({
+        "id": id,
+        "seek": (decoding.window_start * FRAMES_PER_SECOND).round() as u64,
+        "start": segment.start,
+        "end": segment.end,
+        "text": segment.text,
+        "tokens": decoding.tokens,
+        "temperature": decoding.temperature,
+        "avg_logprob": decoding.avg_logprob,
+        "compression_ratio": decoding.compression_ratio,
+        "no_speech_prob": decoding.no_speech_prob,
+    })
 }
