@@ -6,7 +6,7 @@
 //!
 //! # async fn example() -> anyhow::Result<()> {
 //! let models = ModelRegistry::new();
-//! models.insert("smol", TextModelBuilder::new("HuggingFaceTB/SmolLM2-360M-Instruct").build().await?)?;
+//! models.insert("smol", TextModelBuilder::new("HuggingFaceTB/SmolLM2-1.7B-Instruct").build().await?)?;
 //! let app = axum::Router::new().nest("/llm", Server::new(models).with_ui().router());
 //! axum::serve(tokio::net::TcpListener::bind("127.0.0.1:8000").await?, app).await?;
 //! # Ok(())

@@ -139,6 +139,7 @@ impl JsonSchema for ModelSettings {
             let mut schema = match option.value {
                 ValueKind::Count(_) => json!({"type": "integer", "minimum": 0}),
                 ValueKind::Integer(_) => json!({"type": "integer"}),
+                ValueKind::Switch(_) => json!({"type": "boolean"}),
                 ValueKind::Number(_) => json!({"type": "number"}),
                 ValueKind::Paths(_) => json!({"type": ["string", "array"], "items": {"type": "string"}}),
                 ValueKind::NamedPaths(_) => {

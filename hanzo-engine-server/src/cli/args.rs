@@ -4,8 +4,8 @@ use std::io::Read;
 use std::path::Path;
 
 use anyhow::{Context, Result, bail, ensure};
-use hanzo_engine::config::Spelling;
-use hanzo_engine::{ModelBuilder, Request, StopTokens};
+use hanzo_engine::config::{LoadSettings, Spelling};
+use hanzo_engine::{Constraint, ModelBuilder, Request, StopTokens};
 
 use super::option_flags::{All, OptionFlags, ReadingWeights, Running};
 use super::values::set;
@@ -60,7 +60,7 @@ impl ModelArgs {
         let (model_id, file) = match (self.model.as_ref().or(self.positional.as_ref()), gguf_file) {
             (Some(model), file) => (model.clone(), file.cloned()),
             (None, Some(file)) => (file.clone(), None),
-            (None, None) => bail!("name a model, for example: -m HuggingFaceTB/SmolLM2-360M-Instruct"),
+            (None, None) => bail!("name a model, for example: -m HuggingFaceTB/SmolLM2-1.7B-Instruct"),
         };
         let mut settings = ModelSettings::new(model_id, Spelling::Flag);
         settings.options.set("file", file);
@@ -88,10 +88,22 @@ impl FileArgs {
 }
 
 impl LoadArgs {
+    pub fn names_model(&self) -> bool {
+        let ModelArgs { positional, model, .. } = &self.source.model;
+        positional.is_some() || model.is_some() || self.source.file.is_some()
+    }
+
+    /// The load options that were given, apart from which model to load.
+    pub fn options(&self) -> LoadSettings {
+        let mut options = self.source.model.options.settings.clone();
+        options.extend(&self.weights.settings);
+        options.extend(&self.running.settings);
+        options
+    }
+
     pub fn settings(&self) -> Result<ModelSettings> {
         let mut settings = self.source.settings()?;
-        settings.options.extend(&self.weights.settings);
-        settings.options.extend(&self.running.settings);
+        settings.options.extend(&self.options());
         Ok(settings)
     }
 
@@ -134,6 +146,13 @@ pub struct SamplingArgs {
     /// End before this text; may be repeated
     #[arg(long, value_name = "TEXT", allow_hyphen_values = true)]
     stop: Vec<String>,
+    /// Hold the output to the GBNF grammar in this file
+    #[arg(long, value_name = "FILE", value_parser = read_grammar)]
+    grammar_file: Option<Constraint>,
+}
+
+fn read_grammar(path: &str) -> Result<Constraint, String> {
+    read_input(path.as_ref(), MAX_GRAMMAR_MIB).map(Constraint::Gbnf).map_err(|error| format!("{error:#}"))
 }
 
 impl SamplingArgs {
@@ -148,12 +167,14 @@ impl SamplingArgs {
         request = set(request, self.repetition_penalty, Request::set_sampler_repetition_penalty);
         request = set(request, self.frequency_penalty, Request::set_sampler_frequency_penalty);
         request = set(request, self.presence_penalty, Request::set_sampler_presence_penalty);
+        request = set(request, self.grammar_file.clone(), Request::set_constraint);
         set(request, self.seed, Request::set_sampler_seed)
     }
 }
 
 /// The most that the library tokenizes at once.
 pub const MAX_PROMPT_MIB: u64 = 8;
+const MAX_GRAMMAR_MIB: u64 = 1;
 
 /// Reads a file, or standard input for `-`. Windows programs may add a byte order mark, and write UTF-16.
 pub fn read_input(path: &Path, max_mib: u64) -> Result<String> {

@@ -82,7 +82,10 @@ impl Config {
             None => anyhow!(error),
         })?;
         config.models.splice(..0, config.model.take());
-        ensure!(!config.models.is_empty(), "there is no model; add a [model] table with a `model_id`");
+        ensure!(
+            !config.models.is_empty() || config.server.on_demand,
+            "there is no model; add a [model] table with a `model_id`, or `on_demand = true` to [server]"
+        );
         let PagedAttention { gpu_mem_fraction, block_size, cache_type } = &config.paged_attention;
         let shared = [
             ("memory_fraction", json!(gpu_mem_fraction)),
@@ -97,7 +100,7 @@ impl Config {
             }
         }
         if let Some(Speculative { draft_model, gamma }) = config.speculative.take() {
-            let first = &mut config.models[0];
+            let first = config.models.first_mut().context("[speculative] needs a [model] table")?;
             ensure!(
                 !first.has("draft_model") && !first.has("gamma"),
                 "give `draft_model` and `gamma` in [speculative] or in the model's table, not both"

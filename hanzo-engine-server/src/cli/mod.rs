@@ -31,7 +31,7 @@ enum Command {
     /// Chat with a model
     #[command(visible_alias = "chat")]
     Run(run::Args),
-    /// Serve a model over OpenAI's HTTP API
+    /// Serve a model over HTTP, or with none named, any that has been downloaded
     Serve(serve::Args),
     /// Serve the models of a TOML file
     FromConfig(serve::FromConfig),
@@ -42,8 +42,8 @@ enum Command {
     Embed(pooling::Embed),
     /// Put texts in order of how well they answer a query
     Rerank(pooling::Rerank),
-    /// Print the scores of a classifier's labels for each text
-    Classify(pooling::Texts),
+    /// Print the scores of a classifier's labels, or of your own, for each text
+    Classify(pooling::Classify),
     /// Write down a recording
     Transcribe(speech::Transcribe),
     /// Speak a text into a WAV file
@@ -105,7 +105,7 @@ impl Command {
             Self::Complete(args) => args.run(),
             Self::Embed(args) => args.run(),
             Self::Rerank(args) => args.run(),
-            Self::Classify(texts) => texts.classify(),
+            Self::Classify(args) => args.run(),
             Self::Transcribe(args) => args.run(),
             Self::Speak(args) => args.run(),
             Self::Draw(args) => args.run(),

@@ -42,14 +42,17 @@ fn argument(option: &'static LoadOption, flag: Flag) -> Arg {
     if let Some(default) = option.default {
         help += &format!(" [default: {default}]");
     }
-    Arg::new(option.name)
+    let argument = Arg::new(option.name)
         .long(flag.name.trim_start_matches('-'))
         .visible_aliases(flag.alias)
-        .value_name(flag.value_name)
         .help(help)
         .action(if option.value.is_list() { ArgAction::Append } else { ArgAction::Set })
-        .allow_negative_numbers(matches!(option.value, ValueKind::Integer(_)))
-        .value_parser(|text: &str| option.parse_flag(text))
+        .value_parser(|text: &str| option.parse_flag(text));
+    match option.value {
+        ValueKind::Switch(_) => argument.num_args(0).default_missing_value("true"),
+        ValueKind::Integer(_) => argument.value_name(flag.value_name).allow_negative_numbers(true),
+        _ => argument.value_name(flag.value_name),
+    }
 }
 
 impl<Set: CommandSet> clap::Args for OptionFlags<Set> {

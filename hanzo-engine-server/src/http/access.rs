@@ -29,10 +29,25 @@ impl FromRequestParts<Arc<AppState>> for Operator {
     type Rejection = HttpError;
 
     async fn from_request_parts(request: &mut Parts, app: &Arc<AppState>) -> Result<Self, HttpError> {
-        let server = &app.config;
+        Caller::of(request, app).require_operator()
+    }
+}
+
+/// Any caller, who may or may not be an [`Operator`].
+#[derive(Clone, Copy)]
+pub(super) struct Caller {
+    pub is_operator: bool,
+}
+
+impl Caller {
+    pub fn of(request: &Parts, app: &AppState) -> Self {
         // `require_key` has already checked a key.
-        if server.api_key.is_some() || !server.may_be_remote(request) {
-            return Ok(Self);
+        Self { is_operator: app.config.api_key.is_some() || !app.config.may_be_remote(request) }
+    }
+
+    pub fn require_operator(self) -> Result<Operator, HttpError> {
+        if self.is_operator {
+            return Ok(Operator);
         }
         let rule = "models and adapters can be loaded and unloaded only with an API key, or directly on a loopback \
                     address with no proxy in front; start the server with --api-key";

@@ -8,6 +8,7 @@ use serde::Deserialize;
 use super::access::Operator;
 use super::body::Body;
 use super::models::{ModelEntry, Unloaded};
+use super::resolve::Models;
 use super::{HttpError, State};
 
 #[derive(Deserialize, JsonSchema)]
@@ -29,11 +30,11 @@ pub(super) struct UnloadAdapter {
 }
 
 pub(super) async fn load(
-    app: State,
+    models: Models,
     _: Operator,
     Body(request, _): Body<LoadAdapter>,
 ) -> Result<Json<ModelEntry>, HttpError> {
-    let parent = app.model_of_kind(request.model.as_deref(), ModelKind::generates)?;
+    let parent = models.of_kind(request.model.as_deref(), ModelKind::generates).await?;
     parent
         .model
         .load_adapter(&request.lora_name, request.lora_path)
@@ -45,12 +46,13 @@ pub(super) async fn load(
 
 pub(super) async fn unload(
     app: State,
+    models: Models,
     _: Operator,
     Body(request, _): Body<UnloadAdapter>,
 ) -> Result<Json<Unloaded>, HttpError> {
     let parent = match app.adapter_parent(&request.lora_name) {
         Some(parent) if request.model.is_none() => parent,
-        _ => app.model_of_kind(request.model.as_deref(), ModelKind::generates)?,
+        _ => models.of_kind(request.model.as_deref(), ModelKind::generates).await?,
     };
     parent.model.unload_adapter(&request.lora_name)?;
     Ok(Json(Unloaded::new(request.lora_name)))

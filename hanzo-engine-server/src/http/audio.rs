@@ -7,29 +7,41 @@ use hanzo_engine::ModelKind;
 use hanzo_engine::openai::{AudioSpeechRequest, AudioTranscriptionRequest, Document, parse};
 
 use super::body::{Body, receive};
+use super::request_log::RequestLog;
+use super::resolve::{Models, NamedModel};
 use super::{AppState, HttpError, State};
 
 const MAX_PARTS: usize = 64;
 
-pub(super) async fn transcribe(app: State, request: Request) -> Result<Response, HttpError> {
-    recognize(&app, request, false).await
+pub(super) async fn transcribe(app: State, models: Models, request: Request) -> Result<Response, HttpError> {
+    recognize(&app, &models, request, false).await
 }
 
-pub(super) async fn translate(app: State, request: Request) -> Result<Response, HttpError> {
-    recognize(&app, request, true).await
+pub(super) async fn translate(app: State, models: Models, request: Request) -> Result<Response, HttpError> {
+    recognize(&app, &models, request, true).await
 }
 
 pub(super) async fn speak(
     app: State,
+    models: Models,
     Body(request, memory): Body<AudioSpeechRequest>,
 ) -> Result<Response, HttpError> {
-    let model = app.model_of_kind(request.model(), |kind| kind == ModelKind::Speech)?.model;
+    let NamedModel { name, model } =
+        models.of_kind(request.model(), |kind| kind == ModelKind::Speech).await?;
     let _slot = app.admission.admit_job(memory)?;
-    Ok(document_response(request.send(&model).await?))
+    let log = RequestLog::start(name);
+    let speech = request.send(&model).await?;
+    log.done("spoke");
+    Ok(document_response(speech))
 }
 
 /// Transcribes or translates a recording. The body is a multipart form, as in OpenAI's API, or JSON.
-async fn recognize(app: &AppState, request: Request, translate: bool) -> Result<Response, HttpError> {
+async fn recognize(
+    app: &AppState,
+    models: &Models,
+    request: Request,
+    translate: bool,
+) -> Result<Response, HttpError> {
     let is_form = |kind: &&HeaderValue| kind.as_bytes().to_ascii_lowercase().starts_with(b"multipart/");
     let content_type = request.headers().get(header::CONTENT_TYPE).filter(is_form).cloned();
     let (bytes, memory) = receive(request, app).await?;
@@ -37,10 +49,13 @@ async fn recognize(app: &AppState, request: Request, translate: bool) -> Result<
         Some(content_type) => AudioTranscriptionRequest::from_form(read_form(content_type, bytes).await?)?,
         None => hanzo_engine::preprocess(move || parse(&bytes)).await??,
     };
-    let model = app.model_of_kind(request.model(), ModelKind::transcribes)?.model;
+    let NamedModel { name, model } = models.of_kind(request.model(), ModelKind::transcribes).await?;
     let _slot = app.admission.admit_job(memory)?;
     let request = request.with_media_access(app.config.media.clone()).with_translation(translate);
-    Ok(document_response(request.send(&model).await?))
+    let log = RequestLog::start(name);
+    let transcript = request.send(&model).await?;
+    log.done("transcribed");
+    Ok(document_response(transcript))
 }
 
 /// The name and the contents of each part of a multipart form.

@@ -7,7 +7,7 @@ use axum::http::{StatusCode, header};
 use axum::response::{IntoResponse, Redirect, Response};
 use axum::routing::get;
 use axum::{Json, Router};
-use hanzo_engine::{anthropic, openai};
+use hanzo_engine::{anthropic, llama_cpp, ollama, openai};
 use schemars::JsonSchema;
 use schemars::generate::{SchemaGenerator, SchemaSettings};
 use serde_json::{Value, json};
@@ -118,6 +118,16 @@ fn add_generation_routes(api: &mut Paths) {
         "Continue a raw prompt",
         json!({"prompt": "Once upon a time", "max_tokens": 64}),
     );
+    api.post::<openai::LabelsRequest, openai::LabelsResponse>(
+        "/v1/chat/labels",
+        "Give the probability of each label as a chat's answer",
+        json!({"messages": [{"role": "user", "content": "Is the sea salty? Say Yes or No."}], "labels": ["Yes", "No"]}),
+    );
+    api.post_streaming::<llama_cpp::InfillRequest, Object, Object>(
+        "/infill",
+        "Fill in the middle of a text, as llama.cpp's server does",
+        json!({"input_prefix": "def add(a, b):\n", "input_suffix": "\n", "n_predict": 64}),
+    );
     api.post_streaming::<openai::ResponsesRequest, Object, Object>(
         "/v1/responses",
         "Answer as OpenAI's Responses API",
@@ -185,7 +195,7 @@ fn add_media_routes(api: &mut Paths) {
 }
 
 fn add_model_routes(api: &mut Paths) {
-    api.add_json::<models::ModelList>("get", "/v1/models", "List the loaded models");
+    api.add_json::<models::ModelList>("get", "/v1/models", "List the models");
     api.add_json::<models::ModelEntry>("get", "/v1/models/{model}", "Describe a model");
     api.post::<ModelSettings, models::ModelEntry>(
         "/v1/models/load",
@@ -209,6 +219,32 @@ fn add_model_routes(api: &mut Paths) {
     );
 }
 
+fn add_ollama_routes(api: &mut Paths) {
+    let chat =
+        json!({"model": "default", "messages": [{"role": "user", "content": "Hello!"}], "stream": false});
+    api.post::<ollama::GenerationRequest, Object>("/api/chat", "Answer a chat, as Ollama does", chat);
+    let prompt = json!({"model": "default", "prompt": "Hello!", "stream": false});
+    api.post::<ollama::GenerationRequest, Object>("/api/generate", "Answer a prompt, as Ollama does", prompt);
+    let input = json!({"model": "default", "input": ["quiet harbour"]});
+    api.post::<ollama::EmbedRequest, ollama::EmbedResponse>(
+        "/api/embed",
+        "Embed texts, as Ollama does",
+        input,
+    );
+    let text = json!({"model": "default", "prompt": "quiet harbour"});
+    api.post::<ollama::EmbedRequest, Object>("/api/embeddings", "Embed one text, as older Ollamas do", text);
+    api.add_json::<Object>("get", "/api/tags", "List the models that can be used");
+    api.post::<ollama::ModelRequest, Object>(
+        "/api/show",
+        "Show a model's details",
+        json!({"model": "default"}),
+    );
+    api.add_json::<Object>("get", "/api/ps", "List the models that are in memory");
+    let hub_id = json!({"model": "HuggingFaceTB/SmolLM2-135M-Instruct", "stream": false});
+    api.post::<ollama::ModelRequest, Object>("/api/pull", "Download a model from the Hub", hub_id);
+    api.add_json::<Object>("get", "/api/version", "The release of Ollama whose API this follows");
+}
+
 fn add_utility_routes(api: &mut Paths) {
     api.post::<tokenize::TokenizeRequest, tokenize::Tokens>(
         "/tokenize",
@@ -225,7 +261,7 @@ fn add_utility_routes(api: &mut Paths) {
         "Show the prompt that a chat makes",
         example_chat(),
     );
-    api.add_json::<models::Health>("get", "/health", "200 once a model is loaded");
+    api.add_json::<models::Health>("get", "/health", "200 once the server can answer");
     api.add("get", "/metrics", "Metrics for Prometheus", json!({"200": {"description": "OpenMetrics text"}}));
 }
 
@@ -235,6 +271,7 @@ fn specification() -> Value {
     add_pooling_routes(&mut api);
     add_media_routes(&mut api);
     add_model_routes(&mut api);
+    add_ollama_routes(&mut api);
     add_utility_routes(&mut api);
     json!({
         "openapi": "3.1.0",

@@ -2,11 +2,15 @@
 
 use std::fmt::Display;
 
+use axum::extract::Request;
 use axum::http::{StatusCode, header};
+use axum::middleware::Next;
 use axum::response::{IntoResponse, Response};
 use axum::{Extension, Json};
-use hanzo_engine::Error;
 use hanzo_engine::openai::ApiError;
+use hanzo_engine::{Error, anthropic, ollama};
+
+use super::messages;
 
 /// An [`ApiError`] that axum can send.
 #[derive(Debug)]
@@ -52,9 +56,24 @@ impl IntoResponse for HttpError {
         }
         let is_temporary = matches!(status, StatusCode::TOO_MANY_REQUESTS | StatusCode::SERVICE_UNAVAILABLE);
         let retry_after = is_temporary.then_some([(header::RETRY_AFTER, "1")]);
-        // The extension lets `messages::convert_errors` write the error again in Anthropic's shape.
+        // The extension lets `reshape_for_route` write the error again in another API's shape.
         (status, retry_after, Extension(self.0.clone()), Json(self.0)).into_response()
     }
+}
+
+/// Middleware that gives the errors of Anthropic's and Ollama's routes those APIs' shapes, whichever layer they come from.
+pub(super) async fn reshape_for_route(request: Request, next: Next) -> Response {
+    let error_json = match request.uri().path() {
+        path if path.starts_with(messages::ROUTE) => anthropic::error_json,
+        path if path.starts_with("/api/") => ollama::error_json,
+        _ => return next.run(request).await,
+    };
+    let mut response = next.run(request).await;
+    if let Some(error) = response.extensions_mut().remove::<ApiError>() {
+        response.headers_mut().remove(header::CONTENT_LENGTH);
+        *response.body_mut() = error_json(&error).to_string().into();
+    }
+    response
 }
 
 /// The response when a handler panics.

@@ -1,16 +1,19 @@
-//! `/v1/chat/completions` and `/v1/completions`, and the sending of any route's reply, whole or as server-sent events.
+//! The routes for chats, labels, completions and infill, and the sending of any route's reply, whole or as server-sent events.
 
 use std::convert::Infallible;
 
 use axum::http::header;
 use axum::response::{IntoResponse, Response, Sse, sse};
 use futures_util::{StreamExt, stream};
-use hanzo_engine::openai::{ApiError, ChatRequest, Event, Reply, TextRequest};
-use hanzo_engine::{Error, Usage};
+use hanzo_engine::Error;
+use hanzo_engine::llama_cpp::InfillRequest;
+use hanzo_engine::openai::{ApiError, ChatRequest, Event, LabelsRequest, Reply, TextRequest};
+use serde_json::{Map, Value};
 use tokio::time::timeout;
 
 use super::body::Body;
-use super::models::GenerationModel;
+use super::request_log::RequestLog;
+use super::resolve::{GenerationModel, Models};
 use super::{AppState, HttpError, State};
 
 /// The data of the last event of a chat's or a completion's stream.
@@ -18,9 +21,10 @@ const DONE: &str = "[DONE]";
 
 pub(super) async fn chat(
     app: State,
+    models: Models,
     Body(mut request, memory): Body<ChatRequest>,
 ) -> Result<Response, HttpError> {
-    let GenerationModel { name, model, is_adapter } = app.generation_model(request.model())?;
+    let GenerationModel { name, model, is_adapter } = models.for_generation(request.model()).await?;
     if is_adapter {
         request = request.with_default_adapter(&name);
     }
@@ -33,9 +37,10 @@ pub(super) async fn chat(
 
 pub(super) async fn completions(
     app: State,
+    models: Models,
     Body(mut request, memory): Body<TextRequest>,
 ) -> Result<Response, HttpError> {
-    let GenerationModel { name, model, is_adapter } = app.generation_model(request.model())?;
+    let GenerationModel { name, model, is_adapter } = models.for_generation(request.model()).await?;
     if is_adapter {
         request = request.with_default_adapter(&name);
     }
@@ -43,6 +48,37 @@ pub(super) async fn completions(
     let reply = request.send(&model, &name).await?;
     drop(memory);
     respond(app, name, reply, slots, Some(DONE)).await
+}
+
+pub(super) async fn labels(
+    app: State,
+    models: Models,
+    Body(fields, _memory): Body<Map<String, Value>>,
+) -> Result<Response, HttpError> {
+    let mut request = LabelsRequest::from_fields(fields)?.with_media_access(app.config.media.clone());
+    let GenerationModel { name, model, is_adapter } = models.for_generation(request.model()).await?;
+    if is_adapter {
+        request = request.with_default_adapter(&name);
+    }
+    let slots = app.admission.admit_sequences(request.answers());
+    let slots = slots.map_err(|HttpError(error)| error.renaming("n", "labels"))?;
+    let reply = request.send(&model, &name).await?;
+    respond(app, name, reply, slots, None).await
+}
+
+pub(super) async fn infill(
+    app: State,
+    models: Models,
+    Body(mut request, memory): Body<InfillRequest>,
+) -> Result<Response, HttpError> {
+    let GenerationModel { name, model, is_adapter } = models.for_generation(request.model()).await?;
+    if is_adapter {
+        request = request.with_default_adapter(&name);
+    }
+    let slot = app.admission.admit_sequences(1)?;
+    let reply = request.send(&model, &name).await?;
+    drop(memory);
+    respond(app, name, reply, slot, None).await
 }
 
 /// Sends `reply` as one JSON body, or as server-sent events that end with the data `last_data`.
@@ -55,11 +91,9 @@ pub(super) async fn respond(
     permits: impl Send + 'static,
     last_data: Option<&'static str>,
 ) -> Result<Response, HttpError> {
-    let mut reader = ReplyReader { app, model_name, reply, _permits: permits };
-    if !reader.reply.is_streamed() {
-        let document = reader.next_document().await;
-        let document = document.ok_or_else(|| Error::Internal("there was no response".into()))??;
-        return Ok(([(header::CONTENT_TYPE, "application/json")], document.json).into_response());
+    let reader = ReplyReader::new(app, model_name, reply, permits);
+    if !reader.is_streamed() {
+        return reader.into_whole().await;
     }
     let events =
         stream::unfold(reader, |mut reader| async move { Some((reader.next_event().await?, reader)) });
@@ -70,32 +104,66 @@ pub(super) async fn respond(
 }
 
 /// Reads a reply for the client, and records its usage on the way.
-struct ReplyReader<Permits> {
+pub(super) struct ReplyReader<Permits> {
     app: State,
-    model_name: String,
+    /// `None` once the reply has ended.
+    log: Option<RequestLog>,
     reply: Reply,
     _permits: Permits,
 }
 
 /// A whole response, or one chunk of it.
-struct Document {
+pub(super) struct Document {
     /// The name of its server-sent event, in the APIs that name them.
     event_name: Option<String>,
-    json: String,
+    pub json: String,
 }
 
 impl<Permits> ReplyReader<Permits> {
-    async fn next_document(&mut self) -> Option<Result<Document, ApiError>> {
-        loop {
-            match self.reply.next().await? {
+    pub fn new(app: State, model_name: String, reply: Reply, permits: Permits) -> Self {
+        Self { app, log: Some(RequestLog::start(model_name)), reply, _permits: permits }
+    }
+
+    pub fn is_streamed(&self) -> bool {
+        self.reply.is_streamed()
+    }
+
+    /// The response for a reply that is not streamed.
+    pub async fn into_whole(mut self) -> Result<Response, HttpError> {
+        let document = self.next_document().await;
+        let document = document.ok_or_else(|| Error::Internal("there was no response".into()))??;
+        self.log_end();
+        Ok(([(header::CONTENT_TYPE, "application/json")], document.json).into_response())
+    }
+
+    pub async fn next_document(&mut self) -> Option<Result<Document, ApiError>> {
+        while let Some(event) = self.reply.next().await {
+            match event {
                 Ok(Event::Json(json)) => return Some(Ok(Document { event_name: None, json })),
                 Ok(Event::Named { name, json, .. }) => {
                     return Some(Ok(Document { event_name: Some(name), json }));
                 }
-                Ok(Event::Finished(usage)) => self.app.record_usage(&self.model_name, &usage),
+                Ok(Event::Finished(usage)) => {
+                    self.app.metrics.record(&usage);
+                    if let Some(log) = &mut self.log {
+                        log.generated(&usage);
+                    }
+                }
                 Ok(_) => {}
-                Err(error) => return Some(Err(error)),
+                Err(error) => {
+                    self.log = None;
+                    return Some(Err(error));
+                }
             }
+        }
+        self.log_end();
+        None
+    }
+
+    /// Logs a reply that had no tokens to count, as one of images has not.
+    fn log_end(&mut self) {
+        if let Some(log) = self.log.take() {
+            log.done("ended");
         }
     }
 
@@ -121,15 +189,5 @@ impl AppState {
     /// Gives a chat the server's rules for media, and the tools that the server runs.
     pub(super) fn with_host_options(&self, request: ChatRequest) -> ChatRequest {
         request.with_media_access(self.config.media.clone()).with_toolbox(self.config.toolbox.clone())
-    }
-
-    /// Adds a finished request to the metrics and the log.
-    pub(super) fn record_usage(&self, model: &str, usage: &Usage) {
-        self.metrics.record(usage);
-        let Usage { prompt_tokens, cached_tokens, completion_tokens, .. } = usage;
-        let time = usage.time_to_first_token + usage.decode_time;
-        tracing::info!(
-            "{model}: {prompt_tokens} prompt tokens ({cached_tokens} cached) and {completion_tokens} generated in {time:.1?}"
-        );
     }
 }

@@ -12,7 +12,7 @@ use hanzo_engine::openai::ImagesRequest;
 
 use super::body::Body;
 use super::generate::respond;
-use super::models::NamedModel;
+use super::resolve::{Models, NamedModel};
 use super::{HttpError, State};
 
 const MAX_STORED_BYTES: usize = 128 << 20;
@@ -46,12 +46,13 @@ impl ImageStore {
 
 pub(super) async fn generate(
     app: State,
+    models: Models,
     route: MatchedPath,
     headers: HeaderMap,
     Body(request, memory): Body<ImagesRequest>,
 ) -> Result<Response, HttpError> {
     let NamedModel { name, model } =
-        app.model_of_kind(request.model(), |kind| kind == ModelKind::Diffusion)?;
+        models.of_kind(request.model(), |kind| kind == ModelKind::Diffusion).await?;
     let slot = app.admission.admit_job(memory)?;
     let state = Arc::clone(&app);
     // The URL follows the matched route, so that it is right when the router is nested.

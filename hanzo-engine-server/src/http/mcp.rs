@@ -4,6 +4,7 @@ use std::sync::Arc;
 
 use axum::Router;
 use axum::extract::Request;
+use axum::http::request::Parts;
 use axum::middleware::{Next, from_fn_with_state};
 use axum::response::Response;
 use hanzo_engine::ModelKind;
@@ -18,7 +19,8 @@ use rmcp::transport::streamable_http_server::{StreamableHttpServerConfig, Stream
 use rmcp::{ErrorData, RoleServer, ServerHandler};
 use serde_json::{Map, Value, json};
 
-use super::models::GenerationModel;
+use super::request_log::RequestLog;
+use super::resolve::{GenerationModel, Models};
 use super::{AppState, HttpError, State, body, pooling};
 
 const MAX_BYTES: usize = 16 << 20;
@@ -42,12 +44,18 @@ pub(super) fn routes(app: &Arc<AppState>) -> Router<Arc<AppState>> {
 }
 
 /// Reads a body as the other routes do, so that it counts against the same memory.
-async fn reserve_body_memory(app: State, request: Request, next: Next) -> Result<Response, HttpError> {
+async fn reserve_body_memory(
+    app: State,
+    models: Models,
+    request: Request,
+    next: Next,
+) -> Result<Response, HttpError> {
     let (mut parts, incoming) = request.into_parts();
     let (bytes, mut memory) = body::receive(Request::from_parts(parts.clone(), incoming), &app).await?;
     body::reserve_for_parsing(&bytes, &mut memory)?;
     // The service hands the parts to the tool's call, so the reservation lasts as long as that does.
     parts.extensions.insert(Arc::new(memory));
+    parts.extensions.insert(models);
     Ok(next.run(Request::from_parts(parts, bytes.into())).await)
 }
 
@@ -66,10 +74,11 @@ impl ServerHandler for ModelTools {
     ) -> Result<ListToolsResult, ErrorData> {
         let models = self.0.config.models.list();
         let mut tools = Vec::new();
-        if models.iter().any(|(_, model)| model.kind().generates()) {
+        let loads_on_demand = self.0.config.on_demand.is_some();
+        if loads_on_demand || models.iter().any(|(_, model)| model.kind().generates()) {
             tools.push(chat_tool());
         }
-        if models.iter().any(|(_, model)| model.kind() == ModelKind::Embedding) {
+        if loads_on_demand || models.iter().any(|(_, model)| model.kind() == ModelKind::Embedding) {
             tools.push(embed_tool());
         }
         Ok(ListToolsResult::with_all_items(tools))
@@ -81,9 +90,11 @@ impl ServerHandler for ModelTools {
         context: RequestContext<RoleServer>,
     ) -> Result<CallToolResponse, ErrorData> {
         let arguments = request.arguments.unwrap_or_default();
+        let models = context.extensions.get::<Parts>().and_then(|parts| parts.extensions.get::<Models>());
+        let models = models.ok_or_else(|| ErrorData::internal_error("the call has no HTTP request", None))?;
         let outcome = match &*request.name {
-            "chat" => context.ct.run_until_cancelled(self.chat(arguments)).await,
-            "embed" => context.ct.run_until_cancelled(self.embed(arguments)).await,
+            "chat" => context.ct.run_until_cancelled(self.chat(models, arguments)).await,
+            "embed" => context.ct.run_until_cancelled(self.embed(models, arguments)).await,
             other => return Err(ErrorData::invalid_params(format!("there is no tool `{other:.50}`"), None)),
         };
         match outcome {
@@ -99,7 +110,11 @@ impl ServerHandler for ModelTools {
 
 impl ModelTools {
     /// The arguments are those of `/v1/chat/completions`, with `prompt` as a short way to add a user message.
-    async fn chat(&self, mut arguments: Map<String, Value>) -> Result<CallToolResult, HttpError> {
+    async fn chat(
+        &self,
+        models: &Models,
+        mut arguments: Map<String, Value>,
+    ) -> Result<CallToolResult, HttpError> {
         if let Some(prompt) = arguments.remove("prompt").filter(|prompt| !prompt.is_null()) {
             let messages = arguments.entry("messages").or_insert(json!([])).as_array_mut();
             let messages = messages.ok_or_else(|| ApiError::invalid("messages", "it must be a list"))?;
@@ -107,21 +122,27 @@ impl ModelTools {
         }
         let app = &self.0;
         let mut request: ChatRequest = parse(Value::Object(arguments).to_string().as_bytes())?;
-        let GenerationModel { name, model, is_adapter } = app.generation_model(request.model())?;
+        let GenerationModel { name, model, is_adapter } = models.for_generation(request.model()).await?;
         if is_adapter {
             request = request.with_default_adapter(&name);
         }
         let _slots = app.admission.admit_sequences(request.answers()?)?;
+        let mut log = RequestLog::start(name);
         let response = model.send_chat_request(app.with_host_options(request).to_chat()?).await?;
-        app.record_usage(&name, &response.usage);
+        app.metrics.record(&response.usage);
+        log.generated(&response.usage);
         let texts = response.choices.into_iter().map(|choice| choice.message.content.unwrap_or_default());
         Ok(CallToolResult::success(texts.map(ContentBlock::text).collect()))
     }
 
-    async fn embed(&self, arguments: Map<String, Value>) -> Result<CallToolResult, HttpError> {
+    async fn embed(
+        &self,
+        models: &Models,
+        arguments: Map<String, Value>,
+    ) -> Result<CallToolResult, HttpError> {
         let request: EmbeddingsRequest = parse(Value::Object(arguments).to_string().as_bytes())?;
         let mut memory = self.0.admission.new_reservation()?;
-        let response = json!(pooling::embed(&self.0, request, &mut memory).await?);
+        let response = json!(pooling::embed(&self.0, models, request, &mut memory).await?);
         let vectors =
             response["data"].as_array().into_iter().flatten().map(|entry| entry["embedding"].clone());
         Ok(CallToolResult::structured(json!({"embeddings": Value::from_iter(vectors)})))

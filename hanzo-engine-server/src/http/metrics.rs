@@ -64,9 +64,8 @@ impl Metrics {
         self.prompt_tokens.inc_by(usage.prompt_tokens as u64);
         self.cached_tokens.inc_by(usage.cached_tokens as u64);
         self.time_to_first_token.observe(usage.time_to_first_token.as_secs_f64());
-        if usage.completion_tokens > 1 && !usage.decode_time.is_zero() {
-            self.tokens_per_second
-                .observe((usage.completion_tokens - 1) as f64 / usage.decode_time.as_secs_f64());
+        if let Some(rate) = usage.decode_tokens_per_second() {
+            self.tokens_per_second.observe(rate);
         }
     }
 }

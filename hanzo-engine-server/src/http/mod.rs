@@ -1,7 +1,7 @@
 //! The HTTP server: its options, its routes and the middleware around them.
 //!
-//! Handlers only convert. Each one reads a body within the memory budget (`body`), finds the model (`models`), takes
-//! a slot in the queue (`admission`), and hands over to the request type in `hanzo_engine::openai` or `anthropic`.
+//! Handlers only convert. Each one reads a body within the memory budget (`body`), finds the model (`resolve`), takes
+//! a slot in the queue (`admission`), and hands over to the request type in `hanzo_engine::openai` or its like.
 //! `generate` sends the reply, whole or as server-sent events. When a client hangs up, its handler is dropped, which
 //! cancels the request and frees its slot and its memory.
 
@@ -19,13 +19,16 @@ mod mcp;
 mod messages;
 mod metrics;
 mod models;
+mod ollama;
 mod pooling;
+mod request_log;
+mod resolve;
 mod responses;
 mod tokenize;
 mod ui;
 
 use std::sync::Arc;
-use std::time::Duration;
+use std::time::{Duration, SystemTime};
 
 use admission::Admission;
 use axum::Router;
@@ -35,16 +38,17 @@ use axum::routing::{get, post};
 use error::HttpError;
 use futures_util::FutureExt;
 use hanzo_engine::openai::{MediaAccess, ResponseStore};
-use hanzo_engine::{ModelRegistry, Toolbox};
+use hanzo_engine::{ModelRegistry, OnDemandModels, Toolbox};
 use metrics::Metrics;
 use tokio::net::TcpListener;
 use tower_http::catch_panic::CatchPanicLayer;
 
-/// A server of OpenAI's and Anthropic's APIs, over a set of models.
+/// A server of OpenAI's, Anthropic's and Ollama's APIs, over a set of models.
 #[derive(Clone)]
 #[must_use]
 pub struct Server {
     models: ModelRegistry,
+    on_demand: Option<OnDemandModels>,
     api_key: Option<String>,
     origins: Vec<String>,
     /// The host names that the server answers to, besides `localhost` and addresses.
@@ -66,6 +70,7 @@ struct AppState {
     metrics: Metrics,
     responses: ResponseStore,
     images: images::ImageStore,
+    started_at: SystemTime,
 }
 
 type State = axum::extract::State<Arc<AppState>>;
@@ -75,6 +80,7 @@ impl Server {
     pub fn new(models: ModelRegistry) -> Self {
         Self {
             models,
+            on_demand: None,
             api_key: None,
             origins: Vec::new(),
             hosts: Vec::new(),
@@ -86,6 +92,13 @@ impl Server {
             keep_alive: Duration::from_secs(10),
             request_timeout: Duration::from_secs(30),
         }
+    }
+
+    /// Also serves these models, each loaded when a request names it. `/health` then answers 200 with none loaded.
+    ///
+    /// Only a caller who may load models causes a load: one with the API key, or with no key a program on this machine.
+    pub fn with_on_demand(self, models: OnDemandModels) -> Self {
+        Self { on_demand: Some(models), ..self }
     }
 
     /// Requires this key, as a bearer token or in `x-api-key`, for all but `/health`, `/docs`, the chat page
@@ -186,6 +199,7 @@ impl Server {
             metrics: Metrics::new(),
             responses: ResponseStore::default(),
             images: images::ImageStore::default(),
+            started_at: SystemTime::now(),
             config: self,
         })
     }
@@ -195,7 +209,9 @@ impl AppState {
     fn api(self: &Arc<Self>) -> Router {
         let keyed = Router::new()
             .route("/v1/chat/completions", post(generate::chat))
+            .route("/v1/chat/labels", post(generate::labels))
             .route("/v1/completions", post(generate::completions))
+            .route("/infill", post(generate::infill))
             .route("/v1/responses", post(responses::create))
             .route("/v1/responses/{id}", get(responses::retrieve).delete(responses::delete))
             .route(messages::ROUTE, post(messages::create))
@@ -216,9 +232,12 @@ impl AppState {
             .route("/tokenize", post(tokenize::tokenize))
             .route("/detokenize", post(tokenize::detokenize))
             .route("/apply-template", post(tokenize::apply_template))
-            .route("/metrics", get(metrics::report));
+            .route("/metrics", get(metrics::report))
+            .merge(ollama::routes());
         let mut public = docs::routes()
             .route("/health", get(models::health))
+            // Ollama's clients ask for this to see whether the server is there.
+            .route("/", get(async || "hanzo-engine is running"))
             .route("/v1/images/files/{name}", get(images::file));
         if self.config.ui {
             public = public.merge(ui::routes());
@@ -244,7 +263,7 @@ impl AppState {
         }
         router
             .layer(from_fn_with_state(Arc::clone(self), access::check_host_and_origin))
-            .layer(from_fn(messages::convert_errors))
+            .layer(from_fn(error::reshape_for_route))
             .layer(from_fn_with_state(Arc::clone(self), metrics::count_responses))
             .with_state(Arc::clone(self))
     }

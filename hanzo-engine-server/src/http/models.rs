@@ -1,18 +1,19 @@
-//! `/v1/models` and `/health`, and how a request's `model` is resolved to a loaded model or one of its adapters.
+//! `/v1/models` and `/health`.
 
 use axum::Json;
 use axum::extract::Path;
 use axum::extract::rejection::PathRejection;
 use axum::http::StatusCode;
 use hanzo_engine::openai::ApiError;
-use hanzo_engine::{Model, ModelKind};
+use hanzo_engine::{AvailableModel, Model, ModelKind};
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 use tokio::sync::Mutex;
 
 use super::access::Operator;
 use super::body::Body;
-use super::{AppState, HttpError, State};
+use super::resolve::{Described, Models, NamedModel};
+use super::{HttpError, State};
 use crate::model_settings::{ModelSettings, OPERATOR_ONLY};
 
 #[derive(Serialize, JsonSchema)]
@@ -31,7 +32,11 @@ pub(super) struct ModelEntry {
     /// `text`, `vision`, `audio`, `embedding`, `classification`, `transcription`, `speech` or `diffusion`.
     kind: String,
     /// The most tokens in a prompt and its answer.
-    context_length: usize,
+    context_length: Option<usize>,
+    /// Whether its chats can have recordings.
+    hears: bool,
+    /// False for a model that is yet to be loaded on demand.
+    loaded: bool,
     /// For an adapter, the model that it is loaded in.
     #[serde(skip_serializing_if = "Option::is_none")]
     parent: Option<String>,
@@ -62,21 +67,6 @@ pub(super) struct Health {
     status: &'static str,
 }
 
-/// A loaded model, and the name that responses call it.
-#[derive(Clone)]
-pub(super) struct NamedModel {
-    pub name: String,
-    pub model: Model,
-}
-
-/// The model for a request that generates text.
-pub(super) struct GenerationModel {
-    pub name: String,
-    pub model: Model,
-    /// Whether `name` is that of one of the model's adapters, which the request then uses by default.
-    pub is_adapter: bool,
-}
-
 impl ModelEntry {
     fn new(id: &str, model: &Model) -> Self {
         Self {
@@ -85,7 +75,23 @@ impl ModelEntry {
             created: 0,
             owned_by: "local",
             kind: model.kind().to_string(),
-            context_length: model.context_length(),
+            context_length: Some(model.context_length()),
+            hears: model.hears(),
+            loaded: true,
+            parent: None,
+        }
+    }
+
+    fn for_available(AvailableModel { name, info, .. }: &AvailableModel) -> Self {
+        Self {
+            id: name.clone(),
+            object: "model",
+            created: 0,
+            owned_by: "local",
+            kind: info.kind.map_or("unsupported".into(), |kind| kind.to_string()),
+            context_length: info.context_length,
+            hears: info.kind == Some(ModelKind::Audio),
+            loaded: false,
             parent: None,
         }
     }
@@ -95,82 +101,48 @@ impl ModelEntry {
     }
 }
 
-impl AppState {
-    pub(super) fn loaded_models(&self) -> Vec<NamedModel> {
-        self.config.models.list().into_iter().map(|(name, model)| NamedModel { name, model }).collect()
-    }
-
-    /// The model that a request names, of any kind.
-    pub(super) fn model(&self, name: Option<&str>) -> Result<NamedModel, HttpError> {
-        self.model_of_kind(name, |_| true)
-    }
-
-    /// The model that a request names, where `default` or no name is the first whose kind suits the route.
-    pub(super) fn model_of_kind(
-        &self,
-        name: Option<&str>,
-        suits: fn(ModelKind) -> bool,
-    ) -> Result<NamedModel, HttpError> {
-        if self.config.models.list().is_empty() {
-            return Err(HttpError::new(StatusCode::SERVICE_UNAVAILABLE, "no model is loaded yet"));
-        }
-        let name = name.filter(|name| !name.is_empty()).unwrap_or("default");
-        let (name, model) = self.config.models.get_suited(name, suits)?;
-        Ok(NamedModel { name, model })
-    }
-
-    /// The model for a request that generates text, whose `model` may also name an adapter.
-    pub(super) fn generation_model(&self, name: Option<&str>) -> Result<GenerationModel, HttpError> {
-        if let Some(adapter) = name
-            && let Some(parent) = self.adapter_parent(adapter)
-        {
-            return Ok(GenerationModel { name: adapter.into(), model: parent.model, is_adapter: true });
-        }
-        let NamedModel { name, model } = self.model_of_kind(name, ModelKind::generates)?;
-        Ok(GenerationModel { name, model, is_adapter: false })
-    }
-
-    /// The first model that has an adapter of this name. A model's own name is never taken for an adapter's.
-    pub(super) fn adapter_parent(&self, adapter: &str) -> Option<NamedModel> {
-        let models = self.loaded_models();
-        if models.iter().any(|loaded| loaded.name == adapter) {
-            return None;
-        }
-        models.into_iter().find(|loaded| loaded.model.adapters().iter().any(|name| name == adapter))
-    }
-}
-
 pub(super) async fn health(app: State) -> Result<Json<Health>, HttpError> {
-    for loaded in app.loaded_models() {
-        loaded.model.check_health()?;
+    // A model that was loaded on demand is loaded again if it fails, so only the others count.
+    for resident in app.resident_models() {
+        resident.model.check_health()?;
     }
-    // A server with no model is not ready either.
-    app.model(None)?;
+    if app.config.on_demand.is_none() {
+        // A server with no model is not ready either.
+        app.resident_model("default", |_| true)?;
+    }
     Ok(Json(Health { status: "ok" }))
 }
 
-/// Lists the models, and then their adapters.
-pub(super) async fn list(app: State) -> Json<ModelList> {
-    let models = app.loaded_models();
-    let mut data: Vec<_> = models.iter().map(|loaded| ModelEntry::new(&loaded.name, &loaded.model)).collect();
-    for parent in &models {
+/// Lists the loaded models, those that the caller could have loaded, and then the adapters.
+pub(super) async fn list(app: State, models: Models) -> Result<Json<ModelList>, HttpError> {
+    let loaded = app.loaded_models();
+    let mut data: Vec<_> = loaded.iter().map(|loaded| ModelEntry::new(&loaded.name, &loaded.model)).collect();
+    if let Some(on_demand) = models.loadable() {
+        let mut available = on_demand.available().await?;
+        available.retain(|available| loaded.iter().all(|loaded| loaded.name != available.name));
+        data.extend(available.iter().map(ModelEntry::for_available));
+    }
+    for parent in &loaded {
         for adapter in parent.model.adapters() {
             data.push(ModelEntry::for_adapter(&adapter, parent));
         }
     }
-    Json(ModelList { object: "list", data })
+    Ok(Json(ModelList { object: "list", data }))
 }
 
 pub(super) async fn describe(
     app: State,
+    models: Models,
     name: Result<Path<String>, PathRejection>,
 ) -> Result<Json<ModelEntry>, HttpError> {
-    let name = name.map_err(|error| ApiError::invalid("model", error.body_text()))?;
+    let Path(name) = name.map_err(|error| ApiError::invalid("model", error.body_text()))?;
     if let Some(parent) = app.adapter_parent(&name) {
         return Ok(Json(ModelEntry::for_adapter(&name, &parent)));
     }
-    let NamedModel { name, model } = app.model(Some(&name))?;
-    Ok(Json(ModelEntry::new(&name, &model)))
+    Ok(Json(match models.describe(&name).await? {
+        Described::Loaded(NamedModel { name, model }) => ModelEntry::new(&name, &model),
+        Described::Available(available) => ModelEntry::for_available(&available),
+    }))
 }
 
 pub(super) async fn load(
@@ -205,6 +177,11 @@ pub(super) async fn unload(
     _: Operator,
     Body(request, _): Body<UnloadRequest>,
 ) -> Result<Json<Unloaded>, HttpError> {
+    if let Some(on_demand) = app.on_demand_for(&request.model)
+        && let Some(id) = on_demand.unload(&request.model).await?
+    {
+        return Ok(Json(Unloaded::new(id)));
+    }
     let id = app.config.models.unload(&request.model).await?;
     tracing::info!("unloaded {id}");
     Ok(Json(Unloaded::new(id)))

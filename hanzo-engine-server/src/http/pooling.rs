@@ -2,15 +2,16 @@
 
 use axum::Json;
 use axum::response::Response;
-use hanzo_engine::ModelKind;
 use hanzo_engine::openai::{
     ApiError, ClassifyRequest, ClassifyResponse, EmbeddingsRequest, EmbeddingsResponse, RerankRequest,
 };
+use hanzo_engine::{Model, ModelKind};
 use tokio::sync::OwnedSemaphorePermit;
 
 use super::admission::MemoryReservation;
 use super::body::{Body, json_response};
-use super::models::NamedModel;
+use super::request_log::RequestLog;
+use super::resolve::{Models, NamedModel};
 use super::{AppState, HttpError, State};
 
 const MAX_INPUTS: usize = 4096;
@@ -19,44 +20,67 @@ const BYTES_PER_VALUE: usize = 16;
 
 pub(super) async fn embeddings(
     app: State,
+    models: Models,
     Body(request, mut memory): Body<EmbeddingsRequest>,
 ) -> Result<Response, HttpError> {
-    let response = embed(&app, request, &mut memory).await?;
+    let response = embed(&app, &models, request, &mut memory).await?;
     json_response(&response, memory)
 }
 
 /// Runs an embedding request, for this route or for MCP. `memory` grows by the size of the response.
 pub(super) async fn embed(
     app: &AppState,
+    models: &Models,
     request: EmbeddingsRequest,
     memory: &mut MemoryReservation,
 ) -> Result<EmbeddingsResponse, HttpError> {
     let NamedModel { name, model } =
-        app.model_of_kind(request.model(), |kind| kind == ModelKind::Embedding)?;
-    let _slot = admit(app, "input", request.inputs())?;
-    let values = request.inputs() * model.embedding_dimensions().unwrap_or(0);
-    memory.grow_for_response(values * BYTES_PER_VALUE)?;
-    Ok(request.send(&model, &name).await?)
+        models.of_kind(request.model(), |kind| kind == ModelKind::Embedding).await?;
+    let _slot = admit_embedding(app, &model, request.inputs(), memory)?;
+    let log = RequestLog::start(name.clone());
+    let response = request.send(&model, &name).await?;
+    log.read(response.prompt_tokens());
+    Ok(response)
+}
+
+/// Takes a slot in the queue, and grows `memory` by the size of the vectors.
+pub(super) fn admit_embedding(
+    app: &AppState,
+    model: &Model,
+    inputs: usize,
+    memory: &mut MemoryReservation,
+) -> Result<OwnedSemaphorePermit, HttpError> {
+    let slot = admit(app, "input", inputs)?;
+    memory.grow_for_response(inputs * model.embedding_dimensions().unwrap_or(0) * BYTES_PER_VALUE)?;
+    Ok(slot)
 }
 
 pub(super) async fn rerank(
     app: State,
+    models: Models,
     Body(request, memory): Body<RerankRequest>,
 ) -> Result<Response, HttpError> {
     let NamedModel { name, model } =
-        app.model_of_kind(request.model(), |kind| kind == ModelKind::Classification)?;
+        models.of_kind(request.model(), |kind| kind == ModelKind::Classification).await?;
     let _slot = admit(&app, "documents", request.inputs())?;
-    json_response(&request.send(&model, &name).await?, memory)
+    let log = RequestLog::start(name.clone());
+    let response = request.send(&model, &name).await?;
+    log.read(response.prompt_tokens());
+    json_response(&response, memory)
 }
 
 pub(super) async fn classify(
     app: State,
+    models: Models,
     Body(request, _memory): Body<ClassifyRequest>,
 ) -> Result<Json<ClassifyResponse>, HttpError> {
     let NamedModel { name, model } =
-        app.model_of_kind(request.model(), |kind| kind == ModelKind::Classification)?;
+        models.of_kind(request.model(), |kind| kind == ModelKind::Classification).await?;
     let _slot = admit(&app, "input", request.inputs())?;
-    Ok(Json(request.send(&model, &name).await?))
+    let log = RequestLog::start(name.clone());
+    let response = request.send(&model, &name).await?;
+    log.read(response.prompt_tokens());
+    Ok(Json(response))
 }
 
 /// A request takes one slot in the queue, however many inputs it has.

@@ -10,16 +10,17 @@ use serde_json::{Value, json};
 
 use super::body::Body;
 use super::generate::respond;
-use super::models::GenerationModel;
+use super::resolve::{GenerationModel, Models};
 use super::{HttpError, State};
 
 type IdPath = Result<Path<String>, PathRejection>;
 
 pub(super) async fn create(
     app: State,
+    models: Models,
     Body(mut request, mut memory): Body<ResponsesRequest>,
 ) -> Result<Response, HttpError> {
-    let GenerationModel { name, model, is_adapter } = app.generation_model(request.model())?;
+    let GenerationModel { name, model, is_adapter } = models.for_generation(request.model()).await?;
     if is_adapter {
         request = request.with_default_adapter(&name);
     }

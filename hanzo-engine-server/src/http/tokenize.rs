@@ -7,6 +7,7 @@ use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
 use super::body::{Body, json_response};
+use super::resolve::Models;
 use super::{HttpError, State};
 
 /// At worst each byte of a text is a token, which is held as an id and then as JSON.
@@ -72,10 +73,11 @@ impl TokenizeRequest {
 
 pub(super) async fn tokenize(
     app: State,
+    models: Models,
     Body(request, mut memory): Body<TokenizeRequest>,
 ) -> Result<Response, HttpError> {
     request.refuse_foreign_fields()?;
-    let model = app.model(request.model.as_deref())?.model;
+    let model = models.any(request.model.as_deref()).await?.model;
     let _slot = app.admission.admit_sequences(1)?;
     memory.grow_for_response(request.content.len() * RESPONSE_BYTES_PER_BYTE)?;
     let tokens =
@@ -86,9 +88,10 @@ pub(super) async fn tokenize(
 
 pub(super) async fn detokenize(
     app: State,
+    models: Models,
     Body(request, memory): Body<DetokenizeRequest>,
 ) -> Result<Response, HttpError> {
-    let model = app.model(request.model.as_deref())?.model;
+    let model = models.any(request.model.as_deref()).await?.model;
     let _slot = app.admission.admit_sequences(1)?;
     let content = preprocess(move || model.detokenize(&request.tokens, false)).await??;
     json_response(&Text { content }, memory)
@@ -96,9 +99,10 @@ pub(super) async fn detokenize(
 
 pub(super) async fn apply_template(
     app: State,
+    models: Models,
     Body(request, memory): Body<ChatRequest>,
 ) -> Result<Response, HttpError> {
-    let model = app.model_of_kind(request.model(), ModelKind::generates)?.model;
+    let model = models.of_kind(request.model(), ModelKind::generates).await?.model;
     let _slot = app.admission.admit_sequences(1)?;
     let chat = app.with_host_options(request).to_chat()?;
     let prompt = preprocess(move || model.apply_chat_template(chat)).await??;

@@ -4,6 +4,7 @@ import json
 import queue
 import socket
 import threading
+import urllib.request
 from http.server import SimpleHTTPRequestHandler, ThreadingHTTPServer
 
 from support import TESTS
@@ -65,14 +66,21 @@ class Handler(SimpleHTTPRequestHandler):
         if self.path != "/v1/models":
             super().do_GET()
             return
-        body = json.dumps({"data": [{"id": "scripted", "kind": "vision"}]}).encode()
+        self.respond(json.dumps({"data": self.server.models}).encode())
+
+    def respond(self, body):
         self.send_response(200)
         self.send_header("Content-Length", str(len(body)))
         self.end_headers()
         self.wfile.write(body)
 
     def do_POST(self):
-        reply = Reply(self, json.loads(self.rfile.read(int(self.headers["Content-Length"]))))
+        body = self.rfile.read(int(self.headers["Content-Length"]))
+        if self.path == "/ui/markdown":
+            with urllib.request.urlopen(self.server.real_url + self.path, body) as response:
+                self.respond(response.read())
+            return
+        reply = Reply(self, json.loads(body))
         self.server.replies.append(reply)
         self.server.unclaimed.put(reply)
         reply.ended.wait()
@@ -85,8 +93,11 @@ class ScriptedServer(ThreadingHTTPServer):
     # The page asks for all of its modules at once.
     request_queue_size = 64
 
-    def __init__(self):
+    def __init__(self, real_url):
+        """The real server at `real_url` renders Markdown."""
         super().__init__(("127.0.0.1", 0), Handler)
+        self.real_url = real_url
+        self.models = [{"id": "scripted", "kind": "vision", "hears": True}]
         self.origin = f"http://127.0.0.1:{self.server_port}"
         self.page = f"{self.origin}/ui/"
         self.replies = []

@@ -56,7 +56,7 @@ TOOL = {
         ({"tools": [TOOL], "tool_choice": "always"}, "tool_choice"),
         ({"tools": [TOOL], "tool_choice": {"type": "function", "function": {"name": "g"}}}, "tool_choice"),
         ({"grammar": {"type": "regex", "value": "("}}, "grammar"),
-        ({"grammar": {"type": "gbnf", "value": "a"}}, "grammar.type"),
+        ({"grammar": {"type": "ebnf", "value": "a"}}, "grammar.type"),
         ({"grammar": {"type": "regex", "value": "a"}, "response_format": {"type": "json_object"}}, "grammar"),
         ({"response_format": {"type": "json_schema", "json_schema": {"schema": KNOT}}}, "response_format"),
         ({"reasoning_effort": "heroic"}, "reasoning_effort"),

@@ -7,11 +7,14 @@ import itertools
 import json
 import urllib.request
 import wave
+import zlib
 
 import openai
 import pytest
+from openai.types.audio import TranscriptionVerbose
 from PIL import Image
 
+from hanzo_engine import Audio
 from support import (
     MODEL,
     RECORDING,
@@ -53,6 +56,29 @@ def test_the_sdk_transcribes_in_every_format(client):
     spanish = TESTS / "expected/speech/spanish.mp3"
     transcription = client.audio.transcriptions.create(model="default", file=spanish).text
     assert client.audio.translations.create(model="default", file=spanish).text not in ("", transcription)
+
+
+def test_verbose_json_validates_as_the_sdks_type(server):
+    def verbose(recording):
+        raw = server.client.audio.transcriptions.with_raw_response
+        text = raw.create(model="default", file=recording, response_format="verbose_json").text
+        return TranscriptionVerbose.model_validate_json(text, strict=True)
+
+    full = verbose(TESTS / "expected/speech/browser.webm")
+    assert SAID in full.text
+    spoken = "".join(
+        server.send("/detokenize", {"model": WHISPER, "tokens": each.tokens}).json["content"] for each in full.segments
+    )
+    assert spoken.strip() == full.text
+    for segment in full.segments:
+        assert segment.compression_ratio == pytest.approx(
+            len(full.text) / len(zlib.compress(full.text.encode())), rel=0.05
+        )
+        assert (segment.seek, segment.temperature) == (
+            0,
+            0,
+        ) and -1 < segment.avg_logprob < 0 < segment.no_speech_prob < 0.6
+    assert verbose(("silence.wav", Audio([0.0] * 800, 16_000).to_wav())).segments == []
 
 
 def test_the_sdk_gets_words_and_may_send_other_servers_defaults(client):

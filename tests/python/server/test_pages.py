@@ -6,11 +6,12 @@ import random
 import re
 
 import pytest
+from markdown_it import MarkdownIt
 from PIL import Image
 from playwright.sync_api import expect, sync_playwright
 from scripted_server import ScriptedServer
 
-from support import MODEL, TESTS, Server, eventually, png, program
+from support import MODEL, RECORDING, TESTS, WHISPER, Server, eventually, png, program, run
 
 RICH = """## Tides
 They come from the **Moon's** pull, *mostly*; see [a table](https://example.com/t) or `tide_times()`.
@@ -34,9 +35,16 @@ expect.set_options(timeout=60_000)
 
 @pytest.fixture(scope="module")
 def browser():
+    """Its microphone hears a recording, over and over."""
+    heard = TESTS / "expected/speech/microphone.wav"
+    microphone = [
+        "--use-fake-ui-for-media-stream",
+        "--use-fake-device-for-media-stream",
+        f"--use-file-for-fake-audio-capture={heard}",
+    ]
     chromium = program("chromium", "chromium-browser", "google-chrome")
     with sync_playwright() as playwright:
-        yield playwright.chromium.launch(executable_path=chromium, args=["--disable-quic"])
+        yield playwright.chromium.launch(executable_path=chromium, args=["--disable-quic", *microphone])
 
 
 @pytest.fixture
@@ -56,9 +64,9 @@ def page(browser):
 
 
 @pytest.fixture
-def scripted():
-    with ScriptedServer() as server:
-        yield server
+def scripted(server):
+    with ScriptedServer(server.url) as scripted:
+        yield scripted
 
 
 def picture(page, name):
@@ -155,6 +163,41 @@ def test_markdown_is_rendered_and_html_stays_text(page, server):
     page.get_by_role("button", name="Show chats").click()
     page.get_by_role("button", name="New chat").click()
     expect(page.locator(".message")).to_have_count(0)
+
+
+COMMONMARK = [
+    "Setext\n===\n\n# Closed #\n\n***both*** and **bold *in* it**, snake_case_name, 2*3*4",
+    "1) one\n\n   more\n2) two\n\n7. seven\n- a\n  > quoted\nlazily\n+ b",
+    "    indented code\n\n~~~ js\n``` <b>\n~~~\n\n`` a ` b `` and \\*not\\*",
+    "[by reference][r], <https://example.com/a_(b)> and [titled](https://example.com 'T')\n\n[r]: https://example.com/r",
+    "hard  \nbreak\\\nsoft\nbreak &copy; &#35; &nonsense; AT&T ~~gone~~",
+    "a | b | c\n:- | :-: | -:\n`x\\|y` | *z*\n\n---",
+    "<div onclick='x'>\n\ntext <b>typed</b> <!-- c -->",
+]
+
+
+@pytest.mark.parametrize("text", COMMONMARK)
+def test_markdown_is_what_another_commonmark_parser_makes_of_it(server, text):
+    def normal(html):
+        return re.sub(r"\s*(<[^>]+>)\s*", r"\1", html).replace("&quot;", '"').replace(": ", ":").replace("s>", "del>")
+
+    theirs = MarkdownIt("commonmark", {"html": False}).enable(["table", "strikethrough"]).render(text)
+    assert normal(server.send("/ui/markdown", text.encode()).text) == normal(theirs)
+
+
+def test_markdown_makes_no_link_that_runs_and_no_table_without_end(server):
+    unsafe = "[a](JavaScript:x) [b](/v1/models) <data:text/html,x> [![c](https://example.com/c.png)](vbscript:x)"
+    assert re.findall('href="(.*?)"', server.send("/ui/markdown", unsafe.encode()).text) == [
+        "https://example.com/c.png"
+    ]
+    padded = "|a" * 2000 + "\n" + "|-" * 2000 + "\n" + "x\n" * 2000
+    assert len(server.send("/ui/markdown", padded.encode()).text) < 2 * len(padded)
+
+
+def test_without_the_server_an_answer_is_shown_as_it_is(page, scripted):
+    page.goto(scripted.page)
+    page.route("**/ui/markdown", lambda route: route.abort())
+    exchange(page, scripted, "One", "**<b>1</b>**")
 
 
 def test_pathological_markdown_is_still_shown(page, server):
@@ -540,3 +583,100 @@ def test_storage_of_version_2_opens(page, scripted):
     picture(page, "versions")
     press(page, "Next answer")
     expect_chat(page, "How many legs has a crab?", "Eight, and")
+
+
+def test_an_earlier_message_is_edited_in_a_new_chat_and_back_returns_to_the_old(page, scripted):
+    page.goto(scripted.page)
+    for question, answer in [("One", "1"), ("Two", "2"), ("Three", "3")]:
+        exchange(page, scripted, question, answer)
+    original = page.url
+    page.get_by_role("button", name="Edit").nth(1).click()
+    expect(page.get_by_label("Message")).to_have_value("Two")
+    expect(page.get_by_label("Message")).to_be_focused()
+    assert exchange(page, scripted, "Deux", "II").texts == ["One", "1", "Deux"]
+    edited = page.url
+
+    page.go_back()
+    expect_chat(page, "One", "1", "Two", "2", "Three", "3")
+    assert page.url == original != edited
+    expect(page).to_have_title("One")
+    other = page.context.new_page()
+    other.goto(edited)
+    expect_chat(other, "One", "1", "Deux", "II")
+
+
+def test_an_exported_chat_loads_in_the_terminal(page, scripted, tmp_path):
+    page.goto(scripted.page)
+    configure(page, system="Be brief.")
+    exchange(page, scripted, "Où?", "Ici")
+    with page.expect_download() as download:
+        press(page, "Export")
+    download.value.save_as(tmp_path / "exported.json")
+    run("run", MODEL, stdin=f"/load {tmp_path / 'exported.json'}\n/save {tmp_path / 'saved.json'}")
+    saved = json.loads((tmp_path / "saved.json").read_bytes())
+    assert saved == json.loads((tmp_path / "exported.json").read_bytes())
+    assert [message["content"] for message in saved["messages"]] == ["Be brief.", "Où?", "Ici"]
+
+
+def record(page, seconds):
+    press(page, "Record")
+    expect(page.get_by_role("button", name="Record", exact=True)).to_have_attribute("aria-pressed", "true")
+    page.wait_for_timeout(1000 * seconds)
+    press(page, "Record")
+
+
+def test_a_model_that_hears_is_sent_recordings_and_they_are_kept(page, scripted):
+    page.goto(scripted.page)
+    record(page, 0.3)
+    expect(page.locator("#attached audio")).to_have_count(1)
+    page.locator("#sound-files").set_input_files(RECORDING)
+    expect(page.locator("#attached audio")).to_have_count(2)
+    page.set_viewport_size({"width": 360, "height": 740})
+    assert page.evaluate("document.body.scrollWidth <= 360")
+    picture(page, "recordings")
+    *recordings, _ = exchange(page, scripted, "Listen", "Heard").messages[0]["content"]
+    assert [part["audio_url"]["url"].split(";")[0] for part in recordings] == ["data:audio/webm", "data:audio/mpeg"]
+    page.reload()
+    expect(page.locator(".user audio")).to_have_count(2)
+
+
+def test_for_a_model_that_does_not_hear_what_the_browser_records_is_transcribed(page):
+    with Server.of_model("--ui") as server:
+        server.send("/v1/models/load", {"model_id": WHISPER})
+        page.goto(f"{server.url}/ui/")
+        record(page, 5)
+        expect(page.get_by_label("Message")).to_have_value(re.compile("park", re.IGNORECASE))
+        page.locator("#sound-files").set_input_files({"name": "a.mp3", "mimeType": "audio/mpeg", "buffer": b"no" * 99})
+        expect(page.get_by_role("alert")).to_contain_text("WAV, MP3")
+        expect(page.get_by_label("Message")).to_have_value(re.compile("park", re.IGNORECASE))
+
+
+def test_a_phone_sized_page_works_by_keyboard_alone(page, scripted):
+    def tab_to(name):
+        target = page.get_by_role("button", name=name, exact=True)
+        for _ in range(30):
+            page.keyboard.press("Tab")
+            if target.evaluate("(button) => button === document.activeElement"):
+                return page.keyboard.press("Enter")
+        pytest.fail(f"Tab never reaches {name}")
+
+    page.set_viewport_size({"width": 320, "height": 600})
+    page.goto(scripted.page)
+    expect(page.get_by_label("Message")).to_be_editable()
+    expect(page.get_by_label("Message")).to_be_focused()
+    page.keyboard.type("One\n")
+    next_reply(page, scripted).say("Half")
+    expect_chat(page, "One", "Half")
+    page.keyboard.press("Escape")
+    expect(page.locator("footer")).to_contain_text("stopped")
+    assert page.evaluate("document.body.scrollWidth <= 320")
+
+    tab_to("Show chats")
+    expect(page.get_by_role("button", name="New chat")).to_be_focused()
+    page.keyboard.press("Enter")
+    expect_chat(page)
+    tab_to("Show chats")
+    tab_to("One")
+    expect_chat(page, "One", "Half")
+    tab_to("Edit")
+    expect(page.get_by_label("Message")).to_have_value("One")

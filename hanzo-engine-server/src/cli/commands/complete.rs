@@ -14,6 +14,9 @@ pub struct Args {
     /// The text to continue [default: standard input]
     #[arg(short, long, allow_hyphen_values = true)]
     prompt: Option<String>,
+    /// The text that follows, for a model that can fill in the middle
+    #[arg(long, allow_hyphen_values = true)]
+    suffix: Option<String>,
     #[command(flatten)]
     load: LoadArgs,
     #[command(flatten)]
@@ -30,8 +33,12 @@ impl Args {
             }
             None => read_input("-".as_ref(), MAX_PROMPT_MIB)?,
         };
+        let request = match self.suffix {
+            Some(suffix) => CompletionRequest::infill(prompt, suffix),
+            None => CompletionRequest::new(prompt),
+        };
         let model = builder.build_blocking()?;
-        for piece in model.stream_completion_request(self.sampling.apply(CompletionRequest::new(prompt)))? {
+        for piece in model.stream_completion_request(self.sampling.apply(request))? {
             show(piece.text()?)?;
         }
         if std::io::stdout().is_terminal() {

@@ -3,11 +3,13 @@
 use std::io::{BufWriter, IsTerminal, Write};
 
 use anyhow::{Result, ensure};
-use hanzo_engine::{ClassificationRequest, EmbeddingRequest, InputUsage, RerankRequest};
+use hanzo_engine::{
+    ClassificationRequest, EmbeddingRequest, InputUsage, RequestBuilder, RerankRequest, TextMessageRole,
+};
 use serde::Serialize;
 
 use super::lines::Lines;
-use super::note;
+use super::{note, show};
 use crate::cli::args::{LoadArgs, read_input};
 use crate::cli::values::set;
 
@@ -48,6 +50,18 @@ pub struct Rerank {
     /// Read only this many tokens of each text [default: as many as fit]
     #[arg(long, value_name = "COUNT")]
     max_tokens_per_doc: Option<usize>,
+    #[command(flatten)]
+    texts: Texts,
+}
+
+#[derive(clap::Args)]
+pub struct Classify {
+    /// An answer to score, with a chat model that is given each text as a message; may be repeated
+    #[arg(long = "label", value_name = "LABEL", allow_hyphen_values = true)]
+    labels: Vec<String>,
+    /// The system prompt, which tells that model what the labels mean
+    #[arg(long, requires = "labels", allow_hyphen_values = true)]
+    system: Option<String>,
     #[command(flatten)]
     texts: Texts,
 }
@@ -96,11 +110,14 @@ impl Rerank {
     }
 }
 
-impl Texts {
-    pub fn classify(self) -> Result<()> {
-        let builder = self.load.builder()?;
-        let request = ClassificationRequest::new().with_truncate_sequence(self.truncate);
-        let request = self.read()?.into_iter().fold(request, ClassificationRequest::add_text);
+impl Classify {
+    pub fn run(self) -> Result<()> {
+        if !self.labels.is_empty() {
+            return self.score_labels();
+        }
+        let builder = self.texts.load.builder()?;
+        let request = ClassificationRequest::new().with_truncate_sequence(self.texts.truncate);
+        let request = self.texts.read()?.into_iter().fold(request, ClassificationRequest::add_text);
         let response = builder.build_blocking()?.send_classification_request(request)?;
         let lines = response.results.iter().map(|labels| {
             Vec::from_iter(labels.iter().map(|each| Scored { label: &each.label, score: each.score }))
@@ -108,6 +125,28 @@ impl Texts {
         print(lines, response.usage)
     }
 
+    fn score_labels(self) -> Result<()> {
+        let builder = self.texts.load.builder()?;
+        let texts = self.texts.read()?;
+        let model = builder.build_blocking()?;
+        let mut start = RequestBuilder::new().with_truncate_sequence(self.texts.truncate);
+        if let Some(system) = self.system {
+            start = start.add_message(TextMessageRole::System, system);
+        }
+        for text in texts {
+            let response =
+                model.score_labels(start.clone().add_message(TextMessageRole::User, text), &self.labels)?;
+            let scores = response
+                .labels
+                .iter()
+                .map(|each| Scored { label: &each.label, score: each.probability as f32 });
+            show(&(serde_json::to_string(&Vec::from_iter(scores))? + "\n"))?;
+        }
+        Ok(())
+    }
+}
+
+impl Texts {
     fn read(&self) -> Result<Vec<String>> {
         if !self.text.is_empty() {
             return Ok(self.text.clone());

@@ -1,13 +1,15 @@
 //! `serve` and `from-config`.
 
 use std::env;
+use std::num::NonZeroUsize;
 use std::path::PathBuf;
 use std::time::Duration;
 
 use anyhow::{Context, Result, ensure};
 use clap::builder::NonEmptyStringValueParser;
+use hanzo_engine::config::{LoadSettings, Spelling};
 use hanzo_engine::openai::MediaAccess;
-use hanzo_engine::{Cluster, ModelBuilder, ModelRegistry};
+use hanzo_engine::{Cluster, KeepAlive, ModelBuilder, ModelRegistry, OnDemandModels, OnDemandOptions};
 use serde::Deserialize;
 use tokio::net::TcpListener;
 use tracing::level_filters::LevelFilter;
@@ -69,6 +71,16 @@ pub struct ServerSettings {
     /// Serve a chat page at /ui
     #[arg(long)]
     ui: bool,
+    /// Also load any downloaded model that a request names, as is done when no model is given
+    #[arg(long)]
+    pub on_demand: bool,
+    /// How long an idle model that was loaded on demand stays, such as 90s or 1h; -1 for no limit [default: 5m]
+    #[arg(long, value_name = "TIME", allow_hyphen_values = true)]
+    #[serde(deserialize_with = "parsed")]
+    keep_alive: Option<KeepAlive>,
+    /// The most models that are loaded on demand at once, if they fit [default: 3]
+    #[arg(long, value_name = "COUNT")]
+    max_loaded_models: Option<NonZeroUsize>,
     /// Require this key from clients [default: $HANZO_ENGINE_API_KEY, or none]
     #[arg(long, value_name = "KEY", value_parser = NonEmptyStringValueParser::new())]
     api_key: Option<String>,
@@ -99,26 +111,43 @@ pub struct ServerSettings {
 impl Args {
     pub fn run(self) -> Result<()> {
         let Self { load, name, chatting, serving, mut server, tools } = self;
-        let mut model = ModelSettings { name, ..load.settings()? };
-        model.options.extend(&chatting.settings);
-        model.options.extend(&serving.settings);
         server.log = server.log.or(load.source.model.quiet.then_some(LevelFilter::WARN));
-        server.serve(&[model], &tools)
+        let mut options = load.options();
+        options.extend(&chatting.settings);
+        options.extend(&serving.settings);
+        if !load.names_model() {
+            ensure!(name.is_none(), "--name needs a model to give the name to");
+            server.on_demand = true;
+            return server.serve(&[], options, &tools);
+        }
+        let mut model = ModelSettings { name, ..load.settings()? };
+        model.options.extend(&options);
+        // The flags are for the model that was named. Only the ban on downloads holds for the others too.
+        let mut on_demand_options = LoadSettings::new(Spelling::Flag);
+        on_demand_options.set("offline", options.get("offline").cloned());
+        server.serve(&[model], on_demand_options, &tools)
     }
 }
 
 impl FromConfig {
     pub fn run(self) -> Result<()> {
         let config = Config::read(&self.file)?;
-        config.server.serve(&config.models, &config.tools)
+        config.server.serve(&config.models, LoadSettings::new(Spelling::Toml), &config.tools)
     }
 }
 
 impl ServerSettings {
-    fn serve(&self, models: &[ModelSettings], tools: &ToolSettings) -> Result<()> {
+    /// `on_demand_options` are the load options of the models that are loaded on demand.
+    fn serve(
+        &self,
+        models: &[ModelSettings],
+        on_demand_options: LoadSettings,
+        tools: &ToolSettings,
+    ) -> Result<()> {
         let registry = ModelRegistry::new();
         let level = self.log.unwrap_or(LevelFilter::INFO);
-        let server = self.server(registry.clone())?;
+        let on_demand = self.on_demand_models(on_demand_options)?;
+        let server = set(self.server(registry.clone())?, on_demand, Server::with_on_demand);
         let format =
             tracing_subscriber::fmt::layer().with_writer(std::io::stderr).with_target(false).with_ansi(false);
         let _ = tracing_subscriber::registry()
@@ -134,6 +163,12 @@ impl ServerSettings {
             let listener = self.listen(self.port.unwrap_or(DEFAULT_PORT), "--port").await?;
             let address = listener.local_addr()?;
             tracing::info!("listening on http://{address}");
+
+            if self.on_demand && self.key().is_none() && !address.ip().to_canonical().is_loopback() {
+                anyhow::bail!(
+                    "on {address}, loading models on demand needs --api-key; or name a model with -m"
+                );
+            }
 
             let (stop, stopped) = tokio::sync::oneshot::channel::<()>();
             let shutdown = async { _ = stopped.await };
@@ -163,6 +198,23 @@ impl ServerSettings {
         outcome
     }
 
+    fn on_demand_models(&self, load_options: LoadSettings) -> Result<Option<OnDemandModels>> {
+        if !self.on_demand {
+            ensure!(
+                self.keep_alive.is_none() && self.max_loaded_models.is_none(),
+                "a model that is named stays loaded; --keep-alive and --max-loaded-models need --on-demand"
+            );
+            return Ok(None);
+        }
+        ensure!(Cluster::from_env()?.is_none(), "a cluster serves one model, which must be named");
+        ensure!(load_options.get("revision").is_none(), "--revision needs a model");
+        let mut options = OnDemandOptions::default().with_offline(load_options.get("offline").is_some());
+        options = set(options, self.keep_alive, OnDemandOptions::with_keep_alive);
+        options = set(options, self.max_loaded_models.map(usize::from), OnDemandOptions::with_max_loaded);
+        options = options.with_load_options(move |builder, model| load_options.used_by(model).apply(builder));
+        Ok(Some(OnDemandModels::new(options)))
+    }
+
     async fn listen(&self, port: u16, flag: &str) -> Result<TcpListener> {
         let host = self.host.clone().or(env::var(HOST_VARIABLE).ok().filter(|host| !host.is_empty()));
         let host = host.as_deref().unwrap_or(DEFAULT_HOST);
@@ -170,8 +222,12 @@ impl ServerSettings {
         listener.with_context(|| format!("cannot listen on {host}:{port}; choose another --host or {flag}"))
     }
 
+    fn key(&self) -> Option<String> {
+        self.api_key.clone().or(env::var(KEY_VARIABLE).ok())
+    }
+
     fn server(&self, models: ModelRegistry) -> Result<Server> {
-        let key = self.api_key.clone().or(env::var(KEY_VARIABLE).ok());
+        let key = self.key();
         ensure!(
             key.as_ref().is_none_or(|key| !key.is_empty() && key.trim() == key),
             "the API key is empty, or has spaces around it"

@@ -13,7 +13,7 @@ use crate::cli::values::set;
 
 #[derive(clap::Args)]
 pub struct Transcribe {
-    /// A WAV, MP3, FLAC, Ogg Vorbis or M4A file, or its URL
+    /// A WAV, MP3, FLAC, Ogg, WebM or M4A file, or its URL
     #[arg(short, long, value_name = "FILE")]
     audio: String,
     /// What to print

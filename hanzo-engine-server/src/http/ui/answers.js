@@ -2,7 +2,6 @@
 
 import { streamChat } from "./api.js";
 import * as chats from "./chats.js";
-import { contentOf } from "./images.js";
 import * as store from "./store.js";
 
 const NUMERIC_SETTINGS = ["temperature", "top_p", "top_k", "repetition_penalty", "max_tokens", "seed"];
@@ -21,9 +20,9 @@ function requestFor(question, settings) {
   for (const turn of chats.turnsOf(question.chat)) {
     if (turn.question.id === question.id) break;
     if (!turn.answer) continue;
-    messages.push({ role: "user", content: contentOf(turn.question) }, { role: "assistant", content: turn.answer.content });
+    messages.push({ role: "user", content: chats.contentOf(turn.question) }, { role: "assistant", content: turn.answer.content });
   }
-  messages.push({ role: "user", content: contentOf(question) });
+  messages.push({ role: "user", content: chats.contentOf(question) });
   const numbers = NUMERIC_SETTINGS.filter((name) => settings[name]).map((name) => [name, Number(settings[name])]);
   const enable_thinking = { on: true, off: false }[settings.thinking];
   // Token ids put each token in a chunk of its own, which is how they are counted.

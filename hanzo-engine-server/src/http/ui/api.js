@@ -1,8 +1,8 @@
-// The page's calls to the server's OpenAI API. Errors have messages that can be shown to the user.
+// The page's calls to the server. Errors have messages that can be shown to the user.
 
 async function call(path, key, options = {}) {
-  const headers = { "Content-Type": "application/json", ...(key && { Authorization: `Bearer ${key}` }) };
-  const response = await fetch(`../v1/${path}`, { ...options, headers }).catch((error) => {
+  const headers = key ? { Authorization: `Bearer ${key}` } : {};
+  const response = await fetch(`../${path}`, { ...options, headers }).catch((error) => {
     throw error.name === "AbortError" ? error : new Error("The server cannot be reached.");
   });
   if (response.ok) return response;
@@ -11,16 +11,27 @@ async function call(path, key, options = {}) {
   throw new Error(body?.error?.message ?? `The server answered ${response.status}.`);
 }
 
-/** The loaded models that can chat. */
 export async function listModels(key) {
-  const { data } = await (await call("models", key)).json();
-  return data.filter(({ kind }) => ["text", "vision", "audio"].includes(kind));
+  return (await (await call("v1/models", key)).json()).data;
+}
+
+/** The HTML for a Markdown text. */
+export async function renderMarkdown(text) {
+  return (await call("ui/markdown", "", { method: "POST", body: text })).text();
+}
+
+/** What is said in a recording. */
+export async function transcribe(file, model, key) {
+  const body = new FormData();
+  body.append("model", model);
+  body.append("file", file);
+  return (await (await call("v1/audio/transcriptions", key, { method: "POST", body })).json()).text;
 }
 
 /** Sends a chat request, and yields each chunk of its server-sent events. */
 export async function* streamChat(request, key, signal) {
   const body = JSON.stringify({ ...request, stream: true, stream_options: { include_usage: true } });
-  const response = await call("chat/completions", key, { method: "POST", body, signal });
+  const response = await call("v1/chat/completions", key, { method: "POST", body, signal });
   const reader = response.body.pipeThrough(new TextDecoderStream()).getReader();
   // A broken connection is treated as one that closed early, so both give the error at the end.
   const next = () => reader.read().catch(() => ({ done: true }));

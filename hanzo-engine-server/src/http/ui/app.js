@@ -4,21 +4,25 @@
 // another, and `render` brings the page up to date from the store.
 
 import { answerQuestion, generations } from "./answers.js";
-import { listModels } from "./api.js";
+import { listModels, transcribe } from "./api.js";
 import * as chats from "./chats.js";
 import { element, setText } from "./dom.js";
+import { exportChat } from "./export.js";
 import { readImage, thumbnail } from "./images.js";
 import { turnView } from "./messages.js";
 import { deleteUnmigrated, migrate } from "./migrate.js";
+import { isRecording, isSoundFile, player, readRecording, startRecording } from "./sound.js";
 import * as store from "./store.js";
 
 const RETRY_MODELS_MS = 2000;
 const NEAR_BOTTOM_PX = 80;
+const CHAT_KINDS = ["text", "vision", "audio"];
+const PAGE_TITLE = document.title;
 const UNSAVED = "The browser's storage is full or blocked, so some of this is only in this tab. Delete a chat to make room.";
 const UNREADABLE = new Error("The browser's storage cannot be read, so saved chats are not shown.");
 
 const $ = (id) => document.getElementById(id);
-/** The id of the open chat. It is in the address too, so that a reload comes back to it. */
+/** The id of the open chat. It is in the address too, so that a reload, a bookmark or the Back button comes to it. */
 let chat = null;
 /** Resolves when the open chat has been read. */
 let chatLoaded;
@@ -28,7 +32,10 @@ const views = new Map();
 const errors = new Map();
 /** The server's API key. It is never stored, and lasts only as long as the page. */
 let apiKey = "";
-let visionModels = [];
+/** The server's models, of every kind. */
+let models = [];
+/** While the microphone is on, the function that ends the recording. */
+let finishRecording = null;
 
 function settings() {
   return { ...Object.fromEntries(store.all("settings").map(({ id, value }) => [id, value])), key: apiKey };
@@ -40,6 +47,9 @@ function saveSettings({ key = apiKey, ...changed }) {
   store.save(Object.entries(changed).map(([id, value]) => store.put("settings", { id, value })));
   render();
 }
+
+const chosenModel = () => models.find(({ id }) => id === $("model").value);
+const transcriber = () => models.find(({ kind }) => kind === "transcription");
 
 function setError(error, chatId = chat) {
   errors.set(chatId, error);
@@ -69,17 +79,32 @@ function renderHistory() {
     element(
       "li",
       { ariaCurrent: id === chat },
-      element("button", { className: isDraft ? "title draft" : "title", onclick: () => open(id) }, title),
+      element("button", { className: isDraft ? "title draft" : "title", onclick: () => visit(id) }, title),
       element("button", { className: "delete", ariaLabel: `Delete ${title}`, onclick: () => deleteChat({ id, title }) }, "×"),
     );
   const signature = JSON.stringify([chat, listed.map(({ id, title, isDraft }) => [id, title, isDraft])]);
   renderList($("history"), signature, () => listed.map(entry));
 }
 
-function renderTurns() {
+/** Makes a change, and keeps the end of the chat in view if it was. */
+function changing(change) {
   const { scrollHeight, scrollTop, clientHeight } = $("scroller");
+  change();
+  const wasAtEnd = scrollHeight - scrollTop - clientHeight < NEAR_BOTTOM_PX;
+  if (wasAtEnd && $("scroller").scrollHeight > scrollHeight) scrollToEnd();
+}
+
+/** A question that has an answer is edited in a new chat, so that all that followed it is kept. */
+function edit(question) {
+  const { answer } = chats.turnsOf(question.chat).find((turn) => turn.question.id === question.id);
+  if (answer) visit(chats.branchAt(question));
+  else chats.returnToDraft(question);
+  $("prompt").focus();
+}
+
+function renderTurns() {
   const turns = chats.turnsOf(chat);
-  const actions = { retry: ask, edit: chats.returnToDraft, choose: chats.chooseAnswer };
+  const actions = { retry: ask, edit, choose: chats.chooseAnswer, changing };
   for (const turn of turns) {
     const { id } = turn.question;
     if (!views.has(id)) views.set(id, turnView(turn.question, actions));
@@ -88,8 +113,7 @@ function renderTurns() {
   const ids = turns.map(({ question }) => question.id);
   renderList($("messages"), ids.join(), () => ids.map((id) => views.get(id).node));
   $("welcome").hidden = turns.length > 0 || Boolean(store.get("chats", chat));
-  const wasAtEnd = scrollHeight - scrollTop - clientHeight < NEAR_BOTTOM_PX;
-  if (wasAtEnd && $("scroller").scrollHeight > scrollHeight) scrollToEnd();
+  $("export").hidden = !turns.length;
 }
 
 const scrollToEnd = () => ($("scroller").scrollTop = $("scroller").scrollHeight);
@@ -105,10 +129,18 @@ function renderComposer() {
     $("prompt").value = text;
     fitPrompt();
   }
-  const removable = (attachment) =>
-    element("button", { ariaLabel: "Remove this image", onclick: () => chats.detach(attachment) }, thumbnail(attachment.url));
+  const removable = (attachment) => {
+    const onclick = () => chats.detach(attachment);
+    if (!isRecording(attachment.url)) return element("button", { ariaLabel: "Remove this image", onclick }, thumbnail(attachment.url));
+    const remove = element("button", { ariaLabel: "Remove this recording", onclick }, "×");
+    return element("div", { className: "recording" }, player(attachment.url), remove);
+  };
   renderList($("attached"), attachments.map(({ id }) => id).join(), () => attachments.map(removable));
   $("attached").hidden = !attachments.length;
+  $("attach").hidden = chosenModel()?.kind !== "vision";
+  $("attach-sound").hidden = !(chosenModel()?.hears || transcriber());
+  $("record").hidden = $("attach-sound").hidden && !finishRecording;
+  $("record").ariaPressed = Boolean(finishRecording);
   $("send").hidden = generations.has(chat);
   $("stop").hidden = !generations.has(chat);
 }
@@ -122,14 +154,26 @@ function render() {
   }
   if (store.isDeleted(chat)) return open(chats.newId());
   renderHistory();
-  renderTurns();
+  changing(renderTurns);
+  document.title = store.get("chats", chat)?.title ?? PAGE_TITLE;
   renderComposer();
   setText($("notice"), [errors.get(chat)?.message, store.hasUnsaved() && UNSAVED].filter(Boolean).join(" "));
   $("notice").hidden = !$("notice").textContent;
 }
 
+function showMenu(isShown) {
+  document.body.classList.toggle("menu-open", isShown);
+  $("menu").ariaExpanded = isShown;
+}
+
+/** Opens a chat as a new entry of the browser's history. */
+function visit(id) {
+  if (id !== chat) history.pushState(null, "", `#${id}`);
+  open(id);
+}
+
 function open(id) {
-  document.body.classList.remove("menu-open");
+  showMenu(false);
   if (id === chat) return;
   chat = id;
   views.clear();
@@ -172,33 +216,53 @@ async function send(suggestion) {
   }
 }
 
-async function attach(files) {
-  await started;
-  const chatId = chat;
-  setError($("attach").hidden ? new Error("This model reads only text. Choose a vision model.") : null);
-  if ($("attach").hidden) return;
-  for (const file of files) {
-    try {
-      await chats.attach(chatId, await readImage(file));
-    } catch (error) {
-      setError(error, chatId);
-    }
+/** A recording goes with the message if the model hears. Otherwise what is said in it is added to the draft. */
+async function attachFile(chatId, file) {
+  if (!isSoundFile(file)) {
+    if (chosenModel()?.kind !== "vision") throw new Error("This model does not read images. Choose a vision model.");
+    return chats.attach(chatId, await readImage(file));
   }
+  if (chosenModel()?.hears) return chats.attach(chatId, await readRecording(file));
+  if (!transcriber()) throw new Error("This model does not hear, and the server has none that transcribes.");
+  const said = await transcribe(file, transcriber().id, apiKey);
+  if (!said) throw new Error("Nothing was said in the recording.");
+  return chats.setDraftText(chatId, [chats.draftOf(chatId).text, said].filter(Boolean).join(" "));
 }
 
-const updateAttachButton = () => ($("attach").hidden = !visionModels.includes($("model").value));
+async function attach(files, chatId = chat) {
+  await started;
+  chatId ??= chat;
+  setError(null, chatId);
+  for (const file of files) await attachFile(chatId, file).catch((error) => setError(error, chatId));
+}
+
+async function toggleRecording() {
+  const finish = finishRecording;
+  finishRecording = null;
+  if (finish) return finish();
+  const chatId = chat;
+  $("record").disabled = true;
+  try {
+    const stop = await startRecording();
+    finishRecording = async () => attach([await stop()], chatId);
+  } catch (error) {
+    setError(error);
+  }
+  $("record").disabled = false;
+  $("record").focus();
+  render();
+}
 
 async function refreshModels() {
   await started;
   try {
-    const models = await listModels(apiKey);
-    const names = models.map(({ id }) => id);
-    visionModels = models.filter(({ kind }) => kind === "vision").map(({ id }) => id);
+    models = await listModels(apiKey);
+    const names = models.filter(({ kind }) => CHAT_KINDS.includes(kind)).map(({ id }) => id);
     // A tab keeps its model when another tab chooses a different one.
     const chosen = $("model").value || settings().model;
     const option = (name) => element("option", { value: name, selected: name === chosen }, name);
     $("model").replaceChildren(...names.map(option));
-    updateAttachButton();
+    render();
     if (names.length) return;
     $("model").append(element("option", { value: "" }, "Waiting for a chat model…"));
     setTimeout(refreshModels, RETRY_MODELS_MS);
@@ -235,10 +299,13 @@ $("prompt").onkeydown = (event) => {
   $("composer").requestSubmit();
 };
 $("attach").onclick = () => $("files").click();
-$("files").onchange = () => {
-  attach([...$("files").files]);
-  $("files").value = "";
+$("attach-sound").onclick = () => $("sound-files").click();
+$("files").onchange = $("sound-files").onchange = ({ target }) => {
+  attach([...target.files]);
+  target.value = "";
 };
+$("record").onclick = toggleRecording;
+$("export").onclick = () => exportChat(chat, settings().system);
 $("prompt").onpaste = (event) => {
   // Office programs put a picture of the text beside the text itself.
   if (!event.clipboardData.files.length || event.clipboardData.types.includes("text/rtf")) return;
@@ -256,14 +323,21 @@ document.ondrop = (event) => {
 $("stop").onclick = () => generations.get(chat)?.controller.abort();
 $("new-chat").onclick = async () => {
   await started;
-  open(chats.newId());
+  visit(chats.newId());
   $("prompt").focus();
 };
-$("menu").onclick = $("backdrop").onclick = () => document.body.classList.toggle("menu-open");
-$("model").onchange = () => {
-  saveSettings({ model: $("model").value });
-  updateAttachButton();
+$("menu").onclick = () => {
+  showMenu(true);
+  $("new-chat").focus();
 };
+$("backdrop").onclick = () => showMenu(false);
+document.onkeydown = ({ key, isComposing }) => {
+  if (key !== "Escape" || isComposing || $("settings").open) return;
+  if (!document.body.classList.contains("menu-open")) return generations.get(chat)?.controller.abort();
+  showMenu(false);
+  $("menu").focus();
+};
+$("model").onchange = () => saveSettings({ model: $("model").value });
 $("theme").onclick = () => {
   const current = settings().theme ?? (matchMedia("(prefers-color-scheme: dark)").matches ? "dark" : "light");
   saveSettings({ theme: current === "dark" ? "light" : "dark" });

@@ -5,8 +5,8 @@
 //   settings     { id: its name, value }
 //   chats        { id, chat, title, updated }
 //   drafts       { id, chat, text, updated }     `id` is the chat's, as in `chats`
-//   attachments  { id, chat, position, url }     the images of a draft
-//   questions    { id, chat, position, content, images }
+//   attachments  { id, chat, position, url }     the images and recordings of a draft
+//   questions    { id, chat, position, content, images, recordings }    `recordings` may be missing
 //   answers      { id, chat, position, question, chosen, content, reasoning, tokens, rate, ending }
 
 const NAME = "hanzo-engine";

@@ -7,7 +7,7 @@ const MAX_UNSCALED_BYTES = 400_000;
 const MAX_EDGE_PX = 2048;
 const SERVER_FORMATS = ["image/png", "image/jpeg", "image/webp", "image/gif", "image/bmp"];
 
-function dataUrl(file) {
+export function dataUrl(file) {
   return new Promise((resolve, reject) => {
     const reader = new FileReader();
     reader.onload = () => resolve(reader.result);
@@ -32,9 +32,3 @@ export async function readImage(file) {
 }
 
 export const thumbnail = (src) => element("img", { src, alt: "An attached image" });
-
-/** A message's content as the API takes it. */
-export function contentOf({ content, images }) {
-  if (!images?.length) return content;
-  return [...images.map((url) => ({ type: "image_url", image_url: { url } })), { type: "text", text: content }];
-}

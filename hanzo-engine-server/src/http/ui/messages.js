@@ -2,24 +2,17 @@
 
 import { copyButton, element, setText } from "./dom.js";
 import { thumbnail } from "./images.js";
-import { markdown } from "./markdown.js";
+import { markdownView } from "./markdown.js";
+import { player } from "./sound.js";
 
 /** What the footer says of an answer that did not end by itself. */
 const ENDINGS = { length: "cut off at the token limit", stopped: "stopped", unfinished: "unfinished" };
 const NO_ANSWER = { content: "" };
 
-function userMessage({ content, images }) {
-  const shown = images.length ? [element("div", { className: "images" }, ...images.map(thumbnail))] : [];
+function userMessage({ content, images, recordings = [] }) {
+  const attachments = [...images.map(thumbnail), ...recordings.map(player)];
+  const shown = attachments.length ? [element("div", { className: "images" }, attachments)] : [];
   return element("div", { className: "message user", dir: "auto" }, ...shown, content);
-}
-
-/** Renders `text` into `parent`. Leading blocks that have not changed are kept, and with them a selection or a scroll position. */
-function showMarkdown(parent, text) {
-  const fresh = markdown(text);
-  const firstChanged = fresh.findIndex((block, index) => !block.isEqualNode(parent.children[index] ?? null));
-  const kept = firstChanged < 0 ? fresh.length : firstChanged;
-  for (const stale of [...parent.children].slice(kept)) stale.remove();
-  parent.append(...fresh.slice(kept));
 }
 
 function statusText(answer, isBusy) {
@@ -31,7 +24,7 @@ function statusText(answer, isBusy) {
 
 /**
  * Returns a turn's element, and a function that brings it up to date. `actions` has `retry` and `edit`, which take the
- * question, and `choose`, which takes an answer.
+ * question, `choose`, which takes an answer, and `changing`, which makes a change that may move the end of the chat.
  */
 export function turnView(question, actions) {
   let answers = [];
@@ -45,11 +38,12 @@ export function turnView(question, actions) {
   const copy = copyButton(() => shown.content);
   const again = element("button", { onclick: () => actions.retry(question) }, "Try again");
   const edit = element("button", { onclick: () => actions.edit(question) }, "Edit");
-  const footer = element("footer", {}, versions, status, copy, again, edit);
+  const footer = element("footer", {}, versions, status, copy, again);
   const summary = element("summary");
   const thoughts = element("div", { dir: "auto" });
   const reasoning = element("details", { className: "reasoning" }, summary, thoughts);
   const content = element("div", { className: "content", dir: "auto" });
+  const showMarkdown = markdownView(content, actions.changing);
   const reply = element("div", { className: "message assistant" }, reasoning, content, footer);
 
   /** `generation` describes the answer that this tab is streaming for the chat, if there is one. */
@@ -58,7 +52,7 @@ export function turnView(question, actions) {
     const isBusy = generation?.question === question.id;
     const isWaiting = isBusy && generation.answer !== answer.id;
     if (answer !== shown) {
-      showMarkdown(content, answer.content);
+      showMarkdown(answer.content);
       thoughts.textContent = answer.reasoning ?? "";
     }
     answers = turn.answers;
@@ -74,7 +68,7 @@ export function turnView(question, actions) {
     next.disabled = answer === answers.at(-1);
     copy.hidden = isBusy || !turn.answer;
     again.hidden = Boolean(generation) || !(isLast || !turn.answer);
-    edit.hidden = isBusy || Boolean(turn.answer);
+    edit.hidden = isBusy;
   }
-  return { node: element("div", {}, userMessage(question), reply), update };
+  return { node: element("div", {}, userMessage(question), element("div", { className: "edit" }, edit), reply), update };
 }

@@ -8,7 +8,7 @@ const SETTINGS = "hanzo-engine.settings";
 
 /** The records for a chat. Their ids come from the chat's, so two tabs that both move it make the same records. */
 function chatChanges({ id: chat, updated, messages }) {
-  const changes = [store.put("chats", { id: chat, chat, title: titleOf(messages[0].content), updated })];
+  const changes = [store.put("chats", { id: chat, chat, title: titleOf(messages[0]), updated })];
   let question;
   for (const [position, { role, ...message }] of messages.entries()) {
     const record = { ...message, id: `${chat}-${position}`, chat, position };

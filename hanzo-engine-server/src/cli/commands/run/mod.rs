@@ -1,40 +1,41 @@
 //! `run`: a chat in the terminal.
 
+mod input;
+mod saved_chat;
+
 use std::io::{IsTerminal, Write};
 use std::ops::ControlFlow;
-use std::path::Path;
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::task::Poll;
 use std::time::Duration;
 
 use anyhow::{Context, Result, bail, ensure};
 use hanzo_engine::{
-    BlockingModel, Delta, FinishReason, Message, RequestBuilder, Response, TextMessageRole, ToolRun,
+    BlockingModel, Delta, FinishReason, Message, RequestBuilder, Response, TextMessageRole, ToolRun, Usage,
     WebSearchOptions,
 };
-use rustyline::DefaultEditor;
-use rustyline::error::ReadlineError;
-use serde_json::{Value, json};
+use input::{Entry, EntryReader, Terminal};
 
 use super::lines::Lines;
 use super::{note, show};
 use crate::cli::args::{LoadArgs, MAX_PROMPT_MIB, SamplingArgs, read_input};
-use crate::cli::attachment::Attachment;
+use crate::cli::attachment::{Attachment, path_of};
 use crate::cli::cluster::lead_or_follow;
 use crate::cli::option_flags::{Chatting, OptionFlags};
 use crate::cli::tools::ToolSettings;
 use crate::cli::values::set;
 
-const SAVED_CHAT_VERSION: u32 = 1;
 const SIGNAL_CHECK: Duration = Duration::from_millis(50);
-const HELP: &str = "\
+const HELP: &str = r#""""             begin and end a message of several lines
 /clear          forget the conversation
 /image FILE     attach an image, or its URL, to the next message
 /audio FILE     attach a recording in the same way
 /system TEXT    set the system prompt, or remove it
 /temp VALUE     set the temperature, from 0 to 2
+/stats          show, or stop showing, speeds after each answer
 /save FILE      save the conversation as JSON
-/quit           leave (or Ctrl-D); Ctrl-C stops an answer";
+/load FILE      go on with a saved conversation instead of this one
+/quit           leave (or Ctrl-D); Ctrl-C stops an answer"#;
 
 static INTERRUPTED: AtomicBool = AtomicBool::new(false);
 
@@ -52,6 +53,15 @@ pub struct Args {
     /// The system prompt
     #[arg(long, allow_hyphen_values = true)]
     system: Option<String>,
+    /// Close a model's reasoning after this many tokens, so that the answer follows
+    #[arg(long, value_name = "COUNT")]
+    thinking_budget_tokens: Option<usize>,
+    /// Show token counts and speeds after each answer
+    #[arg(long, visible_alias = "verbose")]
+    stats: bool,
+    /// Do not keep what is typed for the arrow keys of later chats
+    #[arg(long)]
+    no_history: bool,
     #[command(flatten)]
     chatting: OptionFlags<Chatting>,
     #[command(flatten)]
@@ -66,16 +76,11 @@ struct Chat {
     model: BlockingModel,
     search: Option<WebSearchOptions>,
     sampling: SamplingArgs,
+    thinking_budget_tokens: Option<usize>,
+    shows_stats: bool,
     system: Option<String>,
-    turns: Vec<Turn>,
+    turns: Vec<Message>,
     /// The images and recordings that will go with the next message.
-    attached: Vec<Attachment>,
-}
-
-#[derive(Clone)]
-struct Turn {
-    role: TextMessageRole,
-    text: String,
     attached: Vec<Attachment>,
 }
 
@@ -98,14 +103,22 @@ impl Args {
         let recordings = self.audio.iter().map(|name| Attachment::audio(name, &model));
         let attached = images.chain(recordings).collect::<Result<_>>()?;
         let search = self.tools.search.map(|_| WebSearchOptions::new());
-        let mut chat =
-            Chat { model, search, sampling: self.sampling, system: self.system, turns: Vec::new(), attached };
+        let mut chat = Chat {
+            model,
+            search,
+            sampling: self.sampling,
+            thinking_budget_tokens: self.thinking_budget_tokens,
+            shows_stats: self.stats,
+            system: self.system,
+            turns: Vec::new(),
+            attached,
+        };
         ctrlc::set_handler(|| INTERRUPTED.store(true, Ordering::Relaxed))?;
         if interactive {
             if !self.load.source.model.quiet {
                 note("Type a message, or /help.");
             }
-            return chat.follow_terminal(prompt);
+            return chat.follow_terminal(Terminal::new(!self.no_history)?, prompt);
         }
         let Some(prompt) = prompt else { return chat.follow_script() };
         chat.answer(prompt)?;
@@ -125,46 +138,43 @@ fn with_piped_document(prompt: String) -> Result<String> {
 
 impl Chat {
     /// Takes messages and commands from a person, who can try again after an error.
-    fn follow_terminal(&mut self, first_message: Option<String>) -> Result<()> {
+    fn follow_terminal(&mut self, mut terminal: Terminal, first_message: Option<String>) -> Result<()> {
         let report = |error: anyhow::Error| note(&format!("error: {error:#}"));
-        let mut editor = DefaultEditor::new()?;
         if let Some(message) = first_message {
             self.answer(message).unwrap_or_else(report);
         }
-        loop {
-            let line = match editor.readline("> ") {
-                Ok(line) => line,
-                Err(ReadlineError::Interrupted) => continue,
-                Err(ReadlineError::Eof) => return Ok(()),
-                Err(error) => return Err(error).context("cannot read the next message"),
-            };
-            editor.add_history_entry(&line)?;
-            match self.take_line(line) {
-                Ok(ControlFlow::Break(())) => return Ok(()),
+        while let Some(entry) = terminal.next_entry()? {
+            match self.take_entry(entry) {
+                Ok(ControlFlow::Break(())) => break,
                 Ok(ControlFlow::Continue(())) => {}
                 Err(error) => report(error),
-            }
-        }
-    }
-
-    /// Takes each piped line as a message or a command, and stops at the first error.
-    fn follow_script(&mut self) -> Result<()> {
-        for line in Lines::new(std::io::stdin(), MAX_PROMPT_MIB) {
-            if self.take_line(line.context("cannot read the next message")?)?.is_break() {
-                break;
             }
         }
         Ok(())
     }
 
-    /// Answers a message or runs a command. It breaks when the line asks to leave.
-    fn take_line(&mut self, line: String) -> Result<ControlFlow<()>> {
-        let (word, rest) = line.trim().split_once(char::is_whitespace).unwrap_or((line.trim(), ""));
-        match word.strip_prefix('/').filter(|name| name.chars().all(char::is_alphabetic)) {
-            Some("quit" | "exit") => return Ok(ControlFlow::Break(())),
-            Some(command) => self.run_command(command, rest.trim())?,
-            None if word.is_empty() => {}
-            None => self.answer(line)?,
+    /// Takes piped lines as messages and commands, and stops at the first error.
+    fn follow_script(&mut self) -> Result<()> {
+        let mut reader = EntryReader::default();
+        for line in Lines::new(std::io::stdin(), MAX_PROMPT_MIB) {
+            if let Some(entry) = reader.push(&line.context("cannot read the next message")?)
+                && self.take_entry(entry)?.is_break()
+            {
+                break;
+            }
+        }
+        ensure!(!reader.is_inside_quotes(), r#"the input ended inside a message that """ began"#);
+        Ok(())
+    }
+
+    /// Answers a message or runs a command. It breaks when the entry asks to leave.
+    fn take_entry(&mut self, entry: Entry) -> Result<ControlFlow<()>> {
+        match entry {
+            Entry::Command { name, .. } if name == "quit" || name == "exit" => {
+                return Ok(ControlFlow::Break(()));
+            }
+            Entry::Command { name, argument } => self.run_command(&name, &argument)?,
+            Entry::Message(text) => self.answer(text)?,
         }
         Ok(ControlFlow::Continue(()))
     }
@@ -180,24 +190,45 @@ impl Chat {
                 Ok(temperature @ 0.0..=2.0) => self.sampling.temperature = Some(temperature),
                 _ => bail!("/temp takes a number from 0 to 2"),
             },
-            "save" if argument.is_empty() => bail!("/save takes a file name"),
-            "save" => self.save(Path::new(argument))?,
+            "stats" => {
+                self.shows_stats = !self.shows_stats;
+                note(if self.shows_stats { "speeds will be shown" } else { "speeds will not be shown" });
+            }
+            "save" | "load" if argument.is_empty() => bail!("/{command} takes a file name"),
+            "save" => {
+                saved_chat::save(&path_of(argument), self.messages().collect())?;
+                note(&format!("saved {argument}"));
+            }
+            "load" => self.load(argument)?,
             "help" => note(HELP),
             _ => bail!("there is no command /{command}; /help lists them"),
         }
         Ok(())
     }
 
-    fn messages(&self) -> impl Iterator<Item = Turn> {
-        let system = self.system.clone().map(|text| Turn::new(TextMessageRole::System, text));
+    fn messages(&self) -> impl Iterator<Item = Message> {
+        let system = self.system.as_ref().map(|text| Message::new(TextMessageRole::System, text));
         system.into_iter().chain(self.turns.iter().cloned())
+    }
+
+    /// Replaces the conversation and its system prompt. After an error, they are as they were.
+    fn load(&mut self, file: &str) -> Result<()> {
+        let mut messages = saved_chat::load(&path_of(file))?;
+        note(&format!("loaded {} messages", messages.len()));
+        let has_system = messages.first().is_some_and(|first| first.role() == "system");
+        self.system = has_system.then(|| messages.remove(0).text().to_owned());
+        self.turns = messages;
+        Ok(())
     }
 
     /// An answer that is stopped stays in the conversation as far as it got.
     fn answer(&mut self, text: String) -> Result<()> {
-        let question = Turn { role: TextMessageRole::User, text, attached: self.attached.clone() };
-        let messages = self.messages().chain([question.clone()]).map(Turn::into_message);
+        let empty = Message::new(TextMessageRole::User, "");
+        let question =
+            self.attached.iter().fold(empty, |message, part| part.clone().add_to(message)).add_text(text);
+        let messages = self.messages().chain([question.clone()]);
         let request = self.sampling.apply(messages.fold(RequestBuilder::new(), RequestBuilder::push));
+        let request = set(request, self.thinking_budget_tokens, RequestBuilder::set_thinking_budget_tokens);
         let request = set(request, self.search.clone(), RequestBuilder::with_web_search_options);
         let mut stream = match self.model.stream_chat_request(request) {
             Err(error @ hanzo_engine::Error::PromptTooLong { .. })
@@ -209,6 +240,7 @@ impl Chat {
         };
         let mut answer = String::new();
         let mut cut_off = false;
+        let mut usage = None;
         let mut is_reasoning = false;
         INTERRUPTED.store(false, Ordering::Relaxed);
         while !INTERRUPTED.load(Ordering::Relaxed) {
@@ -222,14 +254,11 @@ impl Chat {
                 }
                 show_tools(&choice.delta);
                 cut_off = choice.finish_reason == Some(FinishReason::Length);
+                usage = chunk.usage;
             }
             let text = response.text()?;
             if is_reasoning && !text.is_empty() {
-                show_aside(
-                    "
-
-",
-                );
+                show_aside("\n\n");
                 is_reasoning = false;
             }
             show(text)?;
@@ -239,51 +268,23 @@ impl Chat {
         if cut_off {
             note("(the answer reached --max-tokens or the end of the context)");
         }
-        self.turns.extend([question, Turn::new(TextMessageRole::Assistant, answer)]);
-        self.attached.clear();
-        Ok(())
-    }
-
-    fn save(&self, path: &Path) -> Result<()> {
-        let is_saved_chat = |bytes: Vec<u8>| {
-            bytes.is_empty()
-                || serde_json::from_slice::<Value>(&bytes)
-                    .is_ok_and(|saved| saved["version"].is_u64() && saved["messages"].is_array())
-        };
-        if path.is_file() && !std::fs::read(path).is_ok_and(is_saved_chat) {
-            bail!("{} exists and is not a saved chat; choose another name", path.display());
+        if let Some(usage) = usage.filter(|_| self.shows_stats) {
+            note(&describe_speeds(&usage));
         }
-        let messages: Vec<_> = self.messages().map(Turn::into_json).collect();
-        let text =
-            serde_json::to_string_pretty(&json!({"version": SAVED_CHAT_VERSION, "messages": messages}))?;
-        std::fs::write(path, text + "\n").with_context(|| format!("cannot write {}", path.display()))?;
-        note(&format!("saved {}", path.display()));
+        self.turns.extend([question, Message::new(TextMessageRole::Assistant, answer)]);
+        self.attached.clear();
         Ok(())
     }
 }
 
-impl Turn {
-    fn new(role: TextMessageRole, text: String) -> Self {
-        Self { role, text, attached: Vec::new() }
-    }
-
-    fn into_message(self) -> Message {
-        self.attached
-            .into_iter()
-            .fold(Message::new(self.role, ""), |message, part| part.add_to(message))
-            .add_text(self.text)
-    }
-
-    /// The message, as OpenAI's API spells it.
-    fn into_json(self) -> Value {
-        let parts = self.attached.iter().map(Attachment::to_json);
-        let content = if self.attached.is_empty() {
-            json!(self.text)
-        } else {
-            parts.chain([json!({"type": "text", "text": self.text})]).collect()
-        };
-        json!({"role": self.role.to_string(), "content": content})
-    }
+fn describe_speeds(usage: &Usage) -> String {
+    let Usage { prompt_tokens, cached_tokens, completion_tokens, time_to_first_token, .. } = usage;
+    let prompt_rate = (prompt_tokens - cached_tokens) as f64 / time_to_first_token.as_secs_f64();
+    let rate = usage.decode_tokens_per_second().map_or(String::new(), |rate| format!(", {rate:.1} tokens/s"));
+    format!(
+        "(prompt: {prompt_tokens} tokens, {cached_tokens} cached, {prompt_rate:.1} tokens/s; \
+         first token after {time_to_first_token:.1?}; answer: {completion_tokens} tokens{rate})"
+    )
 }
 
 fn show_tools(delta: &Delta) {
