@@ -2,11 +2,12 @@
 //!
 //! Requests and responses cross as OpenAI's JSON, so Python shares the server's parsing and its errors. Anything slow is
 //! a `Task`, a stream of strings that Python polls. No thread of the engine ever calls into Python, so none can hold up
-//! the interpreter, or touch it while it shuts down: log records and tool calls are queued for Python to fetch.
+//! the interpreter, or touch it while it shuts down: log records, tool calls and logits are queued for Python to fetch.
 
 mod errors;
 mod jobs;
 mod load;
+mod logits;
 mod logs;
 mod model;
 mod process_local;
@@ -22,8 +23,8 @@ use pyo3::prelude::*;
 mod _native {
     #[pymodule_export]
     use super::{
-        describe_gguf, load::Load, load::propose_topology, load::quantize, logs::take_logs, model::Model,
-        run_command, task::Task, task::WakeQueue, toolbox::Toolbox,
+        describe_gguf, load::Load, load::propose_topology, load::quantize, logits::LogitsQueue,
+        logs::take_logs, model::Model, run_command, task::Task, task::WakeQueue, toolbox::Toolbox,
     };
 
     #[pymodule_export]

@@ -23,7 +23,7 @@ struct Outcome {
 
 #[pyclass(frozen, module = "hanzo_engine._native")]
 pub(crate) struct Load {
-    /// Gives one empty item when the model is ready.
+    /// Gives one empty item when the model is ready, or has been downloaded.
     #[pyo3(get)]
     task: Py<Task>,
     outcome: Arc<Mutex<Outcome>>,
@@ -32,7 +32,7 @@ pub(crate) struct Load {
 #[pymethods]
 impl Load {
     #[new]
-    fn new(py: Python, source: &str) -> PyResult<Self> {
+    fn new(py: Python, source: &str, only_download: bool) -> PyResult<Self> {
         crate::logs::start_collecting();
         let outcome = Arc::<Mutex<Outcome>>::default();
         let (for_progress, for_model) = (Arc::clone(&outcome), Arc::clone(&outcome));
@@ -41,6 +41,9 @@ impl Load {
                 Some((file.into(), done, size));
         });
         let task = Task::new(stream::once(async move {
+            if only_download {
+                return builder.download().await.map(|_| String::new()).map_err(from_loading);
+            }
             let model = builder.build().await.map_err(from_loading)?;
             for_model.lock().unwrap_or_else(PoisonError::into_inner).model = Some(model);
             Ok(String::new())

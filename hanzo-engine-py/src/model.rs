@@ -5,14 +5,15 @@ use std::path::PathBuf;
 
 use futures_util::{StreamExt, TryFutureExt, TryStreamExt, stream};
 use hanzo_engine::openai::{
-    ApiError, ChatRequest, ClassifyRequest, EmbeddingsRequest, Event, MediaAccess, Reply, RerankRequest,
-    TextRequest, parse,
+    ApiError, ChatRequest, ClassifyRequest, EmbeddingsRequest, Event, LabelsRequest, MediaAccess, Reply,
+    RerankRequest, TextRequest, parse,
 };
 use hanzo_engine::{GateExamples, PerplexityRequest};
 use pyo3::prelude::*;
 
 use crate::errors::{catch_panic, from_loading, from_request};
 use crate::jobs;
+use crate::logits::LogitsQueue;
 use crate::process_local::ProcessLocal;
 use crate::task::Task;
 use crate::toolbox::Toolbox;
@@ -104,16 +105,29 @@ impl Model {
         name: String,
         request: &str,
         toolbox: Option<&Toolbox>,
+        logits: Option<&LogitsQueue>,
     ) -> PyResult<Task> {
+        let processor = LogitsQueue::take(logits);
         self.with(py, |model| {
             let body = request.as_bytes();
             Ok(match route {
                 "chat" => {
-                    let request = parse_chat(request, toolbox)?;
+                    let mut request = parse_chat(request, toolbox)?;
+                    if let Some(processor) = processor {
+                        request = request.with_logits_processor(processor);
+                    }
                     reply_task(async move { request.send(&model, &name).await })
                 }
                 "complete" => {
-                    let request: TextRequest = parse(body)?;
+                    let mut request: TextRequest = parse(body)?;
+                    if let Some(processor) = processor {
+                        request = request.with_logits_processor(processor);
+                    }
+                    reply_task(async move { request.send(&model, &name).await })
+                }
+                "labels" => {
+                    let request = LabelsRequest::from_fields(parse(body)?)?
+                        .with_media_access(MediaAccess::unrestricted());
                     reply_task(async move { request.send(&model, &name).await })
                 }
                 "embed" => {

@@ -1,28 +1,31 @@
 """Runs open language models inside your own process.
 
 >>> from hanzo_engine import Runner
->>> runner = Runner("HuggingFaceTB/SmolLM2-360M-Instruct")
+>>> runner = Runner("HuggingFaceTB/SmolLM2-1.7B-Instruct")
 >>> print(runner.chat("Why is the sea salty?"))
 """
 
 from ._async_runner import AsyncRunner
 from ._audio import Audio
 from ._gguf import GGUFMetadata, GGUFReader, is_gguf_file
+from ._history import messages_from_json, messages_to_json
 from ._jobs import (
     GeneratedImage,
     ImageOptions,
     Segment,
+    SegmentDecoding,
     Speech,
     SpeechOptions,
     Transcription,
     TranscriptionOptions,
     Word,
 )
-from ._loading import LoadOptions, ModelDType, Which
+from ._loading import LoadOptions, ModelDType, Which, download
+from ._logits import LogitsProcessor
 from ._native import VERSION as __version__
-from ._options import ChatOptions, Conversation
+from ._options import ChatOptions, CompletionOptions, Conversation, LabelOptions
 from ._pooling import Classification, EmbeddingOptions, EmbeddingRequest, Ranking
-from ._reply import Reply, Score, ToolCall
+from ._reply import LabelScore, LabelScores, Reply, Score, ToolCall
 from ._requests import ChatCompletionRequest, CompletionRequest, ToolChoice
 from ._responses import (
     ChatCompletionChunkResponse,
@@ -30,11 +33,13 @@ from ._responses import (
     Citation,
     CompletionResponse,
     Stats,
+    TokenLogprob,
     ToolRun,
     Usage,
 )
 from ._runner import Runner
 from ._sampling import SamplingOptions
+from ._stream import Piece
 from ._tools import Toolbox
 from ._weights import Divergence, Perplexity, propose_topology, quantize
 from .errors import (
@@ -59,6 +64,7 @@ __all__ = [
     "Citation",
     "Classification",
     "ClosedError",
+    "CompletionOptions",
     "CompletionRequest",
     "CompletionResponse",
     "ContextLengthError",
@@ -73,22 +79,29 @@ __all__ = [
     "GeneratedImage",
     "ImageOptions",
     "InvalidRequestError",
+    "LabelOptions",
+    "LabelScore",
+    "LabelScores",
     "LoadOptions",
+    "LogitsProcessor",
     "ModelDType",
     "ModelLoadError",
     "ModelNotFoundError",
     "OutOfMemoryError",
     "OutputError",
     "Perplexity",
+    "Piece",
     "Ranking",
     "Reply",
     "Runner",
     "SamplingOptions",
     "Score",
     "Segment",
+    "SegmentDecoding",
     "Speech",
     "SpeechOptions",
     "Stats",
+    "TokenLogprob",
     "ToolCall",
     "ToolChoice",
     "ToolRun",
@@ -99,7 +112,10 @@ __all__ = [
     "Which",
     "Word",
     "__version__",
+    "download",
     "is_gguf_file",
+    "messages_from_json",
+    "messages_to_json",
     "propose_topology",
     "quantize",
 ]

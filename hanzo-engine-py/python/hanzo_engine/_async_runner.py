@@ -26,7 +26,7 @@ from ._jobs import (
 )
 from ._loading import LoadOptions, Source, StrPath
 from ._native import Task
-from ._options import ChatOptions, Conversation, Format, Job, Prompt, ToolOptions
+from ._options import CompletionOptions, Conversation, Format, Job, LabelOptions, Prompt, ToolOptions
 from ._pooling import (
     Classifiable,
     Classification,
@@ -39,10 +39,10 @@ from ._pooling import (
     rerank_job,
 )
 from ._progress import progress_bar
-from ._reply import Reply, Score
+from ._reply import LabelScores, Reply, Score
 from ._requests import ChatCompletionRequest, CompletionRequest
 from ._responses import ChatCompletionChunkResponse, ChatCompletionResponse, CompletionResponse, Stats
-from ._sampling import SamplingOptions
+from ._stream import Piece
 from ._waiting import async_items, next_item
 from ._weights import Perplexity
 from .errors import EngineError, InvalidRequestError
@@ -96,21 +96,21 @@ class AsyncRunner(BaseRunner):
         return reply
 
     async def complete(
-        self, prompt: Prompt, *, response_format: Format = None, **options: Unpack[SamplingOptions]
+        self, prompt: Prompt, *, response_format: Format = None, **options: Unpack[CompletionOptions]
     ) -> Reply[Any]:
         """See `Runner.complete`."""
         reply: Reply[Any] = await self._run(lambda: self._completion_job(prompt, response_format, options))
         return reply
 
     def chat_stream(
-        self, messages: Conversation, *, response_format: Format = None, **options: Unpack[ChatOptions]
-    ) -> AsyncGenerator[str, None]:
+        self, messages: Conversation, *, response_format: Format = None, **options: Unpack[ToolOptions]
+    ) -> AsyncGenerator[Piece, None]:
         """See `Runner.chat_stream`."""
         return self._stream(lambda: self._chat_stream_job(messages, response_format, options))
 
     def complete_stream(
-        self, prompt: Prompt, *, response_format: Format = None, **options: Unpack[SamplingOptions]
-    ) -> AsyncGenerator[str, None]:
+        self, prompt: Prompt, *, response_format: Format = None, **options: Unpack[CompletionOptions]
+    ) -> AsyncGenerator[Piece, None]:
         """See `Runner.complete_stream`."""
         return self._stream(lambda: self._completion_stream_job(prompt, response_format, options))
 
@@ -152,7 +152,7 @@ class AsyncRunner(BaseRunner):
         *,
         response_format: Format = None,
         return_exceptions: Literal[False] = False,
-        **options: Unpack[SamplingOptions],
+        **options: Unpack[CompletionOptions],
     ) -> list[Reply[Any]]: ...
     @overload
     async def complete_batch(
@@ -161,7 +161,7 @@ class AsyncRunner(BaseRunner):
         *,
         response_format: Format = None,
         return_exceptions: bool,
-        **options: Unpack[SamplingOptions],
+        **options: Unpack[CompletionOptions],
     ) -> list[Reply[Any] | EngineError]: ...
     async def complete_batch(
         self,
@@ -169,7 +169,7 @@ class AsyncRunner(BaseRunner):
         *,
         response_format: Format = None,
         return_exceptions: bool = False,
-        **options: Unpack[SamplingOptions],
+        **options: Unpack[CompletionOptions],
     ) -> list[Any]:
         """See `Runner.complete_batch`."""
         return await self._batch(
@@ -180,6 +180,13 @@ class AsyncRunner(BaseRunner):
         """See `Runner.score`."""
         score: Score = await self._run(lambda: self._score_job(text, prefix))
         return score
+
+    async def score_labels(
+        self, messages: Conversation, labels: Iterable[str], **options: Unpack[LabelOptions]
+    ) -> LabelScores:
+        """See `Runner.score_labels`."""
+        scores: LabelScores = await self._run(lambda: self._labels_job(messages, labels, options))
+        return scores
 
     async def load_adapter(self, name: str, source: StrPath) -> None:
         """See `Runner.load_adapter`."""
@@ -326,7 +333,7 @@ class AsyncRunner(BaseRunner):
         job = make_job()
         async with contextlib.aclosing(async_items(self._start(job, asyncio.get_running_loop()))) as documents:
             async for document in documents:
-                if piece := document and job.parse(document):
+                if document and (piece := job.parse(document)) is not None:
                     yield piece
 
     async def _batch(self, inputs: Iterable[Any], make_job: Callable[[Any], Job], return_exceptions: bool) -> list[Any]:

@@ -15,11 +15,12 @@ from typing_extensions import Unpack
 
 from . import _native
 from ._loading import Loading, LoadOptions, Source, StrPath, model_id_of
+from ._logits import new_queue, start_processing
 from ._options import (
-    ChatOptions,
     Conversation,
     Format,
     Job,
+    LabelOptions,
     Prompt,
     ToolOptions,
     chat_fields,
@@ -29,13 +30,14 @@ from ._options import (
     to_json,
 )
 from ._pooling import Embeddable, EmbeddingRequest, embedding_job
-from ._reply import Reply, Score, make_reply
+from ._reply import LabelScores, Reply, Score, make_reply
 from ._requests import ChatCompletionRequest, CompletionRequest
 from ._responses import ChatCompletionChunkResponse, ChatCompletionResponse, CompletionResponse, Stats
+from ._stream import PieceMaker
 from ._tools import ToolDispatcher, native_toolbox
 from .errors import ClosedError, InvalidRequestError
 
-STREAM = {"stream": True}
+STREAM = {"stream": True, "stream_options": {"include_usage": True}}
 Examples = StrPath | Iterable[tuple[str, str | int]]
 
 
@@ -89,7 +91,11 @@ class BaseRunner:
             fields["seed"] = self._seed
         toolbox = fields.pop("toolbox", None)
         native = None if toolbox is None else native_toolbox(toolbox)
-        task = self._track(self._model.start(job.route, self._name, to_json(fields), native))
+        processor = fields.pop("logits_processor", None)
+        logits = None if processor is None else new_queue(processor)
+        task = self._track(self._model.start(job.route, self._name, to_json(fields), native, logits))
+        if logits is not None:
+            start_processing(processor, logits)
         if native is not None:
             ToolDispatcher(toolbox, native, loop).start()
         return task
@@ -135,13 +141,20 @@ class BaseRunner:
         return Job("complete", fields, parse)
 
     def _chat_stream_job(self, messages: Conversation, response_format: Format, options: Mapping[str, Any]) -> Job:
-        check_keywords(options, ChatOptions)
+        check_keywords(options, ToolOptions)
         fields = chat_fields(messages, response_format, options) | STREAM
-        return Job("chat", fields, lambda text: json.loads(text)["choices"][0]["delta"].get("content"))
+        return Job("chat", fields, PieceMaker(response_format, options.get("tools") or []).parse)
 
     def _completion_stream_job(self, prompt: Prompt, response_format: Format, options: Mapping[str, Any]) -> Job:
         fields = completion_fields(prompt, response_format, options, self._model.context_length()) | STREAM
-        return Job("complete", fields, lambda text: json.loads(text)["choices"][0]["text"])
+        return Job("complete", fields, PieceMaker(response_format, []).parse)
+
+    def _labels_job(self, messages: Conversation, labels: Iterable[str], options: Mapping[str, Any]) -> Job:
+        check_keywords(options, LabelOptions)
+        if isinstance(labels, str):
+            raise InvalidRequestError("`labels` must be a list of strings, not one string", "labels")
+        fields = chat_fields(messages, None, options) | {"labels": list(labels)}
+        return Job("labels", fields, LabelScores.model_validate_json)
 
     def _embedding_job(self, inputs: Embeddable, options: Mapping[str, Any]) -> Job:
         return embedding_job(inputs, options, self._model.embedding_dimensions())
@@ -184,6 +197,7 @@ class BaseRunner:
     def _render(self, messages: Conversation, options: Mapping[str, Any]) -> str:
         """The prompt that a chat makes."""
         fields = dict(self._chat_job(messages, None, options).fields)
+        fields.pop("logits_processor", None)
         toolbox = fields.pop("toolbox", None)
         return self._model.apply_template(to_json(fields), None if toolbox is None else native_toolbox(toolbox))
 

@@ -29,6 +29,7 @@ class GGUFMetadata(TypedDict):
     """Such as Q4_K_M."""
     parameters: dict[str, int]
     """How many are stored in each type."""
+    weight_bytes: int
     metadata: dict[str, Any]
     """Every key of the file's header, the vocabulary included."""
 

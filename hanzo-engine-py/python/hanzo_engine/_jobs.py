@@ -66,12 +66,27 @@ class ImageOptions(TypedDict, total=False):
     """How closely FLUX dev keeps to the prompt. The default is 3.5."""
 
 
+class SegmentDecoding(Record, frozen=True):
+    """Whisper's measures of a segment. All but `tokens` are those of the window of up to 30 seconds that it is in."""
+
+    window_start: float
+    tokens: list[int]
+    temperature: float
+    avg_logprob: float
+    """Under -1, the text is doubtful."""
+    compression_ratio: float
+    """Over 2.4, the text is repetitive."""
+    no_speech_prob: float
+
+
 class Segment(Record, frozen=True):
     """A part of a transcription, with its times in seconds."""
 
     start: float
     end: float
     text: str
+    decoding: SegmentDecoding | None = None
+    """Only Whisper gives it."""
 
 
 class Word(Record, frozen=True):

@@ -1,18 +1,21 @@
 """Choosing a model, and loading it."""
 
+import contextlib
 import enum
 import json
 import operator
 import os
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import KW_ONLY, dataclass
 from typing import Any
+
+from typing_extensions import Unpack
 
 from . import _native
 from ._engine_options import PATH_OPTIONS, EngineOptions
 from ._options import check_keywords
 from ._progress import progress_bar
-from ._waiting import poll
+from ._waiting import items, poll
 from .errors import EngineError
 
 StrPath = str | os.PathLike[str]
@@ -140,8 +143,8 @@ def _as_json(value: object, is_path: bool) -> object:
 class Loading:
     """A load that is under way from the moment that it is made."""
 
-    def __init__(self, which: Source, options: LoadOptions) -> None:
-        self.native = _native.Load(native_source(which, options))
+    def __init__(self, which: Source, options: LoadOptions, only_download: bool = False) -> None:
+        self.native = _native.Load(native_source(which, options), only_download)
         self._wants_bars = options.get("progress")
         self._bar: Any = None
         self.failure: EngineError | None = None
@@ -169,3 +172,27 @@ class Loading:
         if self._bar is not None:
             self.show_progress()
             self._bar.close()
+
+
+def download(
+    which: Source, *, on_progress: Callable[[str, int, int], object] | None = None, **options: Unpack[LoadOptions]
+) -> None:
+    """Fetches and checks all the files that `Runner` would, so that it needs no network. An interrupted one resumes.
+
+    `on_progress` is called a few times a second with a file's name, its bytes so far and its size.
+    """
+    reported = None
+
+    def report() -> None:
+        nonlocal reported
+        loading.show_progress()
+        latest = loading.native.download()
+        if on_progress is not None and latest is not None and latest != reported:
+            on_progress(*latest)
+        reported = latest
+
+    with contextlib.closing(Loading(which, options, only_download=True)) as loading:
+        if loading.failure is not None:
+            raise loading.failure
+        for _ in items(loading.native.task, report):
+            report()

@@ -4,12 +4,13 @@ import dataclasses
 import difflib
 import json
 from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
-from typing import Any, Literal, NamedTuple
+from typing import Any, Literal, NamedTuple, TypedDict
 
 import pydantic
 
 from ._audio import Recording
 from ._images import Image
+from ._logits import LogitsProcessor
 from ._parts import with_media
 from ._reply import Reply
 from ._sampling import SamplingOptions
@@ -25,7 +26,16 @@ Format = type[pydantic.BaseModel] | Mapping[str, Any] | None
 
 
 Route = Literal[
-    "chat", "complete", "embed", "rerank", "classify", "transcribe", "translate", "generate_speech", "generate_images"
+    "chat",
+    "complete",
+    "labels",
+    "embed",
+    "rerank",
+    "classify",
+    "transcribe",
+    "translate",
+    "generate_speech",
+    "generate_images",
 ]
 
 
@@ -39,18 +49,48 @@ class Job(NamedTuple):
     """Turns the response, or a chunk of it, into what the caller gets."""
 
 
-class ChatOptions(SamplingOptions, total=False):
-    """The sampling options, and those of the chat template."""
+class GenerationOptions(SamplingOptions, total=False):
+    """The sampling options, and the other keywords that `chat` and `complete` share."""
 
+    logprobs: bool | int | None
+    """True gives the reply the logprob of each token. A number up to 20 also gives that many alternatives for each."""
+    logits_processor: LogitsProcessor | None
+    """Changes the logits before each token is sampled. The model's other requests wait while it runs."""
+
+
+class CompletionOptions(GenerationOptions, total=False):
+    """The keywords of `complete`."""
+
+    suffix: str | None
+    """The text that follows the answer, for a model that can fill in the middle."""
+
+
+class PromptOptions(TypedDict, total=False):
+    """The keywords that add to a chat's prompt."""
+
+    system: str | None
+    """A system prompt, to go before the messages."""
     images: Image | Sequence[Image] | None
     """Paths, URLs, the contents of files, or Pillow images, to go before the text of the last message."""
     audio: Recording | Sequence[Recording] | None
     """Paths, URLs, the contents of files, or `Audio`, to go after those."""
     continue_final_message: bool | None
     """Continues the last message, which must be the assistant's, instead of starting a new one."""
+    chat_template_kwargs: Mapping[str, Any] | None
+
+
+class LabelOptions(PromptOptions, total=False):
+    """The keywords of `score_labels`."""
+
+    adapters: Sequence[str] | None
+    truncate_sequence: bool | None
+
+
+class ChatOptions(GenerationOptions, PromptOptions, total=False):
+    """The sampling options, and those of the chat template."""
+
     enable_thinking: bool | None
     reasoning_effort: Literal["none", "low", "medium", "high"] | None
-    chat_template_kwargs: Mapping[str, Any] | None
     toolbox: Toolbox | None
     """Functions that the engine calls for the model, until it answers."""
     web_search_options: Mapping[str, Any] | None
@@ -85,12 +125,25 @@ def check_names(given: Iterable[str], known: Collection[str], kind: str) -> None
             raise TypeError(f"unexpected {kind} `{name}`{hint}")
 
 
+def as_messages(messages: Conversation) -> list[Any]:
+    """A conversation as a new list, in which each reply is its message."""
+    if isinstance(messages, str):
+        return [{"role": "user", "content": messages}]
+    return [message.message if isinstance(message, Reply) else message for message in messages]
+
+
+def is_count(value: object) -> bool:
+    return value is not None and not isinstance(value, bool)
+
+
 def chat_fields(messages: Conversation, response_format: Format, options: Mapping[str, Any]) -> dict[str, Any]:
     """The body of a chat request. Its `toolbox` is still a Python object, which the runner takes out."""
-    if isinstance(messages, str):
-        messages = [{"role": "user", "content": messages}]
-    history = [message.message if isinstance(message, Reply) else message for message in messages]
+    history = as_messages(messages)
     fields = {"max_tokens": DEFAULT_MAX_TOKENS, **options}
+    if (system := fields.pop("system", None)) is not None:
+        history.insert(0, {"role": "system", "content": system})
+    if is_count(fields.get("logprobs")):
+        fields |= {"logprobs": True, "top_logprobs": fields["logprobs"]}
     fields["messages"] = with_media(history, fields.pop("images", None), fields.pop("audio", None))
     fields["tools"] = [describe_tool(tool) for tool in fields.get("tools") or []]
     if not isinstance(fields.get("toolbox"), Toolbox | None):
@@ -105,12 +158,14 @@ def completion_fields(
     prompt: Prompt, response_format: Format, options: Mapping[str, Any], context_length: int
 ) -> dict[str, Any]:
     """The body of a completion request. `max_tokens=None` is sent as `context_length`, since null would mean 16."""
-    check_keywords(options, SamplingOptions)
+    check_keywords(options, CompletionOptions)
     if not isinstance(prompt, str) and any(isinstance(item, str | Sequence) for item in prompt):
         raise InvalidRequestError("a prompt is a string or token ids; use `complete_batch` for several", "prompt")
     max_tokens = options.get("max_tokens", DEFAULT_MAX_TOKENS)
+    logprobs = options.get("logprobs")
     return {
         **options,
+        "logprobs": logprobs if is_count(logprobs) else 0 if logprobs else None,
         "prompt": prompt,
         "max_tokens": context_length if max_tokens is None else max_tokens,
         "response_format": describe_format(response_format),

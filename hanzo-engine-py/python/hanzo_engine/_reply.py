@@ -1,16 +1,25 @@
-"""What `chat`, `complete` and `score` return."""
+"""What `chat`, `complete`, `score` and `score_labels` return."""
 
 import json
 import math
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, field
 from typing import Any, Generic, TypeVar
 
 import pydantic
 import pydantic_core
 
-from ._responses import ChatCompletionResponse, Citation, CompletionResponse, Record, ResponseMessage, ToolRun, Usage
-from .errors import OutputError
+from ._responses import (
+    ChatCompletionResponse,
+    Citation,
+    CompletionResponse,
+    Record,
+    ResponseMessage,
+    TokenLogprob,
+    ToolRun,
+    Usage,
+)
+from .errors import InvalidRequestError, OutputError
 
 Parsed = TypeVar("Parsed", covariant=True)
 
@@ -63,6 +72,8 @@ class Reply(str, Generic[Parsed]):
     tool_runs: list[ToolRun]
     """The calls that the engine made itself."""
     citations: list[Citation]
+    logprobs: list[TokenLogprob] | None
+    """An entry for each token, if they were asked for."""
     message: dict[str, Any]
     """The answer as a message of OpenAI's API."""
     _format: type[pydantic.BaseModel] | None
@@ -79,8 +90,30 @@ class Reply(str, Generic[Parsed]):
         return parsed
 
     def to_dict(self) -> dict[str, Any]:
-        """The message, with the finish reason and the usage."""
-        return self.message | {"finish_reason": self.finish_reason, "usage": self.usage.to_dict()}
+        """The message, with the finish reason, the usage and any logprobs."""
+        fields = self.message | {"finish_reason": self.finish_reason, "usage": self.usage.to_dict()}
+        if self.logprobs is not None:
+            fields["logprobs"] = [token.to_dict() for token in self.logprobs]
+        return fields
+
+    def to_json(self) -> str:
+        """`to_dict` as JSON. `json.dumps` would write only the text, since a reply is a string."""
+        return json.dumps(self.to_dict(), ensure_ascii=False)
+
+    @staticmethod
+    def from_dict(fields: Mapping[str, Any], tools: Iterable[Any] = ()) -> "Reply[Any]":
+        """The reply that gave this `to_dict`. Its calls can be run if their functions are in `tools`."""
+        try:
+            ending = Ending.model_validate(fields)
+            message = ResponseMessage.model_validate({"content": None, **fields})
+        except pydantic.ValidationError as error:
+            raise InvalidRequestError(f"it is not a reply: {error}", "reply") from None
+        return new_reply(message, ending, None, tools)
+
+    @staticmethod
+    def from_json(text: str | bytes, tools: Iterable[Any] = ()) -> "Reply[Any]":
+        """The reply that gave this `to_json`."""
+        return Reply.from_dict(read_json(text, "reply"), tools)
 
     def __repr__(self) -> str:
         return f"Reply({str(self)!r}, tool_calls={self.tool_calls})" if self.tool_calls else super().__repr__()
@@ -89,18 +122,45 @@ class Reply(str, Generic[Parsed]):
         return str(self) or None
 
 
+class Ending(Record, frozen=True):
+    """What a reply has besides its message."""
+
+    finish_reason: str
+    usage: Usage
+    logprobs: list[TokenLogprob] | None = None
+
+
+def read_json(text: str | bytes, name: str) -> Any:
+    """Parses the JSON of a stored `name`, which may start with a byte order mark."""
+    try:
+        return json.loads(text.removeprefix("\ufeff") if isinstance(text, str) else text)
+    except (ValueError, RecursionError) as error:
+        raise InvalidRequestError(f"invalid `{name}`: it is not JSON: {error}", name) from None
+
+
 def make_reply(
     response: ChatCompletionResponse | CompletionResponse, response_format: object, tools: Iterable[Any]
 ) -> Reply[Any]:
-    """The first choice of a response, with each of its tool calls bound to the function of that name in `tools`."""
+    """The first choice of a response."""
     if isinstance(response, ChatCompletionResponse):
-        message = response.choices[0].message
+        answer = response.choices[0]
+        message = answer.message
+        logprobs = None if answer.logprobs is None else answer.logprobs.content
     else:
-        message = ResponseMessage(role="assistant", content=response.choices[0].text)
+        completion = response.choices[0]
+        message = ResponseMessage(role="assistant", content=completion.text)
+        logprobs = None if completion.logprobs is None else completion.logprobs.as_tokens()
+    ending = Ending(finish_reason=response.choices[0].finish_reason, usage=response.usage, logprobs=logprobs)
+    return new_reply(message, ending, response_format, tools)
+
+
+def new_reply(message: ResponseMessage, ending: Ending, response_format: object, tools: Iterable[Any]) -> Reply[Any]:
+    """Each tool call is bound to the function of that name in `tools`."""
     functions = {tool.__name__: tool for tool in tools if callable(tool)}
     reply: Reply[Any] = Reply(message.content or "")
-    reply.finish_reason = response.choices[0].finish_reason
-    reply.usage = response.usage
+    reply.finish_reason = ending.finish_reason
+    reply.usage = ending.usage
+    reply.logprobs = ending.logprobs
     reply.reasoning = message.reasoning_content
     reply.message = message.to_dict()
     reply.tool_calls = [
@@ -129,3 +189,26 @@ class Score(Record, frozen=True):
     def perplexity(self) -> float:
         """The exponential of the mean negative logprob."""
         return math.exp(-self.total / len(self.logprobs))
+
+
+class LabelScore(Record, frozen=True):
+    label: str
+    probability: float
+    """Its share among the labels, so that these add up to one."""
+    logprob: float
+    """The sum of its tokens' logprobs. If these are all very low, the model would rather say something else."""
+
+
+class LabelScores(Record, frozen=True):
+    """How likely an answer is to start with each of some labels."""
+
+    label: str
+    """The likeliest."""
+    labels: list[LabelScore]
+    """All of them, the likeliest first."""
+    usage: Usage
+
+    @property
+    def probabilities(self) -> dict[str, float]:
+        """The probability of each label."""
+        return {each.label: each.probability for each in self.labels}

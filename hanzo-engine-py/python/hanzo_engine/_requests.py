@@ -75,6 +75,8 @@ class CompletionRequest(Request):
     model: str = "default"
     _: KW_ONLY
     echo_prompt: bool = False
+    suffix: str | None = None
+    """The text that follows the answer, for a model that can fill in the middle."""
     best_of: int | None = None
     logprobs: int | None = None
     """Returns logprobs, with this many alternatives."""

@@ -111,10 +111,13 @@ class ResponseMessage(Record, frozen=True):
 class TopLogprob(Record, frozen=True):
     token: str
     logprob: float
-    bytes: list[int]
+    bytes: list[int] | None = None
+    """Only a chat's tokens have it."""
 
 
 class TokenLogprob(TopLogprob, frozen=True):
+    """A generated token, and the likeliest alternatives, before temperature, penalties and biases."""
+
     top_logprobs: list[TopLogprob]
 
 
@@ -187,6 +190,14 @@ class CompletionLogprobs(Record, frozen=True):
     token_logprobs: list[float | None]
     top_logprobs: list[dict[str, float] | None]
     text_offset: list[int]
+
+    def as_tokens(self) -> list[TokenLogprob]:
+        """The same in the form that a chat has."""
+        tokens = []
+        for token, logprob, top in zip(self.tokens, self.token_logprobs, self.top_logprobs, strict=True):
+            alternatives = [TopLogprob(token=text, logprob=value) for text, value in (top or {}).items()]
+            tokens.append(TokenLogprob(token=token, logprob=logprob or 0.0, top_logprobs=alternatives))
+        return tokens
 
 
 class CompletionChoice(Record, frozen=True):

@@ -25,7 +25,7 @@ from ._jobs import (
 )
 from ._loading import LoadOptions, Source, StrPath
 from ._native import Task, WakeQueue
-from ._options import ChatOptions, Conversation, Format, Job, Prompt, ToolOptions
+from ._options import CompletionOptions, Conversation, Format, Job, LabelOptions, Prompt, ToolOptions
 from ._pooling import (
     Classifiable,
     Classification,
@@ -38,10 +38,10 @@ from ._pooling import (
     rerank_job,
 )
 from ._progress import progress_bar
-from ._reply import Reply, Score
+from ._reply import LabelScores, Reply, Score
 from ._requests import ChatCompletionRequest, CompletionRequest
 from ._responses import ChatCompletionChunkResponse, ChatCompletionResponse, CompletionResponse, Stats
-from ._sampling import SamplingOptions
+from ._stream import Piece
 from ._waiting import TICK_MILLISECONDS, items, poll
 from ._weights import Perplexity
 from .errors import EngineError, InvalidRequestError
@@ -84,21 +84,21 @@ class Runner(BaseRunner):
         return reply
 
     def complete(
-        self, prompt: Prompt, *, response_format: Format = None, **options: Unpack[SamplingOptions]
+        self, prompt: Prompt, *, response_format: Format = None, **options: Unpack[CompletionOptions]
     ) -> Reply[Any]:
         """Continues a text or token ids, with no chat template."""
         reply: Reply[Any] = self._run(self._completion_job(prompt, response_format, options))
         return reply
 
     def chat_stream(
-        self, messages: Conversation, *, response_format: Format = None, **options: Unpack[ChatOptions]
-    ) -> Generator[str, None, None]:
-        """Yields the answer's text as it comes. Leaving the loop cancels the rest."""
+        self, messages: Conversation, *, response_format: Format = None, **options: Unpack[ToolOptions]
+    ) -> Generator[Piece, None, None]:
+        """Yields the answer as it comes, in pieces that are strings of its text. Leaving the loop cancels the rest."""
         return self._stream(self._chat_stream_job(messages, response_format, options))
 
     def complete_stream(
-        self, prompt: Prompt, *, response_format: Format = None, **options: Unpack[SamplingOptions]
-    ) -> Generator[str, None, None]:
+        self, prompt: Prompt, *, response_format: Format = None, **options: Unpack[CompletionOptions]
+    ) -> Generator[Piece, None, None]:
         """Yields the continuation as it comes. Leaving the loop cancels the rest."""
         return self._stream(self._completion_stream_job(prompt, response_format, options))
 
@@ -140,7 +140,7 @@ class Runner(BaseRunner):
         *,
         response_format: Format = None,
         return_exceptions: Literal[False] = False,
-        **options: Unpack[SamplingOptions],
+        **options: Unpack[CompletionOptions],
     ) -> list[Reply[Any]]: ...
     @overload
     def complete_batch(
@@ -149,7 +149,7 @@ class Runner(BaseRunner):
         *,
         response_format: Format = None,
         return_exceptions: bool,
-        **options: Unpack[SamplingOptions],
+        **options: Unpack[CompletionOptions],
     ) -> list[Reply[Any] | EngineError]: ...
     def complete_batch(
         self,
@@ -157,7 +157,7 @@ class Runner(BaseRunner):
         *,
         response_format: Format = None,
         return_exceptions: bool = False,
-        **options: Unpack[SamplingOptions],
+        **options: Unpack[CompletionOptions],
     ) -> list[Any]:
         """Continues prompts together, in order. `return_exceptions` is as for `chat_batch`."""
         return self._batch(
@@ -168,6 +168,13 @@ class Runner(BaseRunner):
         """The logprob of each token of `text`, after `prefix`. With no prefix or start token, the first has none."""
         score: Score = self._run(self._score_job(text, prefix))
         return score
+
+    def score_labels(
+        self, messages: Conversation, labels: Iterable[str], **options: Unpack[LabelOptions]
+    ) -> LabelScores:
+        """The probability that the answer starts with each of up to 128 labels. The messages should ask for one."""
+        scores: LabelScores = self._run(self._labels_job(messages, labels, options))
+        return scores
 
     def load_adapter(self, name: str, source: StrPath) -> None:
         """Loads a LoRA or a fine-tune, for the requests that have its name in their `adapters`."""
@@ -294,7 +301,7 @@ class Runner(BaseRunner):
             with contextlib.closing(items(self._start(job))) as documents:
                 yield next(documents)
                 for document in documents:
-                    if piece := job.parse(document):
+                    if (piece := job.parse(document)) is not None:
                         yield piece
 
         # Run up to the request's acceptance, so that a bad one raises here.

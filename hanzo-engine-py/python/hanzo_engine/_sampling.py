@@ -33,8 +33,11 @@ class SamplingOptions(TypedDict, total=False):
     ignore_eos: bool | None
     truncate_sequence: bool | None
     """Drops the start of a prompt that is too long, instead of raising."""
-    grammar: Mapping[str, Any] | None
-    """Such as `{"type": "regex", "value": "[0-9]+"}`. The other types are lark, json_schema and llguidance."""
+    thinking_budget_tokens: int | None
+    """In a chat, the most tokens of reasoning. The reasoning is then closed, and the answer follows."""
+    grammar: str | Mapping[str, Any] | None
+    """GBNF, or a dict such as `{"type": "regex", "value": "[0-9]+"}`. Its other types are lark, gbnf, json_schema and
+    llguidance."""
     adapters: Sequence[str] | None
     """The loaded adapters to use, in the place of the default. An empty list is the model with none."""
 
@@ -60,6 +63,7 @@ class SamplingFields:
     stop_token_ids: Sequence[int] | None = None
     grammar: str | None = None
     grammar_type: str | None = None
-    """One of regex, lark, json_schema and llguidance. Give it with `grammar`."""
+    """One of regex, lark, gbnf, json_schema and llguidance. Give it with `grammar`."""
+    thinking_budget_tokens: int | None = None
     truncate_sequence: bool = False
     adapters: Sequence[str] | None = None

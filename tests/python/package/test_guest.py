@@ -230,7 +230,8 @@ def test_kernels_suit_the_processor():
 
 
 def test_the_cookbook_runs():
-    notebook = nbformat.read(TESTS.parent / "examples/cookbook.ipynb", 4)
+    source = (TESTS.parent / "examples/cookbook.ipynb").read_text(encoding="utf-8")
+    notebook = nbformat.reads(source.replace("HuggingFaceTB/SmolLM2-1.7B-Instruct", MODEL), 4)
     nbclient.NotebookClient(notebook, timeout=600).execute()
     outputs = [output for cell in notebook.cells for output in cell.get("outputs", [])]
     assert {"text/markdown", "image/png"} <= {kind for output in outputs for kind in output.get("data", {})}
