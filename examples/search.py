@@ -15,7 +15,7 @@ NOTES = [
 question = sys.argv[1] if len(sys.argv) > 1 else "When does the boat go on a Sunday?"
 embedder = Runner("sentence-transformers/all-MiniLM-L6-v2")
 reranker = Runner("cross-encoder/ms-marco-MiniLM-L6-v2")
-writer = Runner("HuggingFaceTB/SmolLM2-360M-Instruct", in_situ_quant=8)
+writer = Runner("HuggingFaceTB/SmolLM2-1.7B-Instruct", in_situ_quant=8)
 
 likeness = embedder.embed(NOTES, prompt_name="document") @ embedder.embed(question, prompt_name="query")
 found = [NOTES[index] for index in (-likeness).argsort()[:3]]
