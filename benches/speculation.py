@@ -63,7 +63,7 @@ class Timers(NamedTuple):
 def timed(runner: Runner, message: str, args: argparse.Namespace) -> tuple[str, float]:
     """The answer, and its rate from its first token on."""
     stream = runner.chat_stream(message, max_tokens=args.tokens, temperature=args.temperature, seed=0)
-    text = next(stream)
+    text = str(next(stream))
     before, started = runner.stats().generated_tokens, time.perf_counter()
     text += "".join(stream)
     return text, (runner.stats().generated_tokens - before) / (time.perf_counter() - started)

@@ -71,7 +71,9 @@ TINY_FILES: dict[str, Any] = {
 def read(name: str) -> NDArray[np.float32]:
     # The library keeps the few hundredths of a second that an AAC encoder puts first.
     source = ["-ignore_editlist", "1"] * name.endswith("m4a") + ["-i", str(EXPECTED / "speech" / name)]
-    command = ["ffmpeg", "-v", "error", *source, "-c:a", "pcm_f32be", "-f", "au", "-"]
+    # libopus is the reference decoder. At low rates FFmpeg's own differs from it by a few per cent.
+    decoder = ["-c:a", "libopus"] if name in OPUS_FILES else []
+    command = ["ffmpeg", "-v", "error", *decoder, *source, "-c:a", "pcm_f32be", "-f", "au", "-"]
     samples, rate = soundfile.read(io.BytesIO(subprocess.check_output(command)), dtype="float32", always_2d=True)
     return np.asarray(soxr.resample(samples.mean(1), rate, RATE))
 

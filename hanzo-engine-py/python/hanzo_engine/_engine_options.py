@@ -18,6 +18,8 @@ class EngineOptions(TypedDict, total=False):
     """Where the Hub token comes from: cache, literal:TOKEN, env:NAME or path:FILE. Default: cache."""
     hf_cache_path: StrPath | None
     """The folder of downloaded models. Default: as HF_HUB_CACHE or HF_HOME says."""
+    offline: bool | None
+    """Use only what has been downloaded, and never the network. Default: as HF_HUB_OFFLINE says."""
     tokenizer_json: StrPath | None
     """A tokenizer.json to use instead of the model's own."""
     tok_model_id: StrPath | None
