@@ -157,7 +157,7 @@ impl Attention<'_> {
             let mut partial = self.empty_state(tile);
             for partition in tile.partitions.clone() {
                 self.attend_to_partition(tile, &queries, partition, &mut partial);
-                merge(&mut total, &partial, self.state_len());
+                self.merge(&mut total, &partial);
             }
             // SAFETY: the pool runs each index once, so no other thread finishes this tile, and every other
             // call of `finish` on `output` is for another tile from the same call of `tiles`.
@@ -188,7 +188,7 @@ impl Attention<'_> {
         for tile in tiles {
             let mut total = self.empty_state(tile);
             for task in finished.by_ref().take(tile.partitions.len()) {
-                merge(&mut total, &task.states, self.state_len());
+                self.merge(&mut total, &task.states);
             }
             // SAFETY: the pool's job has ended, so only this thread uses `output`. It finishes one tile at a
             // time, and `finish` keeps no part of `output` after it returns.
@@ -250,6 +250,11 @@ impl Attention<'_> {
         });
     }
 
+    /// Runs [`merge`] with this processor's vectors.
+    fn merge(&self, totals: &mut [f32], partials: &[f32]) {
+        dispatch!(self.cpu.isa, |_s| merge(totals, partials, self.state_len()));
+    }
+
     /// Normalizes a tile's merged softmax states, and writes them to the tile's part of `output`.
     ///
     /// # Safety
@@ -286,6 +291,7 @@ impl Attention<'_> {
 
 /// Folds one partition's softmax states into those of the earlier partitions, rescaling whichever has the
 /// lower maximum. Each state has `state_len` floats.
+#[inline(always)]
 fn merge(totals: &mut [f32], partials: &[f32], state_len: usize) {
     for (total, partial) in totals.chunks_exact_mut(state_len).zip(partials.chunks_exact(state_len)) {
         // A sum of zero marks a state that has seen no position.
