@@ -95,8 +95,8 @@ def test_a_stream_ends_with_its_calls_its_usage_and_the_reply_that_chat_gives(ru
 def test_an_async_stream_carries_reasoning_up_to_its_budget():
     async def main():
         async with AsyncRunner(MODEL, chat_template=STRICT_TEMPLATE) as runner:
-            options = {"enable_thinking": True, "thinking_budget_tokens": 2, "ignore_eos": True, "temperature": 0}
-            pieces = [piece async for piece in runner.chat_stream("Count: one, two,", max_tokens=12, **options)]
+            options = {"enable_thinking": True, "thinking_budget_tokens": 5, "ignore_eos": True, "temperature": 0}
+            pieces = [piece async for piece in runner.chat_stream("Count: one, two,", max_tokens=16, **options)]
             assert "".join(piece.reasoning for piece in pieces) == pieces[-1].reply.reasoning
             assert pieces[0].reasoning and "".join(pieces)
             assert (await runner.score_labels("a", ["b"])).probabilities == {"b": 1}

@@ -9,10 +9,11 @@ import ollama
 import pytest
 
 import hanzo_engine
-from support import EMBEDDER, MINILM, MODEL, Server, assert_error, eventually, png, run, tool_call, user
+from support import EMBEDDER, MODEL, Server, assert_error, eventually, png, run, tool_call, user
 
 FRANCE = user("What is the capital of France?")
 GREEDY = {"temperature": 0, "num_predict": 7}
+TEXTS = ["The tide is high.", "A second text."]
 PROXIED = {"X-Forwarded-For": "192.0.2.1"}
 
 
@@ -92,14 +93,14 @@ def test_a_tool_is_called_with_an_object_and_its_result_goes_back(stream):
     def tide(port: str) -> str:
         """Gives the next high tide."""
 
-    # The template shows the model a call to copy, and refuses a result that is not tied to its call.
+    # For this test's question, the template shows the model a call to copy. It reports a result by refusing it.
     call = tool_call("tide", port="Oslo")
     template = (
-        "{% for m in messages %}{% if m.role == 'tool' %}"
-        "{{ raise_exception(m.name ~ m.tool_call_id ~ m.content) if m.content == 'noon' }}"
-        "{% endif %}{% if tools and tools[0].function.name != 'tide' %}{{ tools | tojson }}{{ m.content }}{% endif %}"
-        "{% for c in m.tool_calls %}<tool_call>{{ c.function | tojson }}</tool_call>{% endfor %}{% endfor %}"
-        "{% if not tools or tools[0].function.name == 'tide' %}" + (call + "\n") * 6 + "{% endif %}"
+        "{% for m in messages if m.content == 'noon' %}{{ raise_exception(m.name ~ m.tool_call_id ~ m.content) }}"
+        "{% endfor %}{% if messages[0].content == 'When?' %}" + (call + " ") * 6 + "{% else %}"
+        "{{ tools | tojson if tools }}{% for m in messages %}<|im_start|>{{ m.role }} {{ m.content }}"
+        "{% for c in m.tool_calls %}<tool_call>{{ c.function | tojson }}</tool_call>{% endfor %}<|im_end|>{% endfor %}"
+        "{{ '<|im_start|>assistant ' if add_generation_prompt }}{% endif %}"
     )
     with Server.of_model("--chat-template", template) as server:
         client = client_of(server)
@@ -117,7 +118,7 @@ def test_a_tool_is_called_with_an_object_and_its_result_goes_back(stream):
 
 def test_thinking_comes_apart_from_the_answer(strict_server):
     client = client_of(strict_server)
-    thought = client.chat(MODEL, FRANCE, think=True, options=GREEDY).message
+    thought = client.chat(MODEL, user("Hello"), think=True, options=GREEDY).message
     assert thought.thinking and not thought.content
     assert client.generate(MODEL, "Hello", think="high", options=GREEDY).thinking
     assert client.chat(MODEL, FRANCE, think=False, options=GREEDY).message.thinking is None
@@ -175,11 +176,11 @@ def test_the_cache_is_served_one_model_at_a_time(on_demand):
 
     assert on_demand.chat(model=MODEL).status == 200
     assert in_memory(on_demand) == [MODEL]
-    vectors = client.embed(EMBEDDER, MINILM["texts"][:2], keep_alive=-1).embeddings
+    vectors = client.embed(EMBEDDER, TEXTS, keep_alive=-1).embeddings
     assert in_memory(on_demand) == [EMBEDDER] and client.ps().models[0].expires_at.year > 2100
-    theirs = on_demand.client.embeddings.create(model=EMBEDDER, input=MINILM["texts"][:2]).data
+    theirs = on_demand.client.embeddings.create(model=EMBEDDER, input=TEXTS).data
     assert np.allclose(vectors, [each.embedding for each in theirs], atol=1e-6)
-    assert client.embeddings(EMBEDDER, MINILM["texts"][0]).embedding == pytest.approx(vectors[0], abs=1e-6)
+    assert client.embeddings(EMBEDDER, TEXTS[0]).embedding == pytest.approx(vectors[0], abs=1e-6)
 
     assert client.chat(MODEL, keep_alive="1h").done_reason == "load"
     assert client.chat(MODEL, keep_alive=0).done_reason == "unload"
