@@ -97,6 +97,12 @@ def eventually(condition, seconds=120):
     return value
 
 
+def resident_mib(pid="self"):
+    """Waits until the weights have been repacked, which is when their files are no longer mapped."""
+    eventually(lambda: "models--" not in Path(f"/proc/{pid}/maps").read_text())
+    return int(re.search(r"VmRSS:\s*(\d+)", Path(f"/proc/{pid}/status").read_text())[1]) / 1024
+
+
 def free_ports(count):
     sockets = [socket.create_server(("127.0.0.1", 0)) for _ in range(count)]
     ports = [each.getsockname()[1] for each in sockets]
@@ -189,7 +195,7 @@ class Server:
         return sum(values)
 
     def resident_mib(self):
-        return int(re.search(r"VmRSS:\s*(\d+)", Path(f"/proc/{self.process.pid}/status").read_text())[1]) / 1024
+        return resident_mib(self.process.pid)
 
 
 def assert_fits_specification(server, path, answer):

@@ -18,7 +18,7 @@ import nbformat
 import pytest
 
 from hanzo_engine import ClosedError, Runner
-from support import MODEL, TESTS, eventually, program
+from support import MODEL, TESTS, eventually, program, resident_mib
 
 ENDLESS = {"max_tokens": 8000, "ignore_eos": True}
 PRELUDE = f"import os, sys, time\nfrom hanzo_engine import *\nMODEL = {MODEL!r}\n"
@@ -83,10 +83,6 @@ def test_leaving_a_loop_frees_the_sequence(runner):
 
 @pytest.mark.skipif(sys.platform != "linux", reason="it reads /proc")
 def test_close_frees_the_memory_and_ends_what_is_running():
-    def resident_mib():
-        with open("/proc/self/statm") as statm:
-            return int(statm.read().split()[1]) * os.sysconf("SC_PAGE_SIZE") >> 20
-
     with ThreadPoolExecutor() as pool:
         with Runner(MODEL) as runner:
             stream, call = runner.complete_stream("a", **ENDLESS), pool.submit(runner.complete, "b", **ENDLESS)
