@@ -189,6 +189,20 @@ def test_the_cache_is_served_one_model_at_a_time(on_demand):
     eventually(lambda: in_memory(on_demand) == [])
 
 
+def test_input_that_is_too_long_is_cut_only_on_request(strict_server, on_demand):
+    long = "tide " * 600
+    for server, route, fields in [
+        (strict_server, "chat", {"messages": [*user(long), {"role": "assistant", "content": "Yes."}, *FRANCE]}),
+        (strict_server, "generate", {"prompt": long, "raw": True}),
+        (on_demand, "embed", {"model": EMBEDDER, "input": long}),
+    ]:
+        body = {"stream": False, "options": GREEDY, "keep_alive": 0} | fields
+        refused = server.send(f"/api/{route}", body)
+        assert refused.status == 400 and "tokens" in refused.json["error"], refused.text
+        for name in ["truncate", "truncate_sequence"]:
+            assert server.send(f"/api/{route}", body | {name: True}).status == 200
+
+
 def test_a_request_names_no_path_and_starts_no_download(on_demand, cache):
     snapshot = next(cache.glob("*SmolLM2*/snapshots/*"))
     for name in [str(snapshot), "openai/whisper-tiny", "llama3.2"]:

@@ -20,7 +20,8 @@ pub struct EmbedRequest {
     input: Option<EmbedInput>,
     /// What `/api/embeddings` has in the place of `input`.
     prompt: Option<String>,
-    /// By default the end is cut off an input that is too long, as Ollama does.
+    /// Cuts the end off an input that is too long, which is otherwise refused. The alias is the name in that error.
+    #[serde(alias = "truncate_sequence")]
     truncate: Option<bool>,
     /// Keep only this many values of each vector.
     dimensions: Option<usize>,
@@ -80,7 +81,7 @@ impl EmbedRequest {
         if !self.texts().is_empty() {
             let request = EmbeddingRequest::builder()
                 .add_prompts(self.texts().to_vec())
-                .with_truncate_sequence(self.truncate != Some(false))
+                .with_truncate_sequence(self.truncate == Some(true))
                 .with_normalize(true);
             let dimensions = self.dimensions.filter(|&dimensions| dimensions > 0);
             let request = set_optional(request, dimensions, EmbeddingRequest::with_dimensions);

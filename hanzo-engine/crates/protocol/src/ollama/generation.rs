@@ -55,7 +55,8 @@ pub struct GenerationRequest {
     logprobs: Option<bool>,
     /// Up to 20.
     top_logprobs: Option<usize>,
-    /// By default the oldest messages are left out of a chat that is too long, as Ollama does.
+    /// Drops the start of a prompt that is too long, which is otherwise refused. The alias is the name in that error.
+    #[serde(alias = "truncate_sequence")]
     truncate: Option<bool>,
     /// The default is true.
     stream: Option<bool>,
@@ -208,7 +209,7 @@ impl GenerationRequest {
         Ok(SamplingParams {
             constraint: to_constraint(self.format.as_ref())?,
             top_logprobs: (self.logprobs == Some(true)).then(|| self.top_logprobs.unwrap_or(0)),
-            truncate_sequence: self.truncate != Some(false),
+            truncate_sequence: self.truncate == Some(true),
             adapters: self.adapter.clone().map(|name| vec![name]),
             ..self.options.as_ref().unwrap_or(&Options::default()).to_params()?
         })
