@@ -28,6 +28,9 @@ mod _native {
     };
 
     #[pymodule_export]
+    const HAS_CUDA: bool = cfg!(feature = "cuda");
+
+    #[pymodule_export]
     const VERSION: &str = env!("CARGO_PKG_VERSION");
 }
 

@@ -7,6 +7,7 @@
 
 from ._async_runner import AsyncRunner
 from ._audio import Audio
+from ._cuda import use_pip_toolkit as _use_pip_toolkit
 from ._gguf import GGUFMetadata, GGUFReader, is_gguf_file
 from ._history import messages_from_json, messages_to_json
 from ._jobs import (
@@ -22,6 +23,7 @@ from ._jobs import (
 )
 from ._loading import LoadOptions, ModelDType, Which, download
 from ._logits import LogitsProcessor
+from ._native import HAS_CUDA as _HAS_CUDA
 from ._native import VERSION as __version__
 from ._options import ChatOptions, CompletionOptions, Conversation, LabelOptions
 from ._pooling import Classification, EmbeddingOptions, EmbeddingRequest, Ranking
@@ -53,6 +55,9 @@ from .errors import (
     OutOfMemoryError,
     OutputError,
 )
+
+if _HAS_CUDA:
+    _use_pip_toolkit()
 
 __all__ = [
     "AsyncRunner",

@@ -5,6 +5,7 @@ from typing import final
 from typing_extensions import Self
 
 __all__ = [
+    "HAS_CUDA",
     "VERSION",
     "Load",
     "LogitsQueue",
@@ -19,6 +20,7 @@ __all__ = [
     "take_logs",
 ]
 
+HAS_CUDA: bool
 VERSION: str
 
 @final

@@ -1,27 +1,28 @@
 //! What only a GPU has: its kernels, layer offloading, CUDA graphs and its own memory limit.
 
+mod kernels;
 mod refusals;
+mod steps;
 
-use hanzo_engine::{
-    BlockingModel, CompletionRequest, Device, Error, KernelCheck, ModelDType, Speculation, SystemInfo,
-    TextModelBuilder,
-};
-use hanzo_engine_backend::{check_kernels, gpu};
+use hanzo_engine::{Device, Error, ModelDType, Speculation, SystemInfo, TextModelBuilder};
+use hanzo_engine_backend::gpu;
 use hanzo_engine_core::error::catch_panic;
 
-use super::architectures::{FULL_PRECISION, assert_matches, decoded};
-use super::support::{
-    Tiny, assert_fails, builder, gpus, in_own_process, largest_difference, printed_by, reference_tokens,
-    skip_for_lack_of_a_gpu,
-};
+use super::architectures::{FULL_PRECISION, assert_matches};
+use super::support::{Tiny, assert_fails, builder, gpus, in_own_process, printed_by, skip_for_lack_of_a_gpu};
+
+/// The GPUs that are emulated on the CPU. Like integrated ones, they take their memory from the host's.
+fn software_gpus() -> Vec<Device> {
+    let working = SystemInfo::gpus().into_iter().filter(|gpu| gpu.is_software && gpu.name.is_ok());
+    let found = Vec::from_iter(working.map(|gpu| gpu.device));
+    if found.is_empty() {
+        skip_for_lack_of_a_gpu();
+    }
+    found
+}
 
 fn f32_model(folder: &tempfile::TempDir, device: Device) -> TextModelBuilder {
     builder(folder).with_device(device).with_dtype(ModelDType::F32).with_speculation(Speculation::Off)
-}
-
-fn assert_passed(checks: Vec<KernelCheck>) {
-    let failed: Vec<_> = checks.iter().filter(|check| !check.passed()).collect();
-    assert!(checks.len() > 40 && failed.is_empty(), "{failed:#?}");
 }
 
 #[test]
@@ -39,20 +40,6 @@ fn a_test_without_a_gpu_fails_in_ci() {
 fn a_test_without_a_gpu_says_that_it_was_skipped() {
     let printed = printed_by(&[("CI", "")], skip_for_lack_of_a_gpu);
     assert!(printed.contains("says_that_it_was_skipped: skipped on GPUs"), "{printed}");
-}
-
-#[test]
-fn each_kernel_matches_the_reference_backend() {
-    for device in gpus() {
-        assert_passed(SystemInfo::check_kernels(device).unwrap());
-    }
-}
-
-#[test]
-fn the_portable_kernels_match_with_weights_split_among_buffers() {
-    for device in gpus() {
-        assert_passed(check_kernels(&gpu::open(device, 2, Some(20_000)).unwrap()).unwrap());
-    }
 }
 
 #[test]
@@ -91,38 +78,28 @@ fn a_full_gpu_takes_what_fits_or_says_what_would() {
 }
 
 #[test]
-fn cuda_graphs_give_the_logits_of_the_cpu_alone_or_in_a_batch() {
-    let devices = gpus();
-    // No graph is captured while another model is using the GPU.
-    in_own_process(&[], || {
-        let folder = Tiny::named("gemma3_text").folder();
-        let expected = decoded(&f32_model(&folder, Device::Cpu).build_blocking().unwrap(), 0).concat();
-        for device in devices {
-            let model = f32_model(&folder, device).with_prefill_chunk(100).build_blocking().unwrap();
-            for others in [0, 5, 0] {
-                let error = largest_difference(&decoded(&model, others).concat(), &expected);
-                assert!(error < FULL_PRECISION, "off by {error} among {others} others");
-                assert!(model.stats().recorded_steps > 0);
-            }
+fn memory_that_a_gpu_shares_with_the_host_is_counted_once() {
+    let folder = Tiny::named("llama").folder();
+    let weight_bytes = folder.path().join("model.safetensors").metadata().unwrap().len();
+    for device in software_gpus() {
+        let load = |available: u64, layers| {
+            let mut builder = builder(&folder).with_device(device).with_n_gpu_layers(layers);
+            builder.config.overrides.available_memory = Some(available);
+            builder.build_blocking()
+        };
+        // Either device alone has room for its part of the weights.
+        assert_fails(load(weight_bytes * 9 / 10, 1), "the weights need");
+        for layers in [1, -1] {
+            let available = weight_bytes + (4 << 20);
+            let cache_bytes = load(available, layers).unwrap().stats().cache_limit_bytes;
+            assert!(cache_bytes > 1 << 20 && weight_bytes + cache_bytes <= available, "{cache_bytes}");
         }
-    });
+    }
 }
 
 #[test]
-fn tokens_sampled_from_the_top_k_logits_are_those_of_the_cpu() {
-    let folder = Tiny::named("llama").folder();
-    let sample = |model: BlockingModel| {
-        let request = || {
-            CompletionRequest::from_tokens(reference_tokens(9))
-                .set_sampler_max_len(40)
-                .set_sampler_ignore_eos(true)
-        };
-        let random = || request().set_sampler_seed(7).set_sampler_temperature(1.5);
-        [request().set_deterministic_sampler(), random().set_sampler_topk(20), random().set_sampler_topk(200)]
-            .map(|request| model.send_completion_request(request).unwrap().choices.remove(0).text)
-    };
-    let expected = sample(f32_model(&folder, Device::Cpu).build_blocking().unwrap());
-    for device in gpus() {
-        assert_eq!(sample(f32_model(&folder, device).build_blocking().unwrap()), expected);
+fn auto_keeps_to_the_cpu_beside_a_slower_integrated_gpu() {
+    for device in software_gpus() {
+        assert!(!gpu::would_choose(device, 1).unwrap());
     }
 }

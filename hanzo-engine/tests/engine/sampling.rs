@@ -1,8 +1,10 @@
 //! The sampler against distributions worked out from the definitions.
 
 use hanzo_engine::CompletionRequest;
+use hanzo_engine_backend::select_top_k;
 use hanzo_engine_cpu::Isa;
 use hanzo_engine_sampler::{Logprobs, Sampler};
+use hanzo_engine_types::TopKRequest;
 
 use super::support::Recording;
 
@@ -35,7 +37,7 @@ fn tokens_are_drawn_in_proportion_to_what_the_filters_leave() {
         let mut sampler = Sampler::new(request.set_sampler_seed(5).sampling, Isa::best(), Vec::new());
         let mut counts = [0.0; 5];
         for _ in 0..DRAWS {
-            counts[sampler.sample(&mut PROBABILITIES.map(f32::ln), &[]).unwrap().0 as usize] += 1.0;
+            counts[sampler.sample(&mut PROBABILITIES.map(f32::ln)).unwrap().0 as usize] += 1.0;
         }
         for (count, weight) in counts.iter().zip(weights) {
             let expected = DRAWS as f32 * weight / weights.iter().sum::<f32>();
@@ -55,7 +57,7 @@ fn a_wide_nucleus_is_drawn_from_whole_and_in_proportion() {
     let mut sampler = Sampler::new(request.sampling, Isa::best(), Vec::new());
     let mut counts = [0.0; 1000];
     for _ in 0..DRAWS {
-        counts[rank(sampler.sample(&mut logits.clone(), &[]).unwrap().0 as usize) - 1] += 1.0;
+        counts[rank(sampler.sample(&mut logits.clone()).unwrap().0 as usize) - 1] += 1.0;
     }
     let total: f32 = (1..=NUCLEUS).map(|rank| 1.0 / rank as f32).sum();
     for (rank, count) in (1..).zip(counts) {
@@ -68,7 +70,7 @@ fn a_wide_nucleus_is_drawn_from_whole_and_in_proportion() {
 fn a_seed_fixes_the_draws() {
     let draws = |request: CompletionRequest| {
         let mut sampler = Sampler::new(request.sampling, Isa::best(), Vec::new());
-        [(); 64].map(|()| sampler.sample(&mut [0.0; 100], &[]).unwrap().0)
+        [(); 64].map(|()| sampler.sample(&mut [0.0; 100]).unwrap().0)
     };
     assert_eq!(draws(unfiltered().set_sampler_seed(1)), draws(unfiltered().set_sampler_seed(1)));
     assert_ne!(draws(unfiltered().set_sampler_seed(1)), draws(unfiltered().set_sampler_seed(2)));
@@ -85,7 +87,7 @@ fn penalties_count_what_they_should_and_logprobs_ignore_them() {
     let request = recording.of(request.set_sampler_frequency_penalty(0.5).set_sampler_presence_penalty(0.25));
     let mut sampler = Sampler::new(request.sampling, Isa::best(), vec![0, 1]);
     let logits = [2.0f32, -1.0, 8.0, 0.0];
-    let samples = [(); 3].map(|()| sampler.sample(&mut { logits }, &[]).unwrap());
+    let samples = [(); 3].map(|()| sampler.sample(&mut { logits }).unwrap());
     assert_eq!(recording.rows(), [[1.0, -2.0, 8.0, 0.0], [1.0, -2.0, 3.25, 0.0], [1.0, -2.0, 2.75, 0.0]]);
 
     let Logprobs { logprob: chosen, top } = samples[2].1.as_ref().unwrap();
@@ -96,10 +98,9 @@ fn penalties_count_what_they_should_and_logprobs_ignore_them() {
 
 #[test]
 fn the_top_k_logits_give_the_same_draws_as_all_of_them_whenever_the_sampler_says_so() {
-    const TOP_K: usize = 64;
     let rank = |token: u32| token * 337 % 1000;
     let logit = |token: u32| -(rank(token) as f32) / 100.0;
-    let top_tokens = Vec::from_iter((0..1000).filter(|&token| rank(token) < TOP_K as u32));
+    let logits = Vec::from_iter((0..1000).map(logit));
     let usual = || CompletionRequest::new("").set_sampler_seed(5);
     for (request, top_k_suffices) in [
         (usual(), true),
@@ -107,22 +108,40 @@ fn the_top_k_logits_give_the_same_draws_as_all_of_them_whenever_the_sampler_says
         (usual().set_sampler_topk(0).set_deterministic_sampler(), true),
         (usual().set_sampler_topk(0), false),
         (usual().set_sampler_topk(65), false),
-        (usual().return_logprobs(true), false),
         (usual().return_prompt_logprobs(true), false),
-        (usual().set_sampler_presence_penalty(1.0), false),
-        (usual().set_sampler_min_len(1), false),
+        (usual().set_sampler_topn_logprobs(64), true),
+        (usual().set_sampler_topn_logprobs(65), false),
+        (
+            usual()
+                .set_sampler_presence_penalty(1.0)
+                .set_sampler_frequency_penalty(0.5)
+                .return_logprobs(true),
+            true,
+        ),
+        (usual().set_sampler_repetition_penalty(9.0).set_sampler_logits_bias([(999, 7.0)].into()), true),
+        (usual().set_sampler_min_len(50), true),
     ] {
-        let [mut whole, mut partial] =
-            [(); 2].map(|()| Sampler::new(request.sampling.clone(), Isa::best(), Vec::new()));
-        assert_eq!(partial.needs_only_top_k(TOP_K), top_k_suffices, "{request:?}");
+        let mut params = request.sampling.clone();
+        params.stop_token_ids = vec![0];
+        let [mut whole, mut partial] = [(); 2].map(|()| Sampler::new(params.clone(), Isa::best(), vec![273]));
+        assert_eq!(partial.edits_for_top_k(1, 1000).is_some(), top_k_suffices, "{request:?}");
         if top_k_suffices {
             for _ in 0..100 {
-                whole.sample(&mut Vec::from_iter((0..1000).map(logit)), &[]).unwrap();
-                partial
-                    .sample(&mut Vec::from_iter(top_tokens.iter().copied().map(logit)), &top_tokens)
-                    .unwrap();
+                let rows = vec![partial.edits_for_top_k(1, 1000).unwrap()];
+                let top_k = select_top_k(&logits, &TopKRequest { rows, needs_logprobs: true }).remove(0);
+                let samples =
+                    [whole.sample(&mut logits.clone()).unwrap(), partial.sample_top_k(&top_k).unwrap()];
+                let [expected, actual] = samples.map(|(_, logprobs)| {
+                    let values =
+                        |Logprobs { logprob, top }| top.into_iter().map(|(_, value)| value).chain([logprob]);
+                    Vec::from_iter(logprobs.into_iter().flat_map(values))
+                });
+                assert!(
+                    actual.len() == expected.len()
+                        && actual.iter().zip(expected).all(|(a, b)| (a - b).abs() < 1e-4)
+                );
             }
-            assert_eq!(whole.tokens(), partial.tokens());
+            assert_eq!(whole.tokens(), partial.tokens(), "{request:?}");
         }
     }
 }
@@ -137,7 +156,7 @@ fn each_penalty_changes_the_draw_when_it_is_the_only_option() {
         (greedy().set_sampler_frequency_penalty(0.6), [0, 0, 1]),
     ] {
         let mut sampler = Sampler::new(request.sampling, Isa::best(), Vec::new());
-        assert_eq!([(); 3].map(|()| sampler.sample(&mut [3.0, 2.0, -5.0], &[]).unwrap().0), expected);
+        assert_eq!([(); 3].map(|()| sampler.sample(&mut [3.0, 2.0, -5.0]).unwrap().0), expected);
     }
 }
 
@@ -146,5 +165,5 @@ fn a_draft_token_from_the_same_logits_is_the_token_that_is_drawn_later() {
     let mut sampler = Sampler::new(unfiltered().set_sampler_seed(5).sampling, Isa::best(), Vec::new());
     let draft_tokens =
         [0, 1, 2, 3].map(|num_drafted| sampler.sample_draft(&mut [0.0; 100], num_drafted).unwrap().token);
-    assert_eq!(draft_tokens, [(); 4].map(|()| sampler.sample(&mut [0.0; 100], &[]).unwrap().0));
+    assert_eq!(draft_tokens, [(); 4].map(|()| sampler.sample(&mut [0.0; 100]).unwrap().0));
 }

@@ -3,14 +3,14 @@
 use std::env::consts::{ARCH, OS};
 
 use anyhow::{Result, ensure};
-use hanzo_engine::{Device, HubAccount, HubCache, SystemInfo};
+use hanzo_engine::{Device, HubAccount, HubCache, KernelReport, SystemInfo};
 
 use super::{show, wait_for};
 use crate::cli::values::Bytes;
 
 #[derive(clap::Args)]
 pub struct Args {
-    /// Instead, check each kernel of a GPU such as cuda:0 against the plain form of its operation
+    /// Instead, check each kernel of a GPU such as cuda:0 against the plain form of its operation, and list the fast kernels in use
     #[arg(long, value_name = "DEVICE")]
     check: Option<Device>,
 }
@@ -22,10 +22,21 @@ impl Args {
 }
 
 fn check(device: Device) -> Result<()> {
-    let checks = SystemInfo::check_kernels(device)?;
+    let KernelReport { checks, fast_kernels, .. } = SystemInfo::check_kernels(device)?;
     for check in &checks {
         let verdict = if check.passed() { "ok" } else { "WRONG" };
         show(&format!("{verdict:<6}{:<45}{:.1e}, within {:.0e}\n", check.name, check.error, check.bound))?;
+    }
+    show(if fast_kernels.is_empty() {
+        "\nOnly the portable kernels are in use.\n"
+    } else {
+        "\nFast kernels, beside which all else is portable:\n"
+    })?;
+    for kernel in fast_kernels {
+        match kernel.failure {
+            None => show(&format!("in use    {}\n", kernel.name))?,
+            Some(failure) => show(&format!("not used  {}: {failure}\n", kernel.name))?,
+        }
     }
     ensure!(checks.iter().all(|check| check.passed()), "{device} gives wrong results; please report this");
     Ok(())
@@ -66,6 +77,11 @@ fn describe() -> Result<()> {
                 gpu.name.unwrap_or_else(|error| error.to_string())
             ),
         )?;
+    }
+    if cfg!(feature = "nccl") {
+        let version =
+            SystemInfo::nccl_version().map(|[major, minor, patch]| format!("{major}.{minor}.{patch}"));
+        row("NCCL", version.as_deref().unwrap_or("not installed, so several GPUs take turns at the layers"))?;
     }
 
     let cache = HubCache::default();

@@ -76,6 +76,18 @@ pub trait LatentCache: CacheStore {
     /// elements of its key.
     fn attend(&self, reads: &LatentReads, queries: Tensor<2>, value_len: usize, scale: f32) -> Tensor<2>;
 
+    /// Writes each token's row of `latents`, and attends from its queries to all the positions up to its own.
+    fn write_and_attend(
+        &mut self,
+        spans: &[AttentionSpan],
+        [queries, latents]: [Tensor<2>; 2],
+        value_len: usize,
+        scale: f32,
+    ) -> Tensor<2> {
+        self.write(&Vec::from_iter(spans.iter().flat_map(AttentionSpan::slot_mapping)), latents);
+        self.attend(&LatentReads::causal(spans), queries, value_len, scale)
+    }
+
     /// Scores keys for sparse attention: `Σ weights[token, head] × relu(query[token, head] · key)` over the heads.
     ///
     /// The result is a single row, with each token's scores for all the keys that it reads, token after token.

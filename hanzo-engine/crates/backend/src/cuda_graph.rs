@@ -3,22 +3,32 @@
 use burn::tensor::Tensor;
 use hanzo_engine_core::Result;
 use hanzo_engine_core::batch::Batch;
+use hanzo_engine_types::TopKRequest;
 
-/// A whole forward pass over the current batch, given one cos/sin table for each of the model's RoPEs.
+use crate::BatchOutput;
+
+/// A whole forward pass over the current batch, given its position tables on the device.
 pub type ForwardFn<'a> = &'a mut dyn FnMut(Vec<Tensor<2>>) -> Option<Tensor<2>>;
+
+/// All that differs from one replay of a graph to the next.
+pub struct GraphStep<'a> {
+    /// It must need the logits of every token, and must have no multimodal input.
+    pub batch: &'a Batch,
+    /// The values that depend on the tokens' positions, such as RoPE's cosines and sines. Each has a row per token.
+    pub position_tables: Vec<Vec<f32>>,
+    /// Without it, whole rows of logits are returned.
+    pub top_k: Option<&'a TopKRequest>,
+    /// The number of leading tokens whose logits are wanted. The rest only pad the batch.
+    pub output_rows: usize,
+    pub vocab_size: usize,
+}
 
 /// Captures one model's forward pass for common batch shapes, and replays it without running the model's code.
 pub trait CudaGraphRunner: Send {
-    /// Runs `batch` as a graph, first capturing `forward` if the batch's shape has become common.
+    /// Runs `step` as a graph, first capturing `forward` if the batch's shape has become common.
     ///
-    /// The batch must need the output of every token, and must have no multimodal input. `None` means that no graph
-    /// was used, and that the caller should run the batch eagerly.
-    fn run(
-        &mut self,
-        batch: &Batch,
-        rope_tables: Vec<Vec<f32>>,
-        forward: ForwardFn,
-    ) -> Result<Option<Tensor<2>>>;
+    /// `None` means that no graph was used, and that the caller should run the batch eagerly.
+    fn run(&mut self, step: &GraphStep, forward: ForwardFn) -> Result<Option<BatchOutput>>;
 
     /// Drops every graph. Graphs hold the KV cache's addresses, so this must be called whenever the cache moves.
     fn clear(&mut self);

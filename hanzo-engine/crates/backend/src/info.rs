@@ -39,12 +39,47 @@ impl KernelCheck {
     }
 }
 
+/// A kernel on tensor cores or integer dot products, which is used only if it agrees with the portable one.
+#[derive(Clone, Debug)]
+#[non_exhaustive]
+pub struct FastKernel {
+    /// Describes the kernel.
+    pub name: String,
+    /// Why a slower kernel is used in its place, if one is.
+    pub failure: Option<String>,
+}
+
+/// What checking a GPU's kernels found.
+#[derive(Clone, Debug)]
+#[non_exhaustive]
+pub struct KernelReport {
+    /// Each operation, on the kernels that models would use.
+    pub checks: Vec<KernelCheck>,
+    /// The fast kernels that those operations wanted. Anything else ran on a portable kernel.
+    pub fast_kernels: Vec<FastKernel>,
+}
+
+/// How to open a GPU. Models take the default.
+#[derive(Clone, Copy, Debug, Default)]
+pub struct GpuOptions {
+    /// Checks and tunes the fast kernels again, instead of trusting the cached results.
+    pub rechecks: bool,
+    /// For tests: uses no fast kernel.
+    pub is_portable: bool,
+    /// For tests: keeps buffers of weights and of the cache within this many bytes, where they can be split.
+    pub buffer_limit: Option<usize>,
+}
+
 /// A GPU that has been opened and has run a kernel.
 pub struct OpenGpu {
     pub backend: Arc<dyn Backend>,
     pub name: String,
     /// Whether the backend uses tensor cores, which round their inputs to 16 bits.
     pub has_tensor_cores: bool,
+    /// Whether the backend uses integer dot products, which round a few tokens' activations to 8 bits.
+    pub has_integer_dot: bool,
+    /// Whether what the GPU allocates is taken from the host's memory, as with an integrated GPU.
+    pub shares_host_memory: bool,
     /// Free memory in bytes when the GPU was opened, if the driver reports it.
     pub free_memory: Option<u64>,
 }

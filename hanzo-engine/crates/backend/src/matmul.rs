@@ -3,6 +3,7 @@
 //! A *grouped* layer is several matrices of one shape, of which each input row uses only some: the experts of a
 //! mixture-of-experts layer, or the per-head projections of latent attention. It runs as a grouped GEMM.
 
+use std::borrow::Cow;
 use std::ops::Range;
 
 use burn::tensor::{Int, Tensor, TensorData};
@@ -57,6 +58,31 @@ impl ColumnOrder {
     }
 }
 
+/// The groups that the rows of a grouped matmul's input use: the same number for each row, row after row.
+#[derive(Clone)]
+pub enum GroupIds {
+    OnHost(Vec<u32>),
+    /// Ids that a GPU computed, and that the host need not wait for.
+    OnDevice(Box<Tensor<1, Int>>),
+}
+
+impl GroupIds {
+    /// The ids on the host. This waits for a GPU that has them, and panics if that GPU has failed.
+    pub fn to_host(&self) -> Cow<'_, [u32]> {
+        match self {
+            Self::OnHost(ids) => ids.into(),
+            Self::OnDevice(ids) => ids.to_data().iter::<u32>().collect(),
+        }
+    }
+
+    pub fn count(&self) -> usize {
+        match self {
+            Self::OnHost(ids) => ids.len(),
+            Self::OnDevice(ids) => ids.dims()[0],
+        }
+    }
+}
+
 /// Loaded linear layers that read the same input.
 pub trait Matrices: Send + Sync {
     /// Returns `x × Wᵀ + bias` for each layer.
@@ -84,7 +110,6 @@ pub trait Matrices: Send + Sync {
 pub trait GroupedMatrices: Send + Sync {
     /// Multiplies each row of `x` by the groups that were chosen for it.
     ///
-    /// `group_ids` lists the same number of groups for each row of `x`, row after row. The result has a tensor for
-    /// each layer, with one row per entry of `group_ids`.
-    fn grouped_matmul(&self, x: Tensor<2>, group_ids: &[u32]) -> Vec<Tensor<2>>;
+    /// The result has a tensor for each layer, with one row per entry of `group_ids`.
+    fn grouped_matmul(&self, x: Tensor<2>, group_ids: &GroupIds) -> Vec<Tensor<2>>;
 }

@@ -4,18 +4,22 @@ use hanzo_engine_core::reporter::Reporter;
 use hanzo_engine_core::{Device, Result};
 
 use crate::info::missing_gpu;
-use crate::{GpuInfo, OpenGpu};
+use crate::{GpuInfo, GpuOptions, OpenGpu};
 
 pub fn list() -> Vec<GpuInfo> {
     Vec::new()
 }
 
-pub fn choose(_reporter: &Reporter) -> Option<Device> {
+pub fn choose(_threads: usize, _reporter: &Reporter) -> Option<Device> {
     None
 }
 
-pub fn open(device: Device, _threads: usize, _buffer_limit: Option<usize>) -> Result<OpenGpu> {
+pub fn open(device: Device, _threads: usize, _options: GpuOptions) -> Result<OpenGpu> {
     Err(missing_gpu(device, std::iter::empty()))
+}
+
+pub fn nccl_version() -> Option<[u32; 3]> {
+    None
 }
 
 pub fn with_stream<T>(work: impl FnOnce() -> T) -> T {

@@ -6,10 +6,12 @@ use hanzo_engine_cpu::{
     Activation, CacheType, EncoderAttentionParams, LocalAttentionParams, PoolUsage, RelativeBias,
     TrailingRope,
 };
+use hanzo_engine_types::{Router, TopKRequest};
 
 use crate::{
-    ColumnOrder, CudaGraphRunner, GroupedMatrices, GroupedSource, KvCache, LatentCache, LinearSource,
-    Matrices, StateSlots, composed,
+    BatchOutput, ColumnOrder, CudaGraphRunner, FastKernel, GroupIds, GroupedMatrices, GroupedSource,
+    HostRouter, KvCache, LatentCache, LinearSource, LoadedRouter, Matrices, StateSlots, composed,
+    select_top_k,
 };
 
 /// QK norm: the RMS norm weights for query heads and for key heads, and the epsilon that both use.
@@ -24,6 +26,16 @@ pub trait Backend: Send + Sync {
 
     /// Loads grouped layers that read the same input, such as the experts' gate and up projections.
     fn load_grouped(&self, layers: &[GroupedSource]) -> Result<Box<dyn GroupedMatrices>>;
+
+    /// Loads the router of a mixture of experts.
+    fn load_router(&self, router: &Router) -> Box<dyn LoadedRouter> {
+        Box::new(HostRouter(router.clone()))
+    }
+
+    /// The ids that take `rows` rows through `groups` groups in turn, as when each head has a matrix.
+    fn cycle_groups(&self, groups: usize, rows: usize) -> GroupIds {
+        GroupIds::OnHost((0..groups as u32).cycle().take(rows).collect())
+    }
 
     /// Repacks a few megabytes of the layers that were loaded to be [repacked later](hanzo_engine_cpu::Residency).
     fn repack_slice(&self) {}
@@ -75,7 +87,8 @@ pub trait Backend: Send + Sync {
     fn activate(&self, activation: Activation, x: Tensor<2>, multiplier: Option<Tensor<2>>) -> Tensor<2>;
 
     /// Scales each row of `x` by its weight and sums every `count` consecutive rows, to combine experts' outputs.
-    fn weighted_sum(&self, x: Tensor<2>, weights: Vec<f32>, count: usize) -> Tensor<2>;
+    /// `weights` is one column.
+    fn weighted_sum(&self, x: Tensor<2>, weights: Tensor<2>, count: usize) -> Tensor<2>;
 
     /// Cuts each row into as many equal parts as `order` has entries, and makes part `order[i]` its part `i`.
     fn permute_columns(&self, x: Tensor<2>, order: &ColumnOrder) -> Tensor<2> {
@@ -178,10 +191,20 @@ pub trait Backend: Send + Sync {
             .map_err(|error| Error::Internal(format!("cannot read a tensor: {error:?}")))
     }
 
-    /// Copies the [`BatchOutput::TOP_K`] largest logits of each row to the host, or all of them if that is as fast.
-    fn download_top_k(&self, logits: Tensor<2>) -> Result<BatchOutput> {
-        let [_, row_len] = logits.dims();
-        Ok(BatchOutput { values: self.download(logits)?, token_ids: Vec::new(), row_len })
+    /// Whether [`download_top_k`](Self::download_top_k) is faster than a download of whole rows.
+    fn selects_top_k(&self) -> bool {
+        false
+    }
+
+    /// Edits each row of `logits`, and copies its highest to the host. Where that would not tell the sampler all
+    /// that it needs, as with a NaN, the result is the whole rows as they were.
+    fn download_top_k(&self, logits: Tensor<2>, request: &TopKRequest) -> Result<BatchOutput> {
+        Ok(BatchOutput::TopK(select_top_k(&self.download(logits)?, request)))
+    }
+
+    /// The verdicts on the fast GPU kernels that have been wanted so far.
+    fn fast_kernels(&self) -> Vec<FastKernel> {
+        Vec::new()
     }
 
     /// The work that the CPU's thread pool has done, which on other devices is none.
@@ -196,6 +219,12 @@ pub trait Backend: Send + Sync {
 }
 
 impl dyn Backend + '_ {
+    /// Sums every `count` consecutive rows of `x`, each multiplied by `weight`.
+    pub fn sum_rows(&self, x: Tensor<2>, weight: f32, count: usize) -> Tensor<2> {
+        let weights = self.upload(vec![weight; x.dims()[0]], 1);
+        self.weighted_sum(x, weights, count)
+    }
+
     /// Gathers `rows` of `table`, all of which must be in range.
     pub fn gather(&self, table: &Tensor<2>, rows: impl Iterator<Item = usize>) -> Tensor<2> {
         select_rows(table, rows.map(|row| row as i32).collect(), &self.device())
@@ -216,19 +245,4 @@ pub(crate) fn apply_qk_norm(
 ) -> [Tensor<2>; 2] {
     let Some(([query_weight, key_weight], epsilon)) = norms else { return [queries, keys] };
     [backend.rms_norm(queries, query_weight, epsilon), backend.rms_norm(keys, key_weight, epsilon)]
-}
-
-/// The result of a forward pass, on the host: one row of logits or hidden states per requested token.
-pub struct BatchOutput {
-    /// The rows, one after another.
-    pub values: Vec<f32>,
-    /// Empty if the rows are complete. If they hold only the top-k logits, this has the token id of each value,
-    /// ascending within each row.
-    pub token_ids: Vec<u32>,
-    pub row_len: usize,
-}
-
-impl BatchOutput {
-    /// The length of a row that holds only the largest logits.
-    pub const TOP_K: usize = 64;
 }

@@ -6,7 +6,7 @@
 use std::ops::Range;
 use std::sync::Arc;
 
-use hanzo_engine_types::{AttentionSpan, KV_BLOCK_SIZE, LatentReads, StateSegment};
+use hanzo_engine_types::{AttentionSpan, LatentReads, StateSegment};
 
 use crate::multimodal::{Digest, MultimodalItem};
 
@@ -20,7 +20,7 @@ pub type SequenceId = u64;
 /// Identifies the sequences that were submitted together, such as a request's choices. Later requests have larger ids.
 pub type RequestId = u64;
 
-#[derive(Debug, Default)]
+#[derive(Clone, Debug, Default)]
 pub struct Batch {
     /// The tokens of `sequences`, one sequence after another.
     pub tokens: Vec<u32>,
@@ -32,7 +32,7 @@ pub struct Batch {
 }
 
 /// The consecutive tokens that one sequence computes in a batch.
-#[derive(Debug)]
+#[derive(Clone, Debug)]
 pub struct ScheduledSequence {
     pub id: SequenceId,
     /// The position of the first token, which is also how many tokens are in the cache already.
@@ -59,11 +59,6 @@ impl ScheduledSequence {
     pub fn output_positions(&self) -> Range<usize> {
         let end = self.positions().end;
         end - self.num_outputs..end
-    }
-
-    /// Where the token at `position` is in the cache, counted in tokens.
-    fn slot(&self, position: usize) -> u32 {
-        self.block_table[position / KV_BLOCK_SIZE] * KV_BLOCK_SIZE as u32 + (position % KV_BLOCK_SIZE) as u32
     }
 }
 
@@ -114,21 +109,12 @@ impl Batch {
 
     /// For each token, the cache slot that it is written to: `block_id * KV_BLOCK_SIZE + offset`.
     pub fn slot_mapping(&self) -> Vec<u32> {
-        self.sequences
-            .iter()
-            .flat_map(|sequence| sequence.positions().map(|position| sequence.slot(position)))
-            .collect()
+        self.attention_spans(false).iter().flat_map(AttentionSpan::slot_mapping).collect()
     }
 
     /// For each token, the slots of a latent (MLA) cache that it attends to: all of its sequence's, up to its own.
     pub fn latent_reads(&self) -> LatentReads {
-        let mut reads = LatentReads::default();
-        for sequence in &self.sequences {
-            let first = reads.rows.len();
-            reads.rows.extend((0..sequence.positions().end).map(|position| sequence.slot(position)));
-            reads.tokens.extend(sequence.positions().map(|position| first..first + position + 1));
-        }
-        reads
+        LatentReads::causal(&self.attention_spans(false))
     }
 
     /// The indices in `tokens` of those that need an output.

@@ -69,3 +69,10 @@ pub(crate) fn activated(value: f32, #[comptime] activation: Activation) -> f32 {
 pub(crate) fn sigmoid(x: f32) -> f32 {
     1.0 / (1.0 + min(-x, 80.0).exp())
 }
+
+/// `ln(1 + exp(x))`. A logarithm near one would lose the digits of a small result, so a series is used there.
+#[cube]
+pub(crate) fn softplus(x: f32) -> f32 {
+    let small = max(-x.abs(), -80.0).exp();
+    max(x, 0.0) + select(small < 0.01, small * (1.0 - small * (0.5 - small / 3.0)), (1.0 + small).ln())
+}

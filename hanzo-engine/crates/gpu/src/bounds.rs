@@ -5,7 +5,7 @@
 //! none waits for the GPU. A failure is a bug in the caller, and panics as an index beyond a slice does.
 
 use hanzo_engine_cpu::{MatrixSource, Recurrence, RecurrenceInputs};
-use hanzo_engine_types::{AttentionSpan, KV_BLOCK_SIZE, LatentReads, StateSegment};
+use hanzo_engine_types::{AttentionSpan, KV_BLOCK_SIZE, LatentReads, Router};
 
 /// The longest buffer. Kernels index in 32 bits, and this leaves room for the spare units at the end of a
 /// launch.
@@ -141,8 +141,13 @@ pub(crate) fn latent_attention(
     queries: usize,
     value_len: usize,
 ) -> usize {
-    require!((1..=width).contains(&value_len), "a value of {value_len} is not part of a row of {width}");
+    latent_value(width, value_len);
     latent_reads(blocks, width, reads, queries)
+}
+
+/// Checks that a value is part of a latent row.
+pub(crate) fn latent_value(width: usize, value_len: usize) {
+    require!((1..=width).contains(&value_len), "a value of {value_len} is not part of a row of {width}");
 }
 
 /// Checks the reads, and that each query has a weight. Returns the number of heads.
@@ -181,36 +186,23 @@ pub(crate) fn extend_attention(
     heads
 }
 
-/// Checks that the segments use only the first `slots` slots. Returns the number of their tokens.
-fn segment_tokens(segments: &[StateSegment], slots: usize) -> usize {
-    indices("slot", segments.iter().flat_map(|segment| segment.from.into_iter().chain([segment.to])), slots);
-    segments.iter().fold(0, |tokens, segment| tokens.saturating_add(segment.len))
-}
-
 /// Checks that the taps have two more rows than a slot. Returns the number of channels, and of rows in a
 /// slot.
-pub(crate) fn causal_conv1d(
-    slots: usize,
-    slot_len: usize,
-    segments: &[StateSegment],
-    x: usize,
-    taps: usize,
-) -> [usize; 2] {
+pub(crate) fn causal_conv1d(slot_len: usize, tokens: usize, x: usize, taps: usize) -> [usize; 2] {
     let channels = taps.saturating_sub(slot_len) / 2;
     require!(
         channels > 0 && taps == slot_len + 2 * channels && slot_len.is_multiple_of(channels),
         "{taps} taps do not suit slots of {slot_len} values"
     );
-    has_shape("the inputs", x, &[segment_tokens(segments, slots), channels]);
+    has_shape("the inputs", x, &[tokens, channels]);
     [channels, slot_len / channels]
 }
 
 /// Checks that each input has a row for each of the segments' tokens, and that a slot holds a state of this
 /// shape.
 pub(crate) fn recurrent_scan(
-    slots: usize,
     slot_len: usize,
-    segments: &[StateSegment],
+    tokens: usize,
     shape: Recurrence,
     inputs: RecurrenceInputs<usize>,
 ) {
@@ -225,7 +217,6 @@ pub(crate) fn recurrent_scan(
         (1..=slot_len).contains(&state_len),
         "a state of {state_len} values cannot be in a slot of {slot_len}"
     );
-    let tokens = segment_tokens(segments, slots);
     let [queries, keys, values] = inputs.qkv;
     has_shape("the queries", queries, &[tokens, key_heads, key_dim]);
     has_shape("the keys", keys, &[tokens, key_heads, key_dim]);
@@ -304,17 +295,33 @@ pub(crate) fn experts(matrices: &[MatrixSource]) {
     require!(are_equal, "the experts differ in their rows");
 }
 
-/// Checks that each token has the same number of expert ids, all below `experts`. Returns the number of
-/// tokens.
-pub(crate) fn grouped_gemm(x: usize, columns: usize, expert_ids: &[u32], experts: usize) -> usize {
+/// Checks that each token has the same number of routes.
+pub(crate) fn grouped_gemm(x: usize, columns: usize, routes: usize) {
     let tokens = some_rows("inputs", x, columns);
-    let count = expert_ids.len();
     require!(
-        count > 0 && count.is_multiple_of(tokens),
-        "{count} choices cannot be shared among {tokens} tokens"
+        routes > 0 && routes.is_multiple_of(tokens),
+        "{routes} choices cannot be shared among {tokens} tokens"
     );
-    indices("expert", expert_ids.iter().copied(), experts);
-    tokens
+}
+
+/// Checks that a router can choose its experts, and has two parameters for each. Returns the number of tokens.
+pub(crate) fn route(logits: usize, parameters: usize, router: &Router) -> usize {
+    let Router { num_experts: experts, top_k, num_groups: groups, .. } = *router;
+    require!((1..=experts).contains(&top_k), "{top_k} of {experts} experts cannot be chosen");
+    some_rows("experts", experts, groups);
+    has_shape("the router's parameters", parameters, &[2, experts]);
+    some_rows("logits", logits, experts)
+}
+
+/// Checks that the logits are as many as their edits were laid out for.
+pub(crate) fn select_top_k(logits: usize, rows: usize, vocab_size: usize) {
+    some_rows("logits", logits, vocab_size);
+    has_shape("the logits", logits, &[rows, vocab_size]);
+}
+
+/// Checks that each row of logits has a row of edits.
+pub(crate) fn edit_logits(edits: usize, rows: usize, row_words: usize) {
+    has_shape("the edits", edits, &[rows, row_words]);
 }
 
 /// Checks that the uploaded copy of `rows` is as long as they are, and that all are below `count`.
@@ -323,12 +330,7 @@ pub(crate) fn gather_rows(rows: &[u32], uploaded: usize, count: usize) {
     indices("row", rows.iter().copied(), count);
 }
 
-/// Checks that a buffer that starts at this byte can be read four words at a time.
-pub(crate) fn vector_aligned(offset: u64) {
-    require!(offset.is_multiple_of(16), "a buffer that starts at byte {offset} cannot be read as vectors");
-}
-
-/// Checks that new attention metadata has the sizes that are built into a CUDA graph.
+/// Checks that a step's new input has the sizes that are built into a CUDA graph.
 pub(crate) fn same_layout<T: PartialEq + std::fmt::Debug>(captured: T, new: T) {
     require!(captured == new, "a CUDA graph was captured for {captured:?}, and cannot take {new:?}");
 }

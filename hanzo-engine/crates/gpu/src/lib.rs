@@ -2,8 +2,9 @@
 //!
 //! Each operation is a method of [`Gpu`], which allocates the output and launches a `#[cube]` kernel without
 //! waiting for it. Activations are row-major F32, with a row for each token. Every kernel has a portable form
-//! that needs only 32-bit arithmetic and shared memory. Matmul and paged attention have a second form for
-//! NVIDIA's tensor cores, which reads the same data.
+//! that needs only 32-bit arithmetic and shared memory. Matmul and paged attention also have *fast* forms,
+//! on tensor cores or on integer dot products. Those read the same data, and the `self_check` module tries each
+//! on the user's device before it is used.
 //!
 //! CubeCL has its own words for CUDA's, and a few more recur here:
 //!
@@ -21,23 +22,29 @@
 //!
 //! This crate is internal to hanzo-engine and has no stable API.
 
+// A kernel takes each buffer as an argument, and has no iterators.
+#![allow(clippy::too_many_arguments, clippy::needless_range_loop)]
+
 mod activation;
 mod attention;
 mod bounds;
+mod cooperative;
 mod cuda_graph;
 mod device;
+mod driver;
 mod floats;
 mod hadamard;
 mod launch;
 mod matrix;
 mod memory;
-mod stream;
-mod top_k;
-mod weighted_sum;
-
 mod ptx;
 mod recurrent;
+mod routing;
 mod rowwise;
+mod sampling;
+mod self_check;
+mod stream;
+mod weighted_sum;
 
 pub use attention::{
     AttentionLayout, AttentionMetadata, DeviceAttentionMetadata, PagedAttentionArgs, PagedKvCache,
@@ -45,9 +52,13 @@ pub use attention::{
 };
 pub use cubecl::client::Graph;
 pub use cubecl::server::Handle;
-pub use device::{Adapter, Error, Gpu};
+pub use device::{Adapter, Error, Gpu, KernelChoice};
+#[cfg(feature = "nccl")]
+pub use driver::nccl_version;
 pub use matrix::{ExpertMatrices, InputActivation, LinearSource, Matrices};
-pub use recurrent::StateSlots;
+pub use recurrent::{DeviceSegments, SegmentLayout, SegmentTable, StateSlots};
+pub use routing::router_parameters;
 pub use rowwise::{Norm, RopeInput};
+pub use sampling::{SamplingInputs, SamplingLayout};
+pub use self_check::Verdict;
 pub use stream::with_stream;
-pub use top_k::read_top_k;

@@ -69,6 +69,13 @@ impl Gpu {
         Ok(buffer)
     }
 
+    /// A buffer of `len` zeros that lives as long as the model.
+    pub(crate) fn zeros(&self, len: usize) -> Result<Handle, Error> {
+        let mut buffer = None;
+        self.grow_buffer(&mut buffer, len)?;
+        Ok(buffer.expect("it has been grown"))
+    }
+
     /// Replaces a buffer with one of `len` words, which starts with the old contents and ends with zeros.
     pub(crate) fn grow_buffer(&self, buffer: &mut Option<Handle>, len: usize) -> Result<(), Error> {
         bounds::growth(buffer.as_ref().map_or(0, words), len);

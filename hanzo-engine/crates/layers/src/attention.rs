@@ -77,7 +77,7 @@ pub fn head_dim(hidden_size: usize, heads: usize) -> Result<usize> {
 
 /// Sharpens attention as a sequence grows. Queries are multiplied by
 /// `1 + scale × ln(1 + floor((position + position_offset) / period))`.
-#[derive(Clone, Copy)]
+#[derive(Clone, Copy, PartialEq)]
 pub struct AttentionTemperature {
     pub scale: f32,
     pub period: usize,
@@ -299,8 +299,7 @@ impl Attention {
             keys = backend.rms_norm(keys, key_weight, epsilon);
         }
         if let Some(temperature) = self.temperature {
-            let factors = context.batch.positions().map(|position| temperature.factor(position));
-            queries = queries * backend.upload(factors.collect(), 1);
+            queries = queries * context.temperature_factors(temperature);
         }
         Ok([queries, keys, resize_heads(values, self.value_dim, self.heads.head_dim, backend)])
     }
@@ -344,8 +343,8 @@ impl Mixer for Attention {
     }
 
     fn supports_cuda_graph(&self) -> bool {
-        // A temperature and the values' padding are uploaded for each token, and chunks rewrite the block tables.
-        self.temperature.is_none() && self.value_dim == self.heads.head_dim && !self.is_chunked
+        // Chunks rewrite the block tables.
+        !self.is_chunked
     }
 }
 
@@ -360,8 +359,7 @@ fn resize_heads(x: Tensor<2>, head_dim: usize, new_dim: usize, backend: &dyn Bac
     let resized = if new_dim < head_dim {
         by_head.narrow(1, 0, new_dim)
     } else {
-        let padding = new_dim - head_dim;
-        let zeros = backend.upload(vec![0.0; tokens * heads * padding], padding);
+        let zeros = Tensor::zeros([tokens * heads, new_dim - head_dim], (&backend.device(), by_head.dtype()));
         Tensor::cat(vec![by_head, zeros], 1)
     };
     resized.reshape([tokens, heads * new_dim])

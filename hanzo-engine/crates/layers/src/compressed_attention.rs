@@ -205,7 +205,7 @@ impl Mixer for CompressedAttention {
         let values =
             backend.trailing_rope(attended.output.reshape([tokens, heads * head_dim]), cos_sin, backwards);
         let groups = self.shard.range.len();
-        let group_of_row = Vec::from_iter((0..groups as u32).cycle().take(tokens * groups));
+        let group_of_row = backend.cycle_groups(groups, tokens * groups);
         let by_group = values.reshape([tokens * groups, heads / groups * head_dim]);
         let [low_rank] = self.o_a_proj.forward(by_group, &group_of_row);
         let output = self.o_b_proj.forward(low_rank.reshape([tokens, groups * o_lora_rank]));

@@ -11,8 +11,8 @@ use hanzo_engine_core::batch::Batch;
 use hanzo_engine_core::multimodal::Digest;
 use hanzo_engine_types::LatentReads;
 
-use crate::Rope;
 use crate::kv_cache::ModelCache;
+use crate::{AttentionTemperature, Rope};
 
 /// One batch on its way through a model.
 pub struct ForwardContext<'a> {
@@ -21,17 +21,44 @@ pub struct ForwardContext<'a> {
     pub backend: &'a dyn Backend,
     pub batch: &'a Batch,
     pub cache: &'a mut ModelCache,
-    /// The cache slots that each token reads in latent attention: all up to its own, or the latest indexer's choice.
-    pub(crate) latent_reads: Option<LatentReads>,
-    /// Whether an indexer chose `latent_reads`.
-    pub(crate) is_sparse: bool,
+    /// The cache slots that the latest indexer chose for each token's latent attention.
+    pub(crate) sparse_reads: Option<LatentReads>,
     multimodal_rows: Vec<MultimodalRows>,
     /// What the batch's tokens attend to in cross-attention layers, in the order of their rows.
     pub cross_attention_inputs: Vec<CrossAttentionInput>,
-    /// The cosines and sines of the batch's positions, for each rope that has been used on the current backend.
-    pub rope_tables: Vec<(Arc<Rope>, Tensor<2>)>,
+    /// The position tables that have been used on the current backend, each with its values for the batch.
+    pub position_tables: Vec<(PositionTable, Tensor<2>)>,
     /// The output rows' residual streams before they were mixed into one, if the model has several. A draft head reads them.
     pub final_streams: Option<Tensor<2>>,
+}
+
+/// Values that depend only on the tokens' positions. The host computes them, and all layers share them.
+#[derive(Clone)]
+pub enum PositionTable {
+    Rope(Arc<Rope>),
+    Temperature(AttentionTemperature),
+}
+
+impl PositionTable {
+    /// A row for each of the batch's tokens.
+    pub fn values(&self, batch: &Batch) -> Vec<f32> {
+        match self {
+            Self::Rope(rope) => rope.table(batch),
+            Self::Temperature(temperature) => {
+                batch.positions().map(|position| temperature.factor(position)).collect()
+            }
+        }
+    }
+}
+
+impl PartialEq for PositionTable {
+    fn eq(&self, other: &Self) -> bool {
+        match (self, other) {
+            (Self::Rope(a), Self::Rope(b)) => Arc::ptr_eq(a, b),
+            (Self::Temperature(a), Self::Temperature(b)) => a == b,
+            _ => false,
+        }
+    }
 }
 
 /// A vision or audio encoder's outputs for consecutive tokens of a batch.
@@ -62,11 +89,10 @@ impl<'a> ForwardContext<'a> {
             backend: &*backends.main,
             batch,
             cache,
-            latent_reads: None,
-            is_sparse: false,
+            sparse_reads: None,
             multimodal_rows,
             cross_attention_inputs: Vec::new(),
-            rope_tables: Vec::new(),
+            position_tables: Vec::new(),
             final_streams: None,
         }
     }
@@ -85,12 +111,23 @@ impl<'a> ForwardContext<'a> {
 
     /// The table for the batch's positions, which is computed once for all the layers that share `rope`.
     pub fn rope_table(&mut self, rope: &Arc<Rope>) -> Tensor<2> {
-        if let Some((_, table)) = self.rope_tables.iter().find(|(known, _)| Arc::ptr_eq(known, rope)) {
-            return table.clone();
+        self.position_table(PositionTable::Rope(Arc::clone(rope)))
+    }
+
+    /// One column, with the factor of each token's queries.
+    pub(crate) fn temperature_factors(&mut self, temperature: AttentionTemperature) -> Tensor<2> {
+        self.position_table(PositionTable::Temperature(temperature))
+    }
+
+    fn position_table(&mut self, table: PositionTable) -> Tensor<2> {
+        if let Some((_, uploaded)) = self.position_tables.iter().find(|(known, _)| *known == table) {
+            return uploaded.clone();
         }
-        let table = self.backend.upload(rope.table(self.batch), rope.rotary_dim());
-        self.rope_tables.push((Arc::clone(rope), table.clone()));
-        table
+        let values = table.values(self.batch);
+        let width = values.len() / self.batch.tokens.len();
+        let uploaded = self.backend.upload(values, width);
+        self.position_tables.push((table, uploaded.clone()));
+        uploaded
     }
 
     pub fn layer_backend(&self, layer: usize) -> &'a dyn Backend {
@@ -107,7 +144,7 @@ impl<'a> ForwardContext<'a> {
         let has_changed = !std::ptr::addr_eq(self.backend, next);
         self.backend = next;
         if has_changed {
-            self.rope_tables.clear();
+            self.position_tables.clear();
         }
         has_changed
     }
@@ -115,16 +152,14 @@ impl<'a> ForwardContext<'a> {
     /// Sends the hidden states to the next pipeline stage, with any indexer's choice, which its layers may share.
     pub(crate) fn send_to_next_rank(&self, x: Tensor<2>, group: &ProcessGroup) -> Result<()> {
         let [_, hidden_size] = x.dims();
-        let sparse_reads = self.latent_reads.as_ref().filter(|_| self.is_sparse);
-        let header = (hidden_size, sparse_reads.map(|reads| (&reads.rows, &reads.tokens)));
+        let header = (hidden_size, self.sparse_reads.as_ref().map(|reads| (&reads.rows, &reads.tokens)));
         group.send(&header, &self.backend.download(x)?)
     }
 
     pub(crate) fn receive_from_previous_rank(&mut self, group: &ProcessGroup) -> Result<Tensor<2>> {
         let (header, values) = group.receive()?;
         let (hidden_size, sparse_reads): (usize, Option<_>) = header;
-        self.latent_reads = sparse_reads.map(|(rows, tokens)| LatentReads { rows, tokens });
-        self.is_sparse = self.latent_reads.is_some();
+        self.sparse_reads = sparse_reads.map(|(rows, tokens)| LatentReads { rows, tokens });
         Ok(self.backend.upload(values, hidden_size))
     }
 

@@ -123,8 +123,7 @@ impl Backbone for Decoder {
     }
 
     fn supports_cuda_graph(&self) -> bool {
-        // Experts are chosen on the host, in the middle of the pass.
-        !self.has_experts() && self.layers.iter().all(|layer| layer.mixer.block.supports_cuda_graph())
+        self.layers.iter().all(|layer| layer.mixer.block.supports_cuda_graph())
     }
 }
 
@@ -281,6 +280,10 @@ impl Mixer for FeedForwardMixer {
     fn has_experts(&self) -> bool {
         self.0.has_experts()
     }
+
+    fn supports_cuda_graph(&self) -> bool {
+        true
+    }
 }
 
 /// A mixer and a feed-forward block that read the same input, and whose outputs are added.
@@ -300,6 +303,6 @@ impl Mixer for ParallelBlock {
     }
 
     fn supports_cuda_graph(&self) -> bool {
-        self.mixer.supports_cuda_graph() && !self.feed_forward.has_experts()
+        self.mixer.supports_cuda_graph()
     }
 }

@@ -83,7 +83,7 @@ impl StreamMixer {
         let rows = normalized.dims()[0] * count;
         let gates = self.up.forward_activated(Activation::Silu, low_rank, None, backend);
         let gated = backend.activate(Activation::Sigmoid, gates, Some(normalized));
-        backend.weighted_sum(gated.reshape([rows, hidden_size]), vec![1.0; rows], count)
+        backend.sum_rows(gated.reshape([rows, hidden_size]), 1.0, count)
     }
 }
 

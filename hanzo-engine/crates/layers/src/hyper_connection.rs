@@ -131,7 +131,11 @@ fn sum_streams(
     backend: &dyn Backend,
 ) -> Tensor<2> {
     let weights = logits.iter().map(|&logit| sigmoid(logit) + config.epsilon).collect();
-    backend.weighted_sum(streams.reshape([logits.len(), config.hidden_size]), weights, config.streams)
+    backend.weighted_sum(
+        streams.reshape([logits.len(), config.hidden_size]),
+        backend.upload(weights, 1),
+        config.streams,
+    )
 }
 
 /// Turns a square matrix of logits into weights whose rows and columns each sum to nearly one.

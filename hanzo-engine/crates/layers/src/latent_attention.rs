@@ -133,32 +133,37 @@ impl Mixer for LatentAttention {
             None => x.clone(),
         };
         if let Some(indexer) = &self.indexer {
-            context.latent_reads = Some(indexer.select(x.clone(), query_input.clone(), layer, context)?);
-            context.is_sparse = true;
+            context.sparse_reads = Some(indexer.select(x.clone(), query_input.clone(), layer, context)?);
         }
         let mut query_parts = self.q_proj.forward_each(query_input);
         if let Some(temperature) = self.config.temperature {
-            let factors = context.batch.positions().map(|position| temperature.factor(position));
-            let factors = backend.upload(factors.collect(), 1);
+            let factors = context.temperature_factors(temperature);
             query_parts = query_parts.map(|part| part * factors.clone());
         }
         let [q_nope, q_rope] = query_parts;
         let [latents, k_rope] = self.kv_a_proj.forward_each(x);
         let [q_rope, k_rope] = context.apply_rope(&self.rope, [q_rope, k_rope], None, rotary_dim);
 
-        let cache = context.cache.latent_cache(layer, LATENT_CACHE);
-        let latents = self.kv_a_norm.forward(latents, backend);
-        cache.write(&context.batch.slot_mapping(), Tensor::cat(vec![latents, k_rope], 1));
+        let latents = Tensor::cat(vec![self.kv_a_norm.forward(latents, backend), k_rope], 1);
 
         // From here on there is a row for each head of each token.
         let rows = tokens * heads;
-        let head_of_row = Vec::from_iter((0..heads as u32).cycle().take(rows));
+        let head_of_row = backend.cycle_groups(heads, rows);
         let [q_latent] = self.k_b_proj.forward(q_nope.reshape([rows, qk_nope_head_dim]), &head_of_row);
         let queries = Tensor::cat(vec![q_latent, q_rope.reshape([rows, rotary_dim])], 1);
 
         let scale = self.rope.score_scale / ((qk_nope_head_dim + rotary_dim) as f32).sqrt();
-        let reads = context.latent_reads.get_or_insert_with(|| context.batch.latent_reads());
-        let attended = cache.attend(reads, queries, kv_lora_rank, scale);
+        let cache = context.cache.latent_cache(layer, LATENT_CACHE);
+        let attended = match &context.sparse_reads {
+            Some(reads) => {
+                cache.write(&context.batch.slot_mapping(), latents);
+                cache.attend(reads, queries, kv_lora_rank, scale)
+            }
+            None => {
+                let spans = context.batch.attention_spans(false);
+                cache.write_and_attend(&spans, [queries, latents], kv_lora_rank, scale)
+            }
+        };
 
         let [values] = self.v_b_proj.forward(attended, &head_of_row);
         let output = self.o_proj.forward(values.reshape([tokens, heads * v_head_dim]));
@@ -171,5 +176,10 @@ impl Mixer for LatentAttention {
             widths.push(indexer.key_dim());
         }
         CacheSpec::Latent(widths)
+    }
+
+    fn supports_cuda_graph(&self) -> bool {
+        // An indexer's positions are chosen on the host.
+        self.indexer.is_none()
     }
 }

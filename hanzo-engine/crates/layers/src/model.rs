@@ -62,8 +62,8 @@ pub trait Backbone: Send {
         false
     }
 
-    /// Whether a forward pass can be captured and replayed. A replay renews only the token ids, the rope tables and the
-    /// block tables, so a pass that uploads anything else of its batch cannot.
+    /// Whether a forward pass can be captured and replayed. A replay renews only the token ids, the position tables,
+    /// the block tables and the state slots, so a pass that uploads or downloads anything else cannot.
     fn supports_cuda_graph(&self) -> bool {
         false
     }
@@ -105,7 +105,7 @@ pub trait Mixer: Send {
     }
 }
 
-/// The block of a layer that treats each token alone.
+/// The block of a layer that treats each token alone. On one GPU it must not upload or download, as it may be captured.
 pub trait FeedForward: Send {
     fn forward(&self, x: Tensor<2>, backend: &dyn Backend) -> Result<Tensor<2>>;
 

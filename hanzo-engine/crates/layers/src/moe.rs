@@ -1,16 +1,15 @@
 //! A sparse mixture of experts: each token goes through `top_k` of many MLPs, and perhaps through a shared one.
 //!
-//! The router's logits are downloaded, and the [`Router`] picks the experts on the host, in one place for every backend.
+//! The backend's router picks each token's experts, which on a GPU takes no wait for the host.
 //! The experts then run as grouped GEMMs, which read each chosen expert once and the others not at all. In a cluster
 //! each rank holds some of the experts whole (expert parallelism).
 
 use burn::tensor::Tensor;
-use hanzo_engine_backend::Backend;
+use hanzo_engine_backend::{Backend, GroupIds, HostRouter, LoadedRouter, Routes};
 use hanzo_engine_core::Result;
 use hanzo_engine_cpu::Activation;
 
 use crate::mlp::gate_up_slices;
-use crate::router::Routes;
 use crate::weights::{GroupedLinear, GroupedLinears, Linear, RowSlice, Shard, Weights};
 use crate::{FeedForward, GatedMlp, Router};
 
@@ -37,7 +36,7 @@ enum GateUpProj {
 
 impl GateUpProj {
     /// Returns the outputs of the gate and up projections. An expert with no gate is gated by its up projection.
-    fn forward(&self, x: Tensor<2>, experts: &[u32]) -> [Tensor<2>; 2] {
+    fn forward(&self, x: Tensor<2>, experts: &GroupIds) -> [Tensor<2>; 2] {
         match self {
             Self::Gated(gate_up_proj) => gate_up_proj.forward(x, experts),
             Self::Ungated(up_proj) => {
@@ -72,6 +71,7 @@ pub struct SparseMoe {
     /// Gives the router's logits.
     router_proj: Linear,
     router: Router,
+    loaded_router: Box<dyn LoadedRouter>,
     /// The experts that this rank holds.
     shard: Shard,
     latent: Option<LatentProjections>,
@@ -123,6 +123,7 @@ impl SparseMoe {
         }
         Ok(Self {
             router_proj,
+            loaded_router: weights.backend().load_router(&router),
             router,
             shard,
             latent,
@@ -139,6 +140,12 @@ impl SparseMoe {
         Self { shared_expert: Some(expert), ..self }
     }
 
+    /// Sets a factor for each expert's routing weights. `weights` is what the layer was loaded from.
+    pub fn with_expert_scales(self, weights: &Weights, expert_scales: Vec<f32>) -> Self {
+        let router = Router { expert_scales, ..self.router };
+        Self { loaded_router: weights.backend().load_router(&router), router, ..self }
+    }
+
     /// Returns a row for each route. Each row of `x` is the input of an equal number of consecutive routes.
     fn run_experts(&self, x: Tensor<2>, routes: &Routes, backend: &dyn Backend) -> Tensor<2> {
         let [gate, up] = self.gate_up_proj.forward(x, &routes.experts);
@@ -147,7 +154,7 @@ impl SparseMoe {
             ExpertGating::SquaredRelu => backend.activate(Activation::Relu, gate, Some(up)),
             ExpertGating::WeightedInput(activation) => {
                 // The projections are linear, so weighting their outputs is weighting their input.
-                let weights = backend.upload(routes.weights.clone(), 1);
+                let weights = routes.weights.clone();
                 backend.activate(activation, gate * weights.clone(), Some(up * weights))
             }
             ExpertGating::Limited { activation, limit } => {
@@ -167,22 +174,27 @@ impl SparseMoe {
     fn run_local_experts(&self, x: &Tensor<2>, routes: &Routes, backend: &dyn Backend) -> Tensor<2> {
         let [_, hidden_size] = x.dims();
         let local_experts = &self.shard.range;
-        let mut local_routes = Routes::default();
-        let mut input_rows = Vec::new();
+        let mut local_ids = Vec::new();
+        let mut local_routes = Vec::new();
         // Each route's row among the outputs, where row 0 is the zeros and the local routes' outputs follow.
-        let mut output_rows = vec![0; routes.experts.len()];
-        for (route, &expert) in routes.experts.iter().enumerate() {
+        let mut output_rows = vec![0; routes.experts.count()];
+        for (route, &expert) in routes.experts.to_host().iter().enumerate() {
             if local_experts.contains(&(expert as usize)) {
-                local_routes.push(expert as usize - local_experts.start, routes.weights[route]);
-                input_rows.push(route / self.router.top_k);
-                output_rows[route] = input_rows.len();
+                local_ids.push(expert - local_experts.start as u32);
+                local_routes.push(route);
+                output_rows[route] = local_routes.len();
             }
         }
 
         let mut outputs = vec![backend.upload(vec![0.0; hidden_size], hidden_size)];
-        if !input_rows.is_empty() {
-            let inputs = backend.gather(x, input_rows.into_iter());
-            outputs.push(self.run_experts(inputs, &local_routes, backend));
+        if !local_routes.is_empty() {
+            let inputs = backend.gather(x, local_routes.iter().map(|route| route / self.router.top_k));
+            let weights = backend.gather(&routes.weights, local_routes.into_iter());
+            outputs.push(self.run_experts(
+                inputs,
+                &Routes { experts: GroupIds::OnHost(local_ids), weights },
+                backend,
+            ));
         }
         backend.gather(&Tensor::cat(outputs, 0), output_rows.into_iter())
     }
@@ -198,7 +210,7 @@ impl SparseMoe {
             self.run_local_experts(&x, &routes, backend)
         };
         if matches!(self.gating, ExpertGating::WeightedInput(_)) {
-            routes.weights.fill(1.0);
+            routes.weights = routes.weights.ones_like();
         }
         let mixed = self
             .shard
@@ -210,20 +222,13 @@ impl SparseMoe {
     }
 
     /// The routed experts' output, for a model whose router reads other values than its experts do.
-    ///
-    /// `expert_scales` has a factor for each expert's routing weights.
     pub fn forward_routed_by(
         &self,
         router_input: Tensor<2>,
         x: Tensor<2>,
-        expert_scales: &[f32],
         backend: &dyn Backend,
     ) -> Result<Tensor<2>> {
-        let router_logits = backend.download(self.router_proj.forward(router_input))?;
-        let mut routes = self.router.route(router_logits);
-        for (weight, &expert) in routes.weights.iter_mut().zip(&routes.experts) {
-            *weight *= expert_scales[expert as usize];
-        }
+        let routes = self.loaded_router.route(self.router_proj.forward(router_input), backend)?;
         self.mix_experts(x, routes, backend)
     }
 
@@ -238,10 +243,10 @@ impl SparseMoe {
         experts: Option<&[usize]>,
         backend: &dyn Backend,
     ) -> Result<Tensor<2>> {
-        let router_logits = backend.download(self.router_proj.forward(x.clone()))?;
+        let router_logits = self.router_proj.forward(x.clone());
         let routes = match experts {
-            Some(experts) => self.router.route_to(experts, router_logits),
-            None => self.router.route(router_logits),
+            Some(experts) => HostRouter(self.router.clone()).route_to(experts, router_logits, backend)?,
+            None => self.loaded_router.route(router_logits, backend)?,
         };
         let routed = self.mix_experts(x.clone(), routes, backend)?;
 

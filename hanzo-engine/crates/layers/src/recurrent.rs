@@ -137,6 +137,10 @@ impl Mixer for GatedDeltaNet {
     fn cache_spec(&self) -> CacheSpec {
         self.conv_scan.cache_spec()
     }
+
+    fn supports_cuda_graph(&self) -> bool {
+        true
+    }
 }
 
 pub struct Mamba2 {
@@ -193,6 +197,10 @@ impl Mixer for Mamba2 {
 
     fn cache_spec(&self) -> CacheSpec {
         self.conv_scan.cache_spec()
+    }
+
+    fn supports_cuda_graph(&self) -> bool {
+        true
     }
 }
 

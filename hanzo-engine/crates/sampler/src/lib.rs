@@ -10,12 +10,15 @@
 //!
 //! Logprobs come from the raw logits, before stage 1. A [forced](Sampler::force) token skips all the stages.
 //!
+//! A GPU runs stages 1 and 3 itself and returns only the highest logits, which the `top_k` module takes from there.
+//!
 //! The draw is by the Gumbel-max trick: it adds noise to each candidate's logit and takes the largest, which samples their
 //! softmax. The noise is a hash of the seed, the position and the token, so there is no generator state. A seeded request
 //! therefore gives the same tokens whatever is batched with it, and a draft model can make the same draw ahead of time.
 
 mod candidates;
 mod gumbel;
+mod top_k;
 
 use std::collections::{HashMap, HashSet, VecDeque};
 use std::hash::{BuildHasher, RandomState};
@@ -91,25 +94,28 @@ impl Sampler {
 
     /// Samples the next token and adds it to the history. `logits` is overwritten.
     ///
-    /// If `logits` has only the [top k](Self::needs_only_top_k), `token_ids` has the token of each. Otherwise it is empty.
-    ///
     /// Before the next call, any grammar must be [taken](Self::take_grammar), made to accept the token, and returned.
-    pub fn sample(&mut self, logits: &mut [f32], token_ids: &[u32]) -> Result<(u32, Option<Logprobs>)> {
+    pub fn sample(&mut self, logits: &mut [f32]) -> Result<(u32, Option<Logprobs>)> {
         let max = self.max_of_raw_logits(logits)?;
         let raw_logits = self.params.top_logprobs.is_some().then(|| logits.to_vec());
         let token = match self.forced_tokens.pop_front() {
             Some(token) => token,
-            None => self.choose_token(logits, max, token_ids)?,
+            None => self.choose_token(logits, max)?,
         };
-        self.tokens.push(token);
-        self.seen_tokens.insert(token);
-        *self.output_counts.entry(token).or_default() += 1;
+        self.record(token);
         let logprobs = raw_logits.map(|logits| self.logprobs(&logits, token)).transpose()?;
         Ok((token, logprobs))
     }
 
+    /// Adds a sampled token to the history.
+    fn record(&mut self, token: u32) {
+        self.tokens.push(token);
+        self.seen_tokens.insert(token);
+        *self.output_counts.entry(token).or_default() += 1;
+    }
+
     /// Goes through the stages. `max` is the largest of the raw logits.
-    fn choose_token(&self, logits: &mut [f32], mut max: f32, token_ids: &[u32]) -> Result<u32> {
+    fn choose_token(&self, logits: &mut [f32], mut max: f32) -> Result<u32> {
         if self.modifies_logits() {
             self.apply_penalties_and_bias(logits);
             self.apply_logits_processors(logits)?;
@@ -119,8 +125,7 @@ impl Sampler {
         }
         let reason = "biases, penalties, processors and the grammar must leave a finite logit, \
                       and none that is NaN or infinite";
-        let draw =
-            self.draw(logits, max, token_ids, 0).ok_or_else(|| Error::argument("logit_bias", reason))?;
+        let draw = self.draw(logits, max, &[], 0).ok_or_else(|| Error::argument("logit_bias", reason))?;
         Ok(draw.token)
     }
 
@@ -189,14 +194,6 @@ impl Sampler {
     /// Whether there is a grammar, and it allows no more tokens.
     pub fn is_finished(&self) -> bool {
         self.grammar.as_ref().is_some_and(GrammarMatcher::is_finished)
-    }
-
-    /// Whether the `k` largest logits give the same result as the whole row.
-    pub fn needs_only_top_k(&self, k: usize) -> bool {
-        self.params.top_logprobs.is_none()
-            && !self.params.prompt_logprobs
-            && !self.modifies_logits()
-            && (self.is_greedy() || (1..k).contains(&self.top_k()))
     }
 
     fn temperature(&self) -> f64 {
@@ -296,6 +293,8 @@ impl Sampler {
 /// Truncation and the draw.
 impl Sampler {
     /// Draws the token after `num_drafted` draft tokens. `max` is the largest logit, and if it is not finite there is none.
+    ///
+    /// `token_ids` has the token of each logit, or is empty if `logits` is a whole row.
     fn draw(&self, logits: &[f32], max: f32, token_ids: &[u32], num_drafted: usize) -> Option<Draw> {
         if !max.is_finite() {
             return None;

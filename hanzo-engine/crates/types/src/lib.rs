@@ -1,9 +1,15 @@
 //! How a batch is described to the kernels of hanzo-engine. An internal crate with no stable API.
 //!
-//! The scheduler writes these types and the kernels read them. They are apart from `hanzo-engine-core` so
+//! The scheduler, the sampler and the models write these types, and the kernels read them. They are apart from `hanzo-engine-core` so
 //! that an edit there does not rebuild the kernels, which takes minutes.
 
+mod logits;
+mod router;
+
 use std::ops::Range;
+
+pub use logits::{LogitEdits, TOP_K, TokenEdit, TopK, TopKRequest, TopLogit};
+pub use router::{Router, RouterScoring};
 
 /// The number of token positions in a block of the KV cache.
 pub const KV_BLOCK_SIZE: usize = 16;
@@ -22,6 +28,19 @@ pub struct AttentionSpan<'a> {
     pub block_table: &'a [u32],
 }
 
+impl AttentionSpan<'_> {
+    /// Where `position` is in the cache, counted in tokens: `block × KV_BLOCK_SIZE + offset`.
+    pub fn slot(&self, position: usize) -> u32 {
+        (self.block_table[position / KV_BLOCK_SIZE] as usize * KV_BLOCK_SIZE + position % KV_BLOCK_SIZE)
+            as u32
+    }
+
+    /// The slot of each of the span's own tokens.
+    pub fn slot_mapping(&self) -> impl Iterator<Item = u32> {
+        (self.start..self.start + self.len).map(|position| self.slot(position))
+    }
+}
+
 /// The rows of a latent (MLA) cache that each token of a batch attends to.
 #[derive(Clone, Debug, Default)]
 pub struct LatentReads {
@@ -29,6 +48,20 @@ pub struct LatentReads {
     pub rows: Vec<u32>,
     /// For each token, the range of `rows` that it attends to. No range is empty, and ranges may overlap.
     pub tokens: Vec<Range<usize>>,
+}
+
+impl LatentReads {
+    /// Has each token attend to all of its sequence's positions, up to its own.
+    pub fn causal(spans: &[AttentionSpan]) -> Self {
+        let mut reads = Self::default();
+        for span in spans {
+            let first = reads.rows.len();
+            let end = span.start + span.len;
+            reads.rows.extend((0..end).map(|position| span.slot(position)));
+            reads.tokens.extend((span.start..end).map(|position| first..first + position + 1));
+        }
+        reads
+    }
 }
 
 /// Consecutive tokens of one sequence in a recurrent layer, with the state slots before and after them.

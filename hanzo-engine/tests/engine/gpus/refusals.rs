@@ -2,19 +2,19 @@
 
 use burn::tensor::Tensor;
 use hanzo_engine::Error;
-use hanzo_engine_backend::gpu::raw::{Adapter, AttentionMetadata};
-use hanzo_engine_backend::{Backend, GroupedSource, LinearSource, gpu};
+use hanzo_engine_backend::gpu::raw::{Adapter, AttentionMetadata, KernelChoice, SegmentTable, StateSlots};
+use hanzo_engine_backend::{Backend, GpuOptions, GroupIds, GroupedSource, LinearSource, gpu};
 use hanzo_engine_core::error::catch_panic;
 use hanzo_engine_cpu::{
     Activation, AttentionParams, CacheType, DType, MatrixSource, Recurrence, RecurrenceInputs,
 };
-use hanzo_engine_types::{AttentionSpan, KV_BLOCK_SIZE, LatentReads, StateSegment};
+use hanzo_engine_types::{AttentionSpan, KV_BLOCK_SIZE, LatentReads, Router, RouterScoring, StateSegment};
 
 use crate::support::{assert_fails, gpus};
 
 fn on_each_gpu(test: impl Fn(&dyn Backend)) {
     for device in gpus() {
-        let backend = gpu::open(device, 1, None).unwrap().backend;
+        let backend = gpu::open(device, 1, GpuOptions::default()).unwrap().backend;
         gpu::with_stream(|| test(&*backend));
     }
 }
@@ -90,7 +90,7 @@ fn entries_are_copied_within_their_cache() {
 }
 
 #[test]
-fn a_cuda_graph_takes_only_block_tables_that_its_launches_could() {
+fn a_cuda_graph_takes_only_block_tables_and_slots_that_its_launches_could() {
     if gpus().is_empty() {
         return;
     }
@@ -98,7 +98,7 @@ fn a_cuda_graph_takes_only_block_tables_that_its_launches_could() {
         // Looking for a driver that is not there can panic.
         let cuda = catch_panic(Error::Device, || Ok(Adapter::cuda())).unwrap_or_default();
         let mut adapters = cuda.into_iter().chain(Adapter::wgpu());
-        let gpu = adapters.find_map(|adapter| adapter.open().ok()).unwrap();
+        let gpu = adapters.find_map(|adapter| adapter.open(KernelChoice::Portable).ok()).unwrap();
         let table = gpu.upload_attention_metadata(AttentionMetadata::new(&span(0, 1, &[0])));
         let row = gpu.upload(vec![1.0_f32; 16]);
         for block_count in [4, 8] {
@@ -113,6 +113,15 @@ fn a_cuda_graph_takes_only_block_tables_that_its_launches_could() {
         assert_refused("a CUDA graph was captured for", || {
             table.check_replacement(&AttentionMetadata::new(&span(0, 2, &[0])))
         });
+
+        let table_of = |len, to| SegmentTable::new(&[StateSegment { len, from: None, to }]);
+        let segments = gpu.upload_segments(table_of(1, 0));
+        let mut slots = StateSlots::new(16);
+        gpu.grow_slots(&mut slots, 2).unwrap();
+        gpu.causal_conv1d(&slots, &segments, &row, &gpu.upload(vec![1.0_f32; 48]));
+        segments.check_replacement(&table_of(1, 1));
+        assert_refused("slot 2 is out of range", || segments.check_replacement(&table_of(1, 2)));
+        assert_refused("a CUDA graph was captured for", || segments.check_replacement(&table_of(2, 0)));
     });
 }
 
@@ -220,11 +229,19 @@ fn matmuls_stay_within_their_weights_and_inputs() {
         };
         assert_refused("the experts differ", || load([3, 2]));
         let experts = load([3, 3]).unwrap();
-        assert_refused("expert 2 is out of range", || experts.grouped_matmul(ones(backend, 1, 8), &[1, 2]));
-        assert_refused("3 choices cannot be shared", || {
-            experts.grouped_matmul(ones(backend, 2, 8), &[0, 1, 0])
+        let ids = |ids: &[u32]| GroupIds::OnHost(ids.into());
+        assert_refused("expert 2 is out of range", || {
+            experts.grouped_matmul(ones(backend, 1, 8), &ids(&[1, 2]))
         });
-        assert_refused("inputs must be rows of 8", || experts.grouped_matmul(ones(backend, 1, 12), &[0]));
+        assert_refused("3 choices cannot be shared", || {
+            experts.grouped_matmul(ones(backend, 2, 8), &ids(&[0, 1, 0]))
+        });
+        assert_refused("inputs must be rows of 8", || {
+            experts.grouped_matmul(ones(backend, 1, 12), &ids(&[0]))
+        });
+        // Ids that are already on the GPU cannot be refused, so one that is too high stands for the last expert.
+        let outputs = experts.grouped_matmul(ones(backend, 1, 8), &backend.cycle_groups(100, 100)).remove(0);
+        assert_eq!(backend.download(outputs).unwrap(), [8.0; 300]);
     });
 }
 
@@ -238,8 +255,10 @@ fn operations_on_rows_need_whole_rows() {
         assert_refused("the addend must be", || backend.add_rms_norm(x(), half(), weight(8), 0.1));
         assert_refused("the bias must be", || backend.layer_norm(x(), weight(8), weight(4), 0.1));
         assert_refused("the factors must be", || backend.activate(Activation::Silu, x(), Some(half())));
-        assert_refused("weights must be rows of 3", || backend.weighted_sum(x(), vec![1.0; 2], 3));
-        assert_refused("16 values are not a row for each", || backend.weighted_sum(x(), vec![1.0; 3], 3));
+        assert_refused("weights must be rows of 3", || backend.weighted_sum(x(), ones(backend, 2, 1), 3));
+        assert_refused("16 values are not a row for each", || {
+            backend.weighted_sum(x(), ones(backend, 3, 1), 3)
+        });
         assert_refused("a block of 6", || backend.hadamard(x(), weight(8), 6, false));
         assert_refused("signs must be rows of 8", || backend.hadamard(x(), weight(4), 8, false));
         assert_refused("inputs must be rows of 32", || backend.hadamard(x(), weight(32), 8, false));
@@ -251,5 +270,29 @@ fn operations_on_rows_need_whole_rows() {
         assert_refused("3 values of a head of 4", || rope(None, 2, 3));
         assert_refused("heads must be rows of 12", || rope(None, 3, 4));
         assert_refused("a head's norm must be", || rope(Some(([weight(4), weight(2)], 0.1)), 2, 4));
+    });
+}
+
+#[test]
+fn a_router_chooses_its_experts_whatever_its_logits() {
+    on_each_gpu(|backend| {
+        let router = |top_k| Router {
+            num_experts: 8,
+            top_k,
+            scoring: RouterScoring::Sigmoid,
+            selection_bias: Vec::new(),
+            num_groups: 4,
+            top_k_groups: 2,
+            renormalize: true,
+            scale: 1.0,
+            expert_scales: Vec::new(),
+        };
+        let route = |top_k, logits| backend.load_router(&router(top_k)).route(logits, backend);
+        assert_refused("9 of 8 experts", || route(9, ones(backend, 1, 8)));
+        assert_refused("logits must be rows of 8", || route(3, ones(backend, 1, 12)));
+        for logit in [f32::NAN, f32::INFINITY, 0.0] {
+            let routes = route(3, backend.upload(vec![logit; 8], 8)).unwrap();
+            assert_eq!(*routes.experts.to_host(), [0, 1, 2]);
+        }
     });
 }

@@ -105,10 +105,17 @@ impl Checker<'_> {
                 // Reallocating must keep what was written.
                 cache.grow(20, 20)?;
                 let queries = strided(backend, 1, tokens * HEADS, WIDTH);
-                Ok(vec![
+                let sparse = vec![
                     cache.attend(&reads, queries.clone(), 70, 0.2),
                     cache.indexer_scores(&reads, queries, strided(backend, 3, tokens, HEADS)),
-                ])
+                ];
+                let dense =
+                    [span(0, 21, 0, &[12, 10]), span(140, 1, 0, &[3, 1, 4, 0, 5, 8, 2, 6, 7])].map(|span| {
+                        let queries = strided(backend, 4, span.len * HEADS, WIDTH);
+                        let latents = backend.upload(exact_in_fp8(5, span.len * WIDTH), WIDTH);
+                        cache.write_and_attend(&[span], [queries, latents], 70, 0.2)
+                    });
+                Ok([sparse, dense.into()].concat())
             })?;
         }
         Ok(())
@@ -147,12 +154,12 @@ impl Checker<'_> {
     }
 
     pub(super) fn check_recurrences(&mut self) -> Result<()> {
-        const TOKENS: usize = 12;
         let segment = |len, from, to| StateSegment { len, from, to };
         // Each batch's segments, and the number of slots that they need.
         let batches = [
             ([segment(9, None, 1), segment(2, Some(1), 0), segment(1, None, 2)], 3),
-            ([segment(1, Some(0), 0), segment(10, Some(1), 4), segment(1, Some(2), 3)], 5),
+            ([segment(1, Some(0), 0), segment(37, Some(1), 4), segment(1, Some(2), 3)], 5),
+            ([segment(1, Some(4), 4), segment(2, Some(3), 1), segment(1, Some(1), 3)], 5),
         ];
         for (name, is_delta_rule) in [("Gated DeltaNet", true), ("Mamba-2", false)] {
             let shape =
@@ -169,7 +176,8 @@ impl Checker<'_> {
                 for &(ref segments, slot_count) in &batches {
                     conv_states.grow(slot_count, slot_count)?;
                     states.grow(slot_count, slot_count)?;
-                    let input = |seed: usize, width| strided(backend, slot_count + seed, TOKENS, width);
+                    let tokens = segments.iter().map(|segment| segment.len).sum();
+                    let input = |seed: usize, width| strided(backend, tokens + seed, tokens, width);
                     let taps = strided(backend, 2, 5, value_width);
                     let values = conv_states.causal_conv1d(segments, input(0, value_width), taps);
                     let inputs = RecurrenceInputs {

@@ -3,12 +3,14 @@
 //! Sizes are chosen not to divide the kernels' tiles, and inputs are strided views, so that edge handling is tested.
 
 mod cache;
+mod matmul;
+mod selection;
 
 use burn::tensor::Tensor;
 use hanzo_engine_core::{Result, parse_choice};
-use hanzo_engine_cpu::{Activation, DType, MatrixSource};
+use hanzo_engine_cpu::{Activation, DType};
 
-use crate::{Backend, BatchOutput, GroupedSource, KernelCheck, Kernels, LinearSource, OpenGpu};
+use crate::{Backend, KernelCheck, KernelReport, Kernels, OpenGpu};
 
 const TYPES_VARIABLE: &str = "HANZO_ENGINE_CHECK_TYPES";
 
@@ -16,17 +18,15 @@ const TYPES_VARIABLE: &str = "HANZO_ENGINE_CHECK_TYPES";
 const F32_BOUND: f32 = 1e-4;
 /// The error bound for a kernel that rounds its inputs to F16.
 const F16_BOUND: f32 = 4e-3;
-/// The error bound for a kernel that rounds its inputs to BF16.
-const BF16_BOUND: f32 = 2e-2;
-
 /// Checks every kernel of `gpu`. A kernel that is wrong gives a failed [`KernelCheck`], and not an error.
-pub fn check_kernels(gpu: &OpenGpu) -> Result<Vec<KernelCheck>> {
+pub fn check_kernels(gpu: &OpenGpu) -> Result<KernelReport> {
     let dtypes = dtypes_to_check()?;
     let reference = Kernels::Reference.new_backend(1)?;
     let mut checker = Checker {
         gpu: &*gpu.backend,
         reference: &*reference,
         has_tensor_cores: gpu.has_tensor_cores,
+        has_integer_dot: gpu.has_integer_dot,
         checks: Vec::new(),
     };
     crate::gpu::with_stream(|| {
@@ -35,6 +35,7 @@ pub fn check_kernels(gpu: &OpenGpu) -> Result<Vec<KernelCheck>> {
         checker.check_row_operations()?;
         checker.check_activations()?;
         checker.check_top_k()?;
+        checker.check_routing()?;
         for dtype in dtypes {
             checker.check_matmul(dtype)?;
             checker.check_grouped_matmul(dtype)?;
@@ -45,7 +46,7 @@ pub fn check_kernels(gpu: &OpenGpu) -> Result<Vec<KernelCheck>> {
         checker.check_compressed_attention()?;
         checker.check_recurrences()
     })?;
-    Ok(checker.checks)
+    Ok(KernelReport { checks: checker.checks, fast_kernels: gpu.backend.fast_kernels() })
 }
 
 /// The weight types that `HANZO_ENGINE_CHECK_TYPES` lists, or else all. Each type's kernels take seconds to compile.
@@ -63,6 +64,7 @@ struct Checker<'a> {
     gpu: &'a dyn Backend,
     reference: &'a dyn Backend,
     has_tensor_cores: bool,
+    has_integer_dot: bool,
     checks: Vec<KernelCheck>,
 }
 
@@ -114,7 +116,7 @@ impl Checker<'_> {
 
     fn check_row_operations(&mut self) -> Result<()> {
         self.compare("weighted sums".into(), F32_BOUND, |backend| {
-            Ok(vec![backend.weighted_sum(strided(backend, 1, 21, 150), noise(2, 21), 3)])
+            Ok(vec![backend.weighted_sum(strided(backend, 1, 21, 150), strided(backend, 2, 21, 1), 3)])
         })?;
         self.compare("rows with padding".into(), 0.0, |backend| {
             Ok(vec![backend.gather_padded(&strided(backend, 1, 9, 70), &[8, 9, 0, 3, 3, u32::MAX, 5])])
@@ -147,79 +149,6 @@ impl Checker<'_> {
         }
         Ok(())
     }
-
-    fn check_top_k(&mut self) -> Result<()> {
-        for vocab_size in [263, 50_001] {
-            self.compare(format!("the best of {vocab_size} logits"), 0.0, |backend| {
-                let output = backend.download_top_k(strided(backend, 1, 3, vocab_size))?;
-                Ok(vec![backend.upload(sorted_top_k(&output), 2)])
-            })?;
-        }
-        Ok(())
-    }
-
-    fn check_matmul(&mut self, dtype: DType) -> Result<()> {
-        let bound = match dtype {
-            DType::F32 => F32_BOUND,
-            DType::BF16 if self.has_tensor_cores => BF16_BOUND,
-            _ if self.has_tensor_cores => F16_BOUND,
-            _ => portable_matmul_bound(dtype),
-        };
-        let cases = [(2304, &[1, 5, 70][..]), (ragged_width(dtype), &[3, 11, 30, 100, 301])];
-        for (columns, token_counts) in cases {
-            let weights_and_biases = [150, 16, 33, 5]
-                .map(|rows| (dtype.test_weights(&noise(rows, rows * columns)), noise(rows + 1, rows)));
-            let layers = weights_and_biases.each_ref().map(|(bytes, bias)| LinearSource {
-                matrix: MatrixSource::new(dtype, columns, bytes),
-                dtype,
-                bias: Some(bias),
-            });
-            self.compare(format!("products of {dtype}, {columns} wide"), bound, |backend| {
-                let matrices = backend.load_matrices(&layers)?;
-                let [gate, up] = [1, 2].map(|seed| strided(backend, seed, token_counts[0], columns));
-                let mut outputs = matrices.activate_and_matmul(backend, Activation::Silu, gate, Some(up));
-                outputs.push(matrices.gather_rows(&[149, 0, 9, 64]));
-                for &tokens in token_counts {
-                    outputs.extend(matrices.matmul(strided(backend, tokens, tokens, columns)));
-                }
-                Ok(outputs)
-            })?;
-        }
-        Ok(())
-    }
-
-    fn check_grouped_matmul(&mut self, dtype: DType) -> Result<()> {
-        const GROUPS: usize = 5;
-        const ROWS: usize = 21;
-        // Two groups for each token.
-        const GROUP_IDS: [u32; 12] = [4, 1, 1, 0, 1, 4, 1, 3, 1, 0, 4, 1];
-        let columns = ragged_width(dtype);
-        let weights = dtype.test_weights(&noise(1, GROUPS * ROWS * columns));
-        let bias = noise(2, GROUPS * ROWS);
-        let matrices =
-            weights.chunks(weights.len() / GROUPS).map(|bytes| MatrixSource::new(dtype, columns, bytes));
-        let layers = [GroupedSource { matrices: matrices.collect(), dtype, bias: Some(&bias) }];
-        self.compare(format!("chosen products of {dtype}"), portable_matmul_bound(dtype), |backend| {
-            let grouped = backend.load_grouped(&layers)?;
-            let mut outputs = Vec::new();
-            for tokens in [1, 6] {
-                let x = strided(backend, 3, tokens, columns);
-                outputs.extend(grouped.grouped_matmul(x, &GROUP_IDS[..2 * tokens]));
-            }
-            Ok(outputs)
-        })
-    }
-}
-
-/// The error bound for a matmul that does not use tensor cores.
-fn portable_matmul_bound(dtype: DType) -> f32 {
-    // A GPU keeps the product of NVFP4's two scales as one F16.
-    if dtype == DType::NVFP4S { F16_BOUND } else { F32_BOUND }
-}
-
-/// A row length that `dtype` allows, but that does not fill the kernels' tiles.
-fn ragged_width(dtype: DType) -> usize {
-    if dtype.is_quantized() { 3 * dtype.block_len() } else { 76 }
 }
 
 /// The largest absolute difference, divided by the root mean square of `expected`.
@@ -230,22 +159,6 @@ fn relative_error(actual: &[f32], expected: &[f32]) -> f32 {
     let rms = (expected.iter().map(|value| value * value).sum::<f32>() / expected.len() as f32).sqrt();
     let differences = actual.iter().zip(expected).map(|(actual, expected)| (actual - expected).abs());
     differences.max_by(f32::total_cmp).map_or(f32::INFINITY, |largest| largest / rms)
-}
-
-/// The top-k `[logit, token id]` pairs of each row, largest first, whether `output` has whole rows or only the top k.
-fn sorted_top_k(output: &BatchOutput) -> Vec<f32> {
-    let mut pairs = Vec::new();
-    for (row, logits) in output.values.chunks(output.row_len).enumerate() {
-        let token_id = |column: usize| match output.token_ids.get(row * output.row_len + column) {
-            Some(&token_id) => token_id as f32,
-            None => column as f32,
-        };
-        let mut ranked: Vec<_> =
-            logits.iter().enumerate().map(|(column, &logit)| [logit, token_id(column)]).collect();
-        ranked.sort_by(|a, b| b[0].total_cmp(&a[0]));
-        pairs.extend(ranked.into_iter().take(BatchOutput::TOP_K).flatten());
-    }
-    pairs
 }
 
 /// Repeatable pseudo-random values between -2 and 2: each is the sum of two uniform draws from an LCG.

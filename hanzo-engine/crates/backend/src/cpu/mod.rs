@@ -17,8 +17,8 @@ use hanzo_engine_cpu::{
 use self::cache::CpuCache;
 use crate::ops::apply_qk_norm;
 use crate::{
-    Backend, ColumnOrder, GroupedMatrices, GroupedSource, HeadNorms, KvCache, LatentCache, LinearSource,
-    Matrices, StateSlots,
+    Backend, ColumnOrder, GroupIds, GroupedMatrices, GroupedSource, HeadNorms, KvCache, LatentCache,
+    LinearSource, Matrices, StateSlots,
 };
 
 #[derive(Clone)]
@@ -181,9 +181,9 @@ impl Backend for CpuBackend {
         x.into_tensor()
     }
 
-    fn weighted_sum(&self, x: Tensor<2>, weights: Vec<f32>, count: usize) -> Tensor<2> {
+    fn weighted_sum(&self, x: Tensor<2>, weights: Tensor<2>, count: usize) -> Tensor<2> {
         let [_, width] = x.dims();
-        let output = self.cpu.weighted_sum(&Contiguous::new(x), &weights, count);
+        let output = self.cpu.weighted_sum(&Contiguous::new(x), &Contiguous::new(weights), count);
         self.upload(output, width)
     }
 
@@ -291,7 +291,8 @@ impl CpuMatrices {
 }
 
 impl GroupedMatrices for CpuMatrices {
-    fn grouped_matmul(&self, x: Tensor<2>, group_ids: &[u32]) -> Vec<Tensor<2>> {
+    fn grouped_matmul(&self, x: Tensor<2>, group_ids: &GroupIds) -> Vec<Tensor<2>> {
+        let group_ids = &*group_ids.to_host();
         for stack in &self.matrices {
             stack.read_ahead(group_ids);
         }

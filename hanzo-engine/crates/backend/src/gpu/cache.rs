@@ -1,11 +1,11 @@
-//! KV caches and recurrent states on a GPU. Each is a single buffer, which is reallocated as it grows.
+//! KV caches and recurrent states on a GPU. Their buffers are reallocated as they grow.
 
 use burn::tensor::Tensor;
 use hanzo_engine_core::Result;
 use hanzo_engine_cpu::{AttentionParams, Recurrence, RecurrenceInputs};
 use hanzo_engine_gpu::{
-    self as kernels, AttentionMetadata, DeviceAttentionMetadata, Gpu, Handle, PagedAttentionArgs,
-    PagedKvCache, PagedLatentCache,
+    self as kernels, AttentionMetadata, DeviceAttentionMetadata, DeviceSegments, Gpu, Handle,
+    PagedAttentionArgs, PagedKvCache, PagedLatentCache, SegmentTable,
 };
 use hanzo_engine_types::{AttentionSpan, LatentReads, StateSegment};
 
@@ -23,80 +23,7 @@ impl<Storage> GpuCache<Storage> {
     pub fn new(backend: &GpuBackend, storage: Storage) -> Self {
         Self { storage, backend: backend.clone() }
     }
-}
 
-/// A GPU buffer that is an array of blocks or slots.
-pub(super) trait EntryBuffer: Send {
-    /// The size of the first allocation.
-    const MIN_ENTRIES: usize = 256;
-
-    fn bytes_per_entry(&self) -> usize;
-
-    fn allocated_entries(&self) -> usize;
-
-    /// `None` until the first allocation.
-    fn handle(&self) -> Option<&Handle>;
-
-    /// Copies the entries to a new buffer that has room for `count`.
-    fn reallocate(&mut self, gpu: &Gpu, count: usize) -> Result<(), kernels::Error>;
-
-    /// The slice of the buffer that holds one entry.
-    fn entry(&self, index: u32) -> Handle {
-        let words = self.bytes_per_entry() / size_of::<u32>();
-        Gpu::slice(self.handle().expect("the cache has been grown"), index as usize * words, words)
-    }
-}
-
-impl<Storage: EntryBuffer> CacheStore for GpuCache<Storage> {
-    fn entry_bytes(&self) -> usize {
-        self.storage.bytes_per_entry()
-    }
-
-    fn max_entries(&self) -> usize {
-        self.backend.gpu().buffer_limit() / self.entry_bytes()
-    }
-
-    fn grow(&mut self, count: usize, limit: usize) -> Result<bool> {
-        if count <= self.storage.allocated_entries() {
-            return Ok(false);
-        }
-        // Reallocating copies every entry, so take twice what is needed and do it seldom.
-        let new_count = (2 * count).max(Storage::MIN_ENTRIES).min(limit);
-        self.storage.reallocate(self.backend.gpu(), new_count).map_err(to_engine_error)?;
-        Ok(true)
-    }
-
-    fn read_entry(&mut self, index: u32, bytes: &mut [u8]) -> Result<()> {
-        let entry = self.backend.gpu().download(self.storage.entry(index)).map_err(to_engine_error)?;
-        bytes.copy_from_slice(&entry);
-        Ok(())
-    }
-
-    fn write_entry(&mut self, index: u32, bytes: &[u8]) -> Result<()> {
-        self.backend.gpu().overwrite(&self.storage.entry(index), bytemuck::pod_collect_to_vec(bytes));
-        Ok(())
-    }
-}
-
-impl EntryBuffer for PagedKvCache {
-    fn bytes_per_entry(&self) -> usize {
-        self.block_bytes()
-    }
-
-    fn allocated_entries(&self) -> usize {
-        self.num_blocks()
-    }
-
-    fn handle(&self) -> Option<&Handle> {
-        self.buffer()
-    }
-
-    fn reallocate(&mut self, gpu: &Gpu, count: usize) -> Result<(), kernels::Error> {
-        gpu.grow_kv_cache(self, count)
-    }
-}
-
-impl GpuCache<PagedKvCache> {
     /// Calls `launch` with the attention metadata of `spans`, uploading it unless an earlier layer already has.
     fn with_metadata<T>(
         &self,
@@ -110,6 +37,109 @@ impl GpuCache<PagedKvCache> {
         launch(cached.get_or_insert_with(|| self.backend.gpu().upload_attention_metadata(metadata)))
     }
 
+    /// The table of `segments`, which is uploaded unless an earlier layer already has.
+    fn uploaded_segments(&self, segments: &[StateSegment]) -> DeviceSegments {
+        let table = SegmentTable::new(segments);
+        let cached = &mut self.backend.uploaded().segments;
+        cached.take_if(|cached| *cached.host_table() != table);
+        cached.get_or_insert_with(|| self.backend.gpu().upload_segments(table)).clone()
+    }
+}
+
+/// An array of blocks or slots, in one GPU buffer or in several that each have a share of every entry.
+pub(super) trait EntryBuffer: Send {
+    /// The size of the first allocation.
+    const MIN_ENTRIES: usize = 256;
+
+    fn bytes_per_entry(&self) -> usize;
+
+    fn allocated_entries(&self) -> usize;
+
+    /// The least of an entry that a buffer can have.
+    fn smallest_share(&self) -> usize {
+        self.bytes_per_entry()
+    }
+
+    /// There are none until the first allocation.
+    fn handles(&self) -> impl Iterator<Item = &Handle>;
+
+    /// Copies the entries to new buffers that have room for `count`.
+    fn reallocate(&mut self, gpu: &Gpu, count: usize) -> Result<(), kernels::Error>;
+
+    /// The slices of the buffers that hold one entry, in order.
+    fn entry(&self, index: u32) -> impl Iterator<Item = Handle> {
+        self.handles().map(move |buffer| {
+            let words = buffer.size_in_used() as usize / size_of::<u32>() / self.allocated_entries();
+            Gpu::slice(buffer, index as usize * words, words)
+        })
+    }
+}
+
+impl<Storage: EntryBuffer> CacheStore for GpuCache<Storage> {
+    fn entry_bytes(&self) -> usize {
+        self.storage.bytes_per_entry()
+    }
+
+    fn max_entries(&self) -> usize {
+        self.backend.gpu().buffer_limit() / self.storage.smallest_share()
+    }
+
+    fn grow(&mut self, count: usize, limit: usize) -> Result<bool> {
+        if count <= self.storage.allocated_entries() {
+            return Ok(false);
+        }
+        // Reallocating copies every entry, so take twice what is needed and do it seldom.
+        let new_count = (2 * count).max(Storage::MIN_ENTRIES).min(limit);
+        self.storage.reallocate(self.backend.gpu(), new_count).map_err(to_engine_error)?;
+        Ok(true)
+    }
+
+    fn read_entry(&mut self, index: u32, bytes: &mut [u8]) -> Result<()> {
+        let mut entry = Vec::new();
+        for share in self.storage.entry(index) {
+            entry.extend(self.backend.gpu().download::<u8>(share).map_err(to_engine_error)?);
+        }
+        bytes.copy_from_slice(&entry);
+        Ok(())
+    }
+
+    fn write_entry(&mut self, index: u32, bytes: &[u8]) -> Result<()> {
+        let mut rest = bytes;
+        let mut shares = self.storage.entry(index).peekable();
+        while let Some(share) = shares.next() {
+            // The last share gets all that is left, so that an entry of the wrong length is refused.
+            let len = if shares.peek().is_some() { share.size_in_used() as usize } else { rest.len() };
+            let (own, later) = rest.split_at(len);
+            self.backend.gpu().overwrite(&share, bytemuck::pod_collect_to_vec(own));
+            rest = later;
+        }
+        Ok(())
+    }
+}
+
+impl EntryBuffer for PagedKvCache {
+    fn bytes_per_entry(&self) -> usize {
+        self.block_bytes()
+    }
+
+    fn allocated_entries(&self) -> usize {
+        self.num_blocks()
+    }
+
+    fn smallest_share(&self) -> usize {
+        self.head_block_bytes()
+    }
+
+    fn handles(&self) -> impl Iterator<Item = &Handle> {
+        self.buffers()
+    }
+
+    fn reallocate(&mut self, gpu: &Gpu, count: usize) -> Result<(), kernels::Error> {
+        gpu.grow_kv_cache(self, count)
+    }
+}
+
+impl GpuCache<PagedKvCache> {
     fn launch_write(&self, metadata: &DeviceAttentionMetadata, keys_and_values: [Tensor<2>; 2]) {
         self.backend.gpu().write_kv_cache(&self.storage, metadata, keys_and_values.map(buffer).each_ref());
     }
@@ -169,8 +199,8 @@ impl EntryBuffer for PagedLatentCache {
         self.num_blocks()
     }
 
-    fn handle(&self) -> Option<&Handle> {
-        self.buffer()
+    fn handles(&self) -> impl Iterator<Item = &Handle> {
+        self.buffer().into_iter()
     }
 
     fn reallocate(&mut self, gpu: &Gpu, count: usize) -> Result<(), kernels::Error> {
@@ -186,6 +216,23 @@ impl LatentCache for GpuCache<PagedLatentCache> {
     fn attend(&self, reads: &LatentReads, queries: Tensor<2>, value_len: usize, scale: f32) -> Tensor<2> {
         let queries = buffer(queries);
         let output = self.backend.gpu().latent_attention(&self.storage, reads, &queries, value_len, scale);
+        self.backend.tensor(output, value_len)
+    }
+
+    fn write_and_attend(
+        &mut self,
+        spans: &[AttentionSpan],
+        [queries, latents]: [Tensor<2>; 2],
+        value_len: usize,
+        scale: f32,
+    ) -> Tensor<2> {
+        let causal = Vec::from_iter(spans.iter().map(|&span| AttentionSpan { lookahead: 0, ..span }));
+        let queries = &buffer(queries);
+        let output = self.with_metadata(&causal, false, |metadata| {
+            let args =
+                PagedAttentionArgs { queries, metadata, scale, window: None, soft_cap: None, sinks: None };
+            self.backend.gpu().paged_latent_attention(&self.storage, &buffer(latents), args, value_len)
+        });
         self.backend.tensor(output, value_len)
     }
 
@@ -236,8 +283,8 @@ impl EntryBuffer for kernels::StateSlots {
         self.count()
     }
 
-    fn handle(&self) -> Option<&Handle> {
-        self.buffer()
+    fn handles(&self) -> impl Iterator<Item = &Handle> {
+        self.buffer().into_iter()
     }
 
     fn reallocate(&mut self, gpu: &Gpu, count: usize) -> Result<(), kernels::Error> {
@@ -248,7 +295,12 @@ impl EntryBuffer for kernels::StateSlots {
 impl StateSlots for GpuCache<kernels::StateSlots> {
     fn causal_conv1d(&mut self, segments: &[StateSegment], x: Tensor<2>, taps: Tensor<2>) -> Tensor<2> {
         let [_, width] = x.dims();
-        let output = self.backend.gpu().causal_conv1d(&self.storage, segments, &buffer(x), &buffer(taps));
+        let output = self.backend.gpu().causal_conv1d(
+            &self.storage,
+            &self.uploaded_segments(segments),
+            &buffer(x),
+            &buffer(taps),
+        );
         self.backend.tensor(output, width)
     }
 
@@ -259,7 +311,12 @@ impl StateSlots for GpuCache<kernels::StateSlots> {
         inputs: RecurrenceInputs<Tensor<2>>,
     ) -> Tensor<2> {
         let inputs = inputs.map(buffer);
-        let output = self.backend.gpu().recurrent_scan(&self.storage, segments, shape, inputs.as_ref());
+        let output = self.backend.gpu().recurrent_scan(
+            &self.storage,
+            &self.uploaded_segments(segments),
+            shape,
+            inputs.as_ref(),
+        );
         self.backend.tensor(output, shape.heads * shape.value_dim)
     }
 }

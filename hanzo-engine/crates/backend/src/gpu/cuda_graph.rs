@@ -1,21 +1,24 @@
-//! CUDA graphs: a batch shape that keeps recurring is captured once, and then costs one upload and one launch.
+//! CUDA graphs: a batch shape that keeps recurring is captured once, and then costs one upload, one launch and one
+//! small download.
 //!
-//! Graphs are not captured ahead of time for a fixed list of batch sizes, and batches are not padded. A shape is
-//! captured when it has been seen a few times, and the least recently used graph is evicted to make room.
+//! A shape is captured when it has been seen a few times, and the least recently used graph is evicted to make room.
+//! The model runner pads decoding batches to a few sizes, so that there are few shapes.
 //!
-//! Everything that differs between two batches of one shape (token ids, attention metadata and RoPE tables) lies in
-//! a single input buffer, which is overwritten before each replay.
+//! Everything that differs between two batches of one shape lies in a single input buffer, which is overwritten before
+//! each replay.
 
 use std::collections::{HashMap, VecDeque};
 use std::ops::Range;
 
 use burn::tensor::Tensor;
 use hanzo_engine_core::Result;
-use hanzo_engine_core::batch::Batch;
-use hanzo_engine_gpu::{AttentionLayout, AttentionMetadata, DeviceAttentionMetadata, Gpu, Graph, Handle};
+use hanzo_engine_gpu::{
+    AttentionLayout, AttentionMetadata, DeviceAttentionMetadata, DeviceSegments, Gpu, Graph, Handle,
+    SamplingInputs, SamplingLayout, SegmentLayout, SegmentTable,
+};
 
-use super::{GpuBackend, UploadedInputs, to_engine_error};
-use crate::{CudaGraphRunner, ForwardFn};
+use super::{GpuBackend, UploadedInputs, buffer, to_engine_error};
+use crate::{BatchOutput, CudaGraphRunner, ForwardFn, GraphStep};
 
 /// A capture takes as long as several eager steps, so a shape is captured only once it has been seen this often.
 const CAPTURE_THRESHOLD: u8 = 3;
@@ -32,14 +35,19 @@ struct BatchShape {
     /// The number of tokens that each sequence computes.
     query_lens: Vec<usize>,
     /// The layout of the attention metadata, for full-attention layers and for sliding-window layers.
-    attention_layouts: [AttentionLayout; 2],
+    attention: [AttentionLayout; 2],
+    segments: SegmentLayout,
+    sampling: Option<SamplingLayout>,
 }
 
-/// The contents of a graph's input buffer for one batch.
+/// What a graph's input buffer holds for one batch.
 struct GraphInputs {
     /// The attention metadata for full-attention layers and for sliding-window layers.
     attention_metadata: [AttentionMetadata; 2],
-    /// The token ids, the two attention metadata tables and the RoPE tables, each at an aligned offset.
+    segments: SegmentTable,
+    sampling: Option<SamplingLayout>,
+    /// The token ids, the two attention metadata tables, the segments, the edits of the logits and the position
+    /// tables, each at an aligned offset.
     words: Vec<u32>,
     /// Where each of those parts is in `words`, in that order.
     parts: Vec<Range<usize>>,
@@ -48,14 +56,23 @@ struct GraphInputs {
 impl GraphInputs {
     const TOKEN_IDS: usize = 0;
     const FIRST_ATTENTION_METADATA: usize = 1;
-    const FIRST_ROPE_TABLE: usize = 3;
+    const SEGMENTS: usize = 3;
+    const LOGIT_EDITS: usize = 4;
+    const FIRST_POSITION_TABLE: usize = 5;
 
-    fn new(batch: &Batch, rope_tables: &[Vec<f32>]) -> Self {
+    fn new(step: &GraphStep) -> Self {
+        let batch = step.batch;
         let attention_metadata =
             [false, true].map(|has_window| AttentionMetadata::new(&batch.attention_spans(has_window)));
+        let segments = SegmentTable::new(&batch.state_segments);
+        let sampling =
+            step.top_k.map(|request| SamplingInputs::new(request, batch.tokens.len(), step.vocab_size));
+
         let mut tables = vec![&batch.tokens[..]];
         tables.extend(attention_metadata.iter().map(AttentionMetadata::words));
-        tables.extend(rope_tables.iter().map(|table| bytemuck::cast_slice::<f32, u32>(table)));
+        tables.push(segments.words());
+        tables.push(sampling.as_ref().map_or(&[], |sampling| &sampling.words));
+        tables.extend(step.position_tables.iter().map(|table| bytemuck::cast_slice::<f32, u32>(table)));
 
         let (offsets, _) = Gpu::aligned_offsets(tables.iter().map(|table| table.len()));
         let mut words = Vec::new();
@@ -65,13 +82,21 @@ impl GraphInputs {
             words.extend_from_slice(table);
             parts.push(offset..words.len());
         }
-        Self { attention_metadata, words, parts }
+        Self {
+            attention_metadata,
+            segments,
+            sampling: sampling.map(|sampling| sampling.layout),
+            words,
+            parts,
+        }
     }
 
-    fn shape(&self, batch: &Batch) -> BatchShape {
+    fn shape(&self, step: &GraphStep) -> BatchShape {
         BatchShape {
-            query_lens: batch.sequences.iter().map(|sequence| sequence.len).collect(),
-            attention_layouts: self.attention_metadata.each_ref().map(AttentionMetadata::layout),
+            query_lens: step.batch.sequences.iter().map(|sequence| sequence.len).collect(),
+            attention: self.attention_metadata.each_ref().map(AttentionMetadata::layout),
+            segments: self.segments.layout(),
+            sampling: self.sampling,
         }
     }
 }
@@ -82,17 +107,21 @@ struct CapturedGraph {
     input_buffer: Handle,
     /// The parts of `input_buffer` that the attention kernels read.
     attention_metadata: [DeviceAttentionMetadata; 2],
-    /// Every replay writes its result to this same tensor.
-    output: Tensor<2>,
+    /// The part that the recurrent kernels read.
+    segments: DeviceSegments,
+    /// Every replay writes its logits to this same tensor, and any top k to this same buffer.
+    logits: Tensor<2>,
+    selection: Option<Handle>,
 }
 
 impl CapturedGraph {
     /// Overwrites the input buffer for another batch of the same shape.
     fn set_inputs(&self, gpu: &Gpu, inputs: GraphInputs) {
-        // The kernels do not check their indices, so the new block tables are checked here.
+        // The kernels do not check their indices, so the new block tables and slots are checked here.
         for (captured, replacement) in self.attention_metadata.iter().zip(&inputs.attention_metadata) {
             captured.check_replacement(replacement);
         }
+        self.segments.check_replacement(&inputs.segments);
         gpu.overwrite(&self.input_buffer, inputs.words);
     }
 }
@@ -131,39 +160,57 @@ impl CudaGraphs {
     /// Captures `forward`, with `inputs` in a new input buffer. `None` if no graph could be captured this time.
     fn capture(
         &mut self,
-        batch: &Batch,
+        token_ids: &[u32],
         shape: BatchShape,
         inputs: GraphInputs,
         forward: ForwardFn,
     ) -> Option<CapturedGraph> {
         let backend = &self.backend;
-        let input_buffer = backend.gpu().upload(inputs.words);
-        let slice = |part: &Range<usize>| Gpu::slice(&input_buffer, part.start, part.len());
-        let attention_metadata = [0, 1].map(|index| {
-            let metadata = inputs.attention_metadata[index].clone();
-            let buffer = slice(&inputs.parts[GraphInputs::FIRST_ATTENTION_METADATA + index]);
-            // SAFETY: `buffer` must hold the words of `metadata`, or of metadata that `check_replacement` accepted.
-            // It was just uploaded from the words of `metadata`. The only later writer is `set_inputs`, which calls
-            // `check_replacement` first, and writes at the same offset because its batch has the same shape.
-            unsafe { DeviceAttentionMetadata::in_buffer(metadata, buffer) }
-        });
+        let gpu = backend.gpu();
+        let input_buffer = gpu.upload(inputs.words);
+        let part =
+            |index: usize| Gpu::slice(&input_buffer, inputs.parts[index].start, inputs.parts[index].len());
+        // SAFETY: each part must hold the words that it is said to, or others that `check_replacement` accepted.
+        // They were just uploaded from those. The only later writer is `set_inputs`, which calls
+        // `check_replacement` first, and writes at the same offsets because its batch has the same shape.
+        let (attention_metadata, segments) = unsafe {
+            let metadata = [0, 1].map(|index| {
+                let buffer = part(GraphInputs::FIRST_ATTENTION_METADATA + index);
+                DeviceAttentionMetadata::in_buffer(inputs.attention_metadata[index].clone(), buffer)
+            });
+            (metadata, DeviceSegments::in_buffer(inputs.segments, part(GraphInputs::SEGMENTS)))
+        };
 
         // Make the layers find their inputs already uploaded, so that the captured kernels read `input_buffer`.
         *backend.uploaded() = UploadedInputs {
-            token_ids: Some((batch.tokens.clone(), slice(&inputs.parts[GraphInputs::TOKEN_IDS]))),
+            token_ids: Some((token_ids.to_vec(), part(GraphInputs::TOKEN_IDS))),
             attention_metadata: attention_metadata.clone().map(Some),
+            segments: Some(segments.clone()),
         };
-        let rope_table = |part: &Range<usize>| backend.tensor(slice(part), part.len() / batch.tokens.len());
-        let rope_parts = &inputs.parts[GraphInputs::FIRST_ROPE_TABLE..];
-        let outcome =
-            backend.gpu().capture_cuda_graph(|| forward(rope_parts.iter().map(rope_table).collect()));
+        let position_table = |index| backend.tensor(part(index), inputs.parts[index].len() / token_ids.len());
+        let outcome = gpu.capture_cuda_graph(|| {
+            let logits = forward(
+                (GraphInputs::FIRST_POSITION_TABLE..inputs.parts.len()).map(position_table).collect(),
+            )?;
+            let selection = inputs.sampling.map(|layout| {
+                let edits = layout.has_edits().then(|| part(GraphInputs::LOGIT_EDITS));
+                gpu.select_top_k(&buffer(logits.clone()), edits.as_ref(), layout)
+            });
+            Some((logits, selection))
+        });
         // `input_buffer` will be overwritten, so eager batches must not reuse it.
         *backend.uploaded() = UploadedInputs::default();
 
         match outcome {
-            Ok(Some((graph, Some(output)))) => {
-                Some(CapturedGraph { shape, graph, input_buffer, attention_metadata, output })
-            }
+            Ok(Some((graph, Some((logits, selection))))) => Some(CapturedGraph {
+                shape,
+                graph,
+                input_buffer,
+                attention_metadata,
+                segments,
+                logits,
+                selection,
+            }),
             Ok(_) => None,
             Err(error) => {
                 tracing::warn!(
@@ -179,22 +226,17 @@ impl CudaGraphs {
 }
 
 impl CudaGraphRunner for CudaGraphs {
-    fn run(
-        &mut self,
-        batch: &Batch,
-        rope_tables: Vec<Vec<f32>>,
-        forward: ForwardFn,
-    ) -> Result<Option<Tensor<2>>> {
-        if self.is_disabled || batch.tokens.len() > MAX_TOKENS {
+    fn run(&mut self, step: &GraphStep, forward: ForwardFn) -> Result<Option<BatchOutput>> {
+        if self.is_disabled || step.batch.tokens.len() > MAX_TOKENS {
             return Ok(None);
         }
-        let inputs = GraphInputs::new(batch, &rope_tables);
-        let shape = inputs.shape(batch);
+        let inputs = GraphInputs::new(step);
+        let shape = inputs.shape(step);
         let captured = if let Some(captured) = self.take_graph(&shape) {
             captured.set_inputs(self.backend.gpu(), inputs);
             captured
         } else if self.should_capture(&shape)
-            && let Some(captured) = self.capture(batch, shape, inputs, forward)
+            && let Some(captured) = self.capture(&step.batch.tokens, shape, inputs, forward)
         {
             if self.graphs.len() >= MAX_GRAPHS {
                 self.graphs.pop_front();
@@ -205,16 +247,17 @@ impl CudaGraphRunner for CudaGraphs {
         };
 
         // SAFETY: a replay needs its buffers to be alive, unused by other work, and indexed within their bounds.
-        // - Alive: the graph owns its activations, `captured` owns its inputs and output, the weights outlive this
+        // - Alive: the graph owns its activations, `captured` owns its inputs and outputs, the weights outlive this
         //   runner, and `clear` drops the graph whenever the KV cache moves.
         // - Unused by other work: all work is on one stream.
         // - In bounds: every launch was checked when it was captured, and only the input buffer has changed since.
-        //   Its attention metadata passed `check_replacement`, the embedding kernel is safe for any token id, and
-        //   the RoPE tables are not indices.
+        //   Its attention metadata and segments passed `check_replacement`, the kernels that read token ids and
+        //   edits are safe for any, and the position tables are not indices.
         unsafe { captured.graph.replay() }.map_err(|error| to_engine_error(error.into()))?;
-        let output = captured.output.clone();
+        let selection = captured.selection.as_ref().zip(captured.shape.sampling);
+        let output = self.backend.download_logits(captured.logits.clone(), selection, step.output_rows);
         self.graphs.push_back(captured);
-        Ok(Some(output))
+        output.map(Some)
     }
 
     fn clear(&mut self) {

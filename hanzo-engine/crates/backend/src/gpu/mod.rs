@@ -3,30 +3,35 @@
 //! Operations only queue work. The host waits for the GPU, and learns of its errors, when it downloads a result.
 
 mod cache;
+mod comparison;
 mod cuda_graph;
 mod discovery;
+mod matrices;
 
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 
 use burn::backend::Cube;
-use burn::tensor::{Device, Tensor};
+use burn::tensor::{Device, Int, Tensor};
 use burn_cubecl::tensor::CubeTensor;
 use burn_cubecl::{CubeDevice, kernel};
-pub use discovery::{choose, list, open};
+pub use discovery::{choose, list, nccl_version, open, would_choose};
 use hanzo_engine_core::{Error, Result};
 use hanzo_engine_cpu::{Activation, CacheType};
 /// The kernels themselves, for the tests of their bounds checks.
 pub use hanzo_engine_gpu as raw;
 pub use hanzo_engine_gpu::with_stream;
 use hanzo_engine_gpu::{
-    self as kernels, DeviceAttentionMetadata, Gpu, Handle, InputActivation, Norm, PagedLatentCache, RopeInput,
+    self as kernels, DeviceAttentionMetadata, DeviceSegments, Gpu, Handle, Norm, PagedLatentCache, RopeInput,
+    SamplingInputs, SamplingLayout,
 };
+use hanzo_engine_types::{Router, TopKRequest};
 
 use self::cache::GpuCache;
 use self::cuda_graph::CudaGraphs;
+use self::matrices::{GpuGroupedMatrices, GpuMatrices, GpuRouter};
 use crate::{
-    Backend, BatchOutput, CudaGraphRunner, GroupedMatrices, GroupedSource, HeadNorms, KvCache, LatentCache,
-    LinearSource, Matrices, StateSlots,
+    Backend, BatchOutput, CudaGraphRunner, FastKernel, GroupIds, GroupedMatrices, GroupedSource, HeadNorms,
+    KvCache, LatentCache, LinearSource, LoadedRouter, Matrices, StateSlots,
 };
 
 #[derive(Clone)]
@@ -47,6 +52,7 @@ struct UploadedInputs {
     token_ids: Option<(Vec<u32>, Handle)>,
     /// The attention metadata for full-attention layers, and then that for sliding-window layers.
     attention_metadata: [Option<DeviceAttentionMetadata>; 2],
+    segments: Option<DeviceSegments>,
 }
 
 impl Drop for Shared {
@@ -62,26 +68,14 @@ fn buffer<const D: usize>(tensor: Tensor<D>) -> Handle {
     Gpu::slice(&kernel::into_contiguous(tensor).handle, 0, len)
 }
 
-fn to_kernel_sources<'a>(layers: &[LinearSource<'a>]) -> Vec<kernels::LinearSource<'a>> {
-    layers
-        .iter()
-        .map(|&LinearSource { matrix, dtype, bias }| kernels::LinearSource { matrix, dtype, bias })
-        .collect()
-}
-
-/// Classifies a driver's error. Only its text tells whether the GPU ran out of memory.
-fn to_engine_error(kernels::Error(message): kernels::Error) -> Error {
-    const OUT_OF_MEMORY_PHRASES: [&str; 5] =
-        ["out of memory", "out of device memory", "outofmemory", "out_of_memory", "allocate"];
-    let says_out_of_memory =
-        |line: &&str| OUT_OF_MEMORY_PHRASES.iter().any(|phrase| line.to_lowercase().contains(phrase));
-    match message.lines().find(says_out_of_memory) {
+fn to_engine_error(error: kernels::Error) -> Error {
+    match error.out_of_memory_line() {
         Some(line) => Error::OutOfMemory(format!(
             "the GPU is full; limit what is put there (`--gpu-memory`, `--n-gpu-layers`), or quantize the model. \
              It said: {:.200}",
             line.trim()
         )),
-        None => Error::Device(format!("{:.2000}", message.trim())),
+        None => Error::Device(format!("{:.2000}", error.0.trim())),
     }
 }
 
@@ -110,6 +104,37 @@ impl GpuBackend {
         ))
     }
 
+    /// Wraps a buffer of ids, without copying it.
+    fn group_ids(&self, buffer: Handle) -> GroupIds {
+        let len = buffer.size_in_used() as usize / size_of::<i32>();
+        GroupIds::OnDevice(Box::new(Tensor::<1, Int>::from_primitive::<Cube>(CubeTensor::new_contiguous(
+            self.gpu().client.clone(),
+            self.0.device.clone(),
+            [len].into(),
+            buffer,
+            burn::tensor::DType::I32,
+        ))))
+    }
+
+    /// Waits for the first `rows` rows of `logits`: their top k if there is a `selection` and it is complete, or else
+    /// the rows whole.
+    fn download_logits(
+        &self,
+        logits: Tensor<2>,
+        selection: Option<(&Handle, SamplingLayout)>,
+        rows: usize,
+    ) -> Result<BatchOutput> {
+        if let Some((selection, layout)) = selection
+            && let Some(top_k) =
+                self.gpu().download_top_k(selection, layout, rows).map_err(to_engine_error)?
+        {
+            return Ok(BatchOutput::TopK(top_k));
+        }
+        let [_, row_len] = logits.dims();
+        let values = self.gpu().download(Gpu::slice(&buffer(logits), 0, rows * row_len));
+        Ok(BatchOutput::Rows { values: values.map_err(to_engine_error)?, row_len })
+    }
+
     /// Returns `[x + residual, norm(x + residual)]`. It is a layer norm if there is a `bias`, or else an RMS norm.
     fn normalize(
         &self,
@@ -134,18 +159,19 @@ impl Backend for GpuBackend {
     }
 
     fn load_matrices(&self, layers: &[LinearSource]) -> Result<Box<dyn Matrices>> {
-        let sources = to_kernel_sources(layers);
-        let matrices = self.gpu().load_matrices(&sources, self.0.threads).map_err(to_engine_error)?;
-        Ok(Box::new(GpuMatrices { matrices, backend: self.clone() }))
+        Ok(Box::new(GpuMatrices::load(self, layers)?))
     }
 
     fn load_grouped(&self, layers: &[GroupedSource]) -> Result<Box<dyn GroupedMatrices>> {
-        let mut loaded = Vec::new();
-        for layer in layers {
-            let sources = to_kernel_sources(&layer.groups());
-            loaded.push(self.gpu().load_experts(&sources, self.0.threads).map_err(to_engine_error)?);
-        }
-        Ok(Box::new(GpuGroupedMatrices { layers: loaded, backend: self.clone() }))
+        Ok(Box::new(GpuGroupedMatrices::load(self, layers)?))
+    }
+
+    fn load_router(&self, router: &Router) -> Box<dyn LoadedRouter> {
+        Box::new(GpuRouter::load(self, router))
+    }
+
+    fn cycle_groups(&self, groups: usize, rows: usize) -> GroupIds {
+        self.group_ids(self.gpu().cycle_ids(groups, rows))
     }
 
     fn new_kv_cache(&self, cache_type: CacheType, kv_heads: usize, head_dim: usize) -> Box<dyn KvCache> {
@@ -208,9 +234,9 @@ impl Backend for GpuBackend {
         self.tensor(output, width)
     }
 
-    fn weighted_sum(&self, x: Tensor<2>, weights: Vec<f32>, count: usize) -> Tensor<2> {
+    fn weighted_sum(&self, x: Tensor<2>, weights: Tensor<2>, count: usize) -> Tensor<2> {
         let [_, width] = x.dims();
-        let output = self.gpu().weighted_sum(&buffer(x), &self.gpu().upload(weights), count);
+        let output = self.gpu().weighted_sum(&buffer(x), &buffer(weights), count);
         self.tensor(output, width)
     }
 
@@ -228,70 +254,24 @@ impl Backend for GpuBackend {
         self.gpu().download(buffer(x)).map_err(to_engine_error)
     }
 
-    fn download_top_k(&self, logits: Tensor<2>) -> Result<BatchOutput> {
-        let [_, row_len] = logits.dims();
-        let selection = self.gpu().select_top_k(&buffer(logits.clone()), row_len);
-        let selection = self.gpu().download(selection).map_err(to_engine_error)?;
-        match kernels::read_top_k(&selection, BatchOutput::TOP_K) {
-            Some((token_ids, values)) => Ok(BatchOutput { values, token_ids, row_len: BatchOutput::TOP_K }),
-            // The selection is incomplete: a row is short, has many ties, or is not finite.
-            None => Ok(BatchOutput { values: self.download(logits)?, token_ids: Vec::new(), row_len }),
-        }
+    fn selects_top_k(&self) -> bool {
+        true
+    }
+
+    fn download_top_k(&self, logits: Tensor<2>, request: &TopKRequest) -> Result<BatchOutput> {
+        let [rows, vocab_size] = logits.dims();
+        let SamplingInputs { layout, words } = SamplingInputs::new(request, rows, vocab_size);
+        let edits = layout.has_edits().then(|| self.gpu().upload(words));
+        let selection = self.gpu().select_top_k(&buffer(logits.clone()), edits.as_ref(), layout);
+        self.download_logits(logits, Some((&selection, layout)), rows)
+    }
+
+    fn fast_kernels(&self) -> Vec<FastKernel> {
+        let verdicts = self.gpu().verdicts().into_iter();
+        verdicts.map(|kernels::Verdict { kernel, failure }| FastKernel { name: kernel, failure }).collect()
     }
 
     fn cuda_graph_runner(&self) -> Option<Box<dyn CudaGraphRunner>> {
         Some(Box::new(CudaGraphs::new(self.clone())))
-    }
-}
-
-struct GpuMatrices {
-    matrices: kernels::Matrices,
-    // Declared last so that it is dropped last: dropping the backend returns freed buffers to the driver.
-    backend: GpuBackend,
-}
-
-impl GpuMatrices {
-    fn launch_matmul(&self, x: Tensor<2>, activation: InputActivation) -> Vec<Tensor<2>> {
-        let outputs = self.backend.gpu().matmul(&buffer(x), activation, &self.matrices);
-        outputs.into_iter().map(|(output, width)| self.backend.tensor(output, width)).collect()
-    }
-}
-
-impl Matrices for GpuMatrices {
-    fn matmul(&self, x: Tensor<2>) -> Vec<Tensor<2>> {
-        self.launch_matmul(x, None)
-    }
-
-    fn activate_and_matmul(
-        &self,
-        _backend: &dyn Backend,
-        activation: Activation,
-        x: Tensor<2>,
-        multiplier: Option<Tensor<2>>,
-    ) -> Vec<Tensor<2>> {
-        self.launch_matmul(x, Some((activation, multiplier.map(buffer).as_ref())))
-    }
-
-    fn gather_rows(&self, rows: &[u32]) -> Tensor<2> {
-        let gpu = self.backend.gpu();
-        let cached = &mut self.backend.uploaded().token_ids;
-        cached.take_if(|(host_ids, _)| host_ids != rows);
-        let (_, device_ids) = cached.get_or_insert_with(|| (rows.to_vec(), gpu.upload(rows.to_vec())));
-        let (output, width) = gpu.gather_rows(rows, device_ids, &self.matrices);
-        self.backend.tensor(output, width)
-    }
-}
-
-struct GpuGroupedMatrices {
-    layers: Vec<kernels::ExpertMatrices>,
-    // Declared last so that it is dropped last: dropping the backend returns freed buffers to the driver.
-    backend: GpuBackend,
-}
-
-impl GroupedMatrices for GpuGroupedMatrices {
-    fn grouped_matmul(&self, x: Tensor<2>, group_ids: &[u32]) -> Vec<Tensor<2>> {
-        let x = buffer(x);
-        let outputs = self.layers.iter().map(|layer| self.backend.gpu().grouped_gemm(&x, group_ids, layer));
-        outputs.map(|(output, width)| self.backend.tensor(output, width)).collect()
     }
 }

@@ -14,8 +14,8 @@ use hanzo_engine_types::KV_BLOCK_SIZE;
 use self::cache::ReferenceCache;
 use crate::ops::apply_qk_norm;
 use crate::{
-    Backend, GroupedMatrices, GroupedSource, HeadNorms, KvCache, LatentCache, LinearSource, Matrices,
-    StateSlots,
+    Backend, GroupIds, GroupedMatrices, GroupedSource, HeadNorms, KvCache, LatentCache, LinearSource,
+    Matrices, StateSlots,
 };
 
 #[derive(Clone)]
@@ -122,9 +122,9 @@ impl Backend for ReferenceBackend {
         }
     }
 
-    fn weighted_sum(&self, x: Tensor<2>, weights: Vec<f32>, count: usize) -> Tensor<2> {
+    fn weighted_sum(&self, x: Tensor<2>, weights: Tensor<2>, count: usize) -> Tensor<2> {
         let [rows, width] = x.dims();
-        let weighted = x * self.upload(weights, 1);
+        let weighted = x * weights;
         weighted.reshape([rows / count, count, width]).sum_dim(1).reshape([rows / count, width])
     }
 
@@ -174,7 +174,8 @@ struct DenseGroupedMatrices {
 
 impl GroupedMatrices for DenseGroupedMatrices {
     /// Multiplies every token by every group, and then picks out the results that were asked for.
-    fn grouped_matmul(&self, x: Tensor<2>, group_ids: &[u32]) -> Vec<Tensor<2>> {
+    fn grouped_matmul(&self, x: Tensor<2>, group_ids: &GroupIds) -> Vec<Tensor<2>> {
+        let group_ids = &*group_ids.to_host();
         let [tokens, _] = x.dims();
         let wanted_rows = group_ids.iter().enumerate().map(|(index, &group)| {
             let token = index * tokens / group_ids.len();

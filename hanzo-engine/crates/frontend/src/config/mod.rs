@@ -68,8 +68,6 @@ pub struct EngineConfig {
 pub struct Overrides {
     /// The CPU kernels, in the place of the best ones.
     pub kernels: Option<Kernels>,
-    /// The largest GPU buffer, so that the small weights of a test are split too.
-    pub gpu_buffer_limit: Option<usize>,
     /// The memory that is free. The CPU ranks of one process each get a part of the machine's.
     pub available_memory: Option<u64>,
     /// Starts before the weights are repacked even if they are few, as in the tiny models of a test.

@@ -71,11 +71,13 @@ pub(crate) fn follow(config: &EngineConfig) -> Result<()> {
 fn join(config: &EngineConfig, cluster: &Cluster) -> Result<Vec<JoinedRank>> {
     let local_ranks = cluster.local_ranks();
     let first_device = match config.devices.device {
-        Device::Auto if local_ranks > 1 => gpu::choose(&config.reporter).unwrap_or(Device::Cpu),
+        Device::Auto if local_ranks > 1 => {
+            gpu::choose(config.devices.thread_count(), &config.reporter).unwrap_or(Device::Cpu)
+        }
         device => device,
     };
     let nccl_devices = match first_device {
-        Device::Cuda(first) if cfg!(feature = "nccl") && local_ranks > 1 => {
+        Device::Cuda(first) if local_ranks > 1 && gpu::nccl_version().is_some() => {
             Some(first..first.saturating_add(local_ranks))
         }
         _ => None,

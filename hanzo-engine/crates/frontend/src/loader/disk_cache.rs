@@ -34,6 +34,11 @@ pub(super) fn open(
     }
     for (_, gpu) in &placement.gpus {
         fingerprint.add_setting(&gpu.name);
+        // These change both the numbers and how a block is laid out.
+        fingerprint.add_setting(format_args!(
+            "tensor cores {}, integer dot {}",
+            gpu.has_tensor_cores, gpu.has_integer_dot
+        ));
     }
     let digest = fingerprint.digest(&mut files)?;
     Ok(Some(DiskPrefixCache::new(files, digest)))

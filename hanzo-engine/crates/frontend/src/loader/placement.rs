@@ -4,7 +4,7 @@ use std::fmt;
 use std::sync::Arc;
 
 use hanzo_engine_backend::distributed::Split;
-use hanzo_engine_backend::{Backend, Backends, Kernels, OpenGpu, gpu};
+use hanzo_engine_backend::{Backend, Backends, GpuOptions, Kernels, OpenGpu, gpu};
 use hanzo_engine_core::reporter::ByteSize;
 use hanzo_engine_core::{Device, Error, Result, machine};
 use hanzo_engine_layers::weights::WeightBytes;
@@ -57,6 +57,8 @@ struct Planner<'a> {
     weights: &'a WeightBytes,
     threads: usize,
     gpus: Vec<(Device, OpenGpu)>,
+    /// The weights that integrated GPUs keep in the host's memory.
+    host_bytes_on_gpus: u64,
 }
 
 /// Chooses and opens the devices of a model. Unless it is `divisible`, all its layers must be on one, as an encoder's
@@ -68,7 +70,7 @@ pub(super) fn place(
     kernels: Kernels,
 ) -> Result<Placement> {
     let threads = config.devices.thread_count();
-    let mut planner = Planner { config, weights, threads, gpus: Vec::new() };
+    let mut planner = Planner { config, weights, threads, gpus: Vec::new(), host_bytes_on_gpus: 0 };
     let mut devices = planner.layer_devices(divisible)?;
     for (layer, device) in devices.iter_mut().enumerate() {
         *device = config.quantization.topology.device_by_layer(layer).unwrap_or(*device);
@@ -84,12 +86,20 @@ pub(super) fn place(
     let main_device =
         devices.last().copied().filter(|_| !devices.contains(&Device::Cpu)).unwrap_or(Device::Cpu);
 
+    let mut devices_in_use = Vec::new();
+    for &device in devices.iter().chain([&main_device]).chain(&override_devices) {
+        if !devices_in_use.contains(&device) {
+            devices_in_use.push(device);
+        }
+    }
+    let integrated = devices_in_use.iter().filter(|&&device| planner.is_integrated(device));
+    let integrated_bytes: u64 =
+        integrated.map(|&device| planner.weight_bytes_on(device, &devices, main_device)).sum();
+    planner.host_bytes_on_gpus = (integrated_bytes as f64 * PACKING) as u64;
+
     let mut cache_bytes = Vec::<(Device, u64)>::new();
     let mut offload = Offload::default();
-    for &device in devices.iter().chain([&main_device]).chain(&override_devices) {
-        if cache_bytes.iter().any(|(known, _)| *known == device) {
-            continue;
-        }
+    for &device in &devices_in_use {
         let bytes = planner.weight_bytes_on(device, &devices, main_device);
         let mut mapped_bytes = 0;
         if device == Device::Cpu {
@@ -100,6 +110,7 @@ pub(super) fn place(
         // With weights left in their files, the system needs most of the spare memory for those in use.
         cache_bytes.push((device, if mapped_bytes > 0 { spare / 4 } else { spare }));
     }
+    planner.share_host_memory(&mut cache_bytes, &devices);
 
     let mut gpus = planner.gpus;
     gpus.retain(|(device, _)| devices.contains(device) || override_devices.contains(device));
@@ -109,7 +120,6 @@ pub(super) fn place(
         let gpu = gpus.iter().find(|(opened, _)| opened == device).map(|(_, gpu)| &gpu.backend);
         Arc::clone(gpu.or(cpu.as_ref()).expect("each device in use has been opened"))
     };
-    let devices_in_use = cache_bytes.iter().map(|(device, _)| device);
     let backends = Backends {
         main: backend_of(&main_device),
         layers: devices.iter().map(backend_of).collect(),
@@ -119,6 +129,7 @@ pub(super) fn place(
         repacks_later: false,
         rank: None,
         tensor_overrides: devices_in_use
+            .iter()
             .filter(|device| override_devices.contains(device))
             .map(|device| (*device, backend_of(device)))
             .collect(),
@@ -156,7 +167,7 @@ impl Planner<'_> {
 
         let gpu = match (asked.device, asked.gpu_layers) {
             (Device::Cpu, _) | (_, Some(0)) => None,
-            (Device::Auto, _) => gpu::choose(reporter),
+            (Device::Auto, _) => gpu::choose(self.threads, reporter),
             (device, _) => Some(device),
         };
         let Some(gpu) = gpu else {
@@ -190,16 +201,41 @@ impl Planner<'_> {
     /// Opens a GPU, unless it is open already. The CPU needs no opening.
     fn open(&mut self, device: Device) -> Result<()> {
         if device != Device::Cpu && self.gpus.iter().all(|(known, _)| *known != device) {
-            self.gpus
-                .push((device, gpu::open(device, self.threads, self.config.overrides.gpu_buffer_limit)?));
+            self.gpus.push((device, gpu::open(device, self.threads, GpuOptions::default())?));
         }
         Ok(())
     }
 
+    fn opened(&self, device: Device) -> Option<&OpenGpu> {
+        self.gpus.iter().find(|(opened, _)| *opened == device).map(|(_, gpu)| gpu)
+    }
+
+    /// Whether a device is a GPU that takes its memory from the host's. One whose limit the user gave is taken to have
+    /// memory of its own, as some do that the firmware sets aside.
+    fn is_integrated(&self, device: Device) -> bool {
+        self.config.devices.max_gpu_bytes.is_none()
+            && self.opened(device).is_some_and(|gpu| gpu.shares_host_memory)
+    }
+
+    /// Divides the CPU's spare memory among it and any integrated GPU, by their numbers of layers, so that it is counted
+    /// only once.
+    fn share_host_memory(&self, cache_bytes: &mut [(Device, u64)], layer_devices: &[Device]) {
+        let Some(&(_, spare)) = cache_bytes.iter().find(|(device, _)| *device == Device::Cpu) else { return };
+        let uses_host = |device: Device| device == Device::Cpu || self.is_integrated(device);
+        let host_layers = layer_devices.iter().filter(|&&device| uses_host(device)).count();
+        if !layer_devices.iter().any(|&device| self.is_integrated(device)) {
+            return;
+        }
+        for (device, bytes) in cache_bytes.iter_mut().filter(|(device, _)| uses_host(*device)) {
+            let layers = layer_devices.iter().filter(|&layer_device| layer_device == device).count();
+            *bytes = (*bytes).min(spare / host_layers as u64 * layers as u64);
+        }
+    }
+
     /// What the weights and the cache may take of a GPU, if that is known.
     fn budget(&self, device: Device) -> Option<u64> {
-        let free =
-            self.gpus.iter().find(|(opened, _)| *opened == device).and_then(|(_, gpu)| gpu.free_memory);
+        let in_host = self.host_memory().filter(|_| self.is_integrated(device));
+        let free = self.opened(device).and_then(|gpu| gpu.free_memory).into_iter().chain(in_host).min();
         let share = free
             .map(|free| (free as f64 * self.config.devices.memory_fraction.unwrap_or(GPU_FRACTION)) as u64);
         share.into_iter().chain(self.config.devices.max_gpu_bytes).min()
@@ -219,7 +255,12 @@ impl Planner<'_> {
         (1..=layers.len()).take_while(fits).count()
     }
 
+    /// The host's free memory, less the weights of integrated GPUs.
     fn available_memory(&self) -> Option<u64> {
+        Some(self.host_memory()?.saturating_sub(self.host_bytes_on_gpus))
+    }
+
+    fn host_memory(&self) -> Option<u64> {
         // The system does not know what a model that has just been loaded is about to take.
         let reserved = hanzo_engine_cpu::memory_reserved_for_repacking() as u64;
         let in_machine = || Some(machine::available_memory()?.saturating_sub(reserved));

@@ -1,15 +1,17 @@
 //! Multi-head latent attention (MLA) in its absorbed form, and the indexer of sparse attention.
 //!
 //! The cache has one latent row for each position. That row is the key of every head, and its first
-//! `value_len` elements are the value of every head. Each token has its own list of cache rows, so sparse
-//! attention is only a shorter list. These kernels have only a portable form.
+//! `value_len` elements are the value of every head. Dense attention is therefore paged attention with one KV
+//! head. In sparse attention each token has its own list of cache rows. These kernels have only a portable form.
 
 use cubecl::prelude::*;
 use cubecl::server::Handle;
 use hanzo_engine_cpu::CacheType;
 use hanzo_engine_types::{KV_BLOCK_SIZE, LatentReads};
 
-use super::kv_cache::{HeadLayout, word_of};
+use super::choice::AttentionKernel;
+use super::kv_cache::{CachePart, HeadLayout, word_of};
+use super::{MAX_SPLITS, PagedAttentionArgs, PagedKvCache};
 use crate::floats::{F16, LOWEST, widen};
 use crate::launch::{arg, cubes, units, words};
 use crate::{Error, Gpu, bounds};
@@ -83,6 +85,26 @@ impl Gpu {
                 cache.row,
             )
         };
+    }
+
+    /// Stores each token's row of `latents`, and attends from its queries to all the positions that it can see.
+    /// Returns `[tokens, heads, value_len]`.
+    pub fn paged_latent_attention(
+        &self,
+        cache: &PagedLatentCache,
+        latents: &Handle,
+        args: PagedAttentionArgs,
+        value_len: usize,
+    ) -> Handle {
+        bounds::latent_value(cache.row.dim, value_len);
+        let one_head = PagedKvCache {
+            head: HeadLayout { values_at: 0, value_dim: value_len, ..cache.row },
+            kv_heads: 1,
+            blocks: cache.num_blocks(),
+            parts: Vec::from_iter(cache.buffer.clone().map(|buffer| CachePart { heads: 0..1, buffer })),
+        };
+        self.write_kv_cache(&one_head, args.metadata, [latents, latents]);
+        self.launch_attention(AttentionKernel::Portable, &one_head, args, MAX_SPLITS)
     }
 
     /// Attention from `queries`, which are `[tokens, heads, width]`, to the rows that `reads` lists for each

@@ -17,7 +17,6 @@ use std::sync::atomic::Ordering::Relaxed;
 use cubecl::server::Handle;
 use hanzo_engine_types::{AttentionSpan, KV_BLOCK_SIZE};
 
-use super::PagedKvCache;
 use crate::{Gpu, bounds};
 
 /// The most tokens in a tile.
@@ -90,11 +89,11 @@ impl DeviceAttentionMetadata {
         bounds::indices("KV block", metadata.highest_block, self.fewest_blocks.load(Relaxed));
     }
 
-    /// The buffer, for a kernel that uses it on `cache`. Panics unless the cache has every block that the
+    /// The buffer, for a kernel that uses it on a cache of `blocks`. Panics unless that is every block that the
     /// block tables name.
-    pub(super) fn buffer_for(&self, cache: &PagedKvCache) -> &Handle {
-        bounds::indices("KV block", self.metadata.highest_block, cache.num_blocks());
-        self.fewest_blocks.fetch_min(cache.num_blocks(), Relaxed);
+    pub(super) fn buffer_for(&self, blocks: usize) -> &Handle {
+        bounds::indices("KV block", self.metadata.highest_block, blocks);
+        self.fewest_blocks.fetch_min(blocks, Relaxed);
         &self.buffer
     }
 }
@@ -103,7 +102,8 @@ impl AttentionMetadata {
     /// Describes a batch. Panics if a span has positions beyond its block table.
     pub fn new(spans: &[AttentionSpan]) -> Self {
         let highest_block = bounds::spans(spans);
-        let mut words: Vec<u32> = spans.iter().flat_map(slot_mapping).collect();
+        // A slot that does not fit in 32 bits is in a block that no cache has, so it never reaches a kernel.
+        let mut words: Vec<u32> = spans.iter().flat_map(AttentionSpan::slot_mapping).collect();
         let tokens = words.len();
         let tiles: usize = spans.iter().map(|span| span.len.div_ceil(TILE_TOKENS)).sum();
         let block_tables_at = tokens + tiles * TILE_WORDS;
@@ -152,14 +152,4 @@ impl AttentionMetadata {
 /// The part of a span's block table that covers the positions up to its end.
 fn used_blocks<'a>(span: &AttentionSpan<'a>) -> &'a [u32] {
     &span.block_table[..(span.start + span.len).div_ceil(KV_BLOCK_SIZE)]
-}
-
-/// The cache slot of each of a span's tokens.
-///
-/// A slot that does not fit in 32 bits is in a block that no cache has, so it never reaches a kernel.
-fn slot_mapping(span: &AttentionSpan) -> impl Iterator<Item = u32> {
-    (span.start..span.start + span.len).map(|position| {
-        let block = span.block_table[position / KV_BLOCK_SIZE] as usize;
-        (block * KV_BLOCK_SIZE + position % KV_BLOCK_SIZE) as u32
-    })
 }

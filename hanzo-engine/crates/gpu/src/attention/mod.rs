@@ -2,8 +2,8 @@
 //!
 //! The host describes a batch once, as [`AttentionMetadata`]: the slot mapping, the query tiles and the block
 //! tables. For each layer, [`Gpu::write_kv_cache`] stores the new keys and values, and
-//! [`Gpu::paged_attention`] launches *workers*. A worker is a warp in the `tensor_core` kernel and a cube in
-//! the `portable` one. The work is divided four ways:
+//! [`Gpu::paged_attention`] launches *workers*. A worker is a warp in the `tensor_core` kernel, and a cube
+//! in the `cooperative` and `portable` ones. The work is divided four ways:
 //!
 //! | Division | Is |
 //! |---|---|
@@ -15,7 +15,9 @@
 //! The context is split, as in flash-decoding, only when there are too few rows to fill the GPU. Each worker
 //! then writes a partial result with its softmax statistics, and a second kernel merges those.
 
+mod choice;
 mod compressed;
+mod cooperative;
 mod kv_cache;
 mod latent;
 mod metadata;
@@ -23,6 +25,8 @@ mod portable;
 mod tensor_core;
 mod worker;
 
+use choice::AttentionKernel;
+pub(crate) use choice::AttentionVariant;
 use cubecl::prelude::*;
 use cubecl::server::Handle;
 pub use kv_cache::PagedKvCache;
@@ -63,86 +67,89 @@ impl Gpu {
     /// Attention from the queries to the cache, which must already hold their own keys and values. The result
     /// has the shape of the queries.
     pub fn paged_attention(&self, cache: &PagedKvCache, args: PagedAttentionArgs) -> Handle {
-        let queries = args.queries;
+        self.launch_attention(self.choose_attention(cache.head), cache, args, MAX_SPLITS)
+    }
+
+    fn launch_attention(
+        &self,
+        kernel: AttentionKernel,
+        cache: &PagedKvCache,
+        args: PagedAttentionArgs,
+        max_splits: usize,
+    ) -> Handle {
         let head = cache.head;
         let layout = args.metadata.host_metadata().layout();
         let group = bounds::paged_attention(
             layout.tokens,
             [cache.kv_heads, head.dim],
-            words(queries),
+            words(args.queries),
             args.sinks.map(words),
             args.window,
         );
-        let metadata = args.metadata.buffer_for(cache);
-        let buffer = cache.buffer.as_ref().expect("the cache has been grown");
-        let rows = words(queries) / head.dim;
-        let (band_rows, min_blocks_per_split) =
-            if cache.uses_tensor_cores { (tensor_core::ROWS, 2) } else { (portable::ROWS, 4) };
-        let bands = (layout.longest_tile * group).div_ceil(band_rows);
-        let workers_per_split = layout.tiles * cache.kv_heads * bands;
-        let useful_splits =
-            (WANTED_WORKERS / workers_per_split).min(layout.max_blocks / min_blocks_per_split);
-        let splits = 1 << useful_splits.clamp(1, MAX_SPLITS).ilog2();
-        let workers = workers_per_split * splits;
+        let metadata = args.metadata.buffer_for(cache.blocks);
+        let rows = words(args.queries) / head.dim;
+        let bands = (layout.longest_tile * group).div_ceil(kernel.band_rows());
+        let useful_splits = (WANTED_WORKERS / (layout.tiles * cache.kv_heads * bands))
+            .min(layout.max_blocks / kernel.min_blocks_per_split());
+        let splits = 1 << useful_splits.clamp(1, max_splits).ilog2();
         // Only the merge kernel knows of sinks.
         let is_partial = splits > 1 || args.sinks.is_some();
-        let partial =
-            self.empty(if is_partial { rows * splits * (head.dim + STATISTICS) } else { rows * head.dim });
-        let window = args.window.unwrap_or(usize::MAX).min(bounds::MAX_POSITIONS);
-        let soft_cap = args.soft_cap.unwrap_or(0.0);
-        let sizes = AttentionSizesLaunch::new(
-            layout.tokens,
-            layout.tiles,
-            cache.kv_heads,
-            group,
-            bands,
-            splits,
-            window,
-            args.scale,
-            soft_cap,
-        );
-        let [queries, buffer, metadata, out] = [queries, buffer, metadata, &partial].map(arg);
-        // SAFETY: `bounds::paged_attention` showed that each of the metadata's tokens has `group` queries for
-        // each KV head, and that the window is not empty. Each block table covers every position up to its
-        // span's end, no worker reads a position beyond that, and `buffer_for` showed that all those blocks
-        // are in the cache, whole. `partial` has a result, or `splits` of them, for each query. A spare
-        // worker takes the last tile with no rows and no positions, so it reads only that tile's queries and
-        // writes nothing.
-        unsafe {
-            if cache.uses_tensor_cores {
-                // The bands of a tile read the same blocks, so they share a cube and its L1 cache.
-                let warps = if bands > 1 { 4 } else { 1 };
-                tensor_core::paged_attention::launch_unchecked(
-                    &self.client,
-                    cubes(workers.div_ceil(warps)),
-                    units(warps * LANES),
-                    queries,
-                    buffer,
-                    metadata,
-                    out,
-                    sizes,
-                    head,
-                    is_partial,
-                );
-            } else {
-                portable::paged_attention::launch_unchecked(
-                    &self.client,
-                    cubes(workers),
-                    units(portable::UNITS),
-                    queries,
-                    buffer,
-                    metadata,
-                    out,
-                    sizes,
-                    head,
-                    is_partial,
-                );
+        let partial = self
+            .empty(rows * if is_partial { splits * (head.value_dim + STATISTICS) } else { head.value_dim });
+        for part in &cache.parts {
+            let workers = layout.tiles * part.heads.len() * bands * splits;
+            let sizes = AttentionSizesLaunch::new(
+                layout.tokens,
+                layout.tiles,
+                part.heads.len(),
+                part.heads.start,
+                cache.kv_heads,
+                group,
+                bands,
+                splits,
+                args.window.unwrap_or(usize::MAX).min(bounds::MAX_POSITIONS),
+                args.scale,
+                args.soft_cap.unwrap_or(0.0),
+            );
+            let [queries, buffer, metadata, out] = [args.queries, &part.buffer, metadata, &partial].map(arg);
+            // Takes the kernel, the workers and the units of a cube, and any last argument.
+            macro_rules! launch {
+                ($kernel:path, $workers:expr, $units:expr $(, $option:expr)?) => {{
+                    let count = cubes(workers.div_ceil($workers));
+                    // SAFETY: `bounds::paged_attention` showed that each of the metadata's tokens has `group`
+                    // queries for each KV head, and that the window is not empty. Each block table covers
+                    // every position up to its span's end, no worker reads a block beyond that, and
+                    // `buffer_for` showed that all those blocks are in the cache, whole. `partial` has a
+                    // result, or `splits` of them, for each query. A spare worker takes the last tile with no
+                    // rows and no positions, so it reads only that tile's queries and writes nothing.
+                    unsafe {
+                        $kernel(&self.client, count, units($units), queries, buffer, metadata, out, sizes, head, is_partial $(, $option)?)
+                    }
+                }};
+            }
+            match kernel {
+                AttentionKernel::Portable => {
+                    launch!(portable::paged_attention::launch_unchecked, 1, portable::UNITS)
+                }
+                AttentionKernel::Cooperative(instruction) => {
+                    launch!(
+                        cooperative::cooperative_attention::launch_unchecked,
+                        1,
+                        instruction.units,
+                        instruction
+                    )
+                }
+                AttentionKernel::Ptx => {
+                    // The bands of a tile read the same blocks, so they share a cube and its L1 cache.
+                    let warps = if bands > 1 { 4 } else { 1 };
+                    launch!(tensor_core::paged_attention::launch_unchecked, warps, warps * LANES)
+                }
             }
         }
         if !is_partial {
             return partial;
         }
-        let len = rows * head.dim;
+        let len = rows * head.value_dim;
         let sinks = args.sinks.unwrap_or(&partial);
         let out = self.empty(len);
         // SAFETY: `partial` has `splits` results, each with its statistics, for each of the `rows` queries,
@@ -160,7 +167,7 @@ impl Gpu {
                 len,
                 cache.kv_heads * group,
                 splits,
-                head.dim,
+                head.value_dim,
                 args.sinks.is_some(),
             );
         }

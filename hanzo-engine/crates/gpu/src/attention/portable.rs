@@ -38,7 +38,8 @@ pub(super) fn paged_attention(
     #[comptime] is_partial: bool,
 ) {
     let (unit, work) = (UNIT_POS as usize, Work::new(metadata, sizes, CUBE_POS, ROWS));
-    let (padded, rounds) = (comptime![head.words * head.per_word], comptime![head.words.div_ceil(UNITS)]);
+    let padded = comptime![head.padded_dim()];
+    let rounds = comptime![head.value_dim.div_ceil(head.per_word * UNITS)];
     let mut scaled_queries = Shared::<[Floats]>::new_slice(padded);
     let mut scores = Shared::<[Floats]>::new_slice(UNITS);
     let mut weights = Shared::<[Floats]>::new_slice(UNITS);
@@ -67,6 +68,7 @@ pub(super) fn paged_attention(
             sizes.kv_heads,
             work.kv_head,
             position % KV_BLOCK_SIZE,
+            head,
         );
         let mut score = Floats::new(0.0);
         for word in 0..head.words {
@@ -86,7 +88,7 @@ pub(super) fn paged_attention(
             score.insert(row, select(is_seen, capped(score.extract(row), sizes.soft_cap), LOWEST));
         }
         scores[unit] = score;
-        value_indices[unit] = (key + KV_BLOCK_SIZE) as u32;
+        value_indices[unit] = (key + head.values_at) as u32;
         sync_cube();
         let old_highest = highest;
         for other in 0..count {
@@ -126,13 +128,13 @@ pub(super) fn paged_attention(
                 highest.extract(row),
                 total.extract(row),
                 unit == 0,
-                head.dim,
+                head.value_dim,
                 is_partial,
             );
             #[unroll]
             for index in 0..rounds * head.per_word {
                 let at = (index / head.per_word * UNITS + unit) * head.per_word + index % head.per_word;
-                if at < head.dim {
+                if at < head.value_dim {
                     out[start + at] = sums[index].extract(row) * scale;
                 }
             }

@@ -12,12 +12,19 @@ use hanzo_engine_types::KV_BLOCK_SIZE;
 use super::kv_cache::{HeadLayout, key_index};
 use super::worker::{AttentionSizes, Work};
 use super::{capped, finish};
-use crate::floats::{Floats, LOWEST, Words};
+use crate::floats::{Floats, LOWEST, SmallFloat, Words};
 use crate::ptx::{LANES, halves, mma, pair_of, permute, quick_exp};
 
 pub(super) const ROWS: usize = 16;
 /// A head is processed in chunks of this many dimensions.
-const DIM_CHUNK: usize = 64;
+pub(super) const DIM_CHUNK: usize = 64;
+/// The kernel would run out of registers with a longer head.
+const MAX_HEAD_DIM: usize = 128;
+
+/// Whether the kernel can read heads of this type and length, once they are padded to whole chunks.
+pub(super) fn supports(small: Option<SmallFloat>, dim: usize) -> bool {
+    small.is_some() && dim <= MAX_HEAD_DIM
+}
 
 /// Loads eight consecutive elements of a key or a value, as pairs of F16. FP8 is widened by moving its bits,
 /// which leaves it 256 times too small; the kernel's `gain` makes up for that.
@@ -109,7 +116,7 @@ pub(super) fn paged_attention(
     let (mut highest, mut total) = (Floats::new(LOWEST), Floats::new(0.0));
 
     for first in range_stepped(work.from, work.to, KV_BLOCK_SIZE) {
-        let keys = key_index(next_block, sizes.kv_heads, work.kv_head, 0usize);
+        let keys = key_index(next_block, sizes.kv_heads, work.kv_head, 0usize, head);
         next_block =
             metadata[work.block_table_at + min(first + KV_BLOCK_SIZE, work.to - 1) / KV_BLOCK_SIZE] as usize;
         let (mut key_pairs, mut value_pairs) =

@@ -11,7 +11,10 @@ use super::metadata::TILE_WORDS;
 pub(crate) struct AttentionSizes {
     pub tokens: usize,
     pub tiles: usize,
+    /// The launch has the KV heads `first_kv_head..first_kv_head + kv_heads`, of `all_kv_heads`.
     pub kv_heads: usize,
+    pub first_kv_head: usize,
+    pub all_kv_heads: usize,
     /// The number of query heads for each KV head.
     pub group: usize,
     /// The number of workers that share the rows of a tile.
@@ -89,7 +92,8 @@ impl Work {
     /// The index of a row's query in `[tokens, query heads]`. A row past the tile's last repeats its first.
     pub fn query(&self, sizes: AttentionSizes, row: usize) -> usize {
         let valid_row = select(row < self.rows, row, 0usize);
-        ((self.first_token + valid_row / sizes.group) * sizes.kv_heads + self.kv_head) * sizes.group
+        let token = self.first_token + valid_row / sizes.group;
+        (token * sizes.all_kv_heads + sizes.first_kv_head + self.kv_head) * sizes.group
             + valid_row % sizes.group
     }
 

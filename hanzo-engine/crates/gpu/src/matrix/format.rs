@@ -81,6 +81,11 @@ impl Format {
         Self { dtype, bits, wide_bits: bits & !3, zero, scale_words, group_words, scale_lanes, codebook }
     }
 
+    /// Whether the weights may lie outside the range of F16. Other types' scales are F16 themselves.
+    pub fn needs_gain(self) -> bool {
+        self.dtype == DType::BF16
+    }
+
     /// Four of the codebook's levels.
     pub fn codebook_word(self, index: usize) -> u32 {
         self.codebook.map_or(0, |(words, _)| words[index])

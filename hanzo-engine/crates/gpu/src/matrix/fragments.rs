@@ -3,9 +3,9 @@
 use cubecl::prelude::*;
 use hanzo_engine_cpu::DType;
 
-use super::format::{BYTE_ZERO, Format, PAIRS};
+use super::format::{BYTE_ZERO, Format, PAIRS, TILE_ROWS};
 use super::tiling::OCTET;
-use super::unpack::{MatmulShape, bias_of, codes_of, fp8_levels, group_factors, output_position};
+use super::unpack::{MatmulShape, codes_of, fp8_levels, group_factors, output_position};
 use crate::floats::{Floats, Words};
 use crate::ptx::{LANES, halves, pair_fma, pair_of_integers};
 
@@ -60,10 +60,11 @@ pub(super) fn fragment(pairs: &Array<u32>, #[comptime] first: usize) -> Words {
     fragment
 }
 
-/// Adds the bias to a tile's sums for `octets` octets, which are in `sums` from `at` on, and stores them.
+/// Scales a tile's sums for `octets` octets, which are in `sums` from `at` on, adds the bias and stores them.
 #[cube]
 pub(super) fn store(
     biases: &[f32],
+    scales: &[f32],
     out: &mut [f32],
     shape: MatmulShape,
     tile: usize,
@@ -75,14 +76,15 @@ pub(super) fn store(
     let lane = UNIT_POS as usize % LANES;
     #[unroll]
     for half in 0..2usize {
-        let (place, stride) = output_position(shape, tile, lane / 4 + 8 * half);
-        let bias = bias_of(biases, shape, tile, lane / 4 + 8 * half);
+        let row = (shape.first_tile + min(tile, shape.tiles - 1)) * TILE_ROWS + lane / 4 + 8 * half;
+        let (place, stride) = output_position(shape, row);
+        let bias = biases[row];
         #[unroll]
         for index in 0..2 * octets {
             let token = (first_octet + index / 2) * OCTET + lane % 4 * 2 + index % 2;
-            if stride > 0 && token < shape.tokens {
+            if tile < shape.tiles && stride > 0 && token < shape.tokens {
                 out[place + token * stride] =
-                    sums[at + index / 2].extract(comptime![2 * half + index % 2]) + bias;
+                    sums[at + index / 2].extract(comptime![2 * half + index % 2]) * scales[token] + bias;
             }
         }
     }

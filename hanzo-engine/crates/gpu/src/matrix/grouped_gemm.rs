@@ -1,26 +1,37 @@
 //! Grouped GEMM, the matmul of a mixture of experts: each token is multiplied by the experts that it chose.
 //!
-//! The host sorts the (token, expert) pairs by expert and cuts them into *jobs*, each of which is one expert
-//! and a few rows of the output. A cube streams one tile of the expert past a job's tokens. The kernel has
-//! only a portable form.
+//! A *route* is one token's choice of one expert, and gives one row of the output. The routes stay on the GPU,
+//! where a kernel sorts them into *jobs*, each of which is one expert and a few of its routes. The ordinary
+//! matmul kernels then take a job for a batch of tokens. With no more routes than experts, each is a job of its
+//! own, and nothing is sorted.
 
 use cubecl::prelude::*;
 use cubecl::server::Handle;
 
-use super::format::{CHUNK, Format, TILE_ROWS};
-use super::portable::{TEAMS, sum_over_cube};
-use super::unpack::{MatmulShape, bias_of, inputs_at, weights_of};
-use super::{FusedMatrices, LinearSource};
-use crate::floats::{Floats, Words};
+use super::{FusedMatrices, LinearSource, MatmulKernel};
 use crate::launch::{arg, cubes, units, words};
-use crate::ptx::LANES;
 use crate::{Error, Gpu, bounds};
 
-/// The most tokens that share one read of an expert.
-const BATCH: usize = 4;
+/// The words of a job before its routes: its expert, and the number of its routes, which may be zero.
+pub(super) const JOB_HEADER: usize = 2;
+const UNITS: usize = 128;
 
 /// A matrix for each expert, all of one shape and type, on the GPU.
 pub struct ExpertMatrices(FusedMatrices);
+
+/// The jobs of one grouped GEMM.
+pub(super) struct Jobs {
+    pub table: Handle,
+    pub count: usize,
+    pub routes: usize,
+}
+
+impl ExpertMatrices {
+    /// Panics unless each of `expert_ids` is that of an expert.
+    pub fn check_ids(&self, expert_ids: &[u32]) {
+        bounds::indices("expert", expert_ids.iter().copied(), self.0.rows.len());
+    }
+}
 
 impl Gpu {
     /// Converts and packs the experts on `threads` threads, and uploads them.
@@ -29,116 +40,130 @@ impl Gpu {
         self.load_fused(layers, threads).map(ExpertMatrices)
     }
 
-    /// Multiplies each token by its chosen experts. `expert_ids` is `[tokens, experts per token]`. Returns a
-    /// row for each of its entries, and the length of a row.
+    /// Multiplies each token by its chosen experts. `expert_ids` is `[tokens, experts per token]`, and an id
+    /// beyond the last expert's stands for the last. Returns a row for each id, and the length of a row.
     pub fn grouped_gemm(
         &self,
         x: &Handle,
-        expert_ids: &[u32],
+        expert_ids: &Handle,
         ExpertMatrices(fused): &ExpertMatrices,
     ) -> (Handle, usize) {
-        let tokens = bounds::grouped_gemm(words(x), fused.columns, expert_ids, fused.rows.len());
-        let rows = fused.rows[0];
-        let (jobs, batch) = plan_jobs(expert_ids);
-        let jobs = self.upload(jobs);
-        let out = self.empty(expert_ids.len() * rows);
-        let count = words(&jobs) / (1 + batch);
-        for piece in &fused.pieces {
-            let [codes, extras, biases, x, jobs, out] =
-                [&piece.codes, &piece.extras, &fused.biases, x, &jobs, &out].map(arg);
-            let cubes = cubes(count * rows.div_ceil(TILE_ROWS));
-            let shape = fused.shape(piece, tokens, &[]);
-            // SAFETY: `bounds::grouped_gemm` showed that `x` is `tokens` rows of the experts' columns, that
-            // each token has the same number of expert ids, and that each id is that of an expert. All
-            // experts have `rows` rows, by `bounds::experts`. `jobs` holds `count` jobs, to which a cube
-            // clamps its own, and each names rows of `out`, which has one for each id. A cube reads weights
-            // and writes only if its tile is in this piece, whose buffers `load_fused` sized for its tiles;
-            // the biases cover every tile.
-            unsafe {
-                grouped_gemm::launch_unchecked(
-                    &self.client,
-                    cubes,
-                    units(TEAMS * LANES),
-                    codes,
-                    extras,
-                    biases,
-                    x,
-                    jobs,
-                    out,
-                    shape,
-                    count,
-                    expert_ids.len() / tokens,
-                    fused.format,
-                    batch,
-                )
-            };
+        let routes_per_expert = words(expert_ids).div_ceil(fused.rows.len());
+        let kernel = self.choose_matmul(fused.format, routes_per_expert, None);
+        (self.grouped_gemm_with(kernel, x, expert_ids, fused), fused.rows[0])
+    }
+
+    pub(super) fn grouped_gemm_with(
+        &self,
+        kernel: MatmulKernel,
+        x: &Handle,
+        expert_ids: &Handle,
+        fused: &FusedMatrices,
+    ) -> Handle {
+        bounds::grouped_gemm(words(x), fused.columns, words(expert_ids));
+        let jobs = self.plan_jobs(expert_ids, fused.rows.len(), kernel.cube_tokens());
+        self.launch_matmul(kernel, x, None, fused, Some(&jobs)).remove(0)
+    }
+
+    /// Sorts routes into jobs of at most `batch`.
+    fn plan_jobs(&self, expert_ids: &Handle, experts: usize, batch: usize) -> Jobs {
+        let routes = words(expert_ids);
+        if batch == 1 {
+            return Jobs { table: expert_ids.clone(), count: routes, routes };
         }
-        (out, rows)
+        // At worst, the last job of each chosen expert has a single route.
+        let count = (routes + experts.min(routes) * (batch - 1)) / batch;
+        let table = self.empty(count * (JOB_HEADER + batch));
+        // SAFETY: the kernel reads the `routes` ids, and clamps each to the experts, for which its shared array
+        // has a counter each. However the routes fall, they make at most `count` jobs, which `table` has room
+        // for. A cube writes only the jobs of its own expert, or those that no expert uses.
+        unsafe {
+            plan_jobs::launch_unchecked(
+                &self.client,
+                cubes(experts + 1),
+                units(UNITS),
+                arg(expert_ids),
+                arg(&table),
+                routes,
+                count,
+                batch,
+                experts,
+            )
+        };
+        Jobs { table, count, routes }
+    }
+
+    /// The expert ids `0, 1, .., experts - 1, 0, 1, ..`, `len` in all.
+    pub fn cycle_ids(&self, experts: usize, len: usize) -> Handle {
+        let out = self.empty(len);
+        // SAFETY: `out` has `len` words, and only units below `len` run, each writing its own.
+        unsafe {
+            cycle_ids::launch_unchecked(
+                &self.client,
+                cubes(len.div_ceil(UNITS)),
+                units(UNITS),
+                arg(&out),
+                len,
+                experts,
+            )
+        };
+        out
     }
 }
 
-/// Returns the jobs, and the number of output rows in each.
-///
-/// A job is an expert's id and then its rows of the output. A job that has too few rows repeats its last.
-fn plan_jobs(expert_ids: &[u32]) -> (Vec<u32>, usize) {
-    let expert_of = |row: u32| expert_ids[row as usize];
-    let mut order = Vec::from_iter(0..expert_ids.len() as u32);
-    order.sort_by_key(|&row| expert_of(row));
-    let groups = Vec::from_iter(order.chunk_by(|&a, &b| expert_of(a) == expert_of(b)));
-    let batch = if groups.len() == order.len() { 1 } else { BATCH };
-    let mut jobs = Vec::new();
-    for rows in groups.iter().flat_map(|group| group.chunks(batch)) {
-        jobs.push(expert_of(rows[0]));
-        jobs.extend((0..batch).map(|at| rows[at.min(rows.len() - 1)]));
-    }
-    (jobs, batch)
-}
-
-/// A cube streams one tile of an expert past the tokens of one job.
+/// A cube writes the jobs of one expert, and one more cube empties the jobs that are left over. The routes of
+/// an expert come in no fixed order, which changes no result.
 #[cube(launch_unchecked)]
-fn grouped_gemm(
-    codes: &[Words],
-    extras: &[u32],
-    biases: &[f32],
-    x: &[f32],
-    jobs: &[u32],
-    out: &mut [f32],
-    shape: MatmulShape,
+fn plan_jobs(
+    expert_ids: &[u32],
+    jobs: &mut [u32],
+    routes: usize,
     count: usize,
-    experts_per_token: usize,
-    #[comptime] format: Format,
-    #[comptime] batch: usize,
+    batch: usize,
+    #[comptime] experts: usize,
 ) {
-    let (unit, tiles_per_expert) = (UNIT_POS as usize, shape.rows_0.div_ceil(TILE_ROWS));
-    let (job, expert_tile) =
-        (min(CUBE_POS / tiles_per_expert, count - 1) * (1 + batch), CUBE_POS % tiles_per_expert);
-    let global_tile = jobs[job] as usize * tiles_per_expert + expert_tile;
-    let is_in_piece = global_tile >= shape.first_tile && global_tile < shape.first_tile + shape.tiles;
-    let tile = max(global_tile, shape.first_tile) - shape.first_tile;
-    let (lane, mut chunk) = (unit % LANES, select(is_in_piece, unit / LANES, shape.chunks));
-    let mut sums = Array::<Floats>::new(2 * batch);
-    #[unroll]
-    for index in 0..2 * batch {
-        sums[index] = Floats::new(0.0);
+    let unit = UNIT_POS as usize;
+    let expert = CUBE_POS;
+    let job_words = JOB_HEADER + batch;
+    // The routes of each expert, and then how many of its own this cube has placed.
+    let counters = Shared::<[Atomic<u32>]>::new_slice(comptime![experts + 1]);
+    for index in range_stepped(unit, comptime![experts + 1], UNITS) {
+        counters[index].store(0u32);
     }
-    while chunk < shape.chunks {
-        let weights = weights_of(codes, extras, shape.chunks, tile, chunk, lane, format);
-        #[unroll]
-        for job_row in 0..batch {
-            let token = jobs[job + 1 + job_row] as usize / experts_per_token;
-            #[unroll]
-            for step in 0..4usize {
-                let inputs = inputs_at(x, shape, token, chunk * CHUNK + lane % 4 * 16 + 4 * step);
-                sums[2 * job_row] += weights[2 * step] * inputs;
-                sums[2 * job_row + 1] += weights[2 * step + 1] * inputs;
+    sync_cube();
+    for route in range_stepped(unit, routes, UNITS) {
+        counters[min(expert_ids[route] as usize, experts - 1)].fetch_add(1u32);
+    }
+    sync_cube();
+    let mut first_job = 0usize;
+    for earlier in 0..min(expert, experts) {
+        first_job += (counters[earlier].load() as usize).div_ceil(batch);
+    }
+
+    if expert < experts {
+        let len = counters[expert].load() as usize;
+        for job in range_stepped(unit, len.div_ceil(batch), UNITS) {
+            jobs[(first_job + job) * job_words] = expert as u32;
+            jobs[(first_job + job) * job_words + 1] = min(len - job * batch, batch) as u32;
+        }
+        for route in range_stepped(unit, routes, UNITS) {
+            if min(expert_ids[route] as usize, experts - 1) == expert {
+                let place = counters[experts].fetch_add(1u32) as usize;
+                jobs[(first_job + place / batch) * job_words + JOB_HEADER + place % batch] = route as u32;
             }
         }
-        chunk += TEAMS;
+    } else if expert == experts {
+        for job in range_stepped(first_job + unit, count, UNITS) {
+            jobs[job * job_words] = 0;
+            jobs[job * job_words + 1] = 0;
+        }
     }
-    let (job_row, row) = (unit / TILE_ROWS, expert_tile * TILE_ROWS + unit % TILE_ROWS);
-    let sum = sum_over_cube(&sums, batch);
-    if is_in_piece && job_row < batch && row < shape.rows_0 {
-        out[jobs[job + 1 + job_row] as usize * shape.rows_0 + row] =
-            sum + bias_of(biases, shape, tile, unit % TILE_ROWS);
+}
+
+#[cube(launch_unchecked)]
+fn cycle_ids(out: &mut [u32], len: usize, experts: usize) {
+    let index = CUBE_POS * UNITS + UNIT_POS as usize;
+    if index < len {
+        out[index] = (index % experts) as u32;
     }
 }

@@ -1,16 +1,18 @@
-//! The entry points of matmul and the embedding lookup, which choose a kernel and launch it.
+//! The entry points of matmul and the embedding lookup, and the launch of their kernels.
 
 use cubecl::server::Handle;
 use hanzo_engine_cpu::{Activation, DType};
 
-use super::format::CHUNK;
-use super::portable::{self, MANY_TOKENS, TEAMS};
-use super::rounding::{OCTET_VECTORS, round_inputs};
-use super::tiling::{InputPath, OCTET, Tiling};
+use super::format::{CHUNK, TILE_ROWS};
+use super::grouped_gemm::Jobs;
+use super::rounding::RoundedInputs;
+use super::tiling::{InputPath, Tiling};
 use super::unpack::MatmulShapeLaunch;
-use super::{FusedMatrices, Matrices, Piece, tensor_core_mma, tensor_core_wgmma};
+use super::{
+    FusedMatrices, MatmulKernel, Matrices, Piece, cooperative, integer_dot, portable, tensor_core_mma,
+    tensor_core_wgmma,
+};
 use crate::launch::{arg, cubes, units, words};
-use crate::ptx::LANES;
 use crate::{Gpu, bounds};
 
 const UNITS: usize = 128;
@@ -30,129 +32,107 @@ impl Gpu {
     ) -> Vec<(Handle, usize)> {
         let mut outputs = Vec::new();
         for fused in &matrices.0 {
-            let tiling = self.tensor_core_tiling(fused, words(x) / fused.columns);
-            outputs.extend(self.fused_matmul(x, input_activation, fused, tiling));
+            let tiles = fused.pieces[0].tiles.len();
+            let kernel = self.choose_matmul(fused.format, words(x) / fused.columns, Some(tiles));
+            let results = self.launch_matmul(kernel, x, input_activation, fused, None);
+            outputs.extend(results.into_iter().zip(fused.rows.iter().copied()));
         }
         outputs
     }
 
-    /// The tiling for these matrices, or `None` if they need the portable kernels.
-    fn tensor_core_tiling(&self, fused: &FusedMatrices, tokens: usize) -> Option<Tiling> {
-        let tensor_cores = self.tensor_cores?;
-        if fused.format.dtype == DType::F32 || !fused.columns.is_multiple_of(4) {
-            return None;
-        }
-        Some(Tiling::choose(tensor_cores, fused.format, tokens, fused.pieces[0].tiles.len(), fused.columns))
-    }
-
-    fn fused_matmul(
+    /// Returns the output of each matrix, or with `jobs` the one output of a grouped GEMM. The jobs must have
+    /// been planned for `kernel`, which must not be a PTX one.
+    pub(super) fn launch_matmul(
         &self,
+        kernel: MatmulKernel,
         x: &Handle,
         input_activation: InputActivation,
         fused: &FusedMatrices,
-        mut tiling: Option<Tiling>,
-    ) -> Vec<(Handle, usize)> {
+        jobs: Option<&Jobs>,
+    ) -> Vec<Handle> {
         let tokens = bounds::rows("inputs", words(x), fused.columns);
-        let factors = input_activation.and_then(|(_, factors)| factors);
-        bounds::factors(words(x), factors.map(words));
-        if tiling.is_some() {
-            for buffer in std::iter::once(x).chain(factors) {
-                bounds::vector_aligned(buffer.offset_start.unwrap_or(0));
-            }
-        }
-        let x = match (&mut tiling, input_activation) {
-            (None | Some(Tiling { inputs: InputPath::Raw, .. }), None) => x.clone(),
-            (None, Some((activation, factors))) => self.activate(activation, x, factors),
-            (Some(tiling), _) => {
-                // The kernel that rounds the inputs is also the one that applies the activation.
-                if tiling.inputs == InputPath::Raw {
-                    tiling.inputs = InputPath::Rounded;
-                }
-                self.round_inputs(x, input_activation, fused, *tiling)
-            }
+        bounds::factors(words(x), input_activation.and_then(|(_, factors)| factors).map(words));
+        let inputs = self.inputs_for(kernel, x, input_activation, fused);
+        let lens = match jobs {
+            Some(jobs) => vec![jobs.routes * fused.rows[0]],
+            None => fused.rows.iter().map(|rows| rows * tokens).collect(),
         };
-        let (starts, len) = Self::aligned_offsets(fused.rows.iter().map(|rows| rows * tokens));
+        let (starts, len) = Self::aligned_offsets(lens.iter().copied());
         let out = self.empty(len);
         for piece in &fused.pieces {
-            let [codes, extras, biases, x, out] =
-                [&piece.codes, &piece.extras, &fused.biases, &x, &out].map(arg);
-            let shape = fused.shape(piece, tokens, &starts);
-            // Takes the kernel, the tiles and the tokens that a cube computes, its warps, and any last
-            // argument.
+            let (batches, tiles) = match jobs {
+                Some(jobs) => (jobs.count, fused.rows[0].div_ceil(TILE_ROWS)),
+                None => (tokens.div_ceil(kernel.cube_tokens()), piece.tiles.len()),
+            };
+            let count = cubes(batches * tiles.div_ceil(kernel.cube_tiles()));
+            let units = units(kernel.cube_units());
+            let [codes, extras, biases, x, scales, out] =
+                [&piece.codes, &piece.extras, &fused.biases, &inputs.values, &inputs.scales, &out].map(arg);
+            let shape = fused.shape(piece, tokens, &starts, jobs);
+            // A plain matmul never reads its jobs, so any buffer will do for them.
+            let jobs = arg(jobs.map_or(&fused.biases, |jobs| &jobs.table));
+            // Takes the kernel, the buffers that it reads besides the weights, and any last argument.
             macro_rules! launch {
-                ($kernel:path, $cube_tiles:expr, $cube_tokens:expr, $warps:expr $(, $option:expr)?) => {{
-                    let count = cubes(piece.tiles.len().div_ceil($cube_tiles) * tokens.div_ceil($cube_tokens));
-                    let client = &self.client;
-                    let units = units($warps * LANES);
-                    // SAFETY: `x` is `tokens` whole rows of the matrices' columns, or what `round_inputs`
-                    // made of those for this tiling, padded to its batches and chunks. Unrounded rows are
-                    // read as vectors only if they are aligned and whole chunks. `load_fused` sized the
-                    // piece's buffers for its tiles, in whole blocks, and the biases for every tile. `out`
-                    // has `tokens` rows for each matrix, from its offset in `starts`. `shape` holds these
-                    // sizes, and the kernels clamp or skip each tile, chunk, row and token that is beyond
-                    // them.
-                    unsafe { $kernel(client, count, units, codes, extras, biases, x, out, shape, fused.format $(, $option)?) }
-                }};
+                ($kernel:path, [$($input:expr),+] $(, $option:expr)?) => {
+                    // SAFETY: `inputs` is `tokens` whole rows of the matrices' columns, or what `inputs_for`
+                    // made of those for this kernel, padded to its batches and chunks. `load_fused` sized the
+                    // piece's buffers for its tiles, in whole blocks, and the biases for every tile. `out` has
+                    // a row for each token of each matrix, from its offset in `starts`, or for each route.
+                    // Jobs name only routes, the tokens share those equally, and an expert's id is clamped.
+                    // `shape` holds these sizes, and the kernels clamp or skip each tile, chunk, row and token
+                    // that is beyond them.
+                    unsafe {
+                        $kernel(&self.client, count, units, codes, extras, biases, $($input,)+ out, shape, fused.format $(, $option)?)
+                    }
+                };
             }
-            match (tiling, tokens) {
-                (Some(tiling @ Tiling { inputs: InputPath::Warpgroup, octets, warps, .. }), _) => {
-                    launch!(tensor_core_wgmma::matmul::launch_unchecked, warps, octets * OCTET, warps, tiling)
+            match kernel {
+                MatmulKernel::FewTokens(batch) => {
+                    launch!(portable::few_tokens::launch_unchecked, [x, jobs], batch)
                 }
-                (Some(tiling @ Tiling { octets, warps, .. }), _) => {
-                    launch!(
-                        tensor_core_mma::matmul::launch_unchecked,
-                        tiling.cube_tiles(),
-                        octets * OCTET,
-                        warps,
-                        tiling
-                    )
+                MatmulKernel::ManyTokens => launch!(portable::many_tokens::launch_unchecked, [x, jobs]),
+                MatmulKernel::IntegerDot(batch) => {
+                    launch!(integer_dot::integer_dot_matmul::launch_unchecked, [x, scales, jobs], batch)
                 }
-                (None, 1) => launch!(portable::few_tokens::launch_unchecked, 1, 1, TEAMS, 1),
-                (None, ..=16) => launch!(portable::few_tokens::launch_unchecked, 1, 4, TEAMS, 4),
-                (None, _) => launch!(portable::many_tokens::launch_unchecked, TEAMS, MANY_TOKENS, TEAMS),
+                MatmulKernel::Cooperative(tiling) => {
+                    launch!(cooperative::cooperative_matmul::launch_unchecked, [x, scales, jobs], tiling)
+                }
+                MatmulKernel::Ptx(tiling @ Tiling { inputs: InputPath::Warpgroup, .. }) => {
+                    launch!(tensor_core_wgmma::matmul::launch_unchecked, [x, scales], tiling)
+                }
+                MatmulKernel::Ptx(tiling) => {
+                    launch!(tensor_core_mma::matmul::launch_unchecked, [x, scales], tiling)
+                }
             }
         }
-        let outputs = fused.rows.iter().zip(starts);
-        outputs.map(|(&rows, start)| (Self::slice(&out, start, rows * tokens), rows)).collect()
+        starts.into_iter().zip(lens).map(|(start, len)| Self::slice(&out, start, len)).collect()
     }
 
-    /// Applies any activation, rounds the result to 16 bits, and lays it out for `tiling`.
-    fn round_inputs(
+    /// Applies any activation, and converts the result to what `kernel` reads.
+    fn inputs_for(
         &self,
+        kernel: MatmulKernel,
         x: &Handle,
         input_activation: InputActivation,
         fused: &FusedMatrices,
-        tiling: Tiling,
-    ) -> Handle {
+    ) -> RoundedInputs {
         let columns = fused.columns;
-        let is_bf16 = fused.format.dtype == DType::BF16;
-        let tokens = words(x) / columns;
-        let chunks = columns.div_ceil(CHUNK).next_multiple_of(tiling.chunks_at_once());
-        let count = tokens.div_ceil(OCTET).next_multiple_of(tiling.octets) * chunks * OCTET_VECTORS;
-        let out = self.empty(4 * count);
-        let (activation, factors) = input_activation.unzip();
-        // SAFETY: `fused_matmul`, the only caller, showed that `x` and any factors are `tokens` rows of
-        // `columns`, aligned for vectors, and a tiling is chosen only if `columns` is a multiple of four. The
-        // kernel clamps the token and the column that it reads. `out` has `count` vectors, which is whole
-        // warps, and only units below `count` run, each writing among its own warp's.
-        unsafe {
-            round_inputs::launch_unchecked(
-                &self.client,
-                cubes(count.div_ceil(UNITS)),
-                units(UNITS),
-                arg(x),
-                arg(factors.flatten().unwrap_or(x)),
-                arg(&out),
-                tokens,
-                columns,
-                count,
-                tiling,
-                activation,
-                factors.flatten().is_some(),
-                is_bf16,
-            )
-        };
-        out
+        match kernel {
+            MatmulKernel::FewTokens(_) | MatmulKernel::ManyTokens => {
+                let values = match input_activation {
+                    Some((activation, factors)) => self.activate(activation, x, factors),
+                    None => x.clone(),
+                };
+                // These kernels take no scales.
+                RoundedInputs { scales: values.clone(), values }
+            }
+            MatmulKernel::IntegerDot(_) => self.quantize_inputs(x, input_activation, columns),
+            MatmulKernel::Cooperative(_) => self.round_inputs(x, input_activation, columns, None, false),
+            MatmulKernel::Ptx(tiling) => {
+                let is_bf16 = fused.format.dtype == DType::BF16;
+                self.round_inputs(x, input_activation, columns, Some(tiling), is_bf16)
+            }
+        }
     }
 
     /// Dequantizes these rows of the first matrix, as for an embedding lookup, and returns them with their
@@ -165,7 +145,7 @@ impl Gpu {
         let threads = tokens * fused.columns.div_ceil(CHUNK) * 4;
         for piece in &fused.pieces {
             let [codes, extras, rows, out] = [&piece.codes, &piece.extras, uploaded, &out].map(arg);
-            let shape = fused.shape(piece, tokens, &[]);
+            let shape = fused.shape(piece, tokens, &[], None);
             // SAFETY: `bounds::gather_rows` showed that `uploaded` has `tokens` indices, and `out` has a row
             // for each. Whatever those indices are, the kernel skips any that is not in this piece's tiles,
             // for which `load_fused` sized its buffers, and any token or column beyond `shape`.
@@ -189,9 +169,17 @@ impl Gpu {
 
 impl FusedMatrices {
     /// The sizes of a launch on one piece. `starts` has the offset of each matrix's output.
-    pub(super) fn shape(&self, piece: &Piece, tokens: usize, starts: &[usize]) -> MatmulShapeLaunch {
+    fn shape(
+        &self,
+        piece: &Piece,
+        tokens: usize,
+        starts: &[usize],
+        jobs: Option<&Jobs>,
+    ) -> MatmulShapeLaunch {
         let at = |values: &[usize], index: usize| values.get(index).copied().unwrap_or(0);
-        let [first, second, third] = [0, 1, 2].map(|index| at(&self.rows, index));
+        // All of a grouped GEMM's experts write to one output.
+        let rows = if jobs.is_some() { &self.rows[..1] } else { &self.rows };
+        let [first, second, third] = [0, 1, 2].map(|index| at(rows, index));
         let chunks = self.columns.div_ceil(CHUNK);
         MatmulShapeLaunch::new(
             tokens,
@@ -204,6 +192,10 @@ impl FusedMatrices {
             third,
             at(starts, 1),
             at(starts, 2),
+            jobs.map_or(0, |jobs| jobs.count),
+            self.rows.len(),
+            jobs.map_or(1, |jobs| jobs.routes / tokens),
+            piece.gain,
         )
     }
 }

@@ -2,27 +2,34 @@
 //!
 //! At load time the host repacks each matrix into *tiles* of 16 rows and *chunks* of 64 columns, arranged as
 //! the tensor cores' fragments are. A kernel then loads its codes straight from global memory into registers
-//! and dequantizes them there. The portable kernels read the same layout.
+//! and dequantizes them there. The other kernels read the same layout.
 //!
 //! Up to three layers that take the same input, such as Q, K and V, are fused into one launch.
 //!
 //! | Module | Job |
 //! |---|---|
 //! | `format` | The weight layout, and packing into it |
-//! | `matmul`, `tiling` | Choose a kernel and its tiling from the number of tokens, and launch it |
+//! | `choice`, `autotune`, `tiling` | Choose a kernel and its tiling from the number of tokens |
+//! | `matmul` | Launches it |
+//! | `grouped_gemm`, `task` | Sort a mixture's tokens by expert, and tell a cube its share of any matmul |
 //! | `unpack`, `fragments` | Dequantize a lane's weights, to F32 or to tensor core fragments |
 //! | `rounding` | Rounds activations to 16 bits for the tensor cores |
 //! | `portable` | Matmuls in F32 for any GPU, and the embedding lookup |
-//! | `tensor_core_mma`, `tensor_core_wgmma` | Matmuls on Ampere and later, and large ones on Hopper |
-//! | `grouped_gemm` | The matmul of a mixture of experts |
+//! | `integer_dot` | The matmul of few tokens, on bytes |
+//! | `cooperative` | The matmul of many tokens, on any API's tensor cores |
+//! | `tensor_core_mma`, `tensor_core_wgmma` | Matmuls in PTX on Ampere and later, and large ones on Hopper |
 
+mod autotune;
+mod choice;
+mod cooperative;
 mod format;
 mod fragments;
 mod grouped_gemm;
+mod integer_dot;
 mod matmul;
 mod portable;
 mod rounding;
-
+mod task;
 mod tensor_core_mma;
 mod tensor_core_wgmma;
 mod tiling;
@@ -30,6 +37,8 @@ mod unpack;
 
 use std::ops::Range;
 
+pub(crate) use choice::MatmulKernel;
+pub(crate) use cooperative::CooperativeTiling;
 use cubecl::server::Handle;
 use format::{CHUNK, Format, TILE_ROWS, Tile};
 pub use grouped_gemm::ExpertMatrices;
@@ -72,6 +81,8 @@ struct Piece {
     tiles: Range<usize>,
     codes: Handle,
     extras: Handle,
+    /// The power of two that brings the weights into the range of F16.
+    gain: f32,
 }
 
 /// The rows of a layer that make one tile.
@@ -117,6 +128,7 @@ impl Gpu {
             let first = index * tiles_per_piece;
             pieces.push(Piece {
                 tiles: first..first + tiles.len(),
+                gain: if format.needs_gain() { bf16_gain(&codes) } else { 1.0 },
                 codes: upload(codes)?,
                 extras: upload(extras)?,
             });
@@ -124,6 +136,14 @@ impl Gpu {
         let rows = layers.iter().map(|layer| layer.matrix.rows()).collect();
         Ok(FusedMatrices { format, columns, rows, biases, pieces })
     }
+}
+
+/// The power of two that brings the largest of these BF16 weights just under 2¹⁵.
+fn bf16_gain(codes: &[u32]) -> f32 {
+    let exponents = bytemuck::cast_slice::<u32, u16>(codes).iter().map(|&bits| (bits >> 7) as u8);
+    // The clamp keeps the gain and the sums far from the limits of F32.
+    let largest = exponents.max().unwrap_or(0).clamp(64, 192);
+    2.0_f32.powi(rounding::LARGEST_EXPONENT as i32 + 127 - i32::from(largest))
 }
 
 /// Packs tiles on `threads` threads, and returns their codes and their extras. Neither is empty, since a

@@ -6,7 +6,8 @@
 use cubecl::prelude::*;
 
 use super::format::{CHUNK, Format, TILE_ROWS};
-use super::unpack::{MatmulShape, bias_of, inputs_at, output_position, weights_of};
+use super::task::Task;
+use super::unpack::{MatmulShape, inputs_at, weights_of};
 use crate::floats::{Floats, Words, total};
 use crate::ptx::LANES;
 
@@ -25,57 +26,74 @@ pub(super) fn few_tokens(
     extras: &[u32],
     biases: &[f32],
     x: &[f32],
+    jobs: &[u32],
     out: &mut [f32],
     shape: MatmulShape,
     #[comptime] format: Format,
     #[comptime] batch: usize,
 ) {
-    let (unit, tile, first_token) =
-        (UNIT_POS as usize, CUBE_POS % shape.tiles, CUBE_POS / shape.tiles * batch);
-    let (lane, mut chunk) = (unit % LANES, unit / LANES);
+    let task = Task::new(jobs, shape, 1usize, batch);
+    let tile = task.weights_tile(shape, 0usize);
+    let lane = UNIT_POS as usize % LANES;
     let mut sums = Array::<Floats>::new(2 * batch);
+    let mut input_rows = Array::<usize>::new(batch);
     #[unroll]
-    for index in 0..2 * batch {
-        sums[index] = Floats::new(0.0);
+    for token in 0..batch {
+        sums[2 * token] = Floats::new(0.0);
+        sums[2 * token + 1] = Floats::new(0.0);
+        input_rows[token] = 0;
+        if task.chunks > 0 {
+            input_rows[token] = task.input_row(jobs, shape, token);
+        }
     }
-    while chunk < shape.chunks {
+    for chunk in range_stepped(UNIT_POS as usize / LANES, task.chunks, TEAMS) {
         let weights = weights_of(codes, extras, shape.chunks, tile, chunk, lane, format);
         #[unroll]
         for token in 0..batch {
             #[unroll]
             for step in 0..4usize {
-                let inputs =
-                    inputs_at(x, shape, first_token + token, chunk * CHUNK + lane % 4 * 16 + 4 * step);
+                let inputs = inputs_at(x, shape, input_rows[token], chunk * CHUNK + lane % 4 * 16 + 4 * step);
                 sums[2 * token] += weights[2 * step] * inputs;
                 sums[2 * token + 1] += weights[2 * step + 1] * inputs;
             }
         }
-        chunk += TEAMS;
     }
-
-    let (token, row, sum) = (unit / TILE_ROWS, unit % TILE_ROWS, sum_over_cube(&sums, batch));
-    let (place, stride) = output_position(shape, tile, row);
-    if token < batch && first_token + token < shape.tokens && stride > 0 {
-        out[place + (first_token + token) * stride] = sum + bias_of(biases, shape, tile, row);
+    let mut totals = Array::<f32>::new(2 * batch);
+    #[unroll]
+    for index in 0..2 * batch {
+        totals[index] = total(sums[index]);
     }
+    store_sums(biases, jobs, out, shape, task, &totals, batch);
 }
 
-/// Adds up the lanes' partial sums for `batch` tokens. Unit `16 × token + row` gets that output.
+/// Adds up the sums that each lane has for its two rows and `batch` tokens, and stores them.
 #[cube]
-pub(super) fn sum_over_cube(sums: &Array<Floats>, #[comptime] batch: usize) -> f32 {
+pub(super) fn store_sums(
+    biases: &[f32],
+    jobs: &[u32],
+    out: &mut [f32],
+    shape: MatmulShape,
+    task: Task,
+    sums: &Array<f32>,
+    #[comptime] batch: usize,
+) {
     let unit = UNIT_POS as usize;
     let mut partial = Shared::<[f32]>::new_slice(comptime![2 * batch * TEAMS * LANES]);
     #[unroll]
     for index in 0..2 * batch {
-        partial[index * TEAMS * LANES + unit] = total(sums[index]);
+        partial[index * TEAMS * LANES + unit] = sums[index];
     }
     sync_cube();
-    let (token, row, mut sum) = (unit / TILE_ROWS % batch, unit % TILE_ROWS, 0.0f32);
-    #[unroll]
-    for part in 0..4 * TEAMS {
-        sum += partial[((2 * token + row / 8) * TEAMS + part / 4) * LANES + row % 8 * 4 + part % 4];
+    let token = unit / TILE_ROWS;
+    let row = unit % TILE_ROWS;
+    if token < batch {
+        let mut sum = 0.0f32;
+        #[unroll]
+        for part in 0..4 * TEAMS {
+            sum += partial[((2 * token + row / 8) * TEAMS + part / 4) * LANES + row % 8 * 4 + part % 4];
+        }
+        task.store(biases, jobs, out, shape, token, row, sum);
     }
-    sum
 }
 
 /// The kernel for prefill. A cube dequantizes each chunk of four tiles into shared memory once, for 32
@@ -86,13 +104,13 @@ pub(super) fn many_tokens(
     extras: &[u32],
     biases: &[f32],
     x: &[f32],
+    jobs: &[u32],
     out: &mut [f32],
     shape: MatmulShape,
     #[comptime] format: Format,
 ) {
-    let (unit, cubes_per_batch) = (UNIT_POS as usize, shape.tiles.div_ceil(TEAMS));
-    let (first_tile, first_token) =
-        (CUBE_POS % cubes_per_batch * TEAMS, CUBE_POS / cubes_per_batch * MANY_TOKENS);
+    let task = Task::new(jobs, shape, TEAMS, MANY_TOKENS);
+    let unit = UNIT_POS as usize;
     let (team, lane, row, unit_first_token) =
         (unit / LANES, unit % LANES, unit % TILE_ROWS, unit / TILE_ROWS * 4);
     let mut weights = Shared::<[Floats]>::new_slice(comptime![TEAMS * TILE_ROWS * STRIDE]);
@@ -102,23 +120,16 @@ pub(super) fn many_tokens(
     for index in 0..4 * TEAMS {
         sums[index] = 0.0;
     }
-    for chunk in 0..shape.chunks {
-        let lane_weights = weights_of(
-            codes,
-            extras,
-            shape.chunks,
-            min(first_tile + team, shape.tiles - 1),
-            chunk,
-            lane,
-            format,
-        );
+    for chunk in 0..task.chunks {
+        let lane_weights =
+            weights_of(codes, extras, shape.chunks, task.weights_tile(shape, team), chunk, lane, format);
+        let input_row = task.input_row(jobs, shape, unit / 4);
         #[unroll]
         for step in 0..4usize {
             let vector = lane % 4 * 4 + step;
             weights[(team * TILE_ROWS + lane / 4) * STRIDE + vector] = lane_weights[2 * step];
             weights[(team * TILE_ROWS + lane / 4 + 8) * STRIDE + vector] = lane_weights[2 * step + 1];
-            inputs[unit / 4 * STRIDE + vector] =
-                inputs_at(x, shape, first_token + unit / 4, chunk * CHUNK + 4 * vector);
+            inputs[unit / 4 * STRIDE + vector] = inputs_at(x, shape, input_row, chunk * CHUNK + 4 * vector);
         }
         sync_cube();
         for vector in 0..CHUNK / 4 {
@@ -135,16 +146,9 @@ pub(super) fn many_tokens(
         sync_cube();
     }
     #[unroll]
-    for tile in 0..TEAMS {
-        let (place, stride) = output_position(shape, first_tile + tile, row);
-        let bias = bias_of(biases, shape, first_tile + tile, row);
-        #[unroll]
-        for token in 0..4usize {
-            if stride > 0 && first_token + unit_first_token + token < shape.tokens {
-                out[place + (first_token + unit_first_token + token) * stride] =
-                    sums[4 * tile + token] + bias;
-            }
-        }
+    for index in 0..4 * TEAMS {
+        let token = unit_first_token + index % 4;
+        task.store(biases, jobs, out, shape, token, index / 4 * TILE_ROWS + row, sums[index]);
     }
 }
 

@@ -8,9 +8,9 @@ use cubecl::prelude::barrier::copy_async;
 use cubecl::prelude::*;
 use hanzo_engine_cpu::DType;
 
-use super::format::{CHUNK, Format, PAIRS};
+use super::format::{Format, PAIRS};
 use super::fragments::{fragment, store, unpack};
-use super::rounding::{OCTET_VECTORS, rounded};
+use super::rounding::OCTET_VECTORS;
 use super::tiling::{InputPath, OCTET, Tiling};
 use super::unpack::{MatmulShape, load};
 use crate::floats::{Floats, Words};
@@ -25,6 +25,7 @@ pub(super) fn matmul(
     extras: &[u32],
     biases: &[f32],
     x: &[Words],
+    scales: &[f32],
     out: &mut [f32],
     shape: MatmulShape,
     #[comptime] format: Format,
@@ -110,12 +111,8 @@ pub(super) fn matmul(
                         let vector = (2 * octet + half) * LANES + lane;
                         let inputs = if is_staged {
                             stages[chunk % STAGES * stage_len + vector]
-                        } else if comptime![tiling.inputs == InputPath::Rounded] {
-                            x[(batch * shape.chunks + chunk) * stage_len + vector]
                         } else {
-                            let token = min(batch * OCTET + lane / 4, shape.tokens - 1);
-                            let at = (token * shape.chunks + chunk) * (CHUNK / 4) + lane % 4 * 4 + 2 * half;
-                            rounded(Floats::reinterpret(x[at]), Floats::reinterpret(x[at + 1]), is_bf16)
+                            x[(batch * shape.chunks + chunk) * stage_len + vector]
                         };
                         #[unroll]
                         for index in 0..2 * tiling.tiles {
@@ -144,7 +141,17 @@ pub(super) fn matmul(
         #[unroll]
         for tile in 0..tiling.tiles {
             let at = comptime![tile * tiling.octets];
-            store(biases, out, shape, first_tile + tile, batch * tiling.octets, &sums, at, tiling.octets);
+            store(
+                biases,
+                scales,
+                out,
+                shape,
+                first_tile + tile,
+                batch * tiling.octets,
+                &sums,
+                at,
+                tiling.octets,
+            );
         }
     } else {
         let mut partial = Shared::<[Floats]>::new_slice(comptime![count * splits * LANES]);
@@ -163,7 +170,7 @@ pub(super) fn matmul(
             }
             let (tile, octet) =
                 (first_tile + index / tiling.octets, batch * tiling.octets + index % tiling.octets);
-            store(biases, out, shape, tile, octet, &sum, 0usize, 1usize);
+            store(biases, scales, out, shape, tile, octet, &sum, 0usize, 1usize);
             index += splits;
         }
     }

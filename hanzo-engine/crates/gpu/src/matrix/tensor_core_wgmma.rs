@@ -29,6 +29,7 @@ pub(super) fn matmul(
     extras: &[u32],
     biases: &[f32],
     x: &[Words],
+    scales: &[f32],
     out: &mut [f32],
     shape: MatmulShape,
     #[comptime] format: Format,
@@ -107,7 +108,7 @@ pub(super) fn matmul(
     for octet in 0..tiling.octets {
         sums[octet] = sums_of(octet);
     }
-    store(biases, out, shape, tile, batch * tiling.octets, &sums, 0usize, tiling.octets);
+    store(biases, scales, out, shape, tile, batch * tiling.octets, &sums, 0usize, tiling.octets);
 }
 
 /// A ring of chunks of activations in shared memory, followed by a barrier for each.

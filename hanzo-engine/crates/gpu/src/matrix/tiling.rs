@@ -7,7 +7,7 @@
 //! of the same tiles (split-K), and add up their sums at the end. With many tokens it is bound by arithmetic,
 //! so each warp takes its own tiles, and the cube's warps share activations through shared memory.
 
-use super::format::{CHUNK, Format};
+use super::format::Format;
 use crate::device::TensorCores;
 
 /// The number of tokens that one `mma` instruction takes.
@@ -16,10 +16,8 @@ pub(super) const OCTET: usize = 8;
 /// How activations reach the warps.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub(crate) enum InputPath {
-    /// Each warp reads F32 and rounds it, which saves launching a kernel.
-    Raw,
-    /// Each warp reads activations that an earlier kernel has rounded.
-    Rounded,
+    /// Each warp reads the rounded activations from global memory.
+    Direct,
     /// Rounded activations are copied to shared memory for all of a cube's warps.
     Staged,
     /// Rounded activations are copied to shared memory, where `wgmma` reads them for four warps at once.
@@ -42,21 +40,15 @@ pub(crate) struct Tiling {
 
 impl Tiling {
     /// The tiling for a matmul of `tokens` tokens with `tiles` tiles of weights.
-    pub fn choose(
-        tensor_cores: TensorCores,
-        format: Format,
-        tokens: usize,
-        tiles: usize,
-        columns: usize,
-    ) -> Self {
+    pub fn choose(tensor_cores: TensorCores, format: Format, tokens: usize, tiles: usize) -> Self {
         let depth = if format.bits < 8 { 2 } else { 1 };
-        let split_k = |inputs, tiles, octets| Self { inputs, tiles, octets, warps: 8, depth };
+        let split_k = |tiles, octets| Self { inputs: InputPath::Direct, tiles, octets, warps: 8, depth };
         let wgmma = |octets| Self { inputs: InputPath::Warpgroup, tiles: 1, octets, warps: 8, depth: 2 };
         match (tokens, tensor_cores) {
-            (..=8, _) if columns.is_multiple_of(CHUNK) => split_k(InputPath::Raw, 1, 1),
-            (..=16, _) => split_k(InputPath::Rounded, 1, 2),
-            (..=32, _) => split_k(InputPath::Rounded, 2, 4),
-            (..=192, _) => split_k(InputPath::Rounded, 2, 8),
+            (..=8, _) => split_k(1, 1),
+            (..=16, _) => split_k(1, 2),
+            (..=32, _) => split_k(2, 4),
+            (..=192, _) => split_k(2, 8),
             (_, TensorCores::Mma) => {
                 Self { inputs: InputPath::Staged, tiles: 2, octets: 16, warps: 4, depth: 1 }
             }

@@ -24,6 +24,13 @@ pub(crate) struct MatmulShape {
     /// The offsets of the second and third matrices' outputs.
     pub start_1: usize,
     pub start_2: usize,
+    /// The number of jobs of a grouped GEMM, or zero for a plain matmul.
+    pub jobs: usize,
+    pub experts: usize,
+    /// The number of consecutive routes that read one row of the input. It is one in a plain matmul.
+    pub routes_per_token: usize,
+    /// The power of two that brings the piece's weights into the range of F16.
+    pub weight_gain: f32,
 }
 
 /// Loads a lane's words for a chunk into `registers`, from `at` on: codes, then scales, then any group
@@ -127,6 +134,31 @@ pub(super) fn group_factors(
     (registers[at + format.bits + format.scale_words] >> (8 * byte as u32)) & 0x00ff_00ff_u32
 }
 
+/// The scale and the minimum of a lane's weights in row `g + 8 × half`.
+#[cube]
+pub(super) fn factors_of(
+    registers: &Array<u32>,
+    lane: usize,
+    #[comptime] half: usize,
+    #[comptime] format: Format,
+) -> (f32, f32) {
+    let shift = comptime![16 * half as u32];
+    let mut factors = Floats::new(0.0);
+    #[unroll]
+    for part in 0..format.scale_words {
+        let mut factor = widen(registers[format.bits + part] >> shift, F16);
+        if comptime![format.group_words > 0] {
+            let byte = (group_factors(registers, lane, 0usize, part, format) >> shift) & 255;
+            factor *= f32::cast_from(byte) - comptime![BYTE_ZERO as f32];
+        }
+        if comptime![format.codebook.is_some()] {
+            factor *= comptime![format.unit().to_f32()];
+        }
+        factors.insert(part, factor);
+    }
+    (factors.extract(0usize), factors.extract(1usize))
+}
+
 /// Dequantizes a lane's weights for a chunk, as eight vectors: the first four columns of row `g`, the same of
 /// row `g + 8`, the next four of row `g`, and so on.
 #[cube]
@@ -144,21 +176,7 @@ pub(super) fn weights_of(
     let mut weights = Array::<Floats>::new(8usize);
     #[unroll]
     for half in 0..2usize {
-        let mut factors = Floats::new(0.0);
-        #[unroll]
-        for part in 0..format.scale_words {
-            let mut factor = widen(registers[format.bits + part] >> comptime![16 * half as u32], F16);
-            if comptime![format.group_words > 0] {
-                let byte = (group_factors(&registers, lane, 0usize, part, format)
-                    >> comptime![16 * half as u32])
-                    & 255;
-                factor *= f32::cast_from(byte) - comptime![BYTE_ZERO as f32];
-            }
-            if comptime![format.codebook.is_some()] {
-                factor *= comptime![format.unit().to_f32()];
-            }
-            factors.insert(part, factor);
-        }
+        let (scale, minimum) = factors_of(&registers, lane, half, format);
         #[unroll]
         for step in 0..4usize {
             let mut vector = Floats::new(0.0);
@@ -173,12 +191,11 @@ pub(super) fn weights_of(
                     widen(registers[pair] >> comptime![16 * side as u32], F16)
                 } else if comptime![format.dtype == DType::F8E4M3] {
                     let levels = fp8_levels(codes_of(&registers, 0usize, pair, format));
-                    widen(levels >> comptime![16 * side as u32], F16) * factors.extract(0usize)
+                    widen(levels >> comptime![16 * side as u32], F16) * scale
                 } else {
                     let code =
                         (codes_of(&registers, 0usize, pair, format) >> comptime![16 * side as u32]) & 255;
-                    (f32::cast_from(code) - comptime![format.zero as f32]) * factors.extract(0usize)
-                        + factors.extract(1usize)
+                    (f32::cast_from(code) - comptime![format.zero as f32]) * scale + minimum
                 };
                 vector.insert(index, weight);
             }
@@ -188,27 +205,26 @@ pub(super) fn weights_of(
     weights
 }
 
-/// Four of a token's activations, with zeros beyond the last token or column.
+/// Four of a token's activations, with zeros beyond the last column.
 #[cube]
 pub(super) fn inputs_at(x: &[f32], shape: MatmulShape, token: usize, column: usize) -> Floats {
     let mut inputs = Floats::new(0.0);
     #[unroll]
     for index in 0..4usize {
-        if token < shape.tokens && column + index < shape.columns {
+        if column + index < shape.columns {
             inputs.insert(index, x[token * shape.columns + column + index]);
         }
     }
     inputs
 }
 
-/// Where the outputs of one row of a tile go: the index for the first token, and the stride between tokens.
-/// The stride is zero if the row is only padding.
+/// Where the outputs of one row go: the index for the first token, and the stride between tokens. Rows are
+/// numbered over all the tiles of the fused matrices, and the stride is zero for one that is only padding.
 #[cube]
-pub(super) fn output_position(shape: MatmulShape, tile: usize, row_in_tile: usize) -> (usize, usize) {
-    let mut row = (shape.first_tile + tile) * TILE_ROWS + row_in_tile;
-    let (mut rows, mut start) = (shape.rows_0, 0usize);
-    let (first, second) =
-        (shape.rows_0.div_ceil(TILE_ROWS) * TILE_ROWS, shape.rows_1.div_ceil(TILE_ROWS) * TILE_ROWS);
+pub(super) fn output_position(shape: MatmulShape, padded_row: usize) -> (usize, usize) {
+    let first = shape.rows_0.div_ceil(TILE_ROWS) * TILE_ROWS;
+    let second = shape.rows_1.div_ceil(TILE_ROWS) * TILE_ROWS;
+    let (mut row, mut rows, mut start) = (padded_row, shape.rows_0, 0usize);
     if row >= first + second {
         row -= first + second;
         rows = shape.rows_2;
@@ -218,10 +234,5 @@ pub(super) fn output_position(shape: MatmulShape, tile: usize, row_in_tile: usiz
         rows = shape.rows_1;
         start = shape.start_1;
     }
-    (start + row, select(row < rows && tile < shape.tiles, rows, 0usize))
-}
-
-#[cube]
-pub(super) fn bias_of(biases: &[f32], shape: MatmulShape, tile: usize, row_in_tile: usize) -> f32 {
-    biases[(shape.first_tile + min(tile, shape.tiles - 1)) * TILE_ROWS + row_in_tile]
+    (start + row, select(row < rows, rows, 0usize))
 }

@@ -5,7 +5,7 @@
 //! stacked in one tensor (`experts.up_proj.weight`), or with a tensor for each (`experts.0.up_proj.weight`).
 
 use burn::tensor::Tensor;
-use hanzo_engine_backend::{GroupedMatrices, GroupedSource};
+use hanzo_engine_backend::{GroupIds, GroupedMatrices, GroupedSource};
 use hanzo_engine_core::{Error, Result};
 use hanzo_engine_cpu::{DType, Isa, MatrixSource};
 use hanzo_engine_formats::{MappedTensor, StoredTensor};
@@ -27,9 +27,8 @@ pub type GroupedLinear = GroupedLinears<1>;
 impl<const N: usize> GroupedLinears<N> {
     /// Multiplies each row of `x` by the groups that were chosen for it, with the active adapters applied.
     ///
-    /// `group_ids` lists the same number of groups for each row of `x`, row after row. Each layer's output has one
-    /// row per entry of `group_ids`.
-    pub fn forward(&self, x: Tensor<2>, group_ids: &[u32]) -> [Tensor<2>; N] {
+    /// Each layer's output has one row per entry of `group_ids`.
+    pub fn forward(&self, x: Tensor<2>, group_ids: &GroupIds) -> [Tensor<2>; N] {
         let mut outputs = matmul::forward_grouped(&self.matmuls, &x, group_ids);
         if let Some(hook) = &self.adapter_hook {
             hook.add_to_experts(&mut outputs, &x, group_ids);

@@ -6,7 +6,7 @@
 use std::sync::Arc;
 
 use burn::tensor::Tensor;
-use hanzo_engine_backend::{Backend, ColumnOrder, GroupedMatrices, Matrices};
+use hanzo_engine_backend::{Backend, ColumnOrder, GroupIds, GroupedMatrices, Matrices};
 use hanzo_engine_core::Result;
 use hanzo_engine_formats::InputTransform;
 
@@ -99,7 +99,7 @@ fn upload_rotation(transform: &InputTransform, backend: &dyn Backend) -> Option<
 
 impl<Loaded: ?Sized> Matmul<Loaded> {
     /// Moves `x` to the weights' device and into their basis.
-    fn prepare_input(&self, mut x: Tensor<2>, group_ids: Option<&[u32]>) -> Tensor<2> {
+    fn prepare_input(&self, mut x: Tensor<2>, group_ids: Option<&GroupIds>) -> Tensor<2> {
         let [_, width] = x.dims();
         if self.caller_backend.is_some() {
             x = x.to_device(&self.backend.device());
@@ -114,7 +114,7 @@ impl<Loaded: ?Sized> Matmul<Loaded> {
         if let Some(statistics) = &self.statistics
             && let Ok(values) = self.backend.download(x.clone())
         {
-            statistics.record(&values, width, group_ids);
+            statistics.record(&values, width, group_ids.map(GroupIds::to_host).as_deref());
         }
         x
     }
@@ -160,7 +160,7 @@ pub(super) fn forward(matmuls: &[Matmul<dyn Matrices>], x: &Tensor<2>) -> Vec<Te
 pub(super) fn forward_grouped(
     matmuls: &[Matmul<dyn GroupedMatrices>],
     x: &Tensor<2>,
-    group_ids: &[u32],
+    group_ids: &GroupIds,
 ) -> Vec<Tensor<2>> {
     let mut outputs = Vec::new();
     for matmul in matmuls {

@@ -281,7 +281,7 @@ impl<'a> Weights<'a> {
     }
 
     /// The backend that runs this module.
-    fn backend(&self) -> &Arc<dyn Backend> {
+    pub(crate) fn backend(&self) -> &Arc<dyn Backend> {
         match names::decoder_layer(&self.prefix) {
             Some(layer) => self.backends.for_layer(layer),
             None => &self.backends.main,

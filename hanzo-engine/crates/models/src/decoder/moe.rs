@@ -79,6 +79,7 @@ impl RawConfig {
             top_k_groups,
             renormalize: self.norm_topk_prob == Some(true),
             scale: self.routed_scaling_factor.unwrap_or(1.0),
+            expert_scales: Vec::new(),
         })
     }
 }

@@ -84,11 +84,7 @@ impl MobileNet {
         let pool_area = pool_side * pool_side;
         let by_token =
             block_order([tokens_per_side; 2], pool_side).into_iter().map(|[row, column]| row * side + column);
-        let pooled = backend.weighted_sum(
-            backend.gather(&fused, by_token),
-            vec![1.0 / pool_area as f32; side * side],
-            pool_area,
-        );
+        let pooled = backend.sum_rows(backend.gather(&fused, by_token), 1.0 / pool_area as f32, pool_area);
         Ok(self.norm.forward(pooled, backend))
     }
 }

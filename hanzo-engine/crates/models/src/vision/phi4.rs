@@ -274,7 +274,7 @@ impl Phi4Tower {
         let mut inverse_order = Vec::from_iter(0..positions.len());
         inverse_order.sort_by_key(|&index| order[index]);
         let x = backend.gather(&x, inverse_order.into_iter());
-        Ok(backend.weighted_sum(x, vec![1.0 / PATCHES_PER_TOKEN as f32; positions.len()], PATCHES_PER_TOKEN))
+        Ok(backend.sum_rows(x, 1.0 / PATCHES_PER_TOKEN as f32, PATCHES_PER_TOKEN))
     }
 }
 

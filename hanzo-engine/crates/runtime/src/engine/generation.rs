@@ -11,6 +11,7 @@ use hanzo_engine_core::batch::{PromptMetadata, SequenceId};
 use hanzo_engine_core::request::SamplingParams;
 use hanzo_engine_core::{Delta, FinishReason, Result, TokenLogprobs, Usage};
 use hanzo_engine_sampler::Sampler;
+use hanzo_engine_types::{LogitEdits, TopK};
 
 use super::OutputProcessor;
 use super::bitmasks::BitmaskThread;
@@ -44,6 +45,23 @@ impl SequenceGroup {
         Self {
             prompt_logprobs: params.prompt_logprobs.then(OnceLock::new),
             bitmask_thread: BitmaskThread::new(params.mask_permits.clone()),
+        }
+    }
+}
+
+/// The model's output for one token.
+pub(super) enum RowValues<'a> {
+    /// Logits, or a hidden state.
+    Whole(&'a mut [f32]),
+    TopK(&'a TopK),
+}
+
+impl<'a> RowValues<'a> {
+    /// The values, for a sequence that did not agree to get only the top k.
+    pub fn whole(self) -> &'a [f32] {
+        match self {
+            Self::Whole(values) => values,
+            Self::TopK(_) => unreachable!("the top k is selected only if every sequence agrees"),
         }
     }
 }
@@ -123,15 +141,19 @@ impl Generation {
         }
     }
 
-    /// Samples the next token into the pending chunk. `logits` and `token_ids` are as for [`Sampler::sample`].
+    /// As [`Sampler::edits_for_top_k`].
+    pub(super) fn edits_for_top_k(&self, num_rows: usize, vocab_size: usize) -> Option<LogitEdits> {
+        // A thinking budget may force a token that is not among the highest, and whose logprob is then needed.
+        if self.sampler.wants_logprobs() && self.output_processor.has_thinking_budget() {
+            return None;
+        }
+        self.sampler.edits_for_top_k(num_rows, vocab_size)
+    }
+
+    /// Samples the next token into the pending chunk.
     ///
     /// It samples nothing if `max_tokens` is zero or the grammar has finished.
-    pub(super) fn sample(
-        &mut self,
-        logits: &mut [f32],
-        token_ids: &[u32],
-        num_cached_tokens: usize,
-    ) -> Result<()> {
+    pub(super) fn sample(&mut self, row: RowValues, num_cached_tokens: usize) -> Result<()> {
         if self.first_token_at.is_none() {
             self.first_token_at = Some(Instant::now());
             self.num_cached_tokens = num_cached_tokens;
@@ -143,7 +165,10 @@ impl Generation {
             if !self.sampler.has_forced_tokens() {
                 self.sampler.force(self.output_processor.tokens_to_force());
             }
-            let (token, logprobs) = self.sampler.sample(logits, token_ids)?;
+            let (token, logprobs) = match row {
+                RowValues::Whole(logits) => self.sampler.sample(logits)?,
+                RowValues::TopK(top_k) => self.sampler.sample_top_k(top_k)?,
+            };
             self.pending_chunk.token = Some(token);
             self.pending_chunk.logprobs =
                 logprobs.map(|logprobs| self.output_processor.with_token_bytes(token, logprobs));

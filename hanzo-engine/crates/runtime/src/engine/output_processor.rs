@@ -64,6 +64,10 @@ impl OutputProcessor {
         }
     }
 
+    pub(super) fn has_thinking_budget(&self) -> bool {
+        self.thinking_budget.is_some()
+    }
+
     /// Adds a token, with which the output has `num_output_tokens`. Returns what can now be shown, and the reason if the
     /// output has ended.
     pub(super) fn push(

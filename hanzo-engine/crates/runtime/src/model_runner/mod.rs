@@ -8,6 +8,7 @@
 
 mod adapters;
 mod broadcast;
+mod cuda_graph;
 mod disk_cache;
 mod draft_head;
 mod encoder_cache;
@@ -29,13 +30,14 @@ use hanzo_engine_core::Result;
 use hanzo_engine_core::batch::{Batch, CacheSizes, ScheduledSequence};
 use hanzo_engine_core::multimodal::{Digest, MultimodalItem};
 use hanzo_engine_layers::kv_cache::ModelCache;
-use hanzo_engine_layers::{FeedForward, ForwardContext, LanguageModel, Rope, Tower, select_rows};
+use hanzo_engine_layers::{FeedForward, ForwardContext, LanguageModel, PositionTable, Tower, select_rows};
+use hanzo_engine_types::TopKRequest;
 
 pub struct ModelRunner {
     /// Declared first so that it is dropped first: the graphs point into the weights and the cache.
     cuda_graphs: Option<Box<dyn CudaGraphRunner>>,
-    /// The rotary embeddings that the last eager forward pass used. Their tables are inputs of the CUDA graphs.
-    ropes: Vec<Arc<Rope>>,
+    /// The position tables that the last eager forward pass used, which are inputs of the CUDA graphs.
+    position_tables: Option<Vec<PositionTable>>,
     model: LanguageModel,
     generates: bool,
     cache: ModelCache,
@@ -88,7 +90,7 @@ impl ModelRunner {
         let can_capture = model.backbone.supports_cuda_graph() && backends.is_single_device();
         Self {
             cuda_graphs: backends.main.cuda_graph_runner().filter(|_| can_capture),
-            ropes: Vec::new(),
+            position_tables: None,
             encoders: MultimodalEncoders::new(parts.image_encoder, parts.audio_encoder, backends),
             encoder_cache: EncoderCache::default(),
             model: parts.model,
@@ -104,25 +106,20 @@ impl ModelRunner {
 
     /// Runs `batch`, whose multimodal items must be in the encoder cache.
     ///
-    /// If `top_k_suffices`, a row may hold only its largest logits, which saves copying the vocabulary from a GPU.
-    pub(crate) fn execute(&mut self, batch: &Batch, top_k_suffices: bool) -> Result<ModelOutput> {
+    /// With `top_k`, the logits may come as only the highest of each row.
+    pub(crate) fn execute(&mut self, batch: &Batch, top_k: Option<&TopKRequest>) -> Result<ModelOutput> {
         with_device_stream(self.backends.uses_gpu, || {
             self.grow_cache(batch.cache_sizes)?;
             let output = match self.group() {
-                Some(group) => report_failure(&group, || self.forward(batch)),
-                None => self.forward(batch),
+                Some(group) => report_failure(&group, || self.forward(batch, top_k)),
+                None => self.forward(batch, top_k),
             };
             self.adapters.deactivate();
-            let ForwardOutput { rows, pooled_states, states } = output?;
-            if let Some(head) = &mut self.draft_head {
-                let states = states.map(|states| self.backends.main.download(states)).transpose()?;
-                head.record(batch, &states.unwrap_or_default());
-            }
-            Ok(ModelOutput { rows: self.download(rows, top_k_suffices)?, pooled_states })
+            output
         })
     }
 
-    fn forward(&mut self, batch: &Batch) -> Result<ForwardOutput> {
+    fn forward(&mut self, batch: &Batch, top_k: Option<&TopKRequest>) -> Result<ModelOutput> {
         let has_adapters = self.activate_adapters(batch)?;
         let multimodal_rows = self.encoder_cache.multimodal_rows(batch);
         if let Some(rank) = &self.backends.rank {
@@ -134,43 +131,35 @@ impl ModelRunner {
             && self.draft_head.is_none()
             && multimodal_rows.is_empty()
             && batch.logits_indices().len() == batch.tokens.len();
-        if is_plain_decode && let Some(logits) = self.forward_with_cuda_graph(batch)? {
-            return Ok(ForwardOutput { rows: Some(logits), ..ForwardOutput::default() });
+        if is_plain_decode && let Some(rows) = self.run_cuda_graph(batch, top_k)? {
+            return Ok(ModelOutput { rows, pooled_states: Vec::new() });
         }
 
         let mut context = ForwardContext::new(&self.backends, batch, &mut self.cache, multimodal_rows);
         context.cross_attention_inputs = self.encoder_cache.cross_attention_inputs(batch);
         let needs_all_states = self.draft_head.as_ref().is_some_and(|head| head.reads_prompts);
-        let output = run_model(&self.model, self.generates, needs_all_states, &mut context);
-        self.ropes = context.rope_tables.into_iter().map(|(rope, _)| rope).collect();
-        output
-    }
-
-    /// The batch's logits from a CUDA graph, which is captured if need be. `None` if the batch must run eagerly.
-    fn forward_with_cuda_graph(&mut self, batch: &Batch) -> Result<Option<Tensor<2>>> {
-        let Some(cuda_graphs) = &mut self.cuda_graphs else { return Ok(None) };
-        if self.ropes.is_empty() {
-            return Ok(None);
+        let ForwardOutput { rows, pooled_states, states } =
+            run_model(&self.model, self.generates, needs_all_states, &mut context)?;
+        self.position_tables = Some(context.position_tables.into_iter().map(|(table, _)| table).collect());
+        if let Some(head) = &mut self.draft_head {
+            let states = states.map(|states| self.backends.main.download(states)).transpose()?;
+            head.record(batch, &states.unwrap_or_default());
         }
-        let rope_tables = self.ropes.iter().map(|rope| rope.table(batch)).collect();
-        let mut capture = |rope_tables: Vec<_>| {
-            let mut context = ForwardContext::new(&self.backends, batch, &mut self.cache, Vec::new());
-            context.rope_tables = self.ropes.iter().cloned().zip(rope_tables).collect();
-            // A batch that fails here is run again eagerly, and reports its error there.
-            run_model(&self.model, self.generates, false, &mut context).ok()?.rows
-        };
-        cuda_graphs.run(batch, rope_tables, &mut capture)
+        Ok(ModelOutput { rows: self.download(rows, top_k)?, pooled_states })
     }
 
-    fn download(&self, rows: Option<Tensor<2>>, top_k_suffices: bool) -> Result<BatchOutput> {
-        let Some(rows) = rows else {
-            return Ok(BatchOutput { values: Vec::new(), token_ids: Vec::new(), row_len: 1 });
-        };
-        if top_k_suffices {
-            return self.backends.main.download_top_k(rows);
+    fn download(&self, rows: Option<Tensor<2>>, top_k: Option<&TopKRequest>) -> Result<BatchOutput> {
+        let Some(rows) = rows else { return Ok(BatchOutput::EMPTY) };
+        if let Some(request) = top_k {
+            return self.backends.main.download_top_k(rows, request);
         }
         let [_, row_len] = rows.dims();
-        Ok(BatchOutput { values: self.backends.main.download(rows)?, token_ids: Vec::new(), row_len })
+        Ok(BatchOutput::Rows { values: self.backends.main.download(rows)?, row_len })
+    }
+
+    /// Whether asking for only the top k logits saves time.
+    pub(crate) fn selects_top_k(&self) -> bool {
+        self.generates && self.backends.main.selects_top_k()
     }
 
     /// Turns the pooled states of `num_inputs` inputs into embeddings or scores. A generative model has no such head.

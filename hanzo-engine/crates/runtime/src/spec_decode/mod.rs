@@ -308,7 +308,7 @@ fn run_draft_model(
         *token = (*token).min(model.vocab_size() as u32 - 1);
     }
     model.check_weight_files()?;
-    let logits = model.execute(&batch, false)?.rows.values;
+    let logits = model.execute(&batch, None)?.rows.into_values();
     scheduler.commit_draft(&batch);
     let with_outputs = batch.sequences.iter().filter(|scheduled| scheduled.num_outputs > 0);
     let sequences = with_outputs.map(|scheduled| scheduled.id).collect();

@@ -38,6 +38,10 @@ impl GrammarMatcher {
         match *self {}
     }
 
+    pub fn token_bitmask(&self, _: usize, _: bool) -> Vec<u32> {
+        match *self {}
+    }
+
     pub fn accept_token(&mut self, _: u32) -> Result<()> {
         match *self {}
     }

@@ -83,18 +83,25 @@ impl GrammarMatcher {
     ///
     /// The model's end tokens are allowed only if `may_end` is set and the grammar can end here.
     pub fn apply_token_bitmask(&self, logits: &mut [f32], may_end: bool) {
-        let can_end = may_end && self.token_bitmask.is_allowed(self.compiler.extra_tokens.end);
-        let allowed_end_tokens: &[u32] = if can_end { &self.end_tokens } else { &[] };
-        let end_logits: Vec<f32> = allowed_end_tokens.iter().map(|&token| logits[token as usize]).collect();
-
-        for (logits, &bits) in logits.chunks_mut(32).zip(self.token_bitmask.as_slice()) {
+        let bitmask = self.token_bitmask(logits.len(), may_end);
+        for (logits, bits) in logits.chunks_mut(32).zip(bitmask) {
             for (bit, logit) in logits.iter_mut().enumerate() {
                 *logit = if bits >> bit & 1 == 1 { *logit } else { f32::NEG_INFINITY };
             }
         }
-        for (&token, logit) in allowed_end_tokens.iter().zip(end_logits) {
-            logits[token as usize] = logit;
+    }
+
+    /// What [`apply_token_bitmask`](Self::apply_token_bitmask) applies: a bit for each of `vocab_size` tokens, which is set
+    /// if the token is allowed.
+    pub fn token_bitmask(&self, vocab_size: usize, may_end: bool) -> Vec<u32> {
+        let mut bitmask = self.token_bitmask.as_slice().to_vec();
+        bitmask.resize(vocab_size.div_ceil(32), 0);
+        if may_end && self.token_bitmask.is_allowed(self.compiler.extra_tokens.end) {
+            for &token in self.end_tokens.iter() {
+                bitmask[token as usize / 32] |= 1 << (token % 32);
+            }
         }
+        bitmask
     }
 
     /// Advances by a sampled token, and computes the bitmask for the next. That can take as long as many steps.

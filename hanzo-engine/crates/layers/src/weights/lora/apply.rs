@@ -8,7 +8,7 @@ use std::sync::atomic::{AtomicUsize, Ordering};
 use std::sync::{Arc, PoisonError, RwLock, RwLockReadGuard};
 
 use burn::tensor::Tensor;
-use hanzo_engine_backend::{Backend, Matrices};
+use hanzo_engine_backend::{Backend, GroupIds, Matrices};
 
 use super::targets::{Adapter, Change, LoraMatrices};
 use crate::weights::matmul::{self, Matmul};
@@ -132,12 +132,12 @@ impl AdapterHook {
     }
 
     /// Adds the active LoRAs to the `outputs` of expert layers, which have a row for each of `expert_ids`.
-    pub fn add_to_experts(&self, outputs: &mut [Tensor<2>], x: &Tensor<2>, expert_ids: &[u32]) {
+    pub fn add_to_experts(&self, outputs: &mut [Tensor<2>], x: &Tensor<2>, expert_ids: &GroupIds) {
         let pass = self.active.current();
         for (active, change) in pass.changes(self.target) {
             let Change::ExpertLora(LoraMatrices { down, ups }) = change else { continue };
             let token_count = self.active.latest_token_count.load(Ordering::Relaxed);
-            let experts_per_token = expert_ids.len() / token_count;
+            let experts_per_token = expert_ids.count() / token_count;
             let scalings = pass.scalings(active, 0, token_count).map(|scalings| {
                 let per_row =
                     scalings.into_iter().flat_map(|scaling| std::iter::repeat_n(scaling, experts_per_token));

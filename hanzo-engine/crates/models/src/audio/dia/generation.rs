@@ -138,8 +138,7 @@ impl Dia {
         let ids = Vec::from_iter(
             codes.iter().enumerate().map(|(channel, code)| (channel * vocab_size) as u32 + code),
         );
-        let embedding =
-            backend.weighted_sum(self.code_embedding.embed(&ids), vec![1.0; ids.len()], ids.len());
+        let embedding = backend.sum_rows(self.code_embedding.embed(&ids), 1.0, ids.len());
         let hidden = self.decoder.forward(state, embedding, backend)?;
         backend.download(self.lm_head.forward(hidden))
     }
@@ -194,7 +193,7 @@ impl CodeSampler {
         if may_end && top_k_indices(&logits[..=self.eos], 1) == [self.eos] {
             return Ok(self.eos as u32);
         }
-        let (code, _) = self.sampler.sample(&mut logits[..self.eos], &[])?;
+        let (code, _) = self.sampler.sample(&mut logits[..self.eos])?;
         Ok(code)
     }
 }

@@ -227,7 +227,7 @@ impl WindowJob<'_> {
             (self.check_cancelled)()?;
             let mut logits = self.forward(state, &input)?;
             generation.mask_logits(&mut logits, &tokens, with_timestamps);
-            let (token, _) = sampler.sample(&mut logits.clone(), &[])?;
+            let (token, _) = sampler.sample(&mut logits.clone())?;
             sum_logprob += logits[token as usize] - log_sum_exp(&logits);
             if token == generation.eos_token_id {
                 is_finished = true;

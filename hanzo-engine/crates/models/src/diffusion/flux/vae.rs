@@ -248,7 +248,7 @@ impl GroupNorm {
     fn group_means(&self, x: Tensor<2>, width: usize, backend: &dyn Backend) -> Result<Vec<f64>> {
         let [num_positions, channels] = x.dims();
         let group_size = channels / self.groups;
-        let row_sums = backend.download(backend.weighted_sum(x, vec![1.0; num_positions], width))?;
+        let row_sums = backend.download(backend.sum_rows(x, 1.0, width))?;
         let mut sums = vec![0.0; self.groups];
         for (index, &sum) in row_sums.iter().enumerate() {
             sums[index % channels / group_size] += f64::from(sum);

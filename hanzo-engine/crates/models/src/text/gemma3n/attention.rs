@@ -174,7 +174,8 @@ impl Mixer for Attention {
     }
 
     fn supports_cuda_graph(&self) -> bool {
-        !matches!(self.projections, Projections::Q { .. })
+        // A lag rewrites the positions.
+        !matches!(self.projections, Projections::Q { lag: 1.., .. })
     }
 }
 

@@ -15,7 +15,7 @@ use crate::decoder::DecoderConfig;
 pub(crate) struct PerLayerInputs {
     embedding: Linear,
     /// Only this many of the first token ids have a row in `embedding`.
-    vocab_size: usize,
+    pub vocab_size: usize,
     num_layers: usize,
     projection: Linear,
     projection_norm: Norm,

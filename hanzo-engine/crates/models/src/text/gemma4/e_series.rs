@@ -19,6 +19,7 @@ struct ESeries {
     /// Holds the usual parts. Its own forward pass is not used.
     decoder: Decoder,
     per_layer_inputs: PerLayerInputs,
+    has_inputs_for_every_token: bool,
     /// The token whose per-layer embeddings an image's or a recording's tokens have.
     pad_token: u32,
     /// An entry for each layer.
@@ -61,6 +62,7 @@ pub(super) fn load(
             layers,
             final_norm,
         },
+        has_inputs_for_every_token: per_layer_inputs.vocab_size >= decoder.vocab_size,
         per_layer_inputs,
         pad_token: config.raw.pad_token_id,
         endings,
@@ -116,6 +118,11 @@ impl Backbone for ESeries {
 
     fn has_experts(&self) -> bool {
         self.decoder.has_experts()
+    }
+
+    fn supports_cuda_graph(&self) -> bool {
+        // Otherwise some token ids are replaced on the host.
+        self.has_inputs_for_every_token && self.decoder.supports_cuda_graph()
     }
 }
 

@@ -18,7 +18,6 @@ pub(super) struct MlpWithExperts {
     epsilon: f32,
     experts_input_norm: Norm,
     experts: SparseMoe,
-    expert_scales: Vec<f32>,
     experts_output_norm: Norm,
 }
 
@@ -42,8 +41,7 @@ impl MlpWithExperts {
             router_scale: layer.vector("router.scale", hidden_size)? / (hidden_size as f32).sqrt(),
             epsilon: decoder.norm_eps(),
             experts_input_norm: decoder.norm(layer, "pre_feedforward_layernorm_2")?,
-            experts,
-            expert_scales,
+            experts: experts.with_expert_scales(layer, expert_scales),
             experts_output_norm: decoder.norm(layer, "post_feedforward_layernorm_2")?,
         })
     }
@@ -55,8 +53,7 @@ impl FeedForward for MlpWithExperts {
 
         let router_input = backend.rms_norm(x.clone(), self.router_scale.clone(), self.epsilon);
         let experts_input = self.experts_input_norm.forward(x, backend);
-        let routed =
-            self.experts.forward_routed_by(router_input, experts_input, &self.expert_scales, backend)?;
+        let routed = self.experts.forward_routed_by(router_input, experts_input, backend)?;
 
         Ok(self.mlp_output_norm.forward(dense, backend) + self.experts_output_norm.forward(routed, backend))
     }

@@ -238,7 +238,7 @@ impl Tower for Gemma4Tower {
         let [_, hidden_size] = x.dims();
         let patches_per_token = self.pool_size * self.pool_size;
         let weight = (hidden_size as f32).sqrt() / patches_per_token as f32;
-        let mut pooled = backend.weighted_sum(x, vec![weight; positions.len()], patches_per_token);
+        let mut pooled = backend.sum_rows(x, weight, patches_per_token);
         if let Some(Standardization { bias, scale }) = &self.standardization {
             pooled = (pooled - bias.clone()) * scale.clone();
         }

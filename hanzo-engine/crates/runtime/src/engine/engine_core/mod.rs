@@ -17,12 +17,12 @@ use std::time::{Duration, Instant};
 
 use encoding::PendingEncoderInputs;
 use flume::{Receiver, TryRecvError};
-use hanzo_engine_backend::BatchOutput;
 use hanzo_engine_core::batch::{Batch, CacheSizes, RequestId, SequenceId};
 use hanzo_engine_core::error::catch_panic;
 use hanzo_engine_core::reporter::ByteSize;
 use hanzo_engine_core::{Error, ModelStats, Result};
 use hanzo_engine_scheduler::{Scheduler, SchedulerConfig};
+use hanzo_engine_types::TopKRequest;
 
 use super::bitmasks::BitmaskWorkers;
 use super::{Generation, GenerationChunk, Job, PoolingTask, Status};
@@ -347,14 +347,28 @@ impl EngineCore {
     }
 
     fn execute_model(&mut self, batch: &Batch) -> Result<ModelOutput> {
-        let mut with_outputs = batch.sequences.iter().filter(|sequence| sequence.num_outputs > 0);
-        let top_k_suffices = with_outputs.all(|sequence| {
-            let generation = self.generations.get(&sequence.id);
-            generation.is_some_and(|generation| generation.sampler.needs_only_top_k(BatchOutput::TOP_K))
-        });
+        let top_k = self.top_k_request(batch);
         timed(&mut self.stats.computing_seconds, || {
-            catch_panic(Error::Internal, || self.runner.execute(batch, top_k_suffices))
+            catch_panic(Error::Internal, || self.runner.execute(batch, top_k.as_ref()))
         })
+    }
+
+    /// `None` unless the highest logits are enough for every sequence, and selecting them saves time.
+    fn top_k_request(&self, batch: &Batch) -> Option<TopKRequest> {
+        if !self.runner.selects_top_k() {
+            return None;
+        }
+        let mut request = TopKRequest::default();
+        for sequence in &batch.sequences {
+            if sequence.num_outputs == 0 || sequence.metadata.is_pooled {
+                continue;
+            }
+            let generation = self.generations.get(&sequence.id)?;
+            let edits = generation.edits_for_top_k(sequence.num_outputs, self.runner.vocab_size())?;
+            request.rows.extend(std::iter::repeat_n(edits, sequence.num_outputs));
+            request.needs_logprobs |= generation.sampler.wants_logprobs();
+        }
+        Some(request)
     }
 
     fn fail_batch(&mut self, batch: &Batch, error: &Error) {

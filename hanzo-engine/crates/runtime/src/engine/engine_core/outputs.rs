@@ -19,18 +19,15 @@ use hanzo_engine_text::grammar::GrammarMatcher;
 use super::{EngineCore, timed};
 use crate::engine::GenerationChunk;
 use crate::engine::bitmasks::{BitmaskResult, BitmaskTask};
+use crate::engine::generation::RowValues;
 use crate::model_runner::ModelOutput;
 
 /// A step waits for bitmasks as long as the model took, but at least this long, which covers waking a thread.
 const MIN_BITMASK_WAIT: Duration = Duration::from_millis(2);
 
-/// The model's output for one token.
 struct Row<'a> {
     position: usize,
-    /// Logits, or a hidden state.
-    values: &'a mut [f32],
-    /// The token of each logit, if `values` has only the top k. Otherwise it is empty.
-    token_ids: &'a [u32],
+    values: RowValues<'a>,
 }
 
 /// The rows of one sequence that have not been used yet.
@@ -46,22 +43,20 @@ enum Sampled {
 
 impl EngineCore {
     pub(super) fn process_outputs(&mut self, batch: &Batch, output: ModelOutput, execution_time: Duration) {
-        let ModelOutput { rows: BatchOutput { mut values, token_ids, row_len }, mut pooled_states } = output;
-        self.update_health(&values, row_len);
+        let ModelOutput { mut rows, mut pooled_states } = output;
+        self.update_health(&rows);
 
-        let mut value_rows = values.chunks_exact_mut(row_len);
-        let mut token_id_rows = token_ids.chunks_exact(row_len);
-        let mut pooled_rows = pooled_states.chunks_exact_mut(self.runner.hidden_size());
-        let mut next_row = |position, is_pooled| {
-            if is_pooled {
-                Some(Row { position, values: pooled_rows.next()?, token_ids: &[] })
-            } else {
-                Some(Row {
-                    position,
-                    values: value_rows.next()?,
-                    token_ids: token_id_rows.next().unwrap_or(&[]),
-                })
+        let model_rows: Vec<_> = match &mut rows {
+            BatchOutput::Rows { values, row_len } => {
+                values.chunks_exact_mut(*row_len).map(RowValues::Whole).collect()
             }
+            BatchOutput::TopK(rows) => rows.iter().map(RowValues::TopK).collect(),
+        };
+        let mut model_rows = model_rows.into_iter();
+        let mut pooled_rows = pooled_states.chunks_exact_mut(self.runner.hidden_size()).map(RowValues::Whole);
+        let mut next_row = |position, is_pooled| {
+            let values = if is_pooled { pooled_rows.next() } else { model_rows.next() };
+            Some(Row { position, values: values? })
         };
 
         let mut finished_pooling = Vec::new();
@@ -74,7 +69,7 @@ impl EngineCore {
                 .collect();
             if let Some(task) = self.pooling_tasks.get_mut(&id) {
                 for row in rows {
-                    task.add(row.position, row.values);
+                    task.add(row.position, row.values.whole());
                 }
                 if sequence.positions().end == task.positions.end {
                     finished_pooling.push(id);
@@ -92,14 +87,21 @@ impl EngineCore {
 
     /// A step is healthy if any of its rows is, so usually only one row is read. This comes before any output is sent,
     /// so that whoever gets an error and then asks for the model's health is told the truth.
-    fn update_health(&self, values: &[f32], row_len: usize) {
+    fn update_health(&self, output: &BatchOutput) {
         // The fold does not stop early, which lets it vectorize.
         let is_corrupt = |row: &[f32]| {
             row.iter().fold(false, |any, &value| any | value.is_nan() | (value == f32::INFINITY))
         };
-        if !values.chunks_exact(row_len).all(is_corrupt) {
+        let (has_rows, is_healthy) = match output {
+            BatchOutput::Rows { values, row_len } => {
+                (!values.is_empty(), !values.chunks_exact(*row_len).all(is_corrupt))
+            }
+            // Rows that are not numbers come whole.
+            BatchOutput::TopK(rows) => (!rows.is_empty(), !rows.is_empty()),
+        };
+        if is_healthy {
             self.status.health.succeeded();
-        } else if !values.is_empty() {
+        } else if has_rows {
             let reason = "its outputs are not numbers, so some weights are damaged";
             self.status.health.failed(&Error::InvalidModel(reason.into()));
         }
@@ -144,9 +146,9 @@ impl EngineCore {
             let result = timed(&mut self.stats.sampling_seconds, || {
                 catch_panic(Error::Internal, || {
                     if is_in_prompt {
-                        generation.add_prompt_logprob(row.position, row.values)
+                        generation.add_prompt_logprob(row.position, row.values.whole())
                     } else {
-                        generation.sample(row.values, row.token_ids, num_cached_tokens)
+                        generation.sample(row.values, num_cached_tokens)
                     }
                 })
             });

@@ -1,0 +1,130 @@
+//! Decoding with the host out of the step: CUDA graphs, and sampling from the top k.
+
+use hanzo_engine::{BlockingModel, CompletionRequest, Device};
+
+use super::f32_model;
+use crate::architectures::{FULL_PRECISION, decoded};
+use crate::support::{Recording, Tiny, gpus, in_own_process, largest_difference, reference_tokens};
+
+#[test]
+fn cuda_graphs_give_the_logits_of_the_cpu_alone_or_in_a_batch() {
+    let devices = gpus();
+    // No graph is captured while another model is using the GPU.
+    in_own_process(&[], || {
+        let folder = Tiny::named("gemma3_text").folder();
+        let expected = decoded(&f32_model(&folder, Device::Cpu).build_blocking().unwrap(), 0).concat();
+        for device in devices {
+            let model = f32_model(&folder, device).with_prefill_chunk(100).build_blocking().unwrap();
+            for others in [0, 5, 0] {
+                let error = largest_difference(&decoded(&model, others).concat(), &expected);
+                assert!(error < FULL_PRECISION, "off by {error} among {others} others");
+                assert!(model.stats().recorded_steps > 0);
+            }
+        }
+    });
+}
+
+/// The logits of sequences that decode together, of which the first is the first to end, and so on.
+fn decode_together(model: &BlockingModel, steps: &[usize]) -> Vec<f32> {
+    let tokens = reference_tokens(60);
+    let recordings = Vec::from_iter(steps.iter().map(|_| Recording::default()));
+    let request = |index: usize| recordings[index].request(&tokens[index..][..12 + steps[index]], 12);
+    assert!(
+        model.send_completion_batch(Vec::from_iter((0..steps.len()).map(request))).iter().all(Result::is_ok)
+    );
+    recordings.iter().flat_map(|recording| recording.rows().concat()).collect()
+}
+
+#[test]
+fn every_family_is_captured_with_a_padded_batch() {
+    // These choose positions on the host in the middle of a pass, or rewrite their block tables.
+    const EAGER: [&str; 0] = [];
+    let devices = gpus();
+    in_own_process(&[], || {
+        let mut eager = Vec::new();
+        for tiny in Tiny::all() {
+            let folder = tiny.folder();
+            let expected =
+                decode_together(&f32_model(&folder, Device::Cpu).build_blocking().unwrap(), &[8; 3]);
+            for &device in &devices {
+                let model = f32_model(&folder, device).build_blocking().unwrap();
+                let error = largest_difference(&decode_together(&model, &[8; 3]), &expected);
+                assert!(error < FULL_PRECISION, "{} is off by {error}", tiny.name);
+                if model.stats().recorded_steps == 0 && !eager.contains(&tiny.name) {
+                    eager.push(tiny.name.clone());
+                }
+            }
+        }
+        assert_eq!(eager, EAGER);
+    });
+}
+
+#[test]
+fn batches_of_five_to_eight_share_one_graph() {
+    let devices = gpus();
+    in_own_process(&[], || {
+        let folder = Tiny::named("llama").folder();
+        // Each size from eight down to five lasts long enough to be captured by itself.
+        let steps = [6, 12, 18, 24, 24, 24, 24, 24];
+        let expected = decode_together(&f32_model(&folder, Device::Cpu).build_blocking().unwrap(), &steps);
+        for device in devices {
+            let model = f32_model(&folder, device).build_blocking().unwrap();
+            let error = largest_difference(&decode_together(&model, &steps), &expected);
+            assert!(error < FULL_PRECISION, "off by {error}");
+            assert_eq!(model.stats().recorded_steps, 1);
+        }
+    });
+}
+
+#[test]
+fn tokens_and_logprobs_from_the_top_k_are_those_of_the_cpu() {
+    let devices = gpus();
+    let request = || {
+        CompletionRequest::from_tokens(reference_tokens(9))
+            .set_sampler_max_len(30)
+            .set_sampler_ignore_eos(true)
+    };
+    let random = || request().set_sampler_seed(7).set_sampler_temperature(1.5).set_sampler_topk(20);
+    let penalized = || {
+        let penalties = random().set_sampler_repetition_penalty(1.4).set_sampler_frequency_penalty(0.5);
+        penalties.set_sampler_presence_penalty(-0.2).set_sampler_logits_bias([(70, 3.0), (71, -100.0)].into())
+    };
+    let requests = vec![
+        request().set_deterministic_sampler(),
+        random().set_sampler_topn_logprobs(3),
+        penalized().set_sampler_topn_logprobs(5),
+        random().set_sampler_ignore_eos(false).set_sampler_min_len(30),
+        #[cfg(feature = "grammar")]
+        penalized()
+            .set_constraint(hanzo_engine::Constraint::Regex("[a-c]{4}[0-9 ]+".into()))
+            .return_logprobs(true),
+    ];
+    // Each request alone, then all of them as one batch, and then one that needs whole rows.
+    let sample = |model: BlockingModel| {
+        let mut responses =
+            Vec::from_iter(requests.iter().map(|request| model.send_completion_request(request.clone())));
+        responses.extend(model.send_completion_batch(requests.clone()));
+        responses.push(model.send_completion_request(random().set_sampler_topk(200)));
+        let mut tokens = Vec::new();
+        let mut logprobs = Vec::new();
+        for choice in responses.into_iter().map(|response| response.unwrap().choices.remove(0)) {
+            let entries = choice.logprobs.unwrap_or_default();
+            logprobs.extend(entries.iter().map(|entry| entry.chosen.logprob));
+            logprobs.extend(entries.iter().flat_map(|entry| &entry.top).map(|top| top.logprob));
+            let top_tokens = Vec::from_iter(entries.iter().flat_map(|entry| &entry.top).map(|top| top.token));
+            tokens.push((choice.text, top_tokens));
+        }
+        (tokens, logprobs, model.stats().recorded_steps)
+    };
+    in_own_process(&[], || {
+        let folder = Tiny::named("llama").folder();
+        let (expected_tokens, expected_logprobs, _) =
+            sample(f32_model(&folder, Device::Cpu).build_blocking().unwrap());
+        for device in devices {
+            let (tokens, logprobs, graphs) = sample(f32_model(&folder, device).build_blocking().unwrap());
+            assert_eq!(tokens, expected_tokens);
+            assert!(largest_difference(&logprobs, &expected_logprobs) < FULL_PRECISION);
+            assert!(graphs > 2, "{graphs}");
+        }
+    });
+}
