@@ -26,5 +26,9 @@ def spread(values: list[float], digits: int = 2) -> str:
     return f"{statistics.median(values):.{digits}f} ({min(values):.{digits}f}-{max(values):.{digits}f})"
 
 
+def ratios(ours: list[float], theirs: list[float]) -> list[float]:
+    return [our / their for our, their in zip(ours, theirs, strict=True)]
+
+
 def lead(ours: list[float], theirs: list[float]) -> str:
     return spread([their / our for our, their in zip(ours, theirs, strict=True)])

@@ -12,9 +12,10 @@ import llama_cpp
 import chart
 import engines
 import make_gguf
-from alternate import spread
+from alternate import ratios, spread
 from engines import Run, Work
 from limits import Limits
+from tables import header, row
 
 OURS, SERVER, LLAMA_CPP, LIMIT = "hanzo-engine", "Its server", "llama.cpp", "limit"
 TYPES = ["Q2_K", "Q3_K_M", "Q4_0", "Q4_1", "Q4_K_M", "Q5_0", "Q5_1", "Q5_K_M", "Q6_K", "Q8_0", "F16", "BF16"]
@@ -45,20 +46,6 @@ def labels(work: Work) -> list[str]:
 
 def rates_of(runs: Runs, index: int) -> dict[str, list[float]]:
     return {name: [run.rates[index] for run in own] for name, own in runs.items() if index < len(own[0].rates)}
-
-
-def ratios(ours: list[float], theirs: list[float]) -> list[float]:
-    return [our / their for our, their in zip(ours, theirs, strict=True)]
-
-
-def row(*cells: object) -> None:
-    print("|", " | ".join(map(str, cells)), "|", flush=True)
-
-
-def header(*cells: str) -> None:
-    print()
-    row(*cells)
-    print("|---" * len(cells) + "|")
 
 
 def alternating(chosen: Engines, work: Work, rounds: int) -> Runs:

@@ -11,11 +11,12 @@ from statistics import median
 import engines
 import real_shapes
 import shapes
-from alternate import spread
-from compare import LLAMA_CPP, OURS, Engines, alternating, header, rates_of, ratios, row
+from alternate import ratios, spread
+from compare import LLAMA_CPP, OURS, Engines, alternating, rates_of
 from engines import Run, Work
 from llama_peer import Peer
 from server import Server, tokens_for
+from tables import header, row
 
 EMBEDDED_TEXTS = 8
 

@@ -8,9 +8,10 @@ from pathlib import Path
 
 import engines
 import make_gguf
-from alternate import spread
-from compare import LLAMA_CPP, TYPES, header, headline, ratios, row
+from alternate import ratios, spread
+from compare import LLAMA_CPP, TYPES, headline
 from engines import Work
+from tables import header, row
 
 
 def files(work: Path, only: str | None) -> Iterator[tuple[str, Path]]:

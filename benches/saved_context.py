@@ -8,9 +8,9 @@ import time
 from pathlib import Path
 
 import make_gguf
-from alternate import spread
-from compare import header, ratios, row
+from alternate import ratios, spread
 from hanzo_engine import CompletionRequest, Runner
+from tables import header, row
 
 PROMPT = random.Random(0).choices(range(100, 40_000), k=4096 + 1)
 

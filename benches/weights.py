@@ -16,10 +16,11 @@ from safetensors.numpy import save_file
 
 import engines
 import make_gguf
-from alternate import spread
-from compare import LLAMA_CPP, Engines, alternating, header, print_rates, ratios, row
+from alternate import ratios, spread
+from compare import LLAMA_CPP, Engines, alternating, print_rates
 from divergence import logprobs
 from engines import Work
+from tables import header, row
 
 LARGE = make_gguf.shapes(24, 49_152, 2048, 2048, 8192)
 LINEAR = {name.removesuffix(".weight"): shape for name, shape in LARGE.items() if "_proj" in name}
