@@ -1,120 +1,162 @@
-"""Checks every kernel of a GPU, then times a model of Qwen3-8B's shape with random weights on it.
+"""Checks every kernel of a GPU, then times a dense model, a mixture and a hybrid on it, with random weights.
 
-It needs only a `hanzo-engine` binary, PyTorch and transformers: no network and no Rust.
+It needs a `hanzo-engine` binary and NumPy, and no network. PyTorch measures the card's limits if it is installed and
+can use the card. Otherwise give them with --bandwidth and --tflops.
 """
 
 import argparse
-import json
-import os
-import statistics
+import importlib.util
+import multiprocessing
+import shlex
 import subprocess
 import tempfile
-import time
-from collections.abc import Callable
+from concurrent.futures import ProcessPoolExecutor
+from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from statistics import median
 
-import torch
-from transformers import AutoModelForCausalLM, Qwen3Config
+import gpu_gguf
+import gpu_models
+from alternate import ratios, spread
+from engines import output_of
+from gpu_gguf import Model
+from tables import header, row
 
-SHAPE = {
-    "hidden_size": 4096,
-    "intermediate_size": 12288,
-    "num_attention_heads": 32,
-    "num_key_value_heads": 8,
-    "head_dim": 128,
-    "vocab_size": 151_936,
-    "tie_word_embeddings": False,
+# Each fits a card of 24 GB in BF16, and one of 8 GB in Q4_K.
+MODELS = {
+    "dense": ("Qwen3-8B", gpu_models.dense()),
+    "mixture": ("Qwen3-30B-A3B, 12 of 48 layers", gpu_models.mixture(layers=12)),
+    "hybrid": ("Qwen3.5-9B", gpu_models.hybrid()),
 }
 PROMPTS, STREAMS, DECODED = [512, 2048], [1, 8, 64], 128
-# The bits of a weight in the layers and in the head, as a GGUF file has them.
-TYPES = {"BF16": ([], 16.0, 16.0), "Q8_0": (["--isq=Q8_0"], 8.5, 8.5), "Q4K": (["--isq=Q4K"], 4.5, 6.5625)}
+# Our first run of a test compiles its kernels, and the median leaves that run out.
+REPETITIONS = 3
 
+# Tokens a second, by "prefill" and a prompt's length, or by "decode" and a number of streams.
 Rates = dict[tuple[str, int], float]
 
 
-def seconds(work: Callable[[], object], rounds: int) -> float:
-    def once() -> float:
-        torch.cuda.synchronize()
-        started = time.perf_counter()
-        work()
-        torch.cuda.synchronize()
-        return time.perf_counter() - started
+@dataclass(frozen=True)
+class Limits:
+    """What the card can do in a second, where that is known."""
 
-    once()
-    return statistics.median(once() for _ in range(rounds))
+    gigabytes: float | None
+    teraflops: float | None
 
 
-def limits() -> tuple[float, float]:
-    """Bytes a second in a large copy, read and written, and operations a second in a large BF16 product."""
-    source, target = (torch.randn(1 << 29, device="cuda") for _ in range(2))
-    left, right = (torch.randn(8192, 8192, device="cuda", dtype=torch.bfloat16) for _ in range(2))
-    return 2 * source.nbytes / seconds(lambda: target.copy_(source), 9), 2 * 8192**3 / seconds(lambda: left @ right, 9)
+def measure_with_torch(device: str, side: int) -> tuple[float, float] | None:
+    import gpu_limits
+
+    return gpu_limits.measure(device, side)
 
 
-def make_model(folder: Path, layers: int) -> Any:
-    with torch.device("cuda"):
-        model = AutoModelForCausalLM.from_config(Qwen3Config(num_hidden_layers=layers, **SHAPE), dtype=torch.bfloat16)
-    model.save_pretrained(folder)
-    words = {f"w{token}": token for token in range(SHAPE["vocab_size"])}
-    decoder = {"type": "ByteLevel", "add_prefix_space": False, "trim_offsets": False}
-    tokenizer = {"added_tokens": [], "decoder": decoder, "model": {"type": "BPE", "vocab": words, "merges": []}}
-    (folder / "tokenizer.json").write_text(json.dumps(tokenizer))
-    return model.eval()
+def find_limits(args: argparse.Namespace) -> Limits:
+    # PyTorch has the engine's names for the CPU and for CUDA, and none for a wgpu adapter.
+    device = args.torch_device or {"metal": "mps"}.get(args.device, args.device)
+    measured = None
+    if not (args.bandwidth and args.tflops) and not device.startswith("wgpu") and importlib.util.find_spec("torch"):
+        # In a process of its own, PyTorch keeps none of the card's memory.
+        with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as process:
+            measured = process.submit(measure_with_torch, device, 512 if args.small else 8192).result()
+    gigabytes, teraflops = measured or (None, None)
+    return Limits(args.bandwidth or gigabytes, args.tflops or teraflops)
 
 
-def time_transformers(model: Any) -> Rates:
-    def generate(streams: int, prompt: int, tokens: int) -> float:
-        ids = torch.randint(SHAPE["vocab_size"], (streams, prompt), device="cuda")
-        options = {"max_new_tokens": tokens, "attention_mask": torch.ones_like(ids), "do_sample": False}
-        return seconds(lambda: model.generate(ids, **options), 3)
-
-    prefill = {("prefill", prompt): prompt / generate(1, prompt, 1) for prompt in PROMPTS}
-    return prefill | {
-        ("decode", count): 8 * count / (generate(count, 1, 9) - generate(count, 1, 1)) for count in STREAMS
-    }
-
-
-def time_ours(command: list[str]) -> Rates:
-    lists = {"prefill": PROMPTS, "concurrency": STREAMS, "decode": [DECODED], "repetitions": [5]}
+def time_ours(engine: str, device: str, path: Path) -> Rates:
+    lists = {"prefill": PROMPTS, "concurrency": STREAMS, "decode": [DECODED], "repetitions": [REPETITIONS]}
     flags = [f"--{name}={','.join(map(str, values))}" for name, values in lists.items()]
-    rows = json.loads(subprocess.check_output([*command, *flags, "--json"]))["results"]
+    if device != "cpu":
+        flags.append("--n-gpu-layers=-1")
+    results = output_of(engine, "bench", path, f"--device={device}", "--json", *flags)["results"]
     size = {"prefill": "tokens", "decode": "concurrency"}
-    return {(row["test"], row[size[row["test"]]]): row["tokens_per_second"] for row in rows}
+    return {(each["test"], each[size[each["test"]]]): each["tokens_per_second"] for each in results}
+
+
+def time_llama_cpp(command: str, path: Path) -> Rates:
+    """llama-bench decodes only one stream."""
+    flags = ["-p", ",".join(map(str, PROMPTS)), "-n", DECODED, "-r", REPETITIONS, "-o", "json"]
+    rates: Rates = {}
+    for each in output_of(*shlex.split(command), "-m", path, *flags):
+        test = ("prefill", each["n_prompt"]) if each["n_prompt"] else ("decode", 1)
+        rates[test] = median(each["samples_ts"])
+    return rates
+
+
+def share_used(model: Model, tensor: gpu_gguf.Tensor, tokens: int) -> float:
+    """The share of a tensor that a step of this many tokens uses, if they choose their experts evenly."""
+    if tensor.name == "token_embd.weight":
+        return 0
+    if "_exps" not in tensor.name:
+        return 1
+    chosen: float = model.settings["expert_used_count"] / model.settings["expert_count"]
+    return 1 - (1 - chosen) ** tokens
+
+
+def share_of_limit(model: Model, type_name: str, test: tuple[str, int], rate: float, limits: Limits) -> str:
+    """Only the weights count: their bytes in a decoding step, and the layers' multiply-adds for a prompt's token."""
+    tensors = gpu_gguf.tensors(model, type_name)
+    kind, size = test
+    if kind == "decode" and limits.gigabytes:
+        step_bytes = sum(each.size * share_used(model, each, size) for each in tensors)
+        return f"{rate / size * step_bytes / (limits.gigabytes * 1e9):.0%} of bandwidth"
+    if kind == "prefill" and limits.teraflops:
+        weights = sum(each.weights * share_used(model, each, 1) for each in tensors if each.name.startswith("blk."))
+        return f"{2 * weights * rate / (limits.teraflops * 1e12):.0%} of tensor cores"
+    return ""
+
+
+def print_rows(args: argparse.Namespace, title: str, model: Model, type_name: str, limits: Limits) -> None:
+    ours: list[Rates] = []
+    theirs: list[Rates] = []
+    with tempfile.TemporaryDirectory(dir=args.work) as folder:
+        path = gpu_gguf.write(Path(folder) / "model.gguf", model, type_name)
+        for _ in range(args.rounds):
+            ours.append(time_ours(args.engine, args.device, path))
+            theirs.append(time_llama_cpp(args.llama_bench, path) if args.llama_bench else {})
+    for test in ours[0]:
+        kind, size = test
+        work = f"prefill {size:,}" if kind == "prefill" else f"decode, {size} at once"
+        rates = [each[test] for each in ours]
+        cells = [f"{median(rates):,.1f}", share_of_limit(model, type_name, test, median(rates), limits)]
+        if test in theirs[0]:
+            peer_rates = [each[test] for each in theirs]
+            cells += [f"{median(peer_rates):,.1f}", spread(ratios(rates, peer_rates))]
+        else:
+            cells += ["", ""]
+        row(title, type_name, work, *cells)
+
+
+def arguments() -> argparse.Namespace:
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.ArgumentDefaultsHelpFormatter)
+    parser.add_argument("engine", help="a hanzo-engine binary that was built with a GPU feature")
+    parser.add_argument("--device", default="cuda:0", help="cuda:N, wgpu:N, metal or cpu")
+    parser.add_argument("--models", nargs="+", choices=MODELS, default=list(MODELS), help="the families to time")
+    parser.add_argument("--types", nargs="+", choices=gpu_gguf.TYPES, default=["Q4_K", "BF16"], help="weight types")
+    parser.add_argument("--llama-bench", metavar="COMMAND", help="llama.cpp's llama-bench, with any flags of its own")
+    parser.add_argument("--rounds", type=int, default=3, help="alternating runs of each engine")
+    parser.add_argument("--bandwidth", type=float, metavar="GB/S", help="the card's memory bandwidth")
+    parser.add_argument("--tflops", type=float, help="the card's dense F16 rate, with F32 sums")
+    parser.add_argument("--torch-device", help="PyTorch's name for the card, if the engine uses it through wgpu")
+    parser.add_argument("--work", type=Path, help="a folder for one model at a time, of up to 18 GB")
+    parser.add_argument("--no-check", action="store_true", help="do not check the kernels first")
+    parser.add_argument("--small", action="store_true", help="use tiny models, only to see that everything runs")
+    return parser.parse_args()
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("engine", help="a hanzo-engine binary that was built with a GPU feature")
-    parser.add_argument("--device", default="cuda:0", help="the engine's name for the GPU that PyTorch uses")
-    parser.add_argument("--types", nargs="+", choices=TYPES, default=["BF16", "Q4K"])
-    parser.add_argument("--layers", type=int, default=36, help="fewer for a GPU with less than 24 GB")
-    parser.add_argument("--no-check", action="store_true", help="do not check the kernels first")
-    args = parser.parse_args()
-    os.environ.setdefault("HANZO_ENGINE_MATRIX_UNITS", "1")
-    if not args.no_check:
+    args = arguments()
+    if args.device != "cpu" and not args.no_check:
         subprocess.run([args.engine, "doctor", "--check", args.device], check=True)
 
-    bandwidth, matrix_rate = limits()
-    print(f"{torch.cuda.get_device_name()}: {bandwidth / 1e9:,.0f} GB/s, {matrix_rate / 1e12:.0f} TFLOP/s", flush=True)
-    with tempfile.TemporaryDirectory() as folder:
-        model = make_model(Path(folder), args.layers)
-        body, head = (
-            sum(weight.numel() for weight in part.parameters()) for part in (model.model.layers, model.lm_head)
-        )
-        theirs = time_transformers(model)
-        del model
-        torch.cuda.empty_cache()
-
-        print("| Type | Work | Ours, tokens/s | transformers in BF16 | Share of the limit |\n|---|---|---|---|---|")
-        for name in args.types:
-            flags, body_bits, head_bits = TYPES[name]
-            command = [args.engine, "bench", "-m", folder, "--device", args.device, "--n-gpu-layers=-1", *flags]
-            for (test, size), rate in time_ours(command).items():
-                steps, step_bytes = rate / size, (body * body_bits + head * head_bits) / 8
-                share = 2 * body * rate / matrix_rate if test == "prefill" else steps * step_bytes / bandwidth
-                work = f"prefill {size}" if test == "prefill" else f"decode, {size} at once"
-                print(f"| {name} | {work} | {rate:,.0f} | {theirs[test, size]:,.0f} | {share:.0%} |", flush=True)
+    limits = find_limits(args)
+    bandwidth = f"{limits.gigabytes:,.0f} GB/s" if limits.gigabytes else "bandwidth unknown (give --bandwidth)"
+    rate = f"{limits.teraflops:,.2f} TFLOP/s" if limits.teraflops else "tensor-core rate unknown (give --tflops)"
+    print(f"{args.device}: {bandwidth}, {rate}")
+    header("Model", "Type", "Work", "Tokens/s", "Share of the limit", "llama.cpp, tokens/s", "Over llama.cpp")
+    for family in args.models:
+        title, model = (f"A tiny {family} model", gpu_models.SMALL[family]) if args.small else MODELS[family]
+        for type_name in args.types:
+            print_rows(args, title, model, type_name, limits)
 
 
 if __name__ == "__main__":
