@@ -1,10 +1,11 @@
-"""Starts `hanzo-engine serve` on a free port, on the CPU and with no speculation, and talks to it."""
+"""Starts `hanzo-engine serve` on a free port, with no speculation, and talks to it."""
 
 import http.client
 import json
 import re
 import subprocess
 import time
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
@@ -14,8 +15,11 @@ def tokens_for(stream: int, count: int) -> list[int]:
 
 
 class Server:
-    def __init__(self, engine: Path, model: Path, *flags: str) -> None:
-        command = [str(engine), "serve", f"--model-id={model}", "--port=0", "--device=cpu", "--speculative=off", *flags]
+    def __init__(
+        self, engine: Path, model: Path, *flags: str, device: str = "cpu", launcher: Sequence[str] = ()
+    ) -> None:
+        options = [f"--model-id={model}", "--port=0", f"--device={device}", "--speculative=off", *flags]
+        command = [*launcher, str(engine), "serve", *options]
         self.process, log = subprocess.Popen(command, stderr=subprocess.PIPE, text=True), ""
         for line in self.process.stderr or []:
             log += line
