@@ -8,11 +8,11 @@ from gpu_kernels import launched_kernels
 
 # The most that a thread block may have.
 SHARED_MEMORY = {86: 99 << 10, 90: 227 << 10}
-# Tensor-core instructions with F32 sums, for a warp and for a warpgroup.
-MMA, WGMMA = r"HMMA\.\w+\.F32", r"HGMMA\.\w+\.F32"
+# The tensor-core instructions for a warp and for a warpgroup.
+MMA, WGMMA = "HMMA", "HGMMA"
 
 
-@pytest.fixture(scope="module")
+@pytest.fixture(scope="session")
 def kernels(checks):
     """Those of `doctor --check`, for each architecture."""
     return {arch: launched_kernels([check.gpu]) for arch, check in checks.items()}
@@ -45,6 +45,7 @@ def test_a_models_kernels_fit_in_registers_and_shared_memory(model_run):
         (90, "matmul", WGMMA),
     ],
 )
-def test_tensor_cores_are_used(kernels, arch, name, instruction):
+def test_tensor_cores_are_used_with_f32_sums(kernels, arch, name, instruction):
     named = (kernel for kernel in kernels[arch] if kernel.name.startswith(name))
-    assert any(re.match(instruction, found) for kernel in named for found in kernel.tensor_core_instructions())
+    used = (found for kernel in named for found in kernel.tensor_core_instructions())
+    assert any(re.match(rf"{instruction}\.\w+\.F32", found) for found in used)
