@@ -22,7 +22,7 @@ from engines import output_of
 from gpu_gguf import Model
 from tables import header, row
 
-# Each fits a card of 24 GB in BF16, and one of 8 GB in Q4_K.
+# The weights of each take at most 18 GB in BF16, and about 5 GB in Q4_K.
 MODELS = {
     "dense": ("Qwen3-8B", gpu_models.dense()),
     "mixture": ("Qwen3-30B-A3B, 12 of 48 layers", gpu_models.mixture(layers=12)),
