@@ -10,6 +10,8 @@ from gpu_kernels import launched_kernels
 SHARED_MEMORY = {86: 99 << 10, 90: 227 << 10}
 # The tensor-core instructions for a warp and for a warpgroup.
 MMA, WGMMA = "HMMA", "HGMMA"
+# A grouped GEMM runs on `cooperative_matmul`, and long heads on `cooperative_attention`.
+TENSOR_CORE_KERNELS = ["matmul", "paged_attention", "cooperative_matmul", "cooperative_attention"]
 
 
 @pytest.fixture(scope="session")
@@ -41,7 +43,7 @@ def test_a_models_kernels_fit_in_registers_and_shared_memory(model_run):
 @pytest.mark.parametrize(
     ("arch", "name", "instruction"),
     [
-        *((arch, name, MMA) for arch in SHARED_MEMORY for name in ["matmul", "grouped", "paged_attention"]),
+        *((arch, name, MMA) for arch in SHARED_MEMORY for name in TENSOR_CORE_KERNELS),
         (90, "matmul", WGMMA),
     ],
 )

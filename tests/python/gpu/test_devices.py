@@ -1,6 +1,8 @@
 """The device options, from Python, the command line and the config file."""
 
 import os
+import re
+from pathlib import Path
 
 import pytest
 
@@ -8,6 +10,7 @@ from hanzo_engine import InvalidRequestError, Runner
 from support import MODEL, Server, run
 
 needs_wgpu = pytest.mark.skipif("wgpu" not in os.environ.get("FEATURES", ""), reason="this needs the wgpu feature")
+MESA_EGL = Path("/usr/share/glvnd/egl_vendor.d/50_mesa.json")
 QUESTION = "What is the capital of France?"
 
 
@@ -20,7 +23,24 @@ def test_a_missing_device_is_an_error():
 
 @needs_wgpu
 def test_doctor_lists_the_gpus():
-    assert "wgpu:0: " in run("doctor").stdout
+    assert re.search(r"wgpu:0: .+ free", run("doctor").stdout)
+
+
+@needs_wgpu
+def test_doctor_says_which_kernels_are_in_use():
+    outcome = run("doctor", "--check=wgpu:0", HANZO_ENGINE_CHECK_TYPES="Q8_0")
+    assert outcome.returncode == 0, outcome.stdout + outcome.stderr
+    assert re.search(r"^in use +matmul of Q8_0 on cooperative matrices", outcome.stdout, re.MULTILINE)
+
+
+@needs_wgpu
+@pytest.mark.skipif(not MESA_EGL.exists() and not os.environ.get("CI"), reason="this needs Mesa's OpenGL")
+def test_the_kernels_are_right_in_wgsl_too():
+    # Without Vulkan, wgpu takes OpenGL. Its kernels then go through WGSL, as those for DirectX do.
+    variables = {"VK_DRIVER_FILES": os.devnull, "__EGL_VENDOR_LIBRARY_FILENAMES": str(MESA_EGL)}
+    outcome = run("doctor", "--check=wgpu:0", HANZO_ENGINE_CHECK_TYPES="BF16,Q4_K,IQ4_NL", **variables)
+    assert outcome.returncode == 0, outcome.stdout + outcome.stderr
+    assert outcome.stdout.endswith("Only the portable kernels are in use.\n")
 
 
 @needs_wgpu

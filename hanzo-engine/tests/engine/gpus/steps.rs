@@ -37,8 +37,9 @@ fn decode_together(model: &BlockingModel, steps: &[usize]) -> Vec<f32> {
 
 #[test]
 fn every_family_is_captured_with_a_padded_batch() {
-    // These choose positions on the host in the middle of a pass, or rewrite their block tables.
-    const EAGER: [&str; 0] = [];
+    // The sparse attention of these chooses its positions on the host, in the middle of a pass.
+    const EAGER: [&str; 6] =
+        ["deepseek_v32", "deepseek_v4", "glm_moe_dsa", "qwen4_exp_text", "qwen4_moe_text", "qwen4_text"];
     let devices = gpus();
     in_own_process(&[], || {
         let mut eager = Vec::new();
@@ -55,6 +56,7 @@ fn every_family_is_captured_with_a_padded_batch() {
                 }
             }
         }
+        eager.sort();
         assert_eq!(eager, EAGER);
     });
 }

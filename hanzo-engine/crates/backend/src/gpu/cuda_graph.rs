@@ -157,28 +157,32 @@ impl CudaGraphs {
         *count == 0
     }
 
-    /// Captures `forward`, with `inputs` in a new input buffer. `None` if no graph could be captured this time.
+    /// Captures `forward`, with a new input buffer that is laid out for `inputs`. `None` if no graph could be captured this time.
     fn capture(
         &mut self,
         token_ids: &[u32],
         shape: BatchShape,
-        inputs: GraphInputs,
+        inputs: &GraphInputs,
         forward: ForwardFn,
     ) -> Option<CapturedGraph> {
         let backend = &self.backend;
         let gpu = backend.gpu();
-        let input_buffer = gpu.upload(inputs.words);
+        // A capture first runs the step for real, twice, which must not advance a recurrent state. So until the graph
+        // gets its inputs for a replay, its segments are zeros, on which the recurrent kernels do nothing.
+        let mut words = inputs.words.clone();
+        words[inputs.parts[GraphInputs::SEGMENTS].clone()].fill(0);
+        let input_buffer = gpu.upload(words);
         let part =
             |index: usize| Gpu::slice(&input_buffer, inputs.parts[index].start, inputs.parts[index].len());
         // SAFETY: each part must hold the words that it is said to, or others that `check_replacement` accepted.
-        // They were just uploaded from those. The only later writer is `set_inputs`, which calls
+        // They were just uploaded from those, or as the zeros that segments may be. The only later writer is `set_inputs`, which calls
         // `check_replacement` first, and writes at the same offsets because its batch has the same shape.
         let (attention_metadata, segments) = unsafe {
             let metadata = [0, 1].map(|index| {
                 let buffer = part(GraphInputs::FIRST_ATTENTION_METADATA + index);
                 DeviceAttentionMetadata::in_buffer(inputs.attention_metadata[index].clone(), buffer)
             });
-            (metadata, DeviceSegments::in_buffer(inputs.segments, part(GraphInputs::SEGMENTS)))
+            (metadata, DeviceSegments::in_buffer(inputs.segments.clone(), part(GraphInputs::SEGMENTS)))
         };
 
         // Make the layers find their inputs already uploaded, so that the captured kernels read `input_buffer`.
@@ -233,10 +237,9 @@ impl CudaGraphRunner for CudaGraphs {
         let inputs = GraphInputs::new(step);
         let shape = inputs.shape(step);
         let captured = if let Some(captured) = self.take_graph(&shape) {
-            captured.set_inputs(self.backend.gpu(), inputs);
             captured
         } else if self.should_capture(&shape)
-            && let Some(captured) = self.capture(&step.batch.tokens, shape, inputs, forward)
+            && let Some(captured) = self.capture(&step.batch.tokens, shape, &inputs, forward)
         {
             if self.graphs.len() >= MAX_GRAPHS {
                 self.graphs.pop_front();
@@ -245,6 +248,7 @@ impl CudaGraphRunner for CudaGraphs {
         } else {
             return Ok(None);
         };
+        captured.set_inputs(self.backend.gpu(), inputs);
 
         // SAFETY: a replay needs its buffers to be alive, unused by other work, and indexed within their bounds.
         // - Alive: the graph owns its activations, `captured` owns its inputs and outputs, the weights outlive this

@@ -113,7 +113,8 @@ impl DeviceSegments {
     /// # Safety
     ///
     /// Whenever a kernel reads the result, `buffer` must hold the words of `table`, or of another table that
-    /// [`check_replacement`](Self::check_replacement) accepted after that kernel was captured.
+    /// [`check_replacement`](Self::check_replacement) accepted after that kernel was captured. It may also
+    /// hold only zeros, which start no chain.
     pub unsafe fn in_buffer(table: SegmentTable, buffer: Handle) -> Self {
         Self { table, buffer, fewest_slots: Arc::new(AtomicUsize::new(usize::MAX)) }
     }
