@@ -44,8 +44,14 @@ fn within_limits(cores: Option<usize>) -> usize {
 pub fn available_memory() -> Option<u64> {
     let mut system = System::new().ok()?;
     system.refresh_memory();
+    let available = if cfg!(target_os = "macos") {
+        // What macOS calls available includes the memory that programs are using, since it could be compressed.
+        system.total_memory().saturating_sub(system.used_memory())
+    } else {
+        system.available_memory()
+    };
     // Zero means that the system does not say.
-    let in_system = Some(system.available_memory()).filter(|&bytes| bytes > 0);
+    let in_system = Some(available).filter(|&bytes| bytes > 0);
     let in_cgroup = memory_left_in_cgroup(Path::new("/"));
     [in_system, in_cgroup].into_iter().flatten().min()
 }
