@@ -189,7 +189,7 @@ impl Cpu {
     }
 }
 
-// These only advise the system, so a failure is ignored. They do nothing on Windows.
+// These only advise the system, so a failure is ignored.
 impl MappedBytes {
     /// Stops counting the pages against this process. They stay in the system's page cache.
     fn release(&self) {
@@ -204,6 +204,8 @@ impl MappedBytes {
             let _ =
                 unsafe { self.map.unchecked_advise_range(memmap2::UncheckedAdvice::DontNeed, start, len) };
         }
+        #[cfg(windows)]
+        windows::release(&self.map[self.bytes.clone()]);
     }
 
     /// Queues reads of all the pages that are not in memory. Page faults would wait for a few at a time.
@@ -217,6 +219,46 @@ impl MappedBytes {
                 let _ = self.map.advise_range(memmap2::Advice::WillNeed, start, len);
             }
         }
+        #[cfg(windows)]
+        windows::read_ahead(&self.map[self.bytes.clone()]);
+    }
+}
+
+/// Windows's counterparts of `madvise`, which `memmap2` does not offer.
+#[cfg(windows)]
+mod windows {
+    use std::ffi::c_void;
+
+    /// A `WIN32_MEMORY_RANGE_ENTRY`.
+    #[repr(C)]
+    struct MemoryRange {
+        start: *const u8,
+        len: usize,
+    }
+
+    #[link(name = "kernel32")]
+    unsafe extern "system" {
+        safe fn GetCurrentProcess() -> *mut c_void;
+        fn PrefetchVirtualMemory(
+            process: *mut c_void,
+            count: usize,
+            ranges: *const MemoryRange,
+            flags: u32,
+        ) -> i32;
+        fn VirtualUnlock(start: *const u8, len: usize) -> i32;
+    }
+
+    /// Unlocking pages that are not locked takes them out of the working set.
+    pub(super) fn release(bytes: &[u8]) {
+        // SAFETY: the range is mapped, since it is borrowed, and the call changes none of its contents.
+        unsafe { VirtualUnlock(bytes.as_ptr(), bytes.len()) };
+    }
+
+    pub(super) fn read_ahead(bytes: &[u8]) {
+        let range = MemoryRange { start: bytes.as_ptr(), len: bytes.len() };
+        // SAFETY: the handle is this process's own, and the call reads the one entry in `range`. That names
+        // memory which is mapped, since it is borrowed, and whose contents the call does not change.
+        unsafe { PrefetchVirtualMemory(GetCurrentProcess(), 1, &range, 0) };
     }
 }
 
