@@ -40,7 +40,9 @@ class Replica:
 
     def __init__(self, arguments: Sequence[str]) -> None:
         command = [sys.executable, "-c", SERVER_SCRIPT, "serve", "--host=127.0.0.1", "--port=0", *arguments]
-        self.server = subprocess.Popen(command, stdin=subprocess.PIPE, stderr=subprocess.PIPE, errors="replace")
+        self.server = subprocess.Popen(
+            command, stdin=subprocess.PIPE, stderr=subprocess.PIPE, encoding="utf-8", errors="replace"
+        )
         self.session: aiohttp.ClientSession | None = None
         self.last_lines = collections.deque[str](maxlen=20)
         if not (address := self.read_log()):
