@@ -2,11 +2,14 @@
 
 use std::io::{self, BufWriter, Seek, Write};
 use std::path::{Path, PathBuf};
+use std::time::{Duration, Instant};
 
 use hanzo_engine_core::{Error, Result};
 use tempfile::{NamedTempFile, TempDir};
 
 const TEMPORARY_PREFIX: &str = ".hanzo-engine-";
+/// How long a writer that has been cancelled is given to close its file, where its folder cannot be deleted until then.
+const WRITER_TIMEOUT: Duration = Duration::from_secs(3);
 
 /// A file that is written beside its destination and then renamed. Dropping it unfinished deletes it.
 pub struct AtomicFile {
@@ -98,6 +101,19 @@ impl StagingDir {
             return Err(error);
         }
         std::fs::rename(staged, destination).map_err(Error::write(destination))
+    }
+}
+
+impl Drop for StagingDir {
+    fn drop(&mut self) {
+        // On Windows's network shares and FAT disks, a deleted file stays in its folder for as long as it is open.
+        let deadline = Instant::now() + WRITER_TIMEOUT;
+        while std::fs::remove_dir_all(self.path())
+            .is_err_and(|error| error.kind() == io::ErrorKind::DirectoryNotEmpty)
+            && Instant::now() < deadline
+        {
+            std::thread::sleep(Duration::from_millis(10));
+        }
     }
 }
 

@@ -196,7 +196,9 @@ impl<'a> Blob<'a> {
         }
         // The pointer is at `snapshots/COMMIT/NAME`.
         let repo_folder: PathBuf = std::iter::repeat_n("..", 1 + self.name.split('/').count()).collect();
-        symlink(repo_folder.join("blobs").join(&self.etag), pointer).or_else(|_| fs::rename(blob, pointer))
+        let linked = symlink(repo_folder.join("blobs").join(&self.etag), pointer);
+        // Wine says that it made a link when it did not, and Windows may refuse to follow one on a network share.
+        if linked.is_ok() && pointer.exists() { Ok(()) } else { fs::rename(blob, pointer) }
     }
 }
 

@@ -69,7 +69,7 @@ impl CachedModel {
         Self { id, bytes: size_of_tree(&folder), is_partial: has_unfinished_blob(&folder), folder }
     }
 
-    /// Deletes its files. A model that is already loaded goes on working.
+    /// Deletes its files. A model that is already loaded goes on working, though Windows may then refuse to delete them.
     pub fn delete(self) -> Result<()> {
         std::fs::remove_dir_all(&self.folder).map_err(Error::write(&self.folder))
     }
