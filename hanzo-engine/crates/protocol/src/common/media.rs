@@ -1,6 +1,6 @@
 //! Where the images and recordings of a request may come from.
 
-use std::path::{Path, PathBuf};
+use std::path::{Component, Path, PathBuf, Prefix};
 
 use hanzo_engine_core::{AudioInput, Image};
 use percent_encoding::percent_decode_str;
@@ -59,7 +59,7 @@ impl MediaAccess {
             return Ok(if self.private_urls { Location::AnyUrl } else { Location::PublicUrl });
         }
         let path = match strip_scheme(url, "file://") {
-            Some(encoded) => PathBuf::from(&*percent_decode_str(encoded).decode_utf8_lossy()),
+            Some(encoded) => path_of_file_url(encoded),
             None => PathBuf::from(url),
         };
         if self.any_file {
@@ -80,8 +80,35 @@ fn strip_scheme<'a>(url: &'a str, scheme: &str) -> Option<&'a str> {
     start.eq_ignore_ascii_case(scheme).then_some(rest)
 }
 
+/// The path in what follows `file://`.
+fn path_of_file_url(encoded: &str) -> PathBuf {
+    let path = percent_decode_str(encoded).decode_utf8_lossy();
+    match path.strip_prefix('/') {
+        // The slash in `/C:/photo.png` is not part of the path.
+        Some(rest) if windows_prefix(Path::new(rest)).is_some_and(is_drive) => rest.into(),
+        _ => PathBuf::from(&*path),
+    }
+}
+
 /// The real path of a file, if it is inside `folder` once links and `..` have been followed.
 fn resolve_inside(folder: &Path, path: &Path) -> Option<PathBuf> {
-    let folder = folder.canonicalize().ok()?;
-    folder.join(path).canonicalize().ok().filter(|path| path.starts_with(&folder))
+    let real_folder = folder.canonicalize().ok()?;
+    // Just to look at `\\host\share`, Windows signs in to that host as the server's user.
+    let is_on_share_or_device = windows_prefix(path).is_some_and(|prefix| !is_drive(prefix));
+    if is_on_share_or_device && !path.starts_with(folder) && !path.starts_with(&real_folder) {
+        return None;
+    }
+    real_folder.join(path).canonicalize().ok().filter(|path| path.starts_with(&real_folder))
+}
+
+/// The drive, share or device that a path starts with. It is always `None` on other systems.
+fn windows_prefix(path: &Path) -> Option<Prefix<'_>> {
+    match path.components().next()? {
+        Component::Prefix(prefix) => Some(prefix.kind()),
+        _ => None,
+    }
+}
+
+fn is_drive(prefix: Prefix) -> bool {
+    matches!(prefix, Prefix::Disk(_) | Prefix::VerbatimDisk(_))
 }
