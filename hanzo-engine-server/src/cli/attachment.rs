@@ -61,8 +61,29 @@ pub fn path_of(name: &str) -> PathBuf {
     if Path::new(name).exists() {
         return name.into();
     }
-    let name = name.trim_matches(['"', '\'']).replace("\\ ", " ");
-    name.strip_prefix("~/")
-        .zip(std::env::home_dir())
-        .map_or_else(|| (&name).into(), |(rest, home)| home.join(rest))
+    let unquoted = name.trim_matches(['"', '\'']);
+    // On Windows a backslash separates folders, and escapes nothing.
+    let path = PathBuf::from(if cfg!(windows) { unquoted.into() } else { unquoted.replace("\\ ", " ") });
+    match (path.strip_prefix("~"), std::env::home_dir()) {
+        (Ok(rest), Some(home)) => home.join(rest),
+        _ => path,
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_dropped_name_is_read_as_this_systems_shell_would() {
+        let in_home = std::env::home_dir().unwrap().join("my cat.png");
+        assert_eq!(path_of("'~/my cat.png'"), in_home);
+        assert_eq!(path_of("~cat.png"), Path::new("~cat.png"));
+        if cfg!(windows) {
+            assert_eq!(path_of(r#""~\my cat.png""#), in_home);
+            assert_eq!(path_of(r"C:\ cats\a.png"), Path::new(r"C:\ cats\a.png"));
+        } else {
+            assert_eq!(path_of(r"~/my\ cat.png"), in_home);
+        }
+    }
 }

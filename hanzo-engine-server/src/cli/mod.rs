@@ -6,17 +6,21 @@ mod cluster;
 mod commands;
 mod config;
 mod option_flags;
+mod signals;
 mod tools;
 mod values;
 
 use std::ffi::OsString;
 use std::io::{ErrorKind, Write};
+use std::thread;
 
 use clap::{CommandFactory, Parser, Subcommand};
 use commands::{
     bench, cache, complete, doctor, draw, info, login, perplexity, pooling, pull, quantize, run, serve,
     speech, tokenize, train_gate, tune,
 };
+
+const UNIX_MAIN_STACK_BYTES: usize = 8 << 20;
 
 /// Runs open language models on this machine.
 #[derive(Parser)]
@@ -80,6 +84,24 @@ enum Command {
 
 /// Runs the `hanzo-engine` command on these arguments, the first of which is its name. Returns the exit status.
 pub fn run_command(arguments: impl IntoIterator<Item = impl Into<OsString> + Clone>) -> u8 {
+    let arguments: Vec<OsString> = arguments.into_iter().map(Into::into).collect();
+    // macOS starts a process with a limit of 256 open files, and each shard of a model and each connection takes one.
+    #[cfg(target_os = "macos")]
+    let _ = rlimit::increase_nofile_limit(u64::MAX);
+    if !cfg!(windows) {
+        return parse_and_run(&arguments);
+    }
+    // The main thread has a stack of only 1 MiB on Windows.
+    thread::scope(|scope| {
+        let builder = thread::Builder::new().name("command".into()).stack_size(UNIX_MAIN_STACK_BYTES);
+        match builder.spawn_scoped(scope, || parse_and_run(&arguments)) {
+            Ok(thread) => thread.join().unwrap_or_else(|panic| std::panic::resume_unwind(panic)),
+            Err(_) => parse_and_run(&arguments),
+        }
+    })
+}
+
+fn parse_and_run(arguments: &[OsString]) -> u8 {
     let command = match Cli::try_parse_from(arguments) {
         Ok(cli) => cli.command,
         Err(error) => {

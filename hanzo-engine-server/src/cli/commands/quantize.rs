@@ -7,6 +7,7 @@ use anyhow::{Result, bail};
 use super::note;
 use crate::cli::args::FileArgs;
 use crate::cli::option_flags::{OptionFlags, ReadingWeights};
+use crate::cli::signals::StopSignals;
 use crate::cli::values::Bytes;
 
 #[derive(clap::Args)]
@@ -27,12 +28,10 @@ impl Args {
         let builder = self.source.model.builder_of(&settings)?;
         tokio::runtime::Builder::new_current_thread().enable_io().build()?.block_on(async {
             // The signals are caught before the file is begun. Dropping the work deletes that.
+            let mut signals = StopSignals::catch()?;
             tokio::select! {
                 biased;
-                caught = interruption() => {
-                    caught?;
-                    bail!("interrupted before {} was written", self.output.display())
-                }
+                () = signals.next() => bail!("interrupted before {} was written", self.output.display()),
                 written = builder.quantize(&self.output) => Ok(written?),
             }
         })?;
@@ -41,18 +40,4 @@ impl Args {
         }
         Ok(())
     }
-}
-
-/// Waits for Ctrl-C, or on Unix for SIGTERM.
-async fn interruption() -> std::io::Result<()> {
-    #[cfg(unix)]
-    {
-        let mut terminate = tokio::signal::unix::signal(tokio::signal::unix::SignalKind::terminate())?;
-        tokio::select! {
-            caught = tokio::signal::ctrl_c() => caught,
-            _ = terminate.recv() => Ok(()),
-        }
-    }
-    #[cfg(not(unix))]
-    tokio::signal::ctrl_c().await
 }

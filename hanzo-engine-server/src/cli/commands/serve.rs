@@ -21,6 +21,7 @@ use crate::cli::args::LoadArgs;
 use crate::cli::cluster::lead_or_follow;
 use crate::cli::config::Config;
 use crate::cli::option_flags::{Chatting, OptionFlags, Serving};
+use crate::cli::signals::StopSignals;
 use crate::cli::tools::ToolSettings;
 use crate::cli::values::{parsed, set};
 use crate::model_settings::ModelSettings;
@@ -159,7 +160,7 @@ impl ServerSettings {
 
         let runtime = tokio::runtime::Builder::new_multi_thread().worker_threads(2).enable_all().build()?;
         let outcome = runtime.block_on(async {
-            let mut signals = Signals::new()?;
+            let mut signals = StopSignals::catch()?;
             let listener = self.listen(self.port.unwrap_or(DEFAULT_PORT), "--port").await?;
             let address = listener.local_addr()?;
             tracing::info!("listening on http://{address}");
@@ -295,38 +296,4 @@ async fn load(builders: Vec<(&str, ModelBuilder)>, registry: &ModelRegistry) -> 
         loaded.push((name, builder.build().await?));
     }
     Ok(loaded.into_iter().try_for_each(|(name, model)| registry.insert(name, model))?)
-}
-
-/// Ctrl-C, and on Unix SIGTERM.
-#[cfg(unix)]
-struct Signals([tokio::signal::unix::Signal; 2]);
-
-#[cfg(unix)]
-impl Signals {
-    fn new() -> std::io::Result<Self> {
-        use tokio::signal::unix::{SignalKind, signal};
-        Ok(Self([signal(SignalKind::interrupt())?, signal(SignalKind::terminate())?]))
-    }
-
-    async fn next(&mut self) {
-        let [interrupt, terminate] = &mut self.0;
-        tokio::select! {
-            _ = interrupt.recv() => {}
-            _ = terminate.recv() => {}
-        }
-    }
-}
-
-#[cfg(windows)]
-struct Signals(tokio::signal::windows::CtrlC);
-
-#[cfg(windows)]
-impl Signals {
-    fn new() -> std::io::Result<Self> {
-        tokio::signal::windows::ctrl_c().map(Self)
-    }
-
-    async fn next(&mut self) {
-        self.0.recv().await;
-    }
 }

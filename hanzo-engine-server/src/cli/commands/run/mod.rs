@@ -301,7 +301,8 @@ fn show_tools(delta: &Delta) {
 fn show_aside(text: &str) {
     let mut stderr = std::io::stderr();
     let _ = if stderr.is_terminal() {
-        write!(stderr, "\x1b[2m{}\x1b[0m", super::printable(text))
+        // A Windows console prints escape sequences as they are, until this stream turns them on.
+        write!(anstream::AutoStream::always(stderr), "\x1b[2m{}\x1b[0m", super::printable(text))
     } else {
         write!(stderr, "{text}")
     };

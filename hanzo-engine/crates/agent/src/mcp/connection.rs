@@ -21,6 +21,8 @@ use tokio::process::{ChildStderr, Command};
 use tokio::sync::Mutex;
 
 use super::config::{Server, ServerProcess, Transport};
+#[cfg(windows)]
+use super::windows;
 use crate::timeout::timeout_message;
 
 /// How long a server may take to start and list its tools. `npx` and `uvx` may have to download it first.
@@ -32,7 +34,8 @@ const STDERR_TAIL_BYTES: usize = 1000;
 const MAX_REDIRECTS: usize = 10;
 /// A server gets only these of the process's variables, since the others may be secrets.
 const INHERITED_VARIABLES: &str = "HOME LANG LOGNAME PATH SHELL TERM TMPDIR USER \
-    APPDATA HOMEDRIVE HOMEPATH LOCALAPPDATA PATHEXT PROGRAMFILES SYSTEMDRIVE SYSTEMROOT TEMP USERNAME USERPROFILE";
+    APPDATA COMSPEC HOMEDRIVE HOMEPATH LOCALAPPDATA PATHEXT PROCESSOR_ARCHITECTURE PROGRAMFILES SYSTEMDRIVE \
+    SYSTEMROOT TEMP USERNAME USERPROFILE";
 
 type Session = Arc<RunningService<RoleClient, ClientConfig>>;
 
@@ -117,6 +120,9 @@ async fn open_http(url: &str, headers: &BTreeMap<String, String>) -> Result<Sess
 
 async fn open_stdio(process: &ServerProcess) -> Result<Session, String> {
     let inherited = INHERITED_VARIABLES.split(' ').filter_map(|name| Some((name, std::env::var_os(name)?)));
+    #[cfg(windows)]
+    let mut command = Command::new(windows::find_program(process));
+    #[cfg(not(windows))]
     let mut command = Command::new(&process.command);
     command.args(&process.args).env_clear().envs(inherited).envs(&process.env).kill_on_drop(true);
     if let Some(folder) = &process.cwd {
@@ -124,6 +130,8 @@ async fn open_stdio(process: &ServerProcess) -> Result<Session, String> {
     }
     #[cfg(target_os = "linux")]
     kill_when_this_thread_ends(&mut command);
+    #[cfg(windows)]
+    let command = windows::tie_to_this_process(command);
 
     let (child, stderr) = TokioChildProcess::builder(command)
         .stderr(Stdio::piped())

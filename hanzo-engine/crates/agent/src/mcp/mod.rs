@@ -5,6 +5,8 @@
 
 mod config;
 mod connection;
+#[cfg(windows)]
+mod windows;
 
 use std::sync::Arc;
 use std::thread::JoinHandle;
