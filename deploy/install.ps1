@@ -32,7 +32,14 @@
         Expand-Archive -LiteralPath "$work/$archive" -DestinationPath $work
         [IO.Directory]::CreateDirectory($folder) | Out-Null
         [IO.File]::Copy("$work/hanzo-engine.exe", "$folder/hanzo-engine.new", $true)
-        Move-Item -Force -LiteralPath "$folder/hanzo-engine.new" -Destination "$folder/hanzo-engine.exe"
+        # A program that is running can be renamed, but not replaced or deleted. A later installation deletes it.
+        if (Test-Path -LiteralPath "$folder/hanzo-engine.exe") {
+            [IO.File]::Move("$folder/hanzo-engine.exe", "$folder/hanzo-engine.$([IO.Path]::GetRandomFileName()).old")
+        }
+        [IO.File]::Move("$folder/hanzo-engine.new", "$folder/hanzo-engine.exe")
+        foreach ($old in [IO.Directory]::GetFiles($folder, 'hanzo-engine.*.old')) {
+            Remove-Item -LiteralPath $old -ErrorAction SilentlyContinue
+        }
     } finally {
         Remove-Item -Recurse -Force -LiteralPath $work
     }

@@ -2,7 +2,7 @@
 # Installs the hanzo-engine command from a release, after checking its SHA-256.
 #   HANZO_ENGINE_RELEASE  the release's https URL, or a folder with its files
 #   HANZO_ENGINE_BIN      where to put the command (default: ~/.local/bin)
-#   HANZO_ENGINE_CUDA=1   take the build for NVIDIA GPUs
+#   HANZO_ENGINE_CUDA=1   fail unless this platform's build has CUDA, as that for Linux on x86-64 does
 set -eu
 
 fail() {
@@ -29,8 +29,7 @@ main() {
     release=${HANZO_ENGINE_RELEASE:-$own_release}
     [ -n "$release" ] || fail "set HANZO_ENGINE_RELEASE to a release's URL or folder"
     case "$(uname -s) $(uname -m) ${HANZO_ENGINE_CUDA:-0}" in
-        'Linux x86_64 0') build=linux-x86_64 ;;
-        'Linux x86_64 1') build=linux-x86_64-cuda ;;
+        'Linux x86_64 0' | 'Linux x86_64 1') build=linux-x86_64 ;;
         'Linux aarch64 0') build=linux-aarch64 ;;
         'Darwin arm64 0') build=macos-aarch64 ;;
         *) fail "there is no such build for $(uname -s) on $(uname -m); build it with cargo" ;;

@@ -17,23 +17,46 @@ jobs:
     strategy:
       matrix:
         include:
-          - {name: linux-x86_64, runner: ubuntu-22.04, features: ""}
-          - {name: linux-x86_64-cuda, runner: ubuntu-22.04, features: nccl}
-          - {name: linux-aarch64, runner: ubuntu-22.04-arm, features: ""}
-          - {name: macos-aarch64, runner: macos-14, features: metal}
-          - {name: windows-x86_64, runner: windows-2022, features: ""}
+          # The containers have glibc 2.28, so what is built in them runs on that and on any later one.
+          - name: linux-x86_64
+            runner: ubuntu-24.04
+            container: quay.io/pypa/manylinux_2_28_x86_64
+            features: nccl,wgpu
+          - name: linux-aarch64
+            runner: ubuntu-24.04-arm
+            container: quay.io/pypa/manylinux_2_28_aarch64
+            features: wgpu
+          - name: macos-aarch64
+            runner: macos-26
+            features: metal
+          - name: windows-x86_64
+            runner: windows-2025
+            features: cuda,wgpu
     runs-on: ${{ matrix.runner }}
+    container: ${{ matrix.container || '' }}
     env:
       NAME: ${{ matrix.name }}
       FEATURES: ${{ matrix.features }}
+      # CUDA's libraries are loaded at run time, so the build needs no toolkit, and it runs without them.
       CUDARC_CUDA_VERSION: "13000"
+      # The command would otherwise need the Visual C++ Redistributable.
+      CARGO_TARGET_X86_64_PC_WINDOWS_MSVC_RUSTFLAGS: -C target-feature=+crt-static
       RUSTUP_TOOLCHAIN: "1.95"
     steps:
-      - uses: actions/checkout@v4
-      - uses: actions/setup-python@v5
+      - uses: actions/checkout@v6
+      - if: ${{ !matrix.container }}
+        uses: actions/setup-python@v6
         with:
-          python-version: "3.11"
-      - run: rustup toolchain install "$RUSTUP_TOOLCHAIN" --profile minimal && pip install maturin wheel
+          python-version: "3.12"
+      - if: matrix.container
+        name: Install rustup, and choose one of the container's Pythons
+        run: |
+          curl --proto '=https' -fsSL https://sh.rustup.rs | sh -s -- -y --default-toolchain none
+          printf '%s\n' "$HOME/.cargo/bin" /opt/python/cp312-cp312/bin >>"$GITHUB_PATH"
+      - name: Install Rust and maturin
+        run: |
+          rustup toolchain install "$RUSTUP_TOOLCHAIN" --profile minimal
+          python -m pip install 'maturin>=1.9.4,<2'
       - name: Build the command
         run: |
           cargo build --release --locked --package hanzo-engine-server --features "$FEATURES"
@@ -45,22 +68,28 @@ jobs:
           fi
       - name: Build the wheel
         run: |
-          maturin build --release --features "$FEATURES" --out dist
-          # It would otherwise have the name of the wheel for CPUs.
-          if [[ $NAME == *-cuda ]]; then python -m wheel tags --remove --build 0cuda dist/*.whl; fi
-      - uses: actions/upload-artifact@v4
+          if [[ $NAME == linux-* ]]; then policy=(--compatibility manylinux_2_28); fi
+          maturin build --release --features "$FEATURES" "${policy[@]}" --out dist
+      - name: Run both on a real model
+        run: |
+          python -m pip install dist/*.whl
+          arguments=(complete HuggingFaceTB/SmolLM2-135M-Instruct -p 'one, two, three,' --max-tokens 4 --temperature 0)
+          test "$(target/release/hanzo-engine --version)" = "hanzo-engine ${GITHUB_REF_NAME#v}"
+          test "$(target/release/hanzo-engine "${arguments[@]}")" = ' four, five,'
+          test "$(python -m hanzo_engine "${arguments[@]}")" = ' four, five,'
+      - uses: actions/upload-artifact@v7
         with:
           name: ${{ matrix.name }}
           path: dist
 
   publish:
     needs: build
-    runs-on: ubuntu-22.04
+    runs-on: ubuntu-24.04
     permissions:
       contents: write
     steps:
-      - uses: actions/checkout@v4
-      - uses: actions/download-artifact@v4
+      - uses: actions/checkout@v6
+      - uses: actions/download-artifact@v8
         with:
           path: dist
           merge-multiple: true

@@ -3,6 +3,7 @@ import json
 import os
 import platform
 import re
+import shutil
 import subprocess
 import sys
 import tarfile
@@ -25,8 +26,8 @@ def output_of(*command, **variables):
 
 
 def test_scripts_workflows_and_manifests_pass_their_checkers():
-    output_of(program("shellcheck"), "deploy/install.sh", "tests/run", "tests/arm", ".ci/run")
-    output_of(program("actionlint"), ".github/workflows/release.yml")
+    output_of(program("shellcheck"), "deploy/install.sh", "tests/run", "tests/arm", "tests/desktops", ".ci/run")
+    output_of(program("actionlint"), *ROOT.glob(".github/workflows/*.yml"))
     manifests = sorted(DEPLOY.glob("kubernetes/*.yaml"))
     report = output_of(Path(sys.executable).with_name("kubernetes-validate"), "--strict", *manifests)
     assert report.count(" passed ") == 5 and "WARN" not in report
@@ -47,6 +48,52 @@ def test_the_containers_commands_run_and_listen_where_the_image_says():
             assert metric["name"] in server.send("/metrics").text
     failed = subprocess.run([PROGRAM, "serve", MODEL], env=os.environ | {variable: "not a host"}, capture_output=True)
     assert b"cannot listen on not a host" in failed.stderr
+
+
+def release_builds():
+    workflow = yaml.safe_load((ROOT / ".github/workflows/release.yml").read_text())
+    return {build["name"]: build for build in workflow["jobs"]["build"]["strategy"]["matrix"]["include"]}
+
+
+def test_the_desktops_are_checked_with_the_features_that_they_are_released_with():
+    checked = dict(re.findall(r"^check \$(\w+) (\S+)$", (TESTS / "desktops").read_text(), re.MULTILINE))
+    builds = release_builds()
+    assert checked == {"macos": builds["macos-aarch64"]["features"], "windows": builds["windows-x86_64"]["features"]}
+
+
+@pytest.mark.parametrize(
+    ("system", "machine", "cuda", "gpu_features"),
+    [
+        ("Linux", "x86_64", "0", "nccl,wgpu"),
+        ("Linux", "x86_64", "1", "nccl,wgpu"),
+        ("Linux", "aarch64", "0", "wgpu"),
+        ("Darwin", "arm64", "0", "metal"),
+    ],
+)
+def test_the_installer_asks_for_a_released_build_with_the_platforms_gpus(system, machine, cuda, gpu_features, tmp_path):
+    (uname := tmp_path / "uname").write_text(
+        f'#!/bin/sh\nif [ "$1" = -s ]; then echo {system}; else echo {machine}; fi'
+    )
+    uname.chmod(0o755)
+    (tmp_path / "SHA256SUMS").touch()
+    variables = {
+        "PATH": f"{tmp_path}:{os.environ['PATH']}",
+        "HANZO_ENGINE_RELEASE": str(tmp_path),
+        "HANZO_ENGINE_BIN": str(tmp_path),
+        "HANZO_ENGINE_CUDA": cuda,
+    }
+    failed = subprocess.run(["sh", DEPLOY / "install.sh"], env=variables, capture_output=True, text=True)
+    wanted = re.search(r"cannot get hanzo-engine-(\S+)\.tar\.gz", failed.stderr)[1]
+    assert release_builds()[wanted]["features"] == gpu_features
+
+
+def test_git_for_windows_checks_out_the_chat_templates_unchanged(tmp_path):
+    shutil.copy(ROOT / ".gitattributes", tmp_path)
+    shutil.copy(ROOT / "hanzo-engine/crates/text/src/chat_template/builtin/chatml.jinja", tmp_path)
+    for arguments in [["init"], ["add", "."], ["checkout-index", "--all", "--prefix=copy/"]]:
+        output_of(program("git"), "-C", tmp_path, "-c", "core.autocrlf=true", *arguments)
+    checked_out = (tmp_path / "copy/chatml.jinja").read_bytes()
+    assert b"\n" in checked_out and b"\r" not in checked_out
 
 
 def test_every_crate_can_be_packaged(tmp_path):
