@@ -3,11 +3,12 @@
 import os
 import re
 import subprocess
-import sys
 
 import pytest
 
-from support import MODEL, PROGRAM
+import gpu_gguf
+import gpu_models
+from support import MODEL, PROGRAM, Server
 
 COMPLETE = ("complete", "-m", MODEL, "--temperature=0", "--speculative=off", "--max-tokens=12", "--prompt=Hello")
 
@@ -34,19 +35,22 @@ def test_a_refused_allocation_is_an_error(stand_in):
     assert "panicked" not in outcome.stderr
 
 
-def test_a_request_that_fills_the_gpu_fails_and_the_next_is_answered(stand_in):
-    script = f"""
-import pytest
-from hanzo_engine import OutOfMemoryError, Runner
+@pytest.mark.parametrize("family", ["dense", "hybrid"])
+def test_a_request_that_fills_the_gpu_fails_and_the_next_is_answered(stand_in, family):
+    gpu = stand_in()
+    model = gpu_gguf.write(gpu.folder / "model.gguf", gpu_models.SMALL[family], "Q4_K")
+    flags = ["--port=0", "--device=cuda:0", "--prefill-chunk=4096", "--prefix-cache-n=0"]
+    # The weights fit. The activations of 4,096 tokens do not, and nor do the logits of 300.
+    with Server("serve", "-m", model, *flags, launcher=gpu.launcher(STAND_IN_LARGEST=str(20 << 20))) as server:
 
-with Runner({MODEL!r}, device="cuda:0", prefill_chunk=2048) as runner:
-    # The logits of this prompt take 400 MB.
-    with pytest.raises(OutOfMemoryError, match="the GPU is full"):
-        runner.perplexity("word " * 2100, chunk_tokens=2048)
-    assert runner.complete("Hello", max_tokens=3, temperature=0)
-"""
-    outcome = stand_in().run(sys.executable, "-c", script, STAND_IN_LARGEST=str(300 << 20))
-    assert outcome.returncode == 0 and "panicked" not in outcome.stderr, outcome.stderr
+        def complete(tokens, **fields):
+            return server.send("/v1/completions", {"prompt": [64] * tokens, "max_tokens": 6} | fields)
+
+        # Of the first prompt only a chunk that has no logits fails, and of the second only the head.
+        for tokens, fields in [(4100, {}), (300, {"echo": True, "logprobs": 1})]:
+            assert "the GPU is full" in complete(tokens, **fields).text
+            response = complete(5)
+            assert response.status == 200, response.text
 
 
 def test_a_kernel_that_fails_its_self_check_is_replaced_and_not_checked_again(stand_in):

@@ -2,7 +2,7 @@
 
 use std::sync::Arc;
 
-use hanzo_engine_core::Device;
+use hanzo_engine_core::{Device, Result};
 
 use crate::{Backend, Rank, gpu};
 
@@ -58,6 +58,15 @@ impl Backends {
     /// Whether this is a rank other than rank 0 of a cluster.
     pub fn is_follower(&self) -> bool {
         self.rank.as_ref().is_some_and(|rank| !rank.is_leader())
+    }
+
+    /// Calls [`Backend::check_for_failures`] on every backend, and returns the first failure.
+    pub fn check_for_failures(&self) -> Result<()> {
+        let overrides = self.tensor_overrides.iter().map(|(_, backend)| backend);
+        let mut backends = Vec::from_iter(self.layers.iter().chain(overrides).chain([&self.main]));
+        backends.dedup_by(|a, b| Arc::ptr_eq(a, b));
+        let outcomes = Vec::from_iter(backends.iter().map(|backend| backend.check_for_failures()));
+        outcomes.into_iter().collect()
     }
 
     /// Whether `main` runs the whole model.

@@ -59,9 +59,11 @@ pub struct KernelReport {
     pub fast_kernels: Vec<FastKernel>,
 }
 
-/// How to open a GPU. Models take the default.
+/// How to open a GPU.
 #[derive(Clone, Copy, Debug, Default)]
 pub struct GpuOptions {
+    /// Whether warnings are printed if the host has no `tracing` subscriber.
+    pub prints: bool,
     /// Checks and tunes the fast kernels again, instead of trusting the cached results.
     pub rechecks: bool,
     /// For tests: uses no fast kernel.

@@ -191,6 +191,11 @@ pub trait Backend: Send + Sync {
             .map_err(|error| Error::Internal(format!("cannot read a tensor: {error:?}")))
     }
 
+    /// Fails if any operation since the last download could not run. A step that downloads nothing must call this.
+    fn check_for_failures(&self) -> Result<()> {
+        Ok(())
+    }
+
     /// Whether [`download_top_k`](Self::download_top_k) is faster than a download of whole rows.
     fn selects_top_k(&self) -> bool {
         false

@@ -7,6 +7,7 @@ use cubecl::device::{Device, WgpuDeviceKind};
 
 use crate::cooperative::CooperativeMatrices;
 use crate::driver::{self, DriverInfo};
+use crate::failures::PersistentBuffers;
 use crate::self_check::SelfChecks;
 
 /// The largest buffer, which keeps every index within 32 bits.
@@ -48,6 +49,8 @@ pub struct Gpu {
     pub(crate) features: FastFeatures,
     pub(crate) self_checks: Arc<SelfChecks>,
     pub(crate) buffer_limit: usize,
+    pub(crate) persistent: PersistentBuffers,
+    pub(crate) warn: Arc<dyn Fn(&str) + Send + Sync>,
 }
 
 /// What a device has that the fast kernels need.
@@ -111,6 +114,8 @@ impl Adapter {
             self_checks: SelfChecks::of(&client, &driver, kernels),
             buffer_limit: client.properties().memory.max_page_size.min(MAX_BUFFER_BYTES) as usize,
             is_software: self.is_software,
+            persistent: PersistentBuffers::default(),
+            warn: Arc::new(|_| {}),
             driver,
             client,
         })
@@ -155,6 +160,11 @@ impl Gpu {
     /// The same GPU with buffers of at most `bytes`, for testing weights and caches that span several.
     pub fn with_buffer_limit(self, bytes: usize) -> Self {
         Self { buffer_limit: bytes, ..self }
+    }
+
+    /// The same GPU, calling `warn` when a fast kernel cannot be used.
+    pub fn with_warnings(self, warn: impl Fn(&str) + Send + Sync + 'static) -> Self {
+        Self { warn: Arc::new(warn), ..self }
     }
 
     /// The most bytes that one buffer can hold.

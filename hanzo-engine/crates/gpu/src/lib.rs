@@ -32,6 +32,7 @@ mod cooperative;
 mod cuda_graph;
 mod device;
 mod driver;
+mod failures;
 mod floats;
 mod hadamard;
 mod launch;

@@ -4,6 +4,7 @@ use cubecl::bytes::Bytes;
 use cubecl::prelude::*;
 use cubecl::server::Handle;
 
+use crate::failures::Persistent;
 use crate::launch::{arg, cubes, units, words};
 use crate::{Error, Gpu, bounds};
 
@@ -63,25 +64,25 @@ impl Gpu {
     pub(crate) fn allocate_persistent(
         &self,
         allocate: impl FnOnce() -> Handle + Send,
-    ) -> Result<Handle, Error> {
+    ) -> Result<Persistent, Error> {
         let buffer = self.client.memory_dedicated_allocation((), |()| allocate());
         self.client.check([&buffer])?;
-        Ok(buffer)
+        Ok(self.persistent.add(buffer))
     }
 
     /// A buffer of `len` zeros that lives as long as the model.
-    pub(crate) fn zeros(&self, len: usize) -> Result<Handle, Error> {
+    pub(crate) fn zeros(&self, len: usize) -> Result<Persistent, Error> {
         let mut buffer = None;
         self.grow_buffer(&mut buffer, len)?;
         Ok(buffer.expect("it has been grown"))
     }
 
     /// Replaces a buffer with one of `len` words, which starts with the old contents and ends with zeros.
-    pub(crate) fn grow_buffer(&self, buffer: &mut Option<Handle>, len: usize) -> Result<(), Error> {
-        bounds::growth(buffer.as_ref().map_or(0, words), len);
+    pub(crate) fn grow_buffer(&self, buffer: &mut Option<Persistent>, len: usize) -> Result<(), Error> {
+        bounds::growth(buffer.as_deref().map_or(0, words), len);
         let new = self.allocate_persistent(|| self.empty(len))?;
-        let kept = buffer.as_ref().map_or(0, words);
-        let old = buffer.take().unwrap_or_else(|| self.empty(1));
+        let kept = buffer.as_deref().map_or(0, words);
+        let old = buffer.take().unwrap_or_else(|| self.empty(1).into());
         // SAFETY: `old` has at least `kept` words and `new` has `len`, which `bounds::growth` showed is no
         // fewer. A unit reads its own index only below `kept`, and writes it only below `len`.
         unsafe {

@@ -7,14 +7,14 @@
 use std::collections::HashMap;
 use std::hash::{DefaultHasher, Hash, Hasher};
 use std::path::PathBuf;
-use std::sync::{Arc, Mutex, MutexGuard, OnceLock, PoisonError};
+use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 
 use cubecl::client::Client;
 use hanzo_engine_cpu::DType;
 
 use crate::attention::AttentionVariant;
 use crate::driver::DriverInfo;
-use crate::matrix::{CooperativeTiling, MatmulKernel};
+use crate::matrix::{MatmulKernel, Tuning};
 use crate::{Error, Gpu, KernelChoice};
 
 /// The largest error that rounding to 16 bits explains, relative to the root mean square of a row.
@@ -43,8 +43,7 @@ pub(crate) struct SelfChecks {
     /// `None` if the user has no cache folder.
     folder: Option<PathBuf>,
     verdicts: Mutex<HashMap<FastKernel, Verdict>>,
-    /// The result of tuning.
-    pub tiling: OnceLock<Option<CooperativeTiling>>,
+    pub tuning: Tuning,
 }
 
 impl SelfChecks {
@@ -58,7 +57,7 @@ impl SelfChecks {
         (env!("CARGO_PKG_VERSION"), buildid::build_id()).hash(&mut hasher);
         let key = hasher.finish();
         let folder = dirs::cache_dir().map(|cache| cache.join(format!("hanzo-engine/gpu/{key:016x}")));
-        let new = Arc::new(Self { choice, folder, verdicts: Mutex::default(), tiling: OnceLock::new() });
+        let new = Arc::new(Self { choice, folder, verdicts: Mutex::default(), tuning: Tuning::default() });
         if choice != KernelChoice::Auto {
             return new;
         }
@@ -123,7 +122,7 @@ impl Gpu {
         }
         if let Some(failure) = &failure {
             let device = self.name();
-            tracing::warn!(target: "hanzo_engine", "on {device}, a slower kernel replaces the {name}: {failure}");
+            (self.warn)(&format!("on {device}, a slower kernel replaces the {name}: {failure}"));
         }
         let passes = failure.is_none();
         verdicts.insert(kernel, Verdict { kernel: name, failure });

@@ -1,10 +1,10 @@
 //! Decoding with the host out of the step: CUDA graphs, and sampling from the top k.
 
-use hanzo_engine::{BlockingModel, CompletionRequest, Device};
+use hanzo_engine::{BlockingModel, CompletionRequest, Device, IsqType, Speculation};
 
 use super::f32_model;
 use crate::architectures::{FULL_PRECISION, decoded};
-use crate::support::{Recording, Tiny, gpus, in_own_process, largest_difference, reference_tokens};
+use crate::support::{Recording, Tiny, builder, gpus, in_own_process, largest_difference, reference_tokens};
 
 #[test]
 fn cuda_graphs_give_the_logits_of_the_cpu_alone_or_in_a_batch() {
@@ -58,6 +58,30 @@ fn every_family_is_captured_with_a_padded_batch() {
         }
         eager.sort();
         assert_eq!(eager, EAGER);
+    });
+}
+
+#[test]
+fn fast_kernels_check_themselves_and_are_captured_in_a_mixture() {
+    let devices = gpus();
+    let cache = tempfile::tempdir().unwrap();
+    in_own_process(&[("XDG_CACHE_HOME", cache.path().to_str().unwrap())], || {
+        let folder = Tiny::named("qwen3_moe").steady().folder();
+        let load = |device| {
+            builder(&folder).with_device(device).with_isq(IsqType::Q8_0).with_speculation(Speculation::Off)
+        };
+        // Eleven sequences are enough for tensor cores, and three are few enough for integer dot products.
+        let steps = [5, 5, 5, 5, 5, 5, 5, 5, 10, 10, 10];
+        let expected = decode_together(&load(Device::Cpu).build_blocking().unwrap(), &steps);
+        for device in devices {
+            let model = load(device).build_blocking().unwrap();
+            let logits = decode_together(&model, &steps);
+            let squared_error: f32 = logits.iter().zip(&expected).map(|(a, b)| (a - b).powi(2)).sum();
+            let error = (squared_error / expected.iter().map(|logit| logit * logit).sum::<f32>()).sqrt();
+            // That is within what quantizing to Q8_0 costs.
+            assert!(error < 0.04, "off by {error}");
+            assert_eq!(model.stats().recorded_steps, 2);
+        }
     });
 }
 

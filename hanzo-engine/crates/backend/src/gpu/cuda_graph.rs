@@ -17,7 +17,7 @@ use hanzo_engine_gpu::{
     SamplingInputs, SamplingLayout, SegmentLayout, SegmentTable,
 };
 
-use super::{GpuBackend, UploadedInputs, buffer, to_engine_error};
+use super::{GpuBackend, UploadedInputs, buffer};
 use crate::{BatchOutput, CudaGraphRunner, ForwardFn, GraphStep};
 
 /// A capture takes as long as several eager steps, so a shape is captured only once it has been seen this often.
@@ -222,6 +222,8 @@ impl CudaGraphs {
                     "CUDA graphs cannot be captured, so decoding will be slower: {}",
                     error.0
                 );
+                // The batch now runs eagerly, and writes again whatever the failed runs did not.
+                gpu.forget_failures();
                 self.is_disabled = true;
                 None
             }
@@ -257,7 +259,7 @@ impl CudaGraphRunner for CudaGraphs {
         // - In bounds: every launch was checked when it was captured, and only the input buffer has changed since.
         //   Its attention metadata and segments passed `check_replacement`, the kernels that read token ids and
         //   edits are safe for any, and the position tables are not indices.
-        unsafe { captured.graph.replay() }.map_err(|error| to_engine_error(error.into()))?;
+        unsafe { captured.graph.replay() }.map_err(|error| self.backend.step_failed(error.into()))?;
         let selection = captured.selection.as_ref().zip(captured.shape.sampling);
         let output = self.backend.download_logits(captured.logits.clone(), selection, step.output_rows);
         self.graphs.push_back(captured);

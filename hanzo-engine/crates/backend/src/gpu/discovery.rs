@@ -53,7 +53,7 @@ pub fn list() -> Vec<GpuInfo> {
 /// faster than `threads` threads of the CPU.
 pub fn choose(threads: usize, reporter: &Reporter) -> Option<Device> {
     for (device, adapter) in adapters().filter(|(_, adapter)| !adapter.is_software) {
-        match is_worth_using(&adapter, threads) {
+        match is_worth_using(&adapter, threads, reporter.print) {
             Ok(true) => return Some(device),
             Ok(false) => reporter.info(format_args!("{device} is not used: it is no faster than the CPU")),
             Err(error) => reporter.warn(format_args!("{device} is not used: {error}")),
@@ -65,17 +65,22 @@ pub fn choose(threads: usize, reporter: &Reporter) -> Option<Device> {
 
 /// Whether [`Device::Auto`] would take `device`, if it were hardware and came first.
 pub fn would_choose(device: Device, threads: usize) -> Result<bool> {
-    is_worth_using(&find(device)?, threads)
+    is_worth_using(&find(device)?, threads, false)
 }
 
-fn is_worth_using(adapter: &Adapter, threads: usize) -> Result<bool> {
+fn is_worth_using(adapter: &Adapter, threads: usize, prints: bool) -> Result<bool> {
     // A bad choice of kernels is reported when the GPU is opened for the model.
     let gpu = open_and_probe(adapter, requested_kernels().unwrap_or(KernelChoice::Auto))?;
     if !gpu.shares_host_memory() {
         return Ok(true);
     }
-    let backend = GpuBackend::new(gpu, adapter.device.clone(), threads);
+    let backend = GpuBackend::new(with_warnings(gpu, prints), adapter.device.clone(), threads);
     catch_panic(Error::Device, || beats_the_cpu(&backend, threads))
+}
+
+fn with_warnings(gpu: Gpu, print: bool) -> Gpu {
+    let reporter = Reporter { print, ..Reporter::default() };
+    gpu.with_warnings(move |message| reporter.warn(format_args!("{message}")))
 }
 
 fn requested_kernels() -> Result<KernelChoice> {
@@ -108,7 +113,7 @@ pub fn open(device: Device, threads: usize, options: GpuOptions) -> Result<OpenG
         requested => requested,
     };
     let adapter = find(device)?;
-    let mut gpu = open_and_probe(&adapter, kernels)?;
+    let mut gpu = with_warnings(open_and_probe(&adapter, kernels)?, options.prints);
     if let Some(limit) = options.buffer_limit {
         gpu = gpu.with_buffer_limit(limit);
     }

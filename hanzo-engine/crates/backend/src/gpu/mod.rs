@@ -92,6 +92,13 @@ impl GpuBackend {
         self.0.uploaded.lock().unwrap_or_else(PoisonError::into_inner)
     }
 
+    /// Reports the failure of a step, and readies the GPU for the next.
+    fn step_failed(&self, error: kernels::Error) -> Error {
+        *self.uploaded() = UploadedInputs::default();
+        self.gpu().forget_failures();
+        to_engine_error(error)
+    }
+
     /// Wraps a buffer of F32 values in a tensor with rows of `width`, without copying it.
     fn tensor(&self, buffer: Handle, width: usize) -> Tensor<2> {
         let rows = buffer.size_in_used() as usize / size_of::<f32>() / width;
@@ -126,13 +133,13 @@ impl GpuBackend {
     ) -> Result<BatchOutput> {
         if let Some((selection, layout)) = selection
             && let Some(top_k) =
-                self.gpu().download_top_k(selection, layout, rows).map_err(to_engine_error)?
+                self.gpu().download_top_k(selection, layout, rows).map_err(|error| self.step_failed(error))?
         {
             return Ok(BatchOutput::TopK(top_k));
         }
         let [_, row_len] = logits.dims();
         let values = self.gpu().download(Gpu::slice(&buffer(logits), 0, rows * row_len));
-        Ok(BatchOutput::Rows { values: values.map_err(to_engine_error)?, row_len })
+        Ok(BatchOutput::Rows { values: values.map_err(|error| self.step_failed(error))?, row_len })
     }
 
     /// Returns `[x + residual, norm(x + residual)]`. It is a layer norm if there is a `bias`, or else an RMS norm.
@@ -251,7 +258,11 @@ impl Backend for GpuBackend {
     }
 
     fn download(&self, x: Tensor<2>) -> Result<Vec<f32>> {
-        self.gpu().download(buffer(x)).map_err(to_engine_error)
+        self.gpu().download(buffer(x)).map_err(|error| self.step_failed(error))
+    }
+
+    fn check_for_failures(&self) -> Result<()> {
+        self.gpu().check_for_failures().map_err(|error| self.step_failed(error))
     }
 
     fn selects_top_k(&self) -> bool {

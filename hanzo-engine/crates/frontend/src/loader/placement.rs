@@ -201,7 +201,14 @@ impl Planner<'_> {
     /// Opens a GPU, unless it is open already. The CPU needs no opening.
     fn open(&mut self, device: Device) -> Result<()> {
         if device != Device::Cpu && self.gpus.iter().all(|(known, _)| *known != device) {
-            self.gpus.push((device, gpu::open(device, self.threads, GpuOptions::default())?));
+            self.gpus.push((
+                device,
+                gpu::open(
+                    device,
+                    self.threads,
+                    GpuOptions { prints: self.config.reporter.print, ..GpuOptions::default() },
+                )?,
+            ));
         }
         Ok(())
     }

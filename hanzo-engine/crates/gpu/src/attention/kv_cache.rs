@@ -11,6 +11,7 @@ use hanzo_engine_cpu::CacheType;
 use hanzo_engine_types::KV_BLOCK_SIZE;
 
 use super::{DeviceAttentionMetadata, tensor_core};
+use crate::failures::Persistent;
 use crate::floats::{E4M3, F16, SmallFloat, narrow};
 use crate::launch::{arg, cubes, units, words};
 use crate::{Error, Gpu, bounds};
@@ -45,7 +46,7 @@ pub struct PagedKvCache {
 /// All the blocks of some KV heads.
 pub(super) struct CachePart {
     pub heads: Range<usize>,
-    pub buffer: Handle,
+    pub buffer: Persistent,
 }
 
 impl HeadLayout {
@@ -91,7 +92,7 @@ impl PagedKvCache {
 
     /// The buffers. Each has an equal share for every block, and a block is its shares one after another.
     pub fn buffers(&self) -> impl Iterator<Item = &Handle> {
-        self.parts.iter().map(|part| &part.buffer)
+        self.parts.iter().map(|part| &*part.buffer)
     }
 
     /// The number of blocks that the buffers hold.

@@ -12,6 +12,7 @@ use hanzo_engine_types::{KV_BLOCK_SIZE, LatentReads};
 use super::choice::AttentionKernel;
 use super::kv_cache::{CachePart, HeadLayout, word_of};
 use super::{MAX_SPLITS, PagedAttentionArgs, PagedKvCache};
+use crate::failures::Persistent;
 use crate::floats::{F16, LOWEST, widen};
 use crate::launch::{arg, cubes, units, words};
 use crate::{Error, Gpu, bounds};
@@ -24,7 +25,7 @@ pub(super) const TOKEN_WORDS: usize = 3;
 /// The latent rows of one layer, in blocks of `KV_BLOCK_SIZE` rows.
 pub struct PagedLatentCache {
     pub(super) row: HeadLayout,
-    buffer: Option<Handle>,
+    buffer: Option<Persistent>,
 }
 
 impl PagedLatentCache {
@@ -45,16 +46,16 @@ impl PagedLatentCache {
 
     /// The blocks, one after another. There is no buffer until the cache has been grown.
     pub fn buffer(&self) -> Option<&Handle> {
-        self.buffer.as_ref()
+        self.buffer.as_deref()
     }
 
     /// The number of blocks that the buffer holds.
     pub fn num_blocks(&self) -> usize {
-        self.buffer.as_ref().map_or(0, |buffer| 4 * words(buffer) / self.block_bytes())
+        self.buffer.as_deref().map_or(0, |buffer| 4 * words(buffer) / self.block_bytes())
     }
 
     pub(super) fn arg(&self) -> BufferArg {
-        arg(self.buffer.as_ref().expect("the cache has been grown"))
+        arg(self.buffer.as_deref().expect("the cache has been grown"))
     }
 }
 

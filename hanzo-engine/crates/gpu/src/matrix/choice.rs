@@ -9,7 +9,6 @@ use super::format::{Format, TILE_ROWS};
 use super::portable::{MANY_TOKENS, TEAMS};
 use super::tiling::{InputPath, OCTET, Tiling};
 use super::{LinearSource, integer_dot};
-use crate::device::TensorCores;
 use crate::ptx::LANES;
 use crate::self_check::{FastKernel, exact_noise, relative_error};
 use crate::{Error, Gpu};
@@ -84,20 +83,20 @@ impl Gpu {
         if format.dtype == DType::F32 {
             return portable;
         }
-        let ptx =
-            |tensor_cores| Some(MatmulKernel::Ptx(Tiling::choose(tensor_cores, format, tokens, tiles?)));
-        let checked =
-            |kernel: Option<MatmulKernel>| kernel.filter(|&kernel| self.matmul_passes(format.dtype, kernel));
-        checked(self.features.ptx.and_then(ptx))
-            .or_else(|| checked(self.features.ptx.and(ptx(TensorCores::Mma))))
-            .or_else(|| {
-                if tokens > MAX_DECODE_TOKENS {
-                    return checked(self.cooperative_tiling(tokens).map(MatmulKernel::Cooperative));
-                }
-                let can_dot = self.features.has_integer_dot && integer_dot::supports(format);
-                checked(can_dot.then_some(MatmulKernel::IntegerDot(batch)))
-            })
-            .unwrap_or(portable)
+        let ptx = || {
+            let (tensor_cores, tiles) = self.features.ptx.zip(tiles)?;
+            let few_tokens = Tiling::for_few_tokens(format, tokens).map(MatmulKernel::Ptx);
+            few_tokens.or_else(|| self.tuned_ptx(tensor_cores, tokens * tiles))
+        };
+        let for_any_api = || {
+            if tokens > MAX_DECODE_TOKENS {
+                return self.tuned_cooperative(tokens);
+            }
+            (self.features.has_integer_dot && integer_dot::supports(format))
+                .then_some(MatmulKernel::IntegerDot(batch))
+        };
+        let passes = |&kernel: &MatmulKernel| self.matmul_passes(format.dtype, kernel);
+        ptx().filter(passes).or_else(|| for_any_api().filter(passes)).unwrap_or(portable)
     }
 
     pub(super) fn matmul_passes(&self, dtype: DType, kernel: MatmulKernel) -> bool {

@@ -41,7 +41,7 @@ impl CooperativeTiling {
 
     /// The tilings to try for a large batch.
     pub fn candidates(instruction: CooperativeMatrices) -> [Self; 4] {
-        [(64, 32), (64, 64), (128, 64), (128, 128)].map(|(rows, tokens)| Self { instruction, rows, tokens })
+        [(64, 64), (64, 32), (128, 64), (128, 128)].map(|(rows, tokens)| Self { instruction, rows, tokens })
     }
 
     pub fn shared_bytes(self) -> usize {

@@ -18,6 +18,8 @@ use crate::floats::Words;
 use crate::launch::{arg, cubes, units, words};
 use crate::ptx::LANES;
 
+type Pair = Vector<f32, Const<2>>;
+
 const RUN: usize = 16;
 const UNITS: usize = 64;
 
@@ -66,7 +68,7 @@ fn quantize_inputs(
     x: &[f32],
     factors: &[f32],
     out: &mut [Words],
-    scales: &mut [f32],
+    scales: &mut [Pair],
     runs: usize,
     columns: usize,
     #[comptime] activation: Option<Activation>,
@@ -102,9 +104,15 @@ fn quantize_inputs(
             packed.insert(quad, word);
         }
         out[run] = packed;
-        scales[2 * run] = scale;
-        scales[2 * run + 1] = scale * f32::cast_from(sum);
+        scales[run] = pair(scale, scale * f32::cast_from(sum));
     }
+}
+
+#[cube]
+fn pair(first: f32, second: f32) -> Pair {
+    let mut pair = Pair::new(first);
+    pair.insert(1usize, second);
+    pair
 }
 
 /// Four codes of row `g + 8 × half` as signed bytes: columns 0, 2, 1 and 3 of the lane's quad number `quad`.
@@ -131,7 +139,7 @@ pub(super) fn integer_dot_matmul(
     extras: &[u32],
     biases: &[f32],
     x: &[Words],
-    scales: &[f32],
+    scales: &[Pair],
     jobs: &[u32],
     out: &mut [f32],
     shape: MatmulShape,
@@ -155,26 +163,32 @@ pub(super) fn integer_dot_matmul(
     for chunk in range_stepped(UNIT_POS as usize / LANES, task.chunks, TEAMS) {
         let mut registers = Array::<u32>::new(comptime![format.registers()]);
         load(codes, extras, shape.chunks, tile, chunk, lane, &mut registers, 0usize, format);
+        let mut quads = Array::<i32>::new(8usize);
+        let mut factors = Array::<Pair>::new(2usize);
         #[unroll]
         for half in 0..2usize {
+            #[unroll]
+            for quad in 0..4usize {
+                quads[4 * half + quad] = quad_of(&registers, quad, half, format);
+            }
             let (scale, minimum) = factors_of(&registers, lane, half, format);
             // `quad_of` has already taken a zero point of `BYTE_ZERO` off.
-            let offset = minimum - scale * comptime![(format.zero % BYTE_ZERO) as f32];
+            factors[half] = pair(scale, minimum - scale * comptime![(format.zero % BYTE_ZERO) as f32]);
+        }
+        #[unroll]
+        for token in 0..batch {
+            let run = first_runs[token] + chunk * (CHUNK / RUN);
+            let inputs = x[run];
+            let scale_and_sum = scales[run];
             #[unroll]
-            for token in 0..batch {
-                let run = first_runs[token] + chunk * (CHUNK / RUN);
-                let inputs = x[run];
+            for half in 0..2usize {
                 let mut dot = 0i32;
                 #[unroll]
                 for quad in 0..4usize {
-                    dot = dp4a(
-                        quad_of(&registers, quad, half, format),
-                        i32::reinterpret(inputs.extract(quad)),
-                        dot,
-                    );
+                    dot = dp4a(quads[4 * half + quad], i32::reinterpret(inputs.extract(quad)), dot);
                 }
-                sums[2 * token + half] +=
-                    scale * scales[2 * run] * f32::cast_from(dot) + offset * scales[2 * run + 1];
+                let terms = factors[half] * scale_and_sum;
+                sums[2 * token + half] += terms.extract(0usize) * f32::cast_from(dot) + terms.extract(1usize);
             }
         }
     }

@@ -67,10 +67,10 @@ impl Gpu {
             let count = cubes(batches * tiles.div_ceil(kernel.cube_tiles()));
             let units = units(kernel.cube_units());
             let [codes, extras, biases, x, scales, out] =
-                [&piece.codes, &piece.extras, &fused.biases, &inputs.values, &inputs.scales, &out].map(arg);
+                [&*piece.codes, &piece.extras, &fused.biases, &inputs.values, &inputs.scales, &out].map(arg);
             let shape = fused.shape(piece, tokens, &starts, jobs);
             // A plain matmul never reads its jobs, so any buffer will do for them.
-            let jobs = arg(jobs.map_or(&fused.biases, |jobs| &jobs.table));
+            let jobs = arg(jobs.map_or(&*fused.biases, |jobs| &jobs.table));
             // Takes the kernel, the buffers that it reads besides the weights, and any last argument.
             macro_rules! launch {
                 ($kernel:path, [$($input:expr),+] $(, $option:expr)?) => {
@@ -144,7 +144,7 @@ impl Gpu {
         let out = self.empty(tokens * fused.columns);
         let threads = tokens * fused.columns.div_ceil(CHUNK) * 4;
         for piece in &fused.pieces {
-            let [codes, extras, rows, out] = [&piece.codes, &piece.extras, uploaded, &out].map(arg);
+            let [codes, extras, rows, out] = [&*piece.codes, &piece.extras, uploaded, &out].map(arg);
             let shape = fused.shape(piece, tokens, &[], None);
             // SAFETY: `bounds::gather_rows` showed that `uploaded` has `tokens` indices, and `out` has a row
             // for each. Whatever those indices are, the kernel skips any that is not in this piece's tiles,

@@ -37,14 +37,14 @@ mod unpack;
 
 use std::ops::Range;
 
+pub(crate) use autotune::Tuning;
 pub(crate) use choice::MatmulKernel;
-pub(crate) use cooperative::CooperativeTiling;
-use cubecl::server::Handle;
 use format::{CHUNK, Format, TILE_ROWS, Tile};
 pub use grouped_gemm::ExpertMatrices;
 use hanzo_engine_cpu::{DType, Isa, MatrixSource, RowScratch};
 pub use matmul::InputActivation;
 
+use crate::failures::Persistent;
 use crate::{Error, Gpu, bounds};
 
 /// The most layers in one launch.
@@ -72,15 +72,15 @@ struct FusedMatrices {
     /// The number of rows in each layer.
     rows: Vec<usize>,
     /// A bias for each row of each tile, padding included.
-    biases: Handle,
+    biases: Persistent,
     pieces: Vec<Piece>,
 }
 
 /// A range of tiles that fits in one buffer. A large matrix takes several, and a launch for each.
 struct Piece {
     tiles: Range<usize>,
-    codes: Handle,
-    extras: Handle,
+    codes: Persistent,
+    extras: Persistent,
     /// The power of two that brings the weights into the range of F16.
     gain: f32,
 }

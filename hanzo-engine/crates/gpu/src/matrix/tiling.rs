@@ -39,21 +39,30 @@ pub(crate) struct Tiling {
 }
 
 impl Tiling {
-    /// The tiling for a matmul of `tokens` tokens with `tiles` tiles of weights.
-    pub fn choose(tensor_cores: TensorCores, format: Format, tokens: usize, tiles: usize) -> Self {
+    /// The tiling for a matmul that is bound by reading its weights, or `None` if it has too many tokens for that.
+    pub fn for_few_tokens(format: Format, tokens: usize) -> Option<Self> {
+        let (tiles, octets) = match tokens {
+            ..=8 => (1, 1),
+            9..=16 => (1, 2),
+            17..=32 => (2, 4),
+            33..=192 => (2, 8),
+            _ => return None,
+        };
         let depth = if format.bits < 8 { 2 } else { 1 };
-        let split_k = |tiles, octets| Self { inputs: InputPath::Direct, tiles, octets, warps: 8, depth };
+        Some(Self { inputs: InputPath::Direct, tiles, octets, warps: 8, depth })
+    }
+
+    /// The tilings to try for many tokens, with the likeliest to be fastest first.
+    pub fn candidates(tensor_cores: TensorCores, is_large: bool) -> Vec<Self> {
+        let staged = |tiles, octets| Self { inputs: InputPath::Staged, tiles, octets, warps: 4, depth: 1 };
         let wgmma = |octets| Self { inputs: InputPath::Warpgroup, tiles: 1, octets, warps: 8, depth: 2 };
-        match (tokens, tensor_cores) {
-            (..=8, _) => split_k(1, 1),
-            (..=16, _) => split_k(1, 2),
-            (..=32, _) => split_k(2, 4),
-            (..=192, _) => split_k(2, 8),
-            (_, TensorCores::Mma) => {
-                Self { inputs: InputPath::Staged, tiles: 2, octets: 16, warps: 4, depth: 1 }
-            }
-            (_, TensorCores::Wgmma) => wgmma(if tokens * tiles < 200_000 { 16 } else { 32 }),
-        }
+        let mut tilings = match tensor_cores {
+            TensorCores::Mma => Vec::new(),
+            TensorCores::Wgmma if is_large => vec![wgmma(32), wgmma(16)],
+            TensorCores::Wgmma => vec![wgmma(16), wgmma(32)],
+        };
+        tilings.extend([staged(2, 16), staged(2, 8), staged(1, 16)]);
+        tilings
     }
 
     /// The number of warps that share the chunks of a tile.

@@ -205,15 +205,13 @@ pub(super) fn weights_of(
     weights
 }
 
-/// Four of a token's activations, with zeros beyond the last column.
+/// Four of a token's activations. A column beyond the last repeats the last, and its weights are zeros.
 #[cube]
 pub(super) fn inputs_at(x: &[f32], shape: MatmulShape, token: usize, column: usize) -> Floats {
     let mut inputs = Floats::new(0.0);
     #[unroll]
     for index in 0..4usize {
-        if column + index < shape.columns {
-            inputs.insert(index, x[token * shape.columns + column + index]);
-        }
+        inputs.insert(index, x[token * shape.columns + min(column + index, shape.columns - 1)]);
     }
     inputs
 }

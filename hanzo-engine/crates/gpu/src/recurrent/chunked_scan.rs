@@ -38,7 +38,7 @@ fn stride_of(shape: Recurrence) -> usize {
 
 /// The shared memory that the kernel needs.
 pub(super) fn shared_bytes(shape: Recurrence) -> usize {
-    3 * SIDE * stride_of(shape) * 16 + (3 * UNITS + 2 * SIDE) * 4
+    3 * SIDE * stride_of(shape) * 16 + (3 * UNITS + 2 * SIDE + 1) * 4
 }
 
 /// Unit `16 i + j` has token `i`. It pairs that with column `j` of the state, and with token `j`.
@@ -74,8 +74,8 @@ pub(super) fn chunked_scan(
     let mut chunk_keys = Shared::<[Floats]>::new_slice(comptime![SIDE * stride]);
     let mut chunk_queries = Shared::<[Floats]>::new_slice(comptime![SIDE * stride]);
     let mut log_decays = Shared::<[f32]>::new_slice(SIDE);
-    // The decay after each token to the end of the chunk.
-    let mut final_decays = Shared::<[f32]>::new_slice(SIDE);
+    // The decay from the start of the chunk to its end, and then from after each token to its end.
+    let mut final_decays = Shared::<[f32]>::new_slice(SIDE + 1);
     // The factors of `uⱼ` in `uᵢ` and in `oᵢ`.
     let mut update_factors = Shared::<[f32]>::new_slice(UNITS);
     let mut output_factors = Shared::<[f32]>::new_slice(UNITS);
@@ -138,9 +138,11 @@ pub(super) fn chunked_scan(
             updates[unit] = select(has_token, update, 0.0);
             output_factors[unit] = pair_decay * total(query_key);
             if i == SIDE - 1 {
-                final_decays[j] = pair_decay;
+                final_decays[j + 1] = pair_decay;
             }
-            let chunk_decay = decay_over(&log_decays, 0usize, SIDE);
+            if unit == UNITS - 1 {
+                final_decays[0] = decay;
+            }
             sync_cube();
             if is_delta {
                 if i == 0 {
@@ -157,9 +159,9 @@ pub(super) fn chunked_scan(
                 out[token * channels + channel] = sum;
             }
             for vector in range_stepped(i, vectors, SIDE) {
-                let mut cells = state[j * stride + vector] * Floats::new(chunk_decay);
+                let mut cells = state[j * stride + vector] * Floats::new(final_decays[0]);
                 for other in 0..SIDE {
-                    let factor = final_decays[other] * updates[other * SIDE + j];
+                    let factor = final_decays[other + 1] * updates[other * SIDE + j];
                     cells += chunk_keys[other * stride + vector] * Floats::new(factor);
                 }
                 state[j * stride + vector] = cells;

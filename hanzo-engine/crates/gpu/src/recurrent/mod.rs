@@ -17,13 +17,14 @@ use cubecl::prelude::*;
 use cubecl::server::Handle;
 pub use segments::{DeviceSegments, SegmentLayout, SegmentTable};
 
+use crate::failures::Persistent;
 use crate::launch::{arg, words};
 use crate::{Error, Gpu};
 
 /// The recurrent state slots of one layer, in one buffer.
 pub struct StateSlots {
     len: usize,
-    buffer: Option<Handle>,
+    buffer: Option<Persistent>,
 }
 
 impl StateSlots {
@@ -39,16 +40,16 @@ impl StateSlots {
 
     /// The slots, one after another. There is no buffer until the storage has been grown.
     pub fn buffer(&self) -> Option<&Handle> {
-        self.buffer.as_ref()
+        self.buffer.as_deref()
     }
 
     /// The number of slots that the buffer holds.
     pub fn count(&self) -> usize {
-        self.buffer.as_ref().map_or(0, |buffer| words(buffer) / self.len)
+        self.buffer.as_deref().map_or(0, |buffer| words(buffer) / self.len)
     }
 
     fn arg(&self) -> BufferArg {
-        arg(self.buffer.as_ref().expect("the slots have been grown"))
+        arg(self.buffer.as_deref().expect("the slots have been grown"))
     }
 }
 

@@ -26,9 +26,10 @@ pub(crate) use encoder_cache::MultimodalEncoders;
 use encoder_cache::{EncoderCache, EncoderOutput};
 pub use followers::{Followers, report_failure};
 use hanzo_engine_backend::{Backends, BatchOutput, CudaGraphRunner, PoolUsage, with_device_stream};
-use hanzo_engine_core::Result;
 use hanzo_engine_core::batch::{Batch, CacheSizes, ScheduledSequence};
+use hanzo_engine_core::error::catch_panic;
 use hanzo_engine_core::multimodal::{Digest, MultimodalItem};
+use hanzo_engine_core::{Error, Result};
 use hanzo_engine_layers::kv_cache::ModelCache;
 use hanzo_engine_layers::{FeedForward, ForwardContext, LanguageModel, PositionTable, Tower, select_rows};
 use hanzo_engine_types::TopKRequest;
@@ -112,9 +113,16 @@ impl ModelRunner {
             self.grow_cache(batch.cache_sizes)?;
             let output = match self.group() {
                 Some(group) => report_failure(&group, || self.forward(batch, top_k)),
-                None => self.forward(batch, top_k),
+                None => catch_panic(Error::Internal, || self.forward(batch, top_k)),
             };
             self.adapters.deactivate();
+            // A GPU reports a failure when logits are read. Without any, the chunk would pass for cached. And after a
+            // panic, a GPU's own error says more.
+            if self.backends.uses_gpu
+                && (output.is_err() || batch.sequences.iter().all(|sequence| sequence.num_outputs == 0))
+            {
+                self.backends.check_for_failures()?;
+            }
             output
         })
     }
