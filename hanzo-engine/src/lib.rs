@@ -28,7 +28,7 @@
 pub use hanzo_engine_agent::McpClientConfig;
 pub use hanzo_engine_agent::{SearchResult, ToolError, Toolbox, WebSearch, WebSearchOptions};
 pub use hanzo_engine_backend::distributed::{Cluster, Split};
-pub use hanzo_engine_backend::{FastKernel, GpuInfo, KernelCheck, KernelReport};
+pub use hanzo_engine_backend::{FastKernel, GpuInfo, KernelCheck};
 #[cfg(feature = "diffusion")]
 pub use hanzo_engine_core::ImageRequest;
 pub use hanzo_engine_core::preprocess::preprocess;

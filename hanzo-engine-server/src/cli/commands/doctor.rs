@@ -3,7 +3,7 @@
 use std::env::consts::{ARCH, OS};
 
 use anyhow::{Result, ensure};
-use hanzo_engine::{Device, HubAccount, HubCache, KernelReport, SystemInfo};
+use hanzo_engine::{Device, HubAccount, HubCache, SystemInfo};
 
 use super::{show, wait_for};
 use crate::cli::values::Bytes;
@@ -22,18 +22,19 @@ impl Args {
 }
 
 fn check(device: Device) -> Result<()> {
-    let KernelReport { checks, fast_kernels, .. } = SystemInfo::check_kernels(device)?;
+    let checks = SystemInfo::check_kernels(device)?;
     for check in &checks {
         let verdict = if check.passed() { "ok" } else { "WRONG" };
         show(&format!("{verdict:<6}{:<45}{:.1e}, within {:.0e}\n", check.name, check.error, check.bound))?;
     }
+    let fast_kernels = Vec::from_iter(checks.iter().flat_map(|check| &check.fast_kernels));
     show(if fast_kernels.is_empty() {
         "\nOnly the portable kernels are in use.\n"
     } else {
-        "\nFast kernels, beside which all else is portable:\n"
+        "\nFast kernels (all other operations use portable ones):\n"
     })?;
     for kernel in fast_kernels {
-        match kernel.failure {
+        match &kernel.failure {
             None => show(&format!("in use    {}\n", kernel.name))?,
             Some(failure) => show(&format!("not used  {}: {failure}\n", kernel.name))?,
         }

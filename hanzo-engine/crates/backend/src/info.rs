@@ -30,6 +30,8 @@ pub struct KernelCheck {
     pub error: f32,
     /// The largest error that rounding can explain.
     pub bound: f32,
+    /// The fast kernels that this check was the first to want. All that no check lists ran on portable kernels.
+    pub fast_kernels: Vec<FastKernel>,
 }
 
 impl KernelCheck {
@@ -47,16 +49,6 @@ pub struct FastKernel {
     pub name: String,
     /// Why a slower kernel is used in its place, if one is.
     pub failure: Option<String>,
-}
-
-/// What checking a GPU's kernels found.
-#[derive(Clone, Debug)]
-#[non_exhaustive]
-pub struct KernelReport {
-    /// Each operation, on the kernels that models would use.
-    pub checks: Vec<KernelCheck>,
-    /// The fast kernels that those operations wanted. Anything else ran on a portable kernel.
-    pub fast_kernels: Vec<FastKernel>,
 }
 
 /// How to open a GPU.

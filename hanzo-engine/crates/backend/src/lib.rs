@@ -45,7 +45,7 @@ pub use cuda_graph::{CudaGraphRunner, ForwardFn, GraphStep};
 pub use device_map::{Backends, with_device_stream};
 pub use distributed::rank::Rank;
 pub use hanzo_engine_cpu::PoolUsage;
-pub use info::{FastKernel, GpuInfo, GpuOptions, KernelCheck, KernelReport, OpenGpu};
+pub use info::{FastKernel, GpuInfo, GpuOptions, KernelCheck, OpenGpu};
 pub use kernels::Kernels;
 pub use logits::{BatchOutput, select_top_k};
 pub use matmul::{ColumnOrder, GroupIds, GroupedMatrices, GroupedSource, LinearSource, Matrices};

@@ -1,6 +1,6 @@
 //! What the engine finds on this machine, and the user's account on the Hub.
 
-use hanzo_engine_backend::{GpuInfo, GpuOptions, KernelReport, Kernels, check_kernels, gpu};
+use hanzo_engine_backend::{GpuInfo, GpuOptions, KernelCheck, Kernels, check_kernels, gpu};
 use hanzo_engine_core::error::catch_panic;
 use hanzo_engine_core::{Device, Error, Result, machine};
 
@@ -42,7 +42,7 @@ impl SystemInfo {
 
     /// Runs each of a GPU's kernels beside the plain form of its operation, which takes some minutes. The fast kernels
     /// are checked and tuned afresh, and the results replace those in the user's cache folder.
-    pub fn check_kernels(device: Device) -> Result<KernelReport> {
+    pub fn check_kernels(device: Device) -> Result<Vec<KernelCheck>> {
         let options = GpuOptions { rechecks: true, ..GpuOptions::default() };
         catch_panic(Error::Device, || check_kernels(&gpu::open(device, 1, options)?))
     }

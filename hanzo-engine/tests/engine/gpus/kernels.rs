@@ -1,17 +1,19 @@
 //! The kernels against the reference backend, and the fast ones on a real model.
 
-use hanzo_engine::{Device, IsqType, KernelReport, RequestBuilder, SystemInfo, TextMessageRole};
+use hanzo_engine::{Device, FastKernel, IsqType, KernelCheck, RequestBuilder, SystemInfo, TextMessageRole};
 use hanzo_engine_backend::{Backend, GpuOptions, check_kernels, gpu};
 use hanzo_engine_cpu::{AttentionParams, CacheType};
 use hanzo_engine_types::AttentionSpan;
 
 use crate::support::{REAL_MODEL, builder, gpus, largest_difference, skip_for_lack_of_a_gpu};
 
-fn assert_passed(report: &KernelReport) {
-    let failed: Vec<_> = report.checks.iter().filter(|check| !check.passed()).collect();
-    assert!(report.checks.len() > 40 && failed.is_empty(), "{failed:#?}");
-    let rejected: Vec<_> = report.fast_kernels.iter().filter(|kernel| kernel.failure.is_some()).collect();
-    assert!(rejected.is_empty(), "{rejected:#?}");
+/// Returns the fast kernels that the checks ran on.
+fn assert_passed(checks: Vec<KernelCheck>) -> Vec<FastKernel> {
+    let failed: Vec<_> = checks.iter().filter(|check| !check.passed()).collect();
+    assert!(checks.len() > 40 && failed.is_empty(), "{failed:#?}");
+    let fast_kernels = Vec::from_iter(checks.into_iter().flat_map(|check| check.fast_kernels));
+    assert!(fast_kernels.iter().all(|kernel| kernel.failure.is_none()), "{fast_kernels:#?}");
+    fast_kernels
 }
 
 /// The GPUs that have tensor cores and integer dot products. In CI there must be one.
@@ -29,7 +31,7 @@ fn gpus_with_fast_kernels() -> Vec<Device> {
 
 /// Asserts that for each of `kinds`, a fast kernel is in use whose name has all of those words.
 #[track_caller]
-fn assert_in_use(kernels: &[hanzo_engine::FastKernel], kinds: &[[&str; 2]]) {
+fn assert_in_use(kernels: &[FastKernel], kinds: &[[&str; 2]]) {
     for words in kinds {
         let mut in_use = kernels.iter().filter(|kernel| kernel.failure.is_none());
         assert!(
@@ -43,11 +45,10 @@ fn assert_in_use(kernels: &[hanzo_engine::FastKernel], kinds: &[[&str; 2]]) {
 fn each_kernel_matches_the_reference_backend() {
     let fast = gpus_with_fast_kernels();
     for device in gpus() {
-        let report = SystemInfo::check_kernels(device).unwrap();
-        assert_passed(&report);
+        let fast_kernels = assert_passed(SystemInfo::check_kernels(device).unwrap());
         if fast.contains(&device) && !matches!(device, Device::Cuda(_)) {
             let kinds = [["matmul", "cooperative"], ["matmul", "integer dot"], ["attention", "cooperative"]];
-            assert_in_use(&report.fast_kernels, &kinds);
+            assert_in_use(&fast_kernels, &kinds);
         }
     }
 }
@@ -56,9 +57,8 @@ fn each_kernel_matches_the_reference_backend() {
 fn the_portable_kernels_match_with_weights_split_among_buffers() {
     for device in gpus() {
         let options = GpuOptions { is_portable: true, buffer_limit: Some(20_000), ..GpuOptions::default() };
-        let report = check_kernels(&gpu::open(device, 2, options).unwrap()).unwrap();
-        assert_passed(&report);
-        assert!(report.fast_kernels.is_empty());
+        let checks = check_kernels(&gpu::open(device, 2, options).unwrap()).unwrap();
+        assert!(assert_passed(checks).is_empty());
     }
 }
 

@@ -161,12 +161,16 @@ impl Checker<'_> {
             ([segment(1, Some(0), 0), segment(37, Some(1), 4), segment(1, Some(2), 3)], 5),
             ([segment(1, Some(4), 4), segment(2, Some(3), 1), segment(1, Some(1), 3)], 5),
         ];
-        for (name, is_delta_rule) in [("Gated DeltaNet", true), ("Mamba-2", false)] {
-            let shape =
-                Recurrence { heads: 6, key_heads: 2, key_dim: 9, value_dim: 20, is_tiled: is_delta_rule };
+        // Each rule with heads that do not fill the kernels' tiles, and with those of published models.
+        for (is_delta_rule, key_dim, value_dim) in
+            [(true, 70, 20), (true, 128, 128), (false, 70, 20), (false, 128, 64)]
+        {
+            let rule = if is_delta_rule { "Gated DeltaNet" } else { "Mamba-2" };
+            let name = format!("{rule} with heads of {key_dim}x{value_dim}");
+            let shape = Recurrence { heads: 6, key_heads: 2, key_dim, value_dim, is_tiled: is_delta_rule };
             let key_width = shape.key_heads * shape.key_dim;
             let value_width = shape.heads * shape.value_dim;
-            self.compare(name.into(), F32_BOUND, |backend| {
+            self.compare(name, F32_BOUND, |backend| {
                 let mut conv_states = backend.new_state_slots(3 * value_width);
                 let mut states = backend.new_state_slots(shape.state_len());
                 let rate_bias_skip = |value: f32| [-value.abs(), 3.0 * value, 1.0 - value];
@@ -181,7 +185,7 @@ impl Checker<'_> {
                     let taps = strided(backend, 2, 5, value_width);
                     let values = conv_states.causal_conv1d(segments, input(0, value_width), taps);
                     let inputs = RecurrenceInputs {
-                        qkv: [input(10, key_width), input(20, key_width) * 0.3, values],
+                        qkv: [input(10, key_width), input(20, key_width) * 0.1, values],
                         time_steps: input(40, shape.heads),
                         betas: is_delta_rule.then(|| input(30, shape.heads)),
                         head_params: head_params.clone(),

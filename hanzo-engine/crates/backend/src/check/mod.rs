@@ -10,7 +10,7 @@ use burn::tensor::Tensor;
 use hanzo_engine_core::{Result, parse_choice};
 use hanzo_engine_cpu::{Activation, DType};
 
-use crate::{Backend, KernelCheck, KernelReport, Kernels, OpenGpu};
+use crate::{Backend, KernelCheck, Kernels, OpenGpu};
 
 const TYPES_VARIABLE: &str = "HANZO_ENGINE_CHECK_TYPES";
 
@@ -19,7 +19,7 @@ const F32_BOUND: f32 = 1e-4;
 /// The error bound for a kernel that rounds its inputs to F16.
 const F16_BOUND: f32 = 4e-3;
 /// Checks every kernel of `gpu`. A kernel that is wrong gives a failed [`KernelCheck`], and not an error.
-pub fn check_kernels(gpu: &OpenGpu) -> Result<KernelReport> {
+pub fn check_kernels(gpu: &OpenGpu) -> Result<Vec<KernelCheck>> {
     let dtypes = dtypes_to_check()?;
     let reference = Kernels::Reference.new_backend(1)?;
     let mut checker = Checker {
@@ -46,7 +46,7 @@ pub fn check_kernels(gpu: &OpenGpu) -> Result<KernelReport> {
         checker.check_compressed_attention()?;
         checker.check_recurrences()
     })?;
-    Ok(KernelReport { checks: checker.checks, fast_kernels: gpu.backend.fast_kernels() })
+    Ok(checker.checks)
 }
 
 /// The weight types that `HANZO_ENGINE_CHECK_TYPES` lists, or else all. Each type's kernels take seconds to compile.
@@ -83,7 +83,10 @@ impl Checker<'_> {
         let expected = run(self.reference)?;
         let errors = actual.iter().zip(&expected).map(|(actual, expected)| relative_error(actual, expected));
         let error = errors.max_by(f32::total_cmp).unwrap_or(f32::INFINITY);
-        self.checks.push(KernelCheck { name, error, bound });
+        let earlier = || self.checks.iter().flat_map(|check| &check.fast_kernels);
+        let mut fast_kernels = self.gpu.fast_kernels();
+        fast_kernels.retain(|kernel| earlier().all(|listed| listed.name != kernel.name));
+        self.checks.push(KernelCheck { name, error, bound, fast_kernels });
         Ok(())
     }
 

@@ -74,17 +74,19 @@ pub(super) fn store(
     #[comptime] octets: usize,
 ) {
     let lane = UNIT_POS as usize % LANES;
-    #[unroll]
-    for half in 0..2usize {
-        let row = (shape.first_tile + min(tile, shape.tiles - 1)) * TILE_ROWS + lane / 4 + 8 * half;
-        let (place, stride) = output_position(shape, row);
-        let bias = biases[row];
+    if tile < shape.tiles {
         #[unroll]
-        for index in 0..2 * octets {
-            let token = (first_octet + index / 2) * OCTET + lane % 4 * 2 + index % 2;
-            if tile < shape.tiles && stride > 0 && token < shape.tokens {
-                out[place + token * stride] =
-                    sums[at + index / 2].extract(comptime![2 * half + index % 2]) * scales[token] + bias;
+        for half in 0..2usize {
+            let row = (shape.first_tile + tile) * TILE_ROWS + lane / 4 + 8 * half;
+            let (place, stride) = output_position(shape, row);
+            let bias = biases[row];
+            #[unroll]
+            for index in 0..2 * octets {
+                let token = (first_octet + index / 2) * OCTET + lane % 4 * 2 + index % 2;
+                if stride > 0 && token < shape.tokens {
+                    let sum = sums[at + index / 2].extract(comptime![2 * half + index % 2]);
+                    out[place + token * stride] = sum * scales[token] + bias;
+                }
             }
         }
     }

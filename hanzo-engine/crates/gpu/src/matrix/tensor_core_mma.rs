@@ -164,8 +164,8 @@ pub(super) fn matmul(
         while index < count {
             let mut sum = Array::<Floats>::new(1usize);
             sum[0] = Floats::new(0.0);
-            // Unrolled, this loop has the compiler load all its terms at once, and spill.
-            for split in 0..CUBE_DIM as usize / LANES {
+            #[unroll]
+            for split in 0..splits {
                 sum[0] += partial[(index * splits + split) * LANES + lane];
             }
             let (tile, octet) =

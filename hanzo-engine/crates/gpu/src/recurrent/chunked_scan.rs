@@ -145,10 +145,13 @@ pub(super) fn chunked_scan(
             }
             sync_cube();
             if is_delta {
-                if i == 0 {
-                    substitute(&mut updates, &update_factors, j);
+                // Each token's update is final once those of all the earlier tokens have been taken off it.
+                for earlier in 0..min(segment.len - start, SIDE) - 1 {
+                    if i > earlier {
+                        updates[unit] -= update_factors[i * SIDE + earlier] * updates[earlier * SIDE + j];
+                    }
+                    sync_cube();
                 }
-                sync_cube();
             }
 
             if has_token && has_column {
@@ -201,20 +204,4 @@ fn decay_over(log_decays: &[f32], from: usize, to: usize) -> f32 {
         sum += log_decays[token];
     }
     max(sum, -80.0).exp()
-}
-
-/// Finishes one column of the delta rule's updates, by taking the earlier tokens' terms off each in turn.
-#[cube]
-fn substitute(updates: &mut [f32], factors: &[f32], column: usize) {
-    let mut solved = Array::<f32>::new(SIDE);
-    #[unroll]
-    for token in 0..SIDE {
-        let mut update = updates[token * SIDE + column];
-        #[unroll]
-        for earlier in 0..token {
-            update -= factors[token * SIDE + earlier] * solved[earlier];
-        }
-        solved[token] = update;
-        updates[token * SIDE + column] = update;
-    }
 }
