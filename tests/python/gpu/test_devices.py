@@ -2,6 +2,8 @@
 
 import os
 import re
+import shutil
+import subprocess
 from pathlib import Path
 
 import pytest
@@ -10,7 +12,7 @@ from hanzo_engine import InvalidRequestError, Runner
 from support import MODEL, Server, run
 
 needs_wgpu = pytest.mark.skipif("wgpu" not in os.environ.get("FEATURES", ""), reason="this needs the wgpu feature")
-MESA_EGL = Path("/usr/share/glvnd/egl_vendor.d/50_mesa.json")
+SYSTEM_LAVAPIPE = Path("/usr/share/vulkan/icd.d/lvp_icd.x86_64.json")
 QUESTION = "What is the capital of France?"
 
 
@@ -27,20 +29,27 @@ def test_doctor_lists_the_gpus():
 
 
 @needs_wgpu
-def test_doctor_says_which_kernels_are_in_use():
-    outcome = run("doctor", "--check=wgpu:0", HANZO_ENGINE_CHECK_TYPES="Q8_0")
+def test_doctor_says_which_kernels_are_in_use_and_they_are_valid_spirv(tmp_path):
+    variables = {"MESA_SPIRV_DUMP_PATH": str(tmp_path), "MESA_SHADER_CACHE_DISABLE": "true"}
+    outcome = run("doctor", "--check=wgpu:0", HANZO_ENGINE_CHECK_TYPES="Q8_0", **variables)
     assert outcome.returncode == 0, outcome.stdout + outcome.stderr
     assert re.search(r"^in use +matmul of Q8_0 on cooperative matrices", outcome.stdout, re.MULTILINE)
+    if not shutil.which("spirv-val") and not os.environ.get("CI"):
+        pytest.skip("this needs spirv-val")
+    # lavapipe accepts modules that other drivers may not.
+    modules = list(tmp_path.iterdir())
+    assert len(modules) > 50
+    for module in modules:
+        subprocess.run(["spirv-val", "--target-env", "vulkan1.3", module], check=True)
 
 
 @needs_wgpu
-@pytest.mark.skipif(not MESA_EGL.exists() and not os.environ.get("CI"), reason="this needs Mesa's OpenGL")
-def test_the_kernels_are_right_in_wgsl_too():
-    # Without Vulkan, wgpu takes OpenGL. Its kernels then go through WGSL, as those for DirectX do.
-    variables = {"VK_DRIVER_FILES": os.devnull, "__EGL_VENDOR_LIBRARY_FILENAMES": str(MESA_EGL)}
-    outcome = run("doctor", "--check=wgpu:0", HANZO_ENGINE_CHECK_TYPES="BF16,Q4_K,IQ4_NL", **variables)
-    assert outcome.returncode == 0, outcome.stdout + outcome.stderr
-    assert outcome.stdout.endswith("Only the portable kernels are in use.\n")
+@pytest.mark.skipif(not SYSTEM_LAVAPIPE.exists() and not os.environ.get("CI"), reason="this needs Debian's lavapipe")
+def test_the_kernels_are_right_on_an_old_driver():
+    # That of Debian 12 cannot take CubeCL's SPIR-V, so its kernels go through WGSL, as those for DirectX do.
+    variables = {"VK_DRIVER_FILES": str(SYSTEM_LAVAPIPE), "HANZO_ENGINE_CHECK_TYPES": "BF16,Q4_K,IQ4_NL"}
+    outcome = run("doctor", "--check=wgpu:0", **variables)
+    assert outcome.returncode == 0 and "ok    Mamba-2" in outcome.stdout, outcome.stdout + outcome.stderr
 
 
 @needs_wgpu

@@ -51,6 +51,16 @@ impl std::fmt::Display for CooperativeMatrices {
     }
 }
 
+/// The index of this unit's plane in its cube.
+///
+/// CubeCL's `PLANE_POS` and `PLANE_DIM` make invalid SPIR-V. This takes a plane to be consecutive units, and the self-check
+/// rejects a kernel on a device where it is not.
+#[cube]
+pub(crate) fn plane_index() -> usize {
+    let first = plane_broadcast(UNIT_POS, 0u32);
+    (first / (plane_max(UNIT_POS) + 1 - first)) as usize
+}
+
 /// Loads an `m × k` fragment. It starts at vector `at`, and its rows are `stride` vectors apart.
 #[cube]
 pub(crate) fn load_a(

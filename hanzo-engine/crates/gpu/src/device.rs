@@ -100,7 +100,7 @@ impl Adapter {
     /// Opens the device. Panics if the driver does.
     pub fn open(&self, kernels: KernelChoice) -> Result<Gpu, Error> {
         let driver = driver::open(&self.device)?;
-        let client = self.device.client();
+        let client = driver.device.client();
         let mut features = FastFeatures::default();
         if kernels != KernelChoice::Portable {
             features = FastFeatures {
@@ -140,6 +140,11 @@ impl Gpu {
     /// The device's name, as its driver reports it.
     pub fn name(&self) -> &str {
         &self.client.properties().identity.name
+    }
+
+    /// CubeCL's identifier for the device, which is not always its adapter's.
+    pub fn device(&self) -> &Device {
+        &self.driver.device
     }
 
     /// Whether the device's memory is the host's, as an integrated GPU's is.

@@ -74,7 +74,7 @@ fn is_worth_using(adapter: &Adapter, threads: usize, prints: bool) -> Result<boo
     if !gpu.shares_host_memory() {
         return Ok(true);
     }
-    let backend = GpuBackend::new(with_warnings(gpu, prints), adapter.device.clone(), threads);
+    let backend = GpuBackend::new(with_warnings(gpu, prints), threads);
     catch_panic(Error::Device, || beats_the_cpu(&backend, threads))
 }
 
@@ -122,7 +122,7 @@ pub fn open(device: Device, threads: usize, options: GpuOptions) -> Result<OpenG
         has_tensor_cores: gpu.has_tensor_cores(),
         has_integer_dot: gpu.has_integer_dot(),
         shares_host_memory: gpu.shares_host_memory(),
-        backend: Arc::new(GpuBackend::new(gpu, adapter.device.clone(), threads)),
+        backend: Arc::new(GpuBackend::new(gpu, threads)),
         free_memory: adapter.free_memory(),
     })
 }

@@ -12,8 +12,8 @@ use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 
 use burn::backend::Cube;
 use burn::tensor::{Device, Int, Tensor};
+use burn_cubecl::kernel;
 use burn_cubecl::tensor::CubeTensor;
-use burn_cubecl::{CubeDevice, kernel};
 pub use discovery::{choose, list, nccl_version, open, would_choose};
 use hanzo_engine_core::{Error, Result};
 use hanzo_engine_cpu::{Activation, CacheType};
@@ -39,7 +39,6 @@ struct GpuBackend(Arc<Shared>);
 
 struct Shared {
     gpu: Gpu,
-    device: CubeDevice,
     /// The number of host threads that repack weights while they load.
     threads: usize,
     uploaded: Mutex<UploadedInputs>,
@@ -80,8 +79,8 @@ fn to_engine_error(error: kernels::Error) -> Error {
 }
 
 impl GpuBackend {
-    fn new(gpu: Gpu, device: CubeDevice, threads: usize) -> Self {
-        Self(Arc::new(Shared { gpu, device, threads, uploaded: Mutex::default() }))
+    fn new(gpu: Gpu, threads: usize) -> Self {
+        Self(Arc::new(Shared { gpu, threads, uploaded: Mutex::default() }))
     }
 
     fn gpu(&self) -> &Gpu {
@@ -104,7 +103,7 @@ impl GpuBackend {
         let rows = buffer.size_in_used() as usize / size_of::<f32>() / width;
         Tensor::from_primitive::<Cube>(CubeTensor::new_contiguous(
             self.gpu().client.clone(),
-            self.0.device.clone(),
+            self.gpu().device().clone(),
             [rows, width].into(),
             buffer,
             burn::tensor::DType::F32,
@@ -116,7 +115,7 @@ impl GpuBackend {
         let len = buffer.size_in_used() as usize / size_of::<i32>();
         GroupIds::OnDevice(Box::new(Tensor::<1, Int>::from_primitive::<Cube>(CubeTensor::new_contiguous(
             self.gpu().client.clone(),
-            self.0.device.clone(),
+            self.gpu().device().clone(),
             [len].into(),
             buffer,
             burn::tensor::DType::I32,
@@ -162,7 +161,7 @@ impl GpuBackend {
 
 impl Backend for GpuBackend {
     fn device(&self) -> Device {
-        Device::new(self.0.device.clone())
+        Device::new(self.gpu().device().clone())
     }
 
     fn load_matrices(&self, layers: &[LinearSource]) -> Result<Box<dyn Matrices>> {

@@ -16,7 +16,7 @@ use super::kv_cache::{HeadLayout, key_index};
 use super::worker::{AttentionSizes, Work};
 use super::{capped, finish};
 use crate::cooperative::{
-    ALIGNMENT, CooperativeMatrices, Halves, PLANES, load_a, load_b, store_sums, zero_sums,
+    ALIGNMENT, CooperativeMatrices, Halves, PLANES, load_a, load_b, plane_index, store_sums, zero_sums,
 };
 use crate::floats::{Floats, LOWEST};
 
@@ -47,7 +47,7 @@ pub(super) fn cooperative_attention(
     #[comptime] instruction: CooperativeMatrices,
 ) {
     let unit = UNIT_POS as usize;
-    let plane = PLANE_POS as usize;
+    let plane = plane_index();
     let units = comptime![instruction.units];
     let work = Work::new(metadata, sizes, CUBE_POS, ROWS);
     let padded = comptime![head.padded_dim()];

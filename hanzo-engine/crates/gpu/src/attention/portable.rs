@@ -105,10 +105,15 @@ pub(super) fn paged_attention(
         for other in 0..count {
             let weight = weights[other];
             total += weight;
+            let first_word = value_indices[other] as usize * head.words;
             #[unroll]
             for round in 0..rounds {
-                let packed = cache
-                    [value_indices[other] as usize * head.words + min(round * UNITS + unit, head.words - 1)];
+                // Only a round that reaches past the row needs a clamp, which costs a register.
+                let mut word = round * UNITS + unit;
+                if comptime![(round + 1) * UNITS > head.words] {
+                    word = min(word, head.words - 1);
+                }
+                let packed = cache[first_word + word];
                 #[unroll]
                 for part in 0..head.per_word {
                     sums[round * head.per_word + part] += weight * Floats::new(value_in(packed, part, head));

@@ -2,6 +2,7 @@
 
 use std::path::Path;
 
+use cubecl::device::{CudaDevice, Device};
 use cudarc::driver::result::device;
 use cudarc::driver::sys::CUdevice_attribute::{self, *};
 use cudarc::driver::{CudaContext, DriverError};
@@ -38,6 +39,7 @@ fn describe(index: usize) -> Result<DriverInfo, DriverError> {
         cudarc::nvrtc::sys::nvrtcVersion(&mut nvrtc_major, &mut nvrtc_minor);
     }
     Ok(DriverInfo {
+        device: Device::Cuda(CudaDevice { index }),
         version: format!("CUDA {driver}, NVRTC {nvrtc_major}.{nvrtc_minor}"),
         has_integer_dot: capability >= [6, 1],
         shares_host_memory: attribute(CU_DEVICE_ATTRIBUTE_INTEGRATED)? == 1,

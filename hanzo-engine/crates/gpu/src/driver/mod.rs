@@ -15,8 +15,10 @@ pub use nccl::nccl_version;
 
 use crate::Error;
 
-#[derive(Clone, Debug, Default)]
+#[derive(Clone, Debug)]
 pub(crate) struct DriverInfo {
+    /// The device as CubeCL and Burn know it, now that it is open.
+    pub device: Device,
     /// Changes when the driver or its compiler is updated. It is empty if the driver does not say.
     pub version: String,
     /// Whether the hardware has a dot product of four bytes, as opposed to an emulation of it.
@@ -41,7 +43,7 @@ pub(crate) fn free_memory(device: &Device) -> Option<u64> {
         #[cfg(feature = "cuda")]
         Device::Cuda(device) => cuda::free_memory(device.index),
         #[cfg(feature = "wgpu")]
-        Device::Wgpu(device) => vulkan::free_memory(&wgpu::adapter_of(device).ok()??),
+        Device::Wgpu(device) => vulkan::free_memory(&wgpu::open_once(device).ok()?.adapter?),
         _ => None,
     }
 }

@@ -1,4 +1,5 @@
-//! What only Vulkan reports of an adapter: its memory budget, and whether its integer dot products are fast.
+//! What only Vulkan reports of an adapter: its memory budget, whether its integer dot products are fast, and
+//! whether CubeCL's SPIR-V is valid for it.
 
 use ash::vk;
 use wgpu::hal::api::Vulkan;
@@ -30,6 +31,40 @@ pub(super) fn has_integer_dot(adapter: &wgpu::Adapter) -> bool {
     });
     let is_software = adapter.get_info().device_type == wgpu::DeviceType::Cpu;
     answer.is_some() && (is_software || dot.integer_dot_product4x8_bit_packed_signed_accelerated == vk::TRUE)
+}
+
+/// Whether the adapter is Vulkan's and lacks `VK_KHR_workgroup_memory_explicit_layout`. CubeCL 0.11 then declares
+/// shared memory with a wrong type, which crashes the driver.
+pub(super) fn cannot_take_spirv(adapter: &wgpu::Adapter) -> bool {
+    let extension = ash::khr::workgroup_memory_explicit_layout::NAME;
+    adapter.get_info().backend == wgpu::Backend::Vulkan && query(adapter, extension, |_, _| {}).is_none()
+}
+
+/// An instance of Vulkan 1.0 with no extensions. CubeCL compiles to WGSL for its adapters, and that is the only
+/// way to make it do so.
+pub(super) fn oldest_instance() -> Result<wgpu::Instance, Box<dyn std::error::Error>> {
+    let application = vk::ApplicationInfo::default().api_version(vk::API_VERSION_1_0);
+    let description = vk::InstanceCreateInfo::default().application_info(&application);
+    // SAFETY: wgpu has loaded the same system library already. The instance is made from `entry` with exactly the
+    // version, extensions and flags that wgpu is told of, and wgpu takes sole ownership of it. wgpu checks for each
+    // instance extension before it uses it, as a driver may have none, and no surface is ever made.
+    unsafe {
+        let entry = ash::Entry::load()?;
+        let raw = entry.create_instance(&description, None)?;
+        let instance = wgpu::hal::vulkan::Instance::from_raw(
+            entry,
+            raw,
+            vk::API_VERSION_1_0,
+            0,
+            None,
+            Vec::new(),
+            wgpu::InstanceFlags::empty(),
+            wgpu::MemoryBudgetThresholds::default(),
+            false,
+            None,
+        )?;
+        Ok(wgpu::Instance::from_hal::<Vulkan>(instance))
+    }
 }
 
 /// Calls `ask` if the adapter has Vulkan 1.1, which brought the extensible queries, and `extension`.

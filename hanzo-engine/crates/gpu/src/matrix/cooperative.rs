@@ -12,7 +12,7 @@ use super::format::{CHUNK, Format, TILE_ROWS};
 use super::task::Task;
 use super::unpack::{MatmulShape, weights_of};
 use crate::cooperative::{
-    ALIGNMENT, CooperativeMatrices, Halves, PLANES, load_a, load_b, store_sums, zero_sums,
+    ALIGNMENT, CooperativeMatrices, Halves, PLANES, load_a, load_b, plane_index, store_sums, zero_sums,
 };
 use crate::floats::{Floats, Words};
 use crate::ptx::LANES;
@@ -69,7 +69,7 @@ pub(super) fn cooperative_matmul(
 ) {
     let instruction = comptime![tiling.instruction];
     let task = Task::new(jobs, shape, comptime![tiling.rows / TILE_ROWS], tiling.tokens);
-    let plane = PLANE_POS as usize;
+    let plane = plane_index();
     let plane_token = plane / 2 * (tiling.tokens / 2);
     let plane_row = plane % 2 * (tiling.rows / 2);
     // A plane's fragments of sums: `down` by `across`.

@@ -150,14 +150,14 @@ pub(super) fn integer_dot_matmul(
     let tile = task.weights_tile(shape, 0usize);
     let lane = UNIT_POS as usize % LANES;
     let mut sums = Array::<f32>::new(2 * batch);
-    let mut first_runs = Array::<usize>::new(batch);
+    let mut first_chunks = Array::<usize>::new(batch);
     #[unroll]
     for token in 0..batch {
         sums[2 * token] = 0.0;
         sums[2 * token + 1] = 0.0;
-        first_runs[token] = 0;
+        first_chunks[token] = 0;
         if task.chunks > 0 {
-            first_runs[token] = task.input_row(jobs, shape, token) * shape.chunks * (CHUNK / RUN) + lane % 4;
+            first_chunks[token] = task.input_row(jobs, shape, token) * shape.chunks;
         }
     }
     for chunk in range_stepped(UNIT_POS as usize / LANES, task.chunks, TEAMS) {
@@ -177,7 +177,7 @@ pub(super) fn integer_dot_matmul(
         }
         #[unroll]
         for token in 0..batch {
-            let run = first_runs[token] + chunk * (CHUNK / RUN);
+            let run = (first_chunks[token] + chunk) * (CHUNK / RUN) + lane % 4;
             let inputs = x[run];
             let scale_and_sum = scales[run];
             #[unroll]
