@@ -24,6 +24,7 @@ WIDE = {
     "hybrid": gpu_models.hybrid(layers=2, vocab=4096, interval=2),
     "latent": gpu_models.latent(layers=2, vocab=4096, inner=64),
 }
+WIDE["sparse"] = gpu_models.with_indexer(WIDE["latent"], top_k=128)
 # The other families multiply their matrices with the same kernels as these.
 FAMILIES_IN_EVERY_TYPE = ["dense", "mixture"]
 # A length for each tiling of a matmul.

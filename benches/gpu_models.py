@@ -125,6 +125,24 @@ def latent(
     return assemble("deepseek2", settings, [layer] * layers, width, vocab)
 
 
+def with_indexer(model: Model, top_k: int = 2048) -> Model:
+    """DeepSeek V3.2, which is a `latent` model whose layers each attend to the `top_k` positions of their indexer."""
+    heads, head_size = 64, 128
+    width, query_rank = model.settings["embedding_length"], model.settings["attention.q_lora_rank"]
+    indexer = {"top_k": top_k, "head_count": heads, "key_length": head_size}
+    settings = model.settings | {f"attention.indexer.{key}": value for key, value in indexer.items()}
+    tensors: Shapes = {
+        "attn_q_b.weight": (heads * head_size, query_rank),
+        "attn_k.weight": (head_size, width),
+        "k_norm.weight": (head_size,),
+        "k_norm.bias": (head_size,),
+        "proj.weight": (heads, width),
+    }
+    layers = range(model.settings["block_count"])
+    shapes = {f"blk.{layer}.indexer.{name}": shape for layer in layers for name, shape in tensors.items()}
+    return Model("deepseek32", settings, model.shapes | shapes)
+
+
 # The vocabulary is still large enough for a read of all the logits to stand out.
 SMALL = {
     "dense": dense(layers=4, width=256, heads=4, vocab=49_152),
@@ -132,3 +150,5 @@ SMALL = {
     "hybrid": hybrid(layers=4, width=256, heads=4, vocab=49_152),
     "latent": latent(layers=4, width=256, heads=4, vocab=49_152, experts=32, inner=256),
 }
+# It keeps so few positions that it has to choose even in a short context.
+SMALL["sparse"] = with_indexer(SMALL["latent"], top_k=16)

@@ -81,7 +81,8 @@ fn a_checkpoint_that_cannot_work_is_refused() {
         ("o_groups", json!(3), "o_groups"),
         ("index_head_dim", json!(8), "indexer"),
         ("swiglu_limit", json!(0), "swiglu_limit"),
-        ("hc_mult", json!(1 << 24), "hc_attn_fn"),
+        ("hc_mult", json!(32), "hc_attn_fn"),
+        ("hc_mult", json!(1 << 24), "`hc_mult` of over 32"),
     ] {
         assert_fails(builder(&tiny().with(key, value).folder()).build_blocking(), words);
     }

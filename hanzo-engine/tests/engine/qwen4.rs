@@ -304,6 +304,7 @@ fn settings_that_cannot_work_are_refused() {
         ("ple_layer_ids", json!([2, 3]), "only a layer with linear attention"),
         ("ple_layer_ids", json!([]), ".ple."),
         ("ngram_size", json!(1), "n-grams of 1 tokens"),
+        ("ngram_size", json!(9), "the most is 8"),
         ("ple_conv_kernel_size", json!(1 << 20), "1048576 taps"),
         ("heads_per_ngram", json!(3), "3 heads"),
         ("eos_token_id", json!(null), "`eos_token_id`"),

@@ -10,6 +10,8 @@ use hanzo_engine_core::Result;
 use hanzo_engine_cpu::{AttentionParams, Recurrence, RecurrenceInputs};
 use hanzo_engine_types::{AttentionSpan, LatentReads, StateSegment};
 
+use crate::{RowLists, Sparsity};
+
 /// The memory management that all kinds of cache share.
 pub trait CacheStore: Send {
     /// The size of one block or slot.
@@ -67,14 +69,16 @@ pub trait KvCache: CacheStore {
 
 /// A paged cache for multi-head latent attention (MLA): one row per position, which is the key for every head.
 pub trait LatentCache: CacheStore {
-    /// Writes row `i` of `latents` to cache row `slot_mapping[i]`.
-    fn write(&mut self, slot_mapping: &[u32], latents: Tensor<2>);
+    /// Writes row `i` of `latents` to the last cache row of list `i`, or nowhere if that list is empty.
+    ///
+    /// So the lists that causal attention reads also say where each token's own row goes.
+    fn write(&mut self, lists: &RowLists, latents: Tensor<2>);
 
     /// Attends from each query to the rows that `reads` lists for its token.
     ///
     /// `queries` and the result have one row per token and head. A position's value is the first `value_len`
     /// elements of its key.
-    fn attend(&self, reads: &LatentReads, queries: Tensor<2>, value_len: usize, scale: f32) -> Tensor<2>;
+    fn attend(&self, reads: &RowLists, queries: Tensor<2>, value_len: usize, scale: f32) -> Tensor<2>;
 
     /// Writes each token's row of `latents`, and attends from its queries to all the positions up to its own.
     fn write_and_attend(
@@ -84,21 +88,29 @@ pub trait LatentCache: CacheStore {
         value_len: usize,
         scale: f32,
     ) -> Tensor<2> {
-        self.write(&Vec::from_iter(spans.iter().flat_map(AttentionSpan::slot_mapping)), latents);
-        self.attend(&LatentReads::causal(spans), queries, value_len, scale)
+        let reads = LatentReads::causal(spans).into();
+        self.write(&reads, latents);
+        self.attend(&reads, queries, value_len, scale)
     }
 
-    /// Scores keys for sparse attention: `Σ weights[token, head] × relu(query[token, head] · key)` over the heads.
+    /// Cuts each token's list down for sparse attention.
     ///
-    /// The result is a single row, with each token's scores for all the keys that it reads, token after token.
-    fn indexer_scores(&self, reads: &LatentReads, queries: Tensor<2>, weights: Tensor<2>) -> Tensor<2>;
+    /// A group's key is its last row in this cache, and its score is
+    /// `Σ weights[token, head] × relu(query[token, head] · key)` over the heads.
+    fn select(
+        &self,
+        lists: &RowLists,
+        queries: Tensor<2>,
+        weights: Tensor<2>,
+        sparsity: Sparsity,
+    ) -> RowLists;
 
     /// Extends an attention to the rows that `reads` lists for each token, so that one softmax can span several caches.
     ///
     /// A row is both a key and a value. A token's list may be empty.
     fn extend_attention(
         &self,
-        reads: &LatentReads,
+        reads: &RowLists,
         queries: Tensor<2>,
         scale: f32,
         so_far: PartialAttention,
@@ -107,7 +119,7 @@ pub trait LatentCache: CacheStore {
     /// Pools each list of `groups` into one row, of half the cache's width. The cache must be F32.
     ///
     /// A cached row is values and then as many gates. Each column's values are weighted by the softmax of its gates.
-    fn pool(&self, groups: &LatentReads) -> Tensor<2>;
+    fn pool(&self, groups: &RowLists) -> Tensor<2>;
 }
 
 /// The result of attention over some of the positions. Both tensors have a row for each head of each token.

@@ -37,7 +37,7 @@ pub(crate) fn trailing_rope(x: Tensor<2>, cos_sin: Tensor<2>, rope: TrailingRope
     Tensor::cat(parts, 2).reshape([tokens, width])
 }
 
-/// See [`Backend::mix_streams`](crate::Backend::mix_streams). `weights` has a row for each new stream.
+/// See [`Backend::mix_streams`](crate::Backend::mix_streams).
 pub(crate) fn mix_streams(streams: Tensor<2>, added: Tensor<2>, weights: Tensor<2>) -> Tensor<2> {
     let [tokens, width] = added.dims();
     let count = streams.dims()[1] / width;

@@ -3,19 +3,40 @@
 use burn::tensor::Tensor;
 use hanzo_engine_core::Result;
 use hanzo_engine_core::batch::Batch;
-use hanzo_engine_types::TopKRequest;
+use hanzo_engine_types::{AttentionSpan, LatentReads, TopKRequest};
 
-use crate::BatchOutput;
+use crate::{BatchOutput, RowLists};
 
-/// A whole forward pass over the current batch, given its position tables on the device.
-pub type ForwardFn<'a> = &'a mut dyn FnMut(Vec<Tensor<2>>) -> Option<Tensor<2>>;
+/// A whole forward pass over the current batch, given its tables on the device.
+pub type ForwardFn<'a> = &'a mut dyn FnMut(DeviceTables) -> Option<Tensor<2>>;
+
+/// The inputs of a forward pass that the host computes from the batch, such as RoPE's cosines and sines.
+pub struct HostTables {
+    /// The shape of each must follow from how many tokens each sequence has in the batch.
+    pub values: Vec<ValueRows>,
+    pub row_lists: Vec<LatentReads>,
+}
+
+/// A row-major matrix.
+pub struct ValueRows {
+    pub values: Vec<f32>,
+    pub width: usize,
+}
+
+/// [`HostTables`] on a device, in the same order.
+#[derive(Default)]
+pub struct DeviceTables {
+    pub values: Vec<Tensor<2>>,
+    pub row_lists: Vec<RowLists>,
+}
 
 /// All that differs from one replay of a graph to the next.
 pub struct GraphStep<'a> {
     /// It must need the logits of every token, and must have no multimodal input.
     pub batch: &'a Batch,
-    /// The values that depend on the tokens' positions, such as RoPE's cosines and sines. Each has a row per token.
-    pub position_tables: Vec<Vec<f32>>,
+    /// The spans that the full-attention layers use, and then those of the layers with a window.
+    pub attention_spans: [Vec<AttentionSpan<'a>>; 2],
+    pub tables: HostTables,
     /// Without it, whole rows of logits are returned.
     pub top_k: Option<&'a TopKRequest>,
     /// The number of leading tokens whose logits are wanted. The rest only pad the batch.
@@ -30,7 +51,8 @@ pub trait CudaGraphRunner: Send {
     /// `None` means that no graph was used, and that the caller should run the batch eagerly.
     fn run(&mut self, step: &GraphStep, forward: ForwardFn) -> Result<Option<BatchOutput>>;
 
-    /// Drops every graph. Graphs hold the KV cache's addresses, so this must be called whenever the cache moves.
+    /// Drops every graph. Graphs hold the KV cache's addresses, so this must be called whenever the cache moves. So it
+    /// must if later steps are to have more tables.
     fn clear(&mut self);
 
     /// The number of graphs that are currently captured.

@@ -6,12 +6,13 @@ use hanzo_engine_cpu::{
     Activation, CacheType, EncoderAttentionParams, LocalAttentionParams, PoolUsage, RelativeBias,
     TrailingRope,
 };
-use hanzo_engine_types::{Router, TopKRequest};
+use hanzo_engine_types::{LatentReads, Router, TopKRequest};
 
+use crate::routing::HostRouter;
 use crate::{
-    BatchOutput, ColumnOrder, CudaGraphRunner, FastKernel, GroupIds, GroupedMatrices, GroupedSource,
-    HostRouter, KvCache, LatentCache, LinearSource, LoadedRouter, Matrices, StateSlots, composed,
-    select_top_k,
+    BatchOutput, ColumnOrder, CudaGraphRunner, FastKernel, GroupIds, GroupedMatrices, GroupedSource, KvCache,
+    LatentCache, LinearSource, LoadedRouter, Matrices, RowLists, Sinkhorn, StateSlots, StreamWeights,
+    composed, hyper_connection, select_top_k,
 };
 
 /// QK norm: the RMS norm weights for query heads and for key heads, and the epsilon that both use.
@@ -108,13 +109,18 @@ pub trait Backend: Send + Sync {
         composed::trailing_rope(x, cos_sin, rope)
     }
 
+    /// The weights of a hyper-connection. A row of `logits` has a token's logit for reading each stream, one for writing
+    /// to each, and then a square matrix of them, with a row for each old stream.
+    fn stream_weights(&self, logits: Tensor<2>, params: Sinkhorn) -> Result<StreamWeights> {
+        hyper_connection::stream_weights(self, logits, params)
+    }
+
     /// Makes each of a token's residual streams a weighted sum of all its streams and of its row of `added`.
     ///
     /// A row of `streams` has a token's streams one after another. For each token and each new stream, `weights` has
-    /// the weights of the old streams and then that of `added`.
-    fn mix_streams(&self, streams: Tensor<2>, added: Tensor<2>, weights: Vec<f32>) -> Tensor<2> {
-        let count = streams.dims()[1] / added.dims()[1];
-        composed::mix_streams(streams, added, self.upload(weights, count + 1))
+    /// a row with the weights of the old streams and then that of `added`.
+    fn mix_streams(&self, streams: Tensor<2>, added: Tensor<2>, weights: Tensor<2>) -> Tensor<2> {
+        composed::mix_streams(streams, added, weights)
     }
 
     /// Attention from each token to every token of its own sequence, with no KV cache. The sequences have the lengths
@@ -184,6 +190,11 @@ pub trait Backend: Send + Sync {
         Tensor::from_data(TensorData::new(values, shape), (&self.device(), DType::F32))
     }
 
+    /// Copies lists to the device, so that many layers can use them.
+    fn upload_row_lists(&self, lists: LatentReads) -> RowLists {
+        lists.into()
+    }
+
     /// Copies a tensor to the host, in row-major order.
     fn download(&self, x: Tensor<2>) -> Result<Vec<f32>> {
         x.into_data()
@@ -226,8 +237,13 @@ pub trait Backend: Send + Sync {
 impl dyn Backend + '_ {
     /// Sums every `count` consecutive rows of `x`, each multiplied by `weight`.
     pub fn sum_rows(&self, x: Tensor<2>, weight: f32, count: usize) -> Tensor<2> {
-        let weights = self.upload(vec![weight; x.dims()[0]], 1);
+        let weights = self.full([x.dims()[0], 1], weight);
         self.weighted_sum(x, weights, count)
+    }
+
+    /// A tensor whose elements are all `value`. The device fills it, so a CUDA graph can capture this.
+    pub fn full(&self, shape: [usize; 2], value: f32) -> Tensor<2> {
+        Tensor::full(shape, value, (&self.device(), DType::F32))
     }
 
     /// Gathers `rows` of `table`, all of which must be in range.

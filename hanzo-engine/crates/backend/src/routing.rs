@@ -17,10 +17,13 @@ pub struct Routes {
 pub trait LoadedRouter: Send + Sync {
     /// `logits` has a row of `num_experts` values for each token.
     fn route(&self, logits: Tensor<2>, backend: &dyn Backend) -> Result<Routes>;
+
+    /// Weights experts that have been chosen already. `experts` has a row of `top_k` ids for each token.
+    fn route_to(&self, experts: Tensor<2>, logits: Tensor<2>, backend: &dyn Backend) -> Result<Routes>;
 }
 
 /// Routes on the host.
-pub struct HostRouter(pub Router);
+pub(crate) struct HostRouter(pub Router);
 
 #[derive(Default)]
 struct HostRoutes {
@@ -39,6 +42,18 @@ impl LoadedRouter for HostRouter {
         }
         Ok(routes.uploaded(backend))
     }
+
+    fn route_to(&self, experts: Tensor<2>, logits: Tensor<2>, backend: &dyn Backend) -> Result<Routes> {
+        let experts = Vec::from_iter(backend.download(experts)?.into_iter().map(|id| id as usize));
+        let mut logits = backend.download(logits)?;
+        let mut routes = HostRoutes::default();
+        for (row, experts) in
+            logits.chunks_exact_mut(self.0.num_experts).zip(experts.chunks_exact(self.0.top_k))
+        {
+            self.push_weighted(experts, self.scores(row), &mut routes);
+        }
+        Ok(routes.uploaded(backend))
+    }
 }
 
 impl HostRoutes {
@@ -53,18 +68,6 @@ impl HostRoutes {
 }
 
 impl HostRouter {
-    /// Weights `experts` that have been chosen already, `top_k` for each row of `logits`.
-    pub fn route_to(&self, experts: &[usize], logits: Tensor<2>, backend: &dyn Backend) -> Result<Routes> {
-        let mut logits = backend.download(logits)?;
-        let mut routes = HostRoutes::default();
-        for (row, experts) in
-            logits.chunks_exact_mut(self.0.num_experts).zip(experts.chunks_exact(self.0.top_k))
-        {
-            self.push_weighted(experts, self.scores(row), &mut routes);
-        }
-        Ok(routes.uploaded(backend))
-    }
-
     fn scores<'a>(&self, logits: &'a mut [f32]) -> &'a [f32] {
         match self.0.scoring {
             RouterScoring::Softmax | RouterScoring::SparseMixer { .. } => softmax(logits),

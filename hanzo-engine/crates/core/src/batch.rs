@@ -14,6 +14,9 @@ use crate::multimodal::{Digest, MultimodalItem};
 /// batch beyond its token budget.
 pub const MAX_BIDIRECTIONAL_TOKENS: usize = 4096;
 
+/// How many of a sequence's earlier tokens a batch carries, for models that embed n-grams.
+pub const MAX_PRECEDING_TOKENS: usize = 7;
+
 /// Identifies a sequence for as long as the scheduler has it.
 pub type SequenceId = u64;
 
@@ -38,6 +41,8 @@ pub struct ScheduledSequence {
     /// The position of the first token, which is also how many tokens are in the cache already.
     pub start: usize,
     pub len: usize,
+    /// The last [`MAX_PRECEDING_TOKENS`] tokens before `start`, or all if there are fewer. A draft head is given none.
+    pub preceding_tokens: Vec<u32>,
     /// The sequence's KV blocks, in order of position.
     pub block_table: Vec<u32>,
     /// The table for the sliding-window layers, or empty if they use `block_table`. Its entries before the window are
@@ -105,11 +110,6 @@ impl Batch {
             push_span_until(end, CAUSAL);
         }
         spans
-    }
-
-    /// For each token, the cache slot that it is written to: `block_id * KV_BLOCK_SIZE + offset`.
-    pub fn slot_mapping(&self) -> Vec<u32> {
-        self.attention_spans(false).iter().flat_map(AttentionSpan::slot_mapping).collect()
     }
 
     /// For each token, the slots of a latent (MLA) cache that it attends to: all of its sequence's, up to its own.

@@ -113,36 +113,32 @@ pub(crate) fn paged_attention(
     group
 }
 
-/// Checks that there are `width` values for each of `rows`, and that those rows are in a cache of `blocks`.
-pub(crate) fn write_latents(blocks: usize, width: usize, rows: &[u32], values: usize) {
-    has_shape("the values", values, &[rows.len(), width]);
-    indices("cache row", rows.iter().copied(), blocks * KV_BLOCK_SIZE);
-}
-
-/// Checks that each token reads at least one row, and that all are in a cache of `blocks`. Returns the number
-/// of heads.
-fn latent_reads(blocks: usize, width: usize, reads: &LatentReads, queries: usize) -> usize {
+/// Checks that there is a list, and that each is inside the rows. A list may be empty.
+pub(crate) fn row_lists(reads: &LatentReads) {
+    require!(!reads.tokens.is_empty(), "there are no lists of rows");
     let listed = reads.rows.len();
+    addressable(listed);
     for range in &reads.tokens {
-        require!(
-            !range.is_empty() && range.end <= listed,
-            "a token reads {range:?} of a list of {listed} rows"
-        );
+        require!(range.start <= range.end && range.end <= listed, "a token reads {range:?} of {listed} rows");
     }
-    indices("cache row", reads.rows.iter().copied(), blocks * KV_BLOCK_SIZE);
-    some_rows("queries", queries, product(&[reads.tokens.len(), width]))
 }
 
-/// Checks the reads, and that a value is part of a row. Returns the number of heads.
+/// Checks that there are `width` values for each list.
+pub(crate) fn write_latents(lists: usize, width: usize, values: usize) {
+    has_shape("the values", values, &[lists, width]);
+}
+
+/// Checks that each token reads something, and that a value is part of a row. Returns the number of heads.
 pub(crate) fn latent_attention(
-    blocks: usize,
+    tokens: usize,
+    has_empty_list: bool,
     width: usize,
-    reads: &LatentReads,
     queries: usize,
     value_len: usize,
 ) -> usize {
+    require!(!has_empty_list, "a token reads no rows");
     latent_value(width, value_len);
-    latent_reads(blocks, width, reads, queries)
+    some_rows("queries", queries, product(&[tokens, width]))
 }
 
 /// Checks that a value is part of a latent row.
@@ -150,40 +146,39 @@ pub(crate) fn latent_value(width: usize, value_len: usize) {
     require!((1..=width).contains(&value_len), "a value of {value_len} is not part of a row of {width}");
 }
 
-/// Checks the reads, and that each query has a weight. Returns the number of heads.
-pub(crate) fn indexer_scores(
-    blocks: usize,
+/// Checks that something is to be kept, and that each query has a weight. Returns the number of heads.
+pub(crate) fn select_rows(
+    tokens: usize,
     width: usize,
-    reads: &LatentReads,
-    queries: usize,
-    weights: usize,
+    [queries, weights]: [usize; 2],
+    top_k: usize,
+    group_size: usize,
 ) -> usize {
-    let heads = latent_reads(blocks, width, reads, queries);
-    has_shape("the weights", weights, &[reads.tokens.len(), heads]);
+    require!(
+        top_k > 0 && (1..=MAX_POSITIONS).contains(&group_size),
+        "{top_k} groups of {group_size} rows cannot be kept"
+    );
+    let heads = some_rows("queries", queries, product(&[tokens, width]));
+    has_shape("the weights", weights, &[tokens, heads]);
     heads
 }
 
-/// Checks that each list of `reads` is inside its rows, and that those are in the cache. A list may be empty.
-pub(crate) fn row_lists(blocks: usize, reads: &LatentReads) {
-    require!(!reads.tokens.is_empty(), "there are no lists of rows");
-    indices("cache row", reads.rows.iter().copied(), blocks * KV_BLOCK_SIZE);
-    for range in &reads.tokens {
-        require!(range.start <= range.end && range.end <= reads.rows.len(), "there are no rows {range:?}");
-    }
-}
-
-/// Checks the reads, and that each query has an output and a log-sum. Returns the number of heads.
+/// Checks that each query has an output and a log-sum. Returns the number of heads.
 pub(crate) fn extend_attention(
-    blocks: usize,
+    tokens: usize,
     width: usize,
-    reads: &LatentReads,
     [queries, output, log_sums]: [usize; 3],
 ) -> usize {
-    row_lists(blocks, reads);
-    let heads = some_rows("log-sums", log_sums, reads.tokens.len());
+    let heads = some_rows("log-sums", log_sums, tokens);
     has_shape("the queries", queries, &[log_sums, width]);
     has_shape("the output", output, &[log_sums, width]);
     heads
+}
+
+/// Checks that a cube has a unit for each stream, and that the logits are whole tokens'. Returns the number of tokens.
+pub(crate) fn stream_weights(logits: usize, streams: usize, units: usize) -> usize {
+    require!((1..=units).contains(&streams), "{streams} streams cannot be mixed");
+    some_rows("logits", logits, (2 + streams) * streams)
 }
 
 /// Checks that the taps have two more rows than a slot. Returns the number of channels, and of rows in a
@@ -311,6 +306,11 @@ pub(crate) fn route(logits: usize, parameters: usize, router: &Router) -> usize 
     some_rows("experts", experts, groups);
     has_shape("the router's parameters", parameters, &[2, experts]);
     some_rows("logits", logits, experts)
+}
+
+/// Checks that each token has been given `top_k` experts.
+pub(crate) fn given_experts(experts: usize, tokens: usize, top_k: usize) {
+    has_shape("the given experts", experts, &[tokens, top_k]);
 }
 
 /// Checks that the logits are as many as their edits were laid out for.

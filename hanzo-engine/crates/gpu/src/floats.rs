@@ -62,3 +62,10 @@ pub(crate) fn total(values: Floats) -> f32 {
 pub(crate) fn safe_tanh(x: f32) -> f32 {
     clamp(x, -15.0, 15.0).tanh()
 }
+
+/// An integer that orders as `value` does. Any bits have a place in that order, those of a NaN too.
+#[cube]
+pub(crate) fn sort_key(value: f32) -> u32 {
+    let bits = u32::reinterpret(value);
+    select(bits >> 31 == 0, bits | 0x8000_0000_u32, bits ^ 0xffff_ffff_u32)
+}

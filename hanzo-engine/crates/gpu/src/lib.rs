@@ -35,6 +35,7 @@ mod driver;
 mod failures;
 mod floats;
 mod hadamard;
+mod hyper_connection;
 mod launch;
 mod matrix;
 mod memory;
@@ -48,8 +49,8 @@ mod stream;
 mod weighted_sum;
 
 pub use attention::{
-    AttentionLayout, AttentionMetadata, DeviceAttentionMetadata, PagedAttentionArgs, PagedKvCache,
-    PagedLatentCache,
+    AttentionLayout, AttentionMetadata, DeviceAttentionMetadata, DeviceRowLists, PagedAttentionArgs,
+    PagedKvCache, PagedLatentCache, RowListLayout, RowListTable,
 };
 pub use cubecl::client::Graph;
 pub use cubecl::server::Handle;

@@ -5,7 +5,7 @@ use cubecl::server::Handle;
 use hanzo_engine_types::{Router, RouterScoring};
 
 use crate::activation::{sigmoid, softplus};
-use crate::floats::LOWEST;
+use crate::floats::{LOWEST, sort_key};
 use crate::launch::{arg, cubes, units, words};
 use crate::{Gpu, bounds};
 
@@ -31,6 +31,29 @@ struct RouterShape {
     renormalize: bool,
 }
 
+impl RouterShape {
+    fn of(router: &Router) -> Self {
+        let scoring = match router.scoring {
+            RouterScoring::Softmax => Scoring::Softmax,
+            RouterScoring::Sigmoid => Scoring::Sigmoid,
+            RouterScoring::SqrtSoftplus => Scoring::SqrtSoftplus,
+            RouterScoring::SparseMixer { .. } => Scoring::SparseMixer,
+        };
+        Self {
+            experts: router.num_experts,
+            top_k: router.top_k,
+            scoring,
+            groups: router.num_groups,
+            top_k_groups: if scoring == Scoring::SparseMixer {
+                router.num_groups
+            } else {
+                router.top_k_groups
+            },
+            renormalize: router.renormalize,
+        }
+    }
+}
+
 /// What [`Gpu::route`] needs on the GPU: each expert's selection bias, and then the factor of each one's weight.
 pub fn router_parameters(router: &Router) -> Vec<f32> {
     let is_sparse_mixer = matches!(router.scoring, RouterScoring::SparseMixer { .. });
@@ -46,24 +69,8 @@ impl Gpu {
     /// `[tokens, experts]`, and `parameters` holds the router's [`router_parameters`].
     pub fn route(&self, logits: &Handle, router: &Router, parameters: &Handle) -> [Handle; 2] {
         let tokens = bounds::route(words(logits), words(parameters), router);
-        let (scoring, jitter) = match router.scoring {
-            RouterScoring::Softmax => (Scoring::Softmax, 0.0),
-            RouterScoring::Sigmoid => (Scoring::Sigmoid, 0.0),
-            RouterScoring::SqrtSoftplus => (Scoring::SqrtSoftplus, 0.0),
-            RouterScoring::SparseMixer { jitter } => (Scoring::SparseMixer, jitter),
-        };
-        let shape = RouterShape {
-            experts: router.num_experts,
-            top_k: router.top_k,
-            scoring,
-            groups: router.num_groups,
-            top_k_groups: if scoring == Scoring::SparseMixer {
-                router.num_groups
-            } else {
-                router.top_k_groups
-            },
-            renormalize: router.renormalize,
-        };
+        let shape = RouterShape::of(router);
+        let jitter = if let RouterScoring::SparseMixer { jitter } = router.scoring { jitter } else { 0.0 };
         let [ids, weights] = [(); 2].map(|()| self.empty(tokens * shape.top_k));
         // SAFETY: `bounds::route` showed that there is a logit for each expert of each token, that there are two
         // parameters for each expert, that the groups are whole, and that there are at least `top_k` experts.
@@ -85,13 +92,42 @@ impl Gpu {
         };
         [ids, weights]
     }
-}
 
-/// An integer that orders as `value` does. Any bits have a place in that order, those of a NaN too.
-#[cube]
-fn sort_key(value: f32) -> u32 {
-    let bits = u32::reinterpret(value);
-    select(bits >> 31 == 0, bits | 0x8000_0000_u32, bits ^ 0xffff_ffff_u32)
+    /// Like [`route`](Self::route), for experts that have been chosen already. `experts` is `[tokens, top_k]`, and has
+    /// their ids as floats.
+    pub fn route_to(
+        &self,
+        experts: &Handle,
+        logits: &Handle,
+        router: &Router,
+        parameters: &Handle,
+    ) -> [Handle; 2] {
+        let tokens = bounds::route(words(logits), words(parameters), router);
+        bounds::given_experts(words(experts), tokens, router.top_k);
+        let mut shape = RouterShape::of(router);
+        if shape.scoring == Scoring::SparseMixer {
+            shape.scoring = Scoring::Softmax;
+        }
+        let [ids, weights] = [(); 2].map(|()| self.empty(tokens * shape.top_k));
+        // SAFETY: the checks showed that each token has `top_k` given experts and a logit for every expert, and that
+        // there are two parameters for each expert. A cube clamps its token and each given id, and writes the `top_k`
+        // places of that token.
+        unsafe {
+            route_to::launch_unchecked(
+                &self.client,
+                cubes(tokens),
+                units(UNITS),
+                arg(experts),
+                arg(logits),
+                arg(parameters),
+                arg(&ids),
+                arg(&weights),
+                tokens,
+                shape,
+            )
+        };
+        [ids, weights]
+    }
 }
 
 /// How many of the first `len` keys come before key number `index`. The earlier one wins a tie.
@@ -119,25 +155,11 @@ fn route(
     let unit = UNIT_POS as usize;
     let token = min(CUBE_POS, tokens - 1);
     let experts = comptime![shape.experts];
-    let first = token * experts;
     let mut scores = Shared::<[f32]>::new_slice(experts);
     let mut keys = Shared::<[u32]>::new_slice(experts);
     let mut ranks = Shared::<[u32]>::new_slice(experts);
 
-    for expert in range_stepped(unit, experts, UNITS) {
-        let logit = logits[first + expert];
-        scores[expert] = if comptime![shape.scoring == Scoring::Sigmoid] {
-            sigmoid(logit)
-        } else if comptime![shape.scoring == Scoring::SqrtSoftplus] {
-            softplus(logit).sqrt()
-        } else {
-            logit
-        };
-    }
-    sync_cube();
-    if comptime![shape.scoring == Scoring::Softmax] {
-        apply_softmax(&mut scores, experts);
-    }
+    score_experts(logits, token, &mut scores, shape);
     for expert in range_stepped(unit, experts, UNITS) {
         keys[expert] = sort_key(scores[expert] + parameters[expert]);
     }
@@ -177,6 +199,59 @@ fn route(
             ids[place] = expert as u32;
             weights[place] = weight * parameters[experts + expert];
         }
+    }
+}
+
+/// A cube weights the given experts of one token.
+#[cube(launch_unchecked)]
+fn route_to(
+    given: &[f32],
+    logits: &[f32],
+    parameters: &[f32],
+    ids: &mut [u32],
+    weights: &mut [f32],
+    tokens: usize,
+    #[comptime] shape: RouterShape,
+) {
+    let token = min(CUBE_POS, tokens - 1);
+    let experts = comptime![shape.experts];
+    let first = token * shape.top_k;
+    let mut scores = Shared::<[f32]>::new_slice(experts);
+    score_experts(logits, token, &mut scores, shape);
+    sync_cube();
+
+    for place in range_stepped(first + UNIT_POS as usize, first + shape.top_k, UNITS) {
+        let expert = min(given[place] as usize, experts - 1);
+        let mut weight = scores[expert];
+        if comptime![shape.renormalize] {
+            let mut sum = 0.0f32;
+            for other in first..first + shape.top_k {
+                sum += scores[min(given[other] as usize, experts - 1)];
+            }
+            weight /= sum + 1e-20;
+        }
+        ids[place] = expert as u32;
+        weights[place] = weight * parameters[experts + expert];
+    }
+}
+
+/// Turns a token's logits into scores. Each unit is left to read only those that it wrote itself.
+#[cube]
+fn score_experts(logits: &[f32], token: usize, scores: &mut [f32], #[comptime] shape: RouterShape) {
+    let experts = comptime![shape.experts];
+    for expert in range_stepped(UNIT_POS as usize, experts, UNITS) {
+        let logit = logits[token * experts + expert];
+        scores[expert] = if comptime![shape.scoring == Scoring::Sigmoid] {
+            sigmoid(logit)
+        } else if comptime![shape.scoring == Scoring::SqrtSoftplus] {
+            softplus(logit).sqrt()
+        } else {
+            logit
+        };
+    }
+    sync_cube();
+    if comptime![shape.scoring == Scoring::Softmax] {
+        apply_softmax(scores, experts);
     }
 }
 

@@ -11,6 +11,7 @@ use hanzo_engine_core::{Error, Result};
 use hanzo_engine_cpu::{Activation, AttentionParams};
 use hanzo_engine_types::{AttentionSpan, KV_BLOCK_SIZE};
 
+use crate::batch_tables::ValueTable;
 use crate::kv_cache::CacheSpec;
 use crate::projection_norms::ProjectionNorms;
 use crate::weights::{Linear, Linears, RowSlice, Shard, Weights};
@@ -268,13 +269,11 @@ impl Attention {
     }
 
     /// The batch's sequences as the attention kernel takes them.
-    fn spans<'a>(&self, batch: &'a Batch) -> Vec<AttentionSpan<'a>> {
-        let mut spans = batch.attention_spans(self.params.window.is_some());
-        if let Some(chunk_size) = self.params.window
-            && self.is_chunked
-        {
-            spans = spans.into_iter().flat_map(|span| split_into_chunks(span, chunk_size)).collect();
-        }
+    fn spans<'a>(&self, context: &mut ForwardContext<'a>) -> Vec<AttentionSpan<'a>> {
+        let mut spans = match self.params.window {
+            Some(chunk_size) if self.is_chunked => context.tables.chunked_spans(context.batch, chunk_size),
+            window => context.batch.attention_spans(window.is_some()),
+        };
         for span in &mut spans {
             span.lookahead = span.lookahead.min(self.max_lookahead);
         }
@@ -299,7 +298,7 @@ impl Attention {
             keys = backend.rms_norm(keys, key_weight, epsilon);
         }
         if let Some(temperature) = self.temperature {
-            queries = queries * context.temperature_factors(temperature);
+            queries = queries * context.values(ValueTable::Temperature(temperature));
         }
         Ok([queries, keys, resize_heads(values, self.value_dim, self.heads.head_dim, backend)])
     }
@@ -309,7 +308,7 @@ impl Mixer for Attention {
     fn forward(&self, x: Tensor<2>, layer: usize, context: &mut ForwardContext) -> Result<Tensor<2>> {
         let backend = context.backend;
         let qkv = self.project(x.clone(), context)?;
-        let spans = self.spans(context.batch);
+        let spans = self.spans(context);
         let kv_cache = context.cache.kv_cache(layer);
         let mut attended = kv_cache.write_and_attend(&spans, qkv, self.params, self.sinks.clone());
         if let Some(head_gate_proj) = &self.head_gate_proj {
@@ -332,7 +331,7 @@ impl Mixer for Attention {
 
     fn write_cache(&self, x: Tensor<2>, layer: usize, context: &mut ForwardContext) -> Result<()> {
         let [_, keys, values] = self.project(x, context)?;
-        let spans = self.spans(context.batch);
+        let spans = self.spans(context);
         context.cache.kv_cache(layer).write(&spans, [keys, values]);
         Ok(())
     }
@@ -340,11 +339,6 @@ impl Mixer for Attention {
     fn cache_spec(&self) -> CacheSpec {
         let Heads { kv_heads, head_dim, .. } = self.heads;
         CacheSpec::Attention { kv_heads, head_dim, window: self.params.window }
-    }
-
-    fn supports_cuda_graph(&self) -> bool {
-        // Chunks rewrite the block tables.
-        !self.is_chunked
     }
 }
 
@@ -359,10 +353,14 @@ fn resize_heads(x: Tensor<2>, head_dim: usize, new_dim: usize, backend: &dyn Bac
     let resized = if new_dim < head_dim {
         by_head.narrow(1, 0, new_dim)
     } else {
-        let zeros = Tensor::zeros([tokens * heads, new_dim - head_dim], (&backend.device(), by_head.dtype()));
-        Tensor::cat(vec![by_head, zeros], 1)
+        Tensor::cat(vec![by_head, backend.full([tokens * heads, new_dim - head_dim], 0.0)], 1)
     };
     resized.reshape([tokens, heads * new_dim])
+}
+
+/// The batch's spans, for a layer that attends within chunks.
+pub(crate) fn chunked_spans(batch: &Batch, chunk_size: usize) -> Vec<AttentionSpan<'_>> {
+    batch.attention_spans(true).into_iter().flat_map(|span| split_into_chunks(span, chunk_size)).collect()
 }
 
 /// Presents each chunk that a span touches as a sequence of its own, whose block table starts at the chunk's start.

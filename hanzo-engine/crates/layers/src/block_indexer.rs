@@ -7,12 +7,13 @@
 use std::sync::Arc;
 
 use burn::tensor::Tensor;
-use hanzo_engine_backend::HeadNorms;
+use hanzo_engine_backend::{HeadNorms, RowLists, Sparsity};
 use hanzo_engine_core::Result;
-use hanzo_engine_types::LatentReads;
 
+use crate::batch_tables::ValueTable;
+use crate::row_tables::{Grouping, RowTable};
 use crate::weights::{Linears, RowSlice, Weights};
-use crate::{ForwardContext, Norm, Rope, top_k_indices};
+use crate::{ForwardContext, Norm, Rope};
 
 /// Which of a layer's latent caches holds each token's key, as it was projected.
 const TOKEN_KEYS: usize = 0;
@@ -64,97 +65,43 @@ impl BlockIndexer {
     }
 
     /// Caches the batch's keys, and returns the cache slots that each token is to attend to.
-    pub(crate) fn select(
-        &self,
-        x: Tensor<2>,
-        layer: usize,
-        context: &mut ForwardContext,
-    ) -> Result<LatentReads> {
+    pub(crate) fn select(&self, x: Tensor<2>, layer: usize, context: &mut ForwardContext) -> RowLists {
         let BlockIndexerConfig { heads, head_dim, group_size, top_k } = self.config;
-        let backend = context.backend;
+        let [tokens, _] = x.dims();
         let [queries, keys] = self.qk_proj.forward_each(x);
-        let mut reads = context.batch.latent_reads();
-        context.cache.latent_cache(layer, TOKEN_KEYS).write(&context.batch.slot_mapping(), keys.clone());
-        self.write_group_keys(&reads, layer, context);
+        let visible = context.row_lists(RowTable::Causal);
+        context.cache.latent_cache(layer, TOKEN_KEYS).write(&visible, keys.clone());
+        self.write_group_keys(layer, context);
 
-        let (choosers, candidates) = self.candidates(&reads);
-        if choosers.is_empty() {
-            return Ok(reads);
+        let sparsity = Sparsity { top_k, group_size };
+        if sparsity.keeps_all(&visible) {
+            return visible;
         }
         let norms = Some(self.qk_norms.clone());
         let [queries, _] = context.apply_rope(&self.rope, [queries, keys], norms, head_dim);
-        let queries =
-            backend.gather(&queries, choosers.iter().copied()).reshape([choosers.len() * heads, head_dim]);
-        let head_weights = backend.upload(vec![1.0; choosers.len() * heads], heads);
-        let group_keys = context.cache.latent_cache(layer, GROUP_KEYS);
-        let scores = backend.download(group_keys.indexer_scores(&candidates, queries, head_weights))?;
-
-        let mut scores = &scores[..];
-        for (&token, groups) in choosers.iter().zip(&candidates.tokens) {
-            let token_scores = scores.split_off(..groups.len()).unwrap_or_default();
-            let visible = reads.tokens[token].clone();
-            let start = reads.rows.len();
-            for group in top_k_indices(token_scores, top_k) {
-                let first = visible.start + group * group_size;
-                reads.rows.extend_from_within(first..first + group_size);
-            }
-            reads.rows.extend_from_within(visible.start + groups.len() * group_size..visible.end);
-            reads.tokens[token] = start..reads.rows.len();
-        }
-        Ok(reads)
+        let queries = queries.reshape([tokens * heads, head_dim]);
+        let head_weights = context.backend.full([tokens, heads], 1.0);
+        context.cache.latent_cache(layer, GROUP_KEYS).select(&visible, queries, head_weights, sparsity)
     }
 
-    /// Caches the key of each group that ends in this batch. `visible` has all the positions up to each token.
-    fn write_group_keys(&self, visible: &LatentReads, layer: usize, context: &mut ForwardContext) {
+    /// Caches the key of each group that ends in this batch.
+    fn write_group_keys(&self, layer: usize, context: &mut ForwardContext) {
         let BlockIndexerConfig { head_dim, group_size, .. } = self.config;
         let backend = context.backend;
-        let mut members = LatentReads::default();
-        let mut slots = Vec::new();
-        let mut first_positions = Vec::new();
-        for (first_row, sequence) in context.batch.sequences_with_first_rows() {
-            for range in &visible.tokens[first_row..first_row + sequence.len] {
-                if range.len().is_multiple_of(group_size) {
-                    let start = members.rows.len();
-                    members.rows.extend_from_slice(&visible.rows[range.end - group_size..range.end]);
-                    members.tokens.push(start..start + group_size);
-                    slots.push(visible.rows[range.end - 1]);
-                    first_positions.push((sequence, range.len() - group_size));
-                }
-            }
-        }
-        if slots.is_empty() {
+        let grouping = Grouping { size: group_size, overlaps: false };
+        let destinations = context.row_lists(RowTable::LastSlotOfGroup(grouping));
+        if destinations.max_len() == 0 {
             return;
         }
+        let members = context.row_lists(RowTable::GroupSlots(grouping));
+        let cos_sin = context.values(ValueTable::GroupRope((&self.rope).into(), grouping));
+        let [groups, _] = cos_sin.dims();
 
         // A query of zeros weighs all positions alike, so its attention is their mean.
-        let zeros = backend.upload(vec![0.0; slots.len() * head_dim], head_dim);
+        let zeros = backend.full([groups, head_dim], 0.0);
         let means =
             context.cache.latent_cache(layer, TOKEN_KEYS).attend(&members, zeros.clone(), head_dim, 1.0);
-        let cos_sin = backend.upload(self.rope.table_at(first_positions), self.rope.rotary_dim());
         let [_, keys] = backend.apply_rope([zeros, means], Some(self.qk_norms.clone()), cos_sin, head_dim);
-        context.cache.latent_cache(layer, GROUP_KEYS).write(&slots, keys);
-    }
-
-    /// The tokens that see more whole groups than they may attend to, and for each of them the slots of those groups' keys.
-    fn candidates(&self, visible: &LatentReads) -> (Vec<usize>, LatentReads) {
-        let BlockIndexerConfig { group_size, top_k, .. } = self.config;
-        let mut choosers = Vec::new();
-        let mut candidates = LatentReads::default();
-        let mut first_token = 0;
-        // The ranges of one sequence's tokens have one start, and the last is the longest.
-        for ranges in visible.tokens.chunk_by(|a, b| a.start == b.start) {
-            let start = candidates.rows.len();
-            let groups = visible.rows[ranges[ranges.len() - 1].clone()].chunks_exact(group_size);
-            candidates.rows.extend(groups.map(|group| group[group_size - 1]));
-            for (token, range) in (first_token..).zip(ranges) {
-                let whole_groups = range.len() / group_size;
-                if whole_groups > top_k {
-                    choosers.push(token);
-                    candidates.tokens.push(start..start + whole_groups);
-                }
-            }
-            first_token += ranges.len();
-        }
-        (choosers, candidates)
+        context.cache.latent_cache(layer, GROUP_KEYS).write(&destinations, keys);
     }
 }

@@ -12,6 +12,7 @@ use hanzo_engine_core::Result;
 use hanzo_engine_cpu::Activation;
 
 use crate::kv_cache::CacheSpec;
+use crate::row_tables::RowTable;
 use crate::weights::{Linear, Linears, RowSlice, Shard, Weights};
 use crate::{BlockIndexer, ForwardContext, Heads, Mixer, Norm, Rope};
 
@@ -66,16 +67,16 @@ impl Mixer for BlockSparseAttention {
         let Heads { query_heads, kv_heads, head_dim } = self.heads;
         let backend = context.backend;
         let [tokens, _] = x.dims();
-        let reads = self.indexer.select(x.clone(), layer, context)?;
+        let reads = self.indexer.select(x.clone(), layer, context);
         let [queries, keys, values, gate] = self.in_proj.forward_each(x);
         let [queries, keys] =
             context.apply_rope(&self.rope, [queries, keys], Some(self.qk_norms.clone()), head_dim);
 
-        let slot_mapping = context.batch.slot_mapping();
+        let visible = context.row_lists(RowTable::Causal);
         let scale = (head_dim as f32).sqrt().recip();
         // The kernel takes a row for each token and each query head of one KV head.
         let rows = tokens * query_heads / kv_heads;
-        let zeros = backend.upload(vec![0.0; rows * head_dim], head_dim);
+        let zeros = backend.full([rows, head_dim], 0.0);
         let mut outputs = Vec::new();
         for kv_head in 0..kv_heads {
             let part_of = |x: &Tensor<2>| {
@@ -83,7 +84,7 @@ impl Mixer for BlockSparseAttention {
                 x.clone().narrow(1, kv_head * width, width)
             };
             let cache = context.cache.latent_cache(layer, BlockIndexer::CACHES + kv_head);
-            cache.write(&slot_mapping, Tensor::cat(vec![part_of(&values), part_of(&keys)], 1));
+            cache.write(&visible, Tensor::cat(vec![part_of(&values), part_of(&keys)], 1));
             let padded_queries =
                 Tensor::cat(vec![zeros.clone(), part_of(&queries).reshape([rows, head_dim])], 1);
             let attended = cache.attend(&reads, padded_queries, head_dim, scale);

@@ -7,16 +7,16 @@
 use std::sync::Arc;
 
 use burn::tensor::Tensor;
-use hanzo_engine_backend::PartialAttention;
+use hanzo_engine_backend::{PartialAttention, RowLists, Sparsity};
 use hanzo_engine_core::Result;
-use hanzo_engine_core::batch::Batch;
 use hanzo_engine_cpu::TrailingRope;
-use hanzo_engine_types::{KV_BLOCK_SIZE, LatentReads};
+use hanzo_engine_types::KV_BLOCK_SIZE;
 
-use crate::compressor::{Compressor, CompressorConfig, window_slot};
+use crate::compressor::{Compressor, CompressorConfig};
 use crate::kv_cache::CacheSpec;
+use crate::row_tables::{Grouping, RowTable};
 use crate::weights::{GroupedLinear, Linear, Linears, RowSlice, Shard, Weights};
-use crate::{ForwardContext, Mixer, Norm, Rope, RowCacheSpec, top_k_indices};
+use crate::{ForwardContext, Mixer, Norm, Rope, RowCacheSpec};
 
 // The indices of a layer's caches. Each compressor has two.
 const WINDOW_CACHE: usize = 0;
@@ -63,8 +63,8 @@ pub struct CompressedAttention {
     q_a_norm: Norm,
     q_b_proj: Linear,
     kv_norm: Norm,
-    /// For each of this rank's heads, a logit that joins the softmax and has no value.
-    sinks: Vec<f32>,
+    /// One column: for each of this rank's heads, a logit that joins the softmax and has no value.
+    sinks: Tensor<2>,
     o_a_proj: GroupedLinear,
     o_b_proj: Linear,
     rope: Arc<Rope>,
@@ -101,9 +101,9 @@ impl CompressedAttention {
         } = config;
         let norm_epsilon = config.norm_epsilon;
         let load_compressor = |name: &str, head_dim, rate, first_cache| {
-            let overlaps = matches!(compression, Compression::Sparse { .. });
-            let config =
-                CompressorConfig { hidden_size, head_dim, rate, overlaps, norm_epsilon, first_cache };
+            let grouping =
+                Grouping { size: rate, overlaps: matches!(compression, Compression::Sparse { .. }) };
+            let config = CompressorConfig { hidden_size, head_dim, grouping, norm_epsilon, first_cache };
             Compressor::load(&weights.at(name), config, Arc::clone(&rope))
         };
 
@@ -133,7 +133,7 @@ impl CompressedAttention {
             q_a_norm: Norm::rms(&weights.at("q_a_norm"), q_lora_rank, norm_epsilon)?,
             q_b_proj: weights.linear_slices(q_lora_rank, [queries])?,
             kv_norm: Norm::rms(&weights.at("kv_norm"), head_dim, norm_epsilon)?,
-            sinks: weights.values("sinks", &[heads])?[shard.scaled_range(heads)].to_vec(),
+            sinks: weights.upload(weights.values("sinks", &[heads])?[shard.scaled_range(heads)].to_vec(), 1),
             o_a_proj: weights.grouped_linears(
                 &shard,
                 group_size,
@@ -155,15 +155,14 @@ impl CompressedAttention {
         layer: usize,
         context: &mut ForwardContext,
     ) -> PartialAttention {
-        let [rows, head_dim] = queries.dims();
+        let [tokens, _] = keys.dims();
         let sinks = PartialAttention {
-            output: context.backend.upload(vec![0.0; rows * head_dim], head_dim),
-            log_sums: context.backend.upload(self.sinks.repeat(rows / self.sinks.len()), 1),
+            output: context.backend.full(queries.dims(), 0.0),
+            log_sums: self.sinks.clone().repeat_dim(0, tokens),
         };
-        let reads = window_reads(context.batch, self.config.window);
-        let own_slots = Vec::from_iter(reads.tokens.iter().map(|window| reads.rows[window.end - 1]));
+        let reads = context.row_lists(RowTable::Window(self.config.window));
         let cache = context.cache.row_cache(layer, WINDOW_CACHE);
-        cache.write(&own_slots, keys);
+        cache.write(&reads, keys);
         cache.extend_attention(&reads, queries, self.scale(), sinks)
     }
 
@@ -177,7 +176,7 @@ impl Mixer for CompressedAttention {
         let CompressedAttentionConfig { head_dim, o_lora_rank, norm_epsilon, .. } = self.config;
         let backend = context.backend;
         let [tokens, _] = x.dims();
-        let heads = self.sinks.len();
+        let [heads, _] = self.sinks.dims();
         let cos_sin = context.rope_table(&self.rope);
         let rotation = TrailingRope { head_dim, norm_epsilon: None, is_inverse: false };
 
@@ -192,10 +191,10 @@ impl Mixer for CompressedAttention {
 
         if let Some(compressor) = &self.compressor {
             compressor.compress(x.clone(), layer, context);
-            let mut entries = compressor.visible_entries(context.batch);
+            let mut entries = compressor.visible_entries(context);
             if let Some(indexer) = &self.indexer {
                 indexer.compressor.compress(x.clone(), layer, context);
-                indexer.select(&mut entries, [x, query_input], cos_sin.clone(), layer, context)?;
+                entries = indexer.select(entries, [x, query_input], cos_sin.clone(), layer, context);
             }
             let cache = context.cache.row_cache(layer, compressor.entry_cache());
             attended = cache.extend_attention(&entries, queries, self.scale(), attended);
@@ -235,55 +234,21 @@ impl EntryIndexer {
     /// `query_input` is what the attention block projects its own queries from.
     fn select(
         &self,
-        entries: &mut LatentReads,
+        entries: RowLists,
         [x, query_input]: [Tensor<2>; 2],
         cos_sin: Tensor<2>,
         layer: usize,
         context: &mut ForwardContext,
-    ) -> Result<()> {
-        let has_too_many = |token: &u32| entries.tokens[*token as usize].len() > self.top_k;
-        let choosers = Vec::from_iter((0..entries.tokens.len() as u32).filter(has_too_many));
-        if choosers.is_empty() {
-            return Ok(());
+    ) -> RowLists {
+        let sparsity = Sparsity { top_k: self.top_k, group_size: 1 };
+        if sparsity.keeps_all(&entries) {
+            return entries;
         }
-        let backend = context.backend;
+        let [tokens, _] = x.dims();
         let rotation = TrailingRope { head_dim: self.head_dim, norm_epsilon: None, is_inverse: false };
-        let queries = backend.trailing_rope(self.q_b_proj.forward(query_input), cos_sin, rotation);
-        let queries =
-            backend.gather_padded(&queries, &choosers).reshape([choosers.len() * self.heads, self.head_dim]);
-        let head_weights = backend.gather_padded(&self.weights_proj.forward(x), &choosers);
-
-        let candidates = LatentReads {
-            rows: entries.rows.clone(),
-            tokens: choosers.iter().map(|&token| entries.tokens[token as usize].clone()).collect(),
-        };
+        let queries = context.backend.trailing_rope(self.q_b_proj.forward(query_input), cos_sin, rotation);
+        let queries = queries.reshape([tokens * self.heads, self.head_dim]);
         let cache = context.cache.row_cache(layer, self.compressor.entry_cache());
-        let all_scores = backend.download(cache.indexer_scores(&candidates, queries, head_weights))?;
-
-        let mut later_scores = &all_scores[..];
-        for (token, range) in choosers.into_iter().zip(candidates.tokens) {
-            let scores = later_scores.split_off(..range.len()).unwrap_or_default();
-            let first = entries.rows.len();
-            let best = top_k_indices(scores, self.top_k);
-            entries.rows.extend(best.into_iter().map(|index| candidates.rows[range.start + index]));
-            entries.tokens[token as usize] = first..entries.rows.len();
-        }
-        Ok(())
+        cache.select(&entries, queries, self.weights_proj.forward(x), sparsity)
     }
-}
-
-/// For each token, the slots of the last `window` positions, up to its own.
-fn window_reads(batch: &Batch, window: usize) -> LatentReads {
-    let window_start = |position: usize| (position + 1).saturating_sub(window);
-    let mut reads = LatentReads::default();
-    for sequence in &batch.sequences {
-        let first_row = reads.rows.len();
-        let listed = window_start(sequence.start)..sequence.positions().end;
-        let index_of = |position: usize| first_row + position - listed.start;
-        reads.rows.extend(listed.clone().map(|position| window_slot(sequence, position)));
-        for position in sequence.positions() {
-            reads.tokens.push(index_of(window_start(position))..index_of(position + 1));
-        }
-    }
-    reads
 }

@@ -5,14 +5,16 @@ use std::sync::Arc;
 
 use burn::tensor::Tensor;
 use hanzo_engine_backend::distributed::ProcessGroup;
-use hanzo_engine_backend::{Backend, Backends, HeadNorms};
+use hanzo_engine_backend::{Backend, Backends, HeadNorms, RowLists};
 use hanzo_engine_core::Result;
 use hanzo_engine_core::batch::Batch;
 use hanzo_engine_core::multimodal::Digest;
 use hanzo_engine_types::LatentReads;
 
+use crate::batch_tables::ValueTable;
 use crate::kv_cache::ModelCache;
-use crate::{AttentionTemperature, Rope};
+use crate::row_tables::RowTable;
+use crate::{BatchTables, Rope};
 
 /// One batch on its way through a model.
 pub struct ForwardContext<'a> {
@@ -22,43 +24,14 @@ pub struct ForwardContext<'a> {
     pub batch: &'a Batch,
     pub cache: &'a mut ModelCache,
     /// The cache slots that the latest indexer chose for each token's latent attention.
-    pub(crate) sparse_reads: Option<LatentReads>,
+    pub(crate) sparse_reads: Option<RowLists>,
     multimodal_rows: Vec<MultimodalRows>,
     /// What the batch's tokens attend to in cross-attention layers, in the order of their rows.
     pub cross_attention_inputs: Vec<CrossAttentionInput>,
-    /// The position tables that have been used on the current backend, each with its values for the batch.
-    pub position_tables: Vec<(PositionTable, Tensor<2>)>,
+    /// The tables that have been used on the current backend.
+    pub tables: BatchTables,
     /// The output rows' residual streams before they were mixed into one, if the model has several. A draft head reads them.
     pub final_streams: Option<Tensor<2>>,
-}
-
-/// Values that depend only on the tokens' positions. The host computes them, and all layers share them.
-#[derive(Clone)]
-pub enum PositionTable {
-    Rope(Arc<Rope>),
-    Temperature(AttentionTemperature),
-}
-
-impl PositionTable {
-    /// A row for each of the batch's tokens.
-    pub fn values(&self, batch: &Batch) -> Vec<f32> {
-        match self {
-            Self::Rope(rope) => rope.table(batch),
-            Self::Temperature(temperature) => {
-                batch.positions().map(|position| temperature.factor(position)).collect()
-            }
-        }
-    }
-}
-
-impl PartialEq for PositionTable {
-    fn eq(&self, other: &Self) -> bool {
-        match (self, other) {
-            (Self::Rope(a), Self::Rope(b)) => Arc::ptr_eq(a, b),
-            (Self::Temperature(a), Self::Temperature(b)) => a == b,
-            _ => false,
-        }
-    }
 }
 
 /// A vision or audio encoder's outputs for consecutive tokens of a batch.
@@ -92,7 +65,7 @@ impl<'a> ForwardContext<'a> {
             sparse_reads: None,
             multimodal_rows,
             cross_attention_inputs: Vec::new(),
-            position_tables: Vec::new(),
+            tables: BatchTables::default(),
             final_streams: None,
         }
     }
@@ -111,23 +84,15 @@ impl<'a> ForwardContext<'a> {
 
     /// The table for the batch's positions, which is computed once for all the layers that share `rope`.
     pub fn rope_table(&mut self, rope: &Arc<Rope>) -> Tensor<2> {
-        self.position_table(PositionTable::Rope(Arc::clone(rope)))
+        self.values(ValueTable::Rope(rope.into()))
     }
 
-    /// One column, with the factor of each token's queries.
-    pub(crate) fn temperature_factors(&mut self, temperature: AttentionTemperature) -> Tensor<2> {
-        self.position_table(PositionTable::Temperature(temperature))
+    pub(crate) fn values(&mut self, key: ValueTable) -> Tensor<2> {
+        self.tables.values(key, self.batch, self.backend)
     }
 
-    fn position_table(&mut self, table: PositionTable) -> Tensor<2> {
-        if let Some((_, uploaded)) = self.position_tables.iter().find(|(known, _)| *known == table) {
-            return uploaded.clone();
-        }
-        let values = table.values(self.batch);
-        let width = values.len() / self.batch.tokens.len();
-        let uploaded = self.backend.upload(values, width);
-        self.position_tables.push((table, uploaded.clone()));
-        uploaded
+    pub(crate) fn row_lists(&mut self, key: RowTable) -> RowLists {
+        self.tables.row_lists(key, self.batch, self.backend)
     }
 
     pub fn layer_backend(&self, layer: usize) -> &'a dyn Backend {
@@ -144,7 +109,7 @@ impl<'a> ForwardContext<'a> {
         let has_changed = !std::ptr::addr_eq(self.backend, next);
         self.backend = next;
         if has_changed {
-            self.position_tables.clear();
+            self.tables = BatchTables::default();
         }
         has_changed
     }
@@ -152,14 +117,15 @@ impl<'a> ForwardContext<'a> {
     /// Sends the hidden states to the next pipeline stage, with any indexer's choice, which its layers may share.
     pub(crate) fn send_to_next_rank(&self, x: Tensor<2>, group: &ProcessGroup) -> Result<()> {
         let [_, hidden_size] = x.dims();
-        let header = (hidden_size, self.sparse_reads.as_ref().map(|reads| (&reads.rows, &reads.tokens)));
+        let sparse_reads = self.sparse_reads.as_ref().map(RowLists::to_host);
+        let header = (hidden_size, sparse_reads.as_ref().map(|reads| (&reads.rows, &reads.tokens)));
         group.send(&header, &self.backend.download(x)?)
     }
 
     pub(crate) fn receive_from_previous_rank(&mut self, group: &ProcessGroup) -> Result<Tensor<2>> {
         let (header, values) = group.receive()?;
         let (hidden_size, sparse_reads): (usize, Option<_>) = header;
-        self.sparse_reads = sparse_reads.map(|(rows, tokens)| LatentReads { rows, tokens });
+        self.sparse_reads = sparse_reads.map(|(rows, tokens)| LatentReads { rows, tokens }.into());
         Ok(self.backend.upload(values, hidden_size))
     }
 

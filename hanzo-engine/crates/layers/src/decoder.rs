@@ -13,6 +13,7 @@ use burn::tensor::Tensor;
 use hanzo_engine_backend::Backend;
 use hanzo_engine_backend::distributed::Split;
 use hanzo_engine_core::Result;
+use hanzo_engine_core::batch::Batch;
 
 use crate::kv_cache::CacheSpec;
 use crate::weights::{Linear, Shard};
@@ -122,8 +123,8 @@ impl Backbone for Decoder {
         })
     }
 
-    fn supports_cuda_graph(&self) -> bool {
-        self.layers.iter().all(|layer| layer.mixer.block.supports_cuda_graph())
+    fn supports_cuda_graph(&self, _batch: &Batch) -> bool {
+        true
     }
 }
 
@@ -280,10 +281,6 @@ impl Mixer for FeedForwardMixer {
     fn has_experts(&self) -> bool {
         self.0.has_experts()
     }
-
-    fn supports_cuda_graph(&self) -> bool {
-        true
-    }
 }
 
 /// A mixer and a feed-forward block that read the same input, and whose outputs are added.
@@ -300,9 +297,5 @@ impl Mixer for ParallelBlock {
     fn forward(&self, x: Tensor<2>, layer: usize, context: &mut ForwardContext) -> Result<Tensor<2>> {
         let fed_forward = self.feed_forward.forward(x.clone(), context.backend)?;
         Ok(fed_forward + self.mixer.forward(x, layer, context)?)
-    }
-
-    fn supports_cuda_graph(&self) -> bool {
-        self.mixer.supports_cuda_graph()
     }
 }

@@ -8,7 +8,7 @@ use crate::weights::Weights;
 /// The experts of each token id, for a layer in which that alone chooses them (hash routing).
 pub struct ExpertTable {
     /// `top_k` consecutive entries for each token id.
-    experts: Vec<u32>,
+    experts: Vec<f32>,
     top_k: usize,
 }
 
@@ -23,12 +23,12 @@ impl ExpertTable {
                 "its table `{name}` names the expert {value}, and there are {num_experts}"
             )));
         }
-        Ok(Self { experts: values.into_iter().map(|value| value as u32).collect(), top_k })
+        Ok(Self { experts: values, top_k })
     }
 
     /// The experts of each token in turn.
-    pub(crate) fn experts_of(&self, token_ids: &[u32]) -> Vec<usize> {
+    pub(crate) fn experts_of(&self, token_ids: &[u32]) -> Vec<f32> {
         let row_of = |&id: &u32| &self.experts[id as usize * self.top_k..][..self.top_k];
-        token_ids.iter().flat_map(row_of).map(|&expert| expert as usize).collect()
+        token_ids.iter().flat_map(row_of).copied().collect()
     }
 }

@@ -14,6 +14,7 @@
 use burn::tensor::Tensor;
 use hanzo_engine_backend::Backend;
 use hanzo_engine_core::Result;
+use hanzo_engine_core::batch::Batch;
 use hanzo_engine_cpu::Activation;
 
 use crate::kv_cache::CacheSpec;
@@ -194,5 +195,9 @@ impl Backbone for GatedResidualDecoder {
 
     fn has_experts(&self) -> bool {
         self.decoder.has_experts()
+    }
+
+    fn supports_cuda_graph(&self, _batch: &Batch) -> bool {
+        true
     }
 }

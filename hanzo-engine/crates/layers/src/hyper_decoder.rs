@@ -1,9 +1,13 @@
 //! A decoder whose blocks are joined by [hyper-connections](HyperConnection), and whose layers all have experts.
 
+use std::sync::Arc;
+
 use burn::tensor::Tensor;
 use hanzo_engine_backend::distributed::Split;
 use hanzo_engine_core::Result;
+use hanzo_engine_core::batch::Batch;
 
+use crate::batch_tables::ValueTable;
 use crate::kv_cache::CacheSpec;
 use crate::weights::{Linear, Shard};
 use crate::{
@@ -25,19 +29,19 @@ pub struct HyperDecoderLayer {
     pub moe_connection: HyperConnection,
     pub moe: SparseMoe,
     /// With a table, a token's id chooses its experts, and the router only weights them.
-    pub expert_table: Option<ExpertTable>,
+    pub expert_table: Option<Arc<ExpertTable>>,
 }
 
 impl Backbone for HyperDecoder {
     fn forward(&self, output_rows: &[usize], context: &mut ForwardContext) -> Result<Option<Tensor<2>>> {
         let backends = context.backends;
-        let mut token_ids = context.batch.tokens.clone();
+        let token_ids = &context.batch.tokens;
         // With pipeline parallelism, the streams pass from rank to rank, and return to the leader for the head.
         let pipeline_rank = backends.rank.as_deref().filter(|rank| rank.split == Split::Layers);
         let mut streams = match pipeline_rank {
             Some(rank) if !rank.is_leader() => context.receive_from_previous_rank(&rank.group)?,
             _ => {
-                let embeddings = self.embedding_shard.embed(&self.embedding, &token_ids, &*backends.main)?;
+                let embeddings = self.embedding_shard.embed(&self.embedding, token_ids, &*backends.main)?;
                 Tensor::cat(vec![embeddings; self.hyper_head.config.streams], 1)
             }
         };
@@ -51,15 +55,16 @@ impl Backbone for HyperDecoder {
             streams =
                 layer.mixer_connection.apply(streams, backend, |x| layer.mixer.forward(x, index, context))?;
 
+            let mut experts =
+                layer.expert_table.as_ref().map(|table| context.values(ValueTable::Experts(table.into())));
             // Nothing after the last mixer is cached, so only the output rows need to go on.
             if index + 1 == self.layers.len() {
                 let Some(selected) = select_rows(streams, output_rows, backend) else { return Ok(None) };
                 streams = selected;
-                token_ids = output_rows.iter().map(|&row| token_ids[row]).collect();
+                experts = experts.and_then(|experts| select_rows(experts, output_rows, backend));
             }
 
-            let experts = layer.expert_table.as_ref().map(|table| table.experts_of(&token_ids));
-            let run_experts = |x| layer.moe.forward_with_experts(x, experts.as_deref(), backend);
+            let run_experts = |x| layer.moe.forward_with_experts(x, experts, backend);
             streams = layer.moe_connection.apply(streams, backend, run_experts)?;
         }
 
@@ -71,7 +76,7 @@ impl Backbone for HyperDecoder {
             streams = context.receive_from_previous_rank(&rank.group)?;
         }
         let streams = moved_to(streams, None, context);
-        let hidden = self.hyper_head.forward(streams, context.backend)?;
+        let hidden = self.hyper_head.forward(streams, context.backend);
         Ok(Some(self.final_norm.forward(hidden, context.backend)))
     }
 
@@ -80,6 +85,10 @@ impl Backbone for HyperDecoder {
     }
 
     fn has_experts(&self) -> bool {
+        true
+    }
+
+    fn supports_cuda_graph(&self, _batch: &Batch) -> bool {
         true
     }
 }

@@ -4,11 +4,12 @@
 use std::sync::Arc;
 
 use burn::tensor::Tensor;
+use hanzo_engine_backend::{RowLists, Sparsity};
 use hanzo_engine_core::Result;
-use hanzo_engine_types::LatentReads;
 
+use crate::row_tables::RowTable;
 use crate::weights::{Linear, Linears, RowSlice, Weights, interleaved_rope_row};
-use crate::{ForwardContext, LatentAttentionConfig, Norm, Rope, top_k_indices};
+use crate::{ForwardContext, LatentAttentionConfig, Norm, Rope};
 
 const KEY_NORM_EPSILON: f32 = 1e-6;
 
@@ -71,36 +72,22 @@ impl Indexer {
         query_input: Tensor<2>,
         layer: usize,
         context: &mut ForwardContext,
-    ) -> Result<LatentReads> {
+    ) -> RowLists {
         let IndexerConfig { heads, head_dim, top_k, .. } = self.config;
         let [keys, head_weights] = self.key_and_weights_proj.forward_each(x);
         let queries = self.q_proj.forward(query_input);
         let keys = self.key_norm.forward(keys, context.backend);
         let [queries, keys] = context.apply_rope(&self.rope, [queries, keys], None, head_dim);
 
+        let visible = context.row_lists(RowTable::Causal);
         let cache = context.cache.latent_cache(layer, KEY_CACHE);
-        cache.write(&context.batch.slot_mapping(), keys);
+        cache.write(&visible, keys);
 
-        let candidates = context.batch.latent_reads();
-        if candidates.tokens.iter().all(|range| range.len() <= top_k) {
-            return Ok(candidates);
+        let sparsity = Sparsity { top_k, group_size: 1 };
+        if sparsity.keeps_all(&visible) {
+            return visible;
         }
-        let queries = queries.reshape([candidates.tokens.len() * heads, head_dim]);
-        let scores = context.backend.download(cache.indexer_scores(&candidates, queries, head_weights))?;
-        Ok(keep_top_k(&candidates, &scores, top_k))
+        let queries = queries.reshape([context.batch.tokens.len() * heads, head_dim]);
+        cache.select(&visible, queries, head_weights, sparsity)
     }
-}
-
-/// Keeps each token's `top_k` best candidates. `scores` has those of the first token's candidates, then the second's, and so on.
-fn keep_top_k(candidates: &LatentReads, mut scores: &[f32], top_k: usize) -> LatentReads {
-    let mut kept = LatentReads::default();
-    for range in &candidates.tokens {
-        let token_scores = scores.split_off(..range.len()).unwrap_or_default();
-        let start = kept.rows.len();
-        for position in top_k_indices(token_scores, top_k) {
-            kept.rows.push(candidates.rows[range.start + position]);
-        }
-        kept.tokens.push(start..kept.rows.len());
-    }
-    kept
 }

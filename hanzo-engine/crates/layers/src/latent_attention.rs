@@ -9,7 +9,9 @@ use std::sync::Arc;
 use burn::tensor::Tensor;
 use hanzo_engine_core::Result;
 
+use crate::batch_tables::ValueTable;
 use crate::kv_cache::CacheSpec;
+use crate::row_tables::RowTable;
 use crate::weights::{GroupedLinear, Linear, Linears, RowSlice, Shard, Weights};
 use crate::{AttentionTemperature, ForwardContext, Indexer, Mixer, Norm, Rope};
 
@@ -133,11 +135,11 @@ impl Mixer for LatentAttention {
             None => x.clone(),
         };
         if let Some(indexer) = &self.indexer {
-            context.sparse_reads = Some(indexer.select(x.clone(), query_input.clone(), layer, context)?);
+            context.sparse_reads = Some(indexer.select(x.clone(), query_input.clone(), layer, context));
         }
         let mut query_parts = self.q_proj.forward_each(query_input);
         if let Some(temperature) = self.config.temperature {
-            let factors = context.temperature_factors(temperature);
+            let factors = context.values(ValueTable::Temperature(temperature));
             query_parts = query_parts.map(|part| part * factors.clone());
         }
         let [q_nope, q_rope] = query_parts;
@@ -153,14 +155,16 @@ impl Mixer for LatentAttention {
         let queries = Tensor::cat(vec![q_latent, q_rope.reshape([rows, rotary_dim])], 1);
 
         let scale = self.rope.score_scale / ((qk_nope_head_dim + rotary_dim) as f32).sqrt();
-        let cache = context.cache.latent_cache(layer, LATENT_CACHE);
-        let attended = match &context.sparse_reads {
+        let attended = match context.sparse_reads.clone() {
             Some(reads) => {
-                cache.write(&context.batch.slot_mapping(), latents);
-                cache.attend(reads, queries, kv_lora_rank, scale)
+                let visible = context.row_lists(RowTable::Causal);
+                let cache = context.cache.latent_cache(layer, LATENT_CACHE);
+                cache.write(&visible, latents);
+                cache.attend(&reads, queries, kv_lora_rank, scale)
             }
             None => {
                 let spans = context.batch.attention_spans(false);
+                let cache = context.cache.latent_cache(layer, LATENT_CACHE);
                 cache.write_and_attend(&spans, [queries, latents], kv_lora_rank, scale)
             }
         };
@@ -176,10 +180,5 @@ impl Mixer for LatentAttention {
             widths.push(indexer.key_dim());
         }
         CacheSpec::Latent(widths)
-    }
-
-    fn supports_cuda_graph(&self) -> bool {
-        // An indexer's positions are chosen on the host.
-        self.indexer.is_none()
     }
 }

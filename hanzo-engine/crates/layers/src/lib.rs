@@ -19,6 +19,7 @@
 #![expect(missing_docs, reason = "internal names need a comment only where it adds something")]
 
 mod attention;
+mod batch_tables;
 mod block_indexer;
 mod block_sparse_attention;
 mod compressed_attention;
@@ -40,6 +41,7 @@ mod mlp;
 mod model;
 mod moe;
 mod ngram_embedding;
+mod ngram_lookup;
 mod norm;
 mod patches;
 mod projection_norms;
@@ -47,14 +49,16 @@ mod recurrent;
 mod relative_bias;
 mod rope;
 mod row_cache;
+mod row_tables;
 mod short_conv;
 pub mod weights;
 
 pub use attention::{Attention, AttentionTemperature, Heads, head_dim};
+pub use batch_tables::{BatchTables, TableKeys};
 pub use block_indexer::{BlockIndexer, BlockIndexerConfig};
 pub use block_sparse_attention::BlockSparseAttention;
 pub use compressed_attention::{CompressedAttention, CompressedAttentionConfig, Compression};
-pub use context::{CrossAttentionInput, ForwardContext, MultimodalRows, PositionTable};
+pub use context::{CrossAttentionInput, ForwardContext, MultimodalRows};
 pub use convolution::{Convolution, FeatureMap, Padding, transposed};
 pub use cross_attention::CrossAttention;
 pub use decoder::{Decoder, DecoderLayer, FeedForwardMixer, ParallelBlock, Sublayer};
@@ -71,7 +75,8 @@ pub use latent_attention::{LatentAttention, LatentAttentionConfig};
 pub use mlp::{GatedMlp, Mlp, Scaled, SquaredReluMlp};
 pub use model::{Backbone, CancelCheck, FeedForward, LanguageModel, Mixer, Tower, select_rows};
 pub use moe::{ExpertGating, SparseMoe};
-pub use ngram_embedding::{NgramConfig, NgramHash, WithNgramEmbedding};
+pub use ngram_embedding::{NgramConfig, WithNgramEmbedding};
+pub use ngram_lookup::NgramHash;
 pub use norm::Norm;
 pub use patches::{
     NormalizationTable, NormalizedImage, PatchEmbedding, PatchPosition, axial_rope_table, bicubic_taps,

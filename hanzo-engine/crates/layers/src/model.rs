@@ -2,6 +2,7 @@
 
 use burn::tensor::Tensor;
 use hanzo_engine_backend::Backend;
+use hanzo_engine_core::batch::Batch;
 use hanzo_engine_core::multimodal::MultimodalItem;
 use hanzo_engine_core::{Error, Result};
 use hanzo_engine_cpu::Activation;
@@ -62,9 +63,10 @@ pub trait Backbone: Send {
         false
     }
 
-    /// Whether a forward pass can be captured and replayed. A replay renews only the token ids, the position tables,
-    /// the block tables and the state slots, so a pass that uploads or downloads anything else cannot.
-    fn supports_cuda_graph(&self) -> bool {
+    /// Whether the forward pass of this decoding batch can be captured, or be a replay of another's. A replay renews only
+    /// the token ids, the block tables, the state slots and the [`BatchTables`](crate::BatchTables), so a pass that
+    /// uploads or downloads anything else cannot.
+    fn supports_cuda_graph(&self, _batch: &Batch) -> bool {
         false
     }
 }
@@ -83,6 +85,8 @@ pub trait Tower: Send {
 }
 
 /// The block of a layer that lets tokens see each other: attention or a recurrence.
+///
+/// A decoding step may be captured, so on one GPU it must take what it needs from the host through the context's tables.
 pub trait Mixer: Send {
     /// What the block keeps in the cache.
     fn cache_spec(&self) -> CacheSpec;
@@ -96,11 +100,6 @@ pub trait Mixer: Send {
     }
 
     fn has_experts(&self) -> bool {
-        false
-    }
-
-    /// See [`Backbone::supports_cuda_graph`].
-    fn supports_cuda_graph(&self) -> bool {
         false
     }
 }

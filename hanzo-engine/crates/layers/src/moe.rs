@@ -5,7 +5,7 @@
 //! each rank holds some of the experts whole (expert parallelism).
 
 use burn::tensor::Tensor;
-use hanzo_engine_backend::{Backend, GroupIds, HostRouter, LoadedRouter, Routes};
+use hanzo_engine_backend::{Backend, GroupIds, LoadedRouter, Routes};
 use hanzo_engine_core::Result;
 use hanzo_engine_cpu::Activation;
 
@@ -236,16 +236,16 @@ impl SparseMoe {
         &self.router
     }
 
-    /// With `experts`, which has `top_k` for each token, the router does not choose, and only weights those.
+    /// With `experts`, which has a row of `top_k` ids for each token, the router does not choose, and only weights those.
     pub(crate) fn forward_with_experts(
         &self,
         x: Tensor<2>,
-        experts: Option<&[usize]>,
+        experts: Option<Tensor<2>>,
         backend: &dyn Backend,
     ) -> Result<Tensor<2>> {
         let router_logits = self.router_proj.forward(x.clone());
         let routes = match experts {
-            Some(experts) => HostRouter(self.router.clone()).route_to(experts, router_logits, backend)?,
+            Some(experts) => self.loaded_router.route_to(experts, router_logits, backend)?,
             None => self.loaded_router.route(router_logits, backend)?,
         };
         let routed = self.mix_experts(x.clone(), routes, backend)?;

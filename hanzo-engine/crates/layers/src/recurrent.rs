@@ -137,10 +137,6 @@ impl Mixer for GatedDeltaNet {
     fn cache_spec(&self) -> CacheSpec {
         self.conv_scan.cache_spec()
     }
-
-    fn supports_cuda_graph(&self) -> bool {
-        true
-    }
 }
 
 pub struct Mamba2 {
@@ -197,10 +193,6 @@ impl Mixer for Mamba2 {
 
     fn cache_spec(&self) -> CacheSpec {
         self.conv_scan.cache_spec()
-    }
-
-    fn supports_cuda_graph(&self) -> bool {
-        true
     }
 }
 

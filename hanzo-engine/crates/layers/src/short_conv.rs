@@ -62,8 +62,4 @@ impl Mixer for ShortConv {
         // One tap reads the current token.
         CacheSpec::Recurrent(vec![(self.kernel_size - 1) * self.shard.range.len()])
     }
-
-    fn supports_cuda_graph(&self) -> bool {
-        true
-    }
 }

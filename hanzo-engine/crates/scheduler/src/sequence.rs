@@ -3,7 +3,7 @@
 use std::collections::VecDeque;
 use std::sync::Arc;
 
-use hanzo_engine_core::batch::{PromptMetadata, RequestId, SequenceId};
+use hanzo_engine_core::batch::{MAX_PRECEDING_TOKENS, PromptMetadata, RequestId, SequenceId};
 
 use crate::kv_cache::{BlockHashes, PrefixId, StateSlots};
 
@@ -71,6 +71,12 @@ impl Sequence {
     /// The tokens from position `start` on, followed by the draft tokens.
     pub fn tokens_from(&self, start: usize) -> impl Iterator<Item = u32> {
         self.tokens.iter().chain(&self.draft_tokens).skip(start).copied()
+    }
+
+    /// The few tokens before `position` that a batch carries.
+    pub fn tokens_preceding(&self, position: usize) -> Vec<u32> {
+        let count = position.min(MAX_PRECEDING_TOKENS);
+        self.tokens_from(position - count).take(count).collect()
     }
 
     /// The length of the next prefill chunk: at most `token_budget`, unless that would split a bidirectional span.

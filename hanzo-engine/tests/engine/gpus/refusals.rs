@@ -3,7 +3,9 @@
 use burn::tensor::Tensor;
 use hanzo_engine::Error;
 use hanzo_engine_backend::gpu::raw::{Adapter, AttentionMetadata, KernelChoice, SegmentTable, StateSlots};
-use hanzo_engine_backend::{Backend, GpuOptions, GroupIds, GroupedSource, LinearSource, gpu};
+use hanzo_engine_backend::{
+    Backend, GpuOptions, GroupIds, GroupedSource, LinearSource, RowLists, Sparsity, gpu,
+};
 use hanzo_engine_core::error::catch_panic;
 use hanzo_engine_cpu::{
     Activation, AttentionParams, CacheType, DType, MatrixSource, Recurrence, RecurrenceInputs,
@@ -129,23 +131,32 @@ fn a_cuda_graph_takes_only_block_tables_and_slots_that_its_launches_could() {
 fn latent_attention_stays_within_its_cache() {
     on_each_gpu(|backend| {
         let rows = |count| ones(backend, count, 8);
-        let reads = |row, second| LatentReads { rows: vec![0, row], tokens: vec![0..1, second] };
+        let reads =
+            |row, second| RowLists::from(LatentReads { rows: vec![0, row], tokens: vec![0..1, second] });
         let mut cache = backend.new_latent_cache(CacheType::F32, 8);
         cache.grow(1, 1).unwrap();
         let beyond = KV_BLOCK_SIZE as u32;
         let reason = format!("cache row {beyond} is out of range");
 
-        assert_refused(&reason, || cache.write(&[beyond], rows(1)));
-        assert_refused("the values must be", || cache.write(&[0, 1], rows(1)));
+        assert_refused(&reason, || cache.write(&reads(beyond, 0..2), rows(2)));
+        assert_refused("the values must be", || cache.write(&reads(1, 0..2), rows(1)));
         assert_refused(&reason, || cache.attend(&reads(beyond, 0..2), rows(2), 8, 1.0));
         assert_refused("a token reads 0..3", || cache.attend(&reads(1, 0..3), rows(2), 8, 1.0));
-        assert_refused("a token reads 1..1", || cache.attend(&reads(1, 1..1), rows(2), 8, 1.0));
+        assert_refused("a token reads no rows", || cache.attend(&reads(1, 1..1), rows(2), 8, 1.0));
         assert_refused("queries must be", || cache.attend(&reads(1, 0..2), rows(3), 8, 1.0));
         assert_refused("a value of 9", || cache.attend(&reads(1, 0..2), rows(2), 9, 1.0));
-        assert_refused(&reason, || cache.indexer_scores(&reads(beyond, 0..2), rows(2), ones(backend, 2, 1)));
-        assert_refused("the weights must be", || {
-            cache.indexer_scores(&reads(1, 0..2), rows(2), ones(backend, 2, 3))
-        });
+
+        let select = |row, weights, top_k| {
+            cache.select(
+                &reads(row, 0..2),
+                rows(2),
+                ones(backend, 2, weights),
+                Sparsity { top_k, group_size: 1 },
+            )
+        };
+        assert_refused(&reason, || select(beyond, 1, 1));
+        assert_refused("the weights must be", || select(1, 3, 1));
+        assert_refused("0 groups of 1 rows cannot be kept", || select(1, 1, 0));
     });
 }
 

@@ -1,10 +1,11 @@
 //! Decoding with the host out of the step: CUDA graphs, and sampling from the top k.
 
-use hanzo_engine::{BlockingModel, CompletionRequest, Device, IsqType, Speculation};
+use hanzo_engine::{BlockingModel, CompletionRequest, Device, IsqType, ModelDType, Speculation};
 
 use super::f32_model;
 use crate::architectures::{FULL_PRECISION, decoded};
 use crate::support::{Recording, Tiny, builder, gpus, in_own_process, largest_difference, reference_tokens};
+use crate::vision::{check_each, vision_builder};
 
 #[test]
 fn cuda_graphs_give_the_logits_of_the_cpu_alone_or_in_a_batch() {
@@ -24,40 +25,91 @@ fn cuda_graphs_give_the_logits_of_the_cpu_alone_or_in_a_batch() {
     });
 }
 
-/// The logits of sequences that decode together, of which the first is the first to end, and so on.
+/// The logits of sequences that decode together. Each is its tokens, and how many of those are its prompt.
+fn decode_batch(model: &BlockingModel, sequences: &[(&[u32], usize)]) -> Vec<f32> {
+    let recordings = Vec::from_iter(sequences.iter().map(|_| Recording::default()));
+    let requests = recordings
+        .iter()
+        .zip(sequences)
+        .map(|(recording, &(tokens, prompt))| recording.request(tokens, prompt));
+    assert!(model.send_completion_batch(Vec::from_iter(requests)).iter().all(Result::is_ok));
+    recordings.iter().flat_map(|recording| recording.rows().concat()).collect()
+}
+
+/// The same, for sequences with short prompts that each decode their number of `steps`.
 fn decode_together(model: &BlockingModel, steps: &[usize]) -> Vec<f32> {
     let tokens = reference_tokens(60);
-    let recordings = Vec::from_iter(steps.iter().map(|_| Recording::default()));
-    let request = |index: usize| recordings[index].request(&tokens[index..][..12 + steps[index]], 12);
-    assert!(
-        model.send_completion_batch(Vec::from_iter((0..steps.len()).map(request))).iter().all(Result::is_ok)
-    );
-    recordings.iter().flat_map(|recording| recording.rows().concat()).collect()
+    let sequences = steps.iter().enumerate().map(|(index, steps)| (&tokens[index..][..12 + steps], 12));
+    decode_batch(model, &Vec::from_iter(sequences))
+}
+
+/// Checks that `decode` makes each GPU capture a graph, and gives the CPU's logits.
+fn assert_captured(load: impl Fn(Device) -> BlockingModel, decode: impl Fn(&BlockingModel) -> Vec<f32>) {
+    let expected = decode(&load(Device::Cpu));
+    for device in gpus() {
+        let model = load(device);
+        let error = largest_difference(&decode(&model), &expected);
+        assert!(error < FULL_PRECISION, "off by {error}");
+        assert!(model.stats().recorded_steps > 0, "no step was captured");
+    }
+}
+
+fn f32_multimodal_model(folder: &tempfile::TempDir, device: Device) -> BlockingModel {
+    let builder = vision_builder(folder).with_device(device).with_dtype(ModelDType::F32);
+    builder.with_speculation(Speculation::Off).build_blocking().unwrap()
 }
 
 #[test]
 fn every_family_is_captured_with_a_padded_batch() {
-    // The sparse attention of these chooses its positions on the host, in the middle of a pass.
-    const EAGER: [&str; 6] =
-        ["deepseek_v32", "deepseek_v4", "glm_moe_dsa", "qwen4_exp_text", "qwen4_moe_text", "qwen4_text"];
-    let devices = gpus();
     in_own_process(&[], || {
-        let mut eager = Vec::new();
-        for tiny in Tiny::all() {
+        check_each(Tiny::all(), |tiny| {
             let folder = tiny.folder();
-            let expected =
-                decode_together(&f32_model(&folder, Device::Cpu).build_blocking().unwrap(), &[8; 3]);
-            for &device in &devices {
-                let model = f32_model(&folder, device).build_blocking().unwrap();
-                let error = largest_difference(&decode_together(&model, &[8; 3]), &expected);
-                assert!(error < FULL_PRECISION, "{} is off by {error}", tiny.name);
-                if model.stats().recorded_steps == 0 && !eager.contains(&tiny.name) {
-                    eager.push(tiny.name.clone());
-                }
-            }
-        }
-        eager.sort();
-        assert_eq!(eager, EAGER);
+            let load = |device| f32_model(&folder, device).build_blocking().unwrap();
+            assert_captured(load, |model| decode_together(model, &[8; 3]));
+        });
+    });
+}
+
+#[test]
+fn the_decoders_that_only_multimodal_models_have_are_captured() {
+    // Llama 4 starts a new chunk of attention at position 16, which is a replay.
+    let models = [("vision", "llama4"), ("vision", "mllama"), ("hearing", "gemma3n"), ("hearing", "gemma4")];
+    in_own_process(&[], || {
+        check_each(models.into_iter().map(|(group, name)| Tiny::of(group, name)), |tiny| {
+            let folder = tiny.folder();
+            assert_captured(
+                |device| f32_multimodal_model(&folder, device),
+                |model| decode_together(model, &[8; 3]),
+            );
+        });
+    });
+}
+
+#[test]
+fn gemma_3n_embeds_a_token_of_its_vision_vocabulary_between_replays() {
+    const VISION_TOKEN: u32 = 263;
+    in_own_process(&[], || {
+        let folder = Tiny::of("hearing", "gemma3n").folder();
+        let mut tokens = reference_tokens(22);
+        tokens[18] = VISION_TOKEN;
+        assert_captured(
+            |device| f32_multimodal_model(&folder, device),
+            |model| decode_batch(model, &[(&tokens, 12)]),
+        );
+    });
+}
+
+#[test]
+fn replays_choose_the_rows_of_sparse_attention_and_end_its_groups() {
+    // The indexers keep at most 200 positions. The sequences end their groups of 4 and of 128 in different steps.
+    let tokens = reference_tokens(270);
+    let sequences = [(&tokens[..262], 246), (&tokens[3..][..259], 243), (&tokens[7..][..17], 1)];
+    in_own_process(&[], || {
+        check_each(["deepseek_v4", "glm_moe_dsa", "qwen4_text"].into_iter().map(Tiny::named), |tiny| {
+            let folder = tiny.folder();
+            let load = |device| f32_model(&folder, device).with_prefill_chunk(1000).build_blocking().unwrap();
+            assert_captured(load, |model| decode_batch(model, &sequences));
+        });
     });
 }
 

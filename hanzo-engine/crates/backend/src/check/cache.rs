@@ -1,11 +1,13 @@
 //! The GPU self-test's checks of the operations that use a KV cache or a recurrent state.
 
+use std::ops::Range;
+
 use hanzo_engine_core::Result;
 use hanzo_engine_cpu::{AttentionParams, CacheType, Recurrence, RecurrenceInputs, TrailingRope};
 use hanzo_engine_types::{AttentionSpan, LatentReads, StateSegment};
 
 use super::{Checker, F16_BOUND, F32_BOUND, noise, strided, vector};
-use crate::PartialAttention;
+use crate::{PartialAttention, RowLists, Sinkhorn, Sparsity};
 
 const CACHE_TYPES: [CacheType; 3] = [CacheType::F32, CacheType::F16, CacheType::F8E4M3];
 const BLOCKS: usize = 60;
@@ -20,6 +22,16 @@ fn exact_in_fp8(seed: usize, len: usize) -> Vec<f32> {
 /// Block numbers in reverse, so that a kernel which ignores the block table fails.
 fn reversed_blocks() -> Vec<u32> {
     (0..BLOCKS as u32).rev().collect()
+}
+
+/// The first `count` cache rows in reverse, with a list for each of `ranges` of them.
+fn reversed_rows(count: u32, ranges: impl IntoIterator<Item = Range<usize>>) -> RowLists {
+    LatentReads { rows: (0..count).rev().collect(), tokens: ranges.into_iter().collect() }.into()
+}
+
+/// The same rows, each in a list by itself.
+fn single_rows(count: u32) -> RowLists {
+    reversed_rows(count, (0..count as usize).map(|index| index..index + 1))
 }
 
 fn span(start: usize, len: usize, lookahead: usize, block_table: &[u32]) -> AttentionSpan<'_> {
@@ -95,20 +107,20 @@ impl Checker<'_> {
     pub(super) fn check_latent_attention(&mut self) -> Result<()> {
         const HEADS: usize = 3;
         const WIDTH: usize = 90;
-        let reads = LatentReads { rows: (0..150).rev().collect(), tokens: vec![0..1, 5..70, 0..150] };
-        let tokens = reads.tokens.len();
+        let reads = reversed_rows(150, [0..1, 5..70, 0..150]);
         for cache_type in CACHE_TYPES {
             self.compare(format!("latent attention in {cache_type:?}"), F32_BOUND, |backend| {
                 let mut cache = backend.new_latent_cache(cache_type, WIDTH);
                 cache.grow(10, 10)?;
-                cache.write(&reads.rows, backend.upload(exact_in_fp8(2, 150 * WIDTH), WIDTH));
+                cache.write(&single_rows(150), backend.upload(exact_in_fp8(2, 150 * WIDTH), WIDTH));
                 // Reallocating must keep what was written.
                 cache.grow(20, 20)?;
-                let queries = strided(backend, 1, tokens * HEADS, WIDTH);
-                let sparse = vec![
-                    cache.attend(&reads, queries.clone(), 70, 0.2),
-                    cache.indexer_scores(&reads, queries, strided(backend, 3, tokens, HEADS)),
-                ];
+                // Only the last row of a list is written, and none if it is empty.
+                cache.write(
+                    &reversed_rows(150, [3..9, 20..20]),
+                    backend.upload(exact_in_fp8(6, 2 * WIDTH), WIDTH),
+                );
+                let sparse = vec![cache.attend(&reads, strided(backend, 1, 3 * HEADS, WIDTH), 70, 0.2)];
                 let dense =
                     [span(0, 21, 0, &[12, 10]), span(140, 1, 0, &[3, 1, 4, 0, 5, 8, 2, 6, 7])].map(|span| {
                         let queries = strided(backend, 4, span.len * HEADS, WIDTH);
@@ -121,18 +133,47 @@ impl Checker<'_> {
         Ok(())
     }
 
+    pub(super) fn check_sparse_selection(&mut self) -> Result<()> {
+        const HEADS: usize = 2;
+        const WIDTH: usize = 6;
+        const ROWS: usize = 1200;
+        let ranges = [0..1, 7..7, 5..70, 0..ROWS, 100..1103];
+        let lists = reversed_rows(ROWS as u32, ranges.clone());
+        // Small integers, whose scores are exact on every backend, and often tie.
+        let integers = |seed, len| noise(seed, len).into_iter().map(|value| (2.0 * value).round()).collect();
+        for (top_k, group_size) in [(1, 1), (64, 1), (700, 1), (16, 4), (90, 7)] {
+            self.compare(format!("the best {top_k} groups of {group_size} cached rows"), 0.0, |backend| {
+                let mut cache = backend.new_latent_cache(CacheType::F16, WIDTH);
+                cache.grow(80, 80)?;
+                cache.write(&single_rows(ROWS as u32), backend.upload(integers(1, ROWS * WIDTH), WIDTH));
+                let queries = backend.upload(integers(2, ranges.len() * HEADS * WIDTH), WIDTH);
+                let weights = backend.upload(integers(3, ranges.len() * HEADS), HEADS);
+                let kept = cache.select(&lists, queries, weights, Sparsity { top_k, group_size });
+                let kept = kept.to_host();
+                let mut lens_and_rows = Vec::new();
+                for range in &kept.tokens {
+                    lens_and_rows.push(range.len() as f32);
+                    lens_and_rows.extend(kept.rows[range.clone()].iter().map(|&row| row as f32));
+                }
+                Ok(vec![backend.upload(lens_and_rows, 1)])
+            })?;
+        }
+        Ok(())
+    }
+
     /// Checks the operations of compressed attention, and of the residual streams around it.
     pub(super) fn check_compressed_attention(&mut self) -> Result<()> {
         const HEADS: usize = 3;
         const WIDTH: usize = 90;
-        let reads = LatentReads { rows: (0..150).rev().collect(), tokens: vec![0..1, 5..5, 5..70, 0..150] };
-        let groups = LatentReads { rows: reads.rows.clone(), tokens: vec![0..4, 0..8, 20..148] };
-        let tokens = reads.tokens.len();
+        let ranges = [0..1, 5..5, 5..70, 0..150];
+        let tokens = ranges.len();
+        let reads = reversed_rows(150, ranges);
+        let groups = reversed_rows(150, [0..4, 0..8, 20..148]);
         for cache_type in CACHE_TYPES {
             self.compare(format!("compressed attention in {cache_type:?}"), F32_BOUND, |backend| {
                 let mut cache = backend.new_latent_cache(cache_type, WIDTH);
                 cache.grow(10, 10)?;
-                cache.write(&reads.rows, backend.upload(exact_in_fp8(2, 150 * WIDTH), WIDTH));
+                cache.write(&single_rows(150), backend.upload(exact_in_fp8(2, 150 * WIDTH), WIDTH));
                 let [queries, output] = [1, 3].map(|seed| strided(backend, seed, tokens * HEADS, WIDTH));
                 let so_far = PartialAttention { output, log_sums: strided(backend, 4, tokens * HEADS, 1) };
                 let PartialAttention { output, log_sums } =
@@ -148,8 +189,11 @@ impl Checker<'_> {
             let x = strided(backend, 1, tokens, HEADS * WIDTH);
             let rope = TrailingRope { head_dim: WIDTH, norm_epsilon: Some(0.01), is_inverse: true };
             let rotated = backend.trailing_rope(x.clone(), strided(backend, 2, tokens, 20), rope);
-            let weights = noise(3, tokens * HEADS * (HEADS + 1));
-            Ok(vec![rotated, backend.mix_streams(x, strided(backend, 4, tokens, WIDTH), weights)])
+            let sinkhorn = Sinkhorn { streams: HEADS, iterations: 3, epsilon: 0.01 };
+            let weights =
+                backend.stream_weights(strided(backend, 3, tokens, (2 + HEADS) * HEADS), sinkhorn)?;
+            let mixed = backend.mix_streams(x, strided(backend, 4, tokens, WIDTH), weights.mixing);
+            Ok(vec![rotated, weights.read, mixed])
         })
     }
 

@@ -43,6 +43,7 @@ pub fn check_kernels(gpu: &OpenGpu) -> Result<Vec<KernelCheck>> {
         checker.check_paged_attention()?;
         checker.check_attention_without_write()?;
         checker.check_latent_attention()?;
+        checker.check_sparse_selection()?;
         checker.check_compressed_attention()?;
         checker.check_recurrences()
     })?;

@@ -60,14 +60,24 @@ impl Checker<'_> {
                 expert_scales: noise(2, num_experts),
             };
             self.compare(format!("{name} routing among {num_experts} experts"), F32_BOUND, |backend| {
-                let routes =
-                    backend.load_router(&router).route(strided(backend, 3, 9, num_experts), backend)?;
+                let loaded = backend.load_router(&router);
+                let logits = strided(backend, 3, 9, num_experts);
+                let given = (0..9 * top_k).map(|route| (route * route % num_experts) as f32).collect();
+                let given = loaded.route_to(backend.upload(given, top_k), logits.clone(), backend)?;
+                let given_ids = given.experts.to_host().iter().map(|&id| id as f32).collect();
+                let routes = loaded.route(logits, backend)?;
                 // Each token's routes are compared in order of expert.
                 let ids = routes.experts.to_host();
                 let mut order = Vec::from_iter(0..ids.len());
                 order.sort_by_key(|&route| (route / top_k, ids[route]));
                 let sorted_ids = order.iter().map(|&route| ids[route] as f32).collect();
-                Ok(vec![backend.upload(sorted_ids, 1), backend.gather(&routes.weights, order.into_iter())])
+                let sorted_weights = backend.gather(&routes.weights, order.into_iter());
+                Ok(vec![
+                    backend.upload(sorted_ids, 1),
+                    sorted_weights,
+                    backend.upload(given_ids, 1),
+                    given.weights,
+                ])
             })?;
         }
         Ok(())

@@ -5,10 +5,10 @@ use hanzo_engine_core::{Error, Result};
 use hanzo_engine_cpu::{
     AttentionParams, EntryStorage, PagedKvCache, PagedLatentCache, Recurrence, RecurrenceInputs,
 };
-use hanzo_engine_types::{AttentionSpan, LatentReads, StateSegment};
+use hanzo_engine_types::{AttentionSpan, StateSegment};
 
 use super::{Contiguous, CpuBackend};
-use crate::{Backend, CacheStore, KvCache, LatentCache, PartialAttention, StateSlots};
+use crate::{Backend, CacheStore, KvCache, LatentCache, PartialAttention, RowLists, Sparsity, StateSlots};
 
 /// Pairs one kind of cache storage with the kernels that operate on it.
 pub(super) struct CpuCache<Storage> {
@@ -77,38 +77,59 @@ impl KvCache for CpuCache<PagedKvCache> {
 }
 
 impl LatentCache for CpuCache<PagedLatentCache> {
-    fn write(&mut self, slot_mapping: &[u32], latents: Tensor<2>) {
-        self.backend.cpu.write_latents(&mut self.storage, slot_mapping, &Contiguous::new(latents));
+    fn write(&mut self, lists: &RowLists, latents: Tensor<2>) {
+        let [_, width] = latents.dims();
+        let lists = lists.to_host();
+        for (range, latent) in lists.tokens.iter().zip(Contiguous::new(latents).chunks_exact(width)) {
+            if let Some(&row) = lists.rows[range.clone()].last() {
+                self.backend.cpu.write_latents(&mut self.storage, &[row], latent);
+            }
+        }
     }
 
-    fn attend(&self, reads: &LatentReads, queries: Tensor<2>, value_len: usize, scale: f32) -> Tensor<2> {
+    fn attend(&self, reads: &RowLists, queries: Tensor<2>, value_len: usize, scale: f32) -> Tensor<2> {
         let queries = Contiguous::new(queries);
-        let output = self.backend.cpu.latent_attention(&self.storage, reads, &queries, value_len, scale);
+        let output =
+            self.backend.cpu.latent_attention(&self.storage, &reads.to_host(), &queries, value_len, scale);
         self.backend.upload(output, value_len)
     }
 
-    fn indexer_scores(&self, reads: &LatentReads, queries: Tensor<2>, weights: Tensor<2>) -> Tensor<2> {
+    fn select(
+        &self,
+        lists: &RowLists,
+        queries: Tensor<2>,
+        weights: Tensor<2>,
+        sparsity: Sparsity,
+    ) -> RowLists {
         let [queries, weights] = [queries, weights].map(Contiguous::new);
-        let scores = self.backend.cpu.indexer_scores(&self.storage, reads, &queries, &weights);
-        let width = scores.len();
-        self.backend.upload(scores, width)
+        sparsity.select(&lists.to_host(), |keys| {
+            self.backend.cpu.indexer_scores(&self.storage, keys, &queries, &weights)
+        })
     }
 
     fn extend_attention(
         &self,
-        reads: &LatentReads,
+        reads: &RowLists,
         queries: Tensor<2>,
         scale: f32,
         so_far: PartialAttention,
     ) -> PartialAttention {
         let [queries, mut output, mut log_sums] =
             [queries, so_far.output, so_far.log_sums].map(Contiguous::new);
-        self.backend.cpu.extend_attention(&self.storage, reads, &queries, scale, &mut output, &mut log_sums);
+        self.backend.cpu.extend_attention(
+            &self.storage,
+            &reads.to_host(),
+            &queries,
+            scale,
+            &mut output,
+            &mut log_sums,
+        );
         PartialAttention { output: output.into_tensor(), log_sums: log_sums.into_tensor() }
     }
 
-    fn pool(&self, groups: &LatentReads) -> Tensor<2> {
-        let pooled = self.backend.cpu.pool_latents(&self.storage, groups);
+    fn pool(&self, groups: &RowLists) -> Tensor<2> {
+        let groups = groups.to_host();
+        let pooled = self.backend.cpu.pool_latents(&self.storage, &groups);
         let width = pooled.len() / groups.tokens.len();
         self.backend.upload(pooled, width)
     }

@@ -211,9 +211,10 @@ impl Backend for CpuBackend {
         x.into_tensor()
     }
 
-    fn mix_streams(&self, streams: Tensor<2>, added: Tensor<2>, weights: Vec<f32>) -> Tensor<2> {
+    fn mix_streams(&self, streams: Tensor<2>, added: Tensor<2>, weights: Tensor<2>) -> Tensor<2> {
         let [_, width] = streams.dims();
-        let output = self.cpu.mix_streams(&Contiguous::new(streams), &Contiguous::new(added), &weights);
+        let [streams, added, weights] = [streams, added, weights].map(Contiguous::new);
+        let output = self.cpu.mix_streams(&streams, &added, &weights);
         self.upload(output, width)
     }
 

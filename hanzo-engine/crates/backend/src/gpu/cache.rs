@@ -7,10 +7,10 @@ use hanzo_engine_gpu::{
     self as kernels, AttentionMetadata, DeviceAttentionMetadata, DeviceSegments, Gpu, Handle,
     PagedAttentionArgs, PagedKvCache, PagedLatentCache, SegmentTable,
 };
-use hanzo_engine_types::{AttentionSpan, LatentReads, StateSegment};
+use hanzo_engine_types::{AttentionSpan, StateSegment};
 
 use super::{GpuBackend, buffer, to_engine_error};
-use crate::{CacheStore, KvCache, LatentCache, PartialAttention, StateSlots};
+use crate::{CacheStore, KvCache, LatentCache, PartialAttention, RowLists, Sparsity, StateSlots};
 
 /// Pairs one kind of cache storage with the kernels that operate on it.
 pub(super) struct GpuCache<Storage> {
@@ -209,11 +209,13 @@ impl EntryBuffer for PagedLatentCache {
 }
 
 impl LatentCache for GpuCache<PagedLatentCache> {
-    fn write(&mut self, slot_mapping: &[u32], latents: Tensor<2>) {
-        self.backend.gpu().write_latents(&self.storage, slot_mapping, &buffer(latents));
+    fn write(&mut self, lists: &RowLists, latents: Tensor<2>) {
+        let lists = self.backend.device_row_lists(lists);
+        self.backend.gpu().write_latents(&self.storage, &lists, &buffer(latents));
     }
 
-    fn attend(&self, reads: &LatentReads, queries: Tensor<2>, value_len: usize, scale: f32) -> Tensor<2> {
+    fn attend(&self, reads: &RowLists, queries: Tensor<2>, value_len: usize, scale: f32) -> Tensor<2> {
+        let reads = &self.backend.device_row_lists(reads);
         let queries = buffer(queries);
         let output = self.backend.gpu().latent_attention(&self.storage, reads, &queries, value_len, scale);
         self.backend.tensor(output, value_len)
@@ -236,16 +238,24 @@ impl LatentCache for GpuCache<PagedLatentCache> {
         self.backend.tensor(output, value_len)
     }
 
-    fn indexer_scores(&self, reads: &LatentReads, queries: Tensor<2>, weights: Tensor<2>) -> Tensor<2> {
-        let score_count = reads.tokens.iter().map(|keys| keys.len()).sum();
-        let scores =
-            self.backend.gpu().indexer_scores(&self.storage, reads, &buffer(queries), &buffer(weights));
-        self.backend.tensor(scores, score_count)
+    fn select(
+        &self,
+        lists: &RowLists,
+        queries: Tensor<2>,
+        weights: Tensor<2>,
+        sparsity: Sparsity,
+    ) -> RowLists {
+        let Sparsity { top_k, group_size } = sparsity;
+        let lists = self.backend.device_row_lists(lists);
+        let inputs = [queries, weights].map(buffer);
+        let kept =
+            self.backend.gpu().select_rows(&self.storage, &lists, inputs.each_ref(), top_k, group_size);
+        self.backend.row_lists(kept)
     }
 
     fn extend_attention(
         &self,
-        reads: &LatentReads,
+        reads: &RowLists,
         queries: Tensor<2>,
         scale: f32,
         so_far: PartialAttention,
@@ -254,7 +264,7 @@ impl LatentCache for GpuCache<PagedLatentCache> {
         let so_far = [so_far.output, so_far.log_sums].map(buffer);
         let [output, log_sums] = self.backend.gpu().extend_attention(
             &self.storage,
-            reads,
+            &self.backend.device_row_lists(reads),
             &buffer(queries),
             scale,
             so_far.each_ref(),
@@ -265,8 +275,8 @@ impl LatentCache for GpuCache<PagedLatentCache> {
         }
     }
 
-    fn pool(&self, groups: &LatentReads) -> Tensor<2> {
-        let pooled = self.backend.gpu().pool_latents(&self.storage, groups);
+    fn pool(&self, groups: &RowLists) -> Tensor<2> {
+        let pooled = self.backend.gpu().pool_latents(&self.storage, &self.backend.device_row_lists(groups));
         self.backend.tensor(pooled, self.storage.width() / 2)
     }
 }

@@ -13,12 +13,12 @@ use std::ops::Range;
 use burn::tensor::Tensor;
 use hanzo_engine_core::Result;
 use hanzo_engine_gpu::{
-    AttentionLayout, AttentionMetadata, DeviceAttentionMetadata, DeviceSegments, Gpu, Graph, Handle,
-    SamplingInputs, SamplingLayout, SegmentLayout, SegmentTable,
+    AttentionLayout, AttentionMetadata, DeviceAttentionMetadata, DeviceRowLists, DeviceSegments, Gpu, Graph,
+    Handle, RowListLayout, RowListTable, SamplingInputs, SamplingLayout, SegmentLayout, SegmentTable,
 };
 
 use super::{GpuBackend, UploadedInputs, buffer};
-use crate::{BatchOutput, CudaGraphRunner, ForwardFn, GraphStep};
+use crate::{BatchOutput, CudaGraphRunner, DeviceTables, ForwardFn, GraphStep};
 
 /// A capture takes as long as several eager steps, so a shape is captured only once it has been seen this often.
 const CAPTURE_THRESHOLD: u8 = 3;
@@ -37,6 +37,7 @@ struct BatchShape {
     /// The layout of the attention metadata, for full-attention layers and for sliding-window layers.
     attention: [AttentionLayout; 2],
     segments: SegmentLayout,
+    row_lists: Vec<RowListLayout>,
     sampling: Option<SamplingLayout>,
 }
 
@@ -45,9 +46,10 @@ struct GraphInputs {
     /// The attention metadata for full-attention layers and for sliding-window layers.
     attention_metadata: [AttentionMetadata; 2],
     segments: SegmentTable,
+    row_lists: Vec<RowListTable>,
     sampling: Option<SamplingLayout>,
-    /// The token ids, the two attention metadata tables, the segments, the edits of the logits and the position
-    /// tables, each at an aligned offset.
+    /// The token ids, the two attention metadata tables, the segments, the edits of the logits, the lists of
+    /// rows and the tables of values, each at an aligned offset.
     words: Vec<u32>,
     /// Where each of those parts is in `words`, in that order.
     parts: Vec<Range<usize>>,
@@ -58,12 +60,12 @@ impl GraphInputs {
     const FIRST_ATTENTION_METADATA: usize = 1;
     const SEGMENTS: usize = 3;
     const LOGIT_EDITS: usize = 4;
-    const FIRST_POSITION_TABLE: usize = 5;
+    const FIRST_ROW_LISTS: usize = 5;
 
     fn new(step: &GraphStep) -> Self {
         let batch = step.batch;
-        let attention_metadata =
-            [false, true].map(|has_window| AttentionMetadata::new(&batch.attention_spans(has_window)));
+        let attention_metadata = step.attention_spans.each_ref().map(|spans| AttentionMetadata::new(spans));
+        let row_lists = Vec::from_iter(step.tables.row_lists.iter().map(RowListTable::new));
         let segments = SegmentTable::new(&batch.state_segments);
         let sampling =
             step.top_k.map(|request| SamplingInputs::new(request, batch.tokens.len(), step.vocab_size));
@@ -72,7 +74,8 @@ impl GraphInputs {
         tables.extend(attention_metadata.iter().map(AttentionMetadata::words));
         tables.push(segments.words());
         tables.push(sampling.as_ref().map_or(&[], |sampling| &sampling.words));
-        tables.extend(step.position_tables.iter().map(|table| bytemuck::cast_slice::<f32, u32>(table)));
+        tables.extend(row_lists.iter().map(RowListTable::words));
+        tables.extend(step.tables.values.iter().map(|table| bytemuck::cast_slice::<f32, u32>(&table.values)));
 
         let (offsets, _) = Gpu::aligned_offsets(tables.iter().map(|table| table.len()));
         let mut words = Vec::new();
@@ -85,6 +88,7 @@ impl GraphInputs {
         Self {
             attention_metadata,
             segments,
+            row_lists,
             sampling: sampling.map(|sampling| sampling.layout),
             words,
             parts,
@@ -96,6 +100,7 @@ impl GraphInputs {
             query_lens: step.batch.sequences.iter().map(|sequence| sequence.len).collect(),
             attention: self.attention_metadata.each_ref().map(AttentionMetadata::layout),
             segments: self.segments.layout(),
+            row_lists: self.row_lists.iter().map(RowListTable::layout).collect(),
             sampling: self.sampling,
         }
     }
@@ -109,6 +114,8 @@ struct CapturedGraph {
     attention_metadata: [DeviceAttentionMetadata; 2],
     /// The part that the recurrent kernels read.
     segments: DeviceSegments,
+    /// The parts that sparse and compressed attention read.
+    row_lists: Vec<DeviceRowLists>,
     /// Every replay writes its logits to this same tensor, and any top k to this same buffer.
     logits: Tensor<2>,
     selection: Option<Handle>,
@@ -117,11 +124,14 @@ struct CapturedGraph {
 impl CapturedGraph {
     /// Overwrites the input buffer for another batch of the same shape.
     fn set_inputs(&self, gpu: &Gpu, inputs: GraphInputs) {
-        // The kernels do not check their indices, so the new block tables and slots are checked here.
+        // The kernels do not check their indices, so the new block tables, slots and rows are checked here.
         for (captured, replacement) in self.attention_metadata.iter().zip(&inputs.attention_metadata) {
             captured.check_replacement(replacement);
         }
         self.segments.check_replacement(&inputs.segments);
+        for (captured, replacement) in self.row_lists.iter().zip(&inputs.row_lists) {
+            captured.check_replacement(replacement);
+        }
         gpu.overwrite(&self.input_buffer, inputs.words);
     }
 }
@@ -160,7 +170,7 @@ impl CudaGraphs {
     /// Captures `forward`, with a new input buffer that is laid out for `inputs`. `None` if no graph could be captured this time.
     fn capture(
         &mut self,
-        token_ids: &[u32],
+        step: &GraphStep,
         shape: BatchShape,
         inputs: &GraphInputs,
         forward: ForwardFn,
@@ -177,25 +187,33 @@ impl CudaGraphs {
         // SAFETY: each part must hold the words that it is said to, or others that `check_replacement` accepted.
         // They were just uploaded from those, or as the zeros that segments may be. The only later writer is `set_inputs`, which calls
         // `check_replacement` first, and writes at the same offsets because its batch has the same shape.
-        let (attention_metadata, segments) = unsafe {
+        let (attention_metadata, segments, row_lists) = unsafe {
             let metadata = [0, 1].map(|index| {
                 let buffer = part(GraphInputs::FIRST_ATTENTION_METADATA + index);
                 DeviceAttentionMetadata::in_buffer(inputs.attention_metadata[index].clone(), buffer)
             });
-            (metadata, DeviceSegments::in_buffer(inputs.segments.clone(), part(GraphInputs::SEGMENTS)))
+            let segments = DeviceSegments::in_buffer(inputs.segments.clone(), part(GraphInputs::SEGMENTS));
+            let tables = inputs.row_lists.iter().zip(GraphInputs::FIRST_ROW_LISTS..);
+            let row_lists =
+                Vec::from_iter(tables.map(|(table, index)| DeviceRowLists::in_buffer(table, part(index))));
+            (metadata, segments, row_lists)
         };
 
         // Make the layers find their inputs already uploaded, so that the captured kernels read `input_buffer`.
         *backend.uploaded() = UploadedInputs {
-            token_ids: Some((token_ids.to_vec(), part(GraphInputs::TOKEN_IDS))),
+            token_ids: Some((step.batch.tokens.clone(), part(GraphInputs::TOKEN_IDS))),
             attention_metadata: attention_metadata.clone().map(Some),
             segments: Some(segments.clone()),
         };
-        let position_table = |index| backend.tensor(part(index), inputs.parts[index].len() / token_ids.len());
+        let device_tables = || {
+            let values = step.tables.values.iter().zip(GraphInputs::FIRST_ROW_LISTS + row_lists.len()..);
+            DeviceTables {
+                values: values.map(|(table, index)| backend.tensor(part(index), table.width)).collect(),
+                row_lists: row_lists.iter().map(|lists| backend.row_lists(lists.clone())).collect(),
+            }
+        };
         let outcome = gpu.capture_cuda_graph(|| {
-            let logits = forward(
-                (GraphInputs::FIRST_POSITION_TABLE..inputs.parts.len()).map(position_table).collect(),
-            )?;
+            let logits = forward(device_tables())?;
             let selection = inputs.sampling.map(|layout| {
                 let edits = layout.has_edits().then(|| part(GraphInputs::LOGIT_EDITS));
                 gpu.select_top_k(&buffer(logits.clone()), edits.as_ref(), layout)
@@ -212,6 +230,7 @@ impl CudaGraphs {
                 input_buffer,
                 attention_metadata,
                 segments,
+                row_lists,
                 logits,
                 selection,
             }),
@@ -241,7 +260,7 @@ impl CudaGraphRunner for CudaGraphs {
         let captured = if let Some(captured) = self.take_graph(&shape) {
             captured
         } else if self.should_capture(&shape)
-            && let Some(captured) = self.capture(&step.batch.tokens, shape, &inputs, forward)
+            && let Some(captured) = self.capture(step, shape, &inputs, forward)
         {
             if self.graphs.len() >= MAX_GRAPHS {
                 self.graphs.pop_front();
@@ -257,8 +276,9 @@ impl CudaGraphRunner for CudaGraphs {
         //   runner, and `clear` drops the graph whenever the KV cache moves.
         // - Unused by other work: all work is on one stream.
         // - In bounds: every launch was checked when it was captured, and only the input buffer has changed since.
-        //   Its attention metadata and segments passed `check_replacement`, the kernels that read token ids and
-        //   edits are safe for any, and the position tables are not indices.
+        //   Its attention metadata, segments and lists of rows passed `check_replacement`. The kernels that read
+        //   token ids, edits and given experts are safe for any. The only other values that serve as indices are
+        //   positions modulo the number of rows that they index.
         unsafe { captured.graph.replay() }.map_err(|error| self.backend.step_failed(error.into()))?;
         let selection = captured.selection.as_ref().zip(captured.shape.sampling);
         let output = self.backend.download_logits(captured.logits.clone(), selection, step.output_rows);

@@ -113,11 +113,19 @@ impl GpuRouter {
         let parameters = backend.gpu().upload(kernels::router_parameters(router));
         Self { router: router.clone(), parameters, backend: backend.clone() }
     }
+
+    fn routes(&self, [ids, weights]: [Handle; 2]) -> Routes {
+        Routes { experts: self.backend.group_ids(ids), weights: self.backend.tensor(weights, 1) }
+    }
 }
 
 impl LoadedRouter for GpuRouter {
     fn route(&self, logits: Tensor<2>, _backend: &dyn Backend) -> Result<Routes> {
-        let [ids, weights] = self.backend.gpu().route(&buffer(logits), &self.router, &self.parameters);
-        Ok(Routes { experts: self.backend.group_ids(ids), weights: self.backend.tensor(weights, 1) })
+        Ok(self.routes(self.backend.gpu().route(&buffer(logits), &self.router, &self.parameters)))
+    }
+
+    fn route_to(&self, experts: Tensor<2>, logits: Tensor<2>, _backend: &dyn Backend) -> Result<Routes> {
+        let [experts, logits] = [experts, logits].map(buffer);
+        Ok(self.routes(self.backend.gpu().route_to(&experts, &logits, &self.router, &self.parameters)))
     }
 }

@@ -7,6 +7,7 @@ mod comparison;
 mod cuda_graph;
 mod discovery;
 mod matrices;
+mod row_lists;
 
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 
@@ -24,14 +25,16 @@ use hanzo_engine_gpu::{
     self as kernels, DeviceAttentionMetadata, DeviceSegments, Gpu, Handle, Norm, PagedLatentCache, RopeInput,
     SamplingInputs, SamplingLayout,
 };
-use hanzo_engine_types::{Router, TopKRequest};
+use hanzo_engine_types::{LatentReads, Router, TopKRequest};
 
 use self::cache::GpuCache;
 use self::cuda_graph::CudaGraphs;
 use self::matrices::{GpuGroupedMatrices, GpuMatrices, GpuRouter};
+pub use self::row_lists::GpuRowLists;
 use crate::{
     Backend, BatchOutput, CudaGraphRunner, FastKernel, GroupIds, GroupedMatrices, GroupedSource, HeadNorms,
-    KvCache, LatentCache, LinearSource, LoadedRouter, Matrices, StateSlots,
+    KvCache, LatentCache, LinearSource, LoadedRouter, Matrices, RowLists, Sinkhorn, StateSlots,
+    StreamWeights,
 };
 
 #[derive(Clone)]
@@ -252,8 +255,18 @@ impl Backend for GpuBackend {
         self.tensor(output, width)
     }
 
+    fn stream_weights(&self, logits: Tensor<2>, params: Sinkhorn) -> Result<StreamWeights> {
+        let Sinkhorn { streams, iterations, epsilon } = params;
+        let [read, mixing] = self.gpu().stream_weights(&buffer(logits), streams, iterations, epsilon);
+        Ok(StreamWeights { read: self.tensor(read, 1), mixing: self.tensor(mixing, streams + 1) })
+    }
+
     fn upload(&self, values: Vec<f32>, width: usize) -> Tensor<2> {
         self.tensor(self.gpu().upload(values), width)
+    }
+
+    fn upload_row_lists(&self, lists: LatentReads) -> RowLists {
+        self.row_lists(self.gpu().upload_row_lists(&lists))
     }
 
     fn download(&self, x: Tensor<2>) -> Result<Vec<f32>> {

@@ -9,7 +9,7 @@ use hanzo_engine_cpu::{AttentionParams, Recurrence, RecurrenceInputs};
 use hanzo_engine_types::{AttentionSpan, KV_BLOCK_SIZE, LatentReads, StateSegment};
 
 use super::ReferenceBackend;
-use crate::{Backend, CacheStore, KvCache, LatentCache, PartialAttention, StateSlots};
+use crate::{Backend, CacheStore, KvCache, LatentCache, PartialAttention, RowLists, Sparsity, StateSlots};
 
 /// Serves as a KV cache, a latent cache or state slots.
 pub(super) struct ReferenceCache {
@@ -87,18 +87,18 @@ impl ReferenceCache {
         probabilities.matmul(values).swap_dims(0, 1).reshape([span.len, width])
     }
 
-    /// For each token, the latents that it reads and the dot products of its queries with them.
+    /// For each token whose list is not empty: its index, its rows, and the dot products of its queries with them.
     fn latents_and_scores(
         &self,
         reads: &LatentReads,
         queries: Tensor<2>,
-    ) -> impl Iterator<Item = (Tensor<2>, Tensor<2>)> {
-        let all_latents = self.concat_slots(reads.rows.iter().map(|&row| row as usize));
+    ) -> impl Iterator<Item = (usize, Tensor<2>, Tensor<2>)> {
         let heads = queries.dims()[0] / reads.tokens.len();
-        reads.tokens.iter().enumerate().map(move |(token, visible)| {
-            let latents = all_latents.clone().narrow(0, visible.start, visible.len());
+        let not_empty = reads.tokens.iter().enumerate().filter(|(_, range)| !range.is_empty());
+        not_empty.map(move |(token, range)| {
+            let latents = self.concat_slots(reads.rows[range.clone()].iter().map(|&row| row as usize));
             let scores = queries.clone().narrow(0, token * heads, heads).matmul(latents.clone().transpose());
-            (latents, scores)
+            (token, latents, scores)
         })
     }
 
@@ -198,34 +198,48 @@ impl KvCache for ReferenceCache {
 }
 
 impl LatentCache for ReferenceCache {
-    fn write(&mut self, slot_mapping: &[u32], latents: Tensor<2>) {
-        for (token, &slot) in slot_mapping.iter().enumerate() {
-            self.slots[slot as usize] = Some(latents.clone().narrow(0, token, 1));
+    fn write(&mut self, lists: &RowLists, latents: Tensor<2>) {
+        let lists = lists.to_host();
+        for (token, range) in lists.tokens.iter().enumerate() {
+            if let Some(&slot) = lists.rows[range.clone()].last() {
+                self.slots[slot as usize] = Some(latents.clone().narrow(0, token, 1));
+            }
         }
     }
 
-    fn attend(&self, reads: &LatentReads, queries: Tensor<2>, value_len: usize, scale: f32) -> Tensor<2> {
+    fn attend(&self, reads: &RowLists, queries: Tensor<2>, value_len: usize, scale: f32) -> Tensor<2> {
+        let reads = reads.to_host();
         let outputs = self
-            .latents_and_scores(reads, queries)
-            .map(|(latents, scores)| softmax(scores * scale, 1).matmul(latents.narrow(1, 0, value_len)));
+            .latents_and_scores(&reads, queries)
+            .map(|(_, latents, scores)| softmax(scores * scale, 1).matmul(latents.narrow(1, 0, value_len)));
         Tensor::cat(outputs.collect(), 0)
     }
 
-    fn indexer_scores(&self, reads: &LatentReads, queries: Tensor<2>, weights: Tensor<2>) -> Tensor<2> {
-        let outputs = self
-            .latents_and_scores(reads, queries)
-            .enumerate()
-            .map(|(token, (_, scores))| weights.clone().narrow(0, token, 1).matmul(relu(scores)));
-        Tensor::cat(outputs.collect(), 1)
+    fn select(
+        &self,
+        lists: &RowLists,
+        queries: Tensor<2>,
+        weights: Tensor<2>,
+        sparsity: Sparsity,
+    ) -> RowLists {
+        sparsity.select(&lists.to_host(), |keys| {
+            let mut all_scores = Vec::new();
+            for (token, _, scores) in self.latents_and_scores(keys, queries) {
+                let summed = weights.clone().narrow(0, token, 1).matmul(relu(scores));
+                all_scores.extend(summed.into_data().iter::<f32>());
+            }
+            all_scores
+        })
     }
 
     fn extend_attention(
         &self,
-        reads: &LatentReads,
+        reads: &RowLists,
         queries: Tensor<2>,
         scale: f32,
         so_far: PartialAttention,
     ) -> PartialAttention {
+        let reads = reads.to_host();
         let heads = queries.dims()[0] / reads.tokens.len();
         let mut outputs = Vec::new();
         let mut log_sums = Vec::new();
@@ -248,7 +262,8 @@ impl LatentCache for ReferenceCache {
         PartialAttention { output: Tensor::cat(outputs, 0), log_sums: Tensor::cat(log_sums, 0) }
     }
 
-    fn pool(&self, groups: &LatentReads) -> Tensor<2> {
+    fn pool(&self, groups: &RowLists) -> Tensor<2> {
+        let groups = groups.to_host();
         let width = self.slot_shape[1] / 2;
         let pooled = groups.tokens.iter().map(|range| {
             let rows = self.concat_slots(groups.rows[range.clone()].iter().map(|&row| row as usize));

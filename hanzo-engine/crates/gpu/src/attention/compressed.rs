@@ -3,10 +3,10 @@
 
 use cubecl::prelude::*;
 use cubecl::server::Handle;
-use hanzo_engine_types::LatentReads;
 
 use super::kv_cache::HeadLayout;
-use super::latent::{PagedLatentCache, TOKEN_WORDS, UNITS, dot, element};
+use super::latent::{PagedLatentCache, UNITS, dot, element};
+use super::row_lists::{DeviceRowLists, LIST_WORDS};
 use crate::floats::LOWEST;
 use crate::launch::{arg, cubes, units, words};
 use crate::{Gpu, bounds};
@@ -19,21 +19,21 @@ impl Gpu {
     pub fn extend_attention(
         &self,
         cache: &PagedLatentCache,
-        reads: &LatentReads,
+        reads: &DeviceRowLists,
         queries: &Handle,
         scale: f32,
         [output, log_sums]: [&Handle; 2],
     ) -> [Handle; 2] {
         let lens = [queries, output, log_sums].map(words);
-        let heads = bounds::extend_attention(cache.num_blocks(), cache.row.dim, reads, lens);
-        let count = reads.tokens.len() * heads;
-        let table = self.upload_reads(reads);
+        let tokens = reads.layout().lists;
+        let heads = bounds::extend_attention(tokens, cache.row.dim, lens);
+        let count = tokens * heads;
+        let table = reads.buffer_for(cache);
         let new_output = self.empty(count * cache.row.dim);
         let new_log_sums = self.empty(count);
-        // SAFETY: `bounds::extend_attention` showed that each token of `reads` has `heads` queries, outputs and
-        // log-sums, that its range is inside the list of rows, and that each of those is a row of the cache.
-        // `table` holds those reads, and the new buffers are as long as the old. A cube clamps its query to the
-        // `count` that there are, and reads the list of rows only if its range is not empty.
+        // SAFETY: `bounds::extend_attention` showed that each list has `heads` queries, outputs and log-sums, and
+        // `buffer_for` that every listed row is in the cache. The new buffers are as long as the old. A cube clamps
+        // its query to the `count` that there are, and reads its list's rows only if there are any.
         unsafe {
             extend_attention::launch_unchecked(
                 &self.client,
@@ -41,7 +41,7 @@ impl Gpu {
                 units(UNITS),
                 arg(queries),
                 cache.arg(),
-                arg(&table),
+                arg(table),
                 arg(output),
                 arg(log_sums),
                 arg(&new_output),
@@ -58,21 +58,19 @@ impl Gpu {
     /// Pools each list of `groups` into one row, of half the cache's width.
     ///
     /// A cached row is values and then as many gates. Each column's values are weighted by the softmax of its gates.
-    pub fn pool_latents(&self, cache: &PagedLatentCache, groups: &LatentReads) -> Handle {
-        bounds::row_lists(cache.num_blocks(), groups);
-        let count = groups.tokens.len() * (cache.row.dim / 2);
-        let table = self.upload_reads(groups);
+    pub fn pool_latents(&self, cache: &PagedLatentCache, groups: &DeviceRowLists) -> Handle {
+        let count = groups.layout().lists * (cache.row.dim / 2);
+        let table = groups.buffer_for(cache);
         let out = self.empty(count);
-        // SAFETY: `bounds::row_lists` showed that each group's range is inside the list of rows, and that each of
-        // those is a row of the cache. `table` holds those groups. Only units below `count` run, one for each value
-        // of `out`, and the two columns that each reads are within a row.
+        // SAFETY: `buffer_for` showed that every listed row is in the cache. Only units below `count` run, one for
+        // each value of `out`, and the two columns that each reads are within a row.
         unsafe {
             pool_latents::launch_unchecked(
                 &self.client,
                 cubes(count.div_ceil(UNITS)),
                 units(UNITS),
                 cache.arg(),
-                arg(&table),
+                arg(table),
                 arg(&out),
                 count,
                 cache.row,
@@ -101,8 +99,8 @@ fn extend_attention(
     let unit = UNIT_POS as usize;
     let width = comptime![row.dim];
     let rounds = comptime![row.dim.div_ceil(UNITS)];
-    let rows = table[query / heads * TOKEN_WORDS] as usize;
-    let len = table[query / heads * TOKEN_WORDS + 1] as usize;
+    let rows = table[query / heads * LIST_WORDS] as usize;
+    let len = table[query / heads * LIST_WORDS + 1] as usize;
     let mut scores = Shared::<[f32]>::new_slice(UNITS);
     let mut sums = Array::<f32>::new(rounds);
     let mut highest = log_sums[query];
@@ -147,8 +145,8 @@ fn pool_latents(cache: &[u32], table: &[u32], out: &mut [f32], count: usize, #[c
     let width = comptime![row.dim / 2];
     if thread < count {
         let column = thread % width;
-        let rows = table[thread / width * TOKEN_WORDS] as usize;
-        let len = table[thread / width * TOKEN_WORDS + 1] as usize;
+        let rows = table[thread / width * LIST_WORDS] as usize;
+        let len = table[thread / width * LIST_WORDS + 1] as usize;
         let mut highest = LOWEST.runtime();
         for index in 0..len {
             highest = max(highest, element(cache, table[rows + index], column + width, row));

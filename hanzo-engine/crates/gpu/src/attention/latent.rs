@@ -1,4 +1,4 @@
-//! Multi-head latent attention (MLA) in its absorbed form, and the indexer of sparse attention.
+//! Multi-head latent attention (MLA) in its absorbed form.
 //!
 //! The cache has one latent row for each position. That row is the key of every head, and its first
 //! `value_len` elements are the value of every head. Dense attention is therefore paged attention with one KV
@@ -7,10 +7,11 @@
 use cubecl::prelude::*;
 use cubecl::server::Handle;
 use hanzo_engine_cpu::CacheType;
-use hanzo_engine_types::{KV_BLOCK_SIZE, LatentReads};
+use hanzo_engine_types::KV_BLOCK_SIZE;
 
 use super::choice::AttentionKernel;
 use super::kv_cache::{CachePart, HeadLayout, word_of};
+use super::row_lists::{DeviceRowLists, LIST_WORDS};
 use super::{MAX_SPLITS, PagedAttentionArgs, PagedKvCache};
 use crate::failures::Persistent;
 use crate::floats::{F16, LOWEST, widen};
@@ -18,9 +19,6 @@ use crate::launch::{arg, cubes, units, words};
 use crate::{Error, Gpu, bounds};
 
 pub(super) const UNITS: usize = 64;
-/// The words of a token in the uploaded reads: the offset of its list of rows, the length of that list, and
-/// the total length of the earlier tokens' lists. The lists follow the last token.
-pub(super) const TOKEN_WORDS: usize = 3;
 
 /// The latent rows of one layer, in blocks of `KV_BLOCK_SIZE` rows.
 pub struct PagedLatentCache {
@@ -66,21 +64,20 @@ impl Gpu {
         self.grow_buffer(&mut cache.buffer, len)
     }
 
-    /// Stores row `i` of `values` in cache row `slot_mapping[i]`.
-    pub fn write_latents(&self, cache: &PagedLatentCache, slot_mapping: &[u32], values: &Handle) {
-        bounds::write_latents(cache.num_blocks(), cache.row.dim, slot_mapping, words(values));
-        let count = slot_mapping.len() * cache.row.words;
-        let slot_mapping = self.upload(slot_mapping.to_vec());
-        // SAFETY: `bounds::write_latents` showed that `values` has a row for each slot, and that each slot is
-        // a row of the cache. Only units below `count` run, one for each word of those rows, and they clamp
-        // the columns that they read to the row's length.
+    /// Stores row `i` of `values` in the last cache row of list `i`, or nowhere if that list is empty.
+    pub fn write_latents(&self, cache: &PagedLatentCache, lists: &DeviceRowLists, values: &Handle) {
+        bounds::write_latents(lists.layout().lists, cache.row.dim, words(values));
+        let count = lists.layout().lists * cache.row.words;
+        // SAFETY: `bounds::write_latents` showed that `values` has a row for each list, and `buffer_for` shows that
+        // every listed row is in the cache. Only units below `count` run, one for each word of those rows, and
+        // they clamp the columns that they read to the row's length.
         unsafe {
             write_latents::launch_unchecked(
                 &self.client,
                 cubes(count.div_ceil(UNITS)),
                 units(UNITS),
                 arg(values),
-                arg(&slot_mapping),
+                arg(lists.buffer_for(cache)),
                 cache.arg(),
                 count,
                 cache.row,
@@ -113,19 +110,24 @@ impl Gpu {
     pub fn latent_attention(
         &self,
         cache: &PagedLatentCache,
-        reads: &LatentReads,
+        reads: &DeviceRowLists,
         queries: &Handle,
         value_len: usize,
         scale: f32,
     ) -> Handle {
-        let heads =
-            bounds::latent_attention(cache.num_blocks(), cache.row.dim, reads, words(queries), value_len);
-        let count = reads.tokens.len() * heads;
-        let table = self.upload_reads(reads);
+        let tokens = reads.layout().lists;
+        let heads = bounds::latent_attention(
+            tokens,
+            reads.has_empty_list(),
+            cache.row.dim,
+            words(queries),
+            value_len,
+        );
+        let count = tokens * heads;
+        let table = reads.buffer_for(cache);
         let out = self.empty(count * value_len);
-        // SAFETY: `bounds::latent_attention` showed that there are `heads` queries for each token of `reads`,
-        // that each token's range is inside the list of rows and not empty, that each of those is a row of
-        // the cache, and that `value_len` is within a row. `table` holds those reads, and `out` has
+        // SAFETY: `bounds::latent_attention` showed that there are `heads` queries for each list and that
+        // `value_len` is within a row, and `buffer_for` that every listed row is in the cache. `out` has
         // `value_len` values for each of the `count` queries, to which a cube clamps its own.
         unsafe {
             latent_attention::launch_unchecked(
@@ -134,7 +136,7 @@ impl Gpu {
                 units(UNITS),
                 arg(queries),
                 cache.arg(),
-                arg(&table),
+                arg(table),
                 arg(&out),
                 count,
                 heads,
@@ -145,75 +147,25 @@ impl Gpu {
         };
         out
     }
-
-    /// The scores by which sparse attention picks positions: for each token and each row that it reads,
-    /// `Σ weight × max(query · row, 0)` over the heads.
-    ///
-    /// `queries` is `[tokens, heads, width]` and `weights` is `[tokens, heads]`. The tokens' scores follow
-    /// each other in the result.
-    pub fn indexer_scores(
-        &self,
-        cache: &PagedLatentCache,
-        reads: &LatentReads,
-        queries: &Handle,
-        weights: &Handle,
-    ) -> Handle {
-        let heads =
-            bounds::indexer_scores(cache.num_blocks(), cache.row.dim, reads, words(queries), words(weights));
-        let lens = reads.tokens.iter().map(|range| range.len());
-        let tokens = reads.tokens.len();
-        let table = self.upload_reads(reads);
-        let longest = lens.clone().max().unwrap_or(1);
-        let out = self.empty(lens.sum());
-        let cubes = cubes((tokens * longest).div_ceil(UNITS));
-        // SAFETY: `bounds::indexer_scores` showed that each token of `reads` has `heads` queries and as many
-        // weights, that its range is inside the list of rows, and that each of those is a row of the cache.
-        // `table` holds those reads, and `out` has a value for each row of each range. A unit runs only if
-        // its token exists and its index is within that token's range.
-        unsafe {
-            indexer_scores::launch_unchecked(
-                &self.client,
-                cubes,
-                units(UNITS),
-                arg(queries),
-                arg(weights),
-                cache.arg(),
-                arg(&table),
-                arg(&out),
-                tokens,
-                longest,
-                heads,
-                cache.row,
-            )
-        };
-        out
-    }
-
-    pub(super) fn upload_reads(&self, LatentReads { rows, tokens }: &LatentReads) -> Handle {
-        let rows_at = TOKEN_WORDS * tokens.len();
-        let mut table = Vec::with_capacity(rows_at + rows.len());
-        let mut earlier = 0;
-        for range in tokens {
-            table.extend([rows_at + range.start, range.len(), earlier].map(|word| word as u32));
-            earlier += range.len();
-        }
-        table.extend(rows);
-        self.upload(table)
-    }
 }
 
 #[cube(launch_unchecked)]
 fn write_latents(
     values: &[f32],
-    slot_mapping: &[u32],
+    table: &[u32],
     cache: &mut [u32],
     count: usize,
     #[comptime] row: HeadLayout,
 ) {
     let index = CUBE_POS * UNITS + UNIT_POS as usize;
     if index < count {
-        let (token, word) = (index / row.words, index % row.words);
-        cache[slot_mapping[token] as usize * row.words + word] = word_of(values, token, word, row);
+        let list = index / row.words;
+        let word = index % row.words;
+        let len = table[list * LIST_WORDS + 1];
+        if len > 0 {
+            let slot = table[(table[list * LIST_WORDS] + len - 1) as usize];
+            cache[slot as usize * row.words + word] = word_of(values, list, word, row);
+        }
     }
 }
 
@@ -264,7 +216,7 @@ fn latent_attention(
     let (query, unit, rounds) =
         (min(CUBE_POS, count - 1), UNIT_POS as usize, comptime![value_len.div_ceil(UNITS)]);
     let (rows, len) =
-        (table[query / heads * TOKEN_WORDS] as usize, table[query / heads * TOKEN_WORDS + 1] as usize);
+        (table[query / heads * LIST_WORDS] as usize, table[query / heads * LIST_WORDS + 1] as usize);
     let (mut scores, mut sums) = (Shared::<[f32]>::new_slice(UNITS), Array::<f32>::new(rounds));
     let (mut highest, mut total) = (LOWEST.runtime(), 0.0f32);
     #[unroll]
@@ -298,32 +250,5 @@ fn latent_attention(
         if round * UNITS + unit < value_len {
             out[query * value_len + round * UNITS + unit] = sums[round] / total;
         }
-    }
-}
-
-/// A unit scores one row for one token.
-#[cube(launch_unchecked)]
-fn indexer_scores(
-    queries: &[f32],
-    weights: &[f32],
-    cache: &[u32],
-    table: &[u32],
-    out: &mut [f32],
-    tokens: usize,
-    longest: usize,
-    heads: usize,
-    #[comptime] row: HeadLayout,
-) {
-    let thread = CUBE_POS * UNITS + UNIT_POS as usize;
-    let (token, index) = (thread / longest, thread % longest);
-    let token_at = min(token, tokens - 1) * TOKEN_WORDS;
-    if token < tokens && index < table[token_at + 1] as usize {
-        let mut sum = 0.0f32;
-        for head in 0..heads {
-            let query = token * heads + head;
-            sum += max(dot(queries, query, cache, table[table[token_at] as usize + index], row), 0.0)
-                * weights[query];
-        }
-        out[table[token_at + 2] as usize + index] = sum;
     }
 }

@@ -18,10 +18,12 @@
 mod choice;
 mod compressed;
 mod cooperative;
+mod indexer;
 mod kv_cache;
 mod latent;
 mod metadata;
 mod portable;
+mod row_lists;
 mod tensor_core;
 mod worker;
 
@@ -32,6 +34,7 @@ use cubecl::server::Handle;
 pub use kv_cache::PagedKvCache;
 pub use latent::PagedLatentCache;
 pub use metadata::{AttentionLayout, AttentionMetadata, DeviceAttentionMetadata};
+pub use row_lists::{DeviceRowLists, RowListLayout, RowListTable};
 use worker::{AttentionSizes, AttentionSizesLaunch, Work};
 
 use crate::floats::{LOWEST, safe_tanh};

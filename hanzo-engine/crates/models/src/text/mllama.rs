@@ -105,8 +105,8 @@ impl CrossAttentionLayer {
 impl Mixer for CrossAttentionLayer {
     fn forward(&self, x: Tensor<2>, layer: usize, context: &mut ForwardContext) -> Result<Tensor<2>> {
         let backend = context.backend;
-        let [tokens, hidden_size] = x.dims();
-        let mut updates = backend.upload(vec![0.0; tokens * hidden_size], hidden_size);
+        let [_, hidden_size] = x.dims();
+        let mut updates = backend.full(x.dims(), 0.0);
 
         // The cache is ordered from the least to the most recently used.
         let cache = context.cache.cross_attention_kv(layer);

@@ -30,6 +30,7 @@ struct BatchHeader {
 #[derive(Serialize, Deserialize)]
 struct SequenceHeader {
     positions: Range<usize>,
+    preceding_tokens: Vec<u32>,
     block_table: Vec<u32>,
     window_block_table: Vec<u32>,
     uses_long_rope: bool,
@@ -45,6 +46,7 @@ impl SequenceHeader {
         let metadata = &sequence.metadata;
         Self {
             positions: sequence.positions(),
+            preceding_tokens: sequence.preceding_tokens.clone(),
             block_table: sequence.block_table.clone(),
             window_block_table: sequence.window_block_table.clone(),
             uses_long_rope: sequence.uses_long_rope,
@@ -72,6 +74,7 @@ impl SequenceHeader {
             id: 0,
             start: self.positions.start,
             len: self.positions.len(),
+            preceding_tokens: self.preceding_tokens,
             block_table: self.block_table,
             window_block_table: self.window_block_table,
             uses_long_rope: self.uses_long_rope,

@@ -6,7 +6,7 @@
 use hanzo_engine_backend::{BatchOutput, GraphStep};
 use hanzo_engine_core::Result;
 use hanzo_engine_core::batch::{Batch, CacheSizes, ScheduledSequence};
-use hanzo_engine_layers::ForwardContext;
+use hanzo_engine_layers::{BatchTables, ForwardContext, TableKeys};
 use hanzo_engine_types::{StateSegment, TopKRequest};
 
 use super::{ModelRunner, run_model};
@@ -23,25 +23,41 @@ impl ModelRunner {
         batch: &Batch,
         top_k: Option<&TopKRequest>,
     ) -> Result<Option<BatchOutput>> {
-        if self.cuda_graphs.is_none() || self.position_tables.is_none() {
+        if self.cuda_graphs.is_none() || !self.model.backbone.supports_cuda_graph(batch) {
             return Ok(None);
         }
         // A cache that has no room for the dummies leaves the batch as it is.
         let padded = padded_to_bucket(batch).filter(|padded| self.grow_cache(padded.cache_sizes).is_ok());
-        let (Some(cuda_graphs), Some(tables)) = (&mut self.cuda_graphs, &self.position_tables) else {
-            return Ok(None);
-        };
+        let Some(cuda_graphs) = &mut self.cuda_graphs else { return Ok(None) };
         let output_rows = batch.tokens.len();
         let batch = padded.as_ref().unwrap_or(batch);
-        let position_tables = tables.iter().map(|table| table.values(batch)).collect();
-        let step =
-            GraphStep { batch, position_tables, top_k, output_rows, vocab_size: self.model.vocab_size };
+        let keys = &self.table_keys;
+        let step = GraphStep {
+            batch,
+            attention_spans: keys.attention_spans(batch),
+            tables: keys.compute(batch),
+            top_k,
+            output_rows,
+            vocab_size: self.model.vocab_size,
+        };
         cuda_graphs.run(&step, &mut |uploaded| {
             let mut context = ForwardContext::new(&self.backends, batch, &mut self.cache, Vec::new());
-            context.position_tables = tables.iter().cloned().zip(uploaded).collect();
+            context.tables = BatchTables { keys: keys.clone(), uploaded };
             // A batch that fails here is run again eagerly, and reports its error there.
-            run_model(&self.model, self.generates, false, &mut context).ok()?.rows
+            let logits = run_model(&self.model, self.generates, false, &mut context).ok()?.rows;
+            // A table that is not among the graph's inputs would never be renewed.
+            logits.filter(|_| context.tables.keys == *keys)
         })
+    }
+
+    /// Makes the tables that an eager pass has read inputs of all later graphs.
+    pub(super) fn add_graph_inputs(&mut self, used: &TableKeys) {
+        let Some(cuda_graphs) = &mut self.cuda_graphs else { return };
+        let keys = self.table_keys.union(used);
+        if keys != self.table_keys {
+            self.table_keys = keys;
+            cuda_graphs.clear();
+        }
     }
 }
 
@@ -59,6 +75,7 @@ fn padded_to_bucket(batch: &Batch) -> Option<Batch> {
         id: u64::MAX,
         start: 0,
         len: 1,
+        preceding_tokens: Vec::new(),
         block_table: vec![unused.blocks as u32],
         window_block_table: Vec::from_iter(has_window_blocks.then_some(unused.window_blocks as u32)),
         uses_long_rope: false,

@@ -31,14 +31,14 @@ use hanzo_engine_core::error::catch_panic;
 use hanzo_engine_core::multimodal::{Digest, MultimodalItem};
 use hanzo_engine_core::{Error, Result};
 use hanzo_engine_layers::kv_cache::ModelCache;
-use hanzo_engine_layers::{FeedForward, ForwardContext, LanguageModel, PositionTable, Tower, select_rows};
+use hanzo_engine_layers::{FeedForward, ForwardContext, LanguageModel, TableKeys, Tower, select_rows};
 use hanzo_engine_types::TopKRequest;
 
 pub struct ModelRunner {
     /// Declared first so that it is dropped first: the graphs point into the weights and the cache.
     cuda_graphs: Option<Box<dyn CudaGraphRunner>>,
-    /// The position tables that the last eager forward pass used, which are inputs of the CUDA graphs.
-    position_tables: Option<Vec<PositionTable>>,
+    /// The tables that eager forward passes have read, which are inputs of the CUDA graphs.
+    table_keys: TableKeys,
     model: LanguageModel,
     generates: bool,
     cache: ModelCache,
@@ -86,12 +86,10 @@ struct ForwardOutput {
 /// The forward pass.
 impl ModelRunner {
     pub fn new(parts: RunnerParts) -> Self {
-        let model = &parts.model;
         let backends = &parts.backends;
-        let can_capture = model.backbone.supports_cuda_graph() && backends.is_single_device();
         Self {
-            cuda_graphs: backends.main.cuda_graph_runner().filter(|_| can_capture),
-            position_tables: None,
+            cuda_graphs: backends.main.cuda_graph_runner().filter(|_| backends.is_single_device()),
+            table_keys: TableKeys::default(),
             encoders: MultimodalEncoders::new(parts.image_encoder, parts.audio_encoder, backends),
             encoder_cache: EncoderCache::default(),
             model: parts.model,
@@ -134,21 +132,24 @@ impl ModelRunner {
             broadcast::broadcast_batch(&rank.group, batch, &multimodal_rows, &*self.backends.main)?;
         }
 
+        let cross_attention_inputs = self.encoder_cache.cross_attention_inputs(batch);
         let is_plain_decode = self.generates
             && !has_adapters
             && self.draft_head.is_none()
             && multimodal_rows.is_empty()
+            && cross_attention_inputs.is_empty()
             && batch.logits_indices().len() == batch.tokens.len();
         if is_plain_decode && let Some(rows) = self.run_cuda_graph(batch, top_k)? {
             return Ok(ModelOutput { rows, pooled_states: Vec::new() });
         }
 
         let mut context = ForwardContext::new(&self.backends, batch, &mut self.cache, multimodal_rows);
-        context.cross_attention_inputs = self.encoder_cache.cross_attention_inputs(batch);
+        context.cross_attention_inputs = cross_attention_inputs;
         let needs_all_states = self.draft_head.as_ref().is_some_and(|head| head.reads_prompts);
         let ForwardOutput { rows, pooled_states, states } =
             run_model(&self.model, self.generates, needs_all_states, &mut context)?;
-        self.position_tables = Some(context.position_tables.into_iter().map(|(table, _)| table).collect());
+        let table_keys = context.tables.keys;
+        self.add_graph_inputs(&table_keys);
         if let Some(head) = &mut self.draft_head {
             let states = states.map(|states| self.backends.main.download(states)).transpose()?;
             head.record(batch, &states.unwrap_or_default());

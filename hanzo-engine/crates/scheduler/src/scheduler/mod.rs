@@ -147,6 +147,7 @@ impl Scheduler {
                 id: sequence.id,
                 start,
                 len,
+                preceding_tokens: sequence.tokens_preceding(start),
                 block_table: sequence.block_table.clone(),
                 window_block_table: sequence.window_block_table.clone(),
                 uses_long_rope: sequence.uses_long_rope,

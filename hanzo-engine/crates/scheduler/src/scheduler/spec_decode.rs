@@ -96,6 +96,7 @@ impl Scheduler {
                 id,
                 start,
                 len,
+                preceding_tokens: sequence.tokens_preceding(start),
                 block_table: sequence.block_table.clone(),
                 window_block_table: Vec::new(),
                 uses_long_rope: sequence.uses_long_rope,

@@ -5,6 +5,7 @@ mod names;
 
 use std::sync::Arc;
 
+use hanzo_engine_backend::MAX_STREAMS;
 use hanzo_engine_core::{Error, Result};
 use hanzo_engine_layers::weights::Weights;
 use hanzo_engine_layers::{
@@ -226,6 +227,9 @@ impl DeepSeekV4 {
         if self.config.swiglu_limit <= 0.0 {
             return invalid("its `swiglu_limit` is not positive");
         }
+        if self.connections.streams > MAX_STREAMS {
+            return Err(Error::Unsupported(format!("an `hc_mult` of over {MAX_STREAMS} is not supported")));
+        }
         if self.compress_rope.long_rope_threshold() != usize::MAX {
             return Err(Error::Unsupported("compressed attention is not supported with LongRoPE".into()));
         }
@@ -271,7 +275,8 @@ impl DeepSeekV4 {
         let moe = decoder.routed_experts_only(&mlp)?.with_shared_expert(Box::new(shared_expert));
         let mut expert_table = None;
         if self.config.has_hash_routing(index)? {
-            expert_table = Some(ExpertTable::load(&mlp, "gate.tid2eid", decoder.vocab_size, moe.router())?);
+            expert_table =
+                Some(Arc::new(ExpertTable::load(&mlp, "gate.tid2eid", decoder.vocab_size, moe.router())?));
         }
 
         Ok(HyperDecoderLayer {

@@ -172,11 +172,6 @@ impl Mixer for Attention {
         let Heads { kv_heads, head_dim, .. } = self.heads;
         CacheSpec::Attention { kv_heads, head_dim, window: self.params.window }
     }
-
-    fn supports_cuda_graph(&self) -> bool {
-        // A lag rewrites the positions.
-        !matches!(self.projections, Projections::Q { lag: 1.., .. })
-    }
 }
 
 /// Cuts `spans` down to the tokens at `output_rows`, which are the last ones of their sequences.

@@ -21,6 +21,7 @@ pub(crate) use embedder::MultimodalEmbedder;
 pub(crate) use gguf::PER_LAYER_GGUF_TENSORS;
 use hanzo_engine_backend::Backend;
 use hanzo_engine_core::Result;
+use hanzo_engine_core::batch::Batch;
 use hanzo_engine_layers::kv_cache::CacheSpec;
 use hanzo_engine_layers::weights::{Linear, RowSlice, Weights};
 use hanzo_engine_layers::{Backbone, ForwardContext, LanguageModel, Norm, select_rows};
@@ -130,14 +131,27 @@ impl Backbone for Gemma3n {
     fn cache_specs(&self) -> Vec<CacheSpec> {
         self.layers.iter().map(Layer::cache_spec).collect()
     }
+
+    fn supports_cuda_graph(&self, batch: &Batch) -> bool {
+        // Other token ids are replaced or sorted out on the host.
+        batch.tokens.iter().all(|&token| self.per_layer_inputs.has_row_for(token) && self.is_text(token))
+    }
 }
 
 impl Gemma3n {
+    fn is_text(&self, token: u32) -> bool {
+        self.modality_vocabularies.iter().all(|vocabulary| vocabulary.local_id(token).is_none())
+    }
+
     fn embed(&self, tokens: &[u32], backend: &dyn Backend) -> Tensor<2> {
         let text_embeddings = self.embedding.embed(tokens);
         let [_, hidden_size] = text_embeddings.dims();
+        let text_embeddings = text_embeddings * (hidden_size as f32).sqrt();
+        if tokens.iter().all(|&token| self.is_text(token)) {
+            return text_embeddings;
+        }
         // The modalities' embeddings are appended to the text's, and `rows` picks each token's row from them all.
-        let mut embeddings = vec![text_embeddings * (hidden_size as f32).sqrt()];
+        let mut embeddings = vec![text_embeddings];
         let mut rows = Vec::from_iter(0..tokens.len());
         let mut next_row = tokens.len();
         for vocabulary in &self.modality_vocabularies {

@@ -15,7 +15,7 @@ use crate::decoder::DecoderConfig;
 pub(crate) struct PerLayerInputs {
     embedding: Linear,
     /// Only this many of the first token ids have a row in `embedding`.
-    pub vocab_size: usize,
+    vocab_size: usize,
     num_layers: usize,
     projection: Linear,
     projection_norm: Norm,
@@ -39,11 +39,14 @@ impl PerLayerInputs {
         })
     }
 
+    /// A token that has no row is given that of token 0.
+    pub fn has_row_for(&self, token: u32) -> bool {
+        (token as usize) < self.vocab_size
+    }
+
     /// Returns a tensor for each layer. `x` has the embeddings of `tokens`.
     pub fn forward(&self, tokens: &[u32], x: Tensor<2>, backend: &dyn Backend) -> Vec<Tensor<2>> {
-        let ids = Vec::from_iter(
-            tokens.iter().map(|&token| if (token as usize) < self.vocab_size { token } else { 0 }),
-        );
+        let ids = Vec::from_iter(tokens.iter().map(|&token| if self.has_row_for(token) { token } else { 0 }));
         let looked_up = self.embedding.embed(&ids);
         let input_size = looked_up.dims()[1] / self.num_layers;
         let [_, hidden_size] = x.dims();

@@ -19,7 +19,6 @@ struct ESeries {
     /// Holds the usual parts. Its own forward pass is not used.
     decoder: Decoder,
     per_layer_inputs: PerLayerInputs,
-    has_inputs_for_every_token: bool,
     /// The token whose per-layer embeddings an image's or a recording's tokens have.
     pad_token: u32,
     /// An entry for each layer.
@@ -62,7 +61,6 @@ pub(super) fn load(
             layers,
             final_norm,
         },
-        has_inputs_for_every_token: per_layer_inputs.vocab_size >= decoder.vocab_size,
         per_layer_inputs,
         pad_token: config.raw.pad_token_id,
         endings,
@@ -120,9 +118,9 @@ impl Backbone for ESeries {
         self.decoder.has_experts()
     }
 
-    fn supports_cuda_graph(&self) -> bool {
-        // Otherwise some token ids are replaced on the host.
-        self.has_inputs_for_every_token && self.decoder.supports_cuda_graph()
+    fn supports_cuda_graph(&self, batch: &Batch) -> bool {
+        // Other token ids are replaced on the host.
+        batch.tokens.iter().all(|&token| self.per_layer_inputs.has_row_for(token))
     }
 }
 
