@@ -13,7 +13,7 @@ const DEFAULT_BYTES: u64 = 8 << 30;
 
 /// Raise this with any change to the numbers that a model puts in its cache: to its mathematics, to how its files are
 /// read, to a quantizer or to a kernel. What earlier revisions saved is then computed again, and evicted in its turn.
-const NUMERICS_REVISION: u32 = 3;
+const NUMERICS_REVISION: u32 = 4;
 
 /// `None` unless the user named a folder. `fingerprint` has the model's weights and settings already.
 pub(super) fn open(
