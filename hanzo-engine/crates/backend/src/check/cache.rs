@@ -153,7 +153,9 @@ impl Checker<'_> {
                 let mut lens_and_rows = Vec::new();
                 for range in &kept.tokens {
                     lens_and_rows.push(range.len() as f32);
-                    lens_and_rows.extend(kept.rows[range.clone()].iter().map(|&row| row as f32));
+                    // A wrong kernel may give a range that is outside the rows.
+                    let rows = kept.rows.get(range.clone()).unwrap_or_default();
+                    lens_and_rows.extend(rows.iter().map(|&row| row as f32));
                 }
                 Ok(vec![backend.upload(lens_and_rows, 1)])
             })?;

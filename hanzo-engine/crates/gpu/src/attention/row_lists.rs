@@ -100,7 +100,7 @@ impl Gpu {
         let words = self.download::<u32>(lists.buffer.clone())?;
         let (ranges, rows) = words.split_at(LIST_WORDS * lists.layout().lists);
         let range_of = |&[offset, len]: &[u32; LIST_WORDS]| {
-            let start = offset as usize - ranges.len();
+            let start = (offset as usize).saturating_sub(ranges.len());
             start..start + len as usize
         };
         Ok(LatentReads { rows: rows.to_vec(), tokens: ranges.as_chunks().0.iter().map(range_of).collect() })
