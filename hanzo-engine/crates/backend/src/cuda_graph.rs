@@ -51,8 +51,8 @@ pub trait CudaGraphRunner: Send {
     /// `None` means that no graph was used, and that the caller should run the batch eagerly.
     fn run(&mut self, step: &GraphStep, forward: ForwardFn) -> Result<Option<BatchOutput>>;
 
-    /// Drops every graph. Graphs hold the KV cache's addresses, so this must be called whenever the cache moves. So it
-    /// must if later steps are to have more tables.
+    /// Drops every graph. A graph holds the KV cache's addresses and a fixed set of input tables, so this must be
+    /// called whenever the cache moves or a table is added.
     fn clear(&mut self);
 
     /// The number of graphs that are currently captured.

@@ -235,7 +235,7 @@ fn route_to(
     }
 }
 
-/// Turns a token's logits into scores. Each unit is left to read only those that it wrote itself.
+/// Turns a token's logits into scores. Until the next barrier, a unit may read only those that it wrote.
 #[cube]
 fn score_experts(logits: &[f32], token: usize, scores: &mut [f32], #[comptime] shape: RouterShape) {
     let experts = comptime![shape.experts];
@@ -255,7 +255,7 @@ fn score_experts(logits: &[f32], token: usize, scores: &mut [f32], #[comptime] s
     }
 }
 
-/// Replaces the scores with their softmax. Each unit is left to read only those that it wrote itself.
+/// Replaces the scores with their softmax. Until the next barrier, a unit may read only those that it wrote.
 #[cube]
 fn apply_softmax(scores: &mut [f32], #[comptime] experts: usize) {
     let unit = UNIT_POS as usize;

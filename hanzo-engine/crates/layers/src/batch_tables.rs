@@ -1,7 +1,7 @@
 //! The tables that the host computes from a batch, and that all the layers on a device share.
 //!
-//! They are how a decoding layer gets anything from the host but token ids, block tables and state slots. A layer asks
-//! for a table by its key. So the model runner learns which tables a model reads, and makes them inputs of its CUDA graphs.
+//! Apart from token ids, block tables and state slots, these are a decoding layer's only inputs from the host. A layer asks
+//! for a table by its key, so the model runner learns which tables a model reads, and makes them inputs of its CUDA graphs.
 
 use std::ops::Deref;
 use std::sync::Arc;
@@ -54,7 +54,7 @@ impl ValueTable {
     }
 }
 
-/// A part of a model, which equals only itself.
+/// A shared part of a model that is compared by pointer, so that it can be in a key.
 pub(crate) struct ByAddress<T>(Arc<T>);
 
 impl<T> From<&Arc<T>> for ByAddress<T> {

@@ -22,13 +22,13 @@ pub(crate) enum RowTable {
     Window(usize),
     /// For each ended group, the slots of its tokens.
     GroupSlots(Grouping),
-    /// For each ended group, the slot of its last token. A padding's list is empty.
+    /// For each ended group, the slot of its last token. The list of a padding group is empty.
     LastSlotOfGroup(Grouping),
     /// For each [part](Grouping::parts) of each token, the row of its projection.
     NewProjections(Grouping),
     /// For each ended group, the rows of the projections that its entry is pooled from.
     GroupProjections(Grouping),
-    /// For each ended group, the row of its entry. A padding's list is empty.
+    /// For each ended group, the row of its entry. The list of a padding group is empty.
     NewEntries(Grouping),
     /// For each token, the entries of all the groups that end with it or before it.
     VisibleEntries(Grouping),

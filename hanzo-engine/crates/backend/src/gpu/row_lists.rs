@@ -31,7 +31,7 @@ impl GpuBackend {
         RowLists::OnGpu(GpuRowLists { lists, backend: self.clone() })
     }
 
-    /// The lists on this GPU. The layer that chose them may be on another device.
+    /// Returns the lists on this GPU, copying them here if they are on the host or on another device.
     pub(super) fn device_row_lists(&self, lists: &RowLists) -> DeviceRowLists {
         match lists {
             RowLists::OnGpu(own) if Arc::ptr_eq(&own.backend.0, &self.0) => own.lists.clone(),

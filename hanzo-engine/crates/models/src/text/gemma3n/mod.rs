@@ -133,7 +133,7 @@ impl Backbone for Gemma3n {
     }
 
     fn supports_cuda_graph(&self, batch: &Batch) -> bool {
-        // Other token ids are replaced or sorted out on the host.
+        // The host rewrites the ids of vision and audio tokens, which a replay would not do.
         batch.tokens.iter().all(|&token| self.per_layer_inputs.has_row_for(token) && self.is_text(token))
     }
 }

@@ -119,7 +119,7 @@ impl Backbone for ESeries {
     }
 
     fn supports_cuda_graph(&self, batch: &Batch) -> bool {
-        // Other token ids are replaced on the host.
+        // The host rewrites the ids of tokens that have no row, which a replay would not do.
         batch.tokens.iter().all(|&token| self.per_layer_inputs.has_row_for(token))
     }
 }
